@@ -1,0 +1,155 @@
+//! Times one shape on one device.
+
+use std::time::{Duration, Instant};
+
+use arrow_array::{cast::AsArray, types::Float64Type};
+use rayon::prelude::*;
+use serde::Serialize;
+
+use crate::{AdapterChoice, Batch, Check, Device, Fits, Panel, Result, Solver, Stages, vectors};
+
+/// Multiplications that the comparison with the reference may take; it checks the first groups.
+const CHECKED_PRODUCTS: usize = 1 << 26;
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub(super) struct Shape {
+    pub name: &'static str,
+    pub groups: usize,
+    pub rows: usize,
+    /// The terms and the one target.
+    pub columns: usize,
+}
+
+impl Shape {
+    pub fn bytes(self) -> usize {
+        self.groups.saturating_mul(self.rows).saturating_mul(self.columns).saturating_mul(8)
+    }
+}
+
+/// One way to run a shape. Times are in milliseconds.
+#[derive(Serialize)]
+pub(super) struct Measurement {
+    pub device: String,
+    /// `cold` opens the device first, `warm` starts from host memory, and `resident` sends only a new target.
+    pub mode: &'static str,
+    pub ms: f64,
+    pub rows_ms: Option<f64>,
+    pub wait_ms: Option<f64>,
+    pub solve_ms: Option<f64>,
+    pub kernel_ms: Option<f64>,
+    pub fits_per_second: f64,
+    pub gb_per_second: f64,
+    pub worst_difference: f64,
+    pub checked_fits: usize,
+}
+
+/// A shape's columns in memory.
+pub(super) struct Workload {
+    shape: Shape,
+    columns: Vec<arrow_buffer::ScalarBuffer<f64>>,
+    runs: usize,
+}
+
+fn milliseconds(time: Duration) -> f64 {
+    time.as_secs_f64() * 1e3
+}
+
+/// The median time of some runs.
+fn median<T>(runs: usize, mut run: impl FnMut() -> Result<T>) -> Result<Duration> {
+    let timed = (0..runs).map(|_| {
+        let start = Instant::now();
+        run().map(|_| start.elapsed())
+    });
+    let mut times = timed.collect::<Result<Vec<_>>>()?;
+    times.sort_unstable();
+    Ok(times[runs / 2])
+}
+
+impl Workload {
+    pub fn new(shape: Shape, runs: usize) -> Result<Self> {
+        // Against the generator's rising coefficients, this much noise keeps R squared ordinary.
+        let noise = (shape.columns as f64).powf(1.5) / 4.0;
+        let table =
+            Panel { groups: shape.groups, rows: shape.rows, terms: shape.columns - 1, noise, ..Panel::default() }
+                .batch()?;
+        let columns =
+            table.columns()[1..].iter().map(|column| column.as_primitive::<Float64Type>().values().clone()).collect();
+        Ok(Self { shape, columns, runs })
+    }
+
+    fn target(&self) -> &[f64] {
+        &self.columns[self.shape.columns - 1]
+    }
+
+    fn batch(&self) -> Result<Batch<'_>> {
+        let terms: Vec<&[f64]> = self.columns[..self.shape.columns - 1].iter().map(|column| &column[..]).collect();
+        Batch::new(terms, self.target())?.groups(std::iter::repeat_n(self.shape.rows, self.shape.groups))
+    }
+
+    /// GB/s at which all threads can just read the data, in four streams each.
+    pub fn read_limit(&self) -> Result<f64> {
+        let read = |values: &[f64]| {
+            let quarters: [&[[f64; 8]]; 4] = std::array::from_fn(|quarter| {
+                &values.as_chunks().0[quarter * (values.len() / 32)..][..values.len() / 32]
+            });
+            vectors::vectorised(
+                #[inline(always)]
+                || {
+                    let mut sums = [0.0; 8];
+                    for (((a, b), c), d) in quarters[0].iter().zip(quarters[1]).zip(quarters[2]).zip(quarters[3]) {
+                        sums = std::array::from_fn(|lane| sums[lane] + ((a[lane] + b[lane]) + (c[lane] + d[lane])));
+                    }
+                    sums.iter().sum::<f64>()
+                },
+            )
+        };
+        let all = || {
+            Ok(std::hint::black_box(
+                self.columns.par_iter().flat_map(|column| column.par_chunks(1 << 18)).map(read).sum::<f64>(),
+            ))
+        };
+        Ok(self.shape.bytes() as f64 / 1e9 / median(self.runs.max(3), all)?.as_secs_f64())
+    }
+
+    pub fn measure(&self, device: Device, choice: &AdapterChoice) -> Result<Vec<Measurement>> {
+        let (batch, start) = (self.batch()?, Instant::now());
+        let solver = Solver::with_adapter(device, choice.clone());
+        let fits = solver.fit(&batch)?;
+        let cold = self.record(device, "cold", start.elapsed(), &fits, None)?;
+        drop(fits);
+
+        let (time, (fits, stages)) = (median(self.runs, || solver.fit(&batch))?, solver.profile(&batch)?);
+        let warm = self.record(device, "warm", time, &fits, Some(stages))?;
+        drop(fits);
+
+        let design = solver.upload(&batch)?;
+        let ((fits, stages), time) = (design.profile(self.target())?, median(self.runs, || design.fit(self.target()))?);
+        Ok(vec![cold, warm, self.record(device, "resident", time, &fits, stages)?])
+    }
+
+    fn record(
+        &self,
+        device: Device,
+        mode: &'static str,
+        time: Duration,
+        fits: &Fits,
+        stages: Option<Stages>,
+    ) -> Result<Measurement> {
+        let Shape { groups, rows, columns, .. } = self.shape;
+        let checked = (CHECKED_PRODUCTS / (rows * columns * (columns + 64))).clamp(1, groups);
+        let check = Check::of_first_groups(&self.batch()?.head(checked * rows), fits)?;
+        Ok(Measurement {
+            device: device.to_string(),
+            mode,
+            ms: milliseconds(time),
+            rows_ms: stages.map(|stages| milliseconds(stages.rows)),
+            wait_ms: stages.map(|stages| milliseconds(stages.wait)).filter(|wait| *wait > 0.0),
+            solve_ms: stages.map(|stages| milliseconds(stages.solve)),
+            kernel_ms: stages.and_then(|stages| stages.kernel).map(milliseconds),
+            fits_per_second: groups as f64 / time.as_secs_f64(),
+            gb_per_second: self.shape.bytes() as f64 / 1e9 / time.as_secs_f64(),
+            worst_difference: check.worst,
+            checked_fits: check.fits,
+        })
+    }
+}

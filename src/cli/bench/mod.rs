@@ -1,0 +1,170 @@
+//! `manyfit bench`: this machine's GPU against its CPU.
+
+mod measure;
+
+use std::{
+    io::{self, IsTerminal},
+    num::NonZeroUsize,
+};
+
+use measure::{Measurement, Shape, Workload};
+use serde::Serialize;
+
+use super::{devices, print, say};
+use crate::{Device, MAX_TERMS, Result, error::refuse, output::aligned, spill::half_of_free_memory};
+
+pub(super) const EXAMPLES: &str = "\
+Examples:
+  manyfit bench
+  manyfit bench --shape 20000x250x8 --device cpu,gpu,auto --format json";
+
+const SHAPES: [Shape; 5] = [
+    Shape { name: "tiny", groups: 1_000_000, rows: 24, columns: 4 },
+    Shape { name: "panel", groups: 100_000, rows: 252, columns: 8 },
+    Shape { name: "medium", groups: 5_000, rows: 1_000, columns: 32 },
+    Shape { name: "wide", groups: 1_000, rows: 2_500, columns: 64 },
+    Shape { name: "very-wide", groups: 250, rows: 5_000, columns: 128 },
+];
+
+/// A software adapter is about this much slower than a GPU, and gets this much less data.
+const SOFTWARE_SLOWDOWN: usize = 32;
+
+const BAR_WIDTH: f64 = 20.0;
+
+#[derive(clap::Args)]
+pub(super) struct Bench {
+    /// tiny, panel, medium, wide, very-wide, or GROUPSxROWSxCOLUMNS with the target among the columns;
+    /// by default the five, cut down to fit this machine
+    #[arg(long, value_name = "SHAPE", value_delimiter = ',', value_parser = parse_shape)]
+    shape: Vec<Shape>,
+    /// The devices to time; by default the CPU, and the GPU if there is one
+    #[arg(long, value_name = "D", value_enum, value_delimiter = ',')]
+    device: Vec<Device>,
+    /// Warm runs, of which the median counts
+    #[arg(long, value_name = "N", default_value = "3")]
+    runs: NonZeroUsize,
+    /// How to print the results
+    #[arg(long, value_name = "F", value_parser = ["table", "json"], default_value = "table")]
+    format: String,
+    #[command(flatten)]
+    choice: devices::Choice,
+}
+
+fn parse_shape(text: &str) -> Result<Shape> {
+    if let Some(shape) = SHAPES.into_iter().find(|shape| shape.name == text) {
+        return Ok(shape);
+    }
+    match text.split('x').map(|size| size.trim().parse()).collect::<Result<Vec<usize>, _>>().as_deref() {
+        Ok(&[groups @ 1..=usize::MAX, rows @ 1..=usize::MAX, columns]) if (2..=MAX_TERMS + 1).contains(&columns) => {
+            Ok(Shape { name: "given", groups, rows, columns })
+        }
+        _ => refuse!(
+            "expected a shape's name, or GROUPSxROWSxCOLUMNS such as 20000x250x8 with 2 to {} columns",
+            MAX_TERMS + 1
+        ),
+    }
+}
+
+#[derive(Serialize)]
+struct Report {
+    cpu: String,
+    gpu: Option<String>,
+    /// Whether the GPU is a CPU in disguise, whose times say nothing about GPUs.
+    software_gpu: bool,
+    shapes: Vec<Outcome>,
+}
+
+#[derive(Serialize)]
+struct Outcome {
+    #[serde(flatten)]
+    shape: Shape,
+    read_limit_gb_per_second: f64,
+    measurements: Vec<Measurement>,
+}
+
+impl Bench {
+    pub fn run(self, quiet: bool) -> Result<u8> {
+        let (choice, wants_gpu) =
+            (self.choice.choice(), self.device.iter().any(|device| !matches!(device, Device::Cpu | Device::Reference)));
+        let adapter = (wants_gpu || self.device.is_empty()).then(|| choice.adapters().into_iter().next()).flatten();
+        let devices = if self.device.is_empty() {
+            [Device::Cpu].into_iter().chain(adapter.as_ref().map(|_| Device::Gpu)).collect()
+        } else {
+            self.device
+        };
+        let software_gpu = adapter.as_ref().is_some_and(crate::Adapter::is_software);
+        let slow = software_gpu && devices.iter().any(|device| matches!(device, Device::Gpu | Device::GpuPortable));
+
+        // The data, its keys, the results and a resident copy all need room.
+        let room = half_of_free_memory() / 2;
+        if let Some(shape) = self.shape.iter().find(|shape| shape.bytes() > room) {
+            refuse!(
+                "that shape is {} MB, and this machine has room for {} MB",
+                shape.bytes() / 1_000_000,
+                room / 1_000_000
+            );
+        }
+        let cut_down = |shape: Shape| {
+            let divisor = shape.bytes().div_ceil(room).max(if slow { SOFTWARE_SLOWDOWN } else { 1 });
+            Shape { groups: shape.groups.div_ceil(divisor), ..shape }
+        };
+        let gpu = adapter.map(|adapter| format!("{} on {}", adapter.name, adapter.backend));
+        let mut report = Report { cpu: devices::cpu(), gpu, software_gpu, shapes: Vec::new() };
+        for shape in if self.shape.is_empty() { SHAPES.map(cut_down).to_vec() } else { self.shape } {
+            if !quiet && io::stderr().is_terminal() {
+                say(format_args!("timing {} …", shape.name));
+            }
+            let workload = Workload::new(shape, self.runs.get())?;
+            let mut outcome =
+                Outcome { shape, read_limit_gb_per_second: workload.read_limit()?, measurements: Vec::new() };
+            for &device in &devices {
+                outcome.measurements.extend(workload.measure(device, &choice)?);
+            }
+            report.shapes.push(outcome);
+        }
+        match self.format.as_str() {
+            "json" => print(&(serde_json::to_string_pretty(&report).map_err(io::Error::from)? + "\n")),
+            _ => print(&report.render()),
+        }
+    }
+}
+
+impl Report {
+    fn render(&self) -> String {
+        let label =
+            if self.software_gpu { " (SOFTWARE: it runs on the CPU, and its times are not a GPU's)" } else { "" };
+        let head = format!("CPU: {}\nGPU: {}{label}\n", self.cpu, self.gpu.as_deref().unwrap_or("none"));
+        let legend = "\ncold: with opening the device. warm: from host memory. resident: a new target for a design that is there.\n\
+                      rows, wait and solve add up to a run; the kernel overlaps them. error: the worst against the reference.\n";
+        [head].into_iter().chain(self.shapes.iter().map(Outcome::render)).collect::<String>() + legend
+    }
+}
+
+impl Outcome {
+    fn render(&self) -> String {
+        let Shape { name, groups, rows, columns } = self.shape;
+        let slowest = self.measurements.iter().fold(0.0, |slowest, measured| measured.ms.max(slowest));
+        let time = |ms: Option<f64>| ms.map_or(String::new(), |ms| format!("{ms:.1}"));
+        let row = |measured: &Measurement| {
+            let mut row = vec![measured.device.clone(), measured.mode.to_owned(), time(Some(measured.ms))];
+            row.push("█".repeat((measured.ms / slowest * BAR_WIDTH).ceil() as usize));
+            row.extend([measured.rows_ms, measured.wait_ms, measured.solve_ms, measured.kernel_ms].map(time));
+            row.extend([
+                format!("{:.0}", measured.fits_per_second),
+                format!("{:.1}", measured.gb_per_second),
+                format!("{:.0e}", measured.worst_difference),
+            ]);
+            row
+        };
+        let header = ["device", "mode", "ms", "", "rows", "wait", "solve", "kernel", "fits/s", "GB/s", "error"];
+        let table = aligned(
+            header.map(str::to_owned).to_vec(),
+            self.measurements.iter().map(row).collect(),
+            (0..11).map(|column| column == 2 || column > 3),
+        );
+        let (megabytes, limit) = (self.shape.bytes() / 1_000_000, self.read_limit_gb_per_second);
+        format!(
+            "\n{name}: {groups} groups x {rows} rows x {columns} columns, {megabytes} MB; reading alone runs at {limit:.1} GB/s\n{table}"
+        )
+    }
+}

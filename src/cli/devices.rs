@@ -1,0 +1,59 @@
+//! `manyfit devices`.
+
+use crate::{AdapterChoice, Backend, output::aligned};
+
+#[derive(clap::Args)]
+#[command(about = None, long_about = None)]
+pub(super) struct Choice {
+    /// Use only a GPU whose name contains this
+    #[arg(long, value_name = "NAME")]
+    adapter: Option<String>,
+    /// Use only a GPU on this backend
+    #[arg(long, value_name = "B", value_enum)]
+    backend: Option<Backend>,
+}
+
+/// The threads, and the widest vectors that the CPU path uses.
+pub(super) fn cpu() -> String {
+    struct Bits;
+    impl pulp::WithSimd for Bits {
+        type Output = usize;
+
+        fn with_simd<S: pulp::Simd>(self, _: S) -> usize {
+            64 * S::F64_LANES
+        }
+    }
+    format!("{} threads, {}-bit vectors", rayon::current_num_threads(), pulp::Arch::new().dispatch(Bits))
+}
+
+impl Choice {
+    pub fn choice(&self) -> AdapterChoice {
+        AdapterChoice { name: self.adapter.clone(), backend: self.backend }
+    }
+
+    pub fn describe(&self) -> String {
+        let adapters = self.choice().adapters();
+        let Some(first) = adapters.first() else {
+            return format!(
+                "CPU: {}\nGPU: none found. `auto` uses the CPU; `gpu` needs a Vulkan, Metal or DX12 driver.\n",
+                cpu()
+            );
+        };
+        let rows = adapters.iter().enumerate().map(|(index, adapter)| {
+            let (mark, float64) = (if index == 0 { "*" } else { "" }, if adapter.float64 { "yes" } else { "no" });
+            [mark, &adapter.name, &adapter.backend.to_string(), adapter.kind, float64, &adapter.driver]
+                .map(str::to_owned)
+                .to_vec()
+        });
+        let table = aligned(
+            ["", "GPU", "backend", "kind", "f64", "driver"].map(str::to_owned).to_vec(),
+            rows.collect(),
+            [false; 6],
+        );
+        let auto = match first.is_software() {
+            true => "It is software, so `auto` uses the CPU.",
+            false => "`auto` tries it on jobs that are large and wide enough, and uses the CPU for the rest.",
+        };
+        format!("CPU: {}\n\n{table}\n* The device `gpu` uses this one. {auto}\n", cpu())
+    }
+}

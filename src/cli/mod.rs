@@ -1,0 +1,134 @@
+//! The command line: arguments in, tables and messages out.
+
+mod bench;
+mod devices;
+mod fit;
+mod outlet;
+mod watch;
+
+use std::{
+    ffi::OsString,
+    io::{self, Write},
+    num::NonZeroUsize,
+    panic::{self, AssertUnwindSafe},
+    path::PathBuf,
+    sync::{Mutex, PoisonError},
+};
+
+use clap::{CommandFactory, Parser, Subcommand};
+use outlet::Outlet;
+
+use crate::{Error, Format, Panel, Result};
+
+const EXAMPLES: &str = "\
+Examples:
+  manyfit fit sales.csv 'log(units) ~ log(price) + promo' --by store,sku -o elasticities.csv
+  manyfit generate --groups 1000000 -o panel.parquet
+  manyfit bench
+
+Exit codes: 0 done, 1 the machine failed, 2 bad input or usage, 3 --check found a difference.";
+
+/// Thousands to millions of least-squares regressions in one call, on any GPU or none.
+#[derive(Parser)]
+#[command(name = "manyfit", bin_name = "manyfit", version, after_help = EXAMPLES, max_term_width = 110)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Threads to use; by default one for each core
+    #[arg(long, global = true, value_name = "N", help_heading = "Machine")]
+    threads: Option<NonZeroUsize>,
+    /// Print only results, warnings and errors
+    #[arg(short, long, global = true)]
+    quiet: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Fit one model to each group of a table
+    #[command(after_help = fit::EXAMPLES)]
+    Fit(Box<fit::Fit>),
+    /// Time this machine's GPU against its CPU
+    #[command(after_help = bench::EXAMPLES)]
+    Bench(bench::Bench),
+    /// Make a table with known coefficients: around 1 for the intercept, and around j for xj
+    #[command(
+        after_help = "Example:\n  manyfit generate --groups 1000000 -o panel.parquet\n  manyfit fit panel.parquet 'y ~ .' --by group --table average"
+    )]
+    Generate {
+        #[command(flatten)]
+        panel: Panel,
+        #[command(flatten)]
+        outlet: Outlet,
+        /// Also write each group's true coefficients to this file
+        #[arg(long, value_name = "FILE")]
+        truth: Option<PathBuf>,
+    },
+    /// List the GPUs, and say which would be used
+    Devices(devices::Choice),
+    /// Print completions for a shell
+    #[command(after_help = "Example:\n  manyfit completions bash > ~/.local/share/bash-completion/completions/manyfit")]
+    Completions { shell: clap_complete::Shell },
+}
+
+/// The most threads that `--threads` starts.
+const MOST_THREADS: usize = 4096;
+
+/// Runs the command with these arguments, the program's name first, and returns its exit code.
+pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
+    static LAST_PANIC: Mutex<String> = Mutex::new(String::new());
+    let cli = match Cli::try_parse_from(arguments) {
+        Ok(cli) => cli,
+        Err(usage) => {
+            _ = usage.print();
+            return usage.exit_code() as u8;
+        }
+    };
+    // A decoder's panic on a damaged file becomes an ordinary error, and must not print a trace first.
+    panic::set_hook(Box::new(|panic| *LAST_PANIC.lock().unwrap_or_else(PoisonError::into_inner) = panic.to_string()));
+    let (message, code) = match panic::catch_unwind(AssertUnwindSafe(|| cli.execute())) {
+        Ok(Ok(code)) => return code,
+        Ok(Err(Error::Output(error))) if error.kind() == io::ErrorKind::BrokenPipe => return 0,
+        Ok(Err(error @ Error::Input(_))) => (error.to_string(), 2),
+        Ok(Err(error)) => (error.to_string(), 1),
+        Err(_) => {
+            (format!("this is a bug in manyfit: {}", LAST_PANIC.lock().unwrap_or_else(PoisonError::into_inner)), 1)
+        }
+    };
+    say(format_args!("error: {message}"));
+    code
+}
+
+/// Prints a line to standard error, which may be closed.
+fn say(message: impl std::fmt::Display) {
+    _ = writeln!(io::stderr(), "{message}");
+}
+
+fn print(text: &str) -> Result<u8> {
+    Ok(io::stdout().write_all(text.as_bytes()).map(|()| 0)?)
+}
+
+impl Cli {
+    fn execute(self) -> Result<u8> {
+        if let Some(threads) = self.threads.map(NonZeroUsize::get) {
+            if threads > MOST_THREADS {
+                return Err(Error::Input(format!("--threads must be from 1 to {MOST_THREADS}")));
+            }
+            rayon::ThreadPoolBuilder::new().num_threads(threads).build_global().map_err(io::Error::other)?;
+        }
+        match self.command {
+            Command::Fit(fit) => fit.run(self.quiet),
+            Command::Bench(bench) => bench.run(self.quiet),
+            Command::Devices(choice) => print(&choice.describe()),
+            Command::Generate { panel, outlet, truth } => {
+                let truth = truth.map(|path| Outlet { output: Some(path), format: None }.open(&[])).transpose()?;
+                outlet.open(&[])?.write(|format: Format, out| panel.write(format, out))?;
+                truth.map(|truth| truth.write(|format, out| panel.write_truth(format, out))).transpose().map(|_| 0)
+            }
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Self::command(), "manyfit", &mut script);
+                print(&String::from_utf8_lossy(&script))
+            }
+        }
+    }
+}

@@ -1,0 +1,211 @@
+//! Parquet and Arrow IPC. Only the columns that are used are decoded.
+
+use std::{
+    fs::File,
+    io::{BufReader, Cursor, Read, Seek},
+    panic::{AssertUnwindSafe, catch_unwind},
+    path::PathBuf,
+    sync::Arc,
+};
+
+use arrow_array::{ArrayRef, RecordBatchReader};
+use arrow_ipc::reader::{FileReader, StreamReader};
+use arrow_schema::{DataType, Field, Schema, TimeUnit};
+use bytes::Bytes;
+use parquet::{
+    arrow::{
+        ProjectionMask,
+        arrow_reader::{
+            ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder,
+        },
+    },
+    basic::{Encoding, Type},
+};
+use rayon::prelude::*;
+
+use super::{Need, PIECE_ROWS, Piece, Sink};
+use crate::{
+    error::{Error, Result},
+    parallel::pipeline,
+};
+
+/// Bytes that can be read at any place, by several threads.
+pub(super) enum Seekable {
+    File(PathBuf),
+    Memory(Bytes),
+}
+
+/// Runs a decoder. Some kinds of damage make the Arrow crates panic.
+pub(super) fn decode<T, E: ToString>(format: &str, run: impl FnOnce() -> Result<T, E>) -> Result<T> {
+    let why = match catch_unwind(AssertUnwindSafe(run)) {
+        Ok(Ok(value)) => return Ok(value),
+        Ok(Err(error)) => error.to_string(),
+        Err(_) => "the decoder gave up".to_owned(),
+    };
+    Err(Error::Input(format!("cannot read it as {format}; is it cut off or damaged? ({why})")))
+}
+
+/// The reader's batches, with its failures as our errors.
+fn guarded<'a>(
+    format: &'a str,
+    mut reader: impl RecordBatchReader + 'a,
+) -> impl Iterator<Item = Result<arrow_array::RecordBatch>> + 'a {
+    std::iter::from_fn(move || decode(format, || reader.next().transpose()).transpose())
+}
+
+pub(super) type Batches = Box<dyn RecordBatchReader + Send>;
+
+pub(super) fn ipc_file(bytes: Seekable) -> Result<Batches> {
+    fn open(reader: impl Read + Seek + Send + 'static) -> Result<Batches, arrow_schema::ArrowError> {
+        Ok(Box::new(FileReader::try_new(reader, None)?))
+    }
+    decode("Arrow", || match bytes {
+        Seekable::File(path) => open(BufReader::new(File::open(path)?)),
+        Seekable::Memory(bytes) => open(Cursor::new(bytes)),
+    })
+}
+
+pub(super) fn ipc_stream(reader: impl Read + Send + 'static) -> Result<Batches> {
+    Ok(Box::new(decode("Arrow", || StreamReader::try_new(reader, None))?))
+}
+
+pub(super) fn scan_ipc(reader: Batches, needs: &[Need], sink: Sink<'_>) -> Result<()> {
+    for batch in guarded("Arrow", reader) {
+        let batch = batch?;
+        let mut piece = Piece::of(&batch, needs);
+        // All columns share one allocation, which the unused ones would keep alive.
+        if needs.len() < batch.num_columns() {
+            let all = arrow_array::UInt64Array::from_iter_values(0..piece.rows as u64);
+            piece.columns = arrow_select::take::take_arrays(&piece.columns, &all, None)?;
+        }
+        sink(piece)?;
+    }
+    Ok(())
+}
+
+/// Row groups with more rows than this are decoded a piece at a time, so that memory stays bounded.
+const LARGE_ROW_GROUP: i64 = 1 << 20;
+
+pub(super) struct Parquet {
+    bytes: Seekable,
+    metadata: ArrowReaderMetadata,
+}
+
+impl Parquet {
+    pub fn open(bytes: Seekable) -> Result<Self> {
+        let metadata = decode("Parquet", || {
+            let load = |options| match &bytes {
+                Seekable::File(path) => ArrowReaderMetadata::load(&File::open(path)?, options),
+                Seekable::Memory(bytes) => ArrowReaderMetadata::load(bytes, options),
+            };
+            // Some writers embed an Arrow schema that does not parse; Parquet's own types are enough.
+            let options = ArrowReaderOptions::new();
+            let plain = load(options.clone()).or_else(|_| load(options.with_skip_arrow_metadata(true)))?;
+            let hinted = ArrowReaderOptions::new().with_schema(Arc::new(best_types(&plain)));
+            ArrowReaderMetadata::try_new(Arc::clone(plain.metadata()), hinted)
+                .or(Ok::<_, parquet::errors::ParquetError>(plain))
+        })?;
+        Ok(Self { bytes, metadata })
+    }
+
+    pub fn schema(&self) -> &Schema {
+        self.metadata.schema()
+    }
+
+    fn reader(&self, row_group: usize, column: usize) -> Result<ParquetRecordBatchReader> {
+        fn build(
+            bytes: impl parquet::file::reader::ChunkReader + 'static,
+            metadata: &ArrowReaderMetadata,
+            row_group: usize,
+            column: usize,
+        ) -> parquet::errors::Result<ParquetRecordBatchReader> {
+            ParquetRecordBatchReaderBuilder::new_with_metadata(bytes, metadata.clone())
+                .with_projection(ProjectionMask::roots(metadata.parquet_schema(), [column]))
+                .with_row_groups(vec![row_group])
+                .with_batch_size(PIECE_ROWS)
+                .build()
+        }
+        decode("Parquet", || match &self.bytes {
+            // Clones of one `File` would share its position.
+            Seekable::File(path) => build(File::open(path)?, &self.metadata, row_group, column),
+            Seekable::Memory(bytes) => build(bytes.clone(), &self.metadata, row_group, column),
+        })
+    }
+
+    pub fn scan(self, needs: &[Need], frugal: bool, sink: Sink<'_>) -> Result<()> {
+        let row_groups = self.metadata.metadata().row_groups();
+        let open = |row_group: usize, need: &Need| {
+            let batches = guarded("Parquet", self.reader(row_group, need.column)?);
+            Ok(batches.map(|batch| batch.map(|batch| Arc::clone(batch.column(0)))))
+        };
+        if frugal || row_groups.iter().any(|row_group| row_group.num_rows() > LARGE_ROW_GROUP) {
+            for row_group in 0..row_groups.len() {
+                let mut columns = needs.iter().map(|need| open(row_group, need)).collect::<Result<Vec<_>>>()?;
+                loop {
+                    let next = columns
+                        .par_iter_mut()
+                        .with_max_len(1)
+                        .filter_map(Iterator::next)
+                        .collect::<Result<Vec<_>>>()?;
+                    if next.is_empty() {
+                        break;
+                    }
+                    sink(aligned(next, needs)?)?;
+                }
+            }
+            return Ok(());
+        }
+        let tasks = (0..row_groups.len()).flat_map(|row_group| needs.iter().map(move |need| (row_group, need)));
+        let mut columns = Vec::new();
+        pipeline(
+            tasks,
+            |(row_group, need)| open(row_group, need)?.collect::<Result<Vec<_>>>(),
+            |column| {
+                columns.push(column.into_iter());
+                while columns.len() == needs.len() {
+                    match columns.iter_mut().filter_map(Iterator::next).collect::<Vec<_>>() {
+                        next if next.is_empty() => columns.clear(),
+                        next => sink(aligned(next, needs)?)?,
+                    }
+                }
+                Ok(())
+            },
+        )
+    }
+}
+
+/// One array from each column, which a damaged file may leave uneven.
+fn aligned(columns: Vec<ArrayRef>, needs: &[Need]) -> Result<Piece> {
+    let rows = columns[0].len();
+    let even = columns.len() == needs.len() && columns.iter().all(|column| column.len() == rows);
+    decode("Parquet", || if even { Ok(Piece { rows, columns }) } else { Err("its columns differ in length") })
+}
+
+/// The file's schema with text kept in its dictionaries, so that each distinct key is hashed once,
+/// and with Spark's INT96 times in microseconds, since nanoseconds wrap around after the year 2262.
+fn best_types(metadata: &ArrowReaderMetadata) -> Schema {
+    let (leaves, row_groups) = (metadata.parquet_schema(), metadata.metadata().row_groups());
+    let mut fields: Vec<Field> = metadata.schema().fields().iter().map(|field| field.as_ref().clone()).collect();
+    for leaf in 0..leaves.num_columns() {
+        let field = &mut fields[leaves.get_column_root_idx(leaf)];
+        let all_coded = || {
+            row_groups.iter().all(|row_group| {
+                let pages = row_group.column(leaf).page_encoding_stats_mask();
+                pages.is_some_and(|pages| {
+                    pages.is_only(Encoding::RLE_DICTIONARY) || pages.is_only(Encoding::PLAIN_DICTIONARY)
+                })
+            })
+        };
+        match field.data_type() {
+            DataType::Utf8 | DataType::LargeUtf8 | DataType::Utf8View if all_coded() => {
+                field.set_data_type(DataType::Dictionary(DataType::Int32.into(), DataType::Utf8.into()));
+            }
+            DataType::LargeUtf8 | DataType::Utf8View => field.set_data_type(DataType::Utf8),
+            DataType::Timestamp(_, zone) if leaves.column(leaf).physical_type() == Type::INT96 => {
+                field.set_data_type(DataType::Timestamp(TimeUnit::Microsecond, zone.clone()));
+            }
+            _ => {}
+        }
+    }
+    Schema::new(fields)
+}

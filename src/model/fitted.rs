@@ -1,0 +1,211 @@
+//! The fits of a table, or of a part of one, that is in memory.
+
+use std::{
+    ops::Range,
+    sync::{Mutex, PoisonError},
+};
+
+use super::Summary;
+use crate::{
+    batch::segments,
+    design::{Design, Plan, Values},
+    error::{Result, refuse},
+    fits::Fits,
+    formula::quote,
+    options::Options,
+    permutation::{self, PValues},
+    solver::{Check, Solver},
+    tables::{CHUNK_CELLS, Chunks, Consumer, Entry, PerFit, RowValues, Table},
+    windows::{Run, Windows},
+};
+
+pub(crate) struct Fitted {
+    pub design: Design,
+    /// For each of the design's batches. Windows have none: they are fitted as a table is made.
+    pub fits: Vec<Fits>,
+    p_values: Vec<PValues>,
+    /// Empty for windows.
+    pub summary: Summary,
+}
+
+impl Fitted {
+    pub fn new(solver: &Solver, plan: Plan, values: Values, options: &Options) -> Result<Self> {
+        let design = Design::new(plan, values, options.clone())?;
+        let (mut fits, mut p_values, mut notes) = (Vec::new(), Vec::new(), Summary::default());
+        let tested = tested_terms(&design)?;
+        let batches = if options.window.is_some() { Vec::new() } else { design.batches() };
+        if options.window.is_some() {
+            solver.require_device()?;
+        }
+        for (index, batch) in batches.iter().enumerate() {
+            let count = batch.group_count() * design.targets();
+            options.progress.begin("fitting", Some(count));
+            let own = solver.fit(batch)?;
+            notes.warning = notes.warning.or(own.warning.clone());
+            if options.check {
+                options.progress.begin("checking", Some(count));
+                let check = Check::new(batch, &own)?;
+                let worst_at = (if count > 0 { design.group_of(index, check.worst_at.0) } else { 0 }, check.worst_at.1);
+                notes.note(&design, Check { worst_at, ..check });
+            }
+            if let Some(shuffles) = options.permutations {
+                let places = |problem| {
+                    let terms = design.coefficients(design.place(design.group_of(index, problem), 0).layout);
+                    terms.enumerate().filter(|&(_, term)| tested[term]).map(|(place, _)| place).collect()
+                };
+                let request = permutation::Request {
+                    batch,
+                    fits: &own,
+                    tested: &places,
+                    shuffles,
+                    seed: options.seed.unwrap_or(0),
+                };
+                p_values.push(request.run(solver)?);
+                notes.warning = notes.warning.or(p_values[index].warning.clone());
+            }
+            fits.push(own);
+        }
+        drop(batches);
+        let mut fitted = Self { design, fits, p_values, summary: Summary::default() };
+        notes.absorb(Summary::of(&fitted.design, fitted.entries(0..fitted.len())));
+        fitted.summary = notes;
+        Ok(fitted)
+    }
+
+    /// The number of fits that are held.
+    pub fn len(&self) -> usize {
+        if self.fits.is_empty() { 0 } else { self.design.values.groups.len() * self.design.targets() }
+    }
+
+    /// Some of them, numbered by group and then by target.
+    pub fn entries(&self, fits: Range<usize>) -> impl Iterator<Item = Entry<'_>> {
+        let targets = self.design.targets();
+        let all = (fits.start / targets..).flat_map(move |group| (0..targets).map(move |target| (group, target)));
+        all.skip(fits.start % targets).take(fits.len()).map(|(group, target)| {
+            let (place, rows) = (self.design.place(group, target), self.design.values.groups.rows_of(group).len());
+            let fit = self.fits[place.batch].get(place.problem, target);
+            Entry {
+                fit,
+                group: group as u32,
+                target: target as u32,
+                layout: place.layout as u32,
+                origin: place.batch as u32,
+                rows,
+            }
+        })
+    }
+
+    /// The fits of some windows, by row and then by target.
+    pub fn window_entries<'a>(&'a self, runs: &'a [Run]) -> impl Iterator<Item = Entry<'a>> {
+        let ends = runs
+            .iter()
+            .flat_map(|run| run.rows.clone().zip(&run.windows).map(move |(row, window)| (run, row, window.len())));
+        ends.flat_map(move |(run, row, rows)| {
+            (0..self.design.targets()).map(move |target| {
+                let layout = self.design.place(run.group, target).layout;
+                Entry {
+                    fit: run.fit(row, target, layout),
+                    group: run.group as u32,
+                    target: target as u32,
+                    layout: layout as u32,
+                    origin: row as u32,
+                    rows,
+                }
+            })
+        })
+    }
+
+    /// Hands any table but `average` to `consume`, and returns the summary of its fits. `number`
+    /// gives each row's place in the whole input.
+    pub fn emit(
+        &self,
+        table: Table,
+        number: &(dyn Fn(usize) -> usize + Sync),
+        consume: Consumer<'_>,
+    ) -> Result<Summary> {
+        let (design, progress) = (&self.design, &self.design.options.progress);
+        let (per_fit, summary) = (PerFit::new(design, &self.p_values), Mutex::new(self.summary.clone()));
+        let note = |runs: &[Run]| {
+            let mut own = Summary::of(design, self.window_entries(runs));
+            runs.iter().filter_map(|run| run.check).for_each(|check| own.note(design, check));
+            summary.lock().unwrap_or_else(PoisonError::into_inner).absorb(own);
+        };
+        match Windows::new(design, table == Table::Rows) {
+            None if table == Table::Rows => {
+                RowValues::fitted(design, &self.fits, &design.plan, &design.values)?.emit(number, consume)?
+            }
+            None => {
+                progress.begin("writing", Some(self.len()));
+                let make = |fits: Range<usize>| {
+                    progress.advance(fits.len())?;
+                    per_fit.chunk(table, &self.entries(fits).collect::<Vec<_>>())
+                };
+                consume(Chunks::new(
+                    0..0,
+                    segments(0..self.len(), (CHUNK_CELLS / per_fit.cells(table)).max(256)),
+                    &make,
+                )?)?;
+            }
+            Some(windows) => {
+                progress.begin("fitting windows", Some(design.values.groups.rows()));
+                let make = |rows: Range<usize>| {
+                    progress.advance(rows.len())?;
+                    let runs = if rows.is_empty() { Vec::new() } else { windows.fit(rows, &mut |_| {}) };
+                    note(&runs);
+                    per_fit.chunk(table, &self.window_entries(&runs).collect::<Vec<_>>())
+                };
+                match table {
+                    Table::Rows => RowValues::forecasts(design, &windows, note)?.emit(number, consume)?,
+                    _ => consume(Chunks::new(0..0, windows.chunks.iter().cloned(), &make)?)?,
+                }
+            }
+        }
+        Ok(summary.into_inner().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+/// For each of the design's term names, whether it gets a permutation test.
+fn tested_terms(design: &Design) -> Result<Vec<bool>> {
+    let (formula, options) = (&design.plan.formula, &design.options);
+    if options.permutations.is_none() {
+        return Ok(Vec::new());
+    }
+    let groups = &design.values.groups;
+    let is_split = |group: &usize| {
+        (1..design.targets()).any(|target| design.place(*group, target).layout != design.place(*group, 0).layout)
+    };
+    if let Some(group) = (0..groups.len()).find(is_split) {
+        refuse!(
+            "the targets{} have gaps that hide different levels of a category, so they form no family for --permutations; test them apart",
+            groups.describe(group)?
+        );
+    }
+    let bare = |name: &str| name.replace(|c: char| c.is_whitespace() || c == '`', "");
+    let label = |term: &Vec<usize>| {
+        term.iter().map(|&variable| formula.variables[variable].label.as_str()).collect::<Vec<_>>().join(":")
+    };
+    let labels: Vec<String> = formula.terms.iter().map(label).collect();
+    let (first, names) = (usize::from(formula.intercept), design.term_names());
+    let mut tested: Vec<bool> = (0..names.len()).map(|term| term >= first && options.test.is_empty()).collect();
+    if labels.is_empty() {
+        refuse!("--permutations needs a term to test, and the formula has only an intercept");
+    }
+    for wanted in &options.test {
+        let is_wanted = |column: &usize| {
+            [&names[first + column], &labels[design.coding.columns[*column].term]]
+                .iter()
+                .any(|name| bare(name) == bare(wanted))
+        };
+        let columns: Vec<usize> = (0..design.coding.columns.len()).filter(is_wanted).collect();
+        // A part of a large table may lack a level that another part has.
+        let of_term = |label: &String| {
+            bare(wanted).split('[').next() == Some(&bare(label)) && (options.memory.is_some() || !wanted.contains('['))
+        };
+        if columns.is_empty() && !labels.iter().any(of_term) {
+            let known: Vec<String> = labels.iter().take(12).map(|label| quote(label)).collect();
+            refuse!("--test {} is not a term that can be tested; the terms are {}", quote(wanted), known.join(", "));
+        }
+        columns.into_iter().for_each(|column| tested[first + column] = true);
+    }
+    Ok(tested)
+}

@@ -1,0 +1,235 @@
+//! The way in for tables: [`fit`], and the [`Model`] that it returns.
+
+mod fitted;
+mod summary;
+
+use std::{fmt, io::Write, sync::OnceLock};
+
+use arrow_array::RecordBatch;
+pub(crate) use fitted::Fitted;
+pub use summary::Summary;
+
+use crate::{
+    design::{Context, Plan, Values},
+    error::{Result, refuse},
+    formula::Parsed,
+    input::{Data, Frame, Input},
+    options::Options,
+    output::{Format, Writer},
+    parallel::pipeline,
+    solver::Solver,
+    spill::{Large, Loaded, load},
+    tables::{Average, Chunks, Consumer, RowValues, Table},
+};
+
+/// Fits `formula` to each group of a table.
+///
+/// ```
+/// use std::sync::Arc;
+///
+/// use manyfit::arrow_array::{ArrayRef, Float64Array, RecordBatch, StringArray};
+/// use manyfit::{Options, Table};
+///
+/// let sales = RecordBatch::try_from_iter([
+///     ("store", Arc::new(StringArray::from(vec!["a", "b", "a", "b", "a", "b"])) as ArrayRef),
+///     ("price", Arc::new(Float64Array::from(vec![1.0, 1.0, 2.0, 2.0, 3.0, 3.0]))),
+///     ("units", Arc::new(Float64Array::from(vec![9.0, 5.0, 6.0, 4.0, 5.0, 1.0]))),
+/// ])?;
+/// let model = manyfit::fit(sales, "log(units) ~ log(price)", &Options::by(["store"]))?;
+/// assert_eq!(model.table(Table::Coefficients)?.num_rows(), 4);
+/// # Ok::<(), manyfit::Error>(())
+/// ```
+pub fn fit(data: impl Into<Data>, formula: &str, options: &Options) -> Result<Model> {
+    options.solver().fit_table(data, formula, options)
+}
+
+/// The columns among `names` that a fit would read, so that a lazy source need make no others.
+pub fn columns_used(names: &[String], formula: &str, options: &Options) -> Result<Vec<usize>> {
+    options.validate()?;
+    let mut columns: Vec<usize> = Plan::new(&Parsed::new(formula)?, options, &Input::of_names(names))?
+        .needs
+        .iter()
+        .map(|need| need.column)
+        .collect();
+    columns.sort_unstable();
+    columns.dedup();
+    Ok(columns)
+}
+
+impl Solver {
+    /// Like [`fit`] on this solver's device, whatever the options name. A GPU then stays open between calls.
+    pub fn fit_table(&self, data: impl Into<Data>, formula: &str, options: &Options) -> Result<Model> {
+        let options = Options { device: self.device, ..options.clone() };
+        options.validate()?;
+        let (data, parsed) = (data.into(), Parsed::new(formula)?);
+        let wanted: Vec<&str> = parsed.mentioned().chain(options.columns()).collect();
+        let input = Input::open(data.clone(), &wanted, &options)?;
+        let plan = Plan::new(&parsed, &options, &input)?;
+        let held = match load(self, data, input, &plan, &options)? {
+            Loaded::Large(large) => Held::Large(large),
+            Loaded::Whole(pieces) => {
+                options.progress.begin("grouping", None);
+                let values = Values::new(&plan, Frame::new(pieces, &plan.name_list())?, &options, Context::Alone)?;
+                Held::Whole(Fitted::new(self, plan, values, &options)?.into())
+            }
+        };
+        Ok(Model { formula: formula.to_owned(), options, held, summary: OnceLock::new() })
+    }
+}
+
+/// The fits of a table, from which any [`Table`] is made when it is asked for.
+///
+/// Windows, and data that is larger than memory, are fitted anew for each table.
+pub struct Model {
+    pub(crate) formula: String,
+    pub(crate) options: Options,
+    held: Held,
+    summary: OnceLock<Summary>,
+}
+
+enum Held {
+    Whole(Box<Fitted>),
+    Large(Box<Large>),
+}
+
+/// A table of a model's own, or its predictions for new data.
+#[derive(Clone, Debug)]
+pub enum Output {
+    /// One of the tables.
+    Table(Table),
+    /// The table `rows` for other data, which needs no target.
+    Predictions(Data),
+}
+
+impl From<Table> for Output {
+    fn from(table: Table) -> Self {
+        Self::Table(table)
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Model({:?}, by: {:?})", self.formula, self.options.by)
+    }
+}
+
+impl Model {
+    /// A table, as one batch.
+    pub fn table(&self, output: impl Into<Output>) -> Result<RecordBatch> {
+        let batches = self.batches(output)?;
+        Ok(arrow_select::concat::concat_batches(batches[0].schema_ref(), &batches)?)
+    }
+
+    /// The table `rows` for new data. A row whose group or level the fits have not seen has no value.
+    pub fn predict(&self, data: impl Into<Data>) -> Result<RecordBatch> {
+        self.table(Output::Predictions(data.into()))
+    }
+
+    /// A table in the batches that it is made in, of which there is at least one. This saves a copy.
+    pub fn batches(&self, output: impl Into<Output>) -> Result<Vec<RecordBatch>> {
+        let mut batches = Vec::new();
+        self.emit(output.into(), &mut |Chunks { schema, jobs }| {
+            pipeline(
+                jobs,
+                |job| job(),
+                |chunk| {
+                    batches.push(chunk.batch);
+                    Ok(())
+                },
+            )?;
+            batches.extend(batches.is_empty().then(|| RecordBatch::new_empty(schema)));
+            Ok(())
+        })?;
+        Ok(batches)
+    }
+
+    /// Writes a table as it is made. `out` needs no buffer.
+    pub fn write(&self, output: impl Into<Output>, format: Format, mut out: impl Write + Send) -> Result<()> {
+        self.emit(output.into(), &mut |Chunks { schema, jobs }| {
+            let mut writer =
+                Writer::new(format, &schema, std::io::BufWriter::new(&mut out as &mut (dyn Write + Send)))?;
+            writer.write(jobs, |job| Ok(job()?.batch))?;
+            writer.finish()
+        })
+    }
+
+    /// Statuses, dropped rows, and the outcome of a check.
+    pub fn summary(&self) -> Result<&Summary> {
+        if let Some(summary) = self.summary.get() {
+            return Ok(summary);
+        }
+        match &self.held {
+            Held::Whole(fitted) if self.options.window.is_none() => Ok(&fitted.summary),
+            _ => {
+                self.emit(Table::Wide.into(), &mut |chunks| pipeline(chunks.jobs, |job| job().map(drop), Ok))?;
+                self.summary()
+            }
+        }
+    }
+
+    /// Visits the fits of each part, with `None` wherever all that came before is to be forgotten.
+    pub(crate) fn each_part(&self, visit: &mut (dyn FnMut(Option<&Fitted>) -> Result<()> + Send)) -> Result<()> {
+        match &self.held {
+            Held::Whole(fitted) => visit(Some(fitted)),
+            Held::Large(large) => large.each_part(false, &mut |part| visit(part.map(|part| part.fitted))).map(drop),
+        }
+    }
+
+    fn emit(&self, output: Output, consume: Consumer<'_>) -> Result<()> {
+        let summary = match (output, &self.held) {
+            (Output::Predictions(data), _) => self.emit_predictions(data, consume)?,
+            (Output::Table(table), held) => match (self.options.validate_table(table).map(|()| table)?, held) {
+                (table, Held::Large(large)) => large.emit(table, consume)?,
+                (Table::Average, Held::Whole(fitted)) => {
+                    let mut average = Average::default();
+                    average.add(&fitted.design, fitted.entries(0..fitted.len()), 0)?;
+                    consume(Chunks::whole(average.finish(&self.options, |group| group)?))?;
+                    fitted.summary.clone()
+                }
+                (table, Held::Whole(fitted)) => fitted.emit(table, &|row| row, consume)?,
+            },
+        };
+        self.summary.get_or_init(|| summary);
+        Ok(())
+    }
+
+    fn emit_predictions(&self, data: Data, consume: Consumer<'_>) -> Result<Summary> {
+        if self.options.window.is_some() {
+            refuse!("predictions for new data do not combine with --window; the table `rows` has each row's forecast");
+        }
+        let new: OnceLock<(Plan, Values)> = OnceLock::new();
+        let (mut rows, mut summary): (Option<RowValues<'_>>, _) = (None, Summary::default());
+        self.each_part(&mut |fitted| {
+            let Some(Fitted { design, fits, summary: own, .. }) = fitted else {
+                (rows, summary) = (None, Summary::default());
+                return Ok(());
+            };
+            let (plan, values) = match new.get() {
+                Some(new) => new,
+                None => self.read_new(data.clone(), design).map(|read| new.get_or_init(|| read))?,
+            };
+            let found = RowValues::fitted(design, fits, plan, values)?;
+            match &mut rows {
+                Some(rows) => rows.fill_from(&found),
+                None => rows = Some(found),
+            }
+            summary.absorb(own.clone());
+            Ok(())
+        })?;
+        rows.expect("a table has at least one part").emit(&|row| row, consume).map(|()| summary)
+    }
+
+    fn read_new(&self, data: Data, design: &crate::design::Design) -> Result<(Plan, Values)> {
+        let name = data.prefix();
+        let (input, levels) = (Input::open(data, &design.plan.name_list(), &self.options)?, &design.values.levels);
+        let plan =
+            design.plan.for_new_data(levels, &input).map_err(|why| crate::Error::Input(format!("{name}{why}")))?;
+        let mut pieces = Vec::new();
+        input.scan(&plan.needs, &mut |piece| {
+            pieces.push(piece);
+            Ok(())
+        })?;
+        let values = Values::new(&plan, Frame::new(pieces, &plan.name_list())?, &self.options, Context::New(levels))?;
+        Ok((plan, values))
+    }
+}

@@ -1,0 +1,149 @@
+//! Changes to moments that read no rows again: merging two, adding one row, and decay.
+
+use super::{Column, Counts, Moments, ROUNDOFF, TINY};
+
+/// One row of the terms and the targets.
+#[derive(Clone, Copy)]
+pub(crate) struct Row<'a> {
+    /// Zero if the row is not usable.
+    pub weight: f64,
+    /// How many times the weight is halved.
+    pub decay: f64,
+    pub values: &'a [f64],
+}
+
+impl Column {
+    /// How far `other`'s mean lies above this one's.
+    #[inline(always)]
+    fn distance_to(&self, other: &Self) -> f64 {
+        (other.shift - self.shift) + (other.offset - self.offset)
+    }
+
+    /// Chan's formula for one column. `share` is `other`'s part of the weight, and `rest` this one's.
+    #[inline(always)]
+    fn merge(&mut self, other: &Self, Blend { share, rest, pull }: Blend) {
+        let distance = self.distance_to(other);
+        let between = pull * distance * distance;
+        self.square += other.square + between;
+        self.error += other.error + ROUNDOFF * (self.square / 2.0 + 4.0 * between);
+        // Values that differ by too little to square must not pass for a constant.
+        if self.square < TINY && self.shift != other.shift && (other.shift - self.shift).powi(2) < TINY {
+            self.square = f64::NAN;
+        }
+        // The heavier side's shift stays, so that the offset is small beside the spread.
+        if share > rest {
+            (self.shift, self.offset) = (other.shift, other.offset - distance * rest);
+        } else {
+            self.offset += distance * share;
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Blend {
+    share: f64,
+    rest: f64,
+    /// What multiplies the product of the distances between the means.
+    pull: f64,
+}
+
+impl Counts {
+    #[inline(always)]
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            rows: self.rows + other.rows,
+            weight: self.weight + other.weight,
+            log_weight: self.log_weight + other.log_weight,
+            negative_weight: self.negative_weight | other.negative_weight,
+        }
+    }
+
+    #[inline(always)]
+    fn merge(&mut self, other: &Self) -> Blend {
+        // Weights that have decayed to nothing must not make 0/0.
+        let over = 1.0 / (self.weight + other.weight).max(f64::MIN_POSITIVE);
+        let blend =
+            Blend { share: other.weight * over, rest: self.weight * over, pull: self.weight * (other.weight * over) };
+        *self = self.plus(*other);
+        blend
+    }
+
+    /// Halves every weight so many times, and returns the factor.
+    fn decay(&mut self, half_lives: f64) -> f64 {
+        let factor = (-half_lives).exp2();
+        self.weight *= factor;
+        self.log_weight -= self.rows as f64 * half_lives * std::f64::consts::LN_2;
+        factor
+    }
+}
+
+impl Moments {
+    /// Becomes the moments of no rows.
+    pub fn clear(&mut self, terms: usize, width: usize) {
+        self.begin(terms, Counts::default(), std::iter::repeat_n(Column::default(), width));
+        self.cross.fill(0.0);
+    }
+
+    /// `clone_from`, which keeps the allocations.
+    #[inline]
+    pub fn copy(&mut self, other: &Self) {
+        (self.terms, self.counts) = (other.terms, other.counts);
+        self.columns.clone_from(&other.columns);
+        self.cross.clone_from(&other.cross);
+    }
+
+    /// Adds the rows of `other` by Chan's formula, which subtracts nothing.
+    #[inline]
+    pub fn merge(&mut self, other: &Self) {
+        if self.counts.rows == 0 {
+            self.copy(other);
+        } else if other.counts.rows > 0 {
+            let blend = self.counts.merge(&other.counts);
+            self.combine(blend, |column| other.columns[column], |at| other.cross[at]);
+        }
+    }
+
+    /// Adds one row.
+    #[inline]
+    pub fn push(&mut self, Row { weight, decay, values }: Row<'_>) {
+        let column = |column: usize| Column { shift: values[column], ..Column::default() };
+        if weight == 0.0 {
+            return;
+        }
+        if self.counts.rows == 0 {
+            self.columns.iter_mut().enumerate().for_each(|(index, own)| *own = column(index));
+        }
+        let mut counts = Counts { rows: 1, weight: weight.abs(), log_weight: 0.0, negative_weight: weight < 0.0 };
+        if weight != 1.0 {
+            counts.log_weight = counts.weight.ln();
+        }
+        if decay != 0.0 {
+            counts.decay(decay);
+        }
+        let blend = self.counts.merge(&counts);
+        self.combine(blend, column, |_| 0.0);
+    }
+
+    #[inline(always)]
+    fn combine(&mut self, blend: Blend, column: impl Fn(usize) -> Column, product: impl Fn(usize) -> f64) {
+        let terms = self.terms;
+        // From the last column back, so that the earlier ones still have their old means.
+        for j in (0..self.columns.len()).rev() {
+            let pulled = blend.pull * self.columns[j].distance_to(&column(j));
+            for (i, own) in self.cross[j * terms..][..j.min(terms)].iter_mut().enumerate() {
+                *own += product(j * terms + i) + pulled * self.columns[i].distance_to(&column(i));
+            }
+            self.columns[j].merge(&column(j), blend);
+        }
+    }
+
+    /// Halves every weight so many times.
+    pub fn decay(&mut self, half_lives: f64) {
+        let factor = self.counts.decay(half_lives);
+        self.cross.iter_mut().for_each(|product| *product *= factor);
+        for column in &mut self.columns {
+            column.error = factor * (column.error + ROUNDOFF * column.square);
+            column.square *= factor;
+        }
+    }
+}

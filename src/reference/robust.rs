@@ -1,0 +1,56 @@
+//! The reference's scores for robust errors, from exact residuals.
+
+use nalgebra::DVector;
+
+use super::{
+    design::Design,
+    double::Double,
+    refine::refine,
+    rows::{Chunk, Rows},
+};
+use crate::robust::{Errors, Sandwich, Scheme, Scores};
+
+/// Below this, one less a leverage has lost digits to the subtraction.
+const LITTLE_SLACK: f64 = 1e-3;
+
+/// The errors of the fit of column `target`, in the scaled units, and its Wald statistic.
+pub(super) fn errors(
+    rows: &Rows<'_>,
+    design: &Design,
+    target: usize,
+    coefficients: &[Double],
+    scheme: &Scheme,
+) -> Option<(Errors, f64)> {
+    let mut sandwich = Sandwich::new(scheme, design.influence.clone());
+    let (rank, mut scores) = (design.kept.len(), Scores::default());
+    let mut projection = DVector::zeros(rank);
+    for chunk in rows.chunks().filter(|chunk| chunk.len() > 0) {
+        scores.basis.resize(rank * chunk.len(), 0.0);
+        scores.residuals.clear();
+        for row in 0..chunk.len() {
+            let (root, cells) = (chunk.weights[row].sqrt(), rows.row(&chunk, row, &design.kept).collect::<Vec<_>>());
+            let (basis, fitted) = (design.in_basis(&cells) * root, Double::dot(cells, coefficients.iter().copied()));
+            basis.iter().enumerate().for_each(|(column, &value)| scores.basis[column * chunk.len() + row] = value);
+            scores.residuals.push(root * (rows.cell(&chunk, row, target) - fitted).high);
+            projection.axpy(root * fitted.high, &basis, 1.0);
+        }
+        if scheme.needs_leverage() {
+            scores.find_slack();
+            for (slack, row) in scores.slack.iter_mut().zip(0..).filter(|(slack, _)| **slack < LITTLE_SLACK) {
+                *slack = exact_slack(rows, design, &chunk, row)?;
+            }
+        }
+        sandwich.add(&mut scores);
+    }
+    let errors = sandwich.finish()?;
+    let wald = errors.wald(&projection.as_slice()[usize::from(design.intercept)..]);
+    Some((errors, wald))
+}
+
+/// One less a row's leverage is what the design leaves unexplained of that row's indicator.
+/// `None` if that is only the rounding of the input.
+fn exact_slack(rows: &Rows<'_>, design: &Design, chunk: &Chunk, row: usize) -> Option<f64> {
+    let fit = refine(rows, design, |own, other| f64::from((own.index, other) == (chunk.index, row)).into());
+    (fit.rss.high.sqrt() > design.rounding_of_terms(rows, 0.0, &fit.coefficients))
+        .then(|| fit.rss.high / chunk.weights[row])
+}
