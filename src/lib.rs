@@ -63,7 +63,7 @@ pub use input::Data;
 pub use model::{Model, Output, Summary, columns_used, fit};
 pub use nalgebra;
 pub use options::{Bytes, DateOrder, Decimal, Options, Span, StandardErrors, Window};
-pub use output::{Destination, Format};
+pub use output::{Destination, Format, KEY_MARK};
 pub use progress::Progress;
 pub use solver::{Check, Device, Resident, Solver};
 pub use tables::Table;

@@ -4,6 +4,9 @@ use std::{fmt, ops::Range, sync::Arc};
 
 use nalgebra::{Dim, IsContiguous, Matrix, RawStorage};
 
+use rayon::prelude::*;
+
+use super::layouts::{Owned, RowMajor, Slices, Strided};
 use crate::error::{Result, refuse};
 
 /// The least relative rounding assumed of any column: spreadsheets write 15 digits.
@@ -82,6 +85,46 @@ impl<'a> Columns<'a> {
         })
     }
 
+    /// An array of `shape` groups, rows and columns, as NumPy describes one: the first element is
+    /// `values[origin]`, and `strides` count elements. The groups' rows follow one another.
+    pub fn strided<T: Float>(values: &'a [T], origin: usize, shape: [usize; 3], strides: [isize; 3]) -> Result<Self> {
+        let reach = |axis: usize| (shape[axis] as i128 - 1) * strides[axis] as i128;
+        let [lowest, highest] =
+            [i128::min, i128::max].map(|pick| origin as i128 + (0..3).map(|axis| pick(reach(axis), 0)).sum::<i128>());
+        let Some(length) = shape.into_iter().try_fold(1, usize::checked_mul) else {
+            refuse!("the shape {shape:?} is too large")
+        };
+        if length > 0 && (lowest < 0 || highest >= values.len() as i128) {
+            refuse!(
+                "an array of the shape {shape:?} and the strides {strides:?} does not lie within {} values",
+                values.len()
+            );
+        }
+        let packed = [shape[1] * shape[2], shape[2], 1];
+        if length > 0 && (0..3).all(|axis| shape[axis] == 1 || strides[axis] == packed[axis] as isize) {
+            return Self::row_major(&values[origin..][..length], shape[2]);
+        }
+        Ok(Self::new(Strided { values, origin, shape, strides }))
+    }
+
+    /// A copy that borrows nothing, for a design that must outlive its source.
+    pub fn copied(&self) -> Result<Columns<'static>> {
+        const STEP: usize = 1024;
+        let rows = if self.width() == 0 { 0 } else { self.0.rows(0) };
+        super::check_rows("copied", self, rows)?;
+        let mut columns: Vec<Vec<f64>> = (0..self.width()).map(|_| vec![0.0; rows]).collect();
+        let mut shares: Vec<_> = columns.iter_mut().map(|column| column.chunks_mut(STEP)).collect();
+        let steps: Vec<Vec<&mut [f64]>> =
+            (0..rows.div_ceil(STEP)).map(|_| shares.iter_mut().flat_map(Iterator::next).collect()).collect();
+        steps.into_par_iter().enumerate().for_each_init(Vec::new, |scratch, (step, outs)| {
+            let length = outs[0].len();
+            scratch.resize(outs.len() * length, 0.0);
+            self.0.read(0..outs.len(), step * STEP..step * STEP + length, scratch);
+            outs.into_iter().zip(scratch.chunks_exact(length)).for_each(|(out, values)| out.copy_from_slice(values));
+        });
+        Ok(Columns::new(Owned { columns, epsilons: self.epsilons() }))
+    }
+
     /// The number of columns.
     pub fn width(&self) -> usize {
         self.0.width()
@@ -142,72 +185,5 @@ where
         let (rows, width) = matrix.shape();
         let columns = (0..width).map(|column| &matrix.as_slice()[column * rows..][..rows]);
         columns.collect::<Vec<_>>().into()
-    }
-}
-
-struct Slices<'a, T>(Vec<&'a [T]>);
-
-impl<T: Float> Source for Slices<'_, T> {
-    fn width(&self) -> usize {
-        self.0.len()
-    }
-
-    fn rows(&self, column: usize) -> usize {
-        self.0[column].len()
-    }
-
-    fn read(&self, columns: Range<usize>, rows: Range<usize>, out: &mut [f64]) {
-        for (column, out) in self.0[columns].iter().zip(out.chunks_exact_mut(rows.len())) {
-            for (out, &value) in out.iter_mut().zip(&column[rows.clone()]) {
-                *out = value.into();
-            }
-        }
-    }
-
-    fn borrow(&self, column: usize, rows: Range<usize>) -> Option<&[f64]> {
-        T::as_f64s(&self.0[column][rows])
-    }
-
-    fn epsilon(&self, _: usize) -> f64 {
-        T::EPSILON
-    }
-}
-
-struct RowMajor<'a, T> {
-    values: &'a [T],
-    width: usize,
-}
-
-impl<T: Float> Source for RowMajor<'_, T> {
-    fn width(&self) -> usize {
-        self.width
-    }
-
-    fn rows(&self, _: usize) -> usize {
-        self.values.len() / self.width
-    }
-
-    fn read(&self, columns: Range<usize>, rows: Range<usize>, out: &mut [f64]) {
-        // Eight rows at a time fill one cache line of each output column.
-        const STEP: usize = 8;
-        let (width, length) = (self.width, rows.len());
-        let bands = self.values[rows.start * width..rows.end * width].chunks_exact(STEP * width);
-        let rest = bands.remainder().chunks_exact(width);
-        for (band, at) in bands.zip((0..).step_by(STEP)) {
-            let lines: [&[T]; STEP] = std::array::from_fn(|row| &band[row * width + columns.start..][..columns.len()]);
-            for column in 0..columns.len() {
-                let values: [f64; STEP] = std::array::from_fn(|row| lines[row][column].into());
-                out[column * length + at..][..STEP].copy_from_slice(&values);
-            }
-        }
-        for (line, at) in rest.zip(length - length % STEP..) {
-            for (column, &value) in line[columns.clone()].iter().enumerate() {
-                out[column * length + at] = value.into();
-            }
-        }
-    }
-
-    fn epsilon(&self, _: usize) -> f64 {
-        T::EPSILON
     }
 }

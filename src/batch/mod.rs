@@ -2,6 +2,7 @@
 
 mod block;
 mod columns;
+mod layouts;
 mod reader;
 
 use std::{ops::Range, sync::Arc};

@@ -56,7 +56,9 @@ impl Values {
         let mut label = |need: usize, known: Option<&Levels>, baseline: Option<&String>| {
             let mut labels = Labels::new(&frame.columns[need], elsewhere(need), plan.untyped[need].then_some(options))?;
             known.inspect(|known| labels.adopt(known));
-            let levels = labels.levels(baseline)?;
+            let levels = labels
+                .levels(baseline)
+                .or_else(|error| if options.partial { labels.levels(None) } else { Err(error) })?;
             values.required.extend(labels.has_missing().then_some(need));
             values.columns[need] = Some(labels.into_numbers());
             Ok::<_, Error>(levels)

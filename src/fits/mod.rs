@@ -136,6 +136,11 @@ impl Fits {
         &self.estimates
     }
 
+    /// [`Self::estimates`] and [`Self::std_errors`], without a copy.
+    pub fn into_columns(self) -> (Vec<f64>, Vec<f64>) {
+        (self.estimates, self.std_errors)
+    }
+
     /// All standard errors, in the order of [`Self::estimates`].
     pub fn std_errors(&self) -> &[f64] {
         &self.std_errors

@@ -30,7 +30,8 @@ pub enum Status {
 }
 
 impl Status {
-    pub(crate) const ALL: [Self; 9] = [
+    /// Every status, at the index of its discriminant.
+    pub const ALL: [Self; 9] = [
         Self::NegativeWeight,
         Self::TooFewRows,
         Self::Collinear,

@@ -22,7 +22,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use adapter::Found;
+pub(crate) use adapter::Found;
 pub use adapter::{Adapter, AdapterChoice, Backend};
 pub(crate) use kernel::Kernel;
 use kernel::Shader;

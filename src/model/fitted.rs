@@ -197,9 +197,8 @@ fn tested_terms(design: &Design) -> Result<Vec<bool>> {
                 .any(|name| bare(name) == bare(wanted))
         };
         let columns: Vec<usize> = (0..design.coding.columns.len()).filter(is_wanted).collect();
-        // A part of a large table may lack a level that another part has.
         let of_term = |label: &String| {
-            bare(wanted).split('[').next() == Some(&bare(label)) && (options.memory.is_some() || !wanted.contains('['))
+            bare(wanted).split('[').next() == Some(&bare(label)) && (options.partial || !wanted.contains('['))
         };
         if columns.is_empty() && !labels.iter().any(of_term) {
             let known: Vec<String> = labels.iter().take(12).map(|label| quote(label)).collect();

@@ -73,7 +73,11 @@ impl Solver {
                 Held::Whole(Fitted::new(self, plan, values, &options)?.into())
             }
         };
-        Ok(Model { formula: formula.to_owned(), options, held, summary: OnceLock::new() })
+        let summary = match &held {
+            Held::Whole(fitted) if options.window.is_none() => fitted.summary.clone().into(),
+            _ => OnceLock::new(),
+        };
+        Ok(Model { formula: formula.to_owned(), options, held, summary })
     }
 }
 
@@ -153,18 +157,22 @@ impl Model {
         })
     }
 
+    /// Whether the table fitted in memory. If not, the model holds temporary files and a device.
+    pub fn is_in_memory(&self) -> bool {
+        matches!(self.held, Held::Whole(_))
+    }
+
     /// Statuses, dropped rows, and the outcome of a check.
     pub fn summary(&self) -> Result<&Summary> {
-        if let Some(summary) = self.summary.get() {
-            return Ok(summary);
+        if self.known_summary().is_none() {
+            self.emit(Table::Wide.into(), &mut |chunks| pipeline(chunks.jobs, |job| job().map(drop), Ok))?;
         }
-        match &self.held {
-            Held::Whole(fitted) if self.options.window.is_none() => Ok(&fitted.summary),
-            _ => {
-                self.emit(Table::Wide.into(), &mut |chunks| pipeline(chunks.jobs, |job| job().map(drop), Ok))?;
-                self.summary()
-            }
-        }
+        Ok(self.summary.get_or_init(Summary::default))
+    }
+
+    /// The summary, unless it would take fitting windows or parts to find it.
+    pub fn known_summary(&self) -> Option<&Summary> {
+        self.summary.get()
     }
 
     /// Visits the fits of each part, with `None` wherever all that came before is to be forgotten.

@@ -111,6 +111,9 @@ pub struct Options {
     #[cfg_attr(feature = "cli", arg(long, value_name = "SIZE", help_heading = "Machine"))]
     pub memory: Option<Bytes>,
 
+    /// The table is one part of a larger one, so a level that `ref` or a test names may be absent from it.
+    #[cfg_attr(feature = "cli", arg(skip))]
+    pub partial: bool,
     /// Reports how far the work has come, and can stop it.
     #[cfg_attr(feature = "cli", arg(skip))]
     #[serde(skip)]
@@ -147,6 +150,7 @@ impl Default for Options {
             backend: None,
             check: false,
             memory: None,
+            partial: false,
             progress: Progress::default(),
         }
     }

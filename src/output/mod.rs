@@ -17,8 +17,8 @@ pub(crate) use text::{display, printable};
 
 use crate::{error::Result, parallel::pipeline};
 
-/// The field metadata that marks a key column, which is never rounded.
-pub(crate) const KEY_MARK: &str = "manyfit.key";
+/// The field metadata that marks a key or order column, and holds its name in the input.
+pub const KEY_MARK: &str = "manyfit.key";
 
 /// How a table is written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

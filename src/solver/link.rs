@@ -14,7 +14,7 @@ use crate::{
     batch::{Batch, Columns},
     error::Result,
     fits::{Fits, Route},
-    gpu::{AdapterChoice, Feed, Gpu, Kernel},
+    gpu::{AdapterChoice, Feed, Found, Gpu, Kernel},
     solve::Ladder,
 };
 
@@ -22,6 +22,8 @@ use crate::{
 pub(super) struct Link {
     choice: AdapterChoice,
     state: Mutex<State>,
+    /// Whether any driver has been loaded.
+    pub touched: AtomicBool,
 }
 
 #[derive(Default)]
@@ -35,7 +37,7 @@ pub(super) enum State {
 
 impl Link {
     pub fn new(choice: AdapterChoice) -> Self {
-        Self { choice, state: Mutex::default() }
+        Self { choice, ..Self::default() }
     }
 
     /// Nothing that uses the thread pool may run under this lock: a waiting thread takes up other
@@ -44,12 +46,17 @@ impl Link {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    fn find(&self) -> Result<Found> {
+        self.touched.store(true, Ordering::Relaxed);
+        self.choice.best()
+    }
+
     /// Any GPU, opened anew after a fault.
     pub fn required(&self) -> Result<Arc<Opened>> {
         let mut state = self.state();
         match &*state {
             State::Open(gpu) if gpu.healthy().is_ok() => Ok(Arc::clone(gpu)),
-            _ => Ok(state.hold(self.choice.best()?.open()?)),
+            _ => Ok(state.hold(self.find()?.open()?)),
         }
     }
 
@@ -61,7 +68,7 @@ impl Link {
             State::Absent => Ok(None),
             State::Closed => {
                 *state = State::Absent;
-                match self.choice.best() {
+                match self.find() {
                     Ok(found) if !found.adapter.is_software() => Ok(Some(state.hold(found.open()?))),
                     _ => Ok(None),
                 }

@@ -87,6 +87,12 @@ impl Solver {
         Self { device, link: Arc::new(Link::new(choice)) }
     }
 
+    /// Whether it has loaded a GPU driver. Drivers do not survive `fork`, so a child of this process
+    /// must then keep to the CPU.
+    pub fn has_loaded_driver(&self) -> bool {
+        self.link.touched.load(std::sync::atomic::Ordering::Relaxed)
+    }
+
     /// Fits each target in each group. Only a missing or failing GPU that was asked for is an
     /// error; a group that cannot be fitted gets a [`Status`](crate::Status).
     pub fn fit(&self, batch: &Batch<'_>) -> Result<Fits> {

@@ -100,7 +100,7 @@ fn factorise(batch: &Batch<'_>) -> Vec<Option<Box<dyn Factorised>>> {
     by_block.flatten_iter().collect()
 }
 
-impl Resident<'_> {
+impl<'a> Resident<'a> {
     /// Fits new targets.
     pub fn fit<'b>(&self, targets: impl Into<Columns<'b>>) -> Result<Fits> {
         Ok(self.run(&self.batch.clone().targets(targets.into())?, false)?.0)
@@ -109,6 +109,11 @@ impl Resident<'_> {
     /// Fits new targets with new weights.
     pub fn fit_weighted<'b>(&self, targets: impl Into<Columns<'b>>, weights: impl Into<Columns<'b>>) -> Result<Fits> {
         Ok(self.run(&self.batch.clone().targets(targets.into())?.weights(weights.into())?, false)?.0)
+    }
+
+    /// The batch that was uploaded.
+    pub fn batch(&self) -> &Batch<'a> {
+        &self.batch
     }
 
     /// Like [`Self::fit`], and tells where the time went if the design is on a GPU.

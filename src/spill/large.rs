@@ -196,7 +196,7 @@ impl Tour<'_> {
 
     fn show(&mut self, values: Values, numbers: &[u64]) -> Result<()> {
         let Large { solver, plan, options, .. } = self.large;
-        let fitted = Fitted::new(solver, plan.clone(), values, options)?;
+        let fitted = Fitted::new(solver, plan.clone(), values, &Options { partial: true, ..options.clone() })?;
         let groups = &fitted.design.values.groups;
         self.keys.push(Piece { rows: groups.len(), columns: groups.keys.clone() });
         let first_group = self.groups;

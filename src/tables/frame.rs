@@ -27,7 +27,7 @@ impl Frame {
     pub fn key(&mut self, name: &str, column: ArrayRef) {
         self.push(name, true, column);
         if let Some((field, _)) = self.fields.last_mut() {
-            field.set_metadata(HashMap::from([(KEY_MARK.to_owned(), String::new())]));
+            field.set_metadata(HashMap::from([(KEY_MARK.to_owned(), name.to_owned())]));
         }
     }
 

@@ -1,0 +1,125 @@
+"""Least squares on NumPy arrays."""
+
+from typing import Any, Literal, NamedTuple, Unpack, overload
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from manyfit import _native
+from manyfit._options import Machine, encode
+
+Floats = NDArray[np.float64]
+_Array = NDArray[np.floating[Any]]
+
+
+class Solution(NamedTuple):
+    """What `lstsq` returns with ``full=True``."""
+
+    coefficients: Floats
+    std_errors: Floats
+    """In the shape of the coefficients."""
+    status: NDArray[np.str_]
+    """For each group and target, such as ``"ok"``, ``"collinear"`` or ``"too_few_rows"``."""
+
+
+def _floats(name: str, values: ArrayLike) -> _Array:
+    if np.ma.isMaskedArray(values):
+        values = np.ma.filled(np.ma.asarray(values).astype(np.float64), np.nan)
+    array = np.asarray(values)
+    if array.dtype.kind not in "fiub":
+        raise ValueError(f"{name} must hold real numbers, not {array.dtype}")
+    single = array.dtype.kind == "f" and array.dtype.itemsize <= 4
+    return np.require(array, np.float32 if single else np.float64, "A")
+
+
+class _Shape:
+    """The shape of X, which decides how the other arrays are read and the results are shaped."""
+
+    def __init__(self, x: _Array) -> None:
+        if x.ndim not in (2, 3) or x.shape[-1] == 0:
+            raise ValueError(f"X must have the shape (groups, rows, k) or (rows, k) with k above 0, not {x.shape}")
+        self.lead, self.k = x.shape[:-1], x.shape[-1]
+
+    def stacked(self, array: _Array) -> _Array:
+        return array if len(self.lead) == 2 else array[np.newaxis]
+
+    def inputs(self, y: _Array, weights: ArrayLike | None) -> tuple[_Array, _Array | None]:
+        if y.shape[: len(self.lead)] != self.lead or y.ndim > len(self.lead) + 1:
+            raise ValueError(f"Y must have the shape {self.lead}, or that and targets, not {y.shape}")
+        targets = self.stacked(y if y.ndim > len(self.lead) else y[..., np.newaxis])
+        if weights is None:
+            return targets, None
+        given = _floats("weights", weights)
+        if given.shape not in (self.lead, self.lead[-1:]):
+            raise ValueError(f"weights must have the shape {self.lead} or {self.lead[-1:]}, not {given.shape}")
+        return targets, self.stacked(np.broadcast_to(given, self.lead)[..., np.newaxis])
+
+    def outputs(self, y: _Array, results: tuple[Floats, Floats, NDArray[np.uint8]], full: bool) -> Floats | Solution:
+        fits = self.lead[:-1] + y.shape[len(self.lead) :]
+        estimates, errors = (np.moveaxis(part.reshape(*fits, self.k), -1, len(self.lead) - 1) for part in results[:2])
+        if not full:
+            return estimates
+        return Solution(estimates, errors, np.array(_native.status_names())[results[2]].reshape(fits))
+
+
+@overload
+def lstsq(
+    X: ArrayLike, Y: ArrayLike, weights: ArrayLike | None = None, *, full: Literal[False] = False, **on: Unpack[Machine]
+) -> Floats: ...
+@overload
+def lstsq(
+    X: ArrayLike, Y: ArrayLike, weights: ArrayLike | None = None, *, full: Literal[True], **on: Unpack[Machine]
+) -> Solution: ...
+def lstsq(
+    X: ArrayLike, Y: ArrayLike, weights: ArrayLike | None = None, *, full: bool = False, **on: Unpack[Machine]
+) -> Floats | Solution:
+    """Solves many least-squares problems. No intercept is added; give X a column of ones for one.
+
+    Arrays of f64 or f32 are read in place, whatever their strides. A row with NaN is left out of its fit.
+    A problem with no answer, or a column that earlier ones explain, gives NaN and spoils no other.
+
+    Args:
+        X: (groups, rows, k).
+        Y: (groups, rows) or (groups, rows, targets).
+        weights: Precision weights: (groups, rows) or (rows,).
+        full: Return a `Solution`, which also has the standard errors and each problem's status.
+        **on: ``device``, ``adapter``, ``backend`` and ``threads``.
+
+    Returns:
+        The coefficients: (groups, k) or (groups, k, targets).
+    """
+    x, y = _floats("X", X), _floats("Y", Y)
+    shape = _Shape(x)
+    results = _native.lstsq(shape.stacked(x), *shape.inputs(y, weights), *encode(on, Machine.__annotations__))
+    return shape.outputs(y, results, full)
+
+
+class Design:
+    """A design that `upload` has prepared."""
+
+    def __init__(self, X: ArrayLike, **on: Unpack[Machine]) -> None:
+        x = _floats("X", X)
+        self._shape = _Shape(x)
+        self._design = _native.Design(self._shape.stacked(x), *encode(on, Machine.__annotations__))
+
+    @property
+    def on_gpu(self) -> bool:
+        """Whether it is in a GPU's memory."""
+        return self._design.on_gpu
+
+    @overload
+    def lstsq(self, Y: ArrayLike, weights: ArrayLike | None = None, *, full: Literal[False] = False) -> Floats: ...
+    @overload
+    def lstsq(self, Y: ArrayLike, weights: ArrayLike | None = None, *, full: Literal[True]) -> Solution: ...
+    def lstsq(self, Y: ArrayLike, weights: ArrayLike | None = None, *, full: bool = False) -> Floats | Solution:
+        """Like `manyfit.lstsq` on this design. Only Y and the weights go to the device."""
+        y = _floats("Y", Y)
+        return self._shape.outputs(y, self._design.lstsq(*self._shape.inputs(y, weights)), full)
+
+    def __repr__(self) -> str:
+        return f"manyfit.Design(shape={(*self._shape.lead, self._shape.k)}, on_gpu={self.on_gpu})"
+
+
+def upload(X: ArrayLike, **on: Unpack[Machine]) -> Design:
+    """Copies and factorises X, (groups, rows, k), once, for many fits with new targets or weights."""
+    return Design(X, **on)

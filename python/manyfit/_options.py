@@ -1,0 +1,75 @@
+"""Keyword arguments on their way to the Rust `Options`, which checks them."""
+
+import json
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, Literal, TypedDict
+
+
+class Machine(TypedDict, total=False):
+    """Where to compute."""
+
+    device: Literal["auto", "gpu", "gpu-portable", "cpu", "reference"]
+    adapter: str | None
+    backend: Literal["vulkan", "metal", "dx12", "gl"] | None
+    threads: int | None
+
+
+class Options(Machine, total=False):
+    """The options of `manyfit fit`, with underscores. `None` stands for the default."""
+
+    weights: str | None
+    level: float
+    se: Literal["classical", "hc0", "hc1", "hc2", "hc3", "newey-west"]
+    cluster: str | Sequence[str] | None
+    lags: int | None
+    order: str | None
+    window: int | str | timedelta | None
+    min_rows: int | None
+    half_life: float | str | timedelta | None
+    ridge: float | None
+    lasso: float | None
+    elastic_net: float | None
+    l1_ratio: float | None
+    non_negative: bool
+    standardize: bool
+    permutations: int | None
+    test: str | Sequence[str] | None
+    seed: int | None
+    decimal: Literal["point", "comma"] | None
+    dates: Literal["dmy", "mdy"] | None
+    encoding: str | None
+    check: bool
+    memory: int | str | None
+    partial: bool
+
+
+def names(value: object) -> list[str]:
+    """One name or several, as a list."""
+    if value is None:
+        return []
+    return [str(name) for name in value] if isinstance(value, Iterable) and not isinstance(value, str) else [str(value)]
+
+
+def encode(options: Mapping[str, Any], known: Iterable[str]) -> tuple[str, int]:
+    """The options as JSON, and the number of threads, where 0 is one for each core."""
+    if unknown := options.keys() - known:
+        raise TypeError(f"unexpected option {min(unknown)!r}; the options are {', '.join(known)}")
+    given = {name: _plain(name, value) for name, value in options.items() if value is not None}
+    threads = operator.index(given.pop("threads", 0))
+    if not 0 <= threads <= 4096:
+        raise ValueError(f"threads must be from 1 to 4096, not {threads}")
+    return json.dumps(given, allow_nan=False), threads
+
+
+def _plain(name: str, value: Any) -> object:
+    if name in ("by", "cluster", "test"):
+        return names(value)
+    if isinstance(value, timedelta):
+        return f"{value.total_seconds()}s"
+    if name in ("window", "half_life", "memory"):
+        return str(value)
+    if name == "se" and isinstance(value, str):
+        return value.lower().replace("_", "-")
+    return value.item() if hasattr(value, "item") else value

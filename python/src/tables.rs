@@ -1,0 +1,144 @@
+//! Tables in and out, through Arrow's C stream interface.
+
+use std::{ffi::CStr, path::PathBuf};
+
+use arrow_array::{
+    RecordBatch, RecordBatchIterator, RecordBatchReader,
+    ffi_stream::{FFI_ArrowArrayStream, RecordBatchStreamReader},
+};
+use manyfit::{Data, Output, Progress};
+use pyo3::{
+    exceptions::{PyRuntimeError, PyValueError},
+    prelude::*,
+    types::{PyCapsule, PyDict},
+};
+
+use crate::runtime::{self, Unforked, exception, run};
+
+const STREAM: &CStr = c"arrow_array_stream";
+
+/// A path, or the batches of anything with `__arrow_c_stream__`.
+fn data(source: &Bound<'_, PyAny>) -> PyResult<Data> {
+    if let Ok(path) = source.extract::<PathBuf>() {
+        return Ok(Data::Path(path));
+    }
+    let capsule = source.call_method0("__arrow_c_stream__")?.cast_into::<PyCapsule>()?;
+    // SAFETY: by the Arrow PyCapsule interface, a capsule of this name holds an ArrowArrayStream.
+    // Moving it out leaves a released one for the capsule's destructor.
+    let stream = unsafe { FFI_ArrowArrayStream::from_raw(capsule.pointer_checked(Some(STREAM))?.as_ptr().cast()) };
+    let mut reader = RecordBatchStreamReader::try_new(stream).map_err(|error| exception(error.into()))?;
+    let mut batches = Vec::new();
+    // The producer may be running a query, or Python code on threads of its own.
+    while let Some(batch) = source.py().detach(|| reader.next()) {
+        batches.push(batch.map_err(|error| exception(error.into()))?);
+        source.py().check_signals()?;
+    }
+    Ok(Data::Batches(reader.schema(), batches))
+}
+
+/// A table of at least one batch, for any Arrow library to take.
+#[pyclass(frozen)]
+pub struct Stream(Vec<RecordBatch>);
+
+#[pymethods]
+impl Stream {
+    #[pyo3(signature = (requested_schema = None))]
+    fn __arrow_c_stream__<'py>(
+        &self,
+        py: Python<'py>,
+        requested_schema: Option<Py<PyAny>>,
+    ) -> PyResult<Bound<'py, PyCapsule>> {
+        // The interface lets a producer pass over the request.
+        drop(requested_schema);
+        let reader = RecordBatchIterator::new(self.0.clone().into_iter().map(Ok), self.0[0].schema());
+        PyCapsule::new_with_value(py, FFI_ArrowArrayStream::new(Box::new(reader)), STREAM)
+    }
+
+    /// For each leading column, its name in the input.
+    fn keys(&self) -> Vec<String> {
+        self.0[0]
+            .schema_ref()
+            .fields()
+            .iter()
+            .map_while(|field| field.metadata().get(manyfit::KEY_MARK).cloned())
+            .collect()
+    }
+}
+
+#[pyfunction]
+pub fn columns_used(names: Vec<String>, formula: &str, options: &str) -> PyResult<Vec<usize>> {
+    manyfit::columns_used(&names, formula, &runtime::options(options)?).map_err(exception)
+}
+
+#[pyclass(frozen)]
+pub struct Model {
+    model: Unforked<manyfit::Model>,
+    threads: usize,
+    progress: Progress,
+}
+
+impl Model {
+    fn run<T: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&manyfit::Model) -> manyfit::Result<T> + Send,
+    ) -> PyResult<T> {
+        match self.model.get() {
+            (model, false) if !model.is_in_memory() => {
+                Err(PyRuntimeError::new_err("a fit that uses temporary files does not survive a fork"))
+            }
+            (model, _) => run(py, self.threads, &self.progress, || work(model)),
+        }
+    }
+}
+
+#[pymethods]
+impl Model {
+    #[new]
+    fn new(source: &Bound<'_, PyAny>, formula: &str, options: &str, threads: usize) -> PyResult<Self> {
+        let (py, options) = (source.py(), runtime::options(options)?);
+        let (solver, data) = (runtime::solver(py, &options)?, data(source)?);
+        let model = run(py, threads, &options.progress, || solver.fit_table(data, formula, &options))?;
+        Ok(Self { model: Unforked::new(model), threads, progress: options.progress })
+    }
+
+    fn table(&self, py: Python<'_>, name: &str) -> PyResult<Stream> {
+        let table = serde_json::from_value(name.into()).map_err(|error| PyValueError::new_err(error.to_string()))?;
+        self.run(py, |model| model.batches(Output::Table(table))).map(Stream)
+    }
+
+    fn predict(&self, source: &Bound<'_, PyAny>) -> PyResult<Stream> {
+        let data = data(source)?;
+        self.run(source.py(), |model| model.batches(Output::Predictions(data))).map(Stream)
+    }
+
+    fn preview(&self, py: Python<'_>) -> PyResult<String> {
+        let mut text = Vec::new();
+        self.run(py, |model| model.write(manyfit::Table::Coefficients, manyfit::Format::Table, &mut text))?;
+        Ok(String::from_utf8_lossy(&text).into_owned())
+    }
+
+    fn report(&self, py: Python<'_>) -> PyResult<String> {
+        self.run(py, manyfit::Model::report)
+    }
+
+    fn summary<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let (summary, fields) = (self.run(py, |model| model.summary().cloned())?, PyDict::new(py));
+        fields.set_item("text", summary.to_string())?;
+        fields.set_item("fits", summary.fits())?;
+        fields
+            .set_item("statuses", summary.statuses().map(|(status, fits)| (status.name(), fits)).collect::<Vec<_>>())?;
+        fields.set_item("dropped_rows", summary.dropped_rows)?;
+        fields.set_item("worst_difference", summary.check.map(|check| check.worst))?;
+        fields.set_item(
+            "failure",
+            summary.check.filter(|check| !check.passed()).map(|check| format!("{check}, for {}", summary.worst_fit)),
+        )?;
+        Ok(fields)
+    }
+
+    /// Warns if a GPU was given up. It must not make a lazy model fit anything.
+    fn warn(&self, py: Python<'_>) -> PyResult<()> {
+        runtime::warn(py, self.model.get().0.known_summary().and_then(|summary| summary.warning.as_deref()))
+    }
+}
