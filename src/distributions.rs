@@ -132,3 +132,71 @@ fn ln_beta(a: f64, b: f64) -> f64 {
     let difference = small * large.ln() + (large + small - 0.5) * (small / large).ln_1p() - small;
     lgamma(small) - difference - (correction(large + small) - correction(large))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn assert_close(got: f64, wanted: f64, tolerance: f64) {
+        assert!((got / wanted - 1.0).abs() < tolerance, "{got:e} is not {wanted:e}");
+    }
+
+    // The tables are from mpmath at 60 digits.
+    #[test]
+    fn t_tails_match_exact_values() {
+        let exact = [
+            (0.3, 3.0, 0.783763292039919),
+            (2.5, 7.0, 0.040992218585752895),
+            (0.9, 15.0, 0.3823421335009863),
+            (0.9, 16.0, 0.38146673708943646),
+            (5.2, 16.0, 8.763032866791989e-05),
+            (5.3, 16.0, 7.183612415119614e-05),
+            (0.001, 26.0, 0.99920974890628),
+            (2.0, 26.0, 0.056048187529512995),
+            (40.0, 26.0, 6.976113904247168e-25),
+            (1000000000.0, 2.0, 1e-18),
+            (3.0, 243.0, 0.0029807281721324335),
+            (25.0, 243.0, 3.9841813340539647e-69),
+            (1.96, 10000000.0, 0.04999581802531419),
+            (30.0, 20000000.0, 9.913513440786579e-198),
+            (0.5, 1000000000.0, 0.6170750775619942),
+            (8.0, 1000000000.0, 1.2441934284454764e-15),
+        ];
+        exact.into_iter().for_each(|(t, df, tail)| assert_close(StudentT::new(df).two_sided(-t), tail, 1e-12));
+        assert_eq!(StudentT::new(5.0).two_sided(0.0), 1.0);
+        assert_close(StudentT::new(1.0).two_sided(1e200), 2.0 / PI / 1e200, 1e-12);
+    }
+
+    #[test]
+    fn critical_values_hold_to_a_billion_degrees_of_freedom() {
+        let exact = [
+            (0.95, 1.0, 12.706204736174694),
+            (0.95, 2.0, 4.302652729749462),
+            (0.9, 10.0, 1.8124611228116765),
+            (0.999999, 3.0, 130.1545895571102),
+            (0.5, 26.0, 0.6840429726828732),
+            (0.99, 243.0, 2.596212477011669),
+            (0.95, 10000000.0, 1.959964221767205),
+            (0.95, 20000000.0, 1.9599641031536224),
+            (0.95, 1000000000.0, 1.959963986912325),
+        ];
+        exact.into_iter().for_each(|(level, df, t)| assert_close(StudentT::new(df).critical_value(level), t, 1e-12));
+    }
+
+    #[test]
+    fn f_tails_match_exact_values_and_the_square_of_t() {
+        let exact = [
+            (1.0, 3.0, 26.0, 0.4085099858333001),
+            (0.2, 130.0, 50.0, 0.99999999999991),
+            (72.25, 2.0, 16.0, 9.753479316274312e-09),
+            (1.3, 1000.0, 500.0, 0.0004427211862653139),
+            (300.0, 5.0, 1000.0, 4.2124460188617523e-196),
+        ];
+        exact.into_iter().for_each(|(f, model, resid, tail)| assert_close(f_tail(f, model, resid), tail, 1e-11));
+        for df in [1.0, 17.0, 1e3, 1e6, 1e9] {
+            for t in [0.01, 0.9, 1.1, 4.0, 20.0] {
+                assert_close(f_tail(t * t, 1.0, df), StudentT::new(df).two_sided(t), 1e-10);
+            }
+        }
+    }
+}

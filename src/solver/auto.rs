@@ -44,14 +44,14 @@ impl Job {
 }
 
 /// Fills the sheets, and returns a warning if a GPU failed on the way.
-pub(super) fn run(
-    solver: &Solver,
-    batch: &Batch<'_>,
-    ladder: &Ladder<'_>,
-    mut sheets: &mut [Sheet<'_>],
-) -> Option<String> {
-    let outcome = try_gpu(solver, batch, ladder, &mut sheets);
-    on_cpu(batch, ladder, sheets);
+pub(super) fn run(solver: &Solver, ladder: &Ladder<'_>, sheets: &mut [Sheet<'_>]) -> Option<String> {
+    or_on_cpu(solver, ladder, sheets, |sheets| try_gpu(solver, ladder.batch, ladder, sheets))
+}
+
+/// Gives the CPU the sheets that `attempt` leaves, and words a warning if that failed.
+pub(super) fn or_on_cpu<'a, 'b>(solver: &Solver, ladder: &Ladder<'_>, mut sheets: &'a mut [Sheet<'b>], attempt: impl FnOnce(&mut &'a mut [Sheet<'b>]) -> Result<()>) -> Option<String> {
+    let outcome = attempt(&mut sheets);
+    on_cpu(ladder.batch, ladder, sheets);
     outcome.err().map(|error| solver.link.give_up(&error))
 }
 

@@ -127,6 +127,11 @@ impl Opened {
         Ok(())
     }
 
+    #[cfg(test)]
+    pub fn skip_self_test(&self) {
+        self.tested.iter().for_each(|tested| tested.store(true, Ordering::Relaxed));
+    }
+
     /// How long the batch's moments take, with nothing solved, once the buffers exist.
     pub fn time_moments(&self, batch: &Batch<'_>, feed: Feed<'_>) -> Result<Duration> {
         let mut fits = Fits::new(batch);

@@ -117,7 +117,7 @@ impl Solver {
         let mut sheets = fits.sheets(batch.blocks());
         let (ladder, mut stages) = (Ladder::new(batch), None);
         match self.device {
-            Device::Auto => fits.warning = auto::run(self, batch, &ladder, &mut sheets),
+            Device::Auto => fits.warning = auto::run(self, &ladder, &mut sheets),
             Device::Cpu => on_cpu(batch, &ladder, &mut sheets),
             Device::Reference => on_reference(batch, &mut sheets),
             Device::Gpu | Device::GpuPortable => {
