@@ -20,6 +20,9 @@ import manyfit
 
 Results = Iterator[Result]
 
+# polars-ds still calls this on its weights, though polars has dropped it; a group's rows are in one chunk anyway.
+pl.Expr.rechunk = lambda self: self  # type: ignore[attr-defined]
+
 
 def report(frame: pl.LazyFrame, terms: int, **options: Any) -> pl.DataFrame:
     fits = pds.lin_reg_report(*predictors(terms), target="y", add_bias=True, **options)

@@ -6,7 +6,10 @@ use nalgebra::{Dim, IsContiguous, Matrix, RawStorage};
 
 use rayon::prelude::*;
 
-use super::layouts::{Owned, RowMajor, Slices, Strided};
+use super::{
+    Ahead,
+    layouts::{Owned, RowMajor, Slices, Strided},
+};
 use crate::error::{Result, refuse};
 
 /// The least relative rounding assumed of any column: spreadsheets write 15 digits.
@@ -26,6 +29,13 @@ pub(crate) trait Source: Send + Sync {
         None
     }
 
+    /// Tells `ahead` where some rows lie that will be read soon, if that is known.
+    fn expect<'a>(&'a self, columns: Range<usize>, rows: Range<usize>, ahead: &mut Ahead<'a>) {
+        columns
+            .filter_map(|column| self.borrow(column, rows.clone()))
+            .for_each(|values| ahead.push(bytemuck::cast_slice(values)));
+    }
+
     /// The relative rounding of the column's values, which decides rank and perfect fits.
     fn epsilon(&self, _column: usize) -> f64 {
         TEXT_EPSILON
@@ -33,7 +43,7 @@ pub(crate) trait Source: Send + Sync {
 }
 
 /// A float type that [`Columns`] can read: `f64` or `f32`.
-pub trait Float: Copy + Into<f64> + Send + Sync {
+pub trait Float: bytemuck::Pod + Into<f64> + Send + Sync {
     #[doc(hidden)]
     const EPSILON: f64;
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Float, Source};
+use super::{Ahead, Float, Source, transpose::transpose};
 
 pub(super) struct Slices<'a, T>(pub Vec<&'a [T]>);
 
@@ -47,22 +47,12 @@ impl<T: Float> Source for RowMajor<'_, T> {
     }
 
     fn read(&self, columns: Range<usize>, rows: Range<usize>, out: &mut [f64]) {
-        // Eight rows at a time fill one cache line of each output column.
-        const STEP: usize = 8;
-        let (width, length) = (self.width, rows.len());
-        let bands = self.values[rows.start * width..rows.end * width].chunks_exact(STEP * width);
-        let rest = bands.remainder().chunks_exact(width);
-        for (band, at) in bands.zip((0..).step_by(STEP)) {
-            let lines: [&[T]; STEP] = std::array::from_fn(|row| &band[row * width + columns.start..][..columns.len()]);
-            for column in 0..columns.len() {
-                let values: [f64; STEP] = std::array::from_fn(|row| lines[row][column].into());
-                out[column * length + at..][..STEP].copy_from_slice(&values);
-            }
-        }
-        for (line, at) in rest.zip(length - length % STEP..) {
-            for (column, &value) in line[columns.clone()].iter().enumerate() {
-                out[column * length + at] = value.into();
-            }
+        transpose(self.values, self.width, columns, rows, out);
+    }
+
+    fn expect<'b>(&'b self, columns: Range<usize>, rows: Range<usize>, ahead: &mut Ahead<'b>) {
+        if columns.len() == self.width {
+            ahead.push(bytemuck::cast_slice(&self.values[rows.start * self.width..rows.end * self.width]));
         }
     }
 

@@ -1,12 +1,15 @@
 //! Many least-squares problems of any lengths, and the pieces that the solvers cut them into.
 
+mod ahead;
 mod block;
 mod columns;
 mod layouts;
 mod reader;
+mod transpose;
 
 use std::{ops::Range, sync::Arc};
 
+pub(crate) use ahead::{Ahead, prefetch};
 pub(crate) use block::{Block, Part, Parts};
 pub use columns::{Columns, Float};
 pub(crate) use columns::{Source, TEXT_EPSILON};

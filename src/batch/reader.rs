@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Batch, Columns};
+use super::{Ahead, Batch, Columns};
 
 /// Holds some rows of a batch's terms, of a range of its targets and of its weights, as f64 columns.
 pub(crate) struct Reader<'a> {
@@ -12,12 +12,14 @@ pub(crate) struct Reader<'a> {
     term_window: Window<'a>,
     target_window: Window<'a>,
     weight_window: Window<'a>,
+    /// As many rows again as are loaded, which are most likely the next to be.
+    pub ahead: Ahead<'a>,
 }
 
 impl<'a> Reader<'a> {
     pub fn new(batch: &'a Batch<'a>, targets: Range<usize>) -> Self {
         let [term_window, target_window, weight_window] = Default::default();
-        Self { batch, targets, rows: NOTHING, term_window, target_window, weight_window }
+        Self { batch, targets, rows: NOTHING, term_window, target_window, weight_window, ahead: Ahead::default() }
     }
 
     /// Turns to another range of targets.
@@ -45,6 +47,13 @@ impl<'a> Reader<'a> {
         self.target_window.load(&batch.targets, self.targets.clone(), rows.clone());
         if let Some(weights) = &batch.weights {
             self.weight_window.load(weights, 0..1, rows.clone());
+        }
+        self.ahead.clear();
+        let next = rows.end..batch.rows().min(rows.end + rows.len());
+        if !next.is_empty() {
+            batch.terms.0.expect(0..batch.terms.width(), next.clone(), &mut self.ahead);
+            batch.targets.0.expect(self.targets.clone(), next.clone(), &mut self.ahead);
+            batch.weights.iter().for_each(|weights| weights.0.expect(0..1, next.clone(), &mut self.ahead));
         }
         self.rows = rows;
     }

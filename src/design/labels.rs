@@ -6,7 +6,7 @@ use super::numbers::Numbers;
 use crate::{
     error::{Result, refuse},
     formula::quote,
-    groups::Coded,
+    groups::{Coded, Groups},
     options::Options,
     output::display,
 };
@@ -83,8 +83,8 @@ impl Labels {
         self.coded.codes.iter().any(|codes| codes.contains(&MISSING))
     }
 
-    pub fn into_numbers(self) -> Numbers {
-        Numbers::of_codes(self.coded.codes, MISSING)
+    pub fn into_numbers(self, groups: &Groups) -> Numbers {
+        Numbers::of_codes(self.coded.codes, MISSING, groups)
     }
 }
 

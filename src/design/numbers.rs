@@ -22,13 +22,15 @@ pub(crate) struct Numbers {
 
 impl Numbers {
     /// Missing values become NaN, truth values 0 and 1, and times days since 1970.
-    pub fn new(pieces: Vec<ArrayRef>) -> Result<Self> {
+    pub fn new(pieces: Vec<ArrayRef>, groups: &Groups) -> Result<Self> {
         fn lend<T: ArrowPrimitiveType>(
-            pieces: &[ArrayRef],
+            pieces: Vec<ArrayRef>,
+            groups: &Groups,
             convert: impl Fn(T::Native) -> f64 + Send + Sync + 'static,
         ) -> Box<dyn Gather> {
             Box::new(Converted {
-                pieces: pieces.iter().map(|piece| piece.as_primitive::<T>().values().clone()).collect(),
+                pieces: groups
+                    .arranged(pieces.into_iter().map(|piece| piece.as_primitive::<T>().values().clone()).collect()),
                 convert,
             })
         }
@@ -40,21 +42,21 @@ impl Numbers {
         };
         let plain = pieces.iter().all(|piece| piece.null_count() == 0 && *piece.data_type() == data_type);
         let pieces = match data_type {
-            DataType::Float32 if plain => lend::<types::Float32Type>(&pieces, f64::from),
-            DataType::Int64 if plain => lend::<types::Int64Type>(&pieces, |value| value as f64),
-            DataType::Int32 if plain => lend::<types::Int32Type>(&pieces, f64::from),
-            DataType::Int16 if plain => lend::<types::Int16Type>(&pieces, f64::from),
-            DataType::Int8 if plain => lend::<types::Int8Type>(&pieces, f64::from),
-            DataType::UInt8 if plain => lend::<types::UInt8Type>(&pieces, f64::from),
-            _ => Box::new(Floats(pieces.into_par_iter().map(floats).collect::<Result<_>>()?)),
+            DataType::Float32 if plain => lend::<types::Float32Type>(pieces, groups, f64::from),
+            DataType::Int64 if plain => lend::<types::Int64Type>(pieces, groups, |value| value as f64),
+            DataType::Int32 if plain => lend::<types::Int32Type>(pieces, groups, f64::from),
+            DataType::Int16 if plain => lend::<types::Int16Type>(pieces, groups, f64::from),
+            DataType::Int8 if plain => lend::<types::Int8Type>(pieces, groups, f64::from),
+            DataType::UInt8 if plain => lend::<types::UInt8Type>(pieces, groups, f64::from),
+            _ => Box::new(Floats(groups.arranged(pieces.into_par_iter().map(floats).collect::<Result<_>>()?))),
         };
         Ok(Self { pieces, epsilon })
     }
 
     /// The codes of a category, of which `null` is missing.
-    pub fn of_codes(codes: Vec<Vec<u32>>, null: u32) -> Self {
+    pub fn of_codes(codes: Vec<Vec<u32>>, null: u32, groups: &Groups) -> Self {
         let convert = move |code: u32| if code == null { f64::NAN } else { code.into() };
-        let pieces = codes.into_iter().map(ScalarBuffer::from).collect();
+        let pieces = groups.arranged(codes.into_iter().map(ScalarBuffer::from).collect());
         Self { pieces: Box::new(Converted { pieces, convert }), epsilon: TEXT_EPSILON }
     }
 
@@ -141,7 +143,7 @@ impl<T: ArrowNativeType, F: Fn(T) -> f64 + Send + Sync> Gather for Converted<T, 
     }
 }
 
-/// Writes some grouped rows of a column in pieces to `out`.
+/// Writes some grouped rows of a column in arranged pieces to `out`.
 pub(crate) fn gather<T: ArrowNativeType, U>(
     pieces: &[ScalarBuffer<T>],
     groups: &Groups,

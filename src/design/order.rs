@@ -50,7 +50,7 @@ impl Order {
             0 => piece.values().clone(),
             _ => piece.iter().map(|instant| instant.unwrap_or(NEVER)).collect(),
         };
-        let filled: Vec<_> = pieces.par_iter().map(filled).collect();
+        let filled = groups.arranged(pieces.par_iter().map(filled).collect());
         let mut instants = vec![0; groups.rows()];
         instants.par_chunks_mut(PIECE_ROWS).enumerate().for_each(|(index, out)| {
             gather(&filled, groups, index * PIECE_ROWS..index * PIECE_ROWS + out.len(), out, |instant| instant);

@@ -60,7 +60,7 @@ impl Values {
                 .levels(baseline)
                 .or_else(|error| if options.partial { labels.levels(None) } else { Err(error) })?;
             values.required.extend(labels.has_missing().then_some(need));
-            values.columns[need] = Some(labels.into_numbers());
+            values.columns[need] = Some(labels.into_numbers(&values.groups));
             Ok::<_, Error>(levels)
         };
         for &need in &plan.clusters {
@@ -97,7 +97,7 @@ impl Values {
                 );
             }
             if !pieces.is_empty() {
-                values.columns[need] = Some(Numbers::new(pieces).map_err(about(name))?);
+                values.columns[need] = Some(Numbers::new(pieces, &values.groups).map_err(about(name))?);
             }
         }
         Ok(Self { levels, ..values })
@@ -125,7 +125,7 @@ impl Values {
         }
         if instants.iter().any(|piece| piece.null_count() > 0) {
             self.required.push(self.columns.len());
-            self.columns.push(Some(Numbers::new(instants)?));
+            self.columns.push(Some(Numbers::new(instants, &self.groups)?));
         }
         self.order = Some(order);
         Ok(())

@@ -97,7 +97,7 @@ impl WithSimd for OneSegment<'_, '_> {
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) -> usize {
         let Self { packer: Packer { tile, words, left, right, ones, .. }, reader, part, rows, feed, receipts } = self;
-        tile.stage(simd, reader, part, rows.clone());
+        tile.stage(simd, reader, part, rows.clone(), rows.len());
         let (staged_terms, length) = (reader.batch.terms.width(), rows.len());
         let padded = length.next_multiple_of(S::F64_LANES);
         words.resize(words.len().max((tile.columns.len() + 1) * padded), 0.0);

@@ -22,7 +22,8 @@ pub(crate) fn open() -> Gpu {
 impl Gpu {
     /// Makes the integer Gram kernel and the permutation kernel run with one piece of their source replaced.
     pub(crate) fn sabotage(&self, original: &str, faulty: &str) {
-        let gram = (&self.pipelines[Kernel::Integer as usize][Shader::Gram as usize], Kernel::Integer.source(Shader::Gram));
+        let gram =
+            (&self.pipelines[Kernel::Integer as usize][Shader::Gram as usize], Kernel::Integer.source(Shader::Gram));
         let permuters = self.permuters.iter().zip((1..).map(permute::source));
         let targets: Vec<_> = permuters.chain([gram]).filter(|(_, source)| source.contains(original)).collect();
         assert!(!targets.is_empty(), "no shader holds {original}");
@@ -42,10 +43,12 @@ impl Gpu {
 
 #[test]
 fn every_shader_translates_for_its_backends() {
-    let both = |kernel: Kernel| [Shader::Gram, Shader::Weigh].map(|shader| (kernel.source(shader), kernel == Kernel::Integer));
+    let both =
+        |kernel: Kernel| [Shader::Gram, Shader::Weigh].map(|shader| (kernel.source(shader), kernel == Kernel::Integer));
     let permuters = (1..=MOST_COLUMNS).map(|columns| (permute::source(columns), true));
     for (source, portable) in both(Kernel::Integer).into_iter().chain(both(Kernel::Float64)).chain(permuters) {
-        let module = naga::front::wgsl::parse_str(&source).unwrap_or_else(|error| panic!("{}", error.emit_to_string(&source)));
+        let module =
+            naga::front::wgsl::parse_str(&source).unwrap_or_else(|error| panic!("{}", error.emit_to_string(&source)));
         // A portable shader may use no optional capability at all.
         let capabilities = if portable { Capabilities::empty() } else { Capabilities::FLOAT64 };
         let info = Validator::new(ValidationFlags::all(), capabilities).validate(&module).unwrap();
@@ -92,8 +95,21 @@ fn exact_entry(left: &[i64], right: &[i64]) -> [i32; 3] {
 /// Runs one segment whose last column is its target, and compares every product's bits.
 fn assert_exact(gpu: &Gpu, columns: &[Vec<i64>]) {
     let (terms, rows, feed) = (columns.len() - 1, columns[0].len(), Feed::Everything(Kernel::Integer));
-    let work = Work { kernel: Kernel::Integer, tiling: feed.tiling(terms), load: feed.load(terms, 1, rows), design: None, timed: false };
-    let segment = Segment { first_tile: 0, rows: rows as u32, targets: 1, term_start: 0, target_start: (terms * rows) as u32, design_start: 0 };
+    let work = Work {
+        kernel: Kernel::Integer,
+        tiling: feed.tiling(terms),
+        load: feed.load(terms, 1, rows),
+        design: None,
+        timed: false,
+    };
+    let segment = Segment {
+        first_tile: 0,
+        rows: rows as u32,
+        targets: 1,
+        term_start: 0,
+        target_start: (terms * rows) as u32,
+        design_start: 0,
+    };
     let word = |&value: &i64| digits(value).into_iter().fold(0_u64, |word, digit| word << 15 | (digit & 0x7fff) as u64);
     let words: Vec<u64> = columns.iter().flatten().map(word).collect();
     let mut slot = gpu.take_slot(work.load).unwrap();
@@ -105,7 +121,11 @@ fn assert_exact(gpu: &Gpu, columns: &[Vec<i64>]) {
     let compare = |entries: &[u8]| {
         for (i, j) in (0..=terms).flat_map(|j| (0..terms.min(j + 1)).map(move |i| (i, j))) {
             let entry: [i32; 3] = bytemuck::pod_read_unaligned(&entries[12 * work.tiling.entry(i, j)..][..12]);
-            assert_eq!(entry, exact_entry(&columns[i], &columns[j]), "entry ({i}, {j}) of {terms} terms and {rows} rows");
+            assert_eq!(
+                entry,
+                exact_entry(&columns[i], &columns[j]),
+                "entry ({i}, {j}) of {terms} terms and {rows} rows"
+            );
         }
         Ok(())
     };
@@ -119,7 +139,9 @@ const LARGEST: i64 = (FULL_SCALE / 1.001) as i64;
 #[ignore = "needs a GPU"]
 fn the_integer_kernel_gives_the_same_bits_on_every_gpu() {
     let (gpu, mut random) = (open(), Xoshiro256PlusPlus::seed_from_u64(1));
-    for (terms, rows) in (1..=70).map(|terms| (terms, 1 + terms % 5)).chain([63, 64, 65, 127, 1023, 1024].map(|rows| (3, rows))) {
+    for (terms, rows) in
+        (1..=70).map(|terms| (terms, 1 + terms % 5)).chain([63, 64, 65, 127, 1023, 1024].map(|rows| (3, rows)))
+    {
         let column = |_| (0..rows).map(|_| random.random_range(-LARGEST..=LARGEST)).collect();
         assert_exact(&gpu, &(0..=terms).map(column).collect::<Vec<_>>());
     }

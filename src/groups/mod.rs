@@ -1,20 +1,17 @@
-//! Finds the groups of a table, in key order, without moving its rows.
+//! Finds the groups of a table, in key order.
 
 mod codes;
 mod collation;
+mod sort;
 
-use std::{
-    ops::Range,
-    sync::{
-        Arc,
-        atomic::{AtomicU32, Ordering},
-    },
-};
+use std::{ops::Range, sync::Arc};
 
 use arrow_array::{Array, ArrayRef, Int64Array, UInt32Array, cast::AsArray, types::Int64Type};
+use arrow_buffer::{ArrowNativeType, ScalarBuffer};
 use arrow_select::take::{take, take_arrays};
 pub(crate) use codes::{Coded, sortable};
 use rayon::prelude::*;
+use sort::{Entries, arrange, sort};
 
 use crate::{
     error::{Error, Result},
@@ -44,6 +41,8 @@ pub(crate) struct Groups {
     /// For each grouped row, its piece times `PIECE_ROWS` plus its place in that piece. `None`
     /// where the input is already in order.
     pub positions: Option<Vec<u32>>,
+    /// For each piece that [`Self::arranged`] reorders, the row at each place.
+    pub arrangements: Vec<Option<Vec<u16>>>,
 }
 
 impl Groups {
@@ -55,6 +54,7 @@ impl Groups {
                 offsets: [0, starts[starts.len() - 1]].into(),
                 starts,
                 positions: None,
+                arrangements: Vec::new(),
             });
         }
         let in_piece = |piece: usize| Runs::find(keys.iter().map(|key| Arc::clone(&key.pieces[piece])).collect());
@@ -74,15 +74,20 @@ impl Groups {
                 Some(earlier) => earlier.and(coded)?,
             });
         }
-        let Combined { levels, codes } = combined.expect("there is a key");
+        let Combined { levels, mut codes } = combined.expect("there is a key");
+        let rows = starts[starts.len() - 1];
+        let arrangement =
+            |(codes, runs): (_, &Runs)| runs.ends.is_none().then(|| arrange(codes, levels[0].len(), rows)).flatten();
+        let arrangements = codes.par_iter_mut().zip(&runs).map(arrangement).collect();
         let pieces: Vec<Entries<'_>> =
             codes.iter().zip(&runs).map(|(codes, runs)| Entries { codes, ends: runs.ends.as_deref() }).collect();
-        let (used, offsets, positions) = sort(&pieces, levels[0].len(), starts[starts.len() - 1]);
+        let (used, offsets, positions) = sort(&pieces, levels[0].len(), rows);
         Ok(Self {
             keys: take_arrays(&levels, &UInt32Array::from(used), None)?,
             offsets: offsets.into(),
             starts,
             positions,
+            arrangements,
         })
     }
 
@@ -98,8 +103,27 @@ impl Groups {
         self.offsets[group]..self.offsets[group + 1]
     }
 
-    /// The piece of each of some grouped rows, and the row's place in it.
+    /// A column's pieces with their values at the places that `positions` counts.
+    pub fn arranged<T: ArrowNativeType>(&self, pieces: Vec<ScalarBuffer<T>>) -> Vec<ScalarBuffer<T>> {
+        if self.arrangements.iter().all(Option::is_none) {
+            return pieces;
+        }
+        let arrange = |(piece, arrangement): (ScalarBuffer<T>, &Option<Vec<u16>>)| match arrangement {
+            Some(rows) => rows.iter().map(|&row| piece[usize::from(row)]).collect(),
+            None => piece,
+        };
+        pieces.into_par_iter().zip(&self.arrangements).map(arrange).collect()
+    }
+
+    /// The piece of each of some grouped rows, and the row's number in it as it came.
     pub fn places(&self, rows: impl Iterator<Item = usize>) -> impl Iterator<Item = (usize, usize)> {
+        self.arranged_places(rows).map(|(piece, place)| match self.arrangements.get(piece) {
+            Some(Some(rows)) => (piece, rows[place].into()),
+            _ => (piece, place),
+        })
+    }
+
+    fn arranged_places(&self, rows: impl Iterator<Item = usize>) -> impl Iterator<Item = (usize, usize)> {
         let mut piece = 0;
         rows.map(move |row| match &self.positions {
             Some(positions) => (positions[row] as usize / PIECE_ROWS, positions[row] as usize % PIECE_ROWS),
@@ -119,7 +143,8 @@ impl Groups {
 
     /// Sorts the rows of each group by `instants`, which has one for each grouped row and is sorted along.
     pub fn sort_rows(&mut self, instants: &mut [i64]) {
-        let in_order = || self.places(0..self.rows()).map(|(piece, row)| (piece * PIECE_ROWS + row) as u32).collect();
+        let in_order =
+            || self.arranged_places(0..self.rows()).map(|(piece, row)| (piece * PIECE_ROWS + row) as u32).collect();
         let mut positions: Vec<u32> =
             if self.positions.is_none() { in_order() } else { self.positions.take().unwrap_or_default() };
         let lengths = || self.offsets.windows(2).map(|ends| ends[1] - ends[0]);
@@ -204,67 +229,4 @@ impl Combined {
         levels.push(take(&next.levels, &UInt32Array::from(second), None)?);
         Ok(Self { levels, codes })
     }
-}
-
-/// A piece's group codes: one for each row, or for each run that `ends` gives.
-#[derive(Clone, Copy)]
-struct Entries<'a> {
-    codes: &'a [u32],
-    ends: Option<&'a [u32]>,
-}
-
-impl Entries<'_> {
-    #[inline]
-    fn for_each(self, mut visit: impl FnMut(usize, Range<u32>)) {
-        let mut start = 0;
-        match self.ends {
-            None => self.codes.iter().zip(0..).for_each(|(&code, row)| visit(code as usize, row..row + 1)),
-            Some(ends) => self
-                .codes
-                .iter()
-                .zip(ends)
-                .for_each(|(&code, &end)| visit(code as usize, std::mem::replace(&mut start, end)..end)),
-        }
-    }
-}
-
-/// A stable counting sort. Returns the codes that occur, their offsets, and the rows' positions.
-fn sort(pieces: &[Entries<'_>], codes: usize, rows: usize) -> (Vec<u32>, Vec<usize>, Option<Vec<u32>>) {
-    // Each share has a count for every code, and together those should not outgrow the rows.
-    let shares = rayon::current_num_threads().min(rows / codes.max(1)).max(1);
-    let share = pieces.len().div_ceil(shares);
-    let count = |pieces: &[Entries<'_>]| {
-        let mut counts = vec![0; codes];
-        pieces.iter().for_each(|piece| piece.for_each(|code, rows| counts[code] += rows.end - rows.start));
-        counts
-    };
-    let mut cursors: Vec<Vec<u32>> = pieces.par_chunks(share).map(count).collect();
-    let (mut used, mut offsets, mut end) = (Vec::new(), vec![0], 0);
-    for code in 0..codes {
-        let start = end;
-        for cursor in &mut cursors {
-            end += std::mem::replace(&mut cursor[code], end);
-        }
-        if end > start {
-            used.push(code as u32);
-            offsets.push(end as usize);
-        }
-    }
-    if pieces.iter().flat_map(|piece| piece.codes).is_sorted() {
-        return (used, offsets, None);
-    }
-
-    // Every row has a place of its own; the atomics only say so to the compiler.
-    let positions: Vec<AtomicU32> = (0..rows).into_par_iter().map(|_| AtomicU32::new(0)).collect();
-    pieces.par_chunks(share).zip(cursors).enumerate().for_each(|(index, (pieces, mut cursors))| {
-        for (piece, number) in pieces.iter().zip(index * share..) {
-            piece.for_each(|code, rows| {
-                for row in rows {
-                    positions[cursors[code] as usize].store((number * PIECE_ROWS) as u32 + row, Ordering::Relaxed);
-                    cursors[code] += 1;
-                }
-            });
-        }
-    });
-    (used, offsets, Some(positions.into_iter().map(AtomicU32::into_inner).collect()))
 }

@@ -188,12 +188,12 @@ fn best_types(metadata: &ArrowReaderMetadata) -> Schema {
     let mut fields: Vec<Field> = metadata.schema().fields().iter().map(|field| field.as_ref().clone()).collect();
     for leaf in 0..leaves.num_columns() {
         let field = &mut fields[leaves.get_column_root_idx(leaf)];
+        // A writer gives up its dictionary when that grows large, and then stores whole strings.
         let all_coded = || {
-            row_groups.iter().all(|row_group| {
-                let pages = row_group.column(leaf).page_encoding_stats_mask();
-                pages.is_some_and(|pages| {
-                    pages.is_only(Encoding::RLE_DICTIONARY) || pages.is_only(Encoding::PLAIN_DICTIONARY)
-                })
+            let mut chunks = row_groups.iter().map(|row_group| row_group.column(leaf));
+            let is_dictionary = |encoding| matches!(encoding, Encoding::RLE_DICTIONARY | Encoding::PLAIN_DICTIONARY);
+            chunks.all(|chunk| {
+                chunk.encodings().any(is_dictionary) && chunk.uncompressed_size() / 4 <= chunk.num_values()
             })
         };
         match field.data_type() {

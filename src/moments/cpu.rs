@@ -8,8 +8,15 @@ use super::{Moments, Pairwise, Tile, Wanted, products};
 use crate::batch::{Part, Reader, segments};
 
 /// Rows in a tile. Longer tiles spend less on horizontal sums; shorter ones keep more digits and
-/// stay in cache. At 128 columns this is half the L2 cache of an AMD Zen 5 core.
+/// stay in cache.
 const TILE_ROWS: usize = 512;
+
+/// Wider tiles have half the rows: with their copy and the next one they would otherwise outgrow
+/// the 1 MiB L2 cache of an AMD Zen 5 core.
+const WIDE_COLUMNS: usize = 72;
+
+/// A tile this short fetches its share of the next rows in one go.
+const SHORT_ROWS: usize = 48;
 
 /// Values above which a group is worth halving between threads.
 const SPLIT_VALUES: usize = 1 << 20;
@@ -32,11 +39,12 @@ impl Gram {
 
     /// Like [`Self::of`], on some rows of the group.
     pub fn over(&mut self, rows: Range<usize>, reader: &mut Reader<'_>, part: Part<'_>, wanted: Wanted) -> &Moments {
-        let width = reader.batch.terms.width() + part.targets.len();
+        let (width, rows_in_all) = (reader.batch.terms.width() + part.targets.len(), rows.len());
         if rows.len() * width > SPLIT_VALUES && rows.len() > 4 * TILE_ROWS {
             let middle = rows.start + (rows.len() / 2).next_multiple_of(TILE_ROWS);
+            let (batch, targets) = (reader.batch, reader.targets());
             let half = |rows| {
-                let mut reader = Reader::new(reader.batch, reader.targets());
+                let mut reader = Reader::new(batch, targets.clone());
                 Self::default().over(rows, &mut reader, part, wanted).clone()
             };
             let (first, second) = rayon::join(|| half(rows.start..middle), || half(middle..rows.end));
@@ -45,7 +53,9 @@ impl Gram {
                 self.sum.push();
             }
         } else {
-            for rows in segments(rows, TILE_ROWS) {
+            for rows in
+                segments(rows, if width > WIDE_COLUMNS && rows_in_all > TILE_ROWS { TILE_ROWS / 2 } else { TILE_ROWS })
+            {
                 reader.load(rows.clone());
                 let (tile, out) = (&mut self.tile, self.sum.next());
                 self.arch.dispatch(OneTile { tile, reader, part, rows, wanted, out });
@@ -71,9 +81,20 @@ impl WithSimd for OneTile<'_, '_> {
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
         let terms = self.reader.batch.terms.width();
-        self.tile.stage(simd, self.reader, self.part, self.rows);
+        // The squares fetch what they can of the next tile, up to a column each, and staging the rest.
+        let (rows, width) = (self.rows.len(), terms + self.part.targets.len());
+        let squares = products::squares::<S>(terms, width, self.wanted);
+        let (early, late) = match squares {
+            _ if rows <= SHORT_ROWS => (0, 0),
+            _ if squares >= width => (0, (rows * width).div_ceil(squares) + 8),
+            _ => ((rows * (width - squares)).div_ceil(width) + 8, rows),
+        };
+        if rows <= SHORT_ROWS {
+            self.reader.ahead.fetch(rows * width + 8);
+        }
+        self.tile.stage(simd, self.reader, self.part, self.rows, early);
         self.out.begin(terms, self.tile.counts, self.tile.columns.iter().copied());
-        products::multiply(simd, self.tile, terms, self.wanted, &mut self.out.cross);
+        products::multiply(simd, self.tile, terms, self.wanted, &mut self.out.cross, &self.reader.ahead, late);
         self.out.centre(self.wanted);
     }
 }

@@ -10,6 +10,8 @@ pub(crate) use products::Wanted;
 pub(crate) use tile::Tile;
 pub(crate) use update::Row;
 
+use crate::vectors::{add_multiple, vectorised};
+
 /// The unit roundoff of f64.
 pub(crate) const ROUNDOFF: f64 = f64::EPSILON / 2.0;
 
@@ -29,6 +31,8 @@ pub(crate) struct Moments {
     pub columns: Vec<Column>,
     /// Column `j` with term `i` is at `j * terms + i`. Only `i < j` has a meaning.
     pub cross: Vec<f64>,
+    /// One value for each column side by side, where vector instructions can reach them.
+    scratch: Vec<f64>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -82,17 +86,14 @@ impl Moments {
     #[inline(always)]
     pub fn centre(&mut self, wanted: Wanted) {
         let share = if self.counts.rows == 0 { 0.0 } else { 1.0 / self.counts.weight };
-        for j in 0..self.columns.len() {
-            let (earlier, rest) = self.columns.split_at_mut(j);
-            let column = &mut rest[0];
+        self.scratch.resize(self.columns.len(), 0.0);
+        for (j, column) in self.columns.iter_mut().enumerate() {
             let sum = column.offset;
             column.offset = sum * share;
             column.square -= sum * column.offset;
+            self.scratch[j] = column.offset;
             if j >= wanted.first_column(self.terms) {
-                let cross = &mut self.cross[j * self.terms..][..self.terms];
-                for (product, term) in cross.iter_mut().zip(earlier) {
-                    *product -= term.offset * sum;
-                }
+                add_multiple(&mut self.cross[j * self.terms..][..j.min(self.terms)], -sum, &self.scratch);
             }
         }
     }
@@ -141,7 +142,10 @@ impl Pairwise {
     fn collapse(&mut self, from: usize, to: usize) {
         for top in (to..from).rev() {
             let (below, above) = self.stack.split_at_mut(top);
-            below[top - 1].merge(&above[0]);
+            vectorised(
+                #[inline(always)]
+                || below[top - 1].merge(&above[0]),
+            );
         }
     }
 }

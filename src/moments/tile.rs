@@ -20,7 +20,7 @@ pub(crate) struct Tile {
     lines: Vec<Line>,
     /// Lines from one column to the next.
     stride: usize,
-    rows: usize,
+    pub rows: usize,
     /// Each row's √weight, padded with zeros; empty where all are 1.
     roots: Vec<f64>,
     pub counts: Counts,
@@ -36,14 +36,24 @@ impl Tile {
         &bytemuck::cast_slice(lines)[..self.rows.div_ceil(S::F64_LANES)]
     }
 
+    /// Some adjacent columns, and the vectors from one to the next: at least those of the rows.
+    #[inline(always)]
+    pub fn adjacent<S: Simd>(&self, first: usize, count: usize) -> (&[S::f64s], usize) {
+        (
+            bytemuck::cast_slice(&self.lines[first * self.stride..][..count * self.stride]),
+            self.stride * (LINE / S::F64_LANES),
+        )
+    }
+
     /// Each row's √weight, zero where it is left out and in the padding; `None` where all are 1.
     pub fn roots(&self) -> Option<&[f64]> {
         (!self.roots.is_empty()).then_some(&self.roots)
     }
 
-    /// Stages the terms and the part's targets on `rows`, which `reader` must hold.
+    /// Stages the terms and the part's targets on `rows`, which `reader` must hold. Each column
+    /// fetches `pace` values ahead.
     #[inline(always)]
-    pub fn stage<S: Simd>(&mut self, simd: S, reader: &Reader<'_>, part: Part<'_>, rows: Range<usize>) {
+    pub fn stage<S: Simd>(&mut self, simd: S, reader: &Reader<'_>, part: Part<'_>, rows: Range<usize>, pace: usize) {
         let terms = reader.batch.terms.width();
         let width = terms + part.targets.len();
         self.rows = rows.len();
@@ -58,6 +68,11 @@ impl Tile {
             Some(target) => reader.target(part.targets[target], rows.start),
         };
 
+        let fetching = |index: usize| {
+            reader.ahead.fetch(pace);
+            column(index)
+        };
+
         // Most tiles miss nothing, so the columns are searched only after a sum came out wrong.
         // The part's targets all miss the same rows, and the first speaks for them.
         let end = width.min(terms + 1);
@@ -66,8 +81,8 @@ impl Tile {
             let weights = reader.weights(rows.start);
             let samples = self.find_roots(simd, weights, searched.clone().map(column));
             let complete = match self.roots.is_empty() {
-                true => self.shift_columns::<S, false>(simd, terms, samples, column),
-                false => self.shift_columns::<S, true>(simd, terms, samples, column),
+                true => self.shift_columns::<S, false>(simd, terms, samples, fetching),
+                false => self.shift_columns::<S, true>(simd, terms, samples, fetching),
             };
             if complete || searched == (0..end) {
                 return;

@@ -93,13 +93,13 @@ impl Moments {
     }
 
     /// Adds the rows of `other` by Chan's formula, which subtracts nothing.
-    #[inline]
+    #[inline(always)]
     pub fn merge(&mut self, other: &Self) {
         if self.counts.rows == 0 {
             self.copy(other);
         } else if other.counts.rows > 0 {
             let blend = self.counts.merge(&other.counts);
-            self.combine(blend, |column| other.columns[column], |at| other.cross[at]);
+            self.combine(blend, other.columns.iter().copied(), Some(&other.cross));
         }
     }
 
@@ -121,19 +121,23 @@ impl Moments {
             counts.decay(decay);
         }
         let blend = self.counts.merge(&counts);
-        self.combine(blend, column, |_| 0.0);
+        self.combine(blend, (0..values.len()).map(column), None);
     }
 
     #[inline(always)]
-    fn combine(&mut self, blend: Blend, column: impl Fn(usize) -> Column, product: impl Fn(usize) -> f64) {
-        let terms = self.terms;
-        // From the last column back, so that the earlier ones still have their old means.
-        for j in (0..self.columns.len()).rev() {
-            let pulled = blend.pull * self.columns[j].distance_to(&column(j));
-            for (i, own) in self.cross[j * terms..][..j.min(terms)].iter_mut().enumerate() {
-                *own += product(j * terms + i) + pulled * self.columns[i].distance_to(&column(i));
+    fn combine(&mut self, blend: Blend, columns: impl Iterator<Item = Column>, cross: Option<&[f64]>) {
+        self.scratch.resize(self.columns.len(), 0.0);
+        for (j, (own, other)) in self.columns.iter_mut().zip(columns).enumerate() {
+            self.scratch[j] = own.distance_to(&other);
+            own.merge(&other, blend);
+            let (at, pulled) = (j * self.terms, blend.pull * self.scratch[j]);
+            let products = self.cross[at..][..j.min(self.terms)].iter_mut().zip(&self.scratch);
+            match cross {
+                Some(cross) => {
+                    products.zip(&cross[at..]).for_each(|((own, distance), other)| *own += other + pulled * distance)
+                }
+                None => products.for_each(|(own, distance)| *own += pulled * distance),
             }
-            self.columns[j].merge(&column(j), blend);
         }
     }
 

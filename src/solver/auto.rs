@@ -49,7 +49,12 @@ pub(super) fn run(solver: &Solver, ladder: &Ladder<'_>, sheets: &mut [Sheet<'_>]
 }
 
 /// Gives the CPU the sheets that `attempt` leaves, and words a warning if that failed.
-pub(super) fn or_on_cpu<'a, 'b>(solver: &Solver, ladder: &Ladder<'_>, mut sheets: &'a mut [Sheet<'b>], attempt: impl FnOnce(&mut &'a mut [Sheet<'b>]) -> Result<()>) -> Option<String> {
+pub(super) fn or_on_cpu<'a, 'b>(
+    solver: &Solver,
+    ladder: &Ladder<'_>,
+    mut sheets: &'a mut [Sheet<'b>],
+    attempt: impl FnOnce(&mut &'a mut [Sheet<'b>]) -> Result<()>,
+) -> Option<String> {
     let outcome = attempt(&mut sheets);
     on_cpu(ladder.batch, ladder, sheets);
     outcome.err().map(|error| solver.link.give_up(&error))

@@ -33,7 +33,10 @@ fn batch([a, b, y]: &[Vec<f64>; 3]) -> Batch<'_> {
 /// What `auto` does once it has chosen the GPU.
 fn as_auto(solver: &Solver, gpu: &Opened, batch: &Batch<'_>) -> Fits {
     let (mut fits, ladder) = (Fits::new(batch), Ladder::new(batch));
-    let attempt = |sheets: &mut &mut [Sheet<'_>]| on_gpu(gpu, batch, Feed::Everything(solver.kernel(gpu, false)?), &ladder, sheets, false).map(|_| *sheets = &mut []);
+    let attempt = |sheets: &mut &mut [Sheet<'_>]| {
+        on_gpu(gpu, batch, Feed::Everything(solver.kernel(gpu, false)?), &ladder, sheets, false)
+            .map(|_| *sheets = &mut [])
+    };
     fits.warning = auto::or_on_cpu(solver, &ladder, &mut fits.sheets(batch.blocks()), attempt);
     fits
 }
@@ -44,13 +47,19 @@ fn assert_caught(trusted: bool, cause: &str, harm: impl Fn(&Opened)) {
     let (required, gpu) = solver(Device::Gpu, trusted);
     harm(&gpu);
     let (mut fits, batch) = (Fits::new(&batch(&columns)), batch(&columns));
-    let run = |kernel| on_gpu(&gpu, &batch, Feed::Everything(kernel), &Ladder::new(&batch), &mut fits.sheets(batch.blocks()), false);
+    let run = |kernel| {
+        on_gpu(&gpu, &batch, Feed::Everything(kernel), &Ladder::new(&batch), &mut fits.sheets(batch.blocks()), false)
+    };
     assert!(matches!(required.kernel(&gpu, false).and_then(run), Err(Error::Gpu(message)) if message.contains(cause)));
 
     let (auto, gpu) = solver(Device::Auto, trusted);
     harm(&gpu);
     let fits = as_auto(&auto, &gpu, &batch);
-    assert!(fits.warning().is_some_and(|warning| warning.contains(cause) && warning.contains("CPU")), "{:?}", fits.warning());
+    assert!(
+        fits.warning().is_some_and(|warning| warning.contains(cause) && warning.contains("CPU")),
+        "{:?}",
+        fits.warning()
+    );
     assert_eq!(fits.estimates(), Solver::new(Device::Cpu).fit(&batch).unwrap().estimates());
     assert!(fits.iter().all(|fit| fit.route() == Route::Cpu));
     assert!(auto.link.optional().unwrap().is_none(), "auto must not try again");
@@ -121,7 +130,9 @@ fn a_lost_device_is_no_panic_and_no_hang() {
 fn wrong_permutation_counts_are_caught() {
     let table = Panel { groups: 3, targets: 4, ..Panel::default() }.batch().unwrap();
     let options = Options { permutations: Some(99), ..Options::by(["group"]) };
-    for (original, faulty) in [("abs(projection.first)", "abs(projection.first) * 1.5"), ("atomicStore(&tally[0], job.nonce);", "")] {
+    for (original, faulty) in
+        [("abs(projection.first)", "abs(projection.first) * 1.5"), ("atomicStore(&tally[0], job.nonce);", "")]
+    {
         let (required, gpu) = solver(Device::Gpu, false);
         gpu.sabotage(original, faulty);
         let outcome = required.fit_table(&table, "y* ~ .", &options).and_then(|model| model.table(Table::Coefficients));
@@ -138,7 +149,10 @@ fn the_f64_kernel_agrees_with_the_reference() {
         return assert_eq!(gpu.faster_kernel().unwrap(), Kernel::Integer);
     }
     gpu.self_test(Kernel::Float64).unwrap();
-    let (design, weights) = (gpu.upload(&batch, Kernel::Float64).unwrap(), columns[0].iter().map(|value| value * value).collect::<Vec<_>>());
+    let (design, weights) = (
+        gpu.upload(&batch, Kernel::Float64).unwrap(),
+        columns[0].iter().map(|value| value * value).collect::<Vec<_>>(),
+    );
     let weighted = Batch { weights: Some((&weights).into()), ..batch.clone() };
     for (batch, feed) in [(&batch, Feed::Everything(Kernel::Float64)), (&weighted, Feed::Weights(&design))] {
         let mut fits = Fits::new(batch);
