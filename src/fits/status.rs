@@ -23,7 +23,8 @@ pub enum Status {
     NoErrors,
     /// A penalised or non-negative fit stopped short of its optimum.
     NotConverged,
-    /// The condition number is over a million, so there may be fewer than 9 correct digits.
+    /// There may be fewer than 9 correct digits: the condition number is over a million, or a robust
+    /// error is a millionth of what the fit's largest residuals would give.
     IllConditioned,
     /// Estimates and errors have at least 9 correct digits.
     Ok,

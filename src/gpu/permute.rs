@@ -11,7 +11,7 @@ use wgpu::BufferUsages as Usage;
 use super::Gpu;
 use crate::{
     error::Result,
-    permutation::{LANES, Pack, Shuffles, Tally, tally_on_cpu},
+    permutation::{LANES, Lanes, Pack, Shuffles, Tally, tally_on_cpu},
 };
 
 /// Mesa's software drivers silently end a thread's loops after 65,535 turns in all.
@@ -162,8 +162,8 @@ fn is_complete(pack: &Pack, tally: &Tally, counts: &[u32], shuffles: usize) -> b
     tally.doubtful.iter().all(&mut note) && compared.iter().all(|&compared| compared == shuffles)
 }
 
-/// Redoes one plane on the CPU, another for each submission. Both kernels bound the truth, so
-/// their bounds must overlap.
+/// Redoes one plane's counts and a few of its tile's maxima on the CPU, others for each submission.
+/// Both kernels bound the truth, so their bounds must overlap.
 fn agrees_with_cpu(pack: &Pack, shuffles: &Shuffles, tally: &Tally, turn: u32) -> bool {
     let plane = (turn as usize * 7919) % pack.thresholds.len();
     let tile = pack.tiles.partition_point(|tile| tile.planes.end <= plane);
@@ -181,7 +181,8 @@ fn agrees_with_cpu(pack: &Pack, shuffles: &Shuffles, tally: &Tally, turn: u32) -
     let overlap = |lane: usize| {
         own.counts[lane] <= theirs[lane] + their_doubts[lane] && theirs[lane] <= own.counts[lane] + our_doubts[lane]
     };
-    let mut maxima = own.maxima.iter().zip(tally.maxima.iter().skip(tile * shuffles.len()));
-    (0..LANES).all(overlap)
-        && maxima.all(|([lows, _], [_, highs])| lows.iter().zip(highs).all(|(low, high)| low <= high))
+    let first = tally_on_cpu(pack, shuffles, tile, pack.tiles[tile].planes.clone(), 0..shuffles.len().min(4));
+    let below = |[lows, _]: &[Lanes; 2], [_, highs]: &[Lanes; 2]| lows.iter().zip(highs).all(|(low, high)| low <= high);
+    let mut maxima = first.maxima.iter().zip(tally.maxima.iter().skip(tile * shuffles.len()));
+    (0..LANES).all(overlap) && maxima.all(|(ours, theirs)| below(ours, theirs) && below(theirs, ours))
 }

@@ -33,7 +33,8 @@ impl Gpu {
     }
 
     pub(crate) fn lose(&self) {
-        self.device.destroy();
+        // Like a real loss, this goes behind the back of wgpu's own bookkeeping.
+        self.device.as_core().unwrap().destroy();
     }
 
     pub(crate) fn allocate_too_much(&self) -> crate::Result<()> {

@@ -6,7 +6,7 @@ use arrow_array::{
     Array, ArrayRef, BinaryArray, Int64Array,
     cast::AsArray,
     new_null_array,
-    types::{Decimal128Type, Float64Type, Int64Type, UInt64Type},
+    types::{Decimal128Type, Decimal256Type, Float64Type, Int64Type, UInt64Type},
 };
 use arrow_cast::cast;
 use arrow_schema::DataType;
@@ -126,7 +126,11 @@ fn short(bits: u128) -> Short {
 fn hashed(sources: &[ArrayRef], data_type: &DataType) -> Result<Coded> {
     use DataType::{Binary, BinaryView, Decimal256, FixedSizeBinary, Interval, LargeBinary, Utf8};
     let is_bytes = data_type.is_string() || matches!(data_type, Binary | LargeBinary | BinaryView | FixedSizeBinary(_));
-    if !is_bytes && !matches!(data_type, Interval(_) | Decimal256(39.., _)) {
+    if let Decimal256(..) = data_type {
+        let values = |index: usize| sources[index].as_primitive::<Decimal256Type>().iter();
+        return number(sources, |index| Ok(values(index).map(|value| value.ok_or(())).collect()));
+    }
+    if !is_bytes && !matches!(data_type, Interval(_)) {
         return number(sources, |index| number_keys(&sources[index]));
     }
     let bytes = |source: &ArrayRef| {
@@ -145,10 +149,7 @@ fn number_keys(source: &ArrayRef) -> Result<Vec<Short>> {
     let signed = |value: i128| short(value as u128 ^ (1 << 127));
     let keys = match *source.data_type() {
         DataType::UInt64 => source.as_primitive::<UInt64Type>().values().iter().map(|&value| (0, value)).collect(),
-        DataType::Decimal32(_, scale)
-        | DataType::Decimal64(_, scale)
-        | DataType::Decimal128(_, scale)
-        | DataType::Decimal256(_, scale) => {
+        DataType::Decimal32(_, scale) | DataType::Decimal64(_, scale) | DataType::Decimal128(_, scale) => {
             let values = cast(source, &DataType::Decimal128(38, scale))?;
             values.as_primitive::<Decimal128Type>().values().iter().copied().map(signed).collect()
         }

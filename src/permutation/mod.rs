@@ -13,7 +13,7 @@ use std::time::Instant;
 
 pub(crate) use cpu::run as tally_on_cpu;
 use exact::Group;
-pub(crate) use pack::{LANES, MOST_COLUMNS, Pack, Tally};
+pub(crate) use pack::{LANES, Lanes, MOST_COLUMNS, Pack, Tally};
 use rayon::prelude::*;
 use round::{Counts, Round};
 pub(crate) use shuffles::Shuffles;

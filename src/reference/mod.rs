@@ -23,8 +23,9 @@ use crate::{
 /// the fit perfect.
 pub(crate) const RANK_MARGIN: f64 = 4.0;
 
-/// A robust error this far below the fit's largest scores is their rounding, and truly zero.
-const NO_ERROR: f64 = 1e-14;
+/// The relative rounding of the scores behind robust errors, which are summed in f64. An error near
+/// it is truly zero, and one within 9 digits of it makes the fit ill-conditioned.
+const SCORE_ROUNDING: f64 = 1e-15;
 
 /// Writes the part's fits.
 pub(crate) fn answer(batch: &Batch<'_>, part: Part<'_>, sheet: &mut Sheet<'_>) {
@@ -71,15 +72,18 @@ fn least_squares(
         std_errors.fill(f64::NAN);
         if let Some((errors, wald)) = robust::errors(rows, design, target, &coefficients, scheme) {
             outcome.wald = wald;
-            for ((std_error, variance), spread) in std_errors.iter_mut().zip(errors.variances).zip(&spreads) {
-                *std_error = if variance.abs().sqrt() > NO_ERROR * errors.scale.max(sigma) * spread {
-                    variance.sqrt()
-                } else {
-                    0.0
-                };
+            let noise = SCORE_ROUNDING * errors.scale;
+            for (at, (variance, magnitude)) in errors.variances.into_iter().zip(errors.magnitudes).enumerate() {
+                let is_zero = magnitude.sqrt() <= 10.0 * noise.max(SCORE_ROUNDING * sigma) * spreads[at];
+                std_errors[at] = if is_zero { 0.0 } else { variance.sqrt() };
+                if !is_zero && noise * spreads[at] * magnitude.sqrt() > 1e-9 * variance.abs() {
+                    outcome.trouble = Some(Status::IllConditioned);
+                }
             }
         }
-        outcome.trouble = std_errors.iter().any(|error| error.is_nan()).then_some(Status::NoErrors);
+        if std_errors.iter().any(|error| error.is_nan()) {
+            outcome.trouble = Some(Status::NoErrors);
+        }
     }
 
     slot.estimates.fill(f64::NAN);

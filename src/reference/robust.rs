@@ -36,8 +36,12 @@ pub(super) fn errors(
         }
         if scheme.needs_leverage() {
             scores.find_slack();
-            for (slack, row) in scores.slack.iter_mut().zip(0..).filter(|(slack, _)| **slack < LITTLE_SLACK) {
-                *slack = exact_slack(rows, design, &chunk, row)?;
+            for row in 0..chunk.len() {
+                if scores.slack[row] < LITTLE_SLACK {
+                    let (slack, effects) = leverage(rows, design, &chunk, row)?;
+                    scores.slack[row] = slack;
+                    sandwich.add_exactly(&mut scores, row, &effects);
+                }
             }
         }
         sandwich.add(&mut scores);
@@ -47,10 +51,12 @@ pub(super) fn errors(
     Some((errors, wald))
 }
 
-/// One less a row's leverage is what the design leaves unexplained of that row's indicator.
-/// `None` if that is only the rounding of the input.
-fn exact_slack(rows: &Rows<'_>, design: &Design, chunk: &Chunk, row: usize) -> Option<f64> {
+/// One less a row's leverage, and how its weighted target moves each estimate. Both come from
+/// fitting the row's indicator. `None` if that leaves only the rounding of the input.
+fn leverage(rows: &Rows<'_>, design: &Design, chunk: &Chunk, row: usize) -> Option<(f64, Vec<f64>)> {
     let fit = refine(rows, design, |own, other| f64::from((own.index, other) == (chunk.index, row)).into());
+    let weight = chunk.weights[row];
+    let effects = design.unshift(rows, 0.0, &fit.coefficients).into_iter().map(|effect| effect / weight.sqrt());
     (fit.rss.high.sqrt() > design.rounding_of_terms(rows, 0.0, &fit.coefficients))
-        .then(|| fit.rss.high / chunk.weights[row])
+        .then(|| (fit.rss.high / weight, effects.collect()))
 }

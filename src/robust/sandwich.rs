@@ -38,6 +38,8 @@ pub(crate) struct Sandwich<'a> {
     sums: Sums,
     rows: usize,
     least_slack: f64,
+    /// The meat of the rows that were added exactly.
+    apart: Option<DMatrix<f64>>,
     /// For each clustering its clusters' sums, or for Newey-West the running sums: by column of the basis.
     partial: Vec<Vec<Vec<f64>>>,
 }
@@ -48,7 +50,7 @@ pub(crate) struct Errors {
     pub variances: Vec<f64>,
     /// The same with all parts added.
     pub magnitudes: Vec<f64>,
-    /// The root of the meat's largest entry.
+    /// The root of the largest entry of the meat that was summed in the basis.
     pub scale: f64,
     pub least_slack: f64,
     meat: DMatrix<f64>,
@@ -67,7 +69,7 @@ impl<'a> Sandwich<'a> {
         };
         let (variances, magnitudes) = (vec![0.0; estimates], vec![0.0; estimates]);
         let sums = Sums { influence, variances, magnitudes, meat: DMatrix::zeros(rank, rank), combined: Vec::new() };
-        Self { scheme, sums, rows: 0, least_slack: 1.0, partial }
+        Self { scheme, sums, rows: 0, least_slack: 1.0, apart: None, partial }
     }
 
     /// Adds the next rows, and spoils `scores`.
@@ -111,6 +113,22 @@ impl<'a> Sandwich<'a> {
         self.rows += length;
     }
 
+    /// Under HC2 or HC3, adds a row whose effect on each estimate is known better than the basis
+    /// can give it. The row's place in `scores` is then spent.
+    pub fn add_exactly(&mut self, scores: &mut Scores, row: usize, effects: &[f64]) {
+        let (slack, residual) = (scores.slack[row], std::mem::take(&mut scores.residuals[row]));
+        let square = residual * residual / if matches!(self.scheme, Scheme::White(2)) { slack } else { slack * slack };
+        let basis: Vec<f64> = scores.basis.iter().copied().skip(row).step_by(scores.residuals.len()).collect();
+        let basis = DVector::from_vec(basis);
+        self.apart.get_or_insert_with(|| DMatrix::zeros(basis.len(), basis.len())).ger(square, &basis, &basis, 1.0);
+        for ((variance, magnitude), effect) in
+            self.sums.variances.iter_mut().zip(&mut self.sums.magnitudes).zip(effects)
+        {
+            *variance += square * effect * effect;
+            *magnitude += square * effect * effect;
+        }
+    }
+
     /// `None` where the errors do not exist: with one cluster, or a leverage of 1.
     pub fn finish(mut self) -> Option<Errors> {
         let (rows, df) = (self.rows as f64, (self.rows - self.sums.meat.nrows()) as f64);
@@ -141,7 +159,9 @@ impl<'a> Sandwich<'a> {
         }
         let Sums { mut variances, mut magnitudes, mut meat, .. } = self.sums;
         variances.iter_mut().chain(&mut magnitudes).chain(&mut meat).for_each(|value| *value *= factor);
-        Some(Errors { variances, magnitudes, scale: meat.amax().sqrt(), least_slack: self.least_slack, meat })
+        let scale = meat.amax().sqrt();
+        self.apart.inspect(|apart| meat += apart);
+        Some(Errors { variances, magnitudes, scale, least_slack: self.least_slack, meat })
     }
 }
 

@@ -21,9 +21,12 @@ use crate::{
     vectors::vectorised,
 };
 
-/// The largest estimated relative error with which a fit stays on its step. The estimates lean
-/// high, and a standard error has half the error of its variance, so 9 digits are safe.
-pub(crate) const TOLERANCE: f64 = 2.5e-10;
+/// The largest estimated relative error with which an estimate stays on its step. The estimates of
+/// error lean high, so 9 digits are safe.
+const TOLERANCE: f64 = 2.5e-10;
+
+/// The same for a variance, whose root has half its error.
+const VARIANCE_TOLERANCE: f64 = 7.5e-10;
 
 /// Answers the parts of one batch from their moments.
 pub(crate) struct Ladder<'a> {

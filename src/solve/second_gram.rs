@@ -68,7 +68,9 @@ pub(super) fn refine(task: Task<'_>, positions: &[usize]) -> Option<(Factor<Dyn>
         let from_terms: f64 = solution.slopes.iter().zip(&sizes).map(|(slope, size)| slope * size * slope).sum();
         let residual_doubt = rounding * (from_terms + size(terms + positions[j])).sqrt();
         let residual = product(column, column).sqrt();
-        solution.fitted_doubt = residual_doubt + residual * factor.doubt;
+        // The intercept still comes from the first moments' means.
+        let level_doubt = (16.0 * ROUNDOFF * solution.rss_doubt).sqrt();
+        solution.fitted_doubt = residual_doubt + level_doubt + residual * factor.doubt;
         solution.rss_doubt = residual_doubt * (2.0 * residual + residual_doubt) + 4.0 * second.columns[column].error;
     }
     Some((factor, solutions))

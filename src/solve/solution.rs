@@ -3,7 +3,7 @@
 use nalgebra::{DefaultAllocator, Dim, OVector, allocator::Allocator};
 
 use super::{
-    RANK_MARGIN, TOLERANCE,
+    RANK_MARGIN, TOLERANCE, VARIANCE_TOLERANCE,
     factor::{Factor, Level, uncentring_error, vector},
 };
 use crate::{
@@ -71,7 +71,7 @@ where
         // Close to the limit, whether a fit is perfect is the reference's decision.
         let residual = if df == 0 || rss + rss_doubt <= 0.8 * perfect {
             0.0
-        } else if *rss > 1.2 * perfect && *rss_doubt <= TOLERANCE * rss {
+        } else if *rss > 1.2 * perfect && *rss_doubt <= (VARIANCE_TOLERANCE - self.doubt) * rss {
             rss.sqrt()
         } else {
             return None;

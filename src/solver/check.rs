@@ -79,7 +79,7 @@ fn difference(ours: Fit<'_>, theirs: Fit<'_>, sensitivities: &[f64]) -> f64 {
     if !same_status || (ours.n(), ours.df_resid()) != (theirs.n(), theirs.df_resid()) {
         return f64::INFINITY;
     }
-    if ours.condition() > ILL_CONDITIONED {
+    if ours.condition() > ILL_CONDITIONED || theirs.status() == Status::IllConditioned {
         return 0.0;
     }
     // A constrained fit has the digits that one Gram matrix leaves, and no standard errors.

@@ -1,0 +1,63 @@
+"""`lstsq` and `upload`."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import manyfit
+
+RANDOM = np.random.default_rng(1)
+X, Y, W = RANDOM.normal(size=(6, 30, 4)), RANDOM.normal(size=(6, 30, 3)), RANDOM.uniform(0.5, 2, (6, 30))
+
+
+def numpy_lstsq(x, y, w=1.0):
+    root = np.sqrt(w * np.ones(x.shape[:2]))[..., None]
+    return np.linalg.pinv(root * x.astype(float)) @ (root * y)
+
+
+LAYOUTS = {
+    "C": lambda a: a,
+    "Fortran": np.asfortranarray,
+    "columns together": lambda a: a.transpose(0, 2, 1).copy().transpose(0, 2, 1),
+    "reversed": lambda a: a[::-1, ::-1, ::-1],
+    "every other": lambda a: np.repeat(a, 2, axis=1)[:, ::2],
+    "broadcast": lambda a: np.broadcast_to(a[0], a.shape),
+    "f32": lambda a: a.astype(np.float32),
+    "big-endian": lambda a: a.astype(">f8"),
+    "integers": lambda a: (a * 100).astype(int),
+    "unaligned": lambda a: np.frombuffer(b"\0" + a.tobytes(), offset=1).reshape(a.shape),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS.keys())
+def test_any_layout(layout):
+    x, y = layout(X), layout(Y)
+    assert_allclose(manyfit.lstsq(x, y), numpy_lstsq(x, y), rtol=1e-9)
+    assert_allclose(manyfit.upload(x).lstsq(y, W), numpy_lstsq(x, y, W), rtol=1e-9)
+
+
+def test_shapes():
+    assert_allclose(manyfit.lstsq(X, Y[..., 0], W[0]), numpy_lstsq(X, Y, W[0])[..., 0])
+    assert_allclose(manyfit.lstsq(X[0], Y[0]), numpy_lstsq(X, Y)[0])
+    assert manyfit.lstsq(X[0], Y[0, :, 0]).shape == (4,)
+    assert manyfit.lstsq(X[:0], Y[:0]).shape == (0, 4, 3)
+    for x, y, w in [(X, Y[:, 1:], None), (X[0, 0], Y, None), (X, Y, W.T), (X * 1j, Y, None), (X, Y[..., :0], None)]:
+        with pytest.raises(ValueError):
+            manyfit.lstsq(x, y, w)
+
+
+def test_a_problem_without_an_answer_spoils_no_other():
+    x, y = X.copy(), np.ma.masked_array(Y[..., 0], False)
+    x[1, :, 3], y[2, 2:], y[3, 0] = x[1, :, 0], np.ma.masked, np.ma.masked
+    found = manyfit.lstsq(x, y, full=True)
+    assert list(found.status) == ["ok", "collinear", "too_few_rows", "ok", "ok", "ok"]
+    assert list(np.isnan(found.coefficients).sum(axis=1)) == [0, 1, 4, 0, 0, 0]
+    assert_allclose(found.coefficients[3], numpy_lstsq(X[:, 1:], Y[:, 1:])[3, :, 0])
+    assert_array_equal(np.isnan(found.std_errors), np.isnan(found.coefficients))
+
+
+def test_a_design_keeps_what_was_uploaded():
+    x = X.copy()
+    design = manyfit.upload(x)
+    x[:] = 0
+    assert_allclose(design.lstsq(Y), numpy_lstsq(X, Y))

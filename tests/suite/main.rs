@@ -1,0 +1,41 @@
+//! Tests through the public API and the real binary. They are one program, so that they link once.
+//!
+//! Those that need a GPU are ignored unless `--include-ignored` asks for them, and then fail without one.
+
+/// A test on the CPU and the reference, and its twin on the GPU.
+macro_rules! on_every_device {
+    ($(fn $name:ident($solver:ident) $body:block)*) => {$(
+        mod $name {
+            use manyfit::{Device, Solver};
+
+            use super::*;
+
+            fn check($solver: &Solver) $body
+
+            #[test]
+            fn on_the_cpu() {
+                [Device::Cpu, Device::Reference].into_iter().for_each(|device| check(&Solver::new(device)));
+            }
+
+            #[test]
+            #[ignore = "needs a GPU"]
+            fn on_the_gpu() {
+                check(&crate::common::GPU);
+            }
+        }
+    )*};
+}
+
+mod accuracy;
+mod command;
+mod common;
+mod exact;
+mod files;
+mod formulas;
+mod memory;
+mod models;
+mod permutations;
+mod properties;
+mod public_data;
+mod solver;
+mod windows;

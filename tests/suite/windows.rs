@@ -1,0 +1,150 @@
+//! Rolling and expanding windows.
+
+use std::sync::Arc;
+
+use arrow_array::{Date32Array, RecordBatch};
+use manyfit::{Options, Table};
+use serde_json::{Value, json};
+
+use crate::common::{
+    Random, assert_close, assert_same_table, fitted, floats, numbers, options, rows, table, texts, words,
+};
+
+/// One group in time order, with gaps in time and in the values, an outlier, and a stretch where `d` is constant.
+fn series(random: &mut Random, length: usize, ties: bool) -> (Vec<i32>, RecordBatch) {
+    let mut day = 19_000;
+    let days: Vec<i32> = (0..length)
+        .map(|_| random.below(3) as i32 + i32::from(!ties))
+        .map(|step| {
+            day += step;
+            day
+        })
+        .collect();
+    let mut x = random.gappy(length, 0.05);
+    x[length / 3] = 1e12;
+    let columns = [
+        ("day", Arc::new(Date32Array::from(days.clone())) as _),
+        ("x", numbers(x)),
+        (
+            "d",
+            numbers(
+                (0..length).map(|row| if row > 2 * length / 3 { 0.5 } else { random.normal() }).collect::<Vec<_>>(),
+            ),
+        ),
+        ("y", numbers(random.gappy(length, 0.1))),
+        ("z", numbers(random.normals(length))),
+        ("w", numbers(random.weights(length))),
+    ];
+    (days, table(columns))
+}
+
+fn merged(mut first: Value, second: &Value) -> Value {
+    first.as_object_mut().unwrap().extend(second.as_object().unwrap().clone());
+    first
+}
+
+#[test]
+fn every_window_equals_fitting_its_rows_alone() {
+    let methods = [
+        json!({}),
+        json!({ "se": "hc1" }),
+        json!({ "ridge": 0.5 }),
+        json!({ "device": "reference" }),
+        json!({ "non_negative": true }),
+    ];
+    let windows = [
+        ("9", None),
+        ("14d", None),
+        ("expanding", None),
+        ("12", Some("4")),
+        ("expanding", Some("20d")),
+        ("25d", Some("6d")),
+    ];
+    for (seed, ((window, half_life), method)) in
+        (0..).zip(windows.into_iter().flat_map(|window| methods.iter().map(move |method| (window, method))))
+    {
+        let (random, by_rows) = (&mut Random::new(seed), window.parse::<usize>().ok());
+        let ((days, data), formula) = (series(random, 50, by_rows.is_none()), "y + z ~ x + d");
+        let method = merged(json!({ "weights": "w" }), method);
+        let json = merged(json!({ "order": "day", "window": window, "half_life": half_life, "min_rows": 1 }), &method);
+        let model = manyfit::fit(random.shuffled(&data), formula, &options(json)).unwrap();
+        for kind in [Table::Coefficients, Table::Models] {
+            let all = model.table(kind).unwrap();
+            let size = all.num_rows() / 50;
+            for end in 0..50 {
+                let inside = |&row: &usize| match (by_rows, window.strip_suffix('d')) {
+                    (Some(length), _) => row <= end && end - row < length,
+                    (_, span) => {
+                        (0..span.map_or(i32::MAX, |span| span.parse().unwrap())).contains(&(days[end] - days[row]))
+                    }
+                };
+                let age = |row: usize| match half_life.map(|life: &str| (life.strip_suffix('d'), life)) {
+                    None => 0.0,
+                    Some((Some(life), _)) => f64::from(days[end] - days[row]) / life.parse::<f64>().unwrap(),
+                    Some((None, life)) => (end as f64 - row as f64) / life.parse::<f64>().unwrap(),
+                };
+                let mut columns = data.columns().to_vec();
+                columns[5] = numbers(
+                    floats(&data, "w").into_iter().enumerate().map(|(row, weight)| weight * 0.5_f64.powf(age(row))),
+                );
+                let own = rows(&RecordBatch::try_new(data.schema(), columns).unwrap(), (0..50).filter(inside));
+                assert_same_table(&all.slice(end * size, size), &fitted(&own, formula, method.clone(), kind));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_long_group_is_the_same_across_its_chunks() {
+    let (_, data) = series(&mut Random::new(1), 70_000, false);
+    for (window, length) in [("1500", 1500), ("expanding", usize::MAX)] {
+        let model =
+            manyfit::fit(&data, "y + z ~ d", &options(json!({ "order": "day", "window": window, "min_rows": 5 })))
+                .unwrap();
+        let (wide, forecasts) = (model.table(Table::Wide).unwrap(), model.table(Table::Rows).unwrap());
+        for end in [4_usize + 3, 1499, 1500, 32_767, 32_768, 32_769, 65_536, 69_998] {
+            let start = (end + 1).saturating_sub(length);
+            let alone = manyfit::fit(data.slice(start, end + 1 - start), "y + z ~ d", &Options::default()).unwrap();
+            assert_same_table(&wide.slice(2 * end, 2), &alone.table(Table::Wide).unwrap());
+            assert_close(
+                &floats(&forecasts.slice(2 * end + 2, 2), "fitted"),
+                &floats(&alone.predict(data.slice(end + 1, 1)).unwrap(), "fitted"),
+            );
+        }
+    }
+}
+
+#[test]
+fn the_check_covers_every_window() {
+    let (_, data) = series(&mut Random::new(2), 400, false);
+    let model = manyfit::fit(
+        data,
+        "y ~ x + d",
+        &options(json!({ "order": "day", "window": "20", "min_rows": 4, "check": true })),
+    )
+    .unwrap();
+    let check = model.summary().unwrap().check.unwrap();
+    assert!(check.passed() && check.fits == 400 && check.worst > 0.0, "{check}");
+}
+
+#[test]
+fn a_forecast_sees_neither_its_own_instant_nor_a_level_that_is_not_in_its_window() {
+    let nan = f64::NAN;
+    let data =
+        table([("t", numbers([1.0, 2.0, 3.0, 3.0, 4.0, nan])), ("y", numbers([1.0, 3.0, 50.0, 70.0, 0.0, 9.0]))]);
+    let json = json!({ "order": "t", "window": "expanding" });
+    assert_close(
+        &floats(&fitted(&data, "y ~ 1", json.clone(), Table::Rows), "fitted"),
+        &[nan, 1.0, 2.0, 2.0, 31.0, nan],
+    );
+    assert_close(&floats(&fitted(&data, "y ~ 1", json, Table::Wide), "n"), &[1.0, 2.0, 4.0, 4.0, 5.0, 0.0]);
+
+    let data = table([
+        ("t", words(["2024-01", "2024-02", "2024-03", "2024-04", "2024-05", "2024-06", "2024-07", "2024-08"])),
+        ("s", words(["a", "a", "a", "b", "b", "b", "a", "b"])),
+        ("y", numbers([1.0, 2.0, 3.0, 10.0, 20.0, 30.0, 5.0, 0.0])),
+    ]);
+    let forecasts = fitted(&data, "y ~ s", json!({ "order": "t", "window": "3" }), Table::Rows);
+    assert_close(&floats(&forecasts, "fitted"), &[nan, nan, nan, nan, 10.0, 15.0, nan, 25.0]);
+    assert_eq!(texts(&forecasts, "t")[7], "2024-08");
+}
