@@ -14,9 +14,9 @@ import polars_ds as pds
 import polars_ols
 import statsmodels.api as sm
 from nilearn.mass_univariate import permuted_ols
-from track import SCRATCH, Result, agree, command, formula, panel, predictors, timed
 
 import manyfit
+from track import SCRATCH, Result, agree, command, formula, panel, predictors, timed
 
 Results = Iterator[Result]
 
@@ -44,7 +44,11 @@ def describe(groups: int, rows: int, terms: int, shuffled: bool = False) -> str:
 
 
 def files() -> Results:
-    shapes = [(200_000, 30, 3, False, "parquet", 25), (20_000, 250, 7, True, "parquet", 4), (40_000, 100, 5, False, "csv", 3)]
+    shapes = [
+        (200_000, 30, 3, False, "parquet", 25),
+        (20_000, 250, 7, True, "parquet", 4),
+        (40_000, 100, 5, False, "csv", 3),
+    ]
     for groups, rows, terms, shuffled, ending, goal in shapes:
         data = panel(groups, rows, terms, shuffled=shuffled, ending=ending)
         seconds, ours = command(data, formula(terms))
@@ -56,14 +60,21 @@ def files() -> Results:
     for groups, rows in [(100_000, 100), (1_000, 10_000)]:
         data, out = panel(groups, rows, 1, shuffled=True), SCRATCH / "theirs.parquet"
         seconds, ours = command(data, "y ~ x1", "--table=wide")
-        select = f"""SELECT "group", regr_intercept(y, x1), regr_slope(y, x1), regr_r2(y, x1) FROM '{data}' GROUP BY 1"""
+        select = (
+            f"""SELECT "group", regr_intercept(y, x1), regr_slope(y, x1), regr_r2(y, x1) FROM '{data}' GROUP BY 1"""
+        )
         rival = timed(partial(duckdb.execute, f"COPY ({select}) TO '{out}'"))[0]
         agree(ours.select("Intercept", "x1", "r_squared"), pl.read_parquet(out).sort("group").drop("group"))
         yield Result("File to file", describe(groups, rows, 1, True) + ", `wide`", "DuckDB", seconds, rival, 1)
 
 
 def frames() -> Results:
-    shapes = [(200_000, 30, 3, False, 50), (20_000, 250, 7, False, 20), (20_000, 250, 7, True, 6), (2_000, 1_000, 31, False, 5)]
+    shapes = [
+        (200_000, 30, 3, False, 50),
+        (20_000, 250, 7, False, 20),
+        (20_000, 250, 7, True, 6),
+        (2_000, 1_000, 31, False, 5),
+    ]
     for groups, rows, terms, shuffled, goal in shapes:
         frame = pl.read_parquet(panel(groups, rows, terms, shuffled=shuffled)).rechunk()
         seconds, ours = timed(partial(lambda *given: manyfit.fit(*given).coefficients, frame, formula(terms), "group"))
@@ -79,12 +90,20 @@ def normal_equations(x: Any, y: Any) -> Any:
 
 def arrays() -> Results:
     random = np.random.default_rng(1)
-    for groups, rows, columns in [(500_000, 24, 4), (50_000, 252, 8), (2_500, 1_000, 32), (800, 2_500, 64), (200, 5_000, 128)]:
+    for groups, rows, columns in [
+        (500_000, 24, 4),
+        (50_000, 252, 8),
+        (2_500, 1_000, 32),
+        (800, 2_500, 64),
+        (200, 5_000, 128),
+    ]:
         x = random.standard_normal((groups, rows, columns - 1))
         y = x.sum(axis=2) + random.standard_normal((groups, rows))
         (seconds, ours), (rival, theirs) = timed(partial(manyfit.lstsq, x, y)), timed(partial(normal_equations, x, y))
         agree(ours, theirs[..., 0])
-        yield Result("NumPy arrays", describe(groups, rows, columns - 1), "NumPy", seconds, rival, 4 if columns < 10 else 2)
+        yield Result(
+            "NumPy arrays", describe(groups, rows, columns - 1), "NumPy", seconds, rival, 4 if columns < 10 else 2
+        )
 
     x, y = random.standard_normal((1, 500, 6)), random.standard_normal((1, 500, 20_000))
     (complete, ours), (rival, theirs) = timed(lambda: manyfit.lstsq(x, y)), timed(lambda: normal_equations(x, y))
@@ -100,7 +119,11 @@ def statsmodels_loop(data: Path, groups: int, clustered: bool) -> Any:
 
     def errors(rows: Any) -> Any:
         model = sm.OLS(rows["y"].to_numpy(), sm.add_constant(rows[predictors(6)].to_numpy()))
-        return (model.fit(cov_type="cluster", cov_kwds={"groups": rows["firm"].to_numpy()}) if clustered else model.fit(cov_type="HC3")).bse
+        return (
+            model.fit(cov_type="cluster", cov_kwds={"groups": rows["firm"].to_numpy()})
+            if clustered
+            else model.fit(cov_type="HC3")
+        ).bse
 
     return np.concatenate([errors(rows) for _, rows in frame.groupby("group")])
 
@@ -154,12 +177,18 @@ def windows() -> Results:
         rolling = pds.rolling_lin_reg(*predictors(3), target="y", add_bias=True, window_size=window)
         rival, theirs = timed(partial(frame.select, "t", rolling.over("group").alias("fit")))
         agree(last, theirs.unnest("fit").filter(pl.col("t") == 2_499)["coeffs"].to_list(), 1e-6)
-        yield Result("Windows, from Python", f"{describe(3_000, 2_500, 3)}, window {window}", "polars-ds", seconds, rival, 3)
+        yield Result(
+            "Windows, from Python", f"{describe(3_000, 2_500, 3)}, window {window}", "polars-ds", seconds, rival, 3
+        )
         options = polars_ols.RollingKwargs(window_size=window)
-        rolling = polars_ols.compute_rolling_least_squares("y", *predictors(3), add_intercept=True, mode="coefficients", rolling_kwargs=options)
+        rolling = polars_ols.compute_rolling_least_squares(
+            "y", *predictors(3), add_intercept=True, mode="coefficients", rolling_kwargs=options
+        )
         rival, theirs = timed(partial(frame.select, "t", rolling.over("group").alias("fit")))
         agree(last, theirs.filter(pl.col("t") == 2_499)["fit"].struct.unnest(), 1e-6)
-        yield Result("Windows, from Python", f"{describe(3_000, 2_500, 3)}, window {window}", "polars-ols", seconds, rival, 3)
+        yield Result(
+            "Windows, from Python", f"{describe(3_000, 2_500, 3)}, window {window}", "polars-ols", seconds, rival, 3
+        )
 
 
 def permutations() -> Results:
@@ -168,13 +197,17 @@ def permutations() -> Results:
     y[:, :200] += np.outer(x[:, 0], np.linspace(0, 0.4, 200))
     frame = pl.DataFrame(np.hstack([x, y]), [*predictors(5), *(f"y{target}" for target in range(20_000))])
     model = formula(5).replace("y", "y*")
-    seconds, ours = timed(lambda: manyfit.fit(frame, model, permutations=shuffles, test="x1", device="cpu").coefficients)
+    seconds, ours = timed(
+        lambda: manyfit.fit(frame, model, permutations=shuffles, test="x1", device="cpu").coefficients
+    )
     rival, theirs = timed(lambda: permuted_ols(x[:, :1], y, x[:, 1:], n_perm=shuffles, n_jobs=-1, random_state=0))
     ours = ours.filter(pl.col("term") == "x1")
     # The two draw different shuffles, and nilearn counts the degrees of freedom in its own way.
     agree(ours["statistic"], theirs["t"][0], 2e-2)
     agree(ours["family_p_value"], 10 ** -theirs["logp_max_t"][0], 0.1)
-    yield Result("Permutation tests", f"500 rows x 5, 20,000 targets, {shuffles} shuffles", "nilearn", seconds, rival, 5)
+    yield Result(
+        "Permutation tests", f"500 rows x 5, 20,000 targets, {shuffles} shuffles", "nilearn", seconds, rival, 5
+    )
 
 
 def spark() -> Results:
@@ -184,7 +217,11 @@ def spark() -> Results:
 
     os.environ["PYSPARK_PYTHON"] = sys.executable
     builder = SparkSession.builder.master("local[*]").config("spark.ui.enabled", "false")
-    session = builder.config("spark.driver.bindAddress", "127.0.0.1").config("spark.ui.showConsoleProgress", "false").getOrCreate()
+    session = (
+        builder.config("spark.driver.bindAddress", "127.0.0.1")
+        .config("spark.ui.showConsoleProgress", "false")
+        .getOrCreate()
+    )
     frame, names = session.read.parquet(str(panel(50_000, 30, 3))), predictors(3)
 
     def one_group(rows):  # type: ignore[no-untyped-def]
@@ -202,7 +239,9 @@ def spark() -> Results:
 
     schema = "group long, features string, beta double, se double, t double, p double, low double, high double"
     seconds, ours = written(lambda: manyfit.spark.fit(frame, formula(3), "group").coefficients)
-    rival, theirs = written(lambda: frame.select("group", "y", *names).groupBy("group").applyInPandas(one_group, schema))
+    rival, theirs = written(
+        lambda: frame.select("group", "y", *names).groupBy("group").applyInPandas(one_group, schema)
+    )
     session.stop()
     agree_with_report(ours, theirs)
     yield Result("Spark", describe(50_000, 30, 3), "applyInPandas, statsmodels", seconds, rival, 20)

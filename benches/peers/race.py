@@ -22,8 +22,14 @@ def machine() -> str:
 
 
 def row(result: Result) -> str:
-    shown = (lambda ratio: 1 / ratio) if result.section == COSTS else (lambda ratio: ratio)
-    goal = "" if result.goal is None else f"{shown(result.goal):g}x" + (" **missed**" if result.ratio < result.goal else "")
+    def shown(ratio: float) -> float:
+        return 1 / ratio if result.section == COSTS else ratio
+
+    goal = (
+        ""
+        if result.goal is None
+        else f"{shown(result.goal):g}x" + (" **missed**" if result.ratio < result.goal else "")
+    )
     times = f"{result.seconds * 1e3:,.0f} | {result.rival_seconds * 1e3:,.0f}"
     return f"| {result.job} | {result.rival} | {times} | {shown(result.ratio):.1f}x | {goal} |"
 
@@ -32,7 +38,13 @@ def tables(results: list[Result]) -> str:
     lines = [f"Measured on: {machine()}."]
     for section in dict.fromkeys(result.section for result in results):
         ratio = "cost | at most" if section == COSTS else "speed-up | goal"
-        lines += ["", f"### {section}", "", f"| job | against | ours, ms | theirs, ms | {ratio} |", "|---|---|--:|--:|--:|--:|"]
+        lines += [
+            "",
+            f"### {section}",
+            "",
+            f"| job | against | ours, ms | theirs, ms | {ratio} |",
+            "|---|---|--:|--:|--:|--:|",
+        ]
         lines += [row(result) for result in results if result.section == section]
     return "\n".join(lines)
 
@@ -40,7 +52,10 @@ def tables(results: list[Result]) -> str:
 def chart(results: list[Result]) -> str:
     """Speed-ups on a logarithmic scale, where a bar to the left of 1x is a loss."""
     marks, y = [], 34
-    at = lambda ratio: round(470 + 125 * math.log10(ratio), 1)  # noqa: E731 - a formula, not a routine
+
+    def at(ratio: float) -> float:
+        return round(470 + 125 * math.log10(ratio), 1)
+
     for section, group in itertools.groupby(results, lambda result: result.section):
         if section in CHARTED:
             marks.append(f'<text x="8" y="{(y := y + 22)}" font-weight="bold">{section}</text>')
@@ -49,9 +64,14 @@ def chart(results: list[Result]) -> str:
                 marks.append(f'<text x="18" y="{(y := y + 17)}">{result.job.replace("`", "")}</text>')
                 marks.append(f'<rect x="{left}" y="{y - 10}" width="{right - left:.1f}" height="12" fill="#3b6fb6"/>')
                 marks.append(f'<text x="{right + 5}" y="{y}">{result.ratio:.1f}x {result.rival.split(",")[0]}</text>')
-    grid = [f'<path d="M{at(ratio)} 44V{y + 6}" stroke="#ccd2da"/><text x="{at(ratio) - 8}" y="39">{ratio}x</text>' for ratio in (1, 10, 100)]
+    grid = [
+        f'<path d="M{at(ratio)} 44V{y + 6}" stroke="#ccd2da"/><text x="{at(ratio) - 8}" y="39">{ratio}x</text>'
+        for ratio in (1, 10, 100)
+    ]
     title = f'<text x="8" y="18" font-size="14" font-weight="bold">Times as fast as the peer ({machine()})</text>'
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 860 {y + 14}" font-family="sans-serif" font-size="12">'
+    head = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 860 {y + 14}" font-family="sans-serif" font-size="12">'
+    )
     return "\n".join([head, '<rect width="100%" height="100%" fill="white"/>', title, *grid, *marks, "</svg>\n"])
 
 

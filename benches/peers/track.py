@@ -55,7 +55,9 @@ def panel(groups: int, rows: int, terms: int, *, shuffled: bool = False, ending:
         SCRATCH.mkdir(parents=True, exist_ok=True)
         sizes = [f"--groups={groups}", f"--rows={rows}", f"--terms={terms}", "--format=arrow"]
         flags = ["--shuffle", "--text-keys"] if shuffled else []
-        frame = pl.read_ipc(subprocess.run([BINARY, "generate", *sizes, *flags], check=True, capture_output=True).stdout)
+        frame = pl.read_ipc(
+            subprocess.run([BINARY, "generate", *sizes, *flags], check=True, capture_output=True).stdout
+        )
         if ending == "csv":
             frame.write_csv(path)
         else:

@@ -57,7 +57,9 @@ class _Polars(Source):
 
         frame = pl.DataFrame(stream)
         keys = zip(frame.schema.items(), stream.keys(), strict=False)
-        casts = {name: self.types[key] for (name, dtype), key in keys if self.types.get(key, dtype) != dtype}
+        casts: dict[Any, Any] = {
+            name: self.types[key] for (name, dtype), key in keys if self.types.get(key, dtype) != dtype
+        }
         return frame.cast(casts) if casts else frame
 
 
@@ -109,13 +111,16 @@ def _to_pandas(column: Any, dtype: Any) -> Any:
     import pandas as pd
     import pyarrow as pa
 
-    if dtype is None and column.type == pa.string() and pd.options.future.infer_string:
+    # pandas 3 keeps text in Arrow arrays, and earlier versions as objects.
+    if dtype is None and column.type == pa.string():
         dtype = pd.api.types.pandas_dtype("str")
     if hasattr(dtype, "__from_arrow__"):
         return dtype.__from_arrow__(column)
     if dtype is None:
         values = column.to_numpy()
         return values if values.flags.writeable else values.copy()
+    if column.type == pa.string() and dtype.name != "category":
+        return pd.Series(column.to_numpy(), dtype=object)
     return column.to_pandas(integer_object_nulls=True).astype(dtype)
 
 

@@ -63,7 +63,7 @@ def encode(options: Mapping[str, Any], known: Iterable[str]) -> tuple[str, int]:
     return json.dumps(given, allow_nan=False), threads
 
 
-def _plain(name: str, value: Any) -> object:
+def _plain(name: str, value: Any) -> Any:
     if name in ("by", "cluster", "test"):
         return names(value)
     if isinstance(value, timedelta):

@@ -48,20 +48,22 @@ class SparkFit:
         from pyspark.sql.pandas.types import from_arrow_schema
 
         schema = schema or self._run_empty(frame, make).schema
-        formula, options = self.formula, self._options
+        formula, options, columns = self.formula, self._options, frame.columns
 
         def fit_partition(batches: Iterator[Any]) -> Iterator[Any]:
             import pyarrow as pa
             from pyspark import TaskContext
 
             if held := list(batches):
-                rows, task = pa.Table.from_batches(held), TaskContext.get()
+                rows, task = pa.Table.from_batches(held).rename_columns(columns), TaskContext.get()
                 table = make(Fit(rows, formula, {"threads": task.cpus() if task else None, **options}), rows)
-                columns = dict(zip(table.column_names, table.columns, strict=True))
-                whole = [columns.get(field.name, pa.nulls(table.num_rows, field.type)) for field in schema]
+                found = dict(zip(table.column_names, table.columns, strict=True))
+                whole = [found.get(field.name, pa.nulls(table.num_rows, field.type)) for field in schema]
                 yield from pa.table(whole, names=schema.names).to_batches()
 
-        keys = [_column(name) for name in frame.columns if name.strip() in self._keys]
+        # mapInArrow cannot take a column with a dot in its name, so the names travel apart.
+        frame = frame.toDF(*(f"c{index}" for index in range(len(columns))))
+        keys = [f"c{index}" for index, name in enumerate(columns) if name.strip() in self._keys]
         if not keys:
             frame = frame.repartition(1)
         else:
@@ -114,7 +116,9 @@ class SparkFit:
         options: dict[str, Any] = {"by": by, "level": self._options.get("level")}
         if (lags := self._options.get("lags")) is not None:
             keys = [_column(name).asc_nulls_last() for name in estimates.columns[: len(self._keys)]]
-            estimates = estimates.select(*by, "estimate", functions.row_number().over(Window.partitionBy(by).orderBy(keys)).alias("rank"))
+            estimates = estimates.select(
+                *by, "estimate", functions.row_number().over(Window.partitionBy(by).orderBy(keys)).alias("rank")
+            )
             options |= {"se": "newey-west", "order": "rank", "lags": lags}
         means = SparkFit(estimates, "estimate ~ 1", None, options).coefficients.drop(*by)
         return means.withColumnsRenamed({"target_": "target", "term_": "term"})

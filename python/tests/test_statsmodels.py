@@ -30,7 +30,9 @@ def test_coefficients_and_models(frame, weights, options, covariance):
         assert_allclose(fit.coefficients.query("g == @key").loc[:, "estimate":"conf_high"], wanted[ORDER], rtol=1e-8)
         model = fit.models.set_index("g").loc[key]
         ours = model[["n", "r_squared", "adj_r_squared", "rss", "log_likelihood", "f_statistic"]].astype(float)
-        assert_allclose(ours, [theirs.nobs, theirs.rsquared, theirs.rsquared_adj, theirs.ssr, theirs.llf, theirs.fvalue])
+        assert_allclose(
+            ours, [theirs.nobs, theirs.rsquared, theirs.rsquared_adj, theirs.ssr, theirs.llf, theirs.fvalue]
+        )
 
 
 def test_fitted_values_and_predictions(frame):

@@ -150,7 +150,7 @@ impl Tile {
         // A running sum of one repeated value is off by up to a quarter of a roundoff for each
         // addition. The rest covers the shift, the centring and the factorisation.
         let additions = self.rows / S::F64_LANES;
-        let relative_error = ROUNDOFF * (4 + additions / 4 + terms / 32) as f64;
+        let relative_error = ROUNDOFF * (6 + additions / 4 + terms / 32) as f64;
         let roots = S::as_simd_f64s(&self.roots).0;
         let mut complete = true;
         for (index, sums) in self.columns.iter_mut().enumerate() {

@@ -141,7 +141,7 @@ impl<'a> Round<'a> {
         let products = self.packs.iter().map(|(pack, _)| pack.products()).fold(exact, usize::max);
         let maxima =
             self.packs.iter().map(|(pack, _)| 2 * LANES * pack.tiles_with_maxima()).fold(self.rows, usize::max);
-        (STEP_PRODUCTS / products.max(1)).min((4 << 20) / maxima).min(1 << 15).max(1).next_multiple_of(4)
+        (STEP_PRODUCTS / products.max(1)).min((4 << 20) / maxima).clamp(1, 1 << 15).next_multiple_of(4)
     }
 
     fn add(&self, family: &Family<'_>, tallies: &[Tally], shuffles: &Shuffles, counts: &mut [Counts]) {

@@ -68,12 +68,22 @@ pub(super) struct Spread {
     pub highest: Vec<Interval>,
 }
 
+/// For each coefficient, its name and its windows.
+pub(super) type Paths = Vec<(String, Vec<Interval>)>;
+
 /// One fit in detail.
 pub(super) enum Sample {
     /// The term is named if it is the only one.
-    Points { title: String, target: String, term: Option<String>, points: Vec<Point> },
-    /// For each coefficient, its name and its windows.
-    Paths { title: String, paths: Vec<(String, Vec<Interval>)> },
+    Points {
+        title: String,
+        target: String,
+        term: Option<String>,
+        points: Vec<Point>,
+    },
+    Paths {
+        title: String,
+        paths: Paths,
+    },
 }
 
 #[derive(Default)]
@@ -149,7 +159,7 @@ impl Digest {
     fn add_windows(&mut self, fitted: &Fitted, windows: &Windows<'_>) -> Result<()> {
         let (design, groups) = (&fitted.design, &fitted.design.values.groups);
         let (names, stride) = (design.term_names(), groups.len().div_ceil(SAMPLES).max(1));
-        let mut paths: BTreeMap<u32, (String, Vec<(String, Vec<Interval>)>)> = BTreeMap::new();
+        let mut paths: BTreeMap<u32, (String, Paths)> = BTreeMap::new();
         design.options.progress.begin("fitting windows", Some(groups.rows()));
         let fit = |rows: &std::ops::Range<usize>| {
             design.options.progress.advance(rows.len()).map(|()| windows.fit(rows.clone(), &mut |_| {}))

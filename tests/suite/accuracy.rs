@@ -183,8 +183,12 @@ fn robust_errors_keep_nine_digits_too() {
 fn first_step_share(solver: &Solver, kind: usize, width: usize, rows: usize) -> f64 {
     let (random, groups) = (&mut Random::new(7), 300);
     let terms: Vec<Vec<f64>> = (0..width).map(|_| column(random, groups * rows, kind)).collect();
-    let target: Vec<f64> =
-        (0..groups * rows).map(|row| terms.iter().map(|term| term[row]).sum::<f64>() + random.normal()).collect();
+    // Lognormal columns are hundreds of times larger than the others. With noise of 1 their fits would
+    // have an R squared of 0.99999, which is the second step's business; this leaves it at 0.999.
+    let noise = if kind == 1 { 10.0 } else { 1.0 };
+    let target: Vec<f64> = (0..groups * rows)
+        .map(|row| terms.iter().map(|term| term[row]).sum::<f64>() + noise * random.normal())
+        .collect();
     let fits = solver.fit(&Batch::new(slices(&terms), &target).unwrap().groups(vec![rows; groups]).unwrap()).unwrap();
     let ordinary = || fits.iter().filter(|fit| fit.status() == Status::Ok);
     ordinary().filter(|fit| matches!(fit.route(), Route::Cpu | Route::Gpu)).count() as f64 / ordinary().count() as f64

@@ -113,8 +113,8 @@ fn a_bad_file_is_refused_with_its_cause() {
     let cases: [(&[u8], &[&str]); 12] = [
         (b"", &["data", "empty"]),
         (b"shop,day,x,y\n", &["no rows"]),
-        (b"shop,day,x,y\na,1,2,3\na,2", &["line 3", "2 cells", "cut off"]),
-        (b"shop,day,x,y\na,1,2,3\na,b,1,2,3\n", &["line 3", "5 cells"]),
+        (b"shop,day,x,y\na,1,2,3\na,2", &["line 3", "2 of the header's 4", "cut off"]),
+        (b"shop,day,x,y\na,1,2,3\na,b,1,2,3\n", &["line 3", "5 of the header's 4"]),
         (b"shop,day,x,y\na,1,2,3\n\"a,2,3,4\n", &["line 3", "never closed"]),
         (b"shop,day,x,y\n\na,1,2,3\na,1,1.2.3,3\n", &["data", "line 4", "`x`", "`1.2.3`", "C(x)"]),
         (b"shop,day,x,y\na,1,12%,3\n", &["line 2", "`12%`"]),

@@ -52,7 +52,8 @@ fn terms_have_r_s_order_and_coding() {
 
 #[test]
 fn arithmetic_binds_as_in_r() {
-    let cases: [(&str, fn(f64, f64) -> f64); 7] = [
+    type Value = fn(f64, f64) -> f64;
+    let cases: [(&str, Value); 7] = [
         ("I(-x^2 + z)", |x, z| z - x * x),
         ("I(x - z - 1)", |x, z| x - z - 1.0),
         ("I(x / z * 2)", |x, z| x / z * 2.0),

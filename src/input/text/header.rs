@@ -31,7 +31,7 @@ pub(super) fn read(chunks: &mut Chunks, wanted: &[&str]) -> Result<Header> {
     // A header of thousands of names may be longer than a chunk.
     while line_ends(&chunks.pending.bytes) < 3 && chunks.read_more()? {}
     let bytes = &chunks.pending.bytes;
-    if memchr::memchr(0, &bytes[..bytes.len().min(1024)]).is_some() {
+    if bytes.iter().take_while(|byte| !matches!(byte, b'\n' | b'\r')).any(|&byte| byte == 0) {
         refuse!("it is not CSV, Parquet or Arrow; if it is text in UTF-16, use --encoding utf-16");
     }
 

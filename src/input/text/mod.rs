@@ -121,7 +121,7 @@ impl Parser<'_> {
                 } else {
                     "does a cell hold the separator without quotes?"
                 };
-                refuse!("line {} has {} cells, but the header has {named}; {hint}", chunk.line_at(offset), cells.len());
+                refuse!("line {} has {} of the header's {named} cells; {hint}", chunk.line_at(offset), cells.len());
             }
             for (builder, need) in builders.iter_mut().zip(self.needs) {
                 match builder.push(cells.get(need.column).copied().unwrap_or_default(), offset) {
