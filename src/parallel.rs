@@ -13,7 +13,7 @@ pub(crate) fn pipeline<A: Send, B: Send>(
     transform: impl Fn(A) -> Result<B> + Sync,
     mut sink: impl FnMut(B) -> Result<()> + Send,
 ) -> Result<()> {
-    let size = 4 * rayon::current_num_threads();
+    let size = 3 * rayon::current_num_threads();
     let mut wave: Vec<A> = items.by_ref().take(size).collect();
     let mut done: Vec<Result<B>> = Vec::new();
     while wave.len() == size {

@@ -11,7 +11,7 @@ use arrow_buffer::{ArrowNativeType, ScalarBuffer};
 use arrow_select::take::{take, take_arrays};
 pub(crate) use codes::{Coded, sortable};
 use rayon::prelude::*;
-use sort::{Entries, arrange, sort};
+use sort::{Entries, arrange, permuted, sort};
 
 use crate::{
     error::{Error, Result},
@@ -76,8 +76,9 @@ impl Groups {
         }
         let Combined { levels, mut codes } = combined.expect("there is a key");
         let rows = starts[starts.len() - 1];
-        let arrangement =
-            |(codes, runs): (_, &Runs)| runs.ends.is_none().then(|| arrange(codes, levels[0].len(), rows)).flatten();
+        let arrangement = |(codes, runs): (&mut Vec<u32>, &Runs)| {
+            runs.ends.is_none().then(|| arrange(codes, levels[0].len(), rows)).flatten()
+        };
         let arrangements = codes.par_iter_mut().zip(&runs).map(arrangement).collect();
         let pieces: Vec<Entries<'_>> =
             codes.iter().zip(&runs).map(|(codes, runs)| Entries { codes, ends: runs.ends.as_deref() }).collect();
@@ -108,9 +109,17 @@ impl Groups {
         if self.arrangements.iter().all(Option::is_none) {
             return pieces;
         }
-        let arrange = |(piece, arrangement): (ScalarBuffer<T>, &Option<Vec<u16>>)| match arrangement {
-            Some(rows) => rows.iter().map(|&row| piece[usize::from(row)]).collect(),
-            None => piece,
+        let arrange = |(piece, arrangement): (ScalarBuffer<T>, &Option<Vec<u16>>)| {
+            let Some(rows) = arrangement else { return piece };
+            let arranged = permuted(&piece, rows);
+            // Memory that is ours alone is used again, so that the copy stays in cache and adds nothing.
+            match piece.into_inner().into_vec::<T>() {
+                Ok(mut own) => {
+                    own.copy_from_slice(&arranged);
+                    own.into()
+                }
+                Err(_) => arranged.into(),
+            }
         };
         pieces.into_par_iter().zip(&self.arrangements).map(arrange).collect()
     }

@@ -20,7 +20,7 @@ const CACHED_ROWS: usize = 1 << 18;
 ///
 /// Reading a scattered group misses the cache for every value. After this, neighbouring groups lie
 /// together in each piece, and share their cache lines.
-pub(super) fn arrange(codes: &mut Vec<u32>, levels: usize, rows: usize) -> Option<Vec<u16>> {
+pub(super) fn arrange(codes: &mut [u32], levels: usize, rows: usize) -> Option<Vec<u16>> {
     if rows <= CACHED_ROWS || codes.is_sorted() {
         return None;
     }
@@ -34,8 +34,12 @@ pub(super) fn arrange(codes: &mut Vec<u32>, levels: usize, rows: usize) -> Optio
         arranged[cursors[bin(code)] as usize] = row as u16;
         cursors[bin(code)] += 1;
     }
-    *codes = arranged.iter().map(|&row| codes[usize::from(row)]).collect();
+    codes.copy_from_slice(&permuted(codes, &arranged));
     Some(arranged)
+}
+
+pub(super) fn permuted<T: Copy>(values: &[T], rows: &[u16]) -> Vec<T> {
+    rows.iter().map(|&row| values[usize::from(row)]).collect()
 }
 
 /// A piece's group codes: one for each row, or for each run that `ends` gives.

@@ -119,10 +119,12 @@ impl Parquet {
             row_group: usize,
             column: usize,
         ) -> parquet::errors::Result<ParquetRecordBatchReader> {
+            // Each batch reserves its full size, so they are made equal.
+            let rows = metadata.metadata().row_group(row_group).num_rows().max(1) as usize;
             ParquetRecordBatchReaderBuilder::new_with_metadata(bytes, metadata.clone())
                 .with_projection(ProjectionMask::roots(metadata.parquet_schema(), [column]))
                 .with_row_groups(vec![row_group])
-                .with_batch_size(PIECE_ROWS)
+                .with_batch_size(rows.div_ceil(rows.div_ceil(PIECE_ROWS)))
                 .build()
         }
         decode("Parquet", || match &self.bytes {

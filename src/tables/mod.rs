@@ -73,4 +73,4 @@ impl<'a> Chunks<'a> {
 pub(crate) type Consumer<'a> = &'a mut (dyn FnMut(Chunks<'_>) -> Result<()> + Send);
 
 /// Cells in a chunk: enough for a Parquet row group, few enough to stay near the cache.
-pub(crate) const CHUNK_CELLS: usize = 1 << 19;
+pub(crate) const CHUNK_CELLS: usize = 1 << 18;

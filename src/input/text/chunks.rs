@@ -17,6 +17,8 @@ pub(super) struct Chunk {
     pub bytes: Vec<u8>,
     /// The line on which they start.
     pub line: usize,
+    /// The number of line ends, once the chunk is cut.
+    pub lines: usize,
 }
 
 impl Chunk {
@@ -80,8 +82,9 @@ impl Chunks {
                 }
             };
             if end > 0 {
-                let line = self.pending.line + line_ends(&self.pending.bytes[..end]);
-                let rest = Chunk { bytes: self.pending.bytes.split_off(end), line };
+                self.pending.lines = line_ends(&self.pending.bytes[..end]);
+                let line = self.pending.line + self.pending.lines;
+                let rest = Chunk { bytes: self.pending.bytes.split_off(end), line, lines: 0 };
                 return Ok(Some(std::mem::replace(&mut self.pending, rest)));
             }
             if !self.read_more()? {
@@ -159,7 +162,9 @@ pub(super) fn records(
     let mut record = csv::ByteRecord::new();
     while reader.read_byte_record(&mut record).map_err(|error| Error::Input(error.to_string()))? {
         let offset = record.position().map_or(0, |position| position.byte() as usize);
-        if !visit(offset, &record.iter().collect::<Vec<_>>())? {
+        let mut cells = Vec::with_capacity(record.len());
+        cells.extend(&record);
+        if !visit(offset, &cells)? {
             break;
         }
     }

@@ -48,6 +48,7 @@ pub(super) enum Fault {
 pub(super) struct Builder {
     role: Role,
     spelling: Spelling,
+    most_rows: usize,
     /// Whether a plain parse of a cell is its only reading.
     plain: bool,
     values: Values,
@@ -55,10 +56,10 @@ pub(super) struct Builder {
 }
 
 impl Builder {
-    pub fn new(role: Role, spelling: Spelling) -> Self {
+    pub fn new(role: Role, spelling: Spelling, most_rows: usize) -> Self {
         let values = if role == Role::Value { Values::Unknown(0) } else { Values::Text(StringBuilder::new()) };
         let plain = spelling.decimal.map_or(!spelling.doubts_points, |mark| mark == Decimal::Point as usize);
-        Self { role, spelling, plain, values, witness: None }
+        Self { role, spelling, most_rows, plain, values, witness: None }
     }
 
     #[inline]
@@ -94,6 +95,9 @@ impl Builder {
         if let Values::Unknown(missing) = self.values {
             self.witness = Some(witness());
             self.values = value.column(missing);
+            if let Values::Numbers(numbers) = &mut self.values {
+                numbers.reserve_exact(self.most_rows.saturating_sub(missing));
+            }
         }
         match (&mut self.values, value) {
             (Values::Numbers(numbers), Value::Number(number)) => numbers.push(number),

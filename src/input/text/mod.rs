@@ -40,7 +40,7 @@ impl Text {
             .strip_bom(true)
             .bom_override(true)
             .build(reader);
-        let pending = Chunk { bytes: Vec::new(), line: 1 };
+        let pending = Chunk { bytes: Vec::new(), line: 1, lines: 0 };
         let mut chunks = Chunks { reader: Some(Box::new(decoded)), pending, separator: b',' };
         let header = header::read(&mut chunks, wanted)?;
         let spelling = Spelling {
@@ -106,7 +106,8 @@ impl Parser<'_> {
 
     /// The chunk's columns and, even after an error, the cell that showed each one's kind.
     fn parse(&self, chunk: &Chunk) -> (Vec<Option<Witness>>, Result<Piece>) {
-        let mut builders: Vec<Builder> = self.needs.iter().map(|need| Builder::new(need.role, self.spelling)).collect();
+        let mut builders: Vec<Builder> =
+            self.needs.iter().map(|need| Builder::new(need.role, self.spelling, chunk.lines + 1)).collect();
         let named = self.names.iter().rposition(|name| !name.trim().is_empty()).map_or(0, |last| last + 1);
         let blank = |cells: &[&[u8]]| cells.iter().all(|cell| cell.trim_ascii().is_empty());
         let located = |witness: Witness| Witness { at: chunk.line_at(witness.at), ..witness };
@@ -161,7 +162,7 @@ impl Parser<'_> {
 
 /// A column of one cell, such as a partition folder's value.
 pub(super) fn single_cell(cell: &str, role: Role) -> Result<arrow_array::ArrayRef, String> {
-    let mut builder = Builder::new(role, Spelling::default());
+    let mut builder = Builder::new(role, Spelling::default(), 1);
     match builder.push(cell.as_bytes(), 0) {
         Err(Fault::Other(why)) => Err(why),
         _ => Ok(builder.finish()),
