@@ -26,6 +26,8 @@ def test_threads_may_call_at_once(frame):
 
 
 def test_ctrl_c_stops_a_long_call(frame):
+    # A test run in the background inherits an ignored SIGINT.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # The timer's thread can only send the signal if the call has released the GIL.
     threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
     start = time.monotonic()

@@ -69,7 +69,7 @@ impl Plan {
             variable.expression = variable.expression.try_map(&mut |&need| find(need, role))?;
         }
         for Variable { expression, .. } in &mut formula.targets {
-            let present = expression.columns().iter().all(|&&need| names.find(&self.names[need]).is_ok());
+            let present = expression.columns().iter().all(|&&need| names.has(&self.names[need]));
             *expression = if present {
                 expression.try_map(&mut |&need| find(need, Role::Value))?
             } else {

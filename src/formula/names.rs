@@ -22,6 +22,11 @@ impl<'a> Names<'a> {
         Self { all, by_loose_name }
     }
 
+    /// Whether any column could be meant by `name`.
+    pub fn has(&self, name: &str) -> bool {
+        self.by_loose_name.contains_key(&loose(name))
+    }
+
     /// The column with exactly this name or, failing that, the one that differs only in case or
     /// surrounding spaces. The error says why there is none.
     pub fn find(&self, name: &str) -> Result<usize, String> {

@@ -103,6 +103,16 @@ fn a_large_shuffled_table_gives_the_sorted_one_s_results() {
     }
 }
 
+#[test]
+fn thousands_of_tiny_batches_are_one_table() {
+    let data =
+        manyfit::Panel { groups: 500, rows: 40, text_keys: true, shuffle: true, ..Default::default() }.batch().unwrap();
+    let batches: Vec<_> = (0..data.num_rows()).step_by(4).map(|row| data.slice(row, 4)).collect();
+    let [ours, theirs] =
+        [batches, vec![data]].map(|data| manyfit::fit(data, "y ~ .", &Options::by(["group"])).unwrap());
+    assert_same_table(&ours.table(Table::Rows).unwrap(), &theirs.table(Table::Rows).unwrap());
+}
+
 fn is_result_or_refusal(outcome: manyfit::Result<manyfit::Model>) -> bool {
     let tables = outcome.and_then(|model| {
         [Table::Coefficients, Table::Wide, Table::Rows].into_iter().try_for_each(|table| model.table(table).map(drop))
