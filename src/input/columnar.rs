@@ -8,7 +8,7 @@ use std::{
     sync::Arc,
 };
 
-use arrow_array::{ArrayRef, RecordBatchReader};
+use arrow_array::{RecordBatch, RecordBatchReader};
 use arrow_ipc::reader::{FileReader, StreamReader};
 use arrow_schema::{DataType, Field, Schema, TimeUnit};
 use bytes::Bytes;
@@ -49,7 +49,7 @@ pub(super) fn decode<T, E: ToString>(format: &str, run: impl FnOnce() -> Result<
 fn guarded<'a>(
     format: &'a str,
     mut reader: impl RecordBatchReader + 'a,
-) -> impl Iterator<Item = Result<arrow_array::RecordBatch>> + 'a {
+) -> impl Iterator<Item = Result<RecordBatch>> + 'a {
     std::iter::from_fn(move || decode(format, || reader.next().transpose()).transpose())
 }
 
@@ -86,6 +86,9 @@ pub(super) fn scan_ipc(reader: Batches, needs: &[Need], sink: Sink<'_>) -> Resul
 /// Row groups with more rows than this are decoded a piece at a time, so that memory stays bounded.
 const LARGE_ROW_GROUP: i64 = 1 << 20;
 
+/// Readers for one row group. Making one takes time for every column of the file, used or not.
+const MOST_READERS: usize = 16;
+
 pub(super) struct Parquet {
     bytes: Seekable,
     metadata: ArrowReaderMetadata,
@@ -112,39 +115,57 @@ impl Parquet {
         self.metadata.schema()
     }
 
-    fn reader(&self, row_group: usize, column: usize) -> Result<ParquetRecordBatchReader> {
+    fn reader(&self, row_group: usize, columns: &[usize]) -> Result<ParquetRecordBatchReader> {
         fn build(
             bytes: impl parquet::file::reader::ChunkReader + 'static,
             metadata: &ArrowReaderMetadata,
             row_group: usize,
-            column: usize,
+            columns: &[usize],
         ) -> parquet::errors::Result<ParquetRecordBatchReader> {
             // Each batch reserves its full size, so they are made equal.
             let rows = metadata.metadata().row_group(row_group).num_rows().max(1) as usize;
             ParquetRecordBatchReaderBuilder::new_with_metadata(bytes, metadata.clone())
-                .with_projection(ProjectionMask::roots(metadata.parquet_schema(), [column]))
+                .with_projection(ProjectionMask::roots(metadata.parquet_schema(), columns.iter().copied()))
                 .with_row_groups(vec![row_group])
                 .with_batch_size(rows.div_ceil(rows.div_ceil(PIECE_ROWS)))
                 .build()
         }
         decode("Parquet", || match &self.bytes {
             // Clones of one `File` would share its position.
-            Seekable::File(path) => build(File::open(path)?, &self.metadata, row_group, column),
-            Seekable::Memory(bytes) => build(bytes.clone(), &self.metadata, row_group, column),
+            Seekable::File(path) => build(File::open(path)?, &self.metadata, row_group, columns),
+            Seekable::Memory(bytes) => build(bytes.clone(), &self.metadata, row_group, columns),
         })
     }
 
     pub fn scan(self, needs: &[Need], frugal: bool, sink: Sink<'_>) -> Result<()> {
         let row_groups = self.metadata.metadata().row_groups();
-        let open = |row_group: usize, need: &Need| {
-            let batches = guarded("Parquet", self.reader(row_group, need.column)?);
-            Ok(batches.map(|batch| batch.map(|batch| Arc::clone(batch.column(0)))))
+        let mut used: Vec<usize> = needs.iter().map(|need| need.column).collect();
+        used.sort_unstable();
+        used.dedup();
+        let shares: Vec<&[usize]> = used.chunks(used.len().div_ceil(MOST_READERS)).collect();
+        let open = |row_group: usize, columns: &[usize]| {
+            self.reader(row_group, columns).map(|reader| guarded("Parquet", reader))
+        };
+        // Joins one batch from each share, which a damaged file may leave uneven.
+        let mut emit = |batches: Vec<RecordBatch>| {
+            let (rows, columns) =
+                (batches[0].num_rows(), batches.iter().flat_map(RecordBatch::columns).collect::<Vec<_>>());
+            let even = columns.len() == used.len() && columns.iter().all(|column| column.len() == rows);
+            decode("Parquet", || if even { Ok(()) } else { Err("its columns differ in length") })?;
+            sink(Piece {
+                rows,
+                columns: needs
+                    .iter()
+                    .map(|need| Arc::clone(columns[used.partition_point(|&column| column < need.column)]))
+                    .collect(),
+            })
         };
         if frugal || row_groups.iter().any(|row_group| row_group.num_rows() > LARGE_ROW_GROUP) {
             for row_group in 0..row_groups.len() {
-                let mut columns = needs.iter().map(|need| open(row_group, need)).collect::<Result<Vec<_>>>()?;
+                let mut readers =
+                    shares.par_iter().map(|columns| open(row_group, columns)).collect::<Result<Vec<_>>>()?;
                 loop {
-                    let next = columns
+                    let next = readers
                         .par_iter_mut()
                         .with_max_len(1)
                         .filter_map(Iterator::next)
@@ -152,35 +173,28 @@ impl Parquet {
                     if next.is_empty() {
                         break;
                     }
-                    sink(aligned(next, needs)?)?;
+                    emit(next)?;
                 }
             }
             return Ok(());
         }
-        let tasks = (0..row_groups.len()).flat_map(|row_group| needs.iter().map(move |need| (row_group, need)));
-        let mut columns = Vec::new();
+        let tasks = (0..row_groups.len()).flat_map(|row_group| shares.iter().map(move |columns| (row_group, columns)));
+        let mut decoded = Vec::new();
         pipeline(
             tasks,
-            |(row_group, need)| open(row_group, need)?.collect::<Result<Vec<_>>>(),
-            |column| {
-                columns.push(column.into_iter());
-                while columns.len() == needs.len() {
-                    match columns.iter_mut().filter_map(Iterator::next).collect::<Vec<_>>() {
-                        next if next.is_empty() => columns.clear(),
-                        next => sink(aligned(next, needs)?)?,
+            |(row_group, columns)| open(row_group, columns)?.collect::<Result<Vec<_>>>(),
+            |batches| {
+                decoded.push(batches.into_iter());
+                while decoded.len() == shares.len() {
+                    match decoded.iter_mut().filter_map(Iterator::next).collect::<Vec<_>>() {
+                        next if next.is_empty() => decoded.clear(),
+                        next => emit(next)?,
                     }
                 }
                 Ok(())
             },
         )
     }
-}
-
-/// One array from each column, which a damaged file may leave uneven.
-fn aligned(columns: Vec<ArrayRef>, needs: &[Need]) -> Result<Piece> {
-    let rows = columns[0].len();
-    let even = columns.len() == needs.len() && columns.iter().all(|column| column.len() == rows);
-    decode("Parquet", || if even { Ok(Piece { rows, columns }) } else { Err("its columns differ in length") })
 }
 
 /// The file's schema with text kept in its dictionaries, so that each distinct key is hashed once,

@@ -115,8 +115,8 @@ impl Task<'_> {
         }
     }
 
-    #[inline(always)]
-    #[expect(clippy::needless_range_loop, reason = "constant bounds unroll into registers")]
+    /// As a function of its own, the inner loop gets all the registers.
+    #[inline(never)]
     fn sweep<S: Simd, const SHUFFLES: usize, const COLUMNS: usize>(
         &self,
         simd: S,
@@ -124,9 +124,48 @@ impl Task<'_> {
         first: usize,
         out: &mut [Projection],
     ) {
+        let pack = self.pack;
+        simd.vectorize(
+            #[inline(always)]
+            || match &pack.tiles[self.tile].common_basis {
+                Some(basis) => self.sweep_over::<S, _, SHUFFLES, COLUMNS>(
+                    simd,
+                    plane,
+                    first,
+                    basis,
+                    |&value, _| simd.splat_f32s(value),
+                    out,
+                ),
+                None => {
+                    let basis = &pack.bases[self.tile * pack.passes * pack.rows * COLUMNS..];
+                    self.sweep_over::<S, _, SHUFFLES, COLUMNS>(
+                        simd,
+                        plane,
+                        first,
+                        basis,
+                        |lanes, vector| S::as_simd_f32s(lanes).0[vector],
+                        out,
+                    );
+                }
+            },
+        );
+    }
+
+    /// `spread` turns an entry of the basis into one of the vectors that make up the lanes.
+    #[inline(always)]
+    #[expect(clippy::needless_range_loop, reason = "constant bounds unroll into registers")]
+    fn sweep_over<S: Simd, T, const SHUFFLES: usize, const COLUMNS: usize>(
+        &self,
+        simd: S,
+        plane: usize,
+        first: usize,
+        basis: &[T],
+        spread: impl Fn(&T, usize) -> S::f32s,
+        out: &mut [Projection],
+    ) {
         let Pack { rows, passes, .. } = *self.pack;
         let residuals = &self.pack.residuals[plane * rows..][..rows];
-        let bases = self.pack.bases[self.tile * passes * rows * COLUMNS..].as_chunks::<COLUMNS>().0;
+        let bases = basis.as_chunks::<COLUMNS>().0;
         let sources: [&[u32]; SHUFFLES] = from_fn(|shuffle| &self.shuffles.get(first + shuffle)[..rows]);
         for (pass, basis) in bases.chunks_exact(rows).take(passes).enumerate() {
             for vector in 0..LANES / S::F32_LANES {
@@ -135,19 +174,23 @@ impl Task<'_> {
                 for row in 0..rows {
                     let values: [_; SHUFFLES] = from_fn(|shuffle| load(&residuals[sources[shuffle][row] as usize]));
                     for column in 0..COLUMNS {
-                        let axis = load(&basis[row][column]);
+                        let axis = spread(&basis[row][column], vector);
                         for shuffle in 0..SHUFFLES {
                             sums[shuffle][column] = simd.mul_add_e_f32s(axis, values[shuffle], sums[shuffle][column]);
                         }
                     }
                 }
                 for shuffle in 0..SHUFFLES {
-                    let squares = &mut S::as_mut_simd_f32s(&mut out[shuffle].other_squares).0[vector];
-                    for column in usize::from(pass == 0)..COLUMNS {
-                        *squares = simd.mul_add_e_f32s(sums[shuffle][column], sums[shuffle][column], *squares);
-                    }
-                    if pass == 0 {
-                        S::as_mut_simd_f32s(&mut out[shuffle].first).0[vector] = sums[shuffle][0];
+                    let Projection { first, other_squares } = &mut out[shuffle];
+                    let squares = &mut S::as_mut_simd_f32s(other_squares).0[vector];
+                    // A fixed range keeps the sums in registers.
+                    for column in 0..COLUMNS {
+                        let sum = sums[shuffle][column];
+                        if (pass, column) == (0, 0) {
+                            S::as_mut_simd_f32s(first).0[vector] = sum;
+                        } else {
+                            *squares = simd.mul_add_e_f32s(sum, sum, *squares);
+                        }
                     }
                 }
             }

@@ -35,6 +35,8 @@ pub(super) struct Strand<'a> {
 pub(crate) struct Tile {
     pub planes: Range<usize>,
     pub keeps_maxima: bool,
+    /// The basis once more with one value for all lanes, if they share it. So it fits the L1 cache.
+    pub common_basis: Option<Vec<f32>>,
 }
 
 pub(crate) struct Pack {
@@ -73,9 +75,9 @@ impl Pack {
         let tile = |strands: &[Strand<'_>]| {
             let start = planes;
             planes += strands.iter().map(|strand| strand.tests.len()).max().unwrap_or_default();
-            Tile { planes: start..planes, keeps_maxima: strands[0].shared }
+            Tile { planes: start..planes, keeps_maxima: strands[0].shared, common_basis: None }
         };
-        let tiles: Vec<Tile> = strands.chunks(LANES).map(tile).collect();
+        let mut tiles: Vec<Tile> = strands.chunks(LANES).map(tile).collect();
         let (mut residuals, mut thresholds) = (vec![[0.0; LANES]; planes * rows], vec![[UNREACHABLE; LANES]; planes]);
         let mut bases = vec![[0.0; LANES]; tiles.len() * passes * rows * columns];
 
@@ -106,6 +108,14 @@ impl Pack {
                 }
             }
         });
+        for ((tile, strands), basis) in
+            tiles.iter_mut().zip(strands.chunks(LANES)).zip(bases.chunks(passes * rows * columns))
+        {
+            // A family's strands in kernels all have the one model without gaps.
+            if strands.iter().all(|strand| strand.family == strands[0].family) {
+                tile.common_basis = Some(basis.iter().map(|lanes| lanes[0]).collect());
+            }
+        }
         Self { rows, passes, columns, tiles, residuals, bases, thresholds }
     }
 

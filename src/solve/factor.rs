@@ -222,7 +222,15 @@ where
     for j in 0..terms {
         let (earlier, rest) = inverse.as_mut_slice().split_at_mut(j * terms);
         let reciprocal = kept[j] / lower[(j, j)];
-        for i in 0..j {
+        // Four earlier columns at a time, so that a wide one is read and written a quarter as often.
+        for i in (0..j - j % 4).step_by(4) {
+            let factors: [f64; 4] = std::array::from_fn(|at| -lower[(j, i + at)] * reciprocal);
+            let [a, b, c, d]: [&[f64]; 4] = std::array::from_fn(|at| &earlier[(i + at) * terms..][..i + 4]);
+            for (row, sum) in rest[..i + 4].iter_mut().enumerate() {
+                *sum += (factors[0] * a[row] + factors[1] * b[row]) + (factors[2] * c[row] + factors[3] * d[row]);
+            }
+        }
+        for i in j - j % 4..j {
             add_multiple(&mut rest[..=i], -lower[(j, i)] * reciprocal, &earlier[i * terms..]);
         }
         rest[j] = reciprocal;

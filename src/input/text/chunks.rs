@@ -7,7 +7,10 @@ use memchr::{memchr, memchr_iter, memchr3_iter, memrchr2};
 use crate::error::{Error, Result, refuse};
 
 /// Bytes in a chunk: it and its columns stay in the L2 cache.
-pub(super) const CHUNK_BYTES: usize = 1 << 20;
+const CHUNK_BYTES: usize = 1 << 20;
+
+/// A table with thousands of columns takes this much for each, so that a chunk still has many rows.
+const COLUMN_BYTES: usize = 1 << 10;
 
 /// The longest record, which also bounds the search for a quote that is never closed.
 pub const MAX_LINE_BYTES: usize = 64 << 20;
@@ -41,11 +44,17 @@ pub(super) struct Chunks {
     /// Read, but not yet handed out; it starts at a record.
     pub pending: Chunk,
     pub separator: u8,
+    pub columns: usize,
 }
 
 impl Chunks {
+    fn size(&self) -> usize {
+        (self.columns * COLUMN_BYTES).clamp(CHUNK_BYTES, MAX_LINE_BYTES / 2)
+    }
+
     /// Reads some more, and tells whether there was any.
     pub fn read_more(&mut self) -> Result<bool> {
+        let size = self.size();
         let Some(reader) = &mut self.reader else { return Ok(false) };
         let bytes = &mut self.pending.bytes;
         if bytes.len() > MAX_LINE_BYTES {
@@ -56,7 +65,7 @@ impl Chunks {
             );
         }
         // Doubling keeps the search through one long record linear.
-        let wanted = CHUNK_BYTES.max(bytes.len());
+        let wanted = size.max(bytes.len());
         bytes.reserve_exact(wanted);
         let read = reader.take(wanted as u64).read_to_end(bytes);
         if read.map_err(|error| Error::Input(format!("cannot read it to the end: {error}")))? < wanted {
@@ -66,7 +75,7 @@ impl Chunks {
     }
 
     fn cut(&mut self) -> Result<Option<Chunk>> {
-        if self.pending.bytes.len() < CHUNK_BYTES / 2 {
+        if self.pending.bytes.len() < self.size() / 2 {
             self.read_more()?;
         }
         loop {

@@ -110,6 +110,9 @@ impl Builder {
     }
 
     fn read(&self, cell: &str) -> Result<Value, String> {
+        if let Some(number) = quick_number(cell.as_bytes(), self.plain, self.spelling) {
+            return Ok(Value::Number(number));
+        }
         if let Some(boolean) = cells::boolean(cell) {
             return Ok(Value::Boolean(boolean));
         }

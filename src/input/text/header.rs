@@ -79,6 +79,6 @@ pub(super) fn read(chunks: &mut Chunks, wanted: &[&str]) -> Result<Header> {
     }
     chunks.pending.line += line_ends(&bytes[..end]);
     chunks.pending.bytes.drain(..end);
-    chunks.separator = separator;
+    (chunks.separator, chunks.columns) = (separator, names.len());
     Ok(Header { names, padded })
 }

@@ -5,7 +5,7 @@ mod chunks;
 mod column;
 mod header;
 
-use std::io::Read;
+use std::{collections::HashMap, io::Read};
 
 use chunks::{Chunk, Chunks, records};
 use column::{Builder, Fault, Spelling, Witness};
@@ -18,8 +18,9 @@ use crate::{
     parallel::pipeline,
 };
 
-/// Records from which the spelling of numbers and dates is learnt.
+/// The most records and cells from which the spelling of numbers and dates is learnt.
 const SAMPLE_RECORDS: usize = 10_000;
+const SAMPLE_CELLS: usize = 100_000;
 
 pub(super) struct Text {
     chunks: Chunks,
@@ -41,7 +42,7 @@ impl Text {
             .bom_override(true)
             .build(reader);
         let pending = Chunk { bytes: Vec::new(), line: 1, lines: 0 };
-        let mut chunks = Chunks { reader: Some(Box::new(decoded)), pending, separator: b',' };
+        let mut chunks = Chunks { reader: Some(Box::new(decoded)), pending, separator: b',', columns: 0 };
         let header = header::read(&mut chunks, wanted)?;
         let spelling = Spelling {
             decimal: options.decimal.map(|mark| mark as usize),
@@ -93,7 +94,7 @@ impl Parser<'_> {
             let cells = values.filter_map(|need| record.get(need.column));
             sample.extend(cells.map(|cell| String::from_utf8_lossy(cell.trim_ascii()).into_owned()));
             seen += 1;
-            Ok(seen < SAMPLE_RECORDS)
+            Ok(seen < SAMPLE_RECORDS && sample.len() < SAMPLE_CELLS)
         })?;
         let Spelling { decimal, date_order, doubts_points, .. } = &mut self.spelling;
         if *doubts_points || sample.iter().any(|cell| cell.contains(',')) {
@@ -110,7 +111,11 @@ impl Parser<'_> {
             self.needs.iter().map(|need| Builder::new(need.role, self.spelling, chunk.lines + 1)).collect();
         let named = self.names.iter().rposition(|name| !name.trim().is_empty()).map_or(0, |last| last + 1);
         let blank = |cells: &[&[u8]]| cells.iter().all(|cell| cell.trim_ascii().is_empty());
-        let located = |witness: Witness| Witness { at: chunk.line_at(witness.at), ..witness };
+        let mut lines = HashMap::new();
+        let mut located = |witness: Witness| Witness {
+            at: *lines.entry(witness.at).or_insert_with(|| chunk.line_at(witness.at)),
+            ..witness
+        };
         let mut rows = 0;
         let parsed = records(&chunk.bytes, self.separator, |offset, cells| {
             if blank(cells) {
@@ -139,7 +144,7 @@ impl Parser<'_> {
             rows += 1;
             Ok(true)
         });
-        let witnesses = builders.iter_mut().map(|builder| builder.witness.take().map(located)).collect();
+        let witnesses = builders.iter_mut().map(|builder| builder.witness.take().map(&mut located)).collect();
         (witnesses, parsed.map(|()| Piece { rows, columns: builders.into_iter().map(Builder::finish).collect() }))
     }
 
