@@ -146,10 +146,12 @@ def models() -> Results:
         yield Result("What a feature costs", f"{name}, file to file", "a plain fit", ours[name][0], plain, 1 / most)
 
     section = "Models, file to file: " + describe(20_000, 250, 6)
-    for name, options in [("weights", {"weights": "w"}), ("HC3", {"std_err": "hc3"})]:
-        rival, theirs = saved(partial(report, frame, 6, **options))
-        agree_with_report(ours[name][1], theirs)
-        yield Result(section, name, "polars-ds", ours[name][0], rival, 4)
+    rival, theirs = saved(partial(report, frame, 6, weights="w"))
+    agree_with_report(ours["weights"][1], theirs)
+    yield Result(section, "weights", "polars-ds", ours["weights"][0], rival, 4)
+    # Its own HC3 raises a type error under `group_by`, and could only be slower than this.
+    rival = saved(partial(report, frame, 6))[0]
+    yield Result(section, "HC3", "polars-ds, plain errors", ours["HC3"][0], rival, 4)
     penalties: list[tuple[str, dict[str, Any]]] = [
         ("lasso", {"l1_reg": 0.5}),
         ("ridge", {"l2_reg": 5.0}),
