@@ -12,7 +12,9 @@ use arrow_array::RecordBatch;
 use arrow_schema::SchemaRef;
 pub use file::Destination;
 use terminal::Preview;
-pub(crate) use terminal::{aligned, significant};
+#[cfg(feature = "cli")]
+pub(crate) use terminal::aligned;
+pub(crate) use terminal::significant;
 pub(crate) use text::{display, printable};
 
 use crate::{error::Result, parallel::pipeline};
