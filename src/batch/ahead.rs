@@ -37,6 +37,9 @@ impl<'a> Ahead<'a> {
     /// Hands out the bytes of up to so many f64; fewer at the end of a span.
     #[inline(always)]
     fn take(&self, values: usize) -> &'a [u8] {
+        if values == 0 {
+            return &[];
+        }
         let (span, next) = match self.rest.get() {
             ([], next) => (self.spans.get(next).copied().unwrap_or_default(), next + 1),
             rest => rest,
@@ -49,14 +52,14 @@ impl<'a> Ahead<'a> {
     /// Starts to fetch the next values.
     #[inline(always)]
     pub fn fetch(&self, values: usize) {
-        let bytes = if values == 0 { &[] } else { self.take(values) };
+        let bytes = self.take(values);
         (0..bytes.len().div_ceil(LINE_BYTES)).for_each(|line| prefetch(bytes.as_ptr().wrapping_add(line * LINE_BYTES)));
     }
 
     /// For a loop that fetches the next values over so many turns: its first address and its step.
     #[inline(always)]
     pub fn spread(&self, values: usize, turns: usize) -> (*const u8, usize) {
-        match if values == 0 { &[] } else { self.take(values) } {
+        match self.take(values) {
             [] => (std::ptr::from_ref(self).cast(), 0),
             // For a few turns, the division would cost more than it saves.
             bytes if turns < 16 => (bytes.as_ptr(), LINE_BYTES),

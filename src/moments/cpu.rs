@@ -39,7 +39,7 @@ impl Gram {
 
     /// Like [`Self::of`], on some rows of the group.
     pub fn over(&mut self, rows: Range<usize>, reader: &mut Reader<'_>, part: Part<'_>, wanted: Wanted) -> &Moments {
-        let (width, rows_in_all) = (reader.batch.terms.width() + part.targets.len(), rows.len());
+        let width = reader.batch.terms.width() + part.targets.len();
         if rows.len() * width > SPLIT_VALUES && rows.len() > 4 * TILE_ROWS {
             let middle = rows.start + (rows.len() / 2).next_multiple_of(TILE_ROWS);
             let (batch, targets) = (reader.batch, reader.targets());
@@ -53,9 +53,8 @@ impl Gram {
                 self.sum.push();
             }
         } else {
-            for rows in
-                segments(rows, if width > WIDE_COLUMNS && rows_in_all > TILE_ROWS { TILE_ROWS / 2 } else { TILE_ROWS })
-            {
+            let tile_rows = if width > WIDE_COLUMNS && rows.len() > TILE_ROWS { TILE_ROWS / 2 } else { TILE_ROWS };
+            for rows in segments(rows, tile_rows) {
                 reader.load(rows.clone());
                 let (tile, out) = (&mut self.tile, self.sum.next());
                 self.arch.dispatch(OneTile { tile, reader, part, rows, wanted, out });
@@ -84,14 +83,14 @@ impl WithSimd for OneTile<'_, '_> {
         // The squares fetch what they can of the next tile, up to a column each, and staging the rest.
         let (rows, width) = (self.rows.len(), terms + self.part.targets.len());
         let squares = products::squares::<S>(terms, width, self.wanted);
-        let (early, late) = match squares {
-            _ if rows <= SHORT_ROWS => (0, 0),
-            _ if squares >= width => (0, (rows * width).div_ceil(squares) + 8),
-            _ => ((rows * (width - squares)).div_ceil(width) + 8, rows),
-        };
-        if rows <= SHORT_ROWS {
+        let (early, late) = if rows <= SHORT_ROWS {
             self.reader.ahead.fetch(rows * width + 8);
-        }
+            (0, 0)
+        } else if squares >= width {
+            (0, (rows * width).div_ceil(squares) + 8)
+        } else {
+            ((rows * (width - squares)).div_ceil(width) + 8, rows)
+        };
         self.tile.stage(simd, self.reader, self.part, self.rows, early);
         self.out.begin(terms, self.tile.counts, self.tile.columns.iter().copied());
         products::multiply(simd, self.tile, terms, self.wanted, &mut self.out.cross, &self.reader.ahead, late);

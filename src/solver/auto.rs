@@ -6,7 +6,7 @@
 use std::thread;
 
 use super::{Solver, WIDE, cpu, link::State, on_cpu, on_gpu};
-use crate::{batch::Batch, error::Result, fits::Sheet, gpu::Feed, moments::Wanted, solve::Ladder};
+use crate::{error::Result, fits::Sheet, gpu::Feed, moments::Wanted, solve::Ladder};
 
 /// Adapter, device, pipelines and buffers, on an NVIDIA H100.
 const COLD_START_SECONDS: f64 = 0.4;
@@ -45,7 +45,7 @@ impl Job {
 
 /// Fills the sheets, and returns a warning if a GPU failed on the way.
 pub(super) fn run(solver: &Solver, ladder: &Ladder<'_>, sheets: &mut [Sheet<'_>]) -> Option<String> {
-    or_on_cpu(solver, ladder, sheets, |sheets| try_gpu(solver, ladder.batch, ladder, sheets))
+    or_on_cpu(solver, ladder, sheets, |sheets| try_gpu(solver, ladder, sheets))
 }
 
 /// Gives the CPU the sheets that `attempt` leaves, and words a warning if that failed.
@@ -61,7 +61,8 @@ pub(super) fn or_on_cpu<'a, 'b>(
 }
 
 /// Takes the sheets that it finishes off the front of `sheets`.
-fn try_gpu(solver: &Solver, batch: &Batch<'_>, ladder: &Ladder<'_>, sheets: &mut &mut [Sheet<'_>]) -> Result<()> {
+fn try_gpu(solver: &Solver, ladder: &Ladder<'_>, sheets: &mut &mut [Sheet<'_>]) -> Result<()> {
+    let batch = ladder.batch;
     let (threads, terms) = (rayon::current_num_threads(), batch.terms.width());
     let width = terms + batch.targets.width();
     // A few long groups cannot be started on the CPU and finished elsewhere, so the CPU would idle.
