@@ -23,47 +23,40 @@
 //! [`Status`] says otherwise. The crate is built for many small or medium problems with up to
 //! [`MAX_TERMS`] dense terms; it is no tool for one sparse problem with millions of them.
 
-mod batch;
+mod base;
 #[cfg(feature = "cli")]
 pub mod cli;
-mod design;
-mod distributions;
-mod error;
-mod fits;
-mod formula;
-mod generate;
-mod gpu;
-mod groups;
-mod input;
+mod data;
 mod model;
-mod moments;
-mod options;
-mod output;
-mod parallel;
-mod penalty;
-mod permutation;
-mod progress;
-mod reference;
-mod report;
-mod robust;
-mod solve;
-mod solver;
-mod spill;
-mod tables;
-mod vectors;
-mod windows;
+mod numeric;
+mod results;
 
 pub use arrow_array;
-pub use batch::{Batch, Columns, Float, MAX_TERMS};
-pub use error::{Error, Result};
-pub use fits::{Fit, Fits, Route, Status};
-pub use generate::Panel;
-pub use gpu::{Adapter, AdapterChoice, Backend, Stages};
-pub use input::Data;
-pub use model::{Model, Output, Summary, columns_used, fit};
+pub use base::{
+    error::{Error, Result},
+    progress::Progress,
+};
+pub use data::input::{Data, DateOrder, Decimal};
+pub use model::{
+    Model, Output, columns_used, fit,
+    generate::Panel,
+    options::{Bytes, Options, Span, StandardErrors, Window},
+};
 pub use nalgebra;
-pub use options::{Bytes, DateOrder, Decimal, Options, Span, StandardErrors, Window};
-pub use output::{Destination, Format, KEY_MARK};
-pub use progress::Progress;
-pub use solver::{Check, Device, Resident, Solver};
-pub use tables::Table;
+pub use numeric::{
+    batch::{Batch, Columns, Float, MAX_TERMS},
+    device::{
+        Check, Device, Resident, Solver,
+        gpu::{Adapter, AdapterChoice, Backend, Stages},
+    },
+    estimators::penalty::Penalty,
+    fits::{Fit, Fits, Route, Status},
+    spec::{Errors, Spec},
+};
+#[doc(hidden)]
+pub use results::output::KEY_MARK;
+pub use results::{
+    output::{Destination, Format},
+    summary::Summary,
+    tables::Table,
+};

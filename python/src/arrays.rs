@@ -4,7 +4,9 @@ use manyfit::{Batch, Columns, Fits, Float, Progress, Resident, Status};
 use numpy::{Element, IntoPyArray, PyArray1, PyArrayMethods, PyReadonlyArray3, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 
-use crate::runtime::{self, Unforked, exception, run};
+use crate::runtime::{
+    Unforked, exception, run, {self},
+};
 
 #[derive(FromPyObject)]
 pub enum Array<'py> {

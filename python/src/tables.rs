@@ -13,7 +13,9 @@ use pyo3::{
     types::{PyCapsule, PyDict},
 };
 
-use crate::runtime::{self, Unforked, exception, run};
+use crate::runtime::{
+    Unforked, exception, run, {self},
+};
 
 const STREAM: &CStr = c"arrow_array_stream";
 

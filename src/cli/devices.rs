@@ -1,6 +1,6 @@
 //! `manyfit devices`.
 
-use crate::{AdapterChoice, Backend, output::aligned};
+use crate::{AdapterChoice, Backend, results::output::aligned};
 
 #[derive(clap::Args)]
 #[command(about = None, long_about = None)]

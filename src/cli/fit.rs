@@ -1,7 +1,9 @@
 //! `manyfit fit`.
 
 use std::{
-    io::{self, IsTerminal, Write},
+    io::{
+        IsTerminal, Write, {self},
+    },
     path::PathBuf,
 };
 
@@ -10,7 +12,7 @@ use super::{
     say,
     watch::watched,
 };
-use crate::{Data, Destination, Options, Output, Result, Table, error::refuse};
+use crate::{Data, Destination, Options, Output, Result, Table, base::error::refuse};
 
 pub(super) const EXAMPLES: &str = "\
 Examples:

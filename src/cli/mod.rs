@@ -8,9 +8,13 @@ mod watch;
 
 use std::{
     ffi::OsString,
-    io::{self, Write},
+    io::{
+        Write, {self},
+    },
     num::NonZeroUsize,
-    panic::{self, AssertUnwindSafe},
+    panic::{
+        AssertUnwindSafe, {self},
+    },
     path::PathBuf,
     sync::{Mutex, PoisonError},
 };

@@ -1,12 +1,14 @@
 //! Where a table goes, and in what format.
 
 use std::{
-    io::{self, IsTerminal, Write},
+    io::{
+        IsTerminal, Write, {self},
+    },
     path::{Path, PathBuf},
     sync::{Mutex, Once, PoisonError},
 };
 
-use crate::{Destination, Format, Result, error::refuse};
+use crate::{Destination, Format, Result, base::error::refuse};
 
 #[derive(clap::Args)]
 #[command(about = None, long_about = None)]

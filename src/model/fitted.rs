@@ -2,25 +2,38 @@
 
 use std::{
     ops::Range,
-    sync::{Mutex, PoisonError},
+    sync::{Arc, Mutex, PoisonError},
 };
 
-use super::Summary;
 use crate::{
-    batch::segments,
-    design::{Design, Plan, Values},
-    error::{Result, refuse},
-    fits::Fits,
-    formula::quote,
-    options::Options,
-    permutation::{self, PValues},
-    solver::{Check, Solver},
-    tables::{CHUNK_CELLS, Chunks, Consumer, Entry, PerFit, RowValues, Table},
-    windows::{Run, Windows},
+    base::{
+        error::{Result, refuse},
+        text::quote,
+    },
+    data::design::{Design, Plan, Values},
+    model::{
+        options::Settings,
+        windows::{Run, Windows},
+    },
+    numeric::{
+        batch::segments,
+        device::{Check, Device, Solver},
+        fits::Fits,
+        inference::permutation::{
+            PValues, {self},
+        },
+        spec::Shuffling,
+    },
+    results::{
+        summary::Summary,
+        tables::{CHUNK_CELLS, Chunks, Consumer, Entry, PerFit, RowValues, Table},
+    },
 };
 
 pub(crate) struct Fitted {
     pub design: Design,
+    settings: Arc<Settings>,
+    device: Device,
     /// For each of the design's batches. Windows have none: they are fitted as a table is made.
     pub fits: Vec<Fits>,
     p_values: Vec<PValues>,
@@ -29,44 +42,45 @@ pub(crate) struct Fitted {
 }
 
 impl Fitted {
-    pub fn new(solver: &Solver, plan: Plan, values: Values, options: &Options) -> Result<Self> {
-        let design = Design::new(plan, values, options.clone())?;
+    pub fn new(solver: &Solver, plan: Plan, values: Values, settings: &Arc<Settings>) -> Result<Self> {
+        let design = Design::new(plan, values, settings.progress.clone())?;
         let (mut fits, mut p_values, mut notes) = (Vec::new(), Vec::new(), Summary::default());
-        let tested = tested_terms(&design)?;
-        let batches = if options.window.is_some() { Vec::new() } else { design.batches() };
-        if options.window.is_some() {
+        let tested = tested_terms(&design, settings)?;
+        let batches = if settings.windowing.is_some() { Vec::new() } else { design.batches() };
+        if settings.windowing.is_some() {
             solver.require_device()?;
         }
         for (index, batch) in batches.iter().enumerate() {
             let count = batch.group_count() * design.targets();
-            options.progress.begin("fitting", Some(count));
-            let own = solver.fit(batch)?;
+            settings.progress.begin("fitting", Some(count));
+            let own = solver.fit_with(batch, &settings.spec)?;
             notes.warning = notes.warning.or(own.warning.clone());
-            if options.check {
-                options.progress.begin("checking", Some(count));
+            if settings.check {
+                settings.progress.begin("checking", Some(count));
                 let check = Check::new(batch, &own)?;
                 let worst_at = (if count > 0 { design.group_of(index, check.worst_at.0) } else { 0 }, check.worst_at.1);
                 notes.note(&design, Check { worst_at, ..check });
             }
-            if let Some(shuffles) = options.permutations {
+            if let Some(Shuffling { shuffles, seed }) = settings.spec.resampling {
                 let places = |problem| {
                     let terms = design.coefficients(design.place(design.group_of(index, problem), 0).layout);
                     terms.enumerate().filter(|&(_, term)| tested[term]).map(|(place, _)| place).collect()
                 };
-                let request = permutation::Request {
-                    batch,
-                    fits: &own,
-                    tested: &places,
-                    shuffles,
-                    seed: options.seed.unwrap_or(0),
-                };
+                let request = permutation::Request { batch, fits: &own, tested: &places, shuffles, seed };
                 p_values.push(request.run(solver)?);
                 notes.warning = notes.warning.or(p_values[index].warning.clone());
             }
             fits.push(own);
         }
         drop(batches);
-        let mut fitted = Self { design, fits, p_values, summary: Summary::default() };
+        let mut fitted = Self {
+            design,
+            settings: Arc::clone(settings),
+            device: solver.device,
+            fits,
+            p_values,
+            summary: Summary::default(),
+        };
         notes.absorb(Summary::of(&fitted.design, fitted.entries(0..fitted.len())));
         fitted.summary = notes;
         Ok(fitted)
@@ -93,6 +107,11 @@ impl Fitted {
                 rows,
             }
         })
+    }
+
+    /// The windows, if there are any. For a `forecast`, each row gets the last one before its own time.
+    pub fn windows(&self, forecast: bool) -> Option<Windows<'_>> {
+        Windows::new(&self.design, &self.settings, self.device == Device::Reference, forecast)
     }
 
     /// The fits of some windows, by row and then by target.
@@ -123,14 +142,15 @@ impl Fitted {
         number: &(dyn Fn(usize) -> usize + Sync),
         consume: Consumer<'_>,
     ) -> Result<Summary> {
-        let (design, progress) = (&self.design, &self.design.options.progress);
-        let (per_fit, summary) = (PerFit::new(design, &self.p_values), Mutex::new(self.summary.clone()));
+        let (design, progress) = (&self.design, &self.design.progress);
+        let (per_fit, summary) =
+            (PerFit::new(design, &self.p_values, self.settings.level), Mutex::new(self.summary.clone()));
         let note = |runs: &[Run]| {
             let mut own = Summary::of(design, self.window_entries(runs));
             runs.iter().filter_map(|run| run.check).for_each(|check| own.note(design, check));
             summary.lock().unwrap_or_else(PoisonError::into_inner).absorb(own);
         };
-        match Windows::new(design, table == Table::Rows) {
+        match self.windows(table == Table::Rows) {
             None if table == Table::Rows => {
                 RowValues::fitted(design, &self.fits, &design.plan, &design.values)?.emit(number, consume)?
             }
@@ -165,9 +185,9 @@ impl Fitted {
 }
 
 /// For each of the design's term names, whether it gets a permutation test.
-fn tested_terms(design: &Design) -> Result<Vec<bool>> {
-    let (formula, options) = (&design.plan.formula, &design.options);
-    if options.permutations.is_none() {
+fn tested_terms(design: &Design, settings: &Settings) -> Result<Vec<bool>> {
+    let formula = &design.plan.formula;
+    if settings.spec.resampling.is_none() {
         return Ok(Vec::new());
     }
     let groups = &design.values.groups;
@@ -186,11 +206,11 @@ fn tested_terms(design: &Design) -> Result<Vec<bool>> {
     };
     let labels: Vec<String> = formula.terms.iter().map(label).collect();
     let (first, names) = (usize::from(formula.intercept), design.term_names());
-    let mut tested: Vec<bool> = (0..names.len()).map(|term| term >= first && options.test.is_empty()).collect();
+    let mut tested: Vec<bool> = (0..names.len()).map(|term| term >= first && settings.tested.is_empty()).collect();
     if labels.is_empty() {
         refuse!("--permutations needs a term to test, and the formula has only an intercept");
     }
-    for wanted in &options.test {
+    for wanted in &settings.tested {
         let is_wanted = |column: &usize| {
             [&names[first + column], &labels[design.coding.columns[*column].term]]
                 .iter()
@@ -198,7 +218,7 @@ fn tested_terms(design: &Design) -> Result<Vec<bool>> {
         };
         let columns: Vec<usize> = (0..design.coding.columns.len()).filter(is_wanted).collect();
         let of_term = |label: &String| {
-            bare(wanted).split('[').next() == Some(&bare(label)) && (options.partial || !wanted.contains('['))
+            bare(wanted).split('[').next() == Some(&bare(label)) && (design.plan.roles.partial || !wanted.contains('['))
         };
         if columns.is_empty() && !labels.iter().any(of_term) {
             let known: Vec<String> = labels.iter().take(12).map(|label| quote(label)).collect();

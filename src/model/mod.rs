@@ -1,25 +1,41 @@
 //! The way in for tables: [`fit`], and the [`Model`] that it returns.
 
 mod fitted;
-mod summary;
+pub(crate) mod generate;
+pub(crate) mod options;
+mod report;
+pub(crate) mod spill;
+mod windows;
 
-use std::{fmt, io::Write, sync::OnceLock};
+use std::{
+    fmt,
+    io::Write,
+    sync::{Arc, OnceLock},
+};
 
 use arrow_array::RecordBatch;
 pub(crate) use fitted::Fitted;
-pub use summary::Summary;
 
 use crate::{
-    design::{Context, Plan, Values},
-    error::{Result, refuse},
-    formula::Parsed,
-    input::{Data, Frame, Input},
-    options::Options,
-    output::{Format, Writer},
-    parallel::pipeline,
-    solver::Solver,
-    spill::{Large, Loaded, load},
-    tables::{Average, Chunks, Consumer, RowValues, Table},
+    base::{
+        error::{Result, refuse},
+        parallel::pipeline,
+    },
+    data::{
+        design::{Context, Plan, Values},
+        formula::Parsed,
+        input::{Data, Frame, Input},
+    },
+    model::{
+        options::{Options, Settings},
+        spill::{Large, Loaded, load},
+    },
+    numeric::device::Solver,
+    results::{
+        output::{Format, Writer},
+        summary::Summary,
+        tables::{Average, Chunks, Consumer, RowValues, Table},
+    },
 };
 
 /// Fits `formula` to each group of a table.
@@ -45,12 +61,8 @@ pub fn fit(data: impl Into<Data>, formula: &str, options: &Options) -> Result<Mo
 
 /// The columns among `names` that a fit would read, so that a lazy source need make no others.
 pub fn columns_used(names: &[String], formula: &str, options: &Options) -> Result<Vec<usize>> {
-    options.validate()?;
-    let mut columns: Vec<usize> = Plan::new(&Parsed::new(formula)?, options, &Input::of_names(names))?
-        .needs
-        .iter()
-        .map(|need| need.column)
-        .collect();
+    let plan = || Plan::new(&Parsed::new(formula)?, &options.resolve()?.roles, &Input::of_names(names));
+    let mut columns: Vec<usize> = options.worded(plan())?.needs.iter().map(|need| need.column).collect();
     columns.sort_unstable();
     columns.dedup();
     Ok(columns)
@@ -59,25 +71,27 @@ pub fn columns_used(names: &[String], formula: &str, options: &Options) -> Resul
 impl Solver {
     /// Like [`fit`] on this solver's device, whatever the options name. A GPU then stays open between calls.
     pub fn fit_table(&self, data: impl Into<Data>, formula: &str, options: &Options) -> Result<Model> {
-        let options = Options { device: self.device, ..options.clone() };
-        options.validate()?;
-        let (data, parsed) = (data.into(), Parsed::new(formula)?);
-        let wanted: Vec<&str> = parsed.mentioned().chain(options.columns()).collect();
-        let input = Input::open(data.clone(), &wanted, &options)?;
-        let plan = Plan::new(&parsed, &options, &input)?;
-        let held = match load(self, data, input, &plan, &options)? {
+        options.worded(self.model(data.into(), formula, Options { device: self.device, ..options.clone() }))
+    }
+
+    fn model(&self, data: Data, formula: &str, options: Options) -> Result<Model> {
+        let (settings, parsed) = (Arc::new(options.resolve()?), Parsed::new(formula)?);
+        let wanted: Vec<&str> = parsed.mentioned().chain(settings.roles.columns()).collect();
+        let input = Input::open(data.clone(), &wanted, &settings.reading)?;
+        let plan = Plan::new(&parsed, &settings.roles, &input)?;
+        let held = match load(self, data, input, &plan, &settings)? {
             Loaded::Large(large) => Held::Large(large),
             Loaded::Whole(pieces) => {
-                options.progress.begin("grouping", None);
-                let values = Values::new(&plan, Frame::new(pieces, &plan.name_list())?, &options, Context::Alone)?;
-                Held::Whole(Fitted::new(self, plan, values, &options)?.into())
+                settings.progress.begin("grouping", None);
+                let values = Values::new(&plan, Frame::new(pieces, &plan.name_list())?, Context::Alone)?;
+                Held::Whole(Fitted::new(self, plan, values, &settings)?.into())
             }
         };
         let summary = match &held {
-            Held::Whole(fitted) if options.window.is_none() => fitted.summary.clone().into(),
+            Held::Whole(fitted) if settings.windowing.is_none() => fitted.summary.clone().into(),
             _ => OnceLock::new(),
         };
-        Ok(Model { formula: formula.to_owned(), options, held, summary })
+        Ok(Model { formula: formula.to_owned(), options, settings, held, summary })
     }
 }
 
@@ -85,8 +99,9 @@ impl Solver {
 ///
 /// Windows, and data that is larger than memory, are fitted anew for each table.
 pub struct Model {
-    pub(crate) formula: String,
-    pub(crate) options: Options,
+    formula: String,
+    options: Options,
+    settings: Arc<Settings>,
     held: Held,
     summary: OnceLock<Summary>,
 }
@@ -184,21 +199,25 @@ impl Model {
     }
 
     fn emit(&self, output: Output, consume: Consumer<'_>) -> Result<()> {
-        let summary = match (output, &self.held) {
+        let summary = self.options.worded(self.make(output, consume))?;
+        self.summary.get_or_init(|| summary);
+        Ok(())
+    }
+
+    fn make(&self, output: Output, consume: Consumer<'_>) -> Result<Summary> {
+        Ok(match (output, &self.held) {
             (Output::Predictions(data), _) => self.emit_predictions(data, consume)?,
             (Output::Table(table), held) => match (self.options.validate_table(table).map(|()| table)?, held) {
                 (table, Held::Large(large)) => large.emit(table, consume)?,
                 (Table::Average, Held::Whole(fitted)) => {
                     let mut average = Average::default();
                     average.add(&fitted.design, fitted.entries(0..fitted.len()), 0)?;
-                    consume(Chunks::whole(average.finish(&self.options, |group| group)?))?;
+                    consume(Chunks::whole(average.finish(self.settings.lags, self.settings.level, |group| group)?))?;
                     fitted.summary.clone()
                 }
                 (table, Held::Whole(fitted)) => fitted.emit(table, &|row| row, consume)?,
             },
-        };
-        self.summary.get_or_init(|| summary);
-        Ok(())
+        })
     }
 
     fn emit_predictions(&self, data: Data, consume: Consumer<'_>) -> Result<Summary> {
@@ -227,17 +246,20 @@ impl Model {
         rows.expect("a table has at least one part").emit(&|row| row, consume).map(|()| summary)
     }
 
-    fn read_new(&self, data: Data, design: &crate::design::Design) -> Result<(Plan, Values)> {
+    fn read_new(&self, data: Data, design: &crate::data::design::Design) -> Result<(Plan, Values)> {
         let name = data.prefix();
-        let (input, levels) = (Input::open(data, &design.plan.name_list(), &self.options)?, &design.values.levels);
-        let plan =
-            design.plan.for_new_data(levels, &input).map_err(|why| crate::Error::Input(format!("{name}{why}")))?;
+        let (input, levels) =
+            (Input::open(data, &design.plan.name_list(), &self.settings.reading)?, &design.values.levels);
+        let plan = design
+            .plan
+            .for_new_data(levels, &input)
+            .map_err(|why| crate::base::error::Error::Input(format!("{name}{why}")))?;
         let mut pieces = Vec::new();
         input.scan(&plan.needs, &mut |piece| {
             pieces.push(piece);
             Ok(())
         })?;
-        let values = Values::new(&plan, Frame::new(pieces, &plan.name_list())?, &self.options, Context::New(levels))?;
+        let values = Values::new(&plan, Frame::new(pieces, &plan.name_list())?, Context::New(levels))?;
         Ok((plan, values))
     }
 }

@@ -10,7 +10,9 @@ use serde_json::json;
 
 use crate::{
     common::{GPU, Random, floats, numbers, options, slices, table, texts},
-    exact::{self, Errors},
+    exact::{
+        Errors, {self},
+    },
 };
 
 struct Problem {

@@ -29,11 +29,16 @@ macro_rules! on_every_device {
 mod accuracy;
 mod command;
 mod common;
+mod devices;
 mod exact;
 mod files;
 mod formulas;
+mod labels;
+mod layers;
 mod memory;
 mod models;
+mod outputs;
+mod penalties;
 mod permutations;
 mod properties;
 mod public_data;

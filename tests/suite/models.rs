@@ -6,7 +6,9 @@ use serde_json::json;
 
 use crate::{
     common::{Random, assert_close, fitted, floats, numbers, options, rows, table, texts, words},
-    exact::{self, Errors},
+    exact::{
+        Errors, {self},
+    },
 };
 
 /// `twin` is collinear, and most columns have gaps of their own.

@@ -6,7 +6,7 @@ use arrow_array::{cast::AsArray, types::Float64Type};
 use rayon::prelude::*;
 use serde::Serialize;
 
-use crate::{AdapterChoice, Batch, Check, Device, Fits, Panel, Result, Solver, Stages, vectors};
+use crate::{AdapterChoice, Batch, Check, Device, Fits, Panel, Result, Solver, Stages, base::vectors};
 
 /// Multiplications that the comparison with the reference may take; it checks the first groups.
 const CHECKED_PRODUCTS: usize = 1 << 26;

@@ -3,7 +3,9 @@
 mod measure;
 
 use std::{
-    io::{self, IsTerminal},
+    io::{
+        IsTerminal, {self},
+    },
     num::NonZeroUsize,
 };
 
@@ -11,7 +13,9 @@ use measure::{Measurement, Shape, Workload};
 use serde::Serialize;
 
 use super::{devices, print, say};
-use crate::{Device, MAX_TERMS, Result, error::refuse, output::aligned, spill::half_of_free_memory};
+use crate::{
+    Device, MAX_TERMS, Result, base::error::refuse, model::spill::half_of_free_memory, results::output::aligned,
+};
 
 pub(super) const EXAMPLES: &str = "\
 Examples:

@@ -1,0 +1,8 @@
+//! What every layer needs: errors, progress, threads, vectors, distributions and text for messages.
+
+pub(crate) mod distributions;
+pub(crate) mod error;
+pub(crate) mod parallel;
+pub(crate) mod progress;
+pub(crate) mod text;
+pub(crate) mod vectors;

@@ -1,0 +1,36 @@
+//! Users' text and numbers as they stand in a message.
+
+/// Text that a terminal shows as it is, cut to about `most` characters.
+pub(crate) fn printable(text: &str, most: usize) -> String {
+    let mut shown = String::new();
+    for (index, c) in text.chars().enumerate() {
+        if index == most {
+            return shown + "…";
+        }
+        // Beside the control characters, those that reverse the direction of what follows.
+        if c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+            shown.extend(c.escape_default());
+        } else {
+            shown.push(c);
+        }
+    }
+    shown
+}
+
+/// Users' text for a message: in back quotes, cut short, and with no characters that a terminal obeys.
+pub(crate) fn quote(text: &str) -> String {
+    format!("`{}`", printable(text, 60))
+}
+
+/// A number rounded to some significant digits, or to a whole one if it has a few more.
+pub(crate) fn significant(value: f64, digits: usize) -> String {
+    let scientific = format!("{value:.*e}", digits - 1);
+    let Some((mantissa, exponent)) = scientific.split_once('e') else { return scientific };
+    let trimmed = |text: &str| {
+        if text.contains('.') { text.trim_end_matches('0').trim_end_matches('.').to_owned() } else { text.to_owned() }
+    };
+    match exponent.parse::<i32>() {
+        Ok(exponent @ -4..=6) => trimmed(&format!("{value:.*}", (digits as i32 - 1 - exponent).max(0) as usize)),
+        _ => format!("{}e{exponent}", trimmed(mantissa)),
+    }
+}

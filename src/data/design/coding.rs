@@ -1,0 +1,146 @@
+//! R's treatment coding: from a formula's terms and the levels in some rows to a design's columns.
+
+use std::collections::HashMap;
+
+use super::labels::Levels;
+use crate::{
+    base::{error::Result, text::quote},
+    data::formula::Formula,
+    numeric::batch::MAX_TERMS,
+};
+
+/// How one variable enters a column.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) enum Multiplier {
+    Number,
+    /// 1 where the category has this level.
+    Level {
+        baseline: Option<u32>,
+        level: u32,
+    },
+    /// A category that has no level here, since no row is usable.
+    Unseen,
+}
+
+/// A product of one factor for each variable of a term. They sort in R's order.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct TermColumn {
+    pub term: usize,
+    /// For the term's variables from last to first, since the first varies fastest.
+    pub factors: Vec<Multiplier>,
+}
+
+impl TermColumn {
+    /// Each variable with its factor, from first to last.
+    pub fn parts<'a>(&'a self, formula: &'a Formula) -> impl Iterator<Item = (usize, Multiplier)> + 'a {
+        formula.terms[self.term].iter().copied().zip(self.factors.iter().rev().copied())
+    }
+
+    pub fn name(&self, formula: &Formula, levels: &[Option<Levels>]) -> String {
+        let part = |(variable, factor): (usize, Multiplier)| {
+            let label = &formula.variables[variable].label;
+            let name = |level: u32| levels[variable].as_ref().map_or("", |levels| &levels.names[level as usize]);
+            match factor {
+                Multiplier::Number | Multiplier::Unseen => label.clone(),
+                Multiplier::Level { level, baseline: None } => format!("{label}[{}]", name(level)),
+                Multiplier::Level { level, baseline: Some(baseline) } => {
+                    format!("{label}[{} vs {}]", name(level), name(baseline))
+                }
+            }
+        };
+        self.parts(formula).map(part).collect::<Vec<_>>().join(":")
+    }
+}
+
+/// For each variable, the levels that some rows have, in order; none for a number.
+pub(crate) type Seen = Vec<Vec<u32>>;
+
+/// The design of the fits that have seen the same levels.
+#[derive(Clone, Debug)]
+pub(crate) struct Layout {
+    pub seen: Seen,
+    /// Indices into [`Coding::columns`].
+    pub columns: Vec<usize>,
+}
+
+/// Every column and layout that some fit has.
+pub(crate) struct Coding {
+    pub columns: Vec<TermColumn>,
+    pub layouts: Vec<Layout>,
+}
+
+impl Coding {
+    pub fn new(formula: &Formula, levels: &[Option<Levels>], seen: Vec<Seen>) -> Result<Self> {
+        let contrasts = contrasts(formula, levels);
+        let mut indices: HashMap<TermColumn, usize> = HashMap::new();
+        let mut layouts = Vec::new();
+        for seen in seen {
+            let mut columns = Vec::new();
+            for (term, (variables, contrasts)) in formula.terms.iter().zip(&contrasts).enumerate() {
+                let choices = variables.iter().zip(contrasts).map(|(&variable, &contrast)| {
+                    levels[variable]
+                        .as_ref()
+                        .map_or(vec![Multiplier::Number], |levels| factors(&seen[variable], levels.baseline, contrast))
+                });
+                let choices: Vec<Vec<Multiplier>> = choices.collect();
+                let count = choices.iter().fold(1_usize, |count, choices| count.saturating_mul(choices.len()));
+                if count.saturating_add(columns.len()) > MAX_TERMS {
+                    return Err(too_many_levels(formula, &seen));
+                }
+                for mut index in 0..count {
+                    let mut pick = |choices: &Vec<Multiplier>| {
+                        let factor = choices[index % choices.len()];
+                        index /= choices.len();
+                        factor
+                    };
+                    let mut factors: Vec<Multiplier> = choices.iter().map(&mut pick).collect();
+                    factors.reverse();
+                    let next = indices.len();
+                    columns.push(*indices.entry(TermColumn { term, factors }).or_insert(next));
+                }
+            }
+            layouts.push(Layout { seen, columns });
+        }
+
+        let mut columns: Vec<(TermColumn, usize)> = indices.into_iter().collect();
+        columns.sort_unstable();
+        let mut ranks = vec![0; columns.len()];
+        columns.iter().enumerate().for_each(|(rank, (_, index))| ranks[*index] = rank);
+        layouts.iter_mut().flat_map(|layout| &mut layout.columns).for_each(|column| *column = ranks[*column]);
+        Ok(Self { columns: columns.into_iter().map(|(column, _)| column).collect(), layouts })
+    }
+}
+
+fn too_many_levels(formula: &Formula, seen: &Seen) -> crate::base::error::Error {
+    let (variable, levels) =
+        seen.iter().map(Vec::len).enumerate().max_by_key(|(_, levels)| *levels).unwrap_or_default();
+    crate::base::error::Error::Input(format!(
+        "the category {} has {levels} levels in one group, which takes the design past the limit of {MAX_TERMS} terms; leave it out, or fit each level alone with --by",
+        quote(&formula.variables[variable].label)
+    ))
+}
+
+fn factors(seen: &[u32], wanted: Option<u32>, contrast: bool) -> Vec<Multiplier> {
+    let Some(&first) = seen.first() else { return vec![Multiplier::Unseen; usize::from(!contrast)] };
+    let baseline = wanted.filter(|wanted| seen.contains(wanted)).unwrap_or(first);
+    let others = seen.iter().copied().filter(|&level| level != baseline);
+    let levels = (!contrast).then_some(baseline).into_iter().chain(others);
+    levels.map(|level| Multiplier::Level { level, baseline: contrast.then_some(baseline) }).collect()
+}
+
+/// For each term and each of its variables, whether a category there has a baseline. As in R, it
+/// has one if an earlier term covers the rest of this one; and without an intercept, the first
+/// category has none.
+fn contrasts(formula: &Formula, levels: &[Option<Levels>]) -> Vec<Vec<bool>> {
+    let mut lacks_intercept = !formula.intercept;
+    let of_term = |(index, term): (usize, &Vec<usize>)| {
+        let has_baseline = |&variable: &usize| {
+            let covers = |earlier: &Vec<usize>| term.iter().all(|other| *other == variable || earlier.contains(other));
+            levels[variable].is_some()
+                && !std::mem::take(&mut lacks_intercept)
+                && (term.len() == 1 || formula.terms[..index].iter().any(covers))
+        };
+        term.iter().map(has_baseline).collect()
+    };
+    formula.terms.iter().enumerate().map(of_term).collect()
+}

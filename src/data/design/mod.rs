@@ -1,0 +1,232 @@
+//! From a table and a formula to batches for the numeric core.
+//!
+//! Each fit has its own levels, so fits differ in their columns. Those with equally many share a
+//! batch. No design matrix is built: the batches read and code their rows as they go.
+
+mod coding;
+mod labels;
+mod numbers;
+mod order;
+mod plan;
+mod sources;
+mod survey;
+mod values;
+
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
+
+use coding::Coding;
+pub(crate) use coding::{Multiplier, TermColumn};
+pub(crate) use numbers::{Gather, Numbers};
+pub(crate) use order::{NEVER, Order};
+pub(crate) use plan::{Plan, Roles};
+pub(crate) use sources::Terms;
+use sources::{Plain, Stacked};
+pub(crate) use values::{Context, Values, about};
+
+use crate::{
+    base::{error::Result, progress::Progress},
+    data::formula::{Expression, Formula, Variable},
+    numeric::batch::{Batch, Columns, Source},
+};
+
+/// A group under one layout. It has more than one only if its targets' gaps hide different levels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Problem {
+    group: u32,
+    layout: u32,
+}
+
+/// The problems of one batch.
+struct Bucket {
+    problems: Vec<Problem>,
+    offsets: Arc<[usize]>,
+}
+
+/// Where a fit is found among the batches.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Place {
+    pub batch: usize,
+    pub problem: usize,
+    pub layout: usize,
+}
+
+pub(crate) struct Design {
+    pub plan: Plan,
+    pub values: Values,
+    pub coding: Coding,
+    pub progress: Progress,
+    /// The weights and the clusters, as variables.
+    weights: Vec<Variable>,
+    clusters: Vec<Variable>,
+    /// Both are empty where all fits have the same layout, and one batch holds every group.
+    buckets: Vec<Bucket>,
+    /// For each fit, its bucket and problem.
+    places: Vec<(u32, u32)>,
+}
+
+impl Design {
+    pub fn new(plan: Plan, values: Values, progress: Progress) -> Result<Self> {
+        let plain =
+            |&need: &usize| Variable { label: String::new(), expression: Expression::Column(need), category: None };
+        let (weights, clusters) = (plan.weights.iter().map(plain).collect(), plan.clusters.iter().map(plain).collect());
+        let coding = Coding { columns: Vec::new(), layouts: Vec::new() };
+        let mut design =
+            Self { plan, values, coding, progress, weights, clusters, buckets: Vec::new(), places: Vec::new() };
+
+        let (formula, values) = (&design.plan.formula, &design.values);
+        let (mut seen, mut layouts) = (Vec::new(), Vec::new());
+        if values.levels.iter().any(Option::is_some) {
+            let variables = Columns::new(Plain { values, variables: &formula.variables, targets: false });
+            (seen, layouts) = survey::survey(&design.batch_over(variables), formula, values);
+        }
+        if seen.is_empty() {
+            seen.push(vec![Vec::new(); formula.variables.len()]);
+        }
+        design.coding = Coding::new(formula, &values.levels, seen)?;
+        if design.coding.layouts.len() > 1 {
+            design.fill_buckets(&layouts);
+        }
+        Ok(design)
+    }
+
+    /// Sorts the fits, whose layouts are given, into buckets by their number of columns.
+    fn fill_buckets(&mut self, layouts: &[u32]) {
+        let mut by_width: BTreeMap<usize, u32> = BTreeMap::new();
+        let mut buckets: Vec<Vec<Problem>> = Vec::new();
+        for (fit, &layout) in layouts.iter().enumerate() {
+            let problem = Problem { group: (fit / self.targets()) as u32, layout };
+            let bucket = *by_width.entry(self.coding.layouts[layout as usize].columns.len()).or_insert_with(|| {
+                buckets.push(Vec::new());
+                buckets.len() as u32 - 1
+            });
+            let problems = &mut buckets[bucket as usize];
+            let mut of_group = problems.iter().enumerate().rev().take_while(|(_, known)| known.group == problem.group);
+            let index = of_group.find(|(_, known)| **known == problem).map(|(index, _)| index).unwrap_or_else(|| {
+                problems.push(problem);
+                problems.len() - 1
+            });
+            self.places.push((bucket, index as u32));
+        }
+        let bucket = |problems: Vec<Problem>| {
+            let ends = problems.iter().scan(0, |end, problem| {
+                *end += self.values.groups.rows_of(problem.group as usize).len();
+                Some(*end)
+            });
+            Bucket { offsets: std::iter::once(0).chain(ends).collect(), problems }
+        };
+        self.buckets = buckets.into_iter().map(bucket).collect();
+    }
+
+    pub fn targets(&self) -> usize {
+        self.plan.formula.targets.len()
+    }
+
+    #[inline]
+    pub fn place(&self, group: usize, target: usize) -> Place {
+        let Some(&(batch, problem)) = self.places.get(group * self.targets() + target) else {
+            return Place { batch: 0, problem: group, layout: 0 };
+        };
+        let (batch, problem) = (batch as usize, problem as usize);
+        Place { batch, problem, layout: self.buckets[batch].problems[problem].layout as usize }
+    }
+
+    /// The group behind a batch's problem.
+    pub fn group_of(&self, batch: usize, problem: usize) -> usize {
+        self.buckets.get(batch).map_or(problem, |bucket| bucket.problems[problem].group as usize)
+    }
+
+    /// The names of the coefficients: the intercept's if there is one, then each coded column's.
+    pub fn term_names(&self) -> Vec<String> {
+        let formula = &self.plan.formula;
+        let columns = self.coding.columns.iter().map(|column| column.name(formula, &self.values.levels));
+        formula.intercept.then(|| "Intercept".to_owned()).into_iter().chain(columns).collect()
+    }
+
+    /// A layout's coefficients, as indices into [`Self::term_names`].
+    #[inline]
+    pub fn coefficients(&self, layout: usize) -> impl Iterator<Item = usize> {
+        let first = usize::from(self.plan.formula.intercept);
+        (0..first).chain(self.coding.layouts[layout].columns.iter().map(move |column| first + column))
+    }
+
+    pub fn batches(&self) -> Vec<Batch<'_>> {
+        match self.buckets.is_empty() {
+            true => vec![self.batch_of(0)],
+            false => (0..self.buckets.len()).map(|bucket| self.stacked(bucket)).collect(),
+        }
+    }
+
+    /// A layout's columns over the rows of `values`, which are the design's own or new ones.
+    pub fn terms<'a>(&'a self, values: &'a Values, formula: &'a Formula, layout: usize) -> Terms<'a> {
+        Terms { coding: &self.coding, formula, values, columns: &self.coding.layouts[layout].columns }
+    }
+
+    /// All groups under one layout.
+    pub fn batch_of(&self, layout: usize) -> Batch<'_> {
+        self.batch_over(Columns::new(self.terms(&self.values, &self.plan.formula, layout)))
+    }
+
+    fn batch_over<'a>(&'a self, terms: Columns<'a>) -> Batch<'a> {
+        let values = &self.values;
+        let plain = |variables, targets| Columns::new(Plain { values, variables, targets });
+
+        Batch {
+            terms,
+            targets: plain(&self.plan.formula.targets, true),
+            weights: self.plan.weights.map(|_| plain(&self.weights, false)),
+            offsets: Arc::clone(&values.groups.offsets),
+            intercept: self.plan.formula.intercept,
+            clusters: (!self.clusters.is_empty()).then(|| plain(&self.clusters, false)),
+            progress: self.progress.clone(),
+        }
+    }
+
+    fn stacked(&self, index: usize) -> Batch<'_> {
+        let (bucket, values) = (&self.buckets[index], &self.values);
+        let terms =
+            move |problem: usize| self.terms(values, &self.plan.formula, bucket.problems[problem].layout as usize);
+        // Layouts of one width may still differ in which column is which.
+        let mut epsilons = vec![0.0_f64; terms(0).width()];
+        let mut met = vec![false; self.coding.layouts.len()];
+        for problem in (0..bucket.problems.len())
+            .filter(|&at| !std::mem::replace(&mut met[bucket.problems[at].layout as usize], true))
+        {
+            epsilons
+                .iter_mut()
+                .enumerate()
+                .for_each(|(column, epsilon)| *epsilon = epsilon.max(terms(problem).epsilon(column)));
+        }
+        let read_terms = move |problem, columns, rows, out: &mut [f64]| terms(problem).read(columns, rows, out);
+
+        let whole = self.batch_over(Columns::none());
+        // A target that belongs to another of its group's problems has no rows in this one.
+        let disown = move |problem: usize, targets: Range<usize>, out: &mut [f64]| {
+            let (group, rows) = (bucket.problems[problem].group as usize, out.len() / targets.len());
+            for (target, out) in targets.zip(out.chunks_exact_mut(rows)) {
+                if self.places[group * self.targets() + target] != (index as u32, problem as u32) {
+                    out.fill(f64::NAN);
+                }
+            }
+        };
+        let targets = whole.targets.clone();
+        let read_targets = move |problem, columns: Range<usize>, rows, out: &mut [f64]| {
+            targets.0.read(columns.clone(), rows, out);
+            disown(problem, columns, out);
+        };
+        Batch {
+            terms: Columns::new(Stacked { bucket, values, epsilons, read: read_terms }),
+            targets: Columns::new(Stacked { bucket, values, epsilons: whole.targets.epsilons(), read: read_targets }),
+            weights: whole.weights.map(|weights| self.stack(bucket, weights)),
+            offsets: Arc::clone(&bucket.offsets),
+            clusters: whole.clusters.map(|codes| self.stack(bucket, codes)),
+            ..whole
+        }
+    }
+
+    /// Columns over all groups, as columns over a bucket's problems.
+    fn stack<'a>(&'a self, bucket: &'a Bucket, whole: Columns<'a>) -> Columns<'a> {
+        let epsilons = whole.epsilons();
+        let read = move |_, columns, rows, out: &mut [f64]| whole.0.read(columns, rows, out);
+        Columns::new(Stacked { bucket, values: &self.values, epsilons, read })
+    }
+}

@@ -1,0 +1,88 @@
+//! Finds the levels in each fit's usable rows.
+
+use std::{collections::HashMap, ops::Range};
+
+use rayon::prelude::*;
+
+use super::{coding::Seen, values::Values};
+use crate::{
+    data::formula::Formula,
+    numeric::batch::{Batch, Part, Parts, Reader, segments},
+};
+
+/// The distinct sets of levels, and for each fit the index of its own. `batch` has each variable as a term.
+pub(super) fn survey(batch: &Batch<'_>, formula: &Formula, values: &Values) -> (Vec<Seen>, Vec<u32>) {
+    let scratch = || {
+        let met =
+            values.levels.iter().map(|levels| vec![false; levels.as_ref().map_or(0, |levels| levels.names.len())]);
+        let surveyor =
+            Surveyor { met: met.collect(), seen: vec![Vec::new(); formula.variables.len()], usable: Vec::new() };
+        (Reader::new(batch, 0..0), Parts::default(), surveyor)
+    };
+    let blocks = batch.blocks().into_par_iter().map_init(scratch, |(reader, parts, surveyor), block| {
+        block.open(reader);
+        parts.find(&block, reader);
+        let (mut distinct, mut indices) = (Distinct::default(), vec![0; block.fits()]);
+        for part in parts.iter() {
+            let index = distinct.index(surveyor.levels(reader, part));
+            part.targets.iter().for_each(|&target| indices[block.index(part.group, target)] = index);
+        }
+        (distinct.list, indices)
+    });
+
+    let (mut distinct, mut indices) = (Distinct::default(), Vec::new());
+    for (list, local) in blocks.collect::<Vec<_>>() {
+        let global: Vec<u32> = list.iter().map(|seen| distinct.index(seen)).collect();
+        indices.extend(local.into_iter().map(|index| global[index as usize]));
+    }
+    (distinct.list, indices)
+}
+
+#[derive(Default)]
+struct Distinct {
+    list: Vec<Seen>,
+    indices: HashMap<Seen, u32, foldhash::fast::RandomState>,
+}
+
+impl Distinct {
+    fn index(&mut self, seen: &Seen) -> u32 {
+        self.indices.get(seen).copied().unwrap_or_else(|| {
+            self.indices.insert(seen.clone(), self.list.len() as u32);
+            self.list.push(seen.clone());
+            self.list.len() as u32 - 1
+        })
+    }
+}
+
+struct Surveyor {
+    /// For each variable and level, whether it is in `seen`.
+    met: Vec<Vec<bool>>,
+    seen: Seen,
+    usable: Vec<bool>,
+}
+
+impl Surveyor {
+    fn levels(&mut self, reader: &mut Reader<'_>, part: Part<'_>) -> &Seen {
+        for (seen, met) in self.seen.iter_mut().zip(&mut self.met) {
+            seen.drain(..).for_each(|level| met[level as usize] = false);
+        }
+        for rows in segments(reader.batch.rows_of(part.group), 2048) {
+            self.add(reader, part, rows);
+        }
+        self.seen.iter_mut().for_each(|seen| seen.sort_unstable());
+        &self.seen
+    }
+
+    fn add(&mut self, reader: &mut Reader<'_>, part: Part<'_>, rows: Range<usize>) {
+        reader.load(rows.clone());
+        reader.usable(part.targets[0], rows.clone(), &mut self.usable);
+        for (variable, met) in self.met.iter_mut().enumerate().filter(|(_, met)| !met.is_empty()) {
+            for (&level, _) in reader.term(variable, rows.start).iter().zip(&self.usable).filter(|(_, usable)| **usable)
+            {
+                if !std::mem::replace(&mut met[level as usize], true) {
+                    self.seen[variable].push(level as u32);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,237 @@
+//! Numbers the distinct values of a column of any flat type, in their sorted order.
+
+use std::{hash::Hash, sync::Arc};
+
+use arrow_array::{
+    Array, ArrayRef, BinaryArray, Int64Array,
+    cast::AsArray,
+    new_null_array,
+    types::{Decimal128Type, Decimal256Type, Float64Type, Int64Type, UInt64Type},
+};
+use arrow_cast::cast;
+use arrow_schema::DataType;
+use hashbrown::HashMap;
+use rayon::prelude::*;
+
+use crate::{
+    base::error::{Result, refuse},
+    data::input::value_type,
+};
+
+/// A column as its distinct values and each row's index among them.
+pub(crate) struct Coded {
+    /// Numbers by value, text by bytes, and last a null. Some may be unused.
+    pub levels: ArrayRef,
+    /// For each piece.
+    pub codes: Vec<Vec<u32>>,
+}
+
+impl Coded {
+    pub fn new(pieces: &[ArrayRef]) -> Result<Self> {
+        let data_type = value_type(pieces[0].data_type());
+        if data_type.is_nested() {
+            refuse!("it is nested ({data_type}), and only flat columns can be used");
+        }
+        // A dictionary's values stand for its rows, and neighbouring pieces often share them.
+        let mut sources: Vec<ArrayRef> = Vec::new();
+        let mut source_of = Vec::new();
+        for piece in pieces {
+            let values = piece.as_any_dictionary_opt().map(|dictionary| dictionary.values());
+            if !values.zip(sources.last()).is_some_and(|(values, last)| values.to_data().ptr_eq(&last.to_data())) {
+                sources.push(Arc::clone(values.unwrap_or(piece)));
+            }
+            source_of.push(sources.len() - 1);
+        }
+        sources.push(new_null_array(data_type, 1));
+
+        let Self { levels, codes } = match dense(&sources, data_type)? {
+            Some(coded) => coded,
+            None => hashed(&sources, data_type)?,
+        };
+        let null = levels.len() as u32 - 1;
+        if !pieces.iter().any(|piece| piece.as_any_dictionary_opt().is_some()) {
+            return Ok(Self { levels, codes: codes.into_iter().take(pieces.len()).collect() });
+        }
+        let look_up = |(piece, source): (&ArrayRef, usize)| match piece.as_any_dictionary_opt() {
+            None => Ok(codes[source].clone()),
+            Some(dictionary) => {
+                let keys = cast(dictionary.keys(), &DataType::Int32)?;
+                let keys = keys.as_primitive::<arrow_array::types::Int32Type>();
+                let code = |&key: &i32| codes[source].get(key as usize).copied().unwrap_or(null);
+                Ok(with_nulls(keys, keys.values().iter().map(code).collect(), null))
+            }
+        };
+        Ok(Self { levels, codes: pieces.par_iter().zip(source_of).map(look_up).collect::<Result<_>>()? })
+    }
+
+    /// Puts the levels in another order: `order` lists the old codes.
+    pub fn reorder(&mut self, order: Vec<u32>) -> Result<()> {
+        let mut ranks = vec![0; order.len()];
+        order.iter().zip(0..).for_each(|(&code, rank)| ranks[code as usize] = rank);
+        self.recode(&ranks);
+        self.levels = arrow_select::take::take(&self.levels, &arrow_array::UInt32Array::from(order), None)?;
+        Ok(())
+    }
+
+    pub fn recode(&mut self, new_codes: &[u32]) {
+        self.codes.par_iter_mut().for_each(|codes| codes.iter_mut().for_each(|code| *code = new_codes[*code as usize]));
+    }
+}
+
+fn with_nulls<T: Copy>(array: &dyn Array, mut values: Vec<T>, null: T) -> Vec<T> {
+    if let Some(nulls) = array.logical_nulls().filter(|nulls| nulls.null_count() > 0) {
+        values.iter_mut().zip(&nulls).filter(|(_, valid)| !valid).for_each(|(value, _)| *value = null);
+    }
+    values
+}
+
+/// Integers in a narrow range are their own codes, less the smallest.
+fn dense(sources: &[ArrayRef], data_type: &DataType) -> Result<Option<Coded>> {
+    if !data_type.is_integer() || *data_type == DataType::UInt64 {
+        return Ok(None);
+    }
+    let integers = |source: &ArrayRef| {
+        Ok::<_, crate::base::error::Error>(cast(source, &DataType::Int64)?.as_primitive::<Int64Type>().clone())
+    };
+    let widen = |(low, high): (i64, i64), value: i64| (low.min(value), high.max(value));
+    let range = |source| {
+        let values: Int64Array = integers(source)?;
+        Ok(match values.null_count() {
+            0 => values.values().iter().copied().fold((i64::MAX, i64::MIN), widen),
+            _ => values.iter().flatten().fold((i64::MAX, i64::MIN), widen),
+        })
+    };
+    let ranges = sources.par_iter().map(range).collect::<Result<Vec<_>>>()?;
+    let (low, high) = ranges.into_iter().fold((i64::MAX, i64::MIN), |a, b| (a.0.min(b.0), a.1.max(b.1)));
+    let rows: usize = sources.iter().map(Array::len).sum();
+    if low > high || high.abs_diff(low) > rows.min(1 << 24) as u64 {
+        return Ok(None);
+    }
+    let levels = cast(&(low..=high).map(Some).chain([None]).collect::<Int64Array>(), data_type)?;
+    let code = |source| {
+        let values: Int64Array = integers(source)?;
+        let codes = values.values().iter().map(|value| value.wrapping_sub(low) as u32).collect();
+        Ok(with_nulls(&values, codes, levels.len() as u32 - 1))
+    };
+    Ok(Some(Coded { codes: sources.par_iter().map(code).collect::<Result<_>>()?, levels }))
+}
+
+/// Sixteen bytes that sort as a value does. Two words, since a `u128` would pad the hash table.
+type Short = (u64, u64);
+const NULL: Short = (u64::MAX, u64::MAX);
+
+fn short(bits: u128) -> Short {
+    ((bits >> 64) as u64, bits as u64)
+}
+
+fn hashed(sources: &[ArrayRef], data_type: &DataType) -> Result<Coded> {
+    use DataType::{Binary, BinaryView, Decimal256, FixedSizeBinary, Interval, LargeBinary, Utf8};
+    let is_bytes = data_type.is_string() || matches!(data_type, Binary | LargeBinary | BinaryView | FixedSizeBinary(_));
+    if let Decimal256(..) = data_type {
+        let values = |index: usize| sources[index].as_primitive::<Decimal256Type>().iter();
+        return number(sources, |index| Ok(values(index).map(|value| value.ok_or(())).collect()));
+    }
+    if !is_bytes && !matches!(data_type, Interval(_)) {
+        return number(sources, |index| number_keys(&sources[index]));
+    }
+    let bytes = |source: &ArrayRef| {
+        let source = if is_bytes { Arc::clone(source) } else { cast(source, &Utf8)? };
+        Ok(cast(&source, &Binary)?.as_binary::<i32>().clone())
+    };
+    let bytes = sources.par_iter().map(bytes).collect::<Result<Vec<BinaryArray>>>()?;
+    if bytes.par_iter().all(|bytes| bytes.offsets().lengths().fold(0, usize::max) < 16) {
+        number(sources, |index| Ok(text_keys(&bytes[index])))
+    } else {
+        number(sources, |index| Ok(bytes[index].iter().map(|text| text.ok_or(())).collect()))
+    }
+}
+
+fn number_keys(source: &ArrayRef) -> Result<Vec<Short>> {
+    let signed = |value: i128| short(value as u128 ^ (1 << 127));
+    let keys = match *source.data_type() {
+        DataType::UInt64 => source.as_primitive::<UInt64Type>().values().iter().map(|&value| (0, value)).collect(),
+        DataType::Decimal32(_, scale) | DataType::Decimal64(_, scale) | DataType::Decimal128(_, scale) => {
+            let values = cast(source, &DataType::Decimal128(38, scale))?;
+            values.as_primitive::<Decimal128Type>().values().iter().copied().map(signed).collect()
+        }
+        ref float if float.is_floating() => {
+            let values = cast(source, &DataType::Float64)?;
+            values.as_primitive::<Float64Type>().values().iter().map(|&value| signed(sortable(value).into())).collect()
+        }
+        _ => {
+            let values = cast(source, &DataType::Int64)?;
+            values.as_primitive::<Int64Type>().values().iter().map(|&value| signed(value.into())).collect()
+        }
+    };
+    Ok(with_nulls(source, keys, NULL))
+}
+
+/// An integer that sorts as `value` does. Both zeros are one, and so are all NaN, which come last.
+pub(crate) fn sortable(value: f64) -> i64 {
+    let magnitude = if value.is_nan() { f64::NAN } else { value }.abs().to_bits() as i64;
+    if value < 0.0 { -magnitude } else { magnitude }
+}
+
+/// Up to 15 bytes, padded with zeros, then their number.
+fn text_keys(text: &BinaryArray) -> Vec<Short> {
+    let bytes = text.value_data();
+    let key = |ends: &[i32]| {
+        let (start, length) = (ends[0] as usize, (ends[1] - ends[0]) as usize);
+        let window = bytes[start..].first_chunk().copied().unwrap_or_else(|| {
+            let mut padded = [0; 16];
+            padded[..length].copy_from_slice(&bytes[start..][..length]);
+            padded
+        });
+        short(u128::from_be_bytes(window) & !(u128::MAX >> (8 * length)) | length as u128)
+    };
+    with_nulls(text, text.value_offsets().windows(2).map(key).collect(), NULL)
+}
+
+/// Each thread numbers the keys of some sources as it meets them; one sort then merges the numberings.
+fn number<K: Copy + Ord + Hash + Send + Sync>(
+    sources: &[ArrayRef],
+    keys: impl Fn(usize) -> Result<Vec<K>> + Sync,
+) -> Result<Coded> {
+    struct Distinct<K> {
+        key: K,
+        share: u32,
+        code: u32,
+        source: u32,
+        row: u32,
+    }
+    let indices: Vec<usize> = (0..sources.len()).collect();
+    let shares = indices.par_chunks(sources.len().div_ceil(rayon::current_num_threads())).enumerate();
+    let numbered = shares.map(|(share, indices)| {
+        let mut known = HashMap::<K, u32, foldhash::fast::RandomState>::default();
+        let (mut distinct, mut codes) = (Vec::new(), Vec::<Vec<u32>>::new());
+        for &source in indices {
+            let code = |(key, row): (K, u32)| {
+                *known.entry(key).or_insert_with(|| {
+                    let code = distinct.len() as u32;
+                    distinct.push(Distinct { key, share: share as u32, code, source: source as u32, row });
+                    code
+                })
+            };
+            codes.push(keys(source)?.into_iter().zip(0..).map(code).collect());
+        }
+        Ok((distinct, codes))
+    });
+    let (distinct, mut codes): (Vec<Vec<_>>, Vec<Vec<_>>) = numbered.collect::<Result<_>>()?;
+
+    let mut ranks: Vec<Vec<u32>> = distinct.iter().map(|distinct| vec![0; distinct.len()]).collect();
+    let mut distinct: Vec<Distinct<K>> = distinct.into_iter().flatten().collect();
+    distinct.par_sort_unstable_by_key(|distinct| (distinct.key, distinct.share));
+    let mut firsts = Vec::new();
+    for same in distinct.chunk_by(|a, b| a.key == b.key) {
+        same.iter().for_each(|one| ranks[one.share as usize][one.code as usize] = firsts.len() as u32);
+        firsts.push((same[0].source as usize, same[0].row as usize));
+    }
+    codes.par_iter_mut().zip(ranks).for_each(|(codes, ranks)| {
+        codes.iter_mut().flatten().for_each(|code| *code = ranks[*code as usize]);
+    });
+    let sources: Vec<&dyn Array> = sources.iter().map(AsRef::as_ref).collect();
+    Ok(Coded {
+        levels: arrow_select::interleave::interleave(&sources, &firsts)?,
+        codes: codes.into_iter().flatten().collect(),
+    })
+}

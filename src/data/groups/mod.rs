@@ -1,0 +1,244 @@
+//! Finds the groups of a table, in key order.
+
+mod codes;
+mod collation;
+mod sort;
+
+use std::{ops::Range, sync::Arc};
+
+use arrow_array::{Array, ArrayRef, Int64Array, UInt32Array, cast::AsArray, types::Int64Type};
+use arrow_buffer::{ArrowNativeType, ScalarBuffer};
+use arrow_select::take::{take, take_arrays};
+pub(crate) use codes::{Coded, sortable};
+use rayon::prelude::*;
+use sort::{Entries, arrange, permuted, sort};
+
+use crate::{
+    base::{
+        error::{Error, Result},
+        parallel::split_mut,
+        text::quote,
+    },
+    data::{
+        input::{DateOrder, PIECE_ROWS},
+        labels::display,
+    },
+};
+
+/// One key column.
+pub(crate) struct Key<'a> {
+    pub name: &'a str,
+    pub pieces: Vec<ArrayRef>,
+    /// How to read it, if it is text that may stand for numbers or dates.
+    pub untyped: Option<Option<DateOrder>>,
+}
+
+/// The table's rows, taken group by group.
+pub(crate) struct Groups {
+    /// For each key, its value in each group.
+    pub keys: Vec<ArrayRef>,
+    /// Group `g` has rows `offsets[g]..offsets[g + 1]` of the grouped order.
+    pub offsets: Arc<[usize]>,
+    /// Each piece's first row in the input, then the number of rows.
+    pub starts: Vec<usize>,
+    /// For each grouped row, its piece times `PIECE_ROWS` plus its place in that piece. `None`
+    /// where the input is already in order.
+    pub positions: Option<Vec<u32>>,
+    /// For each piece that [`Self::arranged`] reorders, the row at each place.
+    pub arrangements: Vec<Option<Vec<u16>>>,
+}
+
+impl Groups {
+    /// `starts` are the frame's. Rows keep their order within a group.
+    pub fn new(keys: Vec<Key<'_>>, starts: Vec<usize>) -> Result<Self> {
+        if keys.is_empty() {
+            return Ok(Self {
+                keys: Vec::new(),
+                offsets: [0, starts[starts.len() - 1]].into(),
+                starts,
+                positions: None,
+                arrangements: Vec::new(),
+            });
+        }
+        let in_piece = |piece: usize| Runs::find(keys.iter().map(|key| Arc::clone(&key.pieces[piece])).collect());
+        let mut runs: Vec<Runs> = (0..starts.len() - 1).into_par_iter().map(in_piece).collect::<Result<_>>()?;
+
+        let mut combined: Option<Combined> = None;
+        for Key { name, pieces, untyped } in keys {
+            drop(pieces);
+            let heads: Vec<ArrayRef> = runs.iter_mut().map(|runs| runs.heads.remove(0)).collect();
+            let mut coded = Coded::new(&heads).map_err(|why| Error::Input(format!("key {}: {why}", quote(name))))?;
+            drop(heads);
+            if let Some(options) = untyped {
+                coded.collate(options, false)?;
+            }
+            combined = Some(match combined {
+                None => Combined { levels: vec![coded.levels], codes: coded.codes },
+                Some(earlier) => earlier.and(coded)?,
+            });
+        }
+        let Combined { levels, mut codes } = combined.expect("there is a key");
+        let rows = starts[starts.len() - 1];
+        let arrangement = |(codes, runs): (&mut Vec<u32>, &Runs)| {
+            runs.ends.is_none().then(|| arrange(codes, levels[0].len(), rows)).flatten()
+        };
+        let arrangements = codes.par_iter_mut().zip(&runs).map(arrangement).collect();
+        let pieces: Vec<Entries<'_>> =
+            codes.iter().zip(&runs).map(|(codes, runs)| Entries { codes, ends: runs.ends.as_deref() }).collect();
+        let (used, offsets, positions) = sort(&pieces, levels[0].len(), rows);
+        Ok(Self {
+            keys: take_arrays(&levels, &UInt32Array::from(used), None)?,
+            offsets: offsets.into(),
+            starts,
+            positions,
+            arrangements,
+        })
+    }
+
+    pub fn len(&self) -> usize {
+        self.offsets.len() - 1
+    }
+
+    pub fn rows(&self) -> usize {
+        self.offsets[self.len()]
+    }
+
+    pub fn rows_of(&self, group: usize) -> Range<usize> {
+        self.offsets[group]..self.offsets[group + 1]
+    }
+
+    /// A column's pieces with their values at the places that `positions` counts.
+    pub fn arranged<T: ArrowNativeType>(&self, pieces: Vec<ScalarBuffer<T>>) -> Vec<ScalarBuffer<T>> {
+        if self.arrangements.iter().all(Option::is_none) {
+            return pieces;
+        }
+        let arrange = |(piece, arrangement): (ScalarBuffer<T>, &Option<Vec<u16>>)| {
+            let Some(rows) = arrangement else { return piece };
+            let arranged = permuted(&piece, rows);
+            // Memory that is ours alone is used again, so that the copy stays in cache and adds nothing.
+            match piece.into_inner().into_vec::<T>() {
+                Ok(mut own) => {
+                    own.copy_from_slice(&arranged);
+                    own.into()
+                }
+                Err(_) => arranged.into(),
+            }
+        };
+        pieces.into_par_iter().zip(&self.arrangements).map(arrange).collect()
+    }
+
+    /// The piece of each of some grouped rows, and the row's number in it as it came.
+    pub fn places(&self, rows: impl Iterator<Item = usize>) -> impl Iterator<Item = (usize, usize)> {
+        self.arranged_places(rows).map(|(piece, place)| match self.arrangements.get(piece) {
+            Some(Some(rows)) => (piece, rows[place].into()),
+            _ => (piece, place),
+        })
+    }
+
+    fn arranged_places(&self, rows: impl Iterator<Item = usize>) -> impl Iterator<Item = (usize, usize)> {
+        let mut piece = 0;
+        rows.map(move |row| match &self.positions {
+            Some(positions) => (positions[row] as usize / PIECE_ROWS, positions[row] as usize % PIECE_ROWS),
+            None => {
+                if !(self.starts[piece]..self.starts[piece + 1]).contains(&row) {
+                    piece = self.piece_of(row).0;
+                }
+                (piece, row - self.starts[piece])
+            }
+        })
+    }
+
+    /// The group of a grouped row.
+    pub fn group_of(&self, row: usize) -> usize {
+        self.offsets.partition_point(|&start| start <= row) - 1
+    }
+
+    /// Sorts the rows of each group by `instants`, which has one for each grouped row and is sorted along.
+    pub fn sort_rows(&mut self, instants: &mut [i64]) {
+        let in_order =
+            || self.arranged_places(0..self.rows()).map(|(piece, row)| (piece * PIECE_ROWS + row) as u32).collect();
+        let mut positions: Vec<u32> =
+            if self.positions.is_none() { in_order() } else { self.positions.take().unwrap_or_default() };
+        let lengths = || self.offsets.windows(2).map(|ends| ends[1] - ends[0]);
+        let groups = split_mut(instants, lengths()).into_par_iter().zip(split_mut(&mut positions, lengths()));
+        groups.for_each_init(Vec::new, |pairs, (instants, positions)| {
+            pairs.clear();
+            pairs.extend(instants.iter().copied().zip(positions.iter().copied()));
+            if pairs.len() > PIECE_ROWS {
+                pairs.par_sort_unstable()
+            } else {
+                pairs.sort_unstable()
+            }
+            for (at, pair) in pairs.iter().enumerate() {
+                (instants[at], positions[at]) = *pair;
+            }
+        });
+        self.positions = Some(positions);
+    }
+
+    /// A group's keys as text.
+    pub fn label(&self, group: usize) -> Result<Vec<String>> {
+        self.keys.iter().map(|key| Ok(display(&key.slice(group, 1))?.iter().flatten().collect())).collect()
+    }
+
+    /// Names a group in a message, after a noun; nothing if there are no keys.
+    pub fn describe(&self, group: usize) -> Result<String> {
+        let keys: Vec<String> = self.label(group)?.iter().map(|key| quote(key)).collect();
+        Ok(if keys.is_empty() { String::new() } else { format!(" of the group {}", keys.join(", ")) })
+    }
+
+    /// The piece that holds a row of the input, and the row's place in it.
+    #[inline]
+    pub fn piece_of(&self, row: usize) -> (usize, usize) {
+        let piece = self.starts[1..self.starts.len() - 1].partition_point(|&start| start <= row);
+        (piece, row - self.starts[piece])
+    }
+}
+
+/// A piece's keys, only once for each run of equal ones if they come in runs.
+struct Runs {
+    heads: Vec<ArrayRef>,
+    ends: Option<Vec<u32>>,
+}
+
+impl Runs {
+    fn find(keys: Vec<ArrayRef>) -> Result<Self> {
+        const SAMPLE: usize = 256;
+        let sample: Vec<ArrayRef> = keys.iter().map(|key| key.slice(0, key.len().min(SAMPLE))).collect();
+        let in_runs = arrow_ord::partition::partition(&sample).is_ok_and(|runs| runs.len() <= SAMPLE / 2);
+        if !in_runs {
+            return Ok(Self { heads: keys, ends: None });
+        }
+        let runs = arrow_ord::partition::partition(&keys)?.ranges();
+        let firsts = UInt32Array::from_iter_values(runs.iter().map(|run| run.start as u32));
+        Ok(Self {
+            heads: take_arrays(&keys, &firsts, None)?,
+            ends: Some(runs.iter().map(|run| run.end as u32).collect()),
+        })
+    }
+}
+
+/// Several keys as one code.
+struct Combined {
+    /// For each key, its value under each code.
+    levels: Vec<ArrayRef>,
+    codes: Vec<Vec<u32>>,
+}
+
+impl Combined {
+    fn and(self, next: Coded) -> Result<Self> {
+        // With up to 2^32 levels on each side, a pair fits 64 bits but may need the sign bit.
+        let radix = next.levels.len() as u64;
+        let pair = |(&first, second): (&u32, u32)| (u64::from(first) * radix + u64::from(second)) as i64 ^ i64::MIN;
+        let pairs = self.codes.into_par_iter().zip(next.codes).map(|(first, second)| {
+            Arc::new(Int64Array::from_iter_values(first.iter().zip(second).map(pair))) as ArrayRef
+        });
+        let Coded { levels: pairs, codes } = Coded::new(&pairs.collect::<Vec<_>>())?;
+        let pairs = pairs.as_primitive::<Int64Type>().iter().flatten().map(|pair| (pair ^ i64::MIN) as u64);
+        let (first, second): (Vec<u32>, Vec<u32>) =
+            pairs.map(|pair| ((pair / radix) as u32, (pair % radix) as u32)).unzip();
+        let mut levels = take_arrays(&self.levels, &UInt32Array::from(first), None)?;
+        levels.push(take(&next.levels, &UInt32Array::from(second), None)?);
+        Ok(Self { levels, codes })
+    }
+}

@@ -1,0 +1,106 @@
+//! Orders rows by their group codes.
+
+use std::{
+    ops::Range,
+    sync::atomic::{AtomicU32, Ordering},
+};
+
+use rayon::prelude::*;
+
+use crate::data::input::PIECE_ROWS;
+
+/// Bins in a piece's own order: with more, the sort's output no longer stays in the L1 cache.
+const BINS: usize = 512;
+
+/// Up to this many rows, the columns stay in cache however they are read.
+const CACHED_ROWS: usize = 1 << 18;
+
+/// Sorts a piece's codes roughly, if the table is large and they are in no order. Returns the row
+/// that now stands at each place, for the other columns to follow.
+///
+/// Reading a scattered group misses the cache for every value. After this, neighbouring groups lie
+/// together in each piece, and share their cache lines.
+pub(super) fn arrange(codes: &mut [u32], levels: usize, rows: usize) -> Option<Vec<u16>> {
+    if rows <= CACHED_ROWS || codes.is_sorted() {
+        return None;
+    }
+    let shift = levels.div_ceil(BINS).next_power_of_two().ilog2();
+    let bin = |code: u32| (code >> shift) as usize % BINS;
+    let mut cursors = [0_u32; BINS];
+    codes.iter().for_each(|&code| cursors[bin(code)] += 1);
+    cursors.iter_mut().fold(0, |start, cursor| start + std::mem::replace(cursor, start));
+    let mut arranged = vec![0; codes.len()];
+    for (row, &code) in codes.iter().enumerate() {
+        arranged[cursors[bin(code)] as usize] = row as u16;
+        cursors[bin(code)] += 1;
+    }
+    codes.copy_from_slice(&permuted(codes, &arranged));
+    Some(arranged)
+}
+
+pub(super) fn permuted<T: Copy>(values: &[T], rows: &[u16]) -> Vec<T> {
+    rows.iter().map(|&row| values[usize::from(row)]).collect()
+}
+
+/// A piece's group codes: one for each row, or for each run that `ends` gives.
+#[derive(Clone, Copy)]
+pub(super) struct Entries<'a> {
+    pub codes: &'a [u32],
+    pub ends: Option<&'a [u32]>,
+}
+
+impl Entries<'_> {
+    #[inline]
+    fn for_each(self, mut visit: impl FnMut(usize, Range<u32>)) {
+        let mut start = 0;
+        match self.ends {
+            None => self.codes.iter().zip(0..).for_each(|(&code, row)| visit(code as usize, row..row + 1)),
+            Some(ends) => self
+                .codes
+                .iter()
+                .zip(ends)
+                .for_each(|(&code, &end)| visit(code as usize, std::mem::replace(&mut start, end)..end)),
+        }
+    }
+}
+
+/// A stable counting sort. Returns the codes that occur, their offsets, and the rows' positions.
+pub(super) fn sort(pieces: &[Entries<'_>], codes: usize, rows: usize) -> (Vec<u32>, Vec<usize>, Option<Vec<u32>>) {
+    // Each share has a count for every code, and together those should not outgrow the rows.
+    let shares = rayon::current_num_threads().min(rows / codes.max(1)).max(1);
+    let share = pieces.len().div_ceil(shares);
+    let count = |pieces: &[Entries<'_>]| {
+        let mut counts = vec![0; codes];
+        pieces.iter().for_each(|piece| piece.for_each(|code, rows| counts[code] += rows.end - rows.start));
+        counts
+    };
+    let mut cursors: Vec<Vec<u32>> = pieces.par_chunks(share).map(count).collect();
+    let (mut used, mut offsets, mut end) = (Vec::new(), vec![0], 0);
+    for code in 0..codes {
+        let start = end;
+        for cursor in &mut cursors {
+            end += std::mem::replace(&mut cursor[code], end);
+        }
+        if end > start {
+            used.push(code as u32);
+            offsets.push(end as usize);
+        }
+    }
+    if pieces.iter().flat_map(|piece| piece.codes).is_sorted() {
+        return (used, offsets, None);
+    }
+
+    // Every row has a place of its own; the atomics only say so to the compiler.
+    let positions: Vec<AtomicU32> = (0..rows).into_par_iter().map(|_| AtomicU32::new(0)).collect();
+    pieces.par_chunks(share).zip(cursors).enumerate().for_each(|(index, (pieces, mut cursors))| {
+        for (piece, number) in pieces.iter().zip(index * share..) {
+            piece.for_each(|code, rows| {
+                for row in rows {
+                    positions[cursors[code] as usize].store((number * PIECE_ROWS) as u32 + row, Ordering::Relaxed);
+                    cursors[code] += 1;
+                }
+            });
+        }
+    });
+    (used, offsets, Some(positions.into_iter().map(AtomicU32::into_inner).collect()))
+}

@@ -1,0 +1,108 @@
+//! The used columns of a table in memory, in pieces that threads can share out.
+
+use arrow_array::{Array, ArrayRef, new_null_array};
+use arrow_schema::DataType;
+use rayon::prelude::*;
+
+use super::Piece;
+use crate::base::{
+    error::{Result, refuse},
+    text::quote,
+};
+
+/// The most rows in a piece, and the most pieces: a row's position is its piece and its place in
+/// it, 16 bits each.
+pub(crate) const PIECE_ROWS: usize = 1 << 16;
+
+/// Shorter pieces are joined once there are many, to keep the pieces within their limit.
+const SHORT_ROWS: usize = 1 << 14;
+const MANY_PIECES: usize = 1 << 12;
+
+pub(crate) struct Frame {
+    /// For each need, its array in each piece. Those of one need have one type, but for being
+    /// dictionary-coded or not.
+    pub columns: Vec<Vec<ArrayRef>>,
+    /// Each piece's first row, then the number of rows.
+    pub starts: Vec<usize>,
+}
+
+impl Frame {
+    /// Joins at least one piece. `names` has one for each column, for messages.
+    pub fn new(pieces: Vec<Piece>, names: &[&str]) -> Result<Self> {
+        let mut columns: Vec<Vec<ArrayRef>> = vec![Vec::new(); names.len()];
+        let mut lengths = Vec::new();
+        for piece in pieces.iter().flat_map(|piece| piece.slices(PIECE_ROWS)) {
+            lengths.push(piece.rows);
+            columns.iter_mut().zip(piece.columns).for_each(|(column, array)| column.push(array));
+        }
+        drop(pieces);
+        // A piece without rows still says what type its columns have.
+        columns.par_iter_mut().zip(names).try_for_each(|(column, name)| unify(column, name))?;
+        if lengths.iter().any(|&rows| rows > 0) {
+            columns.iter_mut().for_each(|column| column.retain(|array| !array.is_empty()));
+            lengths.retain(|&rows| rows > 0);
+        }
+
+        let mut starts = vec![0];
+        let mut runs = vec![0];
+        let (mut rows, many) = (0, lengths.len() > MANY_PIECES);
+        for (index, length) in lengths.iter().enumerate() {
+            rows += length;
+            let so_far = rows - starts[starts.len() - 1];
+            if !many || so_far >= SHORT_ROWS || lengths.get(index + 1).is_none_or(|next| so_far + next > PIECE_ROWS) {
+                starts.push(rows);
+                runs.push(index + 1);
+            }
+        }
+        if runs.len() > PIECE_ROWS {
+            refuse!("{rows} rows are too many to hold in memory at once; use --memory");
+        }
+        if many {
+            columns.par_iter_mut().try_for_each(|column| {
+                *column = runs.windows(2).map(|run| join(&column[run[0]..run[1]])).collect::<Result<_>>()?;
+                Ok::<_, crate::base::error::Error>(())
+            })?;
+        }
+        Ok(Self { columns, starts })
+    }
+}
+
+/// The type of a column's values, whether or not a dictionary holds them.
+pub(crate) fn value_type(data_type: &DataType) -> &DataType {
+    match data_type {
+        DataType::Dictionary(_, values) => values,
+        DataType::RunEndEncoded(_, values) => values.data_type(),
+        other => other,
+    }
+}
+
+/// Gives a column one type, where chunks or files differ in a way that loses nothing.
+fn unify(column: &mut [ArrayRef], name: &str) -> Result<()> {
+    let mut common = DataType::Null;
+    for array in column.iter() {
+        common = match (common, value_type(array.data_type())) {
+            (DataType::Null, other) => other.clone(),
+            (common, other) if common == *other || other.is_null() => common,
+            (common, other) if common.is_integer() && other.is_integer() => DataType::Int64,
+            (common, other) if common.is_numeric() && other.is_numeric() => DataType::Float64,
+            (common, other) if common.is_string() && other.is_string() => common,
+            (common, other) => refuse!("column {} is {common} in one file and {other} in another", quote(name)),
+        };
+    }
+    let strict = arrow_cast::CastOptions { safe: false, ..Default::default() };
+    for array in column {
+        if array.data_type().is_null() {
+            *array = new_null_array(&common, array.len());
+        } else if *value_type(array.data_type()) != common || matches!(array.data_type(), DataType::RunEndEncoded(..)) {
+            *array = arrow_cast::cast_with_options(array, &common, &strict)?;
+        }
+    }
+    Ok(())
+}
+
+/// Several pieces of a column as one array, without a dictionary.
+pub(crate) fn join(arrays: &[ArrayRef]) -> Result<ArrayRef> {
+    let plain = arrays.iter().map(|array| arrow_cast::cast(array, value_type(array.data_type())));
+    let plain = plain.collect::<Result<Vec<_>, _>>()?;
+    Ok(arrow_select::concat::concat(&plain.iter().map(AsRef::as_ref).collect::<Vec<&dyn Array>>())?)
+}

@@ -1,0 +1,39 @@
+//! What a caller may say about how a table is read.
+
+use serde::Deserialize;
+
+/// What is left open is `None`.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Reading {
+    pub decimal: Option<Decimal>,
+    pub dates: Option<DateOrder>,
+    pub encoding: Option<String>,
+    /// The bytes that the whole job may hold.
+    pub memory: Option<usize>,
+}
+
+/// The decimal mark of a text file. The other one may group thousands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+#[serde(rename_all = "kebab-case")]
+pub enum Decimal {
+    /// 1,234.5
+    #[cfg_attr(feature = "cli", value(alias = "."))]
+    #[serde(alias = ".")]
+    Point,
+    /// 1.234,5
+    #[cfg_attr(feature = "cli", value(alias = ","))]
+    #[serde(alias = ",")]
+    Comma,
+}
+
+/// What comes first in a date such as 03/04/2024.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+#[serde(rename_all = "kebab-case")]
+pub enum DateOrder {
+    /// The day
+    Dmy,
+    /// The month
+    Mdy,
+}

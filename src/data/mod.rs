@@ -1,0 +1,7 @@
+//! From a table and a formula to batches for the numeric core.
+
+pub(crate) mod design;
+pub(crate) mod formula;
+pub(crate) mod groups;
+pub(crate) mod input;
+pub(crate) mod labels;

@@ -1,0 +1,181 @@
+//! The one set of options behind Rust, the command line and Python.
+
+mod rules;
+mod settings;
+mod values;
+mod wording;
+
+use serde::Deserialize;
+pub(crate) use settings::{Settings, Windowing};
+pub use values::{Bytes, Span, StandardErrors, Window};
+
+use crate::{
+    base::progress::Progress,
+    data::input::{DateOrder, Decimal},
+    numeric::device::{
+        Device, Solver,
+        gpu::{AdapterChoice, Backend},
+    },
+};
+
+/// How to [`fit`](crate::fit) a table. The fields are the command line's options.
+///
+/// ```
+/// let options = manyfit::Options { level: 0.9, ..manyfit::Options::by(["store", "sku"]) };
+/// assert_eq!(options.by.len(), 2);
+/// ```
+#[derive(Clone, Debug, Deserialize)]
+#[cfg_attr(feature = "cli", derive(clap::Args), command(about = None, long_about = None, allow_negative_numbers = true))]
+#[serde(default, deny_unknown_fields)]
+pub struct Options {
+    /// Fit one model for each combination of these keys
+    #[cfg_attr(feature = "cli", arg(long, value_name = "A,B", value_delimiter = ','))]
+    pub by: Vec<String>,
+    /// Precision weights, as in R's lm
+    #[cfg_attr(feature = "cli", arg(long, value_name = "COL"))]
+    pub weights: Option<String>,
+
+    /// The confidence level of the intervals
+    #[cfg_attr(feature = "cli", arg(long, value_name = "P", default_value_t = Self::default().level, help_heading = "Errors"))]
+    pub level: f64,
+    /// The kind of standard error
+    #[cfg_attr(feature = "cli", arg(long, value_name = "KIND", value_enum, default_value_t, help_heading = "Errors"))]
+    pub se: StandardErrors,
+    /// Cluster the errors by one column, or two-way by two
+    #[cfg_attr(feature = "cli", arg(long, value_name = "A[,B]", value_delimiter = ',', help_heading = "Errors"))]
+    pub cluster: Vec<String>,
+    /// Lags for Newey-West errors, within groups or over them in the average table
+    #[cfg_attr(feature = "cli", arg(long, value_name = "L", help_heading = "Errors"))]
+    pub lags: Option<usize>,
+
+    /// The time order inside each group
+    #[cfg_attr(feature = "cli", arg(long, value_name = "COL", help_heading = "Windows"))]
+    pub order: Option<String>,
+    /// A fit ending at each row: over 60 rows, over a time such as 90d, or expanding
+    #[cfg_attr(feature = "cli", arg(long, value_name = "W", help_heading = "Windows"))]
+    pub window: Option<Window>,
+    /// The fewest usable rows for a window's fit; by default all of a window by rows
+    #[cfg_attr(feature = "cli", arg(long, value_name = "N", help_heading = "Windows"))]
+    pub min_rows: Option<usize>,
+    /// Halve a row's weight for each so many rows, or so much time, of its age in the window
+    #[cfg_attr(feature = "cli", arg(long, value_name = "H", help_heading = "Windows"))]
+    pub half_life: Option<Span>,
+
+    /// Ridge regression with scikit-learn's alpha
+    #[cfg_attr(feature = "cli", arg(long, value_name = "A", help_heading = "Penalties"))]
+    pub ridge: Option<f64>,
+    /// The lasso with scikit-learn's alpha
+    #[cfg_attr(feature = "cli", arg(long, value_name = "A", help_heading = "Penalties"))]
+    pub lasso: Option<f64>,
+    /// The elastic net with scikit-learn's alpha
+    #[cfg_attr(feature = "cli", arg(long, value_name = "A", help_heading = "Penalties"))]
+    pub elastic_net: Option<f64>,
+    /// The lasso's share of the elastic net; by default 0.5
+    #[cfg_attr(feature = "cli", arg(long, value_name = "R", help_heading = "Penalties"))]
+    pub l1_ratio: Option<f64>,
+    /// Keep every coefficient but the intercept at or above zero
+    #[cfg_attr(feature = "cli", arg(long, help_heading = "Penalties"))]
+    pub non_negative: bool,
+    /// Penalise terms scaled to unit variance, and report in their own units
+    #[cfg_attr(feature = "cli", arg(long, help_heading = "Penalties"))]
+    pub standardize: bool,
+
+    /// Freedman-Lane permutation tests with this many shuffles
+    #[cfg_attr(feature = "cli", arg(long, value_name = "N", help_heading = "Permutation tests"))]
+    pub permutations: Option<usize>,
+    /// Test only this term, and not all but the intercept; may be repeated
+    #[cfg_attr(feature = "cli", arg(long, value_name = "TERM", help_heading = "Permutation tests"))]
+    pub test: Vec<String>,
+    /// Picks the shuffles; by default 0
+    #[cfg_attr(feature = "cli", arg(long, value_name = "S", help_heading = "Permutation tests"))]
+    pub seed: Option<u64>,
+
+    /// The decimal mark, where the file leaves it open
+    #[cfg_attr(feature = "cli", arg(long, value_name = "MARK", value_enum, help_heading = "Text files"))]
+    pub decimal: Option<Decimal>,
+    /// What comes first in 03/04/2024, where the file leaves it open
+    #[cfg_attr(feature = "cli", arg(long, value_name = "ORDER", value_enum, help_heading = "Text files"))]
+    pub dates: Option<DateOrder>,
+    /// The file's encoding if it is not UTF-8, such as windows-1252
+    #[cfg_attr(feature = "cli", arg(long, value_name = "NAME", help_heading = "Text files"))]
+    pub encoding: Option<String>,
+
+    /// Where to compute
+    #[cfg_attr(feature = "cli", arg(long, value_name = "D", value_enum, default_value_t, help_heading = "Machine"))]
+    pub device: Device,
+    /// Use only a GPU whose name contains this
+    #[cfg_attr(feature = "cli", arg(long, value_name = "NAME", help_heading = "Machine"))]
+    pub adapter: Option<String>,
+    /// Use only a GPU on this backend
+    #[cfg_attr(feature = "cli", arg(long, value_name = "B", value_enum, help_heading = "Machine"))]
+    pub backend: Option<Backend>,
+    /// Compare every fit with the reference, and report the worst difference
+    #[cfg_attr(feature = "cli", arg(long, help_heading = "Machine"))]
+    pub check: bool,
+    /// Work within this, such as 256MB, with temporary files for the rest; by default half of what is free
+    #[cfg_attr(feature = "cli", arg(long, value_name = "SIZE", help_heading = "Machine"))]
+    pub memory: Option<Bytes>,
+
+    /// The table is one part of a larger one, so a level that `ref` or a test names may be absent from it.
+    #[doc(hidden)]
+    #[cfg_attr(feature = "cli", arg(skip))]
+    pub partial: bool,
+    /// Messages name the command line's flags, and not these fields.
+    #[doc(hidden)]
+    #[cfg_attr(feature = "cli", arg(skip = true))]
+    #[serde(skip)]
+    pub flags: bool,
+    /// Reports how far the work has come, and can stop it.
+    #[cfg_attr(feature = "cli", arg(skip))]
+    #[serde(skip)]
+    pub progress: Progress,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            by: Vec::new(),
+            weights: None,
+            level: 0.95,
+            se: StandardErrors::Classical,
+            cluster: Vec::new(),
+            lags: None,
+            order: None,
+            window: None,
+            min_rows: None,
+            half_life: None,
+            ridge: None,
+            lasso: None,
+            elastic_net: None,
+            l1_ratio: None,
+            non_negative: false,
+            standardize: false,
+            permutations: None,
+            test: Vec::new(),
+            seed: None,
+            decimal: None,
+            dates: None,
+            encoding: None,
+            device: Device::Auto,
+            adapter: None,
+            backend: None,
+            check: false,
+            memory: None,
+            partial: false,
+            flags: false,
+            progress: Progress::default(),
+        }
+    }
+}
+
+impl Options {
+    /// The defaults, with one model for each combination of `keys`.
+    pub fn by(keys: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { by: keys.into_iter().map(Into::into).collect(), ..Self::default() }
+    }
+
+    /// A solver for the device that these options name.
+    pub fn solver(&self) -> Solver {
+        Solver::with_adapter(self.device, AdapterChoice { name: self.adapter.clone(), backend: self.backend })
+    }
+}

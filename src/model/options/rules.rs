@@ -1,0 +1,143 @@
+//! Which options go together. One that would do nothing is refused, never ignored.
+
+use super::{Options, Span, StandardErrors, Window};
+use crate::{
+    base::error::{Result, refuse},
+    numeric::device::Device,
+    results::tables::Table,
+};
+
+/// The most shuffles in a permutation test.
+pub const MAX_PERMUTATIONS: usize = 1_000_000_000;
+
+/// Less than this does not hold the buffers for reading a file.
+const LEAST_MEMORY: usize = 1_000_000;
+
+/// An option's name, and whether it is in use.
+type Flag<'a> = (&'a str, bool);
+
+fn first<'a>(flags: &[Flag<'a>]) -> Option<&'a str> {
+    flags.iter().find(|(_, set)| *set).map(|(name, _)| *name)
+}
+
+/// Refuses any of `these` with any of `those`.
+fn apart(these: &[Flag<'_>], those: &[Flag<'_>], why: &str) -> Result<()> {
+    match (first(these), first(those)) {
+        (Some(this), Some(that)) => refuse!("{this} does not combine with {that}: {why}"),
+        _ => Ok(()),
+    }
+}
+
+/// Refuses any of `these` without one of `those`.
+fn needs(these: &[Flag<'_>], those: &[Flag<'_>]) -> Result<()> {
+    match (first(these), first(those)) {
+        (Some(this), None) => {
+            refuse!("{this} needs {}", those.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(" or "))
+        }
+        _ => Ok(()),
+    }
+}
+
+impl Options {
+    /// Refuses values that are out of range, and options that make no sense together.
+    pub fn validate(&self) -> Result<()> {
+        self.worded(self.check_rules())
+    }
+
+    pub(super) fn check_rules(&self) -> Result<()> {
+        self.validate_values()?;
+        let newey_west = ("--se newey-west", self.se == StandardErrors::NeweyWest);
+        let (se, cluster) = (("--se", self.se != StandardErrors::Classical), ("--cluster", !self.cluster.is_empty()));
+        let (order, window) = (("--order", self.order.is_some()), ("--window", self.window.is_some()));
+        let elastic_net = ("--elastic-net", self.elastic_net.is_some());
+        let penalties = [("--ridge", self.ridge.is_some()), ("--lasso", self.lasso.is_some()), elastic_net];
+        let constraints = [&penalties[..], &[("--non-negative", self.non_negative)]].concat();
+        let permutations = ("--permutations", self.permutations.is_some());
+
+        apart(&[se], &[cluster], "clustered errors are a kind of their own")?;
+        apart(&penalties[..1], &penalties[1..], "choose one penalty")?;
+        apart(&penalties[1..2], &penalties[2..], "choose one penalty")?;
+        apart(&constraints, &[se, cluster, permutations], "such fits have no errors or tests")?;
+        apart(
+            &[permutations],
+            &[se, cluster, window, ("--weights", self.weights.is_some())],
+            "the rows must be exchangeable",
+        )?;
+        let gpu_choice = [("--adapter", self.adapter.is_some()), ("--backend", self.backend.is_some())];
+        let no_gpu =
+            [("--device cpu", self.device == Device::Cpu), ("--device reference", self.device == Device::Reference)];
+        apart(&gpu_choice, &no_gpu, "that uses no GPU")?;
+
+        needs(&[newey_west, window], &[order])?;
+        needs(&[order], &[window, newey_west])?;
+        needs(&[("--min-rows", self.min_rows.is_some()), ("--half-life", self.half_life.is_some())], &[window])?;
+        needs(&[("--l1-ratio", self.l1_ratio.is_some())], &[elastic_net])?;
+        needs(&[("--standardize", self.standardize)], &penalties)?;
+        needs(&[("--test", !self.test.is_empty()), ("--seed", self.seed.is_some())], &[permutations])
+    }
+
+    fn validate_values(&self) -> Result<()> {
+        if !(self.level > 0.0 && self.level < 1.0) {
+            refuse!("--level must lie between 0 and 1, such as 0.95, not {}", self.level);
+        }
+        for (name, alpha) in [("ridge", self.ridge), ("lasso", self.lasso), ("elastic-net", self.elastic_net)] {
+            if let Some(alpha) = alpha.filter(|alpha| !(0.0..f64::INFINITY).contains(alpha)) {
+                refuse!("--{name} must be finite and not negative, but is {alpha}");
+            }
+        }
+        if let Some(ratio) = self.l1_ratio.filter(|ratio| !(0.0..=1.0).contains(ratio)) {
+            refuse!("--l1-ratio must be from 0 to 1, not {ratio}");
+        }
+        if self.cluster.len() > 2 {
+            refuse!("--cluster takes one or two columns, not {}", self.cluster.len());
+        }
+        if let Some(count) = self.permutations.filter(|count| !(1..=MAX_PERMUTATIONS).contains(count)) {
+            refuse!("--permutations must be from 1 to {MAX_PERMUTATIONS}, not {count}");
+        }
+        if let Some(memory) = self.memory.filter(|memory| memory.0 < LEAST_MEMORY) {
+            refuse!("--memory must be at least 1MB, not {} bytes", memory.0);
+        }
+        match (self.window, self.min_rows, self.half_life) {
+            (Some(Window::Rows(0)), ..) => refuse!("--window must hold at least one row"),
+            (Some(Window::Seconds(length)), ..) | (.., Some(Span::Rows(length) | Span::Seconds(length)))
+                if length.is_nan() || length <= 0.0 =>
+            {
+                refuse!("--window and --half-life must be above zero")
+            }
+            (Some(Window::Rows(rows)), Some(least), _) if least > rows => {
+                refuse!("--min-rows {least} is more than a window of {rows} rows can hold")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Refuses a table that these options cannot give.
+    pub(crate) fn validate_table(&self, table: Table) -> Result<()> {
+        let average = ("the average table", table == Table::Average);
+        apart(&[average], &[("--window", self.window.is_some())], "it needs one fit for each group")?;
+        needs(&[average], &[("--by", !self.by.is_empty())])
+    }
+
+    /// For a run that makes only `table`, also refuses options that would not show in it.
+    pub fn validate_for(&self, table: Table) -> Result<()> {
+        self.worded(self.check_rules_for(table))
+    }
+
+    fn check_rules_for(&self, table: Table) -> Result<()> {
+        self.check_rules()?;
+        self.validate_table(table)?;
+        let average = ("--table average", table == Table::Average);
+        let newey_west = ("--se newey-west", self.se == StandardErrors::NeweyWest);
+        let robust = [("--se", self.se != StandardErrors::Classical), ("--cluster", !self.cluster.is_empty())];
+        apart(
+            &robust,
+            &[average],
+            "its errors come from the spread over the groups; for Newey-West there, give only --lags",
+        )?;
+        needs(&[("--lags", self.lags.is_some())], &[newey_west, average])?;
+        needs(
+            &[("--permutations", self.permutations.is_some())],
+            &[("--table coefficients", table == Table::Coefficients)],
+        )
+    }
+}

@@ -1,0 +1,123 @@
+//! The values that options take, and how they are spelled.
+
+use std::str::FromStr;
+
+use serde::Deserialize;
+
+use crate::base::error::{Error, Result, refuse};
+
+/// A kind of standard error.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+#[serde(rename_all = "kebab-case")]
+pub enum StandardErrors {
+    /// Equal variances
+    #[default]
+    Classical,
+    /// White's
+    Hc0,
+    /// White's, times n/(n-k)
+    Hc1,
+    /// Residuals over the root of one less the leverage
+    Hc2,
+    /// Residuals over one less the leverage
+    Hc3,
+    /// Robust to autocorrelation too; needs an order
+    NeweyWest,
+}
+
+/// Splits `90d` into 90 and `d`.
+fn quantity(text: &str) -> Option<(f64, String)> {
+    let (number, length) = fast_float2::parse_partial::<f64, _>(text.trim()).ok()?;
+    (number > 0.0 && number.is_finite()).then(|| (number, text.trim()[length..].trim().to_lowercase()))
+}
+
+/// A length in rows or in time. It parses from `60`, `90d`, `2w`, `12h`, `5min`, `30s` or `250ms`.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
+pub enum Span {
+    /// This many rows.
+    Rows(f64),
+    /// This many seconds.
+    Seconds(f64),
+}
+
+impl FromStr for Span {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (number, unit) = quantity(text).unwrap_or((0.0, "?".to_owned()));
+        Ok(Self::Seconds(match unit.as_str() {
+            "" => return Ok(Self::Rows(number)),
+            "ms" => number / 1000.0,
+            "s" => number,
+            "min" => number * 60.0,
+            "h" => number * 3600.0,
+            "d" => number * 86_400.0,
+            "w" => number * 604_800.0,
+            _ => refuse!(
+                "`{text}` is not a number of rows above zero, such as 60, or a time in w, d, h, min, s or ms, such as 90d"
+            ),
+        }))
+    }
+}
+
+/// The rows that each fit sees. It parses from a [`Span`] or from `expanding`.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
+pub enum Window {
+    /// The last so many rows, usable or not.
+    Rows(usize),
+    /// The rows that are less than so many seconds old.
+    Seconds(f64),
+    /// All rows so far.
+    Expanding,
+}
+
+impl FromStr for Window {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        if text == "expanding" {
+            return Ok(Self::Expanding);
+        }
+        match text.parse().map_err(|why| Error::Input(format!("{why}, or `expanding`")))? {
+            Span::Rows(rows) if rows.fract() == 0.0 => Ok(Self::Rows(rows as usize)),
+            Span::Rows(_) => refuse!("`{text}` is not a whole number of rows"),
+            Span::Seconds(seconds) => Ok(Self::Seconds(seconds)),
+        }
+    }
+}
+
+/// An amount of memory. It parses from `256MB`, `4GB` or `1GiB`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Bytes(pub usize);
+
+impl FromStr for Bytes {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (number, unit) = quantity(text).unwrap_or((0.0, "?".to_owned()));
+        let (prefix, base) =
+            unit.strip_suffix("ib").map_or((unit.trim_end_matches('b'), 1000.0_f64), |prefix| (prefix, 1024.0));
+        match ["", "k", "m", "g", "t"].iter().position(|known| *known == prefix) {
+            Some(power) => Ok(Self((number * base.powi(power as i32)) as usize)),
+            None => refuse!("`{text}` is not an amount of memory, such as 256MB or 4GB"),
+        }
+    }
+}
+
+/// Lets serde read these types as they parse.
+macro_rules! from_text {
+    ($($type:ty),*) => {$(
+        impl TryFrom<String> for $type {
+            type Error = Error;
+
+            fn try_from(text: String) -> Result<Self> {
+                text.parse()
+            }
+        }
+    )*};
+}
+from_text!(Span, Window, Bytes);

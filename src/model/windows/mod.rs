@@ -1,0 +1,271 @@
+//! Rolling and expanding windows: a fit that ends at each row.
+//!
+//! Windows run on the CPU under every device, since a step is a few merges of small moments and
+//! sending those to a GPU would cost more than making them. They are fitted a chunk at a time, as
+//! a table asks for them.
+
+mod clock;
+mod forecast;
+mod slider;
+
+use std::{collections::HashMap, ops::Range};
+
+use clock::{Clock, Decayed};
+use rayon::prelude::*;
+use slider::{Rows, Running, Slider, Stamped};
+
+use crate::{
+    data::design::Design,
+    model::options::Settings,
+    numeric::{
+        batch::{Batch, Block, Columns, Part, Parts, Reader, segments},
+        device::Check,
+        fits::{Fit, Fits, Route, Sheet, Status},
+        inference::robust::Scheme,
+        moments::{Gram, Moments, Wanted},
+        reference,
+        solve::Ladder,
+    },
+};
+
+/// Coefficients in a chunk, unless its windows are so long that starting one would outweigh it.
+const CHUNK_COEFFICIENTS: usize = 1 << 17;
+
+/// The windows of a design.
+pub(crate) struct Windows<'a> {
+    design: &'a Design,
+    settings: &'a Settings,
+    /// Whether the reference answers every window.
+    by_reference: bool,
+    clock: Clock<'a>,
+    min_rows: usize,
+    /// Whether each row gets the last window before its own time.
+    forecast: bool,
+    /// Ranges of grouped rows.
+    pub chunks: Vec<Range<usize>>,
+    /// For an expanding window in a chunk that starts inside a group: by that chunk's first row and
+    /// the target, the sum of the rows before its first window's end.
+    checkpoints: HashMap<(usize, usize), Stamped>,
+}
+
+/// The windows that end at some rows of one group.
+pub(crate) struct Run {
+    pub group: usize,
+    pub rows: Range<usize>,
+    pub windows: Vec<Range<usize>>,
+    /// For each layout among the group's targets, a "group" for each row.
+    fits: Vec<(usize, Fits)>,
+    pub check: Option<Check>,
+}
+
+impl Run {
+    #[inline]
+    pub fn fit(&self, row: usize, target: usize, layout: usize) -> Fit<'_> {
+        let (_, fits) = self.fits.iter().find(|(own, _)| *own == layout).expect("every layout of the group was fitted");
+        fits.get(row - self.rows.start, target)
+    }
+}
+
+/// One solved window of one part, for whoever wants more of it than its fits.
+pub(crate) struct Solved<'a, 'b> {
+    pub row: usize,
+    pub layout: usize,
+    pub targets: &'a [usize],
+    pub moments: &'a Moments,
+    pub sheet: &'a mut Sheet<'b>,
+}
+
+impl<'a> Windows<'a> {
+    /// `None` unless the settings ask for windows.
+    pub fn new(design: &'a Design, settings: &'a Settings, by_reference: bool, forecast: bool) -> Option<Self> {
+        let (windowing, groups) = (settings.windowing?, &design.values.groups);
+        let (clock, min_rows) = (Clock::new(design.values.order.as_ref()?, windowing), windowing.min_rows);
+        let most_rows = (CHUNK_COEFFICIENTS / (design.targets() * (design.coding.columns.len() + 1))).max(16);
+        let mut chunks = Vec::new();
+        let mut start = 0;
+        while start < groups.rows() {
+            let mut end = groups.rows().min(start + most_rows);
+            let group = groups.rows_of(groups.group_of(end - 1));
+            let restart = if clock.expands() { 0 } else { clock.windows(group.clone(), end - 1..end, false)[0].len() };
+            end = end.max(start + 2 * restart);
+            if group.end < end + most_rows / 2 {
+                end = group.end;
+            }
+            chunks.push(std::mem::replace(&mut start, end)..end);
+        }
+        let mut windows =
+            Self { design, settings, by_reference, clock, min_rows, forecast, chunks, checkpoints: HashMap::new() };
+        if clock.expands() {
+            windows.checkpoints = windows.checkpoints();
+        }
+        Some(windows)
+    }
+
+    /// The first row that the chunk's part of `group` has to read, if the windows expand.
+    fn resume_at(&self, group: usize, first: usize) -> usize {
+        let rows = self.design.values.groups.rows_of(group);
+        self.clock.windows(rows, first..first + 1, true)[0].end
+    }
+
+    fn checkpoints(&self) -> HashMap<(usize, usize), Stamped> {
+        let groups = &self.design.values.groups;
+        let inside: Vec<(usize, usize)> =
+            self.chunks.iter().map(|chunk| (groups.group_of(chunk.start), chunk.start)).collect();
+        let by_group = inside
+            .chunk_by(|a, b| a.0 == b.0)
+            .filter(|starts| starts.len() > 1 || starts[0].1 > groups.offsets[starts[0].0]);
+        let tasks: Vec<_> =
+            by_group.flat_map(|starts| (0..self.design.targets()).map(move |target| (starts, target))).collect();
+        let sums = tasks.into_par_iter().flat_map_iter(|(starts, target)| {
+            let group = starts[0].0;
+            let batch = self.design.batch_of(self.design.place(group, target).layout);
+            let ends: Vec<usize> = [groups.offsets[group]]
+                .into_iter()
+                .chain(starts.iter().map(|&(_, first)| self.resume_at(group, first)))
+                .collect();
+            let sum = |ends: &[usize]| {
+                let (mut values, mut running, mut sum) = (Vec::new(), Running::default(), Stamped::default());
+                let rows = load(&batch, &[target], ends[0]..ends[1], &mut values);
+                running.restart(&rows, ends[0]);
+                (ends[0]..ends[1]).for_each(|row| running.push(&self.clock, &rows, row));
+                running.total(&self.clock, &mut sum);
+                sum
+            };
+            let mut total = Stamped::default();
+            let sums: Vec<Stamped> = ends.par_windows(2).map(sum).collect();
+            starts.iter().zip(sums).map(move |(&(_, first), sum)| {
+                total.absorb(&self.clock, &sum);
+                ((first, target), total.clone())
+            })
+        });
+        sums.collect()
+    }
+
+    /// Fits one of the chunks, and shows `visit` each window as it is solved.
+    pub fn fit(&self, chunk: Range<usize>, visit: &mut impl FnMut(Solved<'_, '_>)) -> Vec<Run> {
+        let (design, groups) = (self.design, &self.design.values.groups);
+        let (mut scratch, mut batches) = (Scratch::default(), HashMap::new());
+        let run = |group: usize| {
+            let all = groups.rows_of(group);
+            let rows = all.start.max(chunk.start)..all.end.min(chunk.end);
+            let windows = self.clock.windows(all, rows.clone(), self.forecast);
+            let mut run = Run { group, rows, windows, fits: Vec::new(), check: None };
+            for layout in (0..design.targets()).map(|target| design.place(group, target).layout) {
+                if run.fits.iter().any(|(done, _)| *done == layout) {
+                    continue;
+                }
+                let batch: &Batch<'_> = batches.entry(layout).or_insert_with(|| design.batch_of(layout));
+                let fits = self.fit_layout(&run, batch, layout, self.by_reference, &mut scratch, visit);
+                if self.settings.check {
+                    let check =
+                        Check::between(&fits, &self.fit_layout(&run, batch, layout, true, &mut scratch, &mut |_| {}));
+                    run.check = Some(
+                        run.check.unwrap_or_default().join(Check { worst_at: (group, check.worst_at.1), ..check }),
+                    );
+                }
+                run.fits.push((layout, fits));
+            }
+            run
+        };
+        (groups.group_of(chunk.start)..=groups.group_of(chunk.end - 1)).map(run).collect()
+    }
+
+    fn fit_layout(
+        &self,
+        run: &Run,
+        batch: &Batch<'_>,
+        layout: usize,
+        by_reference: bool,
+        Scratch { slider, values, parts, gram }: &mut Scratch,
+        visit: &mut impl FnMut(Solved<'_, '_>),
+    ) -> Fits {
+        let spec = &self.settings.spec;
+        let mut fits = Fits::with_groups(batch, spec, run.rows.len(), batch.weights.is_some() || self.clock.decays());
+        if by_reference {
+            fits = fits.with_sensitivities();
+        }
+        let (ladder, all_targets) = (Ladder::new(batch, spec), 0..self.design.targets());
+        let resumes = self.checkpoints.contains_key(&(run.rows.start, 0));
+        let first = if resumes { self.resume_at(run.group, run.rows.start) } else { run.windows[0].start };
+        let span = first..run.windows[run.windows.len() - 1].end;
+
+        let spanned = Batch { offsets: [span.start, span.end].into(), ..batch.clone() };
+        let one_row = Block { groups: 0..1, targets: all_targets.clone() };
+        parts.find(&one_row, &mut Reader::new(&spanned, all_targets.clone()));
+        let own = |target: &usize| self.design.place(run.group, *target).layout == layout;
+        for shared in parts.iter().map(|part| part.targets.iter().copied().filter(own).collect::<Vec<_>>()) {
+            // Before a checkpoint, each target may have had other gaps.
+            for targets in shared.chunks(if resumes { 1 } else { shared.len().max(1) }) {
+                let (rows, part) = (load(batch, targets, span.clone(), values), Part { group: 0, targets, gaps: true });
+                slider.restart(&rows, self.checkpoints.get(&(run.rows.start, targets[0])));
+                let mut rest = fits.sheet(one_row.clone());
+                for (row, window) in run.rows.clone().zip(&run.windows) {
+                    let (sheet, nothing) = (&mut rest.split_off(one_row.clone()), Moments::default());
+                    let moments =
+                        if window.is_empty() { &nothing } else { slider.slide(&self.clock, &rows, window.clone()) };
+                    if moments.counts.rows < self.min_rows.max(1) && !moments.counts.negative_weight {
+                        let scheme = (!self.design.plan.clusters.is_empty())
+                            .then(|| Scheme::new(spec.errors, &self.alone(batch, window), part))
+                            .flatten();
+                        let route = if by_reference { Route::Reference } else { Route::Cpu };
+                        sheet.refuse(part, Status::TooFewRows, moments.counts.rows, route, scheme.as_ref());
+                    } else if by_reference {
+                        reference::answer(&self.alone(batch, window), spec, part, sheet);
+                    } else if !ladder.answer_without_rows(part, moments, sheet) {
+                        let alone = self.alone(batch, window);
+                        let moments = gram.of(
+                            &mut Reader::new(&alone, targets[0]..targets[targets.len() - 1] + 1),
+                            part,
+                            Wanted::All,
+                        );
+                        Ladder::new(&alone, spec).answer(part, moments, Route::Cpu, sheet);
+                    }
+                    visit(Solved { row, layout, targets, moments, sheet });
+                }
+            }
+        }
+        fits
+    }
+
+    /// A batch whose only group is one window, for a fit that needs its rows.
+    fn alone<'b>(&'b self, batch: &Batch<'b>, window: &Range<usize>) -> Batch<'b> {
+        let mut alone = Batch { offsets: [window.start, window.end].into(), ..batch.clone() };
+        if self.clock.decays() {
+            alone.weights = Some(Columns::new(Decayed {
+                clock: self.clock,
+                last: window.end.saturating_sub(1),
+                weights: alone.weights,
+            }));
+        }
+        alone
+    }
+}
+
+#[derive(Default)]
+struct Scratch {
+    slider: Slider,
+    values: Vec<f64>,
+    parts: Parts,
+    gram: Gram,
+}
+
+/// Copies `rows` of the terms and of `targets`, which miss the same rows, into `values`.
+fn load<'a>(batch: &Batch<'_>, targets: &[usize], rows: Range<usize>, values: &'a mut Vec<f64>) -> Rows<'a> {
+    let (terms, width) = (batch.terms.width(), batch.terms.width() + targets.len());
+    let (mut reader, mut usable) = (Reader::new(batch, targets[0]..targets[targets.len() - 1] + 1), Vec::new());
+    values.resize(rows.len() * (1 + width), 0.0);
+    for (segment, out) in segments(rows.clone(), 512).zip(values.chunks_mut(512 * (1 + width))) {
+        reader.load(segment.clone());
+        reader.usable(targets[0], segment.clone(), &mut usable);
+        for (at, out) in out.chunks_exact_mut(1 + width).enumerate() {
+            out[0] = if usable[at] { reader.weights(segment.start).map_or(1.0, |weights| weights[at]) } else { 0.0 };
+        }
+        let columns = (0..terms).map(|term| reader.term(term, segment.start));
+        for (index, column) in
+            columns.chain(targets.iter().map(|&target| reader.target(target, segment.start))).enumerate()
+        {
+            out.chunks_exact_mut(1 + width).zip(column).for_each(|(out, &value)| out[1 + index] = value);
+        }
+    }
+    Rows { first: rows.start, terms, width, values }
+}

@@ -1,0 +1,198 @@
+//! Columns of numbers, wherever and however their owner keeps them.
+
+use std::{fmt, ops::Range, sync::Arc};
+
+use nalgebra::{Dim, IsContiguous, Matrix, RawStorage};
+use rayon::prelude::*;
+
+use super::{
+    Ahead,
+    layouts::{Owned, RowMajor, Slices, Strided},
+};
+use crate::base::error::{Result, refuse};
+
+/// The least relative rounding assumed of any column: spreadsheets write 15 digits.
+pub(crate) const TEXT_EPSILON: f64 = 5e-15;
+
+/// Supplies columns a few rows at a time, so that nothing has to build a whole design matrix.
+pub(crate) trait Source: Send + Sync {
+    fn width(&self) -> usize;
+
+    fn rows(&self, column: usize) -> usize;
+
+    /// Writes `rows` of each of `columns` to `out`, one column after another. Missing is NaN.
+    fn read(&self, columns: Range<usize>, rows: Range<usize>, out: &mut [f64]);
+
+    /// The same values without a copy, where they already lie side by side as f64.
+    fn borrow(&self, _column: usize, _rows: Range<usize>) -> Option<&[f64]> {
+        None
+    }
+
+    /// Tells `ahead` where some rows lie that will be read soon, if that is known.
+    fn expect<'a>(&'a self, columns: Range<usize>, rows: Range<usize>, ahead: &mut Ahead<'a>) {
+        columns
+            .filter_map(|column| self.borrow(column, rows.clone()))
+            .for_each(|values| ahead.push(bytemuck::cast_slice(values)));
+    }
+
+    /// The relative rounding of the column's values, which decides rank and perfect fits.
+    fn epsilon(&self, _column: usize) -> f64 {
+        TEXT_EPSILON
+    }
+}
+
+/// A float type that [`Columns`] can read: `f64` or `f32`.
+pub trait Float: bytemuck::Pod + Into<f64> + Send + Sync {
+    #[doc(hidden)]
+    const EPSILON: f64;
+
+    #[doc(hidden)]
+    fn as_f64s(values: &[Self]) -> Option<&[f64]>;
+}
+
+impl Float for f64 {
+    const EPSILON: f64 = TEXT_EPSILON;
+
+    fn as_f64s(values: &[f64]) -> Option<&[f64]> {
+        Some(values)
+    }
+}
+
+impl Float for f32 {
+    const EPSILON: f64 = f32::EPSILON as f64;
+
+    fn as_f64s(_: &[f32]) -> Option<&[f64]> {
+        None
+    }
+}
+
+/// Borrowed columns of `f64` or `f32`.
+///
+/// They convert from a slice or `Vec` (one column), from an array or `Vec` of those (several), and
+/// from a nalgebra matrix. [`Columns::row_major`] reads a C or NumPy layout.
+#[derive(Clone)]
+pub struct Columns<'a>(pub(crate) Arc<dyn Source + 'a>);
+
+impl<'a> Columns<'a> {
+    pub(crate) fn new(source: impl Source + 'a) -> Self {
+        Self(Arc::new(source))
+    }
+
+    /// No columns: the terms of a model that has only an intercept.
+    pub fn none() -> Self {
+        Self::new(Slices::<f64>(Vec::new()))
+    }
+
+    /// Columns stored row after row, `width` values to a row.
+    pub fn row_major<T: Float>(values: &'a [T], width: usize) -> Result<Self> {
+        if width == 0 || !values.len().is_multiple_of(width) {
+            refuse!("{} values do not make rows of {width}", values.len());
+        }
+        Ok(match width {
+            1 => values.into(),
+            _ => Self::new(RowMajor { values, width }),
+        })
+    }
+
+    /// An array of `shape` groups, rows and columns, as NumPy describes one: the first element is
+    /// `values[origin]`, and `strides` count elements. The groups' rows follow one another.
+    pub fn strided<T: Float>(values: &'a [T], origin: usize, shape: [usize; 3], strides: [isize; 3]) -> Result<Self> {
+        let reach = |axis: usize| (shape[axis] as i128 - 1) * strides[axis] as i128;
+        let [lowest, highest] =
+            [i128::min, i128::max].map(|pick| origin as i128 + (0..3).map(|axis| pick(reach(axis), 0)).sum::<i128>());
+        let Some(length) = shape.into_iter().try_fold(1, usize::checked_mul) else {
+            refuse!("the shape {shape:?} is too large")
+        };
+        if length > 0 && (lowest < 0 || highest >= values.len() as i128) {
+            refuse!(
+                "an array of the shape {shape:?} and the strides {strides:?} does not lie within {} values",
+                values.len()
+            );
+        }
+        let packed = [shape[1] * shape[2], shape[2], 1];
+        if length > 0 && (0..3).all(|axis| shape[axis] == 1 || strides[axis] == packed[axis] as isize) {
+            return Self::row_major(&values[origin..][..length], shape[2]);
+        }
+        Ok(Self::new(Strided { values, origin, shape, strides }))
+    }
+
+    /// A copy that borrows nothing, for a design that must outlive its source.
+    pub fn copied(&self) -> Result<Columns<'static>> {
+        const STEP: usize = 1024;
+        let rows = if self.width() == 0 { 0 } else { self.0.rows(0) };
+        super::check_rows("copied", self, rows)?;
+        let mut columns: Vec<Vec<f64>> = (0..self.width()).map(|_| vec![0.0; rows]).collect();
+        let mut shares: Vec<_> = columns.iter_mut().map(|column| column.chunks_mut(STEP)).collect();
+        let steps: Vec<Vec<&mut [f64]>> =
+            (0..rows.div_ceil(STEP)).map(|_| shares.iter_mut().flat_map(Iterator::next).collect()).collect();
+        steps.into_par_iter().enumerate().for_each_init(Vec::new, |scratch, (step, outs)| {
+            let length = outs[0].len();
+            scratch.resize(outs.len() * length, 0.0);
+            self.0.read(0..outs.len(), step * STEP..step * STEP + length, scratch);
+            outs.into_iter().zip(scratch.chunks_exact(length)).for_each(|(out, values)| out.copy_from_slice(values));
+        });
+        Ok(Columns::new(Owned { columns, epsilons: self.epsilons() }))
+    }
+
+    /// The number of columns.
+    pub fn width(&self) -> usize {
+        self.0.width()
+    }
+
+    pub(crate) fn epsilons(&self) -> Vec<f64> {
+        (0..self.width()).map(|column| self.0.epsilon(column)).collect()
+    }
+}
+
+impl fmt::Debug for Columns<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Columns({})", self.width())
+    }
+}
+
+impl<'a, T: Float> From<Vec<&'a [T]>> for Columns<'a> {
+    fn from(columns: Vec<&'a [T]>) -> Self {
+        Self::new(Slices(columns))
+    }
+}
+
+impl<'a, T: Float> From<&'a [T]> for Columns<'a> {
+    fn from(column: &'a [T]) -> Self {
+        vec![column].into()
+    }
+}
+
+impl<'a, T: Float> From<&'a Vec<T>> for Columns<'a> {
+    fn from(column: &'a Vec<T>) -> Self {
+        column.as_slice().into()
+    }
+}
+
+impl<'a, T: Float, const ROWS: usize> From<&'a [T; ROWS]> for Columns<'a> {
+    fn from(column: &'a [T; ROWS]) -> Self {
+        column.as_slice().into()
+    }
+}
+
+impl<'a, T: Float, const WIDTH: usize> From<[&'a [T]; WIDTH]> for Columns<'a> {
+    fn from(columns: [&'a [T]; WIDTH]) -> Self {
+        columns.to_vec().into()
+    }
+}
+
+impl<'a, T: Float, const WIDTH: usize> From<[&'a Vec<T>; WIDTH]> for Columns<'a> {
+    fn from(columns: [&'a Vec<T>; WIDTH]) -> Self {
+        columns.map(Vec::as_slice).into()
+    }
+}
+
+impl<'a, T: Float, R: Dim, C: Dim, S> From<&'a Matrix<T, R, C, S>> for Columns<'a>
+where
+    S: RawStorage<T, R, C> + IsContiguous,
+{
+    fn from(matrix: &'a Matrix<T, R, C, S>) -> Self {
+        let (rows, width) = matrix.shape();
+        let columns = (0..width).map(|column| &matrix.as_slice()[column * rows..][..rows]);
+        columns.collect::<Vec<_>>().into()
+    }
+}

@@ -1,0 +1,179 @@
+//! Many least-squares problems of any lengths, and the pieces that the solvers cut them into.
+
+mod ahead;
+mod block;
+mod columns;
+mod layouts;
+mod reader;
+mod transpose;
+
+use std::{ops::Range, sync::Arc};
+
+pub(crate) use ahead::{Ahead, prefetch};
+pub(crate) use block::{Block, Part, Parts};
+pub use columns::{Columns, Float};
+pub(crate) use columns::{Source, TEXT_EPSILON};
+pub(crate) use reader::Reader;
+
+use crate::base::{
+    error::{Result, refuse},
+    progress::Progress,
+};
+
+/// The most terms that a model may have, beside its intercept.
+pub const MAX_TERMS: usize = 1024;
+
+/// Many independent least-squares problems that share their columns. Nothing is copied.
+///
+/// The rows of each group lie together. A row is left out of a fit where a term, the fit's target
+/// or the weight is NaN or infinite, or the weight is zero.
+///
+/// ```
+/// use manyfit::{Batch, Solver};
+///
+/// let x = [0.0, 1.0, 2.0, 3.0, 0.0, 1.0, 2.0];
+/// let y = [1.0, 3.0, 2.0, 6.0, 5.0, 4.5, 3.0];
+/// let batch = Batch::new(&x, &y)?.groups([4, 3])?;
+/// let fits = Solver::default().fit(&batch)?;
+/// assert!((fits.get(0, 0).estimates()[1] - 1.4).abs() < 1e-12);
+/// assert!((fits.get(1, 0).estimates()[1] + 1.0).abs() < 1e-12);
+/// # Ok::<(), manyfit::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Batch<'a> {
+    pub(crate) terms: Columns<'a>,
+    pub(crate) targets: Columns<'a>,
+    pub(crate) weights: Option<Columns<'a>>,
+    /// Group `g` has rows `offsets[g]..offsets[g + 1]`.
+    pub(crate) offsets: Arc<[usize]>,
+    pub(crate) intercept: bool,
+    /// One or two columns of cluster codes.
+    pub(crate) clusters: Option<Columns<'a>>,
+    pub(crate) progress: Progress,
+}
+
+impl<'a> Batch<'a> {
+    /// One group, in which each of `targets` is fitted on an intercept and `terms`.
+    pub fn new(terms: impl Into<Columns<'a>>, targets: impl Into<Columns<'a>>) -> Result<Self> {
+        let (terms, targets) = (terms.into(), targets.into());
+        if terms.width() > MAX_TERMS {
+            refuse!("the model has {} terms, and the limit is {MAX_TERMS}", terms.width());
+        }
+        let Some(first) = [&targets, &terms].into_iter().find(|columns| columns.width() > 0) else {
+            refuse!("a batch needs at least one column");
+        };
+        let rows = first.0.rows(0);
+        check_rows("term", &terms, rows)?;
+        check_rows("target", &targets, rows)?;
+        Ok(Self {
+            terms,
+            targets,
+            weights: None,
+            offsets: [0, rows].into(),
+            intercept: true,
+            clusters: None,
+            progress: Progress::default(),
+        })
+    }
+
+    /// Cuts the rows into consecutive groups of these lengths.
+    pub fn groups(mut self, lengths: impl IntoIterator<Item = usize>) -> Result<Self> {
+        let mut end = 0_usize;
+        let ends = lengths.into_iter().map(|length| {
+            end = end.saturating_add(length);
+            end
+        });
+        let offsets: Arc<[usize]> = std::iter::once(0).chain(ends).collect();
+        if end != self.rows() {
+            refuse!("the groups hold {end} rows, but the columns have {}", self.rows());
+        }
+        self.offsets = offsets;
+        Ok(self)
+    }
+
+    /// Gives each row a precision weight, as in R's `lm`.
+    pub fn weights(mut self, weights: impl Into<Columns<'a>>) -> Result<Self> {
+        let weights = weights.into();
+        if weights.width() != 1 {
+            refuse!("the weights must be one column, not {}", weights.width());
+        }
+        check_rows("weight", &weights, self.rows())?;
+        self.weights = Some(weights);
+        Ok(self)
+    }
+
+    /// Gives each row a cluster for [`Errors::Clustered`](crate::Errors::Clustered), in one way or in two.
+    /// Equal numbers are one cluster within a group.
+    pub fn clusters<const WAYS: usize>(mut self, clusters: [&'a [u32]; WAYS]) -> Result<Self> {
+        if !(1..=2).contains(&WAYS) {
+            refuse!("errors are clustered in one way or in two, not {WAYS}");
+        }
+        let clusters = Columns::new(layouts::Codes(clusters.to_vec()));
+        check_rows("cluster", &clusters, self.rows())?;
+        self.clusters = Some(clusters);
+        Ok(self)
+    }
+
+    /// Adds no intercept. A constant column among the terms keeps the same digits as one.
+    pub fn without_intercept(mut self) -> Self {
+        self.intercept = false;
+        self
+    }
+
+    /// Counts finished fits in `progress`, and stops if that is cancelled.
+    pub fn watched(mut self, progress: &Progress) -> Self {
+        self.progress = progress.clone();
+        self
+    }
+
+    /// The same groups, terms and weights with other targets.
+    pub fn targets(mut self, targets: impl Into<Columns<'a>>) -> Result<Self> {
+        self.targets = targets.into();
+        check_rows("target", &self.targets, self.rows())?;
+        Ok(self)
+    }
+
+    /// The first `rows` rows, the last group cut short.
+    pub(crate) fn head(&self, rows: usize) -> Self {
+        let starts = self.offsets.iter().copied().take_while(|&start| start < rows);
+        Self { offsets: starts.chain([rows]).collect(), progress: Progress::default(), ..self.clone() }
+    }
+
+    pub(crate) fn rows(&self) -> usize {
+        self.offsets[self.group_count()]
+    }
+
+    pub(crate) fn group_count(&self) -> usize {
+        self.offsets.len() - 1
+    }
+
+    pub(crate) fn rows_of(&self, group: usize) -> Range<usize> {
+        self.offsets[group]..self.offsets[group + 1]
+    }
+
+    /// The number of coefficients in each fit.
+    pub(crate) fn coefficients(&self) -> usize {
+        self.terms.width() + usize::from(self.intercept)
+    }
+}
+
+fn check_rows(role: &str, columns: &Columns<'_>, rows: usize) -> Result<()> {
+    for column in 0..columns.width() {
+        let length = columns.0.rows(column);
+        if length != rows {
+            refuse!("{role} column {column} has {length} rows, but the batch has {rows}");
+        }
+    }
+    Ok(())
+}
+
+/// Cuts `rows` into consecutive ranges of at most `length`. No rows give one empty range.
+pub(crate) fn segments(rows: Range<usize>, length: usize) -> impl Iterator<Item = Range<usize>> {
+    let mut next = Some(rows.start);
+    std::iter::from_fn(move || {
+        let start = next?;
+        let end = rows.end.min(start + length);
+        next = (end < rows.end).then_some(end);
+        Some(start..end)
+    })
+}

@@ -1,0 +1,116 @@
+//! Compares fits with the reference's.
+
+use std::fmt;
+
+use rayon::prelude::*;
+
+use super::on_reference;
+use crate::{
+    base::error::{Result, refuse},
+    numeric::{
+        batch::Batch,
+        fits::{Fit, Fits, ILL_CONDITIONED, Status},
+        moments::ROUNDOFF,
+    },
+};
+
+/// The promise: 9 digits.
+const PROMISE: f64 = 1e-9;
+
+/// How some fits compare with the reference's fits of the same rows.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Check {
+    /// The number of fits compared.
+    pub fits: usize,
+    /// How many differ in status, rank or usable rows, or by more than the promised 9 digits.
+    pub failures: usize,
+    /// The largest relative difference in an estimate or standard error, outside ill-conditioned
+    /// fits. An estimate is measured against the larger of itself and its standard error.
+    pub worst: f64,
+    /// The group and target where it lies.
+    pub worst_at: (usize, usize),
+}
+
+impl Check {
+    /// Fits `batch` again by the reference route, and compares each of `fits` with that.
+    pub fn new(batch: &Batch<'_>, fits: &Fits) -> Result<Self> {
+        if !fits.are_of(batch) {
+            refuse!("the fits to check are not those of this batch");
+        }
+        fits.spec.accept(batch)?;
+        Self::of_first_groups(batch, fits)
+    }
+
+    /// Like [`Self::new`], where `fits` may go on to more groups than `batch` has.
+    pub(crate) fn of_first_groups(batch: &Batch<'_>, fits: &Fits) -> Result<Self> {
+        let mut reference = Fits::new(batch, &fits.spec).with_sensitivities();
+        on_reference(batch, &fits.spec, &mut reference.sheets(batch.blocks()));
+        batch.progress.advance(0)?;
+        Ok(Self::between(fits, &reference))
+    }
+
+    /// `reference` must have its sensitivities.
+    pub(crate) fn between(fits: &Fits, reference: &Fits) -> Self {
+        let one = |index: usize| {
+            let theirs = reference.at(index);
+            let worst = difference(fits.at(index), theirs, theirs.share(&reference.sensitivities));
+            Self {
+                fits: 1,
+                failures: usize::from(worst > PROMISE),
+                worst,
+                worst_at: (index / fits.targets(), index % fits.targets()),
+            }
+        };
+        (0..reference.iter().len()).into_par_iter().with_min_len(1024).map(one).reduce(Self::default, Self::join)
+    }
+
+    /// Whether every fit keeps the promise.
+    pub fn passed(&self) -> bool {
+        self.failures == 0
+    }
+
+    pub(crate) fn join(self, other: Self) -> Self {
+        let worse = if other.worst > self.worst { other } else { self };
+        Self { fits: self.fits + other.fits, failures: self.failures + other.failures, ..worse }
+    }
+}
+
+fn difference(ours: Fit<'_>, theirs: Fit<'_>, sensitivities: &[f64]) -> f64 {
+    // The condition number is an estimate, so the two may fall on either side of its limit.
+    let same_status = ours.status() == theirs.status() || (ours.status().is_regular() && theirs.status().is_regular());
+    if !same_status || (ours.n(), ours.df_resid()) != (theirs.n(), theirs.df_resid()) {
+        return f64::INFINITY;
+    }
+    if ours.condition() > ILL_CONDITIONED || theirs.status() == Status::IllConditioned {
+        return 0.0;
+    }
+    // A constrained fit has the digits that one Gram matrix leaves, and no standard errors.
+    let allowance = if ours.df_resid().is_none() { (1e-13 * ours.condition().powi(2) / PROMISE).max(1.0) } else { 1.0 };
+    let mut worst = 0.0_f64;
+    for (term, (&estimate, &std_error)) in theirs.estimates().iter().zip(theirs.std_errors()).enumerate() {
+        let target_rounding = 8.0 * ROUNDOFF * sensitivities[term] / PROMISE;
+        let scale = allowance * estimate.abs().max(std_error).max(target_rounding);
+        worst = worst.max(relative(ours.estimates()[term], estimate, scale));
+        worst = worst.max(relative(ours.std_errors()[term], std_error, std_error));
+    }
+    worst
+}
+
+fn relative(ours: f64, theirs: f64, scale: f64) -> f64 {
+    match (ours - theirs).abs() / scale {
+        _ if ours == theirs || (ours.is_nan() && theirs.is_nan()) => 0.0,
+        difference if difference.is_nan() => f64::INFINITY,
+        difference => difference,
+    }
+}
+
+impl fmt::Display for Check {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.failures {
+            0 => write!(f, "all {} fits agree with the reference", self.fits)?,
+            failures => write!(f, "{failures} of {} fits differ from the reference", self.fits)?,
+        }
+        write!(f, "; the worst relative difference is {:.1e}", self.worst)
+    }
+}

@@ -1,0 +1,93 @@
+//! The two kinds of arithmetic that the shaders come in, and how numbers travel to and from each.
+
+use pulp::Simd;
+
+use crate::numeric::moments::ROUNDOFF;
+
+/// Threads in a workgroup; the fastest on an NVIDIA H100.
+pub(super) const WORKGROUP: usize = 64;
+
+/// Scaled values lie below this, by a factor of 1.001 that keeps the integer sums from overflowing.
+pub(super) const FULL_SCALE: f64 = (1_u64 << 59) as f64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kernel {
+    /// Runs on every GPU, and gives the same bits on all.
+    Integer,
+    Float64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Shader {
+    Gram,
+    Weigh,
+}
+
+impl Kernel {
+    pub(super) fn source(self, shader: Shader) -> String {
+        let arithmetic = match self {
+            Self::Integer => include_str!("../../../../shaders/integer.wgsl"),
+            Self::Float64 => include_str!("../../../../shaders/float64.wgsl"),
+        };
+        let main = match shader {
+            Shader::Gram => include_str!("../../../../shaders/gram.wgsl"),
+            Shader::Weigh => include_str!("../../../../shaders/weigh.wgsl"),
+        };
+        let job = include_str!("../../../../shaders/job.wgsl");
+        format!("{arithmetic}\nconst WORKGROUP = {WORKGROUP}u;\n{job}\n{main}")
+    }
+
+    /// The size of one product as it comes back.
+    pub(super) fn entry_bytes(self) -> usize {
+        match self {
+            Self::Integer => 12,
+            Self::Float64 => 8,
+        }
+    }
+
+    /// What its sums lose, relative to the lengths of the two columns.
+    pub(super) fn relative_error(self) -> f64 {
+        match self {
+            Self::Integer => ROUNDOFF,
+            // A quarter of a roundoff for each addition in a block, and for each block.
+            Self::Float64 => 20.0 * ROUNDOFF,
+        }
+    }
+
+    /// Turns a vector of scaled values into the shader's `Value`s.
+    #[inline(always)]
+    pub(super) fn encode<S: Simd>(self, mut scaled: S::f64s) -> S::f64s {
+        if self == Self::Integer {
+            for lane in bytemuck::cast_slice_mut::<_, f64>(std::slice::from_mut(&mut scaled)) {
+                *lane = f64::from_bits(digits(*lane));
+            }
+        }
+        scaled
+    }
+
+    /// The shader's `Entry` number `index`, as a sum of products of scaled values.
+    #[inline(always)]
+    pub(super) fn decode(self, entries: &[u8], index: usize) -> f64 {
+        match self {
+            Self::Integer => {
+                let [high, middle, low] = bytemuck::pod_read_unaligned::<[i32; 3]>(&entries[12 * index..][..12]);
+                let upper = (i64::from(high) << 30) + i64::from(middle);
+                (upper as f64 * (1 << 30) as f64 + f64::from(low)) * (1_u64 << 45) as f64
+            }
+            Self::Float64 => bytemuck::pod_read_unaligned(&entries[8 * index..][..8]),
+        }
+    }
+}
+
+/// Rounds a value below 2^59 to an integer and writes it as four balanced 15-bit digits.
+#[inline(always)]
+fn digits(value: f64) -> u64 {
+    // Adding 1.5·2^52 leaves the nearest integer in the low bits, which SIMD can do and a cast cannot.
+    const LOW: f64 = (3_u64 << 51) as f64;
+    const HIGH: f64 = LOW * (1 << 30) as f64;
+    const HALF_DIGITS: u64 = (1 << 14) + (1 << 29) + (1 << 44);
+    let high = value + HIGH;
+    let low = (value - (high - HIGH)) + LOW;
+    let integer = (high.to_bits() << 30).wrapping_add(low.to_bits().wrapping_sub(LOW.to_bits()));
+    integer.wrapping_add(HALF_DIGITS) ^ HALF_DIGITS
+}

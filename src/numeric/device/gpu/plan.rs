@@ -1,0 +1,151 @@
+//! Cuts blocks into packets, each one thread's work, and gathers packets into submissions.
+
+use std::ops::Range;
+
+use super::{
+    Kernel, Uploaded,
+    job::{Load, Tiling, segment_rows},
+    resident::Place,
+};
+use crate::numeric::{
+    batch::{Block, Parts, Reader, segments},
+    moments::Wanted,
+};
+
+/// Packets in a full submission: enough to keep many threads busy.
+const PACKETS: usize = 64;
+
+/// What is sent for each segment.
+#[derive(Clone, Copy)]
+pub(crate) enum Feed<'a> {
+    /// Terms and targets.
+    Everything(Kernel),
+    /// Only targets, which miss no row, and only XᵀY comes back.
+    Targets(&'a Uploaded),
+    /// Targets, and the roots of weights by which the GPU multiplies the design.
+    Weights(&'a Uploaded),
+}
+
+impl<'a> Feed<'a> {
+    pub(super) fn design(self) -> Option<&'a Uploaded> {
+        match self {
+            Self::Everything(_) => None,
+            Self::Targets(design) | Self::Weights(design) => Some(design),
+        }
+    }
+
+    pub(super) fn kernel(self) -> Kernel {
+        match self {
+            Self::Everything(kernel) => kernel,
+            Self::Targets(design) | Self::Weights(design) => design.kernel,
+        }
+    }
+
+    pub(super) fn tiling(self, terms: usize) -> Tiling {
+        Tiling { terms, wanted: if matches!(self, Self::Targets(_)) { Wanted::Targets } else { Wanted::All } }
+    }
+
+    /// The columns beside the terms that the shader sees, for so many targets.
+    pub(super) fn right_columns(self, targets: usize) -> usize {
+        targets + usize::from(matches!(self, Self::Weights(_)))
+    }
+
+    pub(super) fn load(self, terms: usize, targets: usize, rows: usize) -> Load {
+        let right = self.right_columns(targets);
+        let tiles = self.tiling(terms).tiles(right);
+        Load {
+            segments: 1,
+            values: rows * (right + if self.design().is_some() { 0 } else { terms }),
+            weighted: if matches!(self, Self::Weights(_)) { rows * terms } else { 0 },
+            tiles,
+            products: 4 * tiles * rows,
+        }
+    }
+}
+
+/// Some rows of one part.
+pub(super) struct Stretch {
+    pub part: usize,
+    pub rows: Range<usize>,
+}
+
+/// Consecutive segments of one block.
+#[derive(Default)]
+pub(super) struct Packet {
+    pub pieces: Vec<Stretch>,
+    pub load: Load,
+    /// The buffer of a resident design that holds their terms.
+    pub buffer: usize,
+}
+
+pub(super) struct BlockPlan {
+    pub parts: Parts,
+    pub packets: Vec<Packet>,
+}
+
+impl BlockPlan {
+    /// `terms` counts the design's, which `reader` does not hold if it is resident.
+    pub fn new(block: &Block, reader: &mut Reader<'_>, feed: Feed<'_>, terms: usize) -> Self {
+        let mut parts = Parts::default();
+        if block.targets.len() > 1 {
+            block.open(reader);
+        }
+        parts.find(block, reader);
+        let mut packets = vec![Packet::default()];
+        for (index, part) in parts.iter().enumerate() {
+            for rows in segments(reader.batch.rows_of(part.group), segment_rows(terms)) {
+                let load = feed.load(terms, part.targets.len(), rows.len());
+                let Place { buffer, .. } =
+                    feed.design().map(|design| design.place(part.group, rows.start)).unwrap_or_default();
+                let last = packets.len() - 1;
+                let open = &packets[last];
+                if !open.pieces.is_empty()
+                    && (open.buffer != buffer || !open.load.plus(load).fits(PACKETS, Load::LIMIT))
+                {
+                    packets.push(Packet::default());
+                }
+                let last = packets.len() - 1;
+                packets[last].pieces.push(Stretch { part: index, rows });
+                packets[last].load += load;
+                packets[last].buffer = buffer;
+            }
+        }
+        Self { parts, packets }
+    }
+}
+
+/// A packet and its place in a submission.
+pub(super) struct Placed<'a> {
+    pub block: usize,
+    pub parts: &'a Parts,
+    pub packet: &'a Packet,
+    /// The load of the packets before it.
+    pub start: Load,
+}
+
+pub(super) struct Submission<'a> {
+    pub packets: Vec<Placed<'a>>,
+    pub load: Load,
+    pub buffer: usize,
+}
+
+pub(super) fn submissions(plans: &[BlockPlan]) -> Vec<Submission<'_>> {
+    let mut submissions: Vec<Submission<'_>> = Vec::new();
+    for (block, plan) in plans.iter().enumerate() {
+        for packet in &plan.packets {
+            let placed = |start| Placed { block, parts: &plan.parts, packet, start };
+            match submissions.last_mut() {
+                Some(open) if open.buffer == packet.buffer && open.load.plus(packet.load).fits(1, Load::LIMIT) => {
+                    open.packets.push(placed(open.load));
+                    open.load += packet.load;
+                }
+                _ => submissions.push(Submission {
+                    packets: vec![placed(Load::default())],
+                    load: packet.load,
+                    buffer: packet.buffer,
+                }),
+            }
+        }
+    }
+    submissions
+}

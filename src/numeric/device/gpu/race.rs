@@ -1,0 +1,67 @@
+//! Times the two kernels against each other. Most consumer GPUs offer f64 at a 32nd of their rate
+//! or less, and no API says so.
+
+use std::time::{Duration, Instant};
+
+use super::{
+    Feed, Gpu, Kernel,
+    job::{Load, Segment},
+    ring::Work,
+};
+use crate::base::error::Result;
+
+const TERMS: usize = 64;
+const ROWS: usize = 256;
+
+/// A run this long outweighs the round trip.
+const LONG_ENOUGH: Duration = Duration::from_millis(2);
+
+impl Gpu {
+    /// The kernel that multiplies faster on this GPU.
+    pub fn faster_kernel(&self) -> Result<Kernel> {
+        if !self.adapter.float64 {
+            return Ok(Kernel::Integer);
+        }
+        if let Some(&kernel) = self.faster_kernel.get() {
+            return Ok(kernel);
+        }
+        // The first run of each kernel compiles it.
+        self.time(Kernel::Integer, 1)?;
+        self.time(Kernel::Float64, 1)?;
+        let mut segments = 4;
+        while segments < 256 && self.time(Kernel::Integer, segments)? < LONG_ENOUGH {
+            segments *= 4;
+        }
+        // The integer kernel is the more exact, so f64 has to win clearly.
+        let wins = self.time(Kernel::Float64, segments)? * 5 < self.time(Kernel::Integer, segments)? * 4;
+        Ok(*self.faster_kernel.get_or_init(|| if wins { Kernel::Float64 } else { Kernel::Integer }))
+    }
+
+    /// Multiplies one segment of zeros many times over.
+    fn time(&self, kernel: Kernel, segments: usize) -> Result<Duration> {
+        let feed = Feed::Everything(kernel);
+        let one = feed.load(TERMS, 1, ROWS);
+        let load = Load { values: one.values, ..one.with(one, |amount, _| amount * segments) };
+        let work = Work { kernel, tiling: feed.tiling(TERMS), load, design: None, timed: false };
+        let segment = |index: usize| Segment {
+            first_tile: (index * one.tiles) as u32,
+            rows: ROWS as u32,
+            targets: 1,
+            term_start: 0,
+            target_start: (TERMS * ROWS) as u32,
+            design_start: 0,
+        };
+        let mut slot = self.take_slot(load)?;
+        slot.fill(self, work, |mut values, mut table| {
+            values.fill(0);
+            table.copy_from_slice(bytemuck::cast_slice(&(0..segments).map(segment).collect::<Vec<_>>()));
+        })?;
+        let start = Instant::now();
+        slot.submit(self, work)?;
+        slot.wait(self)?;
+        let time = start.elapsed();
+        slot.read(self, work, |_| Ok(()))?;
+        self.return_slot(slot);
+        Ok(time)
+    }
+}

@@ -1,0 +1,155 @@
+//! The solver's hold on a GPU: opened once, and tested against the reference before it is used.
+
+use std::{
+    ops::Deref,
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::{Duration, Instant},
+};
+
+use super::{Check, on_gpu};
+use crate::{
+    base::error::Result,
+    numeric::{
+        batch::{Batch, Columns},
+        device::gpu::{AdapterChoice, Feed, Found, Gpu, Kernel},
+        fits::{Fits, Route},
+        solve::Ladder,
+        spec::PLAIN,
+    },
+};
+
+#[derive(Default)]
+pub(super) struct Link {
+    choice: AdapterChoice,
+    state: Mutex<State>,
+    /// Whether any driver has been loaded.
+    pub touched: AtomicBool,
+}
+
+#[derive(Default)]
+pub(super) enum State {
+    #[default]
+    Closed,
+    Open(Arc<Opened>),
+    /// `auto` found no hardware, or has already warned that it failed.
+    Absent,
+}
+
+impl Link {
+    pub fn new(choice: AdapterChoice) -> Self {
+        Self { choice, ..Self::default() }
+    }
+
+    /// Nothing that uses the thread pool may run under this lock: a waiting thread takes up other
+    /// work, which may be another call that wants it.
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn find(&self) -> Result<Found> {
+        self.touched.store(true, Ordering::Relaxed);
+        self.choice.best()
+    }
+
+    /// Any GPU, opened anew after a fault.
+    pub fn required(&self) -> Result<Arc<Opened>> {
+        let mut state = self.state();
+        match &*state {
+            State::Open(gpu) if gpu.healthy().is_ok() => Ok(Arc::clone(gpu)),
+            _ => Ok(state.hold(self.find()?.open()?)),
+        }
+    }
+
+    /// A hardware GPU, if there is one that has not been given up.
+    pub fn optional(&self) -> Result<Option<Arc<Opened>>> {
+        let mut state = self.state();
+        match &*state {
+            State::Open(gpu) => Ok(Some(Arc::clone(gpu))),
+            State::Absent => Ok(None),
+            State::Closed => {
+                *state = State::Absent;
+                match self.find() {
+                    Ok(found) if !found.adapter.is_software() => Ok(Some(state.hold(found.open()?))),
+                    _ => Ok(None),
+                }
+            }
+        }
+    }
+
+    /// Stops `auto` from using the GPU, and words the one warning about it.
+    pub fn give_up(&self, error: &crate::base::error::Error) -> String {
+        *self.state() = State::Absent;
+        format!("{error}; the CPU answered instead")
+    }
+}
+
+impl State {
+    pub fn hold(&mut self, gpu: Gpu) -> Arc<Opened> {
+        let opened = Arc::new(Opened { gpu, tested: Default::default() });
+        *self = Self::Open(Arc::clone(&opened));
+        opened
+    }
+}
+
+pub(super) struct Opened {
+    gpu: Gpu,
+    /// By kernel.
+    tested: [AtomicBool; 2],
+}
+
+impl Deref for Opened {
+    type Target = Gpu;
+
+    fn deref(&self) -> &Gpu {
+        &self.gpu
+    }
+}
+
+impl Opened {
+    /// Once for each kernel, fits a few awkward groups and compares them with the reference.
+    pub fn self_test(&self, kernel: Kernel) -> Result<()> {
+        if self.tested[kernel as usize].load(Ordering::Relaxed) {
+            return Ok(());
+        }
+        let lengths = [9, 64, 301];
+        let column = |step: f64, offset: f64, scale: f64| -> Vec<f64> {
+            (0..lengths.iter().sum()).map(|row: usize| offset + scale * (step * (row * row) as f64).sin()).collect()
+        };
+        let terms = [column(0.7, 0.0, 1.0), column(1.9, 1.7e9, 1e3), column(2.3, -5e-20, 1e-20)];
+        let targets = [column(0.3, 0.0, 1e12), column(2.9, 4.0, 1.0)];
+        let batch = Batch::new(terms.each_ref(), Columns::from(targets.each_ref()))?.groups(lengths)?;
+        let mut fits = Fits::new(&batch, &PLAIN);
+        on_gpu(
+            self,
+            &batch,
+            Feed::Everything(kernel),
+            &Ladder::new(&batch, &PLAIN),
+            &mut fits.sheets(batch.blocks()),
+            false,
+        )?;
+        if !(fits.iter().all(|fit| fit.route() == Route::Gpu) && Check::new(&batch, &fits)?.passed()) {
+            return Err(self.fail("its answers to a small test differ from the reference's"));
+        }
+        self.tested[kernel as usize].store(true, Ordering::Relaxed);
+        Ok(())
+    }
+
+    #[cfg(test)]
+    pub fn skip_self_test(&self) {
+        self.tested.iter().for_each(|tested| tested.store(true, Ordering::Relaxed));
+    }
+
+    /// How long the batch's moments take, with nothing solved, once the buffers exist.
+    pub fn time_moments(&self, batch: &Batch<'_>, feed: Feed<'_>) -> Result<Duration> {
+        let mut fits = Fits::new(batch, &PLAIN);
+        let mut sheets = fits.sheets(batch.blocks());
+        let mut time = || {
+            let start = Instant::now();
+            self.moments(batch, feed, &mut sheets, false, |_, _, _| {}).map(|_| start.elapsed())
+        };
+        Ok(time()?.min(time()?))
+    }
+}

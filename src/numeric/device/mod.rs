@@ -1,0 +1,196 @@
+//! One front for the three routes: GPU, CPU and reference.
+
+mod auto;
+mod check;
+pub(crate) mod cpu;
+pub(crate) mod gpu;
+mod link;
+mod resident;
+#[cfg(test)]
+mod tests;
+
+use std::{fmt, sync::Arc, time::Instant};
+
+pub use check::Check;
+use link::Link;
+pub use resident::Resident;
+
+use crate::{
+    base::error::{Error, Result},
+    numeric::{
+        batch::Batch,
+        device::gpu::{AdapterChoice, Feed, Gpu, Kernel, Stages},
+        fits::{Fits, Route, Sheet},
+        moments::Wanted,
+        reference,
+        solve::Ladder,
+        spec::{PLAIN, Spec},
+    },
+};
+
+/// Where the sums over rows are formed. Every device gives the same answers to 9 digits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Deserialize)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+#[serde(rename_all = "kebab-case")]
+pub enum Device {
+    /// The fastest for the job; a GPU is opened only if it could pay
+    #[default]
+    Auto,
+    /// A GPU, or an error
+    Gpu,
+    /// A GPU, with only the integer kernel that every GPU can run
+    GpuPortable,
+    /// All cores, with SIMD
+    Cpu,
+    /// QR on the rows in extra precision: slow, and the standard for the others
+    Reference,
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Auto => "auto",
+            Self::Gpu => "gpu",
+            Self::GpuPortable => "gpu-portable",
+            Self::Cpu => "cpu",
+            Self::Reference => "reference",
+        })
+    }
+}
+
+/// Below this many terms the integer kernel's time hides under the upload's on an NVIDIA H100.
+const WIDE: usize = 32;
+
+/// Fits batches on a device. A GPU is opened on first use, and clones share it.
+#[derive(Clone, Default)]
+pub struct Solver {
+    pub(crate) device: Device,
+    link: Arc<Link>,
+}
+
+impl fmt::Debug for Solver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Solver({})", self.device)
+    }
+}
+
+impl From<Device> for Solver {
+    fn from(device: Device) -> Self {
+        Self::new(device)
+    }
+}
+
+impl Solver {
+    /// A solver for `device`. This opens nothing yet.
+    pub fn new(device: Device) -> Self {
+        Self::with_adapter(device, AdapterChoice::default())
+    }
+
+    /// Like [`Self::new`], where a GPU must fit `choice`.
+    pub fn with_adapter(device: Device, choice: AdapterChoice) -> Self {
+        Self { device, link: Arc::new(Link::new(choice)) }
+    }
+
+    /// Whether it has loaded a GPU driver. Drivers do not survive `fork`, so a child of this process
+    /// must then keep to the CPU.
+    pub fn has_loaded_driver(&self) -> bool {
+        self.link.touched.load(std::sync::atomic::Ordering::Relaxed)
+    }
+
+    /// Fits each target in each group. Only a missing or failing GPU that was asked for is an
+    /// error; a group that cannot be fitted gets a [`Status`](crate::Status).
+    pub fn fit(&self, batch: &Batch<'_>) -> Result<Fits> {
+        self.fit_with(batch, &PLAIN)
+    }
+
+    /// Like [`Self::fit`], with robust errors or a penalty.
+    pub fn fit_with(&self, batch: &Batch<'_>, spec: &Spec) -> Result<Fits> {
+        Ok(self.run(batch, spec, false)?.0)
+    }
+
+    /// Like [`Self::fit`], and tells where the time went. On the CPU the stages take turns on each
+    /// group, so the rows are read once more to time them alone.
+    pub fn profile(&self, batch: &Batch<'_>) -> Result<(Fits, Stages)> {
+        let start = Instant::now();
+        let (fits, stages) = self.run(batch, &PLAIN, true)?;
+        let whole = start.elapsed();
+        let stages = stages.unwrap_or_else(|| {
+            let rows = cpu::time_moments(batch, Wanted::All).min(whole);
+            Stages { rows, solve: whole - rows, ..Stages::default() }
+        });
+        Ok((fits, stages))
+    }
+
+    fn run(&self, batch: &Batch<'_>, spec: &Spec, timed: bool) -> Result<(Fits, Option<Stages>)> {
+        spec.accept(batch)?;
+        let mut fits = Fits::new(batch, spec);
+        let mut sheets = fits.sheets(batch.blocks());
+        let (ladder, mut stages) = (Ladder::new(batch, spec), None);
+        match self.device {
+            Device::Auto => fits.warning = auto::run(self, &ladder, &mut sheets),
+            Device::Cpu => on_cpu(batch, &ladder, &mut sheets),
+            Device::Reference => on_reference(batch, spec, &mut sheets),
+            Device::Gpu | Device::GpuPortable => {
+                let gpu = self.link.required()?;
+                let kernel = self.kernel(&gpu, batch.terms.width() >= WIDE)?;
+                stages = on_gpu(&gpu, batch, Feed::Everything(kernel), &ladder, &mut sheets, timed)?;
+            }
+        }
+        batch.progress.advance(0).map(|()| (fits, stages))
+    }
+
+    /// Fails if a GPU was asked for and there is none, for work that has no use for one.
+    pub(crate) fn require_device(&self) -> Result<()> {
+        match self.device {
+            Device::Gpu | Device::GpuPortable => self.link.required().map(drop),
+            _ => Ok(()),
+        }
+    }
+
+    /// Runs other work on the GPU that was asked for.
+    pub(crate) fn with_gpu<T>(&self, work: impl FnOnce(&Gpu) -> Result<T>) -> Result<T> {
+        work(&**self.link.required()?)
+    }
+
+    /// Runs other work on a hardware GPU, if there is one. If that fails, the error is the warning to give.
+    pub(crate) fn with_hardware<T>(&self, work: impl FnOnce(&Gpu) -> Result<T>) -> Result<Option<T>, String> {
+        match self.link.optional().and_then(|gpu| gpu.map(|gpu| work(&gpu)).transpose()) {
+            Err(error @ Error::Gpu(_)) => Err(self.link.give_up(&error)),
+            outcome => Ok(outcome.ok().flatten()),
+        }
+    }
+
+    /// The kernel to use, tested. f64 comes into question only where arithmetic is the limit.
+    fn kernel(&self, gpu: &link::Opened, arithmetic_bound: bool) -> Result<Kernel> {
+        let open = arithmetic_bound && self.device != Device::GpuPortable;
+        let kernel = if open { gpu.faster_kernel()? } else { Kernel::Integer };
+        gpu.self_test(kernel).map(|()| kernel)
+    }
+}
+
+fn on_reference(batch: &Batch<'_>, spec: &Spec, sheets: &mut [Sheet<'_>]) {
+    cpu::each_part(batch, sheets, |_, _, part, sheet| reference::answer(batch, spec, part, sheet));
+}
+
+fn on_cpu(batch: &Batch<'_>, ladder: &Ladder<'_>, sheets: &mut [Sheet<'_>]) {
+    cpu::each_part(batch, sheets, |reader, gram, part, sheet| {
+        ladder.answer(part, gram.of(reader, part, Wanted::All), Route::Cpu, sheet);
+    });
+}
+
+fn on_gpu(
+    gpu: &Gpu,
+    batch: &Batch<'_>,
+    feed: Feed<'_>,
+    ladder: &Ladder<'_>,
+    sheets: &mut [Sheet<'_>],
+    timed: bool,
+) -> Result<Option<Stages>> {
+    // A mean has no products for a GPU to form.
+    if batch.terms.width() == 0 {
+        on_cpu(batch, ladder, sheets);
+        return Ok(None);
+    }
+    gpu.moments(batch, feed, sheets, timed, |part, moments, sheet| ladder.answer(part, moments, Route::Gpu, sheet))
+        .map(Some)
+}

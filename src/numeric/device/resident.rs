@@ -1,0 +1,206 @@
+//! A design that is prepared once and fitted many times.
+
+use std::{fmt, sync::Arc};
+
+use rayon::prelude::*;
+
+use super::{Device, Solver, cpu, link::Opened, on_cpu, on_gpu};
+use crate::{
+    base::error::Result,
+    numeric::{
+        batch::{Batch, Columns, Part, Reader, segments},
+        device::gpu::{Feed, Stages, Uploaded},
+        fits::{Fits, Route, Sheet},
+        moments::{Gram, Moments, Wanted},
+        solve::{Factorised, Ladder},
+        spec::{PLAIN, Spec},
+    },
+};
+
+/// Under `auto`, smaller or narrower designs stay on the CPU, which reads them about as fast as
+/// their targets could be sent.
+const LEAST_VALUES: usize = 8 << 20;
+const LEAST_TERMS: usize = 4;
+
+/// A batch's design, factorised, and held in the GPU's memory if the solver uses one.
+///
+/// A later fit sends only its targets and weights. Without weights, it forms only XᵀY and reuses
+/// each group's factorisation. The rows stay borrowed, for the fits that need a second pass.
+///
+/// ```
+/// use manyfit::{Batch, Columns, Solver};
+///
+/// let x = [0.0, 1.0, 2.0, 3.0];
+/// let design = Solver::default().upload(&Batch::new(&x, Columns::none())?)?;
+/// let plain = design.fit(&[1.0, 3.0, 2.0, 6.0])?;
+/// let weighted = design.fit_weighted(&[1.0, 3.0, 2.0, 6.0], &[1.0, 1.0, 0.0, 0.0])?;
+/// assert!((plain.estimates()[1] - 1.4).abs() < 1e-12);
+/// assert!((weighted.estimates()[1] - 2.0).abs() < 1e-12);
+/// # Ok::<(), manyfit::Error>(())
+/// ```
+pub struct Resident<'a> {
+    solver: Solver,
+    batch: Batch<'a>,
+    /// Each group's factor of its unweighted design, unless that needs more than step 1.
+    factors: Vec<Option<Box<dyn Factorised>>>,
+    gpu: Option<(Arc<Opened>, Uploaded)>,
+    warning: Option<String>,
+}
+
+impl fmt::Debug for Resident<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Resident({:?}, on_gpu: {})", self.batch.terms, self.is_on_gpu())
+    }
+}
+
+impl Solver {
+    /// Prepares the terms and groups of `batch` for many fits. Its targets are ignored, and its
+    /// weights hold unless a fit brings its own.
+    pub fn upload<'a>(&self, batch: &Batch<'a>) -> Result<Resident<'a>> {
+        let (mut gpu, mut warning) = (None, None);
+        match self.device {
+            Device::Gpu | Device::GpuPortable => gpu = self.place(self.link.required()?, batch)?,
+            Device::Auto => match self.place_if_faster(batch) {
+                Ok(placed) => gpu = placed,
+                Err(error) => warning = Some(self.link.give_up(&error)),
+            },
+            Device::Cpu | Device::Reference => {}
+        }
+        Ok(Resident { solver: self.clone(), batch: batch.clone(), factors: factorise(batch), gpu, warning })
+    }
+
+    fn place(&self, gpu: Arc<Opened>, batch: &Batch<'_>) -> Result<Option<(Arc<Opened>, Uploaded)>> {
+        if batch.terms.width() == 0 {
+            return Ok(None);
+        }
+        let design = gpu.upload(batch, self.kernel(&gpu, true)?)?;
+        Ok(Some((gpu, design)))
+    }
+
+    fn place_if_faster(&self, batch: &Batch<'_>) -> Result<Option<(Arc<Opened>, Uploaded)>> {
+        let terms = batch.terms.width();
+        if terms < LEAST_TERMS || terms * batch.rows() < LEAST_VALUES {
+            return Ok(None);
+        }
+        let Some(gpu) = self.link.optional()? else { return Ok(None) };
+        let Some((gpu, design)) = self.place(gpu, batch)? else { return Ok(None) };
+        let target = vec![0.0; batch.rows()];
+        let trial = Batch { targets: (&target).into(), weights: None, ..batch.clone() };
+        let faster = gpu.time_moments(&trial, Feed::Targets(&design))? < cpu::time_moments(&trial, Wanted::Targets);
+        Ok(faster.then_some((gpu, design)))
+    }
+}
+
+fn factorise(batch: &Batch<'_>) -> Vec<Option<Box<dyn Factorised>>> {
+    let design = Batch { targets: Columns::none(), weights: None, ..batch.clone() };
+    let ladder = Ladder::new(&design, &PLAIN);
+    let scratch = || (Reader::new(&design, 0..0), Gram::default());
+    let by_block = design.blocks().into_par_iter().map_init(scratch, |(reader, gram), block| {
+        block.open(reader);
+        let part = |group| Part { group, targets: &[], gaps: false };
+        block.groups.map(|group| ladder.factorise(gram.of(reader, part(group), Wanted::All))).collect::<Vec<_>>()
+    });
+    by_block.flatten_iter().collect()
+}
+
+impl<'a> Resident<'a> {
+    /// Fits new targets.
+    pub fn fit<'b>(&self, targets: impl Into<Columns<'b>>) -> Result<Fits> {
+        self.fit_with(targets, None, &PLAIN)
+    }
+
+    /// Fits new targets with new weights.
+    pub fn fit_weighted<'b>(&self, targets: impl Into<Columns<'b>>, weights: impl Into<Columns<'b>>) -> Result<Fits> {
+        self.fit_with(targets, Some(weights.into()), &PLAIN)
+    }
+
+    /// Fits new targets, perhaps with new weights, with robust errors or a penalty.
+    pub fn fit_with<'b>(
+        &self,
+        targets: impl Into<Columns<'b>>,
+        weights: Option<Columns<'b>>,
+        spec: &Spec,
+    ) -> Result<Fits> {
+        let batch = self.batch.clone().targets(targets.into())?;
+        let batch = if let Some(weights) = weights { batch.weights(weights)? } else { batch };
+        Ok(self.run(&batch, spec, false)?.0)
+    }
+
+    /// The batch that was uploaded.
+    pub fn batch(&self) -> &Batch<'a> {
+        &self.batch
+    }
+
+    /// Like [`Self::fit`], and tells where the time went if the design is on a GPU.
+    pub fn profile<'b>(&self, targets: impl Into<Columns<'b>>) -> Result<(Fits, Option<Stages>)> {
+        self.run(&self.batch.clone().targets(targets.into())?, &PLAIN, true)
+    }
+
+    /// Whether the design is in the memory of a working GPU.
+    pub fn is_on_gpu(&self) -> bool {
+        self.gpu.as_ref().is_some_and(|(gpu, _)| gpu.healthy().is_ok())
+    }
+
+    /// Why [`Device::Auto`] could not put the design on a GPU, if one failed.
+    pub fn warning(&self) -> Option<&str> {
+        self.warning.as_deref()
+    }
+
+    fn run(&self, batch: &Batch<'_>, spec: &Spec, timed: bool) -> Result<(Fits, Option<Stages>)> {
+        if self.solver.device == Device::Reference {
+            return self.solver.run(batch, spec, timed);
+        }
+        spec.accept(batch)?;
+        let (mut fits, ladder) = (Fits::new(batch, spec), Ladder::new(batch, spec));
+        let mut sheets = fits.sheets(batch.blocks());
+        let (required, mut warning) = (self.solver.device != Device::Auto, None);
+        if let Some((gpu, design)) = self.gpu.as_ref().filter(|_| required || self.is_on_gpu()) {
+            let outcome = if batch.weights.is_some() || has_gaps(batch) {
+                on_gpu(gpu, batch, Feed::Weights(design), &ladder, &mut sheets, timed)
+            } else {
+                let answer = |part: Part<'_>, moments: &Moments, sheet: &mut Sheet<'_>| {
+                    self.answer(&ladder, part, moments, Route::Gpu, sheet);
+                };
+                gpu.moments(batch, Feed::Targets(design), &mut sheets, timed, answer).map(Some)
+            };
+            match outcome {
+                Ok(stages) => return batch.progress.advance(0).map(|()| (fits, stages)),
+                Err(error) if required => return Err(error),
+                Err(error) => warning = Some(self.solver.link.give_up(&error)),
+            }
+        }
+        if batch.weights.is_some() {
+            on_cpu(batch, &ladder, &mut sheets);
+        } else {
+            cpu::each_part(batch, &mut sheets, |reader, gram, part, sheet| {
+                self.answer(&ladder, part, gram.of(reader, part, Wanted::Targets), Route::Cpu, sheet);
+            });
+        }
+        fits.warning = warning;
+        batch.progress.advance(0).map(|()| (fits, None))
+    }
+
+    /// Answers from XᵀY and the stored factor where that is enough, and from the rows where not.
+    fn answer(&self, ladder: &Ladder<'_>, part: Part<'_>, moments: &Moments, route: Route, sheet: &mut Sheet<'_>) {
+        let factor = self.factors[part.group].as_deref();
+        if !factor.is_some_and(|factor| ladder.reuse(factor, part, moments, route, sheet)) {
+            let mut reader = Reader::new(ladder.batch, sheet.block.targets.clone());
+            ladder.answer(part, Gram::default().of(&mut reader, part, Wanted::All), Route::Cpu, sheet);
+        }
+    }
+}
+
+/// Whether any target misses a row.
+fn has_gaps(batch: &Batch<'_>) -> bool {
+    let targets = Batch { terms: Columns::none(), ..batch.clone() };
+    let scratch = || Reader::new(&targets, 0..0);
+    let gaps = targets.blocks().into_par_iter().map_init(scratch, |reader, block| {
+        block.open(reader);
+        segments(block.rows(&targets), 4096).any(|rows| {
+            reader.load(rows.clone());
+            let values = |target| &reader.target(target, rows.start)[..rows.len()];
+            reader.targets().any(|target| values(target).iter().fold(false, |gap, value| gap | !value.is_finite()))
+        })
+    });
+    gaps.any(|gap| gap)
+}

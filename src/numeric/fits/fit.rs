@@ -1,0 +1,165 @@
+//! One fit and the figures that follow from it, as R's `lm` defines them.
+
+use super::{Extra, Figures, Fits, Route, Status};
+use crate::base::distributions::f_tail;
+
+/// One target's fit in one group. What cannot be known is NaN.
+#[derive(Clone, Copy)]
+pub struct Fit<'a> {
+    pub(super) fits: &'a Fits,
+    pub(super) index: usize,
+}
+
+impl std::fmt::Debug for Fit<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            f,
+            "Fit({:?} ± {:?}, n = {}, {}, {:?})",
+            self.estimates(),
+            self.std_errors(),
+            self.n(),
+            self.status().name(),
+            self.route()
+        )
+    }
+}
+
+impl<'a> Fit<'a> {
+    /// This fit's stretch of a column that has a value for each coefficient.
+    #[inline]
+    pub(crate) fn share(&self, column: &'a [f64]) -> &'a [f64] {
+        &column[self.index * self.fits.width..][..self.fits.width]
+    }
+
+    #[inline]
+    fn summary(&self) -> &'a Figures {
+        &self.fits.summaries[self.index]
+    }
+
+    #[inline]
+    fn extra(&self) -> Option<&'a Extra> {
+        self.fits.extras.get(self.index)
+    }
+
+    /// The intercept, if there is one, then the coefficient of each term.
+    #[inline]
+    pub fn estimates(&self) -> &'a [f64] {
+        self.share(&self.fits.estimates)
+    }
+
+    /// The standard errors of [`Self::estimates`].
+    #[inline]
+    pub fn std_errors(&self) -> &'a [f64] {
+        self.share(&self.fits.std_errors)
+    }
+
+    /// What became of the fit.
+    pub fn status(&self) -> Status {
+        self.summary().status
+    }
+
+    /// Where the answer came from.
+    pub fn route(&self) -> Route {
+        self.summary().route
+    }
+
+    /// The number of usable rows.
+    pub fn n(&self) -> usize {
+        self.summary().count
+    }
+
+    /// The number of coefficients that were estimated, if there is a fit.
+    pub fn rank(&self) -> Option<usize> {
+        self.status().has_estimates().then_some(self.summary().rank.into())
+    }
+
+    /// The residual degrees of freedom, if there is a least-squares fit.
+    pub fn df_resid(&self) -> Option<usize> {
+        self.rank().filter(|_| self.fits.spec.penalty().is_none()).map(|rank| self.n() - rank)
+    }
+
+    /// The model's degrees of freedom: its rank without the intercept.
+    pub fn df_model(&self) -> Option<usize> {
+        Some(self.rank()? - usize::from(self.fits.intercept))
+    }
+
+    /// An estimate, within a factor of the number of terms, of the condition number of the design
+    /// with its columns centred (if there is an intercept) and scaled to unit length.
+    pub fn condition(&self) -> f64 {
+        self.summary().condition
+    }
+
+    /// The weighted residual sum of squares.
+    pub fn rss(&self) -> f64 {
+        self.summary().residual.powi(2)
+    }
+
+    /// The residual standard error.
+    pub fn sigma(&self) -> f64 {
+        self.summary().residual / real(self.df_resid()).sqrt()
+    }
+
+    /// R squared; uncentred without an intercept.
+    pub fn r_squared(&self) -> f64 {
+        match self.df_model() {
+            Some(0) => 0.0,
+            _ => 1.0 / (1.0 + (self.summary().residual / self.summary().explained).powi(2)),
+        }
+    }
+
+    /// R squared, adjusted for the number of terms.
+    pub fn adj_r_squared(&self) -> f64 {
+        let df_total = real(self.df_model()) + real(self.df_resid());
+        1.0 - (1.0 - self.r_squared()) * (df_total / real(self.df_resid()))
+    }
+
+    /// The smallest number of clusters in any direction, if the errors are clustered.
+    pub fn clusters(&self) -> Option<usize> {
+        self.extra()?.clusters.checked_sub(1)
+    }
+
+    /// The degrees of freedom of tests and intervals: the residual ones, or the clusters less one.
+    #[inline]
+    pub fn df_tests(&self) -> Option<usize> {
+        let df = self.df_resid()?;
+        Some(self.clusters().map_or(df, |clusters| clusters - 1))
+    }
+
+    /// The F statistic against the model with only the intercept, or with nothing. With robust
+    /// errors it is the Wald statistic.
+    pub fn f_statistic(&self) -> f64 {
+        let ratio = (self.summary().explained / self.summary().residual).powi(2);
+        let wald = self.extra().filter(|_| self.fits.spec.is_robust()).map(|extra| extra.wald);
+        finite(wald.unwrap_or(ratio * real(self.df_resid()) / real(self.df_model())))
+    }
+
+    /// The p-value of [`Self::f_statistic`].
+    pub fn f_p_value(&self) -> f64 {
+        f_tail(self.f_statistic(), real(self.df_model()), real(self.df_tests()))
+    }
+
+    /// The Gaussian log-likelihood.
+    pub fn log_likelihood(&self) -> f64 {
+        let n = real(self.df_resid().map(|_| self.n()));
+        let log_weight = self.extra().map_or(0.0, |extra| extra.log_weight);
+        finite(log_weight / 2.0 - n * (self.summary().residual.ln() + (1.0 + (std::f64::consts::TAU / n).ln()) / 2.0))
+    }
+
+    /// Akaike's criterion, which counts sigma as a parameter.
+    pub fn aic(&self) -> f64 {
+        2.0 * (real(self.rank()) + 1.0 - self.log_likelihood())
+    }
+
+    /// The Bayesian criterion, which counts sigma as a parameter.
+    pub fn bic(&self) -> f64 {
+        (self.n() as f64).ln() * (real(self.rank()) + 1.0) - 2.0 * self.log_likelihood()
+    }
+}
+
+fn real(count: Option<usize>) -> f64 {
+    count.map_or(f64::NAN, |count| count as f64)
+}
+
+fn finite(value: f64) -> f64 {
+    if value.is_finite() { value } else { f64::NAN }
+}

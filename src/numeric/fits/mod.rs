@@ -1,0 +1,163 @@
+//! The results of a batch, held by column.
+
+mod fit;
+mod sheet;
+mod status;
+
+use bytemuck::Zeroable;
+pub use fit::Fit;
+use nalgebra::DMatrixView;
+pub(crate) use sheet::{Outcome, Sheet, Slot};
+pub use status::{Route, Status};
+
+use crate::numeric::{batch::Batch, spec::Spec};
+
+/// The condition number above which a fit may have fewer than 9 correct digits.
+pub(crate) const ILL_CONDITIONED: f64 = 1e6;
+
+/// The figures of one fit that do not belong to a term.
+#[derive(Clone, Copy, Debug, Zeroable)]
+pub(crate) struct Figures {
+    pub count: usize,
+    /// The lengths of the weighted residuals and of the fitted values (centred if there is an
+    /// intercept). Their squares could overflow.
+    pub residual: f64,
+    pub explained: f64,
+    pub condition: f64,
+    pub rank: u16,
+    pub status: Status,
+    pub route: Route,
+}
+
+/// The figures that only weights or robust errors bring.
+#[derive(Clone, Copy, Debug, Zeroable)]
+pub(crate) struct Extra {
+    pub log_weight: f64,
+    pub wald: f64,
+    /// One more than the number of clusters; zero without clustering.
+    pub clusters: usize,
+}
+
+/// One fit for each group and target of a [`Batch`]. What cannot be known is NaN.
+#[derive(Clone, Debug)]
+pub struct Fits {
+    groups: usize,
+    targets: usize,
+    /// Coefficients in each fit.
+    width: usize,
+    intercept: bool,
+    pub(crate) spec: Spec,
+    estimates: Vec<f64>,
+    std_errors: Vec<f64>,
+    /// How far each estimate would move if the centred target moved by its own length. Only the
+    /// reference writes them, and only if there is room.
+    pub(crate) sensitivities: Vec<f64>,
+    summaries: Vec<Figures>,
+    /// Empty without weights or robust errors.
+    extras: Vec<Extra>,
+    pub(crate) warning: Option<String>,
+}
+
+impl Fits {
+    pub(crate) fn new(batch: &Batch<'_>, spec: &Spec) -> Self {
+        Self::with_groups(batch, spec, batch.group_count(), batch.weights.is_some())
+    }
+
+    /// Room for `groups` groups of the batch's model.
+    pub(crate) fn with_groups(batch: &Batch<'_>, spec: &Spec, groups: usize, weighted: bool) -> Self {
+        let (targets, width) = (batch.targets.width(), batch.coefficients());
+        Self {
+            groups,
+            targets,
+            width,
+            intercept: batch.intercept,
+            spec: *spec,
+            estimates: vec![0.0; groups * targets * width],
+            std_errors: vec![0.0; groups * targets * width],
+            sensitivities: Vec::new(),
+            summaries: bytemuck::zeroed_vec(groups * targets),
+            extras: bytemuck::zeroed_vec(if spec.is_robust() || weighted { groups * targets } else { 0 }),
+            warning: None,
+        }
+    }
+
+    /// Makes room for the reference's sensitivities.
+    pub(crate) fn with_sensitivities(self) -> Self {
+        Self { sensitivities: vec![0.0; self.estimates.len()], ..self }
+    }
+
+    pub(crate) fn are_of(&self, batch: &Batch<'_>) -> bool {
+        (self.groups, self.targets, self.width) == (batch.group_count(), batch.targets.width(), batch.coefficients())
+    }
+
+    /// Gives a fit a status that only its caller can know. One without estimates keeps only its count of rows.
+    pub(crate) fn overrule(&mut self, group: usize, target: usize, status: Status) {
+        let index = group * self.targets + target;
+        let figures = &mut self.summaries[index];
+        figures.status = status;
+        if !status.has_estimates() {
+            [figures.residual, figures.explained, figures.condition] = [f64::NAN; 3];
+            for column in [&mut self.estimates, &mut self.std_errors] {
+                column[index * self.width..][..self.width].fill(f64::NAN);
+            }
+        }
+    }
+
+    /// The number of groups.
+    pub fn groups(&self) -> usize {
+        self.groups
+    }
+
+    /// The number of targets.
+    pub fn targets(&self) -> usize {
+        self.targets
+    }
+
+    /// The fit of one target in one group.
+    ///
+    /// # Panics
+    /// If either is out of range, as with a slice.
+    pub fn get(&self, group: usize, target: usize) -> Fit<'_> {
+        assert!(target < self.targets, "target {target} of {}", self.targets);
+        self.at(group * self.targets + target)
+    }
+
+    /// Every fit, by group and then by target.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = Fit<'_>> + Clone {
+        (0..self.summaries.len()).map(|index| self.at(index))
+    }
+
+    #[inline]
+    pub(crate) fn at(&self, index: usize) -> Fit<'_> {
+        Fit { fits: self, index }
+    }
+
+    /// A group's W = (XᵀX)⁻¹XᵀY: a row for each term, the intercept first, and a column for each target.
+    ///
+    /// # Panics
+    /// If `group` is out of range.
+    pub fn coefficients(&self, group: usize) -> DMatrixView<'_, f64> {
+        let size = self.width * self.targets;
+        DMatrixView::from_slice(&self.estimates[group * size..][..size], self.width, self.targets)
+    }
+
+    /// All estimates, by group, then target, then term.
+    pub fn estimates(&self) -> &[f64] {
+        &self.estimates
+    }
+
+    /// [`Self::estimates`] and [`Self::std_errors`], without a copy.
+    pub fn into_columns(self) -> (Vec<f64>, Vec<f64>) {
+        (self.estimates, self.std_errors)
+    }
+
+    /// All standard errors, in the order of [`Self::estimates`].
+    pub fn std_errors(&self) -> &[f64] {
+        &self.std_errors
+    }
+
+    /// Why [`Device::Auto`](crate::Device::Auto) gave up on a GPU and used the CPU, if it did.
+    pub fn warning(&self) -> Option<&str> {
+        self.warning.as_deref()
+    }
+}

@@ -1,0 +1,159 @@
+//! The places to which solvers write their results.
+
+use super::{Extra, Figures, Fits, ILL_CONDITIONED, Route, Status};
+use crate::numeric::{
+    batch::{Block, Part},
+    inference::robust::Scheme,
+    moments::Counts,
+};
+
+/// A block and the place for its results. The columns that a batch does not need are empty.
+pub(crate) struct Sheet<'a> {
+    pub block: Block,
+    width: usize,
+    estimates: &'a mut [f64],
+    std_errors: &'a mut [f64],
+    sensitivities: &'a mut [f64],
+    summaries: &'a mut [Figures],
+    extras: &'a mut [Extra],
+}
+
+impl Fits {
+    /// One sheet for all fits, which it numbers as `block` does.
+    pub(crate) fn sheet(&mut self, block: Block) -> Sheet<'_> {
+        Sheet {
+            block,
+            width: self.width,
+            estimates: &mut self.estimates,
+            std_errors: &mut self.std_errors,
+            sensitivities: &mut self.sensitivities,
+            summaries: &mut self.summaries,
+            extras: &mut self.extras,
+        }
+    }
+
+    /// Gives each of the batch's `blocks` its own stretch of the results.
+    pub(crate) fn sheets(&mut self, blocks: Vec<Block>) -> Vec<Sheet<'_>> {
+        let mut rest = self.sheet(Block { groups: 0..0, targets: 0..0 });
+        blocks.into_iter().map(|block| rest.split_off(block)).collect()
+    }
+}
+
+/// The first `length` of `values`, or nothing of a column that is empty.
+fn front<'a, T>(values: &mut &'a mut [T], length: usize) -> &'a mut [T] {
+    values.split_off_mut(..length).unwrap_or_default()
+}
+
+impl<'a> Sheet<'a> {
+    /// Takes the first fits off this sheet, as the sheet of `block`.
+    pub fn split_off(&mut self, block: Block) -> Self {
+        let (fits, width) = (block.fits(), self.width);
+        Self {
+            block,
+            width,
+            estimates: front(&mut self.estimates, fits * width),
+            std_errors: front(&mut self.std_errors, fits * width),
+            sensitivities: front(&mut self.sensitivities, fits * width),
+            summaries: front(&mut self.summaries, fits),
+            extras: front(&mut self.extras, fits),
+        }
+    }
+
+    #[inline(always)]
+    pub fn slot(&mut self, group: usize, target: usize) -> Slot<'_> {
+        let index = self.block.index(group, target);
+        let terms = index * self.width..(index + 1) * self.width;
+        Slot {
+            estimates: &mut self.estimates[terms.clone()],
+            std_errors: &mut self.std_errors[terms.clone()],
+            sensitivities: self.sensitivities.get_mut(terms).unwrap_or_default(),
+            summary: &mut self.summaries[index],
+            extra: self.extras.get_mut(index),
+        }
+    }
+
+    /// Records that the part's targets have no fit.
+    pub fn refuse(&mut self, part: Part<'_>, status: Status, rows: usize, route: Route, scheme: Option<&Scheme>) {
+        for &target in part.targets {
+            let slot = self.slot(part.group, target);
+            slot.estimates.fill(f64::NAN);
+            slot.std_errors.fill(f64::NAN);
+            let outcome = Outcome::new(Counts { rows, ..Counts::default() }, 0, f64::NAN, f64::NAN, f64::NAN);
+            slot.finish(Outcome { constrained: true, trouble: Some(status), ..outcome }, route, scheme);
+        }
+    }
+}
+
+/// The place for one fit.
+pub(crate) struct Slot<'a> {
+    pub estimates: &'a mut [f64],
+    pub std_errors: &'a mut [f64],
+    pub sensitivities: &'a mut [f64],
+    summary: &'a mut Figures,
+    extra: Option<&'a mut Extra>,
+}
+
+impl Slot<'_> {
+    /// Completes a fit whose estimates and errors are written.
+    #[inline(always)]
+    pub fn finish(self, outcome: Outcome, route: Route, scheme: Option<&Scheme>) {
+        let Outcome { count, rank, residual, explained, condition, log_weight, wald, .. } = outcome;
+        let status = outcome.status(self.estimates.len());
+        *self.summary = Figures { count, residual, explained, condition, rank: rank as u16, status, route };
+        if let Some(extra) = self.extra {
+            *extra = Extra {
+                log_weight,
+                wald,
+                clusters: scheme.and_then(Scheme::clusters).map_or(0, |clusters| clusters + 1),
+            };
+        }
+    }
+}
+
+/// What a solver found for one fit, beside its coefficients.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Outcome {
+    pub count: usize,
+    pub log_weight: f64,
+    pub rank: usize,
+    /// Zero for a perfect fit.
+    pub residual: f64,
+    pub explained: f64,
+    pub condition: f64,
+    pub wald: f64,
+    /// Whether rank and residual say nothing about the status, since this is no least-squares fit.
+    pub constrained: bool,
+    pub trouble: Option<Status>,
+}
+
+impl Outcome {
+    /// A classical least-squares fit.
+    #[inline(always)]
+    pub fn new(counts: Counts, rank: usize, residual: f64, explained: f64, condition: f64) -> Self {
+        let Counts { rows: count, log_weight, .. } = counts;
+        Self {
+            count,
+            log_weight,
+            rank,
+            residual,
+            explained,
+            condition,
+            wald: f64::NAN,
+            constrained: false,
+            trouble: None,
+        }
+    }
+
+    /// Every route decides a fit's status here.
+    #[inline(always)]
+    fn status(&self, coefficients: usize) -> Status {
+        match self.trouble {
+            _ if !self.constrained && self.rank < coefficients => Status::Collinear,
+            _ if !self.constrained && self.rank == self.count => Status::Saturated,
+            _ if !self.constrained && self.residual == 0.0 => Status::PerfectFit,
+            Some(trouble) => trouble,
+            None if self.condition > ILL_CONDITIONED => Status::IllConditioned,
+            None => Status::Ok,
+        }
+    }
+}

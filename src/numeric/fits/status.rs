@@ -1,0 +1,112 @@
+//! What became of a fit, and where its answer came from.
+
+use bytemuck::Zeroable;
+
+/// What became of a fit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Zeroable)]
+#[repr(u8)]
+#[non_exhaustive]
+pub enum Status {
+    /// A weight is below zero. There are no estimates.
+    NegativeWeight = 0,
+    /// There are fewer usable rows than terms, and no estimates.
+    TooFewRows,
+    /// Earlier terms explain a term to within the rounding of the input. It has no estimate, and
+    /// the others are fitted without it.
+    Collinear,
+    /// There are as many rows as terms: estimates, but no errors.
+    Saturated,
+    /// The residuals are only the rounding of the input. The errors are zero.
+    PerfectFit,
+    /// A robust error does not exist: there is one cluster, a leverage of 1 under HC2 or HC3, or a
+    /// negative two-way variance.
+    NoErrors,
+    /// A penalised or non-negative fit stopped short of its optimum.
+    NotConverged,
+    /// There may be fewer than 9 correct digits: the condition number is over a million, or a robust
+    /// error is a millionth of what the fit's largest residuals would give.
+    IllConditioned,
+    /// Estimates and errors have at least 9 correct digits.
+    Ok,
+    /// The group's levels would take its design past [`MAX_TERMS`](crate::MAX_TERMS). There are no terms.
+    TooManyTerms,
+    /// The gaps of the group's targets hide different levels of a category, so they form no family for
+    /// permutation tests. There are estimates and each target's own tests, but no family-wise ones.
+    NoFamily,
+}
+
+impl Status {
+    /// Every status, at the index of its discriminant.
+    pub const ALL: [Self; 11] = [
+        Self::NegativeWeight,
+        Self::TooFewRows,
+        Self::Collinear,
+        Self::Saturated,
+        Self::PerfectFit,
+        Self::NoErrors,
+        Self::NotConverged,
+        Self::IllConditioned,
+        Self::Ok,
+        Self::TooManyTerms,
+        Self::NoFamily,
+    ];
+
+    /// Whether the fit has estimates, though perhaps not of every term.
+    pub fn has_estimates(self) -> bool {
+        !matches!(self, Self::NegativeWeight | Self::TooFewRows | Self::TooManyTerms)
+    }
+
+    /// Whether the fit has an estimate of every term.
+    pub fn is_full_rank(self) -> bool {
+        self.has_estimates() && self != Self::Collinear
+    }
+
+    /// Whether nothing is amiss but, perhaps, the number of correct digits.
+    pub fn is_regular(self) -> bool {
+        matches!(self, Self::Ok | Self::IllConditioned)
+    }
+
+    /// The word in the tables' `status` column.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::NegativeWeight => "negative_weight",
+            Self::TooFewRows => "too_few_rows",
+            Self::Collinear => "collinear",
+            Self::Saturated => "saturated",
+            Self::PerfectFit => "perfect_fit",
+            Self::NoErrors => "no_errors",
+            Self::NotConverged => "not_converged",
+            Self::IllConditioned => "ill_conditioned",
+            Self::Ok => "ok",
+            Self::TooManyTerms => "too_many_terms",
+            Self::NoFamily => "no_family",
+        }
+    }
+}
+
+/// Where a fit's answer came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Zeroable)]
+#[repr(u8)]
+pub enum Route {
+    /// One Gram matrix from the CPU.
+    Cpu = 0,
+    /// One Gram matrix from the GPU.
+    Gpu,
+    /// A second Gram matrix from the CPU, because the first kept too few digits.
+    SecondGram,
+    /// QR on the rows, refined in double-double arithmetic.
+    Reference,
+}
+
+impl Route {
+    pub(crate) const ALL: [Self; 4] = [Self::Cpu, Self::Gpu, Self::SecondGram, Self::Reference];
+
+    /// The word in the `models` table's `route` column.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Cpu | Self::SecondGram => "cpu",
+            Self::Gpu => "gpu",
+            Self::Reference => "reference",
+        }
+    }
+}

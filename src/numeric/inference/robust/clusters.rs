@@ -1,0 +1,55 @@
+//! Numbers the clusters among one part's usable rows.
+
+use hashbrown::HashMap;
+
+use crate::numeric::batch::{Batch, Columns, Part, Reader, segments};
+
+pub(crate) struct Clustering {
+    /// Each usable row's cluster, from zero.
+    pub of_row: Vec<u32>,
+    pub count: usize,
+    /// −1 for the intersection of two clusterings, which their sum counts twice.
+    pub sign: f64,
+}
+
+impl Clustering {
+    fn new(codes: impl ExactSizeIterator<Item = u64>, sign: f64) -> Self {
+        let mut known = HashMap::<u64, u32, foldhash::fast::FixedState>::with_capacity_and_hasher(
+            codes.len().min(64),
+            Default::default(),
+        );
+        let mut last = None;
+        let number = |code: u64| match last {
+            Some((same, number)) if same == code => number,
+            _ => {
+                let next = known.len() as u32;
+                last.insert((code, *known.entry(code).or_insert(next))).1
+            }
+        };
+        Self { of_row: codes.map(number).collect(), count: known.len(), sign }
+    }
+}
+
+/// One clustering for each column of `codes`, and after two their intersection.
+pub(super) fn number(batch: &Batch<'_>, part: Part<'_>, codes: &Columns<'_>) -> Vec<Clustering> {
+    let mut reader = Reader::new(batch, part.targets[0]..part.targets[0] + 1);
+    let (mut usable, mut values) = (Vec::new(), Vec::new());
+    let mut columns: Vec<Vec<u64>> =
+        (0..codes.width()).map(|_| Vec::with_capacity(batch.rows_of(part.group).len())).collect();
+    for rows in segments(batch.rows_of(part.group), 2048).filter(|rows| !rows.is_empty()) {
+        reader.load(rows.clone());
+        reader.usable(part.targets[0], rows.clone(), &mut usable);
+        values.resize(codes.width() * rows.len(), 0.0);
+        codes.0.read(0..codes.width(), rows.clone(), &mut values);
+        for (column, values) in columns.iter_mut().zip(values.chunks_exact(rows.len())) {
+            column.extend(values.iter().zip(&usable).filter(|(_, usable)| **usable).map(|(code, _)| code.to_bits()));
+        }
+    }
+    let mut clusterings: Vec<Clustering> =
+        columns.into_iter().map(|codes| Clustering::new(codes.into_iter(), 1.0)).collect();
+    if let [first, second] = &clusterings[..] {
+        let pairs = first.of_row.iter().zip(&second.of_row).map(|(&a, &b)| u64::from(a) << 32 | u64::from(b));
+        clusterings.push(Clustering::new(pairs, -1.0));
+    }
+    clusterings
+}

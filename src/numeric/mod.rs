@@ -1,0 +1,11 @@
+//! Slices in, [`Fits`](fits::Fits) out. This layer knows no Arrow, file or formula.
+
+pub(crate) mod batch;
+pub(crate) mod device;
+pub(crate) mod estimators;
+pub(crate) mod fits;
+pub(crate) mod inference;
+pub(crate) mod moments;
+pub(crate) mod reference;
+pub(crate) mod solve;
+pub(crate) mod spec;

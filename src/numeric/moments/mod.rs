@@ -1,0 +1,151 @@
+//! Sums of products over rows: everything that the normal equations need to know about a group.
+
+mod cpu;
+mod products;
+mod tile;
+mod update;
+
+pub(crate) use cpu::Gram;
+pub(crate) use products::Wanted;
+pub(crate) use tile::Tile;
+pub(crate) use update::Row;
+
+use crate::base::vectors::{add_multiple, vectorised};
+
+/// The unit roundoff of f64.
+pub(crate) const ROUNDOFF: f64 = f64::EPSILON / 2.0;
+
+/// Below this a sum of squares, or the square of a shift, is too near underflow to trust.
+pub(crate) const TINY: f64 = 1e-150;
+
+/// Above this a sum of squares or of weights, or its reciprocal, is too near overflow to use.
+pub(crate) const HUGE: f64 = 1.0 / TINY;
+
+/// The weighted means and centred cross products of some rows, with an estimate of their error.
+///
+/// The columns are the terms, then the targets. Of YᵀY only the diagonal is kept.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Moments {
+    pub terms: usize,
+    pub counts: Counts,
+    pub columns: Vec<Column>,
+    /// Column `j` with term `i` is at `j * terms + i`. Only `i < j` has a meaning.
+    pub cross: Vec<f64>,
+    /// One value for each column side by side, where vector instructions can reach them.
+    scratch: Vec<f64>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Counts {
+    /// Usable rows.
+    pub rows: usize,
+    /// The sum of their weights.
+    pub weight: f64,
+    /// The sum of the weights' logarithms.
+    pub log_weight: f64,
+    pub negative_weight: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Column {
+    /// A value of the column. The mean is `shift + offset`, which one f64 could not hold exactly
+    /// enough to merge timestamps.
+    pub shift: f64,
+    pub offset: f64,
+    /// The sum of squares about the mean; not finite where it would leave f64's range.
+    pub square: f64,
+    /// The product of columns i and j is off by at most about √(errorᵢ·errorⱼ).
+    pub error: f64,
+}
+
+impl Column {
+    #[inline]
+    pub fn mean(&self) -> f64 {
+        self.shift + self.offset
+    }
+}
+
+impl Moments {
+    /// The centred product of column `j` with an earlier term `i`.
+    #[inline]
+    pub fn product(&self, i: usize, j: usize) -> f64 {
+        self.cross[j * self.terms + i]
+    }
+
+    /// Starts over from a tile's sums. The caller then writes the tile's products to `cross` and
+    /// calls [`Self::centre`].
+    #[inline(always)]
+    pub fn begin(&mut self, terms: usize, counts: Counts, columns: impl Iterator<Item = Column>) {
+        (self.terms, self.counts) = (terms, counts);
+        self.columns.clear();
+        self.columns.extend(columns);
+        self.cross.resize(terms * self.columns.len(), 0.0);
+    }
+
+    /// Turns sums about each column's shift, with the plain sum in `offset`, into sums about its mean.
+    #[inline(always)]
+    pub fn centre(&mut self, wanted: Wanted) {
+        let share = if self.counts.rows == 0 { 0.0 } else { 1.0 / self.counts.weight };
+        self.scratch.resize(self.columns.len(), 0.0);
+        for (j, column) in self.columns.iter_mut().enumerate() {
+            let sum = column.offset;
+            column.offset = sum * share;
+            column.square -= sum * column.offset;
+            self.scratch[j] = column.offset;
+            if j >= wanted.first_column(self.terms) {
+                add_multiple(&mut self.cross[j * self.terms..][..j.min(self.terms)], -sum, &self.scratch);
+            }
+        }
+    }
+}
+
+/// Merges a stream of [`Moments`] in pairs, so that the error grows with the logarithm of their number.
+#[derive(Default)]
+pub(crate) struct Pairwise {
+    /// The first `pushed.count_ones()` hold ever shorter runs; the rest are spare allocations.
+    stack: Vec<Moments>,
+    pushed: usize,
+}
+
+impl Pairwise {
+    /// The place to write the next moments, before [`Self::push`].
+    #[inline]
+    pub fn next(&mut self) -> &mut Moments {
+        let depth = self.pushed.count_ones() as usize;
+        if self.stack.len() == depth {
+            self.stack.push(Moments::default());
+        }
+        &mut self.stack[depth]
+    }
+
+    #[inline]
+    pub fn push(&mut self) {
+        let depth = self.pushed.count_ones() as usize;
+        self.pushed += 1;
+        self.collapse(depth + 1, self.pushed.count_ones() as usize);
+    }
+
+    /// The sum of all that was pushed, which must be something. The next push starts a new sum.
+    #[inline]
+    pub fn total(&mut self) -> &Moments {
+        let depth = std::mem::take(&mut self.pushed).count_ones() as usize;
+        self.collapse(depth, 1);
+        &self.stack[0]
+    }
+
+    /// Frees the spare allocations.
+    pub fn release(&mut self) {
+        self.stack.truncate(self.pushed.count_ones() as usize);
+    }
+
+    #[inline]
+    fn collapse(&mut self, from: usize, to: usize) {
+        for top in (to..from).rev() {
+            let (below, above) = self.stack.split_at_mut(top);
+            vectorised(
+                #[inline(always)]
+                || below[top - 1].merge(&above[0]),
+            );
+        }
+    }
+}

@@ -1,0 +1,247 @@
+//! Shifts, weighs and masks a few hundred rows, ready for either device to multiply.
+
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+use pulp::Simd;
+
+use super::{Column, Counts, ROUNDOFF, TINY};
+use crate::numeric::batch::{Part, Reader};
+
+/// One cache line, and the widest SIMD vector.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct Line([f64; LINE]);
+const LINE: usize = 8;
+
+/// Columns of √weight·(value − shift). Rows that are left out, and the padding, are zero.
+#[derive(Default)]
+pub(crate) struct Tile {
+    lines: Vec<Line>,
+    /// Lines from one column to the next.
+    stride: usize,
+    pub rows: usize,
+    /// Each row's √weight, padded with zeros; empty where all are 1.
+    roots: Vec<f64>,
+    pub counts: Counts,
+    /// `offset` and `square` hold the weighted sums of value − shift and of its square.
+    pub columns: Vec<Column>,
+}
+
+impl Tile {
+    /// A staged column, padded to whole vectors.
+    #[inline(always)]
+    pub fn vectors<S: Simd>(&self, column: usize) -> &[S::f64s] {
+        let lines = &self.lines[column * self.stride..][..self.stride];
+        &bytemuck::cast_slice(lines)[..self.rows.div_ceil(S::F64_LANES)]
+    }
+
+    /// Some adjacent columns, and the vectors from one to the next: at least those of the rows.
+    #[inline(always)]
+    pub fn adjacent<S: Simd>(&self, first: usize, count: usize) -> (&[S::f64s], usize) {
+        (
+            bytemuck::cast_slice(&self.lines[first * self.stride..][..count * self.stride]),
+            self.stride * (LINE / S::F64_LANES),
+        )
+    }
+
+    /// Each row's √weight, zero where it is left out and in the padding; `None` where all are 1.
+    pub fn roots(&self) -> Option<&[f64]> {
+        (!self.roots.is_empty()).then_some(&self.roots)
+    }
+
+    /// Stages the terms and the part's targets on `rows`, which `reader` must hold. Each column
+    /// fetches `pace` values ahead.
+    #[inline(always)]
+    pub fn stage<S: Simd>(&mut self, simd: S, reader: &Reader<'_>, part: Part<'_>, rows: Range<usize>, pace: usize) {
+        let terms = reader.batch.terms.width();
+        let width = terms + part.targets.len();
+        self.rows = rows.len();
+        // An odd stride spreads the columns over the cache's sets.
+        self.stride = self.rows.div_ceil(LINE) | 1;
+        if self.lines.len() < width * self.stride {
+            self.lines.resize(width * self.stride, Line::zeroed());
+        }
+        self.columns.resize(width, Column::default());
+        let column = |index: usize| match index.checked_sub(terms) {
+            None => reader.term(index, rows.start),
+            Some(target) => reader.target(part.targets[target], rows.start),
+        };
+
+        let fetching = |index: usize| {
+            reader.ahead.fetch(pace);
+            column(index)
+        };
+
+        // Most tiles miss nothing, so the columns are searched only after a sum came out wrong.
+        // The part's targets all miss the same rows, and the first speaks for them.
+        let end = width.min(terms + 1);
+        let mut searched = if part.gaps { terms..end } else { end..end };
+        loop {
+            let weights = reader.weights(rows.start);
+            let samples = self.find_roots(simd, weights, searched.clone().map(column));
+            let complete = match self.roots.is_empty() {
+                true => self.shift_columns::<S, false>(simd, terms, samples, fetching),
+                false => self.shift_columns::<S, true>(simd, terms, samples, fetching),
+            };
+            if complete || searched == (0..end) {
+                return;
+            }
+            searched = 0..end;
+        }
+    }
+
+    /// Fills `roots` and the counts. Returns three usable rows, far apart, if there are any.
+    #[inline(always)]
+    fn find_roots<'a, S: Simd>(
+        &mut self,
+        simd: S,
+        weights: Option<&[f64]>,
+        searched: impl ExactSizeIterator<Item = &'a [f64]>,
+    ) -> Option<[usize; 3]> {
+        let rows = self.rows;
+        self.roots.clear();
+        self.counts = Counts { rows, weight: rows as f64, ..Counts::default() };
+        if weights.is_none() && searched.len() == 0 {
+            return (rows > 0).then(|| [0, rows / 2, rows - 1]);
+        }
+        self.roots.resize(rows.next_multiple_of(LINE), 0.0);
+        let roots = &mut self.roots[..rows];
+        match weights {
+            Some(weights) => roots.copy_from_slice(&weights[..rows]),
+            None => roots.fill(1.0),
+        }
+        for values in searched {
+            for (root, value) in roots.iter_mut().zip(values) {
+                *root = if value.is_finite() { *root } else { 0.0 };
+            }
+        }
+        let (mut count, mut negative) = (0, 0);
+        for root in roots.iter_mut() {
+            *root = if root.is_finite() { *root } else { 0.0 };
+            count += usize::from(*root != 0.0);
+            negative += usize::from(*root < 0.0);
+        }
+        self.counts = Counts { rows: count, weight: count as f64, log_weight: 0.0, negative_weight: negative > 0 };
+        if weights.is_some() {
+            self.counts.log_weight = sum_of_logs(&self.roots);
+            let mut total = simd.splat_f64s(0.0);
+            for root in S::as_mut_simd_f64s(&mut self.roots).0 {
+                let weight = simd.abs_f64s(*root);
+                total = simd.add_f64s(total, weight);
+                *root = simd.sqrt_f64s(weight);
+            }
+            self.counts.weight = simd.reduce_sum_f64s(total);
+        }
+        let usable = |row: &usize| self.roots[*row] > 0.0;
+        let (first, last) = ((0..rows).find(usable)?, (0..rows).rfind(usable)?);
+        Some([first, (first.midpoint(last)..rows).find(usable)?, last])
+    }
+
+    /// Writes every column and its sums, and tells whether they are all finite.
+    #[inline(always)]
+    fn shift_columns<'a, S: Simd, const WEIGHTED: bool>(
+        &mut self,
+        simd: S,
+        terms: usize,
+        samples: Option<[usize; 3]>,
+        column: impl Fn(usize) -> &'a [f64],
+    ) -> bool {
+        // A running sum of one repeated value is off by up to a quarter of a roundoff for each
+        // addition. The rest covers the shift, the centring and the factorisation.
+        let additions = self.rows / S::F64_LANES;
+        let relative_error = ROUNDOFF * (6 + additions / 4 + terms / 32) as f64;
+        let roots = S::as_simd_f64s(&self.roots).0;
+        let mut complete = true;
+        for (index, sums) in self.columns.iter_mut().enumerate() {
+            let values = column(index);
+            // A median of three costs no pass over the rows, ignores an outlier, and leaves
+            // integers and constants exact. An unlucky one shows in `error`.
+            let shift = samples.map_or(0.0, |[a, b, c]| median(values[a], values[b], values[c]));
+            let out = &mut self.lines[index * self.stride..][..self.stride];
+            let (sum, mut square) =
+                shift_column::<S, WEIGHTED>(simd, values, self.rows, shift, roots, bytemuck::cast_slice_mut(out));
+            complete &= square.is_finite();
+            if square < TINY {
+                let staged = &bytemuck::cast_slice::<_, f64>(out)[..self.rows];
+                if staged.iter().any(|&value| value != 0.0) || (shift != 0.0 && shift * shift < TINY) {
+                    square = f64::NAN;
+                }
+            }
+            *sums = Column { shift, offset: sum, square, error: relative_error * square };
+        }
+        complete
+    }
+}
+
+/// Σ ln|w| over the weights that are not zero, of which there are whole lines and at most 8,000.
+/// One logarithm serves: exponents are added, and mantissas multiplied.
+#[inline(always)]
+fn sum_of_logs(weights: &[f64]) -> f64 {
+    // Makes subnormal weights normal. Those that it makes infinite are out of range anyway.
+    const LIFT: i64 = 64;
+    const ONE: u64 = 1.0_f64.to_bits();
+    let split =
+        |value: f64| ((value.to_bits() >> 52) as i64 - 1023, f64::from_bits(value.to_bits() & ((1 << 52) - 1) | ONE));
+    let (mut exponents, mut products) = ([0; LINE], [1.0; LINE]);
+    for line in weights.as_chunks::<LINE>().0 {
+        for lane in 0..LINE {
+            let (exponent, mantissa) =
+                split(if line[lane] == 0.0 { 1.0 } else { line[lane].abs() } * (1_u128 << LIFT) as f64);
+            exponents[lane] += exponent - LIFT;
+            products[lane] *= mantissa;
+        }
+    }
+    let lanes = products.map(split);
+    let exponent = exponents.iter().sum::<i64>() + lanes.iter().map(|lane| lane.0).sum::<i64>();
+    exponent as f64 * std::f64::consts::LN_2 + lanes.iter().map(|lane| lane.1).product::<f64>().ln()
+}
+
+#[inline(always)]
+fn median(a: f64, b: f64, c: f64) -> f64 {
+    // Plain comparisons become single instructions; `f64::min` must also care for NaN.
+    let low = if a < b { a } else { b };
+    let high = if a > b { a } else { b };
+    let upper = if high < c { high } else { c };
+    if low > upper { low } else { upper }
+}
+
+/// Stages the first `rows` of `values`. Returns the weighted sums of value − shift and its square.
+#[inline(always)]
+fn shift_column<S: Simd, const WEIGHTED: bool>(
+    simd: S,
+    values: &[f64],
+    rows: usize,
+    shift: f64,
+    roots: &[S::f64s],
+    out: &mut [S::f64s],
+) -> (f64, f64) {
+    let (zero, shift) = (simd.splat_f64s(0.0), simd.splat_f64s(shift));
+    let (mut sum, mut square) = (zero, zero);
+    let mut put = |at: usize, mut value: S::f64s| {
+        if WEIGHTED {
+            let root = roots[at];
+            value = simd.select_f64s(simd.greater_than_f64s(root, zero), simd.mul_f64s(value, root), zero);
+            sum = simd.mul_add_e_f64s(value, root, sum);
+        } else {
+            sum = simd.add_f64s(sum, value);
+        }
+        square = simd.mul_add_e_f64s(value, value, square);
+        out[at] = value;
+    };
+    let (whole, rest) = (rows / S::F64_LANES, rows % S::F64_LANES);
+    let (vectors, tail) = S::as_simd_f64s(values);
+    for (at, &vector) in vectors[..whole].iter().enumerate() {
+        put(at, simd.sub_f64s(vector, shift));
+    }
+    if rest > 0 {
+        // Reading on into the next group's rows is cheaper than a partial load.
+        let last = match vectors.get(whole) {
+            Some(&vector) => vector,
+            None => simd.partial_load_f64s(tail),
+        };
+        let inside = simd.mask_between_m64s(0, rest as u64).mask();
+        put(whole, simd.select_f64s(inside, simd.sub_f64s(last, shift), zero));
+    }
+    (simd.reduce_sum_f64s(sum), simd.reduce_sum_f64s(square))
+}

@@ -1,0 +1,97 @@
+//! The slow, plain solver that the others are held to: Householder QR on the rows, refined in
+//! double-double. It shares no least-squares arithmetic with them.
+
+mod double;
+mod moments;
+mod qr;
+mod refine;
+mod robust;
+mod rows;
+
+use libm::ldexp;
+use qr::Qr;
+use refine::{RESOLUTION, Refined, refine};
+use rows::Rows;
+
+use crate::numeric::{
+    batch::{Batch, Part},
+    fits::{Outcome, Route, Sheet, Slot, Status},
+    inference::robust::Scheme,
+    spec::Spec,
+};
+
+/// A residual within this many roundings of the input is no residual: the term is collinear, or
+/// the fit perfect.
+pub(crate) const RANK_MARGIN: f64 = 4.0;
+
+/// The relative rounding of the scores behind robust errors, which are summed in f64. An error near
+/// it is truly zero, and one within 9 digits of it makes the fit ill-conditioned.
+const SCORE_ROUNDING: f64 = 1e-15;
+
+/// Writes the part's fits.
+pub(crate) fn answer(batch: &Batch<'_>, spec: &Spec, part: Part<'_>, sheet: &mut Sheet<'_>) {
+    let (rows, scheme, width) = (Rows::new(batch, part), Scheme::new(spec.errors, batch, part), batch.coefficients());
+    if let Some(status) = spec.refusal(rows.counts, width) {
+        return sheet.refuse(part, status, rows.counts.rows, Route::Reference, scheme.as_ref());
+    }
+    let penalty = spec.penalty();
+    if !penalty.is_some_and(|penalty| penalty.shrinks()) {
+        let design = Qr::new(&rows, width, batch.intercept);
+        for (column, &target) in (width..).zip(part.targets) {
+            let mut slot = sheet.slot(part.group, target);
+            let outcome = least_squares(&rows, &design, column, scheme.as_ref(), &mut slot);
+            slot.finish(outcome, Route::Reference, scheme.as_ref());
+        }
+    }
+    if let Some(penalty) = penalty {
+        penalty.answer(&moments::standardised(&rows, batch), batch.intercept, part, Route::Reference, sheet);
+    }
+}
+
+/// Writes the estimates and errors for column `target`, and returns the rest.
+fn least_squares(rows: &Rows<'_>, design: &Qr, target: usize, scheme: Option<&Scheme>, slot: &mut Slot<'_>) -> Outcome {
+    let Refined { coefficients, rss, total } = refine(rows, design, |chunk, row| rows.cell(chunk, row, target));
+    let (count, rank) = (rows.counts.rows, design.kept.len());
+    let mut residual = rss.high.max(0.0).sqrt();
+    if count == rank || residual <= design.rounding(rows, target, &coefficients) {
+        residual = 0.0;
+    }
+    let (sigma, length) = (residual / ((count - rank) as f64).sqrt(), total.high.max(0.0).sqrt());
+    let unscale = |length| ldexp(length, rows.exponents[target] + rows.root_exponent);
+    let explained = unscale((total - rss).high.max(0.0).sqrt());
+    let mut outcome = Outcome::new(rows.counts, rank, unscale(residual), explained, design.condition);
+
+    let spreads: Vec<f64> = design.influence.column_iter().map(|column| column.norm()).collect();
+    let mut std_errors: Vec<f64> = spreads.iter().map(|spread| sigma * spread).collect();
+    if let Some(scheme) = scheme.filter(|_| residual > 0.0) {
+        std_errors.fill(f64::NAN);
+        if let Some((errors, wald)) = robust::errors(rows, design, target, &coefficients, scheme) {
+            outcome.wald = wald;
+            let noise = SCORE_ROUNDING * errors.scale;
+            for (at, (variance, magnitude)) in errors.variances.into_iter().zip(errors.magnitudes).enumerate() {
+                let is_zero = magnitude.sqrt() <= 10.0 * noise.max(SCORE_ROUNDING * sigma) * spreads[at];
+                std_errors[at] = if is_zero { 0.0 } else { variance.sqrt() };
+                if !is_zero && noise * spreads[at] * magnitude.sqrt() > 1e-9 * variance.abs() {
+                    outcome.trouble = Some(Status::IllConditioned);
+                }
+            }
+        }
+        if std_errors.iter().any(|error| error.is_nan()) {
+            outcome.trouble = Some(Status::NoErrors);
+        }
+    }
+
+    slot.estimates.fill(f64::NAN);
+    slot.std_errors.fill(f64::NAN);
+    let estimates = design.unshift(rows, rows.shifts[target], &coefficients);
+    for (at, &term) in design.kept.iter().enumerate() {
+        let unscale = |value| ldexp(value, rows.exponents[target] - rows.exponents[term]);
+        let resolved = estimates[at].abs() > RESOLUTION * length * spreads[at];
+        slot.estimates[term] = if resolved { unscale(estimates[at]) } else { 0.0 };
+        slot.std_errors[term] = unscale(std_errors[at]);
+        if let Some(sensitivity) = slot.sensitivities.get_mut(term) {
+            *sensitivity = unscale(length * spreads[at]);
+        }
+    }
+    outcome
+}

@@ -1,0 +1,82 @@
+//! Björck's corrected seminormal equations: b ← b + R⁻¹R⁻ᵀXᵀr, repeated with b, r = y − Xb and Xᵀr
+//! in double-double. Each turn gains the digits that the condition number leaves of f64's 16,
+//! however large the residuals are.
+
+use nalgebra::DVector;
+
+use super::{
+    double::Double,
+    qr::Qr,
+    rows::{Band, Rows, each},
+};
+use crate::base::vectors::vectorised;
+
+/// Enough for a design at the very limit of collinearity, which gains two digits a turn.
+const MOST_TURNS: usize = 16;
+
+/// What double-double can resolve, relative to the target's length.
+pub(super) const RESOLUTION: f64 = 1e-29;
+
+pub(super) struct Refined {
+    /// Between the shifted columns.
+    pub coefficients: Vec<Double>,
+    pub rss: Double,
+    /// The target's sum of squares, centred if there is an intercept.
+    pub total: Double,
+}
+
+/// Fits the target whose value in each row is given.
+pub(super) fn refine(rows: &Rows<'_>, design: &Qr, target: impl Fn(&Band, usize) -> Double + Sync) -> Refined {
+    let (rank, zero) = (design.kept.len(), Double::default());
+    let mut refined = Refined { coefficients: vec![zero; rank], rss: zero, total: zero };
+    for turn in 0..MOST_TURNS {
+        let (gradient, rss) = gradient(rows, &design.kept, &target, &refined.coefficients);
+        let mut step = DVector::from_iterator(rank, gradient.iter().map(|value| value.high));
+        design.triangle.tr_solve_upper_triangular_mut(&mut step);
+        if turn == 0 {
+            refined.total = rss - if design.intercept { step[0].powi(2).into() } else { zero };
+        }
+        let gain = step.norm_squared();
+        refined.rss = rss - gain.into();
+        design.triangle.solve_upper_triangular_mut(&mut step);
+        for (coefficient, &change) in refined.coefficients.iter_mut().zip(&step) {
+            *coefficient = *coefficient + change.into();
+        }
+        // The step just taken was below f64's view of a standard error, or of an exact fit.
+        if gain <= 1e-26 * rss.high / rows.counts.rows as f64 + RESOLUTION.powi(2) * refined.total.high {
+            break;
+        }
+    }
+    refined
+}
+
+/// XᵀWr and rᵀWr.
+fn gradient(
+    rows: &Rows<'_>,
+    kept: &[usize],
+    target: &(impl Fn(&Band, usize) -> Double + Sync),
+    coefficients: &[Double],
+) -> (Vec<Double>, Double) {
+    rows.reduce(
+        |chunk| {
+            let (mut gradient, mut rss) = (vec![Double::default(); kept.len()], Double::default());
+            // This makes `mul_add` one instruction where the processor has it.
+            vectorised(
+                #[inline(always)]
+                || {
+                    for row in 0..chunk.len() {
+                        let residual =
+                            target(chunk, row) - Double::dot(rows.row(chunk, row, kept), coefficients.iter().copied());
+                        let weighted = residual * chunk.weights[row].into();
+                        rss = rss + weighted * residual;
+                        for (sum, cell) in gradient.iter_mut().zip(rows.row(chunk, row, kept)) {
+                            *sum = *sum + cell * weighted;
+                        }
+                    }
+                },
+            );
+            (gradient, rss)
+        },
+        |(first, first_rss), (second, second_rss)| (each(|a: Double, b| a + b)(first, second), first_rss + second_rss),
+    )
+}

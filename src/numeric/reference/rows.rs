@@ -1,0 +1,208 @@
+//! The reference's own view of a part's usable rows: scaled by powers of two, and shifted exactly.
+
+use std::{borrow::Cow, ops::Range};
+
+use libm::{frexp, ldexp};
+
+use super::double::Double;
+use crate::numeric::{
+    batch::{Batch, Part, Reader, TEXT_EPSILON, segments},
+    moments::Counts,
+};
+
+/// A group with more values than this is read again for each pass, so that it may be of any size.
+const KEPT_VALUES: usize = 1 << 20;
+
+/// The columns are a column of ones if there is an intercept, the terms, then the targets.
+pub(super) struct Rows<'a> {
+    batch: &'a Batch<'a>,
+    part: Part<'a>,
+    ranges: Vec<Range<usize>>,
+    /// A chunk for each range, or none.
+    kept: Vec<Band>,
+    pub counts: Counts,
+    /// Column `j` is the input over 2^`exponents[j]`, and the weights are over 4^`root_exponent`.
+    pub exponents: Vec<i32>,
+    pub root_exponent: i32,
+    /// What [`Self::cell`] subtracts: about each column's mean if there is an intercept, else zero.
+    pub shifts: Vec<f64>,
+    /// How far rounding in the input may have moved each column: its ε times its weighted length.
+    pub roundings: Vec<f64>,
+}
+
+/// The usable ones among some rows.
+#[derive(Clone)]
+pub(super) struct Band {
+    pub index: usize,
+    width: usize,
+    /// Row after row.
+    values: Vec<f64>,
+    pub weights: Vec<f64>,
+}
+
+impl Band {
+    pub fn len(&self) -> usize {
+        self.weights.len()
+    }
+
+    fn column(&self, column: usize) -> impl Iterator<Item = f64> {
+        self.values.iter().copied().skip(column).step_by(self.width)
+    }
+
+    fn scale(&mut self, exponents: &[i32], root_exponent: i32) {
+        self.weights.iter_mut().for_each(|weight| *weight = ldexp(*weight, -2 * root_exponent));
+        self.values
+            .iter_mut()
+            .zip(exponents.iter().cycle())
+            .for_each(|(value, exponent)| *value = ldexp(*value, -exponent));
+    }
+}
+
+/// The elementwise combination of two vectors.
+pub(super) fn each<T: Copy>(combine: impl Fn(T, T) -> T) -> impl Fn(Vec<T>, Vec<T>) -> Vec<T> {
+    move |first, second| first.into_iter().zip(second).map(|(a, b)| combine(a, b)).collect()
+}
+
+impl<'a> Rows<'a> {
+    pub fn new(batch: &'a Batch<'a>, part: Part<'a>) -> Self {
+        let (width, all) = (batch.coefficients() + part.targets.len(), batch.rows_of(part.group));
+        let targets = part.targets.iter().map(|&target| batch.targets.0.epsilon(target));
+        let mut rows = Self {
+            batch,
+            part,
+            ranges: segments(all.clone(), 512.max(4 * batch.coefficients())).collect(),
+            kept: Vec::new(),
+            counts: Counts::default(),
+            exponents: vec![0; width],
+            root_exponent: 0,
+            shifts: vec![0.0; width],
+            roundings: batch
+                .intercept
+                .then_some(TEXT_EPSILON)
+                .into_iter()
+                .chain(batch.terms.epsilons())
+                .chain(targets)
+                .collect(),
+        };
+        if all.len() * width <= KEPT_VALUES {
+            rows.kept = (0..rows.ranges.len()).map(|index| rows.read(index)).collect();
+        }
+        rows.count();
+        rows.scale();
+        rows.shift();
+        rows
+    }
+
+    fn read(&self, index: usize) -> Band {
+        let (batch, targets, range) = (self.batch, self.part.targets, self.ranges[index].clone());
+        let mut reader = Reader::new(batch, targets[0]..targets[targets.len() - 1] + 1);
+        reader.load(range.clone());
+        let terms = (0..batch.terms.width()).map(|term| reader.term(term, range.start));
+        let columns: Vec<&[f64]> =
+            terms.chain(targets.iter().map(|&target| reader.target(target, range.start))).collect();
+        let width = self.shifts.len();
+        let (mut values, mut weights) = (Vec::with_capacity(range.len() * width), Vec::with_capacity(range.len()));
+        for row in 0..range.len() {
+            let (weight, cells) = (
+                reader.weights(range.start).map_or(1.0, |weights| weights[row]),
+                columns.iter().map(|column| column[row]),
+            );
+            if weight != 0.0 && weight.is_finite() && cells.clone().all(f64::is_finite) {
+                values.extend(batch.intercept.then_some(1.0).into_iter().chain(cells));
+                weights.push(weight);
+            }
+        }
+        Band { index, width, values, weights }
+    }
+
+    fn count(&mut self) {
+        let count = |chunk: &Band| Counts {
+            rows: chunk.len(),
+            weight: chunk.weights.iter().sum(),
+            log_weight: chunk.weights.iter().filter(|weight| **weight != 1.0).map(|weight| weight.ln()).sum(),
+            negative_weight: chunk.weights.iter().any(|weight| *weight < 0.0),
+        };
+        self.counts = self.reduce(count, Counts::plus);
+    }
+
+    fn scale(&mut self) {
+        let largest = |chunk: &Band| {
+            let columns = (0..chunk.width)
+                .map(|column| chunk.column(column).fold(0.0, |largest, value| value.abs().max(largest)));
+            columns.chain([chunk.weights.iter().copied().fold(0.0, f64::max)]).collect()
+        };
+        self.exponents = self.reduce(largest, each(f64::max)).into_iter().map(|largest| frexp(largest).1).collect();
+        self.root_exponent = self.exponents.pop().unwrap_or_default() / 2;
+        self.exponents[..usize::from(self.batch.intercept)].fill(0);
+        self.kept.iter_mut().for_each(|chunk| chunk.scale(&self.exponents, self.root_exponent));
+    }
+
+    fn shift(&mut self) {
+        // Measured from its first value, the mean of a constant column is exact.
+        let Some(first) = self.chunks().find(|chunk| chunk.len() > 0).map(|chunk| chunk.values[..chunk.width].to_vec())
+        else {
+            return;
+        };
+        let sums = |chunk: &Band| {
+            let add = |[total, sum, square]: [f64; 3], (value, weight): (f64, &f64), first: f64| {
+                [total + weight, sum + weight * (value - first), square + weight * value * value]
+            };
+            (0..chunk.width)
+                .map(|column| {
+                    chunk.column(column).zip(&chunk.weights).fold([0.0; 3], |sums, cell| add(sums, cell, first[column]))
+                })
+                .collect()
+        };
+        let sums = self.reduce(sums, each(|a: [f64; 3], b| [a[0] + b[0], a[1] + b[1], a[2] + b[2]]));
+        for (column, [total, sum, square]) in sums.into_iter().enumerate() {
+            self.roundings[column] *= square.sqrt();
+            if self.batch.intercept && column > 0 {
+                self.shifts[column] = first[column] + sum / total;
+            }
+        }
+    }
+
+    fn chunk(&self, index: usize) -> Cow<'_, Band> {
+        self.kept.get(index).map(Cow::Borrowed).unwrap_or_else(|| {
+            let mut chunk = self.read(index);
+            chunk.scale(&self.exponents, self.root_exponent);
+            Cow::Owned(chunk)
+        })
+    }
+
+    pub fn chunks(&self) -> impl Iterator<Item = Cow<'_, Band>> {
+        (0..self.ranges.len()).map(|index| self.chunk(index))
+    }
+
+    /// One shifted value, without rounding.
+    #[inline(always)]
+    pub fn cell(&self, chunk: &Band, row: usize, column: usize) -> Double {
+        Double::sum(chunk.values[row * chunk.width + column], -self.shifts[column])
+    }
+
+    /// A row's shifted values in `columns`.
+    #[inline(always)]
+    pub fn row(&self, chunk: &Band, row: usize, columns: &[usize]) -> impl Iterator<Item = Double> {
+        columns.iter().map(move |&column| self.cell(chunk, row, column))
+    }
+
+    /// Maps the chunks and combines the results in a fixed tree, so that neither the length of a
+    /// group nor the number of threads costs digits.
+    pub fn reduce<T: Send>(&self, map: impl Fn(&Band) -> T + Sync, combine: impl Fn(T, T) -> T + Sync) -> T {
+        self.tree(0..self.ranges.len(), &map, &combine)
+    }
+
+    fn tree<T: Send>(
+        &self,
+        chunks: Range<usize>,
+        map: &(dyn Fn(&Band) -> T + Sync),
+        combine: &(dyn Fn(T, T) -> T + Sync),
+    ) -> T {
+        if chunks.len() == 1 {
+            return map(&self.chunk(chunks.start));
+        }
+        let (middle, half) = (chunks.start.midpoint(chunks.end), |chunks| self.tree(chunks, map, combine));
+        let (first, second) = rayon::join(|| half(chunks.start..middle), || half(middle..chunks.end));
+        combine(first, second)
+    }
+}

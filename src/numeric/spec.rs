@@ -1,0 +1,121 @@
+//! How a batch is to be fitted, apart from its data.
+
+use crate::{
+    base::error::{Result, refuse},
+    numeric::{batch::Batch, estimators::penalty::Penalty, fits::Status, moments::Counts},
+};
+
+/// An estimator and a kind of standard error. Only those that go together can be made.
+///
+/// ```
+/// use manyfit::{Batch, Errors, Penalty, Solver, Spec};
+///
+/// let (x, y) = ([0.0, 1.0, 2.0, 3.0, 4.0], [1.0, 3.0, 2.0, 6.0, 5.0]);
+/// let (batch, solver) = (Batch::new(&x, &y)?, Solver::default());
+///
+/// let robust = solver.fit_with(&batch, &Spec::least_squares(Errors::Hc3))?;
+/// assert!((robust.get(0, 0).estimates()[1] - 1.1).abs() < 1e-12);
+///
+/// let shrunk = solver.fit_with(&batch, &Spec::penalised(Penalty::ridge(1.0))?)?;
+/// assert!((shrunk.get(0, 0).estimates()[1] - 1.0).abs() < 1e-12);
+/// # Ok::<(), manyfit::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Spec {
+    pub(crate) estimator: Estimator,
+    pub(crate) errors: Errors,
+    pub(crate) resampling: Option<Shuffling>,
+}
+
+/// Least squares with classical errors.
+pub(crate) const PLAIN: Spec = Spec { estimator: Estimator::LeastSquares, errors: Errors::Classical, resampling: None };
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) enum Estimator {
+    #[default]
+    LeastSquares,
+    Penalised(Penalty),
+}
+
+/// The standard errors of a least-squares fit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Errors {
+    /// Equal variances.
+    #[default]
+    Classical,
+    /// White's.
+    Hc0,
+    /// White's, times n/(n-k).
+    Hc1,
+    /// Residuals over the root of one less the leverage.
+    Hc2,
+    /// Residuals over one less the leverage.
+    Hc3,
+    /// By the batch's [clusters](Batch::clusters).
+    Clustered,
+    /// With Bartlett's weights over so many lags, or by default floor(4 (n/100)^(2/9)). Each group's
+    /// rows must be in time order.
+    NeweyWest(Option<usize>),
+}
+
+/// Freedman-Lane permutation tests.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Shuffling {
+    pub shuffles: usize,
+    pub seed: u64,
+}
+
+impl Spec {
+    /// Least squares with these errors.
+    pub fn least_squares(errors: Errors) -> Self {
+        Self { errors, ..Self::default() }
+    }
+
+    /// A penalised or bounded fit, which has no errors or tests.
+    pub fn penalised(penalty: Penalty) -> Result<Self> {
+        if !(0.0..f64::INFINITY).contains(&penalty.l1) || !(0.0..f64::INFINITY).contains(&penalty.l2) {
+            refuse!("a penalty's alpha must be finite and not negative, and its l1_ratio from 0 to 1");
+        }
+        Ok(Self { estimator: Estimator::Penalised(penalty), ..Self::default() })
+    }
+
+    /// Classical least squares, with permutation tests.
+    pub(crate) fn permuted(shuffling: Shuffling) -> Self {
+        Self { resampling: Some(shuffling), ..Self::default() }
+    }
+
+    #[inline]
+    pub(crate) fn penalty(&self) -> Option<&Penalty> {
+        match &self.estimator {
+            Estimator::LeastSquares => None,
+            Estimator::Penalised(penalty) => Some(penalty),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_robust(&self) -> bool {
+        self.errors != Errors::Classical
+    }
+
+    /// Refuses a batch that lacks what this needs, or has what it would ignore.
+    pub(crate) fn accept(&self, batch: &Batch<'_>) -> Result<()> {
+        match (self.errors == Errors::Clustered, batch.clusters.is_some()) {
+            _ if batch.targets.width() == 0 => refuse!("the batch has no target"),
+            (true, false) => refuse!("Errors::Clustered needs a batch with clusters"),
+            (false, true) => refuse!("the batch has clusters, which only Errors::Clustered uses"),
+            _ => Ok(()),
+        }
+    }
+
+    /// Why rows with these counts can have no fit of so many coefficients, if so.
+    #[inline]
+    pub(crate) fn refusal(&self, counts: Counts, coefficients: usize) -> Option<Status> {
+        let shrunk = self.penalty().is_some_and(Penalty::shrinks);
+        if counts.negative_weight {
+            Some(Status::NegativeWeight)
+        } else {
+            (counts.rows == 0 || (counts.rows < coefficients && !shrunk)).then_some(Status::TooFewRows)
+        }
+    }
+}

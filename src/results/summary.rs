@@ -1,0 +1,88 @@
+//! What became of all fits, in a line.
+
+use std::fmt;
+
+use crate::{
+    base::text::quote,
+    data::design::Design,
+    numeric::{device::Check, fits::Status},
+    results::tables::Entry,
+};
+
+/// The fits' statuses and dropped rows, and what else a caller should hear of.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Summary {
+    statuses: [usize; Status::ALL.len()],
+    /// Rows that were left out, summed over the fits.
+    pub dropped_rows: usize,
+    /// The comparison with the reference, if one was asked for.
+    pub check: Option<Check>,
+    /// The target and group of the comparison's worst difference.
+    pub worst_fit: String,
+    /// Why a GPU was given up for the CPU, if one was.
+    pub warning: Option<String>,
+    /// Whether one row can be dropped from several fits.
+    overlapping: bool,
+}
+
+impl Summary {
+    /// The number of fits.
+    pub fn fits(&self) -> usize {
+        self.statuses.iter().sum()
+    }
+
+    /// Each status that occurs with its number of fits, the best first.
+    pub fn statuses(&self) -> impl Iterator<Item = (Status, usize)> {
+        let mut all: Vec<_> = Status::ALL.into_iter().zip(self.statuses).rev().filter(|(_, fits)| *fits > 0).collect();
+        all.sort_by_key(|(status, _)| (!status.is_regular(), !status.has_estimates()));
+        all.into_iter()
+    }
+
+    pub(crate) fn of<'a>(design: &Design, entries: impl Iterator<Item = Entry<'a>>) -> Self {
+        let mut summary = Self { overlapping: design.targets() > 1 || design.plan.roles.windowed, ..Self::default() };
+        for Entry { fit, rows, .. } in entries {
+            summary.statuses[fit.status() as usize] += 1;
+            summary.dropped_rows += rows - fit.n();
+        }
+        summary
+    }
+
+    /// Adds a comparison, whose `worst_at` has one of the design's groups.
+    pub(crate) fn note(&mut self, design: &Design, check: Check) {
+        let (group, target) = check.worst_at;
+        let group = (check.worst > 0.0).then(|| design.values.groups.describe(group).unwrap_or_default());
+        let worst_fit =
+            group.map(|group| format!("the target {}{group}", quote(&design.plan.formula.targets[target].label)));
+        self.absorb(Self { check: Some(check), worst_fit: worst_fit.unwrap_or_default(), ..Self::default() });
+    }
+
+    pub(crate) fn absorb(&mut self, other: Self) {
+        self.statuses.iter_mut().zip(other.statuses).for_each(|(own, other)| *own += other);
+        self.dropped_rows += other.dropped_rows;
+        self.overlapping |= other.overlapping;
+        self.warning = self.warning.take().or(other.warning);
+        if let Some(check) = other.check {
+            let own = self.check.unwrap_or_default();
+            if check.worst > own.worst {
+                self.worst_fit = other.worst_fit;
+            }
+            self.check = Some(own.join(check));
+        }
+    }
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let counted = |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+        let statuses: Vec<String> = self.statuses().map(|(status, fits)| format!("{fits} {}", status.name())).collect();
+        write!(
+            f,
+            "{} ({}); {} dropped",
+            counted(self.fits(), "fit"),
+            statuses.join(", "),
+            counted(self.dropped_rows, "row")
+        )?;
+        f.write_str(if self.overlapping && self.dropped_rows > 0 { ", summed over the fits" } else { "" })
+    }
+}

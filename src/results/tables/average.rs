@@ -1,0 +1,105 @@
+//! The Fama-MacBeth table: each term's estimates over the groups, fitted on a constant.
+
+use std::collections::{BTreeMap, HashMap};
+
+use arrow_array::RecordBatch;
+
+use super::{Entry, builder::TableBuilder};
+use crate::{
+    base::{
+        error::{Result, refuse},
+        text::quote,
+    },
+    data::design::{Design, Multiplier, TermColumn},
+    numeric::{
+        batch::{Batch, Columns},
+        device::{Device, Solver},
+        spec::{Errors, Spec},
+    },
+};
+
+/// Estimates as they are collected, from one design or from each part of a large table.
+#[derive(Default)]
+pub(crate) struct Average {
+    targets: Vec<String>,
+    /// By target and column, `None` for the intercept: its name, and each group's number and estimate.
+    series: BTreeMap<(u32, Option<TermColumn>), Series>,
+    /// By variable.
+    baselines: HashMap<usize, u32>,
+}
+
+struct Series {
+    name: String,
+    estimates: Vec<(usize, f64)>,
+}
+
+impl Average {
+    /// Adds the full-rank fits among `entries`, whose groups are numbered from `first_group`.
+    pub fn add<'a>(
+        &mut self,
+        design: &Design,
+        entries: impl Iterator<Item = Entry<'a>>,
+        first_group: usize,
+    ) -> Result<()> {
+        let (formula, names) = (&design.plan.formula, design.term_names());
+        self.targets = formula.targets.iter().map(|target| target.label.clone()).collect();
+        let mut collected: HashMap<(u32, usize), Vec<(usize, f64)>, foldhash::fast::FixedState> = HashMap::default();
+        for entry in entries {
+            let full_rank = entry.fit.status().is_full_rank();
+            for (term, &estimate) in design.coefficients(entry.layout as usize).zip(entry.fit.estimates()) {
+                // A term of a design that all share is listed even if no group could estimate it.
+                if full_rank || design.coding.layouts.len() == 1 {
+                    collected
+                        .entry((entry.target, term))
+                        .or_default()
+                        .extend(full_rank.then_some((first_group + entry.group as usize, estimate)));
+                }
+            }
+        }
+        for ((target, term), estimates) in collected {
+            let column = term.checked_sub(usize::from(formula.intercept)).map(|column| &design.coding.columns[column]);
+            for (variable, factor) in column.into_iter().flat_map(|column| column.parts(formula)) {
+                if let Multiplier::Level { baseline: Some(baseline), .. } = factor {
+                    self.note_baseline(design, variable, baseline)?;
+                }
+            }
+            let series = self.series.entry((target, column.cloned()));
+            series
+                .or_insert_with(|| Series { name: names[term].clone(), estimates: Vec::new() })
+                .estimates
+                .extend(estimates);
+        }
+        Ok(())
+    }
+
+    fn note_baseline(&mut self, design: &Design, variable: usize, baseline: u32) -> Result<()> {
+        if *self.baselines.entry(variable).or_insert(baseline) != baseline {
+            refuse!(
+                "the groups have different baselines for {}, so their estimates cannot be averaged; pick a level that all have, as in C(column, ref=\"level\")",
+                quote(&design.plan.formula.variables[variable].label)
+            );
+        }
+        Ok(())
+    }
+
+    /// `rank` gives each numbered group's place in key order.
+    pub fn finish(mut self, lags: Option<usize>, level: f64, rank: impl Fn(usize) -> usize) -> Result<RecordBatch> {
+        let mut values = Vec::new();
+        for series in self.series.values_mut() {
+            series.estimates.sort_by_key(|&(group, _)| rank(group));
+            values.extend(series.estimates.iter().map(|&(_, estimate)| estimate));
+        }
+        let batch =
+            Batch::new(Columns::none(), &values)?.groups(self.series.values().map(|series| series.estimates.len()))?;
+        let spec = Spec::least_squares(if lags.is_some() { Errors::NeweyWest(lags) } else { Errors::Classical });
+        let fits = Solver::new(Device::Cpu).fit_with(&batch, &spec)?;
+        let names: Vec<&str> = self.series.values().map(|series| series.name.as_str()).collect();
+        let mut frame = TableBuilder::default();
+        frame.words("target", &self.targets, self.series.keys().map(|&(target, _)| target as usize));
+        frame.words("term", &names, 0..names.len());
+        frame.inference(fits.iter(), level);
+        frame.counts("n", fits.iter().map(|fit| Some(fit.n())));
+        frame.statuses(fits.iter().map(|fit| fit.status()));
+        frame.finish()
+    }
+}

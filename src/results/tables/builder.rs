@@ -1,0 +1,85 @@
+//! Puts named columns together as a batch.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
+
+use arrow_array::{ArrayRef, Float64Array, Int64Array, RecordBatch, StringArray};
+use arrow_buffer::{BooleanBuffer, NullBuffer, OffsetBuffer};
+use arrow_schema::{Field, Schema};
+
+use crate::{base::error::Result, results::output::KEY_MARK};
+
+#[derive(Default)]
+pub(super) struct TableBuilder {
+    /// Each with whether the user chose its name.
+    fields: Vec<(Field, bool)>,
+    columns: Vec<ArrayRef>,
+}
+
+impl TableBuilder {
+    fn push(&mut self, name: &str, chosen: bool, column: ArrayRef) {
+        self.fields.push((Field::new(name, column.data_type().clone(), true), chosen));
+        self.columns.push(column);
+    }
+
+    pub fn key(&mut self, name: &str, column: ArrayRef) {
+        self.push(name, true, column);
+        if let Some((field, _)) = self.fields.last_mut() {
+            field.set_metadata(HashMap::from([(KEY_MARK.to_owned(), name.to_owned())]));
+        }
+    }
+
+    pub fn floats(&mut self, name: &str, values: Vec<f64>) {
+        self.push(name, false, floats(values));
+    }
+
+    /// A column of estimates, named after their term.
+    pub fn term(&mut self, name: &str, values: Vec<f64>) {
+        self.push(name, true, floats(values));
+    }
+
+    pub fn counts(&mut self, name: &str, values: impl Iterator<Item = Option<usize>>) {
+        let values: Vec<i64> = values.map(|count| count.map_or(-1, |count| count as i64)).collect();
+        let known = nulls(values.len(), |row| values[row] >= 0);
+        self.push(name, false, Arc::new(Int64Array::new(values.into(), known)));
+    }
+
+    /// The words that `indices` pick.
+    pub fn words(&mut self, name: &str, words: &[impl AsRef<str>], indices: impl Iterator<Item = usize>) {
+        let (mut bytes, mut ends) = (Vec::new(), Vec::with_capacity(indices.size_hint().0 + 1));
+        ends.push(0);
+        for index in indices {
+            // Most words are short, and a call to `memcpy` would take longer than their bytes.
+            words[index].as_ref().bytes().for_each(|byte| bytes.push(byte));
+            ends.push(bytes.len() as i32);
+        }
+        self.push(name, false, Arc::new(StringArray::new(OffsetBuffer::new(ends.into()), bytes.into(), None)));
+    }
+
+    /// A key or term whose name is taken gets underscores until it is not.
+    pub fn finish(self) -> Result<RecordBatch> {
+        let mut taken: HashSet<String> =
+            self.fields.iter().filter(|(_, chosen)| !chosen).map(|(field, _)| field.name().clone()).collect();
+        let unique = |(field, chosen): (Field, bool)| {
+            let mut name = field.name().clone();
+            while chosen && !taken.insert(name.clone()) {
+                name.push('_');
+            }
+            field.with_name(name)
+        };
+        let fields: Vec<Field> = self.fields.into_iter().map(unique).collect();
+        Ok(RecordBatch::try_new(Arc::new(Schema::new(fields)), self.columns)?)
+    }
+}
+
+fn nulls(length: usize, known: impl Fn(usize) -> bool) -> Option<NullBuffer> {
+    Some(NullBuffer::new(BooleanBuffer::collect_bool(length, known))).filter(|nulls| nulls.null_count() > 0)
+}
+
+/// NaN becomes null.
+pub(crate) fn floats(values: Vec<f64>) -> ArrayRef {
+    let known = nulls(values.len(), |row| !values[row].is_nan());
+    Arc::new(Float64Array::new(values.into(), known))
+}

@@ -1,0 +1,191 @@
+//! The tables `coefficients`, `wide` and `models`.
+
+use std::collections::HashMap;
+
+use arrow_array::UInt32Array;
+
+use super::{Chunk, Table, builder::TableBuilder};
+use crate::{
+    base::{distributions::StudentT, error::Result},
+    data::design::Design,
+    numeric::{
+        fits::{Fit, Route, Status},
+        inference::permutation::PValues,
+    },
+};
+
+/// One fit and what it is of.
+#[derive(Clone, Copy)]
+pub(crate) struct Entry<'a> {
+    pub fit: Fit<'a>,
+    pub group: u32,
+    pub target: u32,
+    pub layout: u32,
+    /// The batch that `fit` came from or, for a window, the grouped row at which it ends.
+    pub origin: u32,
+    /// Its rows, usable or not.
+    pub rows: usize,
+}
+
+/// Makes the tables that have rows for each fit.
+pub(crate) struct PerFit<'a> {
+    pub design: &'a Design,
+    /// For each batch, if there are permutation tests.
+    pub p_values: &'a [PValues],
+    level: f64,
+    terms: Vec<String>,
+    targets: Vec<&'a str>,
+}
+
+impl<'a> PerFit<'a> {
+    pub fn new(design: &'a Design, p_values: &'a [PValues], level: f64) -> Self {
+        let targets = design.plan.formula.targets.iter().map(|target| target.label.as_str()).collect();
+        Self { design, p_values, level, terms: design.term_names(), targets }
+    }
+
+    /// About how many cells each fit takes.
+    pub fn cells(&self, table: Table) -> usize {
+        let widest = self.design.coding.layouts.iter().map(|layout| layout.columns.len() + 1).max().unwrap_or(1);
+        match table {
+            Table::Coefficients => 10 * widest,
+            Table::Wide => self.terms.len() + 5,
+            _ => 20,
+        }
+    }
+
+    /// A chunk of one of the three tables.
+    pub fn chunk(&self, table: Table, entries: &[Entry<'_>]) -> Result<Chunk> {
+        let mut repeated = Vec::new();
+        if table == Table::Coefficients {
+            entries.iter().for_each(|entry| repeated.extend(std::iter::repeat_n(*entry, entry.fit.estimates().len())));
+        }
+        let (design, rows) = (self.design, if table == Table::Coefficients { &repeated } else { entries });
+        let (mut frame, groups) =
+            (TableBuilder::default(), UInt32Array::from_iter_values(rows.iter().map(|entry| entry.group)));
+        frame.keys(&design.plan, &design.values.groups, &groups)?;
+        if let (Some(order), Some((_, need)), true) =
+            (&design.values.order, design.plan.order, design.plan.roles.windowed)
+        {
+            frame.key(
+                &design.plan.names[need],
+                order.typed(&design.values.groups, rows.iter().map(|entry| entry.origin as usize))?,
+            );
+        }
+        frame.words("target", &self.targets, rows.iter().map(|entry| entry.target as usize));
+        let figure = |figure: fn(&Fit<'_>) -> f64| entries.iter().map(|entry| figure(&entry.fit)).collect();
+        let n = rows.iter().map(|entry| Some(entry.fit.n()));
+        match table {
+            Table::Coefficients => {
+                frame.words(
+                    "term",
+                    &self.terms,
+                    entries.iter().flat_map(|entry| design.coefficients(entry.layout as usize)),
+                );
+                frame.inference(entries.iter().map(|entry| entry.fit), self.level);
+                if !self.p_values.is_empty() {
+                    let column = |pick: fn(&PValues) -> &[f64]| {
+                        entries
+                            .iter()
+                            .flat_map(|entry| entry.fit.share(pick(&self.p_values[entry.origin as usize])))
+                            .copied()
+                            .collect()
+                    };
+                    frame.floats("permutation_p_value", column(|p_values| &p_values.own));
+                    frame.floats("family_p_value", column(|p_values| &p_values.family));
+                }
+                frame.counts("n", n);
+            }
+            Table::Wide => {
+                let mut columns = vec![vec![f64::NAN; entries.len()]; self.terms.len()];
+                for (row, entry) in entries.iter().enumerate() {
+                    design
+                        .coefficients(entry.layout as usize)
+                        .zip(entry.fit.estimates())
+                        .for_each(|(term, &estimate)| columns[term][row] = estimate);
+                }
+                self.terms.iter().zip(columns).for_each(|(name, column)| frame.term(name, column));
+                frame.counts("n", n);
+                frame.floats("r_squared", figure(|fit| fit.r_squared()));
+            }
+            _ => {
+                frame.counts("n", n);
+                frame.counts("n_dropped", entries.iter().map(|entry| Some(entry.rows - entry.fit.n())));
+                if !design.plan.clusters.is_empty() {
+                    frame.counts("n_clusters", entries.iter().map(|entry| entry.fit.clusters()));
+                }
+                frame.counts("rank", entries.iter().map(|entry| entry.fit.rank()));
+                frame.counts("df_resid", entries.iter().map(|entry| entry.fit.df_resid()));
+                MODEL_FIGURES.into_iter().for_each(|(name, compute)| frame.floats(name, figure(compute)));
+                frame.words(
+                    "route",
+                    &Route::ALL.map(Route::name),
+                    entries.iter().map(|entry| entry.fit.route() as usize),
+                );
+            }
+        }
+        frame.statuses(rows.iter().map(|entry| entry.fit.status()));
+        Ok(Chunk { batch: frame.finish()?, ranks: groups.values().iter().map(|&group| group as usize).collect() })
+    }
+}
+
+type Figure = fn(&Fit<'_>) -> f64;
+
+const MODEL_FIGURES: [(&str, Figure); 11] = [
+    ("r_squared", |fit| fit.r_squared()),
+    ("adj_r_squared", |fit| fit.adj_r_squared()),
+    ("sigma", |fit| fit.sigma()),
+    ("rss", |fit| fit.rss()),
+    ("mse", |fit| fit.rss() / fit.n() as f64),
+    ("f_statistic", |fit| fit.f_statistic()),
+    ("f_p_value", |fit| fit.f_p_value()),
+    ("log_likelihood", |fit| fit.log_likelihood()),
+    ("aic", |fit| fit.aic()),
+    ("bic", |fit| fit.bic()),
+    ("condition", |fit| fit.condition()),
+];
+
+impl TableBuilder {
+    /// The keys of some groups.
+    pub(super) fn keys(
+        &mut self,
+        plan: &crate::data::design::Plan,
+        all: &crate::data::groups::Groups,
+        groups: &UInt32Array,
+    ) -> Result<()> {
+        for (&need, values) in plan.keys.iter().zip(&all.keys) {
+            self.key(&plan.names[need], arrow_select::take::take(values, groups, None)?);
+        }
+        Ok(())
+    }
+
+    pub(super) fn statuses(&mut self, statuses: impl Iterator<Item = Status>) {
+        self.words("status", &Status::ALL.map(Status::name), statuses.map(|status| status as usize));
+    }
+
+    /// Estimate, error, test and interval, for each coefficient of each fit.
+    pub(super) fn inference<'a>(&mut self, fits: impl Iterator<Item = Fit<'a>> + Clone, level: f64) {
+        let length = fits.clone().map(|fit| fit.estimates().len()).sum();
+        let mut columns: [Vec<f64>; 6] = std::array::from_fn(|_| Vec::with_capacity(length));
+        let mut known: HashMap<usize, (StudentT, f64), foldhash::fast::FixedState> = HashMap::default();
+        for fit in fits {
+            let student = fit.df_tests().filter(|df| *df > 0).map(|df| {
+                *known.entry(df).or_insert_with(|| {
+                    let student = StudentT::new(df as f64);
+                    (student, student.critical_value(level))
+                })
+            });
+            for (&estimate, &std_error) in fit.estimates().iter().zip(fit.std_errors()) {
+                let (statistic, p_value, margin) = match student {
+                    Some((student, critical)) if std_error > 0.0 => {
+                        (estimate / std_error, student.two_sided(estimate / std_error), critical * std_error)
+                    }
+                    _ => (f64::NAN, f64::NAN, std_error),
+                };
+                let cells = [estimate, std_error, statistic, p_value, estimate - margin, estimate + margin];
+                columns.iter_mut().zip(cells).for_each(|(column, cell)| column.push(cell));
+            }
+        }
+        let names = ["estimate", "std_error", "statistic", "p_value", "conf_low", "conf_high"];
+        names.into_iter().zip(columns).for_each(|(name, column)| self.floats(name, column));
+    }
+}

@@ -1,0 +1,1 @@
+//! `manyfit devices` and `manyfit bench`.

@@ -1,0 +1,1 @@
+//! Labels: one identity, order and spelling in every role and format.

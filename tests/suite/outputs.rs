@@ -1,0 +1,1 @@
+//! Where results are written, and what is left when that fails.
