@@ -1,6 +1,7 @@
 //! `manyfit devices`.
 
-use crate::{AdapterChoice, Backend, results::output::aligned};
+use super::print;
+use crate::{AdapterChoice, Backend, Result, results::output::aligned};
 
 #[derive(clap::Args)]
 #[command(about = None, long_about = None)]
@@ -31,7 +32,11 @@ impl Choice {
         AdapterChoice { name: self.adapter.clone(), backend: self.backend }
     }
 
-    pub fn describe(&self) -> String {
+    pub fn run(&self) -> Result<u8> {
+        print(&self.describe())
+    }
+
+    fn describe(&self) -> String {
         let adapters = self.choice().adapters();
         let Some(first) = adapters.first() else {
             return format!(

@@ -122,7 +122,7 @@ impl Cli {
         match self.command {
             Command::Fit(fit) => fit.run(self.quiet),
             Command::Bench(bench) => bench.run(self.quiet),
-            Command::Devices(choice) => print(&choice.describe()),
+            Command::Devices(choice) => choice.run(),
             Command::Generate { panel, outlet, truth } => {
                 let truth = truth.map(|path| Outlet { output: Some(path), format: None }.open(&[])).transpose()?;
                 outlet.open(&[])?.write(|format: Format, out| panel.write(format, out))?;

@@ -6,8 +6,9 @@ use rayon::prelude::*;
 
 use crate::numeric::{
     batch::{Batch, Part, Parts, Reader},
-    fits::{Fits, Sheet},
+    fits::{Fits, Route, Sheet},
     moments::{Gram, Wanted},
+    solve::Ladder,
     spec::PLAIN,
 };
 
@@ -28,6 +29,13 @@ pub(crate) fn each_part(
         for part in parts.iter() {
             visit(reader, gram, part, sheet);
         }
+    });
+}
+
+/// Fits the sheets' blocks from sums that the CPU forms.
+pub(super) fn on_cpu(batch: &Batch<'_>, ladder: &Ladder<'_>, sheets: &mut [Sheet<'_>]) {
+    each_part(batch, sheets, |reader, gram, part, sheet| {
+        ladder.answer(part, gram.of(reader, part, Wanted::All), Route::Cpu, sheet);
     });
 }
 

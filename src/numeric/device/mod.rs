@@ -12,6 +12,7 @@ mod tests;
 use std::{fmt, sync::Arc, time::Instant};
 
 pub use check::Check;
+use cpu::on_cpu;
 use link::Link;
 pub use resident::Resident;
 
@@ -170,12 +171,6 @@ impl Solver {
 
 fn on_reference(batch: &Batch<'_>, spec: &Spec, sheets: &mut [Sheet<'_>]) {
     cpu::each_part(batch, sheets, |_, _, part, sheet| reference::answer(batch, spec, part, sheet));
-}
-
-fn on_cpu(batch: &Batch<'_>, ladder: &Ladder<'_>, sheets: &mut [Sheet<'_>]) {
-    cpu::each_part(batch, sheets, |reader, gram, part, sheet| {
-        ladder.answer(part, gram.of(reader, part, Wanted::All), Route::Cpu, sheet);
-    });
 }
 
 fn on_gpu(
