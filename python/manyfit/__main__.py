@@ -7,8 +7,9 @@ from manyfit import _native
 
 
 def main() -> int:
-    # Python's own handler would wait for the command to end.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # Python's own handler would wait for the command to end. A signal that was ignored stays so.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
     return _native.command(sys.argv)
 
 

@@ -44,6 +44,12 @@ impl Progress {
     /// Counts some work, and fails if the job was cancelled.
     pub(crate) fn advance(&self, work: usize) -> Result<()> {
         self.0.done.fetch_add(work as u64, Relaxed);
+        self.proceed()
+    }
+
+    /// Fails if the job was cancelled. It writes nothing, so any loop can afford it.
+    #[inline]
+    pub(crate) fn proceed(&self) -> Result<()> {
         if self.0.cancelled.load(Relaxed) { Err(Error::Cancelled) } else { Ok(()) }
     }
 }

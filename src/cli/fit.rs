@@ -8,11 +8,12 @@ use std::{
 };
 
 use super::{
-    outlet::{Outlet, destination},
+    drafts::{commit, destination},
+    outlet::{Outlet, keep_apart, was_read},
     say,
     watch::watched,
 };
-use crate::{Data, Destination, Options, Output, Result, Table, base::error::refuse};
+use crate::{Data, Error, Options, Output, Result, Summary, Table, base::error::refuse};
 
 pub(super) const EXAMPLES: &str = "\
 Examples:
@@ -52,43 +53,41 @@ impl Fit {
         if predict.is_some() && options.window.is_some() {
             refuse!("--predict does not combine with --window; --table rows has each row's forecast");
         }
-        if report.is_some()
-            && report.as_ref().map(std::path::absolute).transpose()?
-                == outlet.output.as_ref().map(std::path::absolute).transpose()?
-        {
-            refuse!("--report and -o name the same file");
-        }
         let table = table.unwrap_or(if predict.is_some() { Table::Rows } else { Table::Coefficients });
         options.validate_for(table)?;
         let (data, new) = (Data::Path(data), predict.map(Data::Path));
         let inputs = [data.files()?, new.as_ref().map(Data::files).transpose()?.unwrap_or_default()].concat();
         let (outlet, report) = (outlet.open(&inputs)?, report.map(|path| destination(&path, &inputs)).transpose()?);
+        keep_apart(&outlet, report.as_ref(), "--report")?;
 
         let shown = !quiet && io::stderr().is_terminal();
         let model = watched(&options.progress, shown, || crate::fit(data, &formula, &options))?;
         if let Some(report) = &report {
-            report.file().write_all(watched(&options.progress, shown, || model.report())?.as_bytes())?;
+            let page = watched(&options.progress, shown, || model.report())?;
+            was_read(report.file().write_all(page.as_bytes()).map_err(Error::Output))?;
         }
         // A bar must not run through a table on the same terminal.
         let (output, shown) = (new.map_or(table.into(), Output::Predictions), shown && !outlet.is_terminal());
-        let results =
-            watched(&options.progress, shown, || outlet.draft(|format, out| model.write(output, format, out)))?;
+        let read = watched(&options.progress, shown, || outlet.write(|format, out| model.write(output, format, out)))?;
 
-        let summary = model.summary()?;
-        summary.warning.iter().for_each(|warning| say(format_args!("warning: {warning}")));
-        if !quiet {
-            say(summary);
+        // Once a pipe has closed, only a check is worth the fits that are still to be made.
+        let summary = if read || options.check { Some(model.summary()?) } else { model.known_summary() };
+        if summary.is_some_and(|summary| !tell(summary, quiet || !read)) {
+            return Ok(3);
         }
-        if let Some(check) = summary.check.filter(|check| !quiet || !check.passed()) {
-            say(format_args!(
-                "check: {check}{}{}",
-                if summary.worst_fit.is_empty() { "" } else { ", for " },
-                summary.worst_fit
-            ));
-            if !check.passed() {
-                return Ok(3);
-            }
-        }
-        results.into_iter().chain(report).try_for_each(Destination::commit).map(|()| 0)
+        commit(outlet.destination.into_iter().chain(report)).map(|()| 0)
     }
+}
+
+/// Says what became of the fits, and tells whether they passed any check.
+fn tell(summary: &Summary, quiet: bool) -> bool {
+    summary.warning.iter().for_each(|warning| say(format_args!("warning: {warning}")));
+    if !quiet {
+        say(summary);
+    }
+    if let Some(check) = summary.check.filter(|check| !quiet || !check.passed()) {
+        let separator = if summary.worst_fit.is_empty() { "" } else { ", for " };
+        say(format_args!("check: {check}{separator}{}", summary.worst_fit));
+    }
+    summary.check.is_none_or(|check| check.passed())
 }

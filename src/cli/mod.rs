@@ -2,6 +2,7 @@
 
 mod bench;
 mod devices;
+mod drafts;
 mod fit;
 mod outlet;
 mod watch;
@@ -20,7 +21,7 @@ use std::{
 };
 
 use clap::{CommandFactory, Parser, Subcommand};
-use outlet::Outlet;
+use outlet::{Outlet, keep_apart};
 
 use crate::{Error, Format, Panel, Result};
 
@@ -125,8 +126,11 @@ impl Cli {
             Command::Devices(choice) => choice.run(),
             Command::Generate { panel, outlet, truth } => {
                 let truth = truth.map(|path| Outlet { output: Some(path), format: None }.open(&[])).transpose()?;
-                outlet.open(&[])?.write(|format: Format, out| panel.write(format, out))?;
-                truth.map(|truth| truth.write(|format, out| panel.write_truth(format, out))).transpose().map(|_| 0)
+                let outlet = outlet.open(&[])?;
+                keep_apart(&outlet, truth.as_ref().and_then(|truth| truth.destination.as_ref()), "--truth")?;
+                outlet.write(|format: Format, out| panel.write(format, out))?;
+                truth.as_ref().map(|truth| truth.write(|format, out| panel.write_truth(format, out))).transpose()?;
+                drafts::commit([outlet].into_iter().chain(truth).filter_map(|opened| opened.destination)).map(|()| 0)
             }
             Command::Completions { shell } => {
                 let mut script = Vec::new();

@@ -5,10 +5,10 @@ use std::{
         IsTerminal, Write, {self},
     },
     path::{Path, PathBuf},
-    sync::{Mutex, Once, PoisonError},
 };
 
-use crate::{Destination, Format, Result, base::error::refuse};
+use super::drafts::destination;
+use crate::{Destination, Error, Format, Result, base::error::refuse};
 
 #[derive(clap::Args)]
 #[command(about = None, long_about = None)]
@@ -23,7 +23,7 @@ pub(super) struct Outlet {
 
 pub(super) struct Opened {
     format: Format,
-    destination: Option<Destination>,
+    pub destination: Option<Destination>,
 }
 
 impl Outlet {
@@ -49,38 +49,31 @@ impl Outlet {
 
 impl Opened {
     pub fn is_terminal(&self) -> bool {
-        self.destination.is_none() && io::stdout().is_terminal()
+        self.destination.as_ref().map_or_else(|| io::stdout().is_terminal(), |named| named.file().is_terminal())
     }
 
-    /// Lets `write` write the table. The file is replaced once the result is committed.
-    pub fn draft(
-        self,
-        write: impl FnOnce(Format, &mut (dyn Write + Send)) -> Result<()>,
-    ) -> Result<Option<Destination>> {
-        match &self.destination {
-            Some(destination) => write(self.format, &mut destination.file())?,
-            None => write(self.format, &mut io::stdout())?,
-        }
-        Ok(self.destination)
-    }
-
-    pub fn write(self, write: impl FnOnce(Format, &mut (dyn Write + Send)) -> Result<()>) -> Result<()> {
-        self.draft(write)?.map_or(Ok(()), Destination::commit)
+    /// Lets `write` write the table, and tells whether it was read to the end. A file is replaced
+    /// only once the destination is committed.
+    pub fn write(&self, write: impl FnOnce(Format, &mut (dyn Write + Send)) -> Result<()>) -> Result<bool> {
+        was_read(match &self.destination {
+            Some(destination) => write(self.format, &mut destination.file()),
+            None => write(self.format, &mut io::stdout()),
+        })
     }
 }
 
-/// A destination whose draft is removed if the user interrupts the program.
-pub(super) fn destination(path: &Path, inputs: &[PathBuf]) -> Result<Destination> {
-    static DRAFTS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
-    static HANDLER: Once = Once::new();
-    let lock = || DRAFTS.lock().unwrap_or_else(PoisonError::into_inner);
-    HANDLER.call_once(|| {
-        _ = ctrlc::set_handler(move || {
-            let drafts = lock();
-            drafts.iter().for_each(|draft| _ = std::fs::remove_file(draft));
-            std::process::exit(130);
-        });
-    });
-    let mut drafts = lock();
-    Destination::new(path, inputs).inspect(|destination| drafts.extend(destination.draft().map(Path::to_owned)))
+/// A reader that closes its pipe has all that it wants, which is no reason to give up other outputs.
+pub(super) fn was_read(written: Result<()>) -> Result<bool> {
+    match written {
+        Err(Error::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        other => other.map(|()| true),
+    }
+}
+
+/// Refuses a second output, which `flag` names, that would undo the first.
+pub(super) fn keep_apart(first: &Opened, second: Option<&Destination>, flag: &str) -> Result<()> {
+    if first.destination.as_ref().zip(second).is_some_and(|(first, second)| first.clashes_with(second)) {
+        refuse!("{flag} and -o name the same file");
+    }
+    Ok(())
 }

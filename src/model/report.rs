@@ -31,8 +31,11 @@ fn add(digest: &mut Digest, fitted: &Fitted) -> Result<()> {
         return digest.add_groups(design, || fitted.entries(0..fitted.len()));
     };
     design.progress.begin("fitting windows", Some(design.values.groups.rows()));
-    let fit =
-        |rows: &Range<usize>| design.progress.advance(rows.len()).map(|()| windows.fit(rows.clone(), &mut |_| {}));
+    digest.begin_windows(design);
+    let fit = |rows: &Range<usize>| {
+        let runs = windows.try_fit(rows.clone(), &mut |_| {})?;
+        design.progress.advance(rows.len()).map(|()| runs)
+    };
     pipeline(windows.chunks.iter(), fit, |runs| digest.add_windows(design, || fitted.window_entries(&runs)))?;
     digest.end_windows();
     Ok(())

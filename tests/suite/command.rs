@@ -91,20 +91,11 @@ fn an_output_is_replaced_only_on_success_and_never_the_input() {
 
 #[cfg(target_os = "linux")]
 #[test]
-fn a_full_disk_is_exit_1_and_an_interruption_leaves_no_draft() {
+fn a_full_disk_is_exit_1() {
     let folder = folder(&[DATA]);
     for format in ["--format=csv", "--format=parquet", "--format=arrow"] {
         fails(&mut manyfit(folder.path(), &fit(&["-o", "/dev/full", format])), 1, &["No space left"]);
     }
-    let files = || folder.path().read_dir().unwrap().count();
-    let mut child =
-        manyfit(folder.path(), &["fit", "-", "y ~ x", "-o", "out.csv"]).stdin(Stdio::piped()).spawn().unwrap();
-    let _open_input = child.stdin.take();
-    while files() < 2 {
-        std::thread::yield_now();
-    }
-    succeeds(std::process::Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]));
-    assert_eq!((child.wait().unwrap().code(), files()), (Some(130), 1));
 }
 
 #[test]

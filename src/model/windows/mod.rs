@@ -15,6 +15,7 @@ use rayon::prelude::*;
 use slider::{Rows, Running, Slider, Stamped};
 
 use crate::{
+    base::{error::Result, progress::Progress},
     data::design::Design,
     model::options::Settings,
     numeric::{
@@ -125,6 +126,10 @@ impl<'a> Windows<'a> {
                 .collect();
             let sum = |ends: &[usize]| {
                 let (mut values, mut running, mut sum) = (Vec::new(), Running::default(), Stamped::default());
+                // No chunk is fitted once the job is cancelled, so none needs this sum.
+                if self.design.progress.proceed().is_err() {
+                    return sum;
+                }
                 let rows = load(&batch, &[target], ends[0]..ends[1], &mut values);
                 running.restart(&rows, ends[0]);
                 (ends[0]..ends[1]).for_each(|row| running.push(&self.clock, &rows, row));
@@ -143,8 +148,22 @@ impl<'a> Windows<'a> {
 
     /// Fits one of the chunks, and shows `visit` each window as it is solved.
     pub fn fit(&self, chunk: Range<usize>, visit: &mut impl FnMut(Solved<'_, '_>)) -> Vec<Run> {
+        self.fit_until(&Progress::default(), chunk, visit).expect("nobody can cancel this progress")
+    }
+
+    /// Like [`Self::fit`], but stops at the next window if the job is cancelled.
+    pub fn try_fit(&self, chunk: Range<usize>, visit: &mut impl FnMut(Solved<'_, '_>)) -> Result<Vec<Run>> {
+        self.fit_until(&self.design.progress, chunk, visit)
+    }
+
+    fn fit_until(
+        &self,
+        progress: &Progress,
+        chunk: Range<usize>,
+        visit: &mut impl FnMut(Solved<'_, '_>),
+    ) -> Result<Vec<Run>> {
         let (design, groups) = (self.design, &self.design.values.groups);
-        let (mut scratch, mut batches) = (Scratch::default(), HashMap::new());
+        let (mut scratch, mut batches) = (Scratch { progress: progress.clone(), ..Scratch::default() }, HashMap::new());
         let run = |group: usize| {
             let all = groups.rows_of(group);
             let rows = all.start.max(chunk.start)..all.end.min(chunk.end);
@@ -155,17 +174,17 @@ impl<'a> Windows<'a> {
                     continue;
                 }
                 let batch: &Batch<'_> = batches.entry(layout).or_insert_with(|| design.batch_of(layout));
-                let fits = self.fit_layout(&run, batch, layout, self.by_reference, &mut scratch, visit);
+                let fits = self.fit_layout(&run, batch, layout, self.by_reference, &mut scratch, visit)?;
                 if self.settings.check {
                     let check =
-                        Check::between(&fits, &self.fit_layout(&run, batch, layout, true, &mut scratch, &mut |_| {}));
+                        Check::between(&fits, &self.fit_layout(&run, batch, layout, true, &mut scratch, &mut |_| {})?);
                     run.check = Some(
                         run.check.unwrap_or_default().join(Check { worst_at: (group, check.worst_at.1), ..check }),
                     );
                 }
                 run.fits.push((layout, fits));
             }
-            run
+            Ok(run)
         };
         (groups.group_of(chunk.start)..=groups.group_of(chunk.end - 1)).map(run).collect()
     }
@@ -176,9 +195,9 @@ impl<'a> Windows<'a> {
         batch: &Batch<'_>,
         layout: usize,
         by_reference: bool,
-        Scratch { slider, values, parts, gram }: &mut Scratch,
+        Scratch { slider, values, parts, gram, progress }: &mut Scratch,
         visit: &mut impl FnMut(Solved<'_, '_>),
-    ) -> Fits {
+    ) -> Result<Fits> {
         let spec = &self.settings.spec;
         let mut fits = Fits::with_groups(batch, spec, run.rows.len(), batch.weights.is_some() || self.clock.decays());
         if by_reference {
@@ -220,11 +239,12 @@ impl<'a> Windows<'a> {
                         );
                         Ladder::new(&alone, spec).answer(part, moments, Route::Cpu, sheet);
                     }
+                    progress.proceed()?;
                     visit(Solved { row, layout, targets, moments, sheet });
                 }
             }
         }
-        fits
+        Ok(fits)
     }
 
     /// A batch whose only group is one window, for a fit that needs its rows.
@@ -247,6 +267,7 @@ struct Scratch {
     values: Vec<f64>,
     parts: Parts,
     gram: Gram,
+    progress: Progress,
 }
 
 /// Copies `rows` of the terms and of `targets`, which miss the same rows, into `values`.

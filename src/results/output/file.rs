@@ -1,28 +1,35 @@
-//! Replaces a file only once its new content is whole.
+//! Replaces a file only once its new content is whole, and changes nothing else about it.
 
 use std::{
-    fs::{
-        File, {self},
-    },
-    io,
+    fs::{self, File},
+    io::{self, Read, Seek, SeekFrom},
     path::{Path, PathBuf},
 };
 
+use same_file::Handle;
 use tempfile::NamedTempFile;
 
+use super::system;
 use crate::base::error::{Error, Result, refuse};
+
+/// The longest chain of links, as on Linux.
+const MOST_LINKS: usize = 40;
 
 /// A file that is being written. Dropped before [`Self::commit`], it leaves the old one as it was.
 #[derive(Debug)]
 pub struct Destination {
+    /// With all links followed.
     path: PathBuf,
     target: Target,
 }
 
 #[derive(Debug)]
 enum Target {
-    Draft(NamedTempFile),
-    /// A pipe or device, which can only be written in place.
+    /// A draft that takes the name of the old file, if there is one.
+    Renamed(NamedTempFile, Option<File>),
+    /// A draft that is copied into the old file, for which no new one could pass.
+    Copied(NamedTempFile, File),
+    /// A pipe, a device or a descriptor that is open already, which can only be written in place.
     Stream(File),
 }
 
@@ -30,41 +37,51 @@ impl Destination {
     /// Starts a draft beside `path`, which must not be one of `inputs`.
     pub fn new(path: &Path, inputs: &[PathBuf]) -> Result<Self> {
         let shown = crate::base::text::printable(&path.to_string_lossy(), 1000);
-        let unwritable = |error: io::Error| Error::Input(format!("cannot write {shown}: {}", error.kind()));
-        let existing = fs::metadata(path).ok();
-        if existing.as_ref().is_some_and(|existing| !existing.is_file()) {
-            let target = Target::Stream(File::options().write(true).open(path).map_err(unwritable)?);
-            return Ok(Self { path: path.to_owned(), target });
-        }
-        if let Ok(handle) = same_file::Handle::from_path(path) {
-            let open = |input: &PathBuf| match input.to_str() {
-                Some("-") => same_file::Handle::stdin().ok(),
-                _ => same_file::Handle::from_path(Some(input).filter(|input| input.is_file())?).ok(),
-            };
+        if let Some(handle) = regular(path) {
+            let open = |input: &PathBuf| if input == Path::new("-") { Handle::stdin().ok() } else { regular(input) };
             if inputs.iter().filter_map(open).any(|input| input == handle) {
                 refuse!("{shown} is the input, and would be lost; write the results to another file");
             }
         }
-        // A link stays, and its file is replaced.
-        let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path)).map_err(unwritable)?;
-        let create = |draft: &Path| File::create_new(draft);
-        let draft = tempfile::Builder::new()
-            .prefix(".manyfit-")
-            .make_in(path.parent().unwrap_or(&path), create)
-            .map_err(unwritable)?;
-        if let Some(permissions) = existing.map(|existing| existing.permissions()) {
-            if permissions.readonly() {
-                return Err(unwritable(io::ErrorKind::PermissionDenied.into()));
+        Self::open(path).map_err(|error| Error::Input(format!("cannot write {shown}: {error}")))
+    }
+
+    fn open(given: &Path) -> io::Result<Self> {
+        let is_stream = fs::metadata(given).is_ok_and(|existing| !existing.is_file());
+        let mut path = std::path::absolute(given)?;
+        // A link stays, and its file is replaced or made.
+        for _ in 0..MOST_LINKS {
+            if let Some(file) = system::descriptor(&path) {
+                return Ok(Self { path, target: Target::Stream(file?) });
             }
-            draft.as_file().set_permissions(permissions)?;
+            let Ok(next) = fs::read_link(&path) else { break };
+            path.pop();
+            path.push(next);
         }
-        Ok(Self { path, target: Target::Draft(draft) })
+        if is_stream {
+            return Ok(Self { path, target: Target::Stream(File::options().write(true).open(given)?) });
+        }
+        let (Some(folder), Some(name), false) = (path.parent(), path.file_name(), ends_in_separator(&path)) else {
+            return Err(io::ErrorKind::IsADirectory.into());
+        };
+        let folder = fs::canonicalize(folder)?;
+        let target = match File::options().write(true).open(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Target::Renamed(draft(&folder, false)?, None),
+            Err(error) => return Err(error),
+            Ok(old) if old.metadata()?.permissions().readonly() => return Err(io::ErrorKind::PermissionDenied.into()),
+            Ok(old) => match draft(&folder, true) {
+                Ok(draft) if system::impersonate(draft.as_file(), &old)? => Target::Renamed(draft, Some(old)),
+                Ok(draft) => Target::Copied(draft, old),
+                Err(_) => Target::Copied(draft(&std::env::temp_dir(), true)?, old),
+            },
+        };
+        Ok(Self { path: folder.join(name), target })
     }
 
     /// Where to write.
     pub fn file(&self) -> &File {
         match &self.target {
-            Target::Draft(draft) => draft.as_file(),
+            Target::Renamed(draft, _) | Target::Copied(draft, _) => draft.as_file(),
             Target::Stream(file) => file,
         }
     }
@@ -72,16 +89,57 @@ impl Destination {
     /// The draft's path, for a program that has to remove it when it is interrupted.
     pub fn draft(&self) -> Option<&Path> {
         match &self.target {
-            Target::Draft(draft) => Some(draft.path()),
+            Target::Renamed(draft, _) | Target::Copied(draft, _) => Some(draft.path()),
             Target::Stream(_) => None,
         }
     }
 
+    /// Whether committing one of the two would undo what is written to the other.
+    #[cfg(feature = "cli")]
+    pub(crate) fn clashes_with(&self, other: &Self) -> bool {
+        let same = self.path == other.path || regular(&self.path).is_some_and(|own| Some(own) == regular(&other.path));
+        same && self.draft().or(other.draft()).is_some()
+    }
+
     /// Puts the draft in the file's place.
     pub fn commit(self) -> Result<()> {
-        if let Target::Draft(draft) = self.target {
-            draft.persist(self.path).map_err(|error| error.error)?;
+        match self.target {
+            Target::Renamed(draft, old) => match (draft.persist(self.path), old) {
+                (Ok(_), _) => {}
+                // A file that is mounted on its own, as in a container, cannot be renamed over.
+                (Err(failed), Some(old)) => overwrite(&old, failed.file.as_file())?,
+                (Err(failed), None) => return Err(failed.error.into()),
+            },
+            Target::Copied(draft, old) => overwrite(&old, draft.as_file())?,
+            Target::Stream(_) => {}
         }
         Ok(())
+    }
+}
+
+/// Opening anything but a regular file could wait for ever.
+fn regular(path: &Path) -> Option<Handle> {
+    path.is_file().then(|| Handle::from_path(path).ok())?
+}
+
+fn ends_in_separator(path: &Path) -> bool {
+    path.to_string_lossy().ends_with(std::path::is_separator)
+}
+
+fn draft(folder: &Path, private: bool) -> io::Result<NamedTempFile> {
+    tempfile::Builder::new().prefix(".manyfit-").make_in(folder, |path| system::create(path, private))
+}
+
+/// What goes past the old end is written first, so that a full disk leaves the old content whole.
+fn overwrite(mut old: &File, mut new: &File) -> io::Result<()> {
+    let (before, after) = (old.metadata()?.len(), new.metadata()?.len());
+    let mut copy = |start: u64, end: u64| {
+        old.seek(SeekFrom::Start(start))?;
+        new.seek(SeekFrom::Start(start))?;
+        io::copy(&mut new.take(end.saturating_sub(start)), &mut old)
+    };
+    match copy(before, after) {
+        Ok(_) => copy(0, before).and_then(|_| old.set_len(after)),
+        Err(error) => old.set_len(before).and(Err(error)),
     }
 }

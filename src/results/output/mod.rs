@@ -2,6 +2,7 @@
 
 mod file;
 mod parquet;
+mod system;
 mod terminal;
 mod text;
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::thinned::{Thinned, one_from_each_stretch};
 use crate::{
     base::{distributions::StudentT, error::Result},
     data::{
@@ -22,32 +23,6 @@ const MOST_POINTS: usize = 300;
 const MOST_PATHS: usize = 6;
 pub(super) const EXTREMES: usize = 5;
 pub(super) const SAMPLES: usize = 8;
-
-/// Every so many of some items, the stride doubling to keep them within `MOST`.
-pub(super) struct Thinned<T, const MOST: usize> {
-    pub kept: Vec<T>,
-    pub seen: usize,
-    stride: usize,
-}
-
-impl<T, const MOST: usize> Default for Thinned<T, MOST> {
-    fn default() -> Self {
-        Self { kept: Vec::new(), seen: 0, stride: 1 }
-    }
-}
-
-impl<T, const MOST: usize> Thinned<T, MOST> {
-    fn push(&mut self, item: T) {
-        if self.kept.len() == MOST && self.seen.is_multiple_of(self.stride) {
-            self.kept = std::mem::take(&mut self.kept).into_iter().step_by(2).collect();
-            self.stride *= 2;
-        }
-        if self.seen.is_multiple_of(self.stride) {
-            self.kept.push(item);
-        }
-        self.seen += 1;
-    }
-}
 
 #[derive(Clone)]
 pub(super) struct Interval {
@@ -86,12 +61,21 @@ pub(super) enum Sample {
     },
 }
 
+struct OpenPaths {
+    /// Among the samples.
+    place: usize,
+    /// The rows whose windows are shown, in order.
+    rows: Vec<usize>,
+    title: String,
+    paths: Paths,
+}
+
 #[derive(Default)]
 pub(crate) struct Digest {
     /// Of the intervals.
     pub(super) level: f64,
-    /// By group, the paths of the part whose windows are being added.
-    open_paths: BTreeMap<u32, (String, Paths)>,
+    /// By group and target, the fits drawn from the part whose windows are being added.
+    open_paths: BTreeMap<(u32, u32), OpenPaths>,
     pub summary: Summary,
     pub(super) spreads: BTreeMap<(usize, Option<TermColumn>), Spread>,
     /// Whether there are coefficients that the report leaves out.
@@ -144,19 +128,32 @@ impl Digest {
         entries: impl Fn() -> I,
     ) -> Result<()> {
         self.add_fits(design, entries())?;
-        let usable = || entries().filter(|entry| entry.fit.rank().is_some());
         let names = design.term_names();
-        for entry in usable().step_by(usable().count().div_ceil(SAMPLES).max(1)) {
+        for (place, entry) in self.samples.draw(entries().filter(|entry| entry.fit.rank().is_some())) {
             let terms: Vec<usize> =
                 design.coefficients(entry.layout as usize).skip(design.plan.formula.intercept.into()).collect();
-            self.samples.push(Sample::Points {
-                title: label(design, &entry, false)?,
-                target: design.plan.formula.targets[entry.target as usize].label.clone(),
-                term: if let [only] = terms[..] { Some(names[only].clone()) } else { None },
-                points: sample(design, &entry, MOST_POINTS),
-            });
+            self.samples.put(
+                place,
+                Sample::Points {
+                    title: label(design, &entry, false)?,
+                    target: design.plan.formula.targets[entry.target as usize].label.clone(),
+                    term: if let [only] = terms[..] { Some(names[only].clone()) } else { None },
+                    points: sample(design, &entry, MOST_POINTS),
+                },
+            );
         }
         Ok(())
+    }
+
+    /// Draws the fits whose windows are shown, before the first of a design's windows.
+    pub fn begin_windows(&mut self, design: &Design) {
+        let groups = &design.values.groups;
+        let fits = (0..groups.len()).flat_map(|group| (0..design.targets()).map(move |target| (group, target)));
+        for (place, (group, target)) in self.samples.draw(fits) {
+            let rows = one_from_each_stretch(groups.rows_of(group), MOST_POINTS);
+            let blank = OpenPaths { place, rows, title: String::new(), paths: Vec::new() };
+            self.open_paths.insert((group as u32, target as u32), blank);
+        }
     }
 
     /// Adds the next of a design's windows. [`Self::end_windows`] follows the last.
@@ -165,29 +162,32 @@ impl Digest {
         design: &Design,
         entries: impl Fn() -> I,
     ) -> Result<()> {
-        let groups = &design.values.groups;
-        let (names, stride) = (design.term_names(), groups.len().div_ceil(SAMPLES).max(1));
+        let names = design.term_names();
         self.summary.absorb(Summary::of(design, entries()));
         self.add_fits(design, entries())?;
-        for entry in entries().filter(|entry| entry.target == 0 && (entry.group as usize).is_multiple_of(stride)) {
-            let rows = groups.rows_of(entry.group as usize);
-            if (rows.end - 1 - entry.origin as usize).is_multiple_of(rows.len().div_ceil(MOST_POINTS)) {
+        for entry in entries() {
+            let open = self.open_paths.get_mut(&(entry.group, entry.target));
+            let Some(open) = open.filter(|open| open.rows.binary_search(&(entry.origin as usize)).is_ok()) else {
+                continue;
+            };
+            if open.paths.is_empty() {
                 let terms = design.coefficients(entry.layout as usize).take(MOST_PATHS);
-                let (title, time) = (label(design, &entry, false)?, time(design, &entry)?.unwrap_or_default());
-                let blank = || (title, terms.map(|term| (names[term].clone(), Vec::new())).collect());
-                for (place, (_, path)) in
-                    self.open_paths.entry(entry.group).or_insert_with(blank).1.iter_mut().enumerate()
-                {
-                    path.push(interval(self.level, &entry, place, time.clone()));
-                }
+                open.title = label(design, &entry, false)?;
+                open.paths = terms.map(|term| (names[term].clone(), Vec::new())).collect();
+            }
+            let time = time(design, &entry)?.unwrap_or_default();
+            for (place, (_, path)) in open.paths.iter_mut().enumerate() {
+                path.push(interval(self.level, &entry, place, time.clone()));
             }
         }
         Ok(())
     }
 
     pub fn end_windows(&mut self) {
-        for (title, paths) in std::mem::take(&mut self.open_paths).into_values() {
-            self.samples.push(Sample::Paths { title, paths });
+        let mut drawn: Vec<OpenPaths> = std::mem::take(&mut self.open_paths).into_values().collect();
+        drawn.sort_by_key(|open| open.place);
+        for OpenPaths { place, title, paths, .. } in drawn {
+            self.samples.put(place, Sample::Paths { title, paths });
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod charts;
 mod digest;
+mod thinned;
 
 use charts::Scale;
 pub(crate) use digest::Digest;
