@@ -104,13 +104,29 @@ pub fn fitted(data: &RecordBatch, formula: &str, json: serde_json::Value, table:
     manyfit::fit(data, formula, &options(json)).unwrap().table(table).unwrap()
 }
 
-/// To 9 digits, or within 1e-9 of a value near zero. NaN equals only NaN.
+/// To 9 digits, however small the values are. A wanted zero has no digits, and stands for anything under
+/// 1e-11. NaN equals only NaN.
 #[track_caller]
 pub fn assert_close(got: &[f64], wanted: &[f64]) {
+    assert_digits(got, wanted, |wanted| if wanted == 0.0 { 0.01 } else { wanted.abs() }, "");
+}
+
+/// To 9 digits of the size that `scale` gives each wanted value.
+#[track_caller]
+fn assert_digits(got: &[f64], wanted: &[f64], scale: impl Fn(f64) -> f64, name: &str) {
     assert_eq!(got.len(), wanted.len());
-    for (at, (got, wanted)) in got.iter().zip(wanted).enumerate() {
+    for (at, (&got, &wanted)) in got.iter().zip(wanted).enumerate() {
         let same = got == wanted || (got.is_nan() && wanted.is_nan());
-        assert!(same || (got - wanted).abs() <= 1e-9 * wanted.abs().max(1.0), "at {at}: {got} is not {wanted}");
+        let near = wanted.is_finite() && (got - wanted).abs() <= 1e-9 * scale(wanted);
+        assert!(same || near, "{name}[{at}]: {got:e} is not {wanted:e}");
+    }
+}
+
+#[test]
+fn tiny_values_must_agree_too() {
+    assert_close(&[1e-30, 1e-16], &[1.0000000001e-30, 0.0]);
+    for (got, wanted) in [(1e-30, 2e-30), (0.0, 1e-300), (1e-10, 0.0), (1.0, f64::INFINITY), (f64::NAN, 0.0)] {
+        assert!(std::panic::catch_unwind(|| assert_close(&[got], &[wanted])).is_err(), "{got} passed for {wanted}");
     }
 }
 
@@ -119,7 +135,13 @@ pub fn assert_close(got: &[f64], wanted: &[f64]) {
 pub fn assert_same_table(got: &RecordBatch, wanted: &RecordBatch) {
     for field in wanted.schema_ref().fields().iter().filter(|field| field.name() != "route") {
         match field.data_type() {
-            DataType::Float64 => assert_close(&floats(got, field.name()), &floats(wanted, field.name())),
+            DataType::Float64 => {
+                // A figure that is near zero by chance is a difference of those of its column's size.
+                let (name, values) = (field.name(), floats(wanted, field.name()));
+                let largest = values.iter().fold(0.0, |largest, value| value.abs().max(largest));
+                let least = if name.ends_with("p_value") { 0.0 } else { 0.01 * largest.min(1.0) };
+                assert_digits(&floats(got, name), &values, |wanted| wanted.abs().max(least), name);
+            }
             _ => assert_eq!(texts(got, field.name()), texts(wanted, field.name()), "in {}", field.name()),
         }
     }
