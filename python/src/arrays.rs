@@ -35,19 +35,12 @@ impl Array<'_> {
 fn borrow<'a, T: Element + Float>(array: &'a PyReadonlyArray3<'_, T>) -> PyResult<Columns<'a>> {
     let shape: [usize; 3] = std::array::from_fn(|axis| array.shape()[axis]);
     let strides: [isize; 3] = std::array::from_fn(|axis| array.strides()[axis] / size_of::<T>() as isize);
-    if array.is_empty() {
-        return Columns::strided::<T>(&[], 0, shape, strides).map_err(exception);
-    }
-    if !array.is_aligned() {
+    if !array.is_empty() && !array.is_aligned() {
         return Err(pyo3::exceptions::PyValueError::new_err("the array is not aligned"));
     }
-    let reaches = (0..3).map(|axis| (shape[axis] as isize - 1) * strides[axis]);
-    let (before, after): (isize, isize) =
-        (reaches.clone().map(|reach| -reach.min(0)).sum(), reaches.map(|reach| reach.max(0)).sum());
-    // SAFETY: the slice runs from the array's lowest element to its highest. Both lie in one aligned
-    // buffer, which the borrow keeps alive, and any bits are a valid float.
-    let values = unsafe { std::slice::from_raw_parts(array.data().offset(-before), (before + after + 1) as usize) };
-    Columns::strided(values, before as usize, shape, strides).map_err(exception)
+    // SAFETY: the elements are aligned and lie in one buffer, which the borrow keeps alive and marks
+    // as being read. Any bits are a valid float.
+    unsafe { Columns::from_raw_parts(array.data().cast_const(), shape, strides) }.map_err(exception)
 }
 
 /// Estimates, standard errors and status codes, each by group and then by target.

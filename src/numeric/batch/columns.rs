@@ -98,22 +98,34 @@ impl<'a> Columns<'a> {
     /// `values[origin]`, and `strides` count elements. The groups' rows follow one another.
     pub fn strided<T: Float>(values: &'a [T], origin: usize, shape: [usize; 3], strides: [isize; 3]) -> Result<Self> {
         let reach = |axis: usize| (shape[axis] as i128 - 1) * strides[axis] as i128;
-        let [lowest, highest] =
-            [i128::min, i128::max].map(|pick| origin as i128 + (0..3).map(|axis| pick(reach(axis), 0)).sum::<i128>());
-        let Some(length) = shape.into_iter().try_fold(1, usize::checked_mul) else {
-            refuse!("the shape {shape:?} is too large")
+        let ends = |pick: fn(i128, i128) -> i128| {
+            (0..3).fold(origin as i128, |end, axis| end.saturating_add(pick(reach(axis), 0)))
         };
+        let (length, lowest, highest) = (length_of(shape)?, ends(i128::min), ends(i128::max));
         if length > 0 && (lowest < 0 || highest >= values.len() as i128) {
             refuse!(
                 "an array of the shape {shape:?} and the strides {strides:?} does not lie within {} values",
                 values.len()
             );
         }
-        let packed = [shape[1] * shape[2], shape[2], 1];
+        // SAFETY: every element was just found to lie in `values`, which is borrowed for as long.
+        unsafe { Self::from_raw_parts(values.as_ptr().wrapping_add(origin), shape, strides) }
+    }
+
+    /// Like [`Self::strided`], from the address of the first element. Only the elements are read, so
+    /// others may write to the gaps between them.
+    ///
+    /// # Safety
+    /// Every element must be an aligned `T` within one allocation, which stays alive for `'a`, and no
+    /// element may be written to in that time.
+    pub unsafe fn from_raw_parts<T: Float>(first: *const T, shape: [usize; 3], strides: [isize; 3]) -> Result<Self> {
+        let (length, packed) = (length_of(shape)?, [shape[1].saturating_mul(shape[2]), shape[2], 1]);
         if length > 0 && (0..3).all(|axis| shape[axis] == 1 || strides[axis] == packed[axis] as isize) {
-            return Self::row_major(&values[origin..][..length], shape[2]);
+            // SAFETY: the elements leave no gaps, so the caller vouches for the whole slice.
+            return Self::row_major(unsafe { std::slice::from_raw_parts(first, length) }, shape[2]);
         }
-        Ok(Self::new(Strided { values, origin, shape, strides }))
+        // SAFETY: the caller vouches for the same.
+        Ok(Self::new(unsafe { Strided::new(first, shape, strides) }))
     }
 
     /// A copy that borrows nothing, for a design that must outlive its source.
@@ -142,6 +154,13 @@ impl<'a> Columns<'a> {
     pub(crate) fn epsilons(&self) -> Vec<f64> {
         (0..self.width()).map(|column| self.0.epsilon(column)).collect()
     }
+}
+
+fn length_of(shape: [usize; 3]) -> Result<usize> {
+    let Some(length) = shape.into_iter().try_fold(1, usize::checked_mul) else {
+        refuse!("the shape {shape:?} is too large")
+    };
+    Ok(length)
 }
 
 impl fmt::Debug for Columns<'_> {

@@ -1,6 +1,6 @@
 //! The ways in which a caller's columns may lie in memory.
 
-use std::ops::Range;
+use std::{marker::PhantomData, ops::Range};
 
 use super::{Ahead, Float, Source, transpose::transpose};
 
@@ -57,12 +57,26 @@ impl<T: Float> Source for RowMajor<'_, T> {
     }
 }
 
-/// An array of groups, rows and columns with any strides.
+/// An array of groups, rows and columns with any strides. It holds no slice, since that would also
+/// claim the gaps between the elements.
 pub(super) struct Strided<'a, T> {
-    pub values: &'a [T],
-    pub origin: usize,
-    pub shape: [usize; 3],
-    pub strides: [isize; 3],
+    first: *const T,
+    shape: [usize; 3],
+    strides: [isize; 3],
+    elements: PhantomData<&'a T>,
+}
+
+// SAFETY: it only reads its elements, as a shared reference to each would.
+unsafe impl<T: Sync> Send for Strided<'_, T> {}
+// SAFETY: as for `Send`.
+unsafe impl<T: Sync> Sync for Strided<'_, T> {}
+
+impl<T> Strided<'_, T> {
+    /// # Safety
+    /// As for [`Columns::from_raw_parts`](super::Columns::from_raw_parts).
+    pub unsafe fn new(first: *const T, shape: [usize; 3], strides: [isize; 3]) -> Self {
+        Self { first, shape, strides, elements: PhantomData }
+    }
 }
 
 impl<T: Float> Source for Strided<'_, T> {
@@ -76,19 +90,19 @@ impl<T: Float> Source for Strided<'_, T> {
 
     fn read(&self, columns: Range<usize>, rows: Range<usize>, out: &mut [f64]) {
         let (length, [group_stride, row_stride, column_stride]) = (self.shape[1], self.strides);
+        assert!(columns.end <= self.width() && rows.end <= self.rows(0), "reading outside an array");
         let mut row = rows.start;
         while row < rows.end {
             let run = (length - row % length).min(rows.end - row);
-            let start =
-                self.origin as isize + (row / length) as isize * group_stride + (row % length) as isize * row_stride;
+            let start = (row / length) as isize * group_stride + (row % length) as isize * row_stride;
             for (column, out) in columns.clone().zip(out.chunks_exact_mut(rows.len())) {
                 let (start, out) = (start + column as isize * column_stride, &mut out[row - rows.start..][..run]);
+                // SAFETY: the group, the row and the column are within the shape, so this is an element.
+                let element = |offset: isize| unsafe { self.first.offset(start + offset).read() }.into();
                 if row_stride == 1 {
-                    out.iter_mut().zip(&self.values[start as usize..]).for_each(|(out, &value)| *out = value.into());
+                    out.iter_mut().zip(0..).for_each(|(out, step)| *out = element(step));
                 } else {
-                    out.iter_mut()
-                        .zip(0..)
-                        .for_each(|(out, step)| *out = self.values[(start + step * row_stride) as usize].into());
+                    out.iter_mut().zip(0..).for_each(|(out, step)| *out = element(step * row_stride));
                 }
             }
             row += run;
