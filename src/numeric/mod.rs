@@ -6,6 +6,7 @@ pub(crate) mod estimators;
 pub(crate) mod fits;
 pub(crate) mod inference;
 pub(crate) mod moments;
+pub(crate) mod real;
 pub(crate) mod reference;
 pub(crate) mod solve;
 pub(crate) mod spec;

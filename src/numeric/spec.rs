@@ -2,7 +2,12 @@
 
 use crate::{
     base::error::{Result, refuse},
-    numeric::{batch::Batch, estimators::penalty::Penalty, fits::Status, moments::Counts},
+    numeric::{
+        batch::Batch,
+        estimators::{Estimator, least_squares::LeastSquares, penalty::Penalty},
+        fits::Status,
+        moments::Counts,
+    },
 };
 
 /// An estimator and a kind of standard error. Only those that go together can be made.
@@ -22,16 +27,16 @@ use crate::{
 /// ```
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Spec {
-    pub(crate) estimator: Estimator,
+    kind: Kind,
     pub(crate) errors: Errors,
     pub(crate) resampling: Option<Shuffling>,
 }
 
 /// Least squares with classical errors.
-pub(crate) const PLAIN: Spec = Spec { estimator: Estimator::LeastSquares, errors: Errors::Classical, resampling: None };
+pub(crate) const PLAIN: Spec = Spec { kind: Kind::LeastSquares, errors: Errors::Classical, resampling: None };
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) enum Estimator {
+enum Kind {
     #[default]
     LeastSquares,
     Penalised(Penalty),
@@ -77,7 +82,7 @@ impl Spec {
         if !(0.0..f64::INFINITY).contains(&penalty.l1) || !(0.0..f64::INFINITY).contains(&penalty.l2) {
             refuse!("a penalty's alpha must be finite and not negative, and its l1_ratio from 0 to 1");
         }
-        Ok(Self { estimator: Estimator::Penalised(penalty), ..Self::default() })
+        Ok(Self { kind: Kind::Penalised(penalty), ..Self::default() })
     }
 
     /// Classical least squares, with permutation tests.
@@ -85,12 +90,18 @@ impl Spec {
         Self { resampling: Some(shuffling), ..Self::default() }
     }
 
+    /// The one place that tells the kinds of model apart.
     #[inline]
-    pub(crate) fn penalty(&self) -> Option<&Penalty> {
-        match &self.estimator {
-            Estimator::LeastSquares => None,
-            Estimator::Penalised(penalty) => Some(penalty),
+    pub(crate) fn estimator(&self) -> &dyn Estimator {
+        match &self.kind {
+            Kind::LeastSquares => &LeastSquares,
+            Kind::Penalised(penalty) => penalty,
         }
+    }
+
+    #[inline]
+    pub(crate) fn is_least_squares(&self) -> bool {
+        matches!(self.kind, Kind::LeastSquares)
     }
 
     #[inline]
@@ -111,11 +122,10 @@ impl Spec {
     /// Why rows with these counts can have no fit of so many coefficients, if so.
     #[inline]
     pub(crate) fn refusal(&self, counts: Counts, coefficients: usize) -> Option<Status> {
-        let shrunk = self.penalty().is_some_and(Penalty::shrinks);
         if counts.negative_weight {
             Some(Status::NegativeWeight)
         } else {
-            (counts.rows == 0 || (counts.rows < coefficients && !shrunk)).then_some(Status::TooFewRows)
+            (counts.rows < self.estimator().least_rows(coefficients).max(1)).then_some(Status::TooFewRows)
         }
     }
 }

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use manyfit::{Batch, Device, Route, Solver, Status, Table};
+use manyfit::{Batch, Check, Device, Route, Solver, Status, Table};
 use rayon::prelude::*;
 use serde_json::json;
 
@@ -114,6 +114,11 @@ fn sweep(solvers: &[&Solver], count: u64) {
         }
         found
     };
+    summarise(count, one);
+}
+
+/// Runs the problems, each of which gives the route and the error of its fits that are `ok`.
+fn summarise(count: u64, one: impl Fn(u64) -> Vec<(String, f64)> + Send + Sync) {
     let mut by_route: BTreeMap<String, (usize, f64)> = BTreeMap::new();
     for (route, error) in (0..count).into_par_iter().flat_map_iter(one).collect::<Vec<_>>() {
         let (fits, worst) = by_route.entry(route).or_default();
@@ -135,6 +140,69 @@ fn no_fit_that_is_ok_has_under_nine_digits() {
 #[ignore = "needs a GPU"]
 fn no_fit_that_is_ok_has_under_nine_digits_on_the_gpu() {
     sweep(&[&GPU], problems(600));
+}
+
+/// Penalties from negligible to overwhelming on the same problems, some cut to fewer rows than terms.
+fn sweep_penalties(solvers: &[&Solver], count: u64) {
+    let one = |seed: u64| {
+        let (mut problem, random) = (Problem::new(seed, 500.0), &mut Random::new(!seed));
+        let shrinks = !seed.is_multiple_of(5);
+        if shrinks && random.chance(0.15) {
+            let rows = 3 + random.below(problem.terms.len());
+            let columns = problem.terms.iter_mut().chain([&mut problem.target]).chain(&mut problem.weights);
+            columns.for_each(|column| column.truncate(rows));
+        }
+        let range = |values: &[f64]| values.iter().fold(0.0, |range, value| (value - values[0]).abs().max(range));
+        let standardize = shrinks && random.chance(0.4);
+        let unit = if standardize { 1.0 } else { range(&problem.terms[random.below(problem.terms.len())]) };
+        let mut alpha = |of: f64| unit * of * 10.0_f64.powf(random.uniform(-12.0, 1.0));
+        let (l1, l2) = match seed % 5 {
+            0 => (0.0, 0.0),
+            1 => (0.0, alpha(unit)),
+            2 | 3 => (alpha(range(&problem.target)), 0.0),
+            _ => [alpha(unit); 2].into(),
+        };
+        // A column that varies only by its rounding counts as constant, which exact arithmetic does not know.
+        let weights = problem.weights.clone().unwrap_or(vec![1.0; problem.target.len()]);
+        let is_level = |column: &Vec<f64>| {
+            let (largest, total) = (column[0].abs().max(range(column)), weights.iter().sum::<f64>());
+            let moment = |power| {
+                column.iter().zip(&weights).map(|(x, w)| w * ((x - column[0]) / largest).powi(power)).sum::<f64>()
+                    / total
+            };
+            range(column) > 0.0 && moment(2) - moment(1).powi(2) < 1e-26
+        };
+        if (shrinks && !(1e-300..1e300).contains(&(l1 + l2))) || problem.terms.iter().any(is_level) {
+            return Vec::new();
+        }
+        let (non_negative, intercept) = (!shrinks || random.chance(0.2), problem.intercept);
+        let objective = exact::Objective { l1, l2, per_weight: l1 > 0.0, standardize, non_negative, intercept };
+        let (batch, spec, mut found) = (problem.batch(), crate::penalties::spec(&objective), Vec::new());
+        for fits in solvers.iter().map(|solver| solver.fit_with(&batch, &spec).unwrap()) {
+            let (fit, check) = (fits.get(0, 0), Check::new(&batch, &fits).unwrap());
+            assert!(check.passed() && fit.status() != Status::NotConverged, "seed {seed}: {check}, {fit:?}");
+            if fit.status() == Status::Ok {
+                let (weights, residual) = (problem.weights.as_deref(), fit.rss().sqrt());
+                let residual = if fit.rss().is_normal() { residual } else { f64::NAN };
+                let error = objective.error(&problem.terms, &problem.target, weights, fit.estimates(), residual);
+                assert!(error <= 1e-9, "seed {seed} is off by {error:e}: {objective:?}, {fit:?}");
+                found.push((format!("{:?}", fit.route()), error));
+            }
+        }
+        found
+    };
+    summarise(count, one);
+}
+
+#[test]
+fn penalised_fits_keep_nine_digits_too() {
+    sweep_penalties(&[&Solver::new(Device::Cpu), &Solver::new(Device::Reference)], problems(600));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn penalised_fits_keep_nine_digits_on_the_gpu() {
+    sweep_penalties(&[&GPU], problems(600));
 }
 
 #[test]

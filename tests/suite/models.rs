@@ -1,4 +1,4 @@
-//! Weights, robust errors, penalties and the tables that go beyond single fits.
+//! Weights, robust errors and the tables that go beyond single fits.
 
 use arrow_array::RecordBatch;
 use manyfit::{Options, Table};
@@ -94,45 +94,6 @@ on_every_device! {
         // A leverage of 1 - 5e-14 is not 1.
         let (near, wanted) = (fit("y ~ far", json!({ "se": "hc3" })), exact::fit(&[vec![1.0; 5], floats(&data, "far")], &floats(&data, "y"), None, &Errors::White(3)));
         assert!(wanted.error(&floats(&near, "estimate"), &floats(&near, "std_error")) < 1e-9);
-    }
-
-    fn penalised_fits_meet_their_optimality_conditions(solver) {
-        let penalties = [
-            (json!({ "ridge": 3.0 }), 0.0, 3.0), (json!({ "lasso": 0.02 }), 0.02, 0.0), (json!({ "lasso": 1e-5 }), 1e-5, 0.0),
-            (json!({ "elastic_net": 0.1, "l1_ratio": 0.3 }), 0.03, 0.07), (json!({ "lasso": 0.01, "non_negative": true }), 0.01, 0.0),
-            (json!({ "ridge": 2.0, "non_negative": true }), 0.0, 2.0), (json!({ "non_negative": true }), 0.0, 0.0),
-        ];
-        for (seed, (json, l1, l2)) in (0..).zip(penalties.iter().cycle().take(84)) {
-            let (random, shrinks) = (&mut Random::new(seed), l1 + l2 > 0.0);
-            let (intercept, standardize) = (seed % 2 == 0, shrinks && seed % 3 == 0);
-            let length = if shrinks && seed % 4 == 1 { 6 } else { 60 };
-            let (common, w) = (random.normals(length), random.weights(length));
-            // Strongly correlated, in different units, and with a twin where a penalty allows one.
-            let mut terms: Vec<Vec<f64>> = (1..=10).map(|unit| common.iter().map(|common| f64::from(unit) * (1.0 + common + 0.02 * random.normal())).collect()).collect();
-            terms.extend(shrinks.then(|| terms[0].clone()));
-            let y: Vec<f64> = (0..length).map(|row| terms[0][row] - terms[4][row] / 9.0 + random.normal()).collect();
-            let names: Vec<String> = (0..terms.len()).map(|term| format!("x{term}")).collect();
-            let data = table(names.iter().map(String::as_str).zip(&terms).chain([("y", &y), ("w", &w)]).map(|(name, values)| (name, numbers(values.clone()))));
-            let options = Options { weights: Some("w".into()), standardize, ..options(json.clone()) };
-            let fit = solver.fit_table(data, &format!("y ~ . + {}", u8::from(intercept)), &options).unwrap().table(Table::Coefficients).unwrap();
-            assert!(texts(&fit, "status")[0] != "not_converged" && floats(&fit, "std_error")[0].is_nan(), "seed {seed}");
-
-            let estimates = floats(&fit, "estimate");
-            let (level, slopes) = estimates.split_at(usize::from(intercept));
-            let residual = |row: usize| y[row] - level.iter().sum::<f64>() - slopes.iter().zip(&terms).map(|(slope, term)| slope * term[row]).sum::<f64>();
-            let total: f64 = w.iter().sum();
-            let mean = |value: &dyn Fn(usize) -> f64| (0..length).map(|row| w[row] * value(row)).sum::<f64>() / total;
-            assert!(!intercept || mean(&residual).abs() < 1e-9);
-            for (&slope, term) in slopes.iter().zip(&terms) {
-                let unit = if standardize { (mean(&|row| term[row].powi(2)) - mean(&|row| term[row]).powi(2)).sqrt() } else { 1.0 };
-                let pull = mean(&|row| term[row] * residual(row)) - l2 / if options.ridge.is_some() { total } else { 1.0 } * unit * unit * slope;
-                let excess = match slope {
-                    0.0 => (if options.non_negative { pull } else { pull.abs() }) - l1 * unit,
-                    _ => (pull - l1 * unit * slope.signum()).abs(),
-                };
-                assert!(excess < 1e-9 && (slope >= 0.0 || !options.non_negative), "seed {seed}: {excess:e}");
-            }
-        }
     }
 }
 

@@ -1,7 +1,8 @@
 //! The numeric core on slices and matrices.
 
 use manyfit::{
-    Batch, Check, Columns, Device, Error, Fits, MAX_TERMS, Progress, Route, Solver, Status, nalgebra::DMatrix,
+    Batch, Check, Columns, Device, Error, Errors, Fits, MAX_TERMS, Penalty, Progress, Route, Solver, Spec, Status,
+    nalgebra::DMatrix,
 };
 
 use crate::common::{GPU, Random, assert_close, slices};
@@ -169,6 +170,43 @@ fn every_layout_gives_the_same_fits() {
         let design = x.rows(45, 45).insert_column(0, 1.0);
         let textbook = (design.tr_mul(&design)).try_inverse().unwrap() * design.tr_mul(&y.rows(45, 45));
         assert!((wanted.coefficients(1) - textbook).amax() < 1e-12);
+    }
+}
+
+#[test]
+fn the_gaps_of_a_strided_array_are_free_to_change() {
+    let mut pairs: Vec<f64> = (0..40).flat_map(|row| [f64::from(row), 0.0]).collect();
+    let (first, y) = (pairs.as_mut_ptr(), Vec::from_iter((0..40).map(|row| f64::from(3 * row + 1))));
+    // SAFETY: the elements are the even places of `pairs`, and only odd ones are written.
+    let x = unsafe {
+        let x = Columns::from_raw_parts(first.cast_const(), [2, 20, 1], [40, 2, 1]).unwrap();
+        (0..40).for_each(|row| first.add(2 * row + 1).write(f64::NAN));
+        x
+    };
+    assert_close(Solver::default().fit(&Batch::new(x, &y).unwrap()).unwrap().estimates(), &[1.0, 3.0]);
+}
+
+/// Each of these fits would take many minutes, on a column or two that stand for a vast array.
+#[test]
+fn cancelling_stops_inside_one_fit() {
+    let values = Random::new(9).normals(400_000);
+    let array =
+        |rows: usize, width: usize| Columns::strided(&values, 0, [rows / 4000, 4000, width], [0, 1, 301]).unwrap();
+    let (lasso, robust) = (Spec::penalised(Penalty::lasso(1e-6)).unwrap(), Spec::least_squares(Errors::Hc3));
+    for (device, spec) in [(Device::Cpu, lasso), (Device::Reference, lasso), (Device::Reference, robust)] {
+        let (progress, rows) = (Progress::default(), 40_000_000);
+        let batch = Batch::new(array(rows, MAX_TERMS), array(rows, 1)).unwrap().watched(&progress);
+        let outcome = std::thread::scope(|scope| {
+            // Threads of its own, so that other tests' work cannot queue behind it.
+            let pool = rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap();
+            let fitting = scope.spawn(move || pool.install(|| Solver::new(device).fit_with(&batch, &spec)));
+            while progress.read().1 == 0 {
+                std::thread::yield_now();
+            }
+            progress.cancel();
+            fitting.join().unwrap()
+        });
+        assert!(matches!(outcome, Err(Error::Cancelled)), "{device}");
     }
 }
 

@@ -10,7 +10,7 @@ use crate::{
     numeric::{
         batch::Batch,
         fits::{Fit, Fits, ILL_CONDITIONED, Status},
-        moments::ROUNDOFF,
+        reference::FINEST,
     },
 };
 
@@ -85,12 +85,9 @@ fn difference(ours: Fit<'_>, theirs: Fit<'_>, sensitivities: &[f64]) -> f64 {
     if ours.condition() > ILL_CONDITIONED || theirs.status() == Status::IllConditioned {
         return 0.0;
     }
-    // A constrained fit has the digits that one Gram matrix leaves, and no standard errors.
-    let allowance = if ours.df_resid().is_none() { (1e-13 * ours.condition().powi(2) / PROMISE).max(1.0) } else { 1.0 };
     let mut worst = 0.0_f64;
     for (term, (&estimate, &std_error)) in theirs.estimates().iter().zip(theirs.std_errors()).enumerate() {
-        let target_rounding = 8.0 * ROUNDOFF * sensitivities[term] / PROMISE;
-        let scale = allowance * estimate.abs().max(std_error).max(target_rounding);
+        let scale = estimate.abs().max(std_error).max(FINEST * sensitivities[term]);
         worst = worst.max(relative(ours.estimates()[term], estimate, scale));
         worst = worst.max(relative(ours.std_errors()[term], std_error, std_error));
     }

@@ -75,7 +75,7 @@ impl<'a> Fit<'a> {
 
     /// The residual degrees of freedom, if there is a least-squares fit.
     pub fn df_resid(&self) -> Option<usize> {
-        self.rank().filter(|_| self.fits.spec.penalty().is_none()).map(|rank| self.n() - rank)
+        self.rank().filter(|_| self.fits.spec.is_least_squares()).map(|rank| self.n() - rank)
     }
 
     /// The model's degrees of freedom: its rank without the intercept.

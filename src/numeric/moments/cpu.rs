@@ -41,6 +41,10 @@ impl Gram {
     pub fn over(&mut self, rows: Range<usize>, reader: &mut Reader<'_>, part: Part<'_>, wanted: Wanted) -> &Moments {
         let width = reader.batch.terms.width() + part.targets.len();
         if rows.len() * width > SPLIT_VALUES && rows.len() > 4 * TILE_ROWS {
+            // Only XᵀX of a group this long can outlast a cancellation. What is left of it is thrown away.
+            if wanted == Wanted::All && reader.batch.progress.advance(0).is_err() {
+                return self.over(rows.start..rows.start, reader, part, wanted);
+            }
             let middle = rows.start + (rows.len() / 2).next_multiple_of(TILE_ROWS);
             let (batch, targets) = (reader.batch, reader.targets());
             let half = |rows| {

@@ -1,7 +1,6 @@
 //! The slow, plain solver that the others are held to: Householder QR on the rows, refined in
 //! double-double. It shares no least-squares arithmetic with them.
 
-mod double;
 mod moments;
 mod qr;
 mod refine;
@@ -9,15 +8,21 @@ mod robust;
 mod rows;
 
 use libm::ldexp;
-use qr::Qr;
-use refine::{RESOLUTION, Refined, refine};
-use rows::Rows;
+pub(crate) use moments::Centred;
+pub(crate) use qr::Qr;
+pub(crate) use refine::RESOLUTION;
+use refine::{Refined, refine};
+pub(crate) use rows::Rows;
 
-use crate::numeric::{
-    batch::{Batch, Part},
-    fits::{Outcome, Route, Sheet, Slot, Status},
-    inference::robust::Scheme,
-    spec::Spec,
+use crate::{
+    base::error::Result,
+    numeric::{
+        batch::{Batch, Part},
+        fits::{Outcome, Route, Sheet, Slot, Status},
+        inference::robust::Scheme,
+        moments::ROUNDOFF,
+        spec::Spec,
+    },
 };
 
 /// A residual within this many roundings of the input is no residual: the term is collinear, or
@@ -28,29 +33,35 @@ pub(crate) const RANK_MARGIN: f64 = 4.0;
 /// it is truly zero, and one within 9 digits of it makes the fit ill-conditioned.
 const SCORE_ROUNDING: f64 = 1e-15;
 
-/// Writes the part's fits.
+/// An estimate is measured against no less than this share of its sensitivity, since the rounding of
+/// the target moves it by 9 digits of that.
+pub(crate) const FINEST: f64 = 8.0 * ROUNDOFF / 1e-9;
+
+/// Writes the part's fits. If the batch is cancelled it stops short, so whoever hands out the fits
+/// must ask the batch's progress afterwards.
 pub(crate) fn answer(batch: &Batch<'_>, spec: &Spec, part: Part<'_>, sheet: &mut Sheet<'_>) {
-    let (rows, scheme, width) = (Rows::new(batch, part), Scheme::new(spec.errors, batch, part), batch.coefficients());
-    if let Some(status) = spec.refusal(rows.counts, width) {
-        return sheet.refuse(part, status, rows.counts.rows, Route::Reference, scheme.as_ref());
-    }
-    let penalty = spec.penalty();
-    if !penalty.is_some_and(|penalty| penalty.shrinks()) {
-        let design = Qr::new(&rows, width, batch.intercept);
-        for (column, &target) in (width..).zip(part.targets) {
-            let mut slot = sheet.slot(part.group, target);
-            let outcome = least_squares(&rows, &design, column, scheme.as_ref(), &mut slot);
-            slot.finish(outcome, Route::Reference, scheme.as_ref());
-        }
-    }
-    if let Some(penalty) = penalty {
-        penalty.answer(&moments::standardised(&rows, batch), batch.intercept, part, Route::Reference, sheet);
+    let Ok(rows) = Rows::new(batch, part) else { return };
+    let scheme = Scheme::new(spec.errors, batch, part);
+    match spec.refusal(rows.counts, batch.coefficients()) {
+        Some(status) => sheet.refuse(part, status, rows.counts.rows, Route::Reference, scheme.as_ref()),
+        None => spec.estimator().reference(&rows, scheme.as_ref(), sheet).unwrap_or(()),
     }
 }
 
+/// Writes the least-squares fits of the rows' targets.
+pub(crate) fn least_squares(rows: &Rows<'_>, scheme: Option<&Scheme>, sheet: &mut Sheet<'_>) -> Result<()> {
+    let design = Qr::new(rows)?;
+    for (column, &target) in (rows.batch.coefficients()..).zip(rows.part.targets) {
+        let mut slot = sheet.slot(rows.part.group, target);
+        let outcome = fit(rows, &design, column, scheme, &mut slot)?;
+        slot.finish(outcome, Route::Reference, scheme);
+    }
+    Ok(())
+}
+
 /// Writes the estimates and errors for column `target`, and returns the rest.
-fn least_squares(rows: &Rows<'_>, design: &Qr, target: usize, scheme: Option<&Scheme>, slot: &mut Slot<'_>) -> Outcome {
-    let Refined { coefficients, rss, total } = refine(rows, design, |chunk, row| rows.cell(chunk, row, target));
+fn fit(rows: &Rows<'_>, design: &Qr, target: usize, scheme: Option<&Scheme>, slot: &mut Slot<'_>) -> Result<Outcome> {
+    let Refined { coefficients, rss, total } = refine(rows, design, |chunk, row| rows.cell(chunk, row, target))?;
     let (count, rank) = (rows.counts.rows, design.kept.len());
     let mut residual = rss.high.max(0.0).sqrt();
     if count == rank || residual <= design.rounding(rows, target, &coefficients) {
@@ -93,5 +104,5 @@ fn least_squares(rows: &Rows<'_>, design: &Qr, target: usize, scheme: Option<&Sc
             *sensitivity = unscale(length * spreads[at]);
         }
     }
-    outcome
+    Ok(outcome)
 }

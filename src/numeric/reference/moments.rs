@@ -1,52 +1,110 @@
-//! The reference's moments for a penalised fit, summed in double-double.
-
-use libm::ldexp;
+//! The reference's means, products and residuals, summed in double-double.
 
 use super::{
-    double::Double,
+    refine::gradient,
     rows::{Band, Rows, each},
 };
-use crate::numeric::{batch::Batch, estimators::penalty::Standardised};
+use crate::{
+    base::{error::Result, vectors::vectorised},
+    numeric::real::{Double, Real},
+};
 
-pub(super) fn standardised(rows: &Rows<'_>, batch: &Batch<'_>) -> Standardised {
-    let (first, terms) = (usize::from(batch.intercept), batch.terms.width());
-    let width = rows.shifts.len() - first;
-    // The weighted sum of each of `count` values of a row.
-    let sums = |count: usize, value: &(dyn Fn(&Band, usize, usize) -> Double + Sync)| {
-        let sum = |chunk: &Band, index| {
-            Double::dot(
-                (0..chunk.len()).map(|row| value(chunk, row, index)),
-                chunk.weights.iter().map(|&weight| weight.into()),
-            )
+/// The rows' terms and then their targets, less their means if there is an intercept.
+pub(crate) struct Centred<'a> {
+    pub rows: &'a Rows<'a>,
+    /// The rows' column of the first term.
+    first: usize,
+    pub weight: Double,
+    /// Each column's mean, less its shift.
+    offsets: Vec<Double>,
+    /// Each column's sum of squares about its mean, with or without an intercept.
+    pub squares: Vec<Double>,
+}
+
+impl<'a> Centred<'a> {
+    pub fn new(rows: &'a Rows<'a>) -> Result<Self> {
+        let first = usize::from(rows.batch.intercept);
+        let width = rows.shifts.len() - first;
+        let weight = sums(rows, 1, |_, _, _| 1.0.into())?[0];
+        let totals = sums(rows, width, |chunk, row, column| rows.cell(chunk, row, first + column))?;
+        let offsets: Vec<Double> = totals.into_iter().map(|total| total / weight).collect();
+        let squares = sums(rows, width, |chunk, row, column| {
+            let centred = rows.cell(chunk, row, first + column) - offsets[column];
+            centred * centred
+        })?;
+        Ok(Self { rows, first, weight, offsets, squares })
+    }
+
+    pub fn mean(&self, column: usize) -> Double {
+        self.offsets[column] + self.rows.shifts[self.first + column].into()
+    }
+
+    /// The column is the input over two to this power.
+    pub fn exponent(&self, column: usize) -> i32 {
+        self.rows.exponents[self.first + column]
+    }
+
+    /// How far rounding in the input may have moved a column.
+    pub fn rounding(&self, column: usize) -> f64 {
+        self.rows.roundings[self.first + column]
+    }
+
+    /// A column's sum of squares.
+    pub fn total(&self, column: usize) -> Double {
+        let kept = self.offsets[column] - self.centre(column);
+        self.squares[column] + self.weight * kept * kept
+    }
+
+    fn centre(&self, column: usize) -> Double {
+        if self.rows.batch.intercept { self.offsets[column] } else { Double::default() }
+    }
+
+    /// The product of column `j` with term `i`, at `j * terms + i`.
+    pub fn products(&self) -> Result<Vec<Double>> {
+        let (rows, terms, width) = (self.rows, self.rows.batch.terms.width(), self.offsets.len());
+        let of_chunk = |chunk: &Band| {
+            let cell = |row: usize, j: usize| rows.cell(chunk, row, self.first + j) - self.centre(j);
+            let columns: Vec<Vec<Double>> =
+                (0..width).map(|j| (0..chunk.len()).map(|row| cell(row, j)).collect()).collect();
+            let mut products = vec![Double::default(); width * terms];
+            for (j, column) in columns.iter().enumerate().take_while(|_| rows.may_proceed()) {
+                let weighted: Vec<Double> =
+                    column.iter().zip(&chunk.weights).map(|(&value, &weight)| value * weight.into()).collect();
+                for i in 0..terms.min(j + 1) {
+                    products[j * terms + i] = Double::dot(&columns[i], &weighted);
+                }
+            }
+            products
         };
-        let sums = rows.reduce(|chunk| (0..count).map(|index| sum(chunk, index)).collect(), each(|a: Double, b| a + b));
-        sums.into_iter().map(|sum| sum.high).collect::<Vec<f64>>()
-    };
-    let total = sums(1, &|_, _, _| 1.0.into())[0];
-    // The second turn finds what the first rounded away.
-    let mut offsets = vec![Double::default(); width];
-    for _ in 0..2 {
-        let rest = sums(width, &|chunk, row, column| rows.cell(chunk, row, first + column) - offsets[column]);
-        offsets.iter_mut().zip(rest).for_each(|(offset, rest)| *offset = *offset + (rest / total).into());
+        let mut products = rows.reduce(of_chunk, each(|a: Double, b| a + b))?;
+        (0..terms).for_each(|j| (0..j).for_each(|i| products[i * terms + j] = products[j * terms + i]));
+        Ok(products)
     }
-    let centred = |chunk: &Band, row: usize, column: usize| rows.cell(chunk, row, first + column) - offsets[column];
-    let squares = sums(width, &|chunk, row, column| centred(chunk, row, column) * centred(chunk, row, column));
-    let products =
-        sums(terms * width, &|chunk, row, at| centred(chunk, row, at % terms) * centred(chunk, row, at / terms));
 
-    let length = |column: usize| {
-        Some(squares[column].sqrt())
-            .filter(|&length| !Standardised::is_constant(length, rows.roundings[first + column]))
-    };
-    let lengths: Vec<f64> = (0..width).map(|column| length(column).unwrap_or(0.0)).collect();
-    let unscale = |column: usize, value: f64, more: i32| ldexp(value, rows.exponents[first + column] + more);
-    Standardised {
-        counts: rows.counts,
-        root_weight: ldexp(total.sqrt(), rows.root_exponent),
-        means: (0..width)
-            .map(|column| unscale(column, (offsets[column] + rows.shifts[first + column].into()).high, 0))
-            .collect(),
-        correlations: Standardised::correlations(terms, &lengths, |i, j| products[j * terms + i]),
-        lengths: (0..width).map(|column| unscale(column, lengths[column], rows.root_exponent)).collect(),
+    /// What these slopes leave of a column: its product with each term, and with itself.
+    pub fn residuals(&self, column: usize, slopes: &[Double]) -> Result<(Vec<Double>, Double)> {
+        let (rows, terms) = (self.rows, Vec::from_iter(self.first..self.first + slopes.len()));
+        let level = self.centre(column)
+            - Double::dot_of((0..slopes.len()).map(|term| self.centre(term)), slopes.iter().copied());
+        gradient(rows, &terms, &|chunk, row| rows.cell(chunk, row, self.first + column) - level, slopes)
     }
+}
+
+/// The weighted sum of each of `count` values of a row.
+fn sums(rows: &Rows<'_>, count: usize, value: impl Fn(&Band, usize, usize) -> Double + Sync) -> Result<Vec<Double>> {
+    let of_chunk = |chunk: &Band| {
+        let mut sums = vec![Double::default(); count];
+        vectorised(
+            #[inline(always)]
+            || {
+                for (row, &weight) in chunk.weights.iter().enumerate() {
+                    for (index, sum) in sums.iter_mut().enumerate() {
+                        *sum = *sum + value(chunk, row, index) * weight.into();
+                    }
+                }
+            },
+        );
+        sums
+    };
+    rows.reduce(of_chunk, each(|a: Double, b| a + b))
 }

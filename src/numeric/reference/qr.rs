@@ -4,15 +4,20 @@ use nalgebra::{DMatrix, DVector, linalg::givens::GivensRotation};
 
 use super::{
     RANK_MARGIN,
-    double::Double,
     rows::{Band, Rows},
 };
-use crate::base::vectors::vectorised;
+use crate::{
+    base::{
+        error::Result,
+        vectors::{add_multiple, dot, vectorised},
+    },
+    numeric::real::Double,
+};
 
 /// Above this condition number the rounding of one QR could show in the standard errors.
 const SECOND_QR: f64 = 1e3;
 
-pub(super) struct Qr {
+pub(crate) struct Qr {
     /// The columns that earlier ones do not explain. All else here is about these alone.
     pub kept: Vec<usize>,
     /// R of the shifted and weighted columns.
@@ -27,34 +32,38 @@ pub(super) struct Qr {
 }
 
 impl Qr {
-    /// Factorises the first `width` columns.
-    pub fn new(rows: &Rows<'_>, width: usize, intercept: bool) -> Self {
+    /// Factorises the rows' design.
+    pub fn new(rows: &Rows<'_>) -> Result<Self> {
+        let (width, intercept) = (rows.batch.coefficients(), rows.batch.intercept);
         let kept: Vec<usize> = (0..width).collect();
         let first =
-            triangle(rows, width, |chunk, row, out| out.extend(rows.row(chunk, row, &kept).map(|cell| cell.high)));
+            triangle(rows, width, |chunk, row, out| out.extend(rows.row(chunk, row, &kept).map(|cell| cell.high)))?;
         let [inverse, influence] = Default::default();
         let mut design = Self { kept, triangle: first, inverse, second: None, influence, condition: 1.0, intercept };
         design.drop_collinear(rows);
 
         let rank = design.kept.len();
         design.inverse = DMatrix::identity(rank, rank);
-        design.triangle.solve_upper_triangular_mut(&mut design.inverse);
+        for j in (0..rank).take_while(|_| rows.may_proceed()) {
+            let leading = design.triangle.view((0, 0), (j + 1, j + 1));
+            leading.solve_upper_triangular_mut(&mut design.inverse.view_mut((0, j), (j + 1, 1)));
+        }
         design.measure(rows);
         if design.condition > SECOND_QR {
             // X·R⁻¹, formed in double-double, is nearly orthonormal, and its own R is the error.
             let whitened = |chunk: &Band, row, out: &mut Vec<f64>| {
                 out.extend(&design.in_basis(&rows.row(chunk, row, &design.kept).collect::<Vec<_>>()))
             };
-            design.second = Some(triangle(rows, rank, whitened));
+            design.second = Some(triangle(rows, rank, whitened)?);
             design.measure(rows);
         }
-        design
+        rows.batch.progress.advance(0).map(|()| design)
     }
 
     /// Leaves out, in order, each column that the kept ones before it explain to within rounding.
     fn drop_collinear(&mut self, rows: &Rows<'_>) {
         let mut at = usize::from(self.intercept);
-        while at < self.kept.len() {
+        while at < self.kept.len() && rows.may_proceed() {
             let mut explanation = self.triangle.column(at).rows(0, at).into_owned();
             self.triangle.view((0, 0), (at, at)).solve_upper_triangular_mut(&mut explanation);
             let explanation: Vec<Double> = explanation.iter().map(|&value| value.into()).collect();
@@ -84,7 +93,7 @@ impl Qr {
     pub fn unshift(&self, rows: &Rows<'_>, shift: f64, coefficients: &[Double]) -> Vec<f64> {
         let mut unshifted: Vec<f64> = coefficients.iter().map(|value| value.high).collect();
         if self.intercept {
-            unshifted[0] = (Double::dot(self.level(rows), coefficients.iter().copied()) + shift.into()).high;
+            unshifted[0] = (Double::dot_of(self.level(rows), coefficients.iter().copied()) + shift.into()).high;
         }
         unshifted
     }
@@ -103,7 +112,7 @@ impl Qr {
             #[inline(always)]
             || {
                 for (j, value) in whitened.iter_mut().enumerate() {
-                    *value = Double::dot(row.iter().copied(), column(j)).high;
+                    *value = Double::dot_of(row.iter().copied(), column(j)).high;
                 }
             },
         );
@@ -116,7 +125,9 @@ impl Qr {
     fn measure(&mut self, rows: &Rows<'_>) {
         let mut influence = self.inverse.transpose();
         if let Some(second) = &self.second {
-            second.tr_solve_upper_triangular_mut(&mut influence);
+            for mut column in influence.column_iter_mut().take_while(|_| rows.may_proceed()) {
+                second.tr_solve_upper_triangular_mut(&mut column);
+            }
         }
         if self.intercept {
             influence.set_column(0, &self.in_basis(&self.level(rows).collect::<Vec<_>>()));
@@ -130,25 +141,52 @@ impl Qr {
 }
 
 /// R of the weighted rows that `row` appends to a vector.
-fn triangle(rows: &Rows<'_>, width: usize, row: impl Fn(&Band, usize, &mut Vec<f64>) + Sync) -> DMatrix<f64> {
+fn triangle(rows: &Rows<'_>, width: usize, row: impl Fn(&Band, usize, &mut Vec<f64>) + Sync) -> Result<DMatrix<f64>> {
     rows.reduce(
         |chunk| {
-            let mut values = Vec::with_capacity(chunk.len() * width);
-            for at in 0..chunk.len() {
+            // Rows of zeros keep R square.
+            let (mut matrix, mut values) = (DMatrix::zeros(chunk.len().max(width), width), Vec::with_capacity(width));
+            for at in (0..chunk.len()).take_while(|_| rows.may_proceed()) {
                 row(chunk, at, &mut values);
                 let root = chunk.weights[at].sqrt();
-                values[at * width..].iter_mut().for_each(|value| *value *= root);
+                matrix.row_mut(at).iter_mut().zip(values.drain(..)).for_each(|(out, value)| *out = root * value);
             }
-            // Rows of zeros keep R square.
-            values.resize(chunk.len().max(width) * width, 0.0);
-            DMatrix::from_row_slice(chunk.len().max(width), width, &values).qr().unpack_r()
+            householder(rows, matrix)
         },
         |upper, lower| {
             let mut both = upper.resize_vertically(2 * width, 0.0);
             both.rows_mut(width, width).copy_from(&lower);
-            both.qr().unpack_r()
+            householder(rows, both)
         },
     )
+}
+
+/// R of a matrix that is no wider than it is tall. Unlike nalgebra's, it can stop between columns.
+fn householder(rows: &Rows<'_>, mut matrix: DMatrix<f64>) -> DMatrix<f64> {
+    let (height, width) = matrix.shape();
+    for j in (0..width).take_while(|_| rows.may_proceed()) {
+        let (own, later) = matrix.as_mut_slice()[j * height..].split_at_mut(height);
+        let mirror = &mut own[j..];
+        // The remains of several equal columns are too small to square.
+        let largest = mirror.iter().fold(0.0, |largest, value| value.abs().max(largest));
+        if largest == 0.0 {
+            continue;
+        }
+        mirror.iter_mut().for_each(|value| *value /= largest);
+        let length = dot(mirror, mirror).sqrt().copysign(mirror[0]);
+        mirror[0] += length;
+        vectorised(
+            #[inline(always)]
+            || {
+                for column in later.chunks_exact_mut(height) {
+                    let share = dot(mirror, &column[j..]) / (length * mirror[0]);
+                    add_multiple(&mut column[j..], -share, mirror);
+                }
+            },
+        );
+        mirror[0] = -length * largest;
+    }
+    matrix.rows(0, width).upper_triangle()
 }
 
 /// R of the same rows without one column.

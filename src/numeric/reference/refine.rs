@@ -5,17 +5,19 @@
 use nalgebra::DVector;
 
 use super::{
-    double::Double,
     qr::Qr,
     rows::{Band, Rows, each},
 };
-use crate::base::vectors::vectorised;
+use crate::{
+    base::{error::Result, vectors::vectorised},
+    numeric::real::Double,
+};
 
 /// Enough for a design at the very limit of collinearity, which gains two digits a turn.
 const MOST_TURNS: usize = 16;
 
 /// What double-double can resolve, relative to the target's length.
-pub(super) const RESOLUTION: f64 = 1e-29;
+pub(crate) const RESOLUTION: f64 = 1e-29;
 
 pub(super) struct Refined {
     /// Between the shifted columns.
@@ -26,11 +28,11 @@ pub(super) struct Refined {
 }
 
 /// Fits the target whose value in each row is given.
-pub(super) fn refine(rows: &Rows<'_>, design: &Qr, target: impl Fn(&Band, usize) -> Double + Sync) -> Refined {
+pub(super) fn refine(rows: &Rows<'_>, design: &Qr, target: impl Fn(&Band, usize) -> Double + Sync) -> Result<Refined> {
     let (rank, zero) = (design.kept.len(), Double::default());
     let mut refined = Refined { coefficients: vec![zero; rank], rss: zero, total: zero };
     for turn in 0..MOST_TURNS {
-        let (gradient, rss) = gradient(rows, &design.kept, &target, &refined.coefficients);
+        let (gradient, rss) = gradient(rows, &design.kept, &target, &refined.coefficients)?;
         let mut step = DVector::from_iterator(rank, gradient.iter().map(|value| value.high));
         design.triangle.tr_solve_upper_triangular_mut(&mut step);
         if turn == 0 {
@@ -47,16 +49,16 @@ pub(super) fn refine(rows: &Rows<'_>, design: &Qr, target: impl Fn(&Band, usize)
             break;
         }
     }
-    refined
+    Ok(refined)
 }
 
 /// XᵀWr and rᵀWr.
-fn gradient(
+pub(super) fn gradient(
     rows: &Rows<'_>,
     kept: &[usize],
     target: &(impl Fn(&Band, usize) -> Double + Sync),
     coefficients: &[Double],
-) -> (Vec<Double>, Double) {
+) -> Result<(Vec<Double>, Double)> {
     rows.reduce(
         |chunk| {
             let (mut gradient, mut rss) = (vec![Double::default(); kept.len()], Double::default());
@@ -65,8 +67,8 @@ fn gradient(
                 #[inline(always)]
                 || {
                     for row in 0..chunk.len() {
-                        let residual =
-                            target(chunk, row) - Double::dot(rows.row(chunk, row, kept), coefficients.iter().copied());
+                        let residual = target(chunk, row)
+                            - Double::dot_of(rows.row(chunk, row, kept), coefficients.iter().copied());
                         let weighted = residual * chunk.weights[row].into();
                         rss = rss + weighted * residual;
                         for (sum, cell) in gradient.iter_mut().zip(rows.row(chunk, row, kept)) {

@@ -4,19 +4,25 @@ use std::{borrow::Cow, ops::Range};
 
 use libm::{frexp, ldexp};
 
-use super::double::Double;
-use crate::numeric::{
-    batch::{Batch, Part, Reader, TEXT_EPSILON, segments},
-    moments::Counts,
+use crate::{
+    base::error::{Error, Result},
+    numeric::{
+        batch::{Batch, Part, Reader, TEXT_EPSILON, segments},
+        moments::Counts,
+        real::Double,
+    },
 };
 
 /// A group with more values than this is read again for each pass, so that it may be of any size.
 const KEPT_VALUES: usize = 1 << 20;
 
+/// With fewer columns than this, any work on one chunk is over in milliseconds.
+const WIDE: usize = 64;
+
 /// The columns are a column of ones if there is an intercept, the terms, then the targets.
-pub(super) struct Rows<'a> {
-    batch: &'a Batch<'a>,
-    part: Part<'a>,
+pub(crate) struct Rows<'a> {
+    pub batch: &'a Batch<'a>,
+    pub part: Part<'a>,
     ranges: Vec<Range<usize>>,
     /// A chunk for each range, or none.
     kept: Vec<Band>,
@@ -32,7 +38,7 @@ pub(super) struct Rows<'a> {
 
 /// The usable ones among some rows.
 #[derive(Clone)]
-pub(super) struct Band {
+pub(crate) struct Band {
     pub index: usize,
     width: usize,
     /// Row after row.
@@ -50,11 +56,14 @@ impl Band {
     }
 
     fn scale(&mut self, exponents: &[i32], root_exponent: i32) {
-        self.weights.iter_mut().for_each(|weight| *weight = ldexp(*weight, -2 * root_exponent));
-        self.values
-            .iter_mut()
-            .zip(exponents.iter().cycle())
-            .for_each(|(value, exponent)| *value = ldexp(*value, -exponent));
+        // One factor could overflow, and two cannot.
+        let halves = |exponent: i32| [exponent / 2, exponent - exponent / 2].map(|half| ldexp(1.0, -half));
+        let ([first, second], factors) =
+            (halves(2 * root_exponent), exponents.iter().copied().map(halves).collect::<Vec<_>>());
+        self.weights.iter_mut().for_each(|weight| *weight = *weight * first * second);
+        for row in self.values.chunks_exact_mut(self.width) {
+            row.iter_mut().zip(&factors).for_each(|(value, [first, second])| *value = *value * first * second);
+        }
     }
 }
 
@@ -64,7 +73,7 @@ pub(super) fn each<T: Copy>(combine: impl Fn(T, T) -> T) -> impl Fn(Vec<T>, Vec<
 }
 
 impl<'a> Rows<'a> {
-    pub fn new(batch: &'a Batch<'a>, part: Part<'a>) -> Self {
+    pub fn new(batch: &'a Batch<'a>, part: Part<'a>) -> Result<Self> {
         let (width, all) = (batch.coefficients() + part.targets.len(), batch.rows_of(part.group));
         let targets = part.targets.iter().map(|&target| batch.targets.0.epsilon(target));
         let mut rows = Self {
@@ -87,10 +96,10 @@ impl<'a> Rows<'a> {
         if all.len() * width <= KEPT_VALUES {
             rows.kept = (0..rows.ranges.len()).map(|index| rows.read(index)).collect();
         }
-        rows.count();
-        rows.scale();
-        rows.shift();
-        rows
+        rows.count()?;
+        rows.scale()?;
+        rows.shift()?;
+        Ok(rows)
     }
 
     fn read(&self, index: usize) -> Band {
@@ -115,33 +124,35 @@ impl<'a> Rows<'a> {
         Band { index, width, values, weights }
     }
 
-    fn count(&mut self) {
+    fn count(&mut self) -> Result<()> {
         let count = |chunk: &Band| Counts {
             rows: chunk.len(),
             weight: chunk.weights.iter().sum(),
             log_weight: chunk.weights.iter().filter(|weight| **weight != 1.0).map(|weight| weight.ln()).sum(),
             negative_weight: chunk.weights.iter().any(|weight| *weight < 0.0),
         };
-        self.counts = self.reduce(count, Counts::plus);
+        self.counts = self.reduce(count, Counts::plus)?;
+        Ok(())
     }
 
-    fn scale(&mut self) {
+    fn scale(&mut self) -> Result<()> {
         let largest = |chunk: &Band| {
             let columns = (0..chunk.width)
                 .map(|column| chunk.column(column).fold(0.0, |largest, value| value.abs().max(largest)));
             columns.chain([chunk.weights.iter().copied().fold(0.0, f64::max)]).collect()
         };
-        self.exponents = self.reduce(largest, each(f64::max)).into_iter().map(|largest| frexp(largest).1).collect();
+        self.exponents = self.reduce(largest, each(f64::max))?.into_iter().map(|largest| frexp(largest).1).collect();
         self.root_exponent = self.exponents.pop().unwrap_or_default() / 2;
         self.exponents[..usize::from(self.batch.intercept)].fill(0);
         self.kept.iter_mut().for_each(|chunk| chunk.scale(&self.exponents, self.root_exponent));
+        Ok(())
     }
 
-    fn shift(&mut self) {
+    fn shift(&mut self) -> Result<()> {
         // Measured from its first value, the mean of a constant column is exact.
         let Some(first) = self.chunks().find(|chunk| chunk.len() > 0).map(|chunk| chunk.values[..chunk.width].to_vec())
         else {
-            return;
+            return Ok(());
         };
         let sums = |chunk: &Band| {
             let add = |[total, sum, square]: [f64; 3], (value, weight): (f64, &f64), first: f64| {
@@ -153,13 +164,14 @@ impl<'a> Rows<'a> {
                 })
                 .collect()
         };
-        let sums = self.reduce(sums, each(|a: [f64; 3], b| [a[0] + b[0], a[1] + b[1], a[2] + b[2]]));
+        let sums = self.reduce(sums, each(|a: [f64; 3], b| [a[0] + b[0], a[1] + b[1], a[2] + b[2]]))?;
         for (column, [total, sum, square]) in sums.into_iter().enumerate() {
             self.roundings[column] *= square.sqrt();
             if self.batch.intercept && column > 0 {
                 self.shifts[column] = first[column] + sum / total;
             }
         }
+        Ok(())
     }
 
     fn chunk(&self, index: usize) -> Cow<'_, Band> {
@@ -186,9 +198,16 @@ impl<'a> Rows<'a> {
         columns.iter().map(move |&column| self.cell(chunk, row, column))
     }
 
+    /// Whether to go on with one chunk's work, which takes seconds if the rows are wide. Work that
+    /// stops short inside [`Self::reduce`] may return anything, since that then fails.
+    #[inline]
+    pub fn may_proceed(&self) -> bool {
+        self.shifts.len() < WIDE || self.batch.progress.advance(0).is_ok()
+    }
+
     /// Maps the chunks and combines the results in a fixed tree, so that neither the length of a
-    /// group nor the number of threads costs digits.
-    pub fn reduce<T: Send>(&self, map: impl Fn(&Band) -> T + Sync, combine: impl Fn(T, T) -> T + Sync) -> T {
+    /// group nor the number of threads costs digits. Fails if the batch is cancelled.
+    pub fn reduce<T: Send>(&self, map: impl Fn(&Band) -> T + Sync, combine: impl Fn(T, T) -> T + Sync) -> Result<T> {
         self.tree(0..self.ranges.len(), &map, &combine)
     }
 
@@ -197,12 +216,15 @@ impl<'a> Rows<'a> {
         chunks: Range<usize>,
         map: &(dyn Fn(&Band) -> T + Sync),
         combine: &(dyn Fn(T, T) -> T + Sync),
-    ) -> T {
-        if chunks.len() == 1 {
-            return map(&self.chunk(chunks.start));
-        }
-        let (middle, half) = (chunks.start.midpoint(chunks.end), |chunks| self.tree(chunks, map, combine));
-        let (first, second) = rayon::join(|| half(chunks.start..middle), || half(middle..chunks.end));
-        combine(first, second)
+    ) -> Result<T> {
+        self.batch.progress.advance(0)?;
+        let value = if chunks.len() == 1 {
+            map(&self.chunk(chunks.start))
+        } else {
+            let (middle, half) = (chunks.start.midpoint(chunks.end), |chunks| self.tree(chunks, map, combine));
+            let (first, second) = rayon::join(|| half(chunks.start..middle), || half(middle..chunks.end));
+            combine(first?, second?)
+        };
+        if self.may_proceed() { Ok(value) } else { Err(Error::Cancelled) }
     }
 }

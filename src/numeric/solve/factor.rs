@@ -2,7 +2,7 @@
 
 use nalgebra::{Cholesky, DefaultAllocator, Dim, OMatrix, OVector, U1, allocator::Allocator};
 
-use super::{Ladder, RANK_MARGIN, TOLERANCE};
+use super::{Ladder, MOST_DOUBT, RANK_MARGIN, TOLERANCE};
 use crate::{
     base::vectors::{add_multiple, dot},
     numeric::{
@@ -123,7 +123,7 @@ where
         // 1 / RANK_MARGIN. Anything within half of that is the reference's to decide.
         let reach = |i: usize| factor.rounding[i] + factor.level_rounding * factor.mean[i].abs();
         let magnified: f64 = (0..terms.value()).map(|i| reach(i) * factor.spread[i]).sum();
-        (magnified * RANK_MARGIN < 0.5 && factor.doubt < 0.01).then_some(factor)
+        (magnified * RANK_MARGIN < 0.5 && factor.doubt < MOST_DOUBT).then_some(factor)
     }
 
     /// Derives the spreads and the condition number from `inverse`.

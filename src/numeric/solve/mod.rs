@@ -7,7 +7,7 @@ mod robust;
 mod second_gram;
 mod solution;
 
-use factor::Factor;
+use factor::{Factor, Level};
 use nalgebra::{Const, DefaultAllocator, Dim, Dyn, allocator::Allocator};
 use solution::Solution;
 
@@ -15,23 +15,25 @@ use crate::{
     base::vectors::vectorised,
     numeric::{
         batch::{Batch, Part},
-        estimators::penalty::{Penalty, Standardised},
         fits::{Route, Sheet, Status},
         inference::robust::Scheme,
         moments::Moments,
         reference::{
             RANK_MARGIN, {self},
         },
-        spec::{Estimator, Spec},
+        spec::Spec,
     },
 };
 
 /// The largest estimated relative error with which an estimate stays on its step. The estimates of
 /// error lean high, so 9 digits are safe.
-const TOLERANCE: f64 = 2.5e-10;
+pub(crate) const TOLERANCE: f64 = 2.5e-10;
 
 /// The same for a variance, whose root has half its error.
-const VARIANCE_TOLERANCE: f64 = 7.5e-10;
+pub(crate) const VARIANCE_TOLERANCE: f64 = 7.5e-10;
+
+/// The largest relative error of an inverse that a second pass over the rows can still correct.
+pub(crate) const MOST_DOUBT: f64 = 0.01;
 
 /// Answers the parts of one batch from their moments.
 pub(crate) struct Ladder<'a> {
@@ -45,10 +47,13 @@ pub(crate) struct Ladder<'a> {
 #[derive(Clone, Copy)]
 pub(crate) struct Task<'a> {
     ladder: &'a Ladder<'a>,
-    part: Part<'a>,
-    moments: &'a Moments,
+    pub part: Part<'a>,
+    pub moments: &'a Moments,
     scheme: Option<&'a Scheme>,
-    route: Route,
+    /// Where the moments came from.
+    pub route: Route,
+    /// Whether the batch holds the rows behind the moments.
+    pub reads_rows: bool,
 }
 
 /// A factorised design, which may be kept for targets that come later.
@@ -107,31 +112,25 @@ impl<'a> Ladder<'a> {
     #[inline]
     pub fn answer(&self, part: Part<'_>, moments: &Moments, route: Route, sheet: &mut Sheet<'_>) {
         let scheme = Scheme::new(self.spec.errors, self.batch, part);
-        let task = Task { ladder: self, part, moments, scheme: scheme.as_ref(), route };
+        let task = Task { ladder: self, part, moments, scheme: scheme.as_ref(), route, reads_rows: true };
         if let Some(status) = self.refusal(moments) {
             return sheet.refuse(part, status, moments.counts.rows, route, task.scheme);
         }
-        match &self.spec.estimator {
-            Estimator::Penalised(penalty) => task.constrained(penalty, sheet),
-            Estimator::LeastSquares => task.least_squares(sheet),
+        let rest = self.spec.estimator().attempt(task, sheet);
+        if !rest.is_empty() {
+            let targets: Vec<usize> = rest.into_iter().map(|position| part.targets[position]).collect();
+            reference::answer(self.batch, self.spec, Part { targets: &targets, ..part }, sheet);
         }
     }
 
     /// Answers the part if its moments are all that it takes, and tells whether they were.
     #[inline]
     pub fn answer_without_rows(&self, part: Part<'_>, moments: &Moments, sheet: &mut Sheet<'_>) -> bool {
-        let task = Task { ladder: self, part, moments, scheme: None, route: Route::Cpu };
-        match (&self.spec.estimator, self.refusal(moments)) {
+        let task = Task { ladder: self, part, moments, scheme: None, route: Route::Cpu, reads_rows: false };
+        match self.refusal(moments) {
             _ if self.spec.is_robust() => return false,
-            (_, Some(status)) => sheet.refuse(part, status, moments.counts.rows, task.route, None),
-            (Estimator::LeastSquares, _) => return task.first_step(sheet).is_some_and(|rest| rest.is_empty()),
-            (Estimator::Penalised(penalty), _) => {
-                let answered = |sheet: &mut Sheet<'_>| task.first_step(sheet).is_some_and(|rest| rest.is_empty());
-                let Some(standardised) = task.standardised().filter(|_| penalty.shrinks() || answered(sheet)) else {
-                    return false;
-                };
-                penalty.answer(&standardised, self.batch.intercept, part, task.route, sheet);
-            }
+            Some(status) => sheet.refuse(part, status, moments.counts.rows, task.route, None),
+            None => return self.spec.estimator().attempt(task, sheet).is_empty(),
         }
         true
     }
@@ -160,46 +159,52 @@ impl<'a> Ladder<'a> {
         sheet: &mut Sheet<'_>,
     ) -> bool {
         // A target with gaps of its own has another design.
-        if factor.rows() != moments.counts.rows || self.spec.penalty().is_some() {
+        if factor.rows() != moments.counts.rows || !self.spec.is_least_squares() {
             return false;
         }
         let scheme = Scheme::new(self.spec.errors, self.batch, part);
-        factor.answer(Task { ladder: self, part, moments, scheme: scheme.as_ref(), route }, sheet).is_empty()
+        factor
+            .answer(Task { ladder: self, part, moments, scheme: scheme.as_ref(), route, reads_rows: true }, sheet)
+            .is_empty()
     }
 }
 
-impl Task<'_> {
+impl<'a> Task<'a> {
+    pub fn batch(self) -> &'a Batch<'a> {
+        self.ladder.batch
+    }
+
+    /// Of all the part's targets.
+    pub fn positions(self) -> std::ops::Range<usize> {
+        0..self.part.targets.len()
+    }
+
+    /// The relative rounding of the input behind one of the moments' columns.
+    pub fn epsilon(self, column: usize) -> f64 {
+        match column.checked_sub(self.moments.terms) {
+            None => self.ladder.term_epsilons[column],
+            Some(position) => self.ladder.target_epsilons[self.part.targets[position]],
+        }
+    }
+
+    /// The terms that least squares leaves out, unless only the reference can tell.
+    pub fn left_out(self) -> Option<Vec<usize>> {
+        sized!(self.moments.terms, left_out(self))
+    }
+
     /// Answers what one Gram matrix can, and returns the positions of the other targets; `None` if
     /// it cannot even be factorised.
-    fn first_step(self, sheet: &mut Sheet<'_>) -> Option<Vec<usize>> {
+    pub fn first_step(self, sheet: &mut Sheet<'_>) -> Option<Vec<usize>> {
         sized!(self.moments.terms, first_step(self, sheet))
     }
 
-    #[inline]
-    fn least_squares(self, sheet: &mut Sheet<'_>) {
-        match self.first_step(sheet) {
-            Some(doubtful) if doubtful.is_empty() => {}
-            Some(doubtful) => self.climb(&doubtful, sheet),
-            None => reference::answer(self.ladder.batch, self.ladder.spec, self.part, sheet),
-        }
-    }
-
-    /// Steps 2 and 3, for the part's targets at `positions`.
+    /// Answers what a second Gram matrix can of the targets at `positions`, and returns the others.
     #[cold]
-    fn climb(self, positions: &[usize], sheet: &mut Sheet<'_>) {
-        let (refined, second) = (second_gram::refine(self, positions), Task { route: Route::SecondGram, ..self });
-        let mut rest = Vec::new();
-        for (index, &position) in positions.iter().enumerate() {
-            if !refined
-                .as_ref()
-                .is_some_and(|(factor, solutions)| second.settle(factor, &solutions[index], position, sheet))
-            {
-                rest.push(self.part.targets[position]);
-            }
-        }
-        if !rest.is_empty() {
-            reference::answer(self.ladder.batch, self.ladder.spec, Part { targets: &rest, ..self.part }, sheet);
-        }
+    pub fn second_step(self, positions: Vec<usize>, sheet: &mut Sheet<'_>) -> Vec<usize> {
+        let Some((factor, solutions)) = second_gram::refine(self, &positions) else { return positions };
+        let second = Task { route: Route::SecondGram, ..self };
+        let open = positions.into_iter().zip(solutions).filter(|(at, own)| !second.settle(&factor, own, *at, sheet));
+        open.map(|(position, _)| position).collect()
     }
 
     /// Writes the fit of the target at `position`, and tells whether it keeps its digits.
@@ -224,22 +229,15 @@ impl Task<'_> {
         }
         outcome.map(|outcome| slot.finish(outcome, self.route, self.scheme)).is_some()
     }
+}
 
-    fn standardised(self) -> Option<Standardised> {
-        let targets = self.part.targets.iter().map(|&target| self.ladder.target_epsilons[target]);
-        Standardised::of(self.moments, self.ladder.term_epsilons.iter().copied().chain(targets))
-    }
-
-    fn constrained(self, penalty: &Penalty, sheet: &mut Sheet<'_>) {
-        let Self { ladder, part, .. } = self;
-        let Some(standardised) = self.standardised() else {
-            return reference::answer(ladder.batch, ladder.spec, part, sheet);
-        };
-        if !penalty.shrinks() {
-            self.least_squares(sheet);
-        }
-        penalty.answer(&standardised, ladder.batch.intercept, part, self.route, sheet);
-    }
+#[inline(always)]
+fn left_out<D: Dim>(task: Task<'_>) -> Option<Vec<usize>>
+where
+    DefaultAllocator: Allocator<D, D> + Allocator<D>,
+{
+    let factor = Factor::<D>::new(task.moments, task.ladder)?;
+    Some((0..task.moments.terms).filter(|&i| factor.spread[i] == 0.0 && factor.level != Level::Term(i)).collect())
 }
 
 #[inline(always)]

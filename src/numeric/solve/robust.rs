@@ -70,6 +70,9 @@ impl Solved<'_> {
         let (mut scores, mut usable) = (Scores::default(), Vec::new());
         let complete = outcome.count == batch.rows_of(group).len();
         for rows in segments(batch.rows_of(group), 256) {
+            if rows.start > batch.offsets[group] {
+                batch.progress.advance(0).ok()?;
+            }
             reader.load(rows.clone());
             vectorised(
                 #[inline(always)]

@@ -1,0 +1,210 @@
+//! Double-double numbers, with about 32 digits from a pair of f64, and what they share with f64.
+
+use std::ops::{Add, Div, Mul, Neg, Sub};
+
+use crate::{
+    base::vectors::{add_multiple, dot, vectorised},
+    numeric::moments::ROUNDOFF,
+};
+
+/// A number in either precision.
+pub(crate) trait Real:
+    Copy
+    + Default
+    + From<f64>
+    + Add<Output = Self>
+    + Sub<Output = Self>
+    + Mul<Output = Self>
+    + Div<Output = Self>
+    + Neg<Output = Self>
+{
+    /// The relative error of one operation.
+    const ROUNDOFF: f64;
+
+    /// The value in f64.
+    fn rough(self) -> f64;
+
+    fn sqrt(self) -> Self;
+
+    /// Over the shorter of the two.
+    fn dot(left: &[Self], right: &[Self]) -> Self;
+
+    fn add_multiple(sum: &mut [Self], factor: Self, values: &[Self]);
+}
+
+/// Shorter slices gain less from wide vectors than the call to them costs.
+const SHORT: usize = 16;
+
+impl Real for f64 {
+    const ROUNDOFF: f64 = ROUNDOFF;
+
+    #[inline]
+    fn rough(self) -> f64 {
+        self
+    }
+
+    #[inline]
+    fn sqrt(self) -> Self {
+        self.sqrt()
+    }
+
+    #[inline]
+    fn dot(left: &[Self], right: &[Self]) -> Self {
+        match left.len() {
+            ..SHORT => left.iter().zip(right).map(|(left, right)| left * right).sum(),
+            _ => vectorised(
+                #[inline(always)]
+                || dot(left, right),
+            ),
+        }
+    }
+
+    #[inline]
+    fn add_multiple(sum: &mut [Self], factor: Self, values: &[Self]) {
+        match sum.len() {
+            ..SHORT => add_multiple(sum, factor, values),
+            _ => vectorised(
+                #[inline(always)]
+                || add_multiple(sum, factor, values),
+            ),
+        }
+    }
+}
+
+impl Real for Double {
+    const ROUNDOFF: f64 = 4.0 * ROUNDOFF * ROUNDOFF;
+
+    #[inline(always)]
+    fn rough(self) -> f64 {
+        self.high
+    }
+
+    fn sqrt(self) -> Self {
+        match Self::from(self.high.sqrt()) {
+            root if root.high == 0.0 => root,
+            root => Self::sum(root.high, (self - root * root).high / (2.0 * root.high)),
+        }
+    }
+
+    fn dot(left: &[Self], right: &[Self]) -> Self {
+        let length = left.len().min(right.len());
+        let ((left, left_rest), (right, right_rest)) =
+            (left[..length].as_chunks::<8>(), right[..length].as_chunks::<8>());
+        vectorised(
+            #[inline(always)]
+            || {
+                let mut total = Self::dot_of(left_rest.iter().copied(), right_rest.iter().copied());
+                if !left.is_empty() {
+                    let (mut highs, mut lows) = ([0.0; 8], [0.0; 8]);
+                    for (left, right) in left.iter().zip(right) {
+                        for lane in 0..8 {
+                            let sum = Self { high: highs[lane], low: lows[lane] } + left[lane] * right[lane];
+                            (highs[lane], lows[lane]) = (sum.high, sum.low);
+                        }
+                    }
+                    total = highs.into_iter().zip(lows).fold(total, |total, (high, low)| total + Self { high, low });
+                }
+                total
+            },
+        )
+    }
+
+    fn add_multiple(sum: &mut [Self], factor: Self, values: &[Self]) {
+        vectorised(
+            #[inline(always)]
+            || {
+                for (sum, &value) in sum.iter_mut().zip(values) {
+                    *sum = *sum + factor * value;
+                }
+            },
+        );
+    }
+}
+
+/// The unevaluated sum `high + low`, with `low` below the last bit of `high`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Double {
+    pub high: f64,
+    pub low: f64,
+}
+
+impl Double {
+    /// `a + b`, exactly.
+    #[inline(always)]
+    pub fn sum(a: f64, b: f64) -> Self {
+        let high = a + b;
+        let b_part = high - a;
+        Self { high, low: (a - (high - b_part)) + (b - b_part) }
+    }
+
+    /// Times 2^`power`.
+    pub fn scaled(self, power: i32) -> Self {
+        Self { high: libm::ldexp(self.high, power), low: libm::ldexp(self.low, power) }
+    }
+
+    /// The dot product of values that are made as they are needed.
+    #[inline(always)]
+    pub fn dot_of(left: impl IntoIterator<Item = Self>, right: impl IntoIterator<Item = Self>) -> Self {
+        let mut sum = Self::default();
+        for (left, right) in left.into_iter().zip(right) {
+            sum = sum + left * right;
+        }
+        sum
+    }
+}
+
+impl From<f64> for Double {
+    #[inline(always)]
+    fn from(high: f64) -> Self {
+        Self { high, low: 0.0 }
+    }
+}
+
+impl Add for Double {
+    type Output = Self;
+
+    #[inline(always)]
+    fn add(self, other: Self) -> Self {
+        let sum = Self::sum(self.high, other.high);
+        Self::sum(sum.high, sum.low + (self.low + other.low))
+    }
+}
+
+impl Neg for Double {
+    type Output = Self;
+
+    #[inline(always)]
+    fn neg(self) -> Self {
+        Self { high: -self.high, low: -self.low }
+    }
+}
+
+impl Sub for Double {
+    type Output = Self;
+
+    #[inline(always)]
+    fn sub(self, other: Self) -> Self {
+        self + -other
+    }
+}
+
+impl Mul for Double {
+    type Output = Self;
+
+    #[inline(always)]
+    fn mul(self, other: Self) -> Self {
+        let high = self.high * other.high;
+        let low = self.high.mul_add(other.high, -high) + (self.high * other.low + self.low * other.high);
+        Self { high, low }
+    }
+}
+
+impl Div for Double {
+    type Output = Self;
+
+    #[inline(always)]
+    fn div(self, other: Self) -> Self {
+        let high = self.high / other.high;
+        Self::sum(high, (self - other * high.into()).high / other.high)
+    }
+}
