@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use arrow_array::{Date32Array, RecordBatch};
+use arrow_schema::DataType;
 use manyfit::{Options, Table};
 use serde_json::{Value, json};
 
@@ -147,4 +148,103 @@ fn a_forecast_sees_neither_its_own_instant_nor_a_level_that_is_not_in_its_window
     let forecasts = fitted(&data, "y ~ s", json!({ "order": "t", "window": "3" }), Table::Rows);
     assert_close(&floats(&forecasts, "fitted"), &[nan, nan, nan, nan, 10.0, 15.0, nan, 25.0]);
     assert_eq!(texts(&forecasts, "t")[7], "2024-08");
+}
+
+/// Columns that explain each other exactly, nearly, or for a while, with gaps and an outlier.
+fn tight(random: &mut Random, length: usize) -> RecordBatch {
+    let (mut x, z, noise) = (random.gappy(length, 0.02), random.normals(length), random.normals(length));
+    x[length / 2] = 1e7;
+    let column = |value: &dyn Fn(usize) -> f64| numbers((0..length).map(value));
+    let single = |value: &dyn Fn(usize) -> f64| arrow_cast::cast(&column(value), &DataType::Float32).unwrap();
+    let regime = |row: usize| 7 * row / length % 3;
+    let line = |row: usize| 0.7 + 0.3 * x[row] + 2.1 * z[row];
+    table([
+        ("t", column(&|row| row as f64)),
+        ("stamp", column(&|row| 1.7e9 + 60.0 * row as f64)),
+        ("x", column(&|row| x[row])),
+        ("z", column(&|row| z[row])),
+        ("other", numbers(random.normals(length))),
+        ("sum", column(&|row| x[row] + 0.3 * z[row])),
+        ("single", single(&line)),
+        ("d", column(&|row| f64::from(regime(row) == 0))),
+        ("s", words((0..length).map(|row| ["a", "b", "c"][regime(row)]))),
+        ("y", column(&|row| z[row] + noise[row])),
+        ("exact", column(&line)),
+        ("near", column(&|row| line(row) + 1e-7 * noise[row])),
+        ("edge", column(&|row| line(row) + 6e-14 * noise[row])),
+        ("trend", column(&|row| 1e6 + 0.1 * row as f64 + 1e-5 * noise[row])),
+        ("broken", column(&|row| line(row) + f64::from(regime(row) == 0) * 1.3 * z[row])),
+        ("w", numbers(random.weights(length))),
+    ])
+}
+
+const TIGHT: [&str; 13] = [
+    "exact ~ x + z + other",
+    "near ~ x + z + other",
+    "edge ~ x + z",
+    "single ~ x + z + other",
+    "trend ~ stamp + z",
+    "broken ~ x + z * d",
+    "y ~ x + z + sum + other",
+    "y ~ x + z + single",
+    "y + near + exact ~ x + z + sum + d",
+    "y ~ z * s",
+    "y ~ 0 + z + d + I(1 - d) + I(3 * z)",
+    "sum ~ 0 + x + z + other",
+    "t ~ stamp",
+];
+
+fn share_from_sums(models: &RecordBatch) -> f64 {
+    texts(models, "route").iter().filter(|route| *route == "cpu").count() as f64 / models.num_rows() as f64
+}
+
+#[test]
+fn perfect_and_collinear_windows_agree_with_the_reference_and_read_no_rows() {
+    let windows = [
+        json!({ "window": "25" }),
+        json!({ "window": "expanding" }),
+        json!({ "window": "40", "weights": "w", "half_life": "15" }),
+        json!({ "window": "expanding", "weights": "w", "half_life": "30" }),
+    ];
+    for (seed, (formula, window)) in
+        (0..).zip(TIGHT.iter().flat_map(|formula| windows.iter().map(move |window| (formula, window))))
+    {
+        let json = merged(json!({ "order": "t", "min_rows": 1, "check": true }), window);
+        let model = manyfit::fit(tight(&mut Random::new(seed), 300), formula, &options(json)).unwrap();
+        let (models, check) = (model.table(Table::Models).unwrap(), model.summary().unwrap().check.unwrap());
+        assert!(check.passed(), "{formula}, {window}: {check}");
+        assert!(share_from_sums(&models) > 0.8, "{formula}, {window}: {}", share_from_sums(&models));
+    }
+}
+
+#[test]
+fn long_expanding_windows_of_that_kind_resume_in_each_chunk() {
+    let data = tight(&mut Random::new(1), 90_000);
+    for formula in ["near ~ x + z + other", "broken ~ x + z * d", "y + exact ~ x + z + sum", "trend ~ stamp + z"] {
+        let models = fitted(&data, formula, json!({ "order": "t", "window": "expanding" }), Table::Models);
+        assert!(share_from_sums(&models) > 0.9995, "{formula}: {}", share_from_sums(&models));
+        let size = models.num_rows() / 90_000;
+        for end in [9_000, 44_000, 89_999] {
+            let alone = fitted(&data.slice(0, end + 1), formula, json!({ "device": "reference" }), Table::Models);
+            assert_same_table(&models.slice(end * size, size), &alone);
+        }
+    }
+}
+
+#[test]
+fn a_cancelled_job_stops_inside_a_chunk() {
+    // Each of these chunks would take minutes.
+    let data = tight(&mut Random::new(1), 200_000);
+    for method in [json!({ "se": "hc3" }), json!({ "device": "reference" }), json!({ "check": true })] {
+        let options = options(merged(json!({ "order": "t", "window": "100000" }), &method));
+        let model = manyfit::fit(&data, "y ~ x + z", &options).unwrap();
+        std::thread::scope(|scope| {
+            let report = scope.spawn(|| model.report());
+            while options.progress.read().0 != "fitting windows" {
+                std::thread::yield_now();
+            }
+            options.progress.cancel();
+            assert!(matches!(report.join().unwrap(), Err(manyfit::Error::Cancelled)));
+        });
+    }
 }

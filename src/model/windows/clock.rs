@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use crate::{
+    base::progress::Progress,
     data::design::{NEVER, Order},
     model::options::{Span, Window, Windowing},
     numeric::batch::{Columns, Source},
@@ -16,11 +17,18 @@ pub(super) struct Clock<'a> {
     /// The instants' units in a second.
     per_second: f64,
     half_life: Option<Span>,
+    /// Whatever walks over many rows stops once this is cancelled.
+    pub progress: &'a Progress,
 }
 
 impl<'a> Clock<'a> {
-    pub fn new(order: &'a Order, Windowing { window, half_life, .. }: Windowing) -> Self {
-        Self { instants: &order.instants, window, per_second: order.per_second.unwrap_or(1.0), half_life }
+    pub fn new(order: &'a Order, Windowing { window, half_life, .. }: Windowing, progress: &'a Progress) -> Self {
+        Self { instants: &order.instants, window, per_second: order.per_second.unwrap_or(1.0), half_life, progress }
+    }
+
+    /// The same clock for another job.
+    pub fn watching(self, progress: &'a Progress) -> Self {
+        Self { progress, ..self }
     }
 
     pub fn expands(&self) -> bool {

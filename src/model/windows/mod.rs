@@ -4,22 +4,31 @@
 //! sending those to a GPU would cost more than making them. They are fitted a chunk at a time, as
 //! a table asks for them.
 
+mod basis;
 mod clock;
 mod forecast;
+mod history;
+mod judge;
+mod rebased;
+mod rows;
 mod slider;
 
 use std::{collections::HashMap, ops::Range};
 
 use clock::{Clock, Decayed};
+use history::{AllCheckpoints, Checkpoints, History};
+use judge::Judge;
 use rayon::prelude::*;
-use slider::{Rows, Running, Slider, Stamped};
+use rebased::Rebased;
+use rows::Rows;
+use slider::Slider;
 
 use crate::{
     base::{error::Result, progress::Progress},
     data::design::Design,
     model::options::Settings,
     numeric::{
-        batch::{Batch, Block, Columns, Part, Parts, Reader, segments},
+        batch::{Batch, Block, Columns, Part, Parts, Reader},
         device::Check,
         fits::{Fit, Fits, Route, Sheet, Status},
         inference::robust::Scheme,
@@ -44,9 +53,8 @@ pub(crate) struct Windows<'a> {
     forecast: bool,
     /// Ranges of grouped rows.
     pub chunks: Vec<Range<usize>>,
-    /// For an expanding window in a chunk that starts inside a group: by that chunk's first row and
-    /// the target, the sum of the rows before its first window's end.
-    checkpoints: HashMap<(usize, usize), Stamped>,
+    /// For expanding windows, wherever a chunk starts inside a group.
+    checkpoints: AllCheckpoints,
 }
 
 /// The windows that end at some rows of one group.
@@ -80,7 +88,8 @@ impl<'a> Windows<'a> {
     /// `None` unless the settings ask for windows.
     pub fn new(design: &'a Design, settings: &'a Settings, by_reference: bool, forecast: bool) -> Option<Self> {
         let (windowing, groups) = (settings.windowing?, &design.values.groups);
-        let (clock, min_rows) = (Clock::new(design.values.order.as_ref()?, windowing), windowing.min_rows);
+        let (clock, min_rows) =
+            (Clock::new(design.values.order.as_ref()?, windowing, &design.progress), windowing.min_rows);
         let most_rows = (CHUNK_COEFFICIENTS / (design.targets() * (design.coding.columns.len() + 1))).max(16);
         let mut chunks = Vec::new();
         let mut start = 0;
@@ -97,7 +106,8 @@ impl<'a> Windows<'a> {
         let mut windows =
             Self { design, settings, by_reference, clock, min_rows, forecast, chunks, checkpoints: HashMap::new() };
         if clock.expands() {
-            windows.checkpoints = windows.checkpoints();
+            // They fail only if the job is cancelled, and then no chunk's fits are used.
+            windows.checkpoints = windows.checkpoints().unwrap_or_default();
         }
         Some(windows)
     }
@@ -108,42 +118,24 @@ impl<'a> Windows<'a> {
         self.clock.windows(rows, first..first + 1, true)[0].end
     }
 
-    fn checkpoints(&self) -> HashMap<(usize, usize), Stamped> {
-        let groups = &self.design.values.groups;
-        let inside: Vec<(usize, usize)> =
-            self.chunks.iter().map(|chunk| (groups.group_of(chunk.start), chunk.start)).collect();
-        let by_group = inside
-            .chunk_by(|a, b| a.0 == b.0)
-            .filter(|starts| starts.len() > 1 || starts[0].1 > groups.offsets[starts[0].0]);
+    fn checkpoints(&self) -> Result<AllCheckpoints> {
+        let (design, groups) = (self.design, &self.design.values.groups);
+        let starts = self.chunks.iter().map(|chunk| (groups.group_of(chunk.start), chunk.start));
+        let inside: Vec<(usize, usize)> = starts.filter(|&(group, first)| first > groups.offsets[group]).collect();
+        let by_group = inside.chunk_by(|a, b| a.0 == b.0);
         let tasks: Vec<_> =
-            by_group.flat_map(|starts| (0..self.design.targets()).map(move |target| (starts, target))).collect();
-        let sums = tasks.into_par_iter().flat_map_iter(|(starts, target)| {
+            by_group.flat_map(|starts| (0..design.targets()).map(move |target| (starts, target))).collect();
+        let sum = |(starts, target): (&[(usize, usize)], usize)| {
             let group = starts[0].0;
-            let batch = self.design.batch_of(self.design.place(group, target).layout);
-            let ends: Vec<usize> = [groups.offsets[group]]
-                .into_iter()
-                .chain(starts.iter().map(|&(_, first)| self.resume_at(group, first)))
-                .collect();
-            let sum = |ends: &[usize]| {
-                let (mut values, mut running, mut sum) = (Vec::new(), Running::default(), Stamped::default());
-                // No chunk is fitted once the job is cancelled, so none needs this sum.
-                if self.design.progress.proceed().is_err() {
-                    return sum;
-                }
-                let rows = load(&batch, &[target], ends[0]..ends[1], &mut values);
-                running.restart(&rows, ends[0]);
-                (ends[0]..ends[1]).for_each(|row| running.push(&self.clock, &rows, row));
-                running.total(&self.clock, &mut sum);
-                sum
-            };
-            let mut total = Stamped::default();
-            let sums: Vec<Stamped> = ends.par_windows(2).map(sum).collect();
-            starts.iter().zip(sums).map(move |(&(_, first), sum)| {
-                total.absorb(&self.clock, &sum);
-                ((first, target), total.clone())
-            })
-        });
-        sums.collect()
+            let batch = &design.batch_of(design.place(group, target).layout);
+            let ends = starts.iter().map(|&(_, first)| self.resume_at(group, first));
+            let ends = [groups.offsets[group]].into_iter().chain(ends).collect();
+            Ok((
+                (group, target),
+                Checkpoints::new(&History { clock: self.clock, batch, checkpoints: None }, target, ends)?,
+            ))
+        };
+        tasks.into_par_iter().map(sum).collect()
     }
 
     /// Fits one of the chunks, and shows `visit` each window as it is solved.
@@ -195,7 +187,7 @@ impl<'a> Windows<'a> {
         batch: &Batch<'_>,
         layout: usize,
         by_reference: bool,
-        Scratch { slider, values, parts, gram, progress }: &mut Scratch,
+        Scratch { slider, rows, parts, gram, progress }: &mut Scratch,
         visit: &mut impl FnMut(Solved<'_, '_>),
     ) -> Result<Fits> {
         let spec = &self.settings.spec;
@@ -204,7 +196,8 @@ impl<'a> Windows<'a> {
             fits = fits.with_sensitivities();
         }
         let (ladder, all_targets) = (Ladder::new(batch, spec), 0..self.design.targets());
-        let resumes = self.checkpoints.contains_key(&(run.rows.start, 0));
+        let resumes = self.checkpoints.contains_key(&(run.group, 0)) && run.rows.start > batch.rows_of(run.group).start;
+        let (clock, rebases) = (self.clock.watching(progress), spec.is_least_squares() && !spec.is_robust());
         let first = if resumes { self.resume_at(run.group, run.rows.start) } else { run.windows[0].start };
         let span = first..run.windows[run.windows.len() - 1].end;
 
@@ -215,13 +208,23 @@ impl<'a> Windows<'a> {
         for shared in parts.iter().map(|part| part.targets.iter().copied().filter(own).collect::<Vec<_>>()) {
             // Before a checkpoint, each target may have had other gaps.
             for targets in shared.chunks(if resumes { 1 } else { shared.len().max(1) }) {
-                let (rows, part) = (load(batch, targets, span.clone(), values), Part { group: 0, targets, gaps: true });
-                slider.restart(&rows, self.checkpoints.get(&(run.rows.start, targets[0])));
+                let checkpoints = self.checkpoints.get(&(run.group, targets[0])).filter(|_| resumes);
+                let (history, part) = (History { clock, batch, checkpoints }, Part { group: 0, targets, gaps: true });
+                rows.load(batch, targets, span.clone());
+                slider.restart(rows, history.before(first));
+                let mut rebased = None;
+                let mut answer_rebased = |window: &Range<usize>, moments: &Moments, sheet: &mut Sheet<'_>| {
+                    let rebased = match &mut rebased {
+                        Some(rebased) => rebased,
+                        None => rebased.insert(Rebased::new(Judge::new(&ladder, part), &history, rows, sheet)?),
+                    };
+                    rebased.answer(window, moments, sheet)
+                };
                 let mut rest = fits.sheet(one_row.clone());
                 for (row, window) in run.rows.clone().zip(&run.windows) {
                     let (sheet, nothing) = (&mut rest.split_off(one_row.clone()), Moments::default());
                     let moments =
-                        if window.is_empty() { &nothing } else { slider.slide(&self.clock, &rows, window.clone()) };
+                        if window.is_empty() { &nothing } else { slider.slide(&clock, rows, window.clone())? };
                     if moments.counts.rows < self.min_rows.max(1) && !moments.counts.negative_weight {
                         let scheme = (!self.design.plan.clusters.is_empty())
                             .then(|| Scheme::new(spec.errors, &self.alone(batch, window), part))
@@ -230,7 +233,9 @@ impl<'a> Windows<'a> {
                         sheet.refuse(part, Status::TooFewRows, moments.counts.rows, route, scheme.as_ref());
                     } else if by_reference {
                         reference::answer(&self.alone(batch, window), spec, part, sheet);
-                    } else if !ladder.answer_without_rows(part, moments, sheet) {
+                    } else if !(ladder.answer_without_rows(part, moments, sheet)
+                        || (rebases && answer_rebased(window, moments, sheet)?))
+                    {
                         let alone = self.alone(batch, window);
                         let moments = gram.of(
                             &mut Reader::new(&alone, targets[0]..targets[targets.len() - 1] + 1),
@@ -264,29 +269,8 @@ impl<'a> Windows<'a> {
 #[derive(Default)]
 struct Scratch {
     slider: Slider,
-    values: Vec<f64>,
+    rows: Rows,
     parts: Parts,
     gram: Gram,
     progress: Progress,
-}
-
-/// Copies `rows` of the terms and of `targets`, which miss the same rows, into `values`.
-fn load<'a>(batch: &Batch<'_>, targets: &[usize], rows: Range<usize>, values: &'a mut Vec<f64>) -> Rows<'a> {
-    let (terms, width) = (batch.terms.width(), batch.terms.width() + targets.len());
-    let (mut reader, mut usable) = (Reader::new(batch, targets[0]..targets[targets.len() - 1] + 1), Vec::new());
-    values.resize(rows.len() * (1 + width), 0.0);
-    for (segment, out) in segments(rows.clone(), 512).zip(values.chunks_mut(512 * (1 + width))) {
-        reader.load(segment.clone());
-        reader.usable(targets[0], segment.clone(), &mut usable);
-        for (at, out) in out.chunks_exact_mut(1 + width).enumerate() {
-            out[0] = if usable[at] { reader.weights(segment.start).map_or(1.0, |weights| weights[at]) } else { 0.0 };
-        }
-        let columns = (0..terms).map(|term| reader.term(term, segment.start));
-        for (index, column) in
-            columns.chain(targets.iter().map(|&target| reader.target(target, segment.start))).enumerate()
-        {
-            out.chunks_exact_mut(1 + width).zip(column).for_each(|(out, &value)| out[1 + index] = value);
-        }
-    }
-    Rows { first: rows.start, terms, width, values }
 }

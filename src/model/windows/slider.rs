@@ -6,12 +6,19 @@
 
 use std::ops::Range;
 
-use super::clock::Clock;
-use crate::numeric::moments::{Moments, Row};
+use super::{clock::Clock, rows::Rows};
+use crate::{
+    base::error::Result,
+    numeric::moments::{Moments, Row},
+};
 
-/// Rows in one running sum before it is folded into a longer one, which keeps the rounding of a
-/// sum of n rows near that of 2√n additions for the n that occur.
-const RUN_ROWS: usize = 1024;
+/// Rows in a running sum before it is folded into a longer one, so that rounding grows only with
+/// the logarithm of their number. The first fold comes late, since each step after it takes one more merge.
+const FIRST_RUN_ROWS: usize = 1024;
+const RUN_ROWS: usize = 64;
+
+/// About the most values in the suffixes that are held at once.
+const SUFFIX_VALUES: usize = 1 << 16;
 
 /// Moments whose weights have decayed to the time of one row.
 #[derive(Clone, Default)]
@@ -52,64 +59,114 @@ impl Stamped {
     }
 }
 
-/// The rows of a part, one after another: the weight, zero if the row is not usable, then the
-/// terms and the targets.
-pub(super) struct Rows<'a> {
-    pub first: usize,
-    pub terms: usize,
-    pub width: usize,
-    pub values: &'a [f64],
-}
-
-impl Rows<'_> {
-    #[inline]
-    pub fn get(&self, row: usize) -> Row<'_> {
-        let values = &self.values[(row - self.first) * (1 + self.width)..][..=self.width];
-        Row { weight: values[0], decay: 0.0, values: &values[1..] }
-    }
-}
-
 /// A sum that grows a row at a time.
 #[derive(Default)]
 pub(super) struct Running {
+    /// Sums of which each has under half the rows of the one before, and their total.
+    runs: Vec<Stamped>,
     folded: Stamped,
     recent: Stamped,
 }
 
 impl Running {
-    pub fn restart(&mut self, rows: &Rows<'_>, as_of: usize) {
-        for sum in [&mut self.folded, &mut self.recent] {
-            sum.moments.clear(rows.terms, rows.width);
-            sum.as_of = as_of;
+    pub fn new(rows: &Rows, as_of: usize) -> Self {
+        let mut running = Self::default();
+        running.restart(rows, as_of, None);
+        running
+    }
+
+    /// Starts over, from no rows or from an `earlier` sum.
+    fn restart(&mut self, rows: &Rows, as_of: usize, earlier: Option<&Stamped>) {
+        self.recent.moments.clear(rows.terms, rows.width);
+        self.recent.as_of = as_of;
+        self.runs.clear();
+        if let Some(earlier) = earlier.filter(|earlier| earlier.moments.counts.rows > 0) {
+            self.folded.copy(earlier);
+            self.runs.push(earlier.clone());
         }
     }
 
     #[inline]
-    pub fn push(&mut self, clock: &Clock<'_>, rows: &Rows<'_>, row: usize) {
+    pub fn push(&mut self, clock: &Clock<'_>, rows: &Rows, row: usize) {
         self.recent.age(clock, row);
         let decay = if clock.decays() { clock.half_lives(row, self.recent.as_of) } else { 0.0 };
         self.recent.moments.push(Row { decay, ..rows.get(row) });
-        if self.recent.moments.counts.rows == RUN_ROWS {
-            self.folded.absorb(clock, &self.recent);
+        if self.recent.moments.counts.rows == if self.runs.is_empty() { FIRST_RUN_ROWS } else { RUN_ROWS } {
+            self.fold(clock, self.recent.clone());
             self.recent.moments.clear(rows.terms, rows.width);
         }
+    }
+
+    /// Adds the sum of some more rows.
+    #[cold]
+    pub fn fold(&mut self, clock: &Clock<'_>, mut run: Stamped) {
+        while let Some(last) = self.runs.pop_if(|last| last.moments.counts.rows <= 2 * run.moments.counts.rows) {
+            run.absorb(clock, &last);
+        }
+        self.folded.copy(&run);
+        self.runs.iter().rev().for_each(|longer| self.folded.absorb(clock, longer));
+        self.runs.push(run);
     }
 
     #[inline]
     pub fn total(&self, clock: &Clock<'_>, out: &mut Stamped) {
         out.copy(&self.recent);
-        if self.folded.moments.counts.rows > 0 {
+        if !self.runs.is_empty() {
             out.absorb(clock, &self.folded);
         }
     }
 }
 
+/// The sums from each row up to some middle. A long window's are made a block at a time.
+#[derive(Default)]
+struct Suffixes {
+    middle: usize,
+    block_rows: usize,
+    /// `marks[i]` sums the last `i + 1` blocks.
+    marks: Vec<Stamped>,
+    /// `block[i]` sums the rows from `block_end - 1 - i`.
+    block: Vec<Stamped>,
+    block_end: usize,
+    running: Running,
+}
+
+impl Suffixes {
+    /// Makes the end of `window` the middle.
+    fn restart(&mut self, clock: &Clock<'_>, rows: &Rows, window: Range<usize>) -> Result<()> {
+        (self.middle, self.block_end) = (window.end, 0);
+        self.block_rows = (SUFFIX_VALUES / ((rows.terms + 5) * rows.width + 16)).max(window.len().isqrt()).max(1);
+        self.marks.resize_with(window.len().saturating_sub(1) / self.block_rows, Stamped::default);
+        self.running.restart(rows, window.end.saturating_sub(1), None);
+        let mut backwards = window.rev();
+        for mark in &mut self.marks {
+            clock.progress.proceed()?;
+            backwards.by_ref().take(self.block_rows).for_each(|row| self.running.push(clock, rows, row));
+            self.running.total(clock, mark);
+        }
+        Ok(())
+    }
+
+    /// The sum from `start`, which never moves back.
+    #[inline]
+    fn from(&mut self, clock: &Clock<'_>, rows: &Rows, start: usize) -> &Stamped {
+        if start >= self.block_end {
+            let later = (self.middle - 1 - start) / self.block_rows;
+            self.block_end = self.middle - later * self.block_rows;
+            self.block.resize_with(self.block.len().max(self.block_end - start), Stamped::default);
+            self.running.restart(rows, self.middle - 1, self.marks[..later].last());
+            for (row, suffix) in (start..self.block_end).rev().zip(&mut self.block) {
+                self.running.push(clock, rows, row);
+                self.running.total(clock, suffix);
+            }
+        }
+        &self.block[self.block_end - 1 - start]
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Slider {
-    /// `suffixes[i]` sums the rows from `middle - 1 - i` up to `middle`.
-    suffixes: Vec<Stamped>,
-    middle: usize,
-    /// The rows from `middle` up to `end`.
+    suffixes: Suffixes,
+    /// The rows from the suffixes' middle up to `end`.
     since: Running,
     end: usize,
     window: Stamped,
@@ -117,36 +174,29 @@ pub(super) struct Slider {
 
 impl Slider {
     /// Starts at the first of `rows`, with the sum of an expanding window's `earlier` rows.
-    pub fn restart(&mut self, rows: &Rows<'_>, earlier: Option<&Stamped>) {
-        (self.middle, self.end) = (rows.first, rows.first);
-        self.since.restart(rows, rows.first);
-        if let Some(earlier) = earlier {
-            self.since.folded.copy(earlier);
-        }
+    pub fn restart(&mut self, rows: &Rows, earlier: Option<&Stamped>) {
+        (self.suffixes.middle, self.end) = (rows.span.start, rows.span.start);
+        self.since.restart(rows, rows.span.start, earlier);
     }
 
     /// The moments of `window`, whose ends never move back. It starts before `rows` only if it expands.
     #[inline]
-    pub fn slide(&mut self, clock: &Clock<'_>, rows: &Rows<'_>, window: Range<usize>) -> &Moments {
-        let start = window.start.max(rows.first);
-        if start > self.middle {
-            self.suffixes.resize_with(self.suffixes.len().max(window.len()), Stamped::default);
-            self.since.restart(rows, window.end.saturating_sub(1));
-            for (row, suffix) in window.clone().rev().zip(&mut self.suffixes) {
-                self.since.push(clock, rows, row);
-                self.since.total(clock, suffix);
-            }
-            (self.middle, self.end) = (window.end, window.end);
-            self.since.restart(rows, window.end.saturating_sub(1));
+    pub fn slide(&mut self, clock: &Clock<'_>, rows: &Rows, window: Range<usize>) -> Result<&Moments> {
+        let start = window.start.max(rows.span.start);
+        if start > self.suffixes.middle {
+            self.suffixes.restart(clock, rows, window.clone())?;
+            self.end = window.end;
+            self.since.restart(rows, window.end.saturating_sub(1), None);
         }
         for row in std::mem::replace(&mut self.end, window.end)..window.end {
+            clock.progress.proceed()?;
             self.since.push(clock, rows, row);
         }
         self.since.total(clock, &mut self.window);
-        if start < self.middle {
-            self.window.absorb(clock, &self.suffixes[self.middle - 1 - start]);
+        if start < self.suffixes.middle {
+            self.window.absorb(clock, self.suffixes.from(clock, rows, start));
         }
         self.window.age(clock, window.end.saturating_sub(1));
-        &self.window.moments
+        Ok(&self.window.moments)
     }
 }
