@@ -22,10 +22,17 @@ class Solution(NamedTuple):
     """For each group and target, such as ``"ok"``, ``"collinear"`` or ``"too_few_rows"``."""
 
 
+def _unmasked(values: Any) -> Any:
+    """The values with NaN where they are masked, however deep in lists."""
+    if isinstance(values, list | tuple) and values and not np.isscalar(values[0]):
+        return [_unmasked(part) for part in values]
+    if np.ma.isMaskedArray(values) and values.dtype.kind in "fiub":
+        return (values if values.dtype.kind == "f" else values.astype(np.float64)).filled(np.nan)
+    return values
+
+
 def _floats(name: str, values: ArrayLike) -> _Array:
-    if np.ma.isMaskedArray(values):
-        values = np.ma.filled(np.ma.asarray(values).astype(np.float64), np.nan)
-    array = np.asarray(values)
+    array = np.asarray(_unmasked(values))
     if array.dtype.kind not in "fiub":
         raise ValueError(f"{name} must hold real numbers, not {array.dtype}")
     single = array.dtype.kind == "f" and array.dtype.itemsize <= 4

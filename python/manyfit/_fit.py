@@ -2,13 +2,14 @@
 
 import html
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Unpack
 
 from manyfit import _frames, _native
+from manyfit._lazy import lazy
 from manyfit._options import Options, encode
 
 OPTIONS = ["by", *Options.__annotations__]
@@ -26,6 +27,8 @@ class Summary:
     """Rows that were left out, summed over the fits."""
     worst_difference: float | None
     """From the reference, with `check=True`."""
+    notes: list[str]
+    """What to know about the data, such as labels that differ only in case. Each is also a warning."""
 
     def __repr__(self) -> str:
         return self.text
@@ -34,67 +37,77 @@ class Summary:
 class Fit:
     """The result of `fit`. Each table is made when it is first asked for, as a frame of the input's kind."""
 
-    def __init__(self, data: object, formula: str, options: dict[str, Any]) -> None:
-        encoded, threads = encode(options, OPTIONS)
+    def __init__(self, data: object, formula: str, options: dict[str, Any], *, partial: bool = False) -> None:
+        encoded, threads = encode(options, OPTIONS, partial=partial)
         self.formula = formula
         self._source = _frames.source(data)
-        self._mentioned = f"{formula} {options}"
-        self._names: list[str] = []
+        self._names: set[str] = set()
+        self._warned: set[str] = set()
 
-        def choose(names: list[str]) -> list[int]:
-            used = _native.columns_used(names, formula, encoded)
-            self._names = [names[index].strip().lower() for index in used]
+        def choose(names: list[str], indexes: int) -> list[int]:
+            used, _ = _native.outline(names, indexes, formula, encoded)
+            self._names = {names[index].strip().lower() for index in used}
             return used
 
-        self._model = _native.Model(self._source.select(choose, self._mentioned), formula, encoded, threads)
-        self._model.warn()
+        self._model = _native.Model(self._source.select(choose), formula, encoded, threads)
+        self._warn(4)
         if options.get("check") and (failure := self._model.summary()["failure"]):
             raise ArithmeticError(failure)
 
-    def _table(self, name: str) -> Any:
-        return self._source.restore(self._model.table(name))
+    def _warn(self, depth: int) -> None:
+        """Gives each warning once. Those of a fit that is made in parts come with its first table."""
+        device, notes = self._model.warnings()
+        for text in filter(None, [device, *notes]):
+            if text not in self._warned:
+                self._warned.add(text)
+                warnings.warn(text, RuntimeWarning if text == device else UserWarning, stacklevel=depth)
 
-    @cached_property
+    def _table(self, name: str) -> Any:
+        stream = self._model.table(name)
+        self._warn(5)
+        return self._source.restore(stream, by_row=name == "rows")
+
+    @lazy
     def coefficients(self) -> Any:
         """A row for each fit and term: estimate, standard error, test and interval."""
         return self._table("coefficients")
 
-    @cached_property
+    @lazy
     def wide(self) -> Any:
         """A row for each fit, with a column for each term's estimate."""
         return self._table("wide")
 
-    @cached_property
+    @lazy
     def models(self) -> Any:
         """A row for each fit: R squared, sigma, F, AIC and more."""
         return self._table("models")
 
-    @cached_property
+    @lazy
     def rows(self) -> Any:
-        """Fitted values and residuals, in the input's order; with a window, one-step-ahead forecasts."""
+        """Fitted values and residuals in the input's order, and with its index; with a window, forecasts."""
         return self._table("rows")
 
-    @cached_property
+    @lazy
     def average(self) -> Any:
         """Each term's mean over the groups, with Fama-MacBeth errors."""
         return self._table("average")
 
-    @cached_property
+    @lazy
     def summary(self) -> Summary:
         """The number of fits with each status, and of dropped rows."""
         fields = self._model.summary()
-        statuses = dict(fields["statuses"])
-        return Summary(fields["text"], fields["fits"], statuses, fields["dropped_rows"], fields["worst_difference"])
+        del fields["failure"]
+        return Summary(**fields | {"statuses": dict(fields["statuses"])})
 
     def predict(self, data: object) -> Any:
-        """The table `rows` for new data, which needs no target. An unseen group or level gets no value."""
+        """The table `rows` for new data, which needs no target. A row without a value has a `status` that says why."""
 
-        def choose(names: list[str]) -> list[int]:
+        def choose(names: list[str], _: int) -> list[int]:
             used = [index for index, name in enumerate(names) if name.strip().lower() in self._names]
             return used or list(range(len(names)))
 
         new = _frames.source(data)
-        return new.restore(self._model.predict(new.select(choose, self._mentioned)))
+        return new.restore(self._model.predict(new.select(choose)), by_row=True)
 
     def report(self, path: str | os.PathLike[str] | None = None) -> str:
         """A self-contained HTML page of charts, which is also written to `path` if one is given."""
@@ -106,7 +119,7 @@ class Fit:
             Path(path).write_text(page, encoding="utf-8")
         return page
 
-    @cached_property
+    @lazy
     def _preview(self) -> str:
         return self._model.preview()
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from manyfit import _native
 
-Choose = Callable[[list[str]], list[int]]
+# Picks among the names of a table's columns, of which the last so many are its index.
+Choose = Callable[[list[str], int], list[int]]
 
 
 class Source:
@@ -17,42 +18,53 @@ class Source:
         self.data = data
         self.types: dict[str, Any] = {}
 
-    def select(self, choose: Choose, mentioned: str) -> object:
+    def select(self, choose: Choose) -> object:
         """What the native side reads: if the kind allows it, only the columns that `choose` picks."""
         return self.data
 
-    def restore(self, stream: _native.Stream) -> Any:
-        """A result as a frame of this kind, with the keys' types as they came."""
+    def restore(self, stream: _native.Stream, by_row: bool) -> Any:
+        """A result as a frame of this kind, with the keys' types as they came. `by_row` says that it has a `row`."""
         import pyarrow as pa
 
         table = pa.table(stream)
         for index, name in enumerate(stream.keys()):
-            column, wanted = table.column(index), self.types.get(name)
-            if wanted is not None and wanted != column.type:
-                column = (column.dictionary_encode() if pa.types.is_dictionary(wanted) else column).cast(wanted)
+            if name in self.types and self.types[name] != table.schema.types[index]:
+                column = _as_type(table.column(index), self.types[name])
                 table = table.set_column(index, table.column_names[index], column)
         return table
 
 
+def _as_type(column: Any, wanted: Any) -> Any:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    if pa.types.is_run_end_encoded(wanted):
+        return pc.run_end_encode(column, run_end_type=wanted.run_end_type)
+    if getattr(wanted, "extension_name", "").startswith("pandas."):
+        return column
+    return (column.dictionary_encode() if pa.types.is_dictionary(wanted) else column).cast(wanted)
+
+
 class _Arrow(Source):
-    def select(self, choose: Choose, mentioned: str) -> object:
-        table = self.data.select(choose(self.data.column_names))
+    def select(self, choose: Choose) -> object:
+        table = self.data.select(choose(self.data.column_names, 0))
         self.types = {field.name.strip(): field.type for field in table.schema}
         return table
 
 
 class _Polars(Source):
-    def select(self, choose: Choose, mentioned: str) -> object:
+    def select(self, choose: Choose) -> object:
         import polars as pl
 
         lazy = isinstance(self.data, pl.LazyFrame)
         names = self.data.collect_schema().names()
-        used = choose(names)
+        used = choose(names, 0)
         frame = self.data.select(pl.nth(used)).collect() if lazy else self.data[[names[index] for index in used]]
         self.types = {name.strip(): dtype for name, dtype in frame.schema.items()}
-        return frame
+        foreign = [name for name, dtype in frame.schema.items() if str(dtype) in ("Int128", "UInt128", "Null")]
+        return frame.with_columns([_portable(frame[name]) for name in foreign]) if foreign else frame
 
-    def restore(self, stream: _native.Stream) -> Any:
+    def restore(self, stream: _native.Stream, by_row: bool) -> Any:
         import polars as pl
 
         frame = pl.DataFrame(stream)
@@ -63,71 +75,22 @@ class _Polars(Source):
         return frame.cast(casts) if casts else frame
 
 
-class _Pandas(Source):
-    def select(self, choose: Choose, mentioned: str) -> object:
-        import pyarrow as pa
+def _portable(series: Any) -> Any:
+    """A polars column of a type that Arrow lacks or lays out otherwise, as one that loses nothing."""
+    import polars as pl
 
-        frame = self.data
-        names = [str(name) for name in frame.columns]
-        # An index level is a column only where it is named outright, so `.` never takes it.
-        levels = [name for name in frame.index.names if name is not None and str(name) in mentioned]
-        levels = [name for name in levels if str(name) not in names]
-        names += [str(name) for name in levels]
-
-        def series(index: int) -> Any:
-            if index >= frame.shape[1]:
-                return frame.index.get_level_values(levels[index - frame.shape[1]])
-            return frame[frame.columns[index]] if frame.columns.is_unique else frame.iloc[:, index]
-
-        # Holding the series makes pandas copy before it next writes to their memory.
-        self.held = [(names[index], series(index)) for index in choose(names)]
-        self.types = {name.strip(): values.dtype for name, values in self.held}
-        return pa.table([_from_pandas(*column) for column in self.held], names=[name for name, _ in self.held])
-
-    def restore(self, stream: _native.Stream) -> Any:
-        import pandas as pd
-        import pyarrow as pa
-
-        table = pa.table(stream)
-        dtypes = [self.types.get(name) for name in stream.keys()]  # noqa: SIM118 - a method, not a mapping
-        dtypes += [None] * (table.num_columns - len(dtypes))
-        columns = zip(table.column_names, table.columns, dtypes, strict=True)
-        return pd.DataFrame({name: _to_pandas(column, dtype) for name, column, dtype in columns}, copy=False)
-
-
-def _from_pandas(name: str, values: Any) -> Any:
-    import numpy as np
-    import pyarrow as pa
-
-    try:
-        # NaN is missing to the solver as it is, so floats need no search for it.
-        plain = isinstance(values.dtype, np.dtype) and values.dtype.kind in "fiu"
-        return pa.array(values.to_numpy()) if plain else pa.array(values)
-    except (pa.ArrowException, TypeError) as error:
-        raise ValueError(f"column `{name}` does not hold values of one flat type: {error}") from None
-
-
-def _to_pandas(column: Any, dtype: Any) -> Any:
-    import pandas as pd
-    import pyarrow as pa
-
-    # pandas 3 keeps text in Arrow arrays, and earlier versions as objects.
-    if dtype is None and column.type == pa.string():
-        dtype = pd.api.types.pandas_dtype("str")
-    if hasattr(dtype, "__from_arrow__"):
-        return dtype.__from_arrow__(column)
-    if dtype is None:
-        values = column.to_numpy()
-        return values if values.flags.writeable else values.copy()
-    if column.type == pa.string() and dtype.name != "category":
-        return pd.Series(column.to_numpy(), dtype=object)
-    return column.to_pandas(integer_object_nulls=True).astype(dtype)
+    if series.dtype == pl.Null:
+        return series.cast(pl.Float64)
+    decimals = series.cast(pl.Decimal(38, 0), strict=False)
+    return decimals if decimals.null_count() == series.null_count() else series.cast(pl.String)
 
 
 def source(data: object) -> Source:
     """Wraps data of any supported kind."""
+    from manyfit._pandas import Pandas
+
     kinds = [
-        ("pandas", "DataFrame", _Pandas),
+        ("pandas", "DataFrame", Pandas),
         ("polars", "DataFrame", _Polars),
         ("polars", "LazyFrame", _Polars),
         ("pyarrow", "Table", _Arrow),

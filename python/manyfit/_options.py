@@ -42,7 +42,6 @@ class Options(Machine, total=False):
     encoding: str | None
     check: bool
     memory: int | str | None
-    partial: bool
 
 
 def names(value: object) -> list[str]:
@@ -52,7 +51,7 @@ def names(value: object) -> list[str]:
     return [str(name) for name in value] if isinstance(value, Iterable) and not isinstance(value, str) else [str(value)]
 
 
-def encode(options: Mapping[str, Any], known: Iterable[str]) -> tuple[str, int]:
+def encode(options: Mapping[str, Any], known: Iterable[str], **internal: bool) -> tuple[str, int]:
     """The options as JSON, and the number of threads, where 0 is one for each core."""
     if unknown := options.keys() - known:
         raise TypeError(f"unexpected option {min(unknown)!r}; the options are {', '.join(known)}")
@@ -60,7 +59,7 @@ def encode(options: Mapping[str, Any], known: Iterable[str]) -> tuple[str, int]:
     threads = operator.index(given.pop("threads", 0))
     if not 0 <= threads <= 4096:
         raise ValueError(f"threads must be from 1 to 4096, not {threads}")
-    return json.dumps(given, allow_nan=False), threads
+    return json.dumps(given | internal, allow_nan=False), threads
 
 
 def _plain(name: str, value: Any) -> Any:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Unpack
 
 from manyfit import _native
 from manyfit._fit import OPTIONS, Fit
+from manyfit._lazy import lazy
 from manyfit._options import Options, encode, names
 
 if TYPE_CHECKING:
@@ -25,24 +26,62 @@ def _column(name: str) -> Column:
     return functions.col("`" + name.replace("`", "``") + "`")
 
 
+def _zone(convert: Callable[..., Any], frame: DataFrame) -> dict[str, Any]:
+    """The time zone that Spark's conversion to Arrow needs, in the versions where it does."""
+    takes_zone = "timezone" in inspect.signature(convert).parameters
+    return {"timezone": frame.sparkSession.conf.get("spark.sql.session.timeZone")} if takes_zone else {}
+
+
+def _as_typed(frame: DataFrame) -> DataFrame:
+    """The frame without collations, under which Spark takes labels for equal that differ."""
+    collated = (name for name, kind in frame.dtypes if kind.startswith("string collate"))
+    return frame.withColumns({name: _column(name).cast("string") for name in collated})
+
+
+def _identity(frame: DataFrame, name: str) -> Column:
+    """What brings the rows of one key together: for text, whichever way its accents are encoded."""
+    from pyspark.sql import functions as f
+
+    key = _column(name)
+    if dict(frame.dtypes)[name] != "string" or not hasattr(f, "collate"):
+        return key
+    return f.when(f.octet_length(key) == f.length(key), f.hash(key)).otherwise(f.hash(f.collate(key, "UNICODE")))
+
+
+def _has_level(frame: DataFrame, name: str, level: str, options: str) -> bool:
+    def search(batches: Iterator[Any]) -> Iterator[Any]:
+        import pyarrow as pa
+
+        if any(_native.has_level(pa.table(batch), level, options) for batch in batches):
+            yield pa.record_batch({"found": [True]})
+
+    labels = _as_typed(frame.select(_column(name).alias("label"))).distinct()
+    return not labels.mapInArrow(search, "found boolean").isEmpty()
+
+
 class SparkFit:
     """The result of `manyfit.spark.fit`. Each table is a lazy Spark frame, in no particular order."""
 
     def __init__(self, frame: DataFrame, formula: str, partitions: int | None, options: dict[str, Any]) -> None:
         self.formula = formula
-        self._frame, self._partitions, self._options = frame, partitions, {**options, "partial": True}
-        used = _native.columns_used(frame.columns, formula, encode(options, OPTIONS)[0])
+        self._frame, self._partitions, self._options = frame, partitions, options
+        encoded = encode(options, OPTIONS)[0]
+        used, levels = _native.outline(frame.columns, 0, formula, encoded)
         self._used = frame.select([_column(frame.columns[index]) for index in used])
         # Fitting no rows on the driver finds faults early, and gives each table's schema.
         self._keys = self._run_empty(self._used, lambda fit, _: fit._model.table("models").keys())
         self._keys = self._keys[: len(names(options["by"]))]
+        # No one partition can tell that a level is missing from all.
+        for index, level in levels:
+            if not _has_level(frame, frame.columns[index], level, encoded):
+                raise ValueError(f"column `{frame.columns[index]}`: it has no level `{level}`")
 
     def _run_empty(self, frame: DataFrame, make: _Make) -> Any:
         from pyspark.sql.pandas.types import to_arrow_schema
 
-        rows = to_arrow_schema(frame.schema).empty_table()
+        rows = to_arrow_schema(frame.schema, **_zone(to_arrow_schema, frame)).empty_table()
         local = {**self._options, "device": "cpu", "adapter": None, "backend": None}
-        return make(Fit(rows, self.formula, local), rows)
+        return make(Fit(rows, self.formula, local, partial=True), rows)
 
     def _map(self, frame: DataFrame, make: _Make, schema: Any = None) -> DataFrame:
         from pyspark.sql.pandas.types import from_arrow_schema
@@ -56,72 +95,83 @@ class SparkFit:
 
             if held := list(batches):
                 rows, task = pa.Table.from_batches(held).rename_columns(columns), TaskContext.get()
-                table = make(Fit(rows, formula, {"threads": task.cpus() if task else None, **options}), rows)
+                own = {"threads": task.cpus() if task else None, **options}
+                table = make(Fit(rows, formula, own, partial=True), rows)
                 found = dict(zip(table.column_names, table.columns, strict=True))
                 whole = [found.get(field.name, pa.nulls(table.num_rows, field.type)) for field in schema]
                 yield from pa.table(whole, names=schema.names).to_batches()
 
         # mapInArrow cannot take a column with a dot in its name, so the names travel apart.
-        frame = frame.toDF(*(f"c{index}" for index in range(len(columns))))
-        keys = [f"c{index}" for index, name in enumerate(columns) if name.strip() in self._keys]
+        frame = _as_typed(frame.toDF(*(f"c{index}" for index in range(len(columns)))))
+        keys = [_identity(frame, f"c{index}") for index, name in enumerate(columns) if name.strip() in self._keys]
         if not keys:
             frame = frame.repartition(1)
         else:
             frame = frame.repartition(self._partitions, *keys) if self._partitions else frame.repartition(*keys)
-        return frame.mapInArrow(fit_partition, from_arrow_schema(schema))
+        return frame.mapInArrow(fit_partition, from_arrow_schema(schema, prefer_timestamp_ntz=True))
 
-    @cached_property
+    @lazy
     def coefficients(self) -> DataFrame:
         """A row for each fit and term."""
         return self._map(self._used, lambda fit, _: fit.coefficients)
 
-    @cached_property
+    @lazy
     def models(self) -> DataFrame:
         """A row for each fit."""
         return self._map(self._used, lambda fit, _: fit.models)
 
-    @cached_property
+    @lazy
     def wide(self) -> DataFrame:
         """A row for each fit and a column for each term. With categories, a first job finds the terms' names."""
         import pyarrow as pa
 
         schema = self._run_empty(self._used, lambda fit, _: fit.wide).schema
-        text = (name.strip() for name, kind in self._used.dtypes if kind in ("string", "binary"))
+        text = (name.strip() for name, kind in self._used.dtypes if kind.startswith(("string", "binary", "char", "varchar")))
         if "C(" in self.formula or any(name not in self._keys for name in text):
-            terms = sorted(row.term for row in self.coefficients.select("term").distinct().collect())
+            terms = sorted(row.term for row in self.coefficients.select("term").dropna().distinct().collect())
             for term in (term for term in terms if "[" in term and term not in schema.names):
                 schema = schema.insert(len(schema) - 3, pa.field(term, pa.float64()))
         return self._map(self._used, lambda fit, _: fit.wide, schema)
 
-    @cached_property
+    @lazy
     def rows(self) -> DataFrame:
-        """The input's columns with `target`, `fitted` and `residual`, since Spark's rows have no numbers."""
+        """The input's columns with `target`, `fitted`, `residual` and `status`, since Spark's rows have no numbers."""
 
         def beside(fit: Fit, rows: Any) -> Any:
             rows = rows.take(fit.rows["row"].to_numpy() - 1)
-            for name in ("target", "fitted", "residual"):
+            for name in ("target", "fitted", "residual", "status"):
                 rows = rows.append_column(name + "_" * (name in rows.column_names), fit.rows[name])
             return rows
 
         return self._map(self._frame, beside)
 
-    @cached_property
+    @lazy
     def average(self) -> DataFrame:
         """Each term's mean over the groups, with Fama-MacBeth errors. Terms with different baselines stay apart."""
-        from pyspark.sql import Window, functions
+        from pyspark.sql import functions
+        from pyspark.sql.pandas.types import from_arrow_schema
 
-        self._run_empty(self._used, lambda fit, _: fit.average)
-        full_rank = ~functions.col("status").isin("negative_weight", "too_few_rows", "collinear")
-        estimates, by = self.coefficients.where(full_rank), ["target", "term"]
-        options: dict[str, Any] = {"by": by, "level": self._options.get("level")}
-        if (lags := self._options.get("lags")) is not None:
-            keys = [_column(name).asc_nulls_last() for name in estimates.columns[: len(self._keys)]]
-            estimates = estimates.select(
-                *by, "estimate", functions.row_number().over(Window.partitionBy(by).orderBy(keys)).alias("rank")
-            )
-            options |= {"se": "newey-west", "order": "rank", "lags": lags}
-        means = SparkFit(estimates, "estimate ~ 1", None, options).coefficients.drop(*by)
-        return means.withColumnsRenamed({"target_": "target", "term_": "term"})
+        schema = self._run_empty(self._used, lambda fit, _: fit.average).schema
+        estimates = self.coefficients.where(functions.col("status").isin(_native.full_rank_statuses()))
+        keys, series = estimates.columns[: len(self._keys)], ["target", "term"]
+        options = {"by": keys, "device": "cpu"} | {name: self._options.get(name) for name in ("level", "lags", "dates")}
+        estimates = estimates.select(*map(_column, [*series, "estimate", *keys]))
+        columns = estimates.columns
+
+        def average_partition(batches: Iterator[Any]) -> Iterator[Any]:
+            """Each group's estimate is a fit of one row, so their average is made as in any other table."""
+            import pyarrow as pa
+
+            if held := list(batches):
+                rows = pa.Table.from_batches(held).rename_columns(columns).sort_by([(name, "ascending") for name in series])
+                start = 0
+                for one in rows.group_by(series, use_threads=False).aggregate([([], "count_all")]).sort_by([(name, "ascending") for name in series]).to_pylist():
+                    mean = Fit(rows.slice(start, one["count_all"]), "estimate ~ 1", options).average.drop_columns(series)
+                    yield from pa.table([[one[name]] for name in series] + mean.columns, schema=schema).to_batches()
+                    start += one["count_all"]
+
+        estimates = estimates.toDF(*(f"c{index}" for index in range(len(columns)))).repartition("c0", "c1")
+        return estimates.mapInArrow(average_partition, from_arrow_schema(schema))
 
     def __repr__(self) -> str:
         return f"manyfit.spark.SparkFit({self.formula!r}, by={self._keys})"

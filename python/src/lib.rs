@@ -16,17 +16,10 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use super::arrays::Design;
-    #[pymodule_export]
-    use super::arrays::lstsq;
-    #[pymodule_export]
-    use super::arrays::status_names;
-    #[pymodule_export]
-    use super::tables::Model;
-    #[pymodule_export]
-    use super::tables::Stream;
-    #[pymodule_export]
-    use super::tables::columns_used;
+    use super::{
+        arrays::{Design, lstsq, status_names},
+        tables::{Model, Stream, full_rank_statuses, has_level, outline},
+    };
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

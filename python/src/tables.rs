@@ -6,7 +6,7 @@ use arrow_array::{
     RecordBatch, RecordBatchIterator, RecordBatchReader,
     ffi_stream::{FFI_ArrowArrayStream, RecordBatchStreamReader},
 };
-use manyfit::{Data, Output, Progress};
+use manyfit::{Data, Options, Output, Progress, Status};
 use pyo3::{
     exceptions::{PyRuntimeError, PyValueError},
     prelude::*,
@@ -67,9 +67,28 @@ impl Stream {
     }
 }
 
+/// The columns that a fit would read, and the levels that it names, each after its column.
+type Outline = (Vec<usize>, Vec<(usize, String)>);
+
 #[pyfunction]
-pub fn columns_used(names: Vec<String>, formula: &str, options: &str) -> PyResult<Vec<usize>> {
-    manyfit::columns_used(&names, formula, &runtime::options(options)?).map_err(exception)
+pub fn outline(names: Vec<String>, indexes: usize, formula: &str, options: &str) -> PyResult<Outline> {
+    let outline = runtime::options(options)?.outline(&names, indexes, formula).map_err(exception)?;
+    Ok((outline.columns, outline.named_levels))
+}
+
+#[pyfunction]
+pub fn full_rank_statuses() -> Vec<&'static str> {
+    Status::ALL.into_iter().filter(|status| status.is_full_rank()).map(Status::name).collect()
+}
+
+/// Whether the first column of a table has the level with this name.
+#[pyfunction]
+pub fn has_level(source: &Bound<'_, PyAny>, name: &str, options: &str) -> PyResult<bool> {
+    let (Data::Batches(_, batches), options) = (data(source)?, runtime::options(options)?) else { return Ok(false) };
+    let columns = batches.iter().flat_map(|batch| batch.columns().first()).cloned().collect::<Vec<_>>();
+    run(source.py(), 1, &options.progress, || {
+        columns.into_iter().try_fold(false, |found, column| Ok(found || options.has_level(column, name)?))
+    })
 }
 
 #[pyclass(frozen)]
@@ -98,7 +117,7 @@ impl Model {
 impl Model {
     #[new]
     fn new(source: &Bound<'_, PyAny>, formula: &str, options: &str, threads: usize) -> PyResult<Self> {
-        let (py, options) = (source.py(), runtime::options(options)?);
+        let (py, options) = (source.py(), Options { guarded: true, ..runtime::options(options)? });
         let (solver, data) = (runtime::solver(py, &options)?, data(source)?);
         let model = run(py, threads, &options.progress, || solver.fit_table(data, formula, &options))?;
         Ok(Self { model: Unforked::new(model), threads, progress: options.progress })
@@ -130,6 +149,7 @@ impl Model {
         fields.set_item("fits", summary.fits())?;
         fields
             .set_item("statuses", summary.statuses().map(|(status, fits)| (status.name(), fits)).collect::<Vec<_>>())?;
+        fields.set_item("notes", &summary.notes)?;
         fields.set_item("dropped_rows", summary.dropped_rows)?;
         fields.set_item("worst_difference", summary.check.map(|check| check.worst))?;
         fields.set_item(
@@ -139,8 +159,9 @@ impl Model {
         Ok(fields)
     }
 
-    /// Warns if a GPU was given up. It must not make a lazy model fit anything.
-    fn warn(&self, py: Python<'_>) -> PyResult<()> {
-        runtime::warn(py, self.model.get().0.known_summary().and_then(|summary| summary.warning.as_deref()))
+    /// Why a GPU was given up, if one was, and the notes on the data. It must not make a lazy model fit anything.
+    fn warnings(&self) -> (Option<String>, Vec<String>) {
+        let model = self.model.get().0;
+        (model.known_summary().and_then(|summary| summary.warning.clone()), model.known_notes().to_vec())
     }
 }

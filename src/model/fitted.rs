@@ -10,7 +10,7 @@ use crate::{
         error::{Result, refuse},
         text::quote,
     },
-    data::design::{Design, Plan, Values},
+    data::design::{Design, Place, Plan, Values},
     model::{
         options::Settings,
         windows::{Run, Windows},
@@ -18,7 +18,7 @@ use crate::{
     numeric::{
         batch::segments,
         device::{Check, Device, Solver},
-        fits::Fits,
+        fits::{Fits, Status},
         inference::permutation::{
             PValues, {self},
         },
@@ -26,7 +26,7 @@ use crate::{
     },
     results::{
         summary::Summary,
-        tables::{CHUNK_CELLS, Chunks, Consumer, Entry, PerFit, RowValues, Table},
+        tables::{CHUNK_CELLS, Chunks, Consumer, Entry, KeptLines, PerFit, RowValues, Table},
     },
 };
 
@@ -36,6 +36,9 @@ pub(crate) struct Fitted {
     device: Device,
     /// For each of the design's batches. Windows have none: they are fitted as a table is made.
     pub fits: Vec<Fits>,
+    pub lines: KeptLines,
+    /// What stands for a window whose group has too many terms.
+    overfull: Fits,
     p_values: Vec<PValues>,
     /// Empty for windows.
     pub summary: Summary,
@@ -73,14 +76,13 @@ impl Fitted {
             fits.push(own);
         }
         drop(batches);
-        let mut fitted = Self {
-            design,
-            settings: Arc::clone(settings),
-            device: solver.device,
-            fits,
-            p_values,
-            summary: Summary::default(),
-        };
+        design.values.seal();
+        overrule(&design, &mut fits, &mut p_values);
+        let mut overfull = Fits::with_groups(&design.batch_of(0), &settings.spec, 1, false);
+        overfull.overrule(0, 0, Status::TooManyTerms);
+        design.values.warnings.iter().for_each(|warning| notes.warn(warning.clone()));
+        let (settings, lines, summary) = (Arc::clone(settings), KeptLines::default(), Summary::default());
+        let mut fitted = Self { design, settings, device: solver.device, fits, lines, overfull, p_values, summary };
         notes.absorb(Summary::of(&fitted.design, fitted.entries(0..fitted.len())));
         fitted.summary = notes;
         Ok(fitted)
@@ -123,7 +125,11 @@ impl Fitted {
             (0..self.design.targets()).map(move |target| {
                 let layout = self.design.place(run.group, target).layout;
                 Entry {
-                    fit: run.fit(row, target, layout),
+                    fit: if self.design.is_overfull(layout) {
+                        self.overfull.get(0, 0)
+                    } else {
+                        run.fit(row, target, layout)
+                    },
                     group: run.group as u32,
                     target: target as u32,
                     layout: layout as u32,
@@ -145,14 +151,20 @@ impl Fitted {
         let (design, progress) = (&self.design, &self.design.progress);
         let (per_fit, summary) =
             (PerFit::new(design, &self.p_values, self.settings.level), Mutex::new(self.summary.clone()));
+        let add = |more: Summary| summary.lock().unwrap_or_else(PoisonError::into_inner).absorb(more);
         let note = |runs: &[Run]| {
             let mut own = Summary::of(design, self.window_entries(runs));
             runs.iter().filter_map(|run| run.check).for_each(|check| own.note(design, check));
-            summary.lock().unwrap_or_else(PoisonError::into_inner).absorb(own);
+            add(own);
         };
+
+        if self.settings.windowing.is_some() {
+            design.values.verify(None)?;
+        }
         match self.windows(table == Table::Rows) {
             None if table == Table::Rows => {
-                RowValues::fitted(design, &self.fits, &design.plan, &design.values)?.emit(number, consume)?
+                add(RowValues::fitted(design, &self.fits, &self.lines, &design.plan, &design.values)?
+                    .emit(number, consume)?)
             }
             None => {
                 progress.begin("writing", Some(self.len()));
@@ -175,12 +187,38 @@ impl Fitted {
                     per_fit.chunk(table, &self.window_entries(&runs).collect::<Vec<_>>())
                 };
                 match table {
-                    Table::Rows => RowValues::forecasts(design, &windows, note)?.emit(number, consume)?,
+                    Table::Rows => add(RowValues::forecasts(design, &windows, note)?.emit(number, consume)?),
                     _ => consume(Chunks::new(0..0, windows.chunks.iter().cloned(), &make)?)?,
                 }
             }
         }
         Ok(summary.into_inner().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+/// Gives the statuses that follow from a group's levels.
+fn overrule(design: &Design, fits: &mut [Fits], p_values: &mut [PValues]) {
+    let layouts = &design.coding.layouts;
+    if fits.is_empty() || (layouts.iter().all(|layout| !layout.overfull) && (p_values.is_empty() || layouts.len() == 1))
+    {
+        return;
+    }
+    for group in 0..design.values.groups.len() {
+        let places = || (0..design.targets()).map(|target| (target, design.place(group, target)));
+        // A target without a fit has no tests, and takes nothing from the others' family.
+        let mut tested =
+            places().filter(|(target, place)| fits[place.batch].get(place.problem, *target).status().has_estimates());
+        let is_split = tested.next().is_some_and(|(_, first)| tested.any(|(_, place)| place.layout != first.layout));
+        for (target, Place { batch, problem, layout }) in places() {
+            let fit = fits[batch].get(problem, target);
+            let (status, width) = (fit.status(), fit.estimates().len());
+            if design.is_overfull(layout) {
+                fits[batch].overrule(problem, target, Status::TooManyTerms);
+            } else if let Some(p_values) = p_values.get_mut(batch).filter(|_| is_split) {
+                p_values.family[(problem * design.targets() + target) * width..][..width].fill(f64::NAN);
+                fits[batch].overrule(problem, target, if status == Status::Ok { Status::NoFamily } else { status });
+            }
+        }
     }
 }
 
@@ -190,27 +228,19 @@ fn tested_terms(design: &Design, settings: &Settings) -> Result<Vec<bool>> {
     if settings.spec.resampling.is_none() {
         return Ok(Vec::new());
     }
-    let groups = &design.values.groups;
-    let is_split = |group: &usize| {
-        (1..design.targets()).any(|target| design.place(*group, target).layout != design.place(*group, 0).layout)
-    };
-    if let Some(group) = (0..groups.len()).find(is_split) {
-        refuse!(
-            "the targets{} have gaps that hide different levels of a category, so they form no family for --permutations; test them apart",
-            groups.describe(group)?
-        );
-    }
+
     let bare = |name: &str| name.replace(|c: char| c.is_whitespace() || c == '`', "");
     let label = |term: &Vec<usize>| {
         term.iter().map(|&variable| formula.variables[variable].label.as_str()).collect::<Vec<_>>().join(":")
     };
     let labels: Vec<String> = formula.terms.iter().map(label).collect();
     let (first, names) = (usize::from(formula.intercept), design.term_names());
-    let mut tested: Vec<bool> = (0..names.len()).map(|term| term >= first && settings.tested.is_empty()).collect();
+    let mut tested: Vec<bool> =
+        (0..names.len()).map(|term| term >= first && design.plan.roles.tested.is_empty()).collect();
     if labels.is_empty() {
         refuse!("--permutations needs a term to test, and the formula has only an intercept");
     }
-    for wanted in &settings.tested {
+    for wanted in &design.plan.roles.tested {
         let is_wanted = |column: &usize| {
             [&names[first + column], &labels[design.coding.columns[*column].term]]
                 .iter()

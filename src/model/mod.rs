@@ -3,6 +3,7 @@
 mod fitted;
 pub(crate) mod generate;
 pub(crate) mod options;
+mod outline;
 mod report;
 pub(crate) mod spill;
 mod windows;
@@ -24,7 +25,7 @@ use crate::{
     data::{
         design::{Context, Plan, Values},
         formula::Parsed,
-        input::{Data, Frame, Input},
+        input::{Data, Input},
     },
     model::{
         options::{Options, Settings},
@@ -61,11 +62,7 @@ pub fn fit(data: impl Into<Data>, formula: &str, options: &Options) -> Result<Mo
 
 /// The columns among `names` that a fit would read, so that a lazy source need make no others.
 pub fn columns_used(names: &[String], formula: &str, options: &Options) -> Result<Vec<usize>> {
-    let plan = || Plan::new(&Parsed::new(formula)?, &options.resolve()?.roles, &Input::of_names(names));
-    let mut columns: Vec<usize> = options.worded(plan())?.needs.iter().map(|need| need.column).collect();
-    columns.sort_unstable();
-    columns.dedup();
-    Ok(columns)
+    Ok(options.outline(names, 0, formula)?.columns)
 }
 
 impl Solver {
@@ -81,10 +78,15 @@ impl Solver {
         let plan = Plan::new(&parsed, &settings.roles, &input)?;
         let held = match load(self, data, input, &plan, &settings)? {
             Loaded::Large(large) => Held::Large(large),
-            Loaded::Whole(pieces) => {
+            Loaded::Whole(pieces, notes) => {
                 settings.progress.begin("grouping", None);
-                let values = Values::new(&plan, Frame::new(pieces, &plan.name_list())?, Context::Alone)?;
-                Held::Whole(Fitted::new(self, plan, values, &settings)?.into())
+                let values = Values::new(&plan, pieces, Context::Alone)?;
+                let mut fitted = Fitted::new(self, plan, values, &settings)?;
+                notes
+                    .into_iter()
+                    .chain(settings.notes_on(&fitted.design.values.groups))
+                    .for_each(|note| fitted.summary.warn(note));
+                Held::Whole(fitted.into())
             }
         };
         let summary = match &held {
@@ -139,7 +141,7 @@ impl Model {
         Ok(arrow_select::concat::concat_batches(batches[0].schema_ref(), &batches)?)
     }
 
-    /// The table `rows` for new data. A row whose group or level the fits have not seen has no value.
+    /// The table `rows` for new data. A row that has no value has a `status` that says why.
     pub fn predict(&self, data: impl Into<Data>) -> Result<RecordBatch> {
         self.table(Output::Predictions(data.into()))
     }
@@ -163,8 +165,18 @@ impl Model {
     }
 
     /// Writes a table as it is made. `out` needs no buffer.
-    pub fn write(&self, output: impl Into<Output>, format: Format, mut out: impl Write + Send) -> Result<()> {
-        self.emit(output.into(), &mut |Chunks { schema, jobs }| {
+    pub fn write(&self, output: impl Into<Output>, format: Format, out: impl Write + Send) -> Result<()> {
+        self.write_summarised(output.into(), format, out).map(drop)
+    }
+
+    /// Like [`Self::write`], and returns what became of the table's fits and rows.
+    pub(crate) fn write_summarised(
+        &self,
+        output: Output,
+        format: Format,
+        mut out: impl Write + Send,
+    ) -> Result<Summary> {
+        self.emit(output, &mut |Chunks { schema, jobs }| {
             let mut writer =
                 Writer::new(format, &schema, std::io::BufWriter::new(&mut out as &mut (dyn Write + Send)))?;
             writer.write(jobs, |job| Ok(job()?.batch))?;
@@ -190,18 +202,44 @@ impl Model {
         self.summary.get()
     }
 
-    /// Visits the fits of each part, with `None` wherever all that came before is to be forgotten.
-    pub(crate) fn each_part(&self, visit: &mut (dyn FnMut(Option<&Fitted>) -> Result<()> + Send)) -> Result<()> {
-        match &self.held {
-            Held::Whole(fitted) => visit(Some(fitted)),
-            Held::Large(large) => large.each_part(false, &mut |part| visit(part.map(|part| part.fitted))).map(drop),
+    /// The summary's notes, as far as they are known without fitting anything.
+    pub fn known_notes(&self) -> &[String] {
+        match (self.known_summary(), &self.held) {
+            (Some(summary), _) => &summary.notes,
+            (None, Held::Whole(fitted)) => &fitted.summary.notes,
+            (None, Held::Large(_)) => &[],
         }
     }
 
-    fn emit(&self, output: Output, consume: Consumer<'_>) -> Result<()> {
+    /// Visits the fits of each part with all their rows, with `None` wherever all that came before is to be forgotten.
+    pub(crate) fn each_part(&self, visit: &mut (dyn FnMut(Option<&Fitted>) -> Result<()> + Send)) -> Result<()> {
+        self.tour(&mut |part| {
+            part.map_or(Ok(()), |fitted| fitted.design.values.verify(None)).and_then(|()| visit(part))
+        })
+        .map(drop)
+    }
+
+    /// Like [`Self::each_part`], where the rows may have changed. Returns the notes that no part has.
+    fn tour(&self, visit: &mut (dyn FnMut(Option<&Fitted>) -> Result<()> + Send)) -> Result<Vec<String>> {
+        match &self.held {
+            Held::Whole(fitted) => visit(Some(fitted)).map(|()| Vec::new()),
+            Held::Large(large) => Ok(large.each_part(false, &mut |part| visit(part.map(|part| part.fitted)))?.notes),
+        }
+    }
+
+    fn emit(&self, output: Output, consume: Consumer<'_>) -> Result<Summary> {
+        // Forecasts come from other windows than the fits.
+        let speaks_for_all = match output {
+            Output::Table(Table::Rows) => self.settings.windowing.is_none(),
+
+            Output::Table(_) => true,
+            Output::Predictions(_) => false,
+        };
         let summary = self.options.worded(self.make(output, consume))?;
-        self.summary.get_or_init(|| summary);
-        Ok(())
+        if speaks_for_all {
+            self.summary.get_or_init(|| summary.of_fits_alone());
+        }
+        Ok(summary)
     }
 
     fn make(&self, output: Output, consume: Consumer<'_>) -> Result<Summary> {
@@ -212,7 +250,8 @@ impl Model {
                 (Table::Average, Held::Whole(fitted)) => {
                     let mut average = Average::default();
                     average.add(&fitted.design, fitted.entries(0..fitted.len()), 0)?;
-                    consume(Chunks::whole(average.finish(self.settings.lags, self.settings.level, |group| group)?))?;
+                    let (groups, Settings { lags, level, .. }) = (&fitted.design.values.groups, &*self.settings);
+                    consume(Chunks::whole(average.finish(groups, |group| group, *lags, *level)?))?;
                     fitted.summary.clone()
                 }
                 (table, Held::Whole(fitted)) => fitted.emit(table, &|row| row, consume)?,
@@ -226,8 +265,8 @@ impl Model {
         }
         let new: OnceLock<(Plan, Values)> = OnceLock::new();
         let (mut rows, mut summary): (Option<RowValues<'_>>, _) = (None, Summary::default());
-        self.each_part(&mut |fitted| {
-            let Some(Fitted { design, fits, summary: own, .. }) = fitted else {
+        let notes = self.tour(&mut |fitted| {
+            let Some(Fitted { design, fits, lines, summary: own, .. }) = fitted else {
                 (rows, summary) = (None, Summary::default());
                 return Ok(());
             };
@@ -235,7 +274,7 @@ impl Model {
                 Some(new) => new,
                 None => self.read_new(data.clone(), design).map(|read| new.get_or_init(|| read))?,
             };
-            let found = RowValues::fitted(design, fits, plan, values)?;
+            let found = RowValues::fitted(design, fits, lines, plan, values)?;
             match &mut rows {
                 Some(rows) => rows.fill_from(&found),
                 None => rows = Some(found),
@@ -243,7 +282,12 @@ impl Model {
             summary.absorb(own.clone());
             Ok(())
         })?;
-        rows.expect("a table has at least one part").emit(&|row| row, consume).map(|()| summary)
+        summary.absorb(rows.expect("a table has at least one part").emit(&|row| row, consume)?);
+        notes
+            .into_iter()
+            .chain(new.get().into_iter().flat_map(|(_, values)| values.warnings.clone()))
+            .for_each(|note| summary.warn(note));
+        Ok(summary)
     }
 
     fn read_new(&self, data: Data, design: &crate::data::design::Design) -> Result<(Plan, Values)> {
@@ -255,11 +299,12 @@ impl Model {
             .for_new_data(levels, &input)
             .map_err(|why| crate::base::error::Error::Input(format!("{name}{why}")))?;
         let mut pieces = Vec::new();
-        input.scan(&plan.needs, &mut |piece| {
+        let notes = input.scan(&plan.needs, &mut |piece| {
             pieces.push(piece);
             Ok(())
         })?;
-        let values = Values::new(&plan, Frame::new(pieces, &plan.name_list())?, Context::New(levels))?;
+        let mut values = Values::new(&plan, pieces, Context::New(levels))?;
+        values.warnings = notes;
         Ok((plan, values))
     }
 }

@@ -6,7 +6,7 @@ use crate::{
     base::text::quote,
     data::design::Design,
     numeric::{device::Check, fits::Status},
-    results::tables::Entry,
+    results::tables::{Entry, RowStatus},
 };
 
 /// The fits' statuses and dropped rows, and what else a caller should hear of.
@@ -22,6 +22,10 @@ pub struct Summary {
     pub worst_fit: String,
     /// Why a GPU was given up for the CPU, if one was.
     pub warning: Option<String>,
+    /// What the owner of the data should know about it, such as a row of totals that was left out.
+    pub notes: Vec<String>,
+    /// By status, the rows of a table of fitted values that was made with these fits.
+    scored: [usize; RowStatus::NAMES.len()],
     /// Whether one row can be dropped from several fits.
     overlapping: bool,
 }
@@ -48,6 +52,24 @@ impl Summary {
         summary
     }
 
+    pub(crate) fn of_rows(statuses: impl Iterator<Item = RowStatus>) -> Self {
+        let mut summary = Self::default();
+        statuses.for_each(|status| summary.scored[status as usize] += 1);
+        summary
+    }
+
+    /// The same without what it says of fitted values.
+    pub(crate) fn of_fits_alone(&self) -> Self {
+        Self { scored: Default::default(), ..self.clone() }
+    }
+
+    /// Adds a note, unless there is one on its subject: what stands before its colon.
+    pub(crate) fn warn(&mut self, note: String) {
+        if !self.notes.iter().any(|known| known.split(": ").next() == note.split(": ").next()) {
+            self.notes.push(note);
+        }
+    }
+
     /// Adds a comparison, whose `worst_at` has one of the design's groups.
     pub(crate) fn note(&mut self, design: &Design, check: Check) {
         let (group, target) = check.worst_at;
@@ -59,6 +81,8 @@ impl Summary {
 
     pub(crate) fn absorb(&mut self, other: Self) {
         self.statuses.iter_mut().zip(other.statuses).for_each(|(own, other)| *own += other);
+        self.scored.iter_mut().zip(other.scored).for_each(|(own, other)| *own += other);
+        other.notes.into_iter().for_each(|note| self.warn(note));
         self.dropped_rows += other.dropped_rows;
         self.overlapping |= other.overlapping;
         self.warning = self.warning.take().or(other.warning);
@@ -83,6 +107,12 @@ impl fmt::Display for Summary {
             statuses.join(", "),
             counted(self.dropped_rows, "row")
         )?;
-        f.write_str(if self.overlapping && self.dropped_rows > 0 { ", summed over the fits" } else { "" })
+        f.write_str(if self.overlapping && self.dropped_rows > 0 { ", summed over the fits" } else { "" })?;
+        let unscored = RowStatus::NAMES.iter().zip(self.scored).skip(1).filter(|(_, rows)| *rows > 0);
+        let unscored: Vec<String> = unscored.map(|(status, rows)| format!("{rows} {status}")).collect();
+        match self.scored[1..].iter().sum() {
+            0 => Ok(()),
+            rows => write!(f, "; {} without a fitted value ({})", counted(rows, "row"), unscored.join(", ")),
+        }
     }
 }

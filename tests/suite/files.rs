@@ -114,7 +114,7 @@ fn a_bad_file_is_refused_with_its_cause() {
         (b"", &["data", "empty"]),
         (b"shop,day,x,y\n", &["no rows"]),
         (b"shop,day,x,y\na,1,2,3\na,2", &["line 3", "2 of the header's 4", "cut off"]),
-        (b"shop,day,x,y\na,1,2,3\na,b,1,2,3\n", &["line 3", "5 of the header's 4"]),
+        (b"shop,day,x,y\na,1,2,3\na,b,1,2,3\n", &["line 3", "5 cells, and the header 4"]),
         (b"shop,day,x,y\na,1,2,3\n\"a,2,3,4\n", &["line 3", "never closed"]),
         (b"shop,day,x,y\n\na,1,2,3\na,1,1.2.3,3\n", &["data", "line 4", "`x`", "`1.2.3`", "C(x)"]),
         (b"shop,day,x,y\na,1,12%,3\n", &["line 2", "`12%`"]),
@@ -131,17 +131,21 @@ fn a_bad_file_is_refused_with_its_cause() {
 }
 
 #[test]
-fn keys_stay_as_typed_and_sort_by_value() {
-    let keys = ["10", "007", "b", "", "9", "NA", "7", "-1.5", "a\"b", " a", "9007199254740993", "9007199254740992"];
-    let folder = folder(&[("data", ("g,y\n".to_owned() + &keys.map(|key| format!("{key},1\n")).concat()).as_bytes())]);
-    let wide = manyfit::fit(folder.path().join("data").as_path(), "y ~ 1", &Options::by(["g"]))
-        .unwrap()
-        .table(Table::Wide)
-        .unwrap();
+fn keys_stay_as_typed_and_sort_by_value_if_all_have_one() {
+    let listed = |keys: &[&str]| {
+        let folder = folder(&[(
+            "data",
+            ("g,y\n".to_owned() + &keys.iter().map(|key| format!("{key},1\n")).collect::<String>()).as_bytes(),
+        )]);
+        let model = manyfit::fit(folder.path().join("data").as_path(), "y ~ 1", &Options::by(["g"])).unwrap();
+        texts(&model.table(Table::Wide).unwrap(), "g")
+    };
     assert_eq!(
-        texts(&wide, "g"),
-        ["-1.5", "007", "7", "9", "10", "9007199254740992", "9007199254740993", "", " a", "NA", "a\"b", "b"]
+        listed(&["10", "007", "", "9", "NA", "7", "-1.5", "9007199254740993", "9007199254740992"]),
+        ["-1.5", "007", "7", "9", "10", "9007199254740992", "9007199254740993", "", "NA"]
     );
+    assert_eq!(listed(&["13/01/2024", "02/02/2024", "01/03/2023"]), ["01/03/2023", "13/01/2024", "02/02/2024"]);
+    assert_eq!(listed(&["10", "b", "", "9", "a\"b", " a"]), ["", " a", "10", "9", "a\"b", "b"]);
 }
 
 #[test]
@@ -253,4 +257,94 @@ fn no_damaged_byte_of_a_parquet_file_panics() {
             .and_then(|model| model.table(Table::Wide));
         assert!(matches!(outcome, Ok(_) | Err(manyfit::Error::Input(_))));
     }
+}
+
+#[test]
+fn a_last_row_that_holds_the_sums_is_left_out_with_a_note() {
+    let fit = |text: &str| {
+        let folder = folder(&[("data", text.as_bytes())]);
+        let model = manyfit::fit(folder.path().join("data").as_path(), "y ~ x", &Options::default()).unwrap();
+        (floats(&model.table(Table::Wide).unwrap(), "n")[0], model.summary().unwrap().notes.clone())
+    };
+    let above = "item,x,y\na,1,0.26\nb,2,0.26\nc,4,1.26\n";
+    for last in ["Total,7,1.78\n", "\"Grand total:\",7,1.8\r\n,,\n\n", "TOTAL,,1.78", ",Total,1.78\n"] {
+        let (rows, notes) = fit(&format!("{above}{last}"));
+        assert!(rows == 3.0 && notes.len() == 1 && notes[0].contains("line 5"), "{last}: {rows}, {notes:?}");
+    }
+    assert_eq!(fit("item;x;y\na;1;0,25\nb;2;0,5\nc;4;1,25\nSumme;7;2,00\n").0, 3.0);
+    // An oil company, a row that only happens to hold the sums, and one that is not the last.
+    for (rest, rows) in [("Total,3,0.9\n", 4.0), ("d,7,1.78\n", 4.0), ("Total,7,1.78\nd,1,1\n", 5.0)] {
+        assert_eq!(fit(&format!("{above}{rest}")), (rows, Vec::new()), "{rest}");
+    }
+    // Every chunk of this file ends in a row named Total, and only the very last holds the sums.
+    let long =
+        format!("item,x,y\n{}Total,300000,450000\n", "Total,1,1\nTotal,2,2\n".repeat(100_000).replace("2,2", "2,3.5"));
+    assert_eq!(fit(&long).0, 200_000.0);
+}
+
+#[test]
+fn row_names_that_the_header_leaves_out_are_no_column() {
+    let fit =
+        |text: &str| manyfit(folder(&[("data", text.as_bytes())]).path(), &["fit", "data", "y ~ ."]).output().unwrap();
+    let clean = fit("x,y\n0.5,1\n1.5,3\n2,2\n").stdout;
+    let written = "\"x\" \"y\"\n\"1\" 0.5 1\n\"2\" 1.5 3\n\"3\" 2 2\n";
+    for text in [written.to_owned(), written.replace(' ', ","), written.replace(' ', "\t").replace('"', "")] {
+        assert_eq!(fit(&text).stdout, clean, "{text}");
+    }
+    assert_eq!(fit("x,y\n0,5,1\n1,5,3\n2,5,2\n").status.code(), Some(2), "these are decimal commas");
+}
+
+#[test]
+fn a_table_with_a_log_is_refused_by_whichever_path_it_is_asked_for() {
+    let logs = [
+        ("_delta_log/0.json", "Delta"),
+        (".hoodie/hoodie.properties", "Hudi"),
+        ("metadata/v1.metadata.json", "Iceberg"),
+    ];
+    for (log, format) in logs {
+        let folder = folder(&[(&format!("t/{log}"), b"{}"), ("t/data/day=1/part.csv", CLEAN.as_bytes())]);
+        for path in [".", "t", "t/data/day=1", "t/data/*/*.csv"] {
+            fails(&mut manyfit(folder.path(), &["fit", path, "y ~ x"]), 2, &[format, "Arrow"]);
+        }
+        succeeds(&mut manyfit(folder.path(), &["fit", "t/data/day=1/part.csv", "y ~ x"]));
+    }
+}
+
+#[test]
+#[cfg(unix)]
+fn a_file_that_links_lead_to_counts_once() {
+    let folder = folder(&[("t/month=5/part.csv", CLEAN.as_bytes())]);
+    for (link, target) in [("t/latest", "month=5"), ("t/month=5/up", ".."), ("t/a.csv", "month=5/part.csv")] {
+        std::os::unix::fs::symlink(target, folder.path().join(link)).unwrap();
+    }
+    let wide = manyfit::fit(folder.path().join("t").as_path(), "y ~ x", &Options::by(["month"]))
+        .unwrap()
+        .table(Table::Wide)
+        .unwrap();
+    assert_eq!((texts(&wide, "month"), floats(&wide, "n")), (vec!["5".to_owned()], vec![5.0]));
+}
+
+#[test]
+fn folders_are_typed_together_and_those_above_the_input_are_used_only_by_name() {
+    let rows = b"x,y\n0,1\n1,3\n2,2\n";
+    let folder =
+        folder(&[("run=3/a/n=1/g=1/p.csv", rows), ("run=3/a/n=2/g=1/p.csv", rows), ("run=3/a/n=4/g=3A/p.csv", rows)]);
+    let terms = |path: &str, formula: &str| {
+        let model = manyfit::fit(folder.path().join(path).as_path(), formula, &Options::default()).unwrap();
+        texts(&model.table(Table::Coefficients).unwrap(), "term")
+    };
+    for path in ["run=3/a", "run=3/a/*/*/*.csv"] {
+        assert_eq!(terms(path, "y ~ ."), ["Intercept", "x", "n", "g[3A vs 1]"]);
+    }
+    assert_eq!(terms("run=3/a", "y ~ run"), ["Intercept", "run"]);
+    assert_eq!(terms("run=*", "y ~ . - n - g"), ["Intercept", "x", "run"]);
+}
+
+#[test]
+fn two_digit_years_on_both_sides_of_the_turn_are_refused_across_files() {
+    let folder =
+        folder(&[("t/a.csv", b"day,y\n1/31/67,1\n1/31/68,3\n"), ("t/b.csv", b"day,y\n1/31/72,2\n1/31/73,5\n")]);
+    fails(&mut manyfit(folder.path(), &["fit", "t", "y ~ day"]), 2, &["`day`", "`1/31/67`", "`1/31/72`"]);
+    fails(&mut manyfit(folder.path(), &["fit", "t", "y ~ 1", "--order=day", "--window=2"]), 2, &["`day`", "centuries"]);
+    succeeds(&mut manyfit(folder.path(), &["fit", "t/b.csv", "y ~ day"]));
 }

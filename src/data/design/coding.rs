@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 
-use super::labels::Levels;
+use super::levels::Levels;
 use crate::{
-    base::{error::Result, text::quote},
+    base::{error::Error, text::quote},
     data::formula::Formula,
     numeric::batch::MAX_TERMS,
 };
@@ -61,6 +61,8 @@ pub(crate) struct Layout {
     pub seen: Seen,
     /// Indices into [`Coding::columns`].
     pub columns: Vec<usize>,
+    /// Whether the levels would take it past the limit on terms. It then has none, not even an intercept.
+    pub overfull: bool,
 }
 
 /// Every column and layout that some fit has.
@@ -70,24 +72,24 @@ pub(crate) struct Coding {
 }
 
 impl Coding {
-    pub fn new(formula: &Formula, levels: &[Option<Levels>], seen: Vec<Seen>) -> Result<Self> {
+    pub fn new(formula: &Formula, levels: &[Option<Levels>], seen: Vec<Seen>) -> Self {
         let contrasts = contrasts(formula, levels);
         let mut indices: HashMap<TermColumn, usize> = HashMap::new();
         let mut layouts = Vec::new();
         for seen in seen {
+            let of_term = |(variables, contrasts): (&Vec<usize>, &Vec<bool>)| -> Vec<Vec<Multiplier>> {
+                let choices = |(&variable, &contrast): (&usize, &bool)| match &levels[variable] {
+                    Some(levels) => factors(&seen[variable], levels.baseline, contrast),
+                    None => vec![Multiplier::Number],
+                };
+                variables.iter().zip(contrasts).map(choices).collect()
+            };
+            let terms: Vec<_> = formula.terms.iter().zip(&contrasts).map(of_term).collect();
+            let count = |choices: &Vec<Vec<Multiplier>>| choices.iter().map(Vec::len).fold(1, usize::saturating_mul);
+            let overfull = terms.iter().map(count).fold(0, usize::saturating_add) > MAX_TERMS;
             let mut columns = Vec::new();
-            for (term, (variables, contrasts)) in formula.terms.iter().zip(&contrasts).enumerate() {
-                let choices = variables.iter().zip(contrasts).map(|(&variable, &contrast)| {
-                    levels[variable]
-                        .as_ref()
-                        .map_or(vec![Multiplier::Number], |levels| factors(&seen[variable], levels.baseline, contrast))
-                });
-                let choices: Vec<Vec<Multiplier>> = choices.collect();
-                let count = choices.iter().fold(1_usize, |count, choices| count.saturating_mul(choices.len()));
-                if count.saturating_add(columns.len()) > MAX_TERMS {
-                    return Err(too_many_levels(formula, &seen));
-                }
-                for mut index in 0..count {
+            for (term, choices) in terms.iter().enumerate().filter(|_| !overfull) {
+                for mut index in 0..count(choices) {
                     let mut pick = |choices: &Vec<Multiplier>| {
                         let factor = choices[index % choices.len()];
                         index /= choices.len();
@@ -99,7 +101,7 @@ impl Coding {
                     columns.push(*indices.entry(TermColumn { term, factors }).or_insert(next));
                 }
             }
-            layouts.push(Layout { seen, columns });
+            layouts.push(Layout { seen, columns, overfull });
         }
 
         let mut columns: Vec<(TermColumn, usize)> = indices.into_iter().collect();
@@ -107,15 +109,16 @@ impl Coding {
         let mut ranks = vec![0; columns.len()];
         columns.iter().enumerate().for_each(|(rank, (_, index))| ranks[*index] = rank);
         layouts.iter_mut().flat_map(|layout| &mut layout.columns).for_each(|column| *column = ranks[*column]);
-        Ok(Self { columns: columns.into_iter().map(|(column, _)| column).collect(), layouts })
+        Self { columns: columns.into_iter().map(|(column, _)| column).collect(), layouts }
     }
 }
 
-fn too_many_levels(formula: &Formula, seen: &Seen) -> crate::base::error::Error {
+/// The refusal of a table in which every fit has too many levels, as this one has.
+pub(crate) fn too_many_levels(formula: &Formula, seen: &Seen) -> Error {
     let (variable, levels) =
         seen.iter().map(Vec::len).enumerate().max_by_key(|(_, levels)| *levels).unwrap_or_default();
-    crate::base::error::Error::Input(format!(
-        "the category {} has {levels} levels in one group, which takes the design past the limit of {MAX_TERMS} terms; leave it out, or fit each level alone with --by",
+    Error::Input(format!(
+        "the category {} has {levels} levels in one group, and every group's levels take its design past the limit of {MAX_TERMS} terms; leave it out, or fit each level alone with --by",
         quote(&formula.variables[variable].label)
     ))
 }

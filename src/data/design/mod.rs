@@ -4,10 +4,12 @@
 //! batch. No design matrix is built: the batches read and code their rows as they go.
 
 mod coding;
-mod labels;
+mod known;
+mod levels;
 mod numbers;
 mod order;
 mod plan;
+mod seal;
 mod sources;
 mod survey;
 mod values;
@@ -16,6 +18,7 @@ use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use coding::Coding;
 pub(crate) use coding::{Multiplier, TermColumn};
+pub(crate) use known::Known;
 pub(crate) use numbers::{Gather, Numbers};
 pub(crate) use order::{NEVER, Order};
 pub(crate) use plan::{Plan, Roles};
@@ -24,7 +27,10 @@ use sources::{Plain, Stacked};
 pub(crate) use values::{Context, Values, about};
 
 use crate::{
-    base::{error::Result, progress::Progress},
+    base::{
+        error::{Error, Result},
+        progress::Progress,
+    },
     data::formula::{Expression, Formula, Variable},
     numeric::batch::{Batch, Columns, Source},
 };
@@ -76,13 +82,15 @@ impl Design {
         let (formula, values) = (&design.plan.formula, &design.values);
         let (mut seen, mut layouts) = (Vec::new(), Vec::new());
         if values.levels.iter().any(Option::is_some) {
-            let variables = Columns::new(Plain { values, variables: &formula.variables, targets: false });
-            (seen, layouts) = survey::survey(&design.batch_over(variables), formula, values);
+            (seen, layouts) = survey::survey(&design.batch_over(design.variables()), formula, values);
         }
         if seen.is_empty() {
             seen.push(vec![Vec::new(); formula.variables.len()]);
         }
-        design.coding = Coding::new(formula, &values.levels, seen)?;
+        design.coding = Coding::new(formula, &values.levels, seen);
+        if let Some(refusal) = design.hopeless().filter(|_| !design.plan.roles.partial) {
+            return Err(refusal);
+        }
         if design.coding.layouts.len() > 1 {
             design.fill_buckets(&layouts);
         }
@@ -91,11 +99,12 @@ impl Design {
 
     /// Sorts the fits, whose layouts are given, into buckets by their number of columns.
     fn fill_buckets(&mut self, layouts: &[u32]) {
-        let mut by_width: BTreeMap<usize, u32> = BTreeMap::new();
+        let mut by_width: BTreeMap<Option<usize>, u32> = BTreeMap::new();
         let mut buckets: Vec<Vec<Problem>> = Vec::new();
         for (fit, &layout) in layouts.iter().enumerate() {
             let problem = Problem { group: (fit / self.targets()) as u32, layout };
-            let bucket = *by_width.entry(self.coding.layouts[layout as usize].columns.len()).or_insert_with(|| {
+            let own = &self.coding.layouts[layout as usize];
+            let bucket = *by_width.entry((!own.overfull).then_some(own.columns.len())).or_insert_with(|| {
                 buckets.push(Vec::new());
                 buckets.len() as u32 - 1
             });
@@ -115,6 +124,19 @@ impl Design {
             Bucket { offsets: std::iter::once(0).chain(ends).collect(), problems }
         };
         self.buckets = buckets.into_iter().map(bucket).collect();
+    }
+
+    /// The refusal, if every fit has too many terms.
+    pub fn hopeless(&self) -> Option<Error> {
+        let layouts = &self.coding.layouts;
+        layouts
+            .iter()
+            .all(|layout| layout.overfull)
+            .then(|| coding::too_many_levels(&self.plan.formula, &layouts[0].seen))
+    }
+
+    pub fn is_overfull(&self, layout: usize) -> bool {
+        self.coding.layouts[layout].overfull
     }
 
     pub fn targets(&self) -> usize {
@@ -146,7 +168,8 @@ impl Design {
     #[inline]
     pub fn coefficients(&self, layout: usize) -> impl Iterator<Item = usize> {
         let first = usize::from(self.plan.formula.intercept);
-        (0..first).chain(self.coding.layouts[layout].columns.iter().map(move |column| first + column))
+        (0..first - usize::from(first > 0 && self.is_overfull(layout)))
+            .chain(self.coding.layouts[layout].columns.iter().map(move |column| first + column))
     }
 
     pub fn batches(&self) -> Vec<Batch<'_>> {
@@ -161,8 +184,16 @@ impl Design {
         Terms { coding: &self.coding, formula, values, columns: &self.coding.layouts[layout].columns }
     }
 
-    /// All groups under one layout.
+    /// Each variable as a term. It has the rows that any layout would have.
+    fn variables(&self) -> Columns<'_> {
+        Columns::new(Plain { values: &self.values, variables: &self.plan.formula.variables, targets: false })
+    }
+
+    /// All groups under one layout. An overfull one's fits serve only to count their rows.
     pub fn batch_of(&self, layout: usize) -> Batch<'_> {
+        if self.is_overfull(layout) {
+            return self.batch_over(self.variables());
+        }
         self.batch_over(Columns::new(self.terms(&self.values, &self.plan.formula, layout)))
     }
 
@@ -214,7 +245,10 @@ impl Design {
             disown(problem, columns, out);
         };
         Batch {
-            terms: Columns::new(Stacked { bucket, values, epsilons, read: read_terms }),
+            terms: match self.is_overfull(bucket.problems[0].layout as usize) {
+                true => self.stack(bucket, self.variables()),
+                false => Columns::new(Stacked { bucket, values, epsilons, read: read_terms }),
+            },
             targets: Columns::new(Stacked { bucket, values, epsilons: whole.targets.epsilons(), read: read_targets }),
             weights: whole.weights.map(|weights| self.stack(bucket, weights)),
             offsets: Arc::clone(&bucket.offsets),

@@ -1,17 +1,18 @@
 //! An Arrow column of any numeric kind, read as f64 in the grouped order.
 
-use std::ops::Range;
+use std::{num::NonZeroUsize, ops::Range};
 
 use arrow_array::{Array, ArrayRef, ArrowPrimitiveType, cast::AsArray, types};
-use arrow_buffer::{ArrowNativeType, ScalarBuffer};
-use arrow_schema::{DataType, TimeUnit};
+use arrow_buffer::{ArrowNativeType, Buffer, ScalarBuffer};
+use arrow_schema::DataType;
 use rayon::prelude::*;
 
+use super::seal::Seal;
 use crate::{
     base::error::{Result, refuse},
     data::{
         groups::Groups,
-        input::{PIECE_ROWS, value_type},
+        input::{PIECE_ROWS, units_per_day, value_type},
     },
     numeric::batch::TEXT_EPSILON,
 };
@@ -20,22 +21,15 @@ pub(crate) struct Numbers {
     pub pieces: Box<dyn Gather>,
     /// The relative rounding of its values.
     pub epsilon: f64,
+    /// If its owner can still write to it.
+    pub seal: Option<Seal>,
 }
 
 impl Numbers {
     /// Missing values become NaN, truth values 0 and 1, and times days since 1970.
-    pub fn new(pieces: Vec<ArrayRef>, groups: &Groups) -> Result<Self> {
-        fn lend<T: ArrowPrimitiveType>(
-            pieces: Vec<ArrayRef>,
-            groups: &Groups,
-            convert: impl Fn(T::Native) -> f64 + Send + Sync + 'static,
-        ) -> Box<dyn Gather> {
-            Box::new(Converted {
-                pieces: groups
-                    .arranged(pieces.into_iter().map(|piece| piece.as_primitive::<T>().values().clone()).collect()),
-                convert,
-            })
-        }
+    pub fn new(pieces: Vec<ArrayRef>, groups: &Groups, guarded: bool) -> Result<Self> {
+        let address = |piece: &ArrayRef| piece.to_data().buffers().first().map(|values| values.data_ptr().addr());
+        let lender = Lender { groups, addresses: pieces.iter().filter(|_| guarded).map(address).collect() };
         let data_type = value_type(pieces[0].data_type()).clone();
         let epsilon = match data_type {
             DataType::Float32 => f32::EPSILON.into(),
@@ -43,26 +37,33 @@ impl Numbers {
             _ => TEXT_EPSILON,
         };
         let plain = pieces.iter().all(|piece| piece.null_count() == 0 && *piece.data_type() == data_type);
-        let pieces = match data_type {
-            DataType::Float32 if plain => lend::<types::Float32Type>(pieces, groups, f64::from),
-            DataType::Int64 if plain => lend::<types::Int64Type>(pieces, groups, |value| value as f64),
-            DataType::Int32 if plain => lend::<types::Int32Type>(pieces, groups, f64::from),
-            DataType::Int16 if plain => lend::<types::Int16Type>(pieces, groups, f64::from),
-            DataType::Int8 if plain => lend::<types::Int8Type>(pieces, groups, f64::from),
-            DataType::UInt8 if plain => lend::<types::UInt8Type>(pieces, groups, f64::from),
-            _ => Box::new(Floats(groups.arranged(pieces.into_par_iter().map(floats).collect::<Result<_>>()?))),
+        let (pieces, seal) = match data_type {
+            DataType::Float32 if plain => lender.lend::<types::Float32Type>(pieces, f64::from),
+            DataType::Int64 if plain => lender.lend::<types::Int64Type>(pieces, |value| value as f64),
+            DataType::Int32 if plain => lender.lend::<types::Int32Type>(pieces, f64::from),
+            DataType::Int16 if plain => lender.lend::<types::Int16Type>(pieces, f64::from),
+            DataType::Int8 if plain => lender.lend::<types::Int8Type>(pieces, f64::from),
+            DataType::UInt8 if plain => lender.lend::<types::UInt8Type>(pieces, f64::from),
+            _ => {
+                let (pieces, seal) = lender.arranged(pieces.into_par_iter().map(floats).collect::<Result<_>>()?);
+                (Box::new(Floats(pieces)) as Box<dyn Gather>, seal)
+            }
         };
-        Ok(Self { pieces, epsilon })
+        Ok(Self { pieces, epsilon, seal })
     }
 
     /// The codes of a category, of which `null` is missing.
     pub fn of_codes(codes: Vec<Vec<u32>>, null: u32, groups: &Groups) -> Self {
         let convert = move |code: u32| if code == null { f64::NAN } else { code.into() };
         let pieces = groups.arranged(codes.into_iter().map(ScalarBuffer::from).collect());
-        Self { pieces: Box::new(Converted { pieces, convert }), epsilon: TEXT_EPSILON }
+        Self { pieces: Box::new(Converted { pieces, convert }), epsilon: TEXT_EPSILON, seal: None }
     }
 
     pub fn read(&self, groups: &Groups, rows: Range<usize>, out: &mut [f64]) {
+        if let (Some(seal), None) = (&self.seal, &groups.positions) {
+            let (piece, start) = groups.piece_of(rows.start);
+            seal.take(piece, start..start + rows.len());
+        }
         self.pieces.read(groups, rows, out);
     }
 
@@ -70,29 +71,40 @@ impl Numbers {
     pub fn borrow(&self, groups: &Groups, rows: Range<usize>) -> Option<&[f64]> {
         let pieces = self.pieces.floats().filter(|_| groups.positions.is_none())?;
         let (piece, start) = groups.piece_of(rows.start);
+        self.seal.iter().for_each(|seal| seal.take(piece, start..start + rows.len()));
         pieces[piece].get(start..start + rows.len())
     }
 }
 
-/// A time type's units in a day.
-pub(crate) fn units_per_day(data_type: &DataType) -> Option<i64> {
-    let unit = match data_type {
-        DataType::Date32 => return Some(1),
-        DataType::Date64 => TimeUnit::Millisecond,
-        DataType::Timestamp(unit, _) | DataType::Duration(unit) | DataType::Time32(unit) | DataType::Time64(unit) => {
-            *unit
-        }
-        _ => return None,
-    };
-    Some(
-        86_400
-            * match unit {
-                TimeUnit::Second => 1,
-                TimeUnit::Millisecond => 1_000,
-                TimeUnit::Microsecond => 1_000_000,
-                TimeUnit::Nanosecond => 1_000_000_000,
+/// Arranges a column's pieces, and seals those that are still their owner's.
+struct Lender<'a> {
+    groups: &'a Groups,
+    /// Where each piece's values lay as it came; empty if they need no seal.
+    addresses: Vec<Option<NonZeroUsize>>,
+}
+
+impl Lender<'_> {
+    fn arranged<T: ArrowNativeType>(&self, pieces: Vec<ScalarBuffer<T>>) -> (Vec<ScalarBuffer<T>>, Option<Seal>) {
+        let pieces = self.groups.arranged(pieces);
+        let lent = pieces.iter().map(ScalarBuffer::inner).zip(&self.addresses);
+        let lent = lent.map(
+            |(bytes, &address)| {
+                if Some(bytes.data_ptr().addr()) == address { bytes.clone() } else { Buffer::default() }
             },
-    )
+        );
+        let seal = (!self.addresses.is_empty()).then(|| Seal::new(lent, size_of::<T>()));
+        (pieces, seal)
+    }
+
+    fn lend<T: ArrowPrimitiveType>(
+        &self,
+        pieces: Vec<ArrayRef>,
+        convert: impl Fn(T::Native) -> f64 + Send + Sync + 'static,
+    ) -> (Box<dyn Gather>, Option<Seal>) {
+        let (pieces, seal) =
+            self.arranged(pieces.into_iter().map(|piece| piece.as_primitive::<T>().values().clone()).collect());
+        (Box::new(Converted { pieces, convert }), seal)
+    }
 }
 
 fn floats(piece: ArrayRef) -> Result<ScalarBuffer<f64>> {

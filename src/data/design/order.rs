@@ -2,25 +2,20 @@
 
 use std::sync::Arc;
 
-use arrow_array::{
-    Array, ArrayRef, Int64Array,
-    cast::AsArray,
-    types::{Float64Type, Int64Type},
-};
+use arrow_array::{Array, ArrayRef, Int64Array};
 use arrow_cast::cast;
-use arrow_schema::DataType;
 use rayon::prelude::*;
 
-use super::numbers::{gather, units_per_day};
+use super::numbers::gather;
 use crate::{
     base::{
         error::{Result, refuse},
         text::quote,
     },
     data::{
-        groups::{Coded, Groups, sortable},
-        input::{DateOrder, PIECE_ROWS, text::cells, value_type},
-        labels::display,
+        groups::Groups,
+        input::{PIECE_ROWS, value_type},
+        labels::{Collation, display, instants},
     },
 };
 
@@ -40,15 +35,11 @@ impl Order {
     /// Sorts each group's rows by `values`. Also returns those as integers, null where missing.
     pub fn new(
         values: &[ArrayRef],
-        typed: Vec<ArrayRef>,
+        collation: Collation,
         groups: &mut Groups,
-        dates: Option<DateOrder>,
+        roles: &super::Roles,
     ) -> Result<(Self, Vec<ArrayRef>)> {
-        let data_type = value_type(values[0].data_type());
-        let (pieces, per_day) = match data_type.is_string() {
-            true => from_text(values, dates)?,
-            false => (values.par_iter().map(integers).collect::<Result<_>>()?, units_per_day(data_type)),
-        };
+        let (pieces, per_second) = instants(values, collation, roles.timed)?;
         let filled = |piece: &Int64Array| match piece.null_count() {
             0 => piece.values().clone(),
             _ => piece.iter().map(|instant| instant.unwrap_or(NEVER)).collect(),
@@ -61,8 +52,12 @@ impl Order {
         if !(0..groups.len()).into_par_iter().all(|group| instants[groups.rows_of(group)].is_sorted()) {
             groups.sort_rows(&mut instants);
         }
-        let typed = typed.iter().map(|piece| cast(piece, value_type(piece.data_type()))).collect::<Result<_, _>>()?;
-        let order = Self { instants, per_second: per_day.map(|units| units as f64 / 86_400.0), typed };
+        let own = |piece: &ArrayRef| {
+            let plain = cast(piece, value_type(piece.data_type()))?;
+            // Joining it with nothing makes a copy, which its owner cannot change.
+            if roles.guarded { arrow_select::concat::concat(&[&plain, &plain.slice(0, 0)]) } else { Ok(plain) }
+        };
+        let order = Self { instants, per_second, typed: values.par_iter().map(own).collect::<Result<_, _>>()? };
         Ok((order, pieces.into_iter().map(|piece| Arc::new(piece) as ArrayRef).collect()))
     }
 
@@ -86,50 +81,4 @@ impl Order {
             groups.describe(group)?
         )
     }
-}
-
-fn integers(piece: &ArrayRef) -> Result<Int64Array> {
-    let data_type = value_type(piece.data_type());
-    if units_per_day(data_type).is_some() || (data_type.is_integer() && *data_type != DataType::UInt64) {
-        return Ok(cast(piece, &DataType::Int64)?.as_primitive::<Int64Type>().clone());
-    }
-    if !data_type.is_numeric() && !data_type.is_null() {
-        refuse!("it is of the type {data_type}, which gives no order");
-    }
-    Ok(cast(piece, &DataType::Float64)?
-        .as_primitive::<Float64Type>()
-        .unary_opt(|value| value.is_finite().then(|| sortable(value))))
-}
-
-/// Text gives an order if it is all dates, all numbers, or all like `2024-03` or `2024Q1`.
-fn from_text(pieces: &[ArrayRef], dates: Option<DateOrder>) -> Result<(Vec<Int64Array>, Option<i64>)> {
-    let Coded { levels, codes } = Coded::new(pieces)?;
-    let levels = display(&levels)?;
-    let levels: Vec<&str> = levels.iter().flatten().map(str::trim).collect();
-    let present = || levels.iter().copied().filter(|level| !cells::is_missing(level.as_bytes()));
-    let date_order = dates.map(|order| order as usize).or_else(|| cells::settle(present().map(cells::instant)));
-    let length = present().next().map_or(0, str::len);
-    let read_all = |read: &dyn Fn(usize, &str) -> Option<i64>| {
-        let instant = |(rank, level): (usize, &&str)| {
-            if cells::is_missing(level.as_bytes()) { Some(None) } else { read(rank, level).map(Some) }
-        };
-        levels.iter().enumerate().map(instant).collect::<Option<Vec<Option<i64>>>>()
-    };
-    let date = |_, level: &str| cells::instant(level).value(date_order).ok();
-    let number = |_, level: &str| level.parse().ok().map(sortable);
-    let period = |rank, level: &str| {
-        (level.len() == length && level.bytes().take_while(u8::is_ascii_digit).count() == 4).then_some(rank as i64)
-    };
-    let dates = read_all(&date).map(|instants| (instants, Some(86_400_000_000)));
-    let Some((instants, per_day)) = dates.or_else(|| Some((read_all(&number).or_else(|| read_all(&period))?, None)))
-    else {
-        let odd = present().find(|level| date(0, level).is_none()).unwrap_or_default();
-        refuse!(
-            "text such as {} gives no order; use numbers or dates, and --dates if the day could be the month",
-            quote(odd)
-        );
-    };
-    let look_up =
-        |codes: Vec<u32>| codes.into_iter().map(|code| instants.get(code as usize).copied().flatten()).collect();
-    Ok((codes.into_par_iter().map(look_up).collect(), per_day))
 }

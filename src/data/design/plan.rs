@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use arrow_array::ArrayRef;
 
-use super::{labels::Levels, values::is_category};
+use super::{Known, levels::Levels, values::is_category};
 use crate::{
     base::{
         error::{Error, Result, refuse},
@@ -12,8 +12,8 @@ use crate::{
     },
     data::{
         formula::{Expression, Formula, Names, Parsed, Variable},
-        groups::{Groups, Key},
-        input::{DateOrder, Input, Need, Role},
+        groups::{Groups, KeyColumn},
+        input::{Input, Kind, Learning, Need, Role},
     },
 };
 
@@ -30,7 +30,10 @@ pub(crate) struct Roles {
     pub timed: bool,
     /// What would depend on the file's order if two rows of a group had the same instant.
     pub spoilt_by_ties: Option<&'static str>,
-    pub dates: Option<DateOrder>,
+    /// The terms that get tests of their own, whose names may hold levels.
+    pub tested: Vec<String>,
+    /// Whether the table's owner may write to its memory after the fit.
+    pub guarded: bool,
     /// Whether the table is one part of a larger one, so that a level that is named may be absent.
     pub partial: bool,
 }
@@ -46,15 +49,15 @@ impl Roles {
 pub(crate) struct Plan {
     pub roles: Roles,
     pub needs: Vec<Need>,
-    /// For each need: its name, and whether its text may stand for numbers or dates.
+    /// For each need.
     pub names: Vec<String>,
-    pub untyped: Vec<bool>,
+    pub kinds: Vec<Kind>,
+    pub learning: Learning,
     pub formula: Formula,
     pub keys: Vec<usize>,
     pub weights: Option<usize>,
     pub clusters: Vec<usize>,
-    /// The order column as values, and as typed.
-    pub order: Option<(usize, usize)>,
+    pub order: Option<usize>,
 }
 
 impl Plan {
@@ -74,10 +77,9 @@ impl Plan {
         let keys = find("by", &roles.by, Role::Key)?;
         let weights = find("weights", roles.weights.as_slice(), Role::Value)?.pop();
         let clusters = find("cluster", &roles.cluster, Role::Label)?;
-        let order = find("order", roles.order.as_slice(), Role::Value)?.pop();
-        let order = order.zip(find("order", roles.order.as_slice(), Role::Key)?.pop());
+        let order = find("order", roles.order.as_slice(), Role::Order)?.pop();
 
-        let mut formula = formula.resolve(&names, needs.list.iter().map(|need| need.column))?;
+        let mut formula = formula.resolve(&names, needs.list.iter().map(|need| need.column).chain(input.indexes()))?;
         for Variable { expression, category, .. } in formula.variables.iter_mut().chain(&mut formula.targets) {
             let role = if category.is_some() { Role::Label } else { Role::Value };
             *expression = expression.try_map(&mut |&column| Ok::<_, Error>(needs.index(column, role)))?;
@@ -109,15 +111,15 @@ impl Plan {
         if needs.list.is_empty() && !input.names.is_empty() {
             needs.index(0, Role::Key);
         }
-        needs.plan(&self.roles, input, formula, keys)
+        needs.plan(&Roles { guarded: false, ..self.roles.clone() }, input, formula, keys)
     }
 
     /// Groups rows by the keys among `columns`, which it takes.
-    pub fn groups(&self, columns: &mut [Vec<ArrayRef>], starts: Vec<usize>) -> Result<Groups> {
-        let key = |&need: &usize| Key {
+    pub fn groups(&self, columns: &mut [Vec<ArrayRef>], starts: Vec<usize>, known: &Known) -> Result<Groups> {
+        let key = |&need: &usize| KeyColumn {
             name: &self.names[need],
             pieces: std::mem::take(&mut columns[need]),
-            untyped: self.untyped[need].then_some(self.roles.dates),
+            collation: known.collation(self, need),
         };
         Groups::new(self.keys.iter().map(key).collect(), starts)
     }
@@ -128,6 +130,27 @@ impl Plan {
             Expression::Column(need) => is_category(variable, &columns[need]).then_some(need),
             _ => None,
         })
+    }
+
+    /// The levels of a variable that are named: its baseline, and those in tested terms such as `arm[b vs a]`.
+    pub fn named_levels(&self, variable: &Variable) -> Vec<String> {
+        let in_term = |term: &String| {
+            let (_, rest) = term.split_once(&format!("{}[", variable.label))?;
+            let inside = rest.split_once("]:").map_or(rest.strip_suffix(']'), |(inside, _)| Some(inside))?;
+            Some(inside.splitn(2, " vs ").map(str::to_owned).collect::<Vec<_>>())
+        };
+        variable
+            .category
+            .iter()
+            .flatten()
+            .cloned()
+            .chain(self.roles.tested.iter().filter_map(in_term).flatten())
+            .collect()
+    }
+
+    /// Each need's name and role.
+    pub fn uses(&self) -> Vec<(&str, Role)> {
+        self.names.iter().zip(&self.needs).map(|(name, need)| (name.as_str(), need.role)).collect()
     }
 
     pub fn name_list(&self) -> Vec<&str> {
@@ -156,7 +179,8 @@ impl Needs {
         Ok(Plan {
             roles: roles.clone(),
             names: self.list.iter().map(|need| input.names[need.column].trim().to_owned()).collect(),
-            untyped: self.list.iter().map(|need| input.is_untyped(need.column)).collect(),
+            kinds: self.list.iter().map(|need| input.kind(need.column)).collect(),
+            learning: input.learning.clone(),
             needs: self.list,
             formula,
             keys,

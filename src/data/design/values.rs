@@ -4,12 +4,15 @@ use std::ops::Range;
 
 use arrow_array::{Array, ArrayRef};
 use arrow_schema::DataType;
+use rayon::prelude::*;
 
 use super::{
-    labels::{Labels, Levels},
+    Known,
+    levels::{Levels, Named},
     numbers::Numbers,
     order::Order,
     plan::{Plan, Roles},
+    seal::Seal,
 };
 use crate::{
     base::{
@@ -19,23 +22,25 @@ use crate::{
     data::{
         formula::{Expression, Variable},
         groups::Groups,
-        input::{Frame, value_type},
-        labels::display,
+        input::{Frame, Piece, value_type},
+        labels::{Collation, display},
     },
     numeric::batch::TEXT_EPSILON,
 };
 
-/// What is known of a table's categories from outside it.
+/// What is known of a table's labels from outside it.
 #[derive(Clone, Copy)]
 pub(crate) enum Context<'a> {
     Alone,
-    /// It is part of a larger table, whose distinct values are given by need.
-    Part(&'a [Option<ArrayRef>]),
+    /// It is part of a larger table.
+    Part(&'a Known),
     /// It is new data for fits that know these levels, by variable.
     New(&'a [Option<Levels>]),
 }
 
 pub(crate) struct Values {
+    /// What the owner should hear about the labels of categories and clusters.
+    pub warnings: Vec<String>,
     pub groups: Groups,
     pub order: Option<Order>,
     /// By need; keys have none.
@@ -47,45 +52,48 @@ pub(crate) struct Values {
 }
 
 impl Values {
-    pub fn new(plan: &Plan, mut frame: Frame, context: Context<'_>) -> Result<Self> {
-        let typed_order = plan.order.map(|(_, typed)| frame.columns[typed].clone());
-        let groups = plan.groups(&mut frame.columns, frame.starts)?;
+    pub fn new(plan: &Plan, pieces: Vec<Piece>, context: Context<'_>) -> Result<Self> {
+        let mut own = Known::default();
+        own.note_declared(plan, &pieces);
+        let known = if let Context::Part(known) = context { known } else { &own };
+        let mut frame = Frame::new(pieces, &plan.uses())?;
+        let groups = plan.groups(&mut frame.columns, frame.starts, known)?;
         let mut values = Self::of_columns(groups, plan.needs.iter().map(|_| None).collect(), Vec::new());
-        if let (Some((need, _)), Some(typed)) = (plan.order, typed_order) {
-            values.sort(&frame.columns[need], typed, &plan.roles).map_err(about(&plan.names[need]))?;
+        if let Some(need) = plan.order {
+            let pieces = std::mem::take(&mut frame.columns[need]);
+            values.sort(&pieces, known.collation(plan, need), &plan.roles).map_err(about(&plan.names[need]))?;
         }
 
-        let elsewhere =
-            |need: usize| if let Context::Part(distinct) = context { distinct[need].as_ref() } else { None };
-        let mut label = |need: usize, known: Option<&Levels>, baseline: Option<&String>| {
-            let mut labels =
-                Labels::new(&frame.columns[need], elsewhere(need), plan.untyped[need].then_some(plan.roles.dates))?;
-            known.inspect(|known| labels.adopt(known));
-            let levels = labels
-                .levels(baseline)
-                .or_else(|error| if plan.roles.partial { labels.levels(None) } else { Err(error) })?;
-            values.required.extend(labels.has_missing().then_some(need));
-            values.columns[need] = Some(labels.into_numbers(&values.groups));
-            Ok::<_, Error>(levels)
+        let mut name = |need: usize, fitted: Option<&Levels>| {
+            let pieces = &frame.columns[need];
+            let mut named =
+                Named::new(&known.with_distinct(plan, need, pieces)?, pieces.len(), known.collation(plan, need))?;
+            let labels = named.labels.clone();
+            match fitted {
+                Some(fitted) => named.adopt(fitted)?,
+                None => values.warnings.extend(labels.warning(&plan.names[need])),
+            }
+            values.required.extend(named.has_missing().then_some(need));
+            values.columns[need] = Some(named.into_numbers(&values.groups));
+            Ok::<_, Error>(labels)
         };
         for &need in &plan.clusters {
-            label(need, None, None).map_err(about(&plan.names[need]))?;
+            name(need, None).map_err(about(&plan.names[need]))?;
         }
         let mut levels = Vec::new();
         for (index, variable) in plan.formula.variables.iter().enumerate() {
-            let known = if let Context::New(levels) = context { Some(levels[index].as_ref()) } else { None };
-            levels.push(match variable.expression {
-                Expression::Column(need)
-                    if known.map_or(
-                        elsewhere(need).is_some() || is_category(variable, &frame.columns[need][0]),
-                        |known| known.is_some(),
-                    ) =>
-                {
-                    let baseline = variable.category.as_ref().and_then(Option::as_ref);
-                    Some(label(need, known.flatten(), baseline).map_err(about(&plan.names[need]))?)
+            let Expression::Column(need) = variable.expression else {
+                levels.push(None);
+                continue;
+            };
+            let found = match context {
+                Context::New(levels) => {
+                    levels[index].as_ref().map(|fitted| name(need, Some(fitted)).map(|_| fitted.clone()))
                 }
-                _ => None,
-            });
+                _ => (known.distinct(need).is_some() || is_category(variable, &frame.columns[need][0]))
+                    .then(|| with_baseline(Levels::new(name(need, None)?)?, variable, plan)),
+            };
+            levels.push(found.transpose().map_err(about(&plan.names[need]))?);
         }
 
         let variables = plan.formula.variables.iter().zip(&levels).filter(|(_, levels)| levels.is_none());
@@ -102,7 +110,8 @@ impl Values {
                 );
             }
             if !pieces.is_empty() {
-                values.columns[need] = Some(Numbers::new(pieces, &values.groups).map_err(about(name))?);
+                values.columns[need] =
+                    Some(Numbers::new(pieces, &values.groups, plan.roles.guarded).map_err(about(name))?);
             }
         }
         Ok(Self { levels, ..values })
@@ -110,11 +119,11 @@ impl Values {
 
     /// A table whose columns are numbers already.
     pub fn of_columns(groups: Groups, columns: Vec<Option<Numbers>>, levels: Vec<Option<Levels>>) -> Self {
-        Self { groups, order: None, columns, levels, required: Vec::new() }
+        Self { warnings: Vec::new(), groups, order: None, columns, levels, required: Vec::new() }
     }
 
-    fn sort(&mut self, pieces: &[ArrayRef], typed: Vec<ArrayRef>, roles: &Roles) -> Result<()> {
-        let (order, instants) = Order::new(pieces, typed, &mut self.groups, roles.dates)?;
+    fn sort(&mut self, pieces: &[ArrayRef], collation: Collation, roles: &Roles) -> Result<()> {
+        let (order, instants) = Order::new(pieces, collation, &mut self.groups, roles)?;
         if roles.timed && order.per_second.is_none() {
             refuse!(
                 "a window or half-life in time needs dates or times to order by, and these are not; give a number of rows"
@@ -125,7 +134,7 @@ impl Values {
         }
         if instants.iter().any(|piece| piece.null_count() > 0) {
             self.required.push(self.columns.len());
-            self.columns.push(Some(Numbers::new(instants, &self.groups)?));
+            self.columns.push(Some(Numbers::new(instants, &self.groups, false)?));
         }
         self.order = Some(order);
         Ok(())
@@ -164,10 +173,45 @@ impl Values {
         self.borrow(&target.expression, rows).filter(|_| self.required.is_empty())
     }
 
+    fn seals(&self) -> impl ParallelIterator<Item = &Seal> {
+        self.columns.par_iter().filter_map(|column| column.as_ref()?.seal.as_ref())
+    }
+
+    /// Ends the time in which the owner of a guarded table is trusted not to change it.
+    pub fn seal(&self) {
+        self.seals().for_each(Seal::complete);
+    }
+
+    /// Refuses to go on if a guarded table has changed since then, in these groups or else in any.
+    pub fn verify(&self, groups: Option<&[usize]>) -> Result<()> {
+        let few = groups.filter(|groups| groups.len() * 64 < self.groups.len());
+        let rows =
+            |groups: &'_ [usize]| groups.iter().flat_map(|&group| self.groups.rows_of(group)).collect::<Vec<_>>();
+        let rows = few.map(rows);
+        let holds = |seal: &Seal| match &rows {
+            Some(rows) => seal.holds_at(self.groups.arranged_places(rows.iter().copied())),
+            None => seal.holds(),
+        };
+        if !self.seals().all(holds) {
+            refuse!("the data has changed since it was fitted, and this needs its rows; fit it again, or fit a copy");
+        }
+        Ok(())
+    }
+
     /// The coarsest rounding among an expression's columns.
     pub fn epsilon(&self, expression: &Expression<usize>) -> f64 {
         expression.columns().into_iter().map(|&need| self.column(need).epsilon).fold(TEXT_EPSILON, f64::max)
     }
+}
+
+/// Finds the baseline that the formula asks for, and refuses any level that is named but is not there.
+fn with_baseline(levels: Levels, variable: &Variable, plan: &Plan) -> Result<Levels> {
+    let find = |wanted: &String| levels.find(wanted, plan.learning.conventions());
+    if !plan.roles.partial {
+        plan.named_levels(variable).iter().try_for_each(|wanted| find(wanted).map(drop))?;
+    }
+    let baseline = variable.category.iter().flatten().find_map(|wanted| find(wanted).ok());
+    Ok(Levels { baseline, ..levels })
 }
 
 pub(crate) fn about(name: &str) -> impl Fn(Error) -> Error {

@@ -1,15 +1,15 @@
 //! Finds the groups of a table, in key order.
 
-mod codes;
-mod collation;
+mod keys;
 mod sort;
 
 use std::{ops::Range, sync::Arc};
 
-use arrow_array::{Array, ArrayRef, Int64Array, UInt32Array, cast::AsArray, types::Int64Type};
+use arrow_array::{Array, ArrayRef, UInt32Array};
 use arrow_buffer::{ArrowNativeType, ScalarBuffer};
-use arrow_select::take::{take, take_arrays};
-pub(crate) use codes::{Coded, sortable};
+use arrow_select::take::take_arrays;
+use keys::Combined;
+pub(crate) use keys::Key;
 use rayon::prelude::*;
 use sort::{Entries, arrange, permuted, sort};
 
@@ -19,24 +19,19 @@ use crate::{
         parallel::split_mut,
         text::quote,
     },
-    data::{
-        input::{DateOrder, PIECE_ROWS},
-        labels::display,
-    },
+    data::{input::PIECE_ROWS, labels::Collation},
 };
 
 /// One key column.
-pub(crate) struct Key<'a> {
+pub(crate) struct KeyColumn<'a> {
     pub name: &'a str,
     pub pieces: Vec<ArrayRef>,
-    /// How to read it, if it is text that may stand for numbers or dates.
-    pub untyped: Option<Option<DateOrder>>,
+    pub collation: Collation,
 }
 
 /// The table's rows, taken group by group.
 pub(crate) struct Groups {
-    /// For each key, its value in each group.
-    pub keys: Vec<ArrayRef>,
+    pub keys: Vec<Key>,
     /// Group `g` has rows `offsets[g]..offsets[g + 1]` of the grouped order.
     pub offsets: Arc<[usize]>,
     /// Each piece's first row in the input, then the number of rows.
@@ -50,7 +45,7 @@ pub(crate) struct Groups {
 
 impl Groups {
     /// `starts` are the frame's. Rows keep their order within a group.
-    pub fn new(keys: Vec<Key<'_>>, starts: Vec<usize>) -> Result<Self> {
+    pub fn new(keys: Vec<KeyColumn<'_>>, starts: Vec<usize>) -> Result<Self> {
         if keys.is_empty() {
             return Ok(Self {
                 keys: Vec::new(),
@@ -63,36 +58,24 @@ impl Groups {
         let in_piece = |piece: usize| Runs::find(keys.iter().map(|key| Arc::clone(&key.pieces[piece])).collect());
         let mut runs: Vec<Runs> = (0..starts.len() - 1).into_par_iter().map(in_piece).collect::<Result<_>>()?;
 
-        let mut combined: Option<Combined> = None;
-        for Key { name, pieces, untyped } in keys {
+        let mut combined = Combined::default();
+        for KeyColumn { name, pieces, collation } in keys {
             drop(pieces);
             let heads: Vec<ArrayRef> = runs.iter_mut().map(|runs| runs.heads.remove(0)).collect();
-            let mut coded = Coded::new(&heads).map_err(|why| Error::Input(format!("key {}: {why}", quote(name))))?;
+            let (labels, codes) =
+                collation.code(&heads).map_err(|why| Error::Input(format!("key {}: {why}", quote(name))))?;
             drop(heads);
-            if let Some(options) = untyped {
-                coded.collate(options, false)?;
-            }
-            combined = Some(match combined {
-                None => Combined { levels: vec![coded.levels], codes: coded.codes },
-                Some(earlier) => earlier.and(coded)?,
-            });
+            combined = combined.and(name, labels, codes)?;
         }
-        let Combined { levels, mut codes } = combined.expect("there is a key");
+        let (count, mut codes) = (combined.count(), std::mem::take(&mut combined.codes));
         let rows = starts[starts.len() - 1];
-        let arrangement = |(codes, runs): (&mut Vec<u32>, &Runs)| {
-            runs.ends.is_none().then(|| arrange(codes, levels[0].len(), rows)).flatten()
-        };
+        let arrangement =
+            |(codes, runs): (&mut Vec<u32>, &Runs)| runs.ends.is_none().then(|| arrange(codes, count, rows)).flatten();
         let arrangements = codes.par_iter_mut().zip(&runs).map(arrangement).collect();
         let pieces: Vec<Entries<'_>> =
             codes.iter().zip(&runs).map(|(codes, runs)| Entries { codes, ends: runs.ends.as_deref() }).collect();
-        let (used, offsets, positions) = sort(&pieces, levels[0].len(), rows);
-        Ok(Self {
-            keys: take_arrays(&levels, &UInt32Array::from(used), None)?,
-            offsets: offsets.into(),
-            starts,
-            positions,
-            arrangements,
-        })
+        let (used, offsets, positions) = sort(&pieces, count, rows);
+        Ok(Self { keys: combined.keys(&used)?, offsets: offsets.into(), starts, positions, arrangements })
     }
 
     pub fn len(&self) -> usize {
@@ -135,7 +118,8 @@ impl Groups {
         })
     }
 
-    fn arranged_places(&self, rows: impl Iterator<Item = usize>) -> impl Iterator<Item = (usize, usize)> {
+    /// Like [`Self::places`], with the places that [`Self::arranged`] gives them.
+    pub fn arranged_places(&self, rows: impl Iterator<Item = usize>) -> impl Iterator<Item = (usize, usize)> {
         let mut piece = 0;
         rows.map(move |row| match &self.positions {
             Some(positions) => (positions[row] as usize / PIECE_ROWS, positions[row] as usize % PIECE_ROWS),
@@ -176,17 +160,6 @@ impl Groups {
         self.positions = Some(positions);
     }
 
-    /// A group's keys as text.
-    pub fn label(&self, group: usize) -> Result<Vec<String>> {
-        self.keys.iter().map(|key| Ok(display(&key.slice(group, 1))?.iter().flatten().collect())).collect()
-    }
-
-    /// Names a group in a message, after a noun; nothing if there are no keys.
-    pub fn describe(&self, group: usize) -> Result<String> {
-        let keys: Vec<String> = self.label(group)?.iter().map(|key| quote(key)).collect();
-        Ok(if keys.is_empty() { String::new() } else { format!(" of the group {}", keys.join(", ")) })
-    }
-
     /// The piece that holds a row of the input, and the row's place in it.
     #[inline]
     pub fn piece_of(&self, row: usize) -> (usize, usize) {
@@ -215,30 +188,5 @@ impl Runs {
             heads: take_arrays(&keys, &firsts, None)?,
             ends: Some(runs.iter().map(|run| run.end as u32).collect()),
         })
-    }
-}
-
-/// Several keys as one code.
-struct Combined {
-    /// For each key, its value under each code.
-    levels: Vec<ArrayRef>,
-    codes: Vec<Vec<u32>>,
-}
-
-impl Combined {
-    fn and(self, next: Coded) -> Result<Self> {
-        // With up to 2^32 levels on each side, a pair fits 64 bits but may need the sign bit.
-        let radix = next.levels.len() as u64;
-        let pair = |(&first, second): (&u32, u32)| (u64::from(first) * radix + u64::from(second)) as i64 ^ i64::MIN;
-        let pairs = self.codes.into_par_iter().zip(next.codes).map(|(first, second)| {
-            Arc::new(Int64Array::from_iter_values(first.iter().zip(second).map(pair))) as ArrayRef
-        });
-        let Coded { levels: pairs, codes } = Coded::new(&pairs.collect::<Vec<_>>())?;
-        let pairs = pairs.as_primitive::<Int64Type>().iter().flatten().map(|pair| (pair ^ i64::MIN) as u64);
-        let (first, second): (Vec<u32>, Vec<u32>) =
-            pairs.map(|pair| ((pair / radix) as u32, (pair % radix) as u32)).unzip();
-        let mut levels = take_arrays(&self.levels, &UInt32Array::from(first), None)?;
-        levels.push(take(&next.levels, &UInt32Array::from(second), None)?);
-        Ok(Self { levels, codes })
     }
 }

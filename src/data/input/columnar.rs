@@ -20,6 +20,7 @@ use parquet::{
         },
     },
     basic::{Encoding, Type},
+    file::metadata::ColumnChunkMetaData,
 };
 use rayon::prelude::*;
 
@@ -115,6 +116,20 @@ impl Parquet {
         self.metadata.schema()
     }
 
+    /// Whether a column's dictionaries are the writer's. The reader makes any others as the values come.
+    pub fn keeps_dictionary(&self, column: usize) -> bool {
+        let leaves = self.metadata.parquet_schema();
+        let mut own = (0..leaves.num_columns()).filter(|&leaf| leaves.get_column_root_idx(leaf) == column);
+        own.all(|leaf| {
+            let coded = |chunk: &ColumnChunkMetaData| match chunk.page_encoding_stats_mask() {
+                Some(pages) => pages.encodings().all(is_dictionary),
+                None => chunk.encodings().any(is_dictionary),
+            };
+            let mut chunks = self.metadata.metadata().row_groups().iter().map(|row_group| row_group.column(leaf));
+            leaves.column(leaf).physical_type() == Type::BYTE_ARRAY && chunks.all(coded)
+        })
+    }
+
     fn reader(&self, row_group: usize, columns: &[usize]) -> Result<ParquetRecordBatchReader> {
         fn build(
             bytes: impl parquet::file::reader::ChunkReader + 'static,
@@ -197,6 +212,10 @@ impl Parquet {
     }
 }
 
+fn is_dictionary(encoding: Encoding) -> bool {
+    matches!(encoding, Encoding::RLE_DICTIONARY | Encoding::PLAIN_DICTIONARY)
+}
+
 /// The file's schema with text kept in its dictionaries, so that each distinct key is hashed once,
 /// and with Spark's INT96 times in microseconds, since nanoseconds wrap around after the year 2262.
 fn best_types(metadata: &ArrowReaderMetadata) -> Schema {
@@ -207,7 +226,7 @@ fn best_types(metadata: &ArrowReaderMetadata) -> Schema {
         // A writer gives up its dictionary when that grows large, and then stores whole strings.
         let all_coded = || {
             let mut chunks = row_groups.iter().map(|row_group| row_group.column(leaf));
-            let is_dictionary = |encoding| matches!(encoding, Encoding::RLE_DICTIONARY | Encoding::PLAIN_DICTIONARY);
+
             chunks.all(|chunk| {
                 chunk.encodings().any(is_dictionary) && chunk.uncompressed_size() / 4 <= chunk.num_values()
             })
@@ -223,5 +242,5 @@ fn best_types(metadata: &ArrowReaderMetadata) -> Schema {
             _ => {}
         }
     }
-    Schema::new(fields)
+    Schema::new_with_metadata(fields, metadata.schema().metadata().clone())
 }

@@ -9,10 +9,11 @@ use std::{
 use arrow_schema::Schema;
 
 use super::{
-    Need, Sink,
+    Findings, Kind, Need, Sink,
     columnar::{
         Batches, Parquet, Seekable, {self},
     },
+    hints::{Hint, hints},
     text::Text,
 };
 use crate::{
@@ -87,10 +88,26 @@ impl File {
         }
     }
 
-    /// A `frugal` scan holds less in memory, and uses fewer threads.
-    pub fn scan(self, needs: &[Need], frugal: bool, sink: Sink<'_>) -> Result<()> {
+    pub fn hints(&self) -> Vec<Hint> {
         match self {
-            Self::Text(text) => text.scan(needs, sink),
+            Self::Text(text) => vec![Hint::of(Kind::Untyped); text.names.len()],
+            Self::Ipc(reader) => hints(&reader.schema()),
+            Self::Parquet(parquet) => {
+                let mut hints = hints(parquet.schema());
+                for (column, hint) in hints.iter_mut().enumerate() {
+                    if hint.kind.is_declared() && !hint.carries_its_order() && !parquet.keeps_dictionary(column) {
+                        hint.kind = Kind::Typed;
+                    }
+                }
+                hints
+            }
+        }
+    }
+
+    /// A `frugal` scan holds less in memory, and uses fewer threads.
+    pub fn scan(self, needs: &[Need], frugal: bool, findings: &mut Findings, sink: Sink<'_>) -> Result<()> {
+        match self {
+            Self::Text(text) => text.scan(needs, findings, sink),
             Self::Parquet(parquet) => parquet.scan(needs, frugal, sink),
             Self::Ipc(reader) => columnar::scan_ipc(reader, needs, sink),
         }

@@ -1,14 +1,10 @@
 //! The used columns of a table in memory, in pieces that threads can share out.
 
-use arrow_array::{Array, ArrayRef, new_null_array};
-use arrow_schema::DataType;
+use arrow_array::{Array, ArrayRef};
 use rayon::prelude::*;
 
-use super::Piece;
-use crate::base::{
-    error::{Result, refuse},
-    text::quote,
-};
+use super::{Piece, Role, types::unify, value_type};
+use crate::base::error::{Result, refuse};
 
 /// The most rows in a piece, and the most pieces: a row's position is its piece and its place in
 /// it, 16 bits each.
@@ -27,9 +23,9 @@ pub(crate) struct Frame {
 }
 
 impl Frame {
-    /// Joins at least one piece. `names` has one for each column, for messages.
-    pub fn new(pieces: Vec<Piece>, names: &[&str]) -> Result<Self> {
-        let mut columns: Vec<Vec<ArrayRef>> = vec![Vec::new(); names.len()];
+    /// Joins at least one piece. `uses` has each column's name and role.
+    pub fn new(pieces: Vec<Piece>, uses: &[(&str, Role)]) -> Result<Self> {
+        let mut columns: Vec<Vec<ArrayRef>> = vec![Vec::new(); uses.len()];
         let mut lengths = Vec::new();
         for piece in pieces.iter().flat_map(|piece| piece.slices(PIECE_ROWS)) {
             lengths.push(piece.rows);
@@ -37,7 +33,7 @@ impl Frame {
         }
         drop(pieces);
         // A piece without rows still says what type its columns have.
-        columns.par_iter_mut().zip(names).try_for_each(|(column, name)| unify(column, name))?;
+        columns.par_iter_mut().zip(uses).try_for_each(|(column, &(name, role))| unify(column, name, role))?;
         if lengths.iter().any(|&rows| rows > 0) {
             columns.iter_mut().for_each(|column| column.retain(|array| !array.is_empty()));
             lengths.retain(|&rows| rows > 0);
@@ -65,39 +61,6 @@ impl Frame {
         }
         Ok(Self { columns, starts })
     }
-}
-
-/// The type of a column's values, whether or not a dictionary holds them.
-pub(crate) fn value_type(data_type: &DataType) -> &DataType {
-    match data_type {
-        DataType::Dictionary(_, values) => values,
-        DataType::RunEndEncoded(_, values) => values.data_type(),
-        other => other,
-    }
-}
-
-/// Gives a column one type, where chunks or files differ in a way that loses nothing.
-fn unify(column: &mut [ArrayRef], name: &str) -> Result<()> {
-    let mut common = DataType::Null;
-    for array in column.iter() {
-        common = match (common, value_type(array.data_type())) {
-            (DataType::Null, other) => other.clone(),
-            (common, other) if common == *other || other.is_null() => common,
-            (common, other) if common.is_integer() && other.is_integer() => DataType::Int64,
-            (common, other) if common.is_numeric() && other.is_numeric() => DataType::Float64,
-            (common, other) if common.is_string() && other.is_string() => common,
-            (common, other) => refuse!("column {} is {common} in one file and {other} in another", quote(name)),
-        };
-    }
-    let strict = arrow_cast::CastOptions { safe: false, ..Default::default() };
-    for array in column {
-        if array.data_type().is_null() {
-            *array = new_null_array(&common, array.len());
-        } else if *value_type(array.data_type()) != common || matches!(array.data_type(), DataType::RunEndEncoded(..)) {
-            *array = arrow_cast::cast_with_options(array, &common, &strict)?;
-        }
-    }
-    Ok(())
 }
 
 /// Several pieces of a column as one array, without a dictionary.

@@ -3,30 +3,29 @@
 mod columnar;
 mod file;
 mod frame;
+mod hints;
 mod paths;
 mod reading;
-pub(crate) mod text;
+mod scan;
+mod text;
+mod types;
 
 use std::{
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-use arrow_array::{ArrayRef, RecordBatch, UInt32Array};
+use arrow_array::{ArrayRef, RecordBatch};
 use arrow_schema::SchemaRef;
-use file::File;
-pub(crate) use frame::{Frame, PIECE_ROWS, join, value_type};
-use paths::Member;
-pub(crate) use reading::Reading;
+pub(crate) use frame::{Frame, PIECE_ROWS, join};
+pub(crate) use reading::{Conventions, Reading};
 pub use reading::{DateOrder, Decimal};
+use scan::Findings;
+pub(crate) use scan::{Input, Learning};
+pub(crate) use text::cells;
+pub(crate) use types::{NANOS_PER_DAY, unify, units_per_day, value_type};
 
-use crate::{
-    base::{
-        error::{Error, Result, refuse},
-        text::quote,
-    },
-    data::formula::Names,
-};
+use crate::base::error::{Error, Result};
 
 /// A table to fit: Arrow batches, or a path.
 ///
@@ -40,6 +39,9 @@ pub enum Data {
     Batches(SchemaRef, Vec<RecordBatch>),
 }
 
+/// Each file, with its length and the time of its last change.
+pub(crate) type Stamp = Vec<(PathBuf, Option<(u64, std::time::SystemTime)>)>;
+
 impl Data {
     /// What to put before a message about it.
     pub(crate) fn prefix(&self) -> String {
@@ -52,6 +54,12 @@ impl Data {
     /// Whether it can be read more than once.
     pub(crate) fn is_rereadable(&self) -> bool {
         self.files().is_ok_and(|files| files.iter().all(|file| file.is_file() && file != Path::new("-")))
+    }
+
+    /// Changes when one of its files does.
+    pub(crate) fn stamp(&self) -> Stamp {
+        let stamp = |file: &Path| file.metadata().and_then(|about| Ok((about.len(), about.modified()?))).ok();
+        self.files().unwrap_or_default().into_iter().map(|file| (file.clone(), stamp(&file))).collect()
     }
 
     /// The files that would be read.
@@ -103,10 +111,38 @@ impl From<&str> for Data {
 pub(crate) enum Role {
     /// Text stays as typed.
     Key,
-    /// Text stays text, but may be missing.
+    /// The same, and its cells help to settle how the file writes numbers and dates.
+    Order,
+    /// Text stays as typed, but may be missing.
     Label,
     /// Text becomes numbers, dates or truth values if that is what it is.
     Value,
+}
+
+impl Role {
+    /// Whether a mark such as `NA` stays text.
+    fn keeps_marks(self) -> bool {
+        matches!(self, Self::Key | Self::Order)
+    }
+}
+
+/// What a column's source says of its values.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Kind {
+    #[default]
+    Typed,
+    /// Text from a text file or a folder's name, which may stand for numbers or dates.
+    Untyped,
+    /// Its dictionary lists its labels in the order that their owner wants.
+    Listed,
+    /// The same, and the order has a meaning.
+    Ordered,
+}
+
+impl Kind {
+    pub fn is_declared(self) -> bool {
+        matches!(self, Self::Listed | Self::Ordered)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -149,19 +185,6 @@ impl Piece {
 /// Takes a table's pieces in order.
 pub(crate) type Sink<'a> = &'a mut (dyn FnMut(Piece) -> Result<()> + Send);
 
-/// A table whose columns are known, and whose rows are still to be read.
-pub(crate) struct Input {
-    pub names: Vec<String>,
-    /// The columns from this one on were text with no types: a text file's, or partition folders'.
-    untyped_from: usize,
-    source: Source,
-}
-
-enum Source {
-    Batches(SchemaRef, Vec<RecordBatch>),
-    Files { path: PathBuf, first: Box<File>, members: Vec<Member>, reading: Box<Reading> },
-}
-
 /// Puts the file's name before a message about its content.
 fn within(path: &Path) -> impl Fn(Error) -> Error {
     move |error| match error {
@@ -171,119 +194,4 @@ fn within(path: &Path) -> impl Fn(Error) -> Error {
         }
         other => other,
     }
-}
-
-impl Input {
-    /// `wanted` are names that a text file's header is likely to hold.
-    pub fn open(data: Data, wanted: &[&str], reading: &Reading) -> Result<Self> {
-        match data {
-            Data::Batches(schema, batches) => {
-                let same = |batch: &RecordBatch| file::names(&batch.schema()) == file::names(&schema);
-                if !batches.iter().all(|batch| Arc::ptr_eq(batch.schema_ref(), &schema) || same(batch)) {
-                    refuse!("the batches do not all have the same columns");
-                }
-                Ok(Self {
-                    names: file::names(&schema),
-                    untyped_from: usize::MAX,
-                    source: Source::Batches(schema, batches),
-                })
-            }
-            Data::Path(path) => {
-                let members = paths::members(&path).map_err(within(&path))?;
-                let first = File::open(&members[0].path, wanted, reading).map_err(within(&members[0].path))?;
-                let mut names = first.names();
-                let untyped_from = if let File::Text(_) = first { 0 } else { names.len() };
-                for (key, _) in &members[0].partitions {
-                    if !names.contains(key) {
-                        names.push(key.clone());
-                    }
-                }
-                Ok(Self {
-                    names,
-                    untyped_from,
-                    source: Source::Files { path, first: first.into(), members, reading: reading.clone().into() },
-                })
-            }
-        }
-    }
-
-    /// A table without rows.
-    pub fn of_names(names: &[String]) -> Self {
-        Self {
-            names: names.to_vec(),
-            untyped_from: usize::MAX,
-            source: Source::Batches(arrow_schema::Schema::empty().into(), Vec::new()),
-        }
-    }
-
-    /// Whether a column's text may stand for numbers or dates.
-    pub fn is_untyped(&self, column: usize) -> bool {
-        column >= self.untyped_from
-    }
-
-    /// Hands the table to `sink`, in at least one piece.
-    pub fn scan(self, needs: &[Need], sink: Sink<'_>) -> Result<()> {
-        let (path, first, members, reading) = match self.source {
-            Source::Files { path, first, members, reading } => (path, first, members, reading),
-            Source::Batches(schema, batches) => {
-                let empty = batches.is_empty().then(|| RecordBatch::new_empty(schema));
-                return batches.iter().chain(&empty).try_for_each(|batch| sink(Piece::of(batch, needs)));
-            }
-        };
-        let wanted: Vec<&str> = needs.iter().map(|need| self.names[need.column].as_str()).collect();
-        let (mut first, mut rows) = (Some(*first), 0);
-        for member in &members {
-            let file = first.take().map_or_else(|| File::open(&member.path, &wanted, &reading), Ok);
-            // Only the file's own faults are named after it.
-            let mut sunk = Ok(());
-            let scanned = file.and_then(|file| {
-                scan_member(file, member, &wanted, needs, reading.memory.is_some(), &mut |piece| {
-                    rows += piece.rows;
-                    sunk = sink(piece);
-                    if sunk.is_ok() { Ok(()) } else { Err(Error::Input(String::new())) }
-                })
-            });
-            sunk?;
-            scanned.map_err(within(&member.path))?;
-        }
-        if rows == 0 {
-            return Err(within(&path)(Error::Input("it has a header but no rows".to_owned())));
-        }
-        Ok(())
-    }
-}
-
-/// Scans the columns called `wanted`, wherever this file has them, or takes them from its folders.
-fn scan_member(
-    file: File,
-    member: &Member,
-    wanted: &[&str],
-    needs: &[Need],
-    frugal: bool,
-    sink: Sink<'_>,
-) -> Result<()> {
-    let names = file.names();
-    let names = Names::new(&names);
-    let (mut own, mut constants) = (Vec::new(), Vec::new());
-    for (name, need) in wanted.iter().zip(needs) {
-        match (names.find(name), member.partitions.iter().rfind(|(key, _)| key == name)) {
-            (Ok(column), None) => own.push(Need { column, ..*need }),
-            (Ok(column), _) if names.all[column] == *name => own.push(Need { column, ..*need }),
-            (_, Some((key, value))) => {
-                let cell = text::single_cell(value.as_deref().unwrap_or_default(), need.role);
-                let cell = cell.map_err(|why| Error::Input(format!("folder {}: {why}", quote(key))))?;
-                constants.push((own.len() + constants.len(), cell));
-            }
-            (Err(why), None) => refuse!("{why}"),
-        }
-    }
-    if own.is_empty() {
-        refuse!("none of its own columns is used");
-    }
-    file.scan(&own, frugal, &mut |mut piece| {
-        for (at, cell) in &constants {
-            piece.columns.insert(*at, arrow_select::take::take(cell, &UInt32Array::from_value(0, piece.rows), None)?);
-        }
-        sink(piece)
-    })
 }

@@ -1,31 +1,48 @@
 //! The files behind a path: itself, all in a folder, or all that match a glob.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::HashSet,
+    path::{Path, PathBuf},
+};
 
 use crate::base::error::{Error, Result, refuse};
 
 /// One file of a table, and the values that its `key=value` folders give to all of its rows.
 pub(super) struct Member {
     pub path: PathBuf,
-    pub partitions: Vec<(String, Option<String>)>,
+    pub partitions: Vec<Partition>,
+}
+
+pub(super) struct Partition {
+    pub key: String,
+    pub value: Option<String>,
+    /// Whether the folder is in the path that was asked for, and so says nothing about the table's rows.
+    pub above: bool,
 }
 
 /// The endings of the files that a folder's table is made of, before any `.gz` or `.zst`.
 const ENDINGS: [&str; 10] = ["csv", "tsv", "txt", "psv", "parquet", "pq", "arrow", "arrows", "feather", "ipc"];
 
+const WILDCARDS: [char; 3] = ['*', '?', '['];
+
 pub(super) fn members(path: &Path) -> Result<Vec<Member>> {
-    let text = path.to_string_lossy();
-    let mut files = Vec::new();
+    let (text, mut files) = (path.to_string_lossy(), Vec::new());
+    let mut given = path.iter().filter(|name| *name != ".").count();
     if path.is_dir() {
-        walk(path, &mut files)?;
-    } else if path.exists() || !text.contains(['*', '?', '[']) {
+        walk(path, &mut Vec::new(), &mut files)?;
+    } else if path.exists() || !text.contains(WILDCARDS) {
         return Ok(vec![Member { path: path.to_owned(), partitions: Vec::new() }]);
     } else {
+        given = path
+            .iter()
+            .filter(|name| *name != ".")
+            .take_while(|name| !name.to_string_lossy().contains(WILDCARDS))
+            .count();
         let visible = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
         for found in glob::glob_with(&text, visible).map_err(input)? {
             match found.map_err(input)? {
                 found if is_bookkeeping(&found) => {}
-                folder if folder.is_dir() => walk(&folder, &mut files)?,
+                folder if folder.is_dir() => walk(&folder, &mut Vec::new(), &mut files)?,
                 file => files.push(file),
             }
         }
@@ -33,13 +50,37 @@ pub(super) fn members(path: &Path) -> Result<Vec<Member>> {
     if files.is_empty() {
         refuse!("no CSV, Parquet or Arrow file is there");
     }
+    // A file that links lead to more than once is read once, under the path with the fewest of them.
+    files.sort_by_cached_key(|file| (file.ancestors().filter(|step| step.is_symlink()).count(), file.clone()));
+    let (mut real, mut folders) = (HashSet::new(), HashSet::new());
+    files.retain(|file| real.insert(file.canonicalize().unwrap_or_else(|_| file.clone())));
+    real.iter()
+        .flat_map(|file| file.ancestors().skip(1))
+        .filter(|folder| folders.insert(*folder))
+        .try_for_each(refuse_logged)?;
     files.sort();
-    files.dedup();
-    Ok(files.into_iter().map(|path| Member { partitions: partitions(&path), path }).collect())
+    Ok(files.into_iter().map(|path| Member { partitions: partitions(&path, given), path }).collect())
 }
 
 fn input(error: impl ToString) -> Error {
     Error::Input(error.to_string())
+}
+
+/// Refuses the folder of a table whose log says which of its files count.
+fn refuse_logged(folder: &Path) -> Result<()> {
+    let is_snapshot = |entry: std::fs::DirEntry| entry.file_name().to_string_lossy().contains(".metadata.json");
+    let (format, example) = if folder.join("_delta_log").is_dir() {
+        ("a Delta", "deltalake.DeltaTable(path).to_pyarrow_table()")
+    } else if folder.join(".hoodie/hoodie.properties").is_file() {
+        ("a Hudi", "pyarrow.Table.from_batches(hudi.HudiTable(path).read_snapshot())")
+    } else if folder.join("metadata").read_dir().is_ok_and(|entries| entries.flatten().any(is_snapshot)) {
+        ("an Iceberg", "table.scan().to_arrow()")
+    } else {
+        return Ok(());
+    };
+    refuse!(
+        "it is {format} table, whose folder also holds rows that were removed; pass it through Arrow, as in manyfit.fit({example}, ...) in Python, or as an Arrow stream on standard input"
+    )
 }
 
 /// What Spark and others leave beside the data, such as `_SUCCESS` and `.crc` files.
@@ -48,7 +89,14 @@ fn is_bookkeeping(path: &Path) -> bool {
     name.starts_with(['.', '_']) && !(name.contains('=') && path.is_dir())
 }
 
-fn walk(folder: &Path, files: &mut Vec<PathBuf>) -> Result<()> {
+/// `entered` are the real folders on the way here, to one of which a link may lead back.
+fn walk(folder: &Path, entered: &mut Vec<PathBuf>, files: &mut Vec<PathBuf>) -> Result<()> {
+    let real = folder.canonicalize().map_err(input)?;
+    if entered.contains(&real) {
+        return Ok(());
+    }
+    refuse_logged(&real)?;
+    entered.push(real);
     for entry in folder.read_dir().map_err(input)? {
         let path = entry.map_err(input)?.path();
         let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
@@ -56,17 +104,23 @@ fn walk(folder: &Path, files: &mut Vec<PathBuf>) -> Result<()> {
         if is_bookkeeping(&path) {
             continue;
         } else if path.is_dir() {
-            walk(&path, files)?;
+            walk(&path, entered, files)?;
         } else if ending.is_none_or(|ending| ENDINGS.contains(&ending)) && !name.starts_with("readme") {
             files.push(path);
         }
     }
+    entered.pop();
     Ok(())
 }
 
-fn partitions(path: &Path) -> Vec<(String, Option<String>)> {
+/// The first `given` folders are those of the path that was asked for.
+fn partitions(path: &Path, given: usize) -> Vec<Partition> {
     let decode = |text: &str| percent_encoding::percent_decode_str(text).decode_utf8_lossy().into_owned();
-    let folders = path.parent().into_iter().flat_map(Path::iter);
-    let pairs = folders.filter_map(|folder| folder.to_str()?.split_once('='));
-    pairs.map(|(key, value)| (decode(key), (value != "__HIVE_DEFAULT_PARTITION__").then(|| decode(value)))).collect()
+    let folders = path.parent().into_iter().flat_map(Path::iter).filter(|name| *name != ".").enumerate();
+    let partition = |(depth, folder): (usize, &std::ffi::OsStr)| {
+        let (key, value) = folder.to_str()?.split_once('=')?;
+        let value = (value != "__HIVE_DEFAULT_PARTITION__").then(|| decode(value));
+        Some(Partition { key: decode(key), value, above: depth < given })
+    };
+    folders.filter_map(partition).collect()
 }

@@ -5,11 +5,25 @@ use serde::Deserialize;
 /// What is left open is `None`.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Reading {
-    pub decimal: Option<Decimal>,
-    pub dates: Option<DateOrder>,
+    pub conventions: Conventions,
     pub encoding: Option<String>,
     /// The bytes that the whole job may hold.
     pub memory: Option<usize>,
+}
+
+/// How numbers and dates are written, as far as that is settled.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Conventions {
+    pub decimal: Option<Decimal>,
+    pub dates: Option<DateOrder>,
+}
+
+impl Decimal {
+    pub(crate) const ALL: [Self; 2] = [Self::Point, Self::Comma];
+}
+
+impl DateOrder {
+    pub(crate) const ALL: [Self; 2] = [Self::Dmy, Self::Mdy];
 }
 
 /// The decimal mark of a text file. The other one may group thousands.

@@ -1,17 +1,76 @@
-//! Labels.
+//! Labels: the values of keys, levels, clusters and orders. Each has one identity, one order and one
+//! spelling, whatever its role and whatever held it.
+//!
+//! `codes` finds a column's distinct labels, and a `Collation` puts them in order. The `Labels` that
+//! result can be spelled, matched with new data, and read as a time line.
 
-use arrow_array::{Array, ArrayRef, StringArray, cast::AsArray};
-use arrow_cast::display::{ArrayFormatter, FormatOptions};
-use arrow_schema::DataType;
+mod codes;
+mod collation;
+mod matching;
+mod notation;
+mod spelling;
+mod time;
+mod twins;
+mod value;
+
+use arrow_array::{Array, ArrayRef, UInt32Array};
+pub(crate) use codes::{Coded, sortable};
+pub(crate) use collation::Collation;
+pub(crate) use matching::{Found, bisect};
+pub(crate) use spelling::display;
+pub(crate) use time::instants;
+pub(crate) use value::hash_rows;
+use value::{Value, text};
 
 use crate::base::error::Result;
 
-/// A column of any flat type as text; bytes that are not UTF-8 are shown in hexadecimal.
-pub(crate) fn display(column: &ArrayRef) -> Result<StringArray> {
-    let strict = arrow_cast::CastOptions { safe: false, ..Default::default() };
-    if let Ok(text) = arrow_cast::cast_with_options(column, &DataType::Utf8, &strict) {
-        return Ok(text.as_string().clone());
+/// The distinct labels of a column, in order. A null comes last.
+#[derive(Clone, Debug)]
+pub(crate) struct Labels {
+    pub values: ArrayRef,
+    collation: Collation,
+}
+
+impl Labels {
+    pub fn len(&self) -> usize {
+        self.values.len()
     }
-    let formatter = ArrayFormatter::try_new(column, &FormatOptions::new())?;
-    Ok((0..column.len()).map(|row| column.is_valid(row).then(|| formatter.value(row).to_string())).collect())
+
+    /// Only the labels with these codes, which must rise.
+    pub fn keep(&self, codes: Vec<u32>) -> Result<Self> {
+        if codes.len() == self.len() {
+            return Ok(self.clone());
+        }
+        let values = arrow_select::take::take(&self.values, &UInt32Array::from(codes), None)?;
+        Ok(Self { values, collation: self.collation.clone() })
+    }
+
+    /// Drops the labels that are not among `codes` or not `wanted`, and numbers the rest anew. The
+    /// codes of those that are not wanted become `u32::MAX`.
+    pub fn compact(&self, codes: &mut [Vec<u32>], wanted: impl Fn(usize) -> bool) -> Result<Self> {
+        let mut used = vec![false; self.len()];
+        codes.iter().flatten().for_each(|&code| used[code as usize] = true);
+        let kept: Vec<u32> =
+            (0..self.len()).filter(|&code| used[code] && wanted(code)).map(|code| code as u32).collect();
+        if used.iter().filter(|used| **used).count() > kept.len() || kept.iter().zip(0..).any(|(&old, new)| old != new)
+        {
+            let mut ranks = vec![u32::MAX; self.len()];
+            kept.iter().zip(0..).for_each(|(&code, rank)| ranks[code as usize] = rank);
+            codes::recode(codes, &ranks);
+        }
+        self.keep(kept)
+    }
+
+    /// Whether a label stands for no value where one is needed: a null, or a number that is not finite.
+    pub fn is_missing(&self, code: usize) -> bool {
+        !self.value(code).is_finite()
+    }
+
+    /// What a label stands for. Unless an order is declared, these rise with the codes.
+    fn value(&self, code: usize) -> Value<'_> {
+        match (self.collation.by_value(), text(&self.values, code)) {
+            (Some(notation), Some(cell)) => notation.read(cell).unwrap_or(Value::Missing),
+            _ => Value::of(&self.values, code),
+        }
+    }
 }

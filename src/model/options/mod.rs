@@ -120,6 +120,11 @@ pub struct Options {
     #[doc(hidden)]
     #[cfg_attr(feature = "cli", arg(skip))]
     pub partial: bool,
+    /// The caller may write to the batches' memory while the model lives, as NumPy allows.
+    #[doc(hidden)]
+    #[cfg_attr(feature = "cli", arg(skip))]
+    #[serde(skip)]
+    pub guarded: bool,
     /// Messages name the command line's flags, and not these fields.
     #[doc(hidden)]
     #[cfg_attr(feature = "cli", arg(skip = true))]
@@ -162,6 +167,7 @@ impl Default for Options {
             check: false,
             memory: None,
             partial: false,
+            guarded: false,
             flags: false,
             progress: Progress::default(),
         }

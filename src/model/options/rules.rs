@@ -71,6 +71,11 @@ impl Options {
         needs(&[newey_west, window], &[order])?;
         needs(&[order], &[window, newey_west])?;
         needs(&[("--min-rows", self.min_rows.is_some()), ("--half-life", self.half_life.is_some())], &[window])?;
+        // Over the groups, lags serve the table `average`.
+        needs(
+            &[("--lags", self.lags.is_some())],
+            &[newey_west, ("--by, without a window, for the average", !self.by.is_empty() && !window.1)],
+        )?;
         needs(&[("--l1-ratio", self.l1_ratio.is_some())], &[elastic_net])?;
         needs(&[("--standardize", self.standardize)], &penalties)?;
         needs(&[("--test", !self.test.is_empty()), ("--seed", self.seed.is_some())], &[permutations])

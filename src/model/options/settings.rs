@@ -3,7 +3,11 @@
 use super::{Options, Span, StandardErrors, Window};
 use crate::{
     base::{error::Result, progress::Progress},
-    data::{design::Roles, input::Reading},
+    data::{
+        design::Roles,
+        groups::Groups,
+        input::{Conventions, Reading},
+    },
     numeric::{
         estimators::penalty::Penalty,
         spec::{Errors, Shuffling, Spec},
@@ -16,8 +20,7 @@ pub(crate) struct Settings {
     pub roles: Roles,
     pub spec: Spec,
     pub windowing: Option<Windowing>,
-    /// The terms that get permutation tests; without any, all but the intercept.
-    pub tested: Vec<String>,
+
     /// Whether every fit is compared with the reference.
     pub check: bool,
     /// Of the intervals.
@@ -36,6 +39,16 @@ pub(crate) struct Windowing {
     pub half_life: Option<Span>,
 }
 
+impl Settings {
+    /// What the owner of a table should hear about all its groups.
+    pub fn notes_on(&self, groups: &Groups) -> Vec<String> {
+        let lagged = self.lags.is_some() && !self.spec.is_robust();
+        let timeless = lagged && groups.ranks_in_time().is_ok_and(|ranks| ranks.contains(&None));
+        let note = "the table `average` leaves out each group with a missing key: it has no place in time";
+        groups.warnings().chain(timeless.then(|| note.to_owned())).collect()
+    }
+}
+
 impl Options {
     pub(crate) fn resolve(&self) -> Result<Settings> {
         self.check_rules()?;
@@ -46,15 +59,13 @@ impl Options {
         });
         Ok(Settings {
             reading: Reading {
-                decimal: self.decimal,
-                dates: self.dates,
+                conventions: Conventions { decimal: self.decimal, dates: self.dates },
                 encoding: self.encoding.clone(),
                 memory: self.memory.map(|memory| memory.0),
             },
             roles: self.roles(),
             spec: self.spec()?,
             windowing,
-            tested: self.test.clone(),
             check: self.check,
             level: self.level,
             lags: self.lags,
@@ -76,7 +87,8 @@ impl Options {
                 (.., Some(Span::Rows(_))) => Some("a half-life in rows"),
                 _ => None,
             },
-            dates: self.dates,
+            tested: self.test.clone(),
+            guarded: self.guarded,
             partial: self.partial,
         }
     }

@@ -1,7 +1,5 @@
 //! Rows on disk, sorted into buckets by a hash of their keys.
 
-use std::sync::Arc;
-
 use arrow_array::{Array, ArrayRef, RecordBatch};
 use rayon::prelude::*;
 
@@ -13,9 +11,8 @@ use super::{
 use crate::{
     base::error::Result,
     data::{
-        design::{Plan, about},
-        groups::Coded,
-        input::{Frame, Piece, value_type},
+        design::{Known, Plan},
+        input::{Frame, Piece, Role, value_type},
     },
 };
 
@@ -39,25 +36,28 @@ pub(super) struct Buckets {
     pub buckets: Vec<Bucket>,
     /// Pieces without rows that show each type that the columns have had.
     pub prototypes: Vec<Piece>,
-    /// By need, the distinct values of each category.
-    pub distinct: Vec<Option<ArrayRef>>,
+    pub known: Known,
+    /// What reading the table showed, for its owner.
+    pub notes: Vec<String>,
 }
 
 impl Buckets {
     /// Each `seed` spreads the keys in another way.
-    pub fn new(plan: &Plan, seed: u64) -> Self {
-        let (buckets, distinct) = (vec![Bucket::default(); BUCKETS], vec![None; plan.needs.len()]);
-        Self { store: Store::new(0), seed, buckets, prototypes: Vec::new(), distinct }
+    pub fn new(seed: u64) -> Self {
+        let buckets = vec![Bucket::default(); BUCKETS];
+        Self { store: Store::new(0), seed, buckets, prototypes: Vec::new(), known: Known::default(), notes: Vec::new() }
     }
 
     pub fn add(&mut self, plan: &Plan, Buffer { pieces, cost, rows }: Buffer) -> Result<()> {
         if rows == 0 {
             return Ok(());
         }
-        let hashes =
-            pieces.par_iter().map(|piece| keys::hashes(piece, &plan.keys, self.seed)).collect::<Result<Vec<_>>>()?;
-        let Frame { mut columns, starts } = Frame::new(pieces, &[plan.name_list(), vec!["row"]].concat())?;
-        self.note_types(plan, &columns)?;
+        let hashes = pieces.par_iter().map(|piece| keys::hashes(piece, &plan.keys, self.seed)).collect::<Vec<_>>();
+        self.known.note_declared(plan, &pieces);
+        self.known.note_text(plan, &pieces)?;
+        let Frame { mut columns, starts } = Frame::new(pieces, &[plan.uses(), vec![("row", Role::Value)]].concat())?;
+        self.known.note_levels(plan, &columns)?;
+        self.note_types(&columns);
         columns
             .par_iter_mut()
             .flatten()
@@ -91,18 +91,12 @@ impl Buckets {
         })
     }
 
-    fn note_types(&mut self, plan: &Plan, columns: &[Vec<ArrayRef>]) -> Result<()> {
-        let first: Vec<ArrayRef> = columns.iter().map(|column| Arc::clone(&column[0])).collect();
-        for need in plan.categories(&first).filter(|&need| !first[need].data_type().is_null()) {
-            let pieces: Vec<ArrayRef> = columns[need].iter().chain(&self.distinct[need]).cloned().collect();
-            self.distinct[need] = Some(Coded::new(&pieces).map_err(about(&plan.names[need]))?.levels);
-        }
+    fn note_types(&mut self, columns: &[Vec<ArrayRef>]) {
         let empty = |array: &ArrayRef| arrow_array::new_empty_array(value_type(array.data_type()));
-        let prototype = Piece { rows: 0, columns: first.iter().map(empty).collect() };
+        let prototype = Piece { rows: 0, columns: columns.iter().map(|column| empty(&column[0])).collect() };
         if !self.prototypes.iter().any(|known| known.columns == prototype.columns) {
             self.prototypes.push(prototype);
         }
-        Ok(())
     }
 
     pub fn piece(&self, extent: Extent) -> Result<Piece> {
@@ -112,7 +106,7 @@ impl Buckets {
 
     /// The same rows as `bucket`, spread over new buckets.
     pub fn split(&self, plan: &Plan, bucket: &Bucket, limit: usize) -> Result<Self> {
-        let (mut finer, mut buffer) = (Self::new(plan, self.seed + 1), Buffer::default());
+        let (mut finer, mut buffer) = (Self::new(self.seed + 1), Buffer::default());
         for &extent in &bucket.extents {
             buffer.push(self.piece(extent)?);
             if buffer.cost > limit {
@@ -120,7 +114,7 @@ impl Buckets {
             }
         }
         finer.add(plan, buffer)?;
-        Ok(Self { prototypes: self.prototypes.clone(), distinct: self.distinct.clone(), ..finer })
+        Ok(Self { prototypes: self.prototypes.clone(), known: self.known.clone(), ..finer })
     }
 }
 
@@ -135,7 +129,7 @@ pub(super) struct Feeder<'a> {
 
 impl<'a> Feeder<'a> {
     pub fn new(plan: &'a Plan, limit: usize) -> Self {
-        Self { plan, limit, buckets: Buckets::new(plan, 1), buffer: Buffer::default(), rows: 0 }
+        Self { plan, limit, buckets: Buckets::new(1), buffer: Buffer::default(), rows: 0 }
     }
 
     pub fn push(&mut self, piece: Piece) -> Result<()> {
@@ -148,7 +142,7 @@ impl<'a> Feeder<'a> {
         Ok(())
     }
 
-    pub fn finish(mut self) -> Result<Buckets> {
-        self.buckets.add(self.plan, self.buffer).map(|()| self.buckets)
+    pub fn finish(mut self, notes: Vec<String>) -> Result<Buckets> {
+        self.buckets.add(self.plan, self.buffer).map(|()| Buckets { notes, ..self.buckets })
     }
 }

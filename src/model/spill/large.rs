@@ -17,10 +17,10 @@ use super::{
     merge::Results,
 };
 use crate::{
-    base::error::{Error, Result},
+    base::error::{Error, Result, refuse},
     data::{
-        design::{Context, Plan, Values},
-        input::{Data, Frame, Input, Piece, join},
+        design::{Context, Known, Plan, Values},
+        input::{Data, Frame, Input, Piece, Role, Stamp, join},
     },
     model::{Fitted, options::Settings},
     numeric::device::Solver,
@@ -34,6 +34,7 @@ use crate::{
 pub(crate) struct Large {
     pub(super) solver: Solver,
     pub(super) data: Data,
+    pub(super) stamp: Stamp,
     pub(super) plan: Plan,
     pub(super) settings: Arc<Settings>,
     pub(super) budget: usize,
@@ -58,39 +59,56 @@ struct Tour<'a> {
     large: &'a Large,
     visit: Visitor<'a>,
     needs_rows: bool,
+    toured: Toured,
+    groups: usize,
+}
+
+/// What is left when all parts have been fitted.
+#[derive(Default)]
+pub(crate) struct Toured {
     /// The keys of each part's groups.
     keys: Vec<Piece>,
-    groups: usize,
+    known: Known,
+    /// What reading the table showed, for its owner.
+    pub notes: Vec<String>,
+    /// The refusal, as long as every fit has had too many terms.
+    hopeless: Option<Error>,
 }
 
 impl Large {
     fn open(&self) -> Result<Input> {
+        if self.data.stamp() != self.stamp {
+            refuse!("the data has changed since it was first read; fit it again");
+        }
         Input::open(self.data.clone(), &self.plan.name_list(), &self.settings.reading)
     }
 
-    /// Returns the keys of each part's groups.
-    pub fn each_part(&self, needs_rows: bool, visit: Visitor<'_>) -> Result<Vec<Piece>> {
-        let mut tour = Tour { large: self, visit, needs_rows, keys: Vec::new(), groups: 0 };
+    pub fn each_part(&self, needs_rows: bool, visit: Visitor<'_>) -> Result<Toured> {
+        let mut tour = Tour { large: self, visit, needs_rows, toured: Toured::default(), groups: 0 };
         let buckets = match self.buckets.get() {
             Some(buckets) => buckets,
-            None if tour.stream()? => return Ok(tour.keys),
+            None if tour.stream()? => return Ok(tour.toured),
             None => {
-                (tour.keys, tour.groups) = (Vec::new(), 0);
+                (tour.toured, tour.groups) = (Toured::default(), 0);
                 (tour.visit)(None)?;
                 let mut feeder = Feeder::new(&self.plan, self.budget / PARTS_IN_MEMORY);
-                self.open()?.scan(&self.plan.needs, &mut |piece| {
+                let notes = self.open()?.scan(&self.plan.needs, &mut |piece| {
                     self.settings.progress.advance(0).and_then(|()| feeder.push(piece))
                 })?;
-                feeder.finish().map(|buckets| self.buckets.get_or_init(|| buckets))?
+                feeder.finish(notes).map(|buckets| self.buckets.get_or_init(|| buckets))?
             }
         };
-        tour.buckets(buckets).map(|()| tour.keys)
+        tour.buckets(buckets)?;
+        if let Some(refusal) = tour.toured.hopeless.filter(|_| !self.plan.roles.partial) {
+            return Err(refusal);
+        }
+        Ok(Toured { known: buckets.known.clone(), notes: buckets.notes.clone(), hopeless: None, ..tour.toured })
     }
 
     pub fn emit(&self, table: Table, consume: Consumer<'_>) -> Result<Summary> {
         let fresh = || (Results::new(self.budget / 16), Average::default(), Summary::default());
         let (mut results, mut average, mut summary) = fresh();
-        let keys = self.each_part(table == Table::Rows, &mut |part| {
+        let Toured { keys, known, notes, .. } = self.each_part(table == Table::Rows, &mut |part| {
             let Some(Part { fitted, first_group, numbers }) = part else {
                 (results, average, summary) = fresh();
                 return Ok(());
@@ -110,20 +128,26 @@ impl Large {
 
         // Grouping the parts' keys, one row for each group, puts them in key order.
         self.settings.progress.begin("writing", None);
-        let Frame { columns, starts } =
-            Frame::new(keys, &self.plan.keys.iter().map(|&key| self.plan.names[key].as_str()).collect::<Vec<_>>())?;
+        let Frame { columns, starts } = Frame::new(
+            keys,
+            &self.plan.keys.iter().map(|&key| (self.plan.names[key].as_str(), Role::Key)).collect::<Vec<_>>(),
+        )?;
         let mut by_need = vec![Vec::new(); self.plan.needs.len()];
         self.plan.keys.iter().zip(columns).for_each(|(&need, column)| by_need[need] = column);
-        let groups = self.plan.groups(&mut by_need, starts)?;
+        let groups = self.plan.groups(&mut by_need, starts, &known)?;
+        notes.into_iter().chain(self.settings.notes_on(&groups)).for_each(|note| summary.warn(note));
         let mut ranks = vec![0; groups.rows()];
         groups
             .places(0..groups.rows())
             .enumerate()
             .for_each(|(rank, (piece, row))| ranks[groups.starts[piece] + row] = rank);
         match table {
-            Table::Average => {
-                consume(Chunks::whole(average.finish(self.settings.lags, self.settings.level, |group| ranks[group])?))?
-            }
+            Table::Average => consume(Chunks::whole(average.finish(
+                &groups,
+                |group| ranks[group],
+                self.settings.lags,
+                self.settings.level,
+            )?))?,
             Table::Rows => consume(results.merged(&groups.keys, &|row| row)?)?,
             _ => consume(results.merged(&groups.keys, &|group| ranks[group])?)?,
         }
@@ -138,13 +162,21 @@ impl Tour<'_> {
         let input = self.large.open()?;
         let (limit, mut buffer, mut rows) = (budget / PARTS_IN_MEMORY, Buffer::default(), 0);
         let (mut seen, mut grouped) = (HashSet::<u64, foldhash::fast::FixedState>::default(), true);
+        let mut known = Known::default();
         // Fits all groups in the buffer but the last, which may go on.
         let mut flush = |buffer: &mut Buffer, last: bool| {
-            let (mut heads, last_start) = runs(plan, &buffer.pieces)?;
+            let (mut heads, last_start) = runs(plan, &buffer.pieces);
+            // The parts can be merged only if all put their labels in the same order.
+            let earlier = known.clone();
+            known.note_declared(plan, &buffer.pieces);
+            known.note_text(plan, &buffer.pieces)?;
+            let agrees = self.groups == 0 || known.orders_like(&earlier, plan);
             heads.truncate(heads.len().saturating_sub(usize::from(!last)));
             let (end, too_long) = (if last { buffer.rows } else { last_start }, heads.is_empty() && !last);
-            grouped =
-                !too_long && heads.into_iter().all(|head| seen.insert(head)) && !has_categories(plan, &buffer.pieces);
+            grouped = agrees
+                && !too_long
+                && heads.into_iter().all(|head| seen.insert(head))
+                && !has_categories(plan, &buffer.pieces);
             if !grouped {
                 return Err(Error::Cancelled);
             }
@@ -157,7 +189,7 @@ impl Tour<'_> {
                     buffer.push(piece.slice(cut..piece.rows));
                 }
             }
-            self.fit(whole, Context::Alone)
+            self.fit(whole, &known)
         };
         let scanned = input.scan(&plan.needs, &mut |piece| {
             for piece in numbered(&piece, &mut rows, limit) {
@@ -168,8 +200,13 @@ impl Tour<'_> {
             }
             Ok(())
         });
-        let outcome = scanned.and_then(|()| flush(&mut buffer, true));
-        if grouped { outcome.map(|()| true) } else { Ok(false) }
+        let outcome = scanned.and_then(|notes| flush(&mut buffer, true).map(|()| notes));
+        if grouped {
+            (self.toured.notes, self.toured.known) = (outcome?, known);
+            Ok(true)
+        } else {
+            Ok(false)
+        }
     }
 
     fn buckets(&mut self, all: &Buckets) -> Result<()> {
@@ -189,17 +226,17 @@ impl Tour<'_> {
                     cost += next.cost;
                 }
                 let pieces = extents.into_par_iter().map(|extent| all.piece(extent)).collect::<Result<Vec<_>>>()?;
-                self.fit(all.prototypes.iter().cloned().chain(pieces).collect(), Context::Part(&all.distinct))?;
+                self.fit(all.prototypes.iter().cloned().chain(pieces).collect(), &all.known)?;
             }
         }
         Ok(())
     }
 
     /// Fits numbered pieces that hold whole groups.
-    fn fit(&mut self, mut pieces: Vec<Piece>, context: Context<'_>) -> Result<()> {
+    fn fit(&mut self, mut pieces: Vec<Piece>, known: &Known) -> Result<()> {
         let Large { plan, .. } = self.large;
         let numbers = join(&pieces.iter_mut().filter_map(|piece| piece.columns.pop()).collect::<Vec<_>>())?;
-        let values = Values::new(plan, Frame::new(pieces, &plan.name_list())?, context)?;
+        let values = Values::new(plan, pieces, Context::Part(known))?;
         self.show(values, numbers.as_primitive::<UInt64Type>().values())
     }
 
@@ -209,7 +246,11 @@ impl Tour<'_> {
         plan.roles.partial = true;
         let fitted = Fitted::new(solver, plan, values, settings)?;
         let groups = &fitted.design.values.groups;
-        self.keys.push(Piece { rows: groups.len(), columns: groups.keys.clone() });
+        let columns = groups.keys.iter().map(|key| key.values(0..groups.len())).collect::<Result<_>>()?;
+        self.toured.keys.push(Piece { rows: groups.len(), columns });
+        if self.groups == 0 || self.toured.hopeless.is_some() {
+            self.toured.hopeless = fitted.design.hopeless();
+        }
         let first_group = self.groups;
         self.groups += groups.len();
         (self.visit)(Some(Part { fitted: &fitted, first_group, numbers }))

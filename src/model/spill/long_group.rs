@@ -16,7 +16,7 @@ use crate::{
         design::{Context, Gather, Numbers, Plan, Values},
         formula::Expression,
         groups::Groups,
-        input::{Frame, Piece},
+        input::Piece,
     },
     model::options::Settings,
 };
@@ -65,7 +65,7 @@ pub(super) fn values(
 ) -> Result<(Values, Arc<OnDisk>)> {
     let in_memory = |piece: Piece| {
         let pieces = buckets.prototypes.iter().cloned().chain([piece]).collect();
-        Values::new(plan, Frame::new(pieces, &plan.name_list())?, Context::Part(&buckets.distinct))
+        Values::new(plan, pieces, Context::Part(&buckets.known))
     };
     let first = in_memory(buckets.piece(bucket.extents[0])?.slice(0..1))?;
     let obstacles = [
@@ -98,7 +98,7 @@ pub(super) fn values(
     let disk = Arc::new(disk);
     let column = |need: usize| {
         let column = Column(Arc::clone(&disk), numeric.binary_search(&need).ok()?);
-        Some(Numbers { pieces: Box::new(column), epsilon: first.epsilon(&Expression::Column(need)) })
+        Some(Numbers { pieces: Box::new(column), epsilon: first.epsilon(&Expression::Column(need)), seal: None })
     };
     let columns = (0..plan.needs.len()).map(column).collect();
     let groups = Groups { offsets: [0, bucket.rows].into(), starts: vec![0, bucket.rows], ..first.groups };

@@ -12,7 +12,10 @@ use arrow_schema::{DataType, Field, FieldRef, Schema, SchemaRef};
 use super::store::{Extent, Store};
 use crate::{
     base::{error::Result, parallel::pipeline},
-    data::design::{Design, TermColumn},
+    data::{
+        design::{Design, TermColumn},
+        groups::Key,
+    },
     numeric::batch::segments,
     results::tables::{CHUNK_CELLS, Chunk, Chunks, Maker, Table},
 };
@@ -80,12 +83,12 @@ impl Results {
     }
 
     /// `rank` turns a stored rank into the whole table's. `keys` are the types of the first columns.
-    pub fn merged<'a>(&'a self, keys: &[ArrayRef], rank: &'a (dyn Fn(usize) -> usize + Sync)) -> Result<Chunks<'a>> {
+    pub fn merged<'a>(&'a self, keys: &[Key], rank: &'a (dyn Fn(usize) -> usize + Sync)) -> Result<Chunks<'a>> {
         let (mut before, after) = self.around.clone().unwrap_or_default();
         before
             .iter_mut()
             .zip(keys)
-            .for_each(|(field, key)| Arc::make_mut(field).set_data_type(key.data_type().clone()));
+            .for_each(|(field, key)| Arc::make_mut(field).set_data_type(key.labels.values.data_type().clone()));
         let schema = Arc::new(Schema::new(
             before.into_iter().chain(self.terms.values().cloned()).chain(after).collect::<Vec<_>>(),
         ));

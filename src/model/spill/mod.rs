@@ -42,7 +42,8 @@ pub(crate) fn half_of_free_memory() -> usize {
 }
 
 pub(crate) enum Loaded {
-    Whole(Vec<Piece>),
+    /// With what reading it showed, for its owner.
+    Whole(Vec<Piece>, Vec<String>),
     Large(Box<Large>),
 }
 
@@ -63,7 +64,9 @@ pub(crate) fn load(solver: &Solver, data: Data, input: Input, plan: &Plan, setti
         if (settings.reading.memory.is_none() && buffer.cost < SURELY_FREE) || buffer.cost <= budget() / 2 {
             return Ok(());
         }
-        streams = data.is_rereadable() && is_grouped(plan, &buffer.pieces)?;
+        // Batches that their owner may change are read only once.
+        let lasts = !(plan.roles.guarded && matches!(data, Data::Batches(..)));
+        streams = lasts && data.is_rereadable() && is_grouped(plan, &buffer.pieces);
         if streams {
             return Err(Error::Cancelled);
         }
@@ -72,13 +75,14 @@ pub(crate) fn load(solver: &Solver, data: Data, input: Input, plan: &Plan, setti
     });
     let buckets = match (spilling, streams) {
         (_, true) => OnceLock::new(),
-        (Some(feeder), _) => OnceLock::from(scanned.and_then(|()| feeder.finish())?),
-        (None, _) => return scanned.map(|()| Loaded::Whole(buffer.pieces)),
+        (Some(feeder), _) => OnceLock::from(scanned.and_then(|notes| feeder.finish(notes))?),
+        (None, _) => return scanned.map(|notes| Loaded::Whole(buffer.pieces, notes)),
     };
     let budget = budget();
     Ok(Loaded::Large(
         Large {
             solver: solver.clone(),
+            stamp: data.stamp(),
             data: data.clone(),
             plan: plan.clone(),
             settings: Arc::clone(settings),

@@ -10,7 +10,10 @@ use crate::{
         error::{Result, refuse},
         text::quote,
     },
-    data::design::{Design, Multiplier, TermColumn},
+    data::{
+        design::{Design, Multiplier, TermColumn},
+        groups::Groups,
+    },
     numeric::{
         batch::{Batch, Columns},
         device::{Device, Solver},
@@ -82,10 +85,20 @@ impl Average {
         Ok(())
     }
 
-    /// `rank` gives each numbered group's place in key order.
-    pub fn finish(mut self, lags: Option<usize>, level: f64, rank: impl Fn(usize) -> usize) -> Result<RecordBatch> {
+    /// `place` gives each numbered group's place among `groups`. With lags, they follow one another in
+    /// time, and those that have none are left out.
+    pub fn finish(
+        mut self,
+        groups: &Groups,
+        place: impl Fn(usize) -> usize,
+        lags: Option<usize>,
+        level: f64,
+    ) -> Result<RecordBatch> {
+        let in_time = lags.map(|_| groups.ranks_in_time()).transpose()?;
+        let rank = |group| in_time.as_ref().map_or(Some(place(group)), |ranks| ranks[place(group)]);
         let mut values = Vec::new();
         for series in self.series.values_mut() {
+            series.estimates.retain(|&(group, _)| rank(group).is_some());
             series.estimates.sort_by_key(|&(group, _)| rank(group));
             values.extend(series.estimates.iter().map(|&(_, estimate)| estimate));
         }

@@ -46,16 +46,22 @@ impl TableBuilder {
         self.push(name, false, Arc::new(Int64Array::new(values.into(), known)));
     }
 
-    /// The words that `indices` pick.
+    /// The words that `indices` pick; a null for an index past the last.
     pub fn words(&mut self, name: &str, words: &[impl AsRef<str>], indices: impl Iterator<Item = usize>) {
         let (mut bytes, mut ends) = (Vec::new(), Vec::with_capacity(indices.size_hint().0 + 1));
         ends.push(0);
+        let mut blanks = Vec::new();
         for index in indices {
             // Most words are short, and a call to `memcpy` would take longer than their bytes.
-            words[index].as_ref().bytes().for_each(|byte| bytes.push(byte));
+            match words.get(index) {
+                Some(word) => word.as_ref().bytes().for_each(|byte| bytes.push(byte)),
+                None => blanks.push(ends.len() - 1),
+            }
             ends.push(bytes.len() as i32);
         }
-        self.push(name, false, Arc::new(StringArray::new(OffsetBuffer::new(ends.into()), bytes.into(), None)));
+        let known =
+            if blanks.is_empty() { None } else { nulls(ends.len() - 1, |row| blanks.binary_search(&row).is_err()) };
+        self.push(name, false, Arc::new(StringArray::new(OffsetBuffer::new(ends.into()), bytes.into(), known)));
     }
 
     /// A key or term whose name is taken gets underscores until it is not.

@@ -1,22 +1,22 @@
 //! Applies fits to rows: their own, or those of new data.
 
-use std::{collections::HashMap, ops::Range};
+use std::{
+    collections::HashMap,
+    ops::Range,
+    sync::{Mutex, PoisonError},
+};
 
-use arrow_array::ArrayRef;
 use rayon::prelude::*;
 
-use super::{
-    Entry,
-    rows::{Line, Loaded, RowValues},
-};
+use super::{Entry, Line, Nearby, RowStatus, RowValues, Score};
 use crate::{
     base::{error::Result, parallel::split_mut},
     data::{
         design::{Design, Plan, Values},
-        labels::display,
+        labels::Found,
     },
     numeric::{
-        batch::{Part, Parts, Reader, segments},
+        batch::{Batch, Block, Part, Parts, Reader, segments},
         fits::Fits,
         moments::{Gram, Wanted},
     },
@@ -25,64 +25,140 @@ use crate::{
 /// Values that one thread works on at a time.
 const TASK_VALUES: usize = 1 << 15;
 
-impl<'a> RowValues<'a> {
-    /// The design's fits on the rows of `values`, which `plan` describes: the design's own, or new ones.
-    pub fn fitted(design: &Design, fits: &[Fits], plan: &'a Plan, values: &'a Values) -> Result<Self> {
-        let (groups, targets) = (&values.groups, design.targets());
-        let known = match std::ptr::eq(values, &design.values) {
-            true => (0..groups.len()).map(Some).collect(),
-            false => match_keys(&design.values.groups.keys, &groups.keys, groups.len())?,
+/// The most targets whose moments are formed together.
+const TARGETS_AT_ONCE: usize = 128;
+
+/// A group with so many rows keeps its lines once they are made.
+const LONG_GROUP: usize = 4096;
+
+/// By group, a line for each target that has estimates.
+#[derive(Default)]
+pub(crate) struct KeptLines(Mutex<HashMap<usize, Vec<Option<Line>>>>);
+
+impl KeptLines {
+    /// The lines of these groups, by group and then by target. Only their own rows are read.
+    fn of(&self, design: &Design, fits: &[Fits], groups: &[usize]) -> Result<Vec<Option<Line>>> {
+        let lock = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let kept: Option<Vec<_>> = {
+            let kept = lock();
+            groups.iter().map(|group| kept.get(group).cloned()).collect()
         };
-        let lines = lines(design, fits);
-        let mut out = vec![[f64::NAN; 2]; groups.rows() * targets];
-        let tasks: Vec<Range<usize>> =
-            segments(0..groups.rows(), (TASK_VALUES / (targets + design.coding.columns.len())).max(16)).collect();
-        split_mut(&mut out, tasks.iter().map(|rows| rows.len() * targets)).into_par_iter().zip(tasks).for_each(
-            |(out, task)| {
-                let mut near = Loaded::default();
-                for group in
-                    (groups.group_of(task.start)..groups.len()).take_while(|&group| groups.offsets[group] < task.end)
-                {
-                    let rows = task.start.max(groups.offsets[group])..task.end.min(groups.offsets[group + 1]);
-                    for (target, place) in known[group]
-                        .into_iter()
-                        .flat_map(|known| (0..targets).map(move |target| (target, design.place(known, target))))
-                    {
-                        let Some(line) = &lines[place.batch][place.problem * targets + target] else { continue };
-                        if near.layout != place.layout || near.rows.end < rows.end {
-                            let end = if design.coding.layouts.len() == 1 { task.end } else { rows.end };
-                            near.load(design, plan, values, place.layout, rows.start..end);
-                        }
-                        rows.clone()
-                            .for_each(|row| out[(row - task.start) * targets + target] = near.apply(line, row, target));
-                    }
-                }
-            },
+        if let Some(kept) = kept {
+            return Ok(kept.concat());
+        }
+        design.values.verify(Some(groups))?;
+        let lines = lines(design, fits, groups);
+        design.progress.advance(0)?;
+        let is_long = |(group, _): &(&usize, _)| design.values.groups.rows_of(**group).len() >= LONG_GROUP;
+        lock().extend(
+            groups
+                .iter()
+                .zip(lines.chunks(design.targets()))
+                .filter(is_long)
+                .map(|(&group, own)| (group, own.to_vec())),
         );
-        Ok(Self::new(plan, groups, out))
+        Ok(lines)
     }
 }
 
-/// For each batch and each of its fits, its line if it has estimates.
-fn lines(design: &Design, fits: &[Fits]) -> Vec<Vec<Option<Line>>> {
-    let of_batch = |(batch, fits): (crate::numeric::batch::Batch<'_>, &Fits)| {
-        let scratch = || (Reader::new(&batch, 0..0), Parts::default(), Gram::default());
-        let blocks = batch.blocks().into_par_iter().map_init(scratch, |(reader, parts, gram), block| {
-            block.open(reader);
-            parts.find(&block, reader);
-            let mut lines: Vec<Option<Line>> = (0..block.fits()).map(|_| None).collect();
-            for part in parts.iter().filter(|part| fits.get(part.group, part.targets[0]).rank().is_some()) {
-                let moments = gram.of(reader, part, Wanted::Targets);
-                for (column, &target) in (moments.terms..).zip(part.targets) {
-                    lines[block.index(part.group, target)] =
-                        Some(Line::new(fits.get(part.group, target).estimates(), moments, column));
+impl<'a> RowValues<'a> {
+    /// The design's fits on the rows of `values`, which `plan` describes: the design's own, or new ones.
+    pub fn fitted(
+        design: &Design,
+        fits: &[Fits],
+        kept: &KeptLines,
+        plan: &'a Plan,
+        values: &'a Values,
+    ) -> Result<Self> {
+        let (groups, targets) = (&values.groups, design.targets());
+        let found = match std::ptr::eq(values, &design.values) {
+            true => (0..groups.len() as u32).map(|code| Some(Found { code, exact: true })).collect(),
+            false => design.values.groups.find(groups)?,
+        };
+        let known: Vec<usize> = found.iter().flatten().map(|found| found.code as usize).collect();
+        let lines = kept.of(design, fits, &known)?;
+        let mut own_lines = lines.chunks(targets);
+        let by_group: Vec<_> =
+            found.iter().map(|found| Some((found.as_ref()?.code as usize, own_lines.next()?))).collect();
+
+        let mut out = vec![Score::from(RowStatus::UnseenGroup); groups.rows() * targets];
+        let task_rows = (TASK_VALUES / (targets + design.coding.columns.len())).max(16);
+        let tasks: Vec<Range<usize>> = segments(0..groups.rows(), task_rows).collect();
+        let score = |(out, task): (&mut [Score], Range<usize>)| {
+            let mut near = Nearby::default();
+            for group in
+                (groups.group_of(task.start)..groups.len()).take_while(|&group| groups.offsets[group] < task.end)
+            {
+                let rows = task.start.max(groups.offsets[group])..task.end.min(groups.offsets[group + 1]);
+                let Some((known, lines)) = by_group[group].filter(|_| !rows.is_empty()) else { continue };
+                for (target, line) in lines.iter().enumerate() {
+                    let layout = design.place(known, target).layout;
+                    if near.layout != layout || near.rows.end < rows.end {
+                        let end = if design.coding.layouts.len() == 1 { task.end } else { rows.end };
+                        near.load(design, plan, values, layout, rows.start..end);
+                    }
+                    rows.clone().for_each(|row| {
+                        out[(row - task.start) * targets + target] = near.score(line.as_ref(), row, target)
+                    });
                 }
             }
-            lines
-        });
-        blocks.flatten_iter().collect()
+            design.progress.advance(0)
+        };
+        split_mut(&mut out, tasks.iter().map(|rows| rows.len() * targets))
+            .into_par_iter()
+            .zip(tasks)
+            .try_for_each(score)?;
+        let mut rows = Self::new(plan, groups, out);
+        rows.found = found;
+        Ok(rows)
+    }
+}
+
+/// For each of `groups` and each target, its line if it has estimates.
+fn lines(design: &Design, fits: &[Fits], groups: &[usize]) -> Vec<Option<Line>> {
+    let of_group = |&group: &usize| {
+        segments(0..design.targets(), TARGETS_AT_ONCE).map(move |targets| Block { groups: group..group + 1, targets })
     };
-    design.batches().into_iter().zip(fits).map(of_batch).collect()
+    let blocks: Vec<Block> = groups.iter().flat_map(of_group).collect();
+    let of_blocks = |blocks: &[Block]| {
+        let layout = |block: &Block, target| design.place(block.groups.start, target).layout;
+        let mut batches: HashMap<usize, Batch<'_>, foldhash::fast::FixedState> = HashMap::default();
+        for own in blocks.iter().flat_map(|block| block.targets.clone().map(|target| layout(block, target))) {
+            batches.entry(own).or_insert_with(|| design.batch_of(own));
+        }
+        let (mut parts, mut gram) = (Parts::default(), Gram::default());
+        let mut lines: Vec<Option<Line>> = (0..blocks.iter().map(Block::fits).sum()).map(|_| None).collect();
+        for (&own, batch) in batches.iter().filter(|_| design.progress.advance(0).is_ok()) {
+            let mut reader = Reader::new(batch, 0..0);
+            for (block, lines) in blocks.iter().zip(split_mut(&mut lines, blocks.iter().map(Block::fits))) {
+                if block.targets.clone().all(|target| layout(block, target) != own) {
+                    continue;
+                }
+                block.open(&mut reader);
+                parts.find(block, &mut reader);
+                let fit = |target| {
+                    let place = design.place(block.groups.start, target);
+                    Some(fits[place.batch].get(place.problem, target))
+                        .filter(|fit| place.layout == own && fit.status().has_estimates())
+                };
+                for part in parts.iter() {
+                    let Some(first) = fit(part.targets[0]) else { continue };
+                    let moments = gram.of(
+                        &mut reader,
+                        part,
+                        if first.status().is_full_rank() { Wanted::Targets } else { Wanted::All },
+                    );
+                    for (column, &target) in (moments.terms..).zip(part.targets) {
+                        lines[target - block.targets.start] = fit(target)
+                            .map(|fit| Line::new(fit.estimates(), moments, column, |term| batch.terms.0.epsilon(term)));
+                    }
+                }
+            }
+        }
+        lines
+    };
+    let share = blocks.len().div_ceil(8 * rayon::current_num_threads()).clamp(1, 256);
+    blocks.par_chunks(share).flat_map_iter(of_blocks).collect()
 }
 
 /// A row of data beside its fit.
@@ -97,16 +173,13 @@ pub(crate) struct Point {
 /// Up to `most` evenly spaced rows of a fit that has estimates.
 pub(crate) fn sample(design: &Design, entry: &Entry<'_>, most: usize) -> Vec<Point> {
     let (group, target, layout) = (entry.group as usize, entry.target as usize, entry.layout as usize);
-    let (batch, mut gram, mut near) = (design.batch_of(layout), Gram::default(), Loaded::default());
-    let moments = gram.of(
-        &mut Reader::new(&batch, target..target + 1),
-        Part { group, targets: &[target], gaps: false },
-        Wanted::Targets,
-    );
-    let line = Line::new(entry.fit.estimates(), moments, moments.terms);
+    let (batch, mut gram, mut near) = (design.batch_of(layout), Gram::default(), Nearby::default());
+    let part = Part { group, targets: &[target], gaps: false };
+    let moments = gram.of(&mut Reader::new(&batch, target..target + 1), part, Wanted::All);
+    let line = Line::new(entry.fit.estimates(), moments, moments.terms, |term| batch.terms.0.epsilon(term));
     let point = |row: usize| {
         near.load(design, &design.plan, &design.values, layout, row..row + 1);
-        let [fitted, residual] = near.apply(&line, row, target);
+        let Score { fitted, residual, .. } = near.score(Some(&line), row, target);
         Point { term: if moments.terms > 0 { near.term(0, row) } else { 0.0 }, fitted, residual }
     };
     batch
@@ -115,27 +188,4 @@ pub(crate) fn sample(design: &Design, entry: &Entry<'_>, most: usize) -> Vec<Poi
         .map(point)
         .filter(|point| point.residual.is_finite())
         .collect()
-}
-
-/// For each of `count` new groups, the known group with the same keys.
-fn match_keys(known: &[ArrayRef], new: &[ArrayRef], count: usize) -> Result<Vec<Option<usize>>> {
-    let (mut known_text, mut new_text) = (Vec::new(), Vec::new());
-    for (known, new) in known.iter().zip(new) {
-        // `7` in a text file is the 7.0 of a float key. What does not convert matches nothing.
-        let (own, converted) = (display(new)?, arrow_cast::cast(new, known.data_type()));
-        let lossless = new.data_type().is_string() || !known.data_type().is_integer();
-        let converted = converted.ok().filter(|_| lossless).map(|converted| display(&converted)).transpose()?;
-        new_text.push((converted.unwrap_or_else(|| own.clone()), own));
-        known_text.push(display(known)?);
-    }
-    let cell = |text: &'_ arrow_array::StringArray, group: usize| {
-        arrow_array::Array::is_valid(text, group).then(|| text.value(group).to_owned())
-    };
-    let groups = known.first().map_or(1, |keys| keys.len());
-    let index: HashMap<Vec<Option<String>>, usize> =
-        (0..groups).map(|group| (known_text.iter().map(|text| cell(text, group)).collect(), group)).collect();
-    let key = |group: usize| {
-        new_text.iter().map(|(converted, own)| cell(converted, group).or_else(|| cell(own, group))).collect::<Vec<_>>()
-    };
-    Ok((0..count).into_par_iter().map(|group| index.get(&key(group)).copied()).collect())
 }

@@ -4,16 +4,20 @@ mod average;
 mod fitted;
 
 mod builder;
+mod line;
 mod per_fit;
 mod rows;
+mod scoring;
 
 use arrow_array::RecordBatch;
 use arrow_schema::SchemaRef;
 pub(crate) use average::Average;
 pub(crate) use builder::floats;
-pub(crate) use fitted::{Point, sample};
+pub(crate) use fitted::{KeptLines, Point, sample};
+pub(crate) use line::Line;
 pub(crate) use per_fit::{Entry, PerFit};
-pub(crate) use rows::{Line, Loaded, RowValues};
+pub(crate) use rows::RowValues;
+pub(crate) use scoring::{Nearby, RowStatus, Score};
 
 use crate::base::error::Result;
 
@@ -29,7 +33,7 @@ pub enum Table {
     Wide,
     /// A row for each fit: R squared, sigma, F, AIC and more
     Models,
-    /// A row for each input row and target: fitted value and residual
+    /// A row for each input row and target: fitted value, residual and status
     Rows,
     /// A row for each term: its mean over the groups, with Fama-MacBeth errors
     Average,

@@ -2,12 +2,10 @@
 
 use std::collections::HashMap;
 
-use arrow_array::UInt32Array;
-
 use super::{Chunk, Table, builder::TableBuilder};
 use crate::{
     base::{distributions::StudentT, error::Result},
-    data::design::Design,
+    data::{design::Design, groups::Groups},
     numeric::{
         fits::{Fit, Route, Status},
         inference::permutation::PValues,
@@ -57,15 +55,12 @@ impl<'a> PerFit<'a> {
     pub fn chunk(&self, table: Table, entries: &[Entry<'_>]) -> Result<Chunk> {
         let mut repeated = Vec::new();
         if table == Table::Coefficients {
-            entries.iter().for_each(|entry| repeated.extend(std::iter::repeat_n(*entry, entry.fit.estimates().len())));
+            entries.iter().for_each(|entry| repeated.extend(std::iter::repeat_n(*entry, listed(&entry.fit))));
         }
         let (design, rows) = (self.design, if table == Table::Coefficients { &repeated } else { entries });
-        let (mut frame, groups) =
-            (TableBuilder::default(), UInt32Array::from_iter_values(rows.iter().map(|entry| entry.group)));
-        frame.keys(&design.plan, &design.values.groups, &groups)?;
-        if let (Some(order), Some((_, need)), true) =
-            (&design.values.order, design.plan.order, design.plan.roles.windowed)
-        {
+        let mut frame = TableBuilder::default();
+        frame.keys(&design.values.groups, rows.iter().map(|entry| entry.group as usize))?;
+        if let (Some(order), Some(need), true) = (&design.values.order, design.plan.order, design.plan.roles.windowed) {
             frame.key(
                 &design.plan.names[need],
                 order.typed(&design.values.groups, rows.iter().map(|entry| entry.origin as usize))?,
@@ -76,18 +71,21 @@ impl<'a> PerFit<'a> {
         let n = rows.iter().map(|entry| Some(entry.fit.n()));
         match table {
             Table::Coefficients => {
-                frame.words(
-                    "term",
-                    &self.terms,
-                    entries.iter().flat_map(|entry| design.coefficients(entry.layout as usize)),
-                );
+                // A fit with too many terms has one row, which names none.
+                let terms = |entry: &Entry<'_>| {
+                    let layout = entry.layout as usize;
+                    design.coefficients(layout).chain(design.is_overfull(layout).then_some(self.terms.len()))
+                };
+                frame.words("term", &self.terms, entries.iter().flat_map(terms));
                 frame.inference(entries.iter().map(|entry| entry.fit), self.level);
                 if !self.p_values.is_empty() {
                     let column = |pick: fn(&PValues) -> &[f64]| {
                         entries
                             .iter()
-                            .flat_map(|entry| entry.fit.share(pick(&self.p_values[entry.origin as usize])))
-                            .copied()
+                            .flat_map(|entry| {
+                                let own = entry.fit.share(pick(&self.p_values[entry.origin as usize]));
+                                own.iter().copied().chain([f64::NAN]).take(listed(&entry.fit))
+                            })
                             .collect()
                     };
                     frame.floats("permutation_p_value", column(|p_values| &p_values.own));
@@ -124,8 +122,14 @@ impl<'a> PerFit<'a> {
             }
         }
         frame.statuses(rows.iter().map(|entry| entry.fit.status()));
-        Ok(Chunk { batch: frame.finish()?, ranks: groups.values().iter().map(|&group| group as usize).collect() })
+        Ok(Chunk { batch: frame.finish()?, ranks: rows.iter().map(|entry| entry.group as usize).collect() })
     }
+}
+
+/// A fit's rows in the table `coefficients`.
+#[inline]
+fn listed(fit: &Fit<'_>) -> usize {
+    if fit.status() == Status::TooManyTerms { 1 } else { fit.estimates().len() }
 }
 
 type Figure = fn(&Fit<'_>) -> f64;
@@ -146,14 +150,9 @@ const MODEL_FIGURES: [(&str, Figure); 11] = [
 
 impl TableBuilder {
     /// The keys of some groups.
-    pub(super) fn keys(
-        &mut self,
-        plan: &crate::data::design::Plan,
-        all: &crate::data::groups::Groups,
-        groups: &UInt32Array,
-    ) -> Result<()> {
-        for (&need, values) in plan.keys.iter().zip(&all.keys) {
-            self.key(&plan.names[need], arrow_select::take::take(values, groups, None)?);
+    pub(super) fn keys(&mut self, all: &Groups, groups: impl Iterator<Item = usize> + Clone) -> Result<()> {
+        for key in &all.keys {
+            self.key(&key.name, key.values(groups.clone())?);
         }
         Ok(())
     }
@@ -164,7 +163,7 @@ impl TableBuilder {
 
     /// Estimate, error, test and interval, for each coefficient of each fit.
     pub(super) fn inference<'a>(&mut self, fits: impl Iterator<Item = Fit<'a>> + Clone, level: f64) {
-        let length = fits.clone().map(|fit| fit.estimates().len()).sum();
+        let length = fits.clone().map(|fit| listed(&fit)).sum();
         let mut columns: [Vec<f64>; 6] = std::array::from_fn(|_| Vec::with_capacity(length));
         let mut known: HashMap<usize, (StudentT, f64), foldhash::fast::FixedState> = HashMap::default();
         for fit in fits {
@@ -174,7 +173,7 @@ impl TableBuilder {
                     (student, student.critical_value(level))
                 })
             });
-            for (&estimate, &std_error) in fit.estimates().iter().zip(fit.std_errors()) {
+            for (&estimate, &std_error) in fit.estimates().iter().zip(fit.std_errors()).take(listed(&fit)) {
                 let (statistic, p_value, margin) = match student {
                     Some((student, critical)) if std_error > 0.0 => {
                         (estimate / std_error, student.two_sided(estimate / std_error), critical * std_error)

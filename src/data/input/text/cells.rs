@@ -2,7 +2,10 @@
 
 use chrono::{DateTime, Datelike, NaiveDate, NaiveTime};
 
-use crate::data::input::{DateOrder, Decimal};
+use crate::{
+    base::text::quote,
+    data::input::{DateOrder, Decimal},
+};
 
 pub(crate) fn is_missing(cell: &[u8]) -> bool {
     matches!(
@@ -11,7 +14,7 @@ pub(crate) fn is_missing(cell: &[u8]) -> bool {
     )
 }
 
-pub(super) fn boolean(cell: &str) -> Option<bool> {
+pub(crate) fn boolean(cell: &str) -> Option<bool> {
     [false, true].into_iter().find(|value| cell.eq_ignore_ascii_case(if *value { "true" } else { "false" }))
 }
 
@@ -56,27 +59,27 @@ pub(crate) fn settle<T: Copy + PartialEq>(cells: impl Iterator<Item = Readings<T
     shown.next().filter(|first| shown.all(|other| other == *first))
 }
 
-/// A number, indexed by [`Decimal`]. The other mark, a space or an apostrophe may group thousands.
+/// A number as programs write it. The other mark, a space or an apostrophe may group thousands.
+pub(crate) fn plain_number(cell: &str, mark: Decimal) -> Option<String> {
+    let (mark, other) = if mark == Decimal::Point { ('.', ',') } else { (',', '.') };
+    let (sign, digits) = cell.strip_prefix(['-', '−']).map_or(("", cell), |digits| ("-", digits));
+    let digits = if sign.is_empty() { digits.strip_prefix('+').unwrap_or(digits) } else { digits };
+    let (whole, fraction) = digits.split_at(digits.find(mark).unwrap_or(digits.len()));
+    let mut groups = whole.split([other, ' ', '\u{a0}', '\u{202f}', '\'', '’']);
+    let first = groups.next().filter(|first| !first.starts_with(['+', '-']))?;
+    if first.len() < whole.len() && (!(1..=3).contains(&first.len()) || first.starts_with('0')) {
+        return None;
+    }
+    let mut plain = format!("{sign}{first}");
+    for group in groups {
+        plain += Some(group).filter(|group| group.len() == 3 && group.bytes().all(|byte| byte.is_ascii_digit()))?;
+    }
+    Some(plain + &fraction.replacen(mark, ".", 1))
+}
+
+/// A number, indexed by [`Decimal`].
 pub(crate) fn number(cell: &str) -> Readings<f64> {
-    let read = |mark: char, other: char| {
-        let (negative, digits) = cell.strip_prefix(['-', '−']).map_or((false, cell), |digits| (true, digits));
-        let digits = if negative { digits } else { digits.strip_prefix('+').unwrap_or(digits) };
-        let (whole, fraction) = digits.split_at(digits.find(mark).unwrap_or(digits.len()));
-        let mut groups = whole.split([other, ' ', '\u{a0}', '\u{202f}', '\'', '’']);
-        let mut plain = groups.next().filter(|first| !first.starts_with(['+', '-']))?.to_owned();
-        if plain.len() < whole.len() && (!(1..=3).contains(&plain.len()) || plain.starts_with('0')) {
-            return None;
-        }
-        for group in groups {
-            plain += Some(group).filter(|group| group.len() == 3 && group.bytes().all(|byte| byte.is_ascii_digit()))?;
-        }
-        plain += &fraction.replacen(mark, ".", 1);
-        fast_float2::parse::<f64, _>(plain).ok().map(|value| if negative { -value } else { value })
-    };
-    let mut readings = [None; 2];
-    readings[Decimal::Point as usize] = read('.', ',');
-    readings[Decimal::Comma as usize] = read(',', '.');
-    Readings(readings)
+    Readings(Decimal::ALL.map(|mark| fast_float2::parse(plain_number(cell, mark)?).ok()))
 }
 
 /// Whether a cell is a number with a currency or percent sign, which must not pass for a category.
@@ -85,51 +88,95 @@ pub(super) fn is_decorated_number(cell: &str) -> bool {
     bare.len() < cell.len() && number(bare.trim()).0 != [None; 2]
 }
 
-/// A date or time as microseconds since 1970, indexed by [`DateOrder`]. A time without a zone is UTC.
-pub(crate) fn instant(cell: &str) -> Readings<i64> {
-    const CERTAIN: [&str; 10] = [
-        "%Y-%m-%d",
-        "%Y/%m/%d",
-        "%Y.%m.%d",
-        "%d.%m.%Y",
-        "%d %B %Y",
-        "%d-%B-%Y",
-        "%d-%B-%y",
-        "%B %d, %Y",
-        "%B %d %Y",
-        "%d%B%Y",
-    ];
-    const DAY_FIRST: [&str; 4] = ["%d/%m/%Y", "%d/%m/%y", "%d-%m-%Y", "%d.%m.%y"];
-    const MONTH_FIRST: [&str; 3] = ["%m/%d/%Y", "%m/%d/%y", "%m-%d-%Y"];
-    let read = |formats: &[&str]| {
-        formats.iter().find_map(|format| {
-            let (date, rest) = NaiveDate::parse_and_remainder(cell, format).ok()?;
-            // `%Y` would take the 24 of 03/04/24 for the year 24, and 1.2.30 is no date.
-            let padded = *format != "%d.%m.%y" || cell.len() - rest.len() == 8;
-            (date.year() >= 1000 && padded).then(|| with_time(date, rest))?
-        })
-    };
-    if !(6..64).contains(&cell.len()) || !cell.bytes().any(|byte| byte.is_ascii_digit()) {
-        return Readings([None; 2]);
-    }
-    let mut readings = [read(&CERTAIN); 2];
-    if readings[0].is_none() {
-        readings[DateOrder::Dmy as usize] = read(&DAY_FIRST);
-        readings[DateOrder::Mdy as usize] = read(&MONTH_FIRST);
-    }
-    Readings(readings)
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Instant {
+    /// Since 1970. A time without a zone is UTC.
+    pub nanos: i128,
+    /// The year, if it was written with two digits. Those below 70 are taken for this century's.
+    pub short_year: Option<u8>,
 }
 
-fn with_time(date: NaiveDate, rest: &str) -> Option<i64> {
+/// A column's dates with two-digit years in the 60s and in the 70s, between which the century would turn.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct ShortYears([Option<String>; 2]);
+
+impl ShortYears {
+    pub fn note(&mut self, instant: Instant, cell: &str) {
+        if let Some(year @ 60..80) = instant.short_year {
+            self.0[usize::from(year / 10 - 6)].get_or_insert_with(|| cell.to_owned());
+        }
+    }
+
+    pub fn absorb(&mut self, other: Self) {
+        self.0.iter_mut().zip(other.0).for_each(|(own, other)| *own = own.take().or(other));
+    }
+
+    pub fn verdict(&self) -> Result<(), String> {
+        let [Some(sixties), Some(seventies)] = &self.0 else { return Ok(()) };
+        Err(format!(
+            "it is not clear which centuries {} and {} are in; write the years with four digits",
+            quote(sixties),
+            quote(seventies)
+        ))
+    }
+}
+
+/// A date or time, indexed by [`DateOrder`].
+pub(crate) fn instant(cell: &str) -> Readings<Instant> {
+    match read_instant(cell, &CERTAIN) {
+        None => Readings(DateOrder::ALL.map(|order| read_instant(cell, ORDERED[order as usize]))),
+        certain => Readings([certain; 2]),
+    }
+}
+
+pub(crate) fn instant_as(cell: &str, order: DateOrder) -> Option<Instant> {
+    read_instant(cell, &CERTAIN).or_else(|| read_instant(cell, ORDERED[order as usize]))
+}
+
+const CERTAIN: [&str; 10] = [
+    "%Y-%m-%d",
+    "%Y/%m/%d",
+    "%Y.%m.%d",
+    "%d.%m.%Y",
+    "%d %B %Y",
+    "%d-%B-%Y",
+    "%d-%B-%y",
+    "%B %d, %Y",
+    "%B %d %Y",
+    "%d%B%Y",
+];
+
+/// By [`DateOrder`].
+const ORDERED: [&[&str]; 2] =
+    [&["%d/%m/%Y", "%d/%m/%y", "%d-%m-%Y", "%d.%m.%y"], &["%m/%d/%Y", "%m/%d/%y", "%m-%d-%Y"]];
+
+fn read_instant(cell: &str, formats: &[&str]) -> Option<Instant> {
+    if !(6..64).contains(&cell.len()) || !cell.bytes().any(|byte| byte.is_ascii_digit()) {
+        return None;
+    }
+    formats.iter().find_map(|format| {
+        let (date, rest) = NaiveDate::parse_and_remainder(cell, format).ok()?;
+        // `%Y` would take the 24 of 03/04/24 for the year 24, and 1.2.30 is no date.
+        let padded = *format != "%d.%m.%y" || cell.len() - rest.len() == 8;
+        let nanos = (date.year() >= 1000 && padded).then(|| with_time(date, rest))??;
+        Some(Instant { nanos, short_year: format.ends_with('y').then_some((date.year() % 100) as u8) })
+    })
+}
+
+fn with_time(date: NaiveDate, rest: &str) -> Option<i128> {
+    let nanos = |time: NaiveTime, offset: i64| {
+        let utc = date.and_time(time).and_utc();
+        Some(i128::from(utc.timestamp() + offset) * 1_000_000_000 + i128::from(utc.timestamp_subsec_nanos()))
+    };
     if rest.is_empty() {
-        return Some(date.and_time(NaiveTime::MIN).and_utc().timestamp_micros());
+        return nanos(NaiveTime::MIN, 0);
     }
     let rest = rest.strip_prefix(['T', ' ', ','])?.trim_start();
     let formats = ["%I:%M:%S %p", "%I:%M %p", "%H:%M:%S%.f", "%H:%M"];
     let (time, zone) = formats.iter().find_map(|format| NaiveTime::parse_and_remainder(rest, format).ok())?;
     let offset = match zone.trim_start() {
         "" | "UTC" => 0,
-        zone => DateTime::parse_from_str(&format!("1970-01-01 00:00 {zone}"), "%F %R %#z").ok()?.timestamp_micros(),
+        zone => DateTime::parse_from_str(&format!("1970-01-01 00:00 {zone}"), "%F %R %#z").ok()?.timestamp(),
     };
-    Some(date.and_time(time).and_utc().timestamp_micros() + offset)
+    nanos(time, offset)
 }

@@ -8,7 +8,7 @@ use arrow_array::{
 };
 
 use super::cells::{
-    Unread, {self},
+    ShortYears, Unread, {self},
 };
 use crate::{
     base::text::quote,
@@ -58,13 +58,14 @@ pub(super) struct Builder {
     plain: bool,
     values: Values,
     pub witness: Option<Witness>,
+    pub short_years: ShortYears,
 }
 
 impl Builder {
     pub fn new(role: Role, spelling: Spelling, most_rows: usize) -> Self {
         let values = if role == Role::Value { Values::Unknown(0) } else { Values::Text(StringBuilder::new()) };
         let plain = spelling.decimal.map_or(!spelling.doubts_points, |mark| mark == Decimal::Point as usize);
-        Self { role, spelling, most_rows, plain, values, witness: None }
+        Self { role, spelling, most_rows, plain, values, witness: None, short_years: ShortYears::default() }
     }
 
     #[inline]
@@ -80,21 +81,22 @@ impl Builder {
 
     fn push_slowly(&mut self, cell: &[u8], offset: usize) -> Result<(), Fault> {
         let typed = std::str::from_utf8(cell).map_err(|_| Fault::Other(not_utf8(cell)))?;
-        let cell =
-            if self.role == Role::Key && !self.spelling.padded { typed } else { unpad(typed, self.spelling.padded) };
-        let missing = self.role != Role::Key && cells::is_missing(cell.as_bytes());
+        let cell = unpad(typed, self.spelling.padded);
+        let (label, missing) = (if self.spelling.padded { cell } else { typed }, cells::is_missing(cell.as_bytes()));
         match &mut self.values {
-            Values::Text(text) if self.role != Role::Value || missing => text.append_option((!missing).then_some(cell)),
+            Values::Text(text) if missing && !self.role.keeps_marks() => text.append_null(),
+            Values::Text(text) if self.role != Role::Value => text.append_value(label),
             Values::Unknown(count) if missing => *count += 1,
             Values::Numbers(numbers) if missing => numbers.push(f64::NAN),
             Values::Instants(instants) if missing => instants.push(None),
             Values::Booleans(booleans) if missing => booleans.append_null(),
-            _ => return self.push_value(cell, offset),
+            _ => return self.push_value(cell, label, offset),
         }
         Ok(())
     }
 
-    fn push_value(&mut self, cell: &str, offset: usize) -> Result<(), Fault> {
+    /// `label` is the cell as typed, in case it is text.
+    fn push_value(&mut self, cell: &str, label: &str, offset: usize) -> Result<(), Fault> {
         let value = self.read(cell).map_err(Fault::Other)?;
         let witness = || Witness { kind: value.kind(), cell: cell.to_owned(), at: offset };
         if let Values::Unknown(missing) = self.values {
@@ -106,9 +108,12 @@ impl Builder {
         }
         match (&mut self.values, value) {
             (Values::Numbers(numbers), Value::Number(number)) => numbers.push(number),
-            (Values::Instants(instants), Value::Instant(instant)) => instants.push(Some(instant)),
+            (Values::Instants(instants), Value::Instant(instant)) => {
+                self.short_years.note(instant, cell);
+                instants.push(Some(instant.nanos.div_euclid(1000) as i64));
+            }
             (Values::Booleans(booleans), Value::Boolean(boolean)) => booleans.append_value(boolean),
-            (Values::Text(text), Value::Text) => text.append_value(cell),
+            (Values::Text(text), Value::Text) => text.append_value(label),
             _ => return Err(Fault::Mixed(witness())),
         }
         Ok(())
@@ -149,6 +154,15 @@ impl Builder {
         }
     }
 
+    /// The sum of its numbers, and how many there are.
+    pub fn sum(&self) -> (f64, usize) {
+        let Values::Numbers(numbers) = &self.values else { return (0.0, 0) };
+        numbers
+            .iter()
+            .filter(|number| number.is_finite())
+            .fold((0.0, 0), |(sum, count), number| (sum + number, count + 1))
+    }
+
     pub fn finish(self) -> ArrayRef {
         match self.values {
             Values::Unknown(missing) => Arc::new(NullArray::new(missing)),
@@ -166,7 +180,7 @@ impl Builder {
 #[derive(Clone, Copy)]
 enum Value {
     Number(f64),
-    Instant(i64),
+    Instant(cells::Instant),
     Boolean(bool),
     Text,
 }

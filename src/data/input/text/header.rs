@@ -11,7 +11,8 @@ use crate::{
     data::formula::loose,
 };
 
-const SEPARATORS: [u8; 4] = *b",;\t|";
+/// A space, which R writes by default, is tried only if no other makes sense of the file.
+const SEPARATORS: [u8; 5] = *b",;\t| ";
 
 /// Records that may stand above the header.
 const MOST_TITLES: usize = 100;
@@ -37,6 +38,9 @@ pub(super) fn read(chunks: &mut Cutter, wanted: &[&str]) -> Result<Header> {
 
     let mut best: Option<((usize, usize, bool), u8, usize)> = None;
     for separator in SEPARATORS {
+        if separator == b' ' && best.is_some_and(|((found, words, _), ..)| found > 0 || words > 1) {
+            break;
+        }
         let mut seen = 0;
         // A look at the first 64 KiB is enough unless the lines are long.
         let head = &bytes[..bytes.len().min(64 << 10)];
@@ -77,8 +81,26 @@ pub(super) fn read(chunks: &mut Cutter, wanted: &[&str]) -> Result<Header> {
                 .to_owned(),
         );
     }
+    if has_row_names(&bytes[end..scan(bytes, separator).0.max(end)], separator, names.len())? {
+        names.insert(0, String::new());
+    }
     chunks.pending.line += line_ends(&bytes[..end]);
     chunks.pending.bytes.drain(..end);
     (chunks.separator, chunks.columns) = (separator, names.len());
     Ok(Header { names, padded })
+}
+
+/// Whether the first rows each start with a name of their own that the header has no cell for, as R's
+/// `write.table` leaves them.
+fn has_row_names(rows: &[u8], separator: u8, header_cells: usize) -> Result<bool> {
+    let (mut names, mut alike, mut last_filled) = (HashSet::new(), true, false);
+    records(rows, separator, |offset, cells| {
+        // Between commas, a bare number may be the first half of a number with a decimal comma.
+        let quoted = rows[offset..].trim_ascii_start().starts_with(b"\"");
+        let may_be_name = separator != b',' || quoted || fast_float2::parse::<f64, _>(cells[0]).is_err();
+        alike &= cells.len() == header_cells + 1 && may_be_name && names.insert(cells[0].to_vec());
+        last_filled |= !cells[cells.len() - 1].trim_ascii().is_empty();
+        Ok(alike && names.len() < MOST_TITLES)
+    })?;
+    Ok(alike && last_filled && names.len() > 1)
 }

@@ -4,13 +4,16 @@ pub(crate) mod cells;
 mod chunks;
 mod column;
 mod header;
+mod totals;
 
 use std::{collections::HashMap, io::Read};
 
+use cells::ShortYears;
 use chunks::{Cutter, Records, records};
 use column::{Builder, Fault, Spelling, Witness};
+use totals::Candidate;
 
-use super::{Need, Piece, Role, Sink};
+use super::{Conventions, DateOrder, Decimal, Findings, Need, Piece, Role, Sink};
 use crate::{
     base::{
         error::{Error, Result, refuse},
@@ -47,37 +50,59 @@ impl Text {
         let mut chunks = Cutter { reader: Some(Box::new(decoded)), pending, separator: b',', columns: 0 };
         let header = header::read(&mut chunks, wanted)?;
         let spelling = Spelling {
-            decimal: reading.decimal.map(|mark| mark as usize),
-            date_order: reading.dates.map(|order| order as usize),
+            decimal: reading.conventions.decimal.map(|mark| mark as usize),
+            date_order: reading.conventions.dates.map(|order| order as usize),
             padded: header.padded,
             doubts_points: chunks.separator == b';',
         };
         Ok(Self { chunks, names: header.names, spelling })
     }
 
-    pub fn scan(mut self, needs: &[Need], sink: Sink<'_>) -> Result<()> {
+    pub fn scan(mut self, needs: &[Need], findings: &mut Findings, sink: Sink<'_>) -> Result<()> {
         let Some(first) = self.chunks.next().transpose()? else { return Ok(()) };
         let mut parser =
             Parser { names: &self.names, needs, separator: self.chunks.separator, spelling: self.spelling };
-        parser.learn_spelling(&first)?;
-        let mut kinds: Vec<Option<Witness>> = vec![None; needs.len()];
-        pipeline(
-            std::iter::once(Ok(first)).chain(self.chunks),
-            |chunk| Ok(parser.parse(&chunk?)),
-            |(witnesses, piece)| {
-                for ((known, witness), need) in kinds.iter_mut().zip(witnesses).zip(needs) {
-                    match (&known, witness) {
-                        (Some(known), Some(witness)) if known.kind != witness.kind => {
-                            return Err(parser.mixed(need, known, &witness));
-                        }
-                        (None, witness) => *known = witness,
-                        _ => {}
-                    }
-                }
-                sink(piece?)
-            },
-        )
+        let conventions = parser.learn_spelling(&first)?;
+        findings.learning.learn(conventions);
+        let (mut learnt, mut held) = (vec![Learnt::default(); needs.len()], None::<Candidate>);
+        let mut take = |learnt: &mut [Learnt], (columns, piece): (Vec<Learnt>, Result<Piece>)| {
+            for ((known, new), need) in learnt.iter_mut().zip(columns).zip(needs) {
+                parser.join(need, known, new, findings)?;
+            }
+            sink(piece?)
+        };
+        let parse = |chunk: Result<Records>| {
+            let mut chunk = chunk?;
+            let last = Candidate::split_off(&mut chunk, parser.separator);
+            Ok((parser.parse(&chunk), last))
+        };
+        pipeline(std::iter::once(Ok(first)).chain(self.chunks), parse, |(parsed, last)| {
+            if last.is_some() || !matches!(parsed.1, Ok(Piece { rows: 0, .. })) {
+                // What was held back was not the last row after all.
+                std::mem::replace(&mut held, last)
+                    .map_or(Ok(()), |row| take(&mut learnt, parser.parse(&row.record)))?;
+            }
+            take(&mut learnt, parsed)
+        })?;
+        let Some(last) = held else { return Ok(()) };
+        let sums = needs.iter().zip(&learnt).map(|(need, learnt)| (need.column, learnt.sum));
+        if !last.holds(sums, conventions.decimal.unwrap_or(Decimal::Point)) {
+            return take(&mut learnt, parser.parse(&last.record));
+        }
+        let (line, name) = (last.record.line, quote(&last.name));
+        findings.notes.push(format!("the row {name} is left out: on line {line}, it holds the sums of its columns"));
+        Ok(())
     }
+}
+
+/// What some of a column's cells showed.
+#[derive(Clone, Default)]
+struct Learnt {
+    /// The cell that showed its kind.
+    witness: Option<Witness>,
+    short_years: ShortYears,
+    /// Of its numbers, and their count.
+    sum: (f64, usize),
 }
 
 struct Parser<'a> {
@@ -89,26 +114,47 @@ struct Parser<'a> {
 
 impl Parser<'_> {
     /// Settles the conventions that no option has, if the first cells allow only one.
-    fn learn_spelling(&mut self, chunk: &Records) -> Result<()> {
+    fn learn_spelling(&mut self, chunk: &Records) -> Result<Conventions> {
         let (mut sample, mut seen) = (Vec::new(), 0);
         records(&chunk.bytes, self.separator, |_, record| {
-            let values = self.needs.iter().filter(|need| need.role == Role::Value);
+            let values = self.needs.iter().filter(|need| matches!(need.role, Role::Value | Role::Order));
             let cells = values.filter_map(|need| record.get(need.column));
             sample.extend(cells.map(|cell| String::from_utf8_lossy(cell.trim_ascii()).into_owned()));
             seen += 1;
             Ok(seen < SAMPLE_RECORDS && sample.len() < SAMPLE_CELLS)
         })?;
         let Spelling { decimal, date_order, doubts_points, .. } = &mut self.spelling;
-        if *doubts_points || sample.iter().any(|cell| cell.contains(',')) {
+        let is_open = *doubts_points || sample.iter().any(|cell| cell.contains(','));
+        if is_open {
             *decimal = decimal.or_else(|| cells::settle(sample.iter().map(|cell| cells::number(cell))));
         }
         let dates = sample.iter().filter(|cell| fast_float2::parse::<f64, _>(cell).is_err());
         *date_order = date_order.or_else(|| cells::settle(dates.map(|cell| cells::instant(cell))));
-        Ok(())
+        Ok(Conventions {
+            decimal: decimal.map(|mark| Decimal::ALL[mark]).or((!is_open).then_some(Decimal::Point)),
+            dates: date_order.map(|order| DateOrder::ALL[order]),
+        })
     }
 
-    /// The chunk's columns and, even after an error, the cell that showed each one's kind.
-    fn parse(&self, chunk: &Records) -> (Vec<Option<Witness>>, Result<Piece>) {
+    /// Adds what a later chunk showed of a column, unless that is at odds with the earlier ones.
+    fn join(&self, need: &Need, known: &mut Learnt, new: Learnt, findings: &mut Findings) -> Result<()> {
+        match (&known.witness, new.witness) {
+            (Some(first), Some(other)) if first.kind != other.kind => return Err(self.mixed(need, first, &other)),
+            (None, witness) => known.witness = witness,
+            _ => {}
+        }
+        known.sum = (known.sum.0 + new.sum.0, known.sum.1 + new.sum.1);
+        if new.short_years == ShortYears::default() {
+            return Ok(());
+        }
+        let name = self.names[need.column].trim();
+        let short_years = findings.short_years.entry(name.to_owned()).or_default();
+        short_years.absorb(new.short_years);
+        short_years.verdict().map_err(|why| Error::Input(format!("column {}: {why}", quote(name))))
+    }
+
+    /// What the chunk showed of each column, even after an error, and its rows.
+    fn parse(&self, chunk: &Records) -> (Vec<Learnt>, Result<Piece>) {
         let mut builders: Vec<Builder> =
             self.needs.iter().map(|need| Builder::new(need.role, self.spelling, chunk.lines + 1)).collect();
         let named = self.names.iter().rposition(|name| !name.trim().is_empty()).map_or(0, |last| last + 1);
@@ -124,12 +170,15 @@ impl Parser<'_> {
                 return Ok(true);
             }
             if cells.len() < named || cells.get(self.names.len()..).is_some_and(|extra| !blank(extra)) {
-                let hint = if cells.len() < named {
-                    "is the file cut off, or is this a note?"
-                } else {
-                    "does a cell hold the separator without quotes?"
-                };
-                refuse!("line {} has {} of the header's {named} cells; {hint}", chunk.line_at(offset), cells.len());
+                let (line, count) = (chunk.line_at(offset), cells.len());
+                if count < named {
+                    refuse!(
+                        "line {line} has {count} of the header's {named} cells; is the file cut off, or is this a note?"
+                    );
+                }
+                refuse!(
+                    "line {line} has {count} cells, and the header {named}; does a cell hold the separator without quotes?"
+                );
             }
             for (builder, need) in builders.iter_mut().zip(self.needs) {
                 match builder.push(cells.get(need.column).copied().unwrap_or_default(), offset) {
@@ -146,8 +195,15 @@ impl Parser<'_> {
             rows += 1;
             Ok(true)
         });
-        let witnesses = builders.iter_mut().map(|builder| builder.witness.take().map(&mut located)).collect();
-        (witnesses, parsed.map(|()| Piece { rows, columns: builders.into_iter().map(Builder::finish).collect() }))
+        let learnt = |builder: &mut Builder| Learnt {
+            witness: builder.witness.take().map(&mut located),
+            short_years: std::mem::take(&mut builder.short_years),
+            sum: builder.sum(),
+        };
+        (
+            builders.iter_mut().map(learnt).collect(),
+            parsed.map(|()| Piece { rows, columns: builders.into_iter().map(Builder::finish).collect() }),
+        )
     }
 
     fn mixed(&self, need: &Need, first: &Witness, second: &Witness) -> Error {
@@ -164,14 +220,5 @@ impl Parser<'_> {
             usual.kind,
             crate::base::text::printable(name, 60),
         ))
-    }
-}
-
-/// A column of one cell, such as a partition folder's value.
-pub(super) fn single_cell(cell: &str, role: Role) -> Result<arrow_array::ArrayRef, String> {
-    let mut builder = Builder::new(role, Spelling::default(), 1);
-    match builder.push(cell.as_bytes(), 0) {
-        Err(Fault::Other(why)) => Err(why),
-        _ => Ok(builder.finish()),
     }
 }

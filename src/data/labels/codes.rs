@@ -13,6 +13,7 @@ use arrow_schema::DataType;
 use hashbrown::HashMap;
 use rayon::prelude::*;
 
+use super::{Value, text, value::is_composed};
 use crate::{
     base::error::{Result, refuse},
     data::input::value_type,
@@ -32,6 +33,12 @@ impl Coded {
         if data_type.is_nested() {
             refuse!("it is nested ({data_type}), and only flat columns can be used");
         }
+        if data_type.is_null() {
+            return Ok(Self {
+                levels: new_null_array(data_type, 1),
+                codes: pieces.iter().map(|piece| vec![0; piece.len()]).collect(),
+            });
+        }
         // A dictionary's values stand for its rows, and neighbouring pieces often share them.
         let mut sources: Vec<ArrayRef> = Vec::new();
         let mut source_of = Vec::new();
@@ -46,7 +53,7 @@ impl Coded {
 
         let Self { levels, codes } = match dense(&sources, data_type)? {
             Some(coded) => coded,
-            None => hashed(&sources, data_type)?,
+            None => hashed(&sources, data_type)?.composed()?,
         };
         let null = levels.len() as u32 - 1;
         if !pieces.iter().any(|piece| piece.as_any_dictionary_opt().is_some()) {
@@ -68,14 +75,37 @@ impl Coded {
     pub fn reorder(&mut self, order: Vec<u32>) -> Result<()> {
         let mut ranks = vec![0; order.len()];
         order.iter().zip(0..).for_each(|(&code, rank)| ranks[code as usize] = rank);
-        self.recode(&ranks);
-        self.levels = arrow_select::take::take(&self.levels, &arrow_array::UInt32Array::from(order), None)?;
+        self.renumber(&ranks, order)
+    }
+
+    /// `ranks` has each old code's new one, and `kept` an old code for each new one.
+    fn renumber(&mut self, ranks: &[u32], kept: Vec<u32>) -> Result<()> {
+        recode(&mut self.codes, ranks);
+        self.levels = arrow_select::take::take(&self.levels, &arrow_array::UInt32Array::from(kept), None)?;
         Ok(())
     }
 
-    pub fn recode(&mut self, new_codes: &[u32]) {
-        self.codes.par_iter_mut().for_each(|codes| codes.iter_mut().for_each(|code| *code = new_codes[*code as usize]));
+    /// Makes one level of the encodings of one text. It is spelled in the composed one, if that occurs.
+    fn composed(mut self) -> Result<Self> {
+        let levels = Arc::clone(&self.levels);
+        let is_composed = |code: usize| text(&levels, code).is_none_or(is_composed);
+        if !levels.data_type().is_string() || (0..levels.len()).into_par_iter().with_min_len(4096).all(is_composed) {
+            return Ok(self);
+        }
+        let mut sorted: Vec<_> =
+            (0..levels.len()).map(|code| (Value::of(&levels, code), !is_composed(code), code)).collect();
+        sorted.par_sort_unstable();
+        let (mut ranks, mut kept) = (vec![0; levels.len()], Vec::new());
+        for same in sorted.chunk_by(|a, b| a.0 == b.0) {
+            same.iter().for_each(|&(.., code)| ranks[code] = kept.len() as u32);
+            kept.push(same[0].2 as u32);
+        }
+        self.renumber(&ranks, kept).map(|()| self)
     }
+}
+
+pub(super) fn recode(codes: &mut [Vec<u32>], new_codes: &[u32]) {
+    codes.par_iter_mut().for_each(|codes| codes.iter_mut().for_each(|code| *code = new_codes[*code as usize]));
 }
 
 fn with_nulls<T: Copy>(array: &dyn Array, mut values: Vec<T>, null: T) -> Vec<T> {

@@ -1,0 +1,87 @@
+//! What a table's pieces have shown of its labels, so that all its parts agree on them.
+
+use std::collections::BTreeMap;
+
+use arrow_array::{Array, ArrayRef};
+
+use super::{Plan, about};
+use crate::{
+    base::error::Result,
+    data::{
+        input::{Piece, Role},
+        labels::{Coded, Collation},
+    },
+};
+
+/// Both are by need.
+#[derive(Clone, Default)]
+pub(crate) struct Known {
+    collations: BTreeMap<usize, Collation>,
+    /// The distinct values of each category.
+    distinct: BTreeMap<usize, ArrayRef>,
+}
+
+impl Known {
+    pub fn collation(&self, plan: &Plan, need: usize) -> Collation {
+        let fresh = || Collation::new(plan.kinds[need], plan.learning.conventions());
+        self.collations.get(&need).cloned().unwrap_or_else(fresh)
+    }
+
+    pub fn distinct(&self, need: usize) -> Option<&ArrayRef> {
+        self.distinct.get(&need)
+    }
+
+    fn update(&mut self, plan: &Plan, need: usize, note: impl FnOnce(&mut Collation)) {
+        let mut collation = self.collation(plan, need);
+        note(&mut collation);
+        self.collations.insert(need, collation);
+    }
+
+    /// Takes note of the orders that pieces declare, while they still have their dictionaries.
+    pub fn note_declared(&mut self, plan: &Plan, pieces: &[Piece]) {
+        for need in (0..plan.needs.len()).filter(|&need| plan.kinds[need].is_declared()) {
+            self.update(plan, need, |collation| {
+                pieces.iter().for_each(|piece| collation.note_declared(&piece.columns[need]))
+            });
+        }
+    }
+
+    /// Takes note of how the keys and the order are written in some pieces.
+    pub fn note_text(&mut self, plan: &Plan, pieces: &[Piece]) -> Result<()> {
+        for need in (0..plan.needs.len()).filter(|&need| matches!(plan.needs[need].role, Role::Key | Role::Order)) {
+            let text = pieces
+                .iter()
+                .map(|piece| &piece.columns[need])
+                .filter(|column| crate::data::input::value_type(column.data_type()).is_string());
+            for column in text {
+                if self.collation(plan, need).is_open() {
+                    let labels = Coded::new(std::slice::from_ref(column))?.levels;
+                    self.update(plan, need, |collation| collation.note(&labels));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes note of the categories' levels among columns that have one type each.
+    pub fn note_levels(&mut self, plan: &Plan, columns: &[Vec<ArrayRef>]) -> Result<()> {
+        let first: Vec<ArrayRef> = columns.iter().map(|column| column[0].clone()).collect();
+        for need in plan.categories(&first).filter(|&need| !first[need].data_type().is_null()) {
+            let pieces = self.with_distinct(plan, need, &columns[need])?;
+            let (labels, mut codes) = self.collation(plan, need).code(&pieces).map_err(about(&plan.names[need]))?;
+            self.distinct.insert(need, labels.compact(&mut codes, |_| true)?.values);
+        }
+        Ok(())
+    }
+
+    /// Some pieces of a column and then, if it is a category, all its known levels, in one type.
+    pub fn with_distinct(&self, plan: &Plan, need: usize, pieces: &[ArrayRef]) -> Result<Vec<ArrayRef>> {
+        let mut pieces: Vec<ArrayRef> = pieces.iter().chain(self.distinct(need)).cloned().collect();
+        crate::data::input::unify(&mut pieces, &plan.names[need], Role::Label).map(|()| pieces)
+    }
+
+    /// Whether labels are ordered as under `other`.
+    pub fn orders_like(&self, other: &Self, plan: &Plan) -> bool {
+        self.collations.iter().all(|(&need, collation)| collation.orders_like(&other.collation(plan, need)))
+    }
+}

@@ -1,0 +1,78 @@
+//! Columns whose values are names: categories and clusters.
+
+use arrow_array::ArrayRef;
+use rayon::prelude::*;
+
+use super::numbers::Numbers;
+use crate::{
+    base::{
+        error::{Result, refuse},
+        text::quote,
+    },
+    data::{
+        groups::Groups,
+        input::Conventions,
+        labels::{Collation, Labels},
+    },
+};
+
+/// A column as codes among the labels that it has.
+pub(super) struct Named {
+    pub labels: Labels,
+    codes: Vec<Vec<u32>>,
+}
+
+/// A category's levels in order; its column holds their indices.
+#[derive(Clone, Debug)]
+pub(crate) struct Levels {
+    pub labels: Labels,
+    pub names: Vec<String>,
+    /// The baseline that the formula asks for.
+    pub baseline: Option<u32>,
+}
+
+/// The code of a level that the fits have not seen.
+const UNKNOWN: u32 = u32::MAX - 1;
+const MISSING: u32 = u32::MAX;
+
+impl Named {
+    /// The first so many `pieces` are the column's. Any others hold labels from other parts of the same table.
+    pub fn new(pieces: &[ArrayRef], count: usize, collation: Collation) -> Result<Self> {
+        let (all, mut codes) = collation.code(pieces)?;
+        let labels = all.compact(&mut codes, |code| !all.is_missing(code))?;
+        codes.truncate(count);
+        Ok(Self { labels, codes })
+    }
+
+    /// Takes on the codes that the fits know.
+    pub fn adopt(&mut self, known: &Levels) -> Result<()> {
+        let found = known.labels.find(&self.labels)?;
+        let code =
+            |own: u32| found.get(own as usize).map_or(MISSING, |found| found.map_or(UNKNOWN, |found| found.code));
+        self.codes.par_iter_mut().for_each(|codes| codes.iter_mut().for_each(|own| *own = code(*own)));
+        Ok(())
+    }
+
+    pub fn has_missing(&self) -> bool {
+        self.codes.iter().any(|codes| codes.contains(&MISSING))
+    }
+
+    pub fn into_numbers(self, groups: &Groups) -> Numbers {
+        Numbers::of_codes(self.codes, MISSING, groups)
+    }
+}
+
+impl Levels {
+    pub fn new(labels: Labels) -> Result<Self> {
+        Ok(Self { names: labels.names()?, labels, baseline: None })
+    }
+
+    /// The level that a formula or an option names.
+    pub fn find(&self, wanted: &str, conventions: Conventions) -> Result<u32> {
+        let Some(level) = self.labels.find_named(wanted, conventions)? else {
+            let some: Vec<String> = self.names.iter().take(12).map(|name| quote(name)).collect();
+            refuse!("it has no level {}; its levels include {}", quote(wanted), some.join(", "));
+        };
+        Ok(level)
+    }
+}

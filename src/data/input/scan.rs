@@ -1,0 +1,241 @@
+//! One table from its batches, or from its files and their folders' names.
+
+use std::{
+    collections::{HashMap, HashSet},
+    path::PathBuf,
+    sync::{Arc, OnceLock},
+};
+
+use arrow_array::{ArrayRef, Float64Array, RecordBatch, StringArray, UInt32Array};
+use arrow_schema::{Schema, SchemaRef};
+
+use super::{
+    Conventions, Data, Kind, Need, Piece, Reading, Role, Sink, cells,
+    file::{self, File},
+    hints::{Hint, hints},
+    paths::{self, Member, Partition},
+    within,
+};
+use crate::{
+    base::error::{Error, Result, refuse},
+    data::formula::Names,
+};
+
+/// A table whose columns are known, and whose rows are still to be read.
+pub(crate) struct Input {
+    pub names: Vec<String>,
+    pub learning: Learning,
+    hints: Vec<Hint>,
+    origin: Origin,
+}
+
+enum Origin {
+    Batches(SchemaRef, Vec<RecordBatch>),
+    Files { path: PathBuf, first: Box<File>, members: Vec<Member>, reading: Reading },
+}
+
+/// How a table writes numbers and dates: as the caller says, or else as its first rows of text show once they are read.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Learning {
+    given: Conventions,
+    learnt: Arc<OnceLock<Conventions>>,
+}
+
+impl Learning {
+    pub fn conventions(&self) -> Conventions {
+        self.learnt.get().copied().unwrap_or(self.given)
+    }
+
+    pub(super) fn learn(&self, conventions: Conventions) {
+        self.learnt.get_or_init(|| conventions);
+    }
+}
+
+/// What reading a table shows beside its rows.
+#[derive(Default)]
+pub(super) struct Findings {
+    pub learning: Learning,
+    /// For the user.
+    pub notes: Vec<String>,
+    /// By column.
+    pub short_years: HashMap<String, cells::ShortYears>,
+}
+
+impl Input {
+    /// `wanted` are names that a text file's header is likely to hold.
+    pub fn open(data: Data, wanted: &[&str], reading: &Reading) -> Result<Self> {
+        let learning = Learning { given: reading.conventions, ..Learning::default() };
+        let path = match data {
+            Data::Path(path) => path,
+            Data::Batches(schema, batches) => {
+                let same = |batch: &RecordBatch| file::names(&batch.schema()) == file::names(&schema);
+                if !batches.iter().all(|batch| Arc::ptr_eq(batch.schema_ref(), &schema) || same(batch)) {
+                    refuse!("the batches do not all have the same columns");
+                }
+                return Ok(Self {
+                    names: file::names(&schema),
+                    learning,
+                    hints: hints(&schema),
+                    origin: Origin::Batches(schema, batches),
+                });
+            }
+        };
+        let members = paths::members(&path).map_err(within(&path))?;
+        let first = File::open(&members[0].path, wanted, reading).map_err(within(&members[0].path))?;
+        let (mut names, mut hints) = (first.names(), first.hints());
+        // Of two folders with one key, the inner one counts.
+        let partitions = &members[0].partitions;
+        for Partition { key, .. } in partitions {
+            if !names.contains(key) {
+                names.push(key.clone());
+                hints.push(
+                    Hint::of(Kind::Untyped).indexing(partitions.iter().all(|other| other.key != *key || other.above)),
+                );
+            }
+        }
+        Ok(Self {
+            names,
+            learning,
+            hints,
+            origin: Origin::Files { path, first: first.into(), members, reading: reading.clone() },
+        })
+    }
+
+    /// A table without rows, whose last so many columns are its index.
+    pub fn of_names(names: &[String], indexes: usize) -> Self {
+        let hints = (0..names.len()).map(|column| Hint::default().indexing(column + indexes >= names.len())).collect();
+        Self {
+            names: names.to_vec(),
+            learning: Learning::default(),
+            hints,
+            origin: Origin::Batches(Schema::empty().into(), Vec::new()),
+        }
+    }
+
+    pub fn kind(&self, column: usize) -> Kind {
+        self.hints[column].kind
+    }
+
+    /// The columns that say where a row is, and not what: they are used only if they are named.
+    pub fn indexes(&self) -> impl Iterator<Item = usize> {
+        // pandas stores an index that has no name under such a one.
+        let is_index =
+            |column: &usize| self.hints[*column].is_index || self.names[*column].starts_with("__index_level_");
+        (0..self.names.len()).filter(is_index)
+    }
+
+    /// Hands the table to `sink`, in at least one piece, and returns what its owner should hear of it.
+    pub fn scan(self, needs: &[Need], sink: Sink<'_>) -> Result<Vec<String>> {
+        let kinds: Vec<Kind> = needs.iter().map(|need| self.kind(need.column)).collect();
+        let (path, first, members, reading) = match self.origin {
+            Origin::Files { path, first, members, reading } => (path, first, members, reading),
+            Origin::Batches(schema, batches) => {
+                let empty = batches.is_empty().then(|| RecordBatch::new_empty(schema));
+                let hints: Vec<&Hint> = needs.iter().map(|need| &self.hints[need.column]).collect();
+                batches
+                    .iter()
+                    .chain(&empty)
+                    .try_for_each(|batch| sink(plain(Piece::of(batch, needs), &hints, &kinds)?))?;
+                return Ok(Vec::new());
+            }
+        };
+        let names: Vec<&str> = needs.iter().map(|need| self.names[need.column].as_str()).collect();
+        let table = Members {
+            names: &names,
+            needs,
+            kinds: &kinds,
+            frugal: reading.memory.is_some(),
+            text_keys: text_keys(&members),
+        };
+        let (mut first, mut rows, mut findings) =
+            (Some(*first), 0, Findings { learning: self.learning, ..Findings::default() });
+        for member in &members {
+            let file = first.take().map_or_else(|| File::open(&member.path, &names, &reading), Ok);
+            // Only the file's own faults are named after it.
+            let mut sunk = Ok(());
+            let scanned = file.and_then(|file| {
+                table.scan(file, member, &mut findings, &mut |piece| {
+                    rows += piece.rows;
+                    sunk = sink(piece);
+                    if sunk.is_ok() { Ok(()) } else { Err(Error::Input(String::new())) }
+                })
+            });
+            sunk?;
+            scanned.map_err(within(&member.path))?;
+        }
+        if rows == 0 {
+            return Err(within(&path)(Error::Input("it has a header but no rows".to_owned())));
+        }
+        // One file speaks for all that have a row of totals.
+        findings.notes.truncate(1);
+        Ok(findings.notes)
+    }
+}
+
+fn plain(mut piece: Piece, hints: &[&Hint], kinds: &[Kind]) -> Result<Piece> {
+    for ((column, hint), &kind) in piece.columns.iter_mut().zip(hints).zip(kinds) {
+        *column = hint.plain(column, kind)?;
+    }
+    Ok(piece)
+}
+
+/// The keys of `key=value` folders whose values are not all numbers.
+fn text_keys(members: &[Member]) -> HashSet<&str> {
+    let is_text = |value: &str| !cells::is_missing(value.as_bytes()) && !value.parse::<f64>().is_ok_and(f64::is_finite);
+    let partitions = members.iter().flat_map(|member| &member.partitions);
+    partitions
+        .filter(|partition| partition.value.as_deref().is_some_and(is_text))
+        .map(|partition| partition.key.as_str())
+        .collect()
+}
+
+/// What is wanted of each file of a table.
+struct Members<'a> {
+    /// By need.
+    names: &'a [&'a str],
+    needs: &'a [Need],
+    kinds: &'a [Kind],
+    frugal: bool,
+    text_keys: HashSet<&'a str>,
+}
+
+impl Members<'_> {
+    /// Scans the columns wherever this file has them, or takes them from its folders.
+    fn scan(&self, file: File, member: &Member, findings: &mut Findings, sink: Sink<'_>) -> Result<()> {
+        let (names, all_hints) = (file.names(), file.hints());
+        let names = Names::new(&names);
+        let (mut own, mut kinds, mut constants) = (Vec::new(), Vec::new(), Vec::new());
+        for (at, (name, need)) in self.names.iter().zip(self.needs).enumerate() {
+            match (names.find(name), member.partitions.iter().rfind(|partition| partition.key == *name)) {
+                (Ok(column), partition) if partition.is_none() || names.all[column] == *name => {
+                    own.push(Need { column, ..*need });
+                    kinds.push(self.kinds[at]);
+                }
+                (_, Some(partition)) => constants.push((at, self.cell(partition, need.role))),
+                (found, None) => refuse!("{}", found.err().unwrap_or_default()),
+            }
+        }
+        if own.is_empty() {
+            refuse!("none of its own columns is used");
+        }
+        let hints: Vec<&Hint> = own.iter().map(|need| &all_hints[need.column]).collect();
+        file.scan(&own, self.frugal, findings, &mut |piece| {
+            let mut piece = plain(piece, &hints, &kinds)?;
+            for (at, cell) in &constants {
+                piece
+                    .columns
+                    .insert(*at, arrow_select::take::take(cell, &UInt32Array::from_value(0, piece.rows), None)?);
+            }
+            sink(piece)
+        })
+    }
+
+    /// A folder's value, as a column of one row.
+    fn cell(&self, Partition { key, value, .. }: &Partition, role: Role) -> ArrayRef {
+        let value = value.as_deref().filter(|value| role.keeps_marks() || !cells::is_missing(value.as_bytes()));
+        match role == Role::Value && !self.text_keys.contains(key.as_str()) {
+            true => Arc::new(Float64Array::from(vec![value.and_then(|value| value.parse().ok())])),
+            false => Arc::new(StringArray::from(vec![value])),
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! The order of a column's labels: as declared, or numbers and times by value and text by its bytes.
+
+use std::{cmp::Reverse, collections::BinaryHeap, sync::Arc};
+
+use arrow_array::{Array, ArrayRef, cast::AsArray};
+use rayon::prelude::*;
+
+use super::{Coded, Labels, Value, notation::Notation, text};
+use crate::{
+    base::error::Result,
+    data::input::{Conventions, Decimal, Kind, cells},
+};
+
+/// What has been seen of a column that bears on its order. The parts of a large table share one, so
+/// that they agree.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Collation {
+    pub(super) kind: Kind,
+    conventions: Conventions,
+    /// The ways of reading that suit all its text so far.
+    pub(super) notations: Vec<Notation>,
+    pub(super) short_years: cells::ShortYears,
+    /// Each list of its labels in a declared order.
+    lists: Vec<ArrayRef>,
+    /// Whether those contradict each other, so that they are set aside.
+    pub(super) contradictory: bool,
+}
+
+impl Collation {
+    pub fn new(kind: Kind, conventions: Conventions) -> Self {
+        // Text that has a type did not come from the file whose conventions these are.
+        let decimal = if kind == Kind::Untyped { conventions.decimal } else { Some(Decimal::Point) };
+        let conventions = Conventions { decimal, ..conventions };
+        Self {
+            kind,
+            conventions,
+            notations: Notation::all(conventions),
+            short_years: cells::ShortYears::default(),
+            lists: Vec::new(),
+            contradictory: false,
+        }
+    }
+
+    /// The ways of reading text that the conventions allow.
+    pub(super) fn allowed(&self) -> Vec<Notation> {
+        Notation::all(self.conventions)
+    }
+
+    /// Takes note of the order that a piece declares. Joining and spilling pieces loses that.
+    pub fn note_declared(&mut self, piece: &ArrayRef) {
+        let Some(list) = piece.as_any_dictionary_opt().filter(|_| self.kind.is_declared()).map(|coded| coded.values())
+        else {
+            return;
+        };
+        if !self.lists.iter().rev().any(|known| known.to_data().ptr_eq(&list.to_data()) || known == list) {
+            self.lists.push(Arc::clone(list));
+        }
+    }
+
+    /// Takes note of some distinct labels.
+    pub fn note(&mut self, labels: &ArrayRef) {
+        if !labels.data_type().is_string() {
+            return;
+        }
+        let cells = || (0..labels.len()).into_par_iter().with_min_len(1024).filter_map(|code| text(labels, code));
+        self.notations.retain(|notation| cells().all(|cell| notation.read(cell).is_some()));
+        if let Some(&Notation::Date(order)) = self.notations.first() {
+            let short = |cell: &&str| {
+                cells::instant_as(cell.trim(), order)
+                    .filter(|instant| instant.short_year.is_some())
+                    .map(|instant| (instant, cell.to_string()))
+            };
+            for (instant, cell) in cells().filter_map(|cell| short(&cell)).collect::<Vec<_>>() {
+                self.short_years.note(instant, &cell);
+            }
+        }
+    }
+
+    /// Whether more text could change how it is read.
+    pub fn is_open(&self) -> bool {
+        !self.notations.is_empty()
+    }
+
+    /// Whether labels are ordered as under `other`.
+    pub fn orders_like(&self, other: &Self) -> bool {
+        (self.notations.first(), self.short_years.verdict().is_ok(), self.lists.len())
+            == (other.notations.first(), other.short_years.verdict().is_ok(), other.lists.len())
+    }
+
+    /// How text is read, where it has no type of its own and stands for values of one.
+    pub(super) fn by_value(&self) -> Option<Notation> {
+        let first = self.notations.first().filter(|notation| !matches!(notation, Notation::Period(_)));
+        first.copied().filter(|_| self.kind == Kind::Untyped && self.short_years.verdict().is_ok())
+    }
+
+    pub(super) fn is_declared(&self) -> bool {
+        !self.lists.is_empty() && !self.contradictory
+    }
+
+    /// The labels among a column's pieces, and each row's code. Some labels may be unused.
+    pub fn code(mut self, pieces: &[ArrayRef]) -> Result<(Labels, Vec<Vec<u32>>)> {
+        let data_type = crate::data::input::value_type(pieces[0].data_type());
+        let lists = self.lists.iter().map(|list| arrow_cast::cast(list, data_type)).collect::<Result<Vec<_>, _>>()?;
+        let mut coded = Coded::new(&[pieces, &lists].concat())?;
+        self.note(&coded.levels);
+        if let Some(notation) = self.by_value().filter(|_| data_type.is_string()) {
+            let value = |code| text(&coded.levels, code).and_then(|cell| notation.read(cell)).unwrap_or(Value::Missing);
+            let values: Vec<Value<'_>> =
+                (0..coded.levels.len()).into_par_iter().with_min_len(1024).map(value).collect();
+            if !values.is_sorted() {
+                let mut order: Vec<u32> = (0..values.len() as u32).collect();
+                order.par_sort_by_key(|&code| &values[code as usize]);
+                coded.reorder(order)?;
+            }
+        }
+        let lists = coded.codes.split_off(pieces.len());
+        if !lists.iter().all(|list| list.is_sorted()) {
+            match merged(&lists, coded.levels.len()) {
+                Some(order) => coded.reorder(order)?,
+                None => self.contradictory = true,
+            }
+        }
+        Ok((Labels { values: coded.levels, collation: self }, coded.codes))
+    }
+}
+
+/// An order of `count` codes that agrees with every list, and otherwise with the codes. The last,
+/// which is the null's, stays last.
+fn merged(lists: &[Vec<u32>], count: usize) -> Option<Vec<u32>> {
+    let (mut followers, mut waiting_for) = (vec![Vec::new(); count], vec![0_usize; count]);
+    let mut last_list = vec![usize::MAX; count];
+    for (index, list) in lists.iter().enumerate() {
+        let is_new = |code: &u32| {
+            *code as usize + 1 < count && std::mem::replace(&mut last_list[*code as usize], index) != index
+        };
+        for pair in list.iter().copied().filter(is_new).collect::<Vec<_>>().windows(2) {
+            followers[pair[0] as usize].push(pair[1]);
+            waiting_for[pair[1] as usize] += 1;
+        }
+    }
+    let mut ready: BinaryHeap<_> =
+        (0..count as u32).filter(|&code| waiting_for[code as usize] == 0).map(Reverse).collect();
+    let mut order = Vec::with_capacity(count);
+    while let Some(Reverse(code)) = ready.pop() {
+        order.push(code);
+        for &next in &followers[code as usize] {
+            waiting_for[next as usize] -= 1;
+            ready.extend((waiting_for[next as usize] == 0).then_some(Reverse(next)));
+        }
+    }
+    (order.len() == count).then_some(order)
+}

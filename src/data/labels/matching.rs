@@ -1,0 +1,156 @@
+//! Finds the labels of new data among the known ones, by value across types.
+
+use std::{collections::HashMap, sync::Arc};
+
+use arrow_array::{Array, StringArray};
+use arrow_schema::DataType;
+use rayon::prelude::*;
+
+use super::{Collation, Labels, Value, notation::Notation, spelling::is_printed_number, text};
+use crate::{
+    base::{
+        error::{Result, refuse},
+        text::quote,
+    },
+    data::input::{Conventions, Kind, cells},
+};
+
+/// Bisection reads about this many labels for each search, where an index reads every label once.
+const BISECTION_STEPS: usize = 24;
+
+/// The first of `range` that is not `before`, where all that are come first.
+pub(crate) fn bisect(mut range: std::ops::Range<usize>, before: impl Fn(usize) -> bool) -> usize {
+    while !range.is_empty() {
+        let middle = range.start.midpoint(range.end);
+        range = if before(middle) { middle + 1..range.end } else { range.start..middle };
+    }
+    range.start
+}
+
+/// A known label or group.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Found {
+    pub code: u32,
+    /// Whether it is the very same, and not only of the same value.
+    pub exact: bool,
+}
+
+impl Labels {
+    /// For each of the `new` labels, the one that it stands for.
+    ///
+    /// Text finds the same text. Where a side has a type, or had none because it was in a text file,
+    /// a label finds the only one of its value; but `1.10` does not find the text `1.1`.
+    pub fn find(&self, new: &Self) -> Result<Vec<Option<Found>>> {
+        let (own_reading, new_reading) = match (self.is_text(), new.is_text()) {
+            (true, true) => (self.collation.by_value(), self.collation.by_value()),
+            (true, false) => (self.reading_for(new, self.collation.by_value())?, None),
+            (false, true) => (None, new.reading_for(self, None)?),
+            (false, false) => (None, None),
+        };
+        let own = |code| self.read(own_reading, code);
+        let rise = !self.collation.is_declared() && own_reading == self.collation.by_value().filter(|_| self.is_text());
+        let mut index: HashMap<Value<'_>, Vec<usize>, foldhash::fast::RandomState> = HashMap::default();
+        let bisects = rise && new.len() * BISECTION_STEPS < self.len();
+        if !bisects {
+            (0..self.len()).for_each(|code| index.entry(own(code)).or_default().push(code));
+        }
+        let of_value = |value: &Value<'_>| match bisects {
+            false => index.get(value).cloned().unwrap_or_default(),
+            true => (bisect(0..self.len(), |code| own(code) < *value)..self.len())
+                .take_while(|&code| own(code) == *value)
+                .collect(),
+        };
+        let find = |code: usize| {
+            let alike: Vec<usize> = of_value(&new.read(new_reading, code));
+            let same = alike.iter().copied().find(|&known| self.is_same(known, new, code));
+            let only = || alike.first().copied().filter(|&known| alike.len() == 1 && self.may_be(known, new, code));
+            same.or_else(only)
+                .or_else(|| self.other_blank(new, code))
+                .map(|known| Found { code: known as u32, exact: same.is_some() })
+        };
+        Ok((0..new.len()).into_par_iter().with_min_len(1024).map(find).collect())
+    }
+
+    /// The label that a formula or an option names.
+    pub fn find_named(&self, name: &str, conventions: Conventions) -> Result<Option<u32>> {
+        if let Some(code) = self.names()?.iter().position(|known| Value::text(known) == Value::text(name)) {
+            return Ok(Some(code as u32));
+        }
+        let (named, _) = Collation::new(Kind::Untyped, conventions).code(&[Arc::new(StringArray::from(vec![name]))])?;
+        Ok(self.find(&named.keep(vec![0])?)?[0].map(|found| found.code))
+    }
+
+    fn is_text(&self) -> bool {
+        self.values.data_type().is_string()
+    }
+
+    fn read(&self, notation: Option<Notation>, code: usize) -> Value<'_> {
+        let read = notation.and_then(|notation| notation.read(text(&self.values, code)?));
+        read.unwrap_or_else(|| Value::of(&self.values, code))
+    }
+
+    /// How this text is read beside labels that have a type: in the way that suits all of it, or else most.
+    fn reading_for(&self, typed: &Self, settled: Option<Notation>) -> Result<Option<Notation>> {
+        let suits = |notation: &Notation| match (notation, typed.values.data_type()) {
+            (Notation::Truth, data_type) => *data_type == DataType::Boolean,
+            (Notation::Number(_), data_type) => data_type.is_numeric() || *data_type == DataType::Boolean,
+            (Notation::Date(_), data_type) => data_type.is_temporal(),
+            (Notation::Period(_), _) => false,
+        };
+        if settled.as_ref().is_some_and(suits) {
+            return Ok(settled);
+        }
+        let mut whole = self.collation.notations.iter().copied().filter(suits);
+        let Some(first) = whole.next() else {
+            let readable = |notation: &Notation| {
+                (0..self.len())
+                    .filter(|&code| text(&self.values, code).and_then(|cell| notation.read(cell)).is_some())
+                    .count()
+            };
+            return Ok(self.collation.allowed().into_iter().rev().filter(suits).max_by_key(readable));
+        };
+        if let (Notation::Date(_), Some(second)) = (first, whole.next())
+            && let Some(code) =
+                (0..self.len()).find(|&code| self.read(Some(first), code) != self.read(Some(second), code))
+        {
+            let cell = quote(text(&self.values, code).unwrap_or_default());
+            refuse!("it is not clear whether {cell} has the day or the month first; use --dates dmy or --dates mdy");
+        }
+        Ok(Some(first))
+    }
+
+    /// Whether two labels of one value are also held alike.
+    fn is_same(&self, known: usize, new: &Self, code: usize) -> bool {
+        match (text(&self.values, known), text(&new.values, code)) {
+            (Some(known), Some(new)) => Value::text(known) == Value::text(new),
+            (None, None) => self.is_null(known) == new.is_null(code),
+            _ => false,
+        }
+    }
+
+    /// Whether two labels of one value may be taken as one, though they are held differently.
+    fn may_be(&self, known: usize, new: &Self, code: usize) -> bool {
+        match (text(&self.values, known), text(&new.values, code)) {
+            (Some(known), Some(new)) if matches!(self.collation.by_value(), Some(Notation::Number(_))) => {
+                is_printed_number(known) && is_printed_number(new)
+            }
+            _ => true,
+        }
+    }
+
+    /// A text file writes a null as a mark, such as an empty cell.
+    fn other_blank(&self, new: &Self, code: usize) -> Option<usize> {
+        let is_mark = |labels: &Self, code| {
+            labels.collation.kind == Kind::Untyped
+                && text(&labels.values, code).is_some_and(|cell| cells::is_missing(cell.as_bytes()))
+        };
+        match new.is_null(code) {
+            true => (0..self.len()).find(|&known| is_mark(self, known)),
+            false => self.len().checked_sub(1).filter(|&last| is_mark(new, code) && self.is_null(last)),
+        }
+    }
+
+    fn is_null(&self, code: usize) -> bool {
+        self.values.is_null(code) || self.values.data_type().is_null()
+    }
+}
