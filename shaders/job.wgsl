@@ -1,15 +1,20 @@
-// What one submission works on. The host's twins of these types are in `src/gpu/job.rs`.
+// What one submission works on. The host's twins of these types are in `device/gpu/job.rs`.
 
-// Some rows of one group. Each of its columns is `rows` values long, and they follow one another.
+// Some rows of one group. Its columns follow one another: the held terms, then the targets.
 struct Segment {
     // Tiles are numbered across the job, in the order of the segments.
     first_tile: u32,
+    // Always even: an odd number gets a row of zeros.
     rows: u32,
+    // Values from one column to the next; even too.
+    stride: u32,
     targets: u32,
-    term_start: u32,
-    target_start: u32,
-    // Where the unweighted terms lie in a resident design.
+    // Where its columns lie, where its terms lie in a resident design, and where it was sent to.
+    start: u32,
     design_start: u32,
+    sent_start: u32,
+    // Whether it was sent in the short form that `widen.wgsl` reads.
+    narrow: u32,
 }
 
 struct Job {
@@ -17,8 +22,10 @@ struct Job {
     tile_count: u32,
     // At least 1.
     terms: u32,
-    // Tiles of XᵀX over whole pairs of terms in each segment; 0 if only XᵀY is wanted.
-    triangle_tiles: u32,
+    // All of the terms, or none if only XᵀY of a resident design is wanted.
+    held_terms: u32,
+    // All of the terms, or none if they are resident.
+    sent_terms: u32,
     segments: array<Segment>,
 }
 

@@ -1,132 +1,175 @@
 // Permutation tests in f32, with bounds that say which comparisons f32 cannot decide.
-// `src/permutation/pack.rs` gives the layout and the bounds, and `cpu.rs` beside it is the twin.
+// `device/tally/mod.rs` gives the layout and the bounds, and `cpu.rs` beside it is the twin.
 //
-// A test has unit residuals e and an orthonormal basis Q whose first column is the tested term.
-// Under a shuffle P, with c = QᵀPe, its partial r² is c₀² / (1 - Σ cₘ² over the other columns).
+// A test has unit residuals e, an orthonormal basis Q, and in its span the tested direction d.
+// Under a shuffle P, its partial r² is (dᵀPe)² / (1 - |QᵀPe|² + (dᵀPe)²).
 //
 // A workgroup takes one plane of 16 tests under 64 shuffles. Each thread holds 4 tests x
 // 4 shuffles x COLUMNS sums in registers, adds the rows in order, and makes `passes` such sweeps.
+// The sums have names and no index, since Metal and FXC would leave an array in memory.
+// The host gives COLUMNS, from 1 to 6, and SHARED, which says that a plane's tests have one basis.
 
-struct Job {
+struct Launch {
     rows: u32,
     passes: u32,
     shuffles: u32,
-    planes: u32,
-    // How far an entry of c, and a sum of squares of them, may be off.
+    // Whether d stands apart; if not, it is the first column of Q.
+    directed: u32,
+    keeps_maxima: u32,
+    // How far an entry of QᵀPe, and a sum of squares of them, may be off.
     entry_doubt: f32,
     square_doubt: f32,
     // Comes back in `tally`, to show that the results are this submission's.
     nonce: u32,
     most_doubtful: u32,
-    // Where each part of `inputs`, `numbers` and `tally` begins.
-    bases_start: u32,
+    // Where the thresholds begin in `quads`, and two parts of `tally`.
     thresholds_start: u32,
-    table_start: u32,
     maxima_start: u32,
     doubtful_start: u32,
+    // Four shuffles to an element, and row by row for each four.
+    table: array<vec4<u32>>,
 }
 
-@group(0) @binding(0) var<uniform> job: Job;
-// Residuals by plane and row, bases by tile, pass, row and column, then thresholds by plane.
-@group(0) @binding(1) var<storage, read> inputs: array<vec4<f32>>;
-// For each plane its tile and whether to keep maxima, then the shuffles by row, four to an element.
-@group(0) @binding(2) var<storage, read> numbers: array<vec4<u32>>;
+@group(0) @binding(0) var<storage, read> launch: Launch;
+// One buffer, seen in two ways. It starts with an element for each plane: its tile's number, and
+// where its residuals, its tile's own columns and any shared basis begin.
+@group(0) @binding(1) var<storage, read> quads: array<vec4<u32>>;
+@group(0) @binding(2) var<storage, read> singles: array<f32>;
 // The nonce; the number of doubtful comparisons; for each test, shuffles surely at least as
 // extreme plus 2^16 times those surely less so; maxima; then doubtful tests with their shuffles.
 @group(0) @binding(3) var<storage, read_write> tally: array<atomic<u32>>;
 
 const COUNTS_START = 2u;
 
-// The c of four tests under one shuffle.
-struct Projection {
-    first: vec4<f32>,
-    other_squares: vec4<f32>,
+// WGSL lets a quotient be 2.5 units in the last place off, so that even x / x may fall short of 1.
+const DIVISION_DOUBT = 0x1p-20f;
+
+// Four tests in the rows, and four shuffles in the columns.
+alias Block = mat4x4<f32>;
+
+fn four(at: u32) -> vec4<f32> {
+    return bitcast<vec4<f32>>(quads[at]);
 }
 
-fn judge(projection: Projection, plane: u32, quad: u32, shuffle: u32) -> vec4<u32> {
-    if shuffle >= job.shuffles {
+fn shuffled(residuals: u32, entry: u32) -> Block {
+    let sources = residuals + 4u * launch.table[entry];
+    return Block(four(sources.x), four(sources.y), four(sources.z), four(sources.w));
+}
+
+fn times(e: Block, q: vec4<f32>) -> Block {
+    return Block(q * e[0], q * e[1], q * e[2], q * e[3]);
+}
+
+fn squared(c: Block) -> Block {
+    return Block(c[0] * c[0], c[1] * c[1], c[2] * c[2], c[3] * c[3]);
+}
+
+// The entry of Q that lies `index` entries after `start`, for four tests.
+fn axis(start: u32, index: u32) -> vec4<f32> {
+    if SHARED {
+        return vec4(singles[start + index]);
+    }
+    return four(start + 4u * index);
+}
+
+fn quotient(above: vec4<f32>, below: vec4<f32>) -> vec4<f32> {
+    return above / below;
+}
+
+// Lists one comparison if it is in doubt, and raises its strand's maxima.
+fn note(low: f32, high: f32, threshold: f32, test: u32, tile: u32, shuffle: u32) {
+    if low < threshold && high >= threshold {
+        let at = atomicAdd(&tally[1], 1u);
+        if at < launch.most_doubtful {
+            atomicStore(&tally[launch.doubtful_start + 2u * at], test);
+            atomicStore(&tally[launch.doubtful_start + 2u * at + 1u], shuffle);
+        }
+    }
+    if launch.keeps_maxima != 0u {
+        // Floats that are not negative sort as their bits do.
+        let at = launch.maxima_start + 32u * (tile * launch.shuffles + shuffle) + test % 16u;
+        if bitcast<u32>(low) > atomicLoad(&tally[at]) {
+            atomicMax(&tally[at], bitcast<u32>(low));
+        }
+        if bitcast<u32>(high) > atomicLoad(&tally[at + 16u]) {
+            atomicMax(&tally[at + 16u], bitcast<u32>(high));
+        }
+    }
+}
+
+// What one shuffle adds to the counts of four tests, from `test` on.
+fn judge(along: vec4<f32>, other_squares: vec4<f32>, test: u32, tile: u32, shuffle: u32) -> vec4<u32> {
+    if shuffle >= launch.shuffles {
         return vec4(0u);
     }
-    let size = abs(projection.first);
-    let rest = 1.0 - projection.other_squares;
-    let least = max(size - job.entry_doubt, vec4(0.0));
-    let most = size + job.entry_doubt;
-    let low = least * least / max(rest + job.square_doubt, vec4(job.square_doubt));
-    let high = most * most / max(rest - job.square_doubt, most * most);
-    let threshold = inputs[job.thresholds_start + 4u * plane + quad];
-
-    let owner = numbers[plane];
+    let size = abs(along);
+    let rest = 1.0 - other_squares;
+    let least = max(size - launch.entry_doubt, vec4(0.0));
+    let most = size + launch.entry_doubt;
+    let low = quotient(least * least, max(rest + launch.square_doubt, vec4(launch.square_doubt))) * (1.0 - DIVISION_DOUBT);
+    let high = quotient(most * most, max(rest - launch.square_doubt, most * most)) * (1.0 + DIVISION_DOUBT);
+    let threshold = four(launch.thresholds_start + test / 4u);
     for (var lane = 0u; lane < 4u; lane++) {
-        if low[lane] < threshold[lane] && high[lane] >= threshold[lane] {
-            let at = atomicAdd(&tally[1], 1u);
-            if at < job.most_doubtful {
-                atomicStore(&tally[job.doubtful_start + 2u * at], 16u * plane + 4u * quad + lane);
-                atomicStore(&tally[job.doubtful_start + 2u * at + 1u], shuffle);
-            }
-        }
-        if owner.y != 0u {
-            // Floats that are not negative sort as their bits do.
-            let at = job.maxima_start + 32u * (owner.x * job.shuffles + shuffle) + 4u * quad + lane;
-            let bounds = bitcast<vec2<u32>>(vec2(low[lane], high[lane]));
-            if bounds.x > atomicLoad(&tally[at]) {
-                atomicMax(&tally[at], bounds.x);
-            }
-            if bounds.y > atomicLoad(&tally[at + 16u]) {
-                atomicMax(&tally[at + 16u], bounds.y);
-            }
-        }
+        note(low[lane], high[lane], threshold[lane], test + lane, tile, shuffle);
     }
     return select(vec4(0u), vec4(1u), low >= threshold) + select(vec4(0u), vec4(0x10000u), high < threshold);
 }
 
 @compute @workgroup_size(4, 16)
 fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_id) thread: vec3<u32>) {
-    let plane = workgroup.y;
-    let quad = thread.x;
-    let shuffle_quad = 16u * workgroup.x + thread.y;
-    let shuffle_quads = (job.shuffles + 3u) / 4u;
-    if shuffle_quad >= shuffle_quads {
+    let test = 16u * workgroup.y + 4u * thread.x;
+    let shuffle = 64u * workgroup.x + 4u * thread.y;
+    if shuffle >= launch.shuffles {
         return;
     }
-    let residuals = 4u * plane * job.rows + quad;
-    var basis = job.bases_start + 4u * numbers[plane].x * job.passes * job.rows * COLUMNS + quad;
+    let plane = quads[workgroup.y];
+    let residuals = plane.y + thread.x;
+    let own = plane.z + thread.x;
+    let basis = select(own, plane.w, SHARED);
+    let entries = shuffle / 4u * launch.rows;
 
-    var projections: array<Projection, 4>;
-    for (var sweep = 0u; sweep < job.passes; sweep++) {
-        // Each matrix has a column for each shuffle.
-        var sums: array<mat4x4<f32>, COLUMNS>;
-        for (var column = 0u; column < COLUMNS; column++) {
-            sums[column] = mat4x4<f32>();
+    let directed = SHARED && launch.directed != 0u;
+    var along = Block();
+    if directed {
+        for (var row = 0u; row < launch.rows; row++) {
+            along += times(shuffled(residuals, entries + row), four(own + 4u * row));
         }
-        for (var row = 0u; row < job.rows; row++) {
-            let sources = residuals + 4u * numbers[job.table_start + row * shuffle_quads + shuffle_quad];
-            let e = mat4x4(inputs[sources.x], inputs[sources.y], inputs[sources.z], inputs[sources.w]);
-            for (var column = 0u; column < COLUMNS; column++) {
-                let q = inputs[basis + 4u * column];
-                sums[column] += mat4x4(q * e[0], q * e[1], q * e[2], q * e[3]);
-            }
-            basis += 4u * COLUMNS;
+    }
+    var other_squares = Block() - squared(along);
+    for (var sweep = 0u; sweep < launch.passes; sweep++) {
+        var c0 = Block();
+        var c1 = Block();
+        var c2 = Block();
+        var c3 = Block();
+        var c4 = Block();
+        var c5 = Block();
+        for (var row = 0u; row < launch.rows; row++) {
+            let e = shuffled(residuals, entries + row);
+            let at = (sweep * launch.rows + row) * COLUMNS;
+            c0 += times(e, axis(basis, at));
+            if COLUMNS > 1u { c1 += times(e, axis(basis, at + 1u)); }
+            if COLUMNS > 2u { c2 += times(e, axis(basis, at + 2u)); }
+            if COLUMNS > 3u { c3 += times(e, axis(basis, at + 3u)); }
+            if COLUMNS > 4u { c4 += times(e, axis(basis, at + 4u)); }
+            if COLUMNS > 5u { c5 += times(e, axis(basis, at + 5u)); }
         }
-        for (var column = 0u; column < COLUMNS; column++) {
-            for (var shuffle = 0u; shuffle < 4u; shuffle++) {
-                let sum = sums[column][shuffle];
-                if sweep == 0u && column == 0u {
-                    projections[shuffle].first = sum;
-                } else {
-                    projections[shuffle].other_squares += sum * sum;
-                }
-            }
+        if sweep == 0u && !directed {
+            along = c0;
+        } else {
+            other_squares += squared(c0);
         }
+        other_squares += squared(c1) + squared(c2) + squared(c3) + squared(c4) + squared(c5);
     }
 
-    var counts = vec4(0u);
-    for (var shuffle = 0u; shuffle < 4u; shuffle++) {
-        counts += judge(projections[shuffle], plane, quad, 4u * shuffle_quad + shuffle);
-    }
-    for (var lane = 0u; lane < 4u; lane++) {
-        atomicAdd(&tally[COUNTS_START + 16u * plane + 4u * quad + lane], counts[lane]);
-    }
-    if plane == 0u && quad == 0u && shuffle_quad == 0u {
-        atomicStore(&tally[0], job.nonce);
+    let counts = judge(along[0], other_squares[0], test, plane.x, shuffle)
+        + judge(along[1], other_squares[1], test, plane.x, shuffle + 1u)
+        + judge(along[2], other_squares[2], test, plane.x, shuffle + 2u)
+        + judge(along[3], other_squares[3], test, plane.x, shuffle + 3u);
+    atomicAdd(&tally[COUNTS_START + test], counts.x);
+    atomicAdd(&tally[COUNTS_START + test + 1u], counts.y);
+    atomicAdd(&tally[COUNTS_START + test + 2u], counts.z);
+    atomicAdd(&tally[COUNTS_START + test + 3u], counts.w);
+    if test == 0u && shuffle == 0u {
+        atomicStore(&tally[0], launch.nonce);
     }
 }

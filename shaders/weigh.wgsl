@@ -1,18 +1,16 @@
 // Multiplies a resident design by the roots of new weights, so that only those cross the bus.
 //
-// One workgroup takes one segment of `job.wgsl`, whose last target column holds the roots. It
-// writes the weighted terms where `gram.wgsl` will look for them.
+// A column of workgroups takes one segment of `job.wgsl`, whose last target holds the roots. It
+// writes the weighted terms ahead of the targets, where `widen.wgsl` has left room for them.
 
 @group(0) @binding(1) var<storage, read> design: array<Value>;
-@group(0) @binding(2) var<storage, read> targets: array<Value>;
-@group(0) @binding(3) var<storage, read_write> weighted: array<Value>;
+@group(0) @binding(2) var<storage, read_write> columns: array<Value>;
 
-@compute @workgroup_size(WORKGROUP)
-fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    let segment = job.segments[workgroup.x];
-    let roots = segment.target_start + (segment.targets - 1u) * segment.rows;
-    for (var at = thread; at < job.terms * segment.rows; at += WORKGROUP) {
-        let root = unpack(targets[roots + at % segment.rows]);
-        weighted[segment.term_start + at] = product(unpack(design[segment.design_start + at]), root);
+@compute @workgroup_size(1, WORKGROUP)
+fn main(@builtin(global_invocation_id) thread: vec3<u32>, @builtin(num_workgroups) workgroups: vec3<u32>) {
+    let segment = job.segments[thread.x];
+    let roots = segment.start + (job.terms + segment.targets - 1u) * segment.stride;
+    for (var at = thread.y; at < job.terms * segment.stride; at += WORKGROUP * workgroups.y) {
+        columns[segment.start + at] = product(design[segment.design_start + at], columns[roots + at % segment.stride]);
     }
 }

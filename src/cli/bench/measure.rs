@@ -6,7 +6,11 @@ use arrow_array::{cast::AsArray, types::Float64Type};
 use rayon::prelude::*;
 use serde::Serialize;
 
-use crate::{AdapterChoice, Batch, Check, Device, Fits, Panel, Result, Solver, Stages, base::vectors};
+use crate::{
+    AdapterChoice, Batch, Check, Device, Fits, Panel, Result, Solver, Stages,
+    base::vectors,
+    numeric::inference::permutation::{PValues, Request},
+};
 
 /// Multiplications that the comparison with the reference may take; it checks the first groups.
 const CHECKED_PRODUCTS: usize = 1 << 26;
@@ -16,11 +20,22 @@ pub(super) struct Shape {
     pub name: &'static str,
     pub groups: usize,
     pub rows: usize,
-    /// The terms and the one target.
+    /// The terms and the targets.
     pub columns: usize,
+    pub targets: usize,
+    /// Those of a permutation test of the first term, which is then what is timed.
+    pub shuffles: usize,
 }
 
 impl Shape {
+    pub const fn fits(name: &'static str, groups: usize, rows: usize, columns: usize) -> Self {
+        Self { name, groups, rows, columns, targets: 1, shuffles: 0 }
+    }
+
+    fn terms(self) -> usize {
+        self.columns - self.targets
+    }
+
     pub fn bytes(self) -> usize {
         self.groups.saturating_mul(self.rows).saturating_mul(self.columns).saturating_mul(8)
     }
@@ -68,10 +83,9 @@ fn median<T>(runs: usize, mut run: impl FnMut() -> Result<T>) -> Result<Duration
 impl Workload {
     pub fn new(shape: Shape, runs: usize) -> Result<Self> {
         // Against the generator's rising coefficients, this much noise keeps R squared ordinary.
-        let noise = (shape.columns as f64).powf(1.5) / 4.0;
-        let table =
-            Panel { groups: shape.groups, rows: shape.rows, terms: shape.columns - 1, noise, ..Panel::default() }
-                .batch()?;
+        let noise = ((shape.terms() + 1) as f64).powf(1.5) / 4.0;
+        let Shape { groups, rows, targets, .. } = shape;
+        let table = Panel { groups, rows, terms: shape.terms(), targets, noise, ..Panel::default() }.batch()?;
         let columns =
             table.columns()[1..].iter().map(|column| column.as_primitive::<Float64Type>().values().clone()).collect();
         Ok(Self { shape, columns, runs })
@@ -82,8 +96,14 @@ impl Workload {
     }
 
     fn batch(&self) -> Result<Batch<'_>> {
-        let terms: Vec<&[f64]> = self.columns[..self.shape.columns - 1].iter().map(|column| &column[..]).collect();
-        Batch::new(terms, self.target())?.groups(std::iter::repeat_n(self.shape.rows, self.shape.groups))
+        self.first_targets(self.shape.targets)
+    }
+
+    fn first_targets(&self, targets: usize) -> Result<Batch<'_>> {
+        let mut terms: Vec<&[f64]> =
+            self.columns[..self.shape.terms() + targets].iter().map(|column| &column[..]).collect();
+        let targets = terms.split_off(self.shape.terms());
+        Batch::new(terms, targets)?.groups(std::iter::repeat_n(self.shape.rows, self.shape.groups))
     }
 
     /// GB/s at which all threads can just read the data, in four streams each.
@@ -112,6 +132,9 @@ impl Workload {
     }
 
     pub fn measure(&self, device: Device, choice: &AdapterChoice) -> Result<Vec<Measurement>> {
+        if self.shape.shuffles > 0 {
+            return self.measure_shuffling(device, choice);
+        }
         let (batch, start) = (self.batch()?, Instant::now());
         let solver = Solver::with_adapter(device, choice.clone());
         let fits = solver.fit(&batch)?;
@@ -127,6 +150,26 @@ impl Workload {
         Ok(vec![cold, warm, self.record(device, "resident", time, &fits, stages)?])
     }
 
+    /// Times the tests alone, after the fits, and compares the first few p-values with the reference's.
+    fn measure_shuffling(&self, device: Device, choice: &AdapterChoice) -> Result<Vec<Measurement>> {
+        let Shape { groups, rows, targets, shuffles, .. } = self.shape;
+        let run = |solver: &Solver, batch: &Batch<'_>, fits: &Fits| {
+            Request { batch, fits, tested: &|_| vec![1], shuffles, seed: 0 }.run(solver)
+        };
+        let (cpu, batch) = (Solver::new(Device::Cpu), self.batch()?);
+        let (fits, start) = (cpu.fit(&batch)?, Instant::now());
+        let solver = Solver::with_adapter(device, choice.clone());
+        let (PValues { own, .. }, cold) = (run(&solver, &batch, &fits)?, start.elapsed());
+        let warm = median(self.runs, || run(&solver, &batch, &fits))?;
+
+        let checked = (CHECKED_PRODUCTS / (rows * self.shape.terms() * shuffles)).clamp(1, groups * targets);
+        let first = self.first_targets(checked.min(targets))?.head(checked.div_ceil(targets) * rows);
+        let theirs = run(&Solver::new(Device::Reference), &first, &cpu.fit(&first)?)?.own;
+        let worst = own.iter().zip(theirs).map(|(ours, theirs)| (ours / theirs - 1.0).abs()).fold(0.0, f64::max);
+        let record = |(mode, time)| self.measurement(device, mode, time, None, (worst, checked));
+        Ok([("cold", cold), ("warm", warm)].map(record).into())
+    }
+
     fn record(
         &self,
         device: Device,
@@ -138,7 +181,19 @@ impl Workload {
         let Shape { groups, rows, columns, .. } = self.shape;
         let checked = (CHECKED_PRODUCTS / (rows * columns * (columns + 64))).clamp(1, groups);
         let check = Check::of_first_groups(&self.batch()?.head(checked * rows), fits)?;
-        Ok(Measurement {
+        Ok(self.measurement(device, mode, time, stages, (check.worst, check.fits)))
+    }
+
+    fn measurement(
+        &self,
+        device: Device,
+        mode: &'static str,
+        time: Duration,
+        stages: Option<Stages>,
+        (worst_difference, checked_fits): (f64, usize),
+    ) -> Measurement {
+        let Shape { groups, targets, shuffles, .. } = self.shape;
+        Measurement {
             device: device.to_string(),
             mode,
             ms: milliseconds(time),
@@ -146,10 +201,10 @@ impl Workload {
             wait_ms: stages.map(|stages| milliseconds(stages.wait)).filter(|wait| *wait > 0.0),
             solve_ms: stages.map(|stages| milliseconds(stages.solve)),
             kernel_ms: stages.and_then(|stages| stages.kernel).map(milliseconds),
-            fits_per_second: groups as f64 / time.as_secs_f64(),
+            fits_per_second: (groups * targets) as f64 * shuffles.max(1) as f64 / time.as_secs_f64(),
             gb_per_second: self.shape.bytes() as f64 / 1e9 / time.as_secs_f64(),
-            worst_difference: check.worst,
-            checked_fits: check.fits,
-        })
+            worst_difference,
+            checked_fits,
+        }
     }
 }

@@ -20,15 +20,21 @@ use crate::{
 pub(super) const EXAMPLES: &str = "\
 Examples:
   manyfit bench
-  manyfit bench --shape 20000x250x8 --device cpu,gpu,auto --format json";
+  manyfit bench --shape 20000x250x8 --device cpu,gpu,auto --format json
+  manyfit bench --shape many-targets --permutations 1000";
 
-const SHAPES: [Shape; 5] = [
-    Shape { name: "tiny", groups: 1_000_000, rows: 24, columns: 4 },
-    Shape { name: "panel", groups: 100_000, rows: 252, columns: 8 },
-    Shape { name: "medium", groups: 5_000, rows: 1_000, columns: 32 },
-    Shape { name: "wide", groups: 1_000, rows: 2_500, columns: 64 },
-    Shape { name: "very-wide", groups: 250, rows: 5_000, columns: 128 },
+const SHAPES: [Shape; 7] = [
+    Shape::fits("tiny", 1_000_000, 24, 4),
+    Shape::fits("panel", 100_000, 252, 8),
+    Shape::fits("medium", 5_000, 1_000, 32),
+    Shape::fits("wide", 1_000, 2_500, 64),
+    Shape::fits("very-wide", 250, 5_000, 128),
+    Shape { targets: 20_000, shuffles: 10_000, ..Shape::fits("many-targets", 1, 500, 20_005) },
+    Shape { shuffles: 2_000, ..Shape::fits("many-groups", 5_000, 100, 4) },
 ];
+
+/// With fewer threads than this, permutation tests get fewer shuffles.
+const FULL_THREADS: usize = 16;
 
 /// A software adapter is about this much slower than a GPU, and gets this much less data.
 const SOFTWARE_SLOWDOWN: usize = 32;
@@ -37,10 +43,13 @@ const BAR_WIDTH: f64 = 20.0;
 
 #[derive(clap::Args)]
 pub(super) struct Bench {
-    /// tiny, panel, medium, wide, very-wide, or GROUPSxROWSxCOLUMNS with the target among the columns;
-    /// by default the five, cut down to fit this machine
+    /// Fits: tiny, panel, medium, wide, very-wide, or GROUPSxROWSxCOLUMNS with the target among the columns.
+    /// Permutation tests: many-targets, many-groups. By default all seven, cut down to fit this machine
     #[arg(long, value_name = "SHAPE", value_delimiter = ',', value_parser = parse_shape)]
     shape: Vec<Shape>,
+    /// Time a permutation test of the first term on each shape, with this many shuffles
+    #[arg(long, value_name = "N", requires = "shape", value_parser = clap::value_parser!(u32).range(1..))]
+    permutations: Option<u32>,
     /// The devices to time; by default the CPU, and the GPU if there is one
     #[arg(long, value_name = "D", value_enum, value_delimiter = ',')]
     device: Vec<Device>,
@@ -51,7 +60,7 @@ pub(super) struct Bench {
     #[arg(long, value_name = "F", value_parser = ["table", "json"], default_value = "table")]
     format: String,
     #[command(flatten)]
-    choice: devices::Choice,
+    choice: devices::Adapters,
 }
 
 fn parse_shape(text: &str) -> Result<Shape> {
@@ -60,7 +69,7 @@ fn parse_shape(text: &str) -> Result<Shape> {
     }
     match text.split('x').map(|size| size.trim().parse()).collect::<Result<Vec<usize>, _>>().as_deref() {
         Ok(&[groups @ 1..=usize::MAX, rows @ 1..=usize::MAX, columns]) if (2..=MAX_TERMS + 1).contains(&columns) => {
-            Ok(Shape { name: "given", groups, rows, columns })
+            Ok(Shape::fits("given", groups, rows, columns))
         }
         _ => refuse!(
             "expected a shape's name, or GROUPSxROWSxCOLUMNS such as 20000x250x8 with 2 to {} columns",
@@ -110,11 +119,18 @@ impl Bench {
         }
         let cut_down = |shape: Shape| {
             let divisor = shape.bytes().div_ceil(room).max(if slow { SOFTWARE_SLOWDOWN } else { 1 });
-            Shape { groups: shape.groups.div_ceil(divisor), ..shape }
+            match shape.shuffles {
+                0 => Shape { groups: shape.groups.div_ceil(divisor), ..shape },
+                all => {
+                    let shuffles = all * rayon::current_num_threads().min(FULL_THREADS) / FULL_THREADS;
+                    Shape { shuffles: shuffles.div_ceil(divisor), ..shape }
+                }
+            }
         };
         let gpu = adapter.map(|adapter| format!("{} on {}", adapter.name, adapter.backend));
         let mut report = Report { cpu: devices::cpu(), gpu, software_gpu, shapes: Vec::new() };
         for shape in if self.shape.is_empty() { SHAPES.map(cut_down).to_vec() } else { self.shape } {
+            let shape = Shape { shuffles: self.permutations.map_or(shape.shuffles, |count| count as usize), ..shape };
             if !quiet && io::stderr().is_terminal() {
                 say(format_args!("timing {} …", shape.name));
             }
@@ -139,14 +155,16 @@ impl Report {
             if self.software_gpu { " (SOFTWARE: it runs on the CPU, and its times are not a GPU's)" } else { "" };
         let head = format!("CPU: {}\nGPU: {}{label}\n", self.cpu, self.gpu.as_deref().unwrap_or("none"));
         let legend = "\ncold: with opening the device. warm: from host memory. resident: a new target for a design that is there.\n\
-                      rows, wait and solve add up to a run; the kernel overlaps them. error: the worst against the reference.\n";
+                      rows, wait and solve are the mean thread's, and add up to a run; the kernel overlaps them.\n\
+                      error: the worst against the reference. In a permutation test each shuffle of a target counts as a fit.\n";
         [head].into_iter().chain(self.shapes.iter().map(Outcome::render)).collect::<String>() + legend
     }
 }
 
 impl Outcome {
     fn render(&self) -> String {
-        let Shape { name, groups, rows, columns } = self.shape;
+        let Shape { name, groups, rows, columns, targets, shuffles } = self.shape;
+        let tests = if shuffles == 0 { String::new() } else { format!(", {targets} tested with {shuffles} shuffles") };
         let slowest = self.measurements.iter().fold(0.0, |slowest, measured| measured.ms.max(slowest));
         let time = |ms: Option<f64>| ms.map_or(String::new(), |ms| format!("{ms:.1}"));
         let row = |measured: &Measurement| {
@@ -168,7 +186,7 @@ impl Outcome {
         );
         let (megabytes, limit) = (self.shape.bytes() / 1_000_000, self.read_limit_gb_per_second);
         format!(
-            "\n{name}: {groups} groups x {rows} rows x {columns} columns, {megabytes} MB; reading alone runs at {limit:.1} GB/s\n{table}"
+            "\n{name}: {groups} groups x {rows} rows x {columns} columns{tests}, {megabytes} MB; reading alone runs at {limit:.1} GB/s\n{table}"
         )
     }
 }

@@ -1,108 +1,113 @@
-//! `Device::Auto`: the CPU, unless a GPU could win back its start and then proves faster.
+//! The one policy of `Device::Auto`: the CPU, unless a GPU could win back its start and then proves faster.
 //!
-//! No API tells how fast a GPU is, so both devices are timed on the batch's first rows. The CPU
-//! does real work while the GPU opens, and a wrong guess costs little.
+//! No API tells how fast a GPU is, so both devices are timed on a part of the job. Where it can,
+//! the CPU does real work while the GPU opens, and a wrong guess costs little.
 
-use std::thread;
+use std::{sync::Arc, thread, time::Instant};
 
-use super::{Solver, WIDE, cpu, link::State, on_cpu, on_gpu};
-use crate::{
-    base::error::Result,
-    numeric::{device::gpu::Feed, fits::Sheet, moments::Wanted, solve::Ladder},
-};
-
-/// Adapter, device, pipelines and buffers, on an NVIDIA H100.
-const COLD_START_SECONDS: f64 = 0.4;
+use super::{Device, Opened, Solver, link::State};
+use crate::base::error::{Error, Result};
 
 /// The least that sending one value can take: of one core's time, and of the bus's (PCIe 5).
 const PACK_SECONDS: f64 = 1.6e-9;
 const BUS_SECONDS: f64 = 0.25e-9;
 
-/// What one multiplication and addition takes of a slow core with AVX2.
-const PRODUCT_SECONDS: f64 = 0.1e-9;
-
-/// Values in the timed sample, for each thread.
-const SAMPLE_VALUES: usize = 1 << 20;
-
-/// The size of a job.
+/// What a GPU must offer to get a job.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Workload {
-    pub values: f64,
-    pub terms: f64,
-    pub threads: f64,
-    /// What must be saved before a GPU is worth a try.
+pub(super) struct Policy {
+    /// What opening it costs.
     pub start_seconds: f64,
+    /// The share of the CPU's time that it may take.
+    pub margin: f64,
+    pub takes_software: bool,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        // Adapter, device, pipelines and buffers take this long on an NVIDIA H100. A near tie is
+        // the CPU's, since a trial is short and noisy.
+        Self { start_seconds: 0.4, margin: 0.9, takes_software: false }
+    }
+}
+
+/// The size of a job, as far as it is known without timing anything.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Workload {
+    /// What one slow core would spend on the work that a GPU can take over.
+    pub core_seconds: f64,
+    /// What would have to be sent.
+    pub values: f64,
+    /// Whether the CPU can get on with the job while a GPU opens.
+    pub divisible: bool,
 }
 
 impl Workload {
-    /// Whether the best of GPUs would save its start, if the CPU takes `cpu_seconds`.
-    pub fn could_pay(self, cpu_seconds: f64) -> bool {
-        cpu_seconds - self.values * BUS_SECONDS.max(PACK_SECONDS / self.threads) > self.start_seconds
-    }
-
-    /// The same without timing anything, for a slow CPU.
-    pub fn is_worth_timing(self) -> bool {
-        self.could_pay(self.values * self.terms / 2.0 * PRODUCT_SECONDS / self.threads)
+    /// The most seconds that any GPU could save, if the CPU takes at most `cpu_seconds`.
+    pub(super) fn saving(self, cpu_seconds: f64, threads: f64) -> f64 {
+        cpu_seconds.min(self.core_seconds / threads) - self.values * BUS_SECONDS.max(PACK_SECONDS / threads)
     }
 }
 
-/// Fills the sheets, and returns a warning if a GPU failed on the way.
-pub(super) fn run(solver: &Solver, ladder: &Ladder<'_>, sheets: &mut [Sheet<'_>]) -> Option<String> {
-    or_on_cpu(solver, ladder, sheets, |sheets| try_gpu(solver, ladder, sheets))
-}
+/// A job that either a GPU or, for `None`, the CPU can do.
+pub(crate) trait Contest {
+    fn workload(&self) -> Workload;
 
-/// Gives the CPU the sheets that `attempt` leaves, and words a warning if that failed.
-pub(super) fn or_on_cpu<'a, 'b>(
-    solver: &Solver,
-    ladder: &Ladder<'_>,
-    mut sheets: &'a mut [Sheet<'b>],
-    attempt: impl FnOnce(&mut &'a mut [Sheet<'b>]) -> Result<()>,
-) -> Option<String> {
-    let outcome = attempt(&mut sheets);
-    on_cpu(ladder.batch, ladder, sheets);
-    outcome.err().map(|error| solver.link.give_up(&error))
-}
+    /// The seconds that the whole job would take there, from a trial of a small part.
+    fn time(&mut self, gpu: Option<&Arc<Opened>>) -> Result<f64>;
 
-/// Takes the sheets that it finishes off the front of `sheets`.
-fn try_gpu(solver: &Solver, ladder: &Ladder<'_>, sheets: &mut &mut [Sheet<'_>]) -> Result<()> {
-    let batch = ladder.batch;
-    let (threads, terms) = (rayon::current_num_threads(), batch.terms.width());
-    let width = terms + batch.targets.width();
-    // A few long groups cannot be started on the CPU and finished elsewhere, so the CPU would idle.
-    let divisible = sheets.len() >= 8 * threads;
-    let start_seconds = match *solver.link.state() {
-        State::Absent => return Ok(()),
-        // Only the timing is left to pay for.
-        State::Open(_) => COLD_START_SECONDS / 4.0,
-        State::Closed if divisible => COLD_START_SECONDS,
-        State::Closed => COLD_START_SECONDS * 4.0,
-    };
-    let job =
-        Workload { values: (batch.rows() * width) as f64, terms: terms as f64, threads: threads as f64, start_seconds };
-    if !job.is_worth_timing() {
-        return Ok(());
-    }
-    let sample = batch.head((SAMPLE_VALUES * threads / width).clamp(1, batch.rows().div_ceil(32)));
-    let cpu_time = cpu::time_moments(&sample, Wanted::All);
-    if !job.could_pay(cpu_time.as_secs_f64() * batch.rows() as f64 / sample.rows() as f64) {
-        return Ok(());
+    /// Does a small part on the CPU, and tells whether there was one.
+    fn advance(&mut self) -> bool {
+        false
     }
 
-    let step = (sheets.len() / 64).max(2 * threads);
-    let opened = thread::scope(|scope| {
-        let opening = scope.spawn(|| solver.link.optional());
-        while divisible && !opening.is_finished() {
-            let Some(next) = sheets.split_off_mut(..step) else { break };
-            on_cpu(batch, ladder, next);
-        }
-        opening.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    });
-    if let Some(gpu) = opened? {
-        let feed = Feed::Everything(solver.kernel(&gpu, terms >= WIDE)?);
-        if gpu.time_moments(&sample, feed)? < cpu_time {
-            on_gpu(&gpu, batch, feed, ladder, sheets, false)?;
-            *sheets = &mut [];
+    /// Does all that is left. If a GPU fails, the CPU must still be able to.
+    fn finish(&mut self, gpu: Option<&Arc<Opened>>) -> Result<()>;
+}
+
+impl Solver {
+    /// Does a job on this solver's device. Under `auto`, a GPU's failure is the warning that it returns.
+    pub(crate) fn perform(&self, job: &mut dyn Contest) -> Result<Option<String>> {
+        match self.device {
+            Device::Cpu | Device::Reference => job.finish(None).map(|()| None),
+            Device::Gpu | Device::GpuPortable => job.finish(Some(&self.link.required()?)).map(|()| None),
+            Device::Auto => match self.faster_gpu(job).and_then(|gpu| job.finish(gpu.as_ref())) {
+                Err(error @ Error::Gpu(_)) => {
+                    let warning = self.link.give_up(&error);
+                    job.finish(None).map(|()| Some(warning))
+                }
+                outcome => outcome.map(|()| None),
+            },
         }
     }
-    Ok(())
+
+    fn faster_gpu(&self, job: &mut dyn Contest) -> Result<Option<Arc<Opened>>> {
+        let (policy, load, threads) = (self.link.policy, job.workload(), rayon::current_num_threads() as f64);
+        let starts = match *self.link.state() {
+            State::Absent => return Ok(None),
+            // Only the timing is left to pay for.
+            State::Open(_) => 0.25,
+            State::Closed if load.divisible => 1.0,
+            // The CPU would idle, perhaps for nothing.
+            State::Closed => 2.0,
+        };
+        let could_pay = |cpu_seconds| load.saving(cpu_seconds, threads) > starts * policy.start_seconds;
+        if !could_pay(f64::INFINITY) {
+            return Ok(None);
+        }
+        let cpu_seconds = job.time(None)?;
+        if !could_pay(cpu_seconds) {
+            return Ok(None);
+        }
+        let opened = thread::scope(|scope| {
+            let opening = scope.spawn(|| self.link.optional());
+            while !opening.is_finished() && job.advance() {}
+            opening.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        });
+        let Some(gpu) = opened? else { return Ok(None) };
+        let (start, mut wins) =
+            (Instant::now(), || job.time(Some(&gpu)).map(|time| time < policy.margin * cpu_seconds));
+        // The first trial also makes the buffers, so a GPU that lost a short one gets another.
+        let won = wins()? || (start.elapsed().as_secs_f64() < policy.start_seconds && wins()?);
+        Ok(won.then_some(gpu))
+    }
 }

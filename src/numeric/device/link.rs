@@ -6,10 +6,9 @@ use std::{
         Arc, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicBool, Ordering},
     },
-    time::{Duration, Instant},
 };
 
-use super::{Check, on_gpu};
+use super::{Check, auto::Policy, on_gpu};
 use crate::{
     base::error::Result,
     numeric::{
@@ -24,6 +23,7 @@ use crate::{
 #[derive(Default)]
 pub(super) struct Link {
     choice: AdapterChoice,
+    pub policy: Policy,
     state: Mutex<State>,
     /// Whether any driver has been loaded.
     pub touched: AtomicBool,
@@ -39,8 +39,8 @@ pub(super) enum State {
 }
 
 impl Link {
-    pub fn new(choice: AdapterChoice) -> Self {
-        Self { choice, ..Self::default() }
+    pub fn new(choice: AdapterChoice, policy: Policy) -> Self {
+        Self { choice, policy, ..Self::default() }
     }
 
     /// Nothing that uses the thread pool may run under this lock: a waiting thread takes up other
@@ -72,7 +72,9 @@ impl Link {
             State::Closed => {
                 *state = State::Absent;
                 match self.find() {
-                    Ok(found) if !found.adapter.is_software() => Ok(Some(state.hold(found.open()?))),
+                    Ok(found) if self.policy.takes_software || !found.adapter.is_software() => {
+                        Ok(Some(state.hold(found.open()?)))
+                    }
                     _ => Ok(None),
                 }
             }
@@ -94,7 +96,8 @@ impl State {
     }
 }
 
-pub(super) struct Opened {
+/// A GPU, and which of its kernels have passed their test.
+pub(crate) struct Opened {
     gpu: Gpu,
     /// By kernel.
     tested: [AtomicBool; 2],
@@ -140,16 +143,5 @@ impl Opened {
     #[cfg(test)]
     pub fn skip_self_test(&self) {
         self.tested.iter().for_each(|tested| tested.store(true, Ordering::Relaxed));
-    }
-
-    /// How long the batch's moments take, with nothing solved, once the buffers exist.
-    pub fn time_moments(&self, batch: &Batch<'_>, feed: Feed<'_>) -> Result<Duration> {
-        let mut fits = Fits::new(batch, &PLAIN);
-        let mut sheets = fits.sheets(batch.blocks());
-        let mut time = || {
-            let start = Instant::now();
-            self.moments(batch, feed, &mut sheets, false, |_, _, _| {}).map(|_| start.elapsed())
-        };
-        Ok(time()?.min(time()?))
     }
 }

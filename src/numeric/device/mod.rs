@@ -3,21 +3,26 @@
 mod auto;
 mod check;
 pub(crate) mod cpu;
+mod fitting;
 pub(crate) mod gpu;
 mod link;
 mod resident;
+pub(crate) mod tally;
 #[cfg(test)]
 mod tests;
 
 use std::{fmt, sync::Arc, time::Instant};
 
+pub(crate) use auto::{Contest, Workload};
 pub use check::Check;
 use cpu::on_cpu;
+use fitting::Fitting;
 use link::Link;
+pub(crate) use link::Opened;
 pub use resident::Resident;
 
 use crate::{
-    base::error::{Error, Result},
+    base::error::Result,
     numeric::{
         batch::Batch,
         device::gpu::{AdapterChoice, Feed, Gpu, Kernel, Stages},
@@ -59,14 +64,13 @@ impl fmt::Display for Device {
     }
 }
 
-/// Below this many terms the integer kernel's time hides under the upload's on an NVIDIA H100.
-const WIDE: usize = 32;
-
 /// Fits batches on a device. A GPU is opened on first use, and clones share it.
 #[derive(Clone, Default)]
 pub struct Solver {
     pub(crate) device: Device,
     link: Arc<Link>,
+    /// The kernel to use for all sums, if that is not left to the solver.
+    kernel: Option<Kernel>,
 }
 
 impl fmt::Debug for Solver {
@@ -89,7 +93,14 @@ impl Solver {
 
     /// Like [`Self::new`], where a GPU must fit `choice`.
     pub fn with_adapter(device: Device, choice: AdapterChoice) -> Self {
-        Self { device, link: Arc::new(Link::new(choice)) }
+        let kernel = (device == Device::GpuPortable).then_some(Kernel::Integer);
+        Self { device, link: Arc::new(Link::new(choice, auto::Policy::default())), kernel }
+    }
+
+    /// The same GPU, with the f64 kernel whether or not that is the faster.
+    #[cfg(any(test, feature = "cli"))]
+    pub(crate) fn with_float64(&self) -> Self {
+        Self { kernel: Some(Kernel::Float64), ..self.clone() }
     }
 
     /// Whether it has loaded a GPU driver. Drivers do not survive `fork`, so a child of this process
@@ -126,16 +137,13 @@ impl Solver {
         spec.accept(batch)?;
         let mut fits = Fits::new(batch, spec);
         let mut sheets = fits.sheets(batch.blocks());
-        let (ladder, mut stages) = (Ladder::new(batch, spec), None);
-        match self.device {
-            Device::Auto => fits.warning = auto::run(self, &ladder, &mut sheets),
-            Device::Cpu => on_cpu(batch, &ladder, &mut sheets),
-            Device::Reference => on_reference(batch, spec, &mut sheets),
-            Device::Gpu | Device::GpuPortable => {
-                let gpu = self.link.required()?;
-                let kernel = self.kernel(&gpu, batch.terms.width() >= WIDE)?;
-                stages = on_gpu(&gpu, batch, Feed::Everything(kernel), &ladder, &mut sheets, timed)?;
-            }
+        let mut stages = None;
+        if self.device == Device::Reference {
+            on_reference(batch, spec, &mut sheets);
+        } else {
+            let ladder = Ladder::new(batch, spec);
+            let mut job = Fitting::new(self, &ladder, &mut sheets, timed);
+            (fits.warning, stages) = (self.perform(&mut job)?, job.stages);
         }
         batch.progress.advance(0).map(|()| (fits, stages))
     }
@@ -148,23 +156,13 @@ impl Solver {
         }
     }
 
-    /// Runs other work on the GPU that was asked for.
-    pub(crate) fn with_gpu<T>(&self, work: impl FnOnce(&Gpu) -> Result<T>) -> Result<T> {
-        work(&**self.link.required()?)
-    }
-
-    /// Runs other work on a hardware GPU, if there is one. If that fails, the error is the warning to give.
-    pub(crate) fn with_hardware<T>(&self, work: impl FnOnce(&Gpu) -> Result<T>) -> Result<Option<T>, String> {
-        match self.link.optional().and_then(|gpu| gpu.map(|gpu| work(&gpu)).transpose()) {
-            Err(error @ Error::Gpu(_)) => Err(self.link.give_up(&error)),
-            outcome => Ok(outcome.ok().flatten()),
-        }
-    }
-
     /// The kernel to use, tested. f64 comes into question only where arithmetic is the limit.
-    fn kernel(&self, gpu: &link::Opened, arithmetic_bound: bool) -> Result<Kernel> {
-        let open = arithmetic_bound && self.device != Device::GpuPortable;
-        let kernel = if open { gpu.faster_kernel()? } else { Kernel::Integer };
+    fn kernel(&self, gpu: &Opened, arithmetic_bound: bool) -> Result<Kernel> {
+        let kernel = match self.kernel {
+            Some(kernel) => kernel,
+            None if arithmetic_bound => gpu.faster_kernel()?,
+            None => Kernel::Integer,
+        };
         gpu.self_test(kernel).map(|()| kernel)
     }
 }
@@ -186,6 +184,6 @@ fn on_gpu(
         on_cpu(batch, ladder, sheets);
         return Ok(None);
     }
-    gpu.moments(batch, feed, sheets, timed, |part, moments, sheet| ladder.answer(part, moments, Route::Gpu, sheet))
+    gpu.moments(batch, feed, sheets, timed, &|part, moments, sheet| ladder.answer(part, moments, Route::Gpu, sheet))
         .map(Some)
 }

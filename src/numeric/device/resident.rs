@@ -1,12 +1,13 @@
 //! A design that is prepared once and fitted many times.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::Instant};
 
+use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 use rayon::prelude::*;
 
-use super::{Device, Solver, cpu, link::Opened, on_cpu, on_gpu};
+use super::{Contest, Device, Opened, Solver, Workload, cpu, on_cpu, on_gpu};
 use crate::{
-    base::error::Result,
+    base::{error::Result, progress::Progress},
     numeric::{
         batch::{Batch, Columns, Part, Reader, segments},
         device::gpu::{Feed, Stages, Uploaded},
@@ -17,10 +18,11 @@ use crate::{
     },
 };
 
-/// Under `auto`, smaller or narrower designs stay on the CPU, which reads them about as fast as
-/// their targets could be sent.
-const LEAST_VALUES: usize = 8 << 20;
-const LEAST_TERMS: usize = 4;
+/// `auto` takes it that a design is uploaded for this many fits.
+const EXPECTED_FITS: f64 = 300.0;
+
+/// What reading one value from memory takes of a core, while all cores of a 16-core Xeon do it.
+const READ_SECONDS: f64 = 1.3e-9;
 
 /// A batch's design, factorised, and held in the GPU's memory if the solver uses one.
 ///
@@ -57,37 +59,39 @@ impl Solver {
     /// Prepares the terms and groups of `batch` for many fits. Its targets are ignored, and its
     /// weights hold unless a fit brings its own.
     pub fn upload<'a>(&self, batch: &Batch<'a>) -> Result<Resident<'a>> {
-        let (mut gpu, mut warning) = (None, None);
-        match self.device {
-            Device::Gpu | Device::GpuPortable => gpu = self.place(self.link.required()?, batch)?,
-            Device::Auto => match self.place_if_faster(batch) {
-                Ok(placed) => gpu = placed,
-                Err(error) => warning = Some(self.link.give_up(&error)),
-            },
-            Device::Cpu | Device::Reference => {}
-        }
-        Ok(Resident { solver: self.clone(), batch: batch.clone(), factors: factorise(batch), gpu, warning })
+        let (solver, factors) = (self.clone(), factorise(batch));
+        let mut design = Resident { solver, batch: batch.clone(), factors, gpu: None, warning: None };
+        design.warning = self.perform(&mut design)?;
+        Ok(design)
+    }
+}
+
+/// The job is to put the design where its later fits will be fastest.
+impl Contest for Resident<'_> {
+    fn workload(&self) -> Workload {
+        let (rows, terms) = (self.batch.rows() as f64, self.batch.terms.width() as f64);
+        let core_seconds = EXPECTED_FITS * rows * terms * READ_SECONDS;
+        Workload { core_seconds, values: rows * (terms + EXPECTED_FITS), divisible: false }
     }
 
-    fn place(&self, gpu: Arc<Opened>, batch: &Batch<'_>) -> Result<Option<(Arc<Opened>, Uploaded)>> {
-        if batch.terms.width() == 0 {
-            return Ok(None);
-        }
-        let design = gpu.upload(batch, self.kernel(&gpu, true)?)?;
-        Ok(Some((gpu, design)))
+    fn time(&mut self, gpu: Option<&Arc<Opened>>) -> Result<f64> {
+        self.finish(gpu)?;
+        // Noise, which no design explains so well that a fit needs its rows again.
+        let mut random = Xoshiro256PlusPlus::seed_from_u64(0);
+        let target: Vec<f64> = (0..self.batch.rows()).map(|_| random.random()).collect();
+        let trial = Batch { targets: (&target).into(), progress: Progress::default(), ..self.batch.clone() };
+        let start = Instant::now();
+        self.run(&trial, &PLAIN, false)?;
+        gpu.map_or(Ok(()), |gpu| gpu.healthy()).map(|()| EXPECTED_FITS * start.elapsed().as_secs_f64())
     }
 
-    fn place_if_faster(&self, batch: &Batch<'_>) -> Result<Option<(Arc<Opened>, Uploaded)>> {
-        let terms = batch.terms.width();
-        if terms < LEAST_TERMS || terms * batch.rows() < LEAST_VALUES {
-            return Ok(None);
+    fn finish(&mut self, gpu: Option<&Arc<Opened>>) -> Result<()> {
+        match gpu.filter(|_| self.batch.terms.width() > 0) {
+            Some(_) if self.gpu.is_some() => {}
+            Some(gpu) => self.gpu = Some((Arc::clone(gpu), gpu.upload(&self.batch, self.solver.kernel(gpu, true)?)?)),
+            None => self.gpu = None,
         }
-        let Some(gpu) = self.link.optional()? else { return Ok(None) };
-        let Some((gpu, design)) = self.place(gpu, batch)? else { return Ok(None) };
-        let target = vec![0.0; batch.rows()];
-        let trial = Batch { targets: (&target).into(), weights: None, ..batch.clone() };
-        let faster = gpu.time_moments(&trial, Feed::Targets(&design))? < cpu::time_moments(&trial, Wanted::Targets);
-        Ok(faster.then_some((gpu, design)))
+        Ok(())
     }
 }
 
@@ -146,7 +150,7 @@ impl<'a> Resident<'a> {
         self.warning.as_deref()
     }
 
-    fn run(&self, batch: &Batch<'_>, spec: &Spec, timed: bool) -> Result<(Fits, Option<Stages>)> {
+    pub(super) fn run(&self, batch: &Batch<'_>, spec: &Spec, timed: bool) -> Result<(Fits, Option<Stages>)> {
         if self.solver.device == Device::Reference {
             return self.solver.run(batch, spec, timed);
         }
@@ -161,7 +165,7 @@ impl<'a> Resident<'a> {
                 let answer = |part: Part<'_>, moments: &Moments, sheet: &mut Sheet<'_>| {
                     self.answer(&ladder, part, moments, Route::Gpu, sheet);
                 };
-                gpu.moments(batch, Feed::Targets(design), &mut sheets, timed, answer).map(Some)
+                gpu.moments(batch, Feed::Targets(design), &mut sheets, timed, &answer).map(Some)
             };
             match outcome {
                 Ok(stages) => return batch.progress.advance(0).map(|()| (fits, stages)),

@@ -8,19 +8,29 @@ use std::{
     },
 };
 
-use super::{auto::Workload, link::Opened, *};
+use super::{
+    auto::Policy,
+    gpu::tests::{fault_that_passes_the_checksum, open, open_as_discrete},
+    *,
+};
 use crate::{
-    Options, Panel, Table,
+    Error, Options, Panel, Table,
     numeric::{
         batch::{Columns, Source},
-        device::gpu::tests::open,
-        spec::PLAIN,
+        inference::permutation::Request,
     },
 };
 
+/// Under this, `auto` takes every one of its steps, and any GPU wins any job.
+const EAGER: Policy = Policy { start_seconds: f64::NEG_INFINITY, margin: f64::INFINITY, takes_software: true };
+
+fn with_policy(device: Device, policy: Policy) -> Solver {
+    Solver { link: Arc::new(Link::new(AdapterChoice::default(), policy)), ..Solver::new(device) }
+}
+
 /// A solver that holds a GPU, even if that is software.
 fn solver(device: Device, trusted: bool) -> (Solver, Arc<Opened>) {
-    let solver = Solver { device, link: Arc::default() };
+    let solver = with_policy(device, EAGER);
     let gpu = solver.link.state().hold(open());
     if trusted {
         gpu.skip_self_test();
@@ -37,45 +47,29 @@ fn batch([a, b, y]: &[Vec<f64>; 3]) -> Batch<'_> {
     Batch::new([a, b], y).unwrap().groups(vec![1000; 3000]).unwrap()
 }
 
-/// What `auto` does once it has chosen the GPU.
-fn as_auto(solver: &Solver, gpu: &Opened, batch: &Batch<'_>) -> Fits {
-    let (mut fits, ladder) = (Fits::new(batch, &PLAIN), Ladder::new(batch, &PLAIN));
-    let attempt = |sheets: &mut &mut [Sheet<'_>]| {
-        on_gpu(gpu, batch, Feed::Everything(solver.kernel(gpu, false)?), &ladder, sheets, false)
-            .map(|_| *sheets = &mut [])
-    };
-    fits.warning = auto::or_on_cpu(solver, &ladder, &mut fits.sheets(batch.blocks()), attempt);
-    fits
-}
-
 /// The fault must be an error under `gpu`, and one warning and the CPU's answer under `auto`.
 fn assert_caught(trusted: bool, cause: &str, harm: impl Fn(&Opened)) {
     let columns = columns();
     let (required, gpu) = solver(Device::Gpu, trusted);
     harm(&gpu);
-    let (mut fits, batch) = (Fits::new(&batch(&columns), &PLAIN), batch(&columns));
-    let run = |kernel| {
-        on_gpu(
-            &gpu,
-            &batch,
-            Feed::Everything(kernel),
-            &Ladder::new(&batch, &PLAIN),
-            &mut fits.sheets(batch.blocks()),
-            false,
-        )
-    };
-    assert!(matches!(required.kernel(&gpu, false).and_then(run), Err(Error::Gpu(message)) if message.contains(cause)));
+    let (batch, mut fits) = (batch(&columns), Fits::new(&batch(&columns), &PLAIN));
+    // Not through `fit`, which would open a device that has already failed anew.
+    let outcome = Fitting::new(&required, &Ladder::new(&batch, &PLAIN), &mut fits.sheets(batch.blocks()), false)
+        .finish(Some(&gpu));
+    assert!(matches!(&outcome, Err(Error::Gpu(message)) if message.contains(cause)), "{outcome:?}");
 
     let (auto, gpu) = solver(Device::Auto, trusted);
     harm(&gpu);
-    let fits = as_auto(&auto, &gpu, &batch);
+    let fits = auto.fit(&batch).unwrap();
     assert!(
         fits.warning().is_some_and(|warning| warning.contains(cause) && warning.contains("CPU")),
         "{:?}",
         fits.warning()
     );
-    assert_eq!(fits.estimates(), Solver::new(Device::Cpu).fit(&batch).unwrap().estimates());
-    assert!(fits.iter().all(|fit| fit.route() == Route::Cpu));
+    // What the GPU got right before it failed may stay.
+    let cpu = Solver::new(Device::Cpu).fit(&batch).unwrap();
+    assert!(fits.estimates().iter().zip(cpu.estimates()).all(|(ours, theirs)| (ours - theirs).abs() < 1e-13));
+    assert_eq!(fits.iter().last().unwrap().route(), Route::Cpu);
     assert!(auto.link.optional().unwrap().is_none(), "auto must not try again");
 }
 
@@ -98,7 +92,15 @@ fn a_stale_buffer_fails_the_checksum() {
 #[test]
 #[ignore = "needs a GPU"]
 fn a_miscompiled_kernel_fails_the_self_test() {
-    assert_caught(false, "failed", |gpu| gpu.sabotage("sums.order2 + a0 * b2 + a1 * b1", "sums.order2 + a0 * b2"));
+    let last = "entries[4u * tile + 3u] = entry(sums, 3u);";
+    let harm = |gpu: &Opened| gpu.sabotage(last, &format!("{last} {}", fault_that_passes_the_checksum()));
+    assert_caught(false, "differ from the reference's", harm);
+
+    // Nothing else would have seen it.
+    let (columns, (untested, gpu)) = (columns(), solver(Device::Gpu, true));
+    harm(&gpu);
+    let batch = batch(&columns).head(5000);
+    assert!(!Check::new(&batch, &untested.fit(&batch).unwrap()).unwrap().passed());
 }
 
 #[test]
@@ -142,11 +144,9 @@ fn a_lost_device_is_no_panic_and_no_hang() {
 #[test]
 #[ignore = "needs a GPU"]
 fn wrong_permutation_counts_are_caught() {
-    let table = Panel { groups: 3, targets: 4, ..Panel::default() }.batch().unwrap();
+    let table = Panel { groups: 3, terms: 2, targets: 4, ..Panel::default() }.batch().unwrap();
     let options = Options { permutations: Some(99), ..Options::by(["group"]) };
-    for (original, faulty) in
-        [("abs(projection.first)", "abs(projection.first) * 1.5"), ("atomicStore(&tally[0], job.nonce);", "")]
-    {
+    for (original, faulty) in [("abs(along)", "abs(along) * 1.5"), ("atomicStore(&tally[0], launch.nonce);", "")] {
         let (required, gpu) = solver(Device::Gpu, false);
         gpu.sabotage(original, faulty);
         let outcome = required.fit_table(&table, "y* ~ .", &options).and_then(|model| model.table(Table::Coefficients));
@@ -154,35 +154,103 @@ fn wrong_permutation_counts_are_caught() {
     }
 }
 
+/// The own p-values of the first term, as bits.
+fn p_values(solver: &Solver, batch: &Batch<'_>, shuffles: usize) -> Vec<u64> {
+    let fits = Solver::new(Device::Cpu).fit(batch).unwrap();
+    let p_values = Request { batch, fits: &fits, tested: &|_| vec![1], shuffles, seed: 0 }.run(solver).unwrap();
+    assert_eq!(p_values.warning, None);
+    p_values.own.into_iter().map(f64::to_bits).collect()
+}
+
 #[test]
 #[ignore = "needs a GPU"]
-fn the_f64_kernel_agrees_with_the_reference() {
-    let (columns, (_, gpu)) = (columns(), solver(Device::Gpu, false));
-    let batch = batch(&columns).head(20_500);
-    if !gpu.adapter.float64 {
-        return assert_eq!(gpu.faster_kernel().unwrap(), Kernel::Integer);
+fn inexact_division_changes_no_count() {
+    // A fit so close that its partial r² is 1 in f32. One shuffle in 120 leaves it as it is.
+    let (x, z) = ([1.0, 2.0, 4.0, 8.0, 3.0], [0.5, -1.0, 0.0, 2.0, 7.0]);
+    let batch = Batch::new([&x[..], &z[..]], &[1.0, 2.00001, 4.0, 8.00002, 3.0]).unwrap();
+    let (solver, gpu) = solver(Device::Gpu, true);
+    gpu.sabotage("return above / below;", "return above / below * (1.0 - 3e-7);");
+    assert_eq!(p_values(&solver, &batch, 999), p_values(&Solver::new(Device::Reference), &batch, 999));
+    assert!(gpu.launches() > 0);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn both_kernels_agree_with_the_reference_whether_or_not_buffers_are_copied() {
+    let [a, b, y] = columns();
+    // Narrow and whole segments take turns, and there is more than one submission.
+    let single = |column: Vec<f64>| -> Vec<f64> {
+        let round = |(row, value): (usize, f64)| if row / 9000 % 2 == 0 { f64::from(value as f32) } else { value };
+        column.into_iter().enumerate().map(round).collect()
+    };
+    let (weights, columns) = (a.iter().map(|value| value * value).collect::<Vec<_>>(), [a, b, y].map(single));
+    let plain = batch(&columns).head(1_100_500);
+    let weighted = Batch { weights: Some((&weights).into()), ..plain.clone() };
+    let cpu = [&plain, &weighted].map(|batch| Solver::new(Device::Cpu).fit(batch).unwrap());
+    for gpu in [open, open_as_discrete] {
+        let integer = Solver::new(Device::GpuPortable);
+        let float64 = integer.link.state().hold(gpu()).adapter.float64.then(|| integer.with_float64());
+        for solver in [integer].into_iter().chain(float64) {
+            let design = solver.upload(&plain).unwrap();
+            let resident = |batch| design.run(batch, &PLAIN, true).unwrap().0;
+            for (fits, case) in [(solver.fit(&plain).unwrap(), 0), (resident(&plain), 0), (resident(&weighted), 1)] {
+                assert!(fits.iter().all(|fit| fit.route() == Route::Gpu));
+                assert!(
+                    fits.estimates()
+                        .iter()
+                        .zip(cpu[case].estimates())
+                        .all(|(ours, theirs)| (ours - theirs).abs() < 1e-13)
+                );
+                assert!(Check::of_first_groups(&[&plain, &weighted][case].head(20_000), &fits).unwrap().worst < 1e-12);
+            }
+        }
     }
-    gpu.self_test(Kernel::Float64).unwrap();
-    let (design, weights) = (
-        gpu.upload(&batch, Kernel::Float64).unwrap(),
-        columns[0].iter().map(|value| value * value).collect::<Vec<_>>(),
-    );
-    let weighted = Batch { weights: Some((&weights).into()), ..batch.clone() };
-    for (batch, feed) in [(&batch, Feed::Everything(Kernel::Float64)), (&weighted, Feed::Weights(&design))] {
-        let mut fits = Fits::new(batch, &PLAIN);
-        on_gpu(&gpu, batch, feed, &Ladder::new(batch, &PLAIN), &mut fits.sheets(batch.blocks()), false).unwrap();
-        assert!(fits.iter().all(|fit| fit.route() == Route::Gpu) && Check::new(batch, &fits).unwrap().worst < 1e-12);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn later_runs_make_no_new_buffers() {
+    let (columns, (solver, gpu)) = (columns(), solver(Device::Gpu, true));
+    let batch = batch(&columns).head(4000);
+    let run = || (solver.fit(&batch).is_ok(), p_values(&solver, &batch, 99), gpu.spare_buffers());
+    let first = run();
+    assert!(first.0 && (1..9).contains(&first.2));
+    assert_eq!(run(), first);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn auto_hands_every_kind_of_job_to_a_gpu_that_wins_and_to_no_other() {
+    let columns = columns();
+    let (many, long) = (batch(&columns), Batch::new([&columns[0], &columns[1]], &columns[2]).unwrap().head(100_000));
+    let (few, cpu) = (many.head(20_000), Solver::new(Device::Cpu));
+    for (margin, route) in [(f64::INFINITY, Route::Gpu), (0.0, Route::Cpu)] {
+        let solver = with_policy(Device::Auto, Policy { margin, ..EAGER });
+        // The first job opens the device, and the CPU may finish it meanwhile.
+        for (batch, is_open) in [(&many, false), (&many, true), (&long, true)] {
+            let (fits, wanted) = (solver.fit(batch).unwrap(), cpu.fit(batch).unwrap());
+            assert!(
+                fits.estimates().iter().zip(wanted.estimates()).all(|(ours, theirs)| (ours - theirs).abs() < 1e-13)
+            );
+            assert!(fits.warning().is_none() && (!is_open || fits.iter().last().unwrap().route() == route));
+        }
+        assert_eq!(solver.upload(&few).unwrap().is_on_gpu(), route == Route::Gpu);
+        assert_eq!(p_values(&solver, &few, 99), p_values(&cpu, &few, 99));
+        // A trial takes three launches.
+        assert_eq!(solver.link.required().unwrap().launches() > 3, route == Route::Gpu);
     }
 }
 
 #[test]
 fn auto_tries_a_gpu_only_where_it_could_pay() {
-    let job = |values: f64, terms: f64, threads: f64| Workload { values, terms, threads, start_seconds: 0.4 };
+    let pays = |rows: usize, terms: usize, threads: f64, cpu_seconds: f64| {
+        fitting::workload(rows, terms, 1, true).saving(cpu_seconds, threads) > Policy::default().start_seconds
+    };
     // However large, a narrow job is read faster than it could be sent.
-    assert!(!job(1e11, 8.0, 2.0).is_worth_timing() && !job(1e11, 8.0, 64.0).is_worth_timing());
-    assert!(!job(1e6, 500.0, 2.0).is_worth_timing());
-    assert!(job(2e8, 256.0, 4.0).is_worth_timing() && !job(2e8, 256.0, 64.0).is_worth_timing());
-    assert!(job(2e8, 256.0, 4.0).could_pay(1.0) && !job(2e8, 256.0, 4.0).could_pay(0.45));
+    assert!(!pays(1 << 31, 8, 2.0, f64::INFINITY) && !pays(1 << 31, 8, 64.0, f64::INFINITY));
+    assert!(!pays(2000, 500, 2.0, f64::INFINITY));
+    assert!(pays(800_000, 256, 4.0, f64::INFINITY) && !pays(800_000, 256, 64.0, f64::INFINITY));
+    assert!(pays(800_000, 256, 4.0, 1.0) && !pays(800_000, 256, 4.0, 0.45));
 }
 
 #[test]

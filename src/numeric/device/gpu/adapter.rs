@@ -56,6 +56,11 @@ impl Adapter {
         self.kind == "software"
     }
 
+    /// Whether it works in the host's own memory.
+    pub(super) fn shares_memory(&self) -> bool {
+        self.kind == "integrated" || self.is_software()
+    }
+
     fn describe(adapter: &wgpu::Adapter) -> Option<Self> {
         let info = adapter.get_info();
         let (backend, ..) = Backend::ALL.into_iter().find(|(.., flag)| *flag == info.backend.into())?;

@@ -12,7 +12,8 @@ pub(super) struct Job {
     pub segment_count: u32,
     pub tile_count: u32,
     pub terms: u32,
-    pub triangle_tiles: u32,
+    pub held_terms: u32,
+    pub sent_terms: u32,
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -20,10 +21,20 @@ pub(super) struct Job {
 pub(super) struct Segment {
     pub first_tile: u32,
     pub rows: u32,
+    pub stride: u32,
     pub targets: u32,
-    pub term_start: u32,
-    pub target_start: u32,
+    pub start: u32,
     pub design_start: u32,
+    pub sent_start: u32,
+    pub narrow: u32,
+}
+
+/// Values from one column of a segment to the next. Rows are read in twos, and columns that lie a
+/// multiple of 256 bytes apart would conflict in AMD's memory channels.
+#[inline]
+pub(super) fn stride(rows: usize) -> usize {
+    let even = rows.next_multiple_of(2);
+    if even > 0 && even.is_multiple_of(32) { even + 2 } else { even }
 }
 
 /// How a segment's products are laid out in 2x2 tiles, as `shaders/gram.wgsl` describes.
@@ -34,26 +45,29 @@ pub(super) struct Tiling {
 }
 
 impl Tiling {
+    /// The terms that are on the right of a product too.
     #[inline]
-    pub fn triangle_tiles(self) -> usize {
-        let pairs = self.wanted.first_column(self.terms).abs_diff(self.terms) / 2;
-        pairs * (pairs + 1) / 2
+    pub fn held_terms(self) -> usize {
+        self.terms - self.wanted.first_column(self.terms)
+    }
+
+    /// The tiles ahead of those whose right columns are the pair `pair`.
+    #[inline]
+    fn tiles_before(self, pair: usize) -> usize {
+        let in_triangle = pair.min(self.held_terms() / 2);
+        in_triangle * (in_triangle + 1) / 2 + (pair - in_triangle) * self.terms.div_ceil(2)
     }
 
     #[inline]
     pub fn tiles(self, targets: usize) -> usize {
-        self.triangle_tiles() + self.terms.div_ceil(2) * (self.terms % 2 + targets).div_ceil(2)
+        self.tiles_before((self.held_terms() + targets).div_ceil(2))
     }
 
     /// The index, among a segment's entries, of the product of term `i` with column `j >= i`.
     #[inline]
     pub fn entry(self, i: usize, j: usize) -> usize {
-        let (pair, whole_pairs) = (j / 2, self.terms / 2);
-        let first_tile = match pair.checked_sub(whole_pairs) {
-            None => pair * (pair + 1) / 2,
-            Some(later) => self.triangle_tiles() + later * self.terms.div_ceil(2),
-        };
-        4 * (first_tile + i / 2) + 2 * (j % 2) + i % 2
+        let right = j - self.wanted.first_column(self.terms);
+        4 * (self.tiles_before(right / 2) + i / 2) + 2 * (right % 2) + i % 2
     }
 }
 
@@ -68,10 +82,10 @@ pub(super) fn segment_rows(terms: usize) -> usize {
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Load {
     pub segments: usize,
-    /// Values sent.
-    pub values: usize,
-    /// Values of a resident design that are weighted anew.
-    pub weighted: usize,
+    /// Values sent, if none is narrow.
+    pub sent: usize,
+    /// The same with those of a resident design that are weighted anew.
+    pub held: usize,
     pub tiles: usize,
     pub products: usize,
 }
@@ -79,11 +93,10 @@ pub(super) struct Load {
 impl Load {
     /// The most in one submission. Each buffer is within WebGPU's default limits, and the products
     /// take a slow integrated GPU a tenth of the 2 s after which Windows resets it.
-    pub const LIMIT: Self =
-        Self { segments: 65_535, values: 2 << 20, weighted: 8 << 20, tiles: 1 << 18, products: 1 << 29 };
+    pub const LIMIT: Self = Self { segments: 65_535, sent: 2 << 20, held: 8 << 20, tiles: 1 << 18, products: 1 << 29 };
 
     fn amounts(self) -> [usize; 5] {
-        [self.segments, self.values, self.weighted, self.tiles, self.products]
+        [self.segments, self.sent, self.held, self.tiles, self.products]
     }
 
     /// Whether `copies` of this load fit in `room`.
@@ -91,14 +104,10 @@ impl Load {
         self.amounts().into_iter().zip(room.amounts()).all(|(amount, room)| amount * copies <= room)
     }
 
-    pub fn with(self, other: Self, combine: impl Fn(usize, usize) -> usize) -> Self {
-        let (ours, theirs) = (self.amounts(), other.amounts());
-        let [segments, values, weighted, tiles, products] = std::array::from_fn(|at| combine(ours[at], theirs[at]));
-        Self { segments, values, weighted, tiles, products }
-    }
-
     pub fn plus(self, other: Self) -> Self {
-        self.with(other, |ours, theirs| ours + theirs)
+        let (ours, theirs) = (self.amounts(), other.amounts());
+        let [segments, sent, held, tiles, products] = std::array::from_fn(|at| ours[at] + theirs[at]);
+        Self { segments, sent, held, tiles, products }
     }
 }
 

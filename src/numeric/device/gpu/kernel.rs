@@ -21,6 +21,7 @@ pub(crate) enum Kernel {
 pub(super) enum Shader {
     Gram,
     Weigh,
+    Widen,
 }
 
 impl Kernel {
@@ -32,6 +33,7 @@ impl Kernel {
         let main = match shader {
             Shader::Gram => include_str!("../../../../shaders/gram.wgsl"),
             Shader::Weigh => include_str!("../../../../shaders/weigh.wgsl"),
+            Shader::Widen => include_str!("../../../../shaders/widen.wgsl"),
         };
         let job = include_str!("../../../../shaders/job.wgsl");
         format!("{arithmetic}\nconst WORKGROUP = {WORKGROUP}u;\n{job}\n{main}")
@@ -79,15 +81,16 @@ impl Kernel {
     }
 }
 
-/// Rounds a value below 2^59 to an integer and writes it as four balanced 15-bit digits.
+/// Rounds a value below 2^59 to an integer and writes it as four 15-bit fields, each a
+/// balanced digit plus 2^14.
 #[inline(always)]
 fn digits(value: f64) -> u64 {
     // Adding 1.5·2^52 leaves the nearest integer in the low bits, which SIMD can do and a cast cannot.
     const LOW: f64 = (3_u64 << 51) as f64;
     const HIGH: f64 = LOW * (1 << 30) as f64;
-    const HALF_DIGITS: u64 = (1 << 14) + (1 << 29) + (1 << 44);
+    const BIASES: u64 = (1 << 14) + (1 << 29) + (1 << 44) + (1 << 59);
     let high = value + HIGH;
     let low = (value - (high - HIGH)) + LOW;
     let integer = (high.to_bits() << 30).wrapping_add(low.to_bits().wrapping_sub(LOW.to_bits()));
-    integer.wrapping_add(HALF_DIGITS) ^ HALF_DIGITS
+    integer.wrapping_add(BIASES)
 }

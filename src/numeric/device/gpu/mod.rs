@@ -1,24 +1,26 @@
-//! Moments from a GPU. wgpu's types go no further than this folder.
+//! Moments and permutation counts from a GPU. wgpu's types go no further than this folder.
 //!
-//! `stream` drives a batch through the `ring` of buffers: `plan` cuts it into submissions, `pack`
-//! fills them, and `unpack` checks what comes back.
+//! `stream` drives a batch through the `ring` of buffers: `plan` cuts it into submissions, `send`
+//! and `pack` fill them, and `unpack` checks what comes back. `permute` uses the same ring.
 
 mod adapter;
 mod job;
 mod kernel;
+mod narrow;
 mod pack;
 mod permute;
 mod plan;
 mod race;
 mod resident;
 mod ring;
+mod send;
 mod stream;
 #[cfg(test)]
 pub(crate) mod tests;
 mod unpack;
 
 use std::{
-    sync::{Arc, Mutex, OnceLock},
+    sync::{Arc, Mutex, OnceLock, atomic::AtomicU32},
     time::{Duration, Instant},
 };
 
@@ -26,14 +28,15 @@ pub(crate) use adapter::Found;
 pub use adapter::{Adapter, AdapterChoice, Backend};
 pub(crate) use kernel::Kernel;
 use kernel::Shader;
-pub(crate) use permute::Permuter;
+pub(crate) use permute::{Launched, Permuter};
 pub(crate) use plan::Feed;
 pub(crate) use resident::Uploaded;
+pub(crate) use ring::RING;
 pub use stream::Stages;
 
 use crate::{
     base::error::{Error, Result},
-    numeric::inference::permutation::MOST_COLUMNS,
+    numeric::device::tally::MOST_COLUMNS,
 };
 
 /// A submission takes a fraction of a second; a device that is silent for this long is gone.
@@ -45,19 +48,30 @@ pub(crate) struct Gpu {
     device: wgpu::Device,
     queue: wgpu::Queue,
     /// By kernel and shader.
-    pipelines: [[OnceLock<wgpu::ComputePipeline>; 2]; 2],
-    /// By the number of columns, less one.
-    permuters: [OnceLock<wgpu::ComputePipeline>; MOST_COLUMNS],
-    spare_slots: Mutex<Vec<ring::Slot>>,
+    pipelines: [[OnceLock<wgpu::ComputePipeline>; 3]; 2],
+    /// By the number of columns less one, and by whether the basis is shared.
+    permuters: [[OnceLock<wgpu::ComputePipeline>; 2]; MOST_COLUMNS],
+    spare_ports: Mutex<Vec<ring::Port>>,
+    /// Launches of the permutation kernel so far.
+    launches: AtomicU32,
+    patience: Duration,
     fault: Arc<OnceLock<String>>,
     faster_kernel: OnceLock<Kernel>,
 }
 
 impl Found {
     pub fn open(self) -> Result<Gpu> {
+        let unified = self.adapter.shares_memory();
+        self.open_with(unified)
+    }
+
+    /// With `unified` memory, shaders work on the very buffers that the host maps, if the backend lets them.
+    fn open_with(self, unified: bool) -> Result<Gpu> {
         let Self { adapter, handle } = self;
+        let mut wanted = wgpu::Features::SHADER_F64 | wgpu::Features::TIMESTAMP_QUERY;
+        wanted.set(wgpu::Features::MAPPABLE_PRIMARY_BUFFERS, unified);
         let descriptor = wgpu::DeviceDescriptor {
-            required_features: handle.features() & (wgpu::Features::SHADER_F64 | wgpu::Features::TIMESTAMP_QUERY),
+            required_features: handle.features() & wanted,
             required_limits: wgpu::Limits::downlevel_defaults(),
             ..Default::default()
         };
@@ -75,7 +89,9 @@ impl Found {
             queue,
             pipelines: Default::default(),
             permuters: Default::default(),
-            spare_slots: Mutex::default(),
+            spare_ports: Mutex::default(),
+            launches: AtomicU32::new(0),
+            patience: PATIENCE,
             fault,
             faster_kernel: OnceLock::new(),
         })
@@ -109,50 +125,36 @@ impl Gpu {
         })
     }
 
-    /// Runs a pipeline on four buffers, in the order of their bindings.
-    fn dispatch(
-        &self,
-        pass: &mut wgpu::ComputePass<'_>,
-        pipeline: &wgpu::ComputePipeline,
-        buffers: [&wgpu::Buffer; 4],
-        [x, y]: [usize; 2],
-    ) {
-        let entries: [_; 4] = std::array::from_fn(|binding| wgpu::BindGroupEntry {
-            binding: binding as u32,
-            resource: buffers[binding].as_entire_binding(),
-        });
-        let layout = &pipeline.get_bind_group_layout(0);
-        pass.set_pipeline(pipeline);
-        pass.set_bind_group(
-            0,
-            &self.device.create_bind_group(&wgpu::BindGroupDescriptor { label: None, layout, entries: &entries }),
-            &[],
-        );
-        pass.dispatch_workgroups(x as u32, y as u32, 1);
-    }
-
-    fn buffer(&self, bytes: usize, usage: wgpu::BufferUsages, mapped_at_creation: bool) -> Result<wgpu::Buffer> {
+    /// A buffer that the host can write starts out mapped.
+    fn buffer(&self, bytes: usize, usage: wgpu::BufferUsages) -> Result<wgpu::Buffer> {
         // A binding must hold at least one element of any array.
-        let size = bytes.max(64) as u64;
+        let (size, mapped_at_creation) = (bytes.max(64) as u64, usage.contains(wgpu::BufferUsages::MAP_WRITE));
         let buffer =
             self.device.create_buffer(&wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation });
         self.healthy().map(|()| buffer)
     }
 
-    /// Runs wgpu's callbacks until `done`, a fault or the end of our patience.
-    fn wait_until(&self, done: impl Fn() -> bool) -> Result<()> {
+    /// Runs wgpu's callbacks until `done`, an error or the end of our patience.
+    fn wait_until(&self, mut done: impl FnMut() -> Result<bool>) -> Result<()> {
         // `wgpu::Device::poll` panics on a lost device; the layer below returns an error.
         let core = self.device.as_core().ok_or_else(|| self.fail("it is not a native device"))?;
         let start = Instant::now();
         loop {
+            // Read before the poll, so that time which `done` spends on other work is not held against the GPU.
+            let waited = start.elapsed();
             core.poll(wgpu::wgt::PollType::Poll).map_err(|error| self.fail(error))?;
             self.healthy()?;
-            match start.elapsed() {
-                _ if done() => return Ok(()),
-                waited if waited > PATIENCE => return Err(self.fail("it stopped answering")),
+            if done()? {
+                return Ok(());
+            } else if waited > self.patience {
+                // Dropping a queue waits without limit for it to go idle, so this one is never dropped.
+                std::mem::forget((self.device.clone(), self.queue.clone()));
+                return Err(self.fail("it stopped answering"));
+            } else if waited > Duration::from_millis(2) {
                 // Sleeping overshoots by more than a short submission takes.
-                waited if waited > Duration::from_millis(2) => std::thread::sleep(Duration::from_micros(200)),
-                _ => std::thread::yield_now(),
+                std::thread::sleep(Duration::from_micros(200));
+            } else {
+                std::thread::yield_now();
             }
         }
     }

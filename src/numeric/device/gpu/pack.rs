@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use pulp::{Arch, Simd, WithSimd};
 
-use super::{Feed, Kernel, kernel::FULL_SCALE};
+use super::{Feed, Kernel, job::stride, kernel::FULL_SCALE, narrow::Form};
 use crate::numeric::{
     batch::{Part, Reader},
     moments::{Column, Counts, Tile},
@@ -35,6 +35,8 @@ pub(super) struct Receipt {
 pub(super) struct Receipts {
     pub segments: Vec<Receipt>,
     pub records: Vec<Record>,
+    /// Of a design that is to stay: each row's Xv, NaN where the row is left out.
+    pub probe: Vec<f64>,
 }
 
 /// Column `index`'s entry of v: between 1 and 2 in size, of either sign.
@@ -55,11 +57,12 @@ pub(super) struct Packer {
     left: Vec<f64>,
     right: Vec<f64>,
     ones: Vec<f64>,
+    forms: Vec<Form>,
 }
 
 impl Packer {
     /// Packs `rows` of `part`, adds its receipt to `receipts`, and returns the bytes to send.
-    /// For a resident design, `reader`'s only term is the design's Xv.
+    /// The segment is narrow if those are fewer than its load. For a resident design, `reader`'s only term is the design's Xv.
     pub fn pack(
         &mut self,
         reader: &mut Reader<'_>,
@@ -72,13 +75,6 @@ impl Packer {
         let arch = self.arch;
         let words = arch.dispatch(OneSegment { packer: self, reader, part, rows, feed, receipts });
         bytemuck::cast_slice(&self.words[..words])
-    }
-
-    /// Xv for the last segment's rows, NaN where a row is left out.
-    pub fn probe(&self, out: &mut [f64]) {
-        for (row, out) in out.iter_mut().enumerate() {
-            *out = if self.tile.roots().is_none_or(|roots| roots[row] > 0.0) { self.left[row] } else { f64::NAN };
-        }
     }
 }
 
@@ -96,37 +92,73 @@ impl WithSimd for OneSegment<'_, '_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) -> usize {
-        let Self { packer: Packer { tile, words, left, right, ones, .. }, reader, part, rows, feed, receipts } = self;
+        let Self { packer: Packer { tile, words, left, right, ones, forms, .. }, reader, part, rows, feed, receipts } =
+            self;
         tile.stage(simd, reader, part, rows.clone(), rows.len());
         let (staged_terms, length) = (reader.batch.terms.width(), rows.len());
-        let padded = length.next_multiple_of(S::F64_LANES);
-        words.resize(words.len().max((tile.columns.len() + 1) * padded), 0.0);
+        let (padded, stride) = (length.next_multiple_of(S::F64_LANES), stride(length));
+        words.resize(words.len().max((tile.columns.len() + 2) * stride + S::F64_LANES), 0.0);
         for sum in [&mut *left, &mut *right] {
             sum.clear();
             sum.resize(padded, 0.0);
         }
-        let mut sender = Sender { simd, kernel: feed.kernel(), words, length, sent: 0, records: &mut receipts.records };
-
-        let terms = feed.design().map_or(staged_terms, |design| design.terms);
-        if feed.design().is_none() {
-            for term in 0..terms {
-                sender.send(tile.vectors::<S>(term), tile.columns[term], coefficient(term), left);
-            }
-        }
-        for target in 0..part.targets.len() {
-            let column = staged_terms + target;
-            sender.send(tile.vectors::<S>(column), tile.columns[column], coefficient(terms + target), right);
-        }
-        let mut scale = 1.0;
         if let Feed::Weights(_) = feed {
             ones.clear();
             ones.extend((0..padded).map(|row| f64::from(row < length)));
-            let roots = S::as_simd_f64s(&tile.roots().unwrap_or(ones)[..padded]).0;
-            let sums = Column { square: tile.counts.weight, ..Column::default() };
-            let unit = sender.send(roots, sums, coefficient(terms + part.targets.len()), right);
-            // The shader halves the product of two values at full scale.
-            scale = if unit == 0.0 { 0.0 } else { 0.5 / (unit * FULL_SCALE) };
         }
+
+        // The columns to send are the last of those that the shader sees, which end with any roots.
+        let terms = feed.design().map_or(staged_terms, |design| design.terms);
+        let sent = feed.design().map_or(0, |_| terms)..terms + feed.right_columns(part.targets.len());
+        let column = |index: usize| {
+            let staged = index + staged_terms - terms;
+            let (vectors, sums) = match tile.columns.get(staged) {
+                Some(&sums) => (tile.vectors::<S>(staged), sums),
+                None => (
+                    S::as_simd_f64s(&tile.roots().unwrap_or(ones)[..padded]).0,
+                    Column { square: tile.counts.weight, ..Column::default() },
+                ),
+            };
+            Outgoing::<S> { vectors, sums, length }
+        };
+        forms.clear();
+        let mut end = sent.len() * Form::VALUES;
+        for index in sent.clone() {
+            let form = Form { start: end as u32, ..Form::of(column(index).values(), column(index).sums) };
+            end += form.values(length);
+            forms.push(form);
+        }
+        // A small saving would not pay for the GPU's extra pass.
+        let narrow = 4 * end < 3 * sent.len() * stride;
+        let (kernel, mut unit) = (feed.kernel(), 0.0);
+        for (at, (index, form)) in sent.clone().zip(forms.iter_mut()).enumerate() {
+            let (column, probe) = (column(index), if index < terms { &mut *left } else { &mut *right });
+            unit = column.unit(simd);
+            receipts.records.push(Record { sums: column.sums, unit });
+            form.power = if unit == 0.0 { 0 } else { 1023 - (unit.to_bits() >> 52) as i32 };
+            let out = &mut words[if narrow { form.start as usize } else { at * stride }..];
+            if narrow && form.bits < 64 {
+                column.scale(simd, unit, coefficient(index), probe, None);
+                form.write(column.values(), &mut out[..form.values(length)]);
+            } else {
+                column.scale(simd, unit, coefficient(index), probe, Some((kernel, out)));
+                out[column.values().len()..stride].fill(kernel.encode::<pulp::Scalar>(0.0));
+            }
+        }
+        if narrow {
+            bytemuck::cast_slice_mut(&mut words[..forms.len() * Form::VALUES]).copy_from_slice(forms);
+        }
+
+        if let Feed::Design(_) = feed {
+            let is_used = |row: usize| tile.roots().is_none_or(|roots| roots[row] > 0.0);
+            receipts.probe.extend((0..length).map(|row| if is_used(row) { left[row] } else { f64::NAN }));
+        }
+        let scale = match feed {
+            Feed::Weights(_) if unit == 0.0 => 0.0,
+            // The roots came last, and the shader halves the product of two values at full scale.
+            Feed::Weights(_) => 0.5 / (unit * FULL_SCALE),
+            _ => 1.0,
+        };
         if feed.design().is_some() {
             let probe = reader.term(0, rows.start);
             for (row, left) in left[..length].iter_mut().enumerate() {
@@ -134,7 +166,6 @@ impl WithSimd for OneSegment<'_, '_> {
                 *left = if root > 0.0 { probe[row] * root * scale } else { 0.0 };
             }
         }
-        let sent = sender.sent;
 
         let own = simd.splat_f64s(if let Feed::Targets(_) = feed { 0.0 } else { 1.0 });
         let (mut checksum, mut magnitude) = (simd.splat_f64s(0.0), simd.splat_f64s(0.0));
@@ -145,45 +176,54 @@ impl WithSimd for OneSegment<'_, '_> {
         }
         let (checksum, magnitude) = (simd.reduce_sum_f64s(checksum), simd.reduce_sum_f64s(magnitude));
         receipts.segments.push(Receipt { counts: tile.counts, checksum, magnitude });
-        sent * length
+        if narrow { end } else { sent.len() * stride }
     }
 }
 
-/// Appends columns to a segment.
-struct Sender<'a, S> {
-    simd: S,
-    kernel: Kernel,
-    words: &'a mut [f64],
+/// A staged column on its way out.
+struct Outgoing<'a, S: Simd> {
+    /// `length` values, padded with zeros.
+    vectors: &'a [S::f64s],
+    sums: Column,
     length: usize,
-    sent: usize,
-    records: &'a mut Vec<Record>,
 }
 
-impl<S: Simd> Sender<'_, S> {
-    /// Scales and encodes a column, adds its share to `probe`, and returns its unit.
+impl<S: Simd> Outgoing<'_, S> {
+    /// None if the column is sent as zeros: it is constant, or out of range.
     #[inline(always)]
-    fn send(&mut self, column: &[S::f64s], sums: Column, coefficient: f64, probe: &mut [f64]) -> f64 {
-        let simd = self.simd;
-        let out = S::as_mut_simd_f64s(&mut self.words[self.sent * self.length..]).0;
-        let mut unit = 0.0;
-        if sums.square > 0.0 && sums.square.is_finite() {
-            let mut largest = simd.splat_f64s(0.0);
-            for &values in column {
-                largest = simd.max_f64s(largest, simd.abs_f64s(values));
-            }
-            let power_below = f64::from_bits((1.001 * simd.reduce_max_f64s(largest)).to_bits() & (0x7ff << 52));
-            unit = 2.0 * power_below / FULL_SCALE;
-            let (scale, share) = (simd.splat_f64s(1.0 / unit), simd.splat_f64s(coefficient / FULL_SCALE));
-            for ((&values, out), probe) in column.iter().zip(out).zip(S::as_mut_simd_f64s(probe).0) {
-                let scaled = simd.mul_f64s(values, scale);
-                *probe = simd.mul_add_e_f64s(scaled, share, *probe);
-                *out = self.kernel.encode::<S>(scaled);
-            }
-        } else {
-            out[..column.len()].fill(simd.splat_f64s(0.0));
+    fn values(&self) -> &[f64] {
+        let in_range = self.sums.square > 0.0 && self.sums.square.is_finite();
+        &bytemuck::cast_slice(self.vectors)[..if in_range { self.length } else { 0 }]
+    }
+
+    /// The power of two that stands for 1 among the scaled values, or zero if there are none.
+    #[inline(always)]
+    fn unit(&self, simd: S) -> f64 {
+        if self.values().is_empty() {
+            return 0.0;
         }
-        self.sent += 1;
-        self.records.push(Record { sums, unit });
-        unit
+        let mut largest = simd.splat_f64s(0.0);
+        for &values in self.vectors {
+            largest = simd.max_f64s(largest, simd.abs_f64s(values));
+        }
+        let power_below = f64::from_bits((1.001 * simd.reduce_max_f64s(largest)).to_bits() & (0x7ff << 52));
+        2.0 * power_below / FULL_SCALE
+    }
+
+    /// Adds the column's share to `probe`, and perhaps writes it as whole values for a kernel.
+    #[inline(always)]
+    fn scale(&self, simd: S, unit: f64, coefficient: f64, probe: &mut [f64], out: Option<(Kernel, &mut [f64])>) {
+        if unit == 0.0 {
+            return;
+        }
+        let (scale, share) = (simd.splat_f64s(1.0 / unit), simd.splat_f64s(coefficient / FULL_SCALE));
+        let mut out = out.map(|(kernel, out)| (kernel, &mut S::as_mut_simd_f64s(out).0[..self.vectors.len()]));
+        for (at, (&values, probe)) in self.vectors.iter().zip(S::as_mut_simd_f64s(probe).0).enumerate() {
+            let scaled = simd.mul_f64s(values, scale);
+            *probe = simd.mul_add_e_f64s(scaled, share, *probe);
+            if let Some((kernel, out)) = &mut out {
+                out[at] = kernel.encode::<S>(scaled);
+            }
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::{
     Kernel, Uploaded,
-    job::{Load, Tiling, segment_rows},
+    job::{Load, Tiling, segment_rows, stride},
     resident::Place,
 };
 use crate::numeric::{
@@ -20,6 +20,8 @@ const PACKETS: usize = 64;
 pub(crate) enum Feed<'a> {
     /// Terms and targets.
     Everything(Kernel),
+    /// Only terms, which stay there, and nothing comes back.
+    Design(Kernel),
     /// Only targets, which miss no row, and only XᵀY comes back.
     Targets(&'a Uploaded),
     /// Targets, and the roots of weights by which the GPU multiplies the design.
@@ -29,14 +31,14 @@ pub(crate) enum Feed<'a> {
 impl<'a> Feed<'a> {
     pub(super) fn design(self) -> Option<&'a Uploaded> {
         match self {
-            Self::Everything(_) => None,
+            Self::Everything(_) | Self::Design(_) => None,
             Self::Targets(design) | Self::Weights(design) => Some(design),
         }
     }
 
     pub(super) fn kernel(self) -> Kernel {
         match self {
-            Self::Everything(kernel) => kernel,
+            Self::Everything(kernel) | Self::Design(kernel) => kernel,
             Self::Targets(design) | Self::Weights(design) => design.kernel,
         }
     }
@@ -51,12 +53,12 @@ impl<'a> Feed<'a> {
     }
 
     pub(super) fn load(self, terms: usize, targets: usize, rows: usize) -> Load {
-        let right = self.right_columns(targets);
-        let tiles = self.tiling(terms).tiles(right);
+        let (right, tiling) = (self.right_columns(targets), self.tiling(terms));
+        let tiles = if let Self::Design(_) = self { 0 } else { tiling.tiles(right) };
         Load {
             segments: 1,
-            values: rows * (right + if self.design().is_some() { 0 } else { terms }),
-            weighted: if matches!(self, Self::Weights(_)) { rows * terms } else { 0 },
+            sent: stride(rows) * (right + if self.design().is_some() { 0 } else { terms }),
+            held: stride(rows) * (right + tiling.held_terms()),
             tiles,
             products: 4 * tiles * rows,
         }
@@ -79,18 +81,19 @@ pub(super) struct Packet {
 }
 
 pub(super) struct BlockPlan {
+    pub block: Block,
     pub parts: Parts,
     pub packets: Vec<Packet>,
 }
 
 impl BlockPlan {
     /// `terms` counts the design's, which `reader` does not hold if it is resident.
-    pub fn new(block: &Block, reader: &mut Reader<'_>, feed: Feed<'_>, terms: usize) -> Self {
+    pub fn new(block: Block, reader: &mut Reader<'_>, feed: Feed<'_>, terms: usize) -> Self {
         let mut parts = Parts::default();
         if block.targets.len() > 1 {
             block.open(reader);
         }
-        parts.find(block, reader);
+        parts.find(&block, reader);
         let mut packets = vec![Packet::default()];
         for (index, part) in parts.iter().enumerate() {
             for rows in segments(reader.batch.rows_of(part.group), segment_rows(terms)) {
@@ -110,15 +113,15 @@ impl BlockPlan {
                 packets[last].buffer = buffer;
             }
         }
-        Self { parts, packets }
+        Self { block, parts, packets }
     }
 }
 
 /// A packet and its place in a submission.
 pub(super) struct Placed<'a> {
-    pub block: usize,
-    pub parts: &'a Parts,
+    pub plan: &'a BlockPlan,
     pub packet: &'a Packet,
+    pub ends_block: bool,
     /// The load of the packets before it.
     pub start: Load,
 }
@@ -131,9 +134,9 @@ pub(super) struct Submission<'a> {
 
 pub(super) fn submissions(plans: &[BlockPlan]) -> Vec<Submission<'_>> {
     let mut submissions: Vec<Submission<'_>> = Vec::new();
-    for (block, plan) in plans.iter().enumerate() {
-        for packet in &plan.packets {
-            let placed = |start| Placed { block, parts: &plan.parts, packet, start };
+    for plan in plans {
+        for (index, packet) in plan.packets.iter().enumerate() {
+            let placed = |start| Placed { plan, packet, ends_block: index + 1 == plan.packets.len(), start };
             match submissions.last_mut() {
                 Some(open) if open.buffer == packet.buffer && open.load.plus(packet.load).fits(1, Load::LIMIT) => {
                     open.packets.push(placed(open.load));

@@ -3,11 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{
-    Feed, Gpu, Kernel,
-    job::{Load, Segment},
-    ring::Work,
-};
+use super::{Feed, Gpu, Kernel, job::stride, send::Work};
 use crate::base::error::Result;
 
 const TERMS: usize = 64;
@@ -37,31 +33,11 @@ impl Gpu {
         Ok(*self.faster_kernel.get_or_init(|| if wins { Kernel::Float64 } else { Kernel::Integer }))
     }
 
-    /// Multiplies one segment of zeros many times over.
+    /// Multiplies one segment many times over.
     fn time(&self, kernel: Kernel, segments: usize) -> Result<Duration> {
-        let feed = Feed::Everything(kernel);
-        let one = feed.load(TERMS, 1, ROWS);
-        let load = Load { values: one.values, ..one.with(one, |amount, _| amount * segments) };
-        let work = Work { kernel, tiling: feed.tiling(TERMS), load, design: None, timed: false };
-        let segment = |index: usize| Segment {
-            first_tile: (index * one.tiles) as u32,
-            rows: ROWS as u32,
-            targets: 1,
-            term_start: 0,
-            target_start: (TERMS * ROWS) as u32,
-            design_start: 0,
-        };
-        let mut slot = self.take_slot(load)?;
-        slot.fill(self, work, |mut values, mut table| {
-            values.fill(0);
-            table.copy_from_slice(bytemuck::cast_slice(&(0..segments).map(segment).collect::<Vec<_>>()));
-        })?;
+        let work = Work { gpu: self, feed: Feed::Everything(kernel), terms: TERMS, timed: false };
+        let flight = work.submit_copies(&vec![0; (TERMS + 1) * stride(ROWS)], ROWS, segments)?;
         let start = Instant::now();
-        slot.submit(self, work)?;
-        slot.wait(self)?;
-        let time = start.elapsed();
-        slot.read(self, work, |_| Ok(()))?;
-        self.return_slot(slot);
-        Ok(time)
+        flight.finish().map(|()| start.elapsed())
     }
 }

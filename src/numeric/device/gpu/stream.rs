@@ -1,32 +1,38 @@
-//! Drives a batch through the GPU. All threads fill one submission, then solve an earlier one
-//! while it runs.
+//! Drives a batch through the GPU.
+//!
+//! One thread keeps the ring turning, and all of them pack. Each block that has come back whole
+//! becomes a task of its own, which is solved while later submissions are packed and run. So a
+//! submission with three wide groups still keeps every core busy.
 
 use std::{
     collections::VecDeque,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
     time::{Duration, Instant},
 };
 
 use rayon::prelude::*;
-use wgpu::WriteOnly;
 
 use super::{
     Feed, Gpu,
-    job::{Load, Segment},
-    pack::{Packer, Receipts, Record},
-    plan::{BlockPlan, Placed, Submission, submissions},
-    ring::{RING, Slot, Work},
+    pack::{Receipts, Record},
+    plan::{Placed, submissions},
+    ring::{Flight, RING},
+    send::Work,
     unpack::Returned,
 };
 use crate::{
     base::error::Result,
     numeric::{
-        batch::{Batch, Block, Part, Reader},
+        batch::{Batch, Part},
         fits::Sheet,
         moments::{Moments, Pairwise},
     },
 };
 
-/// Where the time of a run went. The host does one of the first three at a time.
+/// Where the time of a run went. The first three are the mean thread's, and add up to the run.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Stages {
@@ -40,6 +46,47 @@ pub struct Stages {
     pub kernel: Option<Duration>,
 }
 
+/// Adds up the nanoseconds that threads spend on one stage.
+#[derive(Default)]
+pub(super) struct Clock(AtomicU64);
+
+impl Clock {
+    pub fn time<T>(&self, work: impl FnOnce() -> T) -> T {
+        let (start, result) = (Instant::now(), work());
+        self.0.fetch_add(start.elapsed().as_nanos() as u64, Ordering::Relaxed);
+        result
+    }
+
+    fn mean(&self) -> Duration {
+        Duration::from_nanos(self.0.load(Ordering::Relaxed)) / rayon::current_num_threads() as u32
+    }
+}
+
+/// Writes a part's fits from its moments.
+pub(crate) type Answer<'a> = &'a (dyn Fn(Part<'_>, &Moments, &mut Sheet<'_>) + Sync);
+
+/// A packet that has come back.
+struct Arrival<'a> {
+    placed: &'a Placed<'a>,
+    receipts: Receipts,
+    entries: Vec<u8>,
+}
+
+/// A block of which some packets have come back.
+struct Landing<'a, 'b> {
+    sheet: &'a mut Sheet<'b>,
+    /// Those that are not yet in `sum`.
+    arrivals: Vec<Arrival<'a>>,
+    sum: Pairwise,
+}
+
+struct Run<'a> {
+    work: Work<'a>,
+    batch: &'a Batch<'a>,
+    answer: Answer<'a>,
+    solving: Clock,
+}
+
 impl Gpu {
     /// Hands the moments of every part in the sheets' blocks to `answer`. The batch must have a
     /// term. After an error, or if it is cancelled, some sheets are unfinished.
@@ -49,185 +96,128 @@ impl Gpu {
         feed: Feed<'_>,
         sheets: &mut [Sheet<'_>],
         timed: bool,
-        answer: impl Fn(Part<'_>, &Moments, &mut Sheet<'_>) + Sync,
+        answer: Answer<'_>,
     ) -> Result<Stages> {
         self.healthy()?;
-        let (mut stages, mut clock) = (Stages::default(), Instant::now());
-        let mut lap = || std::mem::replace(&mut clock, Instant::now()).elapsed();
-        let terms = batch.terms.width();
+        let (start, packing, mut kernel) = (Instant::now(), Clock::default(), None);
+        let work = Work { gpu: self, feed, terms: batch.terms.width(), timed };
+        let run = &Run { work, batch, answer, solving: Clock::default() };
         let sent = feed.design().map_or_else(|| batch.clone(), |design| design.stand_in(batch));
-        let blocks: Vec<Block> = sheets.iter().map(|sheet| sheet.block.clone()).collect();
-        let run = Run { gpu: self, sent: &sent, blocks: &blocks, feed, terms };
-        let plans: Vec<BlockPlan> = blocks
-            .par_iter()
-            .map_init(|| Reader::new(&sent, 0..0), |reader, block| BlockPlan::new(block, reader, feed, terms))
-            .collect();
+        let plans = work.plan(&sent, sheets.iter().map(|sheet| sheet.block.clone()).collect());
         let submissions = submissions(&plans);
-        let room = submissions.iter().fold(Load::default(), |room, submission| room.with(submission.load, usize::max));
-        let work = |submission: &Submission<'_>| Work {
-            kernel: feed.kernel(),
-            tiling: feed.tiling(terms),
-            load: submission.load,
-            design: feed.design().map(|design| &design.buffers[submission.buffer]),
-            timed,
-        };
 
-        let mut sums: Vec<Pairwise> = blocks.iter().map(|_| Pairwise::default()).collect();
-        let (mut waiting, mut counted) = (submissions.iter(), 0);
-        let mut running: VecDeque<(&Submission<'_>, Slot, Vec<Receipts>)> = VecDeque::new();
-        loop {
-            for submission in waiting.by_ref().take(RING - running.len()) {
-                let mut slot = self.take_slot(room)?;
-                let receipts =
-                    slot.fill(self, work(submission), |values, table| run.fill(submission, values, table))?;
-                slot.submit(self, work(submission))?;
-                running.push_back((submission, slot, receipts));
+        let mut blocks =
+            sheets.iter_mut().map(|sheet| Landing { sheet, arrivals: Vec::new(), sum: Pairwise::default() });
+        let (mut open, mut waiting, mut running) = (blocks.next(), submissions.iter(), VecDeque::new());
+        // Each unfinished task holds a share of this.
+        let tasks = Arc::new(());
+        rayon::in_place_scope(|scope| {
+            while (waiting.len() > 0 || !running.is_empty()) && batch.progress.advance(0).is_ok() {
+                let mut arrivals = Vec::new();
+                if (running.len() == RING || waiting.len() == 0)
+                    && let Some((flight, packets, receipts)) = running.pop_front()
+                {
+                    let time;
+                    (arrivals, time) = run.land(flight, packets, receipts)?;
+                    kernel = time.map(|time| time + kernel.unwrap_or_default());
+                }
+                let next = waiting.next();
+                let (filled, ()) = rayon::join(
+                    || next.map(|submission| work.fill(&sent, submission, 0, &packing)).transpose(),
+                    // A long group is summed as it comes, so that its products do not pile up.
+                    || open.iter_mut().for_each(|block| run.absorb(block)),
+                );
+                // Nor may those of many blocks, where solving is the slowest stage.
+                while Arc::strong_count(&tasks) > 2 * rayon::current_num_threads() + 1 {
+                    if !lend_a_hand() {
+                        std::thread::sleep(Duration::from_micros(50));
+                    }
+                }
+                // These tasks keep the other threads busy while this one submits and waits.
+                for arrival in arrivals {
+                    let whole = arrival.placed.ends_block;
+                    open.as_mut().expect("each packet has its block").arrivals.push(arrival);
+                    if whole && let Some(mut block) = std::mem::replace(&mut open, blocks.next()) {
+                        let share = Arc::clone(&tasks);
+                        scope.spawn(move |_| {
+                            let _share = share;
+                            if batch.progress.advance(block.sheet.block.fits()).is_ok() {
+                                run.absorb(&mut block);
+                            }
+                        });
+                    }
+                }
+                if let Some((submission, (filled, receipts))) = next.zip(filled?) {
+                    let design = feed.design().map(|design| &design.buffers[submission.buffer]);
+                    running.push_back((work.submit(filled, design)?, &submission.packets[..], receipts));
+                }
             }
-            stages.rows += lap();
-            let Some((submission, slot, receipts)) = running.pop_front() else {
-                return Ok(stages);
-            };
-            slot.wait(self)?;
-            stages.wait += lap();
-            let collect = |entries: &[u8]| run.collect(submission, &receipts, entries, sheets, &mut sums, &answer);
-            if let Some(time) = slot.read(self, work(submission), collect)? {
-                *stages.kernel.get_or_insert_default() += time;
-            }
-            self.return_slot(slot);
-            let last = submission.packets[submission.packets.len() - 1].block;
-            let finished = blocks[std::mem::replace(&mut counted, last)..last].iter().map(Block::fits).sum();
-            if batch.progress.advance(finished).is_err() {
-                return Ok(stages);
-            }
-            stages.solve += lap();
-        }
+            Ok::<_, crate::base::error::Error>(())
+        })?;
+        self.healthy()?;
+        let (rows, solve) = (packing.mean(), run.solving.mean());
+        Ok(Stages { rows, wait: start.elapsed().saturating_sub(rows + solve), solve, kernel })
     }
 }
 
-struct Run<'a> {
-    gpu: &'a Gpu,
-    /// The columns that are read on the host.
-    sent: &'a Batch<'a>,
-    blocks: &'a [Block],
-    feed: Feed<'a>,
-    terms: usize,
+/// Does a waiting task if this thread is one of the pool's, and tells whether it did.
+fn lend_a_hand() -> bool {
+    rayon::yield_now() == Some(rayon::Yield::Executed)
 }
 
-impl Run<'_> {
-    fn fill(
+impl<'a> Run<'a> {
+    /// Copies each packet's products out of a submission, so that its buffers can take their next turn.
+    fn land(
         &self,
-        submission: &Submission<'_>,
-        mut values: WriteOnly<'_, [u8]>,
-        mut table: WriteOnly<'_, [u8]>,
-    ) -> Vec<Receipts> {
-        let shares = submission.packets.iter().map(|placed| {
-            let load = placed.packet.load;
-            (placed, take(&mut values, 8 * load.values), take(&mut table, load.segments * size_of::<Segment>()))
-        });
-        let scratch = || (Reader::new(self.sent, 0..0), Packer::default());
-        let shares: Vec<_> = shares.collect();
-        shares
-            .into_par_iter()
-            .map_init(scratch, |(reader, packer), (placed, values, table)| {
-                self.fill_packet(reader, packer, placed, values, table)
-            })
-            .collect()
-    }
-
-    fn fill_packet(
-        &self,
-        reader: &mut Reader<'_>,
-        packer: &mut Packer,
-        placed: &Placed<'_>,
-        mut values: WriteOnly<'_, [u8]>,
-        mut table: WriteOnly<'_, [u8]>,
-    ) -> Receipts {
-        self.blocks[placed.block].open(reader);
-        let (mut receipts, mut start) = (Receipts::default(), placed.start);
-        for piece in &placed.packet.pieces {
-            let (part, rows) = (placed.parts.get(piece.part), piece.rows.len());
-            let bytes = packer.pack(reader, part, piece.rows.clone(), self.feed, &mut receipts);
-            take(&mut values, bytes.len()).copy_from_slice(bytes);
-
-            let design_start = self.feed.design().map_or(0, |design| design.place(part.group, piece.rows.start).start);
-            let (term_start, target_start) = match self.feed {
-                Feed::Everything(_) => (start.values, start.values + self.terms * rows),
-                Feed::Targets(_) => (design_start, start.values),
-                Feed::Weights(_) => (start.weighted, start.values),
-            };
-            let segment = Segment {
-                first_tile: start.tiles as u32,
-                rows: rows as u32,
-                targets: self.feed.right_columns(part.targets.len()) as u32,
-                term_start: term_start as u32,
-                target_start: target_start as u32,
-                design_start: design_start as u32,
-            };
-            take(&mut table, size_of::<Segment>()).copy_from_slice(bytemuck::bytes_of(&segment));
-            start += self.feed.load(self.terms, part.targets.len(), rows);
-        }
-        receipts
-    }
-
-    /// Adds a submission's segments to their blocks' sums, and answers each part that is complete.
-    fn collect(
-        &self,
-        submission: &Submission<'_>,
-        receipts: &[Receipts],
-        entries: &[u8],
-        sheets: &mut [Sheet<'_>],
-        sums: &mut [Pairwise],
-        answer: &(impl Fn(Part<'_>, &Moments, &mut Sheet<'_>) + Sync),
-    ) -> Result<()> {
-        let packets: Vec<_> = submission.packets.iter().zip(receipts).collect();
-        let by_block: Vec<_> = packets.chunk_by(|(a, _), (b, _)| a.block == b.block).collect();
-        let first = submission.packets[0].block;
-        let blocks = by_block.par_iter().zip(&mut sheets[first..]).zip(&mut sums[first..]);
-        blocks.try_for_each(|((packets, sheet), sum)| {
-            for (placed, receipts) in *packets {
-                self.collect_packet(placed, receipts, entries, sum, |part, moments| answer(part, moments, sheet))?;
-            }
-            sum.release();
+        flight: Flight<'_>,
+        packets: &'a [Placed<'a>],
+        receipts: Vec<Receipts>,
+    ) -> Result<(Vec<Arrival<'a>>, Option<Duration>)> {
+        let tile_bytes = 4 * self.work.feed.kernel().entry_bytes();
+        let meanwhile = || {
+            lend_a_hand();
             Ok(())
+        };
+        flight.land(meanwhile, |entries| {
+            let arrival = |(placed, receipts): (&'a Placed<'a>, Receipts)| {
+                let entries = &entries[placed.start.tiles * tile_bytes..][..placed.packet.load.tiles * tile_bytes];
+                Arrival { placed, receipts, entries: entries.to_vec() }
+            };
+            packets.par_iter().zip(receipts).map(arrival).collect()
         })
     }
 
-    fn collect_packet(
-        &self,
-        placed: &Placed<'_>,
-        receipts: &Receipts,
-        entries: &[u8],
-        sum: &mut Pairwise,
-        mut answer: impl FnMut(Part<'_>, &Moments),
-    ) -> Result<()> {
-        let (feed, tiling) = (self.feed, self.feed.tiling(self.terms));
-        let (mut tile, mut sent) = (placed.start.tiles, receipts.records.iter().copied());
-        let mut records: Vec<Record> = Vec::new();
-        for (piece, receipt) in placed.packet.pieces.iter().zip(&receipts.segments) {
-            let part = placed.parts.get(piece.part);
-            let right = feed.right_columns(part.targets.len());
-            records.clear();
-            records.extend(feed.design().map_or(&[][..], |design| design.records(part.group, piece.rows.start)));
-            records.extend(sent.by_ref().take(self.terms + right - records.len()));
-            let entries = &entries[4 * tile * feed.kernel().entry_bytes()..];
-            tile += tiling.tiles(right);
+    /// Adds a block's arrivals to its sum, and answers each part that is complete. A wrong
+    /// checksum becomes the GPU's fault.
+    fn absorb(&self, block: &mut Landing<'_, '_>) {
+        let Work { gpu, feed, terms, .. } = self.work;
+        let (tiling, mut records) = (feed.tiling(terms), Vec::<Record>::new());
+        self.solving.time(|| {
+            for Arrival { placed, receipts, entries } in block.arrivals.drain(..).take_while(|_| gpu.healthy().is_ok())
+            {
+                let (mut tile, mut sent) = (0, receipts.records.iter().copied());
+                for (piece, receipt) in placed.packet.pieces.iter().zip(&receipts.segments) {
+                    let (part, rows) = (placed.plan.parts.get(piece.part), piece.rows.len());
+                    let right = feed.right_columns(part.targets.len());
+                    records.clear();
+                    records
+                        .extend(feed.design().map_or(&[][..], |design| design.records(part.group, piece.rows.start)));
+                    records.extend(sent.by_ref().take(terms + right - records.len()));
+                    let entries = &entries[4 * tile * feed.kernel().entry_bytes()..];
+                    tile += tiling.tiles(right);
 
-            let returned = Returned { feed, tiling, rows: piece.rows.len(), receipt, records: &mut records, entries };
-            if !returned.unpack(sum.next()) {
-                return Err(self.gpu.fail("a result does not match its checksum"));
+                    if !(Returned { feed, tiling, rows, receipt, records: &mut records, entries })
+                        .unpack(block.sum.next())
+                    {
+                        return drop(gpu.fail("a result does not match its checksum"));
+                    }
+                    block.sum.push();
+                    if piece.rows.end == self.batch.rows_of(part.group).end {
+                        (self.answer)(part, block.sum.total(), block.sheet);
+                    }
+                }
             }
-            sum.push();
-            if piece.rows.end == self.sent.rows_of(part.group).end {
-                answer(part, sum.total());
-            }
-        }
-        Ok(())
+        });
+        block.sum.release();
     }
-}
-
-/// Splits the first `bytes` off `view`.
-pub(super) fn take<'a>(view: &mut WriteOnly<'a, [u8]>, bytes: usize) -> WriteOnly<'a, [u8]> {
-    let (first, rest) = std::mem::take(view).split_at(bytes);
-    *view = rest;
-    first
 }

@@ -8,28 +8,62 @@ use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
 use super::{
     AdapterChoice, Feed, Gpu, Kernel,
-    job::{Load, Segment, segment_rows},
+    job::{Load, Tiling, segment_rows, stride},
     kernel::{FULL_SCALE, Shader},
+    pack::{Packer, Receipts, coefficient},
     permute,
-    ring::Work,
+    send::Work,
 };
-use crate::numeric::{batch::MAX_TERMS, inference::permutation::MOST_COLUMNS};
+use crate::numeric::{
+    batch::{Batch, MAX_TERMS, Part, Reader},
+    device::tally::MOST_COLUMNS,
+    moments::Wanted,
+};
 
 pub(crate) fn open() -> Gpu {
     AdapterChoice::default().best().and_then(super::Found::open).expect("this test needs a GPU")
 }
 
+/// One that copies its buffers as a discrete GPU does, whatever it is.
+pub(crate) fn open_as_discrete() -> Gpu {
+    AdapterChoice::default().best().and_then(|found| found.open_with(false)).expect("this test needs a GPU")
+}
+
+/// Statements that change the squares of the first two terms, by amounts that cancel in the checksum.
+pub(crate) fn fault_that_passes_the_checksum() -> String {
+    let change = |term: usize, amount: f64| {
+        let (at, amount) = (Tiling { terms: 2, wanted: Wanted::All }.entry(term, term), (amount * 1e16) as i64);
+        let (middle, low) = (amount >> 30, amount & ((1 << 30) - 1));
+        format!("entries[4u * tile + {at}u].middle += {middle}; entries[4u * tile + {at}u].low += {low};")
+    };
+    let changes = change(0, coefficient(1).powi(2)) + &change(1, -coefficient(0).powi(2));
+    format!("if tile == segment.first_tile {{ {changes} }}")
+}
+
+fn permuter_sources() -> impl Iterator<Item = String> {
+    (1..=MOST_COLUMNS).flat_map(|columns| [false, true].map(|shared| permute::source(columns, shared)))
+}
+
 impl Gpu {
-    /// Makes the integer Gram kernel and the permutation kernel run with one piece of their source replaced.
+    /// Makes the integer Gram kernel and the permutation kernels of two columns run with one piece of their source replaced.
     pub(crate) fn sabotage(&self, original: &str, faulty: &str) {
         let gram =
             (&self.pipelines[Kernel::Integer as usize][Shader::Gram as usize], Kernel::Integer.source(Shader::Gram));
-        let permuters = self.permuters.iter().zip((1..).map(permute::source));
+        let permuters = self.permuters[1].iter().zip([false, true].map(|shared| permute::source(2, shared)));
         let targets: Vec<_> = permuters.chain([gram]).filter(|(_, source)| source.contains(original)).collect();
         assert!(!targets.is_empty(), "no shader holds {original}");
         for (pipeline, source) in targets {
             pipeline.set(self.compile(&source.replace(original, faulty))).expect("it has not run yet");
         }
+    }
+
+    /// Buffers that are idle, and so have been made and can be used again.
+    pub(crate) fn spare_buffers(&self) -> usize {
+        self.spare_ports.lock().unwrap().len()
+    }
+
+    pub(crate) fn launches(&self) -> u32 {
+        self.launches.load(std::sync::atomic::Ordering::Relaxed)
     }
 
     pub(crate) fn lose(&self) {
@@ -38,15 +72,16 @@ impl Gpu {
     }
 
     pub(crate) fn allocate_too_much(&self) -> crate::base::error::Result<()> {
-        self.buffer(1 << 40, wgpu::BufferUsages::STORAGE, false).map(drop)
+        self.buffer(1 << 40, wgpu::BufferUsages::STORAGE).map(drop)
     }
 }
 
 #[test]
 fn every_shader_translates_for_its_backends() {
-    let both =
-        |kernel: Kernel| [Shader::Gram, Shader::Weigh].map(|shader| (kernel.source(shader), kernel == Kernel::Integer));
-    let permuters = (1..=MOST_COLUMNS).map(|columns| (permute::source(columns), true));
+    let both = |kernel: Kernel| {
+        [Shader::Gram, Shader::Weigh, Shader::Widen].map(|shader| (kernel.source(shader), kernel == Kernel::Integer))
+    };
+    let permuters = permuter_sources().map(|source| (source, true));
     for (source, portable) in both(Kernel::Integer).into_iter().chain(both(Kernel::Float64)).chain(permuters) {
         let module =
             naga::front::wgsl::parse_str(&source).unwrap_or_else(|error| panic!("{}", error.emit_to_string(&source)));
@@ -74,6 +109,38 @@ fn no_segment_passes_the_limits_of_a_submission() {
     }
 }
 
+#[test]
+fn f32_and_small_integers_are_sent_as_they_are() {
+    let bytes = |value: fn(f64) -> f64| {
+        let column: Vec<f64> = (0..256).map(|row| value(f64::from(row * row).sin())).collect();
+        let batch = Batch::new([&column; 3], &column).unwrap();
+        let (part, feed) = (Part { group: 0, targets: &[0], gaps: false }, Feed::Everything(Kernel::Integer));
+        let (mut reader, mut packer) = (Reader::new(&batch, 0..1), Packer::default());
+        packer.pack(&mut reader, part, 0..256, feed, &mut Receipts::default()).len() / (4 * 256)
+    };
+    assert_eq!(bytes(|value| f64::from(value > 0.0)), 1);
+    assert_eq!(bytes(|value| 1e12 + (value * 1e4).round()), 2);
+    assert_eq!(bytes(|value| f64::from((value.powi(9) * 1e-30) as f32)), 4);
+    assert_eq!(bytes(|value| value), 8);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_device_that_has_timed_out_is_never_dropped() {
+    // wgpu's callbacks hold shares of the fault for as long as the device lives.
+    let outlives_its_drop = |timed_out: bool| {
+        let gpu = Gpu { patience: std::time::Duration::ZERO, ..open() };
+        assert_eq!(
+            gpu.wait_until(|| Ok(!timed_out)).is_err_and(|error| error.to_string().contains("stopped")),
+            timed_out
+        );
+        let fault = std::sync::Arc::downgrade(&gpu.fault);
+        drop(gpu);
+        fault.strong_count() > 0
+    };
+    assert_eq!([false, true].map(outlives_its_drop), [false, true]);
+}
+
 fn digits(mut value: i64) -> [i128; 4] {
     let mut digits = [0; 4];
     for digit in digits.iter_mut().rev() {
@@ -96,42 +163,24 @@ fn exact_entry(left: &[i64], right: &[i64]) -> [i32; 3] {
 /// Runs one segment whose last column is its target, and compares every product's bits.
 fn assert_exact(gpu: &Gpu, columns: &[Vec<i64>]) {
     let (terms, rows, feed) = (columns.len() - 1, columns[0].len(), Feed::Everything(Kernel::Integer));
-    let work = Work {
-        kernel: Kernel::Integer,
-        tiling: feed.tiling(terms),
-        load: feed.load(terms, 1, rows),
-        design: None,
-        timed: false,
+    let word =
+        |value: i64| digits(value).into_iter().fold(0_u64, |word, digit| word << 15 | (digit + (1 << 14)) as u64);
+    let padded = |column: &Vec<i64>| {
+        (0..stride(rows)).map(|row| word(column.get(row).copied().unwrap_or(0))).collect::<Vec<_>>()
     };
-    let segment = Segment {
-        first_tile: 0,
-        rows: rows as u32,
-        targets: 1,
-        term_start: 0,
-        target_start: (terms * rows) as u32,
-        design_start: 0,
-    };
-    let word = |&value: &i64| digits(value).into_iter().fold(0_u64, |word, digit| word << 15 | (digit & 0x7fff) as u64);
-    let words: Vec<u64> = columns.iter().flatten().map(word).collect();
-    let mut slot = gpu.take_slot(work.load).unwrap();
-    let fill = slot.fill(gpu, work, |mut values, mut table| {
-        values.copy_from_slice(bytemuck::cast_slice(&words));
-        table.copy_from_slice(bytemuck::bytes_of(&segment));
-    });
-    fill.and_then(|()| slot.submit(gpu, work)).and_then(|()| slot.wait(gpu)).unwrap();
+    let words: Vec<u64> = columns.iter().flat_map(padded).collect();
+    let flight = Work { gpu, feed, terms, timed: false }.submit_copies(&words, rows, 1).unwrap();
     let compare = |entries: &[u8]| {
         for (i, j) in (0..=terms).flat_map(|j| (0..terms.min(j + 1)).map(move |i| (i, j))) {
-            let entry: [i32; 3] = bytemuck::pod_read_unaligned(&entries[12 * work.tiling.entry(i, j)..][..12]);
+            let entry: [i32; 3] = bytemuck::pod_read_unaligned(&entries[12 * feed.tiling(terms).entry(i, j)..][..12]);
             assert_eq!(
                 entry,
                 exact_entry(&columns[i], &columns[j]),
                 "entry ({i}, {j}) of {terms} terms and {rows} rows"
             );
         }
-        Ok(())
     };
-    slot.read(gpu, work, compare).unwrap();
-    gpu.return_slot(slot);
+    flight.land(|| Ok(()), compare).unwrap();
 }
 
 const LARGEST: i64 = (FULL_SCALE / 1.001) as i64;
@@ -140,8 +189,10 @@ const LARGEST: i64 = (FULL_SCALE / 1.001) as i64;
 #[ignore = "needs a GPU"]
 fn the_integer_kernel_gives_the_same_bits_on_every_gpu() {
     let (gpu, mut random) = (open(), Xoshiro256PlusPlus::seed_from_u64(1));
-    for (terms, rows) in
-        (1..=70).map(|terms| (terms, 1 + terms % 5)).chain([63, 64, 65, 127, 1023, 1024].map(|rows| (3, rows)))
+    for (terms, rows) in (1..=70)
+        .map(|terms| (terms, 1 + terms % 5))
+        .chain([63, 64, 65, 127, 1023, 1024].map(|rows| (3, rows)))
+        .chain([(MAX_TERMS, 1)])
     {
         let column = |_| (0..rows).map(|_| random.random_range(-LARGEST..=LARGEST)).collect();
         assert_exact(&gpu, &(0..=terms).map(column).collect::<Vec<_>>());
@@ -168,7 +219,7 @@ fn encoding_rounds_to_the_nearest_integer_and_splits_it_into_digits() {
     let values = (0..10_000).map(|at| random.random_range(-1.0..1.0) * LARGEST as f64 / (1_u64 << (at % 62)) as f64);
     for value in values.chain([0.0, LARGEST as f64, -LARGEST as f64]) {
         let word = Kernel::Integer.encode::<pulp::Scalar>(value).to_bits();
-        let fields = [45, 30, 15, 0].map(|shift| i128::from(((word >> shift) as i64) << 49 >> 49));
+        let fields = [45, 30, 15, 0].map(|shift| i128::from(word >> shift & 0x7fff) - (1 << 14));
         assert_eq!(fields, digits(value.round_ties_even() as i64), "{value}");
     }
 }

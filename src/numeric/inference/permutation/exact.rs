@@ -1,11 +1,19 @@
 //! One group's tests in f64: the standard by which every doubtful comparison is settled.
 
-use nalgebra::DMatrix;
+use std::slice::ChunksExact;
 
+use rayon::prelude::*;
+
+use super::rows::{TASK_VALUES, canonical_columns};
 use crate::{
-    base::vectors::{add_multiple, dot, vectorised},
+    base::{
+        error::Result,
+        progress::Progress,
+        vectors::{add_multiple, dot, vectorised},
+    },
     numeric::{
-        batch::{Batch, Reader, segments},
+        batch::Batch,
+        device::tally::{Shuffle, Shuffles},
         fits::Fits,
     },
 };
@@ -15,6 +23,9 @@ const TIE: f64 = 2e-9;
 
 /// A |t| below 1e-9 is zero but for rounding, and ties with any other such.
 const NEGLIGIBLE: f64 = 1e-18;
+
+/// Multiplications between two looks at whether the job was cancelled.
+const UNWATCHED_PRODUCTS: usize = 1 << 20;
 
 /// One target's test of one term.
 pub(super) struct Test {
@@ -29,21 +40,24 @@ pub(super) struct Test {
 
 /// The design of the targets that have the same usable rows.
 pub(super) struct Model {
+    /// The usable rows.
+    pub rows: usize,
     /// For each of the group's rows its index among the usable ones, unless all are usable.
-    places: Option<Vec<Option<u32>>>,
+    pub places: Option<Vec<Option<u32>>>,
     /// Orthonormal columns that span the terms. The constant is left out, since residuals sum to
     /// zero under any shuffle.
-    pub basis: DMatrix<f64>,
+    basis: Vec<f64>,
     /// For each tested term, the unit combination of the basis that the other terms do not explain.
-    pub directions: Vec<Direction>,
-    /// For each target: its residuals, and its coordinates in the basis.
-    targets: Vec<(Vec<f64>, Vec<f64>)>,
+    pub directions: Vec<Vector>,
+    /// Each target's residuals, with the coordinates of the rest of it.
+    targets: Vec<Vector>,
     pub df: f64,
 }
 
-pub(super) struct Direction {
+/// A value for each usable row, and coordinates in the basis.
+pub(super) struct Vector {
+    pub values: Vec<f64>,
     pub coordinates: Vec<f64>,
-    values: Vec<f64>,
 }
 
 pub(super) struct Group {
@@ -54,185 +68,223 @@ pub(super) struct Group {
     pub families: Vec<Vec<Test>>,
 }
 
+/// A target on the rows of its group.
+struct Target {
+    number: usize,
+    missing: Vec<usize>,
+    values: Vec<f64>,
+}
+
 impl Group {
     /// `tested` are places among a fit's coefficients.
-    pub fn new(batch: &Batch<'_>, fits: &Fits, group: usize, tested: &[usize]) -> Self {
-        let (columns, terms) = (canonical_columns(batch, group), batch.terms.width());
-        let rows = columns.nrows();
-        let mut targets: Vec<usize> =
-            (0..fits.targets()).filter(|&target| fits.get(group, target).sigma() > 0.0).collect();
-        let missing = |target: &usize| -> Vec<usize> {
-            (0..rows).filter(|&row| !columns[(row, terms + target)].is_finite()).collect()
+    pub fn new(batch: &Batch<'_>, fits: &Fits, group: usize, tested: &[usize]) -> Result<Self> {
+        let mut terms = canonical_columns(batch, group)?;
+        let (rows, first) = (terms[0].len(), usize::from(batch.intercept));
+        let target = |(number, values): (usize, Vec<f64>)| {
+            let complete = values.iter().fold(true, |complete, value| complete & !value.is_nan());
+            let missing = if complete { Vec::new() } else { (0..rows).filter(|&row| values[row].is_nan()).collect() };
+            Target { number, missing, values }
         };
-        targets.sort_by_cached_key(missing);
+        let columns = terms.split_off(batch.terms.width()).into_par_iter().enumerate().with_min_len(share(rows));
+        let mut targets: Vec<Target> =
+            columns.filter(|(number, _)| fits.get(group, *number).sigma() > 0.0).map(target).collect();
+        targets.sort_by(|a, b| a.missing.cmp(&b.missing));
+
+        let identity = Shuffles::identity(rows);
+        let model = |targets: &mut [Target]| {
+            let estimates = fits.get(group, targets[0].number).estimates();
+            let kept: Vec<usize> = (0..terms.len()).filter(|term| !estimates[first + term].is_nan()).collect();
+            let position =
+                |(family, place): (usize, &usize)| Some((family, kept.binary_search(&(place - first)).ok()?));
+            let (families, positions): (Vec<usize>, Vec<usize>) =
+                tested.iter().enumerate().filter_map(position).unzip();
+            if positions.is_empty() {
+                return Ok(None);
+            }
+            let model = Model::new(batch, kept.iter().map(|&term| &terms[term][..]), &positions, targets)?;
+            let test = |judge: &mut Judge<'_>, index: usize| {
+                let (direction, target) = (index / targets.len(), index % targets.len());
+                let family = families[direction];
+                let estimate = (group * fits.targets() + targets[target].number) * estimates.len() + tested[family];
+                let test = Test { estimate, model: 0, target, direction, threshold: 0.0 };
+                let threshold = judge.statistic(&model, &test, identity.get(0))? * (1.0 - TIE) - NEGLIGIBLE;
+                Ok((family, Test { threshold, ..test }))
+            };
+            let indices = (0..families.len() * targets.len()).into_par_iter().with_min_len(share(model.basis.len()));
+            let tests = indices.map_init(|| Judge::new(&batch.progress), test).collect::<Result<Vec<_>>>()?;
+            Ok(Some((model, tests)))
+        };
+        let alike: Vec<_> = targets.chunk_by_mut(|a, b| a.missing == b.missing).collect();
+        let made = alike.into_par_iter().with_min_len(share(8 * rows * terms.len())).map(model);
 
         let (mut models, mut families) = (Vec::new(), tested.iter().map(|_| Vec::new()).collect::<Vec<_>>());
-        let first = usize::from(batch.intercept);
-        for targets in targets.chunk_by(|a, b| missing(a) == missing(b)) {
-            let estimates = fits.get(group, targets[0]).estimates();
-            let kept: Vec<usize> = (0..terms).filter(|term| !estimates[first + term].is_nan()).collect();
-            let present = tested
-                .iter()
-                .enumerate()
-                .filter_map(|(family, place)| Some((family, kept.binary_search(&(place - first)).ok()?)));
-            let (own_families, positions): (Vec<usize>, Vec<usize>) = present.unzip();
-            if positions.is_empty() {
-                continue;
-            }
-            let model =
-                Model::new(&columns, batch.intercept, &kept, &positions, targets.iter().map(|target| terms + target));
-            let (identity, mut scratch) = ((0..rows as u32).collect::<Vec<_>>(), Vec::new());
-            for (direction, &family) in own_families.iter().enumerate() {
-                for (target, &own) in targets.iter().enumerate() {
-                    let estimate = (group * fits.targets() + own) * estimates.len() + tested[family];
-                    let mut test = Test { estimate, model: models.len(), target, direction, threshold: 0.0 };
-                    test.threshold = model.statistic(&test, &identity, &mut scratch) * (1.0 - TIE) - NEGLIGIBLE;
-                    families[family].push(test);
-                }
-            }
+        for (model, tests) in made.collect::<Result<Vec<_>>>()?.into_iter().flatten() {
+            tests.into_iter().for_each(|(family, test)| families[family].push(Test { model: models.len(), ..test }));
             models.push(model);
         }
         families.retain(|family| !family.is_empty());
-        Self { rows, models, families }
-    }
-
-    /// The test's t² under a shuffle of the group's rows.
-    pub fn statistic(&self, test: &Test, shuffle: &[u32], scratch: &mut Vec<f64>) -> f64 {
-        self.models[test.model].statistic(test, shuffle, scratch)
+        Ok(Self { rows, models, families })
     }
 }
 
-/// The terms and targets on the rows that any target can use, sorted by value so that their order
-/// in the input cannot matter.
-fn canonical_columns(batch: &Batch<'_>, group: usize) -> DMatrix<f64> {
-    let (all, terms, targets) = (batch.rows_of(group), batch.terms.width(), batch.targets.width());
-    let mut columns = DMatrix::zeros(all.len(), terms + targets);
-    for some in segments(0..targets, 256) {
-        let mut reader = Reader::new(batch, some.clone());
-        for rows in segments(all.clone(), 512) {
-            reader.load(rows.clone());
-            let sources = (0..terms).map(|term| (term, reader.term(term, rows.start)));
-            for (column, values) in
-                sources.chain(some.clone().map(|target| (terms + target, reader.target(target, rows.start))))
-            {
-                let out = &mut columns.as_mut_slice()[column * all.len() + rows.start - all.start..][..rows.len()];
-                out.iter_mut()
-                    .zip(values)
-                    .for_each(|(out, &value)| *out = if value.is_finite() { value + 0.0 } else { f64::NAN });
-            }
+/// How many pieces of work make a task, if each goes over so many values.
+fn share(values: usize) -> usize {
+    TASK_VALUES / (values + 1) + 1
+}
+
+/// Drops a column's missing rows, and takes its parts along `basis` out of it.
+#[inline(always)]
+fn residuals(mut values: Vec<f64>, missing: &[usize], intercept: bool, basis: &[f64]) -> Vector {
+    if !missing.is_empty() {
+        missing.iter().for_each(|&row| values[row] = f64::NAN);
+        values.retain(|value| !value.is_nan());
+    }
+    // No statistic depends on a column's scale or, with an intercept, on its centre. The scale is a
+    // power of two, in two factors that are each in range.
+    let largest = values.iter().map(|value| value.abs().to_bits()).max().unwrap_or_default();
+    let exponent = libm::frexp(f64::from_bits(largest)).1;
+    let (one, other) = (libm::ldexp(1.0, -exponent / 2), libm::ldexp(1.0, exponent / 2 - exponent));
+    values.iter_mut().for_each(|value| *value = *value * one * other);
+    for _ in 0..2 * usize::from(intercept) {
+        let (eights, rest) = values.as_chunks::<8>();
+        let sums = eights.iter().fold([0.0; 8], |sums, eight| std::array::from_fn(|at| sums[at] + eight[at]));
+        let mean = sums.iter().chain(rest).sum::<f64>() / values.len() as f64;
+        values.iter_mut().for_each(|value| *value -= mean);
+    }
+    let mut coordinates = vec![0.0; basis.len() / values.len()];
+    // Twice, so that the residuals of a close fit are orthogonal to their own precision.
+    for _ in 0..2 {
+        for (coordinate, axis) in coordinates.iter_mut().zip(basis.chunks_exact(values.len())) {
+            let along = dot(axis, &values);
+            add_multiple(&mut values, -along, axis);
+            *coordinate += along;
         }
     }
-    let finite = |row: usize| {
-        let columns = &columns;
-        move |column: usize| columns[(row, column)].is_finite()
-    };
-    let mut order: Vec<usize> = (0..all.len())
-        .filter(|&row| (0..terms).all(finite(row)) && (terms..terms + targets).any(finite(row)))
-        .collect();
-    order.sort_unstable_by(|&a, &b| {
-        let mut orders = columns.column_iter().map(|column| column[a].total_cmp(&column[b]));
-        orders.find(|order| order.is_ne()).unwrap_or(std::cmp::Ordering::Equal)
-    });
-    columns.select_rows(&order)
+    Vector { values, coordinates }
 }
 
 impl Model {
-    /// `tested` are positions in `kept`, and all other numbers are columns of `columns`.
-    fn new(
-        columns: &DMatrix<f64>,
-        intercept: bool,
-        kept: &[usize],
+    /// `tested` are positions in `terms`. The targets give up their values.
+    fn new<'a>(
+        batch: &Batch<'_>,
+        terms: impl ExactSizeIterator<Item = &'a [f64]>,
         tested: &[usize],
-        targets: impl Iterator<Item = usize> + Clone,
-    ) -> Self {
-        let witness = targets.clone().next().unwrap_or_default();
-        let usable: Vec<usize> = (0..columns.nrows()).filter(|&row| columns[(row, witness)].is_finite()).collect();
-        let places = (usable.len() < columns.nrows())
-            .then(|| (0..columns.nrows()).map(|row| usable.binary_search(&row).ok().map(|at| at as u32)).collect());
-        // No statistic depends on a column's scale or, with an intercept, on its centre.
-        let prepared = |column: usize| {
-            let mut values: Vec<f64> = usable.iter().map(|&row| columns[(row, column)]).collect();
-            let exponent = libm::frexp(values.iter().fold(0.0, |largest, value| value.abs().max(largest))).1;
-            values.iter_mut().for_each(|value| *value = libm::ldexp(*value, -exponent));
-            for _ in 0..2 * usize::from(intercept) {
-                let mean = values.iter().sum::<f64>() / values.len() as f64;
-                values.iter_mut().for_each(|value| *value -= mean);
-            }
-            values
+        targets: &mut [Target],
+    ) -> Result<Self> {
+        let (missing, all) = (std::mem::take(&mut targets[0].missing), targets[0].values.len());
+        let (rows, rank, progress) = (all - missing.len(), terms.len(), &batch.progress);
+        let mut next = 0..;
+        let places = (rows < all)
+            .then(|| targets[0].values.iter().map(|value| if value.is_nan() { None } else { next.next() }).collect());
+        let residuals = |values, basis: &[f64]| {
+            progress.advance(0)?;
+            Ok(vectorised(
+                #[inline(always)]
+                || residuals(values, &missing, batch.intercept, basis),
+            ))
         };
-        let (basis, triangle) =
-            DMatrix::from_iterator(usable.len(), kept.len(), kept.iter().flat_map(|&term| prepared(term)))
-                .qr()
-                .unpack();
+
+        // Gram and Schmidt's QR, which unlike a library's can be cancelled at any column.
+        let (mut basis, mut triangle) = (Vec::with_capacity(rows * rank), Vec::new());
+        for term in terms {
+            let Vector { values, coordinates } = residuals(term.to_vec(), &basis)?;
+            let length = dot(&values, &values).sqrt();
+            basis.extend(values.iter().map(|value| value / length));
+            triangle.push((coordinates, length));
+        }
         let direction = |&position: &usize| {
-            let mut coordinates = nalgebra::DVector::from_fn(kept.len(), |at, _| f64::from(at == position));
-            triangle.tr_solve_upper_triangular_mut(&mut coordinates);
-            coordinates.normalize_mut();
-            Direction { values: (&basis * &coordinates).data.into(), coordinates: coordinates.data.into() }
-        };
-        let target = |column: usize| {
-            let (mut residuals, mut coordinates) = (prepared(column), vec![0.0; kept.len()]);
-            // Twice, so that the residuals of a close fit are orthogonal to their own precision.
-            for _ in 0..2 {
-                for (coordinate, axis) in coordinates.iter_mut().zip(basis.as_slice().chunks_exact(usable.len())) {
-                    let along = dot(axis, &residuals);
-                    add_multiple(&mut residuals, -along, axis);
-                    *coordinate += along;
-                }
+            let mut coordinates = Vec::with_capacity(rank);
+            for (at, (above, diagonal)) in triangle.iter().enumerate() {
+                coordinates.push((f64::from(at == position) - dot(above, &coordinates)) / diagonal);
             }
-            (residuals, coordinates)
+            let length = dot(&coordinates, &coordinates).sqrt();
+            coordinates.iter_mut().for_each(|coordinate| *coordinate /= length);
+            progress
+                .advance(0)
+                .map(|()| Vector { values: combine(basis.chunks_exact(rows), &coordinates), coordinates })
         };
-        let (directions, targets) = (tested.iter().map(direction).collect(), targets.map(target).collect());
-        Self { places, df: (usable.len() - kept.len() - usize::from(intercept)) as f64, basis, directions, targets }
+        let target = |target: &mut Target| residuals(std::mem::take(&mut target.values), &basis);
+        Ok(Self {
+            rows,
+            places,
+            df: (rows - rank - usize::from(batch.intercept)) as f64,
+            directions: tested.par_iter().with_min_len(share(basis.len())).map(direction).collect::<Result<_>>()?,
+            targets: targets.par_iter_mut().with_min_len(share(basis.len())).map(target).collect::<Result<_>>()?,
+            basis,
+        })
     }
 
-    pub fn has_gaps(&self) -> bool {
-        self.places.is_some()
+    /// The columns of the basis.
+    #[inline(always)]
+    pub fn axes(&self) -> ChunksExact<'_, f64> {
+        self.basis.chunks_exact(self.rows)
     }
 
     /// Writes the residuals of the model without the test's term.
     #[inline(always)]
     pub fn reduced_residuals(&self, test: &Test, out: &mut Vec<f64>) {
-        let ((residuals, coordinates), direction) = (&self.targets[test.target], &self.directions[test.direction]);
-        out.clone_from(residuals);
-        add_multiple(out, dot(coordinates, &direction.coordinates), &direction.values);
+        let (target, direction) = (&self.targets[test.target], &self.directions[test.direction]);
+        out.clone_from(&target.values);
+        add_multiple(out, dot(&target.coordinates, &direction.coordinates), &direction.values);
+    }
+}
+
+/// The sum of `axes`, each times its coordinate.
+pub(super) fn combine(axes: ChunksExact<'_, f64>, coordinates: &[f64]) -> Vec<f64> {
+    let mut sum = Vec::new();
+    for (axis, &coordinate) in axes.zip(coordinates) {
+        sum.resize(axis.len(), 0.0);
+        add_multiple(&mut sum, coordinate, axis);
+    }
+    sum
+}
+
+/// One thread's means of working out statistics.
+pub(super) struct Judge<'a> {
+    progress: &'a Progress,
+    /// Multiplications until the next look at `progress`.
+    credit: usize,
+    residuals: Vec<f64>,
+    shuffled: Vec<f64>,
+}
+
+impl<'a> Judge<'a> {
+    pub fn new(progress: &'a Progress) -> Self {
+        Self { progress, credit: 0, residuals: Vec::new(), shuffled: Vec::new() }
     }
 
-    fn statistic(&self, test: &Test, shuffle: &[u32], scratch: &mut Vec<f64>) -> f64 {
-        vectorised(
+    /// The test's t² under a shuffle of its group's rows, unless the job was cancelled.
+    pub fn statistic(&mut self, model: &Model, test: &Test, shuffle: Shuffle<'_>) -> Result<f64> {
+        self.credit = match self.credit.checked_sub(model.basis.len()) {
+            Some(credit) => credit,
+            None => self.progress.advance(0).map(|()| UNWATCHED_PRODUCTS)?,
+        };
+        let Self { residuals, shuffled, .. } = self;
+        Ok(vectorised(
             #[inline(always)]
             || {
-                self.reduced_residuals(test, scratch);
-                let rows = scratch.len();
-                scratch.resize(2 * rows, 0.0);
-                let (residuals, shuffled) = scratch.split_at_mut(rows);
-                match &self.places {
-                    None => shuffled.iter_mut().zip(shuffle).for_each(|(out, &row)| *out = residuals[row as usize]),
-                    // Following the shuffle on past rows that this target misses gives a uniform
-                    // shuffle of its own rows, which mostly agrees with the other targets'.
+                model.reduced_residuals(test, residuals);
+                shuffled.resize(model.rows, 0.0);
+                match &model.places {
+                    None => {
+                        shuffled.iter_mut().enumerate().for_each(|(row, out)| *out = residuals[shuffle.source(row)])
+                    }
                     Some(places) => {
-                        let sources = shuffle
-                            .iter()
-                            .zip(places)
-                            .filter(|(_, place)| place.is_some())
-                            .map(|(&row, _)| row as usize);
-                        for (out, mut row) in shuffled.iter_mut().zip(sources) {
-                            *out = loop {
-                                match places[row] {
-                                    Some(place) => break residuals[place as usize],
-                                    None => row = shuffle[row] as usize,
-                                }
-                            };
+                        for (out, row) in
+                            shuffled.iter_mut().zip((0..places.len()).filter(|&row| places[row].is_some()))
+                        {
+                            let source = shuffle.usable_source(row, |row| places[row].is_none());
+                            *out = residuals[places[source].unwrap_or_default() as usize];
                         }
                     }
                 }
-                let along = dot(&self.directions[test.direction].values, shuffled);
-                for axis in self.basis.as_slice().chunks_exact(rows) {
+                let along = dot(&model.directions[test.direction].values, shuffled);
+                for axis in model.axes() {
                     let part = dot(axis, shuffled);
                     add_multiple(shuffled, -part, axis);
                 }
-                along * along * self.df / dot(shuffled, shuffled).max(f64::MIN_POSITIVE)
+                along * along * model.df / dot(shuffled, shuffled).max(f64::MIN_POSITIVE)
             },
-        )
+        ))
     }
 }

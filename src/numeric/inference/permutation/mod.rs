@@ -3,26 +3,22 @@
 //! The kernels work in f32 and bound their own error. Whatever that leaves open is settled in f64
 //! by one routine on the host, so every device gives the same counts.
 
-mod cpu;
 mod exact;
-mod pack;
+mod layout;
 mod round;
-mod shuffles;
+mod rows;
 
-use std::time::Instant;
+use std::{sync::Arc, time::Instant};
 
-pub(crate) use cpu::run as tally_on_cpu;
-use exact::Group;
-pub(crate) use pack::{LANES, Lanes, MOST_COLUMNS, Pack, Tally};
+use exact::{Group, Test};
 use rayon::prelude::*;
 use round::{Counts, Round};
-pub(crate) use shuffles::Shuffles;
 
 use crate::{
-    base::{error::Result, progress::Progress},
+    base::error::Result,
     numeric::{
         batch::Batch,
-        device::{Device, Solver, gpu::Gpu},
+        device::{Contest, Device, Opened, Solver, Workload, gpu::Gpu},
         fits::Fits,
     },
 };
@@ -30,8 +26,11 @@ use crate::{
 /// Values of the groups that are prepared at one time.
 const WAVE_VALUES: usize = 8 << 20;
 
-/// Multiplications for each thread from which `auto` tries a GPU: about a second with AVX2.
-const WORTH_A_GPU: f64 = 4e10;
+/// Residuals in the packs of one round, unless one family has more.
+const ROUND_VALUES: usize = 8 << 20;
+
+/// What one multiplication and addition in f32 takes of a core with AVX2.
+const PRODUCT_SECONDS: f64 = 0.025e-9;
 
 /// Shuffles with which `auto` times both devices.
 const TRIAL_SHUFFLES: usize = 256;
@@ -45,7 +44,7 @@ enum Engine<'a> {
 }
 
 /// For each estimate of some fits; NaN where there is no test.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct PValues {
     pub own: Vec<f64>,
     pub family: Vec<f64>,
@@ -64,28 +63,19 @@ pub(crate) struct Request<'a> {
 
 impl Request<'_> {
     pub fn run(&self, solver: &Solver) -> Result<PValues> {
-        match solver.device {
-            Device::Reference => self.on(Engine::Exact),
-            Device::Cpu => self.on(Engine::Cpu),
-            Device::Gpu | Device::GpuPortable => solver.with_gpu(|gpu| self.on(Engine::Gpu(gpu))),
-            Device::Auto => {
-                let tests = self.batch.targets.width()
-                    * (0..self.fits.groups().min(1)).map(|group| (self.tested)(group).len()).sum::<usize>();
-                let products =
-                    (self.batch.rows() * self.batch.terms.width()) as f64 * tests as f64 * self.shuffles as f64;
-                let worth = products / rayon::current_num_threads() as f64 > WORTH_A_GPU;
-                let on_gpu =
-                    |gpu: &Gpu| if self.is_faster_on(gpu)? { self.on(Engine::Gpu(gpu)).map(Some) } else { Ok(None) };
-                match if worth { solver.with_hardware(on_gpu) } else { Ok(None) } {
-                    Ok(Some(Some(p_values))) => Ok(p_values),
-                    outcome => Ok(PValues { warning: outcome.err(), ..self.on(Engine::Cpu)? }),
-                }
-            }
+        let tests: usize = (0..self.fits.groups()).map(|group| (self.tested)(group).len()).sum();
+        self.batch.progress.begin("shuffling", Some((tests * self.fits.targets()).saturating_mul(self.shuffles)));
+        if solver.device == Device::Reference {
+            return self.on(Engine::Exact);
         }
+        let values = self.batch.rows() as f64 * (tests * self.fits.targets()) as f64 / self.fits.groups().max(1) as f64;
+        let mut job = Shuffling { request: self, values, first_wave: None, p_values: PValues::default() };
+        let warning = solver.perform(&mut job)?;
+        Ok(PValues { warning, ..job.p_values })
     }
 
     /// The groups, those of equal length together, in waves that bound the memory.
-    fn waves(&self) -> impl Iterator<Item = Vec<Group>> {
+    fn waves(&self) -> impl Iterator<Item = Result<Vec<Group>>> {
         let (batch, width) = (self.batch, self.batch.terms.width() + self.batch.targets.width());
         let mut order: Vec<usize> = (0..self.fits.groups()).collect();
         order.sort_by_key(|&group| self.fits.get(group, 0).n());
@@ -100,51 +90,96 @@ impl Request<'_> {
             let wave = &order[start..][..order[start..].iter().take_while(fits).count()];
             start += wave.len();
             let prepared = wave.par_iter().map(|&group| Group::new(batch, self.fits, group, &(self.tested)(group)));
-            let mut groups: Vec<Group> = prepared.filter(|group| !group.families.is_empty()).collect();
-            groups.sort_by_key(|group| group.rows);
-            (!wave.is_empty()).then_some(groups)
+            let ready = |mut groups: Vec<Group>| {
+                groups.retain(|group| !group.families.is_empty());
+                groups.sort_by_key(|group| group.rows);
+                groups
+            };
+            (!wave.is_empty()).then(|| prepared.collect::<Result<_>>().map(ready))
         })
     }
 
     fn on(&self, engine: Engine<'_>) -> Result<PValues> {
-        let tests: usize = (0..self.fits.groups()).map(|group| (self.tested)(group).len()).sum();
-        self.batch.progress.begin("shuffling", Some((tests * self.fits.targets()).saturating_mul(self.shuffles)));
-        let untested = vec![f64::NAN; self.fits.estimates().len()];
+        let (untested, progress) = (vec![f64::NAN; self.fits.estimates().len()], &self.batch.progress);
         let mut p_values = PValues { own: untested.clone(), family: untested, warning: None };
         let p_value = |count: u32| (1.0 + f64::from(count)) / (1.0 + self.shuffles as f64);
+        let count = |groups: &[Group]| {
+            let mut all = Vec::new();
+            for families in rounds(groups) {
+                let round = Round::new(&families, engine, progress)?;
+                let tests = round.tests().count();
+                let counts = round.count(self.seed, self.shuffles, |shuffles| progress.advance(shuffles * tests))?;
+                all.extend(round.tests().map(|test| test.estimate).zip(counts));
+            }
+            Ok(all)
+        };
         for wave in self.waves() {
-            let rounds = wave.par_chunk_by(|a, b| a.rows == b.rows).map(|groups| {
-                let round = Round::new(groups, !matches!(engine, Engine::Exact));
-                let counts = round.count(engine, self.seed, self.shuffles, &self.batch.progress)?;
-                Ok(round.tests().map(|test| test.estimate).zip(counts).collect())
-            });
-            for (estimate, Counts { own, family }) in rounds.collect::<Result<Vec<Vec<_>>>>()?.into_iter().flatten() {
+            let counts = wave?.par_chunk_by(|a, b| a.rows == b.rows).map(count).collect::<Result<Vec<_>>>()?;
+            for (estimate, Counts { own, family }) in counts.into_iter().flatten() {
                 (p_values.own[estimate], p_values.family[estimate]) = (p_value(own), p_value(family));
             }
         }
         Ok(p_values)
     }
+}
 
-    /// Times a few shuffles of the first groups on both devices, beyond what any run costs to start.
-    fn is_faster_on(&self, gpu: &Gpu) -> Result<bool> {
-        let wave = self.waves().next().unwrap_or_default();
-        let Some(groups) = wave.chunk_by(|a, b| a.rows == b.rows).max_by_key(|groups| groups.len()) else {
-            return Ok(false);
-        };
-        let round = Round::new(groups, true);
-        let time = |engine, shuffles| {
+/// The families of some groups of one length, in rounds that bound the memory of their packs.
+fn rounds(groups: &[Group]) -> Vec<Vec<(&Group, &[Test])>> {
+    let (mut rounds, mut values) = (Vec::<Vec<_>>::new(), 0);
+    for group in groups {
+        // Wide models make more packs, each with a copy of the basis.
+        let weight = group.rows * group.models[0].axes().len().div_ceil(64);
+        for tests in &group.families {
+            values += tests.len() * weight;
+            match rounds.last_mut() {
+                Some(round) if values <= ROUND_VALUES => round.push((group, &tests[..])),
+                _ => {
+                    values = tests.len() * weight;
+                    rounds.push(vec![(group, &tests[..])]);
+                }
+            }
+        }
+    }
+    rounds
+}
+
+/// A request, as a job for either device.
+struct Shuffling<'a> {
+    request: &'a Request<'a>,
+    /// About how many residuals all tests have.
+    values: f64,
+    first_wave: Option<Vec<Group>>,
+    p_values: PValues,
+}
+
+impl Contest for Shuffling<'_> {
+    fn workload(&self) -> Workload {
+        let products = self.values * self.request.batch.terms.width() as f64 * self.request.shuffles as f64;
+        Workload { core_seconds: products * PRODUCT_SECONDS, values: self.values, divisible: false }
+    }
+
+    /// Times a few shuffles of the first groups, apart from what any run costs to start.
+    fn time(&mut self, gpu: Option<&Arc<Opened>>) -> Result<f64> {
+        let Request { batch, shuffles, seed, .. } = *self.request;
+        if self.first_wave.is_none() {
+            self.first_wave = self.request.waves().next().transpose()?;
+        }
+        let alike = self.first_wave.as_deref().unwrap_or_default().chunk_by(|a, b| a.rows == b.rows);
+        let Some(groups) = alike.max_by_key(|groups| groups.len()) else { return Ok(0.0) };
+        let round = Round::new(&rounds(groups)[0], gpu.map_or(Engine::Cpu, |gpu| Engine::Gpu(gpu)), &batch.progress)?;
+        let time = |shuffles| {
             let start = Instant::now();
-            round.count(engine, self.seed, shuffles, &Progress::default()).map(|_| start.elapsed().as_secs_f64())
+            round.count(seed, shuffles, |_| Ok(())).map(|_| start.elapsed().as_secs_f64())
         };
-        let trial = TRIAL_SHUFFLES.min(self.shuffles / 32).max(8);
         // The first run compiles the shader.
-        time(Engine::Gpu(gpu), 4)?;
-        let projected = |engine| {
-            let start = time(engine, 4)?;
-            Ok::<_, crate::base::error::Error>(
-                start + (time(engine, trial)? - start) * self.shuffles as f64 / (trial - 4) as f64,
-            )
-        };
-        Ok(projected(Engine::Gpu(gpu))? < projected(Engine::Cpu)?)
+        let (start, trial) = (time(4)?.min(time(4)?), TRIAL_SHUFFLES.min(shuffles / 32).max(8));
+        let seconds = start + (time(trial)? - start).max(0.0) * shuffles as f64 / (trial - 4) as f64;
+        Ok(seconds * self.values / (round.tests().count() * groups[0].rows) as f64)
+    }
+
+    fn finish(&mut self, gpu: Option<&Arc<Opened>>) -> Result<()> {
+        self.first_wave = None;
+        self.p_values = self.request.on(gpu.map_or(Engine::Cpu, |gpu| Engine::Gpu(gpu)))?;
+        Ok(())
     }
 }

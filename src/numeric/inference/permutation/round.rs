@@ -1,29 +1,33 @@
-//! Counts for groups that have equally many rows, and so share their shuffles.
+//! Counts for families that have equally many rows, and so share their shuffles.
+
+use std::{collections::VecDeque, ops::Range, sync::Arc};
 
 use rayon::prelude::*;
 
 use super::{
-    Engine, Shuffles, cpu,
-    exact::{Group, Test},
-    pack::{LANES, MOST_COLUMNS, Pack, Strand, Tally},
+    Engine,
+    exact::{Group, Judge, Test},
+    layout::{self, Draft, Strand},
 };
 use crate::{
     base::{error::Result, progress::Progress},
-    numeric::{batch::segments, device::gpu::Permuter},
+    numeric::{
+        batch::segments,
+        device::{
+            gpu::{Launched, Permuter, RING},
+            tally::{LANES, Pack, Shuffles, Tally, cpu},
+        },
+    },
 };
 
-/// Beyond this many rows, f32 leaves so many comparisons in doubt that f64 alone is as fast.
-const MOST_F32_ROWS: usize = 16_384;
-
-/// The most tests in a strand. Longer ones send back fewer maxima; shorter ones are cheaper to
-/// redo when a maximum is in doubt.
-const STRAND_TESTS: usize = 128;
-
-/// The most values in a pack: half of WebGPU's default limit on a binding.
-const PACK_VALUES: usize = 16 << 20;
-
-/// Multiplications in one step, which a slow integrated GPU does in a tenth of Windows' 2 s.
+/// Multiplications for one pack in one step, which a slow integrated GPU does in a tenth of Windows' 2 s.
 const STEP_PRODUCTS: usize = 1 << 34;
+
+/// The same for a software adapter, so that little is left running when a job is cancelled.
+const SOFTWARE_STEP_PRODUCTS: usize = 1 << 27;
+
+/// Shuffles that fill a workgroup. Packs are small enough for a step to have so many.
+const FULL_STEP: usize = 64;
 
 /// For one test: shuffles in which its own statistic, and its family's largest, is at least the observed one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -37,93 +41,108 @@ struct Family<'a> {
     tests: &'a [Test],
     /// The tests that no kernel takes.
     exact: Vec<usize>,
-    /// The others, as a pack and a strand in it.
-    strands: Vec<(usize, usize)>,
+    /// The others.
+    seats: Vec<Seat>,
     sorted_thresholds: Vec<f64>,
 }
 
+/// Where a strand lies, and its degrees of freedom.
+struct Seat {
+    pack: usize,
+    tile: usize,
+    lane: usize,
+    df: f64,
+}
+
 pub(super) struct Round<'a> {
+    engine: Engine<'a>,
+    progress: &'a Progress,
     rows: usize,
     families: Vec<Family<'a>>,
-    packs: Vec<(Pack, Vec<Strand<'a>>)>,
+    packs: Vec<(Pack, Vec<Draft<'a>>)>,
+}
+
+impl Engine<'_> {
+    fn step_products(self) -> usize {
+        if matches!(self, Self::Gpu(gpu) if gpu.adapter.is_software()) { SOFTWARE_STEP_PRODUCTS } else { STEP_PRODUCTS }
+    }
 }
 
 impl<'a> Round<'a> {
-    pub fn new(groups: &'a [Group], use_kernels: bool) -> Self {
-        let rows = groups[0].rows;
-        let (mut families, mut strands) = (Vec::new(), Vec::new());
-        for (group, tests) in groups.iter().flat_map(|group| group.families.iter().map(move |tests| (group, tests))) {
-            let (mut exact, mut start) = (Vec::new(), 0);
+    pub fn new(families: &[(&'a Group, &'a [Test])], engine: Engine<'a>, progress: &'a Progress) -> Result<Self> {
+        let (rows, mut runs) = (families[0].0.rows, Vec::new());
+        let family = |(family, &(group, tests)): (usize, &(&'a Group, &'a [Test]))| {
+            let mut first = 0;
             for same in tests.chunk_by(|a, b| a.model == b.model) {
-                let (numbers, model) = (start..start + same.len(), &group.models[same[0].model]);
-                start = numbers.end;
-                let basis_values = LANES * rows * model.basis.ncols().next_multiple_of(MOST_COLUMNS);
-                if !use_kernels || model.has_gaps() || rows > MOST_F32_ROWS || basis_values > PACK_VALUES / 2 {
-                    exact.extend(numbers);
-                    continue;
-                }
-                // A family that is alone still has to fill the lanes.
-                let most =
-                    STRAND_TESTS.min(PACK_VALUES / 2 / (LANES * rows)).min((same.len() * groups.len()).div_ceil(LANES));
-                let strand = |numbers: std::ops::Range<usize>| Strand {
-                    group,
-                    family: families.len(),
-                    tests: &tests[numbers.clone()],
-                    numbers,
-                    shared: tests.len() > 1,
-                };
-                strands.extend(segments(numbers, same.len().div_ceil(same.len().div_ceil(most))).map(strand));
+                runs.push(Strand {
+                    model: &group.models[same[0].model],
+                    family,
+                    first,
+                    tests: same,
+                    has_kin: tests.len() > 1,
+                });
+                first += same.len();
             }
             let mut sorted_thresholds: Vec<f64> = tests.iter().map(|test| test.threshold).collect();
             sorted_thresholds.sort_unstable_by(f64::total_cmp);
-            families.push(Family { group, tests, exact, strands: Vec::new(), sorted_thresholds });
-        }
-
-        let rank = |strand: &Strand<'_>| strand.group.models[strand.tests[0].model].basis.ncols();
-        strands.sort_by_key(|strand| (rank(strand), !strand.shared, usize::MAX - strand.tests.len()));
-        let mut packs = Vec::new();
-        for alike in strands.chunk_by(|a, b| rank(a) == rank(b)) {
-            let depth = alike.iter().map(|strand| strand.tests.len()).max().unwrap_or_default();
-            // Few rows must not make more planes than one dispatch can take.
-            let tile_values = LANES * rows.max(64) * (depth + rank(&alike[0]).next_multiple_of(MOST_COLUMNS));
-            for strands in alike.chunks(LANES * (PACK_VALUES / tile_values).max(1)) {
-                strands
-                    .iter()
-                    .enumerate()
-                    .for_each(|(index, strand)| families[strand.family].strands.push((packs.len(), index)));
-                packs.push((Pack::new(strands), strands.to_vec()));
+            Family { group, tests, exact: Vec::new(), seats: Vec::new(), sorted_thresholds }
+        };
+        let mut families: Vec<Family<'_>> = families.iter().enumerate().map(family).collect();
+        let (drafts, exact) = match engine {
+            Engine::Exact => (Vec::new(), runs),
+            _ => layout::arrange(runs, rows, engine.step_products() / FULL_STEP),
+        };
+        exact.iter().for_each(|run| families[run.family].exact.extend(run.first..run.first + run.tests.len()));
+        for (pack, drafts) in drafts.iter().enumerate() {
+            for (tile, draft) in drafts.iter().enumerate() {
+                for (lane, strand) in draft.strands.iter().enumerate() {
+                    families[strand.family].seats.push(Seat { pack, tile, lane, df: strand.model.df });
+                }
             }
         }
-        Self { rows, families, packs }
+        let packs = drafts.into_par_iter().map(|drafts| Ok((layout::pack(&drafts, rows, progress)?, drafts)));
+        Ok(Self { engine, progress, rows, families, packs: packs.collect::<Result<_>>()? })
     }
 
     pub fn tests(&self) -> impl Iterator<Item = &Test> {
         self.families.iter().flat_map(|family| family.tests)
     }
 
-    /// The counts of each of [`Self::tests`].
-    pub fn count(&self, engine: Engine<'_>, seed: u64, shuffles: usize, progress: &Progress) -> Result<Vec<Counts>> {
-        let on_gpu = |(pack, _): &(Pack, _)| match engine {
-            Engine::Gpu(gpu) => Permuter::new(gpu, pack),
-            _ => Ok(None),
-        };
-        let permuters = self.packs.iter().map(on_gpu).collect::<Result<Vec<_>>>()?;
+    /// The counts of each of [`Self::tests`], and `done` is told of each step's shuffles.
+    pub fn count(&self, seed: u64, shuffles: usize, done: impl Fn(usize) -> Result<()>) -> Result<Vec<Counts>> {
+        let mut permuters = Vec::new();
+        for (pack, _) in &self.packs {
+            self.progress.advance(0)?;
+            permuters.push(if let Engine::Gpu(gpu) = self.engine { Permuter::new(gpu, pack)? } else { None });
+        }
+        // Each step has a turn for each pack, and a last one in which their tallies are added up.
+        let turns = segments(0..shuffles, self.step()).flat_map(|numbers| {
+            let shuffles = Arc::new(Shuffles::new(seed, self.rows, numbers));
+            (0..=self.packs.len()).map(move |pack| (Arc::clone(&shuffles), pack))
+        });
+        let mut begun = turns.map(|(shuffles, pack)| {
+            let launched = permuters.get(pack).and_then(Option::as_ref).map(|permuter| permuter.launch(&shuffles));
+            launched.transpose().map(|launched| (shuffles, pack, launched))
+        });
+        // The GPU runs the next turns while the host settles this one.
+        let (mut ahead, lead) = (VecDeque::new(), if permuters.iter().any(Option::is_some) { RING + 1 } else { 1 });
+
         // For each test its own count; and at `i`, the shuffles whose largest statistic reaches exactly
         // the `i + 1` lowest thresholds.
         let mut counts: Vec<Vec<Counts>> =
             self.families.iter().map(|family| vec![Counts::default(); family.tests.len()]).collect();
-        for numbers in segments(0..shuffles, self.step()) {
-            let shuffles = Shuffles::new(seed, self.rows, numbers);
-            let mut tallies = Vec::new();
-            for ((pack, strands), permuter) in self.packs.iter().zip(&permuters) {
-                let from_gpu = permuter.as_ref().map(|permuter| permuter.tally(pack, &shuffles)).transpose()?.flatten();
-                tallies.push(settle(pack, strands, from_gpu.unwrap_or_else(|| cpu::tally(pack, &shuffles)), &shuffles));
+        let mut tallies = Vec::new();
+        loop {
+            ahead.extend(begun.by_ref().take(lead - ahead.len()));
+            let Some((shuffles, pack, launched)) = ahead.pop_front().transpose()? else { break };
+            if pack < self.packs.len() {
+                tallies.push(self.tally(pack, &shuffles, launched)?);
+            } else {
+                let families = self.families.par_iter().zip(&mut counts);
+                families.try_for_each(|(family, counts)| self.add(family, &tallies, &shuffles, counts))?;
+                tallies.clear();
+                done(shuffles.len())?;
             }
-            self.families
-                .par_iter()
-                .zip(&mut counts)
-                .for_each(|(family, counts)| self.add(family, &tallies, &shuffles, counts));
-            progress.advance(shuffles.len() * self.tests().count())?;
         }
         let finish = |(family, counts): (&Family<'_>, Vec<Counts>)| {
             let mut reaching = vec![0; counts.len() + 1];
@@ -138,50 +157,80 @@ impl<'a> Round<'a> {
         Ok(self.families.iter().zip(counts).flat_map(finish).collect())
     }
 
-    /// Shuffles at a time: their table and their maxima stay within 16 MiB, and counts within 16 bits.
+    /// Shuffles at a time: their table stays within 16 MiB, their maxima within 32, and counts within 16 bits.
     fn step(&self) -> usize {
+        let packs = || self.packs.iter().map(|(pack, _)| pack);
         let exact: usize = self.families.iter().map(|family| family.exact.len() * self.rows * 64).sum();
-        let products = self.packs.iter().map(|(pack, _)| pack.products()).fold(exact, usize::max);
-        let maxima =
-            self.packs.iter().map(|(pack, _)| 2 * LANES * pack.tiles_with_maxima()).fold(self.rows, usize::max);
-        (STEP_PRODUCTS / products.max(1)).min((4 << 20) / maxima).clamp(1, 1 << 15).next_multiple_of(4)
+        let products = packs().map(|pack| pack.thresholds.len() * pack.plane_products()).fold(exact, usize::max);
+        let maxima: usize = packs().map(|pack| LANES * pack.tiles_with_maxima()).sum();
+        match (self.engine.step_products() / products.max(1)).min((4 << 20) / maxima.max(self.rows)).min(1 << 15) {
+            few @ ..FULL_STEP => few.max(1).next_multiple_of(4),
+            many => many - many % FULL_STEP,
+        }
     }
 
-    fn add(&self, family: &Family<'_>, tallies: &[Tally], shuffles: &Shuffles, counts: &mut [Counts]) {
-        for &(pack, index) in &family.strands {
-            let ((pack, strands), tally) = (&self.packs[pack], &tallies[pack]);
-            for (number, plane) in strands[index].numbers.clone().zip(pack.tiles[index / LANES].planes.clone()) {
-                counts[number].own += tally.counts[plane * LANES + index % LANES];
+    /// A pack's tally, with the doubtful comparisons decided in f64.
+    fn tally(&self, pack: usize, shuffles: &Shuffles, launched: Option<Launched<'_>>) -> Result<Tally> {
+        let (pack, drafts) = &self.packs[pack];
+        let mut tally = match launched.map(|launched| launched.tally(shuffles, self.progress)).transpose()? {
+            Some(Some(tally)) => tally,
+            _ => cpu::tally(pack, shuffles, self.progress)?,
+        };
+        let holds = |judge: &mut Judge<'_>, &[index, shuffle]: &[u32; 2]| {
+            let (plane, lane) = (index as usize / LANES, index as usize % LANES);
+            let tile = pack.tile_of(plane);
+            let strand = &drafts[tile].strands[lane];
+            let test = &strand.tests[plane - pack.tiles[tile].planes.start];
+            Ok(judge.statistic(strand.model, test, shuffles.get(shuffle as usize))? >= test.threshold)
+        };
+        let outcomes = tally.doubtful.par_iter().with_min_len(16).map_init(|| Judge::new(self.progress), holds);
+        for (&[index, _], holds) in tally.doubtful.iter().zip(outcomes.collect::<Result<Vec<bool>>>()?) {
+            tally.counts[index as usize] += u32::from(holds);
+        }
+        Ok(tally)
+    }
+
+    fn strand(&self, seat: &Seat) -> &Strand<'a> {
+        &self.packs[seat.pack].1[seat.tile].strands[seat.lane]
+    }
+
+    fn add(&self, family: &Family<'_>, tallies: &[Tally], shuffles: &Shuffles, counts: &mut [Counts]) -> Result<()> {
+        for seat in &family.seats {
+            let (strand, planes) = (self.strand(seat), self.packs[seat.pack].0.tiles[seat.tile].planes.clone());
+            for (counts, plane) in counts[strand.first..][..strand.tests.len()].iter_mut().zip(planes) {
+                counts.own += tallies[seat.pack].counts[plane * LANES + seat.lane];
             }
         }
         if family.tests.len() == 1 && family.exact.is_empty() {
-            return;
+            return Ok(());
         }
-        let some = |range: std::ops::Range<usize>| {
-            let (mut counts, mut scratch) = (vec![Counts::default(); family.tests.len()], Vec::new());
+        let some = |range: Range<usize>| {
+            let (mut counts, mut judge) = (vec![Counts::default(); family.tests.len()], Judge::new(self.progress));
             for shuffle in range {
                 let mut largest = f64::NEG_INFINITY;
                 for &number in &family.exact {
-                    let statistic = family.group.statistic(&family.tests[number], shuffles.get(shuffle), &mut scratch);
-                    counts[number].own += u32::from(statistic >= family.tests[number].threshold);
+                    let test = &family.tests[number];
+                    let statistic = judge.statistic(&family.group.models[test.model], test, shuffles.get(shuffle))?;
+                    counts[number].own += u32::from(statistic >= test.threshold);
                     largest = largest.max(statistic);
                 }
                 if let Some(rank) =
-                    self.reached(family, largest, tallies, shuffles, shuffle, &mut scratch).checked_sub(1)
+                    self.reached(family, largest, tallies, shuffles, shuffle, &mut judge)?.checked_sub(1)
                 {
                     counts[rank].family += 1;
                 }
             }
-            counts
+            Ok(counts)
         };
         let ranges: Vec<_> =
             segments(0..shuffles.len(), shuffles.len().div_ceil(rayon::current_num_threads())).collect();
-        for more in ranges.into_par_iter().map(some).collect::<Vec<_>>() {
+        for more in ranges.into_par_iter().map(some).collect::<Result<Vec<_>>>()? {
             counts
                 .iter_mut()
                 .zip(more)
                 .for_each(|(sum, more)| *sum = Counts { own: sum.own + more.own, family: sum.family + more.family });
         }
+        Ok(())
     }
 
     /// How many of the family's thresholds its largest statistic reaches, given that of its exact tests.
@@ -192,42 +241,25 @@ impl<'a> Round<'a> {
         tallies: &[Tally],
         shuffles: &Shuffles,
         shuffle: usize,
-        scratch: &mut Vec<f64>,
-    ) -> usize {
+        judge: &mut Judge<'_>,
+    ) -> Result<usize> {
         let reached = |statistic: f64| family.sorted_thresholds.partition_point(|&threshold| threshold <= statistic);
-        let bounds = family.strands.iter().map(|&(pack, index)| {
-            let [lows, highs] = &tallies[pack].maxima[index / LANES * shuffles.len() + shuffle];
-            (&self.packs[pack].1[index], lows[index % LANES], highs[index % LANES])
-        });
-        let Some((strand, ..)) = bounds.clone().next() else { return reached(exact) };
-        // The tests in kernels all have the same rows, and so the same degrees of freedom.
-        let df = family.group.models[strand.tests[0].model].df;
-        let statistic = |share: f32| df * f64::from(share) / (1.0 - f64::from(share)).max(0.0);
-        let (low, high) =
-            bounds.clone().fold((0.0_f32, 0.0_f32), |(low, high), bound| (low.max(bound.1), high.max(bound.2)));
-        let least = reached(exact.max(statistic(low)));
-        let Some(&next) = family.sorted_thresholds.get(least).filter(|&&next| next <= statistic(high)) else {
-            return least;
+        // The least and the most that a strand's largest t² can be.
+        let bounds = |seat: &Seat| {
+            let [lows, highs] = &tallies[seat.pack].maxima[seat.tile * shuffles.len() + shuffle];
+            [lows[seat.lane], highs[seat.lane]]
+                .map(|share| seat.df * f64::from(share) / (1.0 - f64::from(share)).max(0.0))
         };
-        let contenders = bounds.filter(|bound| statistic(bound.2) >= next).flat_map(|(strand, ..)| strand.tests);
-        contenders
-            .map(|test| reached(family.group.statistic(test, shuffles.get(shuffle), scratch)))
-            .fold(least, usize::max)
+        let widest = |[low, high]: [f64; 2], [least, most]: [f64; 2]| [low.max(least), high.max(most)];
+        let [low, high] = family.seats.iter().map(bounds).fold([exact; 2], widest);
+        let mut least = reached(low);
+        if let Some(&next) = family.sorted_thresholds.get(least).filter(|&&next| next <= high) {
+            for strand in family.seats.iter().filter(|seat| bounds(seat)[1] >= next).map(|seat| self.strand(seat)) {
+                for test in strand.tests {
+                    least = least.max(reached(judge.statistic(strand.model, test, shuffles.get(shuffle))?));
+                }
+            }
+        }
+        Ok(least)
     }
-}
-
-/// Decides the doubtful comparisons in f64.
-fn settle(pack: &Pack, strands: &[Strand<'_>], mut tally: Tally, shuffles: &Shuffles) -> Tally {
-    let holds = |scratch: &mut Vec<f64>, &[index, shuffle]: &[u32; 2]| {
-        let (plane, lane) = (index as usize / LANES, index as usize % LANES);
-        let tile = pack.tiles.partition_point(|tile| tile.planes.end <= plane);
-        let strand = &strands[tile * LANES + lane];
-        let test = &strand.tests[plane - pack.tiles[tile].planes.start];
-        strand.group.statistic(test, shuffles.get(shuffle as usize), scratch) >= test.threshold
-    };
-    let outcomes: Vec<bool> = tally.doubtful.par_iter().with_min_len(64).map_init(Vec::new, holds).collect();
-    for (&[index, _], holds) in tally.doubtful.iter().zip(outcomes) {
-        tally.counts[index as usize] += u32::from(holds);
-    }
-    tally
 }

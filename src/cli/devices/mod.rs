@@ -1,11 +1,23 @@
 //! `manyfit devices`.
 
+mod test;
+
 use super::print;
 use crate::{AdapterChoice, Backend, Result, results::output::aligned};
 
 #[derive(clap::Args)]
 #[command(about = None, long_about = None)]
 pub(super) struct Choice {
+    /// Run every kernel on the GPU, and compare with the reference; exit code 3 if one differs
+    #[arg(long)]
+    test: bool,
+    #[command(flatten)]
+    adapters: Adapters,
+}
+
+#[derive(clap::Args)]
+#[command(about = None, long_about = None)]
+pub(super) struct Adapters {
     /// Use only a GPU whose name contains this
     #[arg(long, value_name = "NAME")]
     adapter: Option<String>,
@@ -28,12 +40,14 @@ pub(super) fn cpu() -> String {
 }
 
 impl Choice {
+    pub fn run(&self) -> Result<u8> {
+        if self.test { test::run(&self.adapters) } else { print(&self.adapters.describe()) }
+    }
+}
+
+impl Adapters {
     pub fn choice(&self) -> AdapterChoice {
         AdapterChoice { name: self.adapter.clone(), backend: self.backend }
-    }
-
-    pub fn run(&self) -> Result<u8> {
-        print(&self.describe())
     }
 
     fn describe(&self) -> String {

@@ -1,0 +1,110 @@
+//! A batch's fits, as a job for either device.
+
+use std::{sync::Arc, time::Instant};
+
+use super::{
+    Contest, Opened, Solver, Workload,
+    cpu::{self, on_cpu},
+    gpu::{Feed, Stages},
+    on_gpu,
+};
+use crate::{
+    base::error::Result,
+    numeric::{
+        fits::{Fits, Sheet},
+        moments::Wanted,
+        solve::Ladder,
+        spec::PLAIN,
+    },
+};
+
+/// Below this many terms the integer kernel's time hides under the upload's on an NVIDIA H100.
+const WIDE: usize = 32;
+
+/// What one multiplication and addition takes of a slow core with AVX2.
+const PRODUCT_SECONDS: f64 = 0.1e-9;
+
+/// A trial takes about one part in this many of the job.
+const TRIALS: usize = 48;
+
+pub(super) struct Fitting<'a, 'b> {
+    solver: &'a Solver,
+    ladder: &'a Ladder<'a>,
+    /// Those that are still to be filled.
+    sheets: &'a mut [Sheet<'b>],
+    /// Sheets in a trial; none if they are too few to share out.
+    step: Option<usize>,
+    timed: bool,
+    pub stages: Option<Stages>,
+}
+
+/// The size of `rows` rows of so many terms and targets.
+pub(super) fn workload(rows: usize, terms: usize, targets: usize, divisible: bool) -> Workload {
+    let (rows, terms, targets) = (rows as f64, terms as f64, targets as f64);
+    let products = rows * terms * (terms / 2.0 + targets);
+    Workload { core_seconds: products * PRODUCT_SECONDS, values: rows * (terms + targets), divisible }
+}
+
+impl<'a, 'b> Fitting<'a, 'b> {
+    pub fn new(solver: &'a Solver, ladder: &'a Ladder<'a>, sheets: &'a mut [Sheet<'b>], timed: bool) -> Self {
+        let threads = rayon::current_num_threads();
+        let step =
+            (sheets.len() >= 8 * threads).then(|| (sheets.len() / TRIALS).next_multiple_of(threads).max(threads));
+        Self { solver, ladder, sheets, step, timed, stages: None }
+    }
+
+    fn feed(&self, gpu: &Opened) -> Result<Feed<'static>> {
+        self.solver.kernel(gpu, self.ladder.batch.terms.width() >= WIDE).map(Feed::Everything)
+    }
+
+    /// Fills the next `count` sheets.
+    fn fill(&mut self, gpu: Option<(&Opened, Feed<'_>)>, count: usize) -> Result<()> {
+        let (ladder, count) = (self.ladder, count.min(self.sheets.len()));
+        let sheets = &mut self.sheets[..count];
+        match gpu {
+            Some((gpu, feed)) => self.stages = on_gpu(gpu, ladder.batch, feed, ladder, sheets, self.timed)?,
+            None => on_cpu(ladder.batch, ladder, sheets),
+        }
+        _ = self.sheets.split_off_mut(..count);
+        Ok(())
+    }
+}
+
+impl Contest for Fitting<'_, '_> {
+    fn workload(&self) -> Workload {
+        let batch = self.ladder.batch;
+        workload(batch.rows(), batch.terms.width(), batch.targets.width(), self.step.is_some())
+    }
+
+    /// Whole fits are timed, and kept. A few long groups have next to nothing to solve, and cannot
+    /// be shared out, so for them the sums of the first rows are timed.
+    fn time(&mut self, gpu: Option<&Arc<Opened>>) -> Result<f64> {
+        let batch = self.ladder.batch;
+        let gpu = gpu.map(|gpu| self.feed(gpu).map(|feed| (&**gpu, feed))).transpose()?;
+        let start = Instant::now();
+        let cells = if let Some(step) = self.step {
+            let sheets = self.sheets.iter().take(step);
+            let cells: usize = sheets.map(|Sheet { block, .. }| block.rows(batch).len() * block.targets.len()).sum();
+            self.fill(gpu, step).map(|()| cells)?
+        } else {
+            let sample = batch.head(batch.rows().div_ceil(TRIALS));
+            if let Some((gpu, feed)) = gpu {
+                let mut fits = Fits::new(&sample, &PLAIN);
+                gpu.moments(&sample, feed, &mut fits.sheets(sample.blocks()), false, &|_, _, _| {})?;
+            } else {
+                cpu::time_moments(&sample, Wanted::All);
+            }
+            sample.rows() * batch.targets.width()
+        };
+        Ok(start.elapsed().as_secs_f64() * (batch.rows() * batch.targets.width()) as f64 / cells.max(1) as f64)
+    }
+
+    fn advance(&mut self) -> bool {
+        self.step.is_some_and(|step| !self.sheets.is_empty() && self.fill(None, step).is_ok())
+    }
+
+    fn finish(&mut self, gpu: Option<&Arc<Opened>>) -> Result<()> {
+        let gpu = gpu.map(|gpu| self.feed(gpu).map(|feed| (&**gpu, feed))).transpose()?;
+        self.fill(gpu, usize::MAX)
+    }
+}

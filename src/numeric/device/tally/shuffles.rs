@@ -1,0 +1,82 @@
+//! The shuffles. Each depends only on the seed, the number of rows and its own number.
+
+use std::ops::Range;
+
+use rand::{Rng, SeedableRng, rngs::Xoshiro256PlusPlus};
+use rayon::prelude::*;
+
+/// Consecutive shuffles of some rows.
+pub(crate) struct Shuffles {
+    rows: usize,
+    /// Four at a time and row by row, as the kernels read them.
+    pub table: Vec<[u32; 4]>,
+    count: usize,
+}
+
+/// One of them.
+#[derive(Clone, Copy)]
+pub(crate) struct Shuffle<'a> {
+    four: &'a [[u32; 4]],
+    which: usize,
+}
+
+impl Shuffles {
+    pub fn new(seed: u64, rows: usize, numbers: Range<usize>) -> Self {
+        let base = Xoshiro256PlusPlus::seed_from_u64(seed).next_u64() ^ ((rows as u64) << 32);
+        let mut table = vec![[0; 4]; rows * numbers.len().div_ceil(4)];
+        table.par_chunks_mut(rows).with_min_len(1 + 4096 / rows).enumerate().for_each(|(index, four)| {
+            let number = |which: usize| (numbers.start + 4 * index + which) as u64;
+            let mut randoms =
+                [0, 1, 2, 3].map(|which| Xoshiro256PlusPlus::seed_from_u64(base.wrapping_add(number(which))));
+            // Fisher and Yates's, written out so that no library's upgrade changes a seed's results.
+            for row in 0..rows {
+                for (which, random) in randoms.iter_mut().enumerate() {
+                    let other = ((u128::from(random.next_u64()) * (row as u128 + 1)) >> 64) as usize;
+                    four[row][which] = four[other][which];
+                    four[other][which] = row as u32;
+                }
+            }
+        });
+        Self { rows, table, count: numbers.len() }
+    }
+
+    /// The one that moves nothing.
+    pub fn identity(rows: usize) -> Self {
+        Self { rows, table: (0..rows as u32).map(|row| [row; 4]).collect(), count: 1 }
+    }
+
+    pub fn len(&self) -> usize {
+        self.count
+    }
+
+    /// The four shuffles among which `index` is.
+    #[inline(always)]
+    pub fn four(&self, index: usize) -> &[[u32; 4]] {
+        &self.table[index / 4 * self.rows..][..self.rows]
+    }
+
+    #[inline(always)]
+    pub fn get(&self, index: usize) -> Shuffle<'_> {
+        Shuffle { four: self.four(index), which: index % 4 }
+    }
+}
+
+impl Shuffle<'_> {
+    /// The row whose residual `row` takes.
+    #[inline(always)]
+    pub fn source(self, row: usize) -> usize {
+        self.four[row][self.which % 4] as usize
+    }
+
+    /// The same for a target with gaps. Following the shuffle on past the rows that it misses gives
+    /// a uniform shuffle of its own rows, which mostly agrees with the other targets'. A missing
+    /// row that leads to no usable one is its own source.
+    #[inline(always)]
+    pub fn usable_source(self, row: usize, is_missing: impl Fn(usize) -> bool) -> usize {
+        let mut source = self.source(row);
+        while is_missing(source) && source != row {
+            source = self.source(source);
+        }
+        source
+    }
+}
