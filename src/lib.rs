@@ -32,6 +32,8 @@ mod numeric;
 mod results;
 
 pub use arrow_array;
+#[doc(hidden)]
+pub use base::vectors::use_vectors_of;
 pub use base::{
     error::{Error, Result},
     progress::Progress,
@@ -50,7 +52,7 @@ pub use numeric::{
         gpu::{Adapter, AdapterChoice, Backend, Stages},
     },
     estimators::penalty::Penalty,
-    fits::{Fit, Fits, Route, Status},
+    fits::{Fit, Fits, Inference, Route, Status},
     spec::{Errors, Spec},
 };
 #[doc(hidden)]

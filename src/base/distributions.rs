@@ -1,9 +1,11 @@
 //! Tails of Student's t and of F, taken straight from the incomplete beta function so that tiny
 //! p-values keep their digits. They hold to a billion degrees of freedom.
 
-use std::f64::consts::PI;
+use std::f64::consts::{LN_2, LOG2_E};
 
-use libm::{erfc, lgamma};
+use libm::lgamma;
+
+use super::vectors::vectorised;
 
 /// Student's t with the degrees of freedom fixed.
 #[derive(Clone, Copy, Debug)]
@@ -11,15 +13,15 @@ pub(crate) struct StudentT {
     df: f64,
     /// ln B(df/2, 1/2).
     ln_beta: f64,
-    /// What multiplies the sum in [`Self::expansion`].
+    /// What multiplies the sum in [`expansion`].
     scale: f64,
 }
 
 /// The power series of (sinh(s/2) / (s/2))^(-1/2), in s².
-const SERIES: [f64; 9] = {
-    let (mut base, mut series) = ([1.0; 9], [1.0; 9]);
+const SERIES: [f64; 16] = {
+    let (mut base, mut series) = ([1.0; 16], [1.0; 16]);
     let mut n = 1;
-    while n < 9 {
+    while n < 16 {
         base[n] = base[n - 1] / (4 * 2 * n * (2 * n + 1)) as f64;
         let (mut sum, mut m) = (0.0, 1);
         while m <= n {
@@ -32,6 +34,167 @@ const SERIES: [f64; 9] = {
     series
 };
 
+/// (1 + 2x)·√π·exp(x²)·erfc(x) for x up to 30, in powers of (x - 3.75) / (x + 3.75): a Chebyshev fit that is off by 2e-16.
+#[rustfmt::skip]
+const SCALED_ERFC: [f64; 22] = [
+    2.193434028072724, -0.24856998901624563, 0.0063549834842566615, 0.14583172197660674, -0.1928499449708326,
+    0.16360514950278648, -0.10403134040249103, 0.050270827719551575, -0.017275361990851987, 0.003111766827868511,
+    0.0005205913074077964, -0.0005142903908092244, 9.155391228527736e-05, 3.969482217478082e-05,
+    -2.0298819557840556e-05, -1.7693076649244492e-06, 3.1154262643762684e-06, -4.200199116724432e-08,
+    -4.523245161825487e-07, -4.381496259767105e-09, 5.195215757984657e-08, 8.99054895200231e-09,
+];
+
+/// The power series of atanh(z) / z in z², and of exp.
+const ATANH: [f64; 11] = {
+    let (mut series, mut n) = ([1.0; 11], 1);
+    while n < 11 {
+        (series[n], n) = (1.0 / (2 * n + 1) as f64, n + 1);
+    }
+    series
+};
+const EXP: [f64; 14] = {
+    let (mut series, mut n) = ([1.0; 14], 1);
+    while n < 14 {
+        (series[n], n) = (series[n - 1] / n as f64, n + 1);
+    }
+    series
+};
+
+/// Tails that are found together: several vectors, so that one's latency hides another's.
+const TOGETHER: usize = 16;
+
+/// Two-sided p-values of many t statistics, which it finds a vector at a time.
+#[derive(Default)]
+pub(crate) struct Tails {
+    found: Vec<f64>,
+    waiting: usize,
+    /// Of those that wait: their places in `found`, and the arguments of [`expansion`].
+    places: [usize; TOGETHER],
+    arguments: [[f64; TOGETHER]; 3],
+}
+
+impl Tails {
+    pub fn with_capacity(count: usize) -> Self {
+        Self { found: Vec::with_capacity(count), ..Self::default() }
+    }
+
+    /// Adds [`StudentT::two_sided`] of `t`, or NaN.
+    #[inline]
+    pub fn push(&mut self, student: Option<&StudentT>, t: f64) {
+        let Some(student) = student.filter(|student| student.expands(t)) else {
+            return self.found.push(student.map_or(f64::NAN, |student| student.two_sided(t)));
+        };
+        let (at, [odds, df, scale]) = (self.waiting, &mut self.arguments);
+        (self.places[at], odds[at], df[at], scale[at]) =
+            (self.found.len(), t * t / student.df, student.df, student.scale);
+        self.found.push(f64::NAN);
+        self.waiting += 1;
+        if self.waiting == TOGETHER {
+            self.flush();
+        }
+    }
+
+    pub fn finish(mut self) -> Vec<f64> {
+        self.flush();
+        self.found
+    }
+
+    fn flush(&mut self) {
+        let [odds, df, scale] = self.arguments;
+        let tails = vectorised(
+            #[inline(always)]
+            || expansion(odds, df, scale),
+        );
+        let places = &self.places[..std::mem::take(&mut self.waiting)];
+        places.iter().zip(tails).for_each(|(&place, tail)| self.found[place] = tail);
+    }
+}
+
+/// DiDonato and Morris's expansion of Iₓ(df/2, 1/2) in incomplete gamma functions, at x = 1 / (1 + odds).
+/// The continued fraction would need ever more terms as df grows. Each loop over the lanes vectorises.
+#[inline(always)]
+fn expansion<const N: usize>(odds: [f64; N], df: [f64; N], scale: [f64; N]) -> [f64; N] {
+    let [mut s, mut u, mut shrink, mut edge, mut bent] = [ln_1p(odds); 5];
+    for lane in 0..N {
+        let rate = df[lane] / 2.0 - 0.25;
+        // From here on the tail underflows.
+        u[lane] = if rate * s[lane] < 800.0 { rate * s[lane] } else { 800.0 };
+        (s[lane], shrink[lane], edge[lane]) = (s[lane] * s[lane], 1.0 / (rate * rate), u[lane].sqrt());
+        bent[lane] = (edge[lane] - 3.75) / (edge[lane] + 3.75);
+    }
+    // Every term has the factor exp(-u), which comes last.
+    let mut gamma = polynomial(&SCALED_ERFC, bent);
+    for lane in 0..N {
+        gamma[lane] /= 1.0 + 2.0 * edge[lane];
+    }
+    let (mut sum, mut order) = (gamma, 0.5);
+    for coefficient in &SERIES[1..] {
+        for lane in 0..N {
+            gamma[lane] = (order * (order + 1.0) * gamma[lane] + (u[lane] + (order + 1.0)) * edge[lane]) * shrink[lane];
+            sum[lane] += coefficient * gamma[lane];
+            edge[lane] *= s[lane];
+        }
+        order += 2.0;
+    }
+    let decay = exp_of_negative(u);
+    for lane in 0..N {
+        let tail = sum[lane] * scale[lane] * decay[lane];
+        sum[lane] = if tail < 1.0 && u[lane] > 0.0 { tail } else { 1.0 };
+    }
+    sum
+}
+
+#[inline(always)]
+fn polynomial<const N: usize>(coefficients: &[f64], x: [f64; N]) -> [f64; N] {
+    let mut sum = [0.0; N];
+    for coefficient in coefficients.iter().rev() {
+        for lane in 0..N {
+            sum[lane] = sum[lane] * x[lane] + coefficient;
+        }
+    }
+    sum
+}
+
+/// ln(1 + x) for x from 0 to 4.6.
+#[inline(always)]
+fn ln_1p<const N: usize>(x: [f64; N]) -> [f64; N] {
+    let [mut whole, mut z, mut square] = [x; 3];
+    for lane in 0..N {
+        // The power of two that is nearest to 1 + x.
+        let (one, two) = (if x[lane] > 0.414 { 1.0 } else { 0.0 }, if x[lane] > 1.828 { 1.0 } else { 0.0 });
+        let power = 1.0 + one + 2.0 * two;
+        (whole[lane], z[lane]) = (one + two, (x[lane] - (power - 1.0)) / (x[lane] + (power + 1.0)));
+        square[lane] = z[lane] * z[lane];
+    }
+    let mut logarithm = polynomial(&ATANH, square);
+    for lane in 0..N {
+        logarithm[lane] = whole[lane] * LN_2 + 2.0 * z[lane] * logarithm[lane];
+    }
+    logarithm
+}
+
+/// exp(-x) for x from 0 to 800.
+#[inline(always)]
+fn exp_of_negative<const N: usize>(x: [f64; N]) -> [f64; N] {
+    // Adding this rounds to a whole number, which it leaves in the lowest bits.
+    const ROUNDING: f64 = (3_u64 << 51) as f64;
+    // ln 2 in two parts, of which the first has exact multiples.
+    const PARTS: [f64; 2] = [0.693_147_180_369_123_8, 1.908_214_929_270_587_7e-10];
+    // The power of two is made 2²⁰⁰ too large, so that it is never subnormal.
+    const LIFT: u64 = 200;
+    let [mut power, mut rest] = [x; 2];
+    for lane in 0..N {
+        let rounded = x[lane] * LOG2_E + ROUNDING;
+        rest[lane] = ((rounded - ROUNDING) * PARTS[0] - x[lane]) + (rounded - ROUNDING) * PARTS[1];
+        power[lane] = f64::from_bits((1023 + LIFT).wrapping_sub(rounded.to_bits()) << 52);
+    }
+    let mut value = polynomial(&EXP, rest);
+    for lane in 0..N {
+        value[lane] = value[lane] * power[lane] * f64::from_bits((1023 - LIFT) << 52);
+    }
+    value
+}
+
 impl StudentT {
     pub fn new(df: f64) -> Self {
         let ln_beta = ln_beta(df / 2.0, 0.5);
@@ -41,8 +204,8 @@ impl StudentT {
     /// The probability of a value at least as far from zero as `t`.
     pub fn two_sided(&self, t: f64) -> f64 {
         let odds = t * t / self.df;
-        if self.df >= 16.0 && odds < 1.7 {
-            self.expansion(odds.ln_1p())
+        if self.expands(t) {
+            expansion([odds], [self.df], [self.scale])[0]
         } else if odds.is_infinite() {
             // Only the first term is left, and t² has overflowed.
             (-self.df * (t.abs() / self.df.sqrt()).ln() - self.ln_beta).exp() * 2.0 / self.df
@@ -51,21 +214,10 @@ impl StudentT {
         }
     }
 
-    /// DiDonato and Morris's expansion of Iₓ(a, 1/2) in incomplete gamma functions, at x = e⁻ˢ.
-    /// The continued fraction would need ever more terms as a grows.
-    fn expansion(&self, s: f64) -> f64 {
-        let rate = self.df / 2.0 - 0.25;
-        let (u, shrink) = (rate * s, 1.0 / (rate * rate));
-        let mut gamma = PI.sqrt() * erfc(u.sqrt());
-        let mut edge = u.sqrt() * (-u).exp();
-        let (mut sum, mut order) = (gamma, 0.5);
-        for coefficient in &SERIES[1..] {
-            gamma = (order * (order + 1.0) * gamma + (u + order + 1.0) * edge) * shrink;
-            sum += coefficient * gamma;
-            edge *= s * s;
-            order += 2.0;
-        }
-        (sum * self.scale).min(1.0)
+    /// Whether [`expansion`] keeps its digits at `t`.
+    #[inline]
+    fn expands(&self, t: f64) -> bool {
+        self.df >= 16.0 && t * t < 4.5 * self.df
     }
 
     /// The t for which [-t, t] holds the probability `level`, which must be between 0 and 1.
@@ -135,6 +287,8 @@ fn ln_beta(a: f64, b: f64) -> f64 {
 
 #[cfg(test)]
 mod tests {
+    use std::f64::consts::PI;
+
     use super::*;
 
     fn assert_close(got: f64, wanted: f64, tolerance: f64) {
@@ -165,6 +319,22 @@ mod tests {
         exact.into_iter().for_each(|(t, df, tail)| assert_close(StudentT::new(df).two_sided(-t), tail, 1e-12));
         assert_eq!(StudentT::new(5.0).two_sided(0.0), 1.0);
         assert_close(StudentT::new(1.0).two_sided(1e200), 2.0 / PI / 1e200, 1e-12);
+    }
+
+    #[test]
+    fn tails_found_together_match_the_continued_fraction() {
+        let students = [3.0, 16.0, 17.0, 26.0, 100.0, 243.0, 3000.0].map(StudentT::new);
+        let cases = || (1..700).flat_map(|step| students.iter().map(move |own| (own, f64::from(step) * 0.053)));
+        let mut tails = Tails::default();
+        cases().for_each(|(student, t)| tails.push(Some(student), -t));
+        tails.push(Some(&StudentT::new(1e6)), 50.0);
+        tails.push(None, 1.0);
+        let tails = tails.finish();
+        for ((student, t), &tail) in cases().zip(&tails) {
+            assert_eq!(tail, student.two_sided(t));
+            assert_close(tail, f_tail(t * t, 1.0, student.df), 1e-12);
+        }
+        assert!(matches!(tails[tails.len() - 2..], [0.0, unknown] if unknown.is_nan()));
     }
 
     #[test]

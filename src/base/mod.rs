@@ -2,6 +2,7 @@
 
 pub(crate) mod distributions;
 pub(crate) mod error;
+pub(crate) mod lanes;
 pub(crate) mod parallel;
 pub(crate) mod progress;
 pub(crate) mod text;

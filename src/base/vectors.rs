@@ -1,4 +1,8 @@
-//! Small loops over slices, written so that they vectorise wherever they are inlined.
+//! The choice of vector instructions, and small loops that vectorise wherever they are inlined.
+
+use std::cell::Cell;
+
+use pulp::{Arch, Simd, WithSimd};
 
 #[inline(always)]
 pub(crate) fn add_multiple(sum: &mut [f64], factor: f64, values: &[f64]) {
@@ -26,5 +30,67 @@ pub(crate) fn dot(left: &[f64], right: &[f64]) -> f64 {
 /// Runs `work` compiled for the processor's widest vectors. Only what it inlines gains from that.
 #[inline(always)]
 pub(crate) fn vectorised<T>(work: impl FnOnce() -> T) -> T {
-    pulp::Arch::new().dispatch(work)
+    Arch::new().dispatch(work)
+}
+
+/// Runs `work` compiled for `simd`, from a function that is not. The bound matters: a closure that could be
+/// called twice is reached through a shim, which is not inlined.
+#[inline(always)]
+pub(crate) fn compiled_for<S: Simd>(simd: S, work: impl FnOnce()) {
+    simd.vectorize(work);
+}
+
+/// The instructions for work whose rounding depends on the width of a vector.
+#[derive(Clone, Copy)]
+pub(crate) enum Vectors {
+    Native(Arch),
+    /// Eight lanes from pairs of AVX2 vectors, so that tests need no AVX-512.
+    #[cfg(all(target_arch = "x86_64", debug_assertions))]
+    Paired(pulp::x86::V3_512b),
+}
+
+thread_local! {
+    static CHOSEN: Cell<Option<Vectors>> = const { Cell::new(None) };
+}
+
+impl Default for Vectors {
+    fn default() -> Self {
+        CHOSEN.get().unwrap_or_else(|| Self::Native(Arch::new()))
+    }
+}
+
+impl Vectors {
+    #[inline(always)]
+    pub fn dispatch<Work: WithSimd>(self, work: Work) -> Work::Output {
+        match self {
+            Self::Native(arch) => arch.dispatch(work),
+            #[cfg(all(target_arch = "x86_64", debug_assertions))]
+            Self::Paired(simd) => simd.0.vectorize(
+                #[inline(always)]
+                || work.with_simd(simd),
+            ),
+        }
+    }
+}
+
+/// For tests: makes this thread form sums and solve with vectors of so many f64, and tells whether it can.
+pub fn use_vectors_of(lanes: usize) -> bool {
+    struct Lanes;
+    impl WithSimd for Lanes {
+        type Output = usize;
+
+        fn with_simd<S: Simd>(self, _: S) -> usize {
+            S::F64_LANES
+        }
+    }
+    let known = [
+        Some(Vectors::Native(Arch::new())),
+        Some(Vectors::Native(Arch::Scalar)),
+        #[cfg(target_arch = "x86_64")]
+        pulp::x86::V3::try_new().map(|simd| Vectors::Native(Arch::V3(simd))),
+        #[cfg(all(target_arch = "x86_64", debug_assertions))]
+        pulp::x86::V3::try_new().map(|simd| Vectors::Paired(pulp::x86::V3_512b(simd))),
+    ];
+    CHOSEN.set(known.into_iter().flatten().find(|vectors| vectors.dispatch(Lanes) == lanes));
+    CHOSEN.get().is_some()
 }

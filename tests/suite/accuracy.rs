@@ -75,6 +75,12 @@ impl Problem {
         Self { terms, target, weights, intercept }
     }
 
+    fn repeated(&self, copies: usize) -> Self {
+        let repeat = |column: &Vec<f64>| column.repeat(copies);
+        let (terms, weights) = (self.terms.iter().map(repeat).collect(), self.weights.as_ref().map(repeat));
+        Self { terms, target: repeat(&self.target), weights, intercept: self.intercept }
+    }
+
     fn exact(&self, errors: &Errors<'_>) -> exact::Exact {
         let ones = self.intercept.then(|| vec![1.0; self.target.len()]);
         exact::fit(
@@ -102,9 +108,13 @@ fn sweep(solvers: &[&Solver], count: u64) {
         let problem = Problem::new(seed, 5000.0);
         let (batch, exact) = (problem.batch(), std::cell::LazyCell::new(|| problem.exact(&Errors::Classical)));
         let standard = Solver::new(Device::Reference).fit(&batch).unwrap();
+        // A short problem goes beside copies of itself, so that it is solved in a lane of a vector.
+        let copies = if problem.target.len() < 200 { 2 + seed as usize % 8 } else { 1 };
+        let repeated = problem.repeated(copies);
+        let batch = repeated.batch().groups(vec![problem.target.len(); copies]).unwrap();
         let mut found = Vec::new();
         for fits in solvers.iter().map(|solver| solver.fit(&batch).unwrap()) {
-            let (fit, standard) = (fits.get(0, 0), standard.get(0, 0));
+            let (fit, standard) = (fits.get(copies - 1 - seed as usize % copies.min(2), 0), standard.get(0, 0));
             assert_eq!((fit.status(), fit.rank()), (standard.status(), standard.rank()), "seed {seed}");
             if fit.status() == Status::Ok {
                 let error = exact.error(fit.estimates(), fit.std_errors());
@@ -133,7 +143,20 @@ fn summarise(count: u64, one: impl Fn(u64) -> Vec<(String, f64)> + Send + Sync) 
 
 #[test]
 fn no_fit_that_is_ok_has_under_nine_digits() {
-    sweep(&[&Solver::new(Device::Cpu), &Solver::new(Device::Reference)], problems(600));
+    at_each_width(|| sweep(&[&Solver::new(Device::Cpu), &Solver::new(Device::Reference)], problems(600)));
+}
+
+/// Runs `test` with each width of vector that this processor has or can emulate.
+pub fn at_each_width(test: impl Fn() + Sync) {
+    for lanes in [1, 4, 8] {
+        let pool = rayon::ThreadPoolBuilder::new().build().unwrap();
+        let available = pool.broadcast(|_| manyfit::use_vectors_of(lanes))[0];
+        println!("vectors of {lanes}: {}", if available { "run" } else { "not on this processor" });
+        assert!(available || lanes > 1);
+        if available {
+            pool.install(&test);
+        }
+    }
 }
 
 #[test]

@@ -1,11 +1,15 @@
 //! The numeric core on slices and matrices.
 
 use manyfit::{
-    Batch, Check, Columns, Device, Error, Errors, Fits, MAX_TERMS, Penalty, Progress, Route, Solver, Spec, Status,
-    nalgebra::DMatrix,
+    Batch, Check, Columns, Device, Error, Errors, Fits, Inference, MAX_TERMS, Penalty, Progress, Route, Solver, Spec,
+    Status, nalgebra::DMatrix,
 };
 
-use crate::common::{GPU, Random, assert_close, slices};
+use crate::{
+    accuracy::at_each_width,
+    common::{GPU, Random, assert_close, slices},
+    exact,
+};
 
 #[track_caller]
 fn assert_checked(batch: &Batch<'_>, fits: &Fits) {
@@ -128,6 +132,37 @@ on_every_device! {
         assert_close(solver.fit(&own_ones).unwrap().estimates(), &[0.25, -0.125 * 1.7e12]);
     }
 
+    fn slices_get_robust_errors_and_penalties_whether_resident_or_not(solver) {
+        let random = &mut Random::new(11);
+        let (terms, y, weights) = ([random.normals(160), random.weights(160)], random.normals(160), random.weights(160));
+        let codes = [random.codes(160, 9), random.codes(160, 5)];
+        let [a, b] = codes.each_ref().map(|codes| codes.iter().map(|&code| 1000 * code as u32).collect::<Vec<_>>());
+        let plain = Batch::new(slices(&terms), &y).unwrap().groups([70, 90]).unwrap();
+        let own = [vec![1.0; 90], terms[0][70..].to_vec(), terms[1][70..].to_vec()];
+        let own_codes = codes.map(|codes| codes[70..].to_vec());
+        let kinds = [
+            (Errors::Hc1, plain.clone(), exact::Errors::White(1), 87),
+            (Errors::Hc3, plain.clone(), exact::Errors::White(3), 87),
+            (Errors::NeweyWest(Some(2)), plain.clone(), exact::Errors::NeweyWest(2), 87),
+            (Errors::Clustered, plain.clone().clusters([&a]).unwrap(), exact::Errors::Clustered(&own_codes[..1]), 8),
+            (Errors::Clustered, plain.clone().clusters([&a, &b]).unwrap(), exact::Errors::Clustered(&own_codes), 4),
+        ];
+        for (errors, batch, kind, df) in kinds {
+            let (spec, resident) = (Spec::least_squares(errors), solver.upload(&batch).unwrap());
+            let weighted = resident.fit_with(&y, Some((&weights).into()), &spec);
+            let runs = [(solver.fit_with(&batch, &spec), None), (resident.fit_with(&y, None, &spec), None), (weighted, Some(&weights[70..]))];
+            for (fits, weights) in runs.map(|(fits, weights)| (fits.unwrap(), weights)) {
+                let (fit, wanted) = (fits.get(1, 0), exact::fit(&own, &y[70..], weights, &kind));
+                assert!(wanted.error(fit.estimates(), fit.std_errors()) < 1e-9 && fit.df_tests() == Some(df), "{errors:?}");
+            }
+        }
+        let lasso = exact::Objective { l1: 0.01, per_weight: true, intercept: true, ..Default::default() };
+        let fits = solver.upload(&plain).unwrap().fit_with(&y, None, &crate::penalties::spec(&lasso)).unwrap();
+        let fit = fits.get(1, 0);
+        assert!(lasso.error(&own[1..], &y[70..], None, fit.estimates(), fit.rss().sqrt()) < 1e-9);
+        assert!(fit.df_resid().is_none() && fit.p_values().iter().all(|p| p.is_nan()));
+    }
+
     fn a_resident_design_takes_new_targets_and_weights(solver) {
         let (random, lengths) = (&mut Random::new(6), [40, 0, 2, 700, 40, 40]);
         let mut terms = [random.gappy(822, 0.02), random.normals(822), random.codes(822, 2)];
@@ -149,10 +184,94 @@ on_every_device! {
     }
 }
 
+/// Neighbours in a vector differ in length, level, rank, status and step.
+#[test]
+fn a_fit_in_a_lane_has_the_bits_that_it_has_alone() {
+    at_each_width(|| {
+        let (random, solver) = (&mut Random::new(10), Solver::new(Device::Cpu));
+        for (width, intercept) in (0..=9).chain([32]).flat_map(|width| [(width, true), (width + 1, false)]) {
+            let lengths: Vec<usize> = (0..40).map(|_| width + random.below(20)).collect();
+            let mut columns = vec![Vec::new(); width + 1];
+            for (group, &length) in lengths.iter().enumerate() {
+                let mut own: Vec<Vec<f64>> = (0..=width).map(|_| random.normals(length)).collect();
+                let (some, first) = (random.below(width + 1), own[0].clone());
+                match group % 9 {
+                    0 => own[some].fill(0.3),
+                    1 => own[some].fill(0.0),
+                    2 => own[some] = first,
+                    3 => own[some].iter_mut().zip(first).for_each(|(own, first)| *own = first + 1e-4 * *own),
+                    4 => own[some] = random.gappy(length, 0.2),
+                    5 => own[some].iter_mut().for_each(|value| *value *= 1e-170),
+                    _ => {}
+                }
+                columns.iter_mut().zip(own).for_each(|(column, own)| column.extend(own));
+            }
+            let fit = |rows: std::ops::Range<usize>, lengths: &[usize]| {
+                let own: Vec<&[f64]> = columns.iter().map(|column| &column[rows.clone()]).collect();
+                let batch = Batch::new(own[..width].to_vec(), own[width]).unwrap().groups(lengths.to_vec()).unwrap();
+                let batch = if intercept { batch } else { batch.without_intercept() };
+                let fits = solver.fit(&batch).unwrap();
+                assert_checked(&batch, &fits);
+                fits.iter()
+                    .map(|fit| format!("{fit:?} {:?}", (fit.rank(), fit.rss(), fit.r_squared(), fit.condition())))
+                    .collect::<Vec<_>>()
+            };
+            let mut start = 0;
+            for (together, &length) in fit(0..columns[0].len(), &lengths).into_iter().zip(&lengths) {
+                assert_eq!([together], fit(start..start + length, &[length])[..], "width {width}");
+                start += length;
+            }
+        }
+    });
+}
+
+#[test]
+fn targets_that_lie_row_by_row_keep_their_digits() {
+    at_each_width(|| {
+        let random = &mut Random::new(12);
+        for (rows, width, count) in [(5, 1, 16), (77, 6, 147), (1100, 16, 83), (9, 0, 70)] {
+            let mut terms: Vec<Vec<f64>> = (0..width).map(|_| random.normals(2 * rows)).collect();
+            let mut targets = DMatrix::from_fn(count, 2 * rows, |target, row| {
+                let signal: f64 = terms.iter().map(|term| term[row]).sum();
+                10.0_f64.powi(target as i32 % 11) + signal + 0.1_f64.powi(target as i32 % 7) * random.normal()
+            });
+            targets.row_mut(3).fill(0.7);
+            for spoiled in 0..4 {
+                match (spoiled, terms.first_mut()) {
+                    (1, _) => targets[(count - 1, rows - 1)] = f64::NAN,
+                    (2, _) => targets.row_mut(1).iter_mut().for_each(|value| *value *= 1e-170),
+                    (3, Some(term)) => term[2 * rows - 2] = f64::NAN,
+                    _ => {}
+                }
+                let batch = Batch::new(slices(&terms), Columns::row_major(targets.as_slice(), count).unwrap()).unwrap();
+                let batch = batch.groups([rows, rows]).unwrap();
+                let fits = Solver::new(Device::Cpu).fit(&batch).unwrap();
+                assert_checked(&batch, &fits);
+                assert_eq!(fits.get(1, 0).route(), Route::Cpu);
+            }
+        }
+    });
+}
+
+#[test]
+fn tests_and_intervals_are_r_s() {
+    let (x, y) = ([0.0, 1.0, 2.0, 3.0, 1.0, 2.0], [1.0, 3.0, 2.0, 6.0, 1.0, 5.0]);
+    let fits = Solver::default().fit(&Batch::new(&x, &y).unwrap().groups([4, 2]).unwrap()).unwrap();
+    // With two degrees of freedom, p is 1 - |t| / √(2 + t²).
+    let (statistics, critical) = ([0.9 / 1.47_f64.sqrt(), 1.4 / 0.42_f64.sqrt()], 4.302652729749462);
+    assert_close(&fits.get(0, 0).p_values(), &statistics.map(|t| 1.0 - t / (2.0 + t * t).sqrt()));
+    let (low, high) = fits.get(0, 0).intervals(0.95).unwrap()[1];
+    assert_close(&[low, high], &[-1.0, 1.0].map(|side| 1.4 + side * critical * 0.42_f64.sqrt()));
+    let all = Inference::of(fits.iter(), 0.95).unwrap();
+    assert_close(&all.statistics, &[statistics[0], statistics[1], f64::NAN, f64::NAN]);
+    assert_close(&all.conf_high[1..], &[high, f64::NAN, f64::NAN]);
+    assert!([0.0, 95.0, f64::NAN].iter().all(|&level| fits.get(0, 0).intervals(level).is_err()));
+}
+
 #[test]
 fn every_layout_gives_the_same_fits() {
     let random = &mut Random::new(7);
-    for width in [1, 2, 7, 8, 9, 19] {
+    for width in [1, 2, 3, 4, 5, 7, 8, 9, 19] {
         let (x, y) =
             (DMatrix::from_vec(90, width, random.normals(90 * width)), DMatrix::from_vec(90, 2, random.normals(180)));
         let fit = |terms: Columns<'_>| {
@@ -219,6 +338,11 @@ fn a_bad_call_is_an_error_that_says_why() {
         (good().groups([1, usize::MAX]).map(drop), "the groups hold"),
         (good().weights(&three).map(drop), "weight column"),
         (Batch::new(vec![&four[..]; MAX_TERMS + 1], &four).map(drop), "1024"),
+        (good().clusters([&[1, 2, 3]]).map(drop), "cluster column"),
+        (good().clusters([]).map(drop), "one way or in two"),
+        (Solver::default().fit(&good().clusters([&[1, 1, 2, 2]]).unwrap()).map(drop), "only Errors::Clustered"),
+        (Solver::default().fit_with(&good(), &Spec::least_squares(Errors::Clustered)).map(drop), "needs a batch with"),
+        (Spec::penalised(Penalty::elastic_net(1.0, 2.0)).map(drop), "from 0 to 1"),
         (Columns::row_major(&four, 3).map(drop), "rows of 3"),
         (Columns::strided(&four, 1, [1, 2, 2], [0, 2, 1]).map(drop), "does not lie within"),
         (Solver::default().fit(&Batch::new(&four, Columns::none()).unwrap()).map(drop), "no target"),

@@ -28,6 +28,11 @@ pub(crate) trait Source: Send + Sync {
         None
     }
 
+    /// All values without a copy, where they already lie row after row as f64.
+    fn borrow_rows(&self) -> Option<&[f64]> {
+        None
+    }
+
     /// Tells `ahead` where some rows lie that will be read soon, if that is known.
     fn expect<'a>(&'a self, columns: Range<usize>, rows: Range<usize>, ahead: &mut Ahead<'a>) {
         columns

@@ -2,7 +2,7 @@
 
 use std::{marker::PhantomData, ops::Range};
 
-use super::{Ahead, Float, Source, transpose::transpose};
+use super::{Ahead, Float, Source, transpose::Transposition};
 
 pub(super) struct Slices<'a, T>(pub Vec<&'a [T]>);
 
@@ -43,7 +43,11 @@ impl<T: Float> Source for RowMajor<'_, T> {
     }
 
     fn read(&self, columns: Range<usize>, rows: Range<usize>, out: &mut [f64]) {
-        transpose(self.values, self.width, columns, rows, out);
+        Transposition { values: self.values, width: self.width, columns, rows, out }.run();
+    }
+
+    fn borrow_rows(&self) -> Option<&[f64]> {
+        T::as_f64s(self.values)
     }
 
     fn expect<'b>(&'b self, columns: Range<usize>, rows: Range<usize>, ahead: &mut Ahead<'b>) {

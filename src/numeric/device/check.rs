@@ -46,7 +46,7 @@ impl Check {
     pub(crate) fn of_first_groups(batch: &Batch<'_>, fits: &Fits) -> Result<Self> {
         let mut reference = Fits::new(batch, &fits.spec).with_sensitivities();
         on_reference(batch, &fits.spec, &mut reference.sheets(batch.blocks()));
-        batch.progress.advance(0)?;
+        batch.progress.proceed()?;
         Ok(Self::between(fits, &reference))
     }
 

@@ -8,7 +8,7 @@ use crate::numeric::{
     batch::{Batch, Part, Parts, Reader},
     fits::{Fits, Route, Sheet},
     moments::{Gram, Wanted},
-    solve::Ladder,
+    solve::{Ladder, Lanes},
     spec::PLAIN,
 };
 
@@ -19,23 +19,50 @@ pub(crate) fn each_part(
     sheets: &mut [Sheet<'_>],
     visit: impl Fn(&mut Reader<'_>, &mut Gram, Part<'_>, &mut Sheet<'_>) + Sync,
 ) {
-    let scratch = || (Reader::new(batch, 0..0), Parts::default(), Gram::default());
-    sheets.par_iter_mut().for_each_init(scratch, |(reader, parts, gram), sheet| {
-        if batch.progress.advance(sheet.block.fits()).is_err() {
-            return;
-        }
+    each_block(batch, sheets, |Scratch { reader, parts, gram, .. }, sheet| {
         sheet.block.open(reader);
         parts.find(&sheet.block, reader);
-        for part in parts.iter() {
-            visit(reader, gram, part, sheet);
-        }
+        parts.iter().for_each(|part| visit(reader, gram, part, sheet));
     });
 }
 
 /// Fits the sheets' blocks from sums that the CPU forms.
 pub(super) fn on_cpu(batch: &Batch<'_>, ladder: &Ladder<'_>, sheets: &mut [Sheet<'_>]) {
-    each_part(batch, sheets, |reader, gram, part, sheet| {
-        ladder.answer(part, gram.of(reader, part, Wanted::All), Route::Cpu, sheet);
+    each_block(batch, sheets, |Scratch { reader, parts, gram, lanes }, sheet| {
+        if let Some(moments) = gram.across(reader, &sheet.block) {
+            let (group, targets) = (sheet.block.groups.start, Vec::from_iter(sheet.block.targets.clone()));
+            return ladder.answer(Part { group, targets: &targets, gaps: false }, moments, Route::Cpu, sheet);
+        }
+        sheet.block.open(reader);
+        parts.find(&sheet.block, reader);
+        for part in parts.iter() {
+            gram.write(reader, part, lanes.next());
+            lanes.answer(ladder, part, Route::Cpu, sheet);
+        }
+        lanes.finish(ladder, Route::Cpu, sheet);
+    });
+}
+
+/// What a thread keeps from one block to the next.
+struct Scratch<'a> {
+    reader: Reader<'a>,
+    parts: Parts,
+    gram: Gram,
+    lanes: Lanes,
+}
+
+/// Visits the sheets until the batch is cancelled.
+fn each_block(batch: &Batch<'_>, sheets: &mut [Sheet<'_>], visit: impl Fn(&mut Scratch<'_>, &mut Sheet<'_>) + Sync) {
+    let scratch = || Scratch {
+        reader: Reader::new(batch, 0..0),
+        parts: Parts::default(),
+        gram: Gram::cancellable(),
+        lanes: Lanes::default(),
+    };
+    sheets.par_iter_mut().for_each_init(scratch, |scratch, sheet| {
+        if batch.progress.advance(sheet.block.fits()).is_ok() {
+            visit(scratch, sheet);
+        }
     });
 }
 

@@ -1,4 +1,13 @@
 //! The kinds of model: one file or folder each, behind one trait.
+//!
+//! An estimator is handed a part with its moments, from whichever device. It has three operations:
+//!
+//! - **Moments.** [`Gram::of`](super::moments::Gram::of) sums any batch. Working weights and targets are
+//!   the same batch with other columns, which a `Source` can make on demand.
+//! - **Solve.** [`Task::first_step`] and [`Task::second_step`] solve moments and judge the digits.
+//! - **Scores.** [`scores`](super::solve::scores) gives a solved fit's residuals and leverage.
+//!
+//! What it cannot vouch for goes to its reference, on the double-double tools of [`super::reference`].
 
 pub(crate) mod least_squares;
 pub(crate) mod penalty;

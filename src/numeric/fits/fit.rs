@@ -1,7 +1,7 @@
 //! One fit and the figures that follow from it, as R's `lm` defines them.
 
-use super::{Extra, Figures, Fits, Route, Status};
-use crate::base::distributions::f_tail;
+use super::{Extra, Figures, Fits, Inference, Route, Status, UNKNOWN};
+use crate::base::{distributions::f_tail, error::Result};
 
 /// One target's fit in one group. What cannot be known is NaN.
 #[derive(Clone, Copy)]
@@ -53,6 +53,17 @@ impl<'a> Fit<'a> {
         self.share(&self.fits.std_errors)
     }
 
+    /// The two-sided p-value of each estimate's t test of zero. [`Inference`] is faster for many fits.
+    pub fn p_values(&self) -> Vec<f64> {
+        Inference::of_first([*self].into_iter(), 0.5, |fit| fit.estimates().len()).p_values
+    }
+
+    /// The lower and upper end of each estimate's interval with the confidence `level`, such as 0.95.
+    pub fn intervals(&self, level: f64) -> Result<Vec<(f64, f64)>> {
+        let Inference { conf_low, conf_high, .. } = Inference::of([*self].into_iter(), level)?;
+        Ok(conf_low.into_iter().zip(conf_high).collect())
+    }
+
     /// What became of the fit.
     pub fn status(&self) -> Status {
         self.summary().status
@@ -75,7 +86,8 @@ impl<'a> Fit<'a> {
 
     /// The residual degrees of freedom, if there is a least-squares fit.
     pub fn df_resid(&self) -> Option<usize> {
-        self.rank().filter(|_| self.fits.spec.is_least_squares()).map(|rank| self.n() - rank)
+        let Figures { count, spent, status, .. } = *self.summary();
+        (status.has_estimates() && spent != UNKNOWN).then(|| count - spent as usize)
     }
 
     /// The model's degrees of freedom: its rank without the intercept.

@@ -1,11 +1,13 @@
 //! The results of a batch, held by column.
 
 mod fit;
+mod inference;
 mod sheet;
 mod status;
 
 use bytemuck::Zeroable;
 pub use fit::Fit;
+pub use inference::Inference;
 use nalgebra::DMatrixView;
 pub(crate) use sheet::{Outcome, Sheet, Slot};
 pub use status::{Route, Status};
@@ -14,6 +16,9 @@ use crate::numeric::{batch::Batch, spec::Spec};
 
 /// The condition number above which a fit may have fewer than 9 correct digits.
 pub(crate) const ILL_CONDITIONED: f64 = 1e6;
+
+/// What a fit without residual degrees of freedom has spent.
+const UNKNOWN: u32 = u32::MAX;
 
 /// The figures of one fit that do not belong to a term.
 #[derive(Clone, Copy, Debug, Zeroable)]
@@ -24,6 +29,8 @@ pub(crate) struct Figures {
     pub residual: f64,
     pub explained: f64,
     pub condition: f64,
+    /// The degrees of freedom that the fit takes from its rows, or [`UNKNOWN`].
+    pub spent: u32,
     pub rank: u16,
     pub status: Status,
     pub route: Route,

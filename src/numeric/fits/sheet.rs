@@ -1,6 +1,6 @@
 //! The places to which solvers write their results.
 
-use super::{Extra, Figures, Fits, ILL_CONDITIONED, Route, Status};
+use super::{Extra, Figures, Fits, ILL_CONDITIONED, Route, Status, UNKNOWN};
 use crate::numeric::{
     batch::{Block, Part},
     inference::robust::Scheme,
@@ -99,7 +99,8 @@ impl Slot<'_> {
     pub fn finish(self, outcome: Outcome, route: Route, scheme: Option<&Scheme>) {
         let Outcome { count, rank, residual, explained, condition, log_weight, wald, .. } = outcome;
         let status = outcome.status(self.estimates.len());
-        *self.summary = Figures { count, residual, explained, condition, rank: rank as u16, status, route };
+        let spent = if outcome.constrained { UNKNOWN } else { rank as u32 };
+        *self.summary = Figures { count, residual, explained, condition, spent, rank: rank as u16, status, route };
         if let Some(extra) = self.extra {
             *extra = Extra {
                 log_weight,

@@ -2,10 +2,18 @@
 
 use std::ops::Range;
 
-use pulp::{Arch, Simd, WithSimd};
+use pulp::{Simd, WithSimd};
 
-use super::{Moments, Pairwise, Tile, Wanted, products};
-use crate::numeric::batch::{Part, Reader, segments};
+use super::{
+    Moments, Pairwise, Tile, Wanted,
+    across::{Across, Targets},
+    narrow::{self, Narrow},
+    products,
+};
+use crate::{
+    base::{lanes::MOST_LANES, vectors::Vectors},
+    numeric::batch::{Block, Part, Reader, segments},
+};
 
 /// Rows in a tile. Longer tiles spend less on horizontal sums; shorter ones keep more digits and
 /// stay in cache.
@@ -18,18 +26,28 @@ const WIDE_COLUMNS: usize = 72;
 /// A tile this short fetches its share of the next rows in one go.
 const SHORT_ROWS: usize = 48;
 
+/// With more terms, their products outweigh turning the targets into columns.
+const ACROSS_TERMS: usize = 16;
+
 /// Values above which a group is worth halving between threads.
 const SPLIT_VALUES: usize = 1 << 20;
 
 /// One thread's scratch space for forming moments. It allocates only while it grows.
 #[derive(Default)]
 pub(crate) struct Gram {
-    arch: Arch,
+    vectors: Vectors,
     tile: Tile,
     sum: Pairwise,
+    stops: bool,
 }
 
 impl Gram {
+    /// One that leaves out the rest of a long group once its batch is cancelled. Its caller must ask the
+    /// batch's progress before any result is used.
+    pub fn cancellable() -> Self {
+        Self { stops: true, ..Self::default() }
+    }
+
     /// The moments of `part`, whose targets `reader` must have selected.
     #[inline]
     pub fn of(&mut self, reader: &mut Reader<'_>, part: Part<'_>, wanted: Wanted) -> &Moments {
@@ -37,19 +55,62 @@ impl Gram {
         self.over(rows, reader, part, wanted)
     }
 
+    /// Writes all the moments of `part` to `out`, whose allocations it keeps or trades for its own.
+    #[inline]
+    pub fn write(&mut self, reader: &mut Reader<'_>, part: Part<'_>, out: &mut Moments) {
+        let rows = reader.batch.rows_of(part.group);
+        if rows.len() <= TILE_ROWS {
+            reader.load(rows.clone());
+            one_tile(self.vectors, OneTile { tile: &mut self.tile, reader, part, rows, wanted: Wanted::All, out });
+        } else {
+            self.over(rows, reader, part, Wanted::All);
+            std::mem::swap(&mut self.sum.stack[0], out);
+        }
+    }
+
+    /// The moments of all the targets of a block of one group, if they can be read where they lie: row by
+    /// row, unweighted and complete. This turns `reader` to no targets.
+    pub fn across(&mut self, reader: &mut Reader<'_>, block: &Block) -> Option<&Moments> {
+        let (batch, group, count) = (reader.batch, block.groups.start, block.targets.len());
+        let (values, stride, all) = (batch.targets.0.borrow_rows()?, batch.targets.width(), batch.rows_of(group));
+        // A long group is left to the threads that would share it.
+        let is_suited = block.groups.len() == 1
+            && batch.weights.is_none()
+            && (2 * MOST_LANES..).contains(&count)
+            && batch.terms.width() <= ACROSS_TERMS
+            && (1..=SPLIT_VALUES / count).contains(&all.len());
+        if !is_suited {
+            return None;
+        }
+        reader.select(0..0);
+        let sound = segments(all, TILE_ROWS).all(|rows| {
+            reader.load(rows.clone());
+            let targets = Targets { values: &values[rows.start * stride + block.targets.start..], stride, count };
+            let (tile, out) = (&mut self.tile, self.sum.next());
+            let sound = self.vectors.dispatch(Across { reader, group, rows, targets, tile, out });
+            if sound {
+                self.sum.push();
+            }
+            sound
+        });
+        if !sound {
+            self.sum.pushed = 0;
+        }
+        sound.then(|| self.sum.total())
+    }
+
     /// Like [`Self::of`], on some rows of the group.
     pub fn over(&mut self, rows: Range<usize>, reader: &mut Reader<'_>, part: Part<'_>, wanted: Wanted) -> &Moments {
         let width = reader.batch.terms.width() + part.targets.len();
         if rows.len() * width > SPLIT_VALUES && rows.len() > 4 * TILE_ROWS {
-            // Only XᵀX of a group this long can outlast a cancellation. What is left of it is thrown away.
-            if wanted == Wanted::All && reader.batch.progress.advance(0).is_err() {
+            if self.stops && reader.batch.progress.proceed().is_err() {
                 return self.over(rows.start..rows.start, reader, part, wanted);
             }
             let middle = rows.start + (rows.len() / 2).next_multiple_of(TILE_ROWS);
-            let (batch, targets) = (reader.batch, reader.targets());
+            let (batch, targets, vectors, stops) = (reader.batch, reader.targets(), self.vectors, self.stops);
             let half = |rows| {
                 let mut reader = Reader::new(batch, targets.clone());
-                Self::default().over(rows, &mut reader, part, wanted).clone()
+                Self { vectors, stops, ..Self::default() }.over(rows, &mut reader, part, wanted).clone()
             };
             let (first, second) = rayon::join(|| half(rows.start..middle), || half(middle..rows.end));
             for moments in [first, second] {
@@ -61,12 +122,24 @@ impl Gram {
             for rows in segments(rows, tile_rows) {
                 reader.load(rows.clone());
                 let (tile, out) = (&mut self.tile, self.sum.next());
-                self.arch.dispatch(OneTile { tile, reader, part, rows, wanted, out });
+                one_tile(self.vectors, OneTile { tile, reader, part, rows, wanted, out });
                 self.sum.push();
             }
         }
         self.sum.total()
     }
+}
+
+#[inline]
+fn one_tile(vectors: Vectors, work: OneTile<'_, '_>) {
+    let OneTile { reader, part, .. } = work;
+    let is_plain = !part.gaps && reader.batch.weights.is_none() && !work.rows.is_empty();
+    if let (&[target], true) = (part.targets, is_plain && reader.batch.terms.width() <= narrow::MOST_TERMS)
+        && vectors.dispatch(Narrow { reader, target, rows: work.rows.clone(), out: &mut *work.out })
+    {
+        return;
+    }
+    vectors.dispatch(work);
 }
 
 struct OneTile<'a, 'b> {

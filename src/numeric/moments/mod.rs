@@ -1,6 +1,8 @@
 //! Sums of products over rows: everything that the normal equations need to know about a group.
 
+mod across;
 mod cpu;
+mod narrow;
 mod products;
 mod tile;
 mod update;
@@ -10,7 +12,10 @@ pub(crate) use products::Wanted;
 pub(crate) use tile::Tile;
 pub(crate) use update::Row;
 
-use crate::base::vectors::{add_multiple, vectorised};
+use crate::base::{
+    lanes::Lane,
+    vectors::{add_multiple, vectorised},
+};
 
 /// The unit roundoff of f64.
 pub(crate) const ROUNDOFF: f64 = f64::EPSILON / 2.0;
@@ -47,21 +52,56 @@ pub(crate) struct Counts {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Column {
+pub(crate) struct Column<V = f64> {
     /// A value of the column. The mean is `shift + offset`, which one f64 could not hold exactly
     /// enough to merge timestamps.
-    pub shift: f64,
-    pub offset: f64,
+    pub shift: V,
+    pub offset: V,
     /// The sum of squares about the mean; not finite where it would leave f64's range.
-    pub square: f64,
+    pub square: V,
     /// The product of columns i and j is off by at most about √(errorᵢ·errorⱼ).
-    pub error: f64,
+    pub error: V,
 }
 
-impl Column {
-    #[inline]
-    pub fn mean(&self) -> f64 {
+impl<V: Lane> Column<V> {
+    #[inline(always)]
+    pub fn mean(&self) -> V {
         self.shift + self.offset
+    }
+}
+
+/// What a solve reads of one part's moments, or of several parts' side by side.
+pub(crate) trait Summed<V> {
+    fn rows(&self) -> V;
+
+    fn weight(&self) -> V;
+
+    fn column(&self, column: usize) -> Column<V>;
+
+    /// As [`Moments::product`].
+    fn product(&self, i: usize, j: usize) -> V;
+}
+
+impl Summed<f64> for Moments {
+    #[inline(always)]
+    fn rows(&self) -> f64 {
+        // The signed conversion is one instruction.
+        self.counts.rows as i64 as f64
+    }
+
+    #[inline(always)]
+    fn weight(&self) -> f64 {
+        self.counts.weight
+    }
+
+    #[inline(always)]
+    fn column(&self, column: usize) -> Column {
+        self.columns[column]
+    }
+
+    #[inline(always)]
+    fn product(&self, i: usize, j: usize) -> f64 {
+        self.product(i, j)
     }
 }
 

@@ -3,7 +3,10 @@
 use pulp::Simd;
 
 use super::Tile;
-use crate::numeric::batch::{Ahead, prefetch};
+use crate::{
+    base::vectors::compiled_for,
+    numeric::batch::{Ahead, prefetch},
+};
 
 /// Which cross products to form.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,7 +104,8 @@ impl<S: Simd> Kernel<'_, '_, S> {
     /// As a function of its own, it gets all the registers.
     #[inline(never)]
     fn square<const I: usize, const J: usize, const DIAGONAL: bool>(&mut self, i: usize, j: usize) {
-        self.simd.vectorize(
+        compiled_for(
+            self.simd,
             #[inline(always)]
             || self.square_inline::<I, J, DIAGONAL>(i, j),
         );

@@ -147,10 +147,7 @@ impl Tile {
         samples: Option<[usize; 3]>,
         column: impl Fn(usize) -> &'a [f64],
     ) -> bool {
-        // A running sum of one repeated value is off by up to a quarter of a roundoff for each
-        // addition. The rest covers the shift, the centring and the factorisation.
-        let additions = self.rows / S::F64_LANES;
-        let relative_error = ROUNDOFF * (6 + additions / 4 + terms / 32) as f64;
+        let relative_error = relative_error(self.rows / S::F64_LANES, terms);
         let roots = S::as_simd_f64s(&self.roots).0;
         let mut complete = true;
         for (index, sums) in self.columns.iter_mut().enumerate() {
@@ -197,8 +194,23 @@ fn sum_of_logs(weights: &[f64]) -> f64 {
     exponent as f64 * std::f64::consts::LN_2 + lanes.iter().map(|lane| lane.1).product::<f64>().ln()
 }
 
+/// The error of a tile's products, relative to its sums of squares.
 #[inline(always)]
-fn median(a: f64, b: f64, c: f64) -> f64 {
+pub(super) fn relative_error(additions: usize, terms: usize) -> f64 {
+    // A running sum of one repeated value is off by up to a quarter of a roundoff for each
+    // addition. The rest covers the shift, the centring and the factorisation.
+    ROUNDOFF * f64::from((6 + additions / 4 + terms / 32) as u32)
+}
+
+/// Whether a sum of squares about `shift` shows that no value was missing, and that none was lost to underflow.
+#[inline(always)]
+pub(super) fn is_sound(shift: f64, square: f64) -> bool {
+    // No difference from a shift of this size is too small to square.
+    (TINY..f64::INFINITY).contains(&square) | ((square == 0.0) & (shift * shift >= TINY))
+}
+
+#[inline(always)]
+pub(super) fn median(a: f64, b: f64, c: f64) -> f64 {
     // Plain comparisons become single instructions; `f64::min` must also care for NaN.
     let low = if a < b { a } else { b };
     let high = if a > b { a } else { b };
@@ -229,19 +241,32 @@ fn shift_column<S: Simd, const WEIGHTED: bool>(
         square = simd.mul_add_e_f64s(value, value, square);
         out[at] = value;
     };
-    let (whole, rest) = (rows / S::F64_LANES, rows % S::F64_LANES);
-    let (vectors, tail) = S::as_simd_f64s(values);
-    for (at, &vector) in vectors[..whole].iter().enumerate() {
+    let whole = rows / S::F64_LANES;
+    for (at, &vector) in S::as_simd_f64s(values).0[..whole].iter().enumerate() {
         put(at, simd.sub_f64s(vector, shift));
     }
-    if rest > 0 {
-        // Reading on into the next group's rows is cheaper than a partial load.
-        let last = match vectors.get(whole) {
-            Some(&vector) => vector,
-            None => simd.partial_load_f64s(tail),
-        };
-        let inside = simd.mask_between_m64s(0, rest as u64).mask();
-        put(whole, simd.select_f64s(inside, simd.sub_f64s(last, shift), zero));
+    if rows > whole * S::F64_LANES {
+        put(whole, last_vector(simd, values, rows, shift));
     }
     (simd.reduce_sum_f64s(sum), simd.reduce_sum_f64s(square))
+}
+
+/// Those of the first `rows` of `values` that fill no whole vector, less `shift` and padded with zeros.
+#[inline(always)]
+pub(super) fn last_vector<S: Simd>(simd: S, values: &[f64], rows: usize, shift: S::f64s) -> S::f64s {
+    let (vectors, tail) = S::as_simd_f64s(values);
+    // Reading on into the next group's rows is cheaper than a partial load.
+    let last = match vectors.get(rows / S::F64_LANES) {
+        Some(&vector) => vector,
+        // pulp's own partial load reads the wrong half of a pair of AVX2 vectors.
+        None => {
+            let mut padded = [simd.splat_f64s(0.0)];
+            for (lane, out) in bytemuck::cast_slice_mut(&mut padded).iter_mut().enumerate() {
+                *out = tail.get(lane).copied().unwrap_or(0.0);
+            }
+            padded[0]
+        }
+    };
+    let inside = simd.mask_between_m64s(0, (rows % S::F64_LANES) as u64).mask();
+    simd.select_f64s(inside, simd.sub_f64s(last, shift), simd.splat_f64s(0.0))
 }

@@ -57,7 +57,7 @@ impl Qr {
             design.second = Some(triangle(rows, rank, whitened)?);
             design.measure(rows);
         }
-        rows.batch.progress.advance(0).map(|()| design)
+        rows.batch.progress.proceed().map(|()| design)
     }
 
     /// Leaves out, in order, each column that the kept ones before it explain to within rounding.

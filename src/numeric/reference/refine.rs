@@ -59,6 +59,8 @@ pub(super) fn gradient(
     target: &(impl Fn(&Band, usize) -> Double + Sync),
     coefficients: &[Double],
 ) -> Result<(Vec<Double>, Double)> {
+    let used = kept.iter().zip(coefficients).filter(|(_, coefficient)| coefficient.high != 0.0);
+    let (used, coefficients): (Vec<usize>, Vec<Double>) = used.unzip();
     rows.reduce(
         |chunk| {
             let (mut gradient, mut rss) = (vec![Double::default(); kept.len()], Double::default());
@@ -68,7 +70,7 @@ pub(super) fn gradient(
                 || {
                     for row in 0..chunk.len() {
                         let residual = target(chunk, row)
-                            - Double::dot_of(rows.row(chunk, row, kept), coefficients.iter().copied());
+                            - Double::dot_of(rows.row(chunk, row, &used), coefficients.iter().copied());
                         let weighted = residual * chunk.weights[row].into();
                         rss = rss + weighted * residual;
                         for (sum, cell) in gradient.iter_mut().zip(rows.row(chunk, row, kept)) {

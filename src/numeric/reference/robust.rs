@@ -28,7 +28,6 @@ pub(super) fn errors(
     let (rank, mut scores) = (design.kept.len(), Scores::default());
     let mut projection = DVector::zeros(rank);
     for chunk in rows.chunks().filter(|chunk| chunk.len() > 0) {
-        rows.batch.progress.advance(0).ok()?;
         scores.basis.resize(rank * chunk.len(), 0.0);
         scores.residuals.clear();
         for row in 0..chunk.len() {

@@ -5,7 +5,7 @@ use std::{borrow::Cow, ops::Range};
 use libm::{frexp, ldexp};
 
 use crate::{
-    base::error::{Error, Result},
+    base::error::Result,
     numeric::{
         batch::{Batch, Part, Reader, TEXT_EPSILON, segments},
         moments::Counts,
@@ -13,11 +13,8 @@ use crate::{
     },
 };
 
-/// A group with more values than this is read again for each pass, so that it may be of any size.
+/// A group with more values than this, and several chunks, is read again for each pass, so that it may be of any size.
 const KEPT_VALUES: usize = 1 << 20;
-
-/// With fewer columns than this, any work on one chunk is over in milliseconds.
-const WIDE: usize = 64;
 
 /// The columns are a column of ones if there is an intercept, the terms, then the targets.
 pub(crate) struct Rows<'a> {
@@ -51,8 +48,9 @@ impl Band {
         self.weights.len()
     }
 
-    fn column(&self, column: usize) -> impl Iterator<Item = f64> {
-        self.values.iter().copied().skip(column).step_by(self.width)
+    /// Each row's values and its weight.
+    fn rows(&self) -> impl Iterator<Item = (&[f64], f64)> {
+        self.values.chunks_exact(self.width).zip(self.weights.iter().copied())
     }
 
     fn scale(&mut self, exponents: &[i32], root_exponent: i32) {
@@ -93,7 +91,7 @@ impl<'a> Rows<'a> {
                 .chain(targets)
                 .collect(),
         };
-        if all.len() * width <= KEPT_VALUES {
+        if all.len() * width <= KEPT_VALUES || rows.ranges.len() == 1 {
             rows.kept = (0..rows.ranges.len()).map(|index| rows.read(index)).collect();
         }
         rows.count()?;
@@ -110,15 +108,15 @@ impl<'a> Rows<'a> {
         let columns: Vec<&[f64]> =
             terms.chain(targets.iter().map(|&target| reader.target(target, range.start))).collect();
         let width = self.shifts.len();
-        let (mut values, mut weights) = (Vec::with_capacity(range.len() * width), Vec::with_capacity(range.len()));
-        for row in 0..range.len() {
-            let (weight, cells) = (
-                reader.weights(range.start).map_or(1.0, |weights| weights[row]),
-                columns.iter().map(|column| column[row]),
-            );
-            if weight != 0.0 && weight.is_finite() && cells.clone().all(f64::is_finite) {
-                values.extend(batch.intercept.then_some(1.0).into_iter().chain(cells));
-                weights.push(weight);
+        let mut usable = Vec::new();
+        reader.usable(targets[0], range.clone(), &mut usable);
+        let own: Vec<usize> = (0..range.len()).filter(|&row| usable[row]).collect();
+        let weights = own.iter().map(|&row| reader.weights(range.start).map_or(1.0, |weights| weights[row])).collect();
+        let mut values = vec![1.0; own.len() * width];
+        // A few rows at a time, so that both sides stay in cache.
+        for (own, values) in own.chunks(16).zip(values.chunks_mut(16 * width)) {
+            for (at, column) in (usize::from(batch.intercept)..).zip(&columns) {
+                own.iter().zip(values.chunks_exact_mut(width)).for_each(|(&row, values)| values[at] = column[row]);
             }
         }
         Band { index, width, values, weights }
@@ -137,9 +135,12 @@ impl<'a> Rows<'a> {
 
     fn scale(&mut self) -> Result<()> {
         let largest = |chunk: &Band| {
-            let columns = (0..chunk.width)
-                .map(|column| chunk.column(column).fold(0.0, |largest, value| value.abs().max(largest)));
-            columns.chain([chunk.weights.iter().copied().fold(0.0, f64::max)]).collect()
+            let mut largest = vec![0.0; chunk.width + 1];
+            for (values, weight) in chunk.rows() {
+                largest.iter_mut().zip(values).for_each(|(largest, value)| *largest = value.abs().max(*largest));
+                largest[chunk.width] = weight.max(largest[chunk.width]);
+            }
+            largest
         };
         self.exponents = self.reduce(largest, each(f64::max))?.into_iter().map(|largest| frexp(largest).1).collect();
         self.root_exponent = self.exponents.pop().unwrap_or_default() / 2;
@@ -155,14 +156,15 @@ impl<'a> Rows<'a> {
             return Ok(());
         };
         let sums = |chunk: &Band| {
-            let add = |[total, sum, square]: [f64; 3], (value, weight): (f64, &f64), first: f64| {
-                [total + weight, sum + weight * (value - first), square + weight * value * value]
-            };
-            (0..chunk.width)
-                .map(|column| {
-                    chunk.column(column).zip(&chunk.weights).fold([0.0; 3], |sums, cell| add(sums, cell, first[column]))
-                })
-                .collect()
+            let mut sums = vec![[0.0; 3]; chunk.width];
+            for (values, weight) in chunk.rows() {
+                for (([total, sum, square], value), first) in sums.iter_mut().zip(values).zip(&first) {
+                    *total += weight;
+                    *sum += weight * (value - first);
+                    *square += weight * value * value;
+                }
+            }
+            sums
         };
         let sums = self.reduce(sums, each(|a: [f64; 3], b| [a[0] + b[0], a[1] + b[1], a[2] + b[2]]))?;
         for (column, [total, sum, square]) in sums.into_iter().enumerate() {
@@ -202,7 +204,7 @@ impl<'a> Rows<'a> {
     /// stops short inside [`Self::reduce`] may return anything, since that then fails.
     #[inline]
     pub fn may_proceed(&self) -> bool {
-        self.shifts.len() < WIDE || self.batch.progress.advance(0).is_ok()
+        self.batch.progress.proceed().is_ok()
     }
 
     /// Maps the chunks and combines the results in a fixed tree, so that neither the length of a
@@ -217,7 +219,7 @@ impl<'a> Rows<'a> {
         map: &(dyn Fn(&Band) -> T + Sync),
         combine: &(dyn Fn(T, T) -> T + Sync),
     ) -> Result<T> {
-        self.batch.progress.advance(0)?;
+        self.batch.progress.proceed()?;
         let value = if chunks.len() == 1 {
             map(&self.chunk(chunks.start))
         } else {
@@ -225,6 +227,6 @@ impl<'a> Rows<'a> {
             let (first, second) = rayon::join(|| half(chunks.start..middle), || half(middle..chunks.end));
             combine(first?, second?)
         };
-        if self.may_proceed() { Ok(value) } else { Err(Error::Cancelled) }
+        self.batch.progress.proceed().map(|()| value)
     }
 }

@@ -1,13 +1,15 @@
 //! Step 1: the Cholesky factor of a design's moments, and what it can tell about its own error.
+//!
+//! Nothing here branches on a value, so that each lane of a vector can hold another design.
 
-use nalgebra::{Cholesky, DefaultAllocator, Dim, OMatrix, OVector, U1, allocator::Allocator};
+use nalgebra::{DefaultAllocator, Dim, OMatrix, OVector, U1, allocator::Allocator};
 
 use super::{Ladder, MOST_DOUBT, RANK_MARGIN, TOLERANCE};
 use crate::{
-    base::vectors::{add_multiple, dot},
+    base::lanes::Lane,
     numeric::{
         batch::TEXT_EPSILON,
-        moments::{Column, HUGE, Moments},
+        moments::{Column, HUGE, Moments, ROUNDOFF, Summed},
     },
 };
 
@@ -25,172 +27,176 @@ pub(crate) enum Level {
 /// [`Level::None`], without the terms that are left out.
 ///
 /// `D` is a fixed size for a few terms, so that a fit unrolls and allocates nothing.
-pub(crate) struct Factor<D: Dim>
+pub(crate) struct Factor<D: Dim, V: Lane = f64>
 where
     DefaultAllocator: Allocator<D, D> + Allocator<D>,
 {
-    pub level: Level,
+    pub intercept: bool,
+    /// The term that is the level, or -1, and its value.
+    pub level_term: V,
+    pub level_value: V,
+    /// The weight with which means enter the products: zero where those stay centred.
+    pub pull: V,
     /// L, with L·Lᵀ = C, in the lower triangle.
-    pub lower: OMatrix<f64, D, D>,
+    lower: OMatrix<V, D, D>,
     /// U, with U·Uᵀ = C⁻¹: upper triangular, and zero for a term that is left out.
-    pub inverse: OMatrix<f64, D, D>,
-    pub mean: OVector<f64, D>,
+    pub inverse: OMatrix<V, D, D>,
+    pub mean: OVector<V, D>,
     /// The error of each column's products, as in [`Moments`].
-    pub error: OVector<f64, D>,
+    pub error: OVector<V, D>,
     /// How far rounding in the input may have moved each column.
-    pub rounding: OVector<f64, D>,
+    pub rounding: OVector<V, D>,
     /// The same for a column of ones.
-    pub level_rounding: f64,
+    pub level_rounding: V,
     /// Each estimate's standard error over sigma; zero for a term that is left out.
-    pub spread: OVector<f64, D>,
-    pub level_spread: f64,
+    pub spread: OVector<V, D>,
+    pub level_spread: V,
     /// Each column's sum of squares, as the condition number counts it.
-    squares: OVector<f64, D>,
-    pub rows: usize,
-    pub weight: f64,
-    pub rank: usize,
-    pub condition: f64,
-    /// The relative error of any variance taken from `inverse`.
-    pub doubt: f64,
+    squares: OVector<V, D>,
+    pub rows: V,
+    pub weight: V,
+    pub rank: V,
+    pub condition: V,
+    /// The relative error of any variance taken from `inverse`; infinite where a Gram matrix cannot
+    /// answer, because its range or its rank is in doubt.
+    pub doubt: V,
 }
 
-impl<D: Dim> Factor<D>
+impl<D: Dim, V: Lane> Factor<D, V>
 where
     DefaultAllocator: Allocator<D, D> + Allocator<D>,
 {
-    /// `None` where a Gram matrix cannot answer: its range or its rank is in doubt.
     #[inline(always)]
-    pub fn new(moments: &Moments, ladder: &Ladder<'_>) -> Option<Self> {
-        let terms = D::from_usize(moments.terms);
-        let columns = &moments.columns[..terms.value()];
-        let epsilons = &ladder.term_epsilons[..terms.value()];
-        let weight = moments.counts.weight;
-        if !(1.0 / HUGE..HUGE).contains(&weight) || !columns.iter().all(|column| column.square < HUGE) {
-            return None;
-        }
-        let mean = vector(terms, |i| columns[i].mean());
-        let uncentred = vector(terms, |i| columns[i].square + weight * mean[i] * mean[i]);
-        let rounding = vector(terms, |i| epsilons[i] * uncentred[i].sqrt());
-        // Half the limit on collinearity, so that the reference would surely agree.
-        let constant = |i: usize| columns[i].square + columns[i].error <= (RANK_MARGIN / 2.0 * rounding[i]).powi(2);
-
-        let level = match ladder.batch.intercept {
-            true => Level::Intercept,
-            false => match (0..terms.value()).find(|&i| constant(i) && mean[i] != 0.0) {
-                Some(i) if columns[i].error == 0.0 => Level::Term(i),
-                Some(_) => return None,
-                None => Level::None,
-            },
+    pub fn of(moments: &impl Summed<V>, ladder: &Ladder<'_>) -> Self {
+        let (size, intercept, weight) =
+            (D::from_usize(ladder.term_epsilons.len()), ladder.batch.intercept, moments.weight());
+        let (terms, zero, one) = (size.value(), weight.splat(0.0), weight.splat(1.0));
+        let (vector, matrix) = (filled(size, U1, zero), filled(size, size, zero));
+        let (mut kept, mut level_epsilon) = (vector.clone(), zero.splat(if intercept { TEXT_EPSILON } else { 0.0 }));
+        let mut factor = Self {
+            intercept,
+            level_term: zero - one,
+            level_value: one,
+            pull: if intercept { zero } else { weight },
+            lower: matrix.clone(),
+            inverse: matrix,
+            mean: vector.clone(),
+            error: vector.clone(),
+            rounding: vector.clone(),
+            level_rounding: zero,
+            spread: vector.clone(),
+            level_spread: zero,
+            squares: vector,
+            rows: moments.rows(),
+            weight,
+            rank: zero,
+            condition: zero,
+            doubt: zero,
         };
+        let mut sound = zero.splat(1.0 / HUGE).at_most(weight) & weight.below(zero.splat(HUGE));
+        for i in 0..terms {
+            let (column, epsilon) = (moments.column(i), ladder.term_epsilons[i]);
+            let (mean, square) = (column.mean(), column.square);
+            let uncentred = square + weight * mean * mean;
+            let rounding = uncentred.sqrt() * epsilon;
+            // Half the limit on collinearity, so that the reference would surely agree.
+            let constant = (square + column.error).at_most((rounding * (RANK_MARGIN / 2.0)).squared());
+            sound = sound & square.below(zero.splat(HUGE));
+            if !intercept {
+                let is_level = constant & !mean.is_zero() & factor.level_term.below(zero);
+                sound = sound & (!is_level | column.error.is_zero());
+                factor.level_term = V::select(is_level, zero.splat(i as f64), factor.level_term);
+                factor.level_value = V::select(is_level, mean, factor.level_value);
+                factor.pull = factor.pull.only(!is_level);
+                level_epsilon = V::select(is_level, zero.splat(epsilon), level_epsilon);
+            }
+            (factor.mean[i], factor.error[i], factor.rounding[i]) = (mean, column.error, rounding);
+            (factor.squares[i], factor.lower[(i, i)]) = (if intercept { square } else { uncentred }, square);
+            kept[i] = one.only(!constant);
+            factor.rank = factor.rank + kept[i];
+        }
+        factor.rank = factor.rank + one.only(factor.pull.is_zero());
+        factor.level_rounding = level_epsilon * weight.sqrt();
+
         // Without a level, the Gram matrix gets back the part that centring took out.
-        let pull = if level == Level::None { weight } else { 0.0 };
-        let kept = vector(terms, |i| if constant(i) { 0.0 } else { 1.0 });
-        let mut gram = OMatrix::<f64, D, D>::identity_generic(terms, terms);
-        for j in (0..terms.value()).filter(|&j| kept[j] != 0.0) {
-            gram[(j, j)] = columns[j].square + pull * mean[j] * mean[j];
+        for j in 0..terms {
+            let (pulled, is_kept) = (factor.pull * factor.mean[j], !kept[j].is_zero());
+            factor.error[j] = factor.error[j] + uncentring_error(factor.pull, factor.mean[j]);
+            factor.lower[(j, j)] = V::select(is_kept, factor.lower[(j, j)] + pulled * factor.mean[j], one);
             for i in 0..j {
-                gram[(j, i)] = kept[i] * (moments.product(i, j) + pull * mean[i] * mean[j]);
+                factor.lower[(j, i)] = (kept[i] * (moments.product(i, j) + pulled * factor.mean[i])).only(is_kept);
             }
         }
         // Cholesky's rounding does not depend on the columns' units, so they need no scaling.
-        let lower = Cholesky::new(gram)?.unpack_dirty();
-        let level_epsilon = match level {
-            Level::None => 0.0,
-            Level::Intercept => TEXT_EPSILON,
-            Level::Term(i) => epsilons[i],
-        };
-        let mut factor = Self {
-            level,
-            inverse: invert(&lower, &kept),
-            lower,
-            error: vector(terms, |i| columns[i].error + uncentring_error(pull, mean[i])),
-            level_rounding: level_epsilon * weight.sqrt(),
-            spread: vector(terms, |_| 0.0),
-            level_spread: 0.0,
-            squares: vector(terms, |i| if ladder.batch.intercept { columns[i].square } else { uncentred[i] }),
-            mean,
-            rounding,
-            rows: moments.counts.rows,
-            weight,
-            rank: kept.sum() as usize + usize::from(level != Level::None),
-            condition: 0.0,
-            doubt: 0.0,
-        };
+        decompose(factor.lower.as_mut_slice(), factor.inverse.as_mut_slice(), kept.as_slice());
         factor.measure();
-        factor.doubt = factor.sensitivity(&factor.error);
 
         // A term is collinear only if the columns' rounding, magnified by the inverse, reaches
         // 1 / RANK_MARGIN. Anything within half of that is the reference's to decide.
-        let reach = |i: usize| factor.rounding[i] + factor.level_rounding * factor.mean[i].abs();
-        let magnified: f64 = (0..terms.value()).map(|i| reach(i) * factor.spread[i]).sum();
-        (magnified * RANK_MARGIN < 0.5 && factor.doubt < MOST_DOUBT).then_some(factor)
+        let mut magnified = zero;
+        for i in 0..terms {
+            magnified =
+                magnified + (factor.rounding[i] + factor.level_rounding * factor.mean[i].abs()) * factor.spread[i];
+        }
+        sound = sound & magnified.below(zero.splat(0.5 / RANK_MARGIN));
+        factor.doubt = V::select(sound, factor.sensitivity(&factor.error), zero.splat(f64::INFINITY));
+        factor
     }
 
     /// Derives the spreads and the condition number from `inverse`.
     #[inline(always)]
     pub fn measure(&mut self) {
-        let terms = self.mean.len();
-        let mut level_variance = 1.0 / self.weight;
-        self.spread.fill(0.0);
-        for (j, column) in self.inverse.as_slice().chunks_exact(terms.max(1)).enumerate() {
-            for (variance, entry) in self.spread.iter_mut().zip(&column[..=j]) {
-                *variance += entry * entry;
+        let (terms, zero, one) = (self.mean.len(), self.weight.splat(0.0), self.weight.splat(1.0));
+        let mut level_variance = one / self.weight;
+        self.spread.as_mut_slice().fill(zero);
+        for j in 0..terms {
+            let column = &self.inverse.as_slice()[j * terms..][..=j];
+            for (variance, entry) in self.spread.as_mut_slice().iter_mut().zip(column) {
+                *variance = *variance + entry.squared();
             }
-            level_variance += dot(&column[..=j], self.mean.as_slice()).powi(2);
+            level_variance = level_variance + dot(zero, column, self.mean.as_slice()).squared();
         }
         // Each term's variance inflation factor is at least 1, and their sum brackets the
         // reciprocal of the smallest eigenvalue.
-        let inflation = |variance: f64, square: f64| (variance * square - 1.0).max(0.0);
-        let mut excess: f64 = (0..terms).map(|i| inflation(self.spread[i], self.squares[i])).sum();
-        if let Level::Term(_) = self.level {
-            excess += inflation(level_variance, self.weight);
+        let of_level = level_variance * self.weight - one;
+        let mut inflation = one + of_level.only(zero.below(of_level) & zero.at_most(self.level_term));
+        for i in 0..terms {
+            let excess = self.spread[i] * self.squares[i] - one;
+            inflation = inflation + excess.only(zero.below(excess));
+            self.spread[i] = self.spread[i].sqrt();
         }
-        self.condition = (1.0 + excess).sqrt();
-        self.level_spread = level_variance.sqrt();
-        self.spread.apply(|variance| *variance = variance.sqrt());
+        (self.condition, self.level_spread) = (inflation.sqrt(), level_variance.sqrt());
     }
 
     /// The relative error of a variance, if column i's products are off by `error[i]`. Errors in
     /// different entries are taken as independent; summing their sizes would evict every wide fit.
     #[inline(always)]
-    pub fn sensitivity(&self, error: &OVector<f64, D>) -> f64 {
-        (0..error.len()).map(|i| error[i] * self.spread[i] * self.spread[i]).sum()
+    pub fn sensitivity(&self, error: &OVector<V, D>) -> V {
+        weighted_squares(self.weight.splat(0.0), error.as_slice(), self.spread.as_slice())
     }
 
     /// Whether the standard errors taken from this factor keep their digits.
     #[inline(always)]
-    pub fn is_accurate(&self) -> bool {
-        self.doubt <= TOLERANCE
-    }
-
-    /// The weight with which means enter the products: zero where those stay centred.
-    #[inline(always)]
-    pub fn pull(&self) -> f64 {
-        if self.level == Level::None { self.weight } else { 0.0 }
-    }
-
-    /// What is subtracted from one of the moments' columns before the factor applies to it.
-    pub fn centre(&self, moments: &Moments, column: usize) -> Column {
-        if self.level == Level::None { Column::default() } else { moments.columns[column] }
+    pub fn is_accurate(&self) -> V::Mask {
+        self.doubt.at_most(self.doubt.splat(TOLERANCE))
     }
 
     /// Replaces `right` with L⁻¹·`right`. Substitution is backward stable where a product with
     /// the inverse is not.
     #[inline(always)]
-    pub fn substitute(&self, right: &mut OVector<f64, D>) {
+    pub fn substitute(&self, right: &mut OVector<V, D>) {
         let (terms, right) = (right.len(), right.as_mut_slice());
         for j in 0..terms {
             let value = right[j] * self.inverse[(j, j)];
             right[j] = value;
-            add_multiple(&mut right[j + 1..], -value, &self.lower.as_slice()[j * terms + j + 1..]);
+            add_multiple(&mut right[j + 1..], value * -1.0, &self.lower.as_slice()[j * terms + j + 1..]);
         }
     }
 
     /// U·`right`.
     #[inline(always)]
-    pub fn unwhiten(&self, right: &OVector<f64, D>) -> OVector<f64, D> {
-        let terms = right.len();
-        let mut out = right.map(|_| 0.0);
+    pub fn unwhiten(&self, right: &OVector<V, D>) -> OVector<V, D> {
+        let (terms, mut out) = (right.len(), filled(right.shape_generic().0, U1, self.weight.splat(0.0)));
         for j in 0..terms {
             add_multiple(&mut out.as_mut_slice()[..=j], right[j], &self.inverse.as_slice()[j * terms..]);
         }
@@ -198,44 +204,125 @@ where
     }
 }
 
-#[inline(always)]
-pub(super) fn vector<D: Dim>(length: D, mut entry: impl FnMut(usize) -> f64) -> OVector<f64, D>
+impl<D: Dim> Factor<D>
 where
-    DefaultAllocator: Allocator<D>,
+    DefaultAllocator: Allocator<D, D> + Allocator<D>,
 {
-    OVector::from_fn_generic(length, U1, |i, _| entry(i))
+    /// `None` where neither this Gram matrix nor a second one can answer.
+    #[inline(always)]
+    pub fn new(moments: &Moments, ladder: &Ladder<'_>) -> Option<Self> {
+        let factor = Self::of(moments, ladder);
+        if factor.doubt < MOST_DOUBT { Some(factor) } else { None }
+    }
+
+    pub fn level(&self) -> Level {
+        match self.level_term {
+            _ if self.intercept => Level::Intercept,
+            term @ 0.0.. => Level::Term(term as usize),
+            _ => Level::None,
+        }
+    }
+
+    /// What is subtracted from one of the moments' columns before the factor applies to it.
+    pub fn centre(&self, moments: &Moments, column: usize) -> Column {
+        if self.level() == Level::None { Column::default() } else { moments.columns[column] }
+    }
+}
+
+#[inline(always)]
+pub(super) fn filled<V: Lane, R: Dim, C: Dim>(rows: R, columns: C, value: V) -> OMatrix<V, R, C>
+where
+    DefaultAllocator: Allocator<R, C>,
+{
+    OMatrix::from_element_generic(rows, columns, value)
 }
 
 /// The error that putting a mean back adds to a column's products.
 #[inline(always)]
-pub(super) fn uncentring_error(pull: f64, mean: f64) -> f64 {
-    4.0 * crate::numeric::moments::ROUNDOFF * pull * mean * mean
+pub(super) fn uncentring_error<V: Lane>(pull: V, mean: V) -> V {
+    pull * (4.0 * ROUNDOFF) * mean * mean
 }
 
-/// L⁻ᵀ, with zero columns where `kept` is zero. Unlike a general solve it skips the known zeros,
-/// which are two thirds of the work.
 #[inline(always)]
-fn invert<D: Dim>(lower: &OMatrix<f64, D, D>, kept: &OVector<f64, D>) -> OMatrix<f64, D, D>
-where
-    DefaultAllocator: Allocator<D, D> + Allocator<D>,
-{
+pub(super) fn dot<V: Lane>(mut sum: V, left: &[V], right: &[V]) -> V {
+    for (&left, &right) in left.iter().zip(right) {
+        sum = sum + left * right;
+    }
+    sum
+}
+
+#[inline(always)]
+pub(super) fn weighted_squares<V: Lane>(mut sum: V, weights: &[V], values: &[V]) -> V {
+    for (&weight, &value) in weights.iter().zip(values) {
+        sum = sum + value * weight * value;
+    }
+    sum
+}
+
+#[inline(always)]
+fn add_multiple<V: Lane>(sum: &mut [V], factor: V, values: &[V]) {
+    for (sum, &value) in sum.iter_mut().zip(values) {
+        *sum = *sum + factor * value;
+    }
+}
+
+/// Takes multiples of four columns at once, so that a wide `sum` is read and written a quarter as often.
+#[inline(always)]
+fn subtract_four<V: Lane>(sum: &mut [V], factors: [V; 4], columns: &[V], stride: usize) {
+    let length = sum.len();
+    let (a, b) = (&columns[..length], &columns[stride..][..length]);
+    let (c, d) = (&columns[2 * stride..][..length], &columns[3 * stride..][..length]);
+    for row in 0..length {
+        sum[row] =
+            sum[row] - ((factors[0] * a[row] + factors[1] * b[row]) + (factors[2] * c[row] + factors[3] * d[row]));
+    }
+}
+
+/// Takes the four finished columns from `i` out of column `j`, in L and in its inverse.
+#[inline(always)]
+fn eliminate_four<V: Lane>(lower: &mut [V], inverse: &mut [V], terms: usize, i: usize, j: usize) {
+    let ((earlier, own), (inverted, inverting)) = (lower.split_at_mut(j * terms), inverse.split_at_mut(j * terms));
+    let earlier = &earlier[i * terms + j..];
+    let factors = [earlier[0], earlier[terms], earlier[2 * terms], earlier[3 * terms]];
+    subtract_four(&mut own[j..terms], factors, earlier, terms);
+    subtract_four(&mut inverting[..i + 4], factors, &inverted[i * terms..], terms);
+}
+
+/// Turns the lower triangle of C into L, and the zeros of `inverse` into L⁻ᵀ with zero columns where `kept`
+/// is zero. A matrix that is not definite leaves NaN or infinity. Unlike a general solve it skips the
+/// inverse's known zeros, which are two thirds of the work.
+#[inline(always)]
+fn decompose<V: Lane>(lower: &mut [V], inverse: &mut [V], kept: &[V]) {
+    // So many columns share one reading of all the earlier ones, which in a wide factor come from memory.
+    const PANEL: usize = 16;
     let terms = kept.len();
-    let mut inverse = lower.map(|_| 0.0);
     for j in 0..terms {
-        let (earlier, rest) = inverse.as_mut_slice().split_at_mut(j * terms);
-        let reciprocal = kept[j] / lower[(j, j)];
-        // Four earlier columns at a time, so that a wide one is read and written a quarter as often.
-        for i in (0..j - j % 4).step_by(4) {
-            let factors: [f64; 4] = std::array::from_fn(|at| -lower[(j, i + at)] * reciprocal);
-            let [a, b, c, d]: [&[f64]; 4] = std::array::from_fn(|at| &earlier[(i + at) * terms..][..i + 4]);
-            for (row, sum) in rest[..i + 4].iter_mut().enumerate() {
-                *sum += (factors[0] * a[row] + factors[1] * b[row]) + (factors[2] * c[row] + factors[3] * d[row]);
+        let start = j - j % PANEL;
+        if j == start {
+            for four in 0..j / 4 {
+                for later in j..terms.min(j + PANEL) {
+                    eliminate_four(lower, inverse, terms, 4 * four, later);
+                }
             }
         }
-        for i in j - j % 4..j {
-            add_multiple(&mut rest[..=i], -lower[(j, i)] * reciprocal, &earlier[i * terms..]);
+        for four in start / 4..j / 4 {
+            eliminate_four(lower, inverse, terms, 4 * four, j);
         }
-        rest[j] = reciprocal;
+        let ((earlier, own), (inverted, inverting)) = (lower.split_at_mut(j * terms), inverse.split_at_mut(j * terms));
+        let own = &mut own[j..terms];
+        for i in j - j % 4..j {
+            let factor = earlier[i * terms + j] * -1.0;
+            add_multiple(own, factor, &earlier[i * terms + j..]);
+            add_multiple(&mut inverting[..=i], factor, &inverted[i * terms..]);
+        }
+        own[0] = own[0].sqrt();
+        inverting[j] = kept[j] / own[0];
+        let reciprocal = inverting[j];
+        for value in &mut own[1..] {
+            *value = *value * reciprocal;
+        }
+        for value in &mut inverting[..j] {
+            *value = *value * reciprocal;
+        }
     }
-    inverse
 }

@@ -1,18 +1,20 @@
 //! From moments to fits. Each fit estimates its own error and climbs alone: one Gram matrix, a
 //! second one, the reference.
 
-mod combination;
 mod factor;
+mod lanes;
 mod robust;
+pub(crate) mod scores;
 mod second_gram;
 mod solution;
 
 use factor::{Factor, Level};
+pub(crate) use lanes::Lanes;
 use nalgebra::{Const, DefaultAllocator, Dim, Dyn, allocator::Allocator};
 use solution::Solution;
 
 use crate::{
-    base::vectors::vectorised,
+    base::vectors::{Vectors, vectorised},
     numeric::{
         batch::{Batch, Part},
         fits::{Route, Sheet, Status},
@@ -41,6 +43,8 @@ pub(crate) struct Ladder<'a> {
     pub spec: &'a Spec,
     term_epsilons: Vec<f64>,
     target_epsilons: Vec<f64>,
+    takes_lanes: bool,
+    vectors: Vectors,
 }
 
 /// One part on its way up the ladder.
@@ -71,7 +75,7 @@ where
     Self: Send + Sync,
 {
     fn rows(&self) -> usize {
-        self.rows
+        self.rows as usize
     }
 
     #[inline(always)]
@@ -105,7 +109,9 @@ macro_rules! sized {
 
 impl<'a> Ladder<'a> {
     pub fn new(batch: &'a Batch<'a>, spec: &'a Spec) -> Self {
-        Self { batch, spec, term_epsilons: batch.terms.epsilons(), target_epsilons: batch.targets.epsilons() }
+        let (term_epsilons, target_epsilons) = (batch.terms.epsilons(), batch.targets.epsilons());
+        let takes_lanes = lanes::can_serve(spec, term_epsilons.len());
+        Self { batch, spec, term_epsilons, target_epsilons, takes_lanes, vectors: Vectors::default() }
     }
 
     /// Writes the part's fits. `route` says where its moments came from.
@@ -216,7 +222,8 @@ impl<'a> Task<'a> {
         let Self { ladder, part, moments, .. } = self;
         let (target, column) = (part.targets[position], moments.terms + position);
         let mut slot = sheet.slot(part.group, target);
-        let mut outcome = factor.report(solution, moments, column, ladder.target_epsilons[target], &mut slot);
+        let verdict = factor.judge(solution, ladder.target_epsilons[target]);
+        let mut outcome = factor.write(solution, &verdict, 0, moments.counts, &mut slot);
         if let (Some(scheme), Some(classical)) = (self.scheme, outcome.filter(|outcome| outcome.residual > 0.0)) {
             outcome = factor.solved(solution, moments, column).robust(
                 ladder.batch,
@@ -237,7 +244,7 @@ where
     DefaultAllocator: Allocator<D, D> + Allocator<D>,
 {
     let factor = Factor::<D>::new(task.moments, task.ladder)?;
-    Some((0..task.moments.terms).filter(|&i| factor.spread[i] == 0.0 && factor.level != Level::Term(i)).collect())
+    Some((0..task.moments.terms).filter(|&i| factor.spread[i] == 0.0 && factor.level() != Level::Term(i)).collect())
 }
 
 #[inline(always)]

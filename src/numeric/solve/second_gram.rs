@@ -5,7 +5,12 @@
 
 use nalgebra::{Cholesky, DMatrix, DVector, Dyn};
 
-use super::{Task, combination::Combination, factor::Factor, solution::Solution};
+use super::{
+    Task,
+    factor::Factor,
+    scores::{Derived, Made, Whitener},
+    solution::Solution,
+};
 use crate::numeric::{
     batch::{Batch, Columns, Part, Reader},
     moments::{Column, Gram, ROUNDOFF, Wanted},
@@ -20,25 +25,25 @@ pub(super) fn refine(task: Task<'_>, positions: &[usize]) -> Option<(Factor<Dyn>
 
     let centre = |column: usize| factor.centre(moments, column);
     let centres: Vec<Column> = (0..terms).map(centre).collect();
-    let combine = |matrix, targets| Columns::new(Combination { batch, centres: &centres, matrix, targets });
-    let derived = Batch {
-        terms: combine(factor.inverse.clone(), Vec::new()),
-        targets: combine(
-            DMatrix::from_fn(terms, positions.len(), |i, j| -solutions[j].slopes[i]),
-            positions.iter().map(|&at| (part.targets[at], centre(terms + at))).collect(),
-        ),
-        ..batch.clone()
+    let mut gram = Gram::cancellable();
+    let second = {
+        let make = |made| Columns::new(Derived { batch, centres: &centres, made });
+        let fits = positions.iter().zip(&solutions);
+        let fits = fits.map(|(&at, solution)| (part.targets[at], centre(terms + at), solution.slopes.as_slice()));
+        let derived = Batch {
+            terms: make(Made::Whitened(Whitener { inverse: factor.inverse.as_slice(), terms })),
+            targets: make(Made::Residuals(fits.collect())),
+            ..batch.clone()
+        };
+        let residuals: Vec<usize> = (0..positions.len()).collect();
+        gram.of(&mut Reader::new(&derived, 0..positions.len()), Part { targets: &residuals, ..part }, Wanted::All)
     };
-    let residuals: Vec<usize> = (0..positions.len()).collect();
-    let mut gram = Gram::default();
-    let mut reader = Reader::new(&derived, 0..positions.len());
-    let second = gram.of(&mut reader, Part { targets: &residuals, ..part }, Wanted::All);
     // An overflow would pass for a missing value.
     if second.counts.rows != moments.counts.rows {
         return None;
     }
 
-    let pull = factor.pull();
+    let pull = factor.pull;
     let product = |i: usize, j: usize| {
         let centred = if i == j { second.columns[i].square } else { second.product(i.min(j), i.max(j)) };
         centred + pull * second.columns[i].mean() * second.columns[j].mean()

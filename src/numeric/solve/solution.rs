@@ -1,108 +1,142 @@
 //! One target's coefficients from a factor, and the decision whether they keep their digits.
 
-use nalgebra::{DefaultAllocator, Dim, OVector, allocator::Allocator};
+use nalgebra::{DefaultAllocator, Dim, OVector, U1, allocator::Allocator};
 
 use super::{
     RANK_MARGIN, TOLERANCE, VARIANCE_TOLERANCE,
-    factor::{Factor, Level, uncentring_error, vector},
+    factor::{Factor, dot, filled, uncentring_error, weighted_squares},
 };
-use crate::numeric::{
-    fits::{Outcome, Slot},
-    moments::{HUGE, Moments, ROUNDOFF},
+use crate::{
+    base::lanes::Lane,
+    numeric::{
+        fits::{Outcome, Slot},
+        moments::{Column, Counts, HUGE, ROUNDOFF, Summed},
+    },
 };
 
 /// A least-squares solution with estimates of its errors.
-pub(crate) struct Solution<D: Dim>
+pub(crate) struct Solution<D: Dim, V: Lane = f64>
 where
     DefaultAllocator: Allocator<D>,
 {
-    pub slopes: OVector<f64, D>,
+    target: Column<V>,
+    pub slopes: OVector<V, D>,
     /// Lᵀ·slopes: the fitted values in an orthonormal basis of the design.
-    pub projection: OVector<f64, D>,
-    pub rss: f64,
+    pub projection: OVector<V, D>,
+    pub rss: V,
     /// How far `rss` may be off.
-    pub rss_doubt: f64,
+    pub rss_doubt: V,
     /// How far the vector of fitted values may be off. An estimate's error is this times its spread.
-    pub fitted_doubt: f64,
+    pub fitted_doubt: V,
 }
 
-impl<D: Dim> Factor<D>
+/// What follows from a solution.
+pub(super) struct Verdict<V> {
+    /// The estimate of the intercept or of the term that stands for it, and its standard error.
+    level: V,
+    level_error: V,
+    sigma: V,
+    residual: V,
+    explained: V,
+    /// 1 where every figure keeps 9 digits, and 0 elsewhere.
+    accurate: V,
+}
+
+impl<D: Dim, V: Lane> Factor<D, V>
 where
     DefaultAllocator: Allocator<D, D> + Allocator<D>,
 {
     /// Solves the normal equations for one of the moments' columns.
     #[inline(always)]
-    pub fn solve(&self, moments: &Moments, column: usize) -> Solution<D> {
-        let (target, pull) = (&moments.columns[column], self.pull());
-        let (terms, mean) = (self.mean.shape_generic().0, target.mean());
-        let mut projection = vector(terms, |i| moments.product(i, column) + pull * self.mean[i] * mean);
+    pub fn solve(&self, moments: &impl Summed<V>, column: usize) -> Solution<D, V> {
+        let (target, zero) = (moments.column(column), self.weight.splat(0.0));
+        let (mut projection, mean) = (filled(self.mean.shape_generic().0, U1, zero), target.mean());
+        for i in 0..self.mean.len() {
+            projection[i] = moments.product(i, column) + self.pull * self.mean[i] * mean;
+        }
         self.substitute(&mut projection);
         let slopes = self.unwhiten(&projection);
-        let from_terms: f64 = (0..terms.value()).map(|i| slopes[i] * self.error[i] * slopes[i]).sum();
-        let rss_doubt = from_terms + target.error + uncentring_error(pull, mean);
+        let of_target = target.error + uncentring_error(self.pull, mean);
+        let rss_doubt = weighted_squares(of_target, self.error.as_slice(), slopes.as_slice());
         // The means carry the same relative error as the products, which the last term covers.
-        let fitted_doubt = ((self.doubt + 4.0 * ROUNDOFF) * rss_doubt).sqrt();
-        let rss = target.square + pull * mean * mean - projection.norm_squared();
-        Solution { slopes, projection, rss, rss_doubt, fitted_doubt }
+        let fitted_doubt = ((self.doubt + zero.splat(4.0 * ROUNDOFF)) * rss_doubt).sqrt();
+        let rss = target.square + self.pull * mean * mean - dot(zero, projection.as_slice(), projection.as_slice());
+        Solution { target, slopes, projection, rss, rss_doubt, fitted_doubt }
     }
 
-    /// Writes the estimates and errors to `slot`, and returns the rest if all keep 9 digits.
+    /// `epsilon` is the relative rounding of the target's input.
     #[inline(always)]
-    pub fn report(
+    pub(super) fn judge(&self, solution: &Solution<D, V>, epsilon: V) -> Verdict<V> {
+        let Solution { target, ref slopes, ref projection, rss, rss_doubt, fitted_doubt } = *solution;
+        let (zero, mean) = (rss.splat(0.0), target.mean());
+        let mean_square = self.weight * mean.squared();
+        let level = mean - dot(zero, self.mean.as_slice(), slopes.as_slice());
+
+        let mut moved = epsilon * (target.square + mean_square).sqrt() + level.abs() * self.level_rounding;
+        for i in 0..slopes.len() {
+            moved = moved + slopes[i].abs() * self.rounding[i];
+        }
+        let (perfect, df) = ((moved * RANK_MARGIN).squared(), self.rows - self.rank);
+        // Close to the limit, whether a fit is perfect is the reference's decision.
+        let is_perfect = df.is_zero() | (rss + rss_doubt).at_most(perfect * 0.8);
+        let is_clear =
+            (perfect * 1.2).below(rss) & rss_doubt.at_most((zero.splat(VARIANCE_TOLERANCE) - self.doubt) * rss);
+        let residual = rss.only(!is_perfect).sqrt();
+        let sigma = residual / df.sqrt();
+
+        // No estimate need be finer than the rounding of the target allows.
+        let finest = (target.square + self.pull * mean.squared()) * (8.0 * ROUNDOFF).powi(2);
+        let doubt = fitted_doubt.only(!fitted_doubt.squared().at_most(finest)) * (1.0 / TOLERANCE);
+        let (level, level_spread) = match self.intercept {
+            true => (level, self.level_spread),
+            false => (level / self.level_value, self.level_spread / self.level_value.abs()),
+        };
+        let mut accurate = self.is_accurate()
+            & (target.square + mean_square).below(zero.splat(HUGE * HUGE))
+            & (is_perfect | is_clear)
+            & (!self.pull.is_zero() | keeps_digits(level, level_spread, sigma, doubt));
+        for i in 0..slopes.len() {
+            accurate = accurate & keeps_digits(slopes[i], self.spread[i], sigma, doubt);
+        }
+        let of_level = mean_square.only(zero.at_most(self.level_term));
+        let explained = dot(of_level, projection.as_slice(), projection.as_slice()).sqrt();
+        let accurate = zero.splat(1.0).only(accurate);
+        Verdict { level, level_error: sigma * level_spread, sigma, residual, explained, accurate }
+    }
+
+    /// If one lane's fit keeps its digits, writes its estimates and errors to `slot` and returns the rest.
+    #[inline(always)]
+    pub(super) fn write(
         &self,
-        solution: &Solution<D>,
-        moments: &Moments,
-        column: usize,
-        epsilon: f64,
+        solution: &Solution<D, V>,
+        verdict: &Verdict<V>,
+        lane: usize,
+        counts: Counts,
         slot: &mut Slot<'_>,
     ) -> Option<Outcome> {
-        let Solution { slopes, rss, rss_doubt, fitted_doubt, .. } = solution;
-        let (target, terms) = (&moments.columns[column], slopes.len());
-        let mean_square = self.weight * target.mean().powi(2);
-        let level = target.mean() - self.mean.dot(slopes);
-        if !(self.is_accurate() && target.square + mean_square < HUGE * HUGE) {
+        if verdict.accurate.get(lane) == 0.0 {
             return None;
         }
-
-        let moved: f64 = (0..terms).map(|i| slopes[i].abs() * self.rounding[i]).sum();
-        let own = epsilon * (target.square + mean_square).sqrt();
-        let perfect = (RANK_MARGIN * (own + moved + level.abs() * self.level_rounding)).powi(2);
-        let df = moments.counts.rows - self.rank;
-        // Close to the limit, whether a fit is perfect is the reference's decision.
-        let residual = if df == 0 || rss + rss_doubt <= 0.8 * perfect {
-            0.0
-        } else if *rss > 1.2 * perfect && *rss_doubt <= (VARIANCE_TOLERANCE - self.doubt) * rss {
-            rss.sqrt()
-        } else {
-            return None;
-        };
-
-        let sigma = residual / (df as f64).sqrt();
-        // No estimate need be finer than the rounding of the target allows.
-        let target_square = target.square + self.pull() * target.mean().powi(2);
-        let mut accurate = true;
-        let exempt = fitted_doubt.powi(2) <= (8.0 * ROUNDOFF).powi(2) * target_square;
-        let mut write = |index: usize, estimate: f64, spread: f64| {
-            let std_error = sigma * spread;
-            let doubt = fitted_doubt * spread / TOLERANCE;
-            accurate &= (exempt | (doubt <= estimate.abs()) | (doubt <= std_error)) & estimate.is_finite();
-            // Adding zero turns -0 into 0.
-            let known = if spread == 0.0 { f64::NAN } else { 0.0 };
-            (slot.estimates[index], slot.std_errors[index]) = (estimate + known, std_error + known);
-        };
-        let first = usize::from(self.level == Level::Intercept);
+        let (first, terms, sigma) = (usize::from(self.intercept), self.mean.len(), verdict.sigma.get(lane));
+        let (estimates, std_errors) = (&mut slot.estimates[first..][..terms], &mut slot.std_errors[first..][..terms]);
         for i in 0..terms {
-            write(first + i, slopes[i], self.spread[i]);
+            // Adding zero turns -0 into 0.
+            let spread = self.spread[i].get(lane);
+            let known = if spread == 0.0 { f64::NAN } else { 0.0 };
+            (estimates[i], std_errors[i]) = (solution.slopes[i].get(lane) + known, sigma * spread + known);
         }
-        let mut explained = solution.projection.norm_squared();
-        match self.level {
-            Level::None => {}
-            Level::Intercept => write(0, level, self.level_spread),
-            Level::Term(i) => {
-                write(i, level / self.mean[i], self.level_spread / self.mean[i].abs());
-                explained += mean_square;
-            }
+        if let Ok(place) = usize::try_from(if self.intercept { 0 } else { self.level_term.get(lane) as i32 }) {
+            slot.estimates[place] = verdict.level.get(lane) + 0.0;
+            slot.std_errors[place] = verdict.level_error.get(lane);
         }
-        accurate.then(|| Outcome::new(moments.counts, self.rank, residual, explained.sqrt(), self.condition))
+        let (rank, condition) = (self.rank.get(lane) as u16, self.condition.get(lane));
+        Some(Outcome::new(counts, rank.into(), verdict.residual.get(lane), verdict.explained.get(lane), condition))
     }
+}
+
+/// Whether an estimate is finite and, if its error is `doubt` tolerances of its spread, within the tolerance.
+#[inline(always)]
+fn keeps_digits<V: Lane>(estimate: V, spread: V, sigma: V, doubt: V) -> V::Mask {
+    let (size, error) = (estimate.abs(), doubt * spread);
+    (error.at_most(size) | error.at_most(sigma * spread)) & size.below(size.splat(f64::INFINITY))
 }

@@ -18,9 +18,6 @@ const NOISE: f64 = 64.0;
 /// A search that takes more rounds than this for each term is going in circles on its rounding.
 const MOST_ROUNDS: usize = 30;
 
-/// A search of fewer terms is over before it would be worth asking whether it is cancelled.
-const LONG: usize = 64;
-
 /// What the objective knows of one term, beside its products with the others.
 #[derive(Clone, Copy)]
 pub(super) struct Term<T> {
@@ -65,7 +62,7 @@ impl<T: Real> Objective<'_, T> {
         let column = |term: usize| &gram[term * count..][..count];
         let join = |factor: &mut Triangle<T>, term: usize| {
             factor.push(term, column(term), column(term)[term] + self.terms[term].l2);
-            self.proceed()
+            self.progress.proceed()
         };
         let mut point =
             Point { coefficients: vec![T::default(); count], signs: vec![0.0; count], pulls: cross.to_vec() };
@@ -115,12 +112,8 @@ impl<T: Real> Objective<'_, T> {
             }
             polished = false;
         }
-        let spreads = factor.spreads(count, || self.proceed().is_ok());
-        self.proceed().map(|()| Found { point, factor, spreads, converged })
-    }
-
-    fn proceed(&self) -> Result<()> {
-        if self.terms.len() < LONG { Ok(()) } else { self.progress.advance(0) }
+        let spreads = factor.spreads(count, || self.progress.proceed().is_ok());
+        self.progress.proceed().map(|()| Found { point, factor, spreads, converged })
     }
 
     /// The terms that may have a coefficient.

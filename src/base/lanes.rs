@@ -1,0 +1,211 @@
+//! One number or a vector of them, so that arithmetic written once can serve several fits at a time.
+//!
+//! No operation is fused or reordered, so each lane has the bits that a lone `f64` would get. Code
+//! that is generic over a [`Lane`] must be inlined all the way into its dispatch, which is why it
+//! uses plain loops.
+
+use std::{
+    fmt::Debug,
+    ops::{Add, BitAnd, BitOr, Div, Mul, Not, Sub},
+};
+
+use pulp::Simd;
+
+/// The most lanes of any vector.
+pub(crate) const MOST_LANES: usize = 8;
+
+pub(crate) trait Lane:
+    Copy
+    + Debug
+    + PartialEq
+    + 'static
+    + Add<Output = Self>
+    + Sub<Output = Self>
+    + Mul<Output = Self>
+    + Div<Output = Self>
+    + Mul<f64, Output = Self>
+{
+    /// A truth value for each lane.
+    type Mask: Copy + BitAnd<Output = Self::Mask> + BitOr<Output = Self::Mask> + Not<Output = Self::Mask>;
+
+    /// `value` in every lane. It takes a vector to make one, as proof that the processor has them.
+    fn splat(self, value: f64) -> Self;
+
+    fn get(&self, lane: usize) -> f64;
+
+    fn sqrt(self) -> Self;
+
+    fn abs(self) -> Self;
+
+    fn below(self, other: Self) -> Self::Mask;
+
+    fn at_most(self, other: Self) -> Self::Mask;
+
+    fn is_zero(self) -> Self::Mask;
+
+    fn select(mask: Self::Mask, yes: Self, no: Self) -> Self;
+
+    /// This where the mask is true, and zero elsewhere.
+    #[inline(always)]
+    fn only(self, mask: Self::Mask) -> Self {
+        Self::select(mask, self, self.splat(0.0))
+    }
+
+    #[inline(always)]
+    fn squared(self) -> Self {
+        self * self
+    }
+}
+
+impl Lane for f64 {
+    type Mask = bool;
+
+    #[inline(always)]
+    fn splat(self, value: f64) -> Self {
+        value
+    }
+
+    #[inline(always)]
+    fn get(&self, _: usize) -> f64 {
+        *self
+    }
+
+    #[inline(always)]
+    fn sqrt(self) -> Self {
+        self.sqrt()
+    }
+
+    #[inline(always)]
+    fn abs(self) -> Self {
+        self.abs()
+    }
+
+    #[inline(always)]
+    fn below(self, other: Self) -> bool {
+        self < other
+    }
+
+    #[inline(always)]
+    fn at_most(self, other: Self) -> bool {
+        self <= other
+    }
+
+    #[inline(always)]
+    fn is_zero(self) -> bool {
+        self == 0.0
+    }
+
+    #[inline(always)]
+    fn select(mask: bool, yes: Self, no: Self) -> Self {
+        if mask { yes } else { no }
+    }
+}
+
+/// As many f64 as the instruction set `S` takes at once.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Vector<S: Simd>(S, S::f64s);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Mask<S: Simd>(S, S::m64s);
+
+impl<S: Simd> Vector<S> {
+    #[inline(always)]
+    pub fn from_fn(simd: S, value: impl Fn(usize) -> f64) -> Self {
+        let mut vector = simd.splat_f64s(0.0);
+        let lanes: &mut [f64] = bytemuck::cast_slice_mut(std::slice::from_mut(&mut vector));
+        for (lane, out) in lanes.iter_mut().enumerate() {
+            *out = value(lane);
+        }
+        Self(simd, vector)
+    }
+}
+
+impl<S: Simd> PartialEq for Vector<S> {
+    fn eq(&self, other: &Self) -> bool {
+        (0..S::F64_LANES).all(|lane| self.get(lane) == other.get(lane))
+    }
+}
+
+macro_rules! operators {
+    ($($trait:ident for $type:ident: $method:ident by $instruction:ident,)*) => {$(
+        impl<S: Simd> $trait for $type<S> {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                Self(self.0, self.0.$instruction(self.1, other.1))
+            }
+        }
+    )*};
+}
+
+operators! {
+    Add for Vector: add by add_f64s,
+    Sub for Vector: sub by sub_f64s,
+    Mul for Vector: mul by mul_f64s,
+    Div for Vector: div by div_f64s,
+    BitAnd for Mask: bitand by and_m64s,
+    BitOr for Mask: bitor by or_m64s,
+}
+
+impl<S: Simd> Mul<f64> for Vector<S> {
+    type Output = Self;
+
+    #[inline(always)]
+    fn mul(self, factor: f64) -> Self {
+        self * self.splat(factor)
+    }
+}
+
+impl<S: Simd> Not for Mask<S> {
+    type Output = Self;
+
+    #[inline(always)]
+    fn not(self) -> Self {
+        Self(self.0, self.0.not_m64s(self.1))
+    }
+}
+
+impl<S: Simd> Lane for Vector<S> {
+    type Mask = Mask<S>;
+
+    #[inline(always)]
+    fn splat(self, value: f64) -> Self {
+        Self(self.0, self.0.splat_f64s(value))
+    }
+
+    #[inline(always)]
+    fn get(&self, lane: usize) -> f64 {
+        bytemuck::cast_slice(std::slice::from_ref(&self.1))[lane]
+    }
+
+    #[inline(always)]
+    fn sqrt(self) -> Self {
+        Self(self.0, self.0.sqrt_f64s(self.1))
+    }
+
+    #[inline(always)]
+    fn abs(self) -> Self {
+        Self(self.0, self.0.abs_f64s(self.1))
+    }
+
+    #[inline(always)]
+    fn below(self, other: Self) -> Mask<S> {
+        Mask(self.0, self.0.less_than_f64s(self.1, other.1))
+    }
+
+    #[inline(always)]
+    fn at_most(self, other: Self) -> Mask<S> {
+        Mask(self.0, self.0.less_than_or_equal_f64s(self.1, other.1))
+    }
+
+    #[inline(always)]
+    fn is_zero(self) -> Mask<S> {
+        Mask(self.0, self.0.equal_f64s(self.1, self.0.splat_f64s(0.0)))
+    }
+
+    #[inline(always)]
+    fn select(mask: Mask<S>, yes: Self, no: Self) -> Self {
+        Self(mask.0, mask.0.select_f64s(mask.1, yes.1, no.1))
+    }
+}

@@ -1,0 +1,193 @@
+//! Step 1 for several parts at once, a lane each. With few rows, a fit's solve and checks would
+//! otherwise cost more than its products.
+
+use nalgebra::{Const, DefaultAllocator, Dim, Dyn, allocator::Allocator};
+use pulp::{Simd, WithSimd};
+
+use super::{Ladder, factor::Factor};
+use crate::{
+    base::{
+        lanes::{Lane, MOST_LANES, Vector},
+        vectors::compiled_for,
+    },
+    numeric::{
+        batch::Part,
+        fits::{Route, Sheet},
+        moments::{Column, Moments, Summed},
+        spec::Spec,
+    },
+};
+
+/// With more terms, a block seldom holds several groups, and one factor fills vectors well enough.
+const MOST_TERMS: usize = 32;
+
+/// Parts that wait for a vector to fill. It allocates only while it grows.
+#[derive(Default)]
+pub(crate) struct Lanes {
+    moments: [Moments; MOST_LANES],
+    places: [Place; MOST_LANES],
+    waiting: usize,
+}
+
+/// A part with one target.
+#[derive(Clone, Copy, Default)]
+struct Place {
+    group: usize,
+    target: usize,
+    gaps: bool,
+}
+
+impl Lanes {
+    /// The place to write the next part's moments, before [`Self::answer`].
+    #[inline]
+    pub fn next(&mut self) -> &mut Moments {
+        &mut self.moments[self.waiting]
+    }
+
+    /// Like [`Ladder::answer`], but the fits may not be written until [`Self::finish`], which must follow
+    /// with the same ladder, route and sheet.
+    #[inline]
+    pub fn answer(&mut self, ladder: &Ladder<'_>, part: Part<'_>, route: Route, sheet: &mut Sheet<'_>) {
+        let moments = &self.moments[self.waiting];
+        let has_fit = moments.counts.rows > moments.terms && !moments.counts.negative_weight;
+        // Several targets share one factor as it is.
+        let (Part { group, targets: &[target], gaps }, true) = (part, ladder.takes_lanes && has_fit) else {
+            return ladder.answer(part, moments, route, sheet);
+        };
+        self.places[self.waiting] = Place { group, target, gaps };
+        self.waiting += 1;
+        if self.waiting == MOST_LANES {
+            self.finish(ladder, route, sheet);
+        }
+    }
+
+    /// Writes the fits that still wait. One that fails its check climbs the ladder alone.
+    pub fn finish(&mut self, ladder: &Ladder<'_>, route: Route, sheet: &mut Sheet<'_>) {
+        let (waiting, mut written) = (std::mem::take(&mut self.waiting), [false; MOST_LANES]);
+        if waiting > 1 {
+            let (used, spare) = self.moments.split_at_mut(waiting);
+            spare.iter_mut().for_each(|moments| moments.copy(&used[0]));
+            self.places[waiting..].fill(Place::default());
+            ladder.vectors.dispatch(Together { ladder, lanes: self, waiting, route, sheet, written: &mut written });
+        }
+        for lane in (0..waiting).filter(|&lane| !written[lane]) {
+            let Place { group, target, gaps } = self.places[lane];
+            ladder.answer(Part { group, targets: &[target], gaps }, &self.moments[lane], route, sheet);
+        }
+    }
+}
+
+/// Whether lanes can serve a ladder's fits at all.
+pub(super) fn can_serve(spec: &Spec, terms: usize) -> bool {
+    spec.is_least_squares() && !spec.is_robust() && terms <= MOST_TERMS
+}
+
+struct Together<'a, 'b> {
+    ladder: &'a Ladder<'a>,
+    lanes: &'a Lanes,
+    waiting: usize,
+    route: Route,
+    sheet: &'a mut Sheet<'b>,
+    written: &'a mut [bool; MOST_LANES],
+}
+
+impl WithSimd for Together<'_, '_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(mut self, simd: S) {
+        if const { S::F64_LANES > 1 } {
+            for first in (0..self.waiting).step_by(S::F64_LANES) {
+                // Each fixed size is compiled for each instruction set, and more terms hide their loops well.
+                match self.ladder.term_epsilons.len() {
+                    1 => self.solve::<S, Const<1>>(simd, first),
+                    2 => self.solve::<S, Const<2>>(simd, first),
+                    3 => self.solve::<S, Const<3>>(simd, first),
+                    4 => self.solve::<S, Const<4>>(simd, first),
+                    _ => self.solve::<S, Dyn>(simd, first),
+                }
+            }
+        }
+    }
+}
+
+impl Together<'_, '_> {
+    /// Solves a vector's width of parts from `first` on.
+    #[inline(never)]
+    fn solve<S: Simd, D: Dim>(&mut self, simd: S, first: usize)
+    where
+        DefaultAllocator: Allocator<D, D> + Allocator<D>,
+    {
+        compiled_for(
+            simd,
+            #[inline(always)]
+            || {
+                let (moments, places) = (&self.lanes.moments[first..][..S::F64_LANES], &self.lanes.places[first..]);
+                let (ladder, count) = (self.ladder, (self.waiting - first).min(S::F64_LANES));
+                let terms = D::from_usize(moments[0].terms).value();
+                let gathered = Gathered::new(simd, moments, terms);
+                let epsilon = Vector::from_fn(simd, |lane| ladder.target_epsilons[places[lane].target]);
+                let factor = Factor::<D, _>::of(&gathered, ladder);
+                let solution = factor.solve(&gathered, terms);
+                let verdict = factor.judge(&solution, epsilon);
+                for lane in 0..count {
+                    let mut slot = self.sheet.slot(places[lane].group, places[lane].target);
+                    if let Some(outcome) = factor.write(&solution, &verdict, lane, moments[lane].counts, &mut slot) {
+                        slot.finish(outcome, self.route, None);
+                        self.written[first + lane] = true;
+                    }
+                }
+            },
+        );
+    }
+}
+
+/// Several parts' moments, read across.
+struct Gathered<'a, S: Simd> {
+    simd: S,
+    terms: usize,
+    rows: Vector<S>,
+    weight: Vector<S>,
+    columns: [&'a [Column]; MOST_LANES],
+    cross: [&'a [f64]; MOST_LANES],
+}
+
+impl<'a, S: Simd> Gathered<'a, S> {
+    #[inline(always)]
+    fn new(simd: S, moments: &'a [Moments], terms: usize) -> Self {
+        let (mut columns, mut cross) = ([&[][..]; MOST_LANES], [&[][..]; MOST_LANES]);
+        for lane in 0..S::F64_LANES {
+            (columns[lane], cross[lane]) =
+                (&moments[lane].columns[..=terms], &moments[lane].cross[..(terms + 1) * terms]);
+        }
+        let rows = Vector::from_fn(simd, |lane| moments[lane].rows());
+        Self { simd, terms, rows, weight: Vector::from_fn(simd, |lane| moments[lane].counts.weight), columns, cross }
+    }
+}
+
+impl<S: Simd> Summed<Vector<S>> for Gathered<'_, S> {
+    #[inline(always)]
+    fn rows(&self) -> Vector<S> {
+        self.rows
+    }
+
+    #[inline(always)]
+    fn weight(&self) -> Vector<S> {
+        self.weight
+    }
+
+    #[inline(always)]
+    fn column(&self, column: usize) -> Column<Vector<S>> {
+        Column {
+            shift: Vector::from_fn(self.simd, |lane| self.columns[lane][column].mean()),
+            offset: self.weight.splat(0.0),
+            square: Vector::from_fn(self.simd, |lane| self.columns[lane][column].square),
+            error: Vector::from_fn(self.simd, |lane| self.columns[lane][column].error),
+        }
+    }
+
+    #[inline(always)]
+    fn product(&self, i: usize, j: usize) -> Vector<S> {
+        Vector::from_fn(self.simd, |lane| self.cross[lane][j * self.terms + i])
+    }
+}
