@@ -1,8 +1,9 @@
-//! What every layer needs: errors, progress, threads, vectors, distributions and text for messages.
+//! What every layer needs: errors, progress, memory, threads, vectors, distributions and text for messages.
 
 pub(crate) mod distributions;
 pub(crate) mod error;
 pub(crate) mod lanes;
+pub(crate) mod memory;
 pub(crate) mod parallel;
 pub(crate) mod progress;
 pub(crate) mod text;

@@ -4,6 +4,16 @@ use rayon::prelude::*;
 
 use crate::base::error::Result;
 
+/// The items in a wave.
+fn wave() -> usize {
+    3 * rayon::current_num_threads()
+}
+
+/// The most results that a pipeline holds at once.
+pub(crate) fn items_held() -> usize {
+    2 * wave()
+}
+
 /// Passes each item through `transform` to `sink`, in order, and stops at the first error.
 ///
 /// Items go in waves, and one wave is transformed while the last is used and the next is made, so
@@ -13,7 +23,7 @@ pub(crate) fn pipeline<A: Send, B: Send>(
     transform: impl Fn(A) -> Result<B> + Sync,
     mut sink: impl FnMut(B) -> Result<()> + Send,
 ) -> Result<()> {
-    let size = 3 * rayon::current_num_threads();
+    let size = wave();
     let mut wave: Vec<A> = items.by_ref().take(size).collect();
     let mut done: Vec<Result<B>> = Vec::new();
     while wave.len() == size {

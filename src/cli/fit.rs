@@ -13,7 +13,10 @@ use super::{
     say,
     watch::watched,
 };
-use crate::{Data, Error, Options, Output, Result, Summary, Table, base::error::refuse};
+use crate::{
+    Data, Error, Options, Output, Result, Summary, Table,
+    base::{error::refuse, memory::Limit},
+};
 
 pub(super) const EXAMPLES: &str = "\
 Examples:
@@ -44,7 +47,21 @@ pub(super) struct Fit {
     options: Options,
 }
 
+/// Below this limit, the memory that the allocator keeps for reuse could pass its margin.
+const AMPLE_MEMORY: usize = 4 << 30;
+
 impl Fit {
+    /// Suits the allocator to the limit on memory, and returns the threads that it leaves of those `wanted`.
+    pub fn economise(&self, wanted: Option<usize>) -> Option<usize> {
+        let limit = Limit::new(self.options.memory.map(|memory| memory.0));
+        if self.options.memory.is_some() || limit.get() < AMPLE_MEMORY {
+            // SAFETY: the option is only a number, and no other thread runs yet.
+            unsafe { libmimalloc_sys::mi_option_set_default(libmimalloc_sys::mi_option_purge_delay, 0) };
+        }
+        let threads = wanted.or_else(|| std::thread::available_parallelism().ok().map(usize::from));
+        if threads > Some(limit.most_threads()) { Some(limit.most_threads()) } else { wanted }
+    }
+
     pub fn run(self, quiet: bool) -> Result<u8> {
         let Self { data, formula, table, predict, outlet, report, options } = self;
         if predict.is_some() && table.is_some_and(|table| table != Table::Rows) {
@@ -68,10 +85,17 @@ impl Fit {
         }
         // A bar must not run through a table on the same terminal.
         let (output, shown) = (new.map_or(table.into(), Output::Predictions), shown && !outlet.is_terminal());
-        let read = watched(&options.progress, shown, || outlet.write(|format, out| model.write(output, format, out)))?;
+        let mut summary = None;
+        let read = watched(&options.progress, shown, || {
+            outlet.write(|format, out| model.write_summarised(output, format, out).map(|own| summary = Some(own)))
+        })?;
 
         // Once a pipe has closed, only a check is worth the fits that are still to be made.
-        let summary = if read || options.check { Some(model.summary()?) } else { model.known_summary() };
+        let summary = match &summary {
+            None if options.check => Some(model.summary()?),
+            written => written.as_ref().or(model.known_summary()),
+        };
+        summary.map_or(model.known_notes(), |summary| &summary.notes).iter().for_each(warn);
         if summary.is_some_and(|summary| !tell(summary, quiet || !read)) {
             return Ok(3);
         }
@@ -79,9 +103,13 @@ impl Fit {
     }
 }
 
+fn warn(warning: impl std::fmt::Display) {
+    say(format_args!("warning: {warning}"));
+}
+
 /// Says what became of the fits, and tells whether they passed any check.
 fn tell(summary: &Summary, quiet: bool) -> bool {
-    summary.warning.iter().for_each(|warning| say(format_args!("warning: {warning}")));
+    summary.warning.iter().for_each(warn);
     if !quiet {
         say(summary);
     }

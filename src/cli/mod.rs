@@ -114,10 +114,14 @@ fn print(text: &str) -> Result<u8> {
 
 impl Cli {
     fn execute(self) -> Result<u8> {
-        if let Some(threads) = self.threads.map(NonZeroUsize::get) {
-            if threads > MOST_THREADS {
-                return Err(Error::Input(format!("--threads must be from 1 to {MOST_THREADS}")));
-            }
+        let mut threads = self.threads.map(NonZeroUsize::get);
+        if threads > Some(MOST_THREADS) {
+            return Err(Error::Input(format!("--threads must be from 1 to {MOST_THREADS}")));
+        }
+        if let Command::Fit(fit) = &self.command {
+            threads = fit.economise(threads);
+        }
+        if let Some(threads) = threads {
             rayon::ThreadPoolBuilder::new().num_threads(threads).build_global().map_err(io::Error::other)?;
         }
         match self.command {

@@ -5,3 +5,5 @@ pub(crate) mod formula;
 pub(crate) mod groups;
 pub(crate) mod input;
 pub(crate) mod labels;
+pub(crate) mod sizes;
+pub(crate) mod store;

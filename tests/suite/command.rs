@@ -20,7 +20,8 @@ fn each_format_holds_the_same_numbers_and_keeps_text_text() {
     let run = |more: &[&str]| succeeds(&mut manyfit(folder.path(), &fit(more)));
     let csv = run(&["--table=wide"]);
     assert!(
-        csv.starts_with("g,target,Intercept,x,n,r_squared,status\n-5,y,,,1,,too_few_rows\n")
+        csv.starts_with("g,target,Intercept,x,n,r_squared,status\n")
+            && csv.contains("\n-5,y,,,1,,too_few_rows\n")
             && csv.contains("\n'=1+1,y,0."),
         "{csv}"
     );
@@ -69,6 +70,10 @@ fn the_summary_goes_to_standard_error_unless_quiet() {
     assert_eq!(said(&[]), "3 fits (1 ok, 2 too_few_rows); 1 row dropped\n");
     assert!(said(&["--check", "--threads=1"]).contains("check: all 3 fits agree with the reference"));
     assert_eq!(said(&["--check", "--quiet"]), "");
+    assert!(said(&["--table=rows"]).contains("no_fit"));
+
+    fs::write(folder.path().join("data.csv"), "g,x,y\na,1,2\nA,2,3\n").unwrap();
+    assert!(said(&["--quiet"]).starts_with("warning: column `g`: `A` and `a` differ only in case"));
 }
 
 #[test]

@@ -1,17 +1,20 @@
 //! Parquet and Arrow IPC. Only the columns that are used are decoded.
 
+mod ipc;
+mod slices;
+
 use std::{
     fs::File,
-    io::{BufReader, Cursor, Read, Seek},
+    io::{BufReader, Read},
     panic::{AssertUnwindSafe, catch_unwind},
     path::PathBuf,
     sync::Arc,
 };
 
-use arrow_array::{RecordBatch, RecordBatchReader};
-use arrow_ipc::reader::{FileReader, StreamReader};
+use arrow_array::{ArrayRef, RecordBatch, RecordBatchReader};
 use arrow_schema::{DataType, Field, Schema, TimeUnit};
 use bytes::Bytes;
+pub(super) use ipc::Ipc;
 use parquet::{
     arrow::{
         ProjectionMask,
@@ -20,20 +23,77 @@ use parquet::{
         },
     },
     basic::{Encoding, Type},
-    file::metadata::ColumnChunkMetaData,
+    errors::ParquetError,
+    file::{
+        metadata::ColumnChunkMetaData,
+        reader::{ChunkReader, Length},
+    },
 };
 use rayon::prelude::*;
 
 use super::{Need, PIECE_ROWS, Piece, Sink};
-use crate::base::{
-    error::{Error, Result},
-    parallel::pipeline,
+use crate::{
+    base::{
+        error::{Error, Result},
+        memory::{Limit, SPARE},
+        parallel::{items_held, pipeline},
+    },
+    data::store::{Shape, Store, Tape},
 };
 
 /// Bytes that can be read at any place, by several threads.
 pub(super) enum Seekable {
     File(PathBuf),
-    Memory(Bytes),
+    Stored(Copy),
+}
+
+/// All that a pipe or a packed file held.
+#[derive(Clone)]
+pub(super) struct Copy {
+    pub store: Arc<Store>,
+    pub bytes: usize,
+}
+
+impl Length for Copy {
+    fn len(&self) -> u64 {
+        self.bytes as u64
+    }
+}
+
+impl ChunkReader for Copy {
+    type T = BufReader<Tape>;
+
+    fn get_read(&self, start: u64) -> Result<Self::T, ParquetError> {
+        Ok(BufReader::new(Tape::new(&self.store, start)))
+    }
+
+    fn get_bytes(&self, start: u64, length: usize) -> Result<Bytes, ParquetError> {
+        let mut bytes = vec![0; length.min(self.bytes + 1)];
+        Tape::new(&self.store, start).read_exact(&mut bytes)?;
+        Ok(bytes.into())
+    }
+}
+
+/// The columns that some needs read, each once and in order.
+struct Used(Vec<usize>);
+
+impl Used {
+    fn new(needs: &[Need]) -> Self {
+        let mut used: Vec<usize> = needs.iter().map(|need| need.column).collect();
+        used.sort_unstable();
+        used.dedup();
+        Self(used)
+    }
+
+    /// `columns` has an array for each that is used.
+    fn piece(&self, needs: &[Need], rows: usize, columns: &[ArrayRef]) -> Piece {
+        let of = |need: &Need| Arc::clone(&columns[self.0.partition_point(|&column| column < need.column)]);
+        Piece { rows, columns: needs.iter().map(of).collect() }
+    }
+}
+
+fn undecodable(format: &str, why: impl std::fmt::Display) -> Error {
+    Error::Input(format!("cannot read it as {format}; is it cut off or damaged? ({why})"))
 }
 
 /// Runs a decoder. Some kinds of damage make the Arrow crates panic.
@@ -43,7 +103,7 @@ pub(super) fn decode<T, E: ToString>(format: &str, run: impl FnOnce() -> Result<
         Ok(Err(error)) => error.to_string(),
         Err(_) => "the decoder gave up".to_owned(),
     };
-    Err(Error::Input(format!("cannot read it as {format}; is it cut off or damaged? ({why})")))
+    Err(undecodable(format, why))
 }
 
 /// The reader's batches, with its failures as our errors.
@@ -54,62 +114,43 @@ fn guarded<'a>(
     std::iter::from_fn(move || decode(format, || reader.next().transpose()).transpose())
 }
 
-pub(super) type Batches = Box<dyn RecordBatchReader + Send>;
-
-pub(super) fn ipc_file(bytes: Seekable) -> Result<Batches> {
-    fn open(reader: impl Read + Seek + Send + 'static) -> Result<Batches, arrow_schema::ArrowError> {
-        Ok(Box::new(FileReader::try_new(reader, None)?))
-    }
-    decode("Arrow", || match bytes {
-        Seekable::File(path) => open(BufReader::new(File::open(path)?)),
-        Seekable::Memory(bytes) => open(Cursor::new(bytes)),
-    })
-}
-
-pub(super) fn ipc_stream(reader: impl Read + Send + 'static) -> Result<Batches> {
-    Ok(Box::new(decode("Arrow", || StreamReader::try_new(reader, None))?))
-}
-
-pub(super) fn scan_ipc(reader: Batches, needs: &[Need], sink: Sink<'_>) -> Result<()> {
-    for batch in guarded("Arrow", reader) {
-        let batch = batch?;
-        let mut piece = Piece::of(&batch, needs);
-        // All columns share one allocation, which the unused ones would keep alive.
-        if needs.len() < batch.num_columns() {
-            let all = arrow_array::UInt64Array::from_iter_values(0..piece.rows as u64);
-            piece.columns = arrow_select::take::take_arrays(&piece.columns, &all, None)?;
-        }
-        sink(piece)?;
-    }
-    Ok(())
-}
-
 /// Row groups with more rows than this are decoded a piece at a time, so that memory stays bounded.
 const LARGE_ROW_GROUP: i64 = 1 << 20;
 
 /// Readers for one row group. Making one takes time for every column of the file, used or not.
 const MOST_READERS: usize = 16;
 
+/// What a column's reader holds: a dictionary page and a data page as writers make them, and its own state.
+const PAGE_BYTES: usize = 2 << 20;
+const READER_BYTES: usize = 16 << 10;
+
 pub(super) struct Parquet {
     bytes: Seekable,
     metadata: ArrowReaderMetadata,
+    limit: Limit,
 }
 
 impl Parquet {
-    pub fn open(bytes: Seekable) -> Result<Self> {
+    pub fn open(bytes: Seekable, limit: Limit) -> Result<Self> {
+        let footer = || "its list of row groups and columns".to_owned();
+        let length = decode("Parquet", || match &bytes {
+            Seekable::File(path) => footer_length(&File::open(path)?),
+            Seekable::Stored(copy) => footer_length(copy),
+        })?;
+        limit.require(2 * length, footer)?;
         let metadata = decode("Parquet", || {
             let load = |options| match &bytes {
                 Seekable::File(path) => ArrowReaderMetadata::load(&File::open(path)?, options),
-                Seekable::Memory(bytes) => ArrowReaderMetadata::load(bytes, options),
+                Seekable::Stored(copy) => ArrowReaderMetadata::load(copy, options),
             };
             // Some writers embed an Arrow schema that does not parse; Parquet's own types are enough.
             let options = ArrowReaderOptions::new();
             let plain = load(options.clone()).or_else(|_| load(options.with_skip_arrow_metadata(true)))?;
             let hinted = ArrowReaderOptions::new().with_schema(Arc::new(best_types(&plain)));
-            ArrowReaderMetadata::try_new(Arc::clone(plain.metadata()), hinted)
-                .or(Ok::<_, parquet::errors::ParquetError>(plain))
+            ArrowReaderMetadata::try_new(Arc::clone(plain.metadata()), hinted).or(Ok::<_, ParquetError>(plain))
         })?;
-        Ok(Self { bytes, metadata })
+        limit.require(metadata.metadata().memory_size(), footer)?;
+        Ok(Self { bytes, metadata, limit })
     }
 
     pub fn schema(&self) -> &Schema {
@@ -130,65 +171,108 @@ impl Parquet {
         })
     }
 
-    fn reader(&self, row_group: usize, columns: &[usize]) -> Result<ParquetRecordBatchReader> {
+    /// Its batches have at most `length` rows.
+    fn reader(&self, row_group: usize, columns: &[usize], length: usize) -> Result<ParquetRecordBatchReader> {
         fn build(
-            bytes: impl parquet::file::reader::ChunkReader + 'static,
+            bytes: impl ChunkReader + 'static,
             metadata: &ArrowReaderMetadata,
             row_group: usize,
             columns: &[usize],
+            length: usize,
         ) -> parquet::errors::Result<ParquetRecordBatchReader> {
             // Each batch reserves its full size, so they are made equal.
             let rows = metadata.metadata().row_group(row_group).num_rows().max(1) as usize;
             ParquetRecordBatchReaderBuilder::new_with_metadata(bytes, metadata.clone())
                 .with_projection(ProjectionMask::roots(metadata.parquet_schema(), columns.iter().copied()))
                 .with_row_groups(vec![row_group])
-                .with_batch_size(rows.div_ceil(rows.div_ceil(PIECE_ROWS)))
+                .with_batch_size(rows.div_ceil(rows.div_ceil(length)))
                 .build()
         }
         decode("Parquet", || match &self.bytes {
             // Clones of one `File` would share its position.
-            Seekable::File(path) => build(File::open(path)?, &self.metadata, row_group, columns),
-            Seekable::Memory(bytes) => build(bytes.clone(), &self.metadata, row_group, columns),
+            Seekable::File(path) => build(File::open(path)?, &self.metadata, row_group, columns, length),
+            Seekable::Stored(copy) => build(copy.clone(), &self.metadata, row_group, columns, length),
         })
     }
 
+    /// About what the used columns of a row group take: decoded, and in the pages that their readers hold.
+    fn sizes(&self, row_group: usize, used: &Used) -> [usize; 2] {
+        let (leaves, mut sizes) = (self.metadata.parquet_schema(), [0_usize; 2]);
+        for (leaf, chunk) in self.metadata.metadata().row_group(row_group).columns().iter().enumerate() {
+            let column = leaves.get_column_root_idx(leaf);
+            if used.0.binary_search(&column).is_ok() {
+                let [values, stored] =
+                    [chunk.num_values(), chunk.uncompressed_size()].map(|count| count.clamp(0, 1 << 40) as usize);
+                let is_text = chunk.column_type() == Type::BYTE_ARRAY
+                    && !matches!(self.schema().field(column).data_type(), DataType::Dictionary(..));
+                sizes[0] = sizes[0]
+                    .saturating_add(8 * values + if is_text { text_bytes(chunk, values).max(stored) } else { 0 });
+                sizes[1] += READER_BYTES + stored.min(PAGE_BYTES) * 3 / 2;
+            }
+        }
+        sizes
+    }
+
     pub fn scan(self, needs: &[Need], frugal: bool, sink: Sink<'_>) -> Result<()> {
-        let row_groups = self.metadata.metadata().row_groups();
-        let mut used: Vec<usize> = needs.iter().map(|need| need.column).collect();
-        used.sort_unstable();
-        used.dedup();
-        let shares: Vec<&[usize]> = used.chunks(used.len().div_ceil(MOST_READERS)).collect();
-        let open = |row_group: usize, columns: &[usize]| {
-            self.reader(row_group, columns).map(|reader| guarded("Parquet", reader))
+        let (row_groups, used) = (self.metadata.metadata().row_groups(), Used::new(needs));
+        let shares: Vec<&[usize]> = used.0.chunks(used.0.len().div_ceil(MOST_READERS)).collect();
+        let open = |row_group: usize, columns: &[usize], length: usize| {
+            self.reader(row_group, columns, length).map(|reader| guarded("Parquet", reader))
         };
         // Joins one batch from each share, which a damaged file may leave uneven.
-        let mut emit = |batches: Vec<RecordBatch>| {
-            let (rows, columns) =
-                (batches[0].num_rows(), batches.iter().flat_map(RecordBatch::columns).collect::<Vec<_>>());
-            let even = columns.len() == used.len() && columns.iter().all(|column| column.len() == rows);
+        let mut emit = |batches: Vec<Vec<ArrayRef>>| {
+            let columns = batches.concat();
+            let even = columns.len() == used.0.len() && columns.iter().all(|column| column.len() == columns[0].len());
             decode("Parquet", || if even { Ok(()) } else { Err("its columns differ in length") })?;
-            sink(Piece {
-                rows,
-                columns: needs
-                    .iter()
-                    .map(|need| Arc::clone(columns[used.partition_point(|&column| column < need.column)]))
-                    .collect(),
-            })
+            sink(used.piece(needs, columns[0].len(), &columns))
         };
-        if frugal || row_groups.iter().any(|row_group| row_group.num_rows() > LARGE_ROW_GROUP) {
-            for row_group in 0..row_groups.len() {
-                let mut readers =
-                    shares.par_iter().map(|columns| open(row_group, columns)).collect::<Result<Vec<_>>>()?;
-                loop {
-                    let next = readers
-                        .par_iter_mut()
-                        .with_max_len(1)
-                        .filter_map(Iterator::next)
-                        .collect::<Result<Vec<_>>>()?;
-                    if next.is_empty() {
-                        break;
+        let columns_of = |batch: Result<RecordBatch>| batch.map(|batch| batch.into_parts().1);
+        let sizes: Vec<[usize; 2]> = (0..row_groups.len()).map(|row_group| self.sizes(row_group, &used)).collect();
+        let held = (items_held().div_ceil(shares.len()) + 1).min(sizes.len());
+        let is_large = |(row_group, [decoded, _]): (&parquet::file::metadata::RowGroupMetaData, &[usize; 2])| {
+            row_group.num_rows() > LARGE_ROW_GROUP || !self.limit.allows(decoded.saturating_mul(4 * held))
+        };
+        if frugal || row_groups.iter().zip(&sizes).any(is_large) {
+            for (row_group, [decoded, pages]) in sizes.into_iter().enumerate() {
+                let row_bytes = decoded / row_groups[row_group].num_rows().max(1) as usize;
+                let length = (self.limit.piece_bytes(used.0.len()) / row_bytes.max(1)).clamp(1, PIECE_ROWS);
+                let turns = pages.div_ceil(self.limit.get() / 8 + SPARE / 2);
+                if turns <= 1 || used.0.len() <= MOST_READERS {
+                    let readers = shares.par_iter().map(|columns| open(row_group, columns, length));
+                    let mut readers = readers.collect::<Result<Vec<_>>>()?;
+                    loop {
+                        let next = readers.par_iter_mut().with_max_len(1).filter_map(Iterator::next).map(columns_of);
+                        match next.collect::<Result<Vec<_>>>()? {
+                            next if next.is_empty() => break,
+                            next => emit(next)?,
+                        }
                     }
-                    emit(next)?;
+                    continue;
+                }
+                // There is no room for a page of every column, so a few at a time go to a temporary file.
+                let store = Store::new(0);
+                let set_aside = |columns: &[usize]| {
+                    let mut shape = None;
+                    let put = |batch: Result<RecordBatch>| {
+                        let batch = batch?;
+                        store.put_columns(
+                            shape.get_or_insert_with(|| Shape::of(batch.columns())),
+                            batch.num_rows(),
+                            batch.columns(),
+                        )
+                    };
+                    open(row_group, columns, length)?.map(put).collect::<Result<Vec<_>>>()
+                };
+                let few = used.0.par_chunks(used.0.len().div_ceil(turns * rayon::current_num_threads()));
+                let stored = few.map(set_aside).collect::<Result<Vec<_>>>()?;
+                for index in 0..stored.iter().map(Vec::len).max().unwrap_or(0) {
+                    emit(
+                        stored
+                            .iter()
+                            .filter_map(|own| own.get(index))
+                            .map(|own| store.get(own))
+                            .collect::<Result<_>>()?,
+                    )?;
                 }
             }
             return Ok(());
@@ -197,7 +281,7 @@ impl Parquet {
         let mut decoded = Vec::new();
         pipeline(
             tasks,
-            |(row_group, columns)| open(row_group, columns)?.collect::<Result<Vec<_>>>(),
+            |(row_group, columns)| open(row_group, columns, PIECE_ROWS)?.map(columns_of).collect::<Result<Vec<_>>>(),
             |batches| {
                 decoded.push(batches.into_iter());
                 while decoded.len() == shares.len() {
@@ -210,6 +294,21 @@ impl Parquet {
             },
         )
     }
+}
+
+/// As the file's end gives it, unless that cannot be right.
+fn footer_length(bytes: &impl ChunkReader) -> Result<usize, ParquetError> {
+    let tail = bytes.get_bytes(bytes.len().saturating_sub(8), 8)?;
+    let length = tail.first_chunk().map_or(0, |length| u32::from_le_bytes(*length));
+    Ok(if tail.ends_with(b"PAR1") && u64::from(length) < bytes.len() { length as usize } else { 0 })
+}
+
+/// About the bytes of a chunk of text once each of its `values` is written out.
+fn text_bytes(chunk: &ColumnChunkMetaData, values: usize) -> usize {
+    // Writers cut long extremes short, or leave them out.
+    let extremes = chunk.statistics().and_then(|own| Some(own.min_bytes_opt()?.len().max(own.max_bytes_opt()?.len())));
+    let guess = values * extremes.filter(|&length| length != 64).unwrap_or(2048);
+    chunk.unencoded_byte_array_data_bytes().map_or(guess, |bytes| bytes.clamp(0, 1 << 50) as usize)
 }
 
 fn is_dictionary(encoding: Encoding) -> bool {

@@ -4,27 +4,29 @@ use std::{
     fs,
     io::{Cursor, Read},
     path::Path,
+    sync::Arc,
 };
 
 use arrow_schema::Schema;
 
 use super::{
     Findings, Kind, Need, Sink,
-    columnar::{
-        Batches, Parquet, Seekable, {self},
-    },
+    columnar::{Copy, Ipc, Parquet, Seekable},
     hints::{Hint, hints},
     text::Text,
 };
 use crate::{
-    base::error::{Error, Result, refuse},
-    data::input::Reading,
+    base::{
+        error::{Error, Result, refuse},
+        memory::Limit,
+    },
+    data::{input::Reading, store::Store},
 };
 
 pub(super) enum File {
     Text(Text),
     Parquet(Parquet),
-    Ipc(Batches),
+    Ipc(Ipc),
 }
 
 fn unreadable(error: std::io::Error) -> Error {
@@ -52,11 +54,12 @@ impl File {
         let mut magic = Vec::new();
         reader.by_ref().take(8).read_to_end(&mut magic).map_err(unreadable)?;
         let mut reader = Cursor::new(magic.clone()).chain(reader);
+        let limit = Limit::new(reading.memory);
         let mut seekable = || match path {
             Some(path) => Ok(Seekable::File(path.to_owned())),
             None => {
-                let mut bytes = Vec::new();
-                reader.read_to_end(&mut bytes).map_err(unreadable).map(|_| Seekable::Memory(bytes.into()))
+                let store = Arc::new(Store::new(limit.get() / 16));
+                store.append_all(&mut reader, unreadable).map(|all| Seekable::Stored(Copy { store, bytes: all.bytes }))
             }
         };
         let unpacked = |reader| Self::from_stream(reader, None, false, wanted, reading);
@@ -65,10 +68,10 @@ impl File {
             [b'P', b'A', b'R', b'1', ref rest @ ..]
                 if rest.first().is_none_or(|&byte| byte < b' ' && !byte.is_ascii_whitespace()) =>
             {
-                Parquet::open(seekable()?).map(Self::Parquet)
+                Parquet::open(seekable()?, limit).map(Self::Parquet)
             }
-            [b'A', b'R', b'R', b'O', b'W', b'1', 0, 0] => columnar::ipc_file(seekable()?).map(Self::Ipc),
-            [0xff, 0xff, 0xff, 0xff, ..] => columnar::ipc_stream(reader).map(Self::Ipc),
+            [b'A', b'R', b'R', b'O', b'W', b'1', 0, 0] => Ipc::file(seekable()?, limit).map(Self::Ipc),
+            [0xff, 0xff, 0xff, 0xff, ..] => Ipc::stream(reader, limit).map(Self::Ipc),
             [0x1f, 0x8b, ..] if may_unpack => unpacked(Box::new(flate2::read::MultiGzDecoder::new(reader))),
             [0x28, 0xb5, 0x2f, 0xfd, ..] if may_unpack => {
                 unpacked(Box::new(zstd::Decoder::new(reader).map_err(unreadable)?))
@@ -84,14 +87,14 @@ impl File {
         match self {
             Self::Text(text) => text.names.clone(),
             Self::Parquet(parquet) => names(parquet.schema()),
-            Self::Ipc(reader) => names(&reader.schema()),
+            Self::Ipc(ipc) => names(&ipc.schema),
         }
     }
 
     pub fn hints(&self) -> Vec<Hint> {
         match self {
             Self::Text(text) => vec![Hint::of(Kind::Untyped); text.names.len()],
-            Self::Ipc(reader) => hints(&reader.schema()),
+            Self::Ipc(ipc) => hints(&ipc.schema),
             Self::Parquet(parquet) => {
                 let mut hints = hints(parquet.schema());
                 for (column, hint) in hints.iter_mut().enumerate() {
@@ -109,7 +112,7 @@ impl File {
         match self {
             Self::Text(text) => text.scan(needs, findings, sink),
             Self::Parquet(parquet) => parquet.scan(needs, frugal, sink),
-            Self::Ipc(reader) => columnar::scan_ipc(reader, needs, sink),
+            Self::Ipc(ipc) => ipc.scan(needs, sink),
         }
     }
 }

@@ -2,47 +2,64 @@
 
 use std::sync::Arc;
 
-use arrow_array::{Array, ArrayRef, UInt64Array};
+use arrow_array::UInt64Array;
+use rayon::prelude::*;
 
-use crate::data::input::Piece;
-
-/// What grouping and results take for each row, beside its values.
-const ROW_OVERHEAD: usize = 32;
+use super::costs::{Costs, Tally, hashes, rows_in};
+use crate::data::{
+    design::Plan,
+    input::Piece,
+    sizes::{held_bytes, plain_bytes},
+};
 
 #[derive(Default)]
 pub(super) struct Buffer {
     pub pieces: Vec<Piece>,
-    pub rows: usize,
-    /// The memory that fitting them takes.
-    pub cost: usize,
+    pub tally: Tally,
+    /// The pieces whose groups are in the tally.
+    counted: usize,
 }
 
 impl Buffer {
-    pub fn push(&mut self, piece: Piece) {
-        (self.rows, self.cost) = (self.rows + piece.rows, self.cost + cost(&piece));
+    /// Adds a piece whose values may yet be written out in every row.
+    pub fn push(&mut self, plan: &Plan, piece: Piece) {
+        self.tally.add(plan, &piece, |need| plain_bytes(&piece.columns[need]));
         self.pieces.push(piece);
+    }
+
+    /// Adds a piece that keeps its dictionaries.
+    pub fn hold(&mut self, plan: &Plan, piece: Piece) {
+        let last = |need: usize| self.pieces.last().map(|last| &last.columns[need]);
+        self.tally.add(plan, &piece, |need| held_bytes(&piece.columns[need], last(need)));
+        self.pieces.push(piece);
+    }
+
+    /// Whether fitting the pieces takes an amount that `allows` accepts. Groups are counted only if that decides it.
+    pub fn fits(&mut self, plan: &Plan, costs: &Costs, allows: impl Fn(usize) -> bool) -> bool {
+        if allows(costs.at_most(&self.tally)) {
+            return true;
+        }
+        let new = &self.pieces[std::mem::replace(&mut self.counted, self.pieces.len())..];
+        for some in new.chunks(rayon::current_num_threads()) {
+            for [groups, cells] in some.par_iter().map(|piece| hashes(plan, piece, 0)).collect::<Vec<_>>() {
+                groups.into_iter().for_each(|hash| self.tally.groups.note(hash));
+                cells.into_iter().for_each(|hash| self.tally.cells.note(hash));
+            }
+        }
+        allows(costs.of(&self.tally))
     }
 }
 
-fn cost(piece: &Piece) -> usize {
-    let bytes =
-        |array: &dyn Array| array.to_data().get_slice_memory_size().unwrap_or_else(|_| array.get_array_memory_size());
-    // A dictionary or a view shares its values with other pieces.
-    let own = |array: &ArrayRef| match array.data_type() {
-        arrow_schema::DataType::Dictionary(..) | arrow_schema::DataType::Utf8View => 24 * array.len(),
-        _ => bytes(array),
-    };
-    piece.columns.iter().map(own).sum::<usize>() + ROW_OVERHEAD * piece.rows
-}
-
-/// Cuts pieces so that a buffer of `limit` takes several, and adds each row's place in the input.
-pub(super) fn numbered(piece: &Piece, first_row: &mut usize, limit: usize) -> Vec<Piece> {
-    let rows = (limit / 8 / cost(piece).div_ceil(piece.rows.max(1)).max(1)).max(1);
-    let number = |mut slice: Piece| {
+/// Cuts a piece so that a buffer of `limit` takes several, and adds each row's place in the input.
+pub(super) fn numbered<'a>(
+    piece: &'a Piece,
+    first_row: &'a mut usize,
+    limit: usize,
+) -> impl Iterator<Item = Piece> + 'a {
+    piece.slices(rows_in(piece, limit / 16)).map(|mut slice| {
         let first = *first_row as u64;
         *first_row += slice.rows;
         slice.columns.push(Arc::new(UInt64Array::from_iter_values(first..first + slice.rows as u64)));
         slice
-    };
-    piece.slices(rows).map(number).collect()
+    })
 }

@@ -9,18 +9,23 @@ use arrow_array::{cast::AsArray, types::UInt64Type};
 use rayon::prelude::*;
 
 use super::{
-    PARTS_IN_MEMORY,
-    buckets::{Buckets, Feeder},
+    Room,
+    buckets::{self, Buckets, Feeder},
     buffer::{Buffer, numbered},
+    costs::Costs,
     keys::{has_categories, runs},
     long_group,
     merge::Results,
+    ranks::{Keys, Ranks},
 };
 use crate::{
-    base::error::{Error, Result, refuse},
+    base::{
+        error::{Error, Result, refuse},
+        memory::SPARE,
+    },
     data::{
         design::{Context, Known, Plan, Values},
-        input::{Data, Frame, Input, Piece, Role, Stamp, join},
+        input::{Data, Input, Piece, Stamp, join},
     },
     model::{Fitted, options::Settings},
     numeric::device::Solver,
@@ -30,6 +35,9 @@ use crate::{
     },
 };
 
+/// What a hash set takes for each hash, as it grows.
+const SEEN_BYTES: usize = 32;
+
 /// A table that is fitted part by part whenever results are wanted.
 pub(crate) struct Large {
     pub(super) solver: Solver,
@@ -37,7 +45,7 @@ pub(crate) struct Large {
     pub(super) stamp: Stamp,
     pub(super) plan: Plan,
     pub(super) settings: Arc<Settings>,
-    pub(super) budget: usize,
+    pub(super) room: Room,
     /// Empty as long as the input seems grouped.
     pub(super) buckets: OnceLock<Buckets>,
 }
@@ -59,20 +67,17 @@ struct Tour<'a> {
     large: &'a Large,
     visit: Visitor<'a>,
     needs_rows: bool,
-    toured: Toured,
-    groups: usize,
+    costs: Costs,
+    keys: Keys,
+    /// The refusal, as long as every fit has had too many terms.
+    hopeless: Option<Error>,
 }
 
 /// What is left when all parts have been fitted.
-#[derive(Default)]
 pub(crate) struct Toured {
-    /// The keys of each part's groups.
-    keys: Vec<Piece>,
-    known: Known,
+    ranks: Ranks,
     /// What reading the table showed, for its owner.
     pub notes: Vec<String>,
-    /// The refusal, as long as every fit has had too many terms.
-    hopeless: Option<Error>,
 }
 
 impl Large {
@@ -84,14 +89,20 @@ impl Large {
     }
 
     pub fn each_part(&self, needs_rows: bool, visit: Visitor<'_>) -> Result<Toured> {
-        let mut tour = Tour { large: self, visit, needs_rows, toured: Toured::default(), groups: 0 };
+        let (costs, keys) = (Costs::new(&self.plan, &self.settings, needs_rows), Keys::new(&self.room));
+        let mut tour = Tour { large: self, visit, needs_rows, costs, keys, hopeless: None };
+        if self.buckets.get().is_none() {
+            let streamed = tour.stream()?.map(|(known, notes)| tour.finish(&known, notes)).transpose()?;
+            if let Some(toured) = streamed.filter(|toured| !toured.ranks.repeats) {
+                return Ok(toured);
+            }
+            (tour.keys, tour.hopeless) = (Keys::new(&self.room), None);
+            (tour.visit)(None)?;
+        }
         let buckets = match self.buckets.get() {
             Some(buckets) => buckets,
-            None if tour.stream()? => return Ok(tour.toured),
             None => {
-                (tour.toured, tour.groups) = (Toured::default(), 0);
-                (tour.visit)(None)?;
-                let mut feeder = Feeder::new(&self.plan, self.budget / PARTS_IN_MEMORY);
+                let mut feeder = Feeder::new(&self.plan, &self.room);
                 let notes = self.open()?.scan(&self.plan.needs, &mut |piece| {
                     self.settings.progress.advance(0).and_then(|()| feeder.push(piece))
                 })?;
@@ -99,69 +110,71 @@ impl Large {
             }
         };
         tour.buckets(buckets)?;
-        if let Some(refusal) = tour.toured.hopeless.filter(|_| !self.plan.roles.partial) {
-            return Err(refusal);
+        match tour.hopeless.take().filter(|_| !self.plan.roles.partial) {
+            Some(refusal) => Err(refusal),
+            None => tour.finish(&buckets.known, buckets.notes.clone()),
         }
-        Ok(Toured { known: buckets.known.clone(), notes: buckets.notes.clone(), hopeless: None, ..tour.toured })
     }
 
     pub fn emit(&self, table: Table, consume: Consumer<'_>) -> Result<Summary> {
-        let fresh = || (Results::new(self.budget / 16), Average::default(), Summary::default());
+        let Settings { lags, level, .. } = *self.settings;
+        let in_time = |groups: usize| format!("the table `average` with --lags, over {groups} or more groups");
+        let fresh = || (Results::new(&self.room), Average::default(), Summary::default());
         let (mut results, mut average, mut summary) = fresh();
-        let Toured { keys, known, notes, .. } = self.each_part(table == Table::Rows, &mut |part| {
+        let Toured { ranks, notes } = self.each_part(table == Table::Rows, &mut |part| {
             let Some(Part { fitted, first_group, numbers }) = part else {
                 (results, average, summary) = fresh();
                 return Ok(());
             };
-            summary.absorb(if table == Table::Average {
-                average
-                    .add(&fitted.design, fitted.entries(0..fitted.len()), first_group)
-                    .map(|()| fitted.summary.clone())?
-            } else {
-                let offset = if table == Table::Rows { 0 } else { first_group };
-                fitted.emit(table, &|row| numbers[row] as usize, &mut |chunks| {
-                    results.add(&fitted.design, table, chunks, offset)
-                })?
-            });
-            Ok(())
+            let design = &fitted.design;
+            if table != Table::Average {
+                let mut keep = |chunks: Chunks<'_>| results.add(design, table, chunks, first_group);
+                return fitted.emit(table, &|row| numbers[row] as usize, &mut keep).map(|own| summary.absorb(own));
+            }
+            summary.absorb(fitted.summary.clone());
+            average.add(design, fitted.entries(0..fitted.len()), first_group)?;
+            match lags {
+                Some(_) => {
+                    self.room.limit.require(average.bytes(), || in_time(first_group + design.values.groups.len()))
+                }
+                None => average.set_aside().and_then(|()| {
+                    self.room.limit.require(average.bytes(), || "a mean of each target and term".to_owned())
+                }),
+            }
         })?;
 
-        // Grouping the parts' keys, one row for each group, puts them in key order.
         self.settings.progress.begin("writing", None);
-        let Frame { columns, starts } = Frame::new(
-            keys,
-            &self.plan.keys.iter().map(|&key| (self.plan.names[key].as_str(), Role::Key)).collect::<Vec<_>>(),
-        )?;
-        let mut by_need = vec![Vec::new(); self.plan.needs.len()];
-        self.plan.keys.iter().zip(columns).for_each(|(&need, column)| by_need[need] = column);
-        let groups = self.plan.groups(&mut by_need, starts, &known)?;
-        notes.into_iter().chain(self.settings.notes_on(&groups)).for_each(|note| summary.warn(note));
-        let mut ranks = vec![0; groups.rows()];
-        groups
-            .places(0..groups.rows())
-            .enumerate()
-            .for_each(|(rank, (piece, row))| ranks[groups.starts[piece] + row] = rank);
-        match table {
-            Table::Average => consume(Chunks::whole(average.finish(
-                &groups,
-                |group| ranks[group],
-                self.settings.lags,
-                self.settings.level,
-            )?))?,
-            Table::Rows => consume(results.merged(&groups.keys, &|row| row)?)?,
-            _ => consume(results.merged(&groups.keys, &|group| ranks[group])?)?,
+        notes.into_iter().for_each(|note| summary.warn(note));
+        match (table, lags, &ranks.whole) {
+            (Table::Average, None, _) => consume(Chunks::whole(average.finish_aside(level)?))?,
+            (Table::Average, Some(_), Some(groups)) => {
+                let places = ranks.of(0..groups.rows())?;
+                consume(Chunks::whole(average.finish(groups, |group| places[group], lags, level)?))?
+            }
+            (Table::Average, Some(_), None) => {
+                refuse!("the keys are too many for --memory, and `average` with --lags needs them all at once")
+            }
+            _ => consume(results.merged(&ranks)?)?,
         }
         Ok(summary)
     }
 }
 
 impl Tour<'_> {
-    /// Fits the input as it is read, and tells whether it was grouped to the end.
-    fn stream(&mut self) -> Result<bool> {
-        let Large { plan, budget, .. } = self.large;
+    fn finish(&mut self, known: &Known, mut notes: Vec<String>) -> Result<Toured> {
+        let mut ranks = std::mem::replace(&mut self.keys, Keys::new(&self.large.room)).rank(self.large, known)?;
+        notes.append(&mut ranks.warnings);
+        Ok(Toured { ranks, notes })
+    }
+
+    /// Fits the input as it is read. If it seemed grouped to the end, returns what reading it showed.
+    fn stream(&mut self) -> Result<Option<(Known, Vec<String>)>> {
+        let (Large { plan, room, .. }, costs) = (self.large, self.costs);
         let input = self.large.open()?;
-        let (limit, mut buffer, mut rows) = (budget / PARTS_IN_MEMORY, Buffer::default(), 0);
+        let (mut buffer, mut rows) = (Buffer::default(), 0);
+        // A key that comes back is mostly one of the first. Any other shows when all are ranked.
         let (mut seen, mut grouped) = (HashSet::<u64, foldhash::fast::FixedState>::default(), true);
+        let most_seen = (room.bytes / 16 + SPARE / 4) / SEEN_BYTES;
         let mut known = Known::default();
         // Fits all groups in the buffer but the last, which may go on.
         let mut flush = |buffer: &mut Buffer, last: bool| {
@@ -170,12 +183,15 @@ impl Tour<'_> {
             let earlier = known.clone();
             known.note_declared(plan, &buffer.pieces);
             known.note_text(plan, &buffer.pieces)?;
-            let agrees = self.groups == 0 || known.orders_like(&earlier, plan);
+            let agrees = self.keys.groups == 0 || known.orders_like(&earlier, plan);
             heads.truncate(heads.len().saturating_sub(usize::from(!last)));
-            let (end, too_long) = (if last { buffer.rows } else { last_start }, heads.is_empty() && !last);
+            let (end, too_long) = (if last { buffer.tally.rows } else { last_start }, heads.is_empty() && !last);
             grouped = agrees
                 && !too_long
-                && heads.into_iter().all(|head| seen.insert(head))
+                && heads
+                    .into_iter()
+                    .all(|head| if seen.len() < most_seen { seen.insert(head) } else { !seen.contains(&head) })
+                && buffer.fits(plan, &costs, |bytes| bytes <= room.bytes)
                 && !has_categories(plan, &buffer.pieces);
             if !grouped {
                 return Err(Error::Cancelled);
@@ -186,47 +202,43 @@ impl Tour<'_> {
                 start += piece.rows;
                 whole.push(piece.slice(0..cut));
                 if cut < piece.rows {
-                    buffer.push(piece.slice(cut..piece.rows));
+                    buffer.push(plan, piece.slice(cut..piece.rows));
                 }
             }
             self.fit(whole, &known)
         };
         let scanned = input.scan(&plan.needs, &mut |piece| {
-            for piece in numbered(&piece, &mut rows, limit) {
-                buffer.push(piece);
-                if buffer.cost > limit {
+            for piece in numbered(&piece, &mut rows, room.part()) {
+                buffer.push(plan, piece);
+                if !buffer.fits(plan, &costs, |bytes| bytes <= room.part()) {
                     flush(&mut buffer, false)?;
                 }
             }
             Ok(())
         });
         let outcome = scanned.and_then(|notes| flush(&mut buffer, true).map(|()| notes));
-        if grouped {
-            (self.toured.notes, self.toured.known) = (outcome?, known);
-            Ok(true)
-        } else {
-            Ok(false)
-        }
+        if grouped { outcome.map(|notes| Some((known, notes))) } else { Ok(None) }
     }
 
     fn buckets(&mut self, all: &Buckets) -> Result<()> {
-        let Large { plan, settings, budget, .. } = self.large;
-        let limit = budget / PARTS_IN_MEMORY;
-        let mut waiting = all.buckets.iter().filter(|bucket| bucket.rows > 0).peekable();
-        while let Some(first) = waiting.next() {
-            if first.cost > limit && first.has_several_groups {
-                self.buckets(&all.split(plan, first, limit)?)?;
-            } else if first.cost > *budget {
-                let (values, disk) = long_group::values(plan, settings, all, first, self.needs_rows)?;
+        let (Large { plan, settings, room, .. }, costs) = (self.large, self.costs);
+        let filled = all.buckets.iter().filter(|bucket| bucket.tally.rows > 0);
+        let mut waiting = filled.map(|bucket| (bucket, costs.of(&bucket.tally))).peekable();
+        while let Some((first, mut cost)) = waiting.next() {
+            if cost > room.part() && first.tally.groups.count() > 1 {
+                self.buckets(&all.split(plan, first, room)?)?;
+            } else if cost > room.alone {
+                let (values, disk) = long_group::values(plan, settings, all, first, (&costs, room), self.needs_rows)?;
                 self.show(values, &[]).and_then(|()| disk.check())?;
             } else {
-                let (mut extents, mut cost) = (first.extents.clone(), first.cost);
-                while let Some(next) = waiting.next_if(|next| cost + next.cost <= limit) {
-                    extents.extend(&next.extents);
-                    cost += next.cost;
+                let mut stored = first.stored.clone();
+                while let Some((next, more)) = waiting.next_if(|(_, more)| cost + more <= room.part()) {
+                    stored.extend_from_slice(&next.stored);
+                    cost += more;
                 }
-                let pieces = extents.into_par_iter().map(|extent| all.piece(extent)).collect::<Result<Vec<_>>>()?;
-                self.fit(all.prototypes.iter().cloned().chain(pieces).collect(), &all.known)?;
+                let pieces =
+                    buckets::runs(&stored).into_par_iter().map(|run| all.piece(run)).collect::<Result<Vec<_>>>()?;
+                self.fit(all.prototypes().chain(pieces).collect(), &all.known)?;
             }
         }
         Ok(())
@@ -245,14 +257,11 @@ impl Tour<'_> {
         let mut plan = plan.clone();
         plan.roles.partial = true;
         let fitted = Fitted::new(solver, plan, values, settings)?;
-        let groups = &fitted.design.values.groups;
-        let columns = groups.keys.iter().map(|key| key.values(0..groups.len())).collect::<Result<_>>()?;
-        self.toured.keys.push(Piece { rows: groups.len(), columns });
-        if self.groups == 0 || self.toured.hopeless.is_some() {
-            self.toured.hopeless = fitted.design.hopeless();
+        let first_group = self.keys.groups;
+        self.keys.add(&fitted.design.values.groups, &self.large.room)?;
+        if first_group == 0 || self.hopeless.is_some() {
+            self.hopeless = fitted.design.hopeless();
         }
-        let first_group = self.groups;
-        self.groups += groups.len();
         (self.visit)(Some(Part { fitted: &fitted, first_group, numbers }))
     }
 }

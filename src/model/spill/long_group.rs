@@ -7,8 +7,9 @@ use std::{
 };
 
 use super::{
-    buckets::{Bucket, Buckets},
-    store::Store,
+    Room,
+    buckets::{Bucket, Buckets, runs},
+    costs::Costs,
 };
 use crate::{
     base::error::{Error, Result, refuse},
@@ -17,6 +18,7 @@ use crate::{
         formula::Expression,
         groups::Groups,
         input::Piece,
+        store::Store,
     },
     model::options::Settings,
 };
@@ -61,13 +63,15 @@ pub(super) fn values(
     settings: &Settings,
     buckets: &Buckets,
     bucket: &Bucket,
+    (costs, room): (&Costs, &Room),
     needs_rows: bool,
 ) -> Result<(Values, Arc<OnDisk>)> {
     let in_memory = |piece: Piece| {
-        let pieces = buckets.prototypes.iter().cloned().chain([piece]).collect();
+        let pieces = buckets.prototypes().chain([piece]).collect();
         Values::new(plan, pieces, Context::Part(&buckets.known))
     };
-    let first = in_memory(buckets.piece(bucket.extents[0])?.slice(0..1))?;
+    let first = in_memory(buckets.piece(&bucket.stored[..1])?.slice(0..1))?;
+    let tally = &bucket.tally;
     let obstacles = [
         (needs_rows, "the table `rows`"),
         (settings.windowing.is_some(), "--window"),
@@ -78,16 +82,17 @@ pub(super) fn values(
     if let Some((_, obstacle)) = obstacles.into_iter().find(|(applies, _)| *applies) {
         refuse!(
             "the {} rows{} need about {} MB, more than --memory allows; a group that large can have a plain or weighted fit, but not {obstacle}",
-            bucket.rows,
+            tally.rows,
             first.groups.describe(0)?,
-            bucket.cost.div_ceil(1_000_000),
+            (costs.of(tally) + room.limit.get() - room.bytes).div_ceil(1_000_000),
         );
     }
+    room.limit.require(costs.of_fits(tally, 1, 0) / 2, || "the fits of one group".to_owned())?;
 
     let numeric: Vec<usize> = (0..plan.needs.len()).filter(|need| !plan.keys.contains(need)).collect();
     let mut disk = OnDisk { store: Store::new(0), starts: vec![0], width: numeric.len(), failure: Mutex::default() };
-    for &extent in &bucket.extents {
-        let values = in_memory(buckets.piece(extent)?)?;
+    for run in runs(&bucket.stored) {
+        let values = in_memory(buckets.piece(run)?)?;
         let mut column = vec![0.0; values.groups.rows()];
         for &need in &numeric {
             values.read(&Expression::Column(need), 0..column.len(), &mut column);
@@ -101,6 +106,6 @@ pub(super) fn values(
         Some(Numbers { pieces: Box::new(column), epsilon: first.epsilon(&Expression::Column(need)), seal: None })
     };
     let columns = (0..plan.needs.len()).map(column).collect();
-    let groups = Groups { offsets: [0, bucket.rows].into(), starts: vec![0, bucket.rows], ..first.groups };
+    let groups = Groups { offsets: [0, tally.rows].into(), starts: vec![0, tally.rows], ..first.groups };
     Ok((Values::of_columns(groups, columns, first.levels), disk))
 }

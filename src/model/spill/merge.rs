@@ -2,113 +2,159 @@
 
 use std::{
     cmp::Reverse,
-    collections::{BTreeMap, BinaryHeap},
+    collections::{BTreeMap, BinaryHeap, HashMap},
     sync::Arc,
 };
 
 use arrow_array::{ArrayRef, RecordBatch, UInt64Array, cast::AsArray, new_null_array, types::UInt64Type};
-use arrow_schema::{DataType, Field, FieldRef, Schema, SchemaRef};
+use arrow_schema::{DataType, FieldRef, Schema, SchemaRef};
 
-use super::store::{Extent, Store};
+use super::{Room, ranks::Ranks, wide_rows};
 use crate::{
-    base::{error::Result, parallel::pipeline},
+    base::{error::Result, memory::SPARE, parallel::pipeline},
     data::{
         design::{Design, TermColumn},
-        groups::Key,
+        sizes::{ARRAY_BYTES, plain_bytes},
+        store::{Shape, Store, Stored},
     },
     numeric::batch::segments,
     results::tables::{CHUNK_CELLS, Chunk, Chunks, Maker, Table},
 };
 
-/// Cells in a stored batch. The merge holds one for each part.
-const STORED_CELLS: usize = 1 << 15;
+/// Bytes in a stored batch. The merge holds one or two for each run.
+const STORED_BYTES: usize = 1 << 17;
+
+/// Rows in order, such as one part's.
+struct Run {
+    schema: SchemaRef,
+    shape: Arc<Shape>,
+    /// They end in a column of ranks.
+    batches: Vec<Stored>,
+    /// Whether those are the whole table's already, and not the numbers of groups.
+    is_ranked: bool,
+}
 
 pub(super) struct Results {
+    room: Room,
     store: Store,
-    /// Each part's batches, which end in a column of ranks.
-    runs: Vec<Vec<Extent>>,
+    runs: Vec<Run>,
     /// The columns before and after those of the terms, which only `wide` has.
     around: Option<(Vec<FieldRef>, Vec<FieldRef>)>,
     terms: BTreeMap<Option<TermColumn>, FieldRef>,
 }
 
 impl Results {
-    /// Results up to `bytes` stay in memory.
-    pub fn new(bytes: usize) -> Self {
-        Self { store: Store::new(bytes), runs: Vec::new(), around: None, terms: BTreeMap::new() }
+    pub fn new(room: &Room) -> Self {
+        Self {
+            room: room.clone(),
+            store: Store::new(room.bytes / 16),
+            runs: Vec::new(),
+            around: None,
+            terms: BTreeMap::new(),
+        }
     }
 
-    /// Adds one part's table, with `offset` added to its ranks.
-    pub fn add(
-        &mut self,
-        design: &Design,
-        table: Table,
-        Chunks { schema, jobs }: Chunks<'_>,
-        offset: usize,
-    ) -> Result<()> {
+    /// Adds one part's table, whose groups are numbered from `first_group`.
+    pub fn add(&mut self, design: &Design, table: Table, chunks: Chunks<'_>, first_group: usize) -> Result<()> {
         let mut terms: Vec<Option<TermColumn>> = Vec::new();
         if table == Table::Wide {
-            terms.extend(
-                design
-                    .plan
-                    .formula
-                    .intercept
-                    .then_some(None)
-                    .into_iter()
-                    .chain(design.coding.columns.iter().cloned().map(Some)),
-            );
+            terms.extend(design.plan.formula.intercept.then_some(None));
+            terms.extend(design.coding.columns.iter().cloned().map(Some));
         }
-        let (before, after) = schema.fields().split_at(schema.fields().len() - 3);
+        let (before, after) = chunks.schema.fields().split_at(chunks.schema.fields().len() - 3);
         let (before, own) = before.split_at(before.len() - terms.len());
         self.terms.extend(terms.into_iter().zip(own.iter().cloned()));
         self.around = Some((before.to_vec(), after.to_vec()));
-
-        let ranked =
-            Arc::new(Schema::new([&schema.fields()[..], &[Field::new("", DataType::UInt64, false).into()]].concat()));
-        let store = |job: Maker<'_>| {
-            let Chunk { batch, ranks } = job()?;
-            let ranks = Arc::new(UInt64Array::from_iter_values(ranks.into_iter().map(|rank| (offset + rank) as u64)));
-            let batch = RecordBatch::try_new(Arc::clone(&ranked), [batch.columns(), &[ranks as ArrayRef]].concat())?;
-            let slices = segments(0..batch.num_rows(), STORED_CELLS.div_ceil(batch.num_columns()))
-                .filter(|rows| !rows.is_empty());
-            slices.map(|rows| self.store.put(&batch.slice(rows.start, rows.len()))).collect::<Result<Vec<_>>>()
-        };
-        let mut run = Vec::new();
-        pipeline(jobs, store, |extents| {
-            run.extend(extents);
-            Ok(())
-        })?;
+        wide_rows(&self.room.limit, self.terms.len())?;
+        let run = self.put(chunks, (table != Table::Rows).then_some(first_group))?;
         self.runs.push(run);
         Ok(())
     }
 
-    /// `rank` turns a stored rank into the whole table's. `keys` are the types of the first columns.
-    pub fn merged<'a>(&'a self, keys: &[Key], rank: &'a (dyn Fn(usize) -> usize + Sync)) -> Result<Chunks<'a>> {
+    fn put(&self, Chunks { schema, jobs }: Chunks<'_>, first_group: Option<usize>) -> Result<Run> {
+        let types = schema.fields().iter().map(|field| field.data_type().clone());
+        let (shape, mut batches) = (Shape::new(types.chain([DataType::UInt64]).collect()), Vec::new());
+        let store = |job: Maker<'_>| {
+            let Chunk { batch, ranks } = job()?;
+            let ranks =
+                UInt64Array::from_iter_values(ranks.into_iter().map(|rank| (first_group.unwrap_or(0) + rank) as u64));
+            let (_, mut columns, length) = batch.into_parts();
+            columns.push(Arc::new(ranks));
+            let row_bytes = columns.iter().map(plain_bytes).sum::<usize>().div_ceil(length.max(1));
+            let slices =
+                segments(0..length, STORED_BYTES.div_ceil(row_bytes.max(1)).max(16)).filter(|rows| !rows.is_empty());
+            let put = |rows: std::ops::Range<usize>| {
+                self.store.put(&shape, rows.len(), |index| Ok(columns[index].slice(rows.start, rows.len())))
+            };
+            slices.map(put).collect::<Result<Vec<_>>>()
+        };
+        pipeline(jobs, store, |stored| {
+            batches.extend(stored);
+            Ok(())
+        })?;
+        Ok(Run { schema, shape, batches, is_ranked: first_group.is_none() })
+    }
+
+    /// The whole table.
+    pub fn merged<'a>(&'a mut self, ranks: &'a Ranks) -> Result<Chunks<'a>> {
         let (mut before, after) = self.around.clone().unwrap_or_default();
-        before
-            .iter_mut()
-            .zip(keys)
-            .for_each(|(field, key)| Arc::make_mut(field).set_data_type(key.labels.values.data_type().clone()));
-        let schema = Arc::new(Schema::new(
-            before.into_iter().chain(self.terms.values().cloned()).chain(after).collect::<Vec<_>>(),
-        ));
-        let mut merge =
-            Merge { results: self, schema: Arc::clone(&schema), rank, cursors: Vec::new(), heap: BinaryHeap::new() };
-        for run in 0..self.runs.len() {
-            merge.cursors.push(Cursor {
-                batch: RecordBatch::new_empty(Arc::clone(&schema)),
-                ranks: Vec::new(),
-                row: 0,
-                next: 0,
-            });
-            merge.advance(run)?;
+        before.iter_mut().zip(&ranks.types).for_each(|(field, own)| Arc::make_mut(field).set_data_type(own.clone()));
+        let fields = before.into_iter().chain(self.terms.values().cloned()).chain(after);
+        let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
+        loop {
+            // Where there is no room for a batch of each run, some become one first.
+            let mut held = 0;
+            let fits = |run: &&Run| {
+                let largest = run.batches.iter().map(Stored::bytes).max().unwrap_or(0);
+                held += 3 * (largest + ARRAY_BYTES * run.shape.types.len() + 16 * schema.fields().len());
+                held <= self.room.bytes / 2 + SPARE / 2
+            };
+            let count = self.runs.iter().take_while(fits).count().max(2);
+            if count >= self.runs.len() {
+                return self.merge(&self.runs, &schema, ranks);
+            }
+            let joined = self.put(self.merge(&self.runs[..count], &schema, ranks)?, None)?;
+            self.runs.drain(..count);
+            self.runs.push(joined);
         }
+    }
+
+    fn merge<'a>(&'a self, runs: &'a [Run], schema: &SchemaRef, ranks: &'a Ranks) -> Result<Chunks<'a>> {
+        let indices: HashMap<&String, usize> = schema.fields().iter().map(|field| field.name()).zip(0..).collect();
+        let cursor = |run: &'a Run| Cursor {
+            run,
+            places: run.schema.fields().iter().map(|field| indices.get(field.name()).copied()).collect(),
+            batch: RecordBatch::new_empty(Schema::empty().into()),
+            ranks: Vec::new(),
+            row: 0,
+            next: 0,
+        };
+        let in_run = |run: &Run| {
+            let [bytes, rows] =
+                [Stored::bytes, |stored: &Stored| stored.rows].map(|size| run.batches.iter().map(size).sum::<usize>());
+            bytes / rows.max(1)
+        };
+        let row_bytes = runs.iter().map(in_run).max().unwrap_or(0).max(8 * schema.fields().len());
+        let least = if self.terms.is_empty() { 1 } else { wide_rows(&self.room.limit, row_bytes / 8)? };
+        let (chunk_rows, cursors) = ((4 * CHUNK_CELLS / row_bytes).max(least), runs.iter().map(cursor).collect());
+        let mut merge = Merge {
+            store: &self.store,
+            schema: Arc::clone(schema),
+            ranks,
+            chunk_rows,
+            cursors,
+            heap: BinaryHeap::new(),
+        };
+        (0..runs.len()).try_for_each(|run| merge.advance(run))?;
         let jobs = std::iter::from_fn(move || merge.next_job().unwrap_or_else(|error| Some(Box::new(|| Err(error)))));
-        Ok(Chunks { schema, jobs: Box::new(jobs) })
+        Ok(Chunks { schema: Arc::clone(schema), jobs: Box::new(jobs) })
     }
 }
 
-struct Cursor {
+struct Cursor<'a> {
+    run: &'a Run,
+    /// Where each of its columns goes in the whole table.
+    places: Vec<Option<usize>>,
     batch: RecordBatch,
     ranks: Vec<usize>,
     row: usize,
@@ -117,10 +163,11 @@ struct Cursor {
 }
 
 struct Merge<'a> {
-    results: &'a Results,
+    store: &'a Store,
     schema: SchemaRef,
-    rank: &'a (dyn Fn(usize) -> usize + Sync),
-    cursors: Vec<Cursor>,
+    ranks: &'a Ranks,
+    chunk_rows: usize,
+    cursors: Vec<Cursor<'a>>,
     /// Each unfinished run, by the rank of its next row.
     heap: BinaryHeap<Reverse<(usize, usize)>>,
 }
@@ -130,33 +177,35 @@ impl<'a> Merge<'a> {
     fn advance(&mut self, run: usize) -> Result<()> {
         let cursor = &mut self.cursors[run];
         if cursor.row == cursor.ranks.len() {
-            let Some(&extent) = self.results.runs[run].get(cursor.next) else { return Ok(()) };
-            let stored = self.results.store.get(extent)?;
-            let ranks = stored.column(stored.num_columns() - 1).as_primitive::<UInt64Type>();
-            let column = |field: &FieldRef| match stored.column_by_name(field.name()) {
-                Some(column) => arrow_cast::cast(column, field.data_type()),
-                None => Ok(new_null_array(field.data_type(), stored.num_rows())),
-            };
-            let batch = RecordBatch::try_new(
-                Arc::clone(&self.schema),
-                self.schema.fields().iter().map(column).collect::<Result<_, _>>()?,
-            )?;
-            *cursor = Cursor {
-                batch,
-                ranks: ranks.values().iter().map(|&rank| (self.rank)(rank as usize)).collect(),
-                row: 0,
-                next: cursor.next + 1,
-            };
+            let Some(stored) = cursor.run.batches.get(cursor.next) else { return Ok(()) };
+            let own = self.store.get(stored)?;
+            // Only a term can be absent from a part.
+            let mut columns: Vec<ArrayRef> =
+                vec![new_null_array(&DataType::Float64, stored.rows); self.schema.fields().len()];
+            for (column, place) in
+                own.iter().zip(&cursor.places).filter_map(|(column, place)| Some((column, (*place)?)))
+            {
+                columns[place] = arrow_cast::cast(column, self.schema.field(place).data_type())?;
+            }
+            cursor.batch = RecordBatch::try_new(Arc::clone(&self.schema), columns)?;
+            cursor.ranks =
+                own[own.len() - 1].as_primitive::<UInt64Type>().values().iter().map(|&rank| rank as usize).collect();
+            if !cursor.run.is_ranked {
+                let first = cursor.ranks[0];
+                let ranks = self.ranks.of(first..cursor.ranks[stored.rows - 1] + 1)?;
+                cursor.ranks.iter_mut().for_each(|group| *group = ranks[*group - first]);
+            }
+            (cursor.row, cursor.next) = (0, cursor.next + 1);
         }
         self.heap.push(Reverse((cursor.ranks[cursor.row], run)));
         Ok(())
     }
 
     fn next_job(&mut self) -> Result<Option<Maker<'a>>> {
-        let (mut batches, mut places) = (Vec::new(), Vec::new());
+        let (mut batches, mut places, mut ranks) = (Vec::new(), Vec::new(), Vec::new());
         // For each run, which of its batches is held, and where.
         let mut held: Vec<Option<(usize, usize)>> = vec![None; self.cursors.len()];
-        while places.len() * self.schema.fields().len() < CHUNK_CELLS / 2
+        while places.len() < self.chunk_rows
             && let Some(Reverse((_, run))) = self.heap.pop()
         {
             let (cursor, bound) = (&mut self.cursors[run], self.heap.peek().map_or(usize::MAX, |next| next.0.0));
@@ -164,7 +213,9 @@ impl<'a> Merge<'a> {
                 batches.push(cursor.batch.clone());
                 *held[run].insert((cursor.next, batches.len() - 1))
             });
-            let end = cursor.row + cursor.ranks[cursor.row..].iter().take_while(|&&rank| rank <= bound).count();
+            let own = cursor.ranks[cursor.row..].iter().take(self.chunk_rows - places.len());
+            ranks.extend(own.take_while(|&&rank| rank <= bound));
+            let end = cursor.row + ranks.len() - places.len();
             places.extend((std::mem::replace(&mut cursor.row, end)..end).map(|row| (index, row)));
             self.advance(run)?;
         }
@@ -172,7 +223,7 @@ impl<'a> Merge<'a> {
             Box::new(move || {
                 let batch =
                     arrow_select::interleave::interleave_record_batch(&batches.iter().collect::<Vec<_>>(), &places)?;
-                Ok(Chunk { batch, ranks: Vec::new() })
+                Ok(Chunk { batch, ranks })
             }) as Maker<'a>
         }))
     }

@@ -1,25 +1,33 @@
 //! Tables that are larger than memory, fitted in parts of whole groups.
 //!
 //! Input whose groups lie together is cut into parts as it is read. Any other input goes to
-//! `buckets` on disk first. The parts' tables then `merge` into the usual order.
+//! `buckets` on disk first. Their keys get `ranks`, by which the parts' tables `merge` into the
+//! usual order. `costs` says how much fits in a part.
 
 mod buckets;
 mod buffer;
+mod costs;
 mod keys;
 mod large;
 mod long_group;
 mod merge;
-mod store;
+mod ranks;
 
 use std::sync::{Arc, OnceLock};
 
 use buckets::Feeder;
 use buffer::Buffer;
+use costs::Costs;
 use keys::is_grouped;
 pub(crate) use large::Large;
 
+#[cfg(feature = "cli")]
+pub(crate) use crate::base::memory::half_of_free_memory;
 use crate::{
-    base::error::{Error, Result},
+    base::{
+        error::{Error, Result, refuse},
+        memory::{Limit, SPARE},
+    },
     data::{
         design::Plan,
         input::{Data, Input, Piece},
@@ -28,18 +36,49 @@ use crate::{
     numeric::device::Solver,
 };
 
-/// A part may take this fraction of the memory; reading and writing need the rest.
-const PARTS_IN_MEMORY: usize = 3;
-
-/// Below this, the free memory is not worth looking up.
-const SURELY_FREE: usize = 64 << 20;
-
-pub(crate) fn half_of_free_memory() -> usize {
-    let mut system = sysinfo::System::new();
-    system.refresh_memory();
-    let container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
-    (system.available_memory().min(container) as usize / 2).max(SURELY_FREE)
+/// What a limit leaves for the rows of one model.
+#[derive(Clone)]
+struct Room {
+    limit: Limit,
+    bytes: usize,
+    piece_bytes: usize,
+    /// For a group that can only be fitted whole.
+    alone: usize,
 }
+
+impl Room {
+    fn new(limit: &Limit, plan: &Plan, settings: &Settings, costs: &Costs) -> Self {
+        let bytes = limit.get() - costs.fixed.saturating_sub(SPARE).min(limit.get() / 2);
+        // The default is only half of what is free, which is no reason to refuse a group.
+        let alone = if settings.reading.memory.is_some() {
+            bytes
+        } else {
+            (bytes / 4 * 7).saturating_sub(6 * SPARE).max(bytes)
+        };
+        Self { limit: limit.clone(), bytes, alone, piece_bytes: limit.piece_bytes(plan.needs.len()) / 2 }
+    }
+
+    /// For a part of several groups. Reading and writing need the rest.
+    fn part(&self) -> usize {
+        self.bytes / 2
+    }
+}
+
+/// The fewest rows in a chunk of the table `wide`. With fewer, making its columns would take longer than filling them.
+pub(crate) fn wide_rows(limit: &Limit, columns: usize) -> Result<usize> {
+    // Each column's array and name weigh as much as so many cells.
+    const OVERHEAD: usize = 16;
+    match limit.in_chunk(256 + OVERHEAD, CELL_BYTES * columns).saturating_sub(OVERHEAD) {
+        ..4 => refuse!(
+            "the table `wide` would have {columns} or more columns, too many for the {} MB that --memory allows; `coefficients` has the same estimates",
+            limit.get().div_ceil(1_000_000)
+        ),
+        rows => Ok(rows),
+    }
+}
+
+/// What a cell takes on its way out, as a number and as text.
+const CELL_BYTES: usize = 24;
 
 pub(crate) enum Loaded {
     /// With what reading it showed, for its owner.
@@ -50,9 +89,12 @@ pub(crate) enum Loaded {
 /// Reads `input`, which is `data` opened, into memory if it fits there.
 pub(crate) fn load(solver: &Solver, data: Data, input: Input, plan: &Plan, settings: &Arc<Settings>) -> Result<Loaded> {
     // Batches are in memory already, and stay there unless the options say otherwise.
-    let free =
-        std::sync::LazyLock::new(|| if let Data::Batches(..) = data { usize::MAX } else { half_of_free_memory() });
-    let budget = || settings.reading.memory.unwrap_or_else(|| *free);
+    let unlimited = matches!(data, Data::Batches(..)) && settings.reading.memory.is_none();
+    let limit = Limit::new(settings.reading.memory.or(unlimited.then_some(usize::MAX)));
+    // Any table may be asked of a model that is in memory.
+    let costs = Costs::new(plan, settings, true);
+    limit.require(costs.fixed, || format!("a model of {} columns, whatever its rows", plan.needs.len()))?;
+    let room = || Room::new(&limit, plan, settings, &costs);
     let (mut buffer, mut spilling, mut streams) = (Buffer::default(), None::<Feeder<'_>>, false);
     settings.progress.begin("reading", None);
     let scanned = input.scan(&plan.needs, &mut |piece| {
@@ -60,8 +102,12 @@ pub(crate) fn load(solver: &Solver, data: Data, input: Input, plan: &Plan, setti
         if let Some(feeder) = &mut spilling {
             return feeder.push(piece);
         }
-        buffer.push(piece);
-        if (settings.reading.memory.is_none() && buffer.cost < SURELY_FREE) || buffer.cost <= budget() / 2 {
+        if unlimited {
+            buffer.pieces.push(piece);
+            return Ok(());
+        }
+        buffer.hold(plan, piece);
+        if buffer.fits(plan, &costs, |bytes| limit.allows(bytes.saturating_add(costs.fixed.saturating_sub(SPARE)))) {
             return Ok(());
         }
         // Batches that their owner may change are read only once.
@@ -70,7 +116,7 @@ pub(crate) fn load(solver: &Solver, data: Data, input: Input, plan: &Plan, setti
         if streams {
             return Err(Error::Cancelled);
         }
-        let feeder = spilling.insert(Feeder::new(plan, budget() / PARTS_IN_MEMORY));
+        let feeder = spilling.insert(Feeder::new(plan, &room()));
         std::mem::take(&mut buffer).pieces.into_iter().try_for_each(|piece| feeder.push(piece))
     });
     let buckets = match (spilling, streams) {
@@ -78,7 +124,6 @@ pub(crate) fn load(solver: &Solver, data: Data, input: Input, plan: &Plan, setti
         (Some(feeder), _) => OnceLock::from(scanned.and_then(|notes| feeder.finish(notes))?),
         (None, _) => return scanned.map(|notes| Loaded::Whole(buffer.pieces, notes)),
     };
-    let budget = budget();
     Ok(Loaded::Large(
         Large {
             solver: solver.clone(),
@@ -86,7 +131,7 @@ pub(crate) fn load(solver: &Solver, data: Data, input: Input, plan: &Plan, setti
             data: data.clone(),
             plan: plan.clone(),
             settings: Arc::clone(settings),
-            budget,
+            room: room(),
             buckets,
         }
         .into(),

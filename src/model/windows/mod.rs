@@ -24,8 +24,8 @@ use rows::Rows;
 use slider::Slider;
 
 use crate::{
-    base::{error::Result, progress::Progress},
-    data::design::Design,
+    base::{error::Result, memory::Limit, progress::Progress},
+    data::{design::Design, sizes::key_bytes},
     model::options::Settings,
     numeric::{
         batch::{Batch, Block, Columns, Part, Parts, Reader},
@@ -40,6 +40,9 @@ use crate::{
 
 /// Coefficients in a chunk, unless its windows are so long that starting one would outweigh it.
 const CHUNK_COEFFICIENTS: usize = 1 << 17;
+
+/// What one takes on its way out in the longest table, beside its keys.
+pub(crate) const COEFFICIENT_BYTES: usize = 256;
 
 /// The windows of a design.
 pub(crate) struct Windows<'a> {
@@ -90,14 +93,17 @@ impl<'a> Windows<'a> {
         let (windowing, groups) = (settings.windowing?, &design.values.groups);
         let (clock, min_rows) =
             (Clock::new(design.values.order.as_ref()?, windowing, &design.progress), windowing.min_rows);
-        let most_rows = (CHUNK_COEFFICIENTS / (design.targets() * (design.coding.columns.len() + 1))).max(16);
+        let (coefficients, keys) = (design.targets() * (design.coding.columns.len() + 1), key_bytes(groups));
+        let row_bytes = coefficients * (COEFFICIENT_BYTES + 2 * keys);
+        let room = Limit::new(settings.reading.memory).in_chunk(groups.rows(), row_bytes).max(1);
+        let most_rows = (CHUNK_COEFFICIENTS / (coefficients * (1 + keys / 128))).max(16).min(room);
         let mut chunks = Vec::new();
         let mut start = 0;
         while start < groups.rows() {
             let mut end = groups.rows().min(start + most_rows);
             let group = groups.rows_of(groups.group_of(end - 1));
             let restart = if clock.expands() { 0 } else { clock.windows(group.clone(), end - 1..end, false)[0].len() };
-            end = end.max(start + 2 * restart);
+            end = end.max(start + room.min(2 * restart));
             if group.end < end + most_rows / 2 {
                 end = group.end;
             }

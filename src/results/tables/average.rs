@@ -1,21 +1,26 @@
 //! The Fama-MacBeth table: each term's estimates over the groups, fitted on a constant.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, HashMap},
+    ops::Range,
+    sync::OnceLock,
+};
 
 use arrow_array::RecordBatch;
 
 use super::{Entry, builder::TableBuilder};
 use crate::{
     base::{
-        error::{Result, refuse},
+        error::{Error, Result, refuse},
         text::quote,
     },
     data::{
         design::{Design, Multiplier, TermColumn},
         groups::Groups,
+        store::{Extent, Store},
     },
     numeric::{
-        batch::{Batch, Columns},
+        batch::{Batch, Columns, Source},
         device::{Device, Solver},
         spec::{Errors, Spec},
     },
@@ -29,11 +34,46 @@ pub(crate) struct Average {
     series: BTreeMap<(u32, Option<TermColumn>), Series>,
     /// By variable.
     baselines: HashMap<usize, u32>,
+    /// For estimates that are set aside.
+    store: Option<Store>,
 }
 
 struct Series {
     name: String,
     estimates: Vec<(usize, f64)>,
+    aside: Vec<Extent>,
+}
+
+/// What a series takes beside its estimates, here and in the table.
+const SERIES_BYTES: usize = 500;
+
+/// The estimates that were set aside, series after series, as one column.
+struct Aside<'a> {
+    store: &'a Store,
+    /// Each with the row at which it ends.
+    extents: Vec<(Extent, usize)>,
+    /// Reading has no way to fail, so the first failure waits here.
+    failure: &'a OnceLock<Error>,
+}
+
+impl Source for Aside<'_> {
+    fn width(&self) -> usize {
+        1
+    }
+
+    fn rows(&self, _: usize) -> usize {
+        self.extents.last().map_or(0, |&(_, end)| end)
+    }
+
+    fn read(&self, _: Range<usize>, rows: Range<usize>, mut out: &mut [f64]) {
+        let mut row = rows.start;
+        for &(extent, end) in &self.extents[self.extents.partition_point(|&(_, end)| end <= row)..] {
+            let Some(own) = out.split_off_mut(..end.min(rows.end) - row).filter(|own| !own.is_empty()) else { break };
+            let start = extent.start + (extent.bytes - 8 * (end - row)) as u64;
+            _ = self.store.read(start, bytemuck::cast_slice_mut(own)).map_err(|error| self.failure.set(error));
+            row += own.len();
+        }
+    }
 }
 
 impl Average {
@@ -68,7 +108,7 @@ impl Average {
             }
             let series = self.series.entry((target, column.cloned()));
             series
-                .or_insert_with(|| Series { name: names[term].clone(), estimates: Vec::new() })
+                .or_insert_with(|| Series { name: names[term].clone(), estimates: Vec::new(), aside: Vec::new() })
                 .estimates
                 .extend(estimates);
         }
@@ -83,6 +123,35 @@ impl Average {
             );
         }
         Ok(())
+    }
+
+    /// The memory that it takes to finish.
+    pub fn bytes(&self) -> usize {
+        let own = |series: &Series| SERIES_BYTES + 48 * series.estimates.len() + 56 * series.aside.len();
+        self.series.values().map(own).sum()
+    }
+
+    /// Moves the estimates so far to a temporary file, without their groups.
+    pub fn set_aside(&mut self) -> Result<()> {
+        let store = self.store.get_or_insert_with(|| Store::new(1 << 20));
+        for series in self.series.values_mut().filter(|series| !series.estimates.is_empty()) {
+            let values: Vec<f64> = std::mem::take(&mut series.estimates).into_iter().map(|(_, value)| value).collect();
+            series.aside.push(store.append(bytemuck::cast_slice(&values))?);
+        }
+        Ok(())
+    }
+
+    /// The table without lags, for which the order of the groups does not matter, of all that was set aside.
+    pub fn finish_aside(mut self, level: f64) -> Result<RecordBatch> {
+        let (store, failure, mut end) = (self.store.take().unwrap_or_else(|| Store::new(0)), OnceLock::new(), 0);
+        let with_end = |&extent: &Extent| {
+            end += extent.bytes / 8;
+            (extent, end)
+        };
+        let extents = self.series.values().flat_map(|series| &series.aside).map(with_end).collect();
+        let length = |series: &Series| series.aside.iter().map(|extent| extent.bytes / 8).sum();
+        let table = self.table(Columns::new(Aside { store: &store, extents, failure: &failure }), length, None, level);
+        failure.into_inner().map_or(table, Err)
     }
 
     /// `place` gives each numbered group's place among `groups`. With lags, they follow one another in
@@ -102,8 +171,18 @@ impl Average {
             series.estimates.sort_by_key(|&(group, _)| rank(group));
             values.extend(series.estimates.iter().map(|&(_, estimate)| estimate));
         }
-        let batch =
-            Batch::new(Columns::none(), &values)?.groups(self.series.values().map(|series| series.estimates.len()))?;
+        self.table((&values).into(), |series| series.estimates.len(), lags, level)
+    }
+
+    /// `values` has so many estimates of each series, one series after another.
+    fn table(
+        &self,
+        values: Columns<'_>,
+        length: fn(&Series) -> usize,
+        lags: Option<usize>,
+        level: f64,
+    ) -> Result<RecordBatch> {
+        let batch = Batch::new(Columns::none(), values)?.groups(self.series.values().map(length))?;
         let spec = Spec::least_squares(if lags.is_some() { Errors::NeweyWest(lags) } else { Errors::Classical });
         let fits = Solver::new(Device::Cpu).fit_with(&batch, &spec)?;
         let names: Vec<&str> = self.series.values().map(|series| series.name.as_str()).collect();

@@ -1,0 +1,162 @@
+//! The memory that fitting some rows takes.
+
+use crate::{
+    base::memory::SPARE,
+    data::{
+        design::Plan,
+        input::Piece,
+        labels::hash_rows,
+        sizes::{ARRAY_BYTES, plain_bytes},
+    },
+    model::options::{Settings, Window},
+    numeric::batch::MAX_TERMS,
+};
+
+/// What a column takes whatever its rows: its names, its part in the formula, its array in a piece or two.
+const COLUMN_BYTES: usize = 1200;
+
+/// The hashes that estimate a count, to within about a tenth.
+const SKETCH: usize = 128;
+
+/// Counts distinct hashes by how small the smallest are.
+#[derive(Clone, Default)]
+pub(super) struct Distinct(Vec<u64>);
+
+impl Distinct {
+    #[inline]
+    pub fn note(&mut self, hash: u64) {
+        if self.0.get(SKETCH - 1).is_none_or(|&largest| hash < largest)
+            && let Err(at) = self.0.binary_search(&hash)
+        {
+            self.0.insert(at, hash);
+            self.0.truncate(SKETCH);
+        }
+    }
+
+    /// Exact while there are few.
+    pub fn count(&self) -> usize {
+        self.0
+            .get(SKETCH - 1)
+            .map_or(self.0.len(), |&largest| (SKETCH as f64 * u64::MAX as f64 / largest as f64) as usize)
+    }
+}
+
+/// What is known of some rows.
+#[derive(Clone, Default)]
+pub(super) struct Tally {
+    pub rows: usize,
+    /// Of their columns, and of the keys among those.
+    pub bytes: usize,
+    pub key_bytes: usize,
+    pub groups: Distinct,
+    /// The combinations of keys and levels.
+    pub cells: Distinct,
+    /// The terms that have a category.
+    pub coded_terms: usize,
+}
+
+impl Tally {
+    /// Counts a piece's rows and bytes, but not its groups. `size` measures the column of each need.
+    pub fn add(&mut self, plan: &Plan, piece: &Piece, size: impl Fn(usize) -> usize) {
+        self.rows += piece.rows;
+        self.bytes += (0..piece.columns.len()).map(|need| size(need) + ARRAY_BYTES / 2).sum::<usize>();
+        self.key_bytes += plan.keys.iter().map(|&key| size(key)).sum::<usize>();
+        self.coded_terms = self.coded_terms.max(coded_terms(plan, piece));
+    }
+}
+
+pub(super) fn coded_terms(plan: &Plan, piece: &Piece) -> usize {
+    let categories: Vec<usize> = plan.categories(&piece.columns).collect();
+    let is_coded = |&variable: &usize| {
+        plan.formula.variables[variable].expression.columns().iter().any(|need| categories.contains(need))
+    };
+    if categories.is_empty() { 0 } else { plan.formula.terms.iter().filter(|term| term.iter().any(is_coded)).count() }
+}
+
+/// For each row, the hash of its keys and, if there are categories, that of its keys and levels.
+pub(super) fn hashes(plan: &Plan, piece: &Piece, seed: u64) -> [Vec<u64>; 2] {
+    let (groups, mut cells) = (super::keys::hashes(piece, &plan.keys, seed), Vec::new());
+    for need in plan.categories(&piece.columns) {
+        if cells.is_empty() {
+            cells.clone_from(&groups);
+        }
+        hash_rows(&piece.columns[need], &mut cells);
+    }
+    [groups, cells]
+}
+
+/// The rows of a piece that take about so many `bytes` once they are written out.
+pub(super) fn rows_in(piece: &Piece, bytes: usize) -> usize {
+    let row_bytes = piece.columns.iter().map(plain_bytes).sum::<usize>() / piece.rows.max(1) + 32;
+    (bytes.max(ARRAY_BYTES * piece.columns.len()) / row_bytes).max(1)
+}
+
+/// The bytes that a model takes at its peak, beside the columns themselves.
+#[derive(Clone, Copy)]
+pub(super) struct Costs {
+    /// Whatever the rows.
+    pub fixed: usize,
+    row: usize,
+    group: usize,
+    /// For one coefficient of every target in a group.
+    coefficient: usize,
+    coefficients: usize,
+}
+
+impl Costs {
+    /// With `needs_rows`, the table `rows` is counted too.
+    pub fn new(plan: &Plan, settings: &Settings, needs_rows: bool) -> Self {
+        let (targets, coefficients, spec) = (plan.formula.targets.len(), plan.formula.terms.len() + 1, &settings.spec);
+        let only = |applies: bool, bytes: usize| usize::from(applies) * bytes;
+        let values = 8 * (coefficients + targets);
+        let mut costs = Self {
+            fixed: COLUMN_BYTES * plan.needs.len(),
+            row: 24
+                + only(plan.order.is_some(), 32)
+                + only(spec.is_robust(), 8 * coefficients + 24 * plan.clusters.len())
+                + only(spec.resampling.is_some(), 2 * values)
+                + only(needs_rows, 16 + 24 * targets),
+            // Estimates and errors; those of a check; and the lines, or the estimates to average.
+            coefficient: targets * (16 + only(settings.check, 24) + only(spec.resampling.is_some(), 32) + 40),
+            group: 96 + targets * (64 + only(settings.check, 64) + 80),
+            coefficients,
+        };
+        if let Some(windowing) = settings.windowing {
+            // A chunk has at least one row, and each chunk of an expanding window a checkpoint for each target.
+            let one_row = targets * coefficients * crate::model::windows::COEFFICIENT_BYTES;
+            let checkpoints = 2 * targets * (500 + 8 * coefficients.pow(2)) / (SPARE / 16 / one_row).max(1);
+            costs.fixed += crate::base::parallel::items_held() * one_row;
+            costs.row += 2 * values + only(windowing.window == Window::Expanding, checkpoints);
+            (costs.coefficient, costs.group) = (0, 96 + 8 * targets);
+        }
+        costs
+    }
+
+    pub fn of(&self, tally: &Tally) -> usize {
+        let [groups, cells] = [&tally.groups, &tally.cells].map(|distinct| distinct.count().min(tally.rows));
+        self.of_rows(tally).saturating_add(self.of_fits(tally, groups, cells))
+    }
+
+    /// The most that rows can cost whose groups have not been counted.
+    pub fn at_most(&self, tally: &Tally) -> usize {
+        let [apart, together] = [tally.rows, 1].map(|groups| self.of_fits(tally, groups, tally.rows));
+        self.of_rows(tally).saturating_add(apart).saturating_add(together)
+    }
+
+    fn of_rows(&self, tally: &Tally) -> usize {
+        2 * tally.bytes + tally.rows * self.row
+    }
+
+    /// What the fits take even if their rows stay on disk.
+    pub fn of_fits(&self, tally: &Tally, groups: usize, cells: usize) -> usize {
+        let (groups, levels) = (groups.max(1), tally.coded_terms * cells);
+        let keys = 3 * tally.key_bytes / tally.rows.max(1);
+        // Each group may have levels, and so a coding and names, of its own.
+        let codings = if levels == 0 { 0 } else { 400 * groups + 120 * levels };
+        let width = (self.coefficients + levels / groups).min(MAX_TERMS);
+        // The margin beside the limit has room for one thread's matrices, even of the widest design.
+        let solving = 56 * width * width * (groups.min(rayon::current_num_threads()) - 1);
+        let results = self.coefficient.saturating_mul(groups * self.coefficients + levels);
+        results.saturating_add(groups * (self.group + keys) + codings + solving.saturating_sub(SPARE / 2))
+    }
+}
