@@ -1,6 +1,52 @@
-//! `manyfit devices` and `manyfit bench`.
+//! What is particular to a GPU, `manyfit devices` and `manyfit bench`.
 
-use crate::common::{fails, folder, manyfit, succeeds};
+use manyfit::{Batch, Check, Columns, Device, Route, Solver};
+
+use crate::common::{GPU, Random, fails, folder, manyfit, succeeds};
+
+#[test]
+#[ignore = "needs a GPU"]
+fn values_that_are_sent_narrow_lose_nothing() {
+    let kinds: [fn(f64) -> f64; 9] = [
+        |value| value * 1e-42,
+        |value| value * 5e37,
+        |value| value.powi(31) * 1e-9,
+        |value| 16e6 + value * 3.0,
+        |value| (value * 90.0).round().clamp(-127.0, 127.0),
+        |value| (value * 90.0).round().clamp(-128.0, 128.0),
+        |value| (value * 3e4).round().clamp(-32_767.0, 32_767.0),
+        |value| (value * 3e4).round().clamp(-32_768.0, 32_768.0),
+        |value| if value > 1.5 { f64::NAN } else { -value.exp() },
+    ];
+    let (random, lengths) = (&mut Random::new(1), [31, 32, 33, 64, 257, 700]);
+    for (index, kind) in kinds.into_iter().enumerate() {
+        let mut normals = || random.normals(lengths.iter().sum());
+        let [x, y] = [normals(), normals()]
+            .map(|values| Vec::from_iter(values.into_iter().map(|value| f64::from(kind(value) as f32))));
+        let batch = Batch::new(&x, &y).unwrap().groups(lengths).unwrap();
+        for fits in [GPU.fit(&batch).unwrap(), GPU.upload(&batch).unwrap().fit(&y).unwrap()] {
+            assert!(fits.iter().any(|fit| fit.route() == Route::Gpu), "kind {index}");
+            assert!(Check::new(&batch, &fits).unwrap().worst < 1e-11, "kind {index}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn many_submissions_and_buffers_work_on_one_thread_and_on_many() {
+    // A submission takes 65,535 groups, and a resident design's buffer eight submissions.
+    let (random, lengths) = (&mut Random::new(2), (0..560_000).map(|group| if group % 1000 == 7 { 0 } else { 5 }));
+    let [x, y] = [(); 2].map(|()| random.normals(lengths.clone().sum()));
+    let batch = Batch::new(&x, Columns::from(&y)).unwrap().groups(lengths).unwrap();
+    let cpu = Solver::new(Device::Cpu).fit(&batch).unwrap();
+    for threads in [1, 9] {
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
+        let fits = pool.install(|| GPU.upload(&batch).unwrap().fit(&y).unwrap());
+        assert_eq!(fits.iter().last().unwrap().route(), Route::Gpu);
+        let same = |(ours, theirs): (&f64, &f64)| (ours - theirs).abs() < 1e-9 || (ours.is_nan() && theirs.is_nan());
+        assert!(fits.estimates().iter().zip(cpu.estimates()).all(same));
+    }
+}
 
 #[test]
 #[ignore = "needs a GPU"]
