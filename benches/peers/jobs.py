@@ -1,7 +1,7 @@
 """The races. Each peer runs in its best idiom, and must give our answers."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,8 @@ import statsmodels.api as sm
 from nilearn.mass_univariate import permuted_ols
 
 import manyfit
-from track import SCRATCH, Result, agree, command, formula, panel, predictors, timed
-
-Results = Iterator[Result]
+from cliffs import cliffs
+from track import COSTS, SCRATCH, Result, Results, agree, command, formula, panel, predictors, timed
 
 # polars-ds still calls this on its weights, though polars has dropped it; a group's rows are in one chunk anyway.
 pl.Expr.rechunk = lambda self: self  # type: ignore[attr-defined]
@@ -44,10 +43,10 @@ def describe(groups: int, rows: int, terms: int, shuffled: bool = False) -> str:
 
 
 def files() -> Results:
-    shapes = [
-        (200_000, 30, 3, False, "parquet", 25),
-        (20_000, 250, 7, True, "parquet", 4),
-        (40_000, 100, 5, False, "csv", 3),
+    shapes: list[tuple[int, int, int, bool, str, float]] = [
+        (200_000, 30, 3, False, "parquet", 50),
+        (20_000, 250, 7, True, "parquet", 8),
+        (40_000, 100, 5, False, "csv", 6),
     ]
     for groups, rows, terms, shuffled, ending, goal in shapes:
         data = panel(groups, rows, terms, shuffled=shuffled, ending=ending)
@@ -57,7 +56,7 @@ def files() -> Results:
         job = describe(groups, rows, terms, shuffled) + (", CSV" if ending == "csv" else "")
         yield Result("File to file", job, "polars-ds", seconds, rival, goal)
 
-    for groups, rows in [(100_000, 100), (1_000, 10_000)]:
+    for groups, rows, goal in [(100_000, 100, 3), (1_000, 10_000, 1.5)]:
         data, out = panel(groups, rows, 1, shuffled=True), SCRATCH / "theirs.parquet"
         seconds, ours = command(data, "y ~ x1", "--table=wide")
         select = (
@@ -65,15 +64,15 @@ def files() -> Results:
         )
         rival = timed(partial(duckdb.execute, f"COPY ({select}) TO '{out}'"))[0]
         agree(ours.select("Intercept", "x1", "r_squared"), pl.read_parquet(out).sort("group").drop("group"))
-        yield Result("File to file", describe(groups, rows, 1, True) + ", `wide`", "DuckDB", seconds, rival, 1)
+        yield Result("File to file", describe(groups, rows, 1, True) + ", `wide`", "DuckDB", seconds, rival, goal)
 
 
 def frames() -> Results:
     shapes = [
-        (200_000, 30, 3, False, 50),
-        (20_000, 250, 7, False, 20),
-        (20_000, 250, 7, True, 6),
-        (2_000, 1_000, 31, False, 5),
+        (200_000, 30, 3, False, 200),
+        (20_000, 250, 7, False, 100),
+        (20_000, 250, 7, True, 15),
+        (2_000, 1_000, 31, False, 16),
     ]
     for groups, rows, terms, shuffled, goal in shapes:
         frame = pl.read_parquet(panel(groups, rows, terms, shuffled=shuffled)).rechunk()
@@ -90,28 +89,26 @@ def normal_equations(x: Any, y: Any) -> Any:
 
 def arrays() -> Results:
     random = np.random.default_rng(1)
-    for groups, rows, columns in [
-        (500_000, 24, 4),
-        (50_000, 252, 8),
-        (2_500, 1_000, 32),
-        (800, 2_500, 64),
-        (200, 5_000, 128),
+    for groups, rows, columns, goal in [
+        (500_000, 24, 4, 6),
+        (50_000, 252, 8, 5),
+        (2_500, 1_000, 32, 3.5),
+        (800, 2_500, 64, 2),
+        (200, 5_000, 128, 2),
     ]:
         x = random.standard_normal((groups, rows, columns - 1))
         y = x.sum(axis=2) + random.standard_normal((groups, rows))
         (seconds, ours), (rival, theirs) = timed(partial(manyfit.lstsq, x, y)), timed(partial(normal_equations, x, y))
         agree(ours, theirs[..., 0])
-        yield Result(
-            "NumPy arrays", describe(groups, rows, columns - 1), "NumPy", seconds, rival, 4 if columns < 10 else 2
-        )
+        yield Result("NumPy arrays", describe(groups, rows, columns - 1), "NumPy", seconds, rival, goal)
 
     x, y = random.standard_normal((1, 500, 6)), random.standard_normal((1, 500, 20_000))
     (complete, ours), (rival, theirs) = timed(lambda: manyfit.lstsq(x, y)), timed(lambda: normal_equations(x, y))
     agree(ours, theirs)
-    yield Result("NumPy arrays", "500 rows x 6, 20,000 targets", "NumPy", complete, rival, None)
+    yield Result("NumPy arrays", "500 rows x 6, 20,000 targets", "NumPy", complete, rival, 1.5)
     y[random.random(y.shape) < 0.05] = np.nan
     gaps = timed(lambda: manyfit.lstsq(x, y))[0]
-    yield Result("What a feature costs", "5% gaps in 20,000 targets", "no gaps", gaps, complete, 1 / 5)
+    yield Result(COSTS, "5% gaps in 20,000 targets", "no gaps", gaps, complete, 1 / 5)
 
 
 def statsmodels_loop(data: Path, groups: int, clustered: bool) -> Any:
@@ -143,7 +140,7 @@ def models() -> Results:
     ]
     ours = {name: command(data, *arguments) for name, arguments, _ in features}
     for name, _, most in features[:5]:
-        yield Result("What a feature costs", f"{name}, file to file", "a plain fit", ours[name][0], plain, 1 / most)
+        yield Result(COSTS, f"{name}, file to file", "a plain fit", ours[name][0], plain, 1 / most)
 
     section = "Models, file to file: " + describe(20_000, 250, 6)
     rival, theirs = saved(partial(report, frame, 6, weights="w"))
@@ -180,7 +177,7 @@ def windows() -> Results:
         rival, theirs = timed(partial(frame.select, "t", rolling.over("group").alias("fit")))
         agree(last, theirs.unnest("fit").filter(pl.col("t") == 2_499)["coeffs"].to_list(), 1e-6)
         yield Result(
-            "Windows, from Python", f"{describe(3_000, 2_500, 3)}, window {window}", "polars-ds", seconds, rival, 3
+            "Windows, from Python", f"{describe(3_000, 2_500, 3)}, window {window}", "polars-ds", seconds, rival, 10
         )
         options = polars_ols.RollingKwargs(window_size=window)
         rolling = polars_ols.compute_rolling_least_squares(
@@ -189,7 +186,7 @@ def windows() -> Results:
         rival, theirs = timed(partial(frame.select, "t", rolling.over("group").alias("fit")))
         agree(last, theirs.filter(pl.col("t") == 2_499)["fit"].struct.unnest(), 1e-6)
         yield Result(
-            "Windows, from Python", f"{describe(3_000, 2_500, 3)}, window {window}", "polars-ols", seconds, rival, 3
+            "Windows, from Python", f"{describe(3_000, 2_500, 3)}, window {window}", "polars-ols", seconds, rival, 10
         )
 
 
@@ -208,7 +205,7 @@ def permutations() -> Results:
     agree(ours["statistic"], theirs["t"][0], 2e-2)
     agree(ours["family_p_value"], 10 ** -theirs["logp_max_t"][0], 0.1)
     yield Result(
-        "Permutation tests", f"500 rows x 5, 20,000 targets, {shuffles} shuffles", "nilearn", seconds, rival, 5
+        "Permutation tests", f"500 rows x 5, 20,000 targets, {shuffles} shuffles", "nilearn", seconds, rival, 15
     )
 
 
@@ -249,4 +246,4 @@ def spark() -> Results:
     yield Result("Spark", describe(50_000, 30, 3), "applyInPandas, statsmodels", seconds, rival, 20)
 
 
-RACES: list[Callable[[], Results]] = [files, frames, arrays, models, windows, permutations, spark]
+RACES: list[Callable[[], Results]] = [files, frames, arrays, models, windows, permutations, cliffs, spark]

@@ -9,10 +9,9 @@ import re
 from pathlib import Path
 
 from jobs import RACES
-from track import ROOT, Result
+from track import COSTS, ROOT, Result
 
 CHARTED = ["File to file", "Python frames", "NumPy arrays", "Windows, from Python", "Permutation tests", "Spark"]
-COSTS = "What a feature costs"
 
 
 def machine() -> str:
@@ -30,7 +29,7 @@ def row(result: Result) -> str:
         if result.goal is None
         else f"{shown(result.goal):g}x" + (" **missed**" if result.ratio < result.goal else "")
     )
-    times = f"{result.seconds * 1e3:,.0f} | {result.rival_seconds * 1e3:,.0f}"
+    times = " | ".join(f"{1e3 * time:,.{0 if time > 0.01 else 1}f}" for time in (result.seconds, result.rival_seconds))
     return f"| {result.job} | {result.rival} | {times} | {shown(result.ratio):.1f}x | {goal} |"
 
 

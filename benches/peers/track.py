@@ -3,7 +3,7 @@
 import statistics
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import polars as pl
 ROOT = Path(__file__).parents[2]
 BINARY = ROOT / "target/release/manyfit"
 SCRATCH = ROOT / "target/races"
+COSTS = "What a feature costs"
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,9 @@ class Result:
     @property
     def ratio(self) -> float:
         return self.rival_seconds / self.seconds
+
+
+Results = Iterator[Result]
 
 
 def timed(run: Callable[[], Any]) -> tuple[float, Any]:

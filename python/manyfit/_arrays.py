@@ -27,7 +27,7 @@ def _unmasked(values: Any) -> Any:
     if isinstance(values, list | tuple) and values and not np.isscalar(values[0]):
         return [_unmasked(part) for part in values]
     if np.ma.isMaskedArray(values) and values.dtype.kind in "fiub":
-        return (values if values.dtype.kind == "f" else values.astype(np.float64)).filled(np.nan)
+        return np.ma.filled(values if values.dtype.kind == "f" else values.astype(np.float64), np.nan)
     return values
 
 

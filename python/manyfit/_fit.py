@@ -97,7 +97,8 @@ class Fit:
         """The number of fits with each status, and of dropped rows."""
         fields = self._model.summary()
         del fields["failure"]
-        return Summary(**fields | {"statuses": dict(fields["statuses"])})
+        fields["statuses"] = dict(fields["statuses"])
+        return Summary(**fields)
 
     def predict(self, data: object) -> Any:
         """The table `rows` for new data, which needs no target. A row without a value has a `status` that says why."""

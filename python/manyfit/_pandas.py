@@ -59,7 +59,9 @@ class Pandas(Source):
             # NaN is missing to the solver as it is, so floats need no search for it.
             return pa.array(values.to_numpy())
         categorical = isinstance(values.dtype, pd.CategoricalDtype)
-        if isinstance(values.dtype.categories.dtype if categorical else values.dtype, pd.PeriodDtype | pd.IntervalDtype):
+        if isinstance(
+            values.dtype.categories.dtype if categorical else values.dtype, pd.PeriodDtype | pd.IntervalDtype
+        ):
             if categorical:
                 codes, labels = values.array.codes, pd.Categorical(values.dtype.categories, dtype=values.dtype)
             else:
@@ -106,7 +108,8 @@ def _short_columns(frame: Any, used: list[int], dtypes: list[Any]) -> dict[int, 
     by_type = defaultdict(list)
     for at in used:
         by_type[dtypes[at]].append(at)
-    arrays, rows = {}, len(frame)
+    arrays: dict[int, Any] = {}
+    rows = len(frame)
     for dtype, columns in by_type.items():
         if _is_plain(dtype) and len(columns) > 16:
             whole = pa.array(frame.iloc[:, columns].to_numpy().T.ravel())

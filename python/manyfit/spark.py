@@ -126,7 +126,9 @@ class SparkFit:
         import pyarrow as pa
 
         schema = self._run_empty(self._used, lambda fit, _: fit.wide).schema
-        text = (name.strip() for name, kind in self._used.dtypes if kind.startswith(("string", "binary", "char", "varchar")))
+        text = (
+            name.strip() for name, kind in self._used.dtypes if kind.startswith(("string", "binary", "char", "varchar"))
+        )
         if "C(" in self.formula or any(name not in self._keys for name in text):
             terms = sorted(row.term for row in self.coefficients.select("term").dropna().distinct().collect())
             for term in (term for term in terms if "[" in term and term not in schema.names):
@@ -163,10 +165,21 @@ class SparkFit:
             import pyarrow as pa
 
             if held := list(batches):
-                rows = pa.Table.from_batches(held).rename_columns(columns).sort_by([(name, "ascending") for name in series])
+                rows = (
+                    pa.Table.from_batches(held)
+                    .rename_columns(columns)
+                    .sort_by([(name, "ascending") for name in series])
+                )
                 start = 0
-                for one in rows.group_by(series, use_threads=False).aggregate([([], "count_all")]).sort_by([(name, "ascending") for name in series]).to_pylist():
-                    mean = Fit(rows.slice(start, one["count_all"]), "estimate ~ 1", options).average.drop_columns(series)
+                for one in (
+                    rows.group_by(series, use_threads=False)
+                    .aggregate([([], "count_all")])
+                    .sort_by([(name, "ascending") for name in series])
+                    .to_pylist()
+                ):
+                    mean = Fit(rows.slice(start, one["count_all"]), "estimate ~ 1", options).average.drop_columns(
+                        series
+                    )
                     yield from pa.table([[one[name]] for name in series] + mean.columns, schema=schema).to_batches()
                     start += one["count_all"]
 

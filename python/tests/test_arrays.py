@@ -61,3 +61,11 @@ def test_a_design_keeps_what_was_uploaded():
     design = manyfit.upload(x)
     x[:] = 0
     assert_allclose(design.lstsq(Y), numpy_lstsq(X, Y))
+
+
+def test_masks_are_gaps_at_any_depth_and_keep_the_type():
+    a, b, y = np.random.default_rng(1).normal(size=(3, 40)).astype(np.float32)
+    assert np.isnan(manyfit.lstsq(np.ma.masked_array(np.c_[a, b, a + b]), y)[2])
+    x, spoiled = np.c_[a, b], np.ma.masked_array(np.c_[a, b], mask=np.arange(80) == 0)
+    spoiled.data[0, 0] = 1e6
+    assert_allclose(manyfit.lstsq([list(spoiled), x], (y, y))[0], manyfit.lstsq(x[1:], y[1:]))

@@ -50,6 +50,9 @@ PANDAS_KEYS = [
     pd.Series([0.5, -1, np.nan], dtype="float32"),
     pd.to_datetime(["2024-03-01", "2024-01-01", None]).tz_localize("Europe/Zurich"),
     pd.period_range("2024-01", periods=3, freq="M")[::-1],
+    pd.PeriodIndex(["2024Q3", None, "2024Q1"], freq="Q"),
+    pd.cut([3, 1, np.nan], [0, 2, 4]),
+    pd.IntervalIndex.from_tuples([(10, 11), (2, 3), (0, 1)]),
 ]
 
 
@@ -60,7 +63,7 @@ def test_pandas_keys_keep_their_type(keys):
     pd.testing.assert_series_equal(wide.k, frame.k)
 
 
-@pytest.mark.parametrize("dtype", [pl.Categorical, pl.Enum(["9", "2", "1"]), pl.Int8, pl.String, pl.Decimal(5, 1)])
+@pytest.mark.parametrize("dtype", [pl.Categorical, pl.Enum(["9", "1", "2"]), pl.Int8, pl.String, pl.Decimal(5, 1)])
 def test_polars_and_pyarrow_keys_keep_their_type(dtype):
     frame = pl.DataFrame({"k": pl.Series(["1", "2", None]).cast(dtype), "y": [0.0, 1.0, 2.0]})
     assert manyfit.fit(frame, "y ~ 1", by="k").wide["k"].equals(frame["k"], check_dtypes=True)
@@ -73,6 +76,49 @@ def test_an_index_nullable_values_and_categorical_terms(frame):
     other = frame[["g", "t", "x", "firm", "y"]].astype({"y": "Float64", "firm": "category"}).set_index(["g", "t"])
     found = manyfit.fit(other, "y ~ .", by="g").wide
     assert_allclose(found.iloc[:, 2:-1], wanted.iloc[:, 2:-1])
+
+
+def test_an_index_is_used_only_by_name(frame, tmp_path):
+    indexed = frame.set_index(["t", "firm"])[["x", "y"]]
+    indexed.to_parquet(tmp_path / "t.parquet")
+    for data in (indexed, pa.Table.from_pandas(indexed), tmp_path / "t.parquet"):
+        assert np.array(manyfit.fit(data, "y ~ .", cluster="firm", threads=1).coefficients["term"]).tolist() == [
+            "Intercept",
+            "x",
+        ]
+        assert np.array(manyfit.fit(data, "y ~ . + t").coefficients["term"]).tolist() == ["Intercept", "x", "t"]
+
+
+def test_results_by_row_carry_the_index(frame):
+    kept = frame[frame.x > 0].set_index("firm", append=True)
+    for options in [{}, dict(order="t", window=5), dict(memory="1MB")]:
+        assert manyfit.fit(kept, "y ~ x", by="g", **options).rows.index.equals(kept.index)
+    fit = manyfit.fit(kept, "y + z ~ x", by="g")
+    assert_allclose(fit.rows.query("target == 'z'").eval("fitted + residual").sub(kept.z), 0, atol=1e-12)
+    assert fit.predict(kept.tail(3)).index.equals(kept.tail(3).index.repeat(2))
+
+
+def test_many_short_columns_give_what_each_gives_alone():
+    wide = pd.DataFrame(np.random.default_rng(1).normal(size=(30, 80))).add_prefix("y").assign(x=np.arange(30))
+    wide = wide.astype({f"y{at}": "float32" for at in range(0, 80, 2)})
+    assert_allclose(manyfit.fit(wide, "y* ~ x").wide.x, np.polyfit(wide.x, wide.iloc[:, :80].to_numpy(float), 1)[0])
+
+
+@pytest.mark.parametrize("options", [{}, dict(order="t", window=50), dict(memory="1MB")], ids=str)
+@pytest.mark.parametrize("changed", ["g", "t", "x", "y"])
+def test_changing_a_borrowed_array_gives_the_first_answer_or_an_error(options, changed):
+    random = np.random.default_rng(1)
+    arrays = dict(g=np.arange(30_000) // 300, t=np.arange(30_000), x=np.float32(random.normal(size=30_000)))
+    arrays["y"] = random.normal(size=30_000)
+    copies = pa.table({name: array.copy() for name, array in arrays.items()})
+    fit, wanted = (manyfit.fit(table, "y ~ x", "g", **options) for table in (pa.table(arrays), copies))
+    arrays[changed][[20_000, 20_500]] = arrays[changed][[20_500, 20_000]]
+    tables = [lambda fit: fit.wide, lambda fit: fit.rows, lambda fit: fit.report()]
+    for make in tables + [lambda fit: fit.predict(copies.slice(20_000, 1))] * ("window" not in options):
+        try:
+            assert make(fit) == make(wanted)
+        except ValueError as error:
+            assert "changed" in str(error) and changed in "xy"
 
 
 def test_neither_side_changes_the_other_s_data(frame):
@@ -89,7 +135,7 @@ def test_every_option_of_the_command_line_is_an_argument():
     usage = subprocess.run([sys.executable, "-m", "manyfit", "fit", "-h"], capture_output=True, text=True).stdout
     flags = {flag.replace("-", "_") for flag in re.findall(r"^ +(?:-\w, )?--([\w-]+)", usage, re.MULTILINE)}
     methods = {"table", "predict", "report", "output", "format", "quiet", "help"}
-    assert flags - methods == {"by", *manyfit.Options.__annotations__} - {"partial"}
+    assert flags - methods == {"by", *manyfit.Options.__annotations__}
 
 
 def test_options_take_python_s_types(frame):
@@ -100,13 +146,13 @@ def test_options_take_python_s_types(frame):
     assert by_rows.summary.fits == 200 and by_rows.summary.worst_difference < 1e-9
     tests = manyfit.fit(frame, "y ~ x + z", "g", permutations=99, test="x", seed=3).coefficients
     assert list(tests.dropna().term) == ["x"] * 5
-    assert manyfit.fit(frame, "y ~ x", "g", lags=1).average.n.tolist() == [5, 5]
+    assert manyfit.fit(frame, "y ~ x", "t", lags=1).average.n.tolist() == [40, 40]
 
 
 def test_errors_are_exceptions_with_the_command_s_messages(frame):
     calls = [
         (ValueError, "the nearest is `firm`", lambda: manyfit.fit(frame, "y ~ frim")),
-        (ValueError, "--window needs --order", lambda: manyfit.fit(frame, "y ~ x", window=5)),
+        (ValueError, "`window` needs `order`", lambda: manyfit.fit(frame, "y ~ x", window=5)),
         (ValueError, "se: unknown variant `hc9`", lambda: manyfit.fit(frame, "y ~ x", se="hc9")),
         (ValueError, "absent.csv", lambda: manyfit.fit("absent.csv", "y ~ x")),
         (ValueError, "column `s`", lambda: manyfit.fit(frame.assign(s=["a", 1.5] * 100), "y ~ s")),

@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose
 
@@ -25,15 +26,44 @@ def test_threads_may_call_at_once(frame):
         assert_allclose(list(pool.map(both, range(1, 41))), np.arange(1, 41).repeat(2).reshape(-1, 2))
 
 
-def test_ctrl_c_stops_a_long_call(frame):
+def test_one_fit_s_table_does_not_wait_for_another_s(frame):
+    slow, entered, released = manyfit.fit(frame, "y ~ x"), threading.Event(), threading.Event()
+    slow._table = lambda _: entered.set() or released.wait(30)
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(lambda: slow.wide)
+        assert entered.wait(30) and len(manyfit.fit(frame, "y ~ x").wide) == 1
+        released.set()
+        assert waiting.result()
+
+
+def long_table(rows, terms):
+    values = np.random.default_rng(1).normal(size=(terms + 1, rows))
+    return pa.table(
+        {"y": values[0], "t": np.arange(rows)} | {f"x{at}": values[at + 1] + 9 * values[0] for at in range(terms)}
+    )
+
+
+@pytest.mark.parametrize(
+    ("rows", "terms", "options"),
+    [
+        (200, 2, dict(permutations=10**9)),
+        (200_000, 2, dict(order="t", window="expanding", se="hc3")),
+        (20_000, 1000, dict(device="reference")),
+        (20_000, 1000, dict(device="reference", lasso=1e-6)),
+    ],
+    ids=str,
+)
+def test_ctrl_c_stops_a_long_call(frame, rows, terms, options):
+    table = long_table(rows, terms)
     # A test run in the background inherits an ignored SIGINT.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # The timer's thread can only send the signal if the call has released the GIL.
-    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+    threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
     start = time.monotonic()
     with pytest.raises(KeyboardInterrupt):
-        manyfit.fit(frame, "y ~ x + z", "g", permutations=10**9, device="cpu")
-    assert time.monotonic() - start < 30
+        print(manyfit.fit(table, "y ~ . - t", **{"device": "cpu", **options}).wide)
+    # Each would take minutes. The bound leaves room for a busy machine.
+    assert time.monotonic() - start < 10
     assert len(manyfit.fit(frame, "y ~ x", "g").wide) == 5
 
 

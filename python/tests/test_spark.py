@@ -28,7 +28,8 @@ def assert_same(found, wanted, keys):
 def test_every_table(spark, frame):
     # Only one group has the level `rare`, so most partitions lack its column.
     frame.loc[(frame.g == "a") & (frame.s == "r"), "s"] = "rare"
-    frame = frame.rename(columns={"g": "the.key"})
+    months = dict(a="Jan-2024", b="Feb-2024", c="Mar-2024", d="Apr-2024", e="May-2024")
+    frame = frame.replace({"g": months}).rename(columns={"g": "the.key"})
     arguments = dict(formula="y ~ x + s", by="the.key", weights="w", lags=1)
     rows = spark.createDataFrame(frame)
     ours, local = manyfit.spark.fit(rows, partitions=4, **arguments), manyfit.fit(frame, **arguments)
@@ -36,7 +37,7 @@ def test_every_table(spark, frame):
     assert_same(ours.models, local.models, ["the.key"])
     assert_same(ours.wide, local.wide, ["the.key"])
     assert_same(ours.average, local.average, ["term"])
-    assert_same(ours.rows, frame.join(local.rows[["target", "fitted", "residual"]]), ["the.key", "t"])
+    assert_same(ours.rows, frame.join(local.rows[["target", "fitted", "residual", "status"]]), ["the.key", "t"])
     assert "MapInArrow" in ours.coefficients._jdf.queryExecution().toString()
 
 
@@ -46,3 +47,36 @@ def test_windows_and_early_errors(spark, frame):
     assert_same(manyfit.spark.fit(rows, **arguments).wide, manyfit.fit(frame, **arguments).wide, ["g", "t"])
     with pytest.raises(ValueError, match="nearest is `firm`"):
         manyfit.spark.fit(rows, "y ~ frim", by="g")
+
+
+def test_times_of_both_kinds_keep_their_type_and_value(spark, frame):
+    spark.conf.set("spark.sql.session.timeZone", "Asia/Tokyo")
+    for kind in ("timestamp", "timestamp_ntz"):
+        rows = spark.createDataFrame(frame).selectExpr(
+            "g", "x", "y", f"cast(timestamp_seconds(t * 3600) as {kind}) as t"
+        )
+        windows = manyfit.spark.fit(rows, "y ~ x", by="g", order="t", window="5h")
+        assert windows.wide.select("g", "t").exceptAll(rows.select("g", "t")).isEmpty() and windows.wide.count() == 200
+        assert dict(manyfit.spark.fit(rows, "y ~ x", by="t").rows.dtypes)["t"] == kind
+
+
+def test_a_level_must_be_in_some_partition(spark, frame):
+    frame.loc[(frame.g == "a") & (frame.s == "r"), "s"] = "rare"
+    rows = spark.createDataFrame(frame)
+    assert (
+        manyfit.spark.fit(rows, 'y ~ C(s, ref="rare")', by="g").coefficients.where("term like '%vs rare]'").count() == 2
+    )
+    for formula, options in [('y ~ C(s, ref="typo")', {}), ("y ~ s", dict(permutations=9, test="s[typo vs p]"))]:
+        with pytest.raises(ValueError, match="no level `typo`"):
+            manyfit.spark.fit(rows, formula, by="g", **options)
+
+
+@pytest.mark.filterwarnings("ignore:.*kept apart")
+def test_labels_are_as_typed_under_any_collation_and_encoding(spark, frame):
+    frame = frame.replace({"g": {"b": "A", "c": "\u00e7", "d": "c\u0327"}, "s": {"q": "P"}})
+    rows = spark.createDataFrame(frame).selectExpr(
+        "collate(g, 'UTF8_LCASE') as g", "collate(s, 'UTF8_LCASE') as s", "y"
+    )
+    ours, local = manyfit.spark.fit(rows, "y ~ s", by="g", partitions=7), manyfit.fit(frame, "y ~ s", by="g")
+    assert_same(ours.wide, local.wide, ["g"])
+    assert ours.wide.where("g = 'a'").count() == 1 and len(local.wide) == 4

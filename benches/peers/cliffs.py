@@ -1,0 +1,101 @@
+"""Jobs on which a slow method would show, against a peer or against the plain job beside them."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from scipy.optimize import nnls
+from sklearn.linear_model import LassoLars
+
+import manyfit
+from track import COSTS, SCRATCH, Result, Results, agree, timed
+
+SECTION = "One wide penalised fit, from Python"
+
+
+def columns(prefix: str, values: Any) -> dict[str, Any]:
+    return {f"{prefix}{at}": column for at, column in enumerate(np.ascontiguousarray(values.T))}
+
+
+def table_of(data: Any, formula: str, name: str = "coefficients", **options: Any) -> tuple[float, Any]:
+    return timed(lambda: getattr(manyfit.fit(data, formula, device="cpu", **options), name))
+
+
+def penalties() -> Results:
+    random = np.random.default_rng(1)
+    x = random.standard_normal((120, 700)) + 2 * random.standard_normal((120, 1))
+    y = x[:, :10].sum(axis=1) + random.standard_normal(120)
+    seconds, ours = table_of(pa.table(columns("x", x) | {"y": y}), "y ~ .", lasso=0.01)
+    rival, theirs = timed(lambda: LassoLars(alpha=0.01, max_iter=5000).fit(x, y))
+    agree(ours["estimate"][1:], theirs.coef_, 1e-6)
+    yield Result(SECTION, "lasso, 120 rows x 700 correlated terms", "LassoLars", seconds, rival, 1)
+
+    x = random.standard_normal((2000, 1000)) + random.standard_normal((2000, 1))
+    y = x @ random.standard_normal(1000) + random.standard_normal(2000)
+    seconds, ours = table_of(pa.table(columns("x", x) | {"y": y}), "y ~ . - 1", non_negative=True)
+    rival, theirs = timed(lambda: nnls(x, y, maxiter=100_000))
+    agree(ours["estimate"], theirs[0], 1e-6)
+    yield Result(SECTION, "non-negative, 2,000 rows x 1,000 correlated terms", "SciPy `nnls`", seconds, rival, 1)
+
+
+def permutations() -> Results:
+    random = np.random.default_rng(1)
+    x, y = random.standard_normal((200, 3)), random.standard_normal((200, 5_000))
+    shuffled = partial(table_of, formula="y* ~ x0 + x1 + x2", permutations=999, test="x0")
+    plain = shuffled(pa.table(columns("x", x) | columns("y", y)))[0]
+    y[random.random(y.shape) < 0.04] = np.nan
+    gaps = shuffled(pa.table(columns("x", x) | columns("y", y)))[0]
+    yield Result(COSTS, "4% gaps in 5,000 targets, 999 shuffles", "no gaps", gaps, plain, 1 / 15)
+
+    def all_tested(terms: int) -> float:
+        data = columns("x", random.standard_normal((1_000, terms))) | {"y": random.standard_normal(1_000)}
+        return table_of(pa.table(data), "y ~ .", permutations=999)[0]
+
+    # Each test projects on every term, so the job grows with their square.
+    yield Result(COSTS, "400 tested terms, 999 shuffles", "100 tested terms", all_tested(400), all_tested(100), 1 / 16)
+
+
+def windows() -> Results:
+    def series(rows: int, noise: float) -> dict[str, Any]:
+        random, t = np.random.default_rng(1), np.arange(rows)
+        x, z = random.standard_normal((2, rows))
+        y = x + z + noise * random.standard_normal(rows)
+        return dict(t=t, x=x, z=z, w=random.standard_normal(rows), twin=x - z, regime=t // 5_000 % 2, y=y)
+
+    long, short = (
+        table_of(pa.table(series(rows, 1e-6)), "y ~ x + z", "wide", order="t", window="expanding")[0]
+        for rows in (1_000_000, 100_000)
+    )
+    yield Result(COSTS, "expanding window, R squared near 1, 1,000,000 rows", "100,000 rows", long, short, 1 / 12)
+    data = pa.table(series(1_000_000, 1))
+    plain, collinear, regime = (
+        table_of(data, f"y ~ x + z + {term}", "wide", order="t", window=250)[0] for term in ("w", "twin", "regime")
+    )
+    yield Result(COSTS, "windows of 250 with a collinear term", "plain windows", collinear, plain, 1 / 5)
+    yield Result(COSTS, "windows of 250 with a regime dummy", "plain windows", regime, plain, 1 / 5)
+
+
+def frames() -> Results:
+    random = np.random.default_rng(1)
+
+    def predict_one(groups: int) -> float:
+        x, y = random.standard_normal((2, 20 * groups))
+        data = pa.table({"g": np.arange(20 * groups) // 20, "x": x, "y": y})
+        return timed(partial(manyfit.fit(data, "y ~ x", "g").predict, data.slice(9_999, 1)))[0]
+
+    yield Result(
+        COSTS, "predicting one row, 1,000,000 groups", "1,000 groups", predict_one(10**6), predict_one(1000), 1 / 2
+    )
+    frame = pd.DataFrame(random.standard_normal((100, 100_000))).add_prefix("y").copy()
+    frame = frame.rename(columns={"y0": "x"})
+    SCRATCH.mkdir(parents=True, exist_ok=True)
+    frame.to_parquet(path := SCRATCH / "targets.parquet")
+    from_frame, from_file = (table_of(data, "y* ~ x")[0] for data in (frame, path))
+    yield Result(COSTS, "a pandas frame of 100,000 targets", "its Parquet file", from_frame, from_file, 1)
+
+
+def cliffs() -> Results:
+    for races in (penalties, permutations, windows, frames):
+        yield from races()
