@@ -41,11 +41,11 @@ impl Seal {
         known.compare_exchange(0, now, Relaxed, Relaxed).unwrap_or_else(|first| first ^ now) == 0
     }
 
-    /// Takes the digests that start among some places of a piece, which are about to be read anyway.
-    /// So sealing costs no pass over memory of its own.
+    /// Hears that some places of a piece are wanted, and takes the digests of as many before them. Those
+    /// are in the cache by now, so sealing costs no pass over memory of its own.
     #[inline]
     pub fn take(&self, piece: usize, places: Range<usize>) {
-        for cell in places.start.div_ceil(CELL_VALUES)..places.end.div_ceil(CELL_VALUES) {
+        for cell in places.start.saturating_sub(places.len()) / CELL_VALUES..places.start / CELL_VALUES {
             self.check(piece, cell, false);
         }
     }

@@ -11,7 +11,7 @@ use arrow_select::take::take_arrays;
 use keys::Combined;
 pub(crate) use keys::Key;
 use rayon::prelude::*;
-use sort::{Entries, arrange, permuted, sort};
+use sort::{Entries, arrange, permute, permuted, sort};
 
 use crate::{
     base::{
@@ -69,9 +69,8 @@ impl Groups {
         }
         let (count, mut codes) = (combined.count(), std::mem::take(&mut combined.codes));
         let rows = starts[starts.len() - 1];
-        let arrangement =
-            |(codes, runs): (&mut Vec<u32>, &Runs)| runs.ends.is_none().then(|| arrange(codes, count, rows)).flatten();
-        let arrangements = codes.par_iter_mut().zip(&runs).map(arrangement).collect();
+        let arrangement = |(codes, runs): (&mut Vec<u32>, &mut Runs)| arrange(codes, &mut runs.ends, count, rows);
+        let arrangements = codes.par_iter_mut().zip(&mut runs).map(arrangement).collect();
         let pieces: Vec<Entries<'_>> =
             codes.iter().zip(&runs).map(|(codes, runs)| Entries { codes, ends: runs.ends.as_deref() }).collect();
         let (used, offsets, positions) = sort(&pieces, count, rows);
@@ -95,19 +94,18 @@ impl Groups {
         if self.arrangements.iter().all(Option::is_none) {
             return pieces;
         }
-        let arrange = |(piece, arrangement): (ScalarBuffer<T>, &Option<Vec<u16>>)| {
+        let arrange = |scratch: &mut Vec<T>, (piece, arrangement): (ScalarBuffer<T>, &Option<Vec<u16>>)| {
             let Some(rows) = arrangement else { return piece };
-            let arranged = permuted(&piece, rows);
-            // Memory that is ours alone is used again, so that the copy stays in cache and adds nothing.
+            // Memory that is ours alone is used again, so that the copy adds nothing.
             match piece.into_inner().into_vec::<T>() {
                 Ok(mut own) => {
-                    own.copy_from_slice(&arranged);
+                    permute(&mut own, rows, scratch);
                     own.into()
                 }
-                Err(_) => arranged.into(),
+                Err(shared) => permuted(shared.typed_data::<T>(), rows).into(),
             }
         };
-        pieces.into_par_iter().zip(&self.arrangements).map(arrange).collect()
+        pieces.into_par_iter().zip(&self.arrangements).map_init(Vec::new, arrange).collect()
     }
 
     /// The piece of each of some grouped rows, and the row's number in it as it came.

@@ -9,36 +9,59 @@ use rayon::prelude::*;
 
 use crate::data::input::PIECE_ROWS;
 
-/// Bins in a piece's own order: with more, the sort's output no longer stays in the L1 cache.
-const BINS: usize = 512;
+/// The most bins in a piece's own order. Their counts and the sort's output stay in the L2 cache.
+const BINS: usize = 1 << 15;
+
+/// From this mean length on, runs are quicker to sort than their rows.
+const LONG_RUN: usize = 8;
 
 /// Up to this many rows, the columns stay in cache however they are read.
 const CACHED_ROWS: usize = 1 << 18;
 
-/// Sorts a piece's codes roughly, if the table is large and they are in no order. Returns the row
-/// that now stands at each place, for the other columns to follow.
+/// Sorts a piece's codes, roughly if there are very many, where the table is large and they are in no
+/// order. Returns the row that now stands at each place, for the other columns to follow. Long runs
+/// of one code become a single entry, with its end in `ends`.
 ///
 /// Reading a scattered group misses the cache for every value. After this, neighbouring groups lie
 /// together in each piece, and share their cache lines.
-pub(super) fn arrange(codes: &mut [u32], levels: usize, rows: usize) -> Option<Vec<u16>> {
-    if rows <= CACHED_ROWS || codes.is_sorted() {
+pub(super) fn arrange(
+    codes: &mut Vec<u32>,
+    ends: &mut Option<Vec<u32>>,
+    levels: usize,
+    rows: usize,
+) -> Option<Vec<u16>> {
+    if rows <= CACHED_ROWS || ends.is_some() || codes.is_sorted() {
         return None;
     }
-    let shift = levels.div_ceil(BINS).next_power_of_two().ilog2();
-    let bin = |code: u32| (code >> shift) as usize % BINS;
-    let mut cursors = [0_u32; BINS];
-    codes.iter().for_each(|&code| cursors[bin(code)] += 1);
+    let shift = levels.div_ceil(BINS.min(codes.len())).next_power_of_two().ilog2();
+    let mut cursors = vec![0_u32; (levels >> shift) + 1];
+    codes.iter().for_each(|&code| cursors[(code >> shift) as usize] += 1);
     cursors.iter_mut().fold(0, |start, cursor| start + std::mem::replace(cursor, start));
     let mut arranged = vec![0; codes.len()];
     for (row, &code) in codes.iter().enumerate() {
-        arranged[cursors[bin(code)] as usize] = row as u16;
-        cursors[bin(code)] += 1;
+        let cursor = &mut cursors[(code >> shift) as usize];
+        arranged[*cursor as usize] = row as u16;
+        *cursor += 1;
     }
-    codes.copy_from_slice(&permuted(codes, &arranged));
+    if levels * LONG_RUN <= codes.len() {
+        (*codes, *ends) = ((0..levels as u32).collect(), Some(cursors));
+    } else {
+        permute(codes, &arranged, &mut Vec::new());
+    }
     Some(arranged)
 }
 
+/// Puts at each place the value of the row that `rows` gives.
+pub(super) fn permute<T: Copy>(values: &mut [T], rows: &[u16], scratch: &mut Vec<T>) {
+    scratch.clear();
+    scratch.extend_from_slice(values);
+    values.iter_mut().zip(rows).for_each(|(value, &row)| *value = scratch[usize::from(row)]);
+}
+
+/// The same for values that must stay as they are.
 pub(super) fn permuted<T: Copy>(values: &[T], rows: &[u16]) -> Vec<T> {
+    // Memory is fetched far faster in order than at random.
+    values.iter().step_by(64 / size_of::<T>()).for_each(|value| _ = std::hint::black_box(*value));
     rows.iter().map(|&row| values[usize::from(row)]).collect()
 }
 
@@ -91,13 +114,14 @@ pub(super) fn sort(pieces: &[Entries<'_>], codes: usize, rows: usize) -> (Vec<u3
     }
 
     // Every row has a place of its own; the atomics only say so to the compiler.
-    let positions: Vec<AtomicU32> = (0..rows).into_par_iter().map(|_| AtomicU32::new(0)).collect();
+    let positions: Vec<AtomicU32> = vec![0; rows].into_iter().map(AtomicU32::new).collect();
     pieces.par_chunks(share).zip(cursors).enumerate().for_each(|(index, (pieces, mut cursors))| {
         for (piece, number) in pieces.iter().zip(index * share..) {
             piece.for_each(|code, rows| {
-                for row in rows {
-                    positions[cursors[code] as usize].store((number * PIECE_ROWS) as u32 + row, Ordering::Relaxed);
-                    cursors[code] += 1;
+                let start = cursors[code] as usize;
+                cursors[code] += rows.end - rows.start;
+                for (position, row) in positions[start..].iter().zip(rows) {
+                    position.store((number * PIECE_ROWS) as u32 + row, Ordering::Relaxed);
                 }
             });
         }

@@ -150,6 +150,9 @@ fn dense(sources: &[ArrayRef], data_type: &DataType) -> Result<Option<Coded>> {
 type Short = (u64, u64);
 const NULL: Short = (u64::MAX, u64::MAX);
 
+/// The most bytes of text that lie in their view.
+const INLINE_BYTES: u32 = 12;
+
 fn short(bits: u128) -> Short {
     ((bits >> 64) as u64, bits as u64)
 }
@@ -159,20 +162,38 @@ fn hashed(sources: &[ArrayRef], data_type: &DataType) -> Result<Coded> {
     let is_bytes = data_type.is_string() || matches!(data_type, Binary | LargeBinary | BinaryView | FixedSizeBinary(_));
     if let Decimal256(..) = data_type {
         let values = |index: usize| sources[index].as_primitive::<Decimal256Type>().iter();
-        return number(sources, |index| Ok(values(index).map(|value| value.ok_or(())).collect()));
+        return number(sources, &|index| Ok(values(index).map(|value| value.ok_or(())).collect()));
     }
     if !is_bytes && !matches!(data_type, Interval(_)) {
-        return number(sources, |index| number_keys(&sources[index]));
+        return number(sources, &|index| number_keys(&sources[index]));
+    }
+    if *data_type == DataType::Utf8View {
+        let views = |index: usize| sources[index].as_string_view();
+        let longest = (0..sources.len()).into_par_iter().map(|index| views(index).lengths().fold(0, u32::max)).max();
+        if let Some(longest @ ..=INLINE_BYTES) = longest {
+            // Such a view is the length, then the text padded with zeros.
+            let key = |&view: &u128| short((view >> 32).swap_bytes() | u128::from(view as u8));
+            return number_short(sources, longest as usize, |index| {
+                with_nulls(views(index), views(index).views().iter().map(key).collect(), NULL)
+            });
+        }
     }
     let bytes = |source: &ArrayRef| {
         let source = if is_bytes { Arc::clone(source) } else { cast(source, &Utf8)? };
         Ok(cast(&source, &Binary)?.as_binary::<i32>().clone())
     };
     let bytes = sources.par_iter().map(bytes).collect::<Result<Vec<BinaryArray>>>()?;
-    if bytes.par_iter().all(|bytes| bytes.offsets().lengths().fold(0, usize::max) < 16) {
-        number(sources, |index| Ok(text_keys(&bytes[index])))
-    } else {
-        number(sources, |index| Ok(bytes[index].iter().map(|text| text.ok_or(())).collect()))
+    match bytes.par_iter().map(|bytes| bytes.offsets().lengths().fold(0, usize::max)).max() {
+        Some(longest @ ..16) => number_short(sources, longest, |index| text_keys(&bytes[index])),
+        _ => number(sources, &|index| Ok(bytes[index].iter().map(|text| text.ok_or(())).collect())),
+    }
+}
+
+/// Numbers text by its [`Short`] keys. Where it leaves room, half of each is enough, and keeps the hash table nearer the core.
+fn number_short(sources: &[ArrayRef], longest: usize, keys: impl Fn(usize) -> Vec<Short> + Sync) -> Result<Coded> {
+    match longest {
+        ..8 => number(sources, &|index| Ok(keys(index).into_iter().map(|(text, length)| text | length).collect())),
+        _ => number(sources, &|index| Ok(keys(index))),
     }
 }
 
@@ -220,7 +241,7 @@ fn text_keys(text: &BinaryArray) -> Vec<Short> {
 /// Each thread numbers the keys of some sources as it meets them; one sort then merges the numberings.
 fn number<K: Copy + Ord + Hash + Send + Sync>(
     sources: &[ArrayRef],
-    keys: impl Fn(usize) -> Result<Vec<K>> + Sync,
+    keys: &(dyn Fn(usize) -> Result<Vec<K>> + Sync),
 ) -> Result<Coded> {
     struct Distinct<K> {
         key: K,
@@ -235,12 +256,14 @@ fn number<K: Copy + Ord + Hash + Send + Sync>(
         let mut known = HashMap::<K, u32, foldhash::fast::RandomState>::default();
         let (mut distinct, mut codes) = (Vec::new(), Vec::<Vec<u32>>::new());
         for &source in indices {
-            let code = |(key, row): (K, u32)| {
-                *known.entry(key).or_insert_with(|| {
+            let code = |(key, row): (K, u32)| match known.get(&key) {
+                Some(&code) => code,
+                None => {
                     let code = distinct.len() as u32;
                     distinct.push(Distinct { key, share: share as u32, code, source: source as u32, row });
+                    known.insert(key, code);
                     code
-                })
+                }
             };
             codes.push(keys(source)?.into_iter().zip(0..).map(code).collect());
         }

@@ -81,6 +81,10 @@ impl Builder {
 
     fn push_slowly(&mut self, cell: &[u8], offset: usize) -> Result<(), Fault> {
         let typed = std::str::from_utf8(cell).map_err(|_| Fault::Other(not_utf8(cell)))?;
+        if let (Values::Text(text), true, false) = (&mut self.values, self.role.keeps_marks(), self.spelling.padded) {
+            text.append_value(typed);
+            return Ok(());
+        }
         let cell = unpad(typed, self.spelling.padded);
         let (label, missing) = (if self.spelling.padded { cell } else { typed }, cells::is_missing(cell.as_bytes()));
         match &mut self.values {
