@@ -356,3 +356,25 @@ fn messages_name_fields_and_not_flags() {
         why("x ~ 1", json!({ "by": ["--bye"] })).starts_with("`by`: there is no column `--bye`; the nearest is `--by`")
     );
 }
+
+#[test]
+fn a_large_shuffled_table_gives_what_it_gives_in_order() {
+    const ROWS: usize = 280_000;
+    let mut random = Random::new(5);
+    // Text of up to 7, 12 and 15 bytes is hashed in ways of its own, and the groups' runs differ in length.
+    let shapes = [
+        (3, 1, DataType::Utf8),
+        (9000, 12, DataType::Utf8View),
+        (70_000, 7, DataType::Utf8View),
+        (500, 15, DataType::Utf8),
+    ];
+    for (groups, width, data_type) in shapes {
+        let keys = cast(&words((0..ROWS).map(|row| format!("{:0width$}", row * groups / ROWS))), &data_type).unwrap();
+        let sorted = table([("g", keys), ("x", numbers(random.normals(ROWS))), ("y", numbers(random.normals(ROWS)))]);
+        let shuffled = random.shuffled(&sorted);
+        let [model, wanted] =
+            [&shuffled, &sorted].map(|data| manyfit::fit(data, "y ~ x", &options(json!({ "by": ["g"] }))).unwrap());
+        assert_same_table(&model.table(Table::Wide).unwrap(), &wanted.table(Table::Wide).unwrap());
+        assert_same_table(&model.table(Table::Rows).unwrap(), &wanted.predict(&shuffled).unwrap());
+    }
+}

@@ -14,8 +14,11 @@ use crate::{
         groups::Groups,
         input::{PIECE_ROWS, units_per_day, value_type},
     },
-    numeric::batch::TEXT_EPSILON,
+    numeric::batch::{TEXT_EPSILON, prefetch},
 };
+
+/// Three cache lines.
+const AHEAD_BYTES: usize = 192;
 
 pub(crate) struct Numbers {
     pub pieces: Box<dyn Gather>,
@@ -167,7 +170,10 @@ pub(crate) fn gather<T: ArrowNativeType, U>(
 ) {
     if let Some(positions) = &groups.positions {
         for (out, &position) in out.iter_mut().zip(&positions[rows]) {
-            *out = convert(pieces[position as usize / PIECE_ROWS][position as usize % PIECE_ROWS]);
+            let value = &pieces[position as usize / PIECE_ROWS][position as usize % PIECE_ROWS];
+            // The next groups follow in each piece, but there are more pieces than the processor can watch.
+            prefetch(std::ptr::from_ref(value).cast::<u8>().wrapping_add(AHEAD_BYTES));
+            *out = convert(*value);
         }
         return;
     }

@@ -69,8 +69,10 @@ impl Groups {
         }
         let (count, mut codes) = (combined.count(), std::mem::take(&mut combined.codes));
         let rows = starts[starts.len() - 1];
-        let arrangement = |(codes, runs): (&mut Vec<u32>, &mut Runs)| arrange(codes, &mut runs.ends, count, rows);
-        let arrangements = codes.par_iter_mut().zip(&mut runs).map(arrangement).collect();
+        let arrangement = |(piece, (codes, runs)): (usize, (&mut Vec<u32>, &mut Runs))| {
+            arrange(piece, codes, &mut runs.ends, count, rows)
+        };
+        let arrangements = codes.par_iter_mut().zip(&mut runs).enumerate().map(arrangement).collect();
         let pieces: Vec<Entries<'_>> =
             codes.iter().zip(&runs).map(|(codes, runs)| Entries { codes, ends: runs.ends.as_deref() }).collect();
         let (used, offsets, positions) = sort(&pieces, count, rows);

@@ -23,8 +23,10 @@ const CACHED_ROWS: usize = 1 << 18;
 /// of one code become a single entry, with its end in `ends`.
 ///
 /// Reading a scattered group misses the cache for every value. After this, neighbouring groups lie
-/// together in each piece, and share their cache lines.
+/// together in each piece, and share their cache lines. Each `piece` starts with another code, or a
+/// group's lines in all of them would compete for the same few places in the cache.
 pub(super) fn arrange(
+    piece: usize,
     codes: &mut Vec<u32>,
     ends: &mut Option<Vec<u32>>,
     levels: usize,
@@ -34,9 +36,12 @@ pub(super) fn arrange(
         return None;
     }
     let shift = levels.div_ceil(BINS.min(codes.len())).next_power_of_two().ilog2();
-    let mut cursors = vec![0_u32; (levels >> shift) + 1];
+    let mut cursors = vec![0_u32; ((levels - 1) >> shift) + 1];
     codes.iter().for_each(|&code| cursors[(code >> shift) as usize] += 1);
-    cursors.iter_mut().fold(0, |start, cursor| start + std::mem::replace(cursor, start));
+    // Multiples of the golden ratio spread evenly.
+    let first = ((piece as f64 * 0.618_034).fract() * cursors.len() as f64) as usize;
+    let (early, late) = cursors.split_at_mut(first);
+    late.iter_mut().chain(early).fold(0, |start, cursor| start + std::mem::replace(cursor, start));
     let mut arranged = vec![0; codes.len()];
     for (row, &code) in codes.iter().enumerate() {
         let cursor = &mut cursors[(code >> shift) as usize];
@@ -44,7 +49,8 @@ pub(super) fn arrange(
         *cursor += 1;
     }
     if levels * LONG_RUN <= codes.len() {
-        (*codes, *ends) = ((0..levels as u32).collect(), Some(cursors));
+        cursors.rotate_left(first);
+        (*codes, *ends) = ((first..levels).chain(0..first).map(|code| code as u32).collect(), Some(cursors));
     } else {
         permute(codes, &arranged, &mut Vec::new());
     }
