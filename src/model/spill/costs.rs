@@ -15,14 +15,14 @@ use crate::{
 /// What a column takes whatever its rows: its names, its part in the formula, its array in a piece or two.
 const COLUMN_BYTES: usize = 1200;
 
-/// The hashes that estimate a count, to within about a tenth.
-const SKETCH: usize = 128;
+/// What solving takes on one thread for each pair of terms, on the reference's route.
+const PAIR_BYTES: usize = 128;
 
-/// Counts distinct hashes by how small the smallest are.
+/// Counts distinct hashes by how small the `SKETCH` smallest are, to within about one part in its root.
 #[derive(Clone, Default)]
-pub(super) struct Distinct(Vec<u64>);
+pub(super) struct Distinct<const SKETCH: usize>(Vec<u64>);
 
-impl Distinct {
+impl<const SKETCH: usize> Distinct<SKETCH> {
     #[inline]
     pub fn note(&mut self, hash: u64) {
         if self.0.get(SKETCH - 1).is_none_or(|&largest| hash < largest)
@@ -48,9 +48,9 @@ pub(super) struct Tally {
     /// Of their columns, and of the keys among those.
     pub bytes: usize,
     pub key_bytes: usize,
-    pub groups: Distinct,
-    /// The combinations of keys and levels.
-    pub cells: Distinct,
+    pub groups: Distinct<128>,
+    /// The combinations of keys and levels, exactly as far as one fit can have them.
+    pub cells: Distinct<{ MAX_TERMS + 128 }>,
     /// The terms that have a category.
     pub coded_terms: usize,
 }
@@ -133,13 +133,16 @@ impl Costs {
     }
 
     pub fn of(&self, tally: &Tally) -> usize {
-        let [groups, cells] = [&tally.groups, &tally.cells].map(|distinct| distinct.count().min(tally.rows));
+        let [groups, cells] = [tally.groups.count(), tally.cells.count()].map(|count| count.min(tally.rows));
         self.of_rows(tally).saturating_add(self.of_fits(tally, groups, cells))
     }
 
     /// The most that rows can cost whose groups have not been counted.
     pub fn at_most(&self, tally: &Tally) -> usize {
-        let [apart, together] = [tally.rows, 1].map(|groups| self.of_fits(tally, groups, tally.rows));
+        let [apart, together] = [
+            self.of_fits(tally, tally.rows, tally.rows),
+            Self::solving(MAX_TERMS.min(self.coefficients + tally.coded_terms * tally.rows), tally.rows),
+        ];
         self.of_rows(tally).saturating_add(apart).saturating_add(together)
     }
 
@@ -153,10 +156,15 @@ impl Costs {
         let keys = 3 * tally.key_bytes / tally.rows.max(1);
         // Each group may have levels, and so a coding and names, of its own.
         let codings = if levels == 0 { 0 } else { 400 * groups + 120 * levels };
-        let width = (self.coefficients + levels / groups).min(MAX_TERMS);
-        // The margin beside the limit has room for one thread's matrices, even of the widest design.
-        let solving = 56 * width * width * (groups.min(rayon::current_num_threads()) - 1);
+        // A group with too many levels gets only a status.
+        let is_overfull = cells / groups > MAX_TERMS && tally.coded_terms == 1;
+        let width = if is_overfull { 0 } else { MAX_TERMS.min(self.coefficients + levels / groups) };
         let results = self.coefficient.saturating_mul(groups * self.coefficients + levels);
-        results.saturating_add(groups * (self.group + keys) + codings + solving.saturating_sub(SPARE / 2))
+        results.saturating_add(groups * (self.group + keys) + codings + Self::solving(width, groups))
+    }
+
+    /// What the threads' matrices take beyond the margin beside the limit.
+    fn solving(width: usize, groups: usize) -> usize {
+        (PAIR_BYTES * width * width * groups.min(rayon::current_num_threads())).saturating_sub(SPARE)
     }
 }

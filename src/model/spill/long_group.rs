@@ -12,7 +12,10 @@ use super::{
     costs::Costs,
 };
 use crate::{
-    base::error::{Error, Result, refuse},
+    base::{
+        error::{Error, Result, refuse},
+        memory::SPARE,
+    },
     data::{
         design::{Context, Gather, Numbers, Plan, Values},
         formula::Expression,
@@ -87,7 +90,7 @@ pub(super) fn values(
             (costs.of(tally) + room.limit.get() - room.bytes).div_ceil(1_000_000),
         );
     }
-    room.limit.require(costs.of_fits(tally, 1, 0) / 2, || "the fits of one group".to_owned())?;
+    room.limit.require(costs.of_fits(tally, 1, 0) / 2 + SPARE, || "the fits of one group".to_owned())?;
 
     let numeric: Vec<usize> = (0..plan.needs.len()).filter(|need| !plan.keys.contains(need)).collect();
     let mut disk = OnDisk { store: Store::new(0), starts: vec![0], width: numeric.len(), failure: Mutex::default() };
