@@ -1,11 +1,11 @@
 //! NumPy arrays of groups, rows and columns.
 
-use manyfit::{Batch, Columns, Fits, Float, Progress, Resident, Status};
+use manyfit::{Batch, Columns, Fits, Float, Resident, Status};
 use numpy::{Element, IntoPyArray, PyArray1, PyArrayMethods, PyReadonlyArray3, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 
 use crate::runtime::{
-    Unforked, exception, run, {self},
+    Unforked, Watch, exception, run, {self},
 };
 
 #[derive(FromPyObject)]
@@ -79,14 +79,14 @@ pub fn lstsq<'py>(
     let solver = runtime::solver(py, &options)?;
     let batch = complete(terms.batch(terms.columns()?).map_err(exception)?, &targets, weights.as_ref())?
         .watched(&options.progress);
-    results(py, run(py, threads, &options.progress, || solver.fit(&batch))?)
+    results(py, run(py, threads, &Watch::new(&options.progress), || solver.fit(&batch))?)
 }
 
 #[pyclass(frozen)]
 pub struct Design {
     resident: Unforked<Resident<'static>>,
     threads: usize,
-    progress: Progress,
+    watch: Watch,
 }
 
 #[pymethods]
@@ -95,22 +95,22 @@ impl Design {
     fn new(py: Python<'_>, terms: Array<'_>, options: &str, threads: usize) -> PyResult<Self> {
         let options = runtime::options(options)?;
         let (solver, columns, progress) = (runtime::solver(py, &options)?, terms.columns()?, options.progress);
+        let watch = Watch::new(&progress);
         // A copy, since the caller may change the array while its factors are still in use.
-        let batch =
-            terms.batch(run(py, threads, &progress, || columns.copied())?).map_err(exception)?.watched(&progress);
-        let resident = run(py, threads, &progress, || solver.upload(&batch))?;
+        let batch = terms.batch(run(py, threads, &watch, || columns.copied())?).map_err(exception)?.watched(&progress);
+        let resident = run(py, threads, &watch, || solver.upload(&batch))?;
         runtime::warn(py, resident.warning())?;
-        Ok(Self { resident: Unforked::new(resident), threads, progress })
+        Ok(Self { resident: Unforked::new(resident), threads, watch })
     }
 
     fn lstsq<'py>(&self, py: Python<'py>, targets: Array<'py>, weights: Option<Array<'py>>) -> PyResult<Results<'py>> {
         let (resident, same_process) = self.resident.get();
         let fits = if resident.is_on_gpu() && !same_process {
             let batch = complete(resident.batch().clone(), &targets, weights.as_ref())?;
-            run(py, self.threads, &self.progress, || manyfit::Solver::new(manyfit::Device::Cpu).fit(&batch))?
+            run(py, self.threads, &self.watch, || manyfit::Solver::new(manyfit::Device::Cpu).fit(&batch))?
         } else {
             let (targets, weights) = (targets.columns()?, weights.as_ref().map(Array::columns).transpose()?);
-            run(py, self.threads, &self.progress, || match weights {
+            run(py, self.threads, &self.watch, || match weights {
                 Some(weights) => resident.fit_weighted(targets, weights),
                 None => resident.fit(targets),
             })?

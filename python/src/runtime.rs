@@ -4,6 +4,7 @@ use std::{
     collections::HashMap,
     sync::{
         Arc, Mutex, PoisonError,
+        atomic::{AtomicUsize, Ordering::Relaxed},
         mpsc::{RecvTimeoutError, channel},
     },
     time::Duration,
@@ -78,11 +79,24 @@ pub fn exception(error: Error) -> PyErr {
     }
 }
 
-/// Runs `work` on a pool of `threads` without the GIL. A signal such as Ctrl-C cancels `progress`.
+/// The progress of one object, on which several threads may call at once.
+pub struct Watch {
+    progress: Progress,
+    /// It changes only under the GIL.
+    calls: AtomicUsize,
+}
+
+impl Watch {
+    pub fn new(progress: &Progress) -> Self {
+        Self { progress: progress.clone(), calls: AtomicUsize::new(0) }
+    }
+}
+
+/// Runs `work` on a pool of `threads` without the GIL. A signal such as Ctrl-C stops all calls under `watch`.
 pub fn run<T: Send>(
     py: Python<'_>,
     threads: usize,
-    progress: &Progress,
+    watch: &Watch,
     work: impl FnOnce() -> manyfit::Result<T> + Send,
 ) -> PyResult<T> {
     let pool = with_runtime(py, |runtime| match runtime.pools.get(&threads) {
@@ -94,6 +108,7 @@ pub fn run<T: Send>(
     });
     let pool = pool.map_err(|error| PyRuntimeError::new_err(error.to_string()))?;
     let (mut outcome, mut interruption) = (None, None);
+    watch.calls.fetch_add(1, Relaxed);
     py.detach(|| {
         let (running, ended) = channel::<()>();
         pool.in_place_scope(|scope| {
@@ -105,12 +120,15 @@ pub fn run<T: Send>(
                 && ended.recv_timeout(Duration::from_millis(50)) == Err(RecvTimeoutError::Timeout)
             {
                 interruption =
-                    Python::try_attach(|py| py.check_signals().err()).flatten().inspect(|_| progress.cancel());
+                    Python::try_attach(|py| py.check_signals().err()).flatten().inspect(|_| watch.progress.cancel());
             }
         });
     });
+    // A call that has passed over work must still find itself cancelled when it ends.
+    if watch.calls.fetch_sub(1, Relaxed) == 1 {
+        watch.progress.resume();
+    }
     if let Some(interruption) = interruption {
-        progress.resume();
         return Err(interruption);
     }
     outcome.expect("the scope waits for the work").map_err(exception)

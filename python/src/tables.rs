@@ -6,7 +6,7 @@ use arrow_array::{
     RecordBatch, RecordBatchIterator, RecordBatchReader,
     ffi_stream::{FFI_ArrowArrayStream, RecordBatchStreamReader},
 };
-use manyfit::{Data, Options, Output, Progress, Status};
+use manyfit::{Data, Options, Output, Status};
 use pyo3::{
     exceptions::{PyRuntimeError, PyValueError},
     prelude::*,
@@ -14,7 +14,7 @@ use pyo3::{
 };
 
 use crate::runtime::{
-    Unforked, exception, run, {self},
+    Unforked, Watch, exception, run, {self},
 };
 
 const STREAM: &CStr = c"arrow_array_stream";
@@ -86,7 +86,7 @@ pub fn full_rank_statuses() -> Vec<&'static str> {
 pub fn has_level(source: &Bound<'_, PyAny>, name: &str, options: &str) -> PyResult<bool> {
     let (Data::Batches(_, batches), options) = (data(source)?, runtime::options(options)?) else { return Ok(false) };
     let columns = batches.iter().flat_map(|batch| batch.columns().first()).cloned().collect::<Vec<_>>();
-    run(source.py(), 1, &options.progress, || {
+    run(source.py(), 1, &Watch::new(&options.progress), || {
         columns.into_iter().try_fold(false, |found, column| Ok(found || options.has_level(column, name)?))
     })
 }
@@ -95,7 +95,7 @@ pub fn has_level(source: &Bound<'_, PyAny>, name: &str, options: &str) -> PyResu
 pub struct Model {
     model: Unforked<manyfit::Model>,
     threads: usize,
-    progress: Progress,
+    watch: Watch,
 }
 
 impl Model {
@@ -108,7 +108,7 @@ impl Model {
             (model, false) if !model.is_in_memory() => {
                 Err(PyRuntimeError::new_err("a fit that uses temporary files does not survive a fork"))
             }
-            (model, _) => run(py, self.threads, &self.progress, || work(model)),
+            (model, _) => run(py, self.threads, &self.watch, || work(model)),
         }
     }
 }
@@ -119,8 +119,8 @@ impl Model {
     fn new(source: &Bound<'_, PyAny>, formula: &str, options: &str, threads: usize) -> PyResult<Self> {
         let (py, options) = (source.py(), Options { guarded: true, ..runtime::options(options)? });
         let (solver, data) = (runtime::solver(py, &options)?, data(source)?);
-        let model = run(py, threads, &options.progress, || solver.fit_table(data, formula, &options))?;
-        Ok(Self { model: Unforked::new(model), threads, progress: options.progress })
+        let model = run(py, threads, &Watch::new(&options.progress), || solver.fit_table(data, formula, &options))?;
+        Ok(Self { model: Unforked::new(model), threads, watch: Watch::new(&options.progress) })
     }
 
     fn table(&self, py: Python<'_>, name: &str) -> PyResult<Stream> {

@@ -71,3 +71,21 @@ fn bench_times_permutation_tests() {
     assert!(shape["shuffles"] == 99 && warm["mode"] == "warm" && warm["ms"].as_f64() > Some(0.0), "{shape}");
     assert!(warm["checked_fits"] == 20 && warm["worst_difference"] == 0.0, "{shape}");
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn many_fits_from_a_thread_pool_do_not_nest() {
+    use rayon::prelude::*;
+
+    thread_local!(static DEPTH: std::cell::Cell<usize> = const { std::cell::Cell::new(0) });
+    let (x, y) = ([0.0, 1.0, 2.0, 4.0], [1.0, 3.0, 2.0, 6.0]);
+    let depth = |_| {
+        let depth = DEPTH.replace(DEPTH.get() + 1);
+        let fits = crate::common::GPU.fit(&manyfit::Batch::new(&x, &y).unwrap()).unwrap();
+        DEPTH.set(depth);
+        assert_eq!(fits.get(0, 0).route(), manyfit::Route::Gpu);
+        depth
+    };
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap();
+    assert_eq!(pool.install(|| (0..64).into_par_iter().with_max_len(1).map(depth).max()), Some(0));
+}

@@ -358,7 +358,7 @@ fn messages_name_fields_and_not_flags() {
 }
 
 #[test]
-fn a_large_shuffled_table_gives_what_it_gives_in_order() {
+fn shuffled_text_keys_of_each_length_are_grouped_as_sorted_ones() {
     const ROWS: usize = 280_000;
     let mut random = Random::new(5);
     // Text of up to 7, 12 and 15 bytes is hashed in ways of its own, and the groups' runs differ in length.

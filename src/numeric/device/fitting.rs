@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Instant};
 use super::{
     Contest, Opened, Solver, Workload,
     cpu::{self, on_cpu},
-    gpu::{Feed, Stages},
+    gpu::{Answer, Feed, Stages},
     on_gpu,
 };
 use crate::{
@@ -90,7 +90,7 @@ impl Contest for Fitting<'_, '_> {
             let sample = batch.head(batch.rows().div_ceil(TRIALS));
             if let Some((gpu, feed)) = gpu {
                 let mut fits = Fits::new(&sample, &PLAIN);
-                gpu.moments(&sample, feed, &mut fits.sheets(sample.blocks()), false, &|_, _, _| {})?;
+                gpu.moments(&sample, feed, &mut fits.sheets(sample.blocks()), false, Answer::Other(&|_, _, _| {}))?;
             } else {
                 cpu::time_moments(&sample, Wanted::All);
             }

@@ -26,7 +26,7 @@ use crate::{
     numeric::{
         batch::Batch,
         device::gpu::{AdapterChoice, Feed, Gpu, Kernel, Stages},
-        fits::{Fits, Route, Sheet},
+        fits::{Fits, Sheet},
         moments::Wanted,
         reference,
         solve::Ladder,
@@ -184,6 +184,5 @@ fn on_gpu(
         on_cpu(batch, ladder, sheets);
         return Ok(None);
     }
-    gpu.moments(batch, feed, sheets, timed, &|part, moments, sheet| ladder.answer(part, moments, Route::Gpu, sheet))
-        .map(Some)
+    gpu.moments(batch, feed, sheets, timed, gpu::Answer::Ladder(ladder)).map(Some)
 }

@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc, time::Instant};
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 use rayon::prelude::*;
 
-use super::{Contest, Device, Opened, Solver, Workload, cpu, on_cpu, on_gpu};
+use super::{Contest, Device, Opened, Solver, Workload, cpu, gpu::Answer, on_cpu, on_gpu};
 use crate::{
     base::{error::Result, progress::Progress},
     numeric::{
@@ -165,7 +165,7 @@ impl<'a> Resident<'a> {
                 let answer = |part: Part<'_>, moments: &Moments, sheet: &mut Sheet<'_>| {
                     self.answer(&ladder, part, moments, Route::Gpu, sheet);
                 };
-                gpu.moments(batch, Feed::Targets(design), &mut sheets, timed, &answer).map(Some)
+                gpu.moments(batch, Feed::Targets(design), &mut sheets, timed, Answer::Other(&answer)).map(Some)
             };
             match outcome {
                 Ok(stages) => return batch.progress.advance(0).map(|()| (fits, stages)),

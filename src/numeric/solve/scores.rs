@@ -33,7 +33,7 @@ impl<'v, Values: Fn(usize) -> &'v [f64]> Terms<'_, Values> {
 
     /// Adds `sign` times a combination of the first terms.
     #[inline(always)]
-    fn add(&self, sign: f64, factors: &[f64], out: &mut [f64]) {
+    pub fn add(&self, sign: f64, factors: &[f64], out: &mut [f64]) {
         for (term, (factor, centre)) in factors.iter().zip(self.centres).enumerate() {
             add_centred(out, sign * factor, (self.values)(term), centre);
         }

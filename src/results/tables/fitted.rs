@@ -97,9 +97,8 @@ impl<'a> RowValues<'a> {
                         let end = if design.coding.layouts.len() == 1 { task.end } else { rows.end };
                         near.load(design, plan, values, layout, rows.start..end);
                     }
-                    rows.clone().for_each(|row| {
-                        out[(row - task.start) * targets + target] = near.score(line.as_ref(), row, target)
-                    });
+                    let cells = out[(rows.start - task.start) * targets + target..].iter_mut().step_by(targets);
+                    cells.zip(near.scores(line.as_ref(), rows.clone(), target)).for_each(|(cell, score)| *cell = score);
                 }
             }
             design.progress.advance(0)

@@ -2,7 +2,10 @@
 
 use nalgebra::{Cholesky, DMatrix};
 
-use crate::numeric::moments::Moments;
+use crate::numeric::{
+    moments::{Column, Moments},
+    solve::scores::Terms,
+};
 
 /// How far a row may stray from a dependence, beside the spread of the terms in it.
 const SLACK: f64 = 1e-7;
@@ -14,12 +17,10 @@ const ROUNDINGS: f64 = 8.0;
 /// large term such as a timestamp.
 #[derive(Clone)]
 pub(crate) struct Line {
-    /// The fitted value where each term equals its shift.
-    level: f64,
-    /// Each term's slope and shift.
-    terms: Vec<(f64, f64)>,
-    /// The target's shift, which `level` leaves out.
-    shift: f64,
+    /// Zero for a term that has no estimate.
+    slopes: Vec<f64>,
+    /// Of the terms, then of the target: with an intercept, the fit passes through their means.
+    centres: Vec<Column>,
     /// If some terms have no estimate.
     dependences: Option<Box<Dependences>>,
 }
@@ -33,12 +34,9 @@ struct Dependences {
     combinations: Option<DMatrix<f64>>,
 }
 
-/// Where a term lies in the fit's rows.
+/// How a term varies in the fit's rows.
 #[derive(Clone, Copy)]
 struct Extent {
-    /// Its centre is their sum: its mean, or without an intercept zero.
-    shift: f64,
-    offset: f64,
     /// The root of its mean square about the centre.
     spread: f64,
     epsilon: f64,
@@ -51,27 +49,23 @@ impl Line {
         let (intercept, own) = (estimates.len() > moments.terms, &estimates[estimates.len() - moments.terms..]);
         let dependences =
             own.iter().any(|slope| slope.is_nan()).then(|| Dependences::new(own, moments, intercept, epsilon).into());
-        let (slopes, target) =
-            (own.iter().map(|&slope| if slope.is_nan() { 0.0 } else { slope }), &moments.columns[column]);
-        if !intercept {
-            return Self { level: 0.0, terms: slopes.map(|slope| (slope, 0.0)).collect(), shift: 0.0, dependences };
-        }
-        // With an intercept, the fit passes through the means.
-        let level =
-            target.offset - slopes.clone().zip(&moments.columns).map(|(slope, term)| slope * term.offset).sum::<f64>();
-        let terms = slopes.zip(&moments.columns).map(|(slope, term)| (slope, term.shift)).collect();
-        Self { level, terms, shift: target.shift, dependences }
+        let slopes = own.iter().map(|&slope| if slope.is_nan() { 0.0 } else { slope }).collect();
+        let centre = |column: usize| if intercept { moments.columns[column] } else { Column::default() };
+        Self { slopes, centres: (0..moments.terms).chain([column]).map(centre).collect(), dependences }
     }
 
-    /// The fitted value and the residual of a row; NaN where they are not finite.
+    /// Writes how far the fit lies above the target's centre, on the rows whose terms are given.
     #[inline]
-    pub fn apply(&self, term: impl Fn(usize) -> f64, target: f64) -> [f64; 2] {
-        let above = self
-            .terms
-            .iter()
-            .enumerate()
-            .fold(self.level, |sum, (index, (slope, shift))| sum + slope * (term(index) - shift));
-        [self.shift + above, (target - self.shift) - above]
+    pub fn rise<'v>(&self, values: impl Fn(usize) -> &'v [f64], out: &mut [f64]) {
+        out.fill(0.0);
+        Terms { centres: &self.centres, values }.add(1.0, &self.slopes, out);
+    }
+
+    /// The fitted value and the residual of a row with this rise; NaN where they are not finite.
+    #[inline]
+    pub fn apply(&self, rise: f64, target: f64) -> [f64; 2] {
+        let Column { shift, offset, .. } = self.centres[self.slopes.len()];
+        [shift + (offset + rise), (target - shift - offset) - rise]
             .map(|value| if value.is_finite() { value } else { f64::NAN })
     }
 
@@ -84,8 +78,8 @@ impl Line {
             for (index, (share, extent)) in
                 combination.iter().zip(&dependences.terms).enumerate().filter(|(_, (share, _))| **share != 0.0)
             {
-                let (value, Extent { shift, offset, spread, epsilon }) = (term(index), *extent);
-                let centred = value - shift - offset;
+                let (value, Extent { spread, epsilon }) = (term(index), *extent);
+                let centred = value - self.centres[index].shift - self.centres[index].offset;
                 gap += share * centred;
                 allowed +=
                     share.abs() * (SLACK * (centred.abs() + spread) + ROUNDINGS * epsilon * (value.abs() + spread));
@@ -104,10 +98,8 @@ impl Dependences {
             let centred = if i == j { columns[i].square } else { moments.product(i.min(j), i.max(j)) };
             if intercept { centred } else { centred + weight * columns[i].mean() * columns[j].mean() }
         };
-        let extent = |term: usize| {
-            let (shift, offset) = if intercept { (columns[term].shift, columns[term].offset) } else { (0.0, 0.0) };
-            Extent { shift, offset, spread: (product(term, term).max(0.0) / weight).sqrt(), epsilon: epsilon(term) }
-        };
+        let extent =
+            |term: usize| Extent { spread: (product(term, term).max(0.0) / weight).sqrt(), epsilon: epsilon(term) };
         let (dropped, kept): (Vec<usize>, Vec<usize>) = (0..slopes.len()).partition(|&term| slopes[term].is_nan());
         let mut shares = DMatrix::zeros(kept.len(), dropped.len());
         let mut solved = dropped.iter().all(|&term| product(term, term) == 0.0);

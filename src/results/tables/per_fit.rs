@@ -1,13 +1,11 @@
 //! The tables `coefficients`, `wide` and `models`.
 
-use std::collections::HashMap;
-
 use super::{Chunk, Table, builder::TableBuilder};
 use crate::{
-    base::{distributions::StudentT, error::Result},
+    base::error::Result,
     data::{design::Design, groups::Groups},
     numeric::{
-        fits::{Fit, Route, Status},
+        fits::{Fit, Inference, Route, Status},
         inference::permutation::PValues,
     },
 };
@@ -163,27 +161,13 @@ impl TableBuilder {
 
     /// Estimate, error, test and interval, for each coefficient of each fit.
     pub(super) fn inference<'a>(&mut self, fits: impl Iterator<Item = Fit<'a>> + Clone, level: f64) {
-        let length = fits.clone().map(|fit| listed(&fit)).sum();
-        let mut columns: [Vec<f64>; 6] = std::array::from_fn(|_| Vec::with_capacity(length));
-        let mut known: HashMap<usize, (StudentT, f64), foldhash::fast::FixedState> = HashMap::default();
+        let Inference { statistics, p_values, conf_low, conf_high } = Inference::of_first(fits.clone(), level, listed);
+        let [mut estimates, mut std_errors] = [(); 2].map(|()| Vec::with_capacity(p_values.len()));
         for fit in fits {
-            let student = fit.df_tests().filter(|df| *df > 0).map(|df| {
-                *known.entry(df).or_insert_with(|| {
-                    let student = StudentT::new(df as f64);
-                    (student, student.critical_value(level))
-                })
-            });
-            for (&estimate, &std_error) in fit.estimates().iter().zip(fit.std_errors()).take(listed(&fit)) {
-                let (statistic, p_value, margin) = match student {
-                    Some((student, critical)) if std_error > 0.0 => {
-                        (estimate / std_error, student.two_sided(estimate / std_error), critical * std_error)
-                    }
-                    _ => (f64::NAN, f64::NAN, std_error),
-                };
-                let cells = [estimate, std_error, statistic, p_value, estimate - margin, estimate + margin];
-                columns.iter_mut().zip(cells).for_each(|(column, cell)| column.push(cell));
-            }
+            estimates.extend_from_slice(&fit.estimates()[..listed(&fit)]);
+            std_errors.extend_from_slice(&fit.std_errors()[..listed(&fit)]);
         }
+        let columns = [estimates, std_errors, statistics, p_values, conf_low, conf_high];
         let names = ["estimate", "std_error", "statistic", "p_value", "conf_low", "conf_high"];
         names.into_iter().zip(columns).for_each(|(name, column)| self.floats(name, column));
     }

@@ -52,6 +52,7 @@ pub(crate) struct Nearby {
     seen: Vec<bool>,
     /// Whether the rows are those that were fitted.
     own: bool,
+    rises: Vec<f64>,
 }
 
 impl Nearby {
@@ -90,15 +91,28 @@ impl Nearby {
         self.terms[term * self.rows.len() + row - self.rows.start]
     }
 
-    /// A loaded row under a fit, if there is one.
+    /// Some loaded rows under a fit, if there is one.
     #[inline]
-    pub fn score(&self, line: Option<&Line>, row: usize, target: usize) -> Score {
+    pub fn scores(&mut self, line: Option<&Line>, rows: Range<usize>, target: usize) -> impl Iterator<Item = Score> {
+        let (first, length) = (rows.start - self.rows.start, self.rows.len());
+        self.rises.resize(rows.len(), 0.0);
+        line.inspect(|line| line.rise(|term| &self.terms[term * length + first..], &mut self.rises));
+        let this = &*self;
+        rows.zip(&this.rises).map(move |(row, &rise)| this.judge(line, rise, row, target))
+    }
+
+    pub fn score(&mut self, line: Option<&Line>, row: usize, target: usize) -> Score {
+        self.scores(line, row..row + 1, target).next().expect("there is one row")
+    }
+
+    #[inline]
+    fn judge(&self, line: Option<&Line>, rise: f64, row: usize, target: usize) -> Score {
         let (at, term) = (row - self.rows.start, |term| self.term(term, row));
         let Some(line) = line else {
             let finite = self.terms.iter().skip(at).step_by(self.rows.len()).all(|value| value.is_finite());
             return if self.complete[at] && finite { RowStatus::NoFit } else { RowStatus::MissingTerm }.into();
         };
-        let [fitted, residual] = line.apply(term, self.targets[target * self.rows.len() + at]);
+        let [fitted, residual] = line.apply(rise, self.targets[target * self.rows.len() + at]);
         match () {
             _ if !self.seen[at] => RowStatus::UnseenLevel.into(),
             _ if !self.complete[at] || fitted.is_nan() => RowStatus::MissingTerm.into(),

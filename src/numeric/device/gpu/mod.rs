@@ -32,6 +32,7 @@ pub(crate) use permute::{Launched, Permuter};
 pub(crate) use plan::Feed;
 pub(crate) use resident::Uploaded;
 pub(crate) use ring::RING;
+pub(crate) use stream::Answer;
 pub use stream::Stages;
 
 use crate::{

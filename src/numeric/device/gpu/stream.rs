@@ -7,7 +7,7 @@
 use std::{
     collections::VecDeque,
     sync::{
-        Arc,
+        Mutex, PoisonError,
         atomic::{AtomicU64, Ordering},
     },
     time::{Duration, Instant},
@@ -27,8 +27,9 @@ use crate::{
     base::error::Result,
     numeric::{
         batch::{Batch, Part},
-        fits::Sheet,
+        fits::{Route, Sheet},
         moments::{Moments, Pairwise},
+        solve::{Ladder, Lanes},
     },
 };
 
@@ -62,8 +63,13 @@ impl Clock {
     }
 }
 
-/// Writes a part's fits from its moments.
-pub(crate) type Answer<'a> = &'a (dyn Fn(Part<'_>, &Moments, &mut Sheet<'_>) + Sync);
+/// What writes a part's fits from its moments.
+#[derive(Clone, Copy)]
+pub(crate) enum Answer<'a> {
+    /// A ladder, which takes small fits a lane each.
+    Ladder(&'a Ladder<'a>),
+    Other(&'a (dyn Fn(Part<'_>, &Moments, &mut Sheet<'_>) + Sync)),
+}
 
 /// A packet that has come back.
 struct Arrival<'a> {
@@ -109,8 +115,16 @@ impl Gpu {
         let mut blocks =
             sheets.iter_mut().map(|sheet| Landing { sheet, arrivals: Vec::new(), sum: Pairwise::default() });
         let (mut open, mut waiting, mut running) = (blocks.next(), submissions.iter(), VecDeque::new());
-        // Each unfinished task holds a share of this.
-        let tasks = Arc::new(());
+        // Blocks that have come back whole. This thread helps with these alone: were it to take up any
+        // of the pool's tasks, a caller's other fits would pile up on its stack.
+        let landed = Mutex::new(VecDeque::<Landing<'_, '_>>::new());
+        let queue = || landed.lock().unwrap_or_else(PoisonError::into_inner);
+        let solve_one = || {
+            let next = queue().pop_front();
+            next.into_iter()
+                .filter(|block| batch.progress.advance(block.sheet.block.fits()).is_ok())
+                .for_each(|mut block| run.absorb(&mut block));
+        };
         rayon::in_place_scope(|scope| {
             while (waiting.len() > 0 || !running.is_empty()) && batch.progress.advance(0).is_ok() {
                 let mut arrivals = Vec::new();
@@ -118,7 +132,7 @@ impl Gpu {
                     && let Some((flight, packets, receipts)) = running.pop_front()
                 {
                     let time;
-                    (arrivals, time) = run.land(flight, packets, receipts)?;
+                    (arrivals, time) = run.land(flight, packets, receipts, &solve_one)?;
                     kernel = time.map(|time| time + kernel.unwrap_or_default());
                 }
                 let next = waiting.next();
@@ -128,23 +142,16 @@ impl Gpu {
                     || open.iter_mut().for_each(|block| run.absorb(block)),
                 );
                 // Nor may those of many blocks, where solving is the slowest stage.
-                while Arc::strong_count(&tasks) > 2 * rayon::current_num_threads() + 1 {
-                    if !lend_a_hand() {
-                        std::thread::sleep(Duration::from_micros(50));
-                    }
+                while queue().len() > rayon::current_num_threads() {
+                    solve_one();
                 }
                 // These tasks keep the other threads busy while this one submits and waits.
                 for arrival in arrivals {
                     let whole = arrival.placed.ends_block;
                     open.as_mut().expect("each packet has its block").arrivals.push(arrival);
-                    if whole && let Some(mut block) = std::mem::replace(&mut open, blocks.next()) {
-                        let share = Arc::clone(&tasks);
-                        scope.spawn(move |_| {
-                            let _share = share;
-                            if batch.progress.advance(block.sheet.block.fits()).is_ok() {
-                                run.absorb(&mut block);
-                            }
-                        });
+                    if whole && let Some(block) = std::mem::replace(&mut open, blocks.next()) {
+                        queue().push_back(block);
+                        scope.spawn(|_| solve_one());
                     }
                 }
                 if let Some((submission, (filled, receipts))) = next.zip(filled?) {
@@ -160,11 +167,6 @@ impl Gpu {
     }
 }
 
-/// Does a waiting task if this thread is one of the pool's, and tells whether it did.
-fn lend_a_hand() -> bool {
-    rayon::yield_now() == Some(rayon::Yield::Executed)
-}
-
 impl<'a> Run<'a> {
     /// Copies each packet's products out of a submission, so that its buffers can take their next turn.
     fn land(
@@ -172,10 +174,11 @@ impl<'a> Run<'a> {
         flight: Flight<'_>,
         packets: &'a [Placed<'a>],
         receipts: Vec<Receipts>,
+        solve_one: &dyn Fn(),
     ) -> Result<(Vec<Arrival<'a>>, Option<Duration>)> {
         let tile_bytes = 4 * self.work.feed.kernel().entry_bytes();
         let meanwhile = || {
-            lend_a_hand();
+            solve_one();
             Ok(())
         };
         flight.land(meanwhile, |entries| {
@@ -192,6 +195,7 @@ impl<'a> Run<'a> {
     fn absorb(&self, block: &mut Landing<'_, '_>) {
         let Work { gpu, feed, terms, .. } = self.work;
         let (tiling, mut records) = (feed.tiling(terms), Vec::<Record>::new());
+        let mut lanes = Lanes::default();
         self.solving.time(|| {
             for Arrival { placed, receipts, entries } in block.arrivals.drain(..).take_while(|_| gpu.healthy().is_ok())
             {
@@ -213,9 +217,18 @@ impl<'a> Run<'a> {
                     }
                     block.sum.push();
                     if piece.rows.end == self.batch.rows_of(part.group).end {
-                        (self.answer)(part, block.sum.total(), block.sheet);
+                        match self.answer {
+                            Answer::Ladder(ladder) => {
+                                lanes.next().copy(block.sum.total());
+                                lanes.answer(ladder, part, Route::Gpu, block.sheet);
+                            }
+                            Answer::Other(answer) => answer(part, block.sum.total(), block.sheet),
+                        }
                     }
                 }
+            }
+            if let Answer::Ladder(ladder) = self.answer {
+                lanes.finish(ladder, Route::Gpu, block.sheet);
             }
         });
         block.sum.release();
