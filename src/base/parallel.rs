@@ -19,11 +19,21 @@ pub(crate) fn items_held() -> usize {
 /// Items go in waves, and one wave is transformed while the last is used and the next is made, so
 /// a few for each thread are in memory at once.
 pub(crate) fn pipeline<A: Send, B: Send>(
+    items: impl Iterator<Item = A> + Send,
+    transform: impl Fn(A) -> Result<B> + Sync,
+    sink: impl FnMut(B) -> Result<()> + Send,
+) -> Result<()> {
+    narrow_pipeline(usize::MAX, items, transform, sink)
+}
+
+/// A [`pipeline`] for large items, with at most `most` in a wave.
+pub(crate) fn narrow_pipeline<A: Send, B: Send>(
+    most: usize,
     mut items: impl Iterator<Item = A> + Send,
     transform: impl Fn(A) -> Result<B> + Sync,
     mut sink: impl FnMut(B) -> Result<()> + Send,
 ) -> Result<()> {
-    let size = wave();
+    let size = wave().min(most).max(1);
     let mut wave: Vec<A> = items.by_ref().take(size).collect();
     let mut done: Vec<Result<B>> = Vec::new();
     while wave.len() == size {

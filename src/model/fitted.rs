@@ -13,6 +13,7 @@ use crate::{
     data::design::{Design, Place, Plan, Values},
     model::{
         options::Settings,
+        spill::fits_in_chunk,
         windows::{Run, Windows},
     },
     numeric::{
@@ -26,7 +27,7 @@ use crate::{
     },
     results::{
         summary::Summary,
-        tables::{CHUNK_CELLS, Chunks, Consumer, Entry, KeptLines, PerFit, RowValues, Table},
+        tables::{Chunks, Consumer, Entry, KeptLines, PerFit, RowValues, Table},
     },
 };
 
@@ -174,7 +175,7 @@ impl Fitted {
                 };
                 consume(Chunks::new(
                     0..0,
-                    segments(0..self.len(), (CHUNK_CELLS / per_fit.cells(table)).max(256)),
+                    segments(0..self.len(), fits_in_chunk(design, &self.settings, table, per_fit.cells(table))?),
                     &make,
                 )?)?;
             }
@@ -182,7 +183,7 @@ impl Fitted {
                 progress.begin("fitting windows", Some(design.values.groups.rows()));
                 let make = |rows: Range<usize>| {
                     progress.advance(rows.len())?;
-                    let runs = if rows.is_empty() { Vec::new() } else { windows.fit(rows, &mut |_| {}) };
+                    let runs = if rows.is_empty() { Vec::new() } else { windows.fit(rows, &mut |_| {})? };
                     note(&runs);
                     per_fit.chunk(table, &self.window_entries(&runs).collect::<Vec<_>>())
                 };

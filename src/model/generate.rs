@@ -7,7 +7,10 @@ use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 use rand_distr::StandardNormal;
 
 use crate::{
-    base::error::{Result, refuse},
+    base::{
+        error::{Result, refuse},
+        memory::Limit,
+    },
     data::formula::MAX_TARGETS,
     numeric::batch::{MAX_TERMS, segments},
     results::output::{Format, Writer},
@@ -118,7 +121,11 @@ impl Panel {
     ) -> Result<()> {
         let out = std::io::BufWriter::new(&mut out as &mut (dyn Write + Send));
         let mut writer = Writer::new(format, make(0..0)?.schema_ref(), out)?;
-        writer.write(segments(0..rows, (BATCH_CELLS / (1 + self.terms + self.targets)).max(1024)), make)?;
+        writer.write(
+            segments(0..rows, (BATCH_CELLS / (1 + self.terms + self.targets)).max(1024)),
+            make,
+            &Limit::new(None),
+        )?;
         writer.finish()
     }
 

@@ -20,6 +20,7 @@ pub(crate) use fitted::Fitted;
 use crate::{
     base::{
         error::{Result, refuse},
+        memory::Limit,
         parallel::pipeline,
     },
     data::{
@@ -29,7 +30,7 @@ use crate::{
     },
     model::{
         options::{Options, Settings},
-        spill::{Large, Loaded, load},
+        spill::{Large, Loaded, load, load_new},
     },
     numeric::device::Solver,
     results::{
@@ -179,7 +180,7 @@ impl Model {
         self.emit(output, &mut |Chunks { schema, jobs }| {
             let mut writer =
                 Writer::new(format, &schema, std::io::BufWriter::new(&mut out as &mut (dyn Write + Send)))?;
-            writer.write(jobs, |job| Ok(job()?.batch))?;
+            writer.write(jobs, |job| Ok(job()?.batch), &Limit::new(self.settings.reading.memory))?;
             writer.finish()
         })
     }
@@ -192,7 +193,7 @@ impl Model {
     /// Statuses, dropped rows, and the outcome of a check.
     pub fn summary(&self) -> Result<&Summary> {
         if self.known_summary().is_none() {
-            self.emit(Table::Wide.into(), &mut |chunks| pipeline(chunks.jobs, |job| job().map(drop), Ok))?;
+            self.emit(Table::Models.into(), &mut |chunks| pipeline(chunks.jobs, |job| job().map(drop), Ok))?;
         }
         Ok(self.summary.get_or_init(Summary::default))
     }
@@ -291,18 +292,14 @@ impl Model {
     }
 
     fn read_new(&self, data: Data, design: &crate::data::design::Design) -> Result<(Plan, Values)> {
-        let name = data.prefix();
+        let (name, held) = (data.prefix(), matches!(data, Data::Batches(..)));
         let (input, levels) =
             (Input::open(data, &design.plan.name_list(), &self.settings.reading)?, &design.values.levels);
         let plan = design
             .plan
             .for_new_data(levels, &input)
             .map_err(|why| crate::base::error::Error::Input(format!("{name}{why}")))?;
-        let mut pieces = Vec::new();
-        let notes = input.scan(&plan.needs, &mut |piece| {
-            pieces.push(piece);
-            Ok(())
-        })?;
+        let (pieces, notes) = load_new(input, &plan, &self.settings, held)?;
         let mut values = Values::new(&plan, pieces, Context::New(levels))?;
         values.warnings = notes;
         Ok((plan, values))

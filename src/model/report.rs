@@ -33,7 +33,7 @@ fn add(digest: &mut Digest, fitted: &Fitted) -> Result<()> {
     design.progress.begin("fitting windows", Some(design.values.groups.rows()));
     digest.begin_windows(design);
     let fit = |rows: &Range<usize>| {
-        let runs = windows.try_fit(rows.clone(), &mut |_| {})?;
+        let runs = windows.fit(rows.clone(), &mut |_| {})?;
         design.progress.advance(rows.len()).map(|()| runs)
     };
     pipeline(windows.chunks.iter(), fit, |runs| digest.add_windows(design, || fitted.window_entries(&runs)))?;

@@ -155,8 +155,9 @@ fn an_arrow_batch_that_is_read_in_slices_gives_the_same_table() {
 
 #[cfg(target_os = "linux")]
 mod peak {
-    use std::{fs::File, path::Path, process::Stdio};
+    use std::{fs::File, path::Path, process::Stdio, sync::Arc};
 
+    use arrow_array::{DictionaryArray, Int32Array};
     use parquet::{arrow::ArrowWriter, file::properties::WriterProperties};
 
     use super::*;
@@ -216,12 +217,33 @@ mod peak {
     }
 
     #[test]
+    fn long_keys() {
+        let (length, random) = (80_000, &mut Random::new(1));
+        let keys = words((0..400).map(|key| format!("{key:k>1500}")));
+        let keys = DictionaryArray::new(Int32Array::from_iter_values((0..length).map(|row| row % 400)), keys);
+        let folder =
+            saved(&table([("g", Arc::new(keys) as ArrayRef), ("y", numbers(random.normals(length as usize)))]));
+        assert_fits(bounded(folder.path(), &["data.arrow", "y ~ 1", "--by=g", "--table=rows"], Stdio::null()), 400);
+    }
+
+    #[test]
     fn many_targets() {
         let (names, values): (Vec<String>, _) =
             ((0..6000).map(|target| format!("y{target}")).collect(), numbers(Random::new(1).normals(300)));
         let groups = ("g", numbers((0..300).map(|row| f64::from(row % 30))));
         let folder = saved(&table(names.iter().map(|name| (name.as_str(), values.clone())).chain([groups])));
         assert_fits(bounded(folder.path(), &["data.arrow", "y* ~ 1", "--by=g"], Stdio::null()), 180_000);
+    }
+
+    #[test]
+    fn levels_that_differ_by_group() {
+        let column = |value: fn(usize) -> usize| numbers((0..60_000).map(|row| value(row) as f64));
+        let folder =
+            saved(&table([("g", column(|row| row / 6)), ("s", column(|row| row / 2)), ("y", column(|row| row % 7))]));
+        let run = |table| bounded(folder.path(), &["data.arrow", "y ~ C(s)", "--by=g", table], Stdio::null());
+        assert_fits(run("--table=coefficients"), 10_000);
+        let (code, message) = run("--table=wide");
+        assert!(code == Some(2) && message.contains("`wide` would have") && message.contains("--memory"), "{message}");
     }
 
     #[test]

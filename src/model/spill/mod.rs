@@ -29,11 +29,13 @@ use crate::{
         memory::{Limit, SPARE},
     },
     data::{
-        design::Plan,
+        design::{Design, Plan},
         input::{Data, Input, Piece},
+        sizes::key_bytes,
     },
     model::options::Settings,
     numeric::device::Solver,
+    results::tables::{CHUNK_CELLS, Table},
 };
 
 /// What a limit leaves for the rows of one model.
@@ -64,8 +66,38 @@ impl Room {
     }
 }
 
+/// The fits in a chunk of a table in which each has so many `cells` beside its keys.
+pub(crate) fn fits_in_chunk(design: &Design, settings: &Settings, table: Table, cells: usize) -> Result<usize> {
+    let limit = Limit::new(settings.reading.memory);
+    let rows = if table == Table::Coefficients { cells / 10 } else { 1 };
+    let all = cells + rows * (key_bytes(&design.values.groups) / 8).saturating_sub(2);
+    let least = match table {
+        _ if all * 256 <= CHUNK_CELLS => 1,
+        Table::Wide if all < 2 * cells => wide_rows(&limit, cells)?,
+        _ => limit.in_chunk(256, CELL_BYTES * all),
+    };
+    Ok((CHUNK_CELLS / all).max(least).max(1))
+}
+
+/// Reads new data, which stays in memory with two sets of predictions: the best so far, and one part's.
+pub(crate) fn load_new(
+    input: Input,
+    plan: &Plan,
+    settings: &Settings,
+    held: bool,
+) -> Result<(Vec<Piece>, Vec<String>)> {
+    let (limit, mut buffer) = (Limit::new(settings.reading.memory.or(held.then_some(usize::MAX))), Buffer::default());
+    let notes = input.scan(&plan.needs, &mut |piece| {
+        buffer.hold(plan, piece);
+        let (rows, bytes) = (buffer.tally.rows, buffer.tally.bytes);
+        let cost = 2 * bytes + rows * (48 + 48 * plan.formula.targets.len());
+        limit.require(cost, || format!("the {rows} or more rows to predict; predict fewer at a time"))
+    })?;
+    Ok((buffer.pieces, notes))
+}
+
 /// The fewest rows in a chunk of the table `wide`. With fewer, making its columns would take longer than filling them.
-pub(crate) fn wide_rows(limit: &Limit, columns: usize) -> Result<usize> {
+fn wide_rows(limit: &Limit, columns: usize) -> Result<usize> {
     // Each column's array and name weigh as much as so many cells.
     const OVERHEAD: usize = 16;
     match limit.in_chunk(256 + OVERHEAD, CELL_BYTES * columns).saturating_sub(OVERHEAD) {

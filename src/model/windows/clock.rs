@@ -26,11 +26,6 @@ impl<'a> Clock<'a> {
         Self { instants: &order.instants, window, per_second: order.per_second.unwrap_or(1.0), half_life, progress }
     }
 
-    /// The same clock for another job.
-    pub fn watching(self, progress: &'a Progress) -> Self {
-        Self { progress, ..self }
-    }
-
     pub fn expands(&self) -> bool {
         self.window == Window::Expanding
     }

@@ -35,7 +35,7 @@ impl<'a> RowValues<'a> {
                     out[(row - chunk.start) * targets + target] =
                         if is_new { RowStatus::UnseenLevel.into() } else { score };
                 }
-            }));
+            })?);
             design.progress.advance(chunk.len())
         })?;
         let order = design.plan.order.map(|need| design.plan.names[need].as_str()).zip(design.values.order.as_ref());

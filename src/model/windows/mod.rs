@@ -24,7 +24,7 @@ use rows::Rows;
 use slider::Slider;
 
 use crate::{
-    base::{error::Result, memory::Limit, progress::Progress},
+    base::{error::Result, memory::Limit},
     data::{design::Design, sizes::key_bytes},
     model::options::Settings,
     numeric::{
@@ -145,23 +145,9 @@ impl<'a> Windows<'a> {
     }
 
     /// Fits one of the chunks, and shows `visit` each window as it is solved.
-    pub fn fit(&self, chunk: Range<usize>, visit: &mut impl FnMut(Solved<'_, '_>)) -> Vec<Run> {
-        self.fit_until(&Progress::default(), chunk, visit).expect("nobody can cancel this progress")
-    }
-
-    /// Like [`Self::fit`], but stops at the next window if the job is cancelled.
-    pub fn try_fit(&self, chunk: Range<usize>, visit: &mut impl FnMut(Solved<'_, '_>)) -> Result<Vec<Run>> {
-        self.fit_until(&self.design.progress, chunk, visit)
-    }
-
-    fn fit_until(
-        &self,
-        progress: &Progress,
-        chunk: Range<usize>,
-        visit: &mut impl FnMut(Solved<'_, '_>),
-    ) -> Result<Vec<Run>> {
+    pub fn fit(&self, chunk: Range<usize>, visit: &mut impl FnMut(Solved<'_, '_>)) -> Result<Vec<Run>> {
         let (design, groups) = (self.design, &self.design.values.groups);
-        let (mut scratch, mut batches) = (Scratch { progress: progress.clone(), ..Scratch::default() }, HashMap::new());
+        let (mut scratch, mut batches) = (Scratch::default(), HashMap::new());
         let run = |group: usize| {
             let all = groups.rows_of(group);
             let rows = all.start.max(chunk.start)..all.end.min(chunk.end);
@@ -193,7 +179,7 @@ impl<'a> Windows<'a> {
         batch: &Batch<'_>,
         layout: usize,
         by_reference: bool,
-        Scratch { slider, rows, parts, gram, progress }: &mut Scratch,
+        Scratch { slider, rows, parts, gram }: &mut Scratch,
         visit: &mut impl FnMut(Solved<'_, '_>),
     ) -> Result<Fits> {
         let spec = &self.settings.spec;
@@ -203,7 +189,7 @@ impl<'a> Windows<'a> {
         }
         let (ladder, all_targets) = (Ladder::new(batch, spec), 0..self.design.targets());
         let resumes = self.checkpoints.contains_key(&(run.group, 0)) && run.rows.start > batch.rows_of(run.group).start;
-        let (clock, rebases) = (self.clock.watching(progress), spec.is_least_squares() && !spec.is_robust());
+        let (clock, rebases) = (self.clock, spec.is_least_squares() && !spec.is_robust());
         let first = if resumes { self.resume_at(run.group, run.rows.start) } else { run.windows[0].start };
         let span = first..run.windows[run.windows.len() - 1].end;
 
@@ -250,7 +236,7 @@ impl<'a> Windows<'a> {
                         );
                         Ladder::new(&alone, spec).answer(part, moments, Route::Cpu, sheet);
                     }
-                    progress.proceed()?;
+                    clock.progress.proceed()?;
                     visit(Solved { row, layout, targets, moments, sheet });
                 }
             }
@@ -278,5 +264,4 @@ struct Scratch {
     rows: Rows,
     parts: Parts,
     gram: Gram,
-    progress: Progress,
 }

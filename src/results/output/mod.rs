@@ -16,7 +16,7 @@ use terminal::Preview;
 #[cfg(feature = "cli")]
 pub(crate) use terminal::aligned;
 
-use crate::base::{error::Result, parallel::pipeline};
+use crate::base::{error::Result, memory::Limit, parallel::pipeline};
 
 /// The field metadata that marks a key or order column, and holds its name in the input.
 pub const KEY_MARK: &str = "manyfit.key";
@@ -76,6 +76,7 @@ impl<W: Write + Send> Writer<W> {
         &mut self,
         items: impl Iterator<Item = A> + Send,
         make: impl Fn(A) -> Result<RecordBatch> + Sync,
+        limit: &Limit,
     ) -> Result<()> {
         match self {
             Self::Table(_, preview) => pipeline(items, make, |batch| preview.add(&batch)),
@@ -88,9 +89,11 @@ impl<W: Write + Send> Writer<W> {
                     Ok(out.write_all(&rows[usize::from(first_comma)..])?)
                 },
             ),
-            Self::Parquet(file, factory) => {
-                pipeline(items, |item| parquet::encode(factory, &make(item)?), |columns| parquet::append(file, columns))
-            }
+            Self::Parquet(file, factory) => pipeline(
+                items,
+                |item| parquet::encode(factory, &make(item)?),
+                |columns| parquet::append(file, columns, limit),
+            ),
             Self::Arrow(file) => pipeline(items, make, |batch| Ok(file.write(&batch)?)),
         }
     }

@@ -18,7 +18,13 @@ use parquet::{
     schema::types::ColumnPath,
 };
 
-use crate::base::error::{Error, Result};
+use crate::base::{
+    error::{Error, Result},
+    memory::Limit,
+};
+
+/// What a writer holds, until it is closed, for each column of each row group.
+const CHUNK_BYTES: usize = 1500;
 
 impl From<ParquetError> for Error {
     fn from(error: ParquetError) -> Self {
@@ -69,7 +75,10 @@ pub(super) fn encode(factory: &ArrowRowGroupWriterFactory, batch: &RecordBatch) 
 pub(super) fn append<W: Write + Send>(
     file: &mut SerializedFileWriter<W>,
     columns: Vec<ArrowColumnChunk>,
+    limit: &Limit,
 ) -> Result<()> {
+    let footer = CHUNK_BYTES * columns.len() * file.flushed_row_groups().len();
+    limit.require(footer, || "the footer of so large a Parquet file; CSV and Arrow have no such cost".to_owned())?;
     let mut row_group = file.next_row_group()?;
     columns.into_iter().try_for_each(|column| column.append_to_row_group(&mut row_group))?;
     row_group.close()?;

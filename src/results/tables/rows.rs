@@ -7,6 +7,7 @@ use crate::{
         design::{Order, Plan},
         groups::Groups,
         labels::Found,
+        sizes::key_bytes,
     },
     results::summary::Summary,
 };
@@ -60,9 +61,8 @@ impl<'a> RowValues<'a> {
     pub fn emit(&self, number: &(dyn Fn(usize) -> usize + Sync), consume: Consumer<'_>) -> Result<Summary> {
         let mut rows: Vec<u32> = (0..self.places.len() as u32).collect();
         rows.sort_by_key(|&row| number(row as usize));
-        consume(Chunks::new(&[][..], rows.chunks((CHUNK_CELLS / (6 * self.targets())).max(1)), &|rows| {
-            self.chunk(rows, number)
-        })?)?;
+        let cells = (6 + key_bytes(self.groups) / 8) * self.targets();
+        consume(Chunks::new(&[][..], rows.chunks((CHUNK_CELLS / cells).max(1)), &|rows| self.chunk(rows, number))?)?;
         Ok(Summary::of_rows(self.values.iter().map(|score| score.status)))
     }
 

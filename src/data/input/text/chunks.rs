@@ -4,7 +4,10 @@ use std::io::Read;
 
 use memchr::{memchr, memchr_iter, memchr3_iter, memrchr2};
 
-use crate::base::error::{Error, Result, refuse};
+use crate::base::{
+    error::{Error, Result, refuse},
+    memory::{Limit, SPARE},
+};
 
 /// Bytes in a chunk: it and its columns stay in the L2 cache.
 const CHUNK_BYTES: usize = 1 << 20;
@@ -45,11 +48,20 @@ pub(super) struct Cutter {
     pub pending: Records,
     pub separator: u8,
     pub columns: usize,
+    pub limit: Limit,
 }
 
 impl Cutter {
     fn size(&self) -> usize {
-        (self.columns * COLUMN_BYTES).clamp(CHUNK_BYTES, MAX_LINE_BYTES / 2)
+        match (self.columns * COLUMN_BYTES).min(MAX_LINE_BYTES / 2) {
+            ..=CHUNK_BYTES => CHUNK_BYTES,
+            wanted => wanted.min((self.limit.get() / 4 + SPARE) / 8),
+        }
+    }
+
+    /// The most chunks to parse at a time. Others are being read meanwhile, and their columns used.
+    pub fn at_once(&self) -> usize {
+        if self.size() == CHUNK_BYTES { usize::MAX } else { (self.limit.get() / 4 + SPARE) / (8 * self.size()) }
     }
 
     /// Reads some more, and tells whether there was any.

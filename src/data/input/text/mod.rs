@@ -17,7 +17,8 @@ use super::{Conventions, DateOrder, Decimal, Findings, Need, Piece, Role, Sink};
 use crate::{
     base::{
         error::{Error, Result, refuse},
-        parallel::pipeline,
+        memory::Limit,
+        parallel::narrow_pipeline,
         text::quote,
     },
     data::input::Reading,
@@ -47,7 +48,13 @@ impl Text {
             .bom_override(true)
             .build(reader);
         let pending = Records { bytes: Vec::new(), line: 1, lines: 0 };
-        let mut chunks = Cutter { reader: Some(Box::new(decoded)), pending, separator: b',', columns: 0 };
+        let mut chunks = Cutter {
+            reader: Some(Box::new(decoded)),
+            pending,
+            separator: b',',
+            columns: 0,
+            limit: Limit::new(reading.memory),
+        };
         let header = header::read(&mut chunks, wanted)?;
         let spelling = Spelling {
             decimal: reading.conventions.decimal.map(|mark| mark as usize),
@@ -76,14 +83,19 @@ impl Text {
             let last = Candidate::split_off(&mut chunk, parser.separator);
             Ok((parser.parse(&chunk), last))
         };
-        pipeline(std::iter::once(Ok(first)).chain(self.chunks), parse, |(parsed, last)| {
-            if last.is_some() || !matches!(parsed.1, Ok(Piece { rows: 0, .. })) {
-                // What was held back was not the last row after all.
-                std::mem::replace(&mut held, last)
-                    .map_or(Ok(()), |row| take(&mut learnt, parser.parse(&row.record)))?;
-            }
-            take(&mut learnt, parsed)
-        })?;
+        narrow_pipeline(
+            self.chunks.at_once(),
+            std::iter::once(Ok(first)).chain(self.chunks),
+            parse,
+            |(parsed, last)| {
+                if last.is_some() || !matches!(parsed.1, Ok(Piece { rows: 0, .. })) {
+                    // What was held back was not the last row after all.
+                    std::mem::replace(&mut held, last)
+                        .map_or(Ok(()), |row| take(&mut learnt, parser.parse(&row.record)))?;
+                }
+                take(&mut learnt, parsed)
+            },
+        )?;
         let Some(last) = held else { return Ok(()) };
         let sums = needs.iter().zip(&learnt).map(|(need, learnt)| (need.column, learnt.sum));
         if !last.holds(sums, conventions.decimal.unwrap_or(Decimal::Point)) {
