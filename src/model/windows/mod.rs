@@ -24,7 +24,7 @@ use rows::Rows;
 use slider::Slider;
 
 use crate::{
-    base::{error::Result, memory::Limit},
+    base::{error::Result, lanes::MOST_LANES, memory::Limit},
     data::{design::Design, sizes::key_bytes},
     model::options::Settings,
     numeric::{
@@ -179,7 +179,7 @@ impl<'a> Windows<'a> {
         batch: &Batch<'_>,
         layout: usize,
         by_reference: bool,
-        Scratch { slider, rows, parts, gram }: &mut Scratch,
+        Scratch { slider, ahead, rows, parts, gram }: &mut Scratch,
         visit: &mut impl FnMut(Solved<'_, '_>),
     ) -> Result<Fits> {
         let spec = &self.settings.spec;
@@ -213,10 +213,26 @@ impl<'a> Windows<'a> {
                     rebased.answer(window, moments, sheet)
                 };
                 let mut rest = fits.sheet(one_row.clone());
-                for (row, window) in run.rows.clone().zip(&run.windows) {
-                    let (sheet, nothing) = (&mut rest.split_off(one_row.clone()), Moments::default());
-                    let moments =
-                        if window.is_empty() { &nothing } else { slider.slide(&clock, rows, window.clone())? };
+                let (lanes, mut written) = (if by_reference { 1 } else { ladder.lanes(targets) }, [false; MOST_LANES]);
+                let mut lane = 0;
+                for (index, (row, window)) in run.rows.clone().zip(&run.windows).enumerate() {
+                    if lane == 0 {
+                        let next = &run.windows[index..run.windows.len().min(index + lanes)];
+                        for (window, moments) in next.iter().zip(&mut *ahead) {
+                            match window.is_empty() {
+                                true => moments.clear(0, 0),
+                                false => std::mem::swap(moments, slider.slide(&clock, rows, window.clone())?),
+                            }
+                        }
+                        let next = &ahead[..next.len()];
+                        written = match next.iter().all(|moments| moments.counts.rows >= self.min_rows) {
+                            true => ladder.answer_together(targets[0], next, &mut rest),
+                            false => [false; MOST_LANES],
+                        };
+                    }
+                    let (sheet, moments, is_written) =
+                        (&mut rest.split_off(one_row.clone()), &ahead[lane], written[lane]);
+                    lane = if lane + 1 < lanes { lane + 1 } else { 0 };
                     if moments.counts.rows < self.min_rows.max(1) && !moments.counts.negative_weight {
                         let scheme = (!self.design.plan.clusters.is_empty())
                             .then(|| Scheme::new(spec.errors, &self.alone(batch, window), part))
@@ -225,7 +241,8 @@ impl<'a> Windows<'a> {
                         sheet.refuse(part, Status::TooFewRows, moments.counts.rows, route, scheme.as_ref());
                     } else if by_reference {
                         reference::answer(&self.alone(batch, window), spec, part, sheet);
-                    } else if !(ladder.answer_without_rows(part, moments, sheet)
+                    } else if !(is_written
+                        || ladder.answer_without_rows(part, moments, sheet)
                         || (rebases && answer_rebased(window, moments, sheet)?))
                     {
                         let alone = self.alone(batch, window);
@@ -261,6 +278,8 @@ impl<'a> Windows<'a> {
 #[derive(Default)]
 struct Scratch {
     slider: Slider,
+    /// The moments of the windows that are solved together.
+    ahead: [Moments; MOST_LANES],
     rows: Rows,
     parts: Parts,
     gram: Gram,

@@ -179,9 +179,10 @@ impl Slider {
         self.since.restart(rows, rows.span.start, earlier);
     }
 
-    /// The moments of `window`, whose ends never move back. It starts before `rows` only if it expands.
+    /// The moments of `window`, whose ends never move back, for the caller to keep. It starts before `rows`
+    /// only if it expands.
     #[inline]
-    pub fn slide(&mut self, clock: &Clock<'_>, rows: &Rows, window: Range<usize>) -> Result<&Moments> {
+    pub fn slide(&mut self, clock: &Clock<'_>, rows: &Rows, window: Range<usize>) -> Result<&mut Moments> {
         let start = window.start.max(rows.span.start);
         if start > self.suffixes.middle {
             self.suffixes.restart(clock, rows, window.clone())?;
@@ -197,6 +198,6 @@ impl Slider {
             self.window.absorb(clock, self.suffixes.from(clock, rows, start));
         }
         self.window.age(clock, window.end.saturating_sub(1));
-        Ok(&self.window.moments)
+        Ok(&mut self.window.moments)
     }
 }

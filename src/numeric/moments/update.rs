@@ -77,6 +77,23 @@ impl Counts {
     }
 }
 
+/// Runs `$body` with the moments' sizes, which are constants for one target and a few terms. Windows take
+/// several such steps for each row, and loops this short would cost more than their arithmetic.
+macro_rules! unrolled {
+    ($moments:expr, |$terms:ident, $width:ident| $body:block) => {
+        unrolled!($moments, $terms, $width, $body, 1 2 3 4)
+    };
+    ($moments:expr, $terms:ident, $width:ident, $body:block, $($few:literal)*) => {
+        match ($moments.terms, $moments.columns.len()) {
+            $(($few, width) if width == $few + 1 => {
+                let ($terms, $width): (usize, usize) = ($few, $few + 1);
+                $body
+            })*
+            ($terms, $width) => $body,
+        }
+    };
+}
+
 impl Moments {
     /// Becomes the moments of no rows.
     pub fn clear(&mut self, terms: usize, width: usize) {
@@ -88,8 +105,12 @@ impl Moments {
     #[inline]
     pub fn copy(&mut self, other: &Self) {
         (self.terms, self.counts) = (other.terms, other.counts);
-        self.columns.clone_from(&other.columns);
-        self.cross.clone_from(&other.cross);
+        self.columns.resize(other.columns.len(), Column::default());
+        self.cross.resize(other.cross.len(), 0.0);
+        unrolled!(self, |terms, width| {
+            self.columns[..width].copy_from_slice(&other.columns[..width]);
+            self.cross[..terms * width].copy_from_slice(&other.cross[..terms * width]);
+        })
     }
 
     /// Adds the rows of `other` by Chan's formula, which subtracts nothing.
@@ -99,7 +120,7 @@ impl Moments {
             self.copy(other);
         } else if other.counts.rows > 0 {
             let blend = self.counts.merge(&other.counts);
-            self.combine(blend, other.columns.iter().copied(), Some(&other.cross));
+            self.combine(blend, |j| other.columns[j], Some(&other.cross));
         }
     }
 
@@ -121,24 +142,29 @@ impl Moments {
             counts.decay(decay);
         }
         let blend = self.counts.merge(&counts);
-        self.combine(blend, (0..values.len()).map(column), None);
+        self.combine(blend, column, None);
     }
 
     #[inline(always)]
-    fn combine(&mut self, blend: Blend, columns: impl Iterator<Item = Column>, cross: Option<&[f64]>) {
+    fn combine(&mut self, blend: Blend, column: impl Fn(usize) -> Column, cross: Option<&[f64]>) {
         self.scratch.resize(self.columns.len(), 0.0);
-        for (j, (own, other)) in self.columns.iter_mut().zip(columns).enumerate() {
-            self.scratch[j] = own.distance_to(&other);
-            own.merge(&other, blend);
-            let (at, pulled) = (j * self.terms, blend.pull * self.scratch[j]);
-            let products = self.cross[at..][..j.min(self.terms)].iter_mut().zip(&self.scratch);
-            match cross {
-                Some(cross) => {
-                    products.zip(&cross[at..]).for_each(|((own, distance), other)| *own += other + pulled * distance)
+        unrolled!(self, |terms, width| {
+            let (own, distances) = (&mut self.columns[..width], &mut self.scratch[..width]);
+            let (all, cross) = (&mut self.cross[..terms * width], cross.map(|cross| &cross[..terms * width]));
+            for j in 0..width {
+                let other = column(j);
+                distances[j] = own[j].distance_to(&other);
+                own[j].merge(&other, blend);
+                let (at, pulled) = (j * terms, blend.pull * distances[j]);
+                let products = all[at..][..j.min(terms)].iter_mut().zip(&*distances);
+                match cross {
+                    Some(cross) => products
+                        .zip(&cross[at..])
+                        .for_each(|((own, distance), other)| *own += other + pulled * distance),
+                    None => products.for_each(|(own, distance)| *own += pulled * distance),
                 }
-                None => products.for_each(|(own, distance)| *own += pulled * distance),
             }
-        }
+        })
     }
 
     /// Halves every weight so many times.

@@ -49,9 +49,8 @@ impl Lanes {
     #[inline]
     pub fn answer(&mut self, ladder: &Ladder<'_>, part: Part<'_>, route: Route, sheet: &mut Sheet<'_>) {
         let moments = &self.moments[self.waiting];
-        let has_fit = moments.counts.rows > moments.terms && !moments.counts.negative_weight;
         // Several targets share one factor as it is.
-        let (Part { group, targets: &[target], gaps }, true) = (part, ladder.takes_lanes && has_fit) else {
+        let (Part { group, targets: &[target], gaps }, true) = (part, ladder.takes_lanes && has_fit(moments)) else {
             return ladder.answer(part, moments, route, sheet);
         };
         self.places[self.waiting] = Place { group, target, gaps };
@@ -68,13 +67,46 @@ impl Lanes {
             let (used, spare) = self.moments.split_at_mut(waiting);
             spare.iter_mut().for_each(|moments| moments.copy(&used[0]));
             self.places[waiting..].fill(Place::default());
-            ladder.vectors.dispatch(Together { ladder, lanes: self, waiting, route, sheet, written: &mut written });
+            let (moments, places) = (&self.moments, &self.places);
+            ladder.vectors.dispatch(Together { ladder, moments, places, waiting, route, sheet, written: &mut written });
         }
         for lane in (0..waiting).filter(|&lane| !written[lane]) {
             let Place { group, target, gaps } = self.places[lane];
             ladder.answer(Part { group, targets: &[target], gaps }, &self.moments[lane], route, sheet);
         }
     }
+}
+
+impl Ladder<'_> {
+    /// How many moments of a part with these targets [`Self::answer_together`] takes.
+    pub fn lanes(&self, targets: &[usize]) -> usize {
+        if self.takes_lanes && targets.len() == 1 { MOST_LANES } else { 1 }
+    }
+
+    /// Step 1 alone for one target in the sheet's first groups, if there is a lane's moments for each.
+    /// Tells which it answered.
+    #[inline]
+    pub fn answer_together(&self, target: usize, moments: &[Moments], sheet: &mut Sheet<'_>) -> [bool; MOST_LANES] {
+        let mut written = [false; MOST_LANES];
+        if let Some(moments) = <&[Moments; MOST_LANES]>::try_from(moments).ok().filter(|all| all.iter().all(has_fit)) {
+            let (places, route) = (&std::array::from_fn(|group| Place { group, target, gaps: true }), Route::Cpu);
+            self.vectors.dispatch(Together {
+                ladder: self,
+                moments,
+                places,
+                waiting: MOST_LANES,
+                route,
+                sheet,
+                written: &mut written,
+            });
+        }
+        written
+    }
+}
+
+#[inline]
+fn has_fit(moments: &Moments) -> bool {
+    moments.counts.rows > moments.terms && !moments.counts.negative_weight
 }
 
 /// Whether lanes can serve a ladder's fits at all.
@@ -84,7 +116,8 @@ pub(super) fn can_serve(spec: &Spec, terms: usize) -> bool {
 
 struct Together<'a, 'b> {
     ladder: &'a Ladder<'a>,
-    lanes: &'a Lanes,
+    moments: &'a [Moments; MOST_LANES],
+    places: &'a [Place; MOST_LANES],
     waiting: usize,
     route: Route,
     sheet: &'a mut Sheet<'b>,
@@ -122,7 +155,7 @@ impl Together<'_, '_> {
             simd,
             #[inline(always)]
             || {
-                let (moments, places) = (&self.lanes.moments[first..][..S::F64_LANES], &self.lanes.places[first..]);
+                let (moments, places) = (&self.moments[first..][..S::F64_LANES], &self.places[first..]);
                 let (ladder, count) = (self.ladder, (self.waiting - first).min(S::F64_LANES));
                 let terms = D::from_usize(moments[0].terms).value();
                 let gathered = Gathered::new(simd, moments, terms);
