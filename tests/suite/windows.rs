@@ -235,16 +235,19 @@ fn long_expanding_windows_of_that_kind_resume_in_each_chunk() {
 fn a_cancelled_job_stops_inside_a_chunk() {
     // Each of these chunks would take minutes.
     let data = tight(&mut Random::new(1), 200_000);
-    for method in [json!({ "se": "hc3" }), json!({ "device": "reference" }), json!({ "check": true })] {
+    let methods = [json!({ "se": "hc3" }), json!({ "device": "reference" }), json!({ "check": true })];
+    for (method, table) in methods.into_iter().zip([Some(Table::Wide), Some(Table::Rows), None]) {
         let options = options(merged(json!({ "order": "t", "window": "100000" }), &method));
         let model = manyfit::fit(&data, "y ~ x + z", &options).unwrap();
         std::thread::scope(|scope| {
-            let report = scope.spawn(|| model.report());
+            let job =
+                scope.spawn(|| table.map_or_else(|| model.report().map(drop), |table| model.table(table).map(drop)));
             while options.progress.read().0 != "fitting windows" {
                 std::thread::yield_now();
             }
+            std::thread::sleep(std::time::Duration::from_millis(50));
             options.progress.cancel();
-            assert!(matches!(report.join().unwrap(), Err(manyfit::Error::Cancelled)));
+            assert!(matches!(job.join().unwrap(), Err(manyfit::Error::Cancelled)));
         });
     }
 }
