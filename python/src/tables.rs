@@ -117,8 +117,9 @@ impl Model {
 impl Model {
     #[new]
     fn new(source: &Bound<'_, PyAny>, formula: &str, options: &str, threads: usize) -> PyResult<Self> {
-        let (py, options) = (source.py(), Options { guarded: true, ..runtime::options(options)? });
-        let (solver, data) = (runtime::solver(py, &options)?, data(source)?);
+        let (py, options, data) = (source.py(), runtime::options(options)?, data(source)?);
+        let options = Options { guarded: matches!(data, Data::Batches(..)), ..options };
+        let solver = runtime::solver(py, &options)?;
         let model = run(py, threads, &Watch::new(&options.progress), || solver.fit_table(data, formula, &options))?;
         Ok(Self { model: Unforked::new(model), threads, watch: Watch::new(&options.progress) })
     }

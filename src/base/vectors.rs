@@ -94,3 +94,8 @@ pub fn use_vectors_of(lanes: usize) -> bool {
     CHOSEN.set(known.into_iter().flatten().find(|vectors| vectors.dispatch(Lanes) == lanes));
     CHOSEN.get().is_some()
 }
+
+/// A sequence that covers 0 to 1 evenly and never repeats: the multiples of the golden ratio.
+pub(crate) fn scattered(index: usize) -> f64 {
+    (index as f64 * 0.618_033_988_749_895).fract()
+}

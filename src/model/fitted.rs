@@ -20,9 +20,7 @@ use crate::{
         batch::segments,
         device::{Check, Device, Solver},
         fits::{Fits, Status},
-        inference::permutation::{
-            PValues, {self},
-        },
+        inference::permutation::{self, PValues},
         spec::Shuffling,
     },
     results::{
@@ -67,7 +65,7 @@ impl Fitted {
             }
             if let Some(Shuffling { shuffles, seed }) = settings.spec.resampling {
                 let places = |problem| {
-                    let terms = design.coefficients(design.place(design.group_of(index, problem), 0).layout);
+                    let terms = design.coefficients(design.layout_of(index, problem));
                     terms.enumerate().filter(|&(_, term)| tested[term]).map(|(place, _)| place).collect()
                 };
                 let request = permutation::Request { batch, fits: &own, tested: &places, shuffles, seed };

@@ -316,6 +316,7 @@ fn targets_whose_gaps_hide_different_levels_keep_their_own_permutation_tests() {
     let data = table([
         ("g", numbers((0..60).map(|row| f64::from(row / 30)))),
         ("s", words((0..60).map(|row| ["a", "b", "c"][row % 3]))),
+        ("x", numbers(random.normals(60))),
         ("y1", numbers(random.normals(60))),
         ("y2", numbers(random.normals(60).into_iter().enumerate().map(hidden))),
     ]);
@@ -328,6 +329,16 @@ fn targets_whose_gaps_hide_different_levels_keep_their_own_permutation_tests() {
     let own = |table: &RecordBatch| floats(table, "permutation_p_value");
     assert_close(&own(&both)[..5], &[&own(&fit(&data, "y1 ~ s"))[..3], &own(&fit(&data, "y2 ~ s"))[..2]].concat());
     assert_same_table(&both.slice(5, 6), &fit(&rows(&data, 30..60), "y1 + y2 ~ s"));
+    // The tested term stands at another place for each target.
+    let only_x = crate::common::fitted(
+        &data,
+        "y2 + y1 ~ s + x",
+        json!({ "by": ["g"], "permutations": 9, "test": ["x"] }),
+        Table::Coefficients,
+    );
+    assert!(
+        own(&only_x).iter().zip(texts(&only_x, "term")).all(|(p_value, term)| p_value.is_finite() == (term == "x"))
+    );
 }
 
 #[test]

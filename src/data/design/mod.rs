@@ -157,6 +157,11 @@ impl Design {
         self.buckets.get(batch).map_or(problem, |bucket| bucket.problems[problem].group as usize)
     }
 
+    /// The layout of a batch's problem.
+    pub fn layout_of(&self, batch: usize, problem: usize) -> usize {
+        self.buckets.get(batch).map_or(0, |bucket| bucket.problems[problem].layout as usize)
+    }
+
     /// The names of the coefficients: the intercept's if there is one, then each coded column's.
     pub fn term_names(&self) -> Vec<String> {
         let formula = &self.plan.formula;

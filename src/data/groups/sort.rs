@@ -7,7 +7,7 @@ use std::{
 
 use rayon::prelude::*;
 
-use crate::data::input::PIECE_ROWS;
+use crate::{base::vectors::scattered, data::input::PIECE_ROWS};
 
 /// The most bins in a piece's own order. Their counts and the sort's output stay in the L2 cache.
 const BINS: usize = 1 << 15;
@@ -38,8 +38,8 @@ pub(super) fn arrange(
     let shift = levels.div_ceil(BINS.min(codes.len())).next_power_of_two().ilog2();
     let mut cursors = vec![0_u32; ((levels - 1) >> shift) + 1];
     codes.iter().for_each(|&code| cursors[(code >> shift) as usize] += 1);
-    // Multiples of the golden ratio spread evenly.
-    let first = ((piece as f64 * 0.618_034).fract() * cursors.len() as f64) as usize;
+
+    let first = (scattered(piece) * cursors.len() as f64) as usize;
     let (early, late) = cursors.split_at_mut(first);
     late.iter_mut().chain(early).fold(0, |start, cursor| start + std::mem::replace(cursor, start));
     let mut arranged = vec![0; codes.len()];

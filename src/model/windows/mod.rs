@@ -147,7 +147,7 @@ impl<'a> Windows<'a> {
     /// Fits one of the chunks, and shows `visit` each window as it is solved.
     pub fn fit(&self, chunk: Range<usize>, visit: &mut impl FnMut(Solved<'_, '_>)) -> Result<Vec<Run>> {
         let (design, groups) = (self.design, &self.design.values.groups);
-        let (mut scratch, mut batches) = (Scratch::default(), HashMap::new());
+        let (mut scratch, mut batches) = (Scratch { gram: Gram::cancellable(), ..Scratch::default() }, HashMap::new());
         let run = |group: usize| {
             let all = groups.rows_of(group);
             let rows = all.start.max(chunk.start)..all.end.min(chunk.end);

@@ -10,7 +10,7 @@ use rayon::prelude::*;
 
 use super::{Entry, Line, Nearby, RowStatus, RowValues, Score};
 use crate::{
-    base::{error::Result, parallel::split_mut},
+    base::{error::Result, parallel::split_mut, vectors::scattered},
     data::{
         design::{Design, Plan, Values},
         labels::Found,
@@ -169,7 +169,7 @@ pub(crate) struct Point {
     pub residual: f64,
 }
 
-/// Up to `most` evenly spaced rows of a fit that has estimates.
+/// Up to `most` rows of a fit that has estimates: one from each stretch, at a place that keeps to no period.
 pub(crate) fn sample(design: &Design, entry: &Entry<'_>, most: usize) -> Vec<Point> {
     let (group, target, layout) = (entry.group as usize, entry.target as usize, entry.layout as usize);
     let (batch, mut gram, mut near) = (design.batch_of(layout), Gram::default(), Nearby::default());
@@ -181,9 +181,10 @@ pub(crate) fn sample(design: &Design, entry: &Entry<'_>, most: usize) -> Vec<Poi
         let Score { fitted, residual, .. } = near.score(Some(&line), row, target);
         Point { term: if moments.terms > 0 { near.term(0, row) } else { 0.0 }, fitted, residual }
     };
-    batch
-        .rows_of(group)
-        .step_by(entry.rows.div_ceil(most).max(1))
+    let pick = |(index, rows): (usize, Range<usize>)| rows.start + (scattered(index) * rows.len() as f64) as usize;
+    segments(batch.rows_of(group), entry.rows.div_ceil(most).max(1))
+        .enumerate()
+        .map(pick)
         .map(point)
         .filter(|point| point.residual.is_finite())
         .collect()
