@@ -1,9 +1,7 @@
 //! `manyfit fit`.
 
 use std::{
-    io::{
-        IsTerminal, Write, {self},
-    },
+    io::{self, IsTerminal, Write},
     path::PathBuf,
 };
 

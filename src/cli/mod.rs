@@ -9,13 +9,9 @@ mod watch;
 
 use std::{
     ffi::OsString,
-    io::{
-        Write, {self},
-    },
+    io::{self, Write},
     num::NonZeroUsize,
-    panic::{
-        AssertUnwindSafe, {self},
-    },
+    panic::{self, AssertUnwindSafe},
     path::PathBuf,
     sync::{Mutex, PoisonError},
 };

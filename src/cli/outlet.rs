@@ -1,9 +1,7 @@
 //! Where a table goes, and in what format.
 
 use std::{
-    io::{
-        IsTerminal, Write, {self},
-    },
+    io::{self, IsTerminal, Write},
     path::{Path, PathBuf},
 };
 

@@ -3,9 +3,7 @@
 mod measure;
 
 use std::{
-    io::{
-        IsTerminal, {self},
-    },
+    io::{self, IsTerminal},
     num::NonZeroUsize,
 };
 

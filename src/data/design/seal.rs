@@ -1,7 +1,6 @@
 //! Digests of a column that its owner can still write to, which tell whether it has changed.
 
 use std::{
-    hash::BuildHasher,
     ops::Range,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
@@ -20,7 +19,7 @@ pub(crate) struct Seal {
 
 /// A digest is odd, so zero stands for none yet.
 fn digest(bytes: &[u8]) -> u64 {
-    foldhash::fast::FixedState::default().hash_one(bytes) | 1
+    twox_hash::XxHash3_64::oneshot(bytes) | 1
 }
 
 impl Seal {

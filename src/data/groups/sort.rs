@@ -7,13 +7,16 @@ use std::{
 
 use rayon::prelude::*;
 
-use crate::{base::vectors::scattered, data::input::PIECE_ROWS};
+use crate::{base::vectors::scattered, data::input::PIECE_ROWS, numeric::batch::prefetch};
 
 /// The most bins in a piece's own order. Their counts and the sort's output stay in the L2 cache.
 const BINS: usize = 1 << 15;
 
 /// From this mean length on, runs are quicker to sort than their rows.
 const LONG_RUN: usize = 8;
+
+/// About as many misses as a core can have under way.
+const CODES_AHEAD: usize = 24;
 
 /// Up to this many rows, the columns stay in cache however they are read.
 const CACHED_ROWS: usize = 1 << 18;
@@ -124,6 +127,9 @@ pub(super) fn sort(pieces: &[Entries<'_>], codes: usize, rows: usize) -> (Vec<u3
     pieces.par_chunks(share).zip(cursors).enumerate().for_each(|(index, (pieces, mut cursors))| {
         for (piece, number) in pieces.iter().zip(index * share..) {
             piece.for_each(|code, rows| {
+                // The codes rise, and their places lie too far apart for the processor to guess.
+                let later = cursors.get(code + CODES_AHEAD).map_or(0, |&place| place as usize);
+                prefetch(positions.as_ptr().wrapping_add(later).cast());
                 let start = cursors[code] as usize;
                 cursors[code] += rows.end - rows.start;
                 for (position, row) in positions[start..].iter().zip(rows) {

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{HashMap, HashSet},
+    ops::ControlFlow,
     path::PathBuf,
     sync::{Arc, OnceLock},
 };
@@ -122,6 +123,21 @@ impl Input {
         let is_index =
             |column: &usize| self.hints[*column].is_index || self.names[*column].starts_with("__index_level_");
         (0..self.names.len()).filter(is_index)
+    }
+
+    /// Like [`Self::scan`], until `sink` has had enough.
+    pub fn scan_while(
+        self,
+        needs: &[Need],
+        sink: &mut (dyn FnMut(Piece) -> Result<ControlFlow<()>> + Send),
+    ) -> Result<ControlFlow<(), Vec<String>>> {
+        // Readers stop only at an error, so one stands in on the way out of them.
+        let mut flow = ControlFlow::Continue(());
+        let scanned = self.scan(needs, &mut |piece| {
+            flow = sink(piece)?;
+            flow.continue_value().ok_or(Error::Cancelled)
+        });
+        if flow.is_break() { Ok(ControlFlow::Break(())) } else { scanned.map(ControlFlow::Continue) }
     }
 
     /// Hands the table to `sink`, in at least one piece, and returns what its owner should hear of it.

@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashSet,
+    ops::ControlFlow::{Break, Continue},
     sync::{Arc, OnceLock},
 };
 
@@ -173,7 +174,7 @@ impl Tour<'_> {
         let input = self.large.open()?;
         let (mut buffer, mut rows) = (Buffer::default(), 0);
         // A key that comes back is mostly one of the first. Any other shows when all are ranked.
-        let (mut seen, mut grouped) = (HashSet::<u64, foldhash::fast::FixedState>::default(), true);
+        let mut seen = HashSet::<u64, foldhash::fast::FixedState>::default();
         let most_seen = (room.bytes / 16 + SPARE / 4) / SEEN_BYTES;
         let mut known = Known::default();
         // Fits all groups in the buffer but the last, which may go on.
@@ -186,7 +187,7 @@ impl Tour<'_> {
             let agrees = self.keys.groups == 0 || known.orders_like(&earlier, plan);
             heads.truncate(heads.len().saturating_sub(usize::from(!last)));
             let (end, too_long) = (if last { buffer.tally.rows } else { last_start }, heads.is_empty() && !last);
-            grouped = agrees
+            let grouped = agrees
                 && !too_long
                 && heads
                     .into_iter()
@@ -194,7 +195,7 @@ impl Tour<'_> {
                 && buffer.fits(plan, &costs, |bytes| bytes <= room.bytes)
                 && !has_categories(plan, &buffer.pieces);
             if !grouped {
-                return Err(Error::Cancelled);
+                return Ok(Break(()));
             }
             let (mut whole, mut start) = (Vec::new(), 0);
             for piece in std::mem::take(buffer).pieces {
@@ -205,19 +206,19 @@ impl Tour<'_> {
                     buffer.push(plan, piece.slice(cut..piece.rows));
                 }
             }
-            self.fit(whole, &known)
+            self.fit(whole, &known).map(Continue)
         };
-        let scanned = input.scan(&plan.needs, &mut |piece| {
+        let scanned = input.scan_while(&plan.needs, &mut |piece| {
             for piece in numbered(&piece, &mut rows, room.part()) {
                 buffer.push(plan, piece);
-                if !buffer.fits(plan, &costs, |bytes| bytes <= room.part()) {
-                    flush(&mut buffer, false)?;
+                if !buffer.fits(plan, &costs, |bytes| bytes <= room.part()) && flush(&mut buffer, false)?.is_break() {
+                    return Ok(Break(()));
                 }
             }
-            Ok(())
-        });
-        let outcome = scanned.and_then(|notes| flush(&mut buffer, true).map(|()| notes));
-        if grouped { outcome.map(|notes| Some((known, notes))) } else { Ok(None) }
+            Ok(Continue(()))
+        })?;
+        let Continue(notes) = scanned else { return Ok(None) };
+        Ok(flush(&mut buffer, true)?.continue_value().map(|()| (known, notes)))
     }
 
     fn buckets(&mut self, all: &Buckets) -> Result<()> {

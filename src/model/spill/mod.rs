@@ -13,7 +13,10 @@ mod long_group;
 mod merge;
 mod ranks;
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    ops::ControlFlow::{Break, Continue},
+    sync::{Arc, OnceLock},
+};
 
 use buckets::Feeder;
 use buffer::Buffer;
@@ -25,7 +28,7 @@ pub(crate) use large::Large;
 pub(crate) use crate::base::memory::half_of_free_memory;
 use crate::{
     base::{
-        error::{Error, Result, refuse},
+        error::{Result, refuse},
         memory::{Limit, SPARE},
     },
     data::{
@@ -127,34 +130,34 @@ pub(crate) fn load(solver: &Solver, data: Data, input: Input, plan: &Plan, setti
     let costs = Costs::new(plan, settings, true);
     limit.require(costs.fixed, || format!("a model of {} columns, whatever its rows", plan.needs.len()))?;
     let room = || Room::new(&limit, plan, settings, &costs);
-    let (mut buffer, mut spilling, mut streams) = (Buffer::default(), None::<Feeder<'_>>, false);
+    let (mut buffer, mut spilling) = (Buffer::default(), None::<Feeder<'_>>);
     settings.progress.begin("reading", None);
-    let scanned = input.scan(&plan.needs, &mut |piece| {
+    let scanned = input.scan_while(&plan.needs, &mut |piece| {
         settings.progress.advance(piece.rows)?;
         if let Some(feeder) = &mut spilling {
-            return feeder.push(piece);
+            return feeder.push(piece).map(Continue);
         }
         if unlimited {
             buffer.pieces.push(piece);
-            return Ok(());
+            return Ok(Continue(()));
         }
         buffer.hold(plan, piece);
         if buffer.fits(plan, &costs, |bytes| limit.allows(bytes.saturating_add(costs.fixed.saturating_sub(SPARE)))) {
-            return Ok(());
+            return Ok(Continue(()));
         }
         // Batches that their owner may change are read only once.
         let lasts = !(plan.roles.guarded && matches!(data, Data::Batches(..)));
-        streams = lasts && data.is_rereadable() && is_grouped(plan, &buffer.pieces);
-        if streams {
-            return Err(Error::Cancelled);
+        if lasts && data.is_rereadable() && is_grouped(plan, &buffer.pieces) {
+            return Ok(Break(()));
         }
         let feeder = spilling.insert(Feeder::new(plan, &room()));
-        std::mem::take(&mut buffer).pieces.into_iter().try_for_each(|piece| feeder.push(piece))
-    });
-    let buckets = match (spilling, streams) {
-        (_, true) => OnceLock::new(),
-        (Some(feeder), _) => OnceLock::from(scanned.and_then(|notes| feeder.finish(notes))?),
-        (None, _) => return scanned.map(|notes| Loaded::Whole(buffer.pieces, notes)),
+        std::mem::take(&mut buffer).pieces.into_iter().try_for_each(|piece| feeder.push(piece)).map(Continue)
+    })?;
+    let buckets = match (scanned, spilling) {
+        // Grouped input is fitted as it is read again.
+        (Break(()), _) => OnceLock::new(),
+        (Continue(notes), Some(feeder)) => OnceLock::from(feeder.finish(notes)?),
+        (Continue(notes), None) => return Ok(Loaded::Whole(buffer.pieces, notes)),
     };
     Ok(Loaded::Large(
         Large {

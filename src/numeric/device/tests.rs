@@ -17,6 +17,7 @@ use crate::{
     Error, Options, Panel, Table,
     numeric::{
         batch::{Columns, Source},
+        fits::Route,
         inference::permutation::Request,
     },
 };

@@ -20,9 +20,7 @@ use crate::{
         fits::{Route, Sheet, Status},
         inference::robust::Scheme,
         moments::Moments,
-        reference::{
-            RANK_MARGIN, {self},
-        },
+        reference::{self, RANK_MARGIN},
         spec::Spec,
     },
 };

@@ -7,9 +7,7 @@ use arrow_array::{
     builder::{BooleanBuilder, StringBuilder},
 };
 
-use super::cells::{
-    ShortYears, Unread, {self},
-};
+use super::cells::{self, ShortYears, Unread};
 use crate::{
     base::text::quote,
     data::input::{Decimal, Role},
