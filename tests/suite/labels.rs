@@ -389,3 +389,25 @@ fn shuffled_text_keys_of_each_length_are_grouped_as_sorted_ones() {
         assert_same_table(&model.table(Table::Rows).unwrap(), &wanted.predict(&shuffled).unwrap());
     }
 }
+
+#[test]
+fn levels_are_named_as_their_owners_print_them() {
+    use arrow_schema::TimeUnit::Second;
+    let cases = [
+        (DataType::Timestamp(Second, None), 86_400, "C(t)[1970-01-02 vs 1970-01-01]"),
+        (DataType::Timestamp(Second, None), 90, "C(t)[1970-01-01 00:01:30 vs 1970-01-01 00:00:00]"),
+        (DataType::Duration(Second), 86_400, "C(t)[1 days vs 0 days]"),
+        (DataType::Duration(Second), 90, "C(t)[0 days 00:01:30 vs 0 days 00:00:00]"),
+        (DataType::Float64, 2008, "C(t)[2008 vs 0]"),
+    ];
+    for (data_type, value, name) in cases {
+        let levels = cast(&arrow_array::Int64Array::from(vec![0, value]), &data_type).unwrap();
+        let fits = crate::common::fitted(
+            &table([("t", levels), ("y", numbers([1.0, 2.0]))]),
+            "y ~ C(t)",
+            json!({}),
+            Table::Coefficients,
+        );
+        assert_eq!(texts(&fits, "term")[1], name);
+    }
+}

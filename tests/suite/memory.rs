@@ -257,3 +257,21 @@ mod peak {
         assert!(means.contains(",2000000,ok"), "{means}");
     }
 }
+
+#[test]
+fn parquet_pages_that_alone_would_pass_the_limit_are_refused() {
+    let (data, folder) = (table([("y", numbers((0..2_500_000).map(f64::from)))]), folder(&[]));
+    for (name, page_bytes) in [("long", usize::MAX), ("short", 1 << 20)] {
+        let properties = parquet::file::properties::WriterProperties::builder()
+            .set_dictionary_enabled(false)
+            .set_data_page_size_limit(page_bytes)
+            .set_data_page_row_count_limit(usize::MAX)
+            .set_max_row_group_row_count(None);
+        let file = std::fs::File::create(folder.path().join(name)).unwrap();
+        let mut writer = parquet::arrow::ArrowWriter::try_new(file, data.schema(), Some(properties.build())).unwrap();
+        writer.write(&data).and_then(|()| writer.close()).unwrap();
+    }
+    fails(&mut manyfit(folder.path(), &["fit", "long", "y ~ 1", "--memory=8MB"]), 2, &["--memory", "pages"]);
+    succeeds(&mut manyfit(folder.path(), &["fit", "short", "y ~ 1", "--memory=8MB"]));
+    succeeds(&mut manyfit(folder.path(), &["fit", "long", "y ~ 1", "--memory=64MB"]));
+}

@@ -23,10 +23,12 @@ use parquet::{
         },
     },
     basic::{Encoding, Type},
+    column::page::PageReader,
     errors::ParquetError,
     file::{
         metadata::ColumnChunkMetaData,
         reader::{ChunkReader, Length},
+        serialized_reader::SerializedPageReader,
     },
 };
 use rayon::prelude::*;
@@ -44,23 +46,23 @@ use crate::{
 /// Bytes that can be read at any place, by several threads.
 pub(super) enum Seekable {
     File(PathBuf),
-    Stored(Copy),
+    Stored(Copied),
 }
 
 /// All that a pipe or a packed file held.
 #[derive(Clone)]
-pub(super) struct Copy {
+pub(super) struct Copied {
     pub store: Arc<Store>,
     pub bytes: usize,
 }
 
-impl Length for Copy {
+impl Length for Copied {
     fn len(&self) -> u64 {
         self.bytes as u64
     }
 }
 
-impl ChunkReader for Copy {
+impl ChunkReader for Copied {
     type T = BufReader<Tape>;
 
     fn get_read(&self, start: u64) -> Result<Self::T, ParquetError> {
@@ -195,9 +197,32 @@ impl Parquet {
         })
     }
 
-    /// About what the used columns of a row group take: decoded, and in the pages that their readers hold.
-    fn sizes(&self, row_group: usize, used: &Used) -> [usize; 2] {
-        let (leaves, mut sizes) = (self.metadata.parquet_schema(), [0_usize; 2]);
+    /// About what a column's reader holds of a chunk. A page is decoded whole, and some writers make only one.
+    fn page_bytes(&self, chunk: &ColumnChunkMetaData) -> usize {
+        fn first_page(bytes: impl ChunkReader, chunk: &ColumnChunkMetaData) -> Result<Option<usize>, ParquetError> {
+            let mut pages = SerializedPageReader::new(Arc::new(bytes), chunk, 0, None)?;
+            if pages.peek_next_page()?.is_some_and(|page| page.is_dict) {
+                pages.skip_next_page()?;
+            }
+            Ok(pages.peek_next_page()?.and_then(|page| page.num_levels))
+        }
+        let [values, stored] =
+            [chunk.num_values(), chunk.uncompressed_size()].map(|count| count.clamp(1, 1 << 40) as usize);
+        if stored <= 2 * PAGE_BYTES {
+            return stored.min(PAGE_BYTES);
+        }
+        let in_page = decode("Parquet", || match &self.bytes {
+            Seekable::File(path) => first_page(File::open(path)?, chunk),
+            Seekable::Stored(copy) => first_page(copy.clone(), chunk),
+        });
+        // Damage shows when the page is read.
+        (stored / values.div_ceil(in_page.ok().flatten().unwrap_or(1).max(1))).max(PAGE_BYTES)
+    }
+
+    /// About what the used columns of a row group take: decoded, in the pages that their readers
+    /// hold, and in what those pages have beyond the usual length.
+    fn sizes(&self, row_group: usize, used: &Used) -> [usize; 3] {
+        let (leaves, mut sizes) = (self.metadata.parquet_schema(), [0_usize; 3]);
         for (leaf, chunk) in self.metadata.metadata().row_group(row_group).columns().iter().enumerate() {
             let column = leaves.get_column_root_idx(leaf);
             if used.0.binary_search(&column).is_ok() {
@@ -207,7 +232,10 @@ impl Parquet {
                     && !matches!(self.schema().field(column).data_type(), DataType::Dictionary(..));
                 sizes[0] = sizes[0]
                     .saturating_add(8 * values + if is_text { text_bytes(chunk, values).max(stored) } else { 0 });
-                sizes[1] += READER_BYTES + stored.min(PAGE_BYTES) * 3 / 2;
+                let page = self.page_bytes(chunk);
+                sizes[1] += READER_BYTES + page * 3 / 2;
+                // A long page is there as it was stored, too.
+                sizes[2] = sizes[2].saturating_add(2 * page.saturating_sub(PAGE_BYTES));
             }
         }
         sizes
@@ -227,13 +255,17 @@ impl Parquet {
             sink(used.piece(needs, columns[0].len(), &columns))
         };
         let columns_of = |batch: Result<RecordBatch>| batch.map(|batch| batch.into_parts().1);
-        let sizes: Vec<[usize; 2]> = (0..row_groups.len()).map(|row_group| self.sizes(row_group, &used)).collect();
+        let sizes: Vec<[usize; 3]> = (0..row_groups.len()).map(|row_group| self.sizes(row_group, &used)).collect();
+        let long_pages = sizes.iter().map(|[.., long]| *long).max().unwrap_or(0);
+        self.limit.require(long_pages, || {
+            "its pages, which are decoded whole; write it with smaller pages or row groups".to_owned()
+        })?;
         let held = (items_held().div_ceil(shares.len()) + 1).min(sizes.len());
-        let is_large = |(row_group, [decoded, _]): (&parquet::file::metadata::RowGroupMetaData, &[usize; 2])| {
+        let is_large = |(row_group, [decoded, ..]): (&parquet::file::metadata::RowGroupMetaData, &[usize; 3])| {
             row_group.num_rows() > LARGE_ROW_GROUP || !self.limit.allows(decoded.saturating_mul(4 * held))
         };
         if frugal || row_groups.iter().zip(&sizes).any(is_large) {
-            for (row_group, [decoded, pages]) in sizes.into_iter().enumerate() {
+            for (row_group, [decoded, pages, _]) in sizes.into_iter().enumerate() {
                 let row_bytes = decoded / row_groups[row_group].num_rows().max(1) as usize;
                 let length = (self.limit.piece_bytes(used.0.len()) / row_bytes.max(1)).clamp(1, PIECE_ROWS);
                 let turns = pages.div_ceil(self.limit.get() / 8 + SPARE / 2);

@@ -11,7 +11,7 @@ use arrow_schema::Schema;
 
 use super::{
     Findings, Kind, Need, Sink,
-    columnar::{Copy, Ipc, Parquet, Seekable},
+    columnar::{Copied, Ipc, Parquet, Seekable},
     hints::{Hint, hints},
     text::Text,
 };
@@ -59,7 +59,9 @@ impl File {
             Some(path) => Ok(Seekable::File(path.to_owned())),
             None => {
                 let store = Arc::new(Store::new(limit.get() / 16));
-                store.append_all(&mut reader, unreadable).map(|all| Seekable::Stored(Copy { store, bytes: all.bytes }))
+                store
+                    .append_all(&mut reader, unreadable)
+                    .map(|all| Seekable::Stored(Copied { store, bytes: all.bytes }))
             }
         };
         let unpacked = |reader| Self::from_stream(reader, None, false, wanted, reading);

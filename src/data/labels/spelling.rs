@@ -1,7 +1,7 @@
 //! How labels are printed.
 
 use arrow_array::{Array, ArrayRef, StringArray, cast::AsArray};
-use arrow_cast::display::{ArrayFormatter, DurationFormat, FormatOptions};
+use arrow_cast::display::{ArrayFormatter, FormatOptions};
 use arrow_schema::DataType;
 
 use super::{Labels, Value, notation::Notation, text};
@@ -27,6 +27,13 @@ pub(super) fn is_printed_number(cell: &str) -> bool {
         || cell.parse::<f64>().is_ok_and(|number| zmij::Buffer::new().format(number) == cell)
 }
 
+/// Whole days, then the rest in the format `clock`.
+fn duration(value: Value<'_>, clock: &str) -> String {
+    let Value::Time(nanos) = value else { return String::new() };
+    let rest = chrono::DateTime::from_timestamp_nanos(nanos.rem_euclid(NANOS_PER_DAY) as i64);
+    format!("{} days{}", nanos.div_euclid(NANOS_PER_DAY), rest.format(clock))
+}
+
 impl Labels {
     /// Each label as it stands in a term's name. The float 2008.0 is the level 2008, and times that
     /// are all at midnight are days.
@@ -36,8 +43,11 @@ impl Labels {
         let options = FormatOptions::new()
             .with_timestamp_format(Some(if codes().all(is_day) { "%F" } else { "%F %T%.f" }))
             .with_timestamp_tz_format(Some("%F %T%.f%:z"))
-            .with_datetime_format(Some("%F"))
-            .with_duration_format(DurationFormat::Pretty);
+            .with_datetime_format(Some("%F"));
+        if let DataType::Duration(_) = self.values.data_type() {
+            let clock = if codes().all(is_day) { "" } else { " %T%.f" };
+            return Ok(codes().map(|code| duration(self.value(code), clock)).collect());
+        }
         if self.values.data_type().is_temporal() {
             let formatter = ArrayFormatter::try_new(&self.values, &options)?;
             return Ok(codes().map(|code| formatter.value(code).to_string()).collect());
