@@ -98,9 +98,10 @@ impl Solver {
         if !could_pay(cpu_seconds) {
             return Ok(None);
         }
+        let is_closed = matches!(*self.link.state(), State::Closed);
         let opened = thread::scope(|scope| {
             let opening = scope.spawn(|| self.link.optional());
-            while !opening.is_finished() && job.advance() {}
+            while is_closed && !opening.is_finished() && job.advance() {}
             opening.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         });
         let Some(gpu) = opened? else { return Ok(None) };
