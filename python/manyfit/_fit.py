@@ -44,10 +44,10 @@ class Fit:
         self._names: set[str] = set()
         self._warned: set[str] = set()
 
-        def choose(names: list[str], indexes: int) -> list[int]:
-            used, _ = _native.outline(names, indexes, formula, encoded)
-            self._names = {names[index].strip().lower() for index in used}
-            return used
+        def choose(names: list[str], indexes: int) -> tuple[list[int], list[int]]:
+            used, unread, _ = _native.outline(names, indexes, formula, encoded)
+            self._names = {names[index].strip().lower() for index in used if index not in unread}
+            return used, unread
 
         self._model = _native.Model(self._source.select(choose), formula, encoded, threads)
         self._warn(4)
@@ -103,9 +103,9 @@ class Fit:
     def predict(self, data: object) -> Any:
         """The table `rows` for new data, which needs no target. A row without a value has a `status` that says why."""
 
-        def choose(names: list[str], _: int) -> list[int]:
+        def choose(names: list[str], _: int) -> tuple[list[int], list[int]]:
             used = [index for index, name in enumerate(names) if name.strip().lower() in self._names]
-            return used or list(range(len(names)))
+            return used or list(range(len(names))), []
 
         new = _frames.source(data)
         return new.restore(self._model.predict(new.select(choose)), by_row=True)

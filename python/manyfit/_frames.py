@@ -7,8 +7,9 @@ from typing import Any
 
 from manyfit import _native
 
-# Picks among the names of a table's columns, of which the last so many are its index.
-Choose = Callable[[list[str], int], list[int]]
+# Picks among the names of a table's columns, of which the last so many are its index. Also returns those
+# among the picked whose values do not matter.
+Choose = Callable[[list[str], int], tuple[list[int], list[int]]]
 
 
 class Source:
@@ -47,7 +48,7 @@ def _as_type(column: Any, wanted: Any) -> Any:
 
 class _Arrow(Source):
     def select(self, choose: Choose) -> object:
-        table = self.data.select(choose(self.data.column_names, 0))
+        table = self.data.select(choose(self.data.column_names, 0)[0])
         self.types = {field.name.strip(): field.type for field in table.schema}
         return table
 
@@ -58,7 +59,7 @@ class _Polars(Source):
 
         lazy = isinstance(self.data, pl.LazyFrame)
         names = self.data.collect_schema().names()
-        used = choose(names, 0)
+        used, _ = choose(names, 0)
         frame = self.data.select(pl.nth(used)).collect() if lazy else self.data[[names[index] for index in used]]
         self.types = {name.strip(): dtype for name, dtype in frame.schema.items()}
         foreign = [name for name, dtype in frame.schema.items() if str(dtype) in ("Int128", "UInt128", "Null")]

@@ -24,10 +24,11 @@ class Pandas(Source):
         names = [str(name) for name in frame.columns.tolist()]
         levels = [at for at, name in enumerate(frame.index.names) if name is not None and str(name) not in names]
         names += [str(frame.index.names[at]) for at in levels]
-        used = choose(names, len(levels))
+        used, unread = choose(names, len(levels))
         dtypes = frame.dtypes.tolist()
         arrays = _short_columns(frame, [at for at in used if at < width], dtypes) if len(frame) <= _SHORT else {}
 
+        arrays |= {at: pa.nulls(len(frame)) for at in unread}
         self._index = frame.index
         # By name: the text of labels that Arrow has no type for, and the labels.
         self._spelled: dict[str, tuple[Any, Any]] = {}
@@ -37,7 +38,7 @@ class Pandas(Source):
         for at in used:
             name = names[at]
             if at in arrays:
-                self.types[name.strip()] = dtypes[at]
+                self.types[name.strip()] = dtypes[at] if at < width else None
                 continue
             values = frame.iloc[:, at] if at < width else frame.index.get_level_values(levels[at - width])
             self._held.append(values)

@@ -66,7 +66,7 @@ class SparkFit:
         self.formula = formula
         self._frame, self._partitions, self._options = frame, partitions, options
         encoded = encode(options, OPTIONS)[0]
-        used, levels = _native.outline(frame.columns, 0, formula, encoded)
+        used, _, levels = _native.outline(frame.columns, 0, formula, encoded)
         self._used = frame.select([_column(frame.columns[index]) for index in used])
         # Fitting no rows on the driver finds faults early, and gives each table's schema.
         self._keys = self._run_empty(self._used, lambda fit, _: fit._model.table("models").keys())

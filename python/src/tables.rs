@@ -67,13 +67,13 @@ impl Stream {
     }
 }
 
-/// The columns that a fit would read, and the levels that it names, each after its column.
-type Outline = (Vec<usize>, Vec<(usize, String)>);
+/// The columns that a fit needs, those among them that it does not read, and the levels that it names, each after its column.
+type Outline = (Vec<usize>, Vec<usize>, Vec<(usize, String)>);
 
 #[pyfunction]
 pub fn outline(names: Vec<String>, indexes: usize, formula: &str, options: &str) -> PyResult<Outline> {
     let outline = runtime::options(options)?.outline(&names, indexes, formula).map_err(exception)?;
-    Ok((outline.columns, outline.named_levels))
+    Ok((outline.columns, outline.unread, outline.named_levels))
 }
 
 #[pyfunction]

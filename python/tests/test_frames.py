@@ -89,6 +89,13 @@ def test_an_index_is_used_only_by_name(frame, tmp_path):
         assert np.array(manyfit.fit(data, "y ~ . + t").coefficients["term"]).tolist() == ["Intercept", "x", "t"]
 
 
+def test_a_column_that_the_formula_takes_away_may_hold_anything(frame):
+    few = frame[["x", "y", "t"]]
+    for data in (few.assign(t=[1, "a"] * 100), few.set_index("t"), pl.from_pandas(few), pa.Table.from_pandas(few)):
+        fit = manyfit.fit(data, "y ~ . - t")
+        assert len(fit.coefficients) == 2 and len(fit.predict(data)) == 200
+
+
 def test_results_by_row_carry_the_index(frame):
     kept = frame[frame.x > 0].set_index("firm", append=True)
     for options in [{}, dict(order="t", window=5), dict(memory="1MB")]:

@@ -61,7 +61,7 @@ pub fn fit(data: impl Into<Data>, formula: &str, options: &Options) -> Result<Mo
     options.solver().fit_table(data, formula, options)
 }
 
-/// The columns among `names` that a fit would read, so that a lazy source need make no others.
+/// The columns among `names` that a fit needs, so that a lazy source need make no others.
 pub fn columns_used(names: &[String], formula: &str, options: &Options) -> Result<Vec<usize>> {
     Ok(options.outline(names, 0, formula)?.columns)
 }

@@ -1,5 +1,7 @@
 //! What a fit needs of a table, going by its columns' names alone.
 
+use std::collections::BTreeSet;
+
 use arrow_array::ArrayRef;
 
 use super::options::Options;
@@ -7,7 +9,7 @@ use crate::{
     base::error::Result,
     data::{
         design::Plan,
-        formula::Parsed,
+        formula::{Names, Parsed},
         input::{Conventions, Input, Kind},
         labels::Collation,
     },
@@ -17,8 +19,10 @@ use crate::{
 #[doc(hidden)]
 #[derive(Debug)]
 pub struct Outline {
-    /// The columns that would be read, in order.
+    /// The columns that it must have, in order.
     pub columns: Vec<usize>,
+    /// Those among them that the formula only takes away, so that their values do not matter.
+    pub unread: Vec<usize>,
     /// Each level that the formula or an option names, after its column.
     pub named_levels: Vec<(usize, String)>,
 }
@@ -27,11 +31,13 @@ impl Options {
     /// The last so many `names` are those of the table's index.
     #[doc(hidden)]
     pub fn outline(&self, names: &[String], indexes: usize, formula: &str) -> Result<Outline> {
-        let plan = || Plan::new(&Parsed::new(formula)?, &self.resolve()?.roles, &Input::of_names(names, indexes));
-        let plan = self.worded(plan())?;
-        let mut columns: Vec<usize> = plan.needs.iter().map(|need| need.column).collect();
-        columns.sort_unstable();
-        columns.dedup();
+        let parsed = self.worded(Parsed::new(formula))?;
+        let plan = self.worded(
+            self.resolve().and_then(|settings| Plan::new(&parsed, &settings.roles, &Input::of_names(names, indexes))),
+        )?;
+        let (all, read) = (Names::new(names), BTreeSet::from_iter(plan.needs.iter().map(|need| need.column)));
+        let named: BTreeSet<usize> = parsed.mentioned().filter_map(|name| all.find(name).ok()).collect();
+        let (columns, unread) = (read.union(&named).copied().collect(), named.difference(&read).copied().collect());
         let mut named_levels = Vec::new();
         for variable in &plan.formula.variables {
             for &need in variable.expression.columns() {
@@ -39,7 +45,7 @@ impl Options {
                     .extend(plan.named_levels(variable).into_iter().map(|level| (plan.needs[need].column, level)));
             }
         }
-        Ok(Outline { columns, named_levels })
+        Ok(Outline { columns, unread, named_levels })
     }
 
     /// Whether a column has the level with this name.
