@@ -33,11 +33,14 @@ def penalties() -> Results:
     yield Result(SECTION, "lasso, 120 rows x 700 correlated terms", "LassoLars", seconds, rival, 1)
 
     x = random.standard_normal((2000, 1000)) + random.standard_normal((2000, 1))
-    y = x @ random.standard_normal(1000) + random.standard_normal(2000)
-    seconds, ours = table_of(pa.table(columns("x", x) | {"y": y}), "y ~ . - 1", non_negative=True)
-    rival, theirs = timed(lambda: nnls(x, y, maxiter=100_000))
-    agree(ours["estimate"], theirs[0], 1e-6)
-    yield Result(SECTION, "non-negative, 2,000 rows x 1,000 correlated terms", "SciPy `nnls`", seconds, rival, 1)
+    for positive in (500, 10):
+        slopes = np.where(np.arange(1000) < positive, 1, -0.02)
+        y = x @ slopes + random.standard_normal(2000)
+        seconds, ours = table_of(pa.table(columns("x", x) | {"y": y}), "y ~ . - 1", non_negative=True)
+        rival, (theirs, _) = timed(partial(nnls, x, y, maxiter=100_000))
+        agree(ours["estimate"], theirs, 1e-6)
+        job = f"non-negative, 2,000 rows x 1,000 correlated terms, {np.count_nonzero(theirs)} above zero"
+        yield Result(SECTION, job, "SciPy `nnls`", seconds, rival, 1)
 
 
 def permutations() -> Results:

@@ -48,13 +48,18 @@ pub(super) struct Fit {
 /// Below this limit, the memory that the allocator keeps for reuse could pass its margin.
 const AMPLE_MEMORY: usize = 4 << 30;
 
+/// From this limit on, freed memory is kept for a millisecond. That halves the time of a spilled run, and
+/// adds some tens of MB to its peak.
+const ROOMY_MEMORY: usize = 256_000_000;
+
 impl Fit {
     /// Suits the allocator to the limit on memory, and returns the threads that it leaves of those `wanted`.
     pub fn economise(&self, wanted: Option<usize>) -> Option<usize> {
         let limit = Limit::new(self.options.memory.map(|memory| memory.0));
         if self.options.memory.is_some() || limit.get() < AMPLE_MEMORY {
+            let delay = (limit.get() >= ROOMY_MEMORY).into();
             // SAFETY: the option is only a number, and no other thread runs yet.
-            unsafe { libmimalloc_sys::mi_option_set_default(libmimalloc_sys::mi_option_purge_delay, 0) };
+            unsafe { libmimalloc_sys::mi_option_set_default(libmimalloc_sys::mi_option_purge_delay, delay) };
         }
         let threads = wanted.or_else(|| std::thread::available_parallelism().ok().map(usize::from));
         if threads > Some(limit.most_threads()) { Some(limit.most_threads()) } else { wanted }
