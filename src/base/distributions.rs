@@ -1,11 +1,14 @@
 //! Tails of Student's t and of F, taken straight from the incomplete beta function so that tiny
-//! p-values keep their digits. They hold to a billion degrees of freedom.
+//! p-values keep their digits. With infinite degrees of freedom they are the normal and chi-squared tails.
 
 use std::f64::consts::{LN_2, LOG2_E};
 
 use libm::lgamma;
 
 use super::vectors::vectorised;
+
+/// So many degrees of freedom stand for infinitely many: no tail that f64 can hold differs.
+const COUNTLESS: f64 = 1e22;
 
 /// Student's t with the degrees of freedom fixed.
 #[derive(Clone, Copy, Debug)]
@@ -197,6 +200,7 @@ fn exp_of_negative<const N: usize>(x: [f64; N]) -> [f64; N] {
 
 impl StudentT {
     pub fn new(df: f64) -> Self {
+        let df = df.clamp(0.0, COUNTLESS);
         let ln_beta = ln_beta(df / 2.0, 0.5);
         Self { df, ln_beta, scale: (-ln_beta).exp() / (df / 2.0 - 0.25).sqrt() }
     }
@@ -239,6 +243,7 @@ impl StudentT {
 
 /// The probability that F with these degrees of freedom is at least `statistic`.
 pub(crate) fn f_tail(statistic: f64, df_model: f64, df_resid: f64) -> f64 {
+    let df_resid = df_resid.clamp(0.0, COUNTLESS);
     let (a, b) = (df_resid / 2.0, df_model / 2.0);
     beta_tail(a, b, statistic * df_model / df_resid, ln_beta(a, b))
 }
@@ -351,6 +356,18 @@ mod tests {
             (0.95, 1000000000.0, 1.959963986912325),
         ];
         exact.into_iter().for_each(|(level, df, t)| assert_close(StudentT::new(df).critical_value(level), t, 1e-12));
+    }
+
+    #[test]
+    fn infinite_degrees_of_freedom_give_normal_and_chi_squared_tails() {
+        let normal = StudentT::new(f64::INFINITY);
+        assert_close(normal.critical_value(0.95), 1.959963984540054, 1e-12);
+        for z in [1e-4_f64, 0.3, 1.0, 2.5, 9.0, 30.0] {
+            let (tail, half) = (libm::erfc(z / 2.0_f64.sqrt()), z * z / 2.0);
+            assert_close(normal.two_sided(z), tail, 1e-12);
+            assert_close(f_tail(z * z, 1.0, f64::INFINITY), tail, 1e-11);
+            assert_close(f_tail(z * z / 4.0, 4.0, f64::INFINITY), (1.0 + half) * (-half).exp(), 1e-11);
+        }
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 pub(crate) mod distributions;
 pub(crate) mod error;
+pub(crate) mod gamma;
 pub(crate) mod lanes;
 pub(crate) mod memory;
 pub(crate) mod parallel;

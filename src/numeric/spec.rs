@@ -5,7 +5,7 @@ use crate::{
     numeric::{
         batch::Batch,
         estimators::{Estimator, least_squares::LeastSquares, penalty::Penalty},
-        fits::Status,
+        fits::{Depth, Status},
         moments::Counts,
     },
 };
@@ -30,10 +30,12 @@ pub struct Spec {
     kind: Kind,
     pub(crate) errors: Errors,
     pub(crate) resampling: Option<Shuffling>,
+    pub(crate) depth: Depth,
 }
 
 /// Least squares with classical errors.
-pub(crate) const PLAIN: Spec = Spec { kind: Kind::LeastSquares, errors: Errors::Classical, resampling: None };
+pub(crate) const PLAIN: Spec =
+    Spec { kind: Kind::LeastSquares, errors: Errors::Classical, resampling: None, depth: Depth::Estimates };
 
 #[derive(Clone, Copy, Debug, Default)]
 enum Kind {

@@ -119,7 +119,7 @@ impl<'a> Judge<'a> {
         line: &Line,
         sum: (&Moments, usize),
         correction: Fit<'_>,
-        slot: Slot<'_>,
+        mut slot: Slot<'_>,
     ) -> Option<()> {
         let (first, steps) = (usize::from(self.ruler.intercept), correction.estimates());
         let guesses = self.ruler.intercept.then_some(&line.level).into_iter().chain(&line.slopes);
@@ -152,6 +152,9 @@ impl<'a> Judge<'a> {
             .filter(|explained| 2.0 * explained > total && is_in_range(moments, line.column))?;
         let outcome =
             Outcome::new(moments.counts, correction.rank()?, residual, explained.sqrt(), correction.condition());
+        slot.pass_through(&moments.columns[..moments.terms], &moments.columns[line.column]);
+        slot.covariance.copy_from_slice(correction.details()[1]);
+        slot.covariance.iter_mut().take(1).for_each(|scale| *scale *= f64::from(residual > 0.0));
         slot.finish(outcome, Route::Cpu, None);
         Some(())
     }

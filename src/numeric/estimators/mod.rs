@@ -24,6 +24,21 @@ pub(crate) trait Estimator {
         coefficients
     }
 
+    /// The figures that it writes to each slot's `named`, as the table `models` calls them.
+    fn figures(&self) -> &'static [&'static str] {
+        &[]
+    }
+
+    /// Whether its dispersion is fixed, so that tests are z and chi-squared unless errors are clustered.
+    fn has_z_tests(&self) -> bool {
+        false
+    }
+
+    /// The target's mean where the linear predictor has this value, if those differ. It must not fall.
+    fn inverse_link(&self) -> Option<fn(f64) -> f64> {
+        None
+    }
+
     /// Writes the fits that surely have 9 digits, from the task's moments and, if the task allows
     /// it, further passes over the rows. Returns the positions in the part of the other targets.
     fn attempt(&self, task: Task<'_>, sheet: &mut Sheet<'_>) -> Vec<usize>;

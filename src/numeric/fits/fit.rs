@@ -1,6 +1,6 @@
 //! One fit and the figures that follow from it, as R's `lm` defines them.
 
-use super::{Extra, Figures, Fits, Inference, Route, Status, UNKNOWN};
+use super::{Covariance, Extra, Figures, Fits, Inference, Line, Route, Status, UNKNOWN};
 use crate::base::{distributions::f_tail, error::Result};
 
 /// One target's fit in one group. What cannot be known is NaN.
@@ -28,16 +28,48 @@ impl<'a> Fit<'a> {
     /// This fit's stretch of a column that has a value for each coefficient.
     #[inline]
     pub(crate) fn share(&self, column: &'a [f64]) -> &'a [f64] {
-        &column[self.index * self.fits.width..][..self.fits.width]
+        self.stretch(column, self.fits.lengths.width)
     }
 
     #[inline]
-    fn summary(&self) -> &'a Figures {
+    fn stretch(&self, column: &'a [f64], length: usize) -> &'a [f64] {
+        &column[self.index * length..][..length]
+    }
+
+    /// The figures that the estimator names, in that order.
+    #[inline]
+    pub(crate) fn named(&self) -> &'a [f64] {
+        self.stretch(&self.fits.named, self.fits.lengths.named)
+    }
+
+    /// What [`Self::line`] and [`Self::covariance`] read.
+    #[inline]
+    pub(crate) fn details(&self) -> [&'a [f64]; 2] {
+        let Fits { lines, covariances, lengths, .. } = self.fits;
+        [self.stretch(lines, lengths.line), self.stretch(covariances, lengths.covariance)]
+    }
+
+    /// `None` without estimates, or if the spec's depth did not keep it.
+    #[inline]
+    pub(crate) fn line(&self) -> Option<Line<'a>> {
+        let [values, _] = self.details();
+        (self.status().has_estimates() && !values.is_empty()).then(|| Line::new(values, self.estimates()))
+    }
+
+    /// `None` without estimates, or if the spec's depth did not keep it.
+    #[inline]
+    pub(crate) fn covariance(&self) -> Option<Covariance<'a>> {
+        let [_, values] = self.details();
+        (self.status().has_estimates() && !values.is_empty()).then(|| Covariance::new(values, self.fits.lengths.width))
+    }
+
+    #[inline]
+    pub(super) fn summary(&self) -> &'a Figures {
         &self.fits.summaries[self.index]
     }
 
     #[inline]
-    fn extra(&self) -> Option<&'a Extra> {
+    pub(super) fn extra(&self) -> Option<&'a Extra> {
         self.fits.extras.get(self.index)
     }
 
@@ -137,17 +169,32 @@ impl<'a> Fit<'a> {
         Some(self.clusters().map_or(df, |clusters| clusters - 1))
     }
 
+    /// The degrees of freedom that its tests go by: infinite for z tests, and NaN where there are no tests.
+    #[inline]
+    pub(crate) fn freedom(&self) -> f64 {
+        let df = match (self.df_tests(), self.fits.prior) {
+            (Some(_), _) if self.clusters().is_none() && self.fits.spec.estimator().has_z_tests() => f64::INFINITY,
+            (Some(df), Some(prior)) => prior.freedom(df as f64),
+            (df, _) => real(df),
+        };
+        if df > 0.0 { df } else { f64::NAN }
+    }
+
     /// The F statistic against the model with only the intercept, or with nothing. With robust
     /// errors it is the Wald statistic.
     pub fn f_statistic(&self) -> f64 {
         let ratio = (self.summary().explained / self.summary().residual).powi(2);
         let wald = self.extra().filter(|_| self.fits.spec.is_robust()).map(|extra| extra.wald);
-        finite(wald.unwrap_or(ratio * real(self.df_resid()) / real(self.df_model())))
+        let moderated = self
+            .fits
+            .prior
+            .map(|prior| (self.summary().explained / prior.sigma_of(self)).powi(2) / real(self.df_model()));
+        finite(wald.or(moderated).unwrap_or(ratio * real(self.df_resid()) / real(self.df_model())))
     }
 
     /// The p-value of [`Self::f_statistic`].
     pub fn f_p_value(&self) -> f64 {
-        f_tail(self.f_statistic(), real(self.df_model()), real(self.df_tests()))
+        f_tail(self.f_statistic(), real(self.df_model()), self.freedom())
     }
 
     /// The Gaussian log-likelihood.

@@ -50,26 +50,60 @@ impl Inference {
         count: impl Fn(&Fit<'_>) -> usize,
     ) -> Self {
         let length = fits.clone().map(|fit| count(&fit)).sum();
+        let of_fit = |fit: Fit<'a>| {
+            let (df, own) = (fit.freedom(), fit.estimates().iter().zip(fit.std_errors()).take(count(&fit)));
+            own.map(move |(&value, &std_error)| Estimate { value, std_error, df })
+        };
+        Self::of_estimates(fits.flat_map(of_fit), length, level)
+    }
+
+    /// The same for any estimates, of which there are about `length`.
+    #[inline]
+    pub(crate) fn of_estimates(estimates: impl Iterator<Item = Estimate>, length: usize, level: f64) -> Self {
         let [mut statistics, mut conf_low, mut conf_high] = [(); 3].map(|()| Vec::with_capacity(length));
-        let (mut tails, mut known) =
-            (Tails::with_capacity(length), HashMap::with_hasher(foldhash::fast::FixedState::default()));
-        for fit in fits {
-            let student = fit.df_tests().filter(|df| *df > 0).map(|df| {
-                &*known.entry(df).or_insert_with(|| {
-                    let student = StudentT::new(df as f64);
-                    (student, student.critical_value(level))
-                })
-            });
-            for (&estimate, &std_error) in fit.estimates().iter().zip(fit.std_errors()).take(count(&fit)) {
-                let student = student.filter(|_| std_error > 0.0);
-                let (statistic, margin) =
-                    student.map_or((f64::NAN, std_error), |(_, critical)| (estimate / std_error, critical * std_error));
-                statistics.push(statistic);
-                tails.push(student.map(|(student, _)| student), statistic);
-                conf_low.push(estimate - margin);
-                conf_high.push(estimate + margin);
-            }
-        }
+        let (mut tails, mut students) = (Tails::with_capacity(length), Students::new(level));
+        estimates.for_each(|Estimate { value, std_error, df }| {
+            let student = students.with(df).filter(|_| std_error > 0.0);
+            let (statistic, margin) =
+                student.map_or((f64::NAN, std_error), |(_, critical)| (value / std_error, critical * std_error));
+            statistics.push(statistic);
+            tails.push(student.map(|(student, _)| student), statistic);
+            conf_low.push(value - margin);
+            conf_high.push(value + margin);
+        });
         Self { statistics, p_values: tails.finish(), conf_low, conf_high }
+    }
+}
+
+/// A figure that can be tested.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Estimate {
+    pub value: f64,
+    pub std_error: f64,
+    /// Infinite for a z test, and NaN for none.
+    pub df: f64,
+}
+
+/// Student's distributions, each with its critical value at one level. Finding that takes long, and few differ.
+pub(crate) struct Students {
+    level: f64,
+    known: HashMap<u64, Option<(StudentT, f64)>, foldhash::fast::FixedState>,
+    last: (u64, Option<(StudentT, f64)>),
+}
+
+impl Students {
+    pub fn new(level: f64) -> Self {
+        Self { level, known: HashMap::default(), last: (f64::NAN.to_bits(), None) }
+    }
+
+    /// `None` unless `df` is above zero.
+    #[inline]
+    pub fn with(&mut self, df: f64) -> Option<&(StudentT, f64)> {
+        if self.last.0 != df.to_bits() {
+            let new =
+                || (df > 0.0).then(|| StudentT::new(df)).map(|student| (student, student.critical_value(self.level)));
+            self.last = (df.to_bits(), *self.known.entry(df.to_bits()).or_insert_with(new));
+        }
+        self.last.1.as_ref()
     }
 }

@@ -1,14 +1,21 @@
 //! The results of a batch, held by column.
 
+mod detail;
 mod fit;
 mod inference;
+mod moderation;
+mod record;
 mod sheet;
 mod status;
 
 use bytemuck::Zeroable;
+pub(crate) use detail::{Covariance, Depth, Line};
 pub use fit::Fit;
 pub use inference::Inference;
+pub(crate) use inference::{Estimate, Students};
+pub use moderation::Prior;
 use nalgebra::DMatrixView;
+pub(crate) use record::Record;
 pub(crate) use sheet::{Outcome, Sheet, Slot};
 pub use status::{Route, Status};
 
@@ -50,8 +57,7 @@ pub(crate) struct Extra {
 pub struct Fits {
     groups: usize,
     targets: usize,
-    /// Coefficients in each fit.
-    width: usize,
+    lengths: Lengths,
     intercept: bool,
     pub(crate) spec: Spec,
     estimates: Vec<f64>,
@@ -62,7 +68,24 @@ pub struct Fits {
     summaries: Vec<Figures>,
     /// Empty without weights or robust errors.
     extras: Vec<Extra>,
+    /// The figures that the estimator names.
+    named: Vec<f64>,
+    /// Both are empty unless the spec's depth asks for them.
+    lines: Vec<f64>,
+    covariances: Vec<f64>,
+    /// If the errors are moderated.
+    prior: Option<Prior>,
     pub(crate) warning: Option<String>,
+}
+
+/// The values that each fit has in the columns that hold several.
+#[derive(Clone, Copy, Debug)]
+struct Lengths {
+    /// Coefficients.
+    width: usize,
+    named: usize,
+    line: usize,
+    covariance: usize,
 }
 
 impl Fits {
@@ -72,18 +95,27 @@ impl Fits {
 
     /// Room for `groups` groups of the batch's model.
     pub(crate) fn with_groups(batch: &Batch<'_>, spec: &Spec, groups: usize, weighted: bool) -> Self {
-        let (targets, width) = (batch.targets.width(), batch.coefficients());
+        Self::of_shape([groups, batch.targets.width(), batch.terms.width()], batch.intercept, spec, weighted)
+    }
+
+    pub(crate) fn of_shape([groups, targets, terms]: [usize; 3], intercept: bool, spec: &Spec, weighted: bool) -> Self {
+        let (width, named) = (terms + usize::from(intercept), spec.estimator().figures().len());
+        let [line, covariance] = spec.depth.lengths(terms, width, spec.is_robust());
         Self {
             groups,
             targets,
-            width,
-            intercept: batch.intercept,
+            lengths: Lengths { width, named, line, covariance },
+            intercept,
+            named: vec![0.0; groups * targets * named],
+            lines: vec![0.0; groups * targets * line],
+            covariances: vec![0.0; groups * targets * covariance],
             spec: *spec,
             estimates: vec![0.0; groups * targets * width],
             std_errors: vec![0.0; groups * targets * width],
             sensitivities: Vec::new(),
             summaries: bytemuck::zeroed_vec(groups * targets),
             extras: bytemuck::zeroed_vec(if spec.is_robust() || weighted { groups * targets } else { 0 }),
+            prior: None,
             warning: None,
         }
     }
@@ -94,7 +126,8 @@ impl Fits {
     }
 
     pub(crate) fn are_of(&self, batch: &Batch<'_>) -> bool {
-        (self.groups, self.targets, self.width) == (batch.group_count(), batch.targets.width(), batch.coefficients())
+        (self.groups, self.targets, self.lengths.width)
+            == (batch.group_count(), batch.targets.width(), batch.coefficients())
     }
 
     /// Gives a fit a status that only its caller can know. One without estimates keeps only its count of rows.
@@ -105,7 +138,7 @@ impl Fits {
         if !status.has_estimates() {
             [figures.residual, figures.explained, figures.condition] = [f64::NAN; 3];
             for column in [&mut self.estimates, &mut self.std_errors] {
-                column[index * self.width..][..self.width].fill(f64::NAN);
+                column[index * self.lengths.width..][..self.lengths.width].fill(f64::NAN);
             }
         }
     }
@@ -144,8 +177,8 @@ impl Fits {
     /// # Panics
     /// If `group` is out of range.
     pub fn coefficients(&self, group: usize) -> DMatrixView<'_, f64> {
-        let size = self.width * self.targets;
-        DMatrixView::from_slice(&self.estimates[group * size..][..size], self.width, self.targets)
+        let size = self.lengths.width * self.targets;
+        DMatrixView::from_slice(&self.estimates[group * size..][..size], self.lengths.width, self.targets)
     }
 
     /// All estimates, by group, then target, then term.

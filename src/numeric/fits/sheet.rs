@@ -1,6 +1,6 @@
 //! The places to which solvers write their results.
 
-use super::{Extra, Figures, Fits, ILL_CONDITIONED, Route, Status, UNKNOWN};
+use super::{Extra, Figures, Fits, ILL_CONDITIONED, Lengths, Route, Status, UNKNOWN};
 use crate::numeric::{
     batch::{Block, Part},
     inference::robust::Scheme,
@@ -10,12 +10,15 @@ use crate::numeric::{
 /// A block and the place for its results. The columns that a batch does not need are empty.
 pub(crate) struct Sheet<'a> {
     pub block: Block,
-    width: usize,
+    lengths: Lengths,
     estimates: &'a mut [f64],
     std_errors: &'a mut [f64],
     sensitivities: &'a mut [f64],
     summaries: &'a mut [Figures],
     extras: &'a mut [Extra],
+    named: &'a mut [f64],
+    lines: &'a mut [f64],
+    covariances: &'a mut [f64],
 }
 
 impl Fits {
@@ -23,12 +26,15 @@ impl Fits {
     pub(crate) fn sheet(&mut self, block: Block) -> Sheet<'_> {
         Sheet {
             block,
-            width: self.width,
+            lengths: self.lengths,
             estimates: &mut self.estimates,
             std_errors: &mut self.std_errors,
             sensitivities: &mut self.sensitivities,
             summaries: &mut self.summaries,
             extras: &mut self.extras,
+            named: &mut self.named,
+            lines: &mut self.lines,
+            covariances: &mut self.covariances,
         }
     }
 
@@ -47,28 +53,35 @@ fn front<'a, T>(values: &mut &'a mut [T], length: usize) -> &'a mut [T] {
 impl<'a> Sheet<'a> {
     /// Takes the first fits off this sheet, as the sheet of `block`.
     pub fn split_off(&mut self, block: Block) -> Self {
-        let (fits, width) = (block.fits(), self.width);
+        let (fits, lengths @ Lengths { width, named, line, covariance }) = (block.fits(), self.lengths);
         Self {
             block,
-            width,
+            lengths,
             estimates: front(&mut self.estimates, fits * width),
             std_errors: front(&mut self.std_errors, fits * width),
             sensitivities: front(&mut self.sensitivities, fits * width),
             summaries: front(&mut self.summaries, fits),
             extras: front(&mut self.extras, fits),
+            named: front(&mut self.named, fits * named),
+            lines: front(&mut self.lines, fits * line),
+            covariances: front(&mut self.covariances, fits * covariance),
         }
     }
 
     #[inline(always)]
     pub fn slot(&mut self, group: usize, target: usize) -> Slot<'_> {
         let index = self.block.index(group, target);
-        let terms = index * self.width..(index + 1) * self.width;
+        let own = |length: usize| index * length..(index + 1) * length;
+        let terms = own(self.lengths.width);
         Slot {
             estimates: &mut self.estimates[terms.clone()],
             std_errors: &mut self.std_errors[terms.clone()],
             sensitivities: self.sensitivities.get_mut(terms).unwrap_or_default(),
             summary: &mut self.summaries[index],
             extra: self.extras.get_mut(index),
+            named: &mut self.named[own(self.lengths.named)],
+            line: &mut self.lines[own(self.lengths.line)],
+            covariance: &mut self.covariances[own(self.lengths.covariance)],
         }
     }
 
@@ -76,8 +89,9 @@ impl<'a> Sheet<'a> {
     pub fn refuse(&mut self, part: Part<'_>, status: Status, rows: usize, route: Route, scheme: Option<&Scheme>) {
         for &target in part.targets {
             let slot = self.slot(part.group, target);
-            slot.estimates.fill(f64::NAN);
-            slot.std_errors.fill(f64::NAN);
+            for values in [&mut *slot.estimates, slot.std_errors, slot.named, slot.line, slot.covariance] {
+                values.fill(f64::NAN);
+            }
             let outcome = Outcome::new(Counts { rows, ..Counts::default() }, 0, f64::NAN, f64::NAN, f64::NAN);
             slot.finish(Outcome { constrained: true, trouble: Some(status), ..outcome }, route, scheme);
         }
@@ -89,6 +103,12 @@ pub(crate) struct Slot<'a> {
     pub estimates: &'a mut [f64],
     pub std_errors: &'a mut [f64],
     pub sensitivities: &'a mut [f64],
+    /// In the order of the estimator's names for them.
+    pub named: &'a mut [f64],
+    /// The level in two parts, then the centre; empty if no [`Line`](super::Line) is kept.
+    pub line: &'a mut [f64],
+    /// The scale, then the matrices; empty if no [`Covariance`](super::Covariance) is kept.
+    pub covariance: &'a mut [f64],
     summary: &'a mut Figures,
     extra: Option<&'a mut Extra>,
 }

@@ -70,6 +70,14 @@ impl<V: Lane> Column<V> {
     }
 }
 
+impl Column {
+    /// How far a value lies above the mean, with more digits than [`Self::mean`] has.
+    #[inline(always)]
+    pub fn beyond_mean(&self, value: f64) -> f64 {
+        value - self.shift - self.offset
+    }
+}
+
 /// What a solve reads of one part's moments, or of several parts' side by side.
 pub(crate) trait Summed<V> {
     fn rows(&self) -> V;

@@ -21,6 +21,7 @@ use crate::{
         fits::{Outcome, Route, Sheet, Slot, Status},
         inference::robust::Scheme,
         moments::ROUNDOFF,
+        real::Double,
         spec::Spec,
     },
 };
@@ -59,6 +60,16 @@ pub(crate) fn least_squares(rows: &Rows<'_>, scheme: Option<&Scheme>, sheet: &mu
     Ok(())
 }
 
+/// Writes a line about the rows' shifts, at which the shifted column `target` is fitted by `level`.
+pub(crate) fn write_line(rows: &Rows<'_>, target: usize, level: Double, slot: &mut Slot<'_>) {
+    let Some((own, centre)) = slot.line.split_first_chunk_mut() else { return };
+    let level = if rows.batch.intercept { level + rows.shifts[target].into() } else { Double::default() };
+    *own = [level.high, level.low].map(|part| ldexp(part, rows.exponents[target]));
+    for (centre, term) in centre.iter_mut().zip(usize::from(rows.batch.intercept)..) {
+        *centre = ldexp(rows.shifts[term], rows.exponents[term]);
+    }
+}
+
 /// Writes the estimates and errors for column `target`, and returns the rest.
 fn fit(rows: &Rows<'_>, design: &Qr, target: usize, scheme: Option<&Scheme>, slot: &mut Slot<'_>) -> Result<Outcome> {
     let Refined { coefficients, rss, total } = refine(rows, design, |chunk, row| rows.cell(chunk, row, target))?;
@@ -74,9 +85,13 @@ fn fit(rows: &Rows<'_>, design: &Qr, target: usize, scheme: Option<&Scheme>, slo
 
     let spreads: Vec<f64> = design.influence.column_iter().map(|column| column.norm()).collect();
     let mut std_errors: Vec<f64> = spreads.iter().map(|spread| sigma * spread).collect();
+    write_line(rows, target, coefficients.first().copied().unwrap_or_default(), slot);
+    design.write_root(rows, unscale(sigma), slot);
     if let Some(scheme) = scheme.filter(|_| residual > 0.0) {
         std_errors.fill(f64::NAN);
-        if let Some((errors, wald)) = robust::errors(rows, design, target, &coefficients, scheme) {
+        let errors = robust::errors(rows, design, target, &coefficients, scheme);
+        slot.meat(errors.as_ref().map(|(errors, _)| &errors.meat), sigma);
+        if let Some((errors, wald)) = errors {
             outcome.wald = wald;
             let noise = SCORE_ROUNDING * errors.scale;
             for (at, (variance, magnitude)) in errors.variances.into_iter().zip(errors.magnitudes).enumerate() {

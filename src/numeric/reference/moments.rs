@@ -6,7 +6,10 @@ use super::{
 };
 use crate::{
     base::{error::Result, vectors::vectorised},
-    numeric::real::{Double, Real},
+    numeric::{
+        moments::Column,
+        real::{Double, Real},
+    },
 };
 
 /// The rows' terms and then their targets, less their means if there is an intercept.
@@ -37,6 +40,12 @@ impl<'a> Centred<'a> {
 
     pub fn mean(&self, column: usize) -> Double {
         self.offsets[column] + self.rows.shifts[self.first + column].into()
+    }
+
+    /// A column's mean in the input's units.
+    pub fn column(&self, column: usize) -> Column {
+        let mean = self.mean(column).scaled(self.exponent(column));
+        Column { shift: mean.high, offset: mean.low, ..Column::default() }
     }
 
     /// The column is the input over two to this power.

@@ -11,7 +11,7 @@ use crate::{
         error::Result,
         vectors::{add_multiple, dot, vectorised},
     },
-    numeric::real::Double,
+    numeric::{fits::Slot, real::Double},
 };
 
 /// Above this condition number the rounding of one QR could show in the standard errors.
@@ -120,6 +120,19 @@ impl Qr {
             second.tr_solve_upper_triangular_mut(&mut whitened);
         }
         whitened
+    }
+
+    /// Writes the root of a covariance about the rows' shifts, if the slot keeps one.
+    pub fn write_root(&self, rows: &Rows<'_>, scale: f64, slot: &mut Slot<'_>) {
+        let Some(root) = slot.root(scale) else { return };
+        let centre: Vec<Double> = (0..self.kept.len()).map(|at| f64::from(at == 0).into()).collect();
+        let level = self.in_basis(&centre);
+        for (basis, out) in root.enumerate().take(self.kept.len()) {
+            for (at, &term) in self.kept.iter().enumerate() {
+                let entry = if self.intercept && at == 0 { level[basis] } else { self.influence[(basis, at)] };
+                out[term] = libm::ldexp(entry, -rows.exponents[term] - rows.root_exponent);
+            }
+        }
     }
 
     fn measure(&mut self, rows: &Rows<'_>) {

@@ -143,6 +143,15 @@ where
         factor
     }
 
+    #[inline(always)]
+    pub fn level_in(&self, lane: usize) -> Level {
+        match self.level_term.get(lane) {
+            _ if self.intercept => Level::Intercept,
+            term @ 0.0.. => Level::Term(term as usize),
+            _ => Level::None,
+        }
+    }
+
     /// Derives the spreads and the condition number from `inverse`.
     #[inline(always)]
     pub fn measure(&mut self) {
@@ -216,11 +225,7 @@ where
     }
 
     pub fn level(&self) -> Level {
-        match self.level_term {
-            _ if self.intercept => Level::Intercept,
-            term @ 0.0.. => Level::Term(term as usize),
-            _ => Level::None,
-        }
+        self.level_in(0)
     }
 
     /// What is subtracted from one of the moments' columns before the factor applies to it.

@@ -12,7 +12,7 @@ use crate::{
     },
     numeric::{
         batch::Part,
-        fits::{Route, Sheet},
+        fits::{Depth, Route, Sheet},
         moments::{Column, Moments, Summed},
         spec::Spec,
     },
@@ -162,10 +162,10 @@ impl Together<'_, '_> {
                 let epsilon = Vector::from_fn(simd, |lane| ladder.target_epsilons[places[lane].target]);
                 let factor = Factor::<D, _>::of(&gathered, ladder);
                 let solution = factor.solve(&gathered, terms);
-                let verdict = factor.judge(&solution, epsilon);
+                let verdict = factor.judge(&solution, epsilon, ladder.spec.depth == Depth::Covariance);
                 for lane in 0..count {
                     let mut slot = self.sheet.slot(places[lane].group, places[lane].target);
-                    if let Some(outcome) = factor.write(&solution, &verdict, lane, moments[lane].counts, &mut slot) {
+                    if let Some(outcome) = factor.write(&solution, &verdict, lane, (&moments[lane], terms), &mut slot) {
                         slot.finish(outcome, self.route, None);
                         self.written[first + lane] = true;
                     }

@@ -17,7 +17,7 @@ use crate::{
     base::vectors::{Vectors, vectorised},
     numeric::{
         batch::{Batch, Part},
-        fits::{Route, Sheet, Status},
+        fits::{Depth, Route, Sheet, Status},
         inference::robust::Scheme,
         moments::Moments,
         reference::{self, RANK_MARGIN},
@@ -220,8 +220,8 @@ impl<'a> Task<'a> {
         let Self { ladder, part, moments, .. } = self;
         let (target, column) = (part.targets[position], moments.terms + position);
         let mut slot = sheet.slot(part.group, target);
-        let verdict = factor.judge(solution, ladder.target_epsilons[target]);
-        let mut outcome = factor.write(solution, &verdict, 0, moments.counts, &mut slot);
+        let verdict = factor.judge(solution, ladder.target_epsilons[target], ladder.spec.depth == Depth::Covariance);
+        let mut outcome = factor.write(solution, &verdict, 0, (moments, column), &mut slot);
         if let (Some(scheme), Some(classical)) = (self.scheme, outcome.filter(|outcome| outcome.residual > 0.0)) {
             outcome = factor.solved(solution, moments, column).robust(
                 ladder.batch,

@@ -91,7 +91,10 @@ impl Solved<'_> {
             );
         }
 
-        let Some(errors) = sandwich.finish() else {
+        let errors = sandwich.finish();
+        let sigma = outcome.residual / ((outcome.count - outcome.rank) as f64).sqrt();
+        slot.meat(errors.as_ref().map(|errors| &errors.meat), sigma);
+        let Some(errors) = errors else {
             // Whether a leverage is 1 or only near it is the reference's decision.
             slot.std_errors.fill(f64::NAN);
             return (!scheme.needs_leverage()).then_some(Outcome { trouble: Some(Status::NoErrors), ..outcome });

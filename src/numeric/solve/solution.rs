@@ -1,16 +1,18 @@
 //! One target's coefficients from a factor, and the decision whether they keep their digits.
 
+use std::slice::ChunksExactMut;
+
 use nalgebra::{DefaultAllocator, Dim, OVector, U1, allocator::Allocator};
 
 use super::{
     RANK_MARGIN, TOLERANCE, VARIANCE_TOLERANCE,
-    factor::{Factor, dot, filled, uncentring_error, weighted_squares},
+    factor::{Factor, Level, dot, filled, uncentring_error, weighted_squares},
 };
 use crate::{
     base::lanes::Lane,
     numeric::{
         fits::{Outcome, Slot},
-        moments::{Column, Counts, HUGE, ROUNDOFF, Summed},
+        moments::{Column, HUGE, Moments, ROUNDOFF, Summed},
     },
 };
 
@@ -64,9 +66,10 @@ where
         Solution { target, slopes, projection, rss, rss_doubt, fitted_doubt }
     }
 
-    /// `epsilon` is the relative rounding of the target's input.
+    /// `epsilon` is the relative rounding of the target's input. With `combined`, any combination of the
+    /// estimates must keep its digits, also one that is far smaller than they are.
     #[inline(always)]
-    pub(super) fn judge(&self, solution: &Solution<D, V>, epsilon: V) -> Verdict<V> {
+    pub(super) fn judge(&self, solution: &Solution<D, V>, epsilon: V, combined: bool) -> Verdict<V> {
         let Solution { target, ref slopes, ref projection, rss, rss_doubt, fitted_doubt } = *solution;
         let (zero, mean) = (rss.splat(0.0), target.mean());
         let mean_square = self.weight * mean.squared();
@@ -98,20 +101,23 @@ where
         for i in 0..slopes.len() {
             accurate = accurate & keeps_digits(slopes[i], self.spread[i], sigma, doubt);
         }
+        if combined {
+            accurate = accurate & (is_perfect | doubt.at_most(sigma));
+        }
         let of_level = mean_square.only(zero.at_most(self.level_term));
         let explained = dot(of_level, projection.as_slice(), projection.as_slice()).sqrt();
         let accurate = zero.splat(1.0).only(accurate);
         Verdict { level, level_error: sigma * level_spread, sigma, residual, explained, accurate }
     }
 
-    /// If one lane's fit keeps its digits, writes its estimates and errors to `slot` and returns the rest.
+    /// If one lane's fit keeps its digits, writes it to `slot` and returns the rest. `moments` are that lane's.
     #[inline(always)]
     pub(super) fn write(
         &self,
         solution: &Solution<D, V>,
         verdict: &Verdict<V>,
         lane: usize,
-        counts: Counts,
+        (moments, column): (&Moments, usize),
         slot: &mut Slot<'_>,
     ) -> Option<Outcome> {
         if verdict.accurate.get(lane) == 0.0 {
@@ -129,8 +135,45 @@ where
             slot.estimates[place] = verdict.level.get(lane) + 0.0;
             slot.std_errors[place] = verdict.level_error.get(lane);
         }
+        slot.pass_through(&moments.columns[..terms], &moments.columns[column]);
+        if let Some(root) = slot.root(sigma) {
+            write_root(root, self.inverse.as_slice(), lane, self.level_in(lane), moments);
+        }
         let (rank, condition) = (self.rank.get(lane) as u16, self.condition.get(lane));
-        Some(Outcome::new(counts, rank.into(), verdict.residual.get(lane), verdict.explained.get(lane), condition))
+        Some(Outcome::new(
+            moments.counts,
+            rank.into(),
+            verdict.residual.get(lane),
+            verdict.explained.get(lane),
+            condition,
+        ))
+    }
+}
+
+/// Writes the columns of a covariance's root: the level's if there is one, then those of one lane's U.
+#[inline(never)]
+fn write_root<V: Lane>(mut root: ChunksExactMut<'_, f64>, inverse: &[V], lane: usize, level: Level, moments: &Moments) {
+    let (terms, first) = (&moments.columns[..moments.terms], usize::from(level == Level::Intercept));
+    let (place, divisor) = match level {
+        Level::Term(term) => (term, terms[term].mean()),
+        _ => (0, 1.0),
+    };
+    if level != Level::None
+        && let Some(out) = root.next()
+    {
+        out[place] = 1.0 / (moments.counts.weight.sqrt() * divisor);
+    }
+    let columns = (0..terms.len()).map(|j| &inverse[j * terms.len()..][..=j]);
+    for (column, out) in columns.filter(|column| column[column.len() - 1].get(lane) != 0.0).zip(root) {
+        let mut of_level = 0.0;
+        for ((entry, term), out) in column.iter().zip(terms).zip(&mut out[first..]) {
+            *out = entry.get(lane);
+            // Without an intercept the centre is zero.
+            of_level += *out * term.beyond_mean(if first == 1 { term.mean() } else { 0.0 });
+        }
+        if level != Level::None {
+            out[place] = of_level / divisor;
+        }
     }
 }
 

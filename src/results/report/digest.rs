@@ -107,7 +107,7 @@ fn time(design: &Design, entry: &Entry<'_>) -> Result<Option<String>> {
 
 fn interval(level: f64, entry: &Entry<'_>, place: usize, label: String) -> Interval {
     let critical =
-        entry.fit.df_tests().filter(|df| *df > 0).map_or(f64::NAN, |df| StudentT::new(df as f64).critical_value(level));
+        Some(entry.fit.freedom()).filter(|df| *df > 0.0).map_or(f64::NAN, |df| StudentT::new(df).critical_value(level));
     Interval {
         label,
         estimate: entry.fit.estimates()[place],

@@ -113,7 +113,7 @@ impl<'a> System<'a> {
     }
 
     /// Writes the fit if the moments are enough for its active terms and for 9 digits, and tells whether they are.
-    pub fn settle(&self, candidate: &Candidate<'_>, column: usize, slot: Slot<'_>) -> bool {
+    pub fn settle(&self, candidate: &Candidate<'_>, column: usize, mut slot: Slot<'_>) -> bool {
         let Candidate { found: Found { point, spreads, .. }, objective, cross, doubt } = candidate;
         let (moments, target, intercept) = (self.task.moments, self.columns[column], self.task.batch().intercept);
         let sum = |part: &dyn Fn(usize, f64) -> f64| {
@@ -139,6 +139,7 @@ impl<'a> System<'a> {
         if accurate {
             let estimates = intercept.then_some(level).into_iter().chain(point.coefficients.iter().copied());
             slot.estimates.iter_mut().zip(estimates).for_each(|(out, estimate)| *out = estimate);
+            slot.pass_through(&moments.columns[..moments.terms], &moments.columns[column]);
             let outcome = outcome(moments.counts, rss.sqrt(), explained.sqrt(), objective.condition(spreads));
             super::finish(slot, intercept, &self.left_out, outcome, self.task.route);
         }

@@ -14,7 +14,7 @@ use crate::{
     numeric::{
         batch::TEXT_EPSILON,
         fits::{Route, Sheet, Slot, Status},
-        moments::ROUNDOFF,
+        moments::{Column, ROUNDOFF},
         real::Double,
         reference::{Centred, FINEST, Qr, RANK_MARGIN, RESOLUTION, Rows},
         solve::TOLERANCE,
@@ -198,7 +198,7 @@ impl<'a> Problem<'a> {
         mut rss: Double,
         mut trouble: Option<Status>,
         route: Route,
-        slot: Slot<'_>,
+        mut slot: Slot<'_>,
     ) {
         let (rows, objective) = (self.centred.rows, &self.objective);
         let first = usize::from(rows.batch.intercept);
@@ -215,6 +215,8 @@ impl<'a> Problem<'a> {
         {
             *out = ldexp(slope.high, exponent);
         }
+        let terms: Vec<Column> = (0..self.exponents.len()).map(|term| self.centred.column(term)).collect();
+        slot.pass_through(&terms, &self.centred.column(self.column));
         let [residual, explained] = [rss, self.centred.total(self.column) - rss].map(|square| match objective.length {
             0.0 => 0.0,
             _ => ldexp(square.high.max(0.0).sqrt(), exponent + rows.root_exponent),

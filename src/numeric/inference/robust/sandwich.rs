@@ -53,7 +53,8 @@ pub(crate) struct Variances {
     /// The root of the largest entry of the meat that was summed in the basis.
     pub scale: f64,
     pub least_slack: f64,
-    meat: DMatrix<f64>,
+    /// Its lower triangle.
+    pub meat: DMatrix<f64>,
 }
 
 impl<'a> Sandwich<'a> {

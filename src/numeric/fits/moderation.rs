@@ -1,0 +1,98 @@
+//! Smyth's (2004) moderated errors: each fit's variance is drawn towards a prior that all fits share.
+
+use rayon::prelude::*;
+
+use super::{Fit, Fits};
+use crate::base::gamma::{digamma, inverse_trigamma, trigamma};
+
+/// A variance below this share of the median counts as that, so that its logarithm is no outlier.
+const LEAST_SHARE: f64 = 1e-5;
+
+/// What the fits' variances have in common: a scaled inverse chi-squared distribution.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Deserialize, serde::Serialize)]
+pub struct Prior {
+    /// The root of its scale.
+    pub sigma: f64,
+    /// `None` if the variances differ no more than chance would have them, so that it has infinitely many.
+    pub df: Option<f64>,
+    /// The residual degrees of freedom of all fits, which no test may exceed.
+    pub all_df: f64,
+}
+
+impl Prior {
+    /// Matches the mean and variance of the logarithms of the variances. Each fit is its sigma and its
+    /// residual degrees of freedom.
+    pub fn of(mut fits: Vec<(f64, f64)>) -> Self {
+        fits.retain(|&(sigma, df)| sigma.is_finite() && df > 0.0);
+        let (count, all_df) = (fits.len() as f64, fits.iter().map(|(_, df)| df).sum());
+        if fits.len() < 2 {
+            return Self { sigma: fits.first().map_or(0.0, |&(sigma, _)| sigma), df: Some(0.0), all_df };
+        }
+        // Sorted, their order in the table leaves no trace in the sums.
+        fits.par_sort_unstable_by(|a, b| a.0.total_cmp(&b.0).then(a.1.total_cmp(&b.1)));
+        let median = fits[(fits.len() - 1) / 2].0.hypot(fits[fits.len() / 2].0) / 2.0_f64.sqrt();
+        let unit = if median > 0.0 { median } else { 1.0 };
+        let variance = |sigma: f64| (sigma / unit).powi(2).max(LEAST_SHARE);
+
+        let mut known = hashbrown::HashMap::with_hasher(foldhash::fast::FixedState::default());
+        let (mut logarithms, mut by_chance) = (Vec::with_capacity(fits.len()), 0.0);
+        for &(sigma, df) in &fits {
+            let (bias, spread) = *known.entry(df.to_bits()).or_insert_with(|| (bias(df), trigamma(df / 2.0)));
+            logarithms.push(variance(sigma).ln() - bias);
+            by_chance += spread / count;
+        }
+        let mean = logarithms.iter().sum::<f64>() / count;
+        let excess = logarithms.iter().map(|own| (own - mean).powi(2)).sum::<f64>() / (count - 1.0) - by_chance;
+        let df = (excess > 0.0).then(|| 2.0 * inverse_trigamma(excess));
+        let plain_mean = || fits.iter().map(|&(sigma, _)| variance(sigma)).sum::<f64>() / count;
+        Self { sigma: unit * df.map_or_else(plain_mean, |df| (mean + bias(df)).exp()).sqrt(), df, all_df }
+    }
+
+    /// The degrees of freedom for the tests of a fit that has so many of its own.
+    #[inline]
+    pub(super) fn freedom(&self, own: f64) -> f64 {
+        self.df.map_or(self.all_df, |df| self.all_df.min(own + df))
+    }
+
+    /// A fit's sigma, drawn towards this one.
+    #[inline]
+    pub(super) fn sigma_of(&self, fit: &Fit<'_>) -> f64 {
+        let (Some(df), Some(own)) = (self.df, fit.df_resid()) else { return self.sigma };
+        fit.summary().residual.hypot(self.sigma * df.sqrt()) / (own as f64 + df).sqrt()
+    }
+}
+
+/// How far the logarithm of a variance with so many degrees of freedom lies from the truth's, on average.
+fn bias(df: f64) -> f64 {
+    digamma(df / 2.0) - (df / 2.0).ln()
+}
+
+impl Fits {
+    /// Gives classical least-squares fits the errors that follow from `prior`. They must hold their covariances.
+    pub(crate) fn moderate(&mut self, prior: Prior) {
+        let (width, length) = (self.lengths.width, self.lengths.covariance);
+        let (mut std_errors, mut weights, mut whitened) =
+            (std::mem::take(&mut self.std_errors), vec![0.0; width], vec![0.0; width]);
+        for (index, std_errors) in std_errors.chunks_exact_mut(width).enumerate() {
+            let fit = self.at(index);
+            let (Some(line), Some(covariance)) = (fit.line(), fit.covariance()) else { continue };
+            let sigma = prior.sigma_of(&fit);
+            for (term, std_error) in
+                std_errors.iter_mut().enumerate().filter(|(term, _)| !fit.estimates()[*term].is_nan())
+            {
+                // A perfect or saturated fit has no errors to scale.
+                *std_error = sigma
+                    * if covariance.scale > 0.0 {
+                        *std_error / covariance.scale
+                    } else {
+                        line.coefficient(term, &mut weights);
+                        covariance.whiten(&weights, &mut whitened);
+                        whitened.iter().fold(0.0, |length: f64, &value| length.hypot(value))
+                    };
+            }
+            self.covariances[index * length] = sigma;
+        }
+        (self.std_errors, self.prior) = (std_errors, Some(prior));
+    }
+}

@@ -1,0 +1,73 @@
+//! A fit as plain figures, from which it can be made again.
+
+use super::{Extra, Figures, Fit, Fits, Prior, Route, Status, UNKNOWN};
+
+/// All that a fit holds.
+#[derive(Clone, Copy)]
+pub(crate) struct Record<'a> {
+    pub status: Status,
+    pub route: Route,
+    pub n: usize,
+    pub rank: Option<usize>,
+    pub df_resid: Option<usize>,
+    pub clusters: Option<usize>,
+    /// In the order of [`Self::FIGURES`].
+    pub figures: [f64; 5],
+    /// In the order of [`Self::LISTS`].
+    pub lists: [&'a [f64]; 5],
+}
+
+impl Record<'_> {
+    pub const FIGURES: [&'static str; 5] = ["residual_length", "explained_length", "condition", "log_weight", "wald"];
+    pub const LISTS: [&'static str; 5] = ["estimates", "std_errors", "figures", "line", "covariance"];
+}
+
+impl<'a> Fit<'a> {
+    pub(crate) fn record(&self) -> Record<'a> {
+        let Figures { count: n, residual, explained, condition, status, route, .. } = *self.summary();
+        let (log_weight, wald) = self.extra().map_or((0.0, f64::NAN), |extra| (extra.log_weight, extra.wald));
+        let [line, covariance] = self.details();
+        Record {
+            status,
+            route,
+            n,
+            rank: self.rank(),
+            df_resid: self.df_resid(),
+            clusters: self.clusters(),
+            figures: [residual, explained, condition, log_weight, wald],
+            lists: [self.estimates(), self.std_errors(), self.named(), line, covariance],
+        }
+    }
+}
+
+impl Fits {
+    /// Makes a fit again. `None` if the record is not of such a fit as these are.
+    pub(crate) fn restore(&mut self, group: usize, target: usize, record: &Record<'_>) -> Option<()> {
+        let (index, lengths) = (group * self.targets + target, self.lengths);
+        let columns =
+            [&mut self.estimates, &mut self.std_errors, &mut self.named, &mut self.lines, &mut self.covariances];
+        let lengths = [lengths.width, lengths.width, lengths.named, lengths.line, lengths.covariance];
+        let Record { status, route, n: count, figures: [residual, explained, condition, log_weight, wald], .. } =
+            *record;
+        for ((column, length), list) in columns.into_iter().zip(lengths).zip(record.lists) {
+            let own = &mut column[index * length..][..length];
+            match status.has_estimates() {
+                true => own.copy_from_slice(Some(list).filter(|list| list.len() == length)?),
+                false => own.fill(f64::NAN),
+            }
+        }
+        let spent = record.df_resid.map_or(Some(UNKNOWN), |df| count.checked_sub(df)?.try_into().ok())?;
+        let rank = record.rank.unwrap_or(0).try_into().ok()?;
+        (!status.has_estimates() || rank >= u16::from(self.intercept)).then_some(())?;
+        self.summaries[index] = Figures { count, residual, explained, condition, spent, rank, status, route };
+        if let Some(extra) = self.extras.get_mut(index) {
+            *extra = Extra { log_weight, wald, clusters: record.clusters.map_or(0, |clusters| clusters + 1) };
+        }
+        Some(())
+    }
+
+    /// Says that the errors of restored fits are moderated already.
+    pub(crate) fn with_prior(self, prior: Option<Prior>) -> Self {
+        Self { prior, ..self }
+    }
+}
