@@ -9,7 +9,7 @@ use crate::{
     base::error::{Result, refuse},
     numeric::{
         batch::Batch,
-        fits::{Fit, Fits, ILL_CONDITIONED, Status},
+        fits::{Estimate, Fit, Fits, ILL_CONDITIONED, Status},
         reference::FINEST,
     },
 };
@@ -55,14 +55,21 @@ impl Check {
         let one = |index: usize| {
             let theirs = reference.at(index);
             let worst = difference(fits.at(index), theirs, theirs.share(&reference.sensitivities));
-            Self {
-                fits: 1,
-                failures: usize::from(worst > PROMISE),
-                worst,
-                worst_at: (index / fits.targets(), index % fits.targets()),
-            }
+            Self::of_one(worst, (index / fits.targets(), index % fits.targets()))
         };
         (0..reference.iter().len()).into_par_iter().with_min_len(1024).map(one).reduce(Self::default, Self::join)
+    }
+
+    pub(crate) fn of_one(worst: f64, worst_at: (usize, usize)) -> Self {
+        Self { fits: 1, failures: usize::from(worst > PROMISE), worst, worst_at }
+    }
+
+    /// The relative difference of a lone estimate from the reference's.
+    pub(crate) fn between_estimates(ours: Estimate, theirs: Estimate) -> f64 {
+        let Estimate { value, std_error, df } = theirs;
+        let freedom = if std_error > 0.0 { relative(ours.df, df, 1.0) } else { 0.0 };
+        let of_value = relative(ours.value, value, value.abs().max(std_error));
+        of_value.max(relative(ours.std_error, std_error, std_error)).max(freedom)
     }
 
     /// Whether every fit keeps the promise.

@@ -7,6 +7,7 @@ mod fitting;
 pub(crate) mod gpu;
 mod link;
 mod resident;
+pub(crate) mod screen;
 pub(crate) mod tally;
 #[cfg(test)]
 mod tests;
@@ -95,6 +96,11 @@ impl Solver {
     pub fn with_adapter(device: Device, choice: AdapterChoice) -> Self {
         let kernel = (device == Device::GpuPortable).then_some(Kernel::Integer);
         Self { device, link: Arc::new(Link::new(choice, auto::Policy::default())), kernel }
+    }
+
+    /// A solver for another device, which costs nothing to make.
+    pub(crate) fn on(&self, device: Device) -> Self {
+        Self { device, ..self.clone() }
     }
 
     /// The same GPU, with the f64 kernel whether or not that is the faster.

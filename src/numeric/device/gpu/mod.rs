@@ -1,7 +1,7 @@
-//! Moments and permutation counts from a GPU. wgpu's types go no further than this folder.
+//! Moments, permutation counts and screens from a GPU. wgpu's types go no further than this folder.
 //!
 //! `stream` drives a batch through the `ring` of buffers: `plan` cuts it into submissions, `send`
-//! and `pack` fill them, and `unpack` checks what comes back. `permute` uses the same ring.
+//! and `pack` fill them, and `unpack` checks what comes back. `permute` and `screen` use the same ring.
 
 mod adapter;
 mod job;
@@ -13,6 +13,7 @@ mod plan;
 mod race;
 mod resident;
 mod ring;
+mod screen;
 mod send;
 mod stream;
 #[cfg(test)]
@@ -32,6 +33,7 @@ pub(crate) use permute::{Launched, Permuter};
 pub(crate) use plan::Feed;
 pub(crate) use resident::Uploaded;
 pub(crate) use ring::RING;
+pub(crate) use screen::Screener;
 pub(crate) use stream::Answer;
 pub use stream::Stages;
 
@@ -52,8 +54,9 @@ pub(crate) struct Gpu {
     pipelines: [[OnceLock<wgpu::ComputePipeline>; 3]; 2],
     /// By the number of columns less one, and by whether the basis is shared.
     permuters: [[OnceLock<wgpu::ComputePipeline>; 2]; MOST_COLUMNS],
+    screener: OnceLock<wgpu::ComputePipeline>,
     spare_ports: Mutex<Vec<ring::Port>>,
-    /// Launches of the permutation kernel so far.
+    /// Launches of the permutation kernel and of the screen so far.
     launches: AtomicU32,
     patience: Duration,
     fault: Arc<OnceLock<String>>,
@@ -90,6 +93,7 @@ impl Found {
             queue,
             pipelines: Default::default(),
             permuters: Default::default(),
+            screener: OnceLock::new(),
             spare_ports: Mutex::default(),
             launches: AtomicU32::new(0),
             patience: PATIENCE,

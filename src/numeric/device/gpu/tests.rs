@@ -11,7 +11,7 @@ use super::{
     job::{Load, Tiling, segment_rows, stride},
     kernel::{FULL_SCALE, Shader},
     pack::{Packer, Receipts, coefficient},
-    permute,
+    permute, screen,
     send::Work,
 };
 use crate::numeric::{
@@ -45,12 +45,15 @@ fn permuter_sources() -> impl Iterator<Item = String> {
 }
 
 impl Gpu {
-    /// Makes the integer Gram kernel and the permutation kernels of two columns run with one piece of their source replaced.
+    /// Makes the integer Gram kernel, the screen and the permutation kernels of two columns run with one piece of their source replaced.
     pub(crate) fn sabotage(&self, original: &str, faulty: &str) {
         let gram =
             (&self.pipelines[Kernel::Integer as usize][Shader::Gram as usize], Kernel::Integer.source(Shader::Gram));
         let permuters = self.permuters[1].iter().zip([false, true].map(|shared| permute::source(2, shared)));
-        let targets: Vec<_> = permuters.chain([gram]).filter(|(_, source)| source.contains(original)).collect();
+        let targets: Vec<_> = permuters
+            .chain([gram, (&self.screener, screen::source())])
+            .filter(|(_, source)| source.contains(original))
+            .collect();
         assert!(!targets.is_empty(), "no shader holds {original}");
         for (pipeline, source) in targets {
             pipeline.set(self.compile(&source.replace(original, faulty))).expect("it has not run yet");
@@ -81,7 +84,7 @@ fn every_shader_translates_for_its_backends() {
     let both = |kernel: Kernel| {
         [Shader::Gram, Shader::Weigh, Shader::Widen].map(|shader| (kernel.source(shader), kernel == Kernel::Integer))
     };
-    let permuters = permuter_sources().map(|source| (source, true));
+    let permuters = permuter_sources().chain([screen::source()]).map(|source| (source, true));
     for (source, portable) in both(Kernel::Integer).into_iter().chain(both(Kernel::Float64)).chain(permuters) {
         let module =
             naga::front::wgsl::parse_str(&source).unwrap_or_else(|error| panic!("{}", error.emit_to_string(&source)));

@@ -37,6 +37,8 @@ pub(crate) struct Sandwich<'a> {
     scheme: &'a Scheme,
     sums: Sums,
     rows: usize,
+    /// The fit's coefficients that are not in the basis.
+    beside: usize,
     least_slack: f64,
     /// The meat of the rows that were added exactly.
     apart: Option<DMatrix<f64>>,
@@ -70,7 +72,12 @@ impl<'a> Sandwich<'a> {
         };
         let (variances, magnitudes) = (vec![0.0; estimates], vec![0.0; estimates]);
         let sums = Sums { influence, variances, magnitudes, meat: DMatrix::zeros(rank, rank), combined: Vec::new() };
-        Self { scheme, sums, rows: 0, least_slack: 1.0, apart: None, partial }
+        Self { scheme, sums, rows: 0, beside: 0, least_slack: 1.0, apart: None, partial }
+    }
+
+    /// For a basis and residuals from which so many other terms have been taken out.
+    pub fn beside(self, terms: usize) -> Self {
+        Self { beside: terms, ..self }
     }
 
     /// Adds the next rows, and spoils `scores`.
@@ -132,7 +139,7 @@ impl<'a> Sandwich<'a> {
 
     /// `None` where the errors do not exist: with one cluster, or a leverage of 1.
     pub fn finish(mut self) -> Option<Variances> {
-        let (rows, df) = (self.rows as f64, (self.rows - self.sums.meat.nrows()) as f64);
+        let (rows, df) = (self.rows as f64, (self.rows - self.sums.meat.nrows() - self.beside) as f64);
         if self.scheme.clusters() == Some(1) || self.least_slack <= 0.0 {
             return None;
         }

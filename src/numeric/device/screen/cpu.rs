@@ -1,0 +1,196 @@
+//! The CPU's twin of `shaders/screen.wgsl`. It multiplies 16-bit integers, at twice the rate of f32.
+
+use std::ops::Range;
+
+use super::{MARGIN, PANEL, Pack, Passed, QUAD, SEGMENT, field};
+use crate::base::{error::Result, progress::Progress};
+
+/// The products of one strip of candidates with one of targets.
+type Sums<T> = [[T; PANEL]; QUAD];
+
+/// Screens some strips of candidates. `doubt` widens the test beyond what this kernel needs.
+pub(crate) fn screen(
+    candidates: &Pack<QUAD>,
+    quads: Range<usize>,
+    targets: &Pack<PANEL>,
+    doubt: f32,
+    progress: &Progress,
+) -> Result<Passed> {
+    let task = Task { candidates, quads, targets, doubt, progress };
+    #[cfg(target_arch = "x86_64")]
+    match pulp::Arch::new() {
+        pulp::Arch::V4(simd) => return x86::with_avx512(simd, task),
+        pulp::Arch::V3(simd) => return x86::with_avx2(simd, task),
+        _ => {}
+    }
+    task.run(portable)
+}
+
+struct Task<'a> {
+    candidates: &'a Pack<QUAD>,
+    quads: Range<usize>,
+    targets: &'a Pack<PANEL>,
+    doubt: f32,
+    progress: &'a Progress,
+}
+
+impl Task<'_> {
+    /// A segment of one strip of targets stays in the first cache while all candidates pass by.
+    #[inline(always)]
+    fn run(self, multiply: impl Fn(&[[u32; QUAD]], &[[u32; PANEL]]) -> Sums<i32>) -> Result<Passed> {
+        let Self { candidates, quads, targets, doubt, progress } = self;
+        let (mut passed, pairs, panels) = (Passed::none(candidates, targets), targets.pairs, targets.strips());
+        let mut earlier = vec![[[0.0; PANEL]; QUAD]; if pairs > SEGMENT / 2 { quads.len() } else { 0 }];
+        for panel in 0..panels {
+            progress.proceed()?;
+            let (right, target_fields) = targets.strip(panel);
+            for start in (0..pairs).step_by(SEGMENT / 2) {
+                let rows = start..pairs.min(start + SEGMENT / 2);
+                for quad in quads.clone() {
+                    let (left, fields) = candidates.strip(quad);
+                    let whole = multiply(&left[rows.clone()], &right[rows.clone()]);
+                    let mut sums = if start > 0 { earlier[quad - quads.start] } else { [[0.0; PANEL]; QUAD] };
+                    for (sum, whole) in sums.as_flattened_mut().iter_mut().zip(whole.as_flattened()) {
+                        *sum += *whole as f32;
+                    }
+                    if rows.end < pairs {
+                        earlier[quad - quads.start] = sums;
+                    } else {
+                        passed.tiles[quad * panels + panel] = judge(&sums, fields, target_fields, doubt);
+                    }
+                }
+            }
+        }
+        Ok(passed)
+    }
+}
+
+/// The test that the module's head derives.
+#[inline(always)]
+fn judge(sums: &Sums<f32>, x: &[[f32; QUAD]], y: &[[f32; PANEL]], doubt: f32) -> [u16; QUAD] {
+    use field::{COUNT, DOUBT, EXCESS, LEVERAGE, REACH, SCALE, THRESHOLD};
+    // One instruction, where `f32::max` must also care for NaN.
+    let larger = |a: f32, b: f32| if a > b { a } else { b };
+    let (x, y, mut bits) = (&x[..COUNT], &y[..COUNT], [0; QUAD]);
+    for i in 0..QUAD {
+        let mut passes = [0_u32; PANEL];
+        for j in 0..PANEL {
+            let size = sums[i][j].abs() * x[SCALE][i] * y[SCALE][j] + (x[DOUBT][i] + doubt) + y[DOUBT][j];
+            let leverage = x[LEVERAGE][i] + y[LEVERAGE][j];
+            let p = if y[REACH][j] > 0.0 { y[REACH][j] + x[EXCESS][i] } else { 0.0 };
+            let q = if x[REACH][i] > 0.0 { x[REACH][i] + y[EXCESS][j] } else { 0.0 };
+            let (most, room) = ((1.0 - leverage) * size + leverage * (p * q).sqrt(), (1.0 - MARGIN) - leverage);
+            let least = larger(x[THRESHOLD][i], y[THRESHOLD][j]) * larger(room - p, 0.0) * larger(room - q, 0.0);
+            passes[j] = if most * most >= least { 1 << j } else { 0 };
+        }
+        bits[i] = passes.iter().fold(0, |bits, bit| bits | bit) as u16;
+    }
+    bits
+}
+
+/// For any processor; compilers know the pattern.
+#[inline(always)]
+fn portable(left: &[[u32; QUAD]], right: &[[u32; PANEL]]) -> Sums<i32> {
+    let mut sums = [[0; PANEL]; QUAD];
+    for (left, right) in left.iter().zip(right) {
+        let (left, right): (&[[i16; 2]; QUAD], &[[i16; 2]; PANEL]) =
+            (bytemuck::cast_ref(left), bytemuck::cast_ref(right));
+        for (sums, x) in sums.iter_mut().zip(left) {
+            for (sum, y) in sums.iter_mut().zip(right) {
+                *sum += i32::from(x[0]) * i32::from(y[0]) + i32::from(x[1]) * i32::from(y[1]);
+            }
+        }
+    }
+    sums
+}
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use pulp::{
+        cast,
+        x86::{V3, V4},
+    };
+
+    use super::{PANEL, Passed, QUAD, Result, Sums, Task};
+
+    /// One kernel for both widths of vector, of which so many make a strip of targets.
+    macro_rules! kernel {
+        ($name:ident, $simd:ty, $vectors:literal, $lanes:ty, $splat:ident, $multiply:ident, $add:ident) => {
+            pub(super) fn $name(simd: $simd, task: Task<'_>) -> Result<Passed> {
+                #[inline(always)]
+                fn multiply(simd: $simd, left: &[[u32; QUAD]], right: &[[u32; PANEL]]) -> Sums<i32> {
+                    let mut sums = [[simd.$splat(0); $vectors]; QUAD];
+                    for (left, right) in left.as_chunks::<4>().0.iter().zip(right.as_chunks::<4>().0) {
+                        for pair in 0..4 {
+                            let right: [$lanes; $vectors] = cast(right[pair]);
+                            for i in 0..QUAD {
+                                let left = cast(simd.$splat(left[pair][i] as i32));
+                                for j in 0..$vectors {
+                                    sums[i][j] = simd.$add(sums[i][j], simd.$multiply(left, right[j]));
+                                }
+                            }
+                        }
+                    }
+                    cast(sums)
+                }
+                simd.vectorize(
+                    #[inline(always)]
+                    move || {
+                        task.run(
+                            #[inline(always)]
+                            |left, right| multiply(simd, left, right),
+                        )
+                    },
+                )
+            }
+        };
+    }
+
+    kernel!(with_avx2, V3, 2, pulp::i16x16, splat_i32x8, multiply_wrapping_add_adjacent_i16x16, wrapping_add_i32x8);
+    kernel!(with_avx512, V4, 1, pulp::i16x32, splat_i32x16, multiply_wrapping_add_adjacent_i16x32, wrapping_add_i32x16);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::numeric::device::screen::Profile;
+
+    /// Spiked, even and wavy columns: the first two are the worst for overflow.
+    fn pack<const WIDTH: usize>(rows: usize, columns: usize, threshold: f64) -> (Pack<WIDTH>, Vec<Vec<f64>>) {
+        let value = |column: usize, row: usize| match column {
+            _ if row >= rows => 0.0,
+            0 => f64::from(row == 0),
+            1 => -1.0,
+            _ => ((row * row + 1) as f64 * (column * WIDTH) as f64).sin(),
+        };
+        let column = |column| (0..rows.next_multiple_of(16)).map(|row| value(column, row)).collect();
+        let (mut pack, mut all): (_, Vec<Vec<f64>>) = (Pack::new(rows, columns), (0..columns).map(column).collect());
+        let mut strips = pack.strips_mut();
+        for (column, values) in all.iter_mut().enumerate() {
+            let square: f64 = values.iter().map(|value| value * value).sum();
+            let profile = Profile { threshold, leverage: 0.0, gaps: 0.0, excess: 0.0 };
+            strips[column / WIDTH].put(column % WIDTH, values, square, profile);
+            values.iter_mut().for_each(|value| *value /= square.sqrt());
+        }
+        (pack, all)
+    }
+
+    #[test]
+    fn every_kernel_passes_the_pairs_at_the_threshold_and_few_others() {
+        for rows in [3, 511, 512, 513, 5000] {
+            let (threshold, progress) = (1.0 / rows as f64, &Progress::default());
+            let ((candidates, xs), (targets, ys)) = (pack(rows, 7, threshold), pack(rows, 37, threshold));
+            let (candidates, targets) = (&candidates, &targets);
+            let passed = screen(candidates, 0..2, targets, 0.0, progress).unwrap();
+            assert_eq!(passed, Task { candidates, quads: 0..2, targets, doubt: 0.0, progress }.run(portable).unwrap());
+            let mut partners = Vec::new();
+            for (column, x) in xs.iter().enumerate() {
+                passed.partners(column..column + 1, &mut partners);
+                for (target, y) in (0..).zip(&ys) {
+                    let share = crate::base::vectors::dot(x, y).powi(2) / threshold;
+                    assert!(if partners.contains(&target) { share > 0.8 } else { share < 1.0 }, "{rows}: {share}");
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! An orthonormal basis Q of a group's covariates, and the same without a few rows.
+
+use super::{
+    panel::{Panel, product_error, products},
+    rows::{Rows, Staged},
+};
+use crate::{
+    base::{
+        progress::Progress,
+        vectors::{add_multiple, dot, vectorised},
+    },
+    numeric::{batch::TEXT_EPSILON, moments::ROUNDOFF, reference::RANK_MARGIN},
+};
+
+/// Rows with a greater joint leverage are not taken out of sums: too little would be left.
+const MOST_LEVERAGE: f64 = 0.99;
+
+pub(super) struct Basis {
+    axes: Panel,
+    pub rank: usize,
+    /// Whether a covariate is left out because earlier ones explain it.
+    pub is_collinear: bool,
+    /// What a residual may lose, relative to the length of the column that it comes from.
+    pub blur: f64,
+    /// How far rounding in the covariates' input may move a residual, relative to the same.
+    pub magnified: f64,
+}
+
+impl Basis {
+    /// Gram and Schmidt's method, twice over, on staged `columns`. `None` if the rank is in doubt, or after cancelling.
+    pub fn new(mut axes: Panel, columns: &[Staged], progress: &Progress) -> Option<Self> {
+        // The columns that are kept, and for each a column of R⁻¹.
+        let (mut kept, mut inverse, mut shares) = (Vec::<Staged>::new(), Vec::<Vec<f64>>::new(), Vec::new());
+        let height = axes.height();
+        for (index, column) in columns.iter().enumerate() {
+            progress.proceed().ok()?;
+            let rank = kept.len();
+            axes.values_mut().copy_within(index * height..(index + 1) * height, rank * height);
+            let (earlier, own) = axes.values_mut().split_at_mut(rank * height);
+            let (own, axis) = (&mut own[..height], |axis: usize| &earlier[axis * height..][..height]);
+            let (mut explanation, mut square) = (vec![0.0; rank], column.square);
+            for _ in 0..2 * usize::from(rank > 0) {
+                products((1, &|_| own), (rank, &axis), &mut shares);
+                square = subtract(own, &shares, &axis, &[]);
+                shares.iter().zip(&inverse).for_each(|(&share, column)| add_multiple(&mut explanation, share, column));
+            }
+            let moved = explanation.iter().zip(&kept).map(|(share, earlier)| share.abs() * earlier.rounding);
+            // Half the limit on collinearity, so that the reference would surely agree.
+            if square.sqrt() <= RANK_MARGIN / 2.0 * (column.rounding + moved.sum::<f64>()) {
+                continue;
+            }
+            let scale = 1.0 / square.sqrt();
+            own.iter_mut().for_each(|value| *value *= scale);
+            inverse.push(explanation.iter().map(|share| -share * scale).chain([scale]).collect());
+            kept.push(*column);
+        }
+        let (mut magnified, mut inflation) = (0.0, 0.0);
+        for (index, column) in kept.iter().enumerate() {
+            let variance: f64 = inverse[index..].iter().map(|later| later[index].powi(2)).sum();
+            // An intercept's own rounding counts once more, for the covariate's mean.
+            magnified += 2.0 * column.rounding * variance.sqrt();
+            inflation += column.square * variance;
+        }
+        let blur = product_error(height) + 2.0 * ROUNDOFF * inflation.sqrt();
+        let (rank, is_collinear) = (kept.len(), kept.len() < columns.len());
+        (magnified < 0.25 / RANK_MARGIN).then_some(Self { axes, rank, is_collinear, blur, magnified })
+    }
+
+    /// What an intercept is among staged columns.
+    pub fn intercept(rows: &Rows, out: &mut [f64]) -> Staged {
+        out.fill(1.0);
+        rows.stage(out, 0.0, None, TEXT_EPSILON, &mut Vec::new())
+    }
+
+    #[inline]
+    pub fn axis(&self, axis: usize) -> &[f64] {
+        self.axes.column(axis)
+    }
+
+    /// Leaves what the covariates do not explain of a staged column, on the rows outside `gaps`.
+    /// Returns the sum of its squares.
+    pub fn residualise(&self, values: &mut [f64], gaps: &Gaps, shares: &mut Vec<f64>) -> f64 {
+        products((1, &|_| values), (self.rank, &|axis| self.axis(axis)), shares);
+        gaps.whiten(shares);
+        gaps.unwhiten(shares);
+        subtract(values, shares, &|axis| self.axis(axis), &gaps.rows)
+    }
+}
+
+/// Takes multiples of some axes from `values`, clears its `gaps`, and returns the sum of its squares.
+pub(super) fn subtract<'a>(values: &mut [f64], shares: &[f64], axis: &dyn Fn(usize) -> &'a [f64], gaps: &[u32]) -> f64 {
+    vectorised(
+        #[inline(always)]
+        || {
+            let (threes, rest) = shares.as_chunks::<3>();
+            for (first, [a, b, c]) in (0..).step_by(3).zip(threes) {
+                let axes = axis(first).iter().zip(axis(first + 1)).zip(axis(first + 2));
+                values.iter_mut().zip(axes).for_each(|(value, ((x, y), z))| *value -= (a * x + b * y) + c * z);
+            }
+            for (index, share) in (3 * threes.len()..).zip(rest) {
+                add_multiple(values, -share, axis(index));
+            }
+            gaps.iter().for_each(|&row| values[row as usize] = 0.0);
+            values.chunks(4096).map(|values| dot(values, values)).sum()
+        },
+    )
+}
+
+/// Some rows S that a fit lacks. The basis then has the Gram matrix I − QₛᵀQₛ = L·Lᵀ.
+#[derive(Default)]
+pub(super) struct Gaps {
+    pub rows: Vec<u32>,
+    /// Qₛ.
+    axes: Panel,
+    /// L by rows, with the reciprocals on its diagonal. Empty without gaps.
+    lower: Vec<f64>,
+    /// At least the largest eigenvalue of QₛᵀQₛ.
+    pub leverage: f64,
+}
+
+impl Gaps {
+    /// Turns to other rows, which are in order. Tells whether they can be taken out of sums.
+    pub fn set(&mut self, basis: &Basis, rows: &[u32]) -> bool {
+        if rows != self.rows {
+            self.rows.clear();
+            self.rows.extend_from_slice(rows);
+            self.factorise(basis, if rows.is_empty() { 0 } else { basis.rank });
+        }
+        self.leverage < MOST_LEVERAGE
+    }
+
+    fn factorise(&mut self, basis: &Basis, rank: usize) {
+        let Self { rows, axes, lower, leverage } = self;
+        axes.reset(rows.len(), rank);
+        (0..rank).for_each(|axis| gather(basis.axis(axis), rows, axes.column_mut(axis)));
+        products((rank, &|axis| axes.column(axis)), (rank, &|axis| axes.column(axis)), lower);
+        // Frobenius's bound is the closer for a few rows, and Gershgorin's for many.
+        let sums = lower.chunks(rank.max(1)).map(|row| row.iter().map(|entry| entry.abs()).sum());
+        *leverage = dot(lower, lower).sqrt().min(sums.fold(0.0, f64::max));
+        for i in 0..rank {
+            for j in 0..=i {
+                let known = dot(&lower[i * rank..][..j], &lower[j * rank..][..j]);
+                let rest = f64::from(i == j) - lower[i * rank + j] - known;
+                lower[i * rank + j] = if i == j { 1.0 / rest.sqrt() } else { rest * lower[j * rank + j] };
+            }
+        }
+    }
+
+    /// Replaces a column's products with Q by its coordinates in the basis of the other rows. `own` are
+    /// its values in the gaps.
+    #[inline(always)]
+    pub fn take_out(&self, own: &[f64], shares: &mut [f64]) {
+        if !self.lower.is_empty() {
+            shares.iter_mut().enumerate().for_each(|(axis, share)| *share -= dot(self.axes.column(axis), own));
+            self.whiten(shares);
+        }
+    }
+
+    /// Multiplies by L⁻¹.
+    #[inline(always)]
+    pub fn whiten(&self, shares: &mut [f64]) {
+        for (i, row) in self.lower.chunks_exact(shares.len().max(1)).enumerate() {
+            shares[i] = (shares[i] - dot(&row[..i], shares)) * row[i];
+        }
+    }
+
+    /// Multiplies by L⁻ᵀ.
+    pub fn unwhiten(&self, shares: &mut [f64]) {
+        for (i, row) in self.lower.chunks_exact(shares.len().max(1)).enumerate().rev() {
+            shares[i] *= row[i];
+            let share = shares[i];
+            add_multiple(&mut shares[..i], -share, row);
+        }
+    }
+}
+
+#[inline(always)]
+pub(super) fn gather(values: &[f64], rows: &[u32], out: &mut [f64]) {
+    out.iter_mut().zip(rows).for_each(|(out, &row)| *out = values[row as usize]);
+}

@@ -1,0 +1,101 @@
+//! Stages a few candidates at a time.
+
+use std::ops::Range;
+
+use super::{
+    Problem,
+    panel::Panel,
+    rows::{Rows, Staged},
+};
+
+/// What a problem's candidates are multiplied by.
+pub(super) struct Multipliers {
+    /// Each times the roots of the weights.
+    scales: Panel,
+    kinds: Vec<Kind>,
+}
+
+struct Kind {
+    is_one: bool,
+    /// Whether shifting a candidate changes only a covariate's coefficient, and rounds no product differently.
+    absorbs_shift: bool,
+    epsilon: f64,
+}
+
+impl Multipliers {
+    pub fn new(problem: &Problem<'_>, rows: &Rows) -> Self {
+        let (terms, mut scales) = (&problem.batch.terms.0, Panel::new(rows.all, problem.multipliers.len()));
+        let read = |term: usize, out: &mut [f64]| {
+            terms.read(term..term + 1, problem.rows(), &mut out[..rows.all]);
+            out.iter_mut()
+                .zip(rows.roots())
+                .for_each(|(value, root)| *value = if *root > 0.0 { *value * root } else { 0.0 });
+        };
+        let mut other = vec![0.0; scales.height()];
+        let kind = |(at, &term): (usize, &usize)| {
+            let own = scales.column_mut(at);
+            read(term, own);
+            let is_one = own == rows.roots();
+            let is_dummy = own.iter().zip(rows.roots()).all(|(scale, root)| *scale == 0.0 || scale == root);
+            let mut is_covariate = |&covariate: &usize| {
+                read(covariate, &mut other);
+                other == own
+            };
+            let absorbs_shift =
+                (is_one && problem.batch.intercept) || (is_dummy && problem.covariates.iter().any(&mut is_covariate));
+            Kind { is_one, absorbs_shift, epsilon: terms.epsilon(term) }
+        };
+        let kinds = problem.multipliers.iter().enumerate().map(kind).collect();
+        Self { scales, kinds }
+    }
+
+    pub fn len(&self) -> usize {
+        self.kinds.len()
+    }
+}
+
+/// The columns of some candidates, one candidate after another.
+#[derive(Default)]
+pub(super) struct Candidates {
+    pub panel: Panel,
+    pub staged: Vec<Staged>,
+    /// The rows that each lacks, and where those end.
+    gaps: Vec<u32>,
+    ends: Vec<usize>,
+}
+
+impl Candidates {
+    /// With room for so many columns.
+    pub fn new(rows: &Rows, columns: usize) -> Self {
+        Self { panel: Panel::new(rows.all, columns), ..Self::default() }
+    }
+
+    pub fn stage(&mut self, problem: &Problem<'_>, rows: &Rows, multipliers: &Multipliers, candidates: Range<usize>) {
+        let (source, width, height) = (&problem.candidates.0, multipliers.len(), self.panel.height());
+        let mut other_gaps = Vec::new();
+        self.staged.clear();
+        self.gaps.clear();
+        self.ends.clear();
+        for (candidate, columns) in candidates.zip(self.panel.values_mut().chunks_exact_mut(width * height)) {
+            source.read(candidate..candidate + 1, problem.rows(), &mut columns[..rows.all]);
+            (1..width).for_each(|at| columns.copy_within(..height, at * height));
+            let (shift, epsilon, start) = (rows.shift(columns), source.epsilon(candidate), self.gaps.len());
+            for (at, (values, kind)) in columns.chunks_exact_mut(height).zip(&multipliers.kinds).enumerate() {
+                let (shift, scales) = (if kind.absorbs_shift { shift } else { 0.0 }, multipliers.scales.column(at));
+                other_gaps.clear();
+                let gaps = if at == 0 { &mut self.gaps } else { &mut other_gaps };
+                let staged =
+                    rows.stage(values, shift, (!kind.is_one).then_some(scales), epsilon.max(kind.epsilon), gaps);
+                // A product that overflows has gaps of its own.
+                let agrees = at == 0 || other_gaps == self.gaps[start..];
+                self.staged.push(if agrees { staged } else { Staged { length: f64::NAN, ..staged } });
+            }
+            self.ends.push(self.gaps.len());
+        }
+    }
+
+    /// The gaps of the candidate at this place.
+    pub fn gaps(&self, at: usize) -> &[u32] {
+        &self.gaps[at.checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[at]]
+    }
+}

@@ -1,0 +1,74 @@
+//! What some pairs of a scan have shown.
+
+use crate::numeric::{
+    device::Check,
+    fits::{Estimate, Inference, Status},
+};
+
+/// One of a candidate's terms in its fit of one target.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Test {
+    pub estimate: Estimate,
+    pub n: usize,
+    pub group: u32,
+    pub candidate: u32,
+    pub target: u32,
+    /// One of the problem's [`terms`](super::Problem::terms).
+    pub term: u32,
+    pub status: Status,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Found {
+    pub tests: Vec<Test>,
+    /// The fits with each status, listed or not.
+    pub statuses: [usize; Status::ALL.len()],
+    /// Summed over the fits.
+    pub dropped_rows: usize,
+    /// For each term, its tests that have a p-value, listed or not.
+    pub tested: Vec<usize>,
+    /// Its `worst_at` has the group and the target.
+    pub check: Option<Check>,
+    pub warning: Option<String>,
+}
+
+impl Found {
+    /// Counts so many fits with one status, which together lack `dropped_rows`.
+    #[inline]
+    pub(super) fn count(&mut self, status: Status, fits: usize, dropped_rows: usize) {
+        self.statuses[status as usize] += fits;
+        self.dropped_rows += dropped_rows;
+    }
+
+    #[inline]
+    pub(super) fn count_tests(&mut self, term: u32, tests: usize) {
+        if self.tested.len() <= term as usize {
+            self.tested.resize(term as usize + 1, 0);
+        }
+        self.tested[term as usize] += tests;
+    }
+
+    /// Counts a test, and lists it unless its statistic is surely below the `least` that matters.
+    #[inline]
+    pub(super) fn add(&mut self, test: Test, least: Option<f64>) {
+        let Estimate { value, std_error, df } = test.estimate;
+        self.count_tests(test.term, usize::from(std_error > 0.0 && df > 0.0));
+        if least.is_none_or(|least| value.abs() >= least * std_error) {
+            self.tests.push(test);
+        }
+    }
+
+    pub(super) fn note(&mut self, check: Check) {
+        self.check = Some(self.check.unwrap_or_default().join(check));
+    }
+
+    /// Puts the tests in order, and keeps those with a p-value up to any limit.
+    pub fn finish(&mut self, max_p: Option<f64>) {
+        if let Some(max_p) = max_p {
+            let estimates = self.tests.iter().map(|test| test.estimate);
+            let mut p_values = Inference::of_estimates(estimates, self.tests.len(), 0.5).p_values.into_iter();
+            self.tests.retain(|_| p_values.next().is_some_and(|p_value| p_value <= max_p));
+        }
+        self.tests.sort_by_key(|test| (test.group, test.candidate, test.target));
+    }
+}

@@ -1,0 +1,179 @@
+//! One group's part of a scan, and the plain fit of any of its pairs.
+
+use std::ops::Range;
+
+use super::{Found, Request, Test};
+use crate::{
+    base::error::Result,
+    numeric::{
+        batch::{Batch, Columns, Source},
+        device::{Check, Device, Solver},
+        fits::{Estimate, Fit, Status},
+    },
+};
+
+#[derive(Clone)]
+pub(crate) struct Problem<'a> {
+    pub group: usize,
+    /// The group's rows alone. Its terms are the covariates and the multipliers, in any order.
+    pub batch: Batch<'a>,
+    pub covariates: Vec<usize>,
+    /// A candidate's columns are its products with these; its own is that with a column of ones.
+    pub multipliers: Vec<usize>,
+    /// For each multiplier, the caller's number for the term.
+    pub terms: Vec<u32>,
+    /// Over the same rows as the batch's columns.
+    pub candidates: Columns<'a>,
+    /// A status that only the caller can know, which leaves every fit nothing but its count of rows.
+    pub overruled: Option<Status>,
+}
+
+impl Problem<'_> {
+    pub fn rows(&self) -> Range<usize> {
+        self.batch.rows_of(0)
+    }
+
+    /// The fits of some targets, with one candidate's columns as the last terms.
+    pub fn plain<'a>(&'a self, candidate: usize, targets: &'a [u32]) -> Batch<'a> {
+        Batch {
+            terms: Columns::new(Joined { problem: self, candidate }),
+            targets: Columns::new(Picked { all: &*self.batch.targets.0, picked: targets }),
+            ..self.batch.clone()
+        }
+    }
+
+    /// Adds the tests of [`Self::plain`]. One candidate is too little work for a GPU.
+    pub fn fit(&self, request: Request<'_>, candidate: usize, targets: &[u32], found: &mut Found) -> Result<()> {
+        let device = if request.solver.device == Device::Reference { Device::Reference } else { Device::Cpu };
+        let batch = self.plain(candidate, targets);
+        let mut fits = request.solver.on(device).fit_with(&batch, request.spec)?;
+        if request.check {
+            let check = Check::new(&batch, &fits)?;
+            found.note(Check { worst_at: (self.group, targets[check.worst_at.1] as usize), ..check });
+        }
+        for (at, &target) in targets.iter().enumerate() {
+            self.overruled.inspect(|status| fits.overrule(0, at, *status));
+            let fit = fits.get(0, at);
+            found.count(fit.status(), 1, self.rows().len() - fit.n());
+            self.tests(fit, candidate, target).for_each(|test| found.add(test, None));
+        }
+        Ok(())
+    }
+
+    fn tests<'a>(&'a self, fit: Fit<'a>, candidate: usize, target: u32) -> impl Iterator<Item = Test> + 'a {
+        let first = fit.estimates().len() - self.terms.len();
+        self.terms.iter().zip(first..).map(move |(&term, at)| Test {
+            estimate: Estimate { value: fit.estimates()[at], std_error: fit.std_errors()[at], df: fit.freedom() },
+            n: fit.n(),
+            group: self.group as u32,
+            candidate: candidate as u32,
+            target,
+            term,
+            status: fit.status(),
+        })
+    }
+
+    /// Compares the `listed` tests of one candidate with the reference's of some targets. A test that is not
+    /// among them must be no hit.
+    pub(super) fn check(
+        &self,
+        request: Request<'_>,
+        candidate: usize,
+        targets: &[u32],
+        listed: &[Test],
+    ) -> Result<Check> {
+        let fits = Solver::new(Device::Reference).fit_with(&self.plain(candidate, targets), request.spec)?;
+        let (mut check, mut listed) = (Check::default(), listed.iter().peekable());
+        for (fit, &target) in fits.iter().zip(targets) {
+            let (mut worst, p_values) = (0.0_f64, fit.p_values());
+            for (theirs, p_value) in
+                self.tests(fit, candidate, target).zip(&p_values[p_values.len() - self.terms.len()..])
+            {
+                worst = worst.max(match listed.next_if(|ours| (ours.target, ours.term) == (target, theirs.term)) {
+                    Some(ours) if (ours.n, ours.status) == (theirs.n, theirs.status) => {
+                        Check::between_estimates(ours.estimate, theirs.estimate)
+                    }
+                    None if request.max_p.is_some_and(|max_p| p_value.is_nan() || *p_value > max_p) => 0.0,
+                    _ => f64::INFINITY,
+                });
+            }
+            check = check.join(Check::of_one(worst, (self.group, target as usize)));
+        }
+        Ok(check)
+    }
+}
+
+/// The covariates, then one candidate's columns.
+struct Joined<'a> {
+    problem: &'a Problem<'a>,
+    candidate: usize,
+}
+
+impl Source for Joined<'_> {
+    fn width(&self) -> usize {
+        self.problem.covariates.len() + self.problem.multipliers.len()
+    }
+
+    fn rows(&self, _: usize) -> usize {
+        self.problem.batch.rows()
+    }
+
+    fn read(&self, columns: Range<usize>, rows: Range<usize>, out: &mut [f64]) {
+        let (Problem { batch, covariates, multipliers, candidates, .. }, mut values) = (self.problem, Vec::new());
+        let terms = covariates.iter().chain(multipliers).enumerate().skip(columns.start);
+        for ((column, &term), out) in terms.zip(out.chunks_exact_mut(rows.len())).take(columns.len()) {
+            batch.terms.0.read(term..term + 1, rows.clone(), out);
+            if column >= covariates.len() {
+                if values.is_empty() {
+                    values.resize(rows.len(), 0.0);
+                    candidates.0.read(self.candidate..self.candidate + 1, rows.clone(), &mut values);
+                }
+                out.iter_mut().zip(&values).for_each(|(out, value)| *out *= value);
+            }
+        }
+    }
+
+    fn borrow(&self, column: usize, rows: Range<usize>) -> Option<&[f64]> {
+        self.problem.batch.terms.0.borrow(*self.problem.covariates.get(column)?, rows)
+    }
+
+    fn epsilon(&self, column: usize) -> f64 {
+        let Problem { batch, covariates, multipliers, candidates, .. } = self.problem;
+        match column.checked_sub(covariates.len()) {
+            None => batch.terms.0.epsilon(covariates[column]),
+            Some(at) => batch.terms.0.epsilon(multipliers[at]).max(candidates.0.epsilon(self.candidate)),
+        }
+    }
+}
+
+/// Some columns of another source.
+struct Picked<'a> {
+    all: &'a dyn Source,
+    picked: &'a [u32],
+}
+
+impl Source for Picked<'_> {
+    fn width(&self) -> usize {
+        self.picked.len()
+    }
+
+    fn rows(&self, column: usize) -> usize {
+        self.all.rows(self.picked[column] as usize)
+    }
+
+    fn read(&self, columns: Range<usize>, rows: Range<usize>, mut out: &mut [f64]) {
+        for run in self.picked[columns].chunk_by(|a, b| a + 1 == *b) {
+            let (own, rest) = out.split_at_mut(run.len() * rows.len());
+            self.all.read(run[0] as usize..run[0] as usize + run.len(), rows.clone(), own);
+            out = rest;
+        }
+    }
+
+    fn borrow(&self, column: usize, rows: Range<usize>) -> Option<&[f64]> {
+        self.all.borrow(self.picked[column] as usize, rows)
+    }
+
+    fn epsilon(&self, column: usize) -> f64 {
+        self.all.epsilon(self.picked[column] as usize)
+    }
+}

@@ -1,0 +1,75 @@
+//! Sorts a problem's targets into cohorts by the rows that they lack.
+
+use rayon::prelude::*;
+
+use super::{Cohort, Problem, Request, cohort::TASK_VALUES};
+use crate::{base::error::Result, numeric::device::Device};
+
+/// A target that lacks more than one in so many of the others' rows is better off with a basis of its own.
+const FEW_GAPS: usize = 16;
+
+/// So many such patterns of gaps always get one. More do only if that takes less room than their targets.
+const FEW_PATTERNS: usize = 8;
+
+/// Makes ready the scan of some of a problem's `targets`, which are in order.
+pub(crate) fn cohorts(problem: &Problem<'_>, request: Request<'_>, targets: Vec<u32>) -> Result<Vec<Cohort>> {
+    let (batch, rows) = (&problem.batch, problem.rows());
+    // Clustered in two ways, a covariate's variance may be negative, which decides the status.
+    let is_two_way = batch.clusters.as_ref().is_some_and(|codes| codes.width() > 1);
+    let is_linear = request.spec.is_least_squares() && !is_two_way && problem.overruled.is_none();
+    if !is_linear || request.solver.device == Device::Reference || rows.is_empty() {
+        return Ok(vec![Cohort::plain(targets)]);
+    }
+    let (mut weights, mut values) = (vec![1.0; rows.len()], vec![0.0; rows.len()]);
+    batch.weights.iter().for_each(|own| own.0.read(0..1, rows.clone(), &mut weights));
+    for term in 0..batch.terms.width() {
+        batch.terms.0.read(term..term + 1, rows.clone(), &mut values);
+        for (weight, value) in weights.iter_mut().zip(&values) {
+            *weight = if value.is_finite() && weight.is_finite() { *weight } else { 0.0 };
+        }
+    }
+    if weights.iter().any(|weight| *weight < 0.0) {
+        return Ok(vec![Cohort::plain(targets)]);
+    }
+
+    // For each target, a bit for each row that it lacks and could otherwise use.
+    let words = rows.len().div_ceil(64);
+    let mut missing = vec![0_u64; words * targets.len()];
+    let each = missing.par_chunks_mut(words).zip(&targets).with_min_len(TASK_VALUES.div_ceil(rows.len()));
+    each.try_for_each_init(
+        || vec![0.0; rows.len()],
+        |values, (bits, &target)| {
+            batch.targets.0.read(target as usize..target as usize + 1, rows.clone(), values);
+            for ((bits, values), weights) in bits.iter_mut().zip(values.chunks(64)).zip(weights.chunks(64)) {
+                if values.iter().fold(false, |any, value| any | !value.is_finite()) {
+                    let lacks = values.iter().zip(weights).map(|(value, weight)| !value.is_finite() && *weight > 0.0);
+                    *bits = lacks.zip(0..).fold(0, |bits, (lacks, at)| bits | u64::from(lacks) << at);
+                }
+            }
+            batch.progress.proceed()
+        },
+    )?;
+    let pattern = |at: &usize| &missing[at * words..][..words];
+    let shared = |members: &[usize]| -> Vec<u64> {
+        (0..words).map(|word| members.iter().fold(!0, |bits, at| bits & pattern(at)[word])).collect()
+    };
+    let count = |bits: &[u64]| bits.iter().map(|bits| bits.count_ones() as usize).sum::<usize>();
+
+    let all: Vec<usize> = (0..targets.len()).collect();
+    let common = count(&shared(&all));
+    let most = common + (weights.iter().filter(|weight| **weight > 0.0).count() - common) / FEW_GAPS;
+    let (mut main, mut others): (Vec<usize>, Vec<usize>) = all.iter().partition(|at| count(pattern(at)) <= most);
+    others.sort_by_key(pattern);
+    let patterns: Vec<&[usize]> = others.chunk_by(|a, b| pattern(a) == pattern(b)).collect();
+    let is_apart = |same: &&[usize]| patterns.len() <= FEW_PATTERNS || same.len() > batch.coefficients();
+    main.extend(patterns.iter().filter(|same| !is_apart(same)).copied().flatten());
+    main.sort_unstable();
+
+    let cohort = |members: &[usize]| {
+        let (mut weights, lacking) = (weights.clone(), shared(members));
+        (0..rows.len()).filter(|row| lacking[row / 64] >> (row % 64) & 1 != 0).for_each(|row| weights[row] = 0.0);
+        Cohort::new(problem, request, &weights, members.iter().map(|&at| targets[at]).collect())
+    };
+    let apart = patterns.iter().copied().filter(is_apart);
+    std::iter::once(&main[..]).filter(|main| !main.is_empty()).chain(apart).map(cohort).collect()
+}
