@@ -1,4 +1,4 @@
-//! Users' text and numbers as they stand in a message.
+//! Users' text and numbers as they stand in a message, and amounts as users write them.
 
 /// Text that a terminal shows as it is, cut to about `most` characters.
 pub(crate) fn printable(text: &str, most: usize) -> String {
@@ -33,4 +33,23 @@ pub(crate) fn significant(value: f64, digits: usize) -> String {
         Ok(exponent @ -4..=6) => trimmed(&format!("{value:.*}", (digits as i32 - 1 - exponent).max(0) as usize)),
         _ => format!("{}e{exponent}", trimmed(mantissa)),
     }
+}
+
+/// Splits `90d` into 90 and `d`.
+pub(crate) fn quantity(text: &str) -> Option<(f64, String)> {
+    let (number, length) = fast_float2::parse_partial::<f64, _>(text.trim()).ok()?;
+    (number > 0.0 && number.is_finite()).then(|| (number, text.trim()[length..].trim().to_lowercase()))
+}
+
+/// A [`quantity`] of time in seconds.
+pub(crate) fn seconds(number: f64, unit: &str) -> Option<f64> {
+    Some(match unit {
+        "ms" => number / 1000.0,
+        "s" => number,
+        "min" => number * 60.0,
+        "h" => number * 3600.0,
+        "d" => number * 86_400.0,
+        "w" => number * 604_800.0,
+        _ => return None,
+    })
 }

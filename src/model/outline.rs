@@ -36,14 +36,21 @@ impl Options {
             self.resolve().and_then(|settings| Plan::new(&parsed, &settings.roles, &Input::of_names(names, indexes))),
         )?;
         let (all, read) = (Names::new(names), BTreeSet::from_iter(plan.needs.iter().map(|need| need.column)));
-        let named: BTreeSet<usize> = parsed.mentioned().filter_map(|name| all.find(name).ok()).collect();
+        let named: BTreeSet<usize> = parsed
+            .mentioned()
+            .filter_map(|name| all.find(name).ok())
+            .chain(plan.formula.matched.iter().copied())
+            .collect();
         let (columns, unread) = (read.union(&named).copied().collect(), named.difference(&read).copied().collect());
         let mut named_levels = Vec::new();
         for variable in &plan.formula.variables {
-            for &need in variable.expression.columns() {
+            if let Some(&need) = variable.expression.unchanged() {
                 named_levels
                     .extend(plan.named_levels(variable).into_iter().map(|level| (plan.needs[need].column, level)));
             }
+        }
+        for (need, labels) in plan.compared() {
+            named_levels.extend(labels.into_iter().map(|label| (plan.needs[need].column, label.to_owned())));
         }
         Ok(Outline { columns, unread, named_levels })
     }
@@ -54,6 +61,6 @@ impl Options {
         let conventions = Conventions { decimal: None, dates: self.dates };
         let (all, mut codes) = Collation::new(Kind::Typed, conventions).code(&[column])?;
         let labels = all.compact(&mut codes, |code| !all.is_missing(code))?;
-        Ok(self.worded(labels.find_named(name, conventions))?.is_some())
+        Ok(self.worded(labels.find_named(&labels.names()?, name, conventions))?.is_some())
     }
 }

@@ -109,7 +109,7 @@ fn a_fault_is_named_and_pointed_at() {
         ("y ~ x +", "expected a column's name"),
         ("y ~ ln(x)", "no function `ln`"),
         ("y ~ log(x", "expected `)`"),
-        ("y ~ x / z", "I(a / b)"),
+        ("y ~ x > 2", "I(x > 2)"),
         ("y ~ 2 * x", "a number is not a column"),
         ("y ~ odd name", "back quotes"),
         ("y ~ 0", "no terms and no intercept"),

@@ -2,6 +2,9 @@
 
 use std::collections::HashMap;
 
+use arrow_array::{Array, ArrayRef};
+use arrow_schema::DataType;
+
 use super::levels::Levels;
 use crate::{
     base::{error::Error, text::quote},
@@ -13,6 +16,8 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) enum Multiplier {
     Number,
+    /// This one among several columns, from zero.
+    Numbered(u32),
     /// 1 where the category has this level.
     Level {
         baseline: Option<u32>,
@@ -42,6 +47,7 @@ impl TermColumn {
             let name = |level: u32| levels[variable].as_ref().map_or("", |levels| &levels.names[level as usize]);
             match factor {
                 Multiplier::Number | Multiplier::Unseen => label.clone(),
+                Multiplier::Numbered(column) => format!("{label}[{}]", column + 1),
                 Multiplier::Level { level, baseline: None } => format!("{label}[{}]", name(level)),
                 Multiplier::Level { level, baseline: Some(baseline) } => {
                     format!("{label}[{} vs {}]", name(level), name(baseline))
@@ -73,14 +79,17 @@ pub(crate) struct Coding {
 
 impl Coding {
     pub fn new(formula: &Formula, levels: &[Option<Levels>], seen: Vec<Seen>) -> Self {
-        let contrasts = contrasts(formula, levels);
+        let contrasts = contrasts(formula, &|variable| levels[variable].is_some());
         let mut indices: HashMap<TermColumn, usize> = HashMap::new();
         let mut layouts = Vec::new();
         for seen in seen {
             let of_term = |(variables, contrasts): (&Vec<usize>, &Vec<bool>)| -> Vec<Vec<Multiplier>> {
                 let choices = |(&variable, &contrast): (&usize, &bool)| match &levels[variable] {
-                    Some(levels) => factors(&seen[variable], levels.baseline, contrast),
-                    None => vec![Multiplier::Number],
+                    Some(levels) if !(levels.truth && contrast) => factors(&seen[variable], levels.baseline, contrast),
+                    _ => match formula.variables[variable].expression.numbered_columns() {
+                        Some(columns) => (0..columns as u32).map(Multiplier::Numbered).collect(),
+                        None => vec![Multiplier::Number],
+                    },
                 };
                 variables.iter().zip(contrasts).map(choices).collect()
             };
@@ -134,16 +143,35 @@ fn factors(seen: &[u32], wanted: Option<u32>, contrast: bool) -> Vec<Multiplier>
 /// For each term and each of its variables, whether a category there has a baseline. As in R, it
 /// has one if an earlier term covers the rest of this one; and without an intercept, the first
 /// category has none.
-fn contrasts(formula: &Formula, levels: &[Option<Levels>]) -> Vec<Vec<bool>> {
+fn contrasts(formula: &Formula, is_category: &dyn Fn(usize) -> bool) -> Vec<Vec<bool>> {
     let mut lacks_intercept = !formula.intercept;
     let of_term = |(index, term): (usize, &Vec<usize>)| {
         let has_baseline = |&variable: &usize| {
             let covers = |earlier: &Vec<usize>| term.iter().all(|other| *other == variable || earlier.contains(other));
-            levels[variable].is_some()
+            is_category(variable)
                 && !std::mem::take(&mut lacks_intercept)
                 && (term.len() == 1 || formula.terms[..index].iter().any(covers))
         };
         term.iter().map(has_baseline).collect()
     };
     formula.terms.iter().enumerate().map(of_term).collect()
+}
+
+/// The variables whose truth values each get a column in some term, as they do in R, and which are
+/// therefore categories. `piece` gives a piece of each need.
+pub(super) fn coded_truths<'a>(
+    formula: &Formula,
+    is_category: &dyn Fn(usize) -> bool,
+    piece: &dyn Fn(usize) -> &'a ArrayRef,
+) -> Vec<usize> {
+    let holds_truth = |&need: &usize| *piece(need).data_type() == DataType::Boolean;
+    let is_truth =
+        |&variable: &usize| !is_category(variable) && formula.variables[variable].expression.is_truth(&holds_truth);
+    let mut truths: Vec<usize> = (0..formula.variables.len()).filter(is_truth).collect();
+    if !truths.is_empty() {
+        let contrasts = contrasts(formula, &|variable| is_category(variable) || truths.contains(&variable));
+        let uses = || formula.terms.iter().flatten().zip(contrasts.iter().flatten());
+        truths.retain(|truth| uses().any(|(variable, contrast)| variable == truth && !contrast));
+    }
+    truths
 }

@@ -17,7 +17,7 @@ use crate::{
 #[derive(Clone, Default)]
 pub(crate) struct Known {
     collations: BTreeMap<usize, Collation>,
-    /// The distinct values of each category.
+    /// The distinct values of each category, and of each column that is compared with a label.
     distinct: BTreeMap<usize, ArrayRef>,
 }
 
@@ -66,7 +66,11 @@ impl Known {
     /// Takes note of the categories' levels among columns that have one type each.
     pub fn note_levels(&mut self, plan: &Plan, columns: &[Vec<ArrayRef>]) -> Result<()> {
         let first: Vec<ArrayRef> = columns.iter().map(|column| column[0].clone()).collect();
-        for need in plan.categories(&first).filter(|&need| !first[need].data_type().is_null()) {
+        for need in plan
+            .categories(&first)
+            .chain(plan.compared().into_keys())
+            .filter(|&need| !first[need].data_type().is_null())
+        {
             let pieces = self.with_distinct(plan, need, &columns[need])?;
             let (labels, mut codes) = self.collation(plan, need).code(&pieces).map_err(about(&plan.names[need]))?;
             self.distinct.insert(need, labels.compact(&mut codes, |_| true)?.values);

@@ -1,9 +1,11 @@
 //! Columns whose values are names: categories and clusters.
 
-use arrow_array::ArrayRef;
+use std::sync::Arc;
+
+use arrow_array::{ArrayRef, BooleanArray};
 use rayon::prelude::*;
 
-use super::numbers::Numbers;
+use super::{Plan, numbers::Numbers};
 use crate::{
     base::{
         error::{Result, refuse},
@@ -11,7 +13,7 @@ use crate::{
     },
     data::{
         groups::Groups,
-        input::Conventions,
+        input::{Conventions, Kind},
         labels::{Collation, Labels},
     },
 };
@@ -29,6 +31,8 @@ pub(crate) struct Levels {
     pub names: Vec<String>,
     /// The baseline that the formula asks for.
     pub baseline: Option<u32>,
+    /// Whether they are truth values, which are the numbers 0 and 1 wherever a category would have a baseline.
+    pub truth: bool,
 }
 
 /// The code of a level that the fits have not seen.
@@ -64,15 +68,22 @@ impl Named {
 
 impl Levels {
     pub fn new(labels: Labels) -> Result<Self> {
-        Ok(Self { names: labels.names()?, labels, baseline: None })
+        Ok(Self { names: labels.names()?, labels, baseline: None, truth: false })
     }
 
-    /// The level that a formula or an option names.
-    pub fn find(&self, wanted: &str, conventions: Conventions) -> Result<u32> {
-        let Some(level) = self.labels.find_named(wanted, conventions)? else {
+    pub fn truth() -> Result<Self> {
+        let both: ArrayRef = Arc::new(BooleanArray::from(vec![false, true]));
+        let (labels, _) = Collation::new(Kind::Typed, Conventions::default()).code(&[both])?;
+        Ok(Self { truth: true, ..Self::new(labels.keep(vec![0, 1])?)? })
+    }
+
+    /// The level that a formula or an option names. If it `must` be in the table, only a part may lack it.
+    pub(super) fn find(&self, wanted: &str, plan: &Plan, must: bool) -> Result<Option<u32>> {
+        let level = self.labels.find_named(&self.names, wanted, plan.learning.conventions())?;
+        if level.is_none() && must && !plan.roles.partial {
             let some: Vec<String> = self.names.iter().take(12).map(|name| quote(name)).collect();
             refuse!("it has no level {}; its levels include {}", quote(wanted), some.join(", "));
-        };
+        }
         Ok(level)
     }
 }

@@ -3,8 +3,11 @@
 //! Each fit has its own levels, so fits differ in their columns. Those with equally many share a
 //! batch. No design matrix is built: the batches read and code their rows as they go.
 
+mod bases;
 mod coding;
+mod evaluate;
 mod known;
+mod lags;
 mod levels;
 mod numbers;
 mod order;
@@ -19,7 +22,8 @@ use std::{collections::BTreeMap, ops::Range, sync::Arc};
 use coding::Coding;
 pub(crate) use coding::{Multiplier, TermColumn};
 pub(crate) use known::Known;
-pub(crate) use numbers::{Gather, Numbers};
+pub(crate) use lags::Reach;
+pub(crate) use numbers::Gather;
 pub(crate) use order::{NEVER, Order};
 pub(crate) use plan::{Plan, Roles};
 pub(crate) use sources::Terms;
@@ -61,8 +65,9 @@ pub(crate) struct Design {
     pub values: Values,
     pub coding: Coding,
     pub progress: Progress,
-    /// The weights and the clusters, as variables.
+    /// The weights, the offset and the clusters, as variables.
     weights: Vec<Variable>,
+    offset: Vec<Variable>,
     clusters: Vec<Variable>,
     /// Both are empty where all fits have the same layout, and one batch holds every group.
     buckets: Vec<Bucket>,
@@ -72,12 +77,13 @@ pub(crate) struct Design {
 
 impl Design {
     pub fn new(plan: Plan, values: Values, progress: Progress) -> Result<Self> {
-        let plain =
-            |&need: &usize| Variable { label: String::new(), expression: Expression::Column(need), category: None };
-        let (weights, clusters) = (plan.weights.iter().map(plain).collect(), plan.clusters.iter().map(plain).collect());
-        let coding = Coding { columns: Vec::new(), layouts: Vec::new() };
-        let mut design =
-            Self { plan, values, coding, progress, weights, clusters, buckets: Vec::new(), places: Vec::new() };
+        values.learn(&plan, &progress)?;
+        let plain = |expression: Expression<usize>| Variable::plain("", expression);
+        let [weights, offset] =
+            [&plan.weights, &plan.formula.offset].map(|own| own.iter().cloned().map(plain).collect());
+        let clusters = plan.clusters.iter().copied().map(Expression::Column).map(plain).collect();
+        let (coding, buckets, places) = (Coding { columns: Vec::new(), layouts: Vec::new() }, Vec::new(), Vec::new());
+        let mut design = Self { plan, values, coding, progress, weights, offset, clusters, buckets, places };
 
         let (formula, values) = (&design.plan.formula, &design.values);
         let (mut seen, mut layouts) = (Vec::new(), Vec::new());
@@ -184,6 +190,17 @@ impl Design {
         }
     }
 
+    /// The sum of the offsets, if there are any, over the rows of one of the [batches](Self::batches).
+    #[allow(dead_code, reason = "for the estimators that keep an offset apart")]
+    pub fn offset(&self, batch: usize) -> Option<Columns<'_>> {
+        self.plan.formula.offset.as_ref()?;
+        let whole = Columns::new(Plain { values: &self.values, variables: &self.offset, targets: false });
+        Some(match self.buckets.get(batch) {
+            Some(bucket) => self.stack(bucket, whole),
+            None => whole,
+        })
+    }
+
     /// A layout's columns over the rows of `values`, which are the design's own or new ones.
     pub fn terms<'a>(&'a self, values: &'a Values, formula: &'a Formula, layout: usize) -> Terms<'a> {
         Terms { coding: &self.coding, formula, values, columns: &self.coding.layouts[layout].columns }
@@ -209,7 +226,7 @@ impl Design {
         Batch {
             terms,
             targets: plain(&self.plan.formula.targets, true),
-            weights: self.plan.weights.map(|_| plain(&self.weights, false)),
+            weights: self.plan.weights.as_ref().map(|_| plain(&self.weights, false)),
             offsets: Arc::clone(&values.groups.offsets),
             intercept: self.plan.formula.intercept,
             clusters: (!self.clusters.is_empty()).then(|| plain(&self.clusters, false)),

@@ -62,6 +62,33 @@ impl Numbers {
         Self { pieces: Box::new(Converted { pieces, convert }), epsilon: TEXT_EPSILON, seal: None }
     }
 
+    /// Counts that are in the grouped order already.
+    pub fn of_grouped(counts: Vec<u32>) -> Self {
+        Self { pieces: Box::new(Grouped(counts)), epsilon: TEXT_EPSILON, seal: None }
+    }
+
+    /// For a column of times, what [`Self::new`] rounds off each count of days: up to a third of a microsecond.
+    pub fn remainders(pieces: &[ArrayRef], groups: &Groups) -> Result<Option<Self>> {
+        let Some(units) = units_per_day(value_type(pieces[0].data_type())).filter(|&units| units > 1) else {
+            return Ok(None);
+        };
+        let remainder = |count: i64| {
+            let (days, rough) = (count as f64 / units as f64, count as f64);
+            (days.mul_add(-units as f64, rough) + (i128::from(count) - rough as i128) as f64) / units as f64
+        };
+        let of_piece = |piece: &ArrayRef| {
+            let counts = arrow_cast::cast(piece, &DataType::Int64)?;
+            Ok(counts
+                .as_primitive::<types::Int64Type>()
+                .values()
+                .iter()
+                .map(|&count| remainder(count) as f32)
+                .collect())
+        };
+        let pieces = groups.arranged::<f32>(pieces.par_iter().map(of_piece).collect::<Result<_>>()?);
+        Ok(Some(Self { pieces: Box::new(Converted { pieces, convert: f64::from }), epsilon: TEXT_EPSILON, seal: None }))
+    }
+
     pub fn read(&self, groups: &Groups, rows: Range<usize>, out: &mut [f64]) {
         if let (Some(seal), None) = (&self.seal, &groups.positions) {
             let (piece, start) = groups.piece_of(rows.start);
@@ -146,6 +173,14 @@ impl Gather for Floats {
 
     fn floats(&self) -> Option<&[ScalarBuffer<f64>]> {
         Some(&self.0)
+    }
+}
+
+struct Grouped(Vec<u32>);
+
+impl Gather for Grouped {
+    fn read(&self, _: &Groups, rows: Range<usize>, out: &mut [f64]) {
+        out.iter_mut().zip(&self.0[rows]).for_each(|(out, &count)| *out = count.into());
     }
 }
 

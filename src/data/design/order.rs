@@ -15,7 +15,7 @@ use crate::{
     data::{
         groups::Groups,
         input::{PIECE_ROWS, value_type},
-        labels::{Collation, display, instants},
+        labels::{Collation, Units, display, instants},
     },
 };
 
@@ -25,21 +25,22 @@ pub(crate) const NEVER: i64 = i64::MAX;
 pub(crate) struct Order {
     /// For each grouped row, an integer that rises with time.
     pub instants: Vec<i64>,
-    /// Their units in a second, if they are times.
-    pub per_second: Option<f64>,
+    pub units: Units,
     /// The column as typed, in pieces.
     typed: Vec<ArrayRef>,
 }
 
 impl Order {
     /// Sorts each group's rows by `values`. Also returns those as integers, null where missing.
+    /// If they are `measured`, their differences are true lengths wherever the labels have any.
     pub fn new(
         values: &[ArrayRef],
         collation: Collation,
         groups: &mut Groups,
-        roles: &super::Roles,
+        measured: bool,
+        guarded: bool,
     ) -> Result<(Self, Vec<ArrayRef>)> {
-        let (pieces, per_second) = instants(values, collation, roles.timed)?;
+        let (pieces, units) = instants(values, collation, measured)?;
         let filled = |piece: &Int64Array| match piece.null_count() {
             0 => piece.values().clone(),
             _ => piece.iter().map(|instant| instant.unwrap_or(NEVER)).collect(),
@@ -55,10 +56,15 @@ impl Order {
         let own = |piece: &ArrayRef| {
             let plain = cast(piece, value_type(piece.data_type()))?;
             // Joining it with nothing makes a copy, which its owner cannot change.
-            if roles.guarded { arrow_select::concat::concat(&[&plain, &plain.slice(0, 0)]) } else { Ok(plain) }
+            if guarded { arrow_select::concat::concat(&[&plain, &plain.slice(0, 0)]) } else { Ok(plain) }
         };
-        let order = Self { instants, per_second, typed: values.par_iter().map(own).collect::<Result<_, _>>()? };
+        let order = Self { instants, units, typed: values.par_iter().map(own).collect::<Result<_, _>>()? };
         Ok((order, pieces.into_iter().map(|piece| Arc::new(piece) as ArrayRef).collect()))
+    }
+
+    /// Whether the column's type is one of dates or times.
+    pub(super) fn is_of_times(&self) -> bool {
+        self.typed[0].data_type().is_temporal()
     }
 
     /// The column's values as typed, in some grouped rows.

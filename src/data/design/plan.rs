@@ -1,26 +1,29 @@
 //! Which columns a fit reads, and what for.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
-use arrow_array::ArrayRef;
+use arrow_array::{Array, ArrayRef};
+use arrow_schema::DataType;
 
-use super::{Known, levels::Levels, values::is_category};
+use super::{Known, coding::coded_truths, levels::Levels};
 use crate::{
     base::{
         error::{Error, Result, refuse},
         text::quote,
     },
     data::{
-        formula::{Expression, Formula, Names, Parsed, Variable},
+        formula::{Expression, Formula, Lag, Names, Parsed, Variable, column_or_arithmetic, is_name_part},
         groups::{Groups, KeyColumn},
-        input::{Input, Kind, Learning, Need, Role},
+        input::{Input, Kind, Learning, Need, Role, value_type},
     },
+    numeric::batch::MAX_TERMS,
 };
 
 /// The columns that a fit uses beside the formula's, and what it asks of them.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Roles {
     pub by: Vec<String>,
+    /// A column, or arithmetic.
     pub weights: Option<String>,
     pub cluster: Vec<String>,
     pub order: Option<String>,
@@ -39,8 +42,10 @@ pub(crate) struct Roles {
 }
 
 impl Roles {
+    /// Names that the table is likely to have.
     pub fn columns(&self) -> impl Iterator<Item = &str> {
-        self.by.iter().chain(&self.weights).chain(&self.cluster).chain(&self.order).map(String::as_str)
+        let whole = self.by.iter().chain(&self.weights).chain(&self.cluster).chain(&self.order).map(String::as_str);
+        whole.chain(self.weights.iter().flat_map(|weights| weights.split(|c| !is_name_part(c))))
     }
 }
 
@@ -55,9 +60,11 @@ pub(crate) struct Plan {
     pub learning: Learning,
     pub formula: Formula,
     pub keys: Vec<usize>,
-    pub weights: Option<usize>,
+    pub weights: Option<Expression<usize>>,
     pub clusters: Vec<usize>,
     pub order: Option<usize>,
+    /// How many figures `scale`, `poly` and `ns` learn from each group.
+    pub learnt_width: usize,
 }
 
 impl Plan {
@@ -75,43 +82,95 @@ impl Plan {
             Ok(found)
         };
         let keys = find("by", &roles.by, Role::Key)?;
-        let weights = find("weights", roles.weights.as_slice(), Role::Value)?.pop();
+
         let clusters = find("cluster", &roles.cluster, Role::Label)?;
         let order = find("order", roles.order.as_slice(), Role::Order)?.pop();
 
+        let weights = roles.weights.as_ref().map(|text| needs.take(&column_or_arithmetic(text, &names)?, false));
+        let weights = weights.transpose().map_err(|why| Error::Input(format!("--weights: {why}")))?;
+
         let mut formula = formula.resolve(&names, needs.list.iter().map(|need| need.column).chain(input.indexes()))?;
         for Variable { expression, category, .. } in formula.variables.iter_mut().chain(&mut formula.targets) {
-            let role = if category.is_some() { Role::Label } else { Role::Value };
-            *expression = expression.try_map(&mut |&column| Ok::<_, Error>(needs.index(column, role)))?;
+            *expression = needs.take(expression, category.is_some())?;
         }
-        Ok(Self { weights, clusters, order, ..needs.plan(roles, input, formula, keys)? })
+        formula.offset = formula.offset.map(|offset| needs.take(&offset, false)).transpose()?;
+        let mut plan = Self { weights, clusters, order, ..needs.plan(roles, input, formula, keys)? };
+        for expression in plan.formula.expressions_mut().chain(&mut plan.weights) {
+            expression.rewrite(&mut |part| {
+                if let Expression::Basis(basis, at, _) = part {
+                    (*at, plan.learnt_width) = (plan.learnt_width, plan.learnt_width + basis.figures());
+                }
+            });
+        }
+        plan.check().map(|()| plan)
+    }
+
+    /// Refuses a formula and options that do not go together.
+    fn check(&self) -> Result<()> {
+        let (roles, has_lag) = (&self.roles, !self.lags().is_empty());
+        if has_lag && self.order.is_none() {
+            refuse!("a lag needs --order to say which rows are earlier");
+        }
+        if self.order.is_some() && !(has_lag || roles.windowed || roles.spoilt_by_ties.is_some()) {
+            refuse!("--order needs --window or --se newey-west or a lag in the formula");
+        }
+        if roles.windowed && self.learnt_width > 0 {
+            refuse!(
+                "scale, poly and ns do not combine with --window: they are fixed by all of a group's rows, the later ones too; poly(x, 2, raw=TRUE) is not"
+            );
+        }
+        if self.formula.width() > MAX_TERMS {
+            refuse!("the formula has more than {MAX_TERMS} terms, which is the limit");
+        }
+        Ok(())
     }
 
     /// The same keys and terms in new data, with the targets that it has. Each variable that has
     /// `levels` stays a category, whatever its new values look like.
     pub fn for_new_data(&self, levels: &[Option<Levels>], input: &Input) -> Result<Self> {
         let (names, mut needs) = (Names::new(&input.names), Needs::default());
-        let mut find =
-            |need: usize, role| Ok::<_, Error>(needs.index(names.find(&self.names[need]).map_err(Error::Input)?, role));
-        let keys = self.keys.iter().map(|&key| find(key, Role::Key)).collect::<Result<_>>()?;
+        let column = |need: usize| names.find(&self.names[need]).map_err(Error::Input);
+        let keys = self.keys.iter().map(|&key| Ok(needs.index(column(key)?, Role::Key))).collect::<Result<_>>()?;
+        let mut take =
+            |own: &Expression<usize>, is_category| needs.take(&own.try_map(&mut |&need, _| column(need))?, is_category);
         let mut formula = self.formula.clone();
         for (variable, levels) in formula.variables.iter_mut().zip(levels) {
-            let role = if levels.is_some() { Role::Label } else { Role::Value };
-            variable.expression = variable.expression.try_map(&mut |&need| find(need, role))?;
+            variable.expression = take(&variable.expression, levels.as_ref().is_some_and(|levels| !levels.truth))?;
         }
+        formula.offset = formula.offset.map(|offset| take(&offset, false)).transpose()?;
         for Variable { expression, .. } in &mut formula.targets {
-            let present = expression.columns().iter().all(|&&need| names.has(&self.names[need]));
-            *expression = if present {
-                expression.try_map(&mut |&need| find(need, Role::Value))?
-            } else {
-                Expression::Number(f64::NAN)
-            };
+            let order = self.order.iter().filter(|_| !lags([&*expression].into_iter()).is_empty());
+            let present = expression.columns().into_iter().chain(order).all(|&need| names.has(&self.names[need]));
+            *expression = if present { take(expression, false)? } else { Expression::Number(f64::NAN) };
         }
+        let order = self.order.filter(|_| !lags(formula.expressions()).is_empty());
+        let order = order.map(|need| column(need).map(|column| needs.index(column, Role::Order))).transpose()?;
         // Under `y ~ 1`, only the number of rows matters.
         if needs.list.is_empty() && !input.names.is_empty() {
             needs.index(0, Role::Key);
         }
-        needs.plan(&Roles { guarded: false, ..self.roles.clone() }, input, formula, keys)
+        let roles = Roles { guarded: false, spoilt_by_ties: None, ..self.roles.clone() };
+        Ok(Self { order, learnt_width: self.learnt_width, ..needs.plan(&roles, input, formula, keys)? })
+    }
+
+    /// Those of the variables, and then all others.
+    pub fn expressions(&self) -> impl Iterator<Item = &Expression<usize>> {
+        self.formula.expressions().chain(&self.weights)
+    }
+
+    pub fn lags(&self) -> Vec<Lag> {
+        lags(self.expressions())
+    }
+
+    /// By need, the labels that it is compared with.
+    pub fn compared(&self) -> BTreeMap<usize, Vec<&str>> {
+        let mut compared: BTreeMap<usize, Vec<&str>> = BTreeMap::new();
+        for part in self.expressions().flat_map(Expression::parts) {
+            if let Expression::Is(need, label) = part {
+                compared.entry(*need).or_default().push(label);
+            }
+        }
+        compared
     }
 
     /// Groups rows by the keys among `columns`, which it takes.
@@ -126,10 +185,16 @@ impl Plan {
 
     /// The needs that are categories, going by a piece of each.
     pub fn categories<'a>(&'a self, columns: &'a [ArrayRef]) -> impl Iterator<Item = usize> + 'a {
-        self.formula.variables.iter().filter_map(|variable| match variable.expression {
-            Expression::Column(need) => is_category(variable, &columns[need]).then_some(need),
-            _ => None,
+        self.formula.variables.iter().filter_map(|variable| {
+            variable.expression.unchanged().copied().filter(|&need| is_category(variable, &columns[need]))
         })
+    }
+
+    /// Whether the design depends on which labels the whole table has, going by a piece of each need.
+    pub fn has_levels(&self, columns: &[ArrayRef]) -> bool {
+        self.categories(columns).next().is_some()
+            || !self.compared().is_empty()
+            || !coded_truths(&self.formula, &|_| false, &|need| &columns[need]).is_empty()
     }
 
     /// The levels of a variable that are named: its baseline, and those in tested terms such as `arm[b vs a]`.
@@ -158,6 +223,31 @@ impl Plan {
     }
 }
 
+/// The distinct lags in some expressions.
+fn lags<'a>(expressions: impl Iterator<Item = &'a Expression<usize>>) -> Vec<Lag> {
+    let mut lags = Vec::new();
+    for part in expressions.flat_map(Expression::parts) {
+        if let Expression::Lag(lag, _) = part
+            && !lags.contains(lag)
+        {
+            lags.push(*lag);
+        }
+    }
+    lags
+}
+
+pub(super) fn is_text(piece: &ArrayRef) -> bool {
+    use DataType::{Binary, BinaryView, FixedSizeBinary, LargeBinary};
+    let data_type = value_type(piece.data_type());
+    data_type.is_string() || matches!(data_type, Binary | LargeBinary | BinaryView | FixedSizeBinary(_))
+}
+
+/// Whether a plain variable with such values is a category: text is, and so is what the formula or
+/// the data's owner declares one, such as a pandas categorical.
+pub(super) fn is_category(variable: &Variable, piece: &ArrayRef) -> bool {
+    variable.category.is_some() || is_text(piece) || matches!(piece.data_type(), DataType::Dictionary(..))
+}
+
 #[derive(Default)]
 struct Needs {
     list: Vec<Need>,
@@ -170,6 +260,12 @@ impl Needs {
             self.list.push(*need);
             self.list.len() - 1
         })
+    }
+
+    /// An expression over the table's columns, as one over needs.
+    fn take(&mut self, expression: &Expression<usize>, is_category: bool) -> Result<Expression<usize>> {
+        let role = |compared: bool| if is_category || compared { Role::Label } else { Role::Value };
+        expression.try_map(&mut |&column, compared| Ok(self.index(column, role(compared))))
     }
 
     fn plan(self, roles: &Roles, input: &Input, formula: Formula, keys: Vec<usize>) -> Result<Plan> {
@@ -187,6 +283,7 @@ impl Needs {
             weights: None,
             clusters: Vec::new(),
             order: None,
+            learnt_width: 0,
         })
     }
 }

@@ -45,7 +45,10 @@ impl Source for Plain<'_> {
     }
 
     fn epsilon(&self, column: usize) -> f64 {
-        self.values.epsilon(&self.variables[column].expression)
+        match self.targets {
+            true => self.values.target_epsilon(&self.variables[column]),
+            false => self.values.epsilon(&self.variables[column].expression),
+        }
     }
 }
 
@@ -67,11 +70,11 @@ impl<'a> Terms<'a> {
         &self.formula.variables[variable].expression
     }
 
-    /// The column's expression, if it is one number and nothing more.
+    /// The column's expression, if it is that expression's first column and nothing more.
     fn plain(self, column: usize) -> Option<&'a Expression<usize>> {
         let mut parts = self.parts(column);
         match (parts.next(), parts.next()) {
-            (Some((variable, Multiplier::Number)), None) => Some(self.expression(variable)),
+            (Some((variable, Multiplier::Number | Multiplier::Numbered(0))), None) => Some(self.expression(variable)),
             _ => None,
         }
     }
@@ -89,21 +92,26 @@ impl Source for Terms<'_> {
     fn read(&self, columns: Range<usize>, rows: Range<usize>, out: &mut [f64]) {
         // A category feeds many columns, and is read once.
         let mut known: Vec<(usize, Vec<f64>)> = Vec::new();
-        for (column, out) in columns.zip(out.chunks_exact_mut(rows.len())) {
-            if let Some(expression) = self.plain(column) {
+        let (mut next, length) = (columns.start, rows.len());
+        while next < columns.end {
+            let (column, plain) = (next, self.plain(next));
+            next = columns.end.min(column + plain.and_then(Expression::numbered_columns).unwrap_or(1));
+            let out = &mut out[(column - columns.start) * length..(next - columns.start) * length];
+            if let Some(expression) = plain {
                 self.values.read(expression, rows.clone(), out);
                 continue;
             }
             out.fill(1.0);
             for (variable, factor) in self.parts(column) {
                 let at = known.iter().position(|(known, _)| *known == variable).unwrap_or_else(|| {
-                    let mut values = vec![0.0; rows.len()];
+                    let mut values = vec![0.0; length * self.expression(variable).numbered_columns().unwrap_or(1)];
                     self.values.read(self.expression(variable), rows.clone(), &mut values);
                     known.push((variable, values));
                     known.len() - 1
                 });
                 match factor {
                     Multiplier::Number => Operator::Multiply.apply(out, &known[at].1),
+                    Multiplier::Numbered(own) => Operator::Multiply.apply(out, &known[at].1[own as usize * length..]),
                     Multiplier::Unseen => out.fill(0.0),
                     Multiplier::Level { level, .. } => {
                         let level = f64::from(level);

@@ -1,17 +1,18 @@
-//! A table's rows by group, with each variable of the formula as numbers.
+//! A table's rows by group, with each column that the formula uses as numbers.
 
-use std::ops::Range;
+use std::collections::{BTreeMap, HashMap};
 
 use arrow_array::{Array, ArrayRef};
-use arrow_schema::DataType;
 use rayon::prelude::*;
 
 use super::{
     Known,
+    bases::Learnt,
+    coding::coded_truths,
     levels::{Levels, Named},
-    numbers::Numbers,
+    numbers::{Gather, Numbers},
     order::Order,
-    plan::{Plan, Roles},
+    plan::{Plan, is_category, is_text},
     seal::Seal,
 };
 use crate::{
@@ -20,12 +21,11 @@ use crate::{
         text::quote,
     },
     data::{
-        formula::{Expression, Variable},
+        formula::{Expression, Lag, Variable},
         groups::Groups,
-        input::{Frame, Piece, value_type},
-        labels::{Collation, display},
+        input::{Frame, Piece},
+        labels::{Collation, Labels, display},
     },
-    numeric::batch::TEXT_EPSILON,
 };
 
 /// What is known of a table's labels from outside it.
@@ -43,12 +43,22 @@ pub(crate) struct Values {
     pub warnings: Vec<String>,
     pub groups: Groups,
     pub order: Option<Order>,
-    /// By need; keys have none.
+    /// By need, and then those that `lags` and `remainders` name. Keys have none.
     columns: Vec<Option<Numbers>>,
     /// For each variable, if it is a category.
     pub levels: Vec<Option<Levels>>,
-    /// Columns that miss some rows, which must be left out though no term may show it.
-    required: Vec<usize>,
+    /// What misses some rows, which must be left out though no term may show it.
+    pub(super) required: Vec<Expression<usize>>,
+    pub(super) offset: Option<Expression<usize>>,
+    /// Whether the estimator takes the offset as a column of its own. Otherwise it is taken from the targets.
+    pub(super) offset_apart: bool,
+    /// By need, the code of each label that it is compared with, if it has that label.
+    pub(super) compared: BTreeMap<usize, HashMap<String, Option<u32>>>,
+    /// Each lag, and the column that says how many rows earlier it lies.
+    pub lags: Vec<(Lag, usize)>,
+    /// By need of times that a basis takes, the column of what their count of days lacks.
+    pub(super) remainders: BTreeMap<usize, usize>,
+    pub(super) learnt: Learnt,
 }
 
 impl Values {
@@ -56,51 +66,148 @@ impl Values {
         let mut own = Known::default();
         own.note_declared(plan, &pieces);
         let known = if let Context::Part(known) = context { known } else { &own };
-        let mut frame = Frame::new(pieces, &plan.uses())?;
-        let groups = plan.groups(&mut frame.columns, frame.starts, known)?;
+        let Frame { mut columns, starts } = Frame::new(pieces, &plan.uses())?;
+        let groups = plan.groups(&mut columns, starts, known)?;
         let mut values = Self::of_columns(groups, plan.needs.iter().map(|_| None).collect(), Vec::new());
+        values.offset.clone_from(&plan.formula.offset);
         if let Some(need) = plan.order {
-            let pieces = std::mem::take(&mut frame.columns[need]);
-            values.sort(&pieces, known.collation(plan, need), &plan.roles).map_err(about(&plan.names[need]))?;
+            let pieces = std::mem::take(&mut columns[need]);
+            values.sort(plan, need, &pieces, known.collation(plan, need)).map_err(about(&plan.names[need]))?;
         }
+        values.code_labels(plan, &columns, known, context)?;
+        values.convert_numbers(plan, columns)?;
+        Ok(values)
+    }
 
-        let mut name = |need: usize, fitted: Option<&Levels>| {
-            let pieces = &frame.columns[need];
+    /// A table whose columns are numbers already.
+    pub fn of_columns(groups: Groups, columns: Vec<Option<Numbers>>, levels: Vec<Option<Levels>>) -> Self {
+        let (warnings, required, lags, compared, remainders, learnt) = Default::default();
+        let (order, offset, offset_apart) = (None, None, false);
+        Self {
+            warnings,
+            groups,
+            order,
+            columns,
+            levels,
+            required,
+            offset,
+            offset_apart,
+            compared,
+            lags,
+            remainders,
+            learnt,
+        }
+    }
+
+    fn sort(&mut self, plan: &Plan, need: usize, pieces: &[ArrayRef], collation: Collation) -> Result<()> {
+        let (roles, lags) = (&plan.roles, plan.lags());
+        let (order, instants) =
+            Order::new(pieces, collation, &mut self.groups, roles.timed || !lags.is_empty(), roles.guarded)?;
+        if roles.timed && order.units.per_second.is_none() {
+            refuse!(
+                "a window or half-life in time needs dates or times to order by, and these are not; give a number of rows"
+            );
+        }
+        if let Some(what) = roles.spoilt_by_ties.or((!lags.is_empty()).then_some("a lag")) {
+            order.refuse_ties(&self.groups, what)?;
+        }
+        if instants.iter().any(|piece| piece.null_count() > 0) {
+            self.required.push(Expression::Column(need));
+            self.columns[need] = Some(Numbers::new(instants, &self.groups, false)?);
+        }
+        for lag in lags {
+            self.lags.push((lag, self.columns.len()));
+            self.columns.push(Some(Numbers::of_grouped(order.distances(lag, &self.groups)?)));
+        }
+        self.order = Some(order);
+        Ok(())
+    }
+
+    /// Codes the clusters, the categories and the columns that are compared with labels.
+    fn code_labels(
+        &mut self,
+        plan: &Plan,
+        columns: &[Vec<ArrayRef>],
+        known: &Known,
+        context: Context<'_>,
+    ) -> Result<()> {
+        let variables = &plan.formula.variables;
+        // Returns the column's own labels, and whether some rows have none.
+        let name = |values: &mut Self, need: usize, fitted: Option<&Levels>| {
+            let pieces = &columns[need];
             let mut named =
                 Named::new(&known.with_distinct(plan, need, pieces)?, pieces.len(), known.collation(plan, need))?;
-            let labels = named.labels.clone();
             match fitted {
                 Some(fitted) => named.adopt(fitted)?,
-                None => values.warnings.extend(labels.warning(&plan.names[need])),
+                None => values.warnings.extend(named.labels.warning(&plan.names[need])),
             }
-            values.required.extend(named.has_missing().then_some(need));
+            let outcome = (named.labels.clone(), named.has_missing());
             values.columns[need] = Some(named.into_numbers(&values.groups));
-            Ok::<_, Error>(labels)
+            Ok::<(Labels, bool), Error>(outcome)
         };
         for &need in &plan.clusters {
-            name(need, None).map_err(about(&plan.names[need]))?;
+            let (_, has_missing) = name(self, need, None).map_err(about(&plan.names[need]))?;
+            self.required.extend(has_missing.then_some(Expression::Column(need)));
         }
-        let mut levels = Vec::new();
-        for (index, variable) in plan.formula.variables.iter().enumerate() {
-            let Expression::Column(need) = variable.expression else {
-                levels.push(None);
+        for (index, variable) in variables.iter().enumerate() {
+            let fitted = if let Context::New(levels) = context { Some(&levels[index]) } else { None };
+            let is_coded = |&&need: &&usize| match fitted {
+                Some(fitted) => fitted.as_ref().is_some_and(|levels| !levels.truth),
+                None => known.distinct(need).is_some() || is_category(variable, &columns[need][0]),
+            };
+            let Some(&need) = variable.expression.unchanged().filter(is_coded) else {
+                self.levels.push(fitted.cloned().flatten());
                 continue;
             };
-            let found = match context {
-                Context::New(levels) => {
-                    levels[index].as_ref().map(|fitted| name(need, Some(fitted)).map(|_| fitted.clone()))
-                }
-                _ => (known.distinct(need).is_some() || is_category(variable, &frame.columns[need][0]))
-                    .then(|| with_baseline(Levels::new(name(need, None)?)?, variable, plan)),
-            };
-            levels.push(found.transpose().map_err(about(&plan.names[need]))?);
+            let (fitted, about) = (fitted.and_then(Option::as_ref), about(&plan.names[need]));
+            let (labels, has_missing) = name(self, need, fitted).map_err(&about)?;
+            if has_missing || variable.expression != Expression::Column(need) {
+                self.required.push(variable.expression.clone());
+            }
+            let levels = fitted.cloned().map_or_else(|| with_baseline(Levels::new(labels)?, variable, plan), Ok);
+            self.levels.push(Some(levels.map_err(about)?));
         }
+        let is_new = matches!(context, Context::New(_));
+        if !is_new {
+            for index in coded_truths(&plan.formula, &|index| self.levels[index].is_some(), &|need| &columns[need][0]) {
+                self.levels[index] = Some(Levels::truth()?);
+                self.required.push(variables[index].expression.clone());
+            }
+        }
+        for (need, labels) in plan.compared() {
+            let about = about(&plan.names[need]);
+            // A column that is a category too has its codes.
+            let mut coded =
+                variables.iter().zip(&self.levels).filter(|(own, _)| own.expression.unchanged() == Some(&need));
+            let levels = match coded.find_map(|(_, levels)| levels.clone()) {
+                Some(levels) => levels,
+                None => name(self, need, None).and_then(|(labels, _)| Levels::new(labels)).map_err(&about)?,
+            };
+            let code = |label: &str| Ok((label.to_owned(), levels.find(label, plan, !is_new)?));
+            self.compared.insert(need, labels.into_iter().map(code).collect::<Result<_>>().map_err(about)?);
+        }
+        Ok(())
+    }
 
-        let variables = plan.formula.variables.iter().zip(&levels).filter(|(_, levels)| levels.is_none());
-        let numeric = variables.map(|(variable, _)| variable).chain(&plan.formula.targets);
-        for &need in numeric.flat_map(|variable| variable.expression.columns()).chain(&plan.weights) {
-            let (name, pieces) = (&plan.names[need], std::mem::take(&mut frame.columns[need]));
-            if pieces.first().is_some_and(|piece| is_text(piece) || values.columns[need].is_some()) {
+    fn convert_numbers(&mut self, plan: &Plan, mut columns: Vec<Vec<ArrayRef>>) -> Result<()> {
+        let is_number =
+            |index: usize| self.levels.get(index).and_then(Option::as_ref).is_none_or(|levels| levels.truth);
+        let numeric = plan.expressions().enumerate().filter(|(index, _)| is_number(*index));
+        let parts: Vec<_> = numeric.flat_map(|(_, expression)| expression.parts()).collect();
+        for part in &parts {
+            if let Expression::Basis(_, _, inner) = part
+                && let Expression::Column(need) = **inner
+                && !self.remainders.contains_key(&need)
+                && let Some(remainders) = Numbers::remainders(&columns[need], &self.groups)?
+            {
+                self.remainders.insert(need, self.columns.len());
+                self.columns.push(Some(remainders));
+            }
+        }
+        for part in parts {
+            let &Expression::Column(need) = part else { continue };
+            let (name, pieces) = (&plan.names[need], std::mem::take(&mut columns[need]));
+            if pieces.first().is_some_and(|piece| is_text(piece) || self.columns[need].is_some()) {
                 let example =
                     pieces.iter().find_map(|piece| Some(quote(display(piece).ok()?.iter().flatten().next()?)));
                 refuse!(
@@ -110,67 +217,36 @@ impl Values {
                 );
             }
             if !pieces.is_empty() {
-                values.columns[need] =
-                    Some(Numbers::new(pieces, &values.groups, plan.roles.guarded).map_err(about(name))?);
+                self.columns[need] = Some(Numbers::new(pieces, &self.groups, plan.roles.guarded).map_err(about(name))?);
             }
         }
-        Ok(Self { levels, ..values })
-    }
-
-    /// A table whose columns are numbers already.
-    pub fn of_columns(groups: Groups, columns: Vec<Option<Numbers>>, levels: Vec<Option<Levels>>) -> Self {
-        Self { warnings: Vec::new(), groups, order: None, columns, levels, required: Vec::new() }
-    }
-
-    fn sort(&mut self, pieces: &[ArrayRef], collation: Collation, roles: &Roles) -> Result<()> {
-        let (order, instants) = Order::new(pieces, collation, &mut self.groups, roles)?;
-        if roles.timed && order.per_second.is_none() {
-            refuse!(
-                "a window or half-life in time needs dates or times to order by, and these are not; give a number of rows"
-            );
-        }
-        if let Some(what) = roles.spoilt_by_ties {
-            order.refuse_ties(&self.groups, what)?;
-        }
-        if instants.iter().any(|piece| piece.null_count() > 0) {
-            self.required.push(self.columns.len());
-            self.columns.push(Some(Numbers::new(instants, &self.groups, false)?));
-        }
-        self.order = Some(order);
         Ok(())
     }
 
-    fn column(&self, need: usize) -> &Numbers {
-        self.columns[need].as_ref().expect("every column of an expression was converted")
+    pub(super) fn column(&self, index: usize) -> &Numbers {
+        self.columns[index].as_ref().expect("every column of an expression was converted")
     }
 
-    /// Writes an expression's values on some grouped rows to `out`.
-    pub fn read(&self, expression: &Expression<usize>, rows: Range<usize>, out: &mut [f64]) {
-        expression.evaluate(out, &|&need, out| self.column(need).read(&self.groups, rows.clone(), out));
+    /// The columns that [`Expression::Column`] can read.
+    pub fn held_columns(&self) -> impl Iterator<Item = usize> {
+        (0..self.columns.len()).filter(|&index| self.columns[index].is_some())
     }
 
-    /// Like [`Self::read`] for targets, which are also missing where a required column is.
-    pub fn read_targets(&self, targets: &[Variable], rows: Range<usize>, out: &mut [f64]) {
-        let mut blanks = vec![0.0; if self.required.is_empty() { 0 } else { rows.len() }];
-        for &need in &self.required {
-            let values = &mut out[..rows.len()];
-            self.column(need).read(&self.groups, rows.clone(), values);
-            blanks.iter_mut().zip(values).for_each(|(blank, value)| *blank += *value * 0.0);
+    /// These values of one group's first rows, as those of all its `rows`. `elsewhere` has each held
+    /// column, and the order's, which is missing where the order is.
+    pub fn lengthened(
+        mut self,
+        plan: &Plan,
+        rows: usize,
+        elsewhere: impl Fn(usize) -> Option<Box<dyn Gather>>,
+    ) -> Self {
+        for (index, column) in self.columns.iter_mut().enumerate() {
+            let epsilon = column.as_ref().map_or(0.0, |column| column.epsilon);
+            *column = elsewhere(index).map(|pieces| Numbers { pieces, epsilon, seal: None });
         }
-        for (target, out) in targets.iter().zip(out.chunks_exact_mut(rows.len())) {
-            self.read(&target.expression, rows.clone(), out);
-            out.iter_mut().zip(&blanks).for_each(|(value, blank)| *value += blank);
-        }
-    }
-
-    /// An expression's values without a copy, if it is a plain column that allows that.
-    pub fn borrow(&self, expression: &Expression<usize>, rows: Range<usize>) -> Option<&[f64]> {
-        let &Expression::Column(need) = expression else { return None };
-        self.column(need).borrow(&self.groups, rows)
-    }
-
-    pub fn borrow_target(&self, target: &Variable, rows: Range<usize>) -> Option<&[f64]> {
-        self.borrow(&target.expression, rows).filter(|_| self.required.is_empty())
+        self.required.extend(plan.order.map(Expression::Column));
+        let groups = Groups { offsets: [0, rows].into(), starts: vec![0, rows], ..self.groups };
+        Self { groups, order: None, ..self }
     }
 
     fn seals(&self) -> impl ParallelIterator<Item = &Seal> {
@@ -197,35 +273,15 @@ impl Values {
         }
         Ok(())
     }
-
-    /// The coarsest rounding among an expression's columns.
-    pub fn epsilon(&self, expression: &Expression<usize>) -> f64 {
-        expression.columns().into_iter().map(|&need| self.column(need).epsilon).fold(TEXT_EPSILON, f64::max)
-    }
 }
 
 /// Finds the baseline that the formula asks for, and refuses any level that is named but is not there.
 fn with_baseline(levels: Levels, variable: &Variable, plan: &Plan) -> Result<Levels> {
-    let find = |wanted: &String| levels.find(wanted, plan.learning.conventions());
-    if !plan.roles.partial {
-        plan.named_levels(variable).iter().try_for_each(|wanted| find(wanted).map(drop))?;
-    }
-    let baseline = variable.category.iter().flatten().find_map(|wanted| find(wanted).ok());
-    Ok(Levels { baseline, ..levels })
+    let named = plan.named_levels(variable);
+    let found = named.iter().map(|wanted| levels.find(wanted, plan, true)).collect::<Result<Vec<_>>>()?;
+    Ok(Levels { baseline: variable.category.iter().flatten().next().and_then(|_| found[0]), ..levels })
 }
 
 pub(crate) fn about(name: &str) -> impl Fn(Error) -> Error {
     move |why| Error::Input(format!("column {}: {why}", quote(name)))
-}
-
-fn is_text(piece: &ArrayRef) -> bool {
-    use DataType::{Binary, BinaryView, FixedSizeBinary, LargeBinary};
-    let data_type = value_type(piece.data_type());
-    data_type.is_string() || matches!(data_type, Binary | LargeBinary | BinaryView | FixedSizeBinary(_))
-}
-
-/// Whether a plain variable with such values is a category: text is, and so is what the formula or
-/// the data's owner declares one, such as a pandas categorical.
-pub(super) fn is_category(variable: &Variable, piece: &ArrayRef) -> bool {
-    variable.category.is_some() || is_text(piece) || matches!(piece.data_type(), DataType::Dictionary(..))
 }

@@ -7,11 +7,64 @@ pub(crate) enum Expression<C> {
     Number(f64),
     Unary(Function, Box<Self>),
     Binary(Operator, Box<Self>, Box<Self>),
+    /// Whether a column, read as labels, has this one.
+    Is(C, String),
+    /// The value in an earlier row of the group.
+    Lag(Lag, Box<Self>),
+    /// The number says where its share starts among the figures that are learnt from a group.
+    Basis(Basis, usize, Box<Self>),
+}
+
+/// How much earlier a row is.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Lag {
+    /// Whole numbers or periods.
+    Steps(u32),
+    Seconds(f64),
+    Rows(u32),
+}
+
+/// A transform that has several columns, or depends on all of a group's rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Basis {
+    Scale {
+        centre: bool,
+        scale: bool,
+    },
+    /// Orthogonal polynomials up to this degree.
+    Poly(usize),
+    /// Plain powers up to this one.
+    Powers(usize),
+    /// Natural cubic splines with so many columns.
+    Spline(usize),
+}
+
+impl Basis {
+    /// The number of its columns, if they are numbered.
+    pub fn columns(self) -> Option<usize> {
+        match self {
+            Self::Scale { .. } => None,
+            Self::Poly(columns) | Self::Powers(columns) | Self::Spline(columns) => Some(columns),
+        }
+    }
+
+    /// How many figures it learns from a group. Saved models depend on their order and meaning.
+    pub fn figures(self) -> usize {
+        match self {
+            Self::Scale { .. } => 4,
+            Self::Poly(degree) => 6 + 4 * degree,
+            Self::Powers(_) => 0,
+            Self::Spline(columns) => 2 + columns,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Function {
     Negate,
+    Not,
+    /// Makes a plain number of a truth value.
+    Number,
     Log,
     Log1p,
     Log2,
@@ -19,10 +72,12 @@ pub(crate) enum Function {
     Exp,
     Sqrt,
     Abs,
+    Sin,
+    Cos,
 }
 
 impl Function {
-    pub const NAMED: [(&str, Self); 7] = [
+    pub const NAMED: [(&str, Self); 10] = [
         ("log", Self::Log),
         ("log1p", Self::Log1p),
         ("log2", Self::Log2),
@@ -30,11 +85,16 @@ impl Function {
         ("exp", Self::Exp),
         ("sqrt", Self::Sqrt),
         ("abs", Self::Abs),
+        ("sin", Self::Sin),
+        ("cos", Self::Cos),
+        ("as.numeric", Self::Number),
     ];
 
-    fn apply(self, values: &mut [f64]) {
+    pub fn apply(self, values: &mut [f64]) {
         match self {
             Self::Negate => map(values, |value| -value),
+            Self::Not => map(values, |value| if value.is_nan() { value } else { (value == 0.0).into() }),
+            Self::Number => {}
             Self::Log => map(values, f64::ln),
             Self::Log1p => map(values, f64::ln_1p),
             Self::Log2 => map(values, f64::log2),
@@ -42,6 +102,8 @@ impl Function {
             Self::Exp => map(values, f64::exp),
             Self::Sqrt => map(values, f64::sqrt),
             Self::Abs => map(values, f64::abs),
+            Self::Sin => map(values, f64::sin),
+            Self::Cos => map(values, f64::cos),
         }
     }
 }
@@ -53,28 +115,41 @@ pub(crate) enum Operator {
     Multiply,
     Divide,
     Power,
+    Least,
+    Greatest,
+    Below,
+    AtMost,
+    Above,
+    AtLeast,
+    Equal,
+    Unequal,
+    And,
+    Or,
 }
 
 impl Operator {
+    pub fn compares(self) -> bool {
+        matches!(self, Self::Below | Self::AtMost | Self::Above | Self::AtLeast | Self::Equal | Self::Unequal)
+    }
+
     pub fn apply(self, left: &mut [f64], right: &[f64]) {
         match self {
             Self::Add => zip(left, right, |a, b| a + b),
             Self::Subtract => zip(left, right, |a, b| a - b),
             Self::Multiply => zip(left, right, |a, b| a * b),
             Self::Divide => zip(left, right, |a, b| a / b),
-            Self::Power => zip(left, right, power),
+            Self::Power => zip_present(left, right, |a, b| if b == 2.0 { a * a } else { a.powf(b) }),
+            Self::Least => zip_present(left, right, f64::min),
+            Self::Greatest => zip_present(left, right, f64::max),
+            Self::Below => zip_present(left, right, |a, b| a < b),
+            Self::AtMost => zip_present(left, right, |a, b| a <= b),
+            Self::Above => zip_present(left, right, |a, b| a > b),
+            Self::AtLeast => zip_present(left, right, |a, b| a >= b),
+            Self::Equal => zip_present(left, right, |a, b| a == b),
+            Self::Unequal => zip_present(left, right, |a, b| a != b),
+            Self::And => zip_present(left, right, |a, b| a != 0.0 && b != 0.0),
+            Self::Or => zip_present(left, right, |a, b| a != 0.0 || b != 0.0),
         }
-    }
-}
-
-fn power(base: f64, exponent: f64) -> f64 {
-    if exponent == 2.0 {
-        base * base
-    } else if base.is_nan() || exponent.is_nan() {
-        // `powf` makes 1 of NaN⁰ and 1^NaN, which would revive a missing value.
-        f64::NAN
-    } else {
-        base.powf(exponent)
     }
 }
 
@@ -86,43 +161,84 @@ fn zip(left: &mut [f64], right: &[f64], function: impl Fn(f64, f64) -> f64) {
     left.iter_mut().zip(right).for_each(|(left, &right)| *left = function(*left, right));
 }
 
+/// For a function that would revive a missing value, as `powf` makes 1 of NaN⁰.
+fn zip_present<T: Into<f64>>(left: &mut [f64], right: &[f64], function: impl Fn(f64, f64) -> T) {
+    zip(left, right, |a, b| if a.is_nan() || b.is_nan() { f64::NAN } else { function(a, b).into() });
+}
+
 impl<C> Expression<C> {
-    /// Writes the expression's values to `out`; `read` does the same for a column.
-    pub fn evaluate(&self, out: &mut [f64], read: &impl Fn(&C, &mut [f64])) {
+    pub fn unary(self, function: Function) -> Self {
+        Self::Unary(function, self.into())
+    }
+
+    pub fn binary(self, operator: Operator, right: Self) -> Self {
+        Self::Binary(operator, self.into(), right.into())
+    }
+
+    /// All its parts and then itself, each after its own parts.
+    pub fn parts(&self) -> Vec<&Self> {
+        let mut parts = match self {
+            Self::Column(_) | Self::Number(_) | Self::Is(..) => Vec::new(),
+            Self::Unary(_, inner) | Self::Lag(_, inner) | Self::Basis(_, _, inner) => inner.parts(),
+            Self::Binary(_, left, right) => [left.parts(), right.parts()].concat(),
+        };
+        parts.push(self);
+        parts
+    }
+
+    /// Changes each of [`Self::parts`] in turn.
+    pub fn rewrite(&mut self, change: &mut impl FnMut(&mut Self)) {
         match self {
-            Self::Column(column) => read(column, out),
-            Self::Number(number) => out.fill(*number),
-            Self::Unary(function, argument) => {
-                argument.evaluate(out, read);
-                function.apply(out);
-            }
-            Self::Binary(operator, left, right) => {
-                let mut other = vec![0.0; out.len()];
-                left.evaluate(out, read);
-                right.evaluate(&mut other, read);
-                operator.apply(out, &other);
-            }
+            Self::Column(_) | Self::Number(_) | Self::Is(..) => {}
+            Self::Unary(_, inner) | Self::Lag(_, inner) | Self::Basis(_, _, inner) => inner.rewrite(change),
+            Self::Binary(_, left, right) => [left, right].into_iter().for_each(|side| side.rewrite(change)),
         }
+        change(self);
     }
 
     pub fn columns(&self) -> Vec<&C> {
+        let columns = self.parts().into_iter().filter_map(|part| match part {
+            Self::Column(column) | Self::Is(column, _) => Some(column),
+            _ => None,
+        });
+        columns.collect()
+    }
+
+    /// The column whose values it has unchanged, though perhaps from earlier rows. Only such a one can be a category.
+    pub fn unchanged(&self) -> Option<&C> {
         match self {
-            Self::Column(column) => vec![column],
-            Self::Number(_) => Vec::new(),
-            Self::Unary(_, argument) => argument.columns(),
-            Self::Binary(_, left, right) => [left.columns(), right.columns()].concat(),
+            Self::Column(column) => Some(column),
+            Self::Lag(_, inner) => inner.unchanged(),
+            _ => None,
         }
     }
 
-    /// The same expression over other columns.
-    pub fn try_map<D, E>(&self, map: &mut impl FnMut(&C) -> Result<D, E>) -> Result<Expression<D>, E> {
+    /// Whether its values are truth values, given which columns hold those.
+    pub fn is_truth(&self, holds_truth: &impl Fn(&C) -> bool) -> bool {
+        match self {
+            Self::Column(column) => holds_truth(column),
+            Self::Lag(_, inner) => inner.is_truth(holds_truth),
+            Self::Binary(operator, ..) => operator.compares() || matches!(operator, Operator::And | Operator::Or),
+            Self::Unary(Function::Not, _) | Self::Is(..) => true,
+            _ => false,
+        }
+    }
+
+    /// The number of its columns, if they are numbered.
+    pub fn numbered_columns(&self) -> Option<usize> {
+        if let Self::Basis(basis, ..) = self { basis.columns() } else { None }
+    }
+
+    /// The same expression over other columns. `map` also hears whether a column is compared with a label.
+    pub fn try_map<D, E>(&self, map: &mut impl FnMut(&C, bool) -> Result<D, E>) -> Result<Expression<D>, E> {
         Ok(match self {
-            Self::Column(column) => Expression::Column(map(column)?),
+            Self::Column(column) => Expression::Column(map(column, false)?),
             Self::Number(number) => Expression::Number(*number),
-            Self::Unary(function, argument) => Expression::Unary(*function, argument.try_map(map)?.into()),
-            Self::Binary(operator, left, right) => {
-                Expression::Binary(*operator, left.try_map(map)?.into(), right.try_map(map)?.into())
-            }
+            Self::Unary(function, argument) => argument.try_map(map)?.unary(*function),
+            Self::Binary(operator, left, right) => left.try_map(map)?.binary(*operator, right.try_map(map)?),
+            Self::Is(column, label) => Expression::Is(map(column, true)?, label.clone()),
+            Self::Lag(lag, inner) => Expression::Lag(*lag, inner.try_map(map)?.into()),
+            Self::Basis(basis, at, inner) => Expression::Basis(*basis, *at, inner.try_map(map)?.into()),
         })
     }
 }

@@ -8,10 +8,7 @@ use rayon::prelude::*;
 
 use super::{Collation, Labels, Value, notation::Notation, spelling::is_printed_number, text};
 use crate::{
-    base::{
-        error::{Result, refuse},
-        text::quote,
-    },
+    base::error::{Result, refuse},
     data::input::{Conventions, Kind, cells},
 };
 
@@ -71,9 +68,9 @@ impl Labels {
         Ok((0..new.len()).into_par_iter().with_min_len(1024).map(find).collect())
     }
 
-    /// The label that a formula or an option names.
-    pub fn find_named(&self, name: &str, conventions: Conventions) -> Result<Option<u32>> {
-        if let Some(code) = self.names()?.iter().position(|known| Value::text(known) == Value::text(name)) {
+    /// The label that a formula or an option names. `names` are [`Self::names`].
+    pub fn find_named(&self, names: &[String], name: &str, conventions: Conventions) -> Result<Option<u32>> {
+        if let Some(code) = names.iter().position(|known| Value::text(known) == Value::text(name)) {
             return Ok(Some(code as u32));
         }
         let (named, _) = Collation::new(Kind::Untyped, conventions).code(&[Arc::new(StringArray::from(vec![name]))])?;
@@ -113,8 +110,8 @@ impl Labels {
             && let Some(code) =
                 (0..self.len()).find(|&code| self.read(Some(first), code) != self.read(Some(second), code))
         {
-            let cell = quote(text(&self.values, code).unwrap_or_default());
-            refuse!("it is not clear whether {cell} has the day or the month first; use --dates dmy or --dates mdy");
+            let cell = text(&self.values, code).unwrap_or_default();
+            refuse!("{}", cells::Doubt::DATE_ORDER.refusal(cell, cells::Unread::Ambiguous));
         }
         Ok(Some(first))
     }

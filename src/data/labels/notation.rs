@@ -1,6 +1,6 @@
 //! The ways in which text may stand for a number, a time or a truth value.
 
-use chrono::Month;
+use chrono::{Datelike, Month, NaiveDate, Weekday};
 
 use super::value::{Number, Value};
 use crate::data::input::{Conventions, DateOrder, Decimal, cells};
@@ -44,11 +44,7 @@ impl Notation {
                 let number = quick.or_else(|| Number::parse(&cells::plain_number(cell, mark)?)).map(Value::Number);
                 number.or_else(|| cell.parse::<f64>().is_ok_and(|number| !number.is_finite()).then_some(Value::Missing))
             }
-            Self::Date(order) => {
-                // pandas prints a week as its first and last day.
-                let first_day = cell.split_once('/').filter(|(first, last)| first.len() == 10 && last.len() == 10);
-                Some(Value::Time(cells::instant_as(first_day.map_or(cell, |days| days.0), order)?.nanos))
-            }
+            Self::Date(order) => Some(Value::Time(cells::instant_as(first_day(cell).unwrap_or(cell), order)?.nanos)),
             Self::Period(count) => {
                 let (year, number) = period(cell, count)?;
                 Some(Value::whole(year * u32::from(count) + number))
@@ -56,6 +52,20 @@ impl Notation {
             Self::Truth => cells::boolean(cell).map(Value::whole),
         }
     }
+
+    /// A whole number that it has read, as one that is one more for the next number or period.
+    pub fn step(self, whole: i64) -> Option<i64> {
+        if self != Self::Period(WEEKS) {
+            return Some(whole);
+        }
+        let (year, week) = (whole / i64::from(WEEKS), whole % i64::from(WEEKS));
+        Some(i64::from(NaiveDate::from_isoywd_opt(year as i32, week as u32, Weekday::Mon)?.num_days_from_ce()) / 7)
+    }
+}
+
+/// The first day of a week that is printed as its first and last, as pandas does.
+pub(super) fn first_day(cell: &str) -> Option<&str> {
+    cell.split_once('/').filter(|(first, last)| first.len() == 10 && last.len() == 10).map(|days| days.0)
 }
 
 /// The year and the period's place in it, from zero. The year has four digits, and stands first or last.

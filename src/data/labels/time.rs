@@ -9,71 +9,107 @@ use arrow_cast::cast;
 use arrow_schema::DataType;
 use rayon::prelude::*;
 
-use super::{Collation, Labels, Value, notation::Notation, sortable, text};
+use super::{
+    Collation, Labels, Value,
+    notation::{Notation, first_day},
+    sortable, text,
+};
 use crate::{
     base::{
         error::{Result, refuse},
         text::quote,
     },
-    data::input::{Kind, units_per_day, value_type},
+    data::input::{
+        Kind,
+        cells::{Doubt, Unread},
+        units_per_day, value_type,
+    },
 };
 
 /// For each label, an integer that rises with time, or none if it is missing.
 pub(crate) struct Timeline {
     pub instants: Vec<Option<i64>>,
-    /// Their units in a second, if lengths of time were asked for and the labels are times.
-    pub per_second: Option<f64>,
+    pub units: Units,
 }
 
-/// The same for each row of a column's pieces. With `timed`, the integers measure time if they can.
-pub(crate) fn instants(
-    pieces: &[ArrayRef],
-    collation: Collation,
-    timed: bool,
-) -> Result<(Vec<Int64Array>, Option<f64>)> {
+/// What the differences of instants measure, if anything.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) struct Units {
+    /// If the labels are times.
+    pub per_second: Option<f64>,
+    /// If each has a next one, as whole numbers, periods and the levels of an ordered category do.
+    pub per_step: Option<i64>,
+}
+
+impl Units {
+    const STEPS: Self = Self { per_second: None, per_step: Some(1) };
+}
+
+/// The same for each row of a column's pieces. If they are `measured`, the integers have units if they can.
+pub(crate) fn instants(pieces: &[ArrayRef], collation: Collation, measured: bool) -> Result<(Vec<Int64Array>, Units)> {
     let data_type = value_type(pieces[0].data_type());
     let per_day = units_per_day(data_type);
     let is_own_instant =
         per_day.is_some() || data_type.is_floating() || (data_type.is_integer() && *data_type != DataType::UInt64);
-    if is_own_instant && (timed || collation.kind != Kind::Ordered) {
-        let integers = |piece: &ArrayRef| {
-            Ok(match data_type.is_floating() {
-                true => cast(piece, &DataType::Float64)?
+    if is_own_instant && (collation.kind != Kind::Ordered || (measured && per_day.is_some())) {
+        let floats = pieces.iter().filter(|_| data_type.is_floating()).map(|piece| cast(piece, &DataType::Float64));
+        let floats = floats.collect::<Result<Vec<_>, _>>()?;
+        let is_whole = |value: f64| !value.is_finite() || (value.fract() == 0.0 && value.abs() < i64::MAX as f64);
+        let are_whole = |piece: &ArrayRef| piece.as_primitive::<Float64Type>().iter().flatten().all(is_whole);
+        let whole = measured && floats.par_iter().all(are_whole);
+        let integers = |(at, piece): (usize, &ArrayRef)| {
+            Ok(match floats.get(at) {
+                Some(floats) => floats
                     .as_primitive::<Float64Type>()
-                    .unary_opt(|value| value.is_finite().then(|| sortable(value))),
-                false => cast(piece, &DataType::Int64)?.as_primitive::<Int64Type>().clone(),
+                    .unary_opt(|value| value.is_finite().then(|| if whole { value as i64 } else { sortable(value) })),
+                None => cast(piece, &DataType::Int64)?.as_primitive::<Int64Type>().clone(),
             })
         };
-        return Ok((
-            pieces.par_iter().map(integers).collect::<Result<_>>()?,
-            per_day.map(|units| units as f64 / 86_400.0),
-        ));
+        let per_second = per_day.map(|units| units as f64 / 86_400.0);
+        let units = Units { per_second, per_step: (whole && per_day.is_none()).then_some(1) };
+        return Ok((pieces.par_iter().enumerate().map(integers).collect::<Result<_>>()?, units));
     }
     let (labels, codes) = collation.code(pieces)?;
-    let Timeline { instants, per_second } = labels.timeline(timed)?;
+    let Timeline { instants, units } = labels.timeline(measured)?;
     Ok((
         codes.into_par_iter().map(|codes| codes.into_iter().map(|code| instants[code as usize]).collect()).collect(),
-        per_second,
+        units,
     ))
 }
 
 impl Labels {
     /// Refuses labels that are not numbers, times, periods or an ordered category.
-    pub fn timeline(&self, timed: bool) -> Result<Timeline> {
-        let (data_type, codes) = (self.values.data_type(), || (0..self.len()).into_par_iter().with_min_len(1024));
-        if self.collation.kind == Kind::Ordered && self.collation.is_declared() && !timed {
-            let instants = codes().map(|code| (!self.is_missing(code)).then_some(code as i64)).collect();
-            return Ok(Timeline { instants, per_second: None });
+    pub fn timeline(&self, measured: bool) -> Result<Timeline> {
+        if self.collation.kind != Kind::Ordered || !self.collation.is_declared() {
+            return self.timeline_by_value(measured);
         }
+        // A list of periods may have gaps. Other levels follow one another as they are listed.
+        let is_true = |own: &Timeline| {
+            own.units.per_second.is_some()
+                || (own.units.per_step.is_some() && own.instants.iter().flatten().is_sorted_by(|a, b| a < b))
+        };
+        Ok(measured.then(|| self.timeline_by_value(true).ok()).flatten().filter(is_true).unwrap_or_else(|| Timeline {
+            instants: (0..self.len()).map(|code| (!self.is_missing(code)).then_some(code as i64)).collect(),
+            units: Units::STEPS,
+        }))
+    }
+
+    fn timeline_by_value(&self, measured: bool) -> Result<Timeline> {
+        let (data_type, codes) = (self.values.data_type(), || (0..self.len()).into_par_iter().with_min_len(1024));
+
         if !data_type.is_string() {
             if !(data_type.is_numeric() || data_type.is_null() || units_per_day(data_type).is_some()) {
                 refuse!("it is of the type {data_type}, which gives no order in time");
             }
-            return Ok(Timeline::of(codes().map(|code| self.value(code)).collect(), timed));
+            return Ok(Timeline::of(codes().map(|code| self.value(code)).collect(), measured, Some));
         }
         let read = |notation: Notation, code| text(&self.values, code).and_then(|cell| notation.read(cell));
         let under = |&notation: &Notation| {
-            Timeline::of(codes().map(|code| read(notation, code).unwrap_or(Value::Missing)).collect(), timed)
+            Timeline::of(
+                codes().map(|code| read(notation, code).unwrap_or(Value::Missing)).collect(),
+                measured,
+                |whole| notation.step(whole),
+            )
         };
         let cell = |code: usize| quote(text(&self.values, code).unwrap_or_default());
         let is_time = |notation: &&Notation| **notation != Notation::Truth;
@@ -90,34 +126,41 @@ impl Labels {
             );
         };
         self.collation.short_years.verdict().map_err(crate::base::error::Error::Input)?;
-        let timeline = under(first);
+        let mut timeline = under(first);
         let rival = notations.next().filter(|second| std::mem::discriminant(*second) == std::mem::discriminant(first));
         if let Some(second) = rival.filter(|second| under(second).instants != timeline.instants) {
-            let cell =
-                cell((0..self.len()).find(|&code| read(*first, code) != read(*second, code)).unwrap_or_default());
+            let code = (0..self.len()).find(|&code| read(*first, code) != read(*second, code)).unwrap_or_default();
+            let unclear = |doubt: Doubt| doubt.refusal(text(&self.values, code).unwrap_or_default(), Unread::Ambiguous);
             match first {
-                Notation::Date(_) => refuse!(
-                    "it is not clear whether {cell} has the day or the month first; use --dates dmy or --dates mdy"
-                ),
-                Notation::Number(_) => refuse!(
-                    "it is not clear whether {cell} has a decimal mark or a thousands separator; use --decimal point or --decimal comma"
-                ),
+                Notation::Date(_) => refuse!("{}", unclear(Doubt::DATE_ORDER)),
+                Notation::Number(_) => refuse!("{}", unclear(Doubt::DECIMAL)),
                 // 2011-12 may be a month or a season, and both put it in the same place.
                 _ => {}
             }
+        }
+        let mut present = (0..self.len()).filter(|&code| timeline.instants[code].is_some());
+        if present.all(|code| text(&self.values, code).and_then(first_day).is_some()) {
+            timeline.units.per_step =
+                timeline.units.per_second.map(|units| units as i64 * 7 * 86_400).or(timeline.units.per_step);
         }
         Ok(timeline)
     }
 }
 
 impl Timeline {
-    fn of(values: Vec<Value<'_>>, timed: bool) -> Self {
+    /// `step` numbers the whole values so that neighbours differ by one.
+    fn of(values: Vec<Value<'_>>, measured: bool, step: impl Fn(i64) -> Option<i64>) -> Self {
         let nanos = |value: &Value<'_>| if let Value::Time(nanos) = value { Some(*nanos) } else { None };
-        if timed && values.iter().all(|value| nanos(value).is_some() || !value.is_finite()) {
+        if measured && values.iter().all(|value| nanos(value).is_some() || !value.is_finite()) {
             // 64 bits hold nanoseconds only from 1677 to 2262.
             let unit = if values.iter().filter_map(nanos).all(|nanos| i64::try_from(nanos).is_ok()) { 1 } else { 1000 };
             let instants = values.iter().map(|value| nanos(value).map(|nanos| (nanos / unit) as i64)).collect();
-            return Self { instants, per_second: Some(1e9 / unit as f64) };
+            return Self { instants, units: Units { per_second: Some(1e9 / unit as f64), per_step: None } };
+        }
+        let stepped =
+            |value: &Value<'_>| if value.is_finite() { step(value.as_whole()?).map(Some) } else { Some(None) };
+        if measured && let Some(instants) = values.iter().map(stepped).collect() {
+            return Self { instants, units: Units::STEPS };
         }
         let mut order: Vec<usize> = (0..values.len()).filter(|&code| values[code].is_finite()).collect();
         order.par_sort_by_key(|&code| &values[code]);
@@ -125,6 +168,6 @@ impl Timeline {
         for (same, rank) in order.chunk_by(|&a, &b| values[a] == values[b]).zip(0..) {
             same.iter().for_each(|&code| instants[code] = Some(rank));
         }
-        Self { instants, per_second: None }
+        Self { instants, units: Units::default() }
     }
 }

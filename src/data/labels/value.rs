@@ -90,6 +90,11 @@ impl<'a> Value<'a> {
         Self::Number(Number { mantissa: number.into(), exponent: 0 })
     }
 
+    pub fn as_whole(&self) -> Option<i64> {
+        let Self::Number(Number { mantissa, exponent: 0 }) = *self else { return None };
+        mantissa.try_into().ok()
+    }
+
     pub fn is_finite(&self) -> bool {
         !matches!(self, Self::Missing | Self::Number(Number { exponent: i32::MAX, .. }))
     }

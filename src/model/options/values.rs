@@ -4,7 +4,10 @@ use std::str::FromStr;
 
 use serde::Deserialize;
 
-use crate::base::error::{Error, Result, refuse};
+use crate::base::{
+    error::{Error, Result, refuse},
+    text::{quantity, seconds},
+};
 
 /// A kind of standard error.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -26,12 +29,6 @@ pub enum StandardErrors {
     NeweyWest,
 }
 
-/// Splits `90d` into 90 and `d`.
-fn quantity(text: &str) -> Option<(f64, String)> {
-    let (number, length) = fast_float2::parse_partial::<f64, _>(text.trim()).ok()?;
-    (number > 0.0 && number.is_finite()).then(|| (number, text.trim()[length..].trim().to_lowercase()))
-}
-
 /// A length in rows or in time. It parses from `60`, `90d`, `2w`, `12h`, `5min`, `30s` or `250ms`.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
@@ -47,18 +44,13 @@ impl FromStr for Span {
 
     fn from_str(text: &str) -> Result<Self> {
         let (number, unit) = quantity(text).unwrap_or((0.0, "?".to_owned()));
-        Ok(Self::Seconds(match unit.as_str() {
-            "" => return Ok(Self::Rows(number)),
-            "ms" => number / 1000.0,
-            "s" => number,
-            "min" => number * 60.0,
-            "h" => number * 3600.0,
-            "d" => number * 86_400.0,
-            "w" => number * 604_800.0,
-            _ => refuse!(
+        match seconds(number, &unit) {
+            Some(seconds) => Ok(Self::Seconds(seconds)),
+            None if unit.is_empty() => Ok(Self::Rows(number)),
+            None => refuse!(
                 "`{text}` is not a number of rows above zero, such as 60, or a time in w, d, h, min, s or ms, such as 90d"
             ),
-        }))
+        }
     }
 }
 

@@ -33,5 +33,5 @@ pub(super) fn is_grouped(plan: &Plan, pieces: &[Piece]) -> bool {
 }
 
 pub(super) fn has_categories(plan: &Plan, pieces: &[Piece]) -> bool {
-    pieces.iter().any(|piece| plan.categories(&piece.columns).next().is_some())
+    pieces.iter().any(|piece| plan.has_levels(&piece.columns))
 }

@@ -2,6 +2,7 @@
 //! can stay on disk.
 
 use std::{
+    collections::HashMap,
     ops::Range,
     sync::{Arc, Mutex, PoisonError},
 };
@@ -17,28 +18,62 @@ use crate::{
         memory::SPARE,
     },
     data::{
-        design::{Context, Gather, Numbers, Plan, Values},
-        formula::Expression,
+        design::{Context, Gather, NEVER, Order, Plan, Reach, Values},
+        formula::{Expression, Lag},
         groups::Groups,
         input::Piece,
+        labels::Units,
         store::Store,
     },
     model::options::Settings,
 };
 
-/// The columns as f64, each piece's one after another.
-pub(super) struct OnDisk {
+/// Columns of f64, each piece's one after another.
+struct OnDisk {
     store: Store,
     /// Each piece's first row, then the number of rows.
     starts: Vec<usize>,
     width: usize,
-    /// Reading has no way to fail, so the first failure waits here.
-    failure: Mutex<Option<Error>>,
+    failure: Failure,
+}
+
+/// Reading has no way to fail, so the first failure waits here.
+#[derive(Clone, Default)]
+pub(super) struct Failure(Arc<Mutex<Option<Error>>>);
+
+impl Failure {
+    pub fn check(&self) -> Result<()> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).take().map_or(Ok(()), Err)
+    }
 }
 
 impl OnDisk {
-    pub fn check(&self) -> Result<()> {
-        self.failure.lock().unwrap_or_else(PoisonError::into_inner).take().map_or(Ok(()), Err)
+    fn new(width: usize, failure: &Failure) -> Self {
+        Self { store: Store::new(0), starts: vec![0], width, failure: failure.clone() }
+    }
+
+    /// Adds a piece. `fill` writes the column with this index.
+    fn push(&mut self, rows: usize, mut fill: impl FnMut(usize, &mut [f64])) -> Result<()> {
+        let mut values = vec![0.0; rows];
+        for column in 0..self.width {
+            fill(column, &mut values);
+            self.store.append(bytemuck::cast_slice(&values))?;
+        }
+        self.starts.push(self.starts[self.starts.len() - 1] + rows);
+        Ok(())
+    }
+
+    fn read(&self, column: usize, rows: Range<usize>, out: &mut [f64]) {
+        let first = self.starts.partition_point(|&start| start <= rows.start) - 1;
+        for ends in self.starts[first..].windows(2).take_while(|ends| ends[0] < rows.end) {
+            let (start, end) = (rows.start.max(ends[0]), rows.end.min(ends[1]));
+            let at = ends[0] * self.width + column * (ends[1] - ends[0]) + (start - ends[0]);
+            if let Err(error) =
+                self.store.read(8 * at as u64, bytemuck::cast_slice_mut(&mut out[start - rows.start..end - rows.start]))
+            {
+                self.failure.0.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(error);
+            }
+        }
     }
 }
 
@@ -46,17 +81,40 @@ struct Column(Arc<OnDisk>, usize);
 
 impl Gather for Column {
     fn read(&self, _: &Groups, rows: Range<usize>, out: &mut [f64]) {
-        let Self(disk, column) = self;
-        let first = disk.starts.partition_point(|&start| start <= rows.start) - 1;
-        for ends in disk.starts[first..].windows(2).take_while(|ends| ends[0] < rows.end) {
-            let (start, end) = (rows.start.max(ends[0]), rows.end.min(ends[1]));
-            let at = ends[0] * disk.width + column * (ends[1] - ends[0]) + (start - ends[0]);
-            if let Err(error) =
-                disk.store.read(8 * at as u64, bytemuck::cast_slice_mut(&mut out[start - rows.start..end - rows.start]))
-            {
-                disk.failure.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(error);
-            }
+        self.0.read(self.1, rows, out);
+    }
+}
+
+/// The group's instants, for its lags. They cannot be sorted here, so they must come in order.
+struct Instants {
+    /// As the bits of one column.
+    disk: OnDisk,
+    units: Option<Units>,
+    latest: Option<i64>,
+}
+
+impl Instants {
+    /// Adds those of a piece that has been sorted, and tells whether they follow the others in the same units.
+    fn push(&mut self, Order { instants, units, .. }: &Order) -> Result<bool> {
+        self.disk.push(instants.len(), |_, out| out.copy_from_slice(bytemuck::cast_slice(instants)))?;
+        let present = &instants[..instants.partition_point(|&instant| instant != NEVER)];
+        let Some(&last) = present.last() else { return Ok(true) };
+        let are_alike = *self.units.get_or_insert(*units) == *units && *units != Units::default();
+        Ok(are_alike && self.latest.replace(last) < Some(present[0]))
+    }
+
+    fn distances(&self, lag: Lag) -> Result<OnDisk> {
+        let (starts, mut all) = (&self.disk.starts, OnDisk::new(1, &self.disk.failure));
+        let reach = self.units.map_or(Ok(Reach::Instants(None)), |units| Reach::new(lag, units))?;
+        let mut distances = reach.distances(starts.windows(2).flat_map(|ends| {
+            let mut instants = vec![0_i64; ends[1] - ends[0]];
+            self.disk.read(0, ends[0]..ends[1], bytemuck::cast_slice_mut(&mut instants));
+            instants
+        }));
+        for ends in starts.windows(2) {
+            all.push(ends[1] - ends[0], |_, out| out.fill_with(|| distances.next().unwrap_or(0).into()))?;
         }
+        Ok(all)
     }
 }
 
@@ -68,7 +126,7 @@ pub(super) fn values(
     bucket: &Bucket,
     (costs, room): (&Costs, &Room),
     needs_rows: bool,
-) -> Result<(Values, Arc<OnDisk>)> {
+) -> Result<(Values, Failure)> {
     let in_memory = |piece: Piece| {
         let pieces = buckets.prototypes().chain([piece]).collect();
         Values::new(plan, pieces, Context::Part(&buckets.known))
@@ -80,35 +138,51 @@ pub(super) fn values(
         (settings.windowing.is_some(), "--window"),
         (settings.spec.is_robust(), "robust errors"),
         (settings.spec.resampling.is_some(), "--permutations"),
-        (first.levels.iter().any(Option::is_some), "categories"),
+        (first.levels.iter().flatten().any(|levels| !levels.truth), "categories"),
     ];
-    if let Some((_, obstacle)) = obstacles.into_iter().find(|(applies, _)| *applies) {
+    let refusal = |obstacle: &str| {
         refuse!(
             "the {} rows{} need about {} MB, more than --memory allows; a group that large can have a plain or weighted fit, but not {obstacle}",
             tally.rows,
             first.groups.describe(0)?,
             (costs.of(tally) + room.limit.get() - room.bytes).div_ceil(1_000_000),
-        );
+        )
+    };
+    if let Some((_, obstacle)) = obstacles.into_iter().find(|(applies, _)| *applies) {
+        return refusal(obstacle);
     }
     room.limit.require(costs.of_fits(tally, 1, 0) / 2 + SPARE, || "the fits of one group".to_owned())?;
 
-    let numeric: Vec<usize> = (0..plan.needs.len()).filter(|need| !plan.keys.contains(need)).collect();
-    let mut disk = OnDisk { store: Store::new(0), starts: vec![0], width: numeric.len(), failure: Mutex::default() };
+    let is_copied = |column: &usize| plan.order != Some(*column) && first.lags.iter().all(|(_, own)| own != column);
+    let copied: Vec<usize> = first.held_columns().filter(is_copied).chain(plan.order).collect();
+    let failure = Failure::default();
+    let mut disk = OnDisk::new(copied.len(), &failure);
+    let mut instants = Instants { disk: OnDisk::new(1, &failure), units: None, latest: None };
     for run in runs(&bucket.stored) {
         let values = in_memory(buckets.piece(run)?)?;
-        let mut column = vec![0.0; values.groups.rows()];
-        for &need in &numeric {
-            values.read(&Expression::Column(need), 0..column.len(), &mut column);
-            disk.store.append(bytemuck::cast_slice(&column))?;
+        disk.push(values.groups.rows(), |at, out| match &values.order {
+            Some(order) if plan.order == Some(copied[at]) => {
+                out.iter_mut()
+                    .zip(&order.instants)
+                    .for_each(|(out, &at)| *out = if at == NEVER { f64::NAN } else { 0.0 });
+            }
+            _ => values.read(&Expression::Column(copied[at]), 0..out.len(), out),
+        })?;
+        if let Some(order) = &values.order
+            && !instants.push(order)?
+        {
+            return refusal(
+                "a lag, unless its rows come in the strictly rising order of whole numbers, periods or times",
+            );
         }
-        disk.starts.push(disk.starts[disk.starts.len() - 1] + column.len());
+        settings.progress.advance(0)?;
     }
     let disk = Arc::new(disk);
-    let column = |need: usize| {
-        let column = Column(Arc::clone(&disk), numeric.binary_search(&need).ok()?);
-        Some(Numbers { pieces: Box::new(column), epsilon: first.epsilon(&Expression::Column(need)), seal: None })
-    };
-    let columns = (0..plan.needs.len()).map(column).collect();
-    let groups = Groups { offsets: [0, tally.rows].into(), starts: vec![0, tally.rows], ..first.groups };
-    Ok((Values::of_columns(groups, columns, first.levels), disk))
+    let mut places: HashMap<usize, (Arc<OnDisk>, usize)> =
+        copied.iter().enumerate().map(|(at, &column)| (column, (Arc::clone(&disk), at))).collect();
+    for &(lag, column) in &first.lags {
+        places.insert(column, (Arc::new(instants.distances(lag)?), 0));
+    }
+    let elsewhere = |column| places.get(&column).map(|(disk, at)| Box::new(Column(Arc::clone(disk), *at)) as _);
+    Ok((first.lengthened(plan, tally.rows, elsewhere), failure))
 }

@@ -23,7 +23,13 @@ pub(super) struct Clock<'a> {
 
 impl<'a> Clock<'a> {
     pub fn new(order: &'a Order, Windowing { window, half_life, .. }: Windowing, progress: &'a Progress) -> Self {
-        Self { instants: &order.instants, window, per_second: order.per_second.unwrap_or(1.0), half_life, progress }
+        Self {
+            instants: &order.instants,
+            window,
+            per_second: order.units.per_second.unwrap_or(1.0),
+            half_life,
+            progress,
+        }
     }
 
     pub fn expands(&self) -> bool {

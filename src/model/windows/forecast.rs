@@ -50,7 +50,9 @@ fn has_seen(design: &Design, layout: usize, moments: &Moments, term: impl Fn(usi
     let columns = design.coding.layouts[layout].columns.iter().map(|&column| &design.coding.columns[column]);
     let coded: Vec<_> = columns
         .enumerate()
-        .filter(|(_, column)| column.factors.iter().any(|factor| *factor != Multiplier::Number))
+        .filter(|(_, column)| {
+            column.factors.iter().any(|factor| matches!(factor, Multiplier::Level { .. } | Multiplier::Unseen))
+        })
         .collect();
     let is_zero = |index: usize| moments.columns[index].mean() == 0.0 && moments.columns[index].square == 0.0;
     coded.chunk_by(|a, b| a.1.term == b.1.term).all(|levels| {

@@ -33,6 +33,24 @@ pub(crate) enum Unread {
     Contrary,
 }
 
+/// What a cell may leave open, and the option that settles it.
+pub(crate) struct Doubt(&'static str, &'static str);
+
+impl Doubt {
+    pub const DATE_ORDER: Self = Self("has the day or the month first", "--dates dmy or --dates mdy");
+    pub const DECIMAL: Self = Self("has a decimal mark or a thousands separator", "--decimal point or --decimal comma");
+
+    pub fn refusal(self, cell: &str, why: Unread) -> String {
+        let (Self(question, option), cell) = (self, quote(cell));
+        match why {
+            Unread::Contrary => format!(
+                "{cell} is not spelled like the other cells or as the options say; if that is wrong, use {option}"
+            ),
+            _ => format!("it is not clear whether {cell} {question}; use {option}"),
+        }
+    }
+}
+
 impl<T: Copy + PartialEq> Readings<T> {
     /// The convention, if only one can read the cell.
     pub fn evidence(self) -> Option<usize> {

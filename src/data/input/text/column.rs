@@ -134,7 +134,7 @@ impl Builder {
         match cells::instant(cell).value(self.spelling.date_order) {
             Ok(instant) => return Ok(Value::Instant(instant)),
             Err(Unread::Other) => {}
-            Err(why) => return Err(unread(cell, why, "has the day or the month first", "--dates dmy or --dates mdy")),
+            Err(why) => return Err(cells::Doubt::DATE_ORDER.refusal(cell, why)),
         }
         // Once `1.234` has been taken as it stands, a decimal comma would contradict it.
         let readings = cells::number(cell);
@@ -147,12 +147,7 @@ impl Builder {
                 quote(cell)
             )),
             Err(Unread::Other) => Ok(Value::Text),
-            Err(why) => Err(unread(
-                cell,
-                why,
-                "has a decimal mark or a thousands separator",
-                "--decimal point or --decimal comma",
-            )),
+            Err(why) => Err(cells::Doubt::DECIMAL.refusal(cell, why)),
         }
     }
 
@@ -229,16 +224,6 @@ fn quick_number(cell: &[u8], plain: bool, spelling: Spelling) -> Option<f64> {
         *copy = if byte == b',' && settled { b'.' } else { byte };
     }
     fast_float2::parse(copy).ok()
-}
-
-fn unread(cell: &str, why: Unread, question: &str, option: &str) -> String {
-    match why {
-        Unread::Contrary => format!(
-            "{} is not spelled like the other cells or as the options say; if that is wrong, use {option}",
-            quote(cell)
-        ),
-        _ => format!("it is not clear whether {} {question}; use {option}", quote(cell)),
-    }
 }
 
 pub(super) fn not_utf8(cell: &[u8]) -> String {

@@ -1,0 +1,157 @@
+//! `scale`, `poly` and `ns`: the transforms that are fixed by a group's rows.
+//!
+//! Each learns a few figures from the rows where its argument is finite, and makes its columns from
+//! those alone. So new data needs only the figures. All work on the distance from an origin near the
+//! rows, which keeps the digits of a timestamp. A column that the rows leave no room for, as they
+//! have too few distinct values, is zero on them and so `collinear`.
+
+mod poly;
+mod quantiles;
+mod sample;
+mod scale;
+mod spline;
+
+use std::{
+    ops::Range,
+    sync::{PoisonError, RwLock, RwLockReadGuard},
+};
+
+use rayon::prelude::*;
+use sample::Sample;
+
+use super::{Plan, Values};
+use crate::{
+    base::{error::Result, progress::Progress},
+    data::formula::{Basis, Expression},
+};
+
+/// The figures of one group after another. The first of each basis is its origin.
+#[derive(Default)]
+pub(super) struct Learnt(RwLock<Vec<f64>>);
+
+impl Values {
+    /// Learns from its own rows.
+    pub(super) fn learn(&self, plan: &Plan, progress: &Progress) -> Result<()> {
+        let width = plan.learnt_width;
+        let mut table = vec![0.0; width * self.groups.len()];
+        if table.is_empty() {
+            return Ok(());
+        }
+        let lessons = plan.expressions().flat_map(Expression::parts).filter_map(|part| match part {
+            Expression::Basis(basis, at, inner) if basis.figures() > 0 => Some((*basis, *at, &**inner)),
+            _ => None,
+        });
+        for (basis, at, inner) in lessons {
+            if inner.parts().iter().any(|part| matches!(part, Expression::Basis(..))) {
+                self.teach(table.clone());
+            }
+            let learn = |held: &mut Vec<f64>, (group, figures): (usize, &mut [f64])| {
+                if let Some(sample) = Sample::new(self, inner, self.groups.rows_of(group), held, progress) {
+                    figures[at] = sample.origin;
+                    let figures = &mut figures[at + 1..at + basis.figures()];
+                    match basis {
+                        Basis::Scale { centre, scale } => scale::learn(&sample, centre, scale, figures),
+                        Basis::Poly(_) => poly::learn(&sample, figures),
+                        Basis::Spline(_) => spline::learn(&sample, figures),
+                        Basis::Powers(_) => {}
+                    }
+                }
+            };
+            table.par_chunks_mut(width).enumerate().for_each_init(Vec::new, learn);
+            progress.advance(0)?;
+        }
+        self.teach(table);
+        Ok(())
+    }
+
+    /// The learnt figures, and how many each group has.
+    fn figures(&self) -> (RwLockReadGuard<'_, Vec<f64>>, usize) {
+        let table = self.learnt.0.read().unwrap_or_else(PoisonError::into_inner);
+        let width = table.len() / self.groups.len().max(1);
+        (table, width)
+    }
+
+    /// What was learnt from some groups, end to end. `None` stands for a group that it lacks.
+    pub fn learnt(&self, groups: impl Iterator<Item = Option<usize>>) -> Vec<f64> {
+        let (table, width) = self.figures();
+        let table = &table;
+        groups
+            .flat_map(|group| (0..width).map(move |at| group.map_or(f64::NAN, |group| table[group * width + at])))
+            .collect()
+    }
+
+    /// Takes what was [learnt](Self::learnt) elsewhere, for each of its own groups.
+    pub fn teach(&self, table: Vec<f64>) {
+        *self.learnt.0.write().unwrap_or_else(PoisonError::into_inner) = table;
+    }
+
+    /// What rounding took from an expression's values, if it is a column of times.
+    fn remainders(&self, expression: &Expression<usize>, rows: Range<usize>) -> Option<Vec<f64>> {
+        let Expression::Column(need) = expression else { return None };
+        Some(self.collect(&Expression::Column(*self.remainders.get(need)?), rows))
+    }
+
+    /// Writes as many of a basis's columns as `out` has room for.
+    pub(super) fn read_basis(
+        &self,
+        basis: Basis,
+        at: usize,
+        inner: &Expression<usize>,
+        rows: Range<usize>,
+        out: &mut [f64],
+    ) {
+        let mut values = self.collect(inner, rows.clone());
+        if let Basis::Powers(_) = basis {
+            for (out, power) in out.chunks_exact_mut(rows.len()).zip(1..) {
+                out.iter_mut().zip(&values).for_each(|(out, value)| *out = value.powi(power));
+            }
+            return;
+        }
+        let (remainders, (table, width)) = (self.remainders(inner, rows.clone()), self.figures());
+        let (offsets, mut scratch) = (&self.groups.offsets, (Vec::new(), spline::Pieces::default()));
+        for group in
+            (self.groups.group_of(rows.start)..self.groups.len()).take_while(|&group| offsets[group] < rows.end)
+        {
+            let own = offsets[group].max(rows.start) - rows.start..offsets[group + 1].min(rows.end) - rows.start;
+            let (figures, values) = (&table[group * width + at..][..basis.figures()], &mut values[own.clone()]);
+            measure_from(figures[0], values, remainders.as_ref().map(|all| &all[own.clone()]));
+            let mut out = Out { cells: &mut out[own.start..], stride: rows.len(), rows: own.len() };
+            match basis {
+                _ if own.is_empty() => {}
+                Basis::Scale { .. } => scale::write(&figures[1..], values, out.column(0)),
+                Basis::Poly(_) => poly::write(&figures[1..], values, &mut out, &mut scratch.0),
+                Basis::Spline(_) => scratch.1.write(&figures[1..], values, &mut out),
+                Basis::Powers(_) => {}
+            }
+        }
+    }
+}
+
+/// Turns values into their distances from `origin`.
+fn measure_from(origin: f64, values: &mut [f64], remainders: Option<&[f64]>) {
+    values.iter_mut().for_each(|value| *value -= origin);
+    values.iter_mut().zip(remainders.unwrap_or_default()).for_each(|(value, remainder)| *value += remainder);
+}
+
+/// Zero for a value that is so within `tolerance`.
+fn snapped(value: f64, tolerance: f64) -> f64 {
+    if value.abs() <= tolerance { 0.0 } else { value }
+}
+
+/// One group's stretch of some columns.
+struct Out<'a> {
+    cells: &'a mut [f64],
+    stride: usize,
+    rows: usize,
+}
+
+impl Out<'_> {
+    fn width(&self) -> usize {
+        self.cells.len().div_ceil(self.stride)
+    }
+
+    #[inline(always)]
+    fn column(&mut self, index: usize) -> &mut [f64] {
+        &mut self.cells[index * self.stride..][..self.rows]
+    }
+}

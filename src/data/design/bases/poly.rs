@@ -1,0 +1,175 @@
+//! R's `poly`, by Stieltjes' recurrence.
+//!
+//! With u the distance from the origin in units of the range, q₀ = 1 and
+//! qₖ₊₁ = ((u - aₖ) qₖ - bₖ qₖ₋₁) / bₖ₊₁ have a mean square of one, and the columns are q / √n. Each
+//! division by b magnifies the rounding so far. Where an outlier makes that matter, all is done in
+//! double-double.
+//!
+//! The figures are those of [`Head`], then aₖ and bₖ₊₁ for each degree, each as a high and a low part.
+
+use super::{Out, Sample, snapped};
+use crate::{
+    base::vectors::vectorised,
+    data::formula::MAX_DEGREE,
+    numeric::real::{Double, Real},
+};
+
+/// The magnification that leaves 12 digits in f64, and in double-double.
+const MOST_GROWTH: [f64; 2] = [1e4, 1e20];
+
+/// Rows that go through the recurrence together, in registers.
+const LANES: usize = 8;
+
+#[repr(C)]
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+struct Head {
+    unit: f64,
+    /// 1 / √n.
+    factor: f64,
+    /// The degree that the rows have room for.
+    degree: f64,
+    /// How near zero the next polynomial is on the rows.
+    tolerance: f64,
+    /// 1 for double-double.
+    precise: f64,
+}
+
+const HEAD: usize = size_of::<Head>() / 8;
+
+/// From one degree to the next.
+#[derive(Clone, Copy)]
+struct Step<T> {
+    centre: T,
+    /// The last step's norm, and the reciprocal of this one's.
+    back: T,
+    factor: T,
+}
+
+/// f64 or double-double, as a pair of figures.
+trait Figure: Real + Send + Sync {
+    fn pair(self) -> [f64; 2];
+
+    fn of_pair(pair: &[f64]) -> Self {
+        Self::from(pair[0]) + pair[1].into()
+    }
+}
+
+impl Figure for f64 {
+    fn pair(self) -> [f64; 2] {
+        [self, 0.0]
+    }
+}
+
+impl Figure for Double {
+    fn pair(self) -> [f64; 2] {
+        [self.high, self.low]
+    }
+}
+
+impl<T: Figure> Step<T> {
+    #[inline(always)]
+    fn next(self, u: T, this: T, last: T) -> T {
+        ((u - self.centre) * this - self.back * last) * self.factor
+    }
+}
+
+pub(super) fn learn(sample: &Sample<'_>, figures: &mut [f64]) {
+    let (head, steps) = figures.split_at_mut(HEAD);
+    let learnt = learn_in::<f64>(sample, steps, false).or_else(|| learn_in::<Double>(sample, steps, true));
+    head.copy_from_slice(bytemuck::cast_slice(learnt.as_slice()));
+}
+
+/// `None` if it is not `precise`, and needs to be.
+fn learn_in<T: Figure>(sample: &Sample<'_>, figures: &mut [f64], precise: bool) -> Option<Head> {
+    let (count, unit, degree) = (sample.extent.count as f64, sample.unit(), figures.len() / 4);
+    let mut head = Head { unit, factor: count.sqrt().recip(), degree: 0.0, tolerance: 0.0, precise: precise.into() };
+    let (zero, one) = (T::default(), T::from(1.0));
+    let (mut steps, mut growth) = ([Step { centre: zero, back: zero, factor: one }; MAX_DEGREE + 1], 1.0);
+    for k in 0..=degree {
+        // The last of these steps has no factor yet.
+        let [square, moment] =
+            sample.fold(&|values| sums(values, unit, &steps[..k]), &|a: [T; 2], b| [a[0] + b[0], a[1] + b[1]]);
+        steps[k].centre = moment / square;
+        if k > 0 {
+            let norm = (square / count.into()).sqrt();
+            growth /= norm.rough();
+            figures[4 * k - 4..4 * k].copy_from_slice([steps[k - 1].centre.pair(), norm.pair()].as_flattened());
+            if !(growth <= MOST_GROWTH[usize::from(precise)] && norm.rough() > sample.rounding() * unit / 2.0) {
+                head.tolerance = 2.0 * (square.rough().sqrt() + sample.rounding() * unit);
+                return precise.then_some(head);
+            }
+            (steps[k - 1].factor, steps[k].back, head.degree) = (one / norm, norm, k as f64);
+        }
+    }
+    Some(head)
+}
+
+/// Σq² and Σuq², for the polynomial that `steps` lead to.
+fn sums<T: Figure>(values: &[f64], unit: f64, steps: &[Step<T>]) -> [T; 2] {
+    let (zero, (chunks, rest)) = (T::default(), values.as_chunks::<LANES>());
+    let (mut padded, mut present) = ([0.0; LANES], [zero; LANES]);
+    padded[..rest.len()].copy_from_slice(rest);
+    present[..rest.len()].fill(1.0.into());
+    vectorised(
+        #[inline(always)]
+        || {
+            let (mut squares, mut moments) = ([zero; LANES], [zero; LANES]);
+            for index in 0..values.len().div_ceil(LANES) {
+                let (chunk, mut this) =
+                    chunks.get(index).map_or((&padded, present), |chunk| (chunk, [1.0.into(); LANES]));
+                let (mut u, mut last) = ([zero; LANES], [zero; LANES]);
+                for lane in 0..LANES {
+                    u[lane] = (chunk[lane] * unit).into();
+                }
+                for step in steps {
+                    for lane in 0..LANES {
+                        (this[lane], last[lane]) = (step.next(u[lane], this[lane], last[lane]), this[lane]);
+                    }
+                }
+                for lane in 0..LANES {
+                    let square = this[lane] * this[lane];
+                    (squares[lane], moments[lane]) = (squares[lane] + square, moments[lane] + square * u[lane]);
+                }
+            }
+            [squares, moments].map(|lanes| lanes.into_iter().fold(zero, |total, lane| total + lane))
+        },
+    )
+}
+
+pub(super) fn write(figures: &[f64], values: &[f64], out: &mut Out<'_>, scratch: &mut Vec<f64>) {
+    let (head, steps) = (bytemuck::cast_slice::<f64, Head>(&figures[..HEAD])[0], &figures[HEAD..]);
+    if head.precise == 0.0 {
+        write_in(head, steps, values, out, scratch)
+    } else {
+        write_in::<Double>(head, steps, values, out, &mut Vec::new())
+    }
+}
+
+fn write_in<T: Figure>(head: Head, figures: &[f64], values: &[f64], out: &mut Out<'_>, scratch: &mut Vec<T>) {
+    scratch.clear();
+    scratch.resize(values.len(), head.factor.into());
+    scratch.resize(2 * values.len(), T::default());
+    let (mut this, mut last) = scratch.split_at_mut(values.len());
+    let (mut back, degree) = (T::default(), head.degree as usize);
+    for (k, figures) in figures.chunks_exact(4).enumerate().take(out.width()) {
+        let (centre, norm, out) = (T::of_pair(figures), T::of_pair(&figures[2..]), out.column(k));
+        if k > degree {
+            out.fill(0.0);
+            continue;
+        }
+        let step = Step { centre, back, factor: if k < degree { T::from(1.0) / norm } else { 1.0.into() } };
+        vectorised(
+            #[inline(always)]
+            || {
+                for (((out, value), this), last) in out.iter_mut().zip(values).zip(&*this).zip(&mut *last) {
+                    *last = step.next((value * head.unit).into(), *this, *last);
+                    *out = last.rough();
+                }
+            },
+        );
+        if k == degree {
+            out.iter_mut().for_each(|value| *value = snapped(*value, head.tolerance * head.factor));
+        }
+        (this, last, back) = (last, this, norm);
+    }
+}

@@ -1,0 +1,121 @@
+//! A formula's expressions as numbers, on a few grouped rows at a time.
+
+use std::ops::Range;
+
+use super::values::Values;
+use crate::{
+    data::formula::{Expression, Lag, Operator, Variable},
+    numeric::batch::TEXT_EPSILON,
+};
+
+impl Values {
+    /// Writes an expression's values on some grouped rows to `out`. Of several columns, as many are
+    /// written as `out` has room for.
+    pub fn read(&self, expression: &Expression<usize>, rows: Range<usize>, out: &mut [f64]) {
+        match expression {
+            _ if rows.is_empty() => {}
+            Expression::Column(need) => self.column(*need).read(&self.groups, rows, out),
+            Expression::Number(number) => out.fill(*number),
+            Expression::Unary(function, argument) => {
+                self.read(argument, rows, out);
+                function.apply(out);
+            }
+            Expression::Binary(operator, left, right) => {
+                self.read(left, rows.clone(), out);
+                operator.apply(out, &self.collect(right, rows));
+            }
+            Expression::Is(need, label) => {
+                self.column(*need).read(&self.groups, rows, out);
+                let code = self.compared[need].get(label).copied().flatten().map_or(-1.0, f64::from);
+                Operator::Equal.apply(out, &vec![code; out.len()]);
+            }
+            Expression::Lag(lag, inner) => self.read_earlier(*lag, inner, rows, out),
+            Expression::Basis(basis, at, inner) => self.read_basis(*basis, *at, inner, rows, out),
+        }
+    }
+
+    pub(super) fn collect(&self, expression: &Expression<usize>, rows: Range<usize>) -> Vec<f64> {
+        let mut values = vec![0.0; rows.len()];
+        self.read(expression, rows, &mut values);
+        values
+    }
+
+    fn read_earlier(&self, lag: Lag, inner: &Expression<usize>, rows: Range<usize>, out: &mut [f64]) {
+        let (_, distances) = self.lags.iter().find(|(known, _)| *known == lag).expect("every lag was measured");
+        self.column(*distances).read(&self.groups, rows.clone(), out);
+        let mut sources =
+            rows.clone().zip(&*out).filter(|(_, back)| **back > 0.0).map(|(row, &back)| row - back as usize);
+        let Some(first) = sources.next() else { return out.fill(f64::NAN) };
+        let span = first..sources.next_back().unwrap_or(first) + 1;
+        // Where rows were denser in the past, those between the wanted ones could be any number.
+        if span.len() > 4 * rows.len() {
+            let (middle, (early, late)) = (rows.start + rows.len() / 2, out.split_at_mut(rows.len() / 2));
+            self.read_earlier(lag, inner, rows.start..middle, early);
+            return self.read_earlier(lag, inner, middle..rows.end, late);
+        }
+        let earlier = self.collect(inner, span);
+        for (row, value) in rows.zip(out) {
+            *value = if *value > 0.0 { earlier[row - *value as usize - first] } else { f64::NAN };
+        }
+    }
+
+    pub fn has_offset(&self) -> bool {
+        self.offset.is_some()
+    }
+
+    /// Writes the sum of the offsets, which is zero if there are none.
+    pub fn read_offset(&self, rows: Range<usize>, out: &mut [f64]) {
+        self.read(self.offset.as_ref().unwrap_or(&Expression::Number(0.0)), rows, out);
+    }
+
+    /// The targets as they are fitted: less the offset unless that is kept apart, and missing where
+    /// anything that is required is.
+    pub fn read_targets(&self, targets: &[Variable], rows: Range<usize>, out: &mut [f64]) {
+        let mut taken = vec![0.0; if self.are_targets_plain() { 0 } else { rows.len() }];
+        if self.has_offset() && !self.offset_apart {
+            self.read_offset(rows.clone(), &mut taken);
+        }
+        for required in self.required.iter().chain(self.offset.iter().filter(|_| self.offset_apart)) {
+            let values = &mut out[..rows.len()];
+            self.read(required, rows.clone(), values);
+            taken.iter_mut().zip(values).for_each(|(taken, value)| *taken += *value * 0.0);
+        }
+        for (target, out) in targets.iter().zip(out.chunks_exact_mut(rows.len())) {
+            self.read(&target.expression, rows.clone(), out);
+            Operator::Subtract.apply(out, &taken);
+        }
+    }
+
+    fn are_targets_plain(&self) -> bool {
+        self.required.is_empty() && !self.has_offset()
+    }
+
+    /// An expression's values without a copy, if it is a plain column that allows that.
+    pub fn borrow(&self, expression: &Expression<usize>, rows: Range<usize>) -> Option<&[f64]> {
+        let &Expression::Column(need) = expression else { return None };
+        self.column(need).borrow(&self.groups, rows)
+    }
+
+    pub fn borrow_target(&self, target: &Variable, rows: Range<usize>) -> Option<&[f64]> {
+        self.are_targets_plain().then(|| self.borrow(&target.expression, rows))?
+    }
+
+    /// The coarsest rounding among the columns that an expression's values are made of.
+    pub fn epsilon(&self, expression: &Expression<usize>) -> f64 {
+        match expression {
+            Expression::Column(need) => self.column(*need).epsilon,
+            _ if expression.is_truth(&|_| false) => TEXT_EPSILON,
+            Expression::Number(_) | Expression::Is(..) => TEXT_EPSILON,
+            Expression::Unary(_, inner) | Expression::Lag(_, inner) | Expression::Basis(_, _, inner) => {
+                self.epsilon(inner)
+            }
+            Expression::Binary(_, left, right) => self.epsilon(left).max(self.epsilon(right)),
+        }
+    }
+
+    /// The same for a target as it is fitted.
+    pub fn target_epsilon(&self, target: &Variable) -> f64 {
+        let offset = self.offset.iter().filter(|_| !self.offset_apart);
+        offset.chain([&target.expression]).map(|part| self.epsilon(part)).fold(0.0, f64::max)
+    }
+}

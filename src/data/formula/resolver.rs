@@ -1,0 +1,263 @@
+//! From a formula's syntax to variables and terms over a table's columns.
+
+use std::collections::HashSet;
+
+use super::{
+    Expression, Formula, MAX_TARGETS, Names, Operator, Variable,
+    parser::{Atom, Join, Node, Syntax},
+    words::{Name, error_at},
+};
+use crate::{
+    base::{
+        error::{Error, Result, refuse},
+        text::quote,
+    },
+    numeric::batch::MAX_TERMS,
+};
+
+pub(super) struct Resolver<'a> {
+    text: &'a str,
+    names: &'a Names<'a>,
+    /// The columns that are no terms: the targets', the options' and an index.
+    reserved: HashSet<usize>,
+    /// Those, and all that the formula names.
+    used: HashSet<usize>,
+    variables: Vec<Variable>,
+    offsets: Vec<Expression<usize>>,
+    intercept: bool,
+}
+
+impl<'a> Resolver<'a> {
+    pub fn new(text: &'a str, names: &'a Names<'a>, reserved: HashSet<usize>) -> Self {
+        Self {
+            text,
+            names,
+            used: reserved.clone(),
+            reserved,
+            variables: Vec::new(),
+            offsets: Vec::new(),
+            intercept: true,
+        }
+    }
+
+    pub fn formula(mut self, syntax: &Syntax) -> Result<Formula> {
+        for atom in &syntax.targets {
+            self.reserved.extend(self.named(atom)?);
+        }
+        self.used.clone_from(&self.reserved);
+        // What a product takes away leaves its columns to `.`, as in `.^2 - a:b`.
+        for atom in syntax.terms.atoms(false) {
+            self.used.extend(self.named(atom)?);
+        }
+        // Patterns on the right choose before those on the left, which are mostly the wider.
+        let (mut passed, mut matched) = (self.used.clone(), Vec::new());
+        for atom in syntax.terms.atoms(true) {
+            passed.extend(self.named(atom)?);
+            let matches = self.matches(atom, &self.reserved)?.unwrap_or_default();
+            matched.extend(matches.iter().map(|(column, _)| *column));
+        }
+        passed.extend(&matched);
+        let mut targets = Vec::new();
+        for atom in &syntax.targets {
+            targets.extend(self.expand(atom, &passed)?);
+        }
+        self.used.extend(targets.iter().flat_map(|target| target.expression.columns()));
+        let mut labels = HashSet::new();
+        targets.retain(|target| labels.insert(target.label.clone()));
+        if targets.len() > MAX_TARGETS {
+            refuse!("the formula has {} targets, and the limit is {MAX_TARGETS}", targets.len());
+        }
+        let mut terms = self.terms(&syntax.terms, true, true)?;
+        terms.sort_by_key(Vec::len);
+        if terms.is_empty() && !self.intercept {
+            refuse!("the formula has no terms and no intercept");
+        }
+        let offset = total(&self.offsets);
+        let formula = Formula { targets, variables: self.variables, terms, intercept: self.intercept, offset, matched };
+        Ok(formula.without_unused_variables())
+    }
+
+    fn find(&self, name: &Name) -> Result<usize> {
+        self.names.find(&name.text).map_err(|why| error_at(self.text, name.span.clone(), why))
+    }
+
+    fn constant(&self, name: &Name) -> Option<f64> {
+        name.constant.filter(|_| !self.names.all.iter().any(|known| known.trim() == name.text))
+    }
+
+    /// The columns that an atom names outright.
+    fn named(&self, atom: &Atom) -> Result<Vec<usize>> {
+        let names = atom.expression.columns().into_iter();
+        names.filter(|name| !name.pattern && self.constant(name).is_none()).map(|name| self.find(name)).collect()
+    }
+
+    /// The columns that are `wanted` and not `passed` over. One without a name is a row index, and is not among them.
+    fn columns(&self, passed: &HashSet<usize>, wanted: impl Fn(&str) -> bool) -> Result<Vec<(usize, &'a str)>> {
+        let all = self.names.all.iter().enumerate();
+        let open =
+            all.filter(|(column, name)| !passed.contains(column) && !name.trim().is_empty() && wanted(name.trim()));
+        open.map(|(_, name)| Ok((self.names.find(name).map_err(Error::Input)?, name.trim()))).collect()
+    }
+
+    /// The columns that an atom's pattern matches, if it has one.
+    fn matches(&self, atom: &Atom, passed: &HashSet<usize>) -> Result<Option<Vec<(usize, &'a str)>>> {
+        let mut patterns = atom.expression.columns().into_iter().filter(|name| name.pattern);
+        let Some(name) = patterns.next() else { return Ok(None) };
+        if let Some(other) = patterns.find(|other| other.text != name.text) {
+            return Err(error_at(self.text, other.span.clone(), "a term or target can have only one pattern"));
+        }
+        let error = |why: &str| error_at(self.text, name.span.clone(), why);
+        let pattern = glob::Pattern::new(&name.text).map_err(|problem| error(problem.msg))?;
+        let mut matches = self.columns(passed, |name| pattern.matches(name))?;
+        if matches.is_empty() {
+            let any_case = glob::MatchOptions { case_sensitive: false, ..glob::MatchOptions::new() };
+            matches = self.columns(passed, |name| pattern.matches_with(name, any_case))?;
+        }
+        if matches.is_empty() {
+            return Err(error(&format!("no unused column matches {}", quote(&name.text))));
+        }
+        Ok(Some(matches))
+    }
+
+    /// An atom's variables: one, or one for each column that its pattern matches.
+    fn expand(&self, atom: &Atom, passed: &HashSet<usize>) -> Result<Vec<Variable>> {
+        match self.matches(atom, passed)? {
+            None => Ok(vec![self.variable(atom, None)?]),
+            Some(matches) => matches.into_iter().map(|matched| self.variable(atom, Some(matched))).collect(),
+        }
+    }
+
+    /// An atom as a variable, with any pattern in it standing for `matched`.
+    pub fn variable(&self, atom: &Atom, matched: Option<(usize, &str)>) -> Result<Variable> {
+        let matched = |name: &Name| matched.filter(|_| name.pattern);
+        let label = match &atom.expression {
+            Expression::Column(name) if atom.shortened || name.span == atom.span => {
+                let name = matched(name).map_or(name.text.as_str(), |(_, matched)| matched);
+                if atom.shortened { format!("C({name})") } else { name.to_owned() }
+            }
+            expression => {
+                let (mut label, mut at) = (String::new(), atom.span.start);
+                for name in expression.columns() {
+                    if let Some((_, matched)) = matched(name) {
+                        label.extend([&self.text[at..name.span.start], matched]);
+                        at = name.span.end;
+                    }
+                }
+                label + &self.text[at..atom.span.end]
+            }
+        };
+        let mut expression = atom.expression.clone();
+        expression.rewrite(&mut |part| {
+            if let Expression::Column(name) = part
+                && let Some(constant) = self.constant(name)
+            {
+                *part = Expression::Number(constant);
+            }
+        });
+        let expression = expression
+            .try_map(&mut |name, _| matched(name).map_or_else(|| self.find(name), |(column, _)| Ok(column)))?;
+        Ok(Variable { label, expression, category: atom.category.clone() })
+    }
+
+    fn intern(&mut self, variable: Variable) -> Vec<usize> {
+        let known = &mut self.variables;
+        let same =
+            |other: &Variable| (&other.expression, &other.category) == (&variable.expression, &variable.category);
+        vec![known.iter().position(same).unwrap_or_else(|| {
+            known.push(variable);
+            known.len() - 1
+        })]
+    }
+
+    /// The terms of a node, which is `added` to the model or taken from it, and stands `alone` or in a product.
+    fn terms(&mut self, node: &Node, added: bool, alone: bool) -> Result<Vec<Vec<usize>>> {
+        let mut terms = Terms::default();
+        match node {
+            Node::Intercept(one) => self.intercept = *one == added,
+            Node::Atom(atom) => {
+                for variable in self.expand(atom, &self.reserved)? {
+                    terms.add(self.intern(variable))?;
+                }
+            }
+            Node::Offset(atom) if !(added && alone) => {
+                let why = "an offset can only be added; put its sign or its product inside, as in offset(-a * b)";
+                return Err(error_at(self.text, atom.span.clone(), why));
+            }
+            Node::Offset(atom) => {
+                for Variable { expression, .. } in self.expand(atom, &self.reserved)? {
+                    if self.offsets.len() == MAX_TERMS {
+                        refuse!("the formula has more than {MAX_TERMS} offsets, which is the limit");
+                    } else if !self.offsets.contains(&expression) {
+                        self.offsets.push(expression);
+                    }
+                }
+            }
+            Node::Dot => {
+                for (column, name) in self.columns(&self.used, |_| true)? {
+                    terms.add(self.intern(Variable::plain(name, Expression::Column(column))))?;
+                }
+            }
+            Node::Sum(parts) => {
+                for (plus, part) in parts {
+                    for term in self.terms(part, *plus == added, alone)? {
+                        if *plus { terms.add(term)? } else { terms.0.retain(|kept| *kept != term) }
+                    }
+                }
+            }
+            Node::Product(first, others) => {
+                terms.0 = self.terms(first, added, false)?;
+                for (join, part) in others {
+                    terms = Terms::joined(&terms.0, *join, &self.terms(part, added, false)?)?;
+                }
+            }
+            Node::Power(base, power) => {
+                let base = self.terms(base, added, false)?;
+                terms.0.clone_from(&base);
+                for _ in 1..base.len().min(*power) {
+                    terms = Terms::joined(&base, Join::Interact, &terms.0)?;
+                }
+            }
+        }
+        Ok(terms.0)
+    }
+}
+
+/// Their sum, as a tree that is shallow however many they are.
+fn total(parts: &[Expression<usize>]) -> Option<Expression<usize>> {
+    match parts.split_at(parts.len() / 2) {
+        ([], only) => only.first().cloned(),
+        (left, right) => Some(total(left)?.binary(Operator::Add, total(right)?)),
+    }
+}
+
+/// Distinct terms in the order of their first mention.
+#[derive(Default)]
+struct Terms(Vec<Vec<usize>>);
+
+impl Terms {
+    fn joined(left: &[Vec<usize>], join: Join, right: &[Vec<usize>]) -> Result<Self> {
+        let (mut terms, all) = (Self::default(), [left.concat()]);
+        let (kept, multiplied) = match join {
+            Join::Interact => (Vec::new(), left),
+            Join::Cross => ([left, right].concat(), left),
+            Join::Nest => (left.to_vec(), &all[..]),
+        };
+        kept.into_iter().try_for_each(|term| terms.add(term))?;
+        for left in multiplied {
+            right.iter().try_for_each(|right| terms.add([&left[..], right].concat()))?;
+        }
+        Ok(terms)
+    }
+
+    fn add(&mut self, mut term: Vec<usize>) -> Result<()> {
+        term.sort_unstable();
+        term.dedup();
+        if !self.0.contains(&term) {
+            if self.0.len() == MAX_TERMS {
+                refuse!("the formula has more than {MAX_TERMS} terms, which is the limit");
+            }
+            self.0.push(term);
+        }
+        Ok(())
+    }
+}
