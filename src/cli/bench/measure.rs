@@ -13,23 +13,25 @@ use crate::{
 };
 
 /// Multiplications that the comparison with the reference may take; it checks the first groups.
-const CHECKED_PRODUCTS: usize = 1 << 26;
+pub(super) const CHECKED_PRODUCTS: usize = 1 << 26;
 
 #[derive(Clone, Copy, Debug, Serialize)]
 pub(super) struct Shape {
     pub name: &'static str,
     pub groups: usize,
     pub rows: usize,
-    /// The terms and the targets.
+    /// The terms, the targets and any candidates.
     pub columns: usize,
     pub targets: usize,
     /// Those of a permutation test of the first term, which is then what is timed.
     pub shuffles: usize,
+    /// Those of a scan, which is then what is timed.
+    pub candidates: usize,
 }
 
 impl Shape {
     pub const fn fits(name: &'static str, groups: usize, rows: usize, columns: usize) -> Self {
-        Self { name, groups, rows, columns, targets: 1, shuffles: 0 }
+        Self { name, groups, rows, columns, targets: 1, shuffles: 0, candidates: 0 }
     }
 
     fn terms(self) -> usize {
@@ -37,7 +39,11 @@ impl Shape {
     }
 
     pub fn bytes(self) -> usize {
-        self.groups.saturating_mul(self.rows).saturating_mul(self.columns).saturating_mul(8)
+        self.groups.saturating_mul(self.rows).saturating_mul(self.columns).saturating_mul(if self.candidates > 0 {
+            4
+        } else {
+            8
+        })
     }
 }
 
@@ -70,7 +76,7 @@ fn milliseconds(time: Duration) -> f64 {
 }
 
 /// The median time of some runs.
-fn median<T>(runs: usize, mut run: impl FnMut() -> Result<T>) -> Result<Duration> {
+pub(super) fn median<T>(runs: usize, mut run: impl FnMut() -> Result<T>) -> Result<Duration> {
     let timed = (0..runs).map(|_| {
         let start = Instant::now();
         run().map(|_| start.elapsed())
@@ -166,7 +172,7 @@ impl Workload {
         let first = self.first_targets(checked.min(targets))?.head(checked.div_ceil(targets) * rows);
         let theirs = run(&Solver::new(Device::Reference), &first, &cpu.fit(&first)?)?.own;
         let worst = own.iter().zip(theirs).map(|(ours, theirs)| (ours / theirs - 1.0).abs()).fold(0.0, f64::max);
-        let record = |(mode, time)| self.measurement(device, mode, time, None, (worst, checked));
+        let record = |(mode, time)| measurement(self.shape, device, mode, time, None, (worst, checked));
         Ok([("cold", cold), ("warm", warm)].map(record).into())
     }
 
@@ -181,30 +187,30 @@ impl Workload {
         let Shape { groups, rows, columns, .. } = self.shape;
         let checked = (CHECKED_PRODUCTS / (rows * columns * (columns + 64))).clamp(1, groups);
         let check = Check::of_first_groups(&self.batch()?.head(checked * rows), fits)?;
-        Ok(self.measurement(device, mode, time, stages, (check.worst, check.fits)))
+        Ok(measurement(self.shape, device, mode, time, stages, (check.worst, check.fits)))
     }
+}
 
-    fn measurement(
-        &self,
-        device: Device,
-        mode: &'static str,
-        time: Duration,
-        stages: Option<Stages>,
-        (worst_difference, checked_fits): (f64, usize),
-    ) -> Measurement {
-        let Shape { groups, targets, shuffles, .. } = self.shape;
-        Measurement {
-            device: device.to_string(),
-            mode,
-            ms: milliseconds(time),
-            rows_ms: stages.map(|stages| milliseconds(stages.rows)),
-            wait_ms: stages.map(|stages| milliseconds(stages.wait)).filter(|wait| *wait > 0.0),
-            solve_ms: stages.map(|stages| milliseconds(stages.solve)),
-            kernel_ms: stages.and_then(|stages| stages.kernel).map(milliseconds),
-            fits_per_second: (groups * targets) as f64 * shuffles.max(1) as f64 / time.as_secs_f64(),
-            gb_per_second: self.shape.bytes() as f64 / 1e9 / time.as_secs_f64(),
-            worst_difference,
-            checked_fits,
-        }
+pub(super) fn measurement(
+    shape: Shape,
+    device: Device,
+    mode: &'static str,
+    time: Duration,
+    stages: Option<Stages>,
+    (worst_difference, checked_fits): (f64, usize),
+) -> Measurement {
+    let Shape { groups, targets, shuffles, candidates, .. } = shape;
+    Measurement {
+        device: device.to_string(),
+        mode,
+        ms: milliseconds(time),
+        rows_ms: stages.map(|stages| milliseconds(stages.rows)),
+        wait_ms: stages.map(|stages| milliseconds(stages.wait)).filter(|wait| *wait > 0.0),
+        solve_ms: stages.map(|stages| milliseconds(stages.solve)),
+        kernel_ms: stages.and_then(|stages| stages.kernel).map(milliseconds),
+        fits_per_second: (groups * targets) as f64 * shuffles.max(candidates).max(1) as f64 / time.as_secs_f64(),
+        gb_per_second: shape.bytes() as f64 / 1e9 / time.as_secs_f64(),
+        worst_difference,
+        checked_fits,
     }
 }

@@ -1,6 +1,7 @@
 //! `manyfit bench`: this machine's GPU against its CPU.
 
 mod measure;
+mod scan;
 
 use std::{
     io::{self, IsTerminal},
@@ -21,7 +22,7 @@ Examples:
   manyfit bench --shape 20000x250x8 --device cpu,gpu,auto --format json
   manyfit bench --shape many-targets --permutations 1000";
 
-const SHAPES: [Shape; 7] = [
+const SHAPES: [Shape; 8] = [
     Shape::fits("tiny", 1_000_000, 24, 4),
     Shape::fits("panel", 100_000, 252, 8),
     Shape::fits("medium", 5_000, 1_000, 32),
@@ -29,6 +30,7 @@ const SHAPES: [Shape; 7] = [
     Shape::fits("very-wide", 250, 5_000, 128),
     Shape { targets: 20_000, shuffles: 10_000, ..Shape::fits("many-targets", 1, 500, 20_005) },
     Shape { shuffles: 2_000, ..Shape::fits("many-groups", 5_000, 100, 4) },
+    Shape { targets: 10_000, candidates: 50_000, ..Shape::fits("scan", 1, 500, 60_008) },
 ];
 
 /// With fewer threads than this, permutation tests get fewer shuffles.
@@ -42,7 +44,7 @@ const BAR_WIDTH: f64 = 20.0;
 #[derive(clap::Args)]
 pub(super) struct Bench {
     /// Fits: tiny, panel, medium, wide, very-wide, or GROUPSxROWSxCOLUMNS with the target among the columns.
-    /// Permutation tests: many-targets, many-groups. By default all seven, cut down to fit this machine
+    /// Permutation tests: many-targets, many-groups. A scan with a limit on the p-value: scan. By default all eight, cut down to fit this machine
     #[arg(long, value_name = "SHAPE", value_delimiter = ',', value_parser = parse_shape)]
     shape: Vec<Shape>,
     /// Time a permutation test of the first term on each shape, with this many shuffles
@@ -89,7 +91,7 @@ struct Report {
 struct Outcome {
     #[serde(flatten)]
     shape: Shape,
-    read_limit_gb_per_second: f64,
+    read_limit_gb_per_second: Option<f64>,
     measurements: Vec<Measurement>,
 }
 
@@ -106,6 +108,9 @@ impl Bench {
         let software_gpu = adapter.as_ref().is_some_and(crate::Adapter::is_software);
         let slow = software_gpu && devices.iter().any(|device| matches!(device, Device::Gpu | Device::GpuPortable));
 
+        if self.permutations.is_some() && self.shape.iter().any(|shape| shape.candidates > 0) {
+            refuse!("--permutations does not combine with the shape `scan`");
+        }
         // The data, its keys, the results and a resident copy all need room.
         let room = half_of_free_memory() / 2;
         if let Some(shape) = self.shape.iter().find(|shape| shape.bytes() > room) {
@@ -118,6 +123,11 @@ impl Bench {
         let cut_down = |shape: Shape| {
             let divisor = shape.bytes().div_ceil(room).max(if slow { SOFTWARE_SLOWDOWN } else { 1 });
             match shape.shuffles {
+                _ if shape.candidates > 0 => {
+                    // Software is further behind a GPU here than anywhere.
+                    let candidates = shape.candidates.div_ceil(divisor.pow(1 + u32::from(slow)));
+                    Shape { candidates, columns: shape.columns - shape.candidates + candidates, ..shape }
+                }
                 0 => Shape { groups: shape.groups.div_ceil(divisor), ..shape },
                 all => {
                     let shuffles = all * rayon::current_num_threads().min(FULL_THREADS) / FULL_THREADS;
@@ -132,11 +142,14 @@ impl Bench {
             if !quiet && io::stderr().is_terminal() {
                 say(format_args!("timing {} …", shape.name));
             }
-            let workload = Workload::new(shape, self.runs.get())?;
-            let mut outcome =
-                Outcome { shape, read_limit_gb_per_second: workload.read_limit()?, measurements: Vec::new() };
+            let workload = (shape.candidates == 0).then(|| Workload::new(shape, self.runs.get())).transpose()?;
+            let read_limit_gb_per_second = workload.as_ref().map(Workload::read_limit).transpose()?;
+            let mut outcome = Outcome { shape, read_limit_gb_per_second, measurements: Vec::new() };
             for &device in &devices {
-                outcome.measurements.extend(workload.measure(device, &choice)?);
+                outcome.measurements.extend(match &workload {
+                    Some(workload) => workload.measure(device, &choice)?,
+                    None => scan::measure(shape, self.runs.get(), device, &choice)?,
+                });
             }
             report.shapes.push(outcome);
         }
@@ -154,15 +167,19 @@ impl Report {
         let head = format!("CPU: {}\nGPU: {}{label}\n", self.cpu, self.gpu.as_deref().unwrap_or("none"));
         let legend = "\ncold: with opening the device. warm: from host memory. resident: a new target for a design that is there.\n\
                       rows, wait and solve are the mean thread's, and add up to a run; the kernel overlaps them.\n\
-                      error: the worst against the reference. In a permutation test each shuffle of a target counts as a fit.\n";
+                      error: the worst against the reference. In a permutation test each shuffle of a target counts as a fit, and in a scan each pair.\n";
         [head].into_iter().chain(self.shapes.iter().map(Outcome::render)).collect::<String>() + legend
     }
 }
 
 impl Outcome {
     fn render(&self) -> String {
-        let Shape { name, groups, rows, columns, targets, shuffles } = self.shape;
-        let tests = if shuffles == 0 { String::new() } else { format!(", {targets} tested with {shuffles} shuffles") };
+        let Shape { name, groups, rows, columns, targets, shuffles, candidates } = self.shape;
+        let tests = match (shuffles, candidates) {
+            (0, 0) => String::new(),
+            (0, _) => format!(", {targets} against each of {candidates}"),
+            _ => format!(", {targets} tested with {shuffles} shuffles"),
+        };
         let slowest = self.measurements.iter().fold(0.0, |slowest, measured| measured.ms.max(slowest));
         let time = |ms: Option<f64>| ms.map_or(String::new(), |ms| format!("{ms:.1}"));
         let row = |measured: &Measurement| {
@@ -182,9 +199,8 @@ impl Outcome {
             self.measurements.iter().map(row).collect(),
             (0..11).map(|column| column == 2 || column > 3),
         );
-        let (megabytes, limit) = (self.shape.bytes() / 1_000_000, self.read_limit_gb_per_second);
-        format!(
-            "\n{name}: {groups} groups x {rows} rows x {columns} columns{tests}, {megabytes} MB; reading alone runs at {limit:.1} GB/s\n{table}"
-        )
+        let limit = self.read_limit_gb_per_second.map(|limit| format!("; reading alone runs at {limit:.1} GB/s"));
+        let (megabytes, limit) = (self.shape.bytes() / 1_000_000, limit.unwrap_or_default());
+        format!("\n{name}: {groups} groups x {rows} rows x {columns} columns{tests}, {megabytes} MB{limit}\n{table}")
     }
 }

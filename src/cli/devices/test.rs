@@ -4,8 +4,12 @@ use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
 use super::{Adapters, print};
 use crate::{
-    Batch, Check, Columns, Device, Error, Fits, Result, Route, Solver,
-    numeric::{device::tally::MOST_COLUMNS, inference::permutation::Request},
+    Batch, Check, Columns, Device, Error, Fits, Result, Route, Solver, Spec,
+    numeric::{
+        device::tally::MOST_COLUMNS,
+        inference::permutation::Request,
+        scan::{self, Problem},
+    },
 };
 
 /// What was compared, or how it differs.
@@ -58,6 +62,7 @@ pub(super) fn run(adapters: &Adapters) -> Result<u8> {
     report("permutations", "few targets", compare_counts(&solver, few(3)))?;
     report("permutations", "many targets", compare_counts(&solver, few(40)))?;
     report("permutations", "many terms", compare_counts(&solver, [(11, 1), (20, 17)]))?;
+    report("screen", "scans", compare_hits(&solver))?;
     if failures == 0 {
         print("\nEvery kernel agrees with the reference.\n")
     } else {
@@ -141,4 +146,27 @@ fn compare_counts(solver: &Solver, shapes: impl IntoIterator<Item = (usize, usiz
         tests += ours.len() / 2;
     }
     Ok(Ok(format!("{tests} tests, the same counts")))
+}
+
+/// Scans with gaps on both sides, in shapes that end inside a workgroup and inside a strip.
+fn compare_hits(solver: &Solver) -> Result<Verdict> {
+    let (cpu, mut hits) = (Solver::new(Device::Cpu), 0);
+    for (rows, candidates, targets) in [(21, 3, 1), (150, 131, 141), (700, 40, 20)] {
+        let mut columns = noise(targets + candidates + 2, rows);
+        columns.iter_mut().step_by(3).enumerate().for_each(|(at, column)| column[at % rows] = f64::NAN);
+        columns.push(vec![1.0; rows]);
+        let batch = Batch::new(view(&columns[targets + candidates..]), view(&columns[..targets]))?;
+        let problem = Problem::alone(batch, view(&columns[targets..][..candidates]));
+        let scan = |solver| {
+            let found =
+                problem.scan(scan::Request { solver, spec: &Spec::default(), max_p: Some(0.05), check: false })?;
+            Ok::<_, Error>(found.tests.iter().map(|test| (test.candidate, test.target)).collect::<Vec<_>>())
+        };
+        let ours = scan(solver)?;
+        if ours != scan(&cpu)? {
+            return Ok(Err(format!("the hits differ with {candidates} candidates and {targets} targets")));
+        }
+        hits += ours.len();
+    }
+    Ok(Ok(format!("{hits} hits, the same pairs")))
 }

@@ -19,6 +19,7 @@ use crate::{
         batch::{Columns, Source},
         fits::Route,
         inference::permutation::Request,
+        scan::{self, Problem},
     },
 };
 
@@ -152,6 +153,34 @@ fn wrong_permutation_counts_are_caught() {
         gpu.sabotage(original, faulty);
         let outcome = required.fit_table(&table, "y* ~ .", &options).and_then(|model| model.table(Table::Coefficients));
         assert!(matches!(outcome, Err(Error::Gpu(message)) if message.contains("permutation")));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_wrong_screen_is_caught() {
+    let values: Vec<f64> = (0..24_000_u64).map(|at| (0.7 * (at.pow(3) % 100_003) as f64).sin()).collect();
+    let (columns, ones): (Vec<&[f64]>, _) = (values.chunks(80).collect(), [1.0; 80]);
+    let problem = Problem::alone(Batch::new(&ones, columns[..150].to_vec()).unwrap(), columns[150..].to_vec().into());
+    let hits = |solver: &Solver| {
+        let found = problem.scan(scan::Request { solver, spec: &PLAIN, max_p: Some(0.05), check: false })?;
+        Ok((found.tests.iter().map(|test| (test.candidate, test.target)).collect::<Vec<_>>(), found.warning))
+    };
+    let (wanted, _) = hits(&Solver::new(Device::Reference)).unwrap();
+    let (auto, gpu) = solver(Device::Auto, true);
+    let (found, warning) = hits(&auto).unwrap();
+    assert_eq!((found.len(), warning), (wanted.len(), None));
+    assert!(found == wanted && !wanted.is_empty() && gpu.launches() > 1);
+    for (original, faulty, cause) in [
+        ("staged[y + 16u]", "staged[y + 16u] * 0.99", "checksum"),
+        ("passed[at] = vec2(bitcast<u32>(sum), launch.nonce);", "", "checksum"),
+        ("abs(sums)", "abs(sums) * 0.9", "other pairs"),
+    ] {
+        let [required, auto] = [Device::Gpu, Device::Auto].map(|device| solver(device, true));
+        [&required.1, &auto.1].into_iter().for_each(|gpu| gpu.sabotage(original, faulty));
+        assert!(matches!(hits(&required.0), Err(Error::Gpu(message)) if message.contains(cause)), "{original}");
+        let (found, warning) = hits(&auto.0).unwrap();
+        assert!(found == wanted && warning.is_some_and(|warning| warning.contains(cause)), "{original}");
     }
 }
 

@@ -141,6 +141,10 @@ impl Cohort {
         Ok(Self { targets, screening: screening.transpose()?, shared })
     }
 
+    pub fn targets(&self) -> usize {
+        self.targets.len()
+    }
+
     /// How many candidates make a few milliseconds' work.
     pub fn appetite(&self, problem: &Problem<'_>, request: Request<'_>) -> usize {
         let (rows, width, targets) = (problem.rows().len() + 64, problem.batch.coefficients(), self.targets.len());

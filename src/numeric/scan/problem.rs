@@ -28,9 +28,49 @@ pub(crate) struct Problem<'a> {
     pub overruled: Option<Status>,
 }
 
+#[cfg(any(test, feature = "cli"))]
+impl<'a> Problem<'a> {
+    /// A batch of one group, whose last term is a column of ones that stands for the candidate.
+    pub fn alone(batch: Batch<'a>, candidates: Columns<'a>) -> Self {
+        let last = batch.terms.width() - 1;
+        let (covariates, multipliers) = ((0..last).collect(), vec![last]);
+        Self { group: 0, batch, covariates, multipliers, terms: vec![0], candidates, overruled: None }
+    }
+
+    /// The tests of all its pairs and any check, cohort by cohort.
+    pub fn scan(&self, request: Request<'_>) -> Result<Found> {
+        use rayon::prelude::*;
+        let mut all = Found::default();
+        for cohort in super::cohorts(self, request, (0..self.batch.targets.width() as u32).collect())? {
+            let scan = |block| {
+                let mut found = Found::default();
+                let mut rest = |candidate, targets: &[u32], found: &mut _| self.fit(request, candidate, targets, found);
+                cohort.scan(self, request, block, &mut found, &mut rest)?;
+                found.finish(request.max_p);
+                Ok(found)
+            };
+            let blocks = crate::numeric::batch::segments(0..self.candidates.width(), cohort.appetite(self, request));
+            for found in blocks.collect::<Vec<_>>().into_par_iter().map(scan).collect::<Result<Vec<_>>>()? {
+                all.tests.extend(found.tests);
+                found.check.into_iter().for_each(|check| all.note(check));
+                all.warning = all.warning.or(found.warning);
+            }
+        }
+        Ok(all)
+    }
+}
+
 impl Problem<'_> {
     pub fn rows(&self) -> Range<usize> {
         self.batch.rows_of(0)
+    }
+
+    pub fn has_gaps(&self, candidate: usize) -> bool {
+        let mut values = vec![0.0; self.rows().len()];
+        if !values.is_empty() {
+            self.candidates.0.read(candidate..candidate + 1, self.rows(), &mut values);
+        }
+        values.iter().any(|value| !value.is_finite())
     }
 
     /// The fits of some targets, with one candidate's columns as the last terms.
