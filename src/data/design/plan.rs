@@ -90,7 +90,10 @@ impl Plan {
         let weights = weights.transpose().map_err(|why| Error::Input(format!("--weights: {why}")))?;
 
         let mut formula = formula.resolve(&names, needs.list.iter().map(|need| need.column).chain(input.indexes()))?;
-        for Variable { expression, category, .. } in formula.variables.iter_mut().chain(&mut formula.targets) {
+        let members = formula.each.iter_mut().flat_map(|each| &mut each.members);
+        for Variable { expression, category, .. } in
+            formula.variables.iter_mut().chain(&mut formula.targets).chain(members)
+        {
             *expression = needs.take(expression, category.is_some())?;
         }
         formula.offset = formula.offset.map(|offset| needs.take(&offset, false)).transpose()?;
@@ -108,6 +111,9 @@ impl Plan {
     /// Refuses a formula and options that do not go together.
     fn check(&self) -> Result<()> {
         let (roles, has_lag) = (&self.roles, !self.lags().is_empty());
+        if self.formula.each.is_some() {
+            refuse!("each(...) is not available");
+        }
         if has_lag && self.order.is_none() {
             refuse!("a lag needs --order to say which rows are earlier");
         }

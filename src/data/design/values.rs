@@ -204,10 +204,18 @@ impl Values {
                 self.columns.push(Some(remainders));
             }
         }
+        // Alone as a term such a column would be a category, which a candidate cannot be.
+        let members = plan.formula.each.iter().flat_map(|each| &each.members);
+        let mut bare = members.filter_map(|member| Some((member, *member.expression.unchanged()?)));
+        let category = bare.find(|(member, need)| columns[*need].first().is_some_and(|own| is_category(member, own)));
+        let category = category.map(|(_, need)| need);
         for part in parts {
             let &Expression::Column(need) = part else { continue };
             let (name, pieces) = (&plan.names[need], std::mem::take(&mut columns[need]));
-            if pieces.first().is_some_and(|piece| is_text(piece) || self.columns[need].is_some()) {
+            if pieces
+                .first()
+                .is_some_and(|piece| is_text(piece) || self.columns[need].is_some() || category == Some(need))
+            {
                 let example =
                     pieces.iter().find_map(|piece| Some(quote(display(piece).ok()?.iter().flatten().next()?)));
                 refuse!(

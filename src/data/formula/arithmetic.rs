@@ -133,13 +133,13 @@ impl Parser<'_> {
                 let argument = self.bracketed()?;
                 return Ok(function.into_iter().fold(argument, Expression::unary));
             }
-            "poly" | "ns" | "offset" | "C" | "factor" | "as.factor" | "relevel" => {
+            "poly" | "ns" | "offset" | "each" | "C" | "factor" | "as.factor" | "relevel" => {
                 return Err(self.error_from(start, format!("`{called}` goes around a whole term, on the right of `~`")));
             }
             _ => {
                 let known = Function::NAMED.map(|(name, _)| name).join(", ");
                 let message = format!(
-                    "there is no function {} here; the functions are {known}, pmin, pmax, I, lag, scale and, around a whole term, C, factor, poly, ns and offset",
+                    "there is no function {} here; the functions are {known}, pmin, pmax, I, lag, scale and, around a whole term, C, factor, poly, ns, offset and each",
                     quote(&name.text)
                 );
                 return Err(self.error_from(start, message));

@@ -1,6 +1,7 @@
 //! R's formula language: targets, terms, transforms, categories and interactions.
 
 mod arithmetic;
+mod each;
 mod expression;
 mod names;
 mod parser;
@@ -10,6 +11,7 @@ mod words;
 use std::collections::HashSet;
 
 pub(crate) use arithmetic::MAX_DEGREE;
+pub(crate) use each::Each;
 pub(crate) use expression::{Basis, Expression, Lag, Operator};
 pub(crate) use names::{Names, loose};
 use parser::Syntax;
@@ -48,6 +50,8 @@ pub(crate) struct Formula {
     pub offset: Option<Expression<usize>>,
     /// The columns that the patterns on the right match, also those taken away. They keep the table's numbers.
     pub matched: Vec<usize>,
+    /// The candidates, if this is a scan.
+    pub each: Option<Each>,
 }
 
 impl<'a> Parsed<'a> {
@@ -55,9 +59,14 @@ impl<'a> Parsed<'a> {
         Ok(Self { text, syntax: parser::parse(text)? })
     }
 
+    pub fn is_scan(&self) -> bool {
+        self.syntax.listing.is_some()
+    }
+
     /// The columns that it names outright.
     pub fn mentioned(&self) -> impl Iterator<Item = &str> {
         let atoms = self.syntax.targets.iter().chain(self.syntax.terms.atoms(true));
+        let atoms = atoms.chain(self.syntax.listing.iter().flat_map(each::Listing::atoms));
         atoms.flat_map(|atom| atom.expression.columns()).filter(|name| !name.pattern).map(|name| name.text.as_str())
     }
 
@@ -82,16 +91,18 @@ impl Variable {
 }
 
 impl Formula {
-    /// Those of the variables, the offset and the targets.
+    /// Those of the variables, the offset, the targets and any candidates.
     pub fn expressions(&self) -> impl Iterator<Item = &Expression<usize>> {
         let [variables, targets] = [&self.variables, &self.targets].map(|all| all.iter().map(|own| &own.expression));
-        variables.chain(&self.offset).chain(targets)
+        let members = self.each.iter().flat_map(|each| &each.members).map(|own| &own.expression);
+        variables.chain(&self.offset).chain(targets).chain(members)
     }
 
     pub fn expressions_mut(&mut self) -> impl Iterator<Item = &mut Expression<usize>> {
         let [variables, targets] =
             [&mut self.variables, &mut self.targets].map(|all| all.iter_mut().map(|own| &mut own.expression));
-        variables.chain(&mut self.offset).chain(targets)
+        let members = self.each.iter_mut().flat_map(|each| &mut each.members).map(|own| &mut own.expression);
+        variables.chain(&mut self.offset).chain(targets).chain(members)
     }
 
     /// The number of a term's columns, with one for a category.
@@ -113,6 +124,8 @@ impl Formula {
             *variable = used.partition_point(|earlier| earlier < variable);
         }
         self.variables = used.iter().map(|&variable| self.variables[variable].clone()).collect();
+        self.each =
+            self.each.and_then(|each| Some(Each { variable: used.binary_search(&each.variable).ok()?, ..each }));
         self
     }
 }

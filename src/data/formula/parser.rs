@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::{
+    each::Listing,
     expression::Expression,
     words::{Name, Parser},
 };
@@ -26,6 +27,8 @@ pub(super) struct Atom {
 pub(super) enum Node {
     Atom(Atom),
     Offset(Atom),
+    /// `each(...)`, whose listing the syntax holds.
+    Each,
     /// `1` or `0`.
     Intercept(bool),
     Dot,
@@ -50,6 +53,7 @@ pub(super) enum Join {
 pub(super) struct Syntax {
     pub targets: Vec<Atom>,
     pub terms: Node,
+    pub listing: Option<Listing>,
 }
 
 impl Node {
@@ -57,7 +61,7 @@ impl Node {
     pub fn atoms(&self, taken: bool) -> Vec<&Atom> {
         match self {
             Self::Atom(atom) | Self::Offset(atom) => vec![atom],
-            Self::Intercept(_) | Self::Dot => Vec::new(),
+            Self::Intercept(_) | Self::Dot | Self::Each => Vec::new(),
             Self::Sum(parts) => {
                 let parts = parts.iter().filter(|(added, part)| taken || *added || !matches!(part, Self::Product(..)));
                 parts.flat_map(|(_, part)| part.atoms(taken)).collect()
@@ -75,7 +79,7 @@ impl Node {
     fn is_several(&self) -> bool {
         match self {
             Self::Atom(atom) => atom.expression.columns().iter().any(|name| name.pattern),
-            Self::Offset(_) | Self::Intercept(_) => false,
+            Self::Offset(_) | Self::Intercept(_) | Self::Each => false,
             Self::Dot | Self::Power(..) => true,
             Self::Sum(parts) => parts.len() > 1 || parts[0].1.is_several(),
             Self::Product(first, others) => {
@@ -96,7 +100,7 @@ pub(super) fn parse(text: &str) -> Result<Syntax> {
     parser.in_targets = false;
     let terms = parser.sum()?;
     match parser.rest() {
-        "" => Ok(Syntax { targets, terms }),
+        "" => Ok(Syntax { targets, terms, listing: parser.listing }),
         _ => Err(parser.stray()),
     }
 }
@@ -184,11 +188,12 @@ impl Parser<'_> {
                 let expression = self.bracketed()?;
                 Node::Offset(Atom { span: start..self.at, expression, category: None, shortened: false })
             }
+            "each" if self.eat_before(word, "(") => self.each(start)?,
             _ => Node::Atom(self.factor()?),
         })
     }
 
-    fn factor(&mut self) -> Result<Atom> {
+    pub(super) fn factor(&mut self) -> Result<Atom> {
         let (start, depth) = (self.start(), self.depth);
         let atom = match self.category()? {
             Some(_) if self.in_targets => {
@@ -206,7 +211,7 @@ impl Parser<'_> {
     }
 
     /// `C(...)` or another of its spellings, if that comes next.
-    fn category(&mut self) -> Result<Option<Atom>> {
+    pub(super) fn category(&mut self) -> Result<Option<Atom>> {
         let (start, word) = (self.start(), self.word());
         if !(["C", "factor", "as.factor", "relevel"].contains(&word) && self.eat_before(word, "(")) {
             return Ok(None);

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::{
-    Expression, Formula, MAX_TARGETS, Names, Operator, Variable,
+    Each, Expression, Formula, MAX_TARGETS, Names, Operator, Variable,
     parser::{Atom, Join, Node, Syntax},
     words::{Name, error_at},
 };
@@ -16,7 +16,7 @@ use crate::{
 };
 
 pub(super) struct Resolver<'a> {
-    text: &'a str,
+    pub text: &'a str,
     names: &'a Names<'a>,
     /// The columns that are no terms: the targets', the options' and an index.
     reserved: HashSet<usize>,
@@ -25,6 +25,8 @@ pub(super) struct Resolver<'a> {
     variables: Vec<Variable>,
     offsets: Vec<Expression<usize>>,
     intercept: bool,
+    /// The name of `each(...)` and, once a term has it, its variable.
+    each: (&'a str, Option<usize>),
 }
 
 impl<'a> Resolver<'a> {
@@ -37,6 +39,7 @@ impl<'a> Resolver<'a> {
             variables: Vec::new(),
             offsets: Vec::new(),
             intercept: true,
+            each: ("", None),
         }
     }
 
@@ -57,10 +60,24 @@ impl<'a> Resolver<'a> {
             matched.extend(matches.iter().map(|(column, _)| *column));
         }
         passed.extend(&matched);
+        // So do those in `each(...)`, but its `.` takes only what the targets leave.
+        let mut scanned = syntax.listing.as_ref().map(|listing| self.members(listing, &passed, false)).transpose()?;
+        let mut taken = passed.clone();
+        taken.extend(scanned.iter().flat_map(|(_, touched)| touched));
         let mut targets = Vec::new();
         for atom in &syntax.targets {
-            targets.extend(self.expand(atom, &passed)?);
+            targets.extend(self.expand(atom, &taken)?);
         }
+        if let Some(listing) = &syntax.listing {
+            if listing.has_dot() {
+                passed.extend(targets.iter().flat_map(|target| target.expression.columns()));
+                scanned = Some(self.members(listing, &passed, true)?);
+            }
+            self.each.0 = &self.text[listing.span.clone()];
+        }
+        let (members, touched) = scanned.unwrap_or_default();
+        self.used.extend(&touched);
+        matched.extend(touched);
         self.used.extend(targets.iter().flat_map(|target| target.expression.columns()));
         let mut labels = HashSet::new();
         targets.retain(|target| labels.insert(target.label.clone()));
@@ -73,7 +90,8 @@ impl<'a> Resolver<'a> {
             refuse!("the formula has no terms and no intercept");
         }
         let offset = total(&self.offsets);
-        let formula = Formula { targets, variables: self.variables, terms, intercept: self.intercept, offset, matched };
+        let (each, intercept) = (self.each.1.map(|variable| Each { variable, members }), self.intercept);
+        let formula = Formula { targets, variables: self.variables, terms, intercept, offset, matched, each };
         Ok(formula.without_unused_variables())
     }
 
@@ -92,7 +110,7 @@ impl<'a> Resolver<'a> {
     }
 
     /// The columns that are `wanted` and not `passed` over. One without a name is a row index, and is not among them.
-    fn columns(&self, passed: &HashSet<usize>, wanted: impl Fn(&str) -> bool) -> Result<Vec<(usize, &'a str)>> {
+    pub fn columns(&self, passed: &HashSet<usize>, wanted: impl Fn(&str) -> bool) -> Result<Vec<(usize, &'a str)>> {
         let all = self.names.all.iter().enumerate();
         let open =
             all.filter(|(column, name)| !passed.contains(column) && !name.trim().is_empty() && wanted(name.trim()));
@@ -120,7 +138,7 @@ impl<'a> Resolver<'a> {
     }
 
     /// An atom's variables: one, or one for each column that its pattern matches.
-    fn expand(&self, atom: &Atom, passed: &HashSet<usize>) -> Result<Vec<Variable>> {
+    pub fn expand(&self, atom: &Atom, passed: &HashSet<usize>) -> Result<Vec<Variable>> {
         match self.matches(atom, passed)? {
             None => Ok(vec![self.variable(atom, None)?]),
             Some(matches) => matches.into_iter().map(|matched| self.variable(atom, Some(matched))).collect(),
@@ -163,7 +181,7 @@ impl<'a> Resolver<'a> {
         let known = &mut self.variables;
         let same =
             |other: &Variable| (&other.expression, &other.category) == (&variable.expression, &variable.category);
-        vec![known.iter().position(same).unwrap_or_else(|| {
+        vec![(0..known.len()).find(|&at| Some(at) != self.each.1 && same(&known[at])).unwrap_or_else(|| {
             known.push(variable);
             known.len() - 1
         })]
@@ -192,6 +210,10 @@ impl<'a> Resolver<'a> {
                     }
                 }
             }
+            Node::Each => terms.add(vec![*self.each.1.get_or_insert_with(|| {
+                self.variables.push(Variable::plain(self.each.0, Expression::Number(1.0)));
+                self.variables.len() - 1
+            })])?,
             Node::Dot => {
                 for (column, name) in self.columns(&self.used, |_| true)? {
                     terms.add(self.intern(Variable::plain(name, Expression::Column(column))))?;

@@ -33,6 +33,8 @@ pub(super) struct Parser<'a> {
     pub at: usize,
     pub depth: usize,
     pub in_targets: bool,
+    /// That of the first `each(...)`.
+    pub listing: Option<super::each::Listing>,
 }
 
 pub(crate) fn is_name_part(c: char) -> bool {
@@ -56,7 +58,7 @@ fn ends_pattern(after: &str) -> bool {
 
 impl<'a> Parser<'a> {
     pub fn new(text: &'a str) -> Self {
-        Self { text, at: 0, depth: 0, in_targets: false }
+        Self { text, at: 0, depth: 0, in_targets: false, listing: None }
     }
 
     /// Skips spaces, and returns what is left.
