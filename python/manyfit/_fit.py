@@ -3,16 +3,19 @@
 import html
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
+import numpy as np
+
 from manyfit import _frames, _native
 from manyfit._lazy import lazy
-from manyfit._options import Options, encode
+from manyfit._options import Options, Predicting, Reading, Testing, encode, names
 
 OPTIONS = ["by", *Options.__annotations__]
+TESTING = ["hypothesis", *Testing.__annotations__]
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,35 +40,50 @@ class Summary:
 class Fit:
     """The result of `fit`. Each table is made when it is first asked for, as a frame of the input's kind."""
 
-    def __init__(self, data: object, formula: str, options: dict[str, Any], *, partial: bool = False) -> None:
-        encoded, threads = encode(options, OPTIONS, partial=partial)
-        self.formula = formula
-        self._source = _frames.source(data)
-        self._names: set[str] = set()
-        self._warned: set[str] = set()
+    def __init__(self, data: object, formula: str, options: dict[str, Any], **internal: object) -> None:
+        encoded, threads = encode(options, OPTIONS, **internal)
+        source = _frames.source(data)
+        selected = source.select(lambda names, indexes: _native.outline(names, indexes, formula, encoded)[:2])
+        self._hold(_native.Model(selected, formula, encoded, threads), source)
+        self._windowed = options.get("window") is not None
 
-        def choose(names: list[str], indexes: int) -> tuple[list[int], list[int]]:
-            used, unread, _ = _native.outline(names, indexes, formula, encoded)
-            self._names = {names[index].strip().lower() for index in used if index not in unread}
-            return used, unread
-
-        self._model = _native.Model(self._source.select(choose), formula, encoded, threads)
         self._warn(4)
         if options.get("check") and (failure := self._model.summary()["failure"]):
             raise ArithmeticError(failure)
 
-    def _warn(self, depth: int) -> None:
+    def _hold(self, model: _native.Model, source: _frames.Source) -> None:
+        self._model, self._source, self._windowed = model, source, False
+        self.formula, self._columns, _ = model.about()
+        self._warned: set[str] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load, (self._model.to_bytes(), self._source.without_rows())
+
+    def _warn(self, depth: int, more: Sequence[str] = ()) -> None:
         """Gives each warning once. Those of a fit that is made in parts come with its first table."""
         device, notes = self._model.warnings()
-        for text in filter(None, [device, *notes]):
+        for text in filter(None, [device, *notes, *more]):
             if text not in self._warned:
                 self._warned.add(text)
                 warnings.warn(text, RuntimeWarning if text == device else UserWarning, stacklevel=depth)
 
-    def _table(self, name: str) -> Any:
-        stream = self._model.table(name)
-        self._warn(5)
+    def _table(self, name: str, changes: str = "{}", depth: int = 5) -> Any:
+        stream = self._model.table(name, changes)
+        self._warn(depth, stream.notes)
         return self._source.restore(stream, by_row=name == "rows")
+
+    def _table_for(self, data: object, name: str, options: Mapping[str, Any], known: Iterable[str]) -> Any:
+        kept = self._model.kept() if options.get("keep") is None else names(options["keep"])
+        wanted = {name.strip().lower() for name in [*self._columns, *kept]}
+
+        def choose(names: list[str], _: int) -> tuple[list[int], list[int]]:
+            used = [index for index, name in enumerate(names) if name.strip().lower() in wanted]
+            return used or list(range(len(names))), []
+
+        new = _frames.source(data)
+        stream = self._model.table(name, encode(options, known)[0], new.select(choose))
+        self._warn(4, stream.notes)
+        return new.restore(stream, by_row=name == "rows")
 
     @lazy
     def coefficients(self) -> Any:
@@ -89,8 +107,23 @@ class Fit:
 
     @lazy
     def average(self) -> Any:
-        """Each term's mean over the groups, with Fama-MacBeth errors."""
+        """Each term's mean over the groups, with Fama-MacBeth errors; or with ``pool=True``, its pooled mean."""
         return self._table("average")
+
+    @lazy
+    def tests(self) -> Any:
+        """A row for each fit and each hypothesis that it was given. `test` takes others."""
+        return self._table("tests")
+
+    @lazy
+    def covariance(self) -> Any:
+        """A row for each fit and ordered pair of terms."""
+        return self._table("covariance")
+
+    def test(self, *hypotheses: str | Sequence[str], **options: Unpack[Testing]) -> Any:
+        """A row for each fit and hypothesis, such as ``"a - b"``, ``"2*a + b = 1"``, ``"a, b"`` or ``"arm[b]"``."""
+        given = [text for one in hypotheses for text in names(one)] or None
+        return self._table("tests", encode({"hypothesis": given, **options}, TESTING)[0], 4)
 
     @lazy
     def summary(self) -> Summary:
@@ -100,15 +133,30 @@ class Fit:
         fields["statuses"] = dict(fields["statuses"])
         return Summary(**fields)
 
-    def predict(self, data: object) -> Any:
+    def predict(self, data: object, **options: Unpack[Predicting]) -> Any:
         """The table `rows` for new data, which needs no target. A row without a value has a `status` that says why."""
+        return self._table_for(data, "rows", options, Predicting.__annotations__)
 
-        def choose(names: list[str], _: int) -> tuple[list[int], list[int]]:
-            used = [index for index, name in enumerate(names) if name.strip().lower() in self._names]
-            return used or list(range(len(names))), []
+    def scores(self, data: object = None, **options: Unpack[Reading]) -> Any:
+        """A row for each fit: the size of its residuals on new data, or else on its own rows."""
+        if data is None:
+            return self._table("scores", encode(options, ())[0], 4)
+        return self._table_for(data, "scores", options, Reading.__annotations__)
 
-        new = _frames.source(data)
-        return new.restore(self._model.predict(new.select(choose)), by_row=True)
+    def augment(self) -> Any:
+        """The input frame with `fitted` and `residual`, and for windows a `beta_` column for each term.
+
+        With several targets, each name ends in its target's.
+        """
+        self._source.require_rows()
+        columns = _by_row(self._model.table("rows"), self._source, "", -1)
+        if self._windowed:
+            columns |= _by_row(self._model.table("wide-by-row"), self._source, "beta_", -3)
+        return self._source.beside(columns)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the fits, without the rows, to one Parquet file for `manyfit.load` or ``manyfit predict``."""
+        self._model.save(path)
 
     def report(self, path: str | os.PathLike[str] | None = None) -> str:
         """A self-contained HTML page of charts, which is also written to `path` if one is given."""
@@ -131,6 +179,34 @@ class Fit:
     def _repr_html_(self) -> str:
         table = html.escape(self._preview)
         return f"<p><b><code>{html.escape(self.formula)}</code></b><br>{self.summary}</p><pre>{table}</pre>"
+
+
+def _by_row(stream: _native.Stream, source: _frames.Source, prefix: str, end: int) -> dict[str, Any]:
+    """A table's numbers from its `row` up to `end`, as a column for each target, in the input's order."""
+    table, names = source.restore(stream, by_row=False), stream.names()
+    rows = table["row"].to_numpy()
+    count = len(rows) // max(rows.max(initial=0), 1)
+    targets = [f"_{target}" for target in table["target"][:count].to_numpy()] if count > 1 else [""]
+    order = np.argsort(rows[:: len(targets)], kind="stable")
+    return {
+        prefix + name + target: table[name].to_numpy()[index :: len(targets)][order]
+        for name in names[names.index("row") + 1 : end]
+        for index, target in enumerate(targets)
+    }
+
+
+def _load(saved: object, source: _frames.Source, threads: int = 0) -> Fit:
+    fit = Fit.__new__(Fit)
+    fit._hold(_native.Model.load(saved, threads), source)
+    return fit
+
+
+def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Fit:
+    """Opens a model that `Fit.save` or ``manyfit fit --save`` wrote. That runs no code from the file.
+
+    It predicts, and has every table that needs none of the rows that were fitted, as a pyarrow table.
+    """
+    return _load(Path(path), _frames.Source(None), encode({"threads": threads}, OPTIONS)[1])
 
 
 def fit(data: object, formula: str, by: str | Sequence[str] | None = None, **options: Unpack[Options]) -> Fit:

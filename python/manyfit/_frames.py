@@ -1,8 +1,9 @@
 """Frames of each library, to Arrow and back. No library is imported before one of its frames arrives."""
 
+import copy
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from manyfit import _native
@@ -34,6 +35,41 @@ class Source:
                 table = table.set_column(index, table.column_names[index], column)
         return table
 
+    def without_rows(self) -> "Source":
+        """The same, as far as it serves to restore tables that have no `row`."""
+        bare = copy.copy(self)
+        bare.data = None
+        return bare
+
+    def require_rows(self) -> None:
+        """Refuses to go on unless the data is a frame in memory."""
+        if self.data is None:
+            raise ValueError("a saved model holds none of the rows that it was fitted to; use `predict`")
+        if type(self) is Source or not hasattr(self.data, "shape"):
+            raise TypeError(
+                "`augment` needs a fit of a pandas, polars or pyarrow frame in memory; use `rows` with `keep`"
+            )
+
+    def beside(self, columns: dict[str, Any]) -> Any:
+        """The frame with more columns, in which NaN is missing. A name that is taken gets underscores."""
+        import pyarrow as pa
+
+        table = self.data
+        for name, values in unique(columns, table.column_names).items():
+            table = table.append_column(name, pa.array(values, from_pandas=True))
+        return table
+
+
+def unique(columns: dict[str, Any], taken: Iterable[object]) -> dict[str, Any]:
+    """The columns under names that are not `taken`."""
+    known, renamed = set(taken), {}
+    for name, values in columns.items():
+        while name in known:
+            name += "_"
+        known.add(name)
+        renamed[name] = values
+    return renamed
+
 
 def _as_type(column: Any, wanted: Any) -> Any:
     import pyarrow as pa
@@ -57,7 +93,8 @@ class _Polars(Source):
     def select(self, choose: Choose) -> object:
         import polars as pl
 
-        lazy = isinstance(self.data, pl.LazyFrame)
+        # `augment` needs the rows as they are now.
+        lazy, self.data = isinstance(self.data, pl.LazyFrame), self.data.clone()
         names = self.data.collect_schema().names()
         used, _ = choose(names, 0)
         frame = self.data.select(pl.nth(used)).collect() if lazy else self.data[[names[index] for index in used]]
@@ -74,6 +111,12 @@ class _Polars(Source):
             name: self.types[key] for (name, dtype), key in keys if self.types.get(key, dtype) != dtype
         }
         return frame.cast(casts) if casts else frame
+
+    def beside(self, columns: dict[str, Any]) -> Any:
+        import polars as pl
+
+        more = unique(columns, self.data.columns).items()
+        return self.data.with_columns(pl.Series(name, values, nan_to_null=True) for name, values in more)
 
 
 def _portable(series: Any) -> Any:

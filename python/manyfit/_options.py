@@ -16,11 +16,38 @@ class Machine(TypedDict, total=False):
     threads: int | None
 
 
-class Options(Machine, total=False):
+class Level(TypedDict, total=False):
+    """The confidence level of intervals."""
+
+    level: float
+
+
+class Testing(Level, total=False):
+    """How tests are listed."""
+
+    adjust: Literal["bh", "by", "holm", "bonferroni"] | None
+    max_p: float | None
+
+
+class Reading(TypedDict, total=False):
+    """How text is read."""
+
+    decimal: Literal["point", "comma"] | None
+    dates: Literal["dmy", "mdy"] | None
+    encoding: str | None
+
+
+class Predicting(Level, Reading, total=False):
+    """What stands beside fitted values."""
+
+    interval: Literal["confidence", "prediction"] | None
+    keep: str | Sequence[str] | None
+
+
+class Options(Machine, Testing, Predicting, total=False):
     """The options of `manyfit fit`, with underscores. `None` stands for the default."""
 
     weights: str | None
-    level: float
     se: Literal["classical", "hc0", "hc1", "hc2", "hc3", "newey-west"]
     cluster: str | Sequence[str] | None
     lags: int | None
@@ -37,9 +64,10 @@ class Options(Machine, total=False):
     permutations: int | None
     test: str | Sequence[str] | None
     seed: int | None
-    decimal: Literal["point", "comma"] | None
-    dates: Literal["dmy", "mdy"] | None
-    encoding: str | None
+    hypothesis: str | Sequence[str] | None
+    moderate: bool
+    pool: bool
+    diagnostics: bool
     check: bool
     memory: int | str | None
 
@@ -51,7 +79,7 @@ def names(value: object) -> list[str]:
     return [str(name) for name in value] if isinstance(value, Iterable) and not isinstance(value, str) else [str(value)]
 
 
-def encode(options: Mapping[str, Any], known: Iterable[str], **internal: bool) -> tuple[str, int]:
+def encode(options: Mapping[str, Any], known: Iterable[str], **internal: object) -> tuple[str, int]:
     """The options as JSON, and the number of threads, where 0 is one for each core."""
     if unknown := options.keys() - known:
         raise TypeError(f"unexpected option {min(unknown)!r}; the options are {', '.join(known)}")
@@ -63,12 +91,12 @@ def encode(options: Mapping[str, Any], known: Iterable[str], **internal: bool) -
 
 
 def _plain(name: str, value: Any) -> Any:
-    if name in ("by", "cluster", "test"):
+    if name in ("by", "cluster", "test", "hypothesis", "keep"):
         return names(value)
     if isinstance(value, timedelta):
         return f"{value.total_seconds()}s"
     if name in ("window", "half_life", "memory"):
         return str(value)
-    if name == "se" and isinstance(value, str):
+    if name in ("se", "adjust") and isinstance(value, str):
         return value.lower().replace("_", "-")
     return value.item() if hasattr(value, "item") else value

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from manyfit import _native
-from manyfit._frames import Choose, Source
+from manyfit._frames import Choose, Source, unique
 
 # Up to so many rows, copying a column takes less time than asking pandas for it.
 _SHORT = 4096
@@ -20,7 +20,9 @@ class Pandas(Source):
         import pandas as pd
         import pyarrow as pa
 
-        frame, width = self.data, self.data.shape[1]
+        # `augment` needs the rows as they are now.
+        frame = self.data = self.data.copy(deep=False)
+        width = frame.shape[1]
         names = [str(name) for name in frame.columns.tolist()]
         levels = [at for at, name in enumerate(frame.index.names) if name is not None and str(name) not in names]
         names += [str(frame.index.names[at]) for at in levels]
@@ -96,6 +98,17 @@ class Pandas(Source):
             one_each = len(frame) == len(self._index)
             frame.index = self._index if one_each else self._index.take(frame["row"].to_numpy() - 1)
         return frame
+
+    def without_rows(self) -> Source:
+        bare = super().without_rows()
+        vars(bare).update(_index=None, _held=[])
+        return bare
+
+    def beside(self, columns: dict[str, Any]) -> Any:
+        import pandas as pd
+
+        more = pd.DataFrame(unique(columns, self.data.columns), index=self.data.index, copy=False)
+        return pd.concat([self.data, more], axis=1)
 
 
 def _is_plain(dtype: Any) -> bool:

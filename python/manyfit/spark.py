@@ -2,61 +2,35 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Iterator, Sequence
+import json
+import os
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from manyfit import _native
-from manyfit._fit import OPTIONS, Fit
+from manyfit import _frames, _native
+from manyfit._fit import OPTIONS, TESTING, Fit, _load
 from manyfit._lazy import lazy
-from manyfit._options import Options, encode, names
+from manyfit._options import Options, Predicting, Testing, encode, names
+from manyfit._partitions import column, cores, each, identity, numbered, require_level, together, without_rows
 
 if TYPE_CHECKING:
-    from pyspark.sql import Column, DataFrame
+    from pyspark.sql import DataFrame
 
-__all__ = ["SparkFit", "fit"]
+__all__ = ["SparkFit", "fit", "predict"]
 
 # Makes a pyarrow table of results from a partition's fit and its rows.
 _Make = Callable[[Fit, Any], Any]
 
 
-def _column(name: str) -> Column:
-    from pyspark.sql import functions
-
-    return functions.col("`" + name.replace("`", "``") + "`")
-
-
-def _zone(convert: Callable[..., Any], frame: DataFrame) -> dict[str, Any]:
-    """The time zone that Spark's conversion to Arrow needs, in the versions where it does."""
-    takes_zone = "timezone" in inspect.signature(convert).parameters
-    return {"timezone": frame.sparkSession.conf.get("spark.sql.session.timeZone")} if takes_zone else {}
-
-
-def _as_typed(frame: DataFrame) -> DataFrame:
-    """The frame without collations, under which Spark takes labels for equal that differ."""
-    collated = (name for name, kind in frame.dtypes if kind.startswith("string collate"))
-    return frame.withColumns({name: _column(name).cast("string") for name in collated})
-
-
-def _identity(frame: DataFrame, name: str) -> Column:
-    """What brings the rows of one key together: for text, whichever way its accents are encoded."""
-    from pyspark.sql import functions as f
-
-    key = _column(name)
-    if dict(frame.dtypes)[name] != "string" or not hasattr(f, "collate"):
-        return key
-    return f.when(f.octet_length(key) == f.length(key), f.hash(key)).otherwise(f.hash(f.collate(key, "UNICODE")))
-
-
-def _has_level(frame: DataFrame, name: str, level: str, options: str) -> bool:
-    def search(batches: Iterator[Any]) -> Iterator[Any]:
-        import pyarrow as pa
-
-        if any(_native.has_level(pa.table(batch), level, options) for batch in batches):
-            yield pa.record_batch({"found": [True]})
-
-    labels = _as_typed(frame.select(_column(name).alias("label"))).distinct()
-    return not labels.mapInArrow(search, "found boolean").isEmpty()
+def _beside(rows: Any, results: Any) -> Any:
+    """Input rows with a table of their fitted values, since Spark's rows have no numbers."""
+    figures = [name for name in results.column_names[results.column_names.index("target") :] if name != "row"]
+    rows = rows.take(results["row"].to_numpy() - 1)
+    for name, values in _frames.unique({name: results[name] for name in figures}, rows.column_names).items():
+        rows = rows.append_column(name, values)
+    return rows
 
 
 class SparkFit:
@@ -67,53 +41,75 @@ class SparkFit:
         self._frame, self._partitions, self._options = frame, partitions, options
         encoded = encode(options, OPTIONS)[0]
         used, _, levels = _native.outline(frame.columns, 0, formula, encoded)
-        self._used = frame.select([_column(frame.columns[index]) for index in used])
+        self._used = frame.select([column(frame.columns[index]) for index in used])
         # Fitting no rows on the driver finds faults early, and gives each table's schema.
-        self._keys = self._run_empty(self._used, lambda fit, _: fit._model.table("models").keys())
-        self._keys = self._keys[: len(names(options["by"]))]
-        # No one partition can tell that a level is missing from all.
+        self._keys = self._fit_empty(self._used)._model.table("models").keys()[: len(names(options["by"]))]
         for index, level in levels:
-            if not _has_level(frame, frame.columns[index], level, encoded):
-                raise ValueError(f"column `{frame.columns[index]}`: it has no level `{level}`")
+            require_level(frame, frame.columns[index], level, encoded)
 
-    def _run_empty(self, frame: DataFrame, make: _Make) -> Any:
-        from pyspark.sql.pandas.types import to_arrow_schema
-
-        rows = to_arrow_schema(frame.schema, **_zone(to_arrow_schema, frame)).empty_table()
+    def _fit_empty(self, frame: DataFrame) -> Fit:
         local = {**self._options, "device": "cpu", "adapter": None, "backend": None}
-        return make(Fit(rows, self.formula, local, partial=True), rows)
+        return Fit(without_rows(frame), self.formula, local, partial=True)
 
-    def _map(self, frame: DataFrame, make: _Make, schema: Any = None) -> DataFrame:
-        from pyspark.sql.pandas.types import from_arrow_schema
+    def _fitter(self, **internal: object) -> Callable[[Any], Fit]:
+        """What fits a partition's rows. It holds no Spark frame, and so can be sent to the executors."""
+        formula, options = self.formula, self._options
+        if "prior" not in internal and options.get("moderate"):
+            internal["prior"] = self._prior
+        return lambda rows: Fit(rows, formula, {"threads": cores(), **options}, partial=True, **internal)
 
-        schema = schema or self._run_empty(frame, make).schema
-        formula, options, columns = self.formula, self._options, frame.columns
+    def _map(self, frame: DataFrame, make: _Make, schema: Any = None, **internal: object) -> DataFrame:
+        fit, schema = self._fitter(**internal), schema or make(self._fit_empty(frame), without_rows(frame)).schema
+        keys = [name for name in frame.columns if name.strip() in self._keys]
+        return each(together(frame, keys, self._partitions), lambda rows: make(fit(rows), rows), schema)
 
-        def fit_partition(batches: Iterator[Any]) -> Iterator[Any]:
-            import pyarrow as pa
-            from pyspark import TaskContext
+    @lazy
+    def _prior(self) -> Any:
+        """That of moderated errors. It takes a job of its own, in which one task sees two numbers for each fit."""
+        import pyarrow as pa
 
-            if held := list(batches):
-                rows, task = pa.Table.from_batches(held).rename_columns(columns), TaskContext.get()
-                own = {"threads": task.cpus() if task else None, **options}
-                table = make(Fit(rows, formula, own, partial=True), rows)
-                found = dict(zip(table.column_names, table.columns, strict=True))
-                whole = [found.get(field.name, pa.nulls(table.num_rows, field.type)) for field in schema]
-                yield from pa.table(whole, names=schema.names).to_batches()
+        figures = self._map(self._used, lambda fit, _: fit.models.select(["sigma", "df_resid"]), prior=None)
+        schema = pa.schema({"prior": pa.string()})
+        found = each(figures.repartition(1), lambda rows: pa.table({"prior": [_native.prior(rows)]}), schema).first()
+        return json.loads(found.prior) if found else None
 
-        # mapInArrow cannot take a column with a dot in its name, so the names travel apart.
-        frame = _as_typed(frame.toDF(*(f"c{index}" for index in range(len(columns)))))
-        keys = [_identity(frame, f"c{index}") for index, name in enumerate(columns) if name.strip() in self._keys]
-        if not keys:
-            frame = frame.repartition(1)
-        else:
-            frame = frame.repartition(self._partitions, *keys) if self._partitions else frame.repartition(*keys)
-        return frame.mapInArrow(fit_partition, from_arrow_schema(schema, prefer_timestamp_ntz=True))
+    def _finish(self, table: DataFrame, name: str, changes: Mapping[str, Any], **internal: object) -> DataFrame:
+        """Does some of the work over all fits, on partitions that each hold all the rows that it compares."""
+        import pyarrow as pa
+
+        options = encode({**self._options, **changes}, OPTIONS, **internal)[0]
+
+        def finish(rows: Any) -> Any:
+            return pa.table(_native.finish(rows, name, options))
+
+        return each(table, finish, finish(without_rows(table)).schema)
+
+    def _series(self) -> DataFrame:
+        """The coefficients, with all of one target's that come from one term of the formula in one partition."""
+        series = self._map(self._used, lambda fit, _: fit._table("series"))
+        return series.repartition("target", series.columns[-2])
+
+    def _adjusted(self, table: DataFrame, name: str, family: str) -> DataFrame:
+        if self._options.get("adjust"):
+            table = table.repartition(family)
+        elif not self._options.get("max_p"):
+            return table
+        return self._finish(table, name, {"pool": False})
 
     @lazy
     def coefficients(self) -> DataFrame:
         """A row for each fit and term."""
-        return self._map(self._used, lambda fit, _: fit.coefficients)
+        if self._options.get("pool"):
+            table = self._finish(self._series(), "coefficients", {"adjust": None, "max_p": None})
+        else:
+            table = self._map(self._used, lambda fit, _: fit.coefficients)
+        return self._adjusted(table, "coefficients", "term")
+
+    @lazy
+    def average(self) -> DataFrame:
+        """Each term's mean over the groups, with Fama-MacBeth errors; or with ``pool=True``, its pooled mean."""
+        _ = self._fit_empty(self._used).average
+        return self._adjusted(self._finish(self._series(), "average", {}, partial=True), "coefficients", "term")
 
     @lazy
     def models(self) -> DataFrame:
@@ -121,73 +117,121 @@ class SparkFit:
         return self._map(self._used, lambda fit, _: fit.models)
 
     @lazy
+    def covariance(self) -> DataFrame:
+        """A row for each fit and ordered pair of terms."""
+        return self._map(self._used, lambda fit, _: fit.covariance, covariances=True)
+
+    @lazy
+    def tests(self) -> DataFrame:
+        """A row for each fit and each hypothesis that it was given. `test` takes others."""
+        return self._adjusted(self._map(self._used, lambda fit, _: fit.tests), "tests", "hypothesis")
+
+    def test(self, *hypotheses: str | Sequence[str], **options: Unpack[Testing]) -> DataFrame:
+        """A row for each fit and hypothesis."""
+        changes = {"hypothesis": [text for one in hypotheses for text in names(one)] or None, **options}
+        changes = json.loads(encode(changes, TESTING)[0])
+        return SparkFit(self._frame, self.formula, self._partitions, {**self._options, **changes}).tests
+
+    @lazy
     def wide(self) -> DataFrame:
         """A row for each fit and a column for each term. With categories, a first job finds the terms' names."""
         import pyarrow as pa
 
-        schema = self._run_empty(self._used, lambda fit, _: fit.wide).schema
-        text = (
-            name.strip() for name, kind in self._used.dtypes if kind.startswith(("string", "binary", "char", "varchar"))
-        )
-        if "C(" in self.formula or any(name not in self._keys for name in text):
-            terms = sorted(row.term for row in self.coefficients.select("term").dropna().distinct().collect())
-            for term in (term for term in terms if "[" in term and term not in schema.names):
+        empty = self._fit_empty(self._used)
+        schema = empty.wide.schema
+        if empty._model.has_levels():
+            terms = self._map(self._used, lambda fit, _: fit.coefficients.select(["term"])).dropna().distinct()
+            for term in sorted(row.term for row in terms.collect() if "[" in row.term and row.term not in schema.names):
                 schema = schema.insert(len(schema) - 3, pa.field(term, pa.float64()))
         return self._map(self._used, lambda fit, _: fit.wide, schema)
 
     @lazy
     def rows(self) -> DataFrame:
-        """The input's columns with `target`, `fitted`, `residual` and `status`, since Spark's rows have no numbers."""
+        """All the input's columns with `target`, `fitted`, `residual` and `status`."""
+        return self._map(self._frame, lambda fit, rows: _beside(rows, fit.rows))
 
-        def beside(fit: Fit, rows: Any) -> Any:
-            rows = rows.take(fit.rows["row"].to_numpy() - 1)
-            for name in ("target", "fitted", "residual", "status"):
-                rows = rows.append_column(name + "_" * (name in rows.column_names), fit.rows[name])
-            return rows
+    def predict(self, frame: DataFrame, **options: Unpack[Predicting]) -> DataFrame:
+        """`rows` for a frame of new data, whose rows go to the partitions in which their groups are fitted."""
+        return self._map_new(frame, lambda fit, rows: _beside(rows, fit.predict(rows, **options)))
 
-        return self._map(self._frame, beside)
+    def scores(self, frame: DataFrame | None = None) -> DataFrame:
+        """A row for each fit: the size of its residuals on new data, or else on its own rows."""
+        if frame is None:
+            return self._map(self._used, lambda fit, _: fit.scores())
+        return self._map_new(frame, lambda fit, rows: fit.scores(rows))
 
-    @lazy
-    def average(self) -> DataFrame:
-        """Each term's mean over the groups, with Fama-MacBeth errors. Terms with different baselines stay apart."""
-        from pyspark.sql import functions
-        from pyspark.sql.pandas.types import from_arrow_schema
+    def _map_new(self, frame: DataFrame, make: _Make) -> DataFrame:
+        from pyspark.sql import functions as f
 
-        schema = self._run_empty(self._used, lambda fit, _: fit.average).schema
-        estimates = self.coefficients.where(functions.col("status").isin(_native.full_rank_statuses()))
-        keys, series = estimates.columns[: len(self._keys)], ["target", "term"]
-        options = {"by": keys, "device": "cpu"} | {name: self._options.get(name) for name in ("level", "lags", "dates")}
-        estimates = estimates.select(*map(_column, [*series, "estimate", *keys]))
-        columns = estimates.columns
+        empty, blank = self._fit_empty(self._used), without_rows(frame)
+        schema, fit, sides = make(empty, blank).schema, self._fitter(), [self._used.columns, frame.columns]
+        old, new = numbered(self._used), numbered(frame, "n")
+        keys = []
+        for own, theirs in zip(self._keys, empty._model.table("rows", "{}", blank).keys(), strict=False):
+            first, second = (
+                [name.strip() for name in side].index(key) for side, key in zip(sides, [own, theirs], strict=True)
+            )
+            # Keys are matched by value, and so must be hashed in one type.
+            kind = old.dtypes[first][1]
+            keys.append(identity(f.coalesce(f"c{first}", f.expr(f"try_cast(n{second} AS {kind})")), kind))
+        both = old.withColumn("new", f.lit(False)).unionByName(
+            new.withColumn("new", f.lit(True)), allowMissingColumns=True
+        )
+        shares = [*filter(None, [self._partitions]), *keys] if keys else [1]
+        columns = [old.columns, new.columns]
 
-        def average_partition(batches: Iterator[Any]) -> Iterator[Any]:
-            """Each group's estimate is a fit of one row, so their average is made as in any other table."""
-            import pyarrow as pa
+        def work(rows: Any) -> Any:
+            import pyarrow.compute as pc
 
-            if held := list(batches):
-                rows = (
-                    pa.Table.from_batches(held)
-                    .rename_columns(columns)
-                    .sort_by([(name, "ascending") for name in series])
-                )
-                start = 0
-                for one in (
-                    rows.group_by(series, use_threads=False)
-                    .aggregate([([], "count_all")])
-                    .sort_by([(name, "ascending") for name in series])
-                    .to_pylist()
-                ):
-                    mean = Fit(rows.slice(start, one["count_all"]), "estimate ~ 1", options).average.drop_columns(
-                        series
-                    )
-                    yield from pa.table([[one[name]] for name in series] + mean.columns, schema=schema).to_batches()
-                    start += one["count_all"]
+            picked = [rows.filter(pc.invert(rows["new"])), rows.filter(rows["new"])]
+            own, theirs = (
+                part.select(at).rename_columns(side) for part, at, side in zip(picked, columns, sides, strict=True)
+            )
+            return make(fit(own), theirs) if theirs.num_rows else schema.empty_table()
 
-        estimates = estimates.toDF(*(f"c{index}" for index in range(len(columns)))).repartition("c0", "c1")
-        return estimates.mapInArrow(average_partition, from_arrow_schema(schema))
+        return each(both.repartition(*shares), work, schema)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes all fits to one file on the driver, a partition at a time, for `manyfit.load`."""
+        import pyarrow as pa
+
+        # A cell of Spark's holds at most 2 GB, and its way to the driver less.
+        def cut(fit: Fit, _: Any) -> Any:
+            saved, step = fit._model.to_bytes(), 1 << 24
+            starts = range(0, len(saved), step)
+            return pa.table({"start": list(starts), "bytes": [saved[start : start + step] for start in starts]})
+
+        with tempfile.TemporaryDirectory() as folder:
+            parts: list[Path] = []
+            for start, some in self._map(self._used, cut, covariances=True).toLocalIterator():
+                parts += [Path(folder, str(len(parts)))] if start == 0 else []
+                with parts[-1].open("ab") as part:
+                    part.write(some)
+            if parts:
+                _native.join(list(map(str, parts)), path)
+            else:
+                self._fit_empty(self._used).save(path)
 
     def __repr__(self) -> str:
         return f"manyfit.spark.SparkFit({self.formula!r}, by={self._keys})"
+
+
+def predict(model: Fit, frame: DataFrame, **options: Unpack[Predicting]) -> DataFrame:
+    """A frame's columns with the predictions of a fit that is on the driver, such as one from `manyfit.load`.
+
+    The model goes to every executor, and the rows stay where they are unless the formula has a lag.
+    """
+    saved, blank = model._model.to_bytes(), without_rows(frame)
+    local = _load(saved, _frames.Source(None))
+    schema = _beside(blank, local.predict(blank, **options)).schema
+    if (keys := local._model.about()[2]) is not None:
+        wanted = {key.strip().lower() for key in keys}
+        frame = together(frame, [name for name in frame.columns if name.strip().lower() in wanted])
+    return each(
+        frame,
+        lambda rows: _beside(rows, _load(saved, _frames.Source(None), cores() or 0).predict(rows, **options)),
+        schema,
+    )
 
 
 def fit(

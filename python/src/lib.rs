@@ -18,7 +18,7 @@ mod _native {
     #[pymodule_export]
     use super::{
         arrays::{Design, lstsq, status_names},
-        tables::{Model, Stream, full_rank_statuses, has_level, outline},
+        tables::{Model, Stream, finish, has_level, join, outline, prior},
     };
 
     #[pymodule_export]

@@ -6,12 +6,13 @@ use arrow_array::{
     RecordBatch, RecordBatchIterator, RecordBatchReader,
     ffi_stream::{FFI_ArrowArrayStream, RecordBatchStreamReader},
 };
-use manyfit::{Data, Options, Output, Status};
+use manyfit::{Data, Destination, Options, Output, Progress, Table};
 use pyo3::{
     exceptions::{PyRuntimeError, PyValueError},
     prelude::*,
-    types::{PyCapsule, PyDict},
+    types::{PyBytes, PyCapsule, PyDict},
 };
+use serde_json::{Map, json};
 
 use crate::runtime::{
     Unforked, Watch, exception, run, {self},
@@ -40,7 +41,12 @@ fn data(source: &Bound<'_, PyAny>) -> PyResult<Data> {
 
 /// A table of at least one batch, for any Arrow library to take.
 #[pyclass(frozen)]
-pub struct Stream(Vec<RecordBatch>);
+pub struct Stream {
+    batches: Vec<RecordBatch>,
+    /// What making it showed, for its owner.
+    #[pyo3(get)]
+    notes: Vec<String>,
+}
 
 #[pymethods]
 impl Stream {
@@ -52,13 +58,17 @@ impl Stream {
     ) -> PyResult<Bound<'py, PyCapsule>> {
         // The interface lets a producer pass over the request.
         drop(requested_schema);
-        let reader = RecordBatchIterator::new(self.0.clone().into_iter().map(Ok), self.0[0].schema());
+        let reader = RecordBatchIterator::new(self.batches.clone().into_iter().map(Ok), self.batches[0].schema());
         PyCapsule::new_with_value(py, FFI_ArrowArrayStream::new(Box::new(reader)), STREAM)
+    }
+
+    fn names(&self) -> Vec<String> {
+        self.batches[0].schema_ref().fields().iter().map(|field| field.name().clone()).collect()
     }
 
     /// For each leading column, its name in the input.
     fn keys(&self) -> Vec<String> {
-        self.0[0]
+        self.batches[0]
             .schema_ref()
             .fields()
             .iter()
@@ -76,15 +86,49 @@ pub fn outline(names: Vec<String>, indexes: usize, formula: &str, options: &str)
     Ok((outline.columns, outline.unread, outline.named_levels))
 }
 
+fn table(name: &str) -> PyResult<Table> {
+    serde_json::from_value(name.into()).map_err(|error| PyValueError::new_err(error.to_string()))
+}
+
+/// The batches of a table in memory, of which there is at least one.
+fn batches(source: &Bound<'_, PyAny>) -> PyResult<Vec<RecordBatch>> {
+    match data(source)? {
+        Data::Batches(schema, batches) if batches.is_empty() => Ok(vec![RecordBatch::new_empty(schema)]),
+        Data::Batches(_, batches) => Ok(batches),
+        Data::Path(_) => Err(PyValueError::new_err("expected a table, not a path")),
+    }
+}
+
+/// Averages, pools or adjusts some rows of a table that was made in parts.
 #[pyfunction]
-pub fn full_rank_statuses() -> Vec<&'static str> {
-    Status::ALL.into_iter().filter(|status| status.is_full_rank()).map(Status::name).collect()
+pub fn finish(source: &Bound<'_, PyAny>, name: &str, options: &str) -> PyResult<Stream> {
+    let (table, batches, options) = (table(name)?, batches(source)?, runtime::options(options)?);
+    let batches = run(source.py(), 1, &Watch::new(&options.progress), || options.finish(table, batches))?;
+    Ok(Stream { batches, notes: Vec::new() })
+}
+
+/// The prior of moderated errors as JSON, from the table `models`.
+#[pyfunction]
+pub fn prior(source: &Bound<'_, PyAny>) -> PyResult<String> {
+    let batches = batches(source)?;
+    run(source.py(), 1, &Watch::new(&Progress::default()), || Options::prior_of(&batches))
+        .map(|prior| json!(prior).to_string())
+}
+
+/// Saves as one the models in some files.
+#[pyfunction]
+pub fn join(py: Python<'_>, parts: Vec<PathBuf>, path: PathBuf) -> PyResult<()> {
+    run(py, 0, &Watch::new(&Progress::default()), || {
+        let destination = Destination::new(&path, &[])?;
+        manyfit::Model::join(parts.iter().map(|part| Ok(std::fs::read(part)?)), destination.file())?;
+        destination.commit()
+    })
 }
 
 /// Whether the first column of a table has the level with this name.
 #[pyfunction]
 pub fn has_level(source: &Bound<'_, PyAny>, name: &str, options: &str) -> PyResult<bool> {
-    let (Data::Batches(_, batches), options) = (data(source)?, runtime::options(options)?) else { return Ok(false) };
+    let (batches, options) = (batches(source)?, runtime::options(options)?);
     let columns = batches.iter().flat_map(|batch| batch.columns().first()).cloned().collect::<Vec<_>>();
     run(source.py(), 1, &Watch::new(&options.progress), || {
         columns.into_iter().try_fold(false, |found, column| Ok(found || options.has_level(column, name)?))
@@ -99,6 +143,12 @@ pub struct Model {
 }
 
 impl Model {
+    fn changed(&self, changes: &str) -> PyResult<Options> {
+        let (mut options, changes) = (json!(self.model.get().0.options()), serde_json::from_str::<Map<_, _>>(changes));
+        changes.into_iter().flatten().for_each(|(name, value)| options[name] = value);
+        runtime::options(&options.to_string())
+    }
+
     fn run<T: Send>(
         &self,
         py: Python<'_>,
@@ -124,14 +174,58 @@ impl Model {
         Ok(Self { model: Unforked::new(model), threads, watch: Watch::new(&options.progress) })
     }
 
-    fn table(&self, py: Python<'_>, name: &str) -> PyResult<Stream> {
-        let table = serde_json::from_value(name.into()).map_err(|error| PyValueError::new_err(error.to_string()))?;
-        self.run(py, |model| model.batches(Output::Table(table))).map(Stream)
+    /// A saved model: its bytes, or its file.
+    #[staticmethod]
+    fn load(source: &Bound<'_, PyAny>, threads: usize) -> PyResult<Self> {
+        let saved = match source.cast::<PyBytes>() {
+            Ok(bytes) => Ok(bytes.as_bytes().to_vec()),
+            Err(_) => Err(source.extract::<PathBuf>()?),
+        };
+        let load = || saved.map_or_else(manyfit::Model::load, manyfit::Model::from_bytes);
+        let model = run(source.py(), threads, &Watch::new(&Progress::default()), load)?;
+        Ok(Self { watch: Watch::new(&model.options().progress), model: Unforked::new(model), threads })
     }
 
-    fn predict(&self, source: &Bound<'_, PyAny>) -> PyResult<Stream> {
-        let data = data(source)?;
-        self.run(source.py(), |model| model.batches(Output::Predictions(data))).map(Stream)
+    fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        self.run(py, |model| model.save(path))
+    }
+
+    fn to_bytes(&self, py: Python<'_>) -> PyResult<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.run(py, |model| model.save_to(&mut bytes)).map(|()| bytes)
+    }
+
+    /// The formula, the columns that it uses, and the keys if the order of a group's rows matters.
+    fn about(&self) -> (String, Vec<String>, Option<Vec<String>>) {
+        let model = self.model.get().0;
+        let options = model.options();
+        (model.formula().to_owned(), model.columns().to_vec(), options.order.as_ref().map(|_| options.by.clone()))
+    }
+
+    /// One of its tables, or one of fitted values for new data. `changes` are to the options that change no fit.
+    #[pyo3(signature = (name, changes = "{}", source = None))]
+    fn table(&self, py: Python<'_>, name: &str, changes: &str, source: Option<&Bound<'_, PyAny>>) -> PyResult<Stream> {
+        let output = match (table(name)?, source.map(data).transpose()?) {
+            (table, None) => Output::Table(table),
+            (Table::Scores, Some(data)) => Output::Scores(data),
+            (_, Some(data)) => Output::Predictions(data),
+        };
+        let options = (changes != "{}").then(|| self.changed(changes)).transpose()?;
+        let (batches, summary) = self.run(py, |model| match &options {
+            Some(options) => model.reporting(options)?.batches_summarised(output),
+            None => model.batches_summarised(output),
+        })?;
+        Ok(Stream { batches, notes: summary.notes })
+    }
+
+    /// Whether its terms depend on the levels that its rows have.
+    fn has_levels(&self) -> bool {
+        self.model.get().0.has_levels()
+    }
+
+    /// The columns of new data that predictions keep, unless they are told others.
+    fn kept(&self) -> Vec<String> {
+        self.model.get().0.options().keep.clone()
     }
 
     fn preview(&self, py: Python<'_>) -> PyResult<String> {

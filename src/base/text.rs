@@ -22,6 +22,12 @@ pub(crate) fn quote(text: &str) -> String {
     format!("`{}`", printable(text, 60))
 }
 
+/// The name that takes the fewest edits to become `wanted`, whatever its case.
+pub(crate) fn nearest<'a>(wanted: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let wanted = wanted.trim().to_lowercase();
+    known.into_iter().min_by_key(|known| strsim::osa_distance(&wanted, &known.trim().to_lowercase()))
+}
+
 /// A number rounded to some significant digits, or to a whole one if it has a few more.
 pub(crate) fn significant(value: f64, digits: usize) -> String {
     let scientific = format!("{value:.*e}", digits - 1);

@@ -12,7 +12,7 @@ use super::{
     watch::watched,
 };
 use crate::{
-    Data, Error, Options, Output, Result, Summary, Table,
+    Bytes, Data, Error, Options, Output, Result, Summary, Table,
     base::{error::refuse, memory::Limit},
 };
 
@@ -21,6 +21,7 @@ Examples:
   manyfit fit sales.csv 'log(units) ~ log(price) + promo' --by store,sku -o elasticities.csv
   manyfit fit returns.parquet 'ret ~ mkt + smb' --by ticker --order date --window 60 --table wide
   manyfit fit returns.parquet 'ret ~ beta + size' --by month --table average --lags 6
+  manyfit fit trials.csv 'spend ~ arm + age' --by test --hypothesis 'arm[b] - arm[a]' --adjust bh
   manyfit fit genes.csv 'gene_* ~ age + sex' --permutations 9999 --test age
   manyfit fit exports/ 'y ~ x * C(region)' --cluster firm --memory 2GB --report fit.html";
 
@@ -33,16 +34,19 @@ pub(super) struct Fit {
     /// The table to print
     #[arg(long, value_name = "T", value_enum)]
     table: Option<Table>,
-    /// Print the table `rows` for this file's rows, which need no target
+    /// Print the table `rows` for this file's rows, which need no target; or with --table scores, how well they are predicted
     #[arg(long, value_name = "FILE")]
     predict: Option<PathBuf>,
     #[command(flatten)]
     outlet: Outlet,
+    /// Also save the fits, for `manyfit predict`
+    #[arg(long, value_name = "FILE")]
+    save: Option<PathBuf>,
     /// Also write a page of charts that sums up the fits
     #[arg(long, value_name = "FILE.html")]
     report: Option<PathBuf>,
     #[command(flatten)]
-    options: Options,
+    pub options: Options,
 }
 
 /// Below this limit, the memory that the allocator keeps for reuse could pass its margin.
@@ -52,33 +56,45 @@ const AMPLE_MEMORY: usize = 4 << 30;
 /// adds some tens of MB to its peak.
 const ROOMY_MEMORY: usize = 256_000_000;
 
-impl Fit {
-    /// Suits the allocator to the limit on memory, and returns the threads that it leaves of those `wanted`.
-    pub fn economise(&self, wanted: Option<usize>) -> Option<usize> {
-        let limit = Limit::new(self.options.memory.map(|memory| memory.0));
-        if self.options.memory.is_some() || limit.get() < AMPLE_MEMORY {
-            let delay = (limit.get() >= ROOMY_MEMORY).into();
-            // SAFETY: the option is only a number, and no other thread runs yet.
-            unsafe { libmimalloc_sys::mi_option_set_default(libmimalloc_sys::mi_option_purge_delay, delay) };
-        }
-        let threads = wanted.or_else(|| std::thread::available_parallelism().ok().map(usize::from));
-        if threads > Some(limit.most_threads()) { Some(limit.most_threads()) } else { wanted }
+/// Suits the allocator to the limit on memory, and returns the threads that it leaves of those `wanted`.
+pub(super) fn economise(memory: Option<Bytes>, wanted: Option<usize>) -> Option<usize> {
+    let limit = Limit::new(memory.map(|memory| memory.0));
+    if memory.is_some() || limit.get() < AMPLE_MEMORY {
+        let delay = (limit.get() >= ROOMY_MEMORY).into();
+        // SAFETY: the option is only a number, and no other thread runs yet.
+        unsafe { libmimalloc_sys::mi_option_set_default(libmimalloc_sys::mi_option_purge_delay, delay) };
     }
+    let threads = wanted.or_else(|| std::thread::available_parallelism().ok().map(usize::from));
+    if threads > Some(limit.most_threads()) { Some(limit.most_threads()) } else { wanted }
+}
 
+impl Fit {
     pub fn run(self, quiet: bool) -> Result<u8> {
-        let Self { data, formula, table, predict, outlet, report, options } = self;
-        if predict.is_some() && table.is_some_and(|table| table != Table::Rows) {
-            refuse!("--predict prints the table `rows`, and does not combine with another --table");
+        let Self { data, formula, table, predict, outlet, save, report, mut options } = self;
+        if predict.is_some() && table.is_some_and(|table| !table.reads_rows()) {
+            refuse!("--predict prints the table `rows` or `scores`, and does not combine with another --table");
+        }
+        if predict.is_some() && options.diagnostics {
+            refuse!("--predict does not combine with --diagnostics, which are of the rows that were fitted");
+        }
+        if save.is_some() && options.window.is_some() {
+            refuse!("--save does not combine with --window: no one fit of a group would predict for new data");
         }
         if predict.is_some() && options.window.is_some() {
             refuse!("--predict does not combine with --window; --table rows has each row's forecast");
         }
-        let table = table.unwrap_or(if predict.is_some() { Table::Rows } else { Table::Coefficients });
+        let table = table.unwrap_or(match () {
+            _ if predict.is_some() => Table::Rows,
+            _ if options.hypothesis.is_empty() => Table::Coefficients,
+            _ => Table::Tests,
+        });
+        options.covariances = save.is_some() || table == Table::Covariance;
         options.validate_for(table)?;
         let (data, new) = (Data::Path(data), predict.map(Data::Path));
         let inputs = [data.files()?, new.as_ref().map(Data::files).transpose()?.unwrap_or_default()].concat();
-        let (outlet, report) = (outlet.open(&inputs)?, report.map(|path| destination(&path, &inputs)).transpose()?);
-        keep_apart(&outlet, report.as_ref(), "--report")?;
+        let open = |path: Option<PathBuf>| path.map(|path| destination(&path, &inputs)).transpose();
+        let (outlet, save, report) = (outlet.open(&inputs)?, open(save)?, open(report)?);
+        keep_apart(&[("-o", &outlet.destination), ("--save", &save), ("--report", &report)])?;
 
         let shown = !quiet && io::stderr().is_terminal();
         let model = watched(&options.progress, shown, || crate::fit(data, &formula, &options))?;
@@ -86,8 +102,12 @@ impl Fit {
             let page = watched(&options.progress, shown, || model.report())?;
             was_read(report.file().write_all(page.as_bytes()).map_err(Error::Output))?;
         }
+        if let Some(save) = &save {
+            was_read(watched(&options.progress, shown, || model.save_to(save.file())))?;
+        }
+        let of_new = if table == Table::Rows { Output::Predictions } else { Output::Scores };
         // A bar must not run through a table on the same terminal.
-        let (output, shown) = (new.map_or(table.into(), Output::Predictions), shown && !outlet.is_terminal());
+        let (output, shown) = (new.map_or(table.into(), of_new), shown && !outlet.is_terminal());
         let mut summary = None;
         let read = watched(&options.progress, shown, || {
             outlet.write(|format, out| model.write_summarised(output, format, out).map(|own| summary = Some(own)))
@@ -102,11 +122,11 @@ impl Fit {
         if summary.is_some_and(|summary| !tell(summary, quiet || !read)) {
             return Ok(3);
         }
-        commit(outlet.destination.into_iter().chain(report)).map(|()| 0)
+        commit(outlet.destination.into_iter().chain(save).chain(report)).map(|()| 0)
     }
 }
 
-fn warn(warning: impl std::fmt::Display) {
+pub(super) fn warn(warning: impl std::fmt::Display) {
     say(format_args!("warning: {warning}"));
 }
 

@@ -5,6 +5,7 @@ mod devices;
 mod drafts;
 mod fit;
 mod outlet;
+mod predict;
 mod watch;
 
 use std::{
@@ -48,6 +49,9 @@ enum Command {
     /// Fit one model to each group of a table
     #[command(after_help = fit::EXAMPLES)]
     Fit(Box<fit::Fit>),
+    /// Apply a saved model to new rows
+    #[command(after_help = predict::EXAMPLES)]
+    Predict(predict::Predict),
     /// Time this machine's GPU against its CPU
     #[command(after_help = bench::EXAMPLES)]
     Bench(bench::Bench),
@@ -114,20 +118,26 @@ impl Cli {
         if threads > Some(MOST_THREADS) {
             return Err(Error::Input(format!("--threads must be from 1 to {MOST_THREADS}")));
         }
-        if let Command::Fit(fit) = &self.command {
-            threads = fit.economise(threads);
+        match &self.command {
+            Command::Fit(fit) => threads = fit::economise(fit.options.memory, threads),
+            Command::Predict(predict) => threads = fit::economise(predict.memory, threads),
+            _ => {}
         }
         if let Some(threads) = threads {
             rayon::ThreadPoolBuilder::new().num_threads(threads).build_global().map_err(io::Error::other)?;
         }
         match self.command {
             Command::Fit(fit) => fit.run(self.quiet),
+            Command::Predict(predict) => predict.run(self.quiet),
             Command::Bench(bench) => bench.run(self.quiet),
             Command::Devices(choice) => choice.run(),
             Command::Generate { panel, outlet, truth } => {
                 let truth = truth.map(|path| Outlet { output: Some(path), format: None }.open(&[])).transpose()?;
                 let outlet = outlet.open(&[])?;
-                keep_apart(&outlet, truth.as_ref().and_then(|truth| truth.destination.as_ref()), "--truth")?;
+                keep_apart(&[
+                    ("-o", &outlet.destination),
+                    ("--truth", truth.as_ref().map_or(&None, |truth| &truth.destination)),
+                ])?;
                 outlet.write(|format: Format, out| panel.write(format, out))?;
                 truth.as_ref().map(|truth| truth.write(|format, out| panel.write_truth(format, out))).transpose()?;
                 drafts::commit([outlet].into_iter().chain(truth).filter_map(|opened| opened.destination)).map(|()| 0)

@@ -68,10 +68,13 @@ pub(super) fn was_read(written: Result<()>) -> Result<bool> {
     }
 }
 
-/// Refuses a second output, which `flag` names, that would undo the first.
-pub(super) fn keep_apart(first: &Opened, second: Option<&Destination>, flag: &str) -> Result<()> {
-    if first.destination.as_ref().zip(second).is_some_and(|(first, second)| first.clashes_with(second)) {
-        refuse!("{flag} and -o name the same file");
+/// Refuses outputs, each after its flag, of which one would undo another.
+pub(super) fn keep_apart(outputs: &[(&str, &Option<Destination>)]) -> Result<()> {
+    let named = || outputs.iter().filter_map(|(flag, output)| Some((flag, output.as_ref()?)));
+    for (count, (flag, output)) in named().enumerate() {
+        if let Some((earlier, _)) = named().take(count).find(|(_, earlier)| earlier.clashes_with(output)) {
+            refuse!("{flag} and {earlier} name the same file");
+        }
     }
     Ok(())
 }

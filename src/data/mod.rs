@@ -3,6 +3,7 @@
 pub(crate) mod design;
 pub(crate) mod formula;
 pub(crate) mod groups;
+pub(crate) mod hypothesis;
 pub(crate) mod input;
 pub(crate) mod labels;
 pub(crate) mod sizes;

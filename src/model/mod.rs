@@ -4,18 +4,24 @@ mod fitted;
 pub(crate) mod generate;
 pub(crate) mod options;
 mod outline;
+mod predict;
 mod report;
+mod saved;
 pub(crate) mod spill;
 mod windows;
 
 use std::{
     fmt,
     io::Write,
+    path::PathBuf,
     sync::{Arc, OnceLock},
 };
 
 use arrow_array::RecordBatch;
 pub(crate) use fitted::Fitted;
+use predict::{NewData, Visitor};
+#[cfg(feature = "cli")]
+pub(crate) use saved::predict_saved;
 
 use crate::{
     base::{
@@ -24,19 +30,20 @@ use crate::{
         parallel::pipeline,
     },
     data::{
-        design::{Context, Plan, Values},
+        design::{Context, Design, Plan, Values},
         formula::Parsed,
+        hypothesis::Stated,
         input::{Data, Input},
     },
     model::{
         options::{Options, Settings},
-        spill::{Large, Loaded, load, load_new},
+        spill::{Large, Loaded, load},
     },
     numeric::device::Solver,
     results::{
         output::{Format, Writer},
         summary::Summary,
-        tables::{Average, Chunks, Consumer, RowValues, Table},
+        tables::{Chunks, Consumer, Overall, Table},
     },
 };
 
@@ -74,9 +81,17 @@ impl Solver {
 
     fn model(&self, data: Data, formula: &str, options: Options) -> Result<Model> {
         let (settings, parsed) = (Arc::new(options.resolve()?), Parsed::new(formula)?);
-        let wanted: Vec<&str> = parsed.mentioned().chain(settings.roles.columns()).collect();
+        let wanted: Vec<&str> =
+            parsed.mentioned().chain(settings.roles.columns()).chain(options.keep.iter().map(String::as_str)).collect();
         let input = Input::open(data.clone(), &wanted, &settings.reading)?;
         let plan = Plan::new(&parsed, &settings.roles, &input)?;
+        let columns = outline::columns(&plan, &parsed, &input.names)
+            .into_iter()
+            .map(|column| input.names[column].clone())
+            .collect();
+        let plan = plan.keeping(&options.keep, &input)?;
+        options.hypothesis.iter().try_for_each(|text| Stated::new(text, &plan.formula).map(drop))?;
+        let inputs = data.files()?.into();
         let held = match load(self, data, input, &plan, &settings)? {
             Loaded::Large(large) => Held::Large(large),
             Loaded::Whole(pieces, notes) => {
@@ -90,23 +105,23 @@ impl Solver {
                 Held::Whole(fitted.into())
             }
         };
-        let summary = match &held {
-            Held::Whole(fitted) if settings.windowing.is_none() => fitted.summary.clone().into(),
-            _ => OnceLock::new(),
-        };
-        Ok(Model { formula: formula.to_owned(), options, settings, held, summary })
+        Ok(Model::new(formula, (columns, inputs), options, settings, held))
     }
 }
 
 /// The fits of a table, from which any [`Table`] is made when it is asked for.
 ///
-/// Windows, and data that is larger than memory, are fitted anew for each table.
+/// Windows, and data that is larger than memory, are fitted anew for each table. Clones share their fits.
+#[derive(Clone)]
 pub struct Model {
     formula: String,
     options: Options,
     settings: Arc<Settings>,
-    held: Held,
-    summary: OnceLock<Summary>,
+    columns: Arc<[String]>,
+    /// The files that were read, which saving must not replace.
+    inputs: Arc<[PathBuf]>,
+    held: Arc<Held>,
+    summary: Arc<OnceLock<Summary>>,
 }
 
 enum Held {
@@ -116,11 +131,14 @@ enum Held {
 
 /// A table of a model's own, or its predictions for new data.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub enum Output {
     /// One of the tables.
     Table(Table),
     /// The table `rows` for other data, which needs no target.
     Predictions(Data),
+    /// The table `scores` for other data.
+    Scores(Data),
 }
 
 impl From<Table> for Output {
@@ -136,6 +154,62 @@ impl fmt::Debug for Model {
 }
 
 impl Model {
+    fn new(
+        formula: &str,
+        (columns, inputs): (Arc<[String]>, Arc<[PathBuf]>),
+        options: Options,
+        settings: Arc<Settings>,
+        held: Held,
+    ) -> Self {
+        let summary = match &held {
+            Held::Whole(fitted) if settings.windowing.is_none() => fitted.summary.clone().into(),
+            _ => OnceLock::new(),
+        };
+        Self {
+            formula: formula.to_owned(),
+            options,
+            settings,
+            columns,
+            inputs,
+            held: held.into(),
+            summary: summary.into(),
+        }
+    }
+
+    /// The formula, as it was given.
+    pub fn formula(&self) -> &str {
+        &self.formula
+    }
+
+    /// The input's columns that the formula and the options use.
+    pub fn columns(&self) -> &[String] {
+        &self.columns
+    }
+
+    /// The options that its tables follow.
+    pub fn options(&self) -> &Options {
+        &self.options
+    }
+
+    /// The same fits, reported in another way. Of `options`, only those count that change no fit: `level`,
+    /// `hypothesis`, `adjust`, `max_p`, `pool`, `interval` and `diagnostics`, and for new data `keep`, `decimal`,
+    /// `dates` and `encoding`.
+    ///
+    /// ```
+    /// use manyfit::{Options, Table};
+    ///
+    /// let model = manyfit::fit("examples/sales.csv", "log(units) ~ log(price)", &Options::by(["store"]))?;
+    /// let unit_elastic = Options { hypothesis: vec!["log(price) = -1".into()], ..Options::default() };
+    /// let tests = model.reporting(&unit_elastic)?.table(Table::Tests)?;
+    /// assert_eq!(tests.num_rows(), model.table(Table::Models)?.num_rows());
+    /// # Ok::<(), manyfit::Error>(())
+    /// ```
+    pub fn reporting(&self, options: &Options) -> Result<Self> {
+        let options = self.options.reported_as(options);
+        let settings = options.worded(options.resolve())?.into();
+        Ok(Self { options, settings, ..self.clone() })
+    }
+
     /// A table, as one batch.
     pub fn table(&self, output: impl Into<Output>) -> Result<RecordBatch> {
         let batches = self.batches(output)?;
@@ -149,20 +223,14 @@ impl Model {
 
     /// A table in the batches that it is made in, of which there is at least one. This saves a copy.
     pub fn batches(&self, output: impl Into<Output>) -> Result<Vec<RecordBatch>> {
+        self.batches_summarised(output.into()).map(|(batches, _)| batches)
+    }
+
+    /// Like [`Self::batches`], with what became of the table's fits and rows.
+    pub fn batches_summarised(&self, output: Output) -> Result<(Vec<RecordBatch>, Summary)> {
         let mut batches = Vec::new();
-        self.emit(output.into(), &mut |Chunks { schema, jobs }| {
-            pipeline(
-                jobs,
-                |job| job(),
-                |chunk| {
-                    batches.push(chunk.batch);
-                    Ok(())
-                },
-            )?;
-            batches.extend(batches.is_empty().then(|| RecordBatch::new_empty(schema)));
-            Ok(())
-        })?;
-        Ok(batches)
+        let summary = self.emit(output, &mut |chunks| chunks.collect().map(|all| batches = all))?;
+        Ok((batches, summary))
     }
 
     /// Writes a table as it is made. `out` needs no buffer.
@@ -177,17 +245,18 @@ impl Model {
         format: Format,
         mut out: impl Write + Send,
     ) -> Result<Summary> {
-        self.emit(output, &mut |Chunks { schema, jobs }| {
-            let mut writer =
-                Writer::new(format, &schema, std::io::BufWriter::new(&mut out as &mut (dyn Write + Send)))?;
-            writer.write(jobs, |job| Ok(job()?.batch), &Limit::new(self.settings.reading.memory))?;
-            writer.finish()
-        })
+        self.emit(output, &mut |chunks| write(chunks, format, &mut out, &self.settings, Vec::new()))
+    }
+
+    /// Whether its terms may depend on the levels that its rows have.
+    #[doc(hidden)]
+    pub fn has_levels(&self) -> bool {
+        !matches!(&*self.held, Held::Whole(fitted) if fitted.design.values.levels.iter().all(Option::is_none))
     }
 
     /// Whether the table fitted in memory. If not, the model holds temporary files and a device.
     pub fn is_in_memory(&self) -> bool {
-        matches!(self.held, Held::Whole(_))
+        matches!(*self.held, Held::Whole(_))
     }
 
     /// Statuses, dropped rows, and the outcome of a check.
@@ -205,103 +274,81 @@ impl Model {
 
     /// The summary's notes, as far as they are known without fitting anything.
     pub fn known_notes(&self) -> &[String] {
-        match (self.known_summary(), &self.held) {
+        match (self.known_summary(), &*self.held) {
             (Some(summary), _) => &summary.notes,
             (None, Held::Whole(fitted)) => &fitted.summary.notes,
             (None, Held::Large(_)) => &[],
         }
     }
 
-    /// Visits the fits of each part with all their rows, with `None` wherever all that came before is to be forgotten.
-    pub(crate) fn each_part(&self, visit: &mut (dyn FnMut(Option<&Fitted>) -> Result<()> + Send)) -> Result<()> {
-        self.tour(&mut |part| {
-            part.map_or(Ok(()), |fitted| fitted.design.values.verify(None)).and_then(|()| visit(part))
-        })
-        .map(drop)
-    }
-
-    /// Like [`Self::each_part`], where the rows may have changed. Returns the notes that no part has.
-    fn tour(&self, visit: &mut (dyn FnMut(Option<&Fitted>) -> Result<()> + Send)) -> Result<Vec<String>> {
-        match &self.held {
+    /// Visits the fits of each part, with `None` wherever all that came before is to be forgotten. Returns the notes
+    /// that no part has.
+    fn tour(&self, settings: &Settings, visit: Visitor<'_>) -> Result<Vec<String>> {
+        match &*self.held {
             Held::Whole(fitted) => visit(Some(fitted)).map(|()| Vec::new()),
-            Held::Large(large) => Ok(large.each_part(false, &mut |part| visit(part.map(|part| part.fitted)))?.notes),
+            Held::Large(large) => {
+                Ok(large.each_part(settings, false, &mut |part| visit(part.map(|part| part.fitted)))?.notes)
+            }
         }
     }
 
     fn emit(&self, output: Output, consume: Consumer<'_>) -> Result<Summary> {
         // Forecasts come from other windows than the fits.
-        let speaks_for_all = match output {
-            Output::Table(Table::Rows) => self.settings.windowing.is_none(),
-
-            Output::Table(_) => true,
-            Output::Predictions(_) => false,
-        };
-        let summary = self.options.worded(self.make(output, consume))?;
+        let speaks_for_all =
+            matches!(output, Output::Table(table) if !table.reads_rows() || self.settings.windowing.is_none());
+        let mut summary = self.options.worded(match output {
+            Output::Table(table) => self.emit_table(table, consume),
+            Output::Predictions(data) => self.emit_for(data, Table::Rows, consume),
+            Output::Scores(data) => self.emit_for(data, Table::Scores, consume),
+        })?;
+        if summary.is_starved() && self.settings.windowing.is_some_and(|windowing| windowing.min_rows > 0) {
+            let advice = "most windows have too few usable rows, and a lower --min-rows would fit more of them";
+            summary.advice = Some(self.options.word(advice));
+        }
         if speaks_for_all {
             self.summary.get_or_init(|| summary.of_fits_alone());
         }
         Ok(summary)
     }
 
-    fn make(&self, output: Output, consume: Consumer<'_>) -> Result<Summary> {
-        Ok(match (output, &self.held) {
-            (Output::Predictions(data), _) => self.emit_predictions(data, consume)?,
-            (Output::Table(table), held) => match (self.options.validate_table(table).map(|()| table)?, held) {
-                (table, Held::Large(large)) => large.emit(table, consume)?,
-                (Table::Average, Held::Whole(fitted)) => {
-                    let mut average = Average::default();
-                    average.add(&fitted.design, fitted.entries(0..fitted.len()), 0)?;
-                    let (groups, Settings { lags, level, .. }) = (&fitted.design.values.groups, &*self.settings);
-                    consume(Chunks::whole(average.finish(groups, |group| group, *lags, *level)?))?;
-                    fitted.summary.clone()
-                }
-                (table, Held::Whole(fitted)) => fitted.emit(table, &|row| row, consume)?,
-            },
-        })
+    fn emit_table(&self, table: Table, consume: Consumer<'_>) -> Result<Summary> {
+        self.options.validate_table(table)?;
+        let (settings, limit) = (self.settings.for_table(table), Limit::new(self.settings.reading.memory));
+        let fitted = match &*self.held {
+            Held::Large(large) => return large.emit(table, &settings, consume),
+            Held::Whole(fitted) => fitted,
+        };
+        let (mut overall, mut notes) = (Overall::new(table, &settings.reporting, &limit), Summary::default());
+        overall.add(fitted.solved(), 0);
+        if table == Table::Average {
+            let in_time = overall.is_lagged().then(|| fitted.design.values.groups.ranks_in_time()).transpose()?;
+            return Ok(fitted.summary.clone().and(overall.finish(None, &in_time.unwrap_or_default(), consume)?));
+        }
+        let mut finish = |chunks: Chunks<'_>| overall.finish(Some(chunks), &[], consume).map(|own| notes = own);
+        Ok(fitted.emit(table, &settings, &|row| row, &mut finish)?.and(notes))
     }
 
-    fn emit_predictions(&self, data: Data, consume: Consumer<'_>) -> Result<Summary> {
+    /// Either table of fitted values, for new data.
+    fn emit_for(&self, data: Data, table: Table, consume: Consumer<'_>) -> Result<Summary> {
         if self.options.window.is_some() {
             refuse!("predictions for new data do not combine with --window; the table `rows` has each row's forecast");
         }
-        let new: OnceLock<(Plan, Values)> = OnceLock::new();
-        let (mut rows, mut summary): (Option<RowValues<'_>>, _) = (None, Summary::default());
-        let notes = self.tour(&mut |fitted| {
-            let Some(Fitted { design, fits, lines, summary: own, .. }) = fitted else {
-                (rows, summary) = (None, Summary::default());
-                return Ok(());
-            };
-            let (plan, values) = match new.get() {
-                Some(new) => new,
-                None => self.read_new(data.clone(), design).map(|read| new.get_or_init(|| read))?,
-            };
-            let found = RowValues::fitted(design, fits, lines, plan, values)?;
-            match &mut rows {
-                Some(rows) => rows.fill_from(&found),
-                None => rows = Some(found),
-            }
-            summary.absorb(own.clone());
-            Ok(())
-        })?;
-        summary.absorb(rows.expect("a table has at least one part").emit(&|row| row, consume)?);
-        notes
-            .into_iter()
-            .chain(new.get().into_iter().flat_map(|(_, values)| values.warnings.clone()))
-            .for_each(|note| summary.warn(note));
-        Ok(summary)
+        let settings = self.settings.for_table(table);
+        let read = |design: &Design| NewData::read(data.clone(), design, table, &settings);
+        predict::emit(&|visit| self.tour(&settings, visit), &read, table, &settings, consume)
     }
+}
 
-    fn read_new(&self, data: Data, design: &crate::data::design::Design) -> Result<(Plan, Values)> {
-        let (name, held) = (data.prefix(), matches!(data, Data::Batches(..)));
-        let (input, levels) =
-            (Input::open(data, &design.plan.name_list(), &self.settings.reading)?, &design.values.levels);
-        let plan = design
-            .plan
-            .for_new_data(levels, &input)
-            .map_err(|why| crate::base::error::Error::Input(format!("{name}{why}")))?;
-        let (pieces, notes) = load_new(input, &plan, &self.settings, held)?;
-        let mut values = Values::new(&plan, pieces, Context::New(levels))?;
-        values.warnings = notes;
-        Ok((plan, values))
-    }
+/// Writes a table as it is made, and in Parquet with some `metadata`.
+fn write(
+    chunks: Chunks<'_>,
+    format: Format,
+    out: &mut (dyn Write + Send),
+    settings: &Settings,
+    metadata: Vec<(&str, String)>,
+) -> Result<()> {
+    let mut writer = Writer::new(format, &chunks.schema, std::io::BufWriter::new(out))?;
+    writer.write(chunks.jobs, |job| Ok(job()?.batch), &Limit::new(settings.reading.memory))?;
+    metadata.into_iter().for_each(|(key, value)| writer.note(key, value));
+    writer.finish()
 }

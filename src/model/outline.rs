@@ -1,18 +1,23 @@
-//! What a fit needs of a table, going by its columns' names alone.
+//! For callers that share a table out themselves: what a fit needs of it, going by its columns' names alone, and
+//! the work that no one part can do.
 
 use std::collections::BTreeSet;
 
-use arrow_array::ArrayRef;
+use arrow_array::{ArrayRef, RecordBatch};
 
 use super::options::Options;
 use crate::{
-    base::error::Result,
+    base::{error::Result, memory::Limit},
     data::{
         design::Plan,
         formula::{Names, Parsed},
+        groups::Groups,
+        hypothesis::{Stated, spellings},
         input::{Conventions, Input, Kind},
         labels::Collation,
     },
+    numeric::fits::Prior,
+    results::tables::{Overall, Table, read_floats},
 };
 
 /// For the Python package, which converts only what is used, and checks in Spark what no part can.
@@ -27,21 +32,26 @@ pub struct Outline {
     pub named_levels: Vec<(usize, String)>,
 }
 
+/// The columns among `names` that a plan reads or its formula names, in order.
+pub(super) fn columns(plan: &Plan, parsed: &Parsed<'_>, names: &[String]) -> Vec<usize> {
+    let (all, read) = (Names::new(names), plan.needs.iter().map(|need| need.column));
+    let named = parsed.mentioned().filter_map(|name| all.find(name).ok()).chain(plan.formula.matched.iter().copied());
+    BTreeSet::from_iter(read.chain(named)).into_iter().collect()
+}
+
 impl Options {
     /// The last so many `names` are those of the table's index.
     #[doc(hidden)]
     pub fn outline(&self, names: &[String], indexes: usize, formula: &str) -> Result<Outline> {
         let parsed = self.worded(Parsed::new(formula))?;
-        let plan = self.worded(
-            self.resolve().and_then(|settings| Plan::new(&parsed, &settings.roles, &Input::of_names(names, indexes))),
-        )?;
-        let (all, read) = (Names::new(names), BTreeSet::from_iter(plan.needs.iter().map(|need| need.column)));
-        let named: BTreeSet<usize> = parsed
-            .mentioned()
-            .filter_map(|name| all.find(name).ok())
-            .chain(plan.formula.matched.iter().copied())
-            .collect();
-        let (columns, unread) = (read.union(&named).copied().collect(), named.difference(&read).copied().collect());
+        let input = Input::of_names(names, indexes);
+        let plan = self
+            .resolve()
+            .and_then(|settings| Plan::new(&parsed, &settings.roles, &input)?.keeping(&self.keep, &input));
+        let plan = self.worded(plan)?;
+        let (columns, read) =
+            (columns(&plan, &parsed, names), BTreeSet::from_iter(plan.needs.iter().map(|need| need.column)));
+        let unread = columns.iter().copied().filter(|column| !read.contains(column)).collect();
         let mut named_levels = Vec::new();
         for variable in &plan.formula.variables {
             if let Some(&need) = variable.expression.unchanged() {
@@ -52,7 +62,39 @@ impl Options {
         for (need, labels) in plan.compared() {
             named_levels.extend(labels.into_iter().map(|label| (plan.needs[need].column, label.to_owned())));
         }
+        for text in &self.hypothesis {
+            let stated = self.worded(Stated::new(text, &plan.formula))?;
+            for (variable, pick) in stated.picks(&plan.formula) {
+                let need = plan.formula.variables[variable].expression.unchanged();
+                let levels = pick.splitn(2, " vs ").filter_map(|level| spellings(level).last());
+                named_levels.extend(levels.filter_map(|level| Some((plan.needs[*need?].column, level.to_owned()))));
+            }
+        }
         Ok(Outline { columns, unread, named_levels })
+    }
+
+    /// Does the work over all fits for some batches of `table`, which were made in parts.
+    #[doc(hidden)]
+    pub fn finish(&self, table: Table, batches: Vec<RecordBatch>) -> Result<Vec<RecordBatch>> {
+        let (reporting, limit) = (self.worded(self.resolve())?.reporting, Limit::new(Some(usize::MAX)));
+        let collation = Collation::new(Kind::Typed, Conventions { decimal: None, dates: self.dates });
+        let keys = self.by.iter().map(|key| (key.as_str(), collation.clone()));
+        self.worded(
+            Overall::new(table, &reporting, &limit)
+                .finish_batches(batches, |batches| Groups::of_leading(batches, keys)),
+        )
+    }
+
+    /// The prior of moderated errors, from the table `models` of all parts.
+    #[doc(hidden)]
+    pub fn prior_of(models: &[RecordBatch]) -> Result<Prior> {
+        let mut fits = Vec::new();
+        for batch in models {
+            fits.extend(
+                read_floats(batch, "sigma")?.iter().copied().zip(read_floats(batch, "df_resid")?.iter().copied()),
+            );
+        }
+        Ok(Prior::of(fits))
     }
 
     /// Whether a column has the level with this name.

@@ -2,5 +2,6 @@
 
 pub(crate) mod output;
 pub(crate) mod report;
+pub(crate) mod saved;
 pub(crate) mod summary;
 pub(crate) mod tables;

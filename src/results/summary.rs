@@ -26,6 +26,10 @@ pub struct Summary {
     pub notes: Vec<String>,
     /// By status, the rows of a table of fitted values that was made with these fits.
     scored: [usize; RowStatus::NAMES.len()],
+    /// The groups that an average which was made with these fits leaves out, for some target or term.
+    pub(crate) left_out: usize,
+    /// What might get more of the fits made.
+    pub(crate) advice: Option<String>,
     /// Whether one row can be dropped from several fits.
     overlapping: bool,
 }
@@ -58,9 +62,9 @@ impl Summary {
         summary
     }
 
-    /// The same without what it says of fitted values.
+    /// The same without what it says of any one table.
     pub(crate) fn of_fits_alone(&self) -> Self {
-        Self { scored: Default::default(), ..self.clone() }
+        Self { scored: Default::default(), left_out: 0, ..self.clone() }
     }
 
     /// Adds a note, unless there is one on its subject: what stands before its colon.
@@ -79,7 +83,18 @@ impl Summary {
         self.absorb(Self { check: Some(check), worst_fit: worst_fit.unwrap_or_default(), ..Self::default() });
     }
 
+    pub(crate) fn and(mut self, other: Self) -> Self {
+        self.absorb(other);
+        self
+    }
+
+    /// Whether most of the fits have too few rows.
+    pub(crate) fn is_starved(&self) -> bool {
+        2 * self.statuses[Status::TooFewRows as usize] > self.fits()
+    }
+
     pub(crate) fn absorb(&mut self, other: Self) {
+        self.left_out += other.left_out;
         self.statuses.iter_mut().zip(other.statuses).for_each(|(own, other)| *own += other);
         self.scored.iter_mut().zip(other.scored).for_each(|(own, other)| *own += other);
         other.notes.into_iter().for_each(|note| self.warn(note));
@@ -99,6 +114,14 @@ impl Summary {
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let counted = |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+        let scored = |skipped: usize| {
+            let all = RowStatus::NAMES.iter().zip(self.scored).skip(skipped).filter(|(_, rows)| *rows > 0);
+            all.map(|(status, rows)| format!("{rows} {status}")).collect::<Vec<_>>().join(", ")
+        };
+        // A saved model predicts without reading all its fits.
+        if self.fits() == 0 && self.scored.iter().any(|rows| *rows > 0) {
+            return write!(f, "{} ({})", counted(self.scored.iter().sum(), "row"), scored(0));
+        }
         let statuses: Vec<String> = self.statuses().map(|(status, fits)| format!("{fits} {}", status.name())).collect();
         write!(
             f,
@@ -108,11 +131,12 @@ impl fmt::Display for Summary {
             counted(self.dropped_rows, "row")
         )?;
         f.write_str(if self.overlapping && self.dropped_rows > 0 { ", summed over the fits" } else { "" })?;
-        let unscored = RowStatus::NAMES.iter().zip(self.scored).skip(1).filter(|(_, rows)| *rows > 0);
-        let unscored: Vec<String> = unscored.map(|(status, rows)| format!("{rows} {status}")).collect();
-        match self.scored[1..].iter().sum() {
-            0 => Ok(()),
-            rows => write!(f, "; {} without a fitted value ({})", counted(rows, "row"), unscored.join(", ")),
+        if let rows @ 1.. = self.scored[1..].iter().sum() {
+            write!(f, "; {} without a fitted value ({})", counted(rows, "row"), scored(1))?;
         }
+        if self.left_out > 0 {
+            write!(f, "; {} left out of the average", counted(self.left_out, "group"))?;
+        }
+        self.advice.iter().try_for_each(|advice| write!(f, "; {advice}"))
     }
 }

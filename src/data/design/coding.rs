@@ -72,9 +72,12 @@ pub(crate) struct Layout {
 }
 
 /// Every column and layout that some fit has.
+#[derive(Default)]
 pub(crate) struct Coding {
     pub columns: Vec<TermColumn>,
     pub layouts: Vec<Layout>,
+    /// For each term and each of its variables, whether it is a category with a baseline there.
+    pub contrasts: Vec<Vec<bool>>,
 }
 
 impl Coding {
@@ -85,7 +88,7 @@ impl Coding {
         for seen in seen {
             let of_term = |(variables, contrasts): (&Vec<usize>, &Vec<bool>)| -> Vec<Vec<Multiplier>> {
                 let choices = |(&variable, &contrast): (&usize, &bool)| match &levels[variable] {
-                    Some(levels) if !(levels.truth && contrast) => factors(&seen[variable], levels.baseline, contrast),
+                    Some(levels) if !(levels.truth && contrast) => factors(&seen[variable], levels, contrast),
                     _ => match formula.variables[variable].expression.numbered_columns() {
                         Some(columns) => (0..columns as u32).map(Multiplier::Numbered).collect(),
                         None => vec![Multiplier::Number],
@@ -118,7 +121,7 @@ impl Coding {
         let mut ranks = vec![0; columns.len()];
         columns.iter().enumerate().for_each(|(rank, (_, index))| ranks[*index] = rank);
         layouts.iter_mut().flat_map(|layout| &mut layout.columns).for_each(|column| *column = ranks[*column]);
-        Self { columns: columns.into_iter().map(|(column, _)| column).collect(), layouts }
+        Self { columns: columns.into_iter().map(|(column, _)| column).collect(), layouts, contrasts }
     }
 }
 
@@ -132,9 +135,8 @@ pub(crate) fn too_many_levels(formula: &Formula, seen: &Seen) -> Error {
     ))
 }
 
-fn factors(seen: &[u32], wanted: Option<u32>, contrast: bool) -> Vec<Multiplier> {
-    let Some(&first) = seen.first() else { return vec![Multiplier::Unseen; usize::from(!contrast)] };
-    let baseline = wanted.filter(|wanted| seen.contains(wanted)).unwrap_or(first);
+fn factors(seen: &[u32], levels: &Levels, contrast: bool) -> Vec<Multiplier> {
+    let Some(baseline) = levels.baseline_among(seen) else { return vec![Multiplier::Unseen; usize::from(!contrast)] };
     let others = seen.iter().copied().filter(|&level| level != baseline);
     let levels = (!contrast).then_some(baseline).into_iter().chain(others);
     levels.map(|level| Multiplier::Level { level, baseline: contrast.then_some(baseline) }).collect()

@@ -12,6 +12,7 @@ use crate::{
         text::quote,
     },
     data::{
+        formula::Variable,
         groups::Groups,
         input::{Conventions, Kind},
         labels::{Collation, Labels},
@@ -75,6 +76,18 @@ impl Levels {
         let both: ArrayRef = Arc::new(BooleanArray::from(vec![false, true]));
         let (labels, _) = Collation::new(Kind::Typed, Conventions::default()).code(&[both])?;
         Ok(Self { truth: true, ..Self::new(labels.keep(vec![0, 1])?)? })
+    }
+
+    /// Those of a variable, with the baseline that the formula asks for. Any level that is named must be there.
+    pub fn of(labels: Labels, variable: &Variable, plan: &Plan) -> Result<Self> {
+        let (levels, named) = (Self::new(labels)?, plan.named_levels(variable));
+        let found = named.iter().map(|wanted| levels.find(wanted, plan, true)).collect::<Result<Vec<_>>>()?;
+        Ok(Self { baseline: variable.category.iter().flatten().next().and_then(|_| found[0]), ..levels })
+    }
+
+    /// The baseline of a fit that has seen these levels.
+    pub fn baseline_among(&self, seen: &[u32]) -> Option<u32> {
+        self.baseline.filter(|wanted| seen.contains(wanted)).or(seen.first().copied())
     }
 
     /// The level that a formula or an option names. If it `must` be in the table, only a part may lack it.

@@ -6,6 +6,7 @@
 mod bases;
 mod coding;
 mod evaluate;
+mod kept;
 mod known;
 mod lags;
 mod levels;
@@ -21,10 +22,11 @@ mod values;
 
 use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
-use coding::Coding;
+use coding::{Coding, Seen};
 pub(crate) use coding::{Multiplier, TermColumn};
 pub(crate) use known::Known;
 pub(crate) use lags::Reach;
+pub(crate) use levels::Levels;
 pub(crate) use numbers::Gather;
 pub(crate) use order::{NEVER, Order};
 pub(crate) use plan::{Plan, Roles};
@@ -80,29 +82,47 @@ pub(crate) struct Design {
 impl Design {
     pub fn new(plan: Plan, values: Values, progress: Progress) -> Result<Self> {
         values.learn(&plan, &progress)?;
+        let design = Self::uncoded(plan, values, progress);
+        let (seen, layouts) = match design.values.levels.iter().any(Option::is_some) {
+            true => survey::survey(&design.batch_over(design.variables()), &design.plan.formula, &design.values),
+            false => Default::default(),
+        };
+        let design = design.coded(seen, &layouts);
+        design.hopeless().filter(|_| !design.plan.roles.partial).map_or(Ok(design), Err)
+    }
+
+    /// A design that has no rows, of fits that have these layouts, which have seen these levels.
+    pub fn restored(plan: Plan, values: Values, seen: Vec<Seen>, layouts: &[u32], progress: Progress) -> Self {
+        Self::uncoded(plan, values, progress).coded(seen, layouts)
+    }
+
+    fn uncoded(plan: Plan, values: Values, progress: Progress) -> Self {
         let plain = |expression: Expression<usize>| Variable::plain("", expression);
         let [weights, offset] =
             [&plan.weights, &plan.formula.offset].map(|own| own.iter().cloned().map(plain).collect());
         let clusters = plan.clusters.iter().copied().map(Expression::Column).map(plain).collect();
-        let (coding, buckets, places) = (Coding { columns: Vec::new(), layouts: Vec::new() }, Vec::new(), Vec::new());
-        let mut design = Self { plan, values, coding, progress, weights, offset, clusters, buckets, places };
+        let (coding, buckets, places) = Default::default();
+        Self { plan, values, coding, progress, weights, offset, clusters, buckets, places }
+    }
 
-        let (formula, values) = (&design.plan.formula, &design.values);
-        let (mut seen, mut layouts) = (Vec::new(), Vec::new());
-        if values.levels.iter().any(Option::is_some) {
-            (seen, layouts) = survey::survey(&design.batch_over(design.variables()), formula, values);
-        }
+    fn coded(mut self, mut seen: Vec<Seen>, layouts: &[u32]) -> Self {
         if seen.is_empty() {
-            seen.push(vec![Vec::new(); formula.variables.len()]);
+            seen.push(vec![Vec::new(); self.plan.formula.variables.len()]);
         }
-        design.coding = Coding::new(formula, &values.levels, seen);
-        if let Some(refusal) = design.hopeless().filter(|_| !design.plan.roles.partial) {
-            return Err(refusal);
+        self.coding = Coding::new(&self.plan.formula, &self.values.levels, seen);
+        if self.coding.layouts.len() > 1 {
+            self.fill_buckets(layouts);
         }
-        if design.coding.layouts.len() > 1 {
-            design.fill_buckets(&layouts);
-        }
-        Ok(design)
+        self
+    }
+
+    /// For each of the [batches](Self::batches), its groups and terms.
+    pub fn shapes(&self) -> impl Iterator<Item = [usize; 2]> {
+        (0..self.buckets.len().max(1)).map(|batch| {
+            let layout = &self.coding.layouts[self.layout_of(batch, 0)];
+            let groups = self.buckets.get(batch).map_or(self.values.groups.len(), |bucket| bucket.problems.len());
+            [groups, if layout.overfull { self.plan.formula.variables.len() } else { layout.columns.len() }]
+        })
     }
 
     /// Sorts the fits, whose layouts are given, into buckets by their number of columns.

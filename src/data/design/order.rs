@@ -3,10 +3,12 @@
 use std::sync::Arc;
 
 use arrow_array::{Array, ArrayRef, Int64Array};
-use arrow_cast::cast;
 use rayon::prelude::*;
 
-use super::numbers::gather;
+use super::{
+    kept::{listable, listed},
+    numbers::gather,
+};
 use crate::{
     base::{
         error::{Result, refuse},
@@ -14,7 +16,7 @@ use crate::{
     },
     data::{
         groups::Groups,
-        input::{PIECE_ROWS, value_type},
+        input::PIECE_ROWS,
         labels::{Collation, Units, display, instants},
     },
 };
@@ -53,12 +55,8 @@ impl Order {
         if !(0..groups.len()).into_par_iter().all(|group| instants[groups.rows_of(group)].is_sorted()) {
             groups.sort_rows(&mut instants);
         }
-        let own = |piece: &ArrayRef| {
-            let plain = cast(piece, value_type(piece.data_type()))?;
-            // Joining it with nothing makes a copy, which its owner cannot change.
-            if guarded { arrow_select::concat::concat(&[&plain, &plain.slice(0, 0)]) } else { Ok(plain) }
-        };
-        let order = Self { instants, units, typed: values.par_iter().map(own).collect::<Result<_, _>>()? };
+        let typed = values.par_iter().map(|piece| listable(piece, guarded)).collect::<Result<_>>()?;
+        let order = Self { instants, units, typed };
         Ok((order, pieces.into_iter().map(|piece| Arc::new(piece) as ArrayRef).collect()))
     }
 
@@ -69,8 +67,7 @@ impl Order {
 
     /// The column's values as typed, in some grouped rows.
     pub fn typed(&self, groups: &Groups, rows: impl Iterator<Item = usize>) -> Result<ArrayRef> {
-        let places: Vec<(usize, usize)> = groups.places(rows).collect();
-        Ok(arrow_select::interleave::interleave(&self.typed.iter().map(AsRef::as_ref).collect::<Vec<_>>(), &places)?)
+        listed(&self.typed, &groups.places(rows).collect::<Vec<_>>())
     }
 
     /// Refuses two rows of a group at the same instant, where `what` would depend on which comes first.

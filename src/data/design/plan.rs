@@ -63,6 +63,8 @@ pub(crate) struct Plan {
     pub weights: Option<Expression<usize>>,
     pub clusters: Vec<usize>,
     pub order: Option<usize>,
+    /// Those that are only listed beside the fitted values.
+    pub kept: Vec<usize>,
     /// How many figures `scale`, `poly` and `ns` learn from each group.
     pub learnt_width: usize,
 }
@@ -288,6 +290,7 @@ impl Needs {
             keys,
             weights: None,
             clusters: Vec::new(),
+            kept: Vec::new(),
             order: None,
             learnt_width: 0,
         })

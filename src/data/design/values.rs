@@ -9,6 +9,7 @@ use super::{
     Known,
     bases::Learnt,
     coding::coded_truths,
+    kept::Kept,
     levels::{Levels, Named},
     numbers::{Gather, Numbers},
     order::Order,
@@ -21,7 +22,7 @@ use crate::{
         text::quote,
     },
     data::{
-        formula::{Expression, Lag, Variable},
+        formula::{Expression, Lag},
         groups::Groups,
         input::{Frame, Piece},
         labels::{Collation, Labels, display},
@@ -43,6 +44,7 @@ pub(crate) struct Values {
     pub warnings: Vec<String>,
     pub groups: Groups,
     pub order: Option<Order>,
+    pub kept: Kept,
     /// By need, and then those that `lags` and `remainders` name. Keys have none.
     columns: Vec<Option<Numbers>>,
     /// For each variable, if it is a category.
@@ -74,6 +76,7 @@ impl Values {
             let pieces = std::mem::take(&mut columns[need]);
             values.sort(plan, need, &pieces, known.collation(plan, need)).map_err(about(&plan.names[need]))?;
         }
+        values.kept = Kept::new(plan, &mut columns)?;
         values.code_labels(plan, &columns, known, context)?;
         values.convert_numbers(plan, columns)?;
         Ok(values)
@@ -87,6 +90,7 @@ impl Values {
             warnings,
             groups,
             order,
+            kept: Kept::default(),
             columns,
             levels,
             required,
@@ -164,7 +168,7 @@ impl Values {
             if has_missing || variable.expression != Expression::Column(need) {
                 self.required.push(variable.expression.clone());
             }
-            let levels = fitted.cloned().map_or_else(|| with_baseline(Levels::new(labels)?, variable, plan), Ok);
+            let levels = fitted.cloned().map_or_else(|| Levels::of(labels, variable, plan), Ok);
             self.levels.push(Some(levels.map_err(about)?));
         }
         let is_new = matches!(context, Context::New(_));
@@ -281,13 +285,6 @@ impl Values {
         }
         Ok(())
     }
-}
-
-/// Finds the baseline that the formula asks for, and refuses any level that is named but is not there.
-fn with_baseline(levels: Levels, variable: &Variable, plan: &Plan) -> Result<Levels> {
-    let named = plan.named_levels(variable);
-    let found = named.iter().map(|wanted| levels.find(wanted, plan, true)).collect::<Result<Vec<_>>>()?;
-    Ok(Levels { baseline: variable.category.iter().flatten().next().and_then(|_| found[0]), ..levels })
 }
 
 pub(crate) fn about(name: &str) -> impl Fn(Error) -> Error {

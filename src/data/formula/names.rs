@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::base::text::quote;
+use crate::base::text::{nearest, quote};
 
 /// The columns of a table.
 pub(crate) struct Names<'a> {
@@ -45,9 +45,7 @@ impl<'a> Names<'a> {
 
     fn suggestion(&self, name: &str) -> String {
         const SHOWN: usize = 12;
-        let wanted = loose(name);
-        let distances = self.all.iter().map(|known| (strsim::osa_distance(&wanted, &loose(known)), known));
-        let Some((_, nearest)) = distances.min_by_key(|(distance, _)| *distance) else {
+        let Some(nearest) = nearest(name, self.all.iter().map(String::as_str)) else {
             return "; the table has no columns".to_owned();
         };
         let shown: Vec<String> = self.all.iter().take(SHOWN).map(|known| quote(known)).collect();

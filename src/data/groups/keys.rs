@@ -2,16 +2,19 @@
 
 use std::sync::Arc;
 
-use arrow_array::{ArrayRef, Int64Array, UInt32Array, cast::AsArray, types::Int64Type};
+use arrow_array::{ArrayRef, Int64Array, RecordBatch, UInt32Array, cast::AsArray, types::Int64Type};
 use rayon::prelude::*;
 
-use super::Groups;
+use super::{Groups, KeyColumn};
 use crate::{
     base::{
         error::{Error, Result, refuse},
         text::quote,
     },
-    data::labels::{Coded, Found, Labels, bisect, display},
+    data::{
+        input::{Frame, Piece, Role},
+        labels::{Coded, Collation, Found, Labels, bisect, display},
+    },
 };
 
 /// A key's labels, and which of them each group has.
@@ -81,6 +84,42 @@ impl Combined {
 }
 
 impl Groups {
+    /// The groups of at least one batch, by its first columns, which have these names and collations.
+    pub fn of_leading<'a>(batches: &[RecordBatch], keys: impl Iterator<Item = (&'a str, Collation)>) -> Result<Self> {
+        let keys: Vec<(&str, Collation)> = keys.collect();
+        let piece =
+            |batch: &RecordBatch| Piece { rows: batch.num_rows(), columns: batch.columns()[..keys.len()].to_vec() };
+        let uses: Vec<(&str, Role)> = keys.iter().map(|(name, _)| (*name, Role::Key)).collect();
+        let Frame { columns, starts } = Frame::new(batches.iter().map(piece).collect(), &uses)?;
+        let keys =
+            keys.into_iter().zip(columns).map(|((name, collation), pieces)| KeyColumn { name, pieces, collation });
+        Self::new(keys.collect(), starts)
+    }
+
+    /// Only the keys of some groups, in rising order, which once had so many rows each.
+    pub fn select(&self, groups: &[usize], lengths: impl Iterator<Item = usize>) -> Self {
+        let own = |key: &Key| Key {
+            name: key.name.clone(),
+            labels: key.labels.clone(),
+            codes: groups.iter().map(|&group| key.codes[group]).collect(),
+        };
+        let mut end = 0;
+        let offsets: Arc<[usize]> = [0]
+            .into_iter()
+            .chain(lengths.map(|length| {
+                end += length;
+                end
+            }))
+            .collect();
+        Self {
+            keys: self.keys.iter().map(own).collect(),
+            offsets,
+            starts: vec![0, end],
+            positions: None,
+            arrangements: Vec::new(),
+        }
+    }
+
     /// A group's keys as text.
     pub fn label(&self, group: usize) -> Result<Vec<String>> {
         self.keys.iter().map(|key| Ok(display(&key.values([group].into_iter())?)?.iter().flatten().collect())).collect()

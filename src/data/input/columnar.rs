@@ -99,7 +99,7 @@ fn undecodable(format: &str, why: impl std::fmt::Display) -> Error {
 }
 
 /// Runs a decoder. Some kinds of damage make the Arrow crates panic.
-pub(super) fn decode<T, E: ToString>(format: &str, run: impl FnOnce() -> Result<T, E>) -> Result<T> {
+pub(crate) fn decode<T, E: ToString>(format: &str, run: impl FnOnce() -> Result<T, E>) -> Result<T> {
     let why = match catch_unwind(AssertUnwindSafe(run)) {
         Ok(Ok(value)) => return Ok(value),
         Ok(Err(error)) => error.to_string(),

@@ -17,6 +17,7 @@ use std::{
 
 use arrow_array::{ArrayRef, RecordBatch};
 use arrow_schema::SchemaRef;
+pub(crate) use columnar::decode;
 pub(crate) use frame::{Frame, PIECE_ROWS, join};
 pub(crate) use reading::{Conventions, Reading};
 pub use reading::{DateOrder, Decimal};
@@ -127,7 +128,8 @@ impl Role {
 }
 
 /// What a column's source says of its values.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize, serde::Serialize)]
+#[serde(rename_all = "kebab-case")]
 pub(crate) enum Kind {
     #[default]
     Typed,

@@ -1,6 +1,6 @@
 //! What a caller may say about how a table is read.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 /// What is left open is `None`.
 #[derive(Clone, Debug, Default)]
@@ -12,7 +12,7 @@ pub(crate) struct Reading {
 }
 
 /// How numbers and dates are written, as far as that is settled.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub(crate) struct Conventions {
     pub decimal: Option<Decimal>,
     pub dates: Option<DateOrder>,
@@ -27,7 +27,7 @@ impl DateOrder {
 }
 
 /// The decimal mark of a text file. The other one may group thousands.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 #[serde(rename_all = "kebab-case")]
 pub enum Decimal {
@@ -42,7 +42,7 @@ pub enum Decimal {
 }
 
 /// What comes first in a date such as 03/04/2024.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 #[serde(rename_all = "kebab-case")]
 pub enum DateOrder {

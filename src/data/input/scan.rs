@@ -47,7 +47,7 @@ impl Learning {
         self.learnt.get().copied().unwrap_or(self.given)
     }
 
-    pub(super) fn learn(&self, conventions: Conventions) {
+    pub fn learn(&self, conventions: Conventions) {
         self.learnt.get_or_init(|| conventions);
     }
 }

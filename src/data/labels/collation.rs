@@ -57,6 +57,11 @@ impl Collation {
         }
     }
 
+    /// Declares that the labels in each of these lists are in order.
+    pub fn list(&mut self, lists: Vec<ArrayRef>) {
+        self.lists = lists;
+    }
+
     /// Takes note of some distinct labels.
     pub fn note(&mut self, labels: &ArrayRef) {
         if !labels.data_type().is_string() {

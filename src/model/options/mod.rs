@@ -5,26 +5,32 @@ mod settings;
 mod values;
 mod wording;
 
-use serde::Deserialize;
-pub(crate) use settings::{Settings, Windowing};
+use serde::{Deserialize, Serialize};
+pub(crate) use settings::{Moderation, Settings, Windowing};
 pub use values::{Bytes, Span, StandardErrors, Window};
 
 use crate::{
     base::progress::Progress,
     data::input::{DateOrder, Decimal},
-    numeric::device::{
-        Device, Solver,
-        gpu::{AdapterChoice, Backend},
+    numeric::{
+        device::{
+            Device, Solver,
+            gpu::{AdapterChoice, Backend},
+        },
+        fits::Prior,
+        inference::adjust::Adjust,
     },
+    results::tables::Interval,
 };
 
-/// How to [`fit`](crate::fit) a table. The fields are the command line's options.
+/// How to [`fit`](crate::fit) a table. The fields are the command line's options. Those that describe the model
+/// and its tables are serialised, and stored with a saved model.
 ///
 /// ```
 /// let options = manyfit::Options { level: 0.9, ..manyfit::Options::by(["store", "sku"]) };
 /// assert_eq!(options.by.len(), 2);
 /// ```
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 #[cfg_attr(feature = "cli", derive(clap::Args), command(about = None, long_about = None, allow_negative_numbers = true))]
 #[serde(default, deny_unknown_fields)]
 pub struct Options {
@@ -48,17 +54,45 @@ pub struct Options {
     #[cfg_attr(feature = "cli", arg(long, value_name = "L", help_heading = "Errors"))]
     pub lags: Option<usize>,
 
+    /// Test this in each fit, such as 'a - b', '2*a + b = 1', 'a, b' or 'arm[b] = arm[c]'; may be repeated
+    #[cfg_attr(feature = "cli", arg(long, value_name = "H", allow_hyphen_values = true, help_heading = "Tests"))]
+    pub hypothesis: Vec<String>,
+    /// Adjust each term's or hypothesis's p-values for their number, over all groups and targets
+    #[cfg_attr(feature = "cli", arg(long, value_name = "METHOD", value_enum, help_heading = "Tests"))]
+    pub adjust: Option<Adjust>,
+    /// List only the tests with a p-value up to this; all still count for --adjust
+    #[cfg_attr(feature = "cli", arg(long, value_name = "P", help_heading = "Tests"))]
+    pub max_p: Option<f64>,
+    /// Draw each fit's variance towards that of all fits, as limma does
+    #[cfg_attr(feature = "cli", arg(long, help_heading = "Tests"))]
+    pub moderate: bool,
+    /// Also draw each estimate towards those of the other groups, the more the noisier it is
+    #[cfg_attr(feature = "cli", arg(long, help_heading = "Tests"))]
+    pub pool: bool,
+
+    /// Give each fitted value a band
+    #[cfg_attr(feature = "cli", arg(long, value_name = "KIND", value_enum, help_heading = "Fitted values"))]
+    pub interval: Option<Interval>,
+    /// Give each row its leverage, standardised residual and Cook's distance
+    #[cfg_attr(feature = "cli", arg(long, help_heading = "Fitted values"))]
+    pub diagnostics: bool,
+    /// List these input columns beside the fitted values
+    #[cfg_attr(feature = "cli", arg(long, value_name = "A,B", value_delimiter = ',', help_heading = "Fitted values"))]
+    pub keep: Vec<String>,
+
     /// The time order inside each group
     #[cfg_attr(feature = "cli", arg(long, value_name = "COL", help_heading = "Windows"))]
     pub order: Option<String>,
     /// A fit ending at each row: over 60 rows, over a time such as 90d, or expanding
     #[cfg_attr(feature = "cli", arg(long, value_name = "W", help_heading = "Windows"))]
+    #[serde(skip_serializing)]
     pub window: Option<Window>,
     /// The fewest usable rows for a window's fit; by default all of a window by rows
     #[cfg_attr(feature = "cli", arg(long, value_name = "N", help_heading = "Windows"))]
     pub min_rows: Option<usize>,
     /// Halve a row's weight for each so many rows, or so much time, of its age in the window
     #[cfg_attr(feature = "cli", arg(long, value_name = "H", help_heading = "Windows"))]
+    #[serde(skip_serializing)]
     pub half_life: Option<Span>,
 
     /// Ridge regression with scikit-learn's alpha
@@ -102,24 +136,39 @@ pub struct Options {
 
     /// Where to compute
     #[cfg_attr(feature = "cli", arg(long, value_name = "D", value_enum, default_value_t, help_heading = "Machine"))]
+    #[serde(skip_serializing)]
     pub device: Device,
     /// Use only a GPU whose name contains this
     #[cfg_attr(feature = "cli", arg(long, value_name = "NAME", help_heading = "Machine"))]
+    #[serde(skip_serializing)]
     pub adapter: Option<String>,
     /// Use only a GPU on this backend
     #[cfg_attr(feature = "cli", arg(long, value_name = "B", value_enum, help_heading = "Machine"))]
+    #[serde(skip_serializing)]
     pub backend: Option<Backend>,
     /// Compare every fit with the reference, and report the worst difference
     #[cfg_attr(feature = "cli", arg(long, help_heading = "Machine"))]
+    #[serde(skip_serializing)]
     pub check: bool,
     /// Work within this, such as 256MB, with temporary files for the rest; by default half of what is free
     #[cfg_attr(feature = "cli", arg(long, value_name = "SIZE", help_heading = "Machine"))]
+    #[serde(skip_serializing)]
     pub memory: Option<Bytes>,
 
     /// The table is one part of a larger one, so a level that `ref` or a test names may be absent from it.
     #[doc(hidden)]
     #[cfg_attr(feature = "cli", arg(skip))]
+    #[serde(skip_serializing)]
     pub partial: bool,
+    /// The prior of moderated errors, where it was found from more fits than this table has.
+    #[doc(hidden)]
+    #[cfg_attr(feature = "cli", arg(skip))]
+    pub prior: Option<Prior>,
+    /// The fits' covariances will be wanted, and keeping them saves fitting again.
+    #[doc(hidden)]
+    #[cfg_attr(feature = "cli", arg(skip))]
+    #[serde(skip_serializing)]
+    pub covariances: bool,
     /// The caller may write to the batches' memory while the model lives, as NumPy allows.
     #[doc(hidden)]
     #[cfg_attr(feature = "cli", arg(skip))]
@@ -145,6 +194,14 @@ impl Default for Options {
             se: StandardErrors::Classical,
             cluster: Vec::new(),
             lags: None,
+            hypothesis: Vec::new(),
+            adjust: None,
+            max_p: None,
+            moderate: false,
+            pool: false,
+            interval: None,
+            diagnostics: false,
+            keep: Vec::new(),
             order: None,
             window: None,
             min_rows: None,
@@ -167,6 +224,8 @@ impl Default for Options {
             check: false,
             memory: None,
             partial: false,
+            prior: None,
+            covariances: false,
             guarded: false,
             flags: false,
             progress: Progress::default(),
@@ -178,6 +237,27 @@ impl Options {
     /// The defaults, with one model for each combination of `keys`.
     pub fn by(keys: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { by: keys.into_iter().map(Into::into).collect(), ..Self::default() }
+    }
+
+    /// These, with those of `other` that change no fit.
+    pub(crate) fn reported_as(&self, other: &Self) -> Self {
+        let Self {
+            level, hypothesis, adjust, max_p, pool, interval, diagnostics, keep, decimal, dates, encoding, ..
+        } = other.clone();
+        Self {
+            level,
+            hypothesis,
+            adjust,
+            max_p,
+            pool,
+            interval,
+            diagnostics,
+            keep,
+            decimal,
+            dates,
+            encoding,
+            ..self.clone()
+        }
     }
 
     /// A solver for the device that these options name.

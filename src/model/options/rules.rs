@@ -49,9 +49,8 @@ impl Options {
         let newey_west = ("--se newey-west", self.se == StandardErrors::NeweyWest);
         let (se, cluster) = (("--se", self.se != StandardErrors::Classical), ("--cluster", !self.cluster.is_empty()));
         let (order, window) = (("--order", self.order.is_some()), ("--window", self.window.is_some()));
-        let elastic_net = ("--elastic-net", self.elastic_net.is_some());
-        let penalties = [("--ridge", self.ridge.is_some()), ("--lasso", self.lasso.is_some()), elastic_net];
-        let constraints = [&penalties[..], &[("--non-negative", self.non_negative)]].concat();
+        let constraints = self.constraints();
+        let (penalties, elastic_net) = (&constraints[..3], constraints[2]);
         let permutations = ("--permutations", self.permutations.is_some());
 
         apart(&[se], &[cluster], "clustered errors are a kind of their own")?;
@@ -63,13 +62,23 @@ impl Options {
             &[se, cluster, window, ("--weights", self.weights.is_some())],
             "the rows must be exchangeable",
         )?;
+        let (moderate, pool) = (("--moderate", self.moderate), ("--pool", self.pool));
+        let ([hypothesis, adjust, max_p], [interval, diagnostics, _]) = (self.of_tests(), self.of_rows());
+        apart(
+            &constraints,
+            &[hypothesis, adjust, max_p, moderate, pool, interval, diagnostics],
+            "such fits have no errors or tests",
+        )?;
+        apart(&[moderate], &[se, cluster, permutations], "it draws together the variances behind classical errors")?;
+        apart(&[moderate, pool, diagnostics], &[window], "it needs one fit for each group")?;
+        apart(&[pool], &[("--lags", self.lags.is_some() && !newey_west.1)], "pooling takes the groups as independent")?;
+        needs(&[pool], &[("--by", !self.by.is_empty())])?;
         let gpu_choice = [("--adapter", self.adapter.is_some()), ("--backend", self.backend.is_some())];
         let no_gpu =
             [("--device cpu", self.device == Device::Cpu), ("--device reference", self.device == Device::Reference)];
         apart(&gpu_choice, &no_gpu, "that uses no GPU")?;
 
         needs(&[newey_west, window], &[order])?;
-        needs(&[order], &[window, newey_west])?;
         needs(&[("--min-rows", self.min_rows.is_some()), ("--half-life", self.half_life.is_some())], &[window])?;
         // Over the groups, lags serve the table `average`.
         needs(
@@ -77,11 +86,40 @@ impl Options {
             &[newey_west, ("--by, without a window, for the average", !self.by.is_empty() && !window.1)],
         )?;
         needs(&[("--l1-ratio", self.l1_ratio.is_some())], &[elastic_net])?;
-        needs(&[("--standardize", self.standardize)], &penalties)?;
+        needs(&[("--standardize", self.standardize)], penalties)?;
         needs(&[("--test", !self.test.is_empty()), ("--seed", self.seed.is_some())], &[permutations])
     }
 
+    /// The three penalties, and the bound.
+    fn constraints(&self) -> [Flag<'static>; 4] {
+        let [ridge, lasso, elastic_net] = [self.ridge, self.lasso, self.elastic_net].map(|alpha| alpha.is_some());
+        [("--ridge", ridge), ("--lasso", lasso), ("--elastic-net", elastic_net), ("--non-negative", self.non_negative)]
+    }
+
+    pub(super) fn has_errors(&self) -> bool {
+        first(&self.constraints()).is_none()
+    }
+
+    fn of_tests(&self) -> [Flag<'static>; 3] {
+        [
+            ("--hypothesis", !self.hypothesis.is_empty()),
+            ("--adjust", self.adjust.is_some()),
+            ("--max-p", self.max_p.is_some()),
+        ]
+    }
+
+    fn of_rows(&self) -> [Flag<'static>; 3] {
+        [
+            ("--interval", self.interval.is_some()),
+            ("--diagnostics", self.diagnostics),
+            ("--keep", !self.keep.is_empty()),
+        ]
+    }
+
     fn validate_values(&self) -> Result<()> {
+        if let Some(most) = self.max_p.filter(|most| !(*most > 0.0 && *most <= 1.0)) {
+            refuse!("--max-p must be above 0 and at most 1, not {most}");
+        }
         if !(self.level > 0.0 && self.level < 1.0) {
             refuse!("--level must lie between 0 and 1, such as 0.95, not {}", self.level);
         }
@@ -120,6 +158,15 @@ impl Options {
     pub(crate) fn validate_table(&self, table: Table) -> Result<()> {
         let average = ("the average table", table == Table::Average);
         apart(&[average], &[("--window", self.window.is_some())], "it needs one fit for each group")?;
+        apart(
+            &[("saving a model", table == Table::Records)],
+            &[("--window", self.window.is_some())],
+            "no one fit of a group would predict for new data",
+        )?;
+        if table == Table::Covariance && !self.has_errors() {
+            refuse!("the covariance table does not combine with a penalty or --non-negative: such fits have no errors");
+        }
+        needs(&[("the tests table", table == Table::Tests)], &self.of_tests()[..1])?;
         needs(&[average], &[("--by", !self.by.is_empty())])
     }
 
@@ -134,15 +181,18 @@ impl Options {
         let average = ("--table average", table == Table::Average);
         let newey_west = ("--se newey-west", self.se == StandardErrors::NeweyWest);
         let robust = [("--se", self.se != StandardErrors::Classical), ("--cluster", !self.cluster.is_empty())];
+        let (coefficients, tests) =
+            (("--table coefficients", table == Table::Coefficients), ("--table tests", table == Table::Tests));
+        needs(&self.of_tests()[..1], &[tests])?;
+        needs(&self.of_tests()[1..], &[coefficients, tests, average])?;
+        needs(&[("--pool", self.pool)], &[coefficients, average])?;
+        needs(&self.of_rows(), &[("--table rows", table == Table::Rows)])?;
         apart(
-            &robust,
-            &[average],
+            &[robust[0], robust[1], ("--moderate", self.moderate)],
+            &[(average.0, average.1 && !self.pool)],
             "its errors come from the spread over the groups; for Newey-West there, give only --lags",
         )?;
         needs(&[("--lags", self.lags.is_some())], &[newey_west, average])?;
-        needs(
-            &[("--permutations", self.permutations.is_some())],
-            &[("--table coefficients", table == Table::Coefficients)],
-        )
+        needs(&[("--permutations", self.permutations.is_some())], &[coefficients])
     }
 }

@@ -1,5 +1,7 @@
 //! The flat options, resolved once into what to read, how to fit and what to report.
 
+use std::sync::Arc;
+
 use super::{Options, Span, StandardErrors, Window};
 use crate::{
     base::{error::Result, progress::Progress},
@@ -10,8 +12,10 @@ use crate::{
     },
     numeric::{
         estimators::penalty::Penalty,
+        fits::{Depth, Prior},
         spec::{Errors, Shuffling, Spec},
     },
+    results::tables::{Reporting, Table},
 };
 
 #[derive(Clone, Debug)]
@@ -20,14 +24,27 @@ pub(crate) struct Settings {
     pub roles: Roles,
     pub spec: Spec,
     pub windowing: Option<Windowing>,
-
     /// Whether every fit is compared with the reference.
     pub check: bool,
-    /// Of the intervals.
-    pub level: f64,
-    /// For Newey-West errors over the groups, in the table `average`.
-    pub lags: Option<usize>,
+    has_errors: bool,
+    pub moderation: Moderation,
+    pub reporting: Reporting,
     pub progress: Progress,
+}
+
+/// Where the prior of moderated errors comes from.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Moderation {
+    None,
+    /// From the table's own fits.
+    Own,
+    Given(Prior),
+}
+
+impl Moderation {
+    pub fn given(self) -> Option<Prior> {
+        if let Self::Given(prior) = self { Some(prior) } else { None }
+    }
 }
 
 /// A fit that ends at each row.
@@ -40,9 +57,22 @@ pub(crate) struct Windowing {
 }
 
 impl Settings {
+    /// The same, with as much kept of each fit as `table` needs.
+    pub fn for_table(&self, table: Table) -> Arc<Self> {
+        let mut own = self.clone();
+        own.deepen(self.reporting.depth(table));
+        Arc::new(own)
+    }
+
+    fn deepen(&mut self, wanted: Depth) {
+        let least = if self.moderation == Moderation::None { Depth::Estimates } else { Depth::Covariance };
+        let most = if self.has_errors { Depth::Covariance } else { Depth::Line };
+        self.spec.depth = wanted.max(least).min(most);
+    }
+
     /// What the owner of a table should hear about all its groups.
     pub fn notes_on(&self, groups: &Groups) -> Vec<String> {
-        let lagged = self.lags.is_some() && !self.spec.is_robust();
+        let lagged = self.reporting.lags.is_some() && !self.spec.is_robust();
         let timeless = lagged && groups.ranks_in_time().is_ok_and(|ranks| ranks.contains(&None));
         let note = "the table `average` leaves out each group with a missing key: it has no place in time";
         groups.warnings().chain(timeless.then(|| note.to_owned())).collect()
@@ -57,7 +87,7 @@ impl Options {
             min_rows: self.min_rows.unwrap_or(if let Window::Rows(rows) = window { rows } else { 0 }),
             half_life: self.half_life,
         });
-        Ok(Settings {
+        let mut settings = Settings {
             reading: Reading {
                 conventions: Conventions { decimal: self.decimal, dates: self.dates },
                 encoding: self.encoding.clone(),
@@ -67,10 +97,31 @@ impl Options {
             spec: self.spec()?,
             windowing,
             check: self.check,
-            level: self.level,
-            lags: self.lags,
+            has_errors: self.has_errors(),
+            moderation: if self.moderate {
+                self.prior.map_or(Moderation::Own, Moderation::Given)
+            } else {
+                Moderation::None
+            },
+            reporting: Reporting {
+                level: self.level,
+                lags: self.lags.filter(|_| !self.pool),
+                hypotheses: self.hypothesis.clone(),
+                adjust: self.adjust,
+                max_p: self.max_p,
+                pool: self.pool,
+                interval: self.interval,
+                diagnostics: self.diagnostics,
+                keep: self.keep.clone(),
+                partial: self.partial,
+            },
             progress: self.progress.clone(),
-        })
+        };
+        // Windows are fitted anew for each table. Other fits keep at once what their options will want.
+        let wants_all = self.covariances || !self.hypothesis.is_empty();
+        let depth = if wants_all { Depth::Covariance } else { settings.reporting.depth(Table::Rows) };
+        settings.deepen(if windowing.is_some() { Depth::Estimates } else { depth });
+        Ok(settings)
     }
 
     fn roles(&self) -> Roles {

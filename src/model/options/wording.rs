@@ -16,9 +16,14 @@ impl Options {
     /// An outcome whose refusal names options as this caller writes them.
     pub(crate) fn worded<T>(&self, outcome: Result<T>) -> Result<T> {
         match outcome {
-            Err(Error::Input(message)) if !self.flags => Err(Error::Input(as_fields(&message))),
+            Err(Error::Input(message)) => Err(Error::Input(self.word(&message))),
             other => other,
         }
+    }
+
+    /// The same for any message.
+    pub(crate) fn word(&self, message: &str) -> String {
+        if self.flags { message.to_owned() } else { as_fields(message) }
     }
 }
 

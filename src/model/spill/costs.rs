@@ -9,7 +9,7 @@ use crate::{
         sizes::{ARRAY_BYTES, plain_bytes},
     },
     model::options::{Settings, Window},
-    numeric::batch::MAX_TERMS,
+    numeric::{batch::MAX_TERMS, fits::Depth},
 };
 
 /// What a column takes whatever its rows: its names, its part in the formula, its array in a piece or two.
@@ -51,7 +51,7 @@ pub(super) struct Tally {
     pub groups: Distinct<128>,
     /// The combinations of keys and levels, exactly as far as one fit can have them.
     pub cells: Distinct<{ MAX_TERMS + 128 }>,
-    /// The terms that have a category.
+    /// The columns that each level of a category has.
     pub coded_terms: usize,
 }
 
@@ -68,9 +68,10 @@ impl Tally {
 pub(super) fn coded_terms(plan: &Plan, piece: &Piece) -> usize {
     let categories: Vec<usize> = plan.categories(&piece.columns).collect();
     let is_coded = |&variable: &usize| {
-        plan.formula.variables[variable].expression.columns().iter().any(|need| categories.contains(need))
+        plan.formula.variables[variable].expression.unchanged().is_some_and(|need| categories.contains(need))
     };
-    if categories.is_empty() { 0 } else { plan.formula.terms.iter().filter(|term| term.iter().any(is_coded)).count() }
+    let coded = plan.formula.terms.iter().filter(|term| !categories.is_empty() && term.iter().any(is_coded));
+    coded.map(|term| plan.formula.width_of(term)).sum()
 }
 
 /// For each row, the hash of its keys and, if there are categories, that of its keys and levels.
@@ -100,25 +101,29 @@ pub(super) struct Costs {
     group: usize,
     /// For one coefficient of every target in a group.
     coefficient: usize,
+    /// For one pair of them.
+    pair: usize,
     coefficients: usize,
 }
 
 impl Costs {
     /// With `needs_rows`, the table `rows` is counted too.
     pub fn new(plan: &Plan, settings: &Settings, needs_rows: bool) -> Self {
-        let (targets, coefficients, spec) = (plan.formula.targets.len(), plan.formula.terms.len() + 1, &settings.spec);
+        let (targets, coefficients, spec) = (plan.formula.targets.len(), plan.formula.width() + 1, &settings.spec);
         let only = |applies: bool, bytes: usize| usize::from(applies) * bytes;
         let values = 8 * (coefficients + targets);
         let mut costs = Self {
             fixed: COLUMN_BYTES * plan.needs.len(),
             row: 24
                 + only(plan.order.is_some(), 32)
+                + 4 * (plan.lags().len() + usize::from(plan.learnt_width > 0))
                 + only(spec.is_robust(), 8 * coefficients + 24 * plan.clusters.len())
                 + only(spec.resampling.is_some(), 2 * values)
-                + only(needs_rows, 16 + 24 * targets),
+                + only(needs_rows, 16 + (24 + only(spec.depth == Depth::Covariance, 40)) * targets),
             // Estimates and errors; those of a check; and the lines, or the estimates to average.
             coefficient: targets * (16 + only(settings.check, 24) + only(spec.resampling.is_some(), 32) + 40),
-            group: 96 + targets * (64 + only(settings.check, 64) + 80),
+            group: 96 + 16 * plan.learnt_width + targets * (64 + only(settings.check, 64) + 80),
+            pair: only(spec.depth == Depth::Covariance, targets * (8 + only(spec.is_robust(), 8))),
             coefficients,
         };
         if let Some(windowing) = settings.windowing {
@@ -127,7 +132,7 @@ impl Costs {
             let checkpoints = 2 * targets * (500 + 8 * coefficients.pow(2)) / (SPARE / 16 / one_row).max(1);
             costs.fixed += crate::base::parallel::items_held() * one_row;
             costs.row += 2 * values + only(windowing.window == Window::Expanding, checkpoints);
-            (costs.coefficient, costs.group) = (0, 96 + 8 * targets);
+            (costs.coefficient, costs.pair, costs.group) = (0, 0, 96 + 8 * targets);
         }
         costs
     }
@@ -160,6 +165,7 @@ impl Costs {
         let is_overfull = cells / groups > MAX_TERMS && tally.coded_terms == 1;
         let width = if is_overfull { 0 } else { MAX_TERMS.min(self.coefficients + levels / groups) };
         let results = self.coefficient.saturating_mul(groups * self.coefficients + levels);
+        let results = results.saturating_add(self.pair.saturating_mul(width * (groups * self.coefficients + levels)));
         results.saturating_add(groups * (self.group + keys) + codings + Self::solving(width, groups))
     }
 

@@ -28,11 +28,14 @@ use crate::{
         design::{Context, Known, Plan, Values},
         input::{Data, Input, Piece, Stamp, join},
     },
-    model::{Fitted, options::Settings},
-    numeric::device::Solver,
+    model::{
+        Fitted,
+        options::{Moderation, Settings},
+    },
+    numeric::{device::Solver, fits::Prior},
     results::{
         summary::Summary,
-        tables::{Average, Chunks, Consumer, Table},
+        tables::{Chunks, Consumer, Overall, Table},
     },
 };
 
@@ -44,11 +47,12 @@ pub(crate) struct Large {
     pub(super) solver: Solver,
     pub(super) data: Data,
     pub(super) stamp: Stamp,
-    pub(super) plan: Plan,
+    pub plan: Plan,
     pub(super) settings: Arc<Settings>,
     pub(super) room: Room,
     /// Empty as long as the input seems grouped.
     pub(super) buckets: OnceLock<Buckets>,
+    pub(super) prior: OnceLock<Prior>,
 }
 
 /// The fits of some whole groups.
@@ -66,6 +70,7 @@ type Visitor<'a> = &'a mut (dyn FnMut(Option<Part<'_>>) -> Result<()> + Send);
 /// Fits parts and shows them to a visitor.
 struct Tour<'a> {
     large: &'a Large,
+    settings: &'a Arc<Settings>,
     visit: Visitor<'a>,
     needs_rows: bool,
     costs: Costs,
@@ -89,9 +94,16 @@ impl Large {
         Input::open(self.data.clone(), &self.plan.name_list(), &self.settings.reading)
     }
 
-    pub fn each_part(&self, needs_rows: bool, visit: Visitor<'_>) -> Result<Toured> {
-        let (costs, keys) = (Costs::new(&self.plan, &self.settings, needs_rows), Keys::new(&self.room));
-        let mut tour = Tour { large: self, visit, needs_rows, costs, keys, hopeless: None };
+    /// Fits each part as deeply as `settings` ask.
+    pub fn each_part(&self, settings: &Settings, needs_rows: bool, visit: Visitor<'_>) -> Result<Toured> {
+        let mut settings = settings.clone();
+        settings.moderation = self.prior()?.map_or(Moderation::None, Moderation::Given);
+        self.tour(&Arc::new(settings), needs_rows, visit)
+    }
+
+    fn tour(&self, settings: &Arc<Settings>, needs_rows: bool, visit: Visitor<'_>) -> Result<Toured> {
+        let (costs, keys) = (Costs::new(&self.plan, settings, needs_rows), Keys::new(&self.room));
+        let mut tour = Tour { large: self, settings, visit, needs_rows, costs, keys, hopeless: None };
         if self.buckets.get().is_none() {
             let streamed = tour.stream()?.map(|(known, notes)| tour.finish(&known, notes)).transpose()?;
             if let Some(toured) = streamed.filter(|toured| !toured.ranks.repeats) {
@@ -117,47 +129,59 @@ impl Large {
         }
     }
 
-    pub fn emit(&self, table: Table, consume: Consumer<'_>) -> Result<Summary> {
-        let Settings { lags, level, .. } = *self.settings;
-        let in_time = |groups: usize| format!("the table `average` with --lags, over {groups} or more groups");
-        let fresh = || (Results::new(&self.room), Average::default(), Summary::default());
-        let (mut results, mut average, mut summary) = fresh();
-        let Toured { ranks, notes } = self.each_part(table == Table::Rows, &mut |part| {
-            let Some(Part { fitted, first_group, numbers }) = part else {
-                (results, average, summary) = fresh();
-                return Ok(());
-            };
-            let design = &fitted.design;
-            if table != Table::Average {
-                let mut keep = |chunks: Chunks<'_>| results.add(design, table, chunks, first_group);
-                return fitted.emit(table, &|row| numbers[row] as usize, &mut keep).map(|own| summary.absorb(own));
-            }
-            summary.absorb(fitted.summary.clone());
-            average.add(design, fitted.entries(0..fitted.len()), first_group)?;
-            match lags {
-                Some(_) => {
-                    self.room.limit.require(average.bytes(), || in_time(first_group + design.values.groups.len()))
-                }
-                None => average.set_aside().and_then(|()| {
-                    self.room.limit.require(average.bytes(), || "a mean of each target and term".to_owned())
-                }),
-            }
-        })?;
-
-        self.settings.progress.begin("writing", None);
-        notes.into_iter().for_each(|note| summary.warn(note));
-        match (table, lags, &ranks.whole) {
-            (Table::Average, None, _) => consume(Chunks::whole(average.finish_aside(level)?))?,
-            (Table::Average, Some(_), Some(groups)) => {
-                let places = ranks.of(0..groups.rows())?;
-                consume(Chunks::whole(average.finish(groups, |group| places[group], lags, level)?))?
-            }
-            (Table::Average, Some(_), None) => {
-                refuse!("the keys are too many for --memory, and `average` with --lags needs them all at once")
-            }
-            _ => consume(results.merged(&ranks)?)?,
+    /// The prior of moderated errors, which takes a tour of its own.
+    pub fn prior(&self) -> Result<Option<Prior>> {
+        if self.settings.moderation != Moderation::Own {
+            return Ok(self.settings.moderation.given());
         }
-        Ok(summary)
+        if self.prior.get().is_none() {
+            let (mut plain, mut all) = (Settings::clone(&self.settings), Vec::new());
+            (plain.moderation, plain.check) = (Moderation::None, false);
+            self.tour(&plain.for_table(Table::Models), false, &mut |part| {
+                match part {
+                    Some(part) => all.extend(part.fitted.variances()),
+                    None => all.clear(),
+                }
+                self.room.limit.require(40 * all.len(), || format!("--moderate, over {} or more fits", all.len()))
+            })?;
+            self.prior.get_or_init(|| Prior::of(all));
+        }
+        Ok(self.prior.get().copied())
+    }
+
+    /// The settings must be [for the table](Settings::for_table).
+    pub fn emit(&self, table: Table, settings: &Arc<Settings>, consume: Consumer<'_>) -> Result<Summary> {
+        let fresh = || {
+            (Results::new(&self.room), Overall::new(table, &settings.reporting, &self.room.limit), Summary::default())
+        };
+        let (mut results, mut overall, mut summary) = fresh();
+        let Toured { ranks, notes } =
+            self.each_part(settings, table.reads_rows() || table == Table::WideByRow, &mut |part| {
+                let Some(Part { fitted, first_group, numbers }) = part else {
+                    (results, overall, summary) = fresh();
+                    return Ok(());
+                };
+                let mut keep = |chunks: Chunks<'_>| results.add(&fitted.design, table, chunks, first_group);
+                summary.absorb(match table {
+                    Table::Average => fitted.summary.clone(),
+                    _ => fitted.emit(table, settings, &|row| numbers[row] as usize, &mut keep)?,
+                });
+                overall.add(fitted.solved(), first_group);
+                overall.economise(first_group + fitted.design.values.groups.len())
+            })?;
+
+        settings.progress.begin("writing", None);
+        notes.into_iter().for_each(|note| summary.warn(note));
+        let in_time = match &ranks.whole {
+            _ if !overall.is_lagged() => Vec::new(),
+            Some(groups) => {
+                let in_time = groups.ranks_in_time()?;
+                ranks.of(0..groups.rows())?.iter().map(|&place| in_time[place]).collect()
+            }
+            None => refuse!("the keys are too many for --memory, and `average` with --lags needs them all at once"),
+        };
+        let chunks = (table != Table::Average).then(|| results.merged(&ranks)).transpose()?;
+        Ok(summary.and(overall.finish(chunks, &in_time, consume)?))
     }
 }
 
@@ -254,7 +278,7 @@ impl Tour<'_> {
     }
 
     fn show(&mut self, values: Values, numbers: &[u64]) -> Result<()> {
-        let Large { solver, plan, settings, .. } = self.large;
+        let (Large { solver, plan, .. }, settings) = (self.large, self.settings);
         let mut plan = plan.clone();
         plan.roles.partial = true;
         let fitted = Fitted::new(solver, plan, values, settings)?;

@@ -57,7 +57,7 @@ impl Results {
     /// Adds one part's table, whose groups are numbered from `first_group`.
     pub fn add(&mut self, design: &Design, table: Table, chunks: Chunks<'_>, first_group: usize) -> Result<()> {
         let mut terms: Vec<Option<TermColumn>> = Vec::new();
-        if table == Table::Wide {
+        if table.is_wide() {
             terms.extend(design.plan.formula.intercept.then_some(None));
             terms.extend(design.coding.columns.iter().cloned().map(Some));
         }

@@ -69,20 +69,26 @@ impl Room {
     }
 }
 
-/// The fits in a chunk of a table in which each has so many `cells` beside its keys.
-pub(crate) fn fits_in_chunk(design: &Design, settings: &Settings, table: Table, cells: usize) -> Result<usize> {
+/// The fits in a chunk of a table in which each has so many rows, and so many cells beside their keys.
+pub(crate) fn fits_in_chunk(
+    design: &Design,
+    settings: &Settings,
+    table: Table,
+    (rows, cells): (usize, usize),
+) -> Result<usize> {
     let limit = Limit::new(settings.reading.memory);
-    let rows = if table == Table::Coefficients { cells / 10 } else { 1 };
     let all = cells + rows * (key_bytes(&design.values.groups) / 8).saturating_sub(2);
     let least = match table {
         _ if all * 256 <= CHUNK_CELLS => 1,
-        Table::Wide if all < 2 * cells => wide_rows(&limit, cells)?,
+        _ if table.is_wide() && all < 2 * cells => wide_rows(&limit, cells)?,
+        // Rows that grow with the square of the terms fill a chunk by themselves.
+        Table::Covariance | Table::Records => 1,
         _ => limit.in_chunk(256, CELL_BYTES * all),
     };
     Ok((CHUNK_CELLS / all).max(least).max(1))
 }
 
-/// Reads new data, which stays in memory with two sets of predictions: the best so far, and one part's.
+/// Reads new data, which stays in memory with its predictions.
 pub(crate) fn load_new(
     input: Input,
     plan: &Plan,
@@ -168,6 +174,7 @@ pub(crate) fn load(solver: &Solver, data: Data, input: Input, plan: &Plan, setti
             settings: Arc::clone(settings),
             room: room(),
             buckets,
+            prior: OnceLock::new(),
         }
         .into(),
     ))

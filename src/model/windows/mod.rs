@@ -30,12 +30,13 @@ use crate::{
     numeric::{
         batch::{Batch, Block, Columns, Part, Parts, Reader},
         device::Check,
-        fits::{Fit, Fits, Route, Sheet, Status},
-        inference::robust::Scheme,
+        fits::{Depth, Fit, Fits, Route, Sheet, Status},
+        inference::{dependences::Dependences, robust::Scheme},
         moments::{Gram, Moments, Wanted},
         reference,
         solve::Ladder,
     },
+    results::tables::{Dependent, Entry},
 };
 
 /// Coefficients in a chunk, unless its windows are so long that starting one would outweigh it.
@@ -58,6 +59,8 @@ pub(crate) struct Windows<'a> {
     pub chunks: Vec<Range<usize>>,
     /// For expanding windows, wherever a chunk starts inside a group.
     checkpoints: AllCheckpoints,
+    /// What stands for a window whose group has too many terms.
+    overfull: Fits,
 }
 
 /// The windows that end at some rows of one group.
@@ -72,19 +75,10 @@ pub(crate) struct Run {
 
 impl Run {
     #[inline]
-    pub fn fit(&self, row: usize, target: usize, layout: usize) -> Fit<'_> {
+    fn fit(&self, row: usize, target: usize, layout: usize) -> Fit<'_> {
         let (_, fits) = self.fits.iter().find(|(own, _)| *own == layout).expect("every layout of the group was fitted");
         fits.get(row - self.rows.start, target)
     }
-}
-
-/// One solved window of one part, for whoever wants more of it than its fits.
-pub(crate) struct Solved<'a, 'b> {
-    pub row: usize,
-    pub layout: usize,
-    pub targets: &'a [usize],
-    pub moments: &'a Moments,
-    pub sheet: &'a mut Sheet<'b>,
 }
 
 impl<'a> Windows<'a> {
@@ -93,7 +87,9 @@ impl<'a> Windows<'a> {
         let (windowing, groups) = (settings.windowing?, &design.values.groups);
         let (clock, min_rows) =
             (Clock::new(design.values.order.as_ref()?, windowing, &design.progress), windowing.min_rows);
-        let (coefficients, keys) = (design.targets() * (design.coding.columns.len() + 1), key_bytes(groups));
+        let (width, keys) = (design.coding.columns.len() + 1, key_bytes(groups));
+        // A covariance takes about a row of a table for each of its entries.
+        let coefficients = design.targets() * width * if settings.spec.depth == Depth::Covariance { width } else { 1 };
         let row_bytes = coefficients * (COEFFICIENT_BYTES + 2 * keys);
         let room = Limit::new(settings.reading.memory).in_chunk(groups.rows(), row_bytes).max(1);
         let most_rows = (CHUNK_COEFFICIENTS / (coefficients * (1 + keys / 128))).max(16).min(room);
@@ -109,8 +105,19 @@ impl<'a> Windows<'a> {
             }
             chunks.push(std::mem::replace(&mut start, end)..end);
         }
-        let mut windows =
-            Self { design, settings, by_reference, clock, min_rows, forecast, chunks, checkpoints: HashMap::new() };
+        let mut overfull = Fits::with_groups(&design.batch_of(0), &settings.spec, 1, false);
+        overfull.overrule(0, 0, Status::TooManyTerms);
+        let mut windows = Self {
+            design,
+            settings,
+            by_reference,
+            clock,
+            min_rows,
+            forecast,
+            chunks,
+            checkpoints: HashMap::new(),
+            overfull,
+        };
         if clock.expands() {
             // They fail only if the job is cancelled, and then no chunk's fits are used.
             windows.checkpoints = windows.checkpoints().unwrap_or_default();
@@ -144,9 +151,28 @@ impl<'a> Windows<'a> {
         tasks.into_par_iter().map(sum).collect()
     }
 
-    /// Fits one of the chunks, and shows `visit` each window as it is solved.
-    pub fn fit(&self, chunk: Range<usize>, visit: &mut impl FnMut(Solved<'_, '_>)) -> Result<Vec<Run>> {
-        let (design, groups) = (self.design, &self.design.values.groups);
+    /// The fits of some runs, by row and then by target.
+    pub fn entries<'b>(&'b self, runs: &'b [Run]) -> impl Iterator<Item = Entry<'b>> {
+        let ends = runs
+            .iter()
+            .flat_map(|run| run.rows.clone().zip(&run.windows).map(move |(row, window)| (run, row, window.len())));
+        ends.flat_map(move |(run, row, rows)| {
+            (0..self.design.targets()).map(move |target| {
+                let layout = self.design.place(run.group, target).layout;
+                let fit = if self.design.is_overfull(layout) {
+                    self.overfull.get(0, 0)
+                } else {
+                    run.fit(row, target, layout)
+                };
+                let [group, target, layout, origin] = [run.group, target, layout, row].map(|index| index as u32);
+                Entry { fit, group, target, layout, origin, rows }
+            })
+        })
+    }
+
+    /// Fits one of the chunks. If more than their estimates is kept, also finds why any are collinear.
+    pub fn fit(&self, chunk: Range<usize>) -> Result<(Vec<Run>, Dependent)> {
+        let (design, groups, mut dependent) = (self.design, &self.design.values.groups, Dependent::default());
         let (mut scratch, mut batches) = (Scratch { gram: Gram::cancellable(), ..Scratch::default() }, HashMap::new());
         let run = |group: usize| {
             let all = groups.rows_of(group);
@@ -158,10 +184,12 @@ impl<'a> Windows<'a> {
                     continue;
                 }
                 let batch: &Batch<'_> = batches.entry(layout).or_insert_with(|| design.batch_of(layout));
-                let fits = self.fit_layout(&run, batch, layout, self.by_reference, &mut scratch, visit)?;
+                let fits = self.fit_layout(&run, batch, layout, self.by_reference, &mut scratch, &mut dependent)?;
                 if self.settings.check {
-                    let check =
-                        Check::between(&fits, &self.fit_layout(&run, batch, layout, true, &mut scratch, &mut |_| {})?);
+                    let check = Check::between(
+                        &fits,
+                        &self.fit_layout(&run, batch, layout, true, &mut scratch, &mut Dependent::default())?,
+                    );
                     run.check = Some(
                         run.check.unwrap_or_default().join(Check { worst_at: (group, check.worst_at.1), ..check }),
                     );
@@ -170,7 +198,8 @@ impl<'a> Windows<'a> {
             }
             Ok(run)
         };
-        (groups.group_of(chunk.start)..=groups.group_of(chunk.end - 1)).map(run).collect()
+        let runs = (groups.group_of(chunk.start)..=groups.group_of(chunk.end - 1)).map(run).collect::<Result<_>>()?;
+        Ok((runs, dependent))
     }
 
     fn fit_layout(
@@ -180,7 +209,7 @@ impl<'a> Windows<'a> {
         layout: usize,
         by_reference: bool,
         Scratch { slider, ahead, rows, parts, gram }: &mut Scratch,
-        visit: &mut impl FnMut(Solved<'_, '_>),
+        dependent: &mut Dependent,
     ) -> Result<Fits> {
         let spec = &self.settings.spec;
         let mut fits = Fits::with_groups(batch, spec, run.rows.len(), batch.weights.is_some() || self.clock.decays());
@@ -254,7 +283,13 @@ impl<'a> Windows<'a> {
                         Ladder::new(&alone, spec).answer(part, moments, Route::Cpu, sheet);
                     }
                     clock.progress.proceed()?;
-                    visit(Solved { row, layout, targets, moments, sheet });
+                    for &target in targets.iter().filter(|_| spec.depth > Depth::Estimates) {
+                        let slot = sheet.slot(0, target);
+                        if !slot.line[0].is_nan() && slot.estimates.iter().any(|own| own.is_nan()) {
+                            let own = Dependences::new(slot.estimates, moments, |term| batch.terms.0.epsilon(term));
+                            dependent.insert([run.group, row, target], own.into());
+                        }
+                    }
                 }
             }
         }

@@ -6,7 +6,7 @@
 
 use nalgebra::DMatrix;
 
-use super::Slot;
+use super::{Fit, Slot};
 use crate::{base::vectors::dot, numeric::moments::Column};
 
 /// How much is kept of each fit. Each includes those before it.
@@ -111,6 +111,20 @@ impl<'a> Covariance<'a> {
             true => self.meat().zip(second).map(|(column, share)| share * dot(column, first)).sum(),
             false => dot(first, second),
         }
+    }
+}
+
+impl Fit<'_> {
+    /// Whether some terms have estimates, and others none.
+    #[inline]
+    pub(crate) fn is_collinear(&self) -> bool {
+        self.status().has_estimates() && self.estimates().iter().any(|estimate| estimate.is_nan())
+    }
+
+    /// What turns its linear predictor into the target's mean, if those differ.
+    #[inline]
+    pub(crate) fn inverse_link(&self) -> Option<fn(f64) -> f64> {
+        self.fits.spec.estimator().inverse_link()
     }
 }
 

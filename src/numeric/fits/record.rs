@@ -22,6 +22,13 @@ impl Record<'_> {
     pub const LISTS: [&'static str; 5] = ["estimates", "std_errors", "figures", "line", "covariance"];
 }
 
+impl Status {
+    /// The one with this [name](Self::name).
+    pub(crate) fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|status| status.name() == name)
+    }
+}
+
 impl<'a> Fit<'a> {
     pub(crate) fn record(&self) -> Record<'a> {
         let Figures { count: n, residual, explained, condition, status, route, .. } = *self.summary();

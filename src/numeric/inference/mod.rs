@@ -1,4 +1,9 @@
 //! Errors and tests beyond the classical ones.
 
+pub(crate) mod adjust;
+mod covariance;
+pub(crate) mod dependences;
+pub(crate) mod hypothesis;
 pub(crate) mod permutation;
+pub(crate) mod pool;
 pub(crate) mod robust;

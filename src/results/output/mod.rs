@@ -98,6 +98,13 @@ impl<W: Write + Send> Writer<W> {
         }
     }
 
+    /// Adds to a Parquet file's metadata.
+    pub fn note(&mut self, key: &str, value: String) {
+        if let Self::Parquet(file, _) = self {
+            file.append_key_value_metadata(::parquet::file::metadata::KeyValue::new(key.to_owned(), value));
+        }
+    }
+
     pub fn finish(self) -> Result<()> {
         let mut out = match self {
             Self::Table(mut out, preview) => out.write_all(preview.render().as_bytes()).map(|()| out)?,

@@ -47,10 +47,16 @@ pub(super) fn open<W: Write + Send>(
         .set_statistics_enabled(EnabledStatistics::Chunk)
         .set_write_batch_size(8192);
     for field in schema.fields().iter().filter(|field| !field.metadata().contains_key(super::KEY_MARK)) {
-        let path = || ColumnPath::from(field.name().as_str());
+        let (path, data_type) = match field.data_type() {
+            DataType::List(item) => {
+                (vec![field.name().clone(), "list".to_owned(), item.name().clone()], item.data_type())
+            }
+            own => (vec![field.name().clone()], own),
+        };
+        let path = || ColumnPath::new(path.clone());
         // Only keys are sorted, so only their ranges help a reader to skip anything.
         properties = properties.set_column_statistics_enabled(path(), EnabledStatistics::None);
-        if *field.data_type() == DataType::Float64 {
+        if *data_type == DataType::Float64 {
             // Estimates neither repeat nor compress.
             properties = properties
                 .set_column_dictionary_enabled(path(), false)

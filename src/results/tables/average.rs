@@ -1,51 +1,20 @@
-//! The Fama-MacBeth table: each term's estimates over the groups, fitted on a constant.
+//! The table `average`: each term's estimates over the groups, fitted on a constant as Fama and MacBeth do, or pooled.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    ops::Range,
-    sync::OnceLock,
-};
+use std::{ops::Range, sync::OnceLock};
 
 use arrow_array::RecordBatch;
 
-use super::{Entry, builder::TableBuilder};
+use super::{AllSeries, builder::TableBuilder};
 use crate::{
-    base::{
-        error::{Error, Result, refuse},
-        text::quote,
-    },
-    data::{
-        design::{Design, Multiplier, TermColumn},
-        groups::Groups,
-        store::{Extent, Store},
-    },
+    base::error::{Error, Result},
+    data::store::{Extent, Store},
     numeric::{
         batch::{Batch, Columns, Source},
         device::{Device, Solver},
+        fits::{Estimate, Fits, Inference, Status},
         spec::{Errors, Spec},
     },
 };
-
-/// Estimates as they are collected, from one design or from each part of a large table.
-#[derive(Default)]
-pub(crate) struct Average {
-    targets: Vec<String>,
-    /// By target and column, `None` for the intercept: its name, and each group's number and estimate.
-    series: BTreeMap<(u32, Option<TermColumn>), Series>,
-    /// By variable.
-    baselines: HashMap<usize, u32>,
-    /// For estimates that are set aside.
-    store: Option<Store>,
-}
-
-struct Series {
-    name: String,
-    estimates: Vec<(usize, f64)>,
-    aside: Vec<Extent>,
-}
-
-/// What a series takes beside its estimates, here and in the table.
-const SERIES_BYTES: usize = 500;
 
 /// The estimates that were set aside, series after series, as one column.
 struct Aside<'a> {
@@ -76,122 +45,78 @@ impl Source for Aside<'_> {
     }
 }
 
-impl Average {
-    /// Adds the full-rank fits among `entries`, whose groups are numbered from `first_group`.
-    pub fn add<'a>(
-        &mut self,
-        design: &Design,
-        entries: impl Iterator<Item = Entry<'a>>,
-        first_group: usize,
-    ) -> Result<()> {
-        let (formula, names) = (&design.plan.formula, design.term_names());
-        self.targets = formula.targets.iter().map(|target| target.label.clone()).collect();
-        let mut collected: HashMap<(u32, usize), Vec<(usize, f64)>, foldhash::fast::FixedState> = HashMap::default();
-        for entry in entries {
-            let full_rank = entry.fit.status().is_full_rank();
-            for (term, &estimate) in design.coefficients(entry.layout as usize).zip(entry.fit.estimates()) {
-                // A term of a design that all share is listed even if no group could estimate it.
-                if full_rank || design.coding.layouts.len() == 1 {
-                    collected
-                        .entry((entry.target, term))
-                        .or_default()
-                        .extend(full_rank.then_some((first_group + entry.group as usize, estimate)));
-                }
+impl AllSeries<'_> {
+    /// The table, and what its owner should hear. With lags, `in_time` gives each numbered group's place in time;
+    /// those that have none are left out.
+    pub fn average(mut self, in_time: &[Option<usize>]) -> Result<(RecordBatch, Option<String>)> {
+        let (comparable, pool) = (self.settle(), self.reporting.pool);
+        let mut taus = Vec::new();
+        // Each series' mean, the groups behind it, and its status.
+        let mut means: Vec<(Estimate, usize, Option<Status>)> = Vec::new();
+        if pool {
+            for (pool, series) in self.fit_pools().into_iter().zip(&self.series) {
+                let (value, std_error) = pool.map_or((f64::NAN, f64::NAN), |pool| (pool.mean, pool.std_error));
+                let status = if pool.is_some() { Status::Ok } else { Status::TooFewRows };
+                means.push((Estimate { value, std_error, df: f64::INFINITY }, series.estimates.len(), Some(status)));
+                taus.push(pool.map_or(f64::NAN, |pool| pool.tau));
+            }
+        } else {
+            for fit in self.fit_means(in_time)?.iter() {
+                let mean = Estimate { value: fit.estimates()[0], std_error: fit.std_errors()[0], df: fit.freedom() };
+                means.push((mean, fit.n(), Some(fit.status())));
             }
         }
-        for ((target, term), estimates) in collected {
-            let column = term.checked_sub(usize::from(formula.intercept)).map(|column| &design.coding.columns[column]);
-            for (variable, factor) in column.into_iter().flat_map(|column| column.parts(formula)) {
-                if let Multiplier::Level { baseline: Some(baseline), .. } = factor {
-                    self.note_baseline(design, variable, baseline)?;
-                }
-            }
-            let series = self.series.entry((target, column.cloned()));
-            series
-                .or_insert_with(|| Series { name: names[term].clone(), estimates: Vec::new(), aside: Vec::new() })
-                .estimates
-                .extend(estimates);
+        for index in (0..means.len()).filter(|&index| !comparable[index]) {
+            (means[index].0.value, means[index].0.std_error, means[index].2) = (f64::NAN, f64::NAN, None);
+            taus.get_mut(index).into_iter().for_each(|tau| *tau = f64::NAN);
         }
-        Ok(())
-    }
 
-    fn note_baseline(&mut self, design: &Design, variable: usize, baseline: u32) -> Result<()> {
-        if *self.baselines.entry(variable).or_insert(baseline) != baseline {
-            refuse!(
-                "the groups have different baselines for {}, so their estimates cannot be averaged; pick a level that all have, as in C(column, ref=\"level\")",
-                quote(&design.plan.formula.variables[variable].label)
-            );
-        }
-        Ok(())
-    }
-
-    /// The memory that it takes to finish.
-    pub fn bytes(&self) -> usize {
-        let own = |series: &Series| SERIES_BYTES + 48 * series.estimates.len() + 56 * series.aside.len();
-        self.series.values().map(own).sum()
-    }
-
-    /// Moves the estimates so far to a temporary file, without their groups.
-    pub fn set_aside(&mut self) -> Result<()> {
-        let store = self.store.get_or_insert_with(|| Store::new(1 << 20));
-        for series in self.series.values_mut().filter(|series| !series.estimates.is_empty()) {
-            let values: Vec<f64> = std::mem::take(&mut series.estimates).into_iter().map(|(_, value)| value).collect();
-            series.aside.push(store.append(bytemuck::cast_slice(&values))?);
-        }
-        Ok(())
-    }
-
-    /// The table without lags, for which the order of the groups does not matter, of all that was set aside.
-    pub fn finish_aside(mut self, level: f64) -> Result<RecordBatch> {
-        let (store, failure, mut end) = (self.store.take().unwrap_or_else(|| Store::new(0)), OnceLock::new(), 0);
-        let with_end = |&extent: &Extent| {
-            end += extent.bytes / 8;
-            (extent, end)
-        };
-        let extents = self.series.values().flat_map(|series| &series.aside).map(with_end).collect();
-        let length = |series: &Series| series.aside.iter().map(|extent| extent.bytes / 8).sum();
-        let table = self.table(Columns::new(Aside { store: &store, extents, failure: &failure }), length, None, level);
-        failure.into_inner().map_or(table, Err)
-    }
-
-    /// `place` gives each numbered group's place among `groups`. With lags, they follow one another in
-    /// time, and those that have none are left out.
-    pub fn finish(
-        mut self,
-        groups: &Groups,
-        place: impl Fn(usize) -> usize,
-        lags: Option<usize>,
-        level: f64,
-    ) -> Result<RecordBatch> {
-        let in_time = lags.map(|_| groups.ranks_in_time()).transpose()?;
-        let rank = |group| in_time.as_ref().map_or(Some(place(group)), |ranks| ranks[place(group)]);
-        let mut values = Vec::new();
-        for series in self.series.values_mut() {
-            series.estimates.retain(|&(group, _)| rank(group).is_some());
-            series.estimates.sort_by_key(|&(group, _)| rank(group));
-            values.extend(series.estimates.iter().map(|&(_, estimate)| estimate));
-        }
-        self.table((&values).into(), |series| series.estimates.len(), lags, level)
-    }
-
-    /// `values` has so many estimates of each series, one series after another.
-    fn table(
-        &self,
-        values: Columns<'_>,
-        length: fn(&Series) -> usize,
-        lags: Option<usize>,
-        level: f64,
-    ) -> Result<RecordBatch> {
-        let batch = Batch::new(Columns::none(), values)?.groups(self.series.values().map(length))?;
-        let spec = Spec::least_squares(if lags.is_some() { Errors::NeweyWest(lags) } else { Errors::Classical });
-        let fits = Solver::new(Device::Cpu).fit_with(&batch, &spec)?;
-        let names: Vec<&str> = self.series.values().map(|series| series.name.as_str()).collect();
-        let mut frame = TableBuilder::default();
-        frame.words("target", &self.targets, self.series.keys().map(|&(target, _)| target as usize));
+        let (estimates, mut frame) = (|| means.iter().map(|own| own.0), TableBuilder::default());
+        let names: Vec<&str> = self.series.iter().map(|series| series.name.as_str()).collect();
+        frame.words("target", &self.targets, self.series.iter().map(|series| series.target));
         frame.words("term", &names, 0..names.len());
-        frame.inference(fits.iter(), level);
-        frame.counts("n", fits.iter().map(|fit| Some(fit.n())));
-        frame.statuses(fits.iter().map(|fit| fit.status()));
-        frame.finish()
+        let figures = [estimates().map(|own| own.value).collect(), estimates().map(|own| own.std_error).collect()];
+        frame.inference(
+            figures,
+            Inference::of_estimates(estimates(), means.len(), self.reporting.level),
+            None,
+            self.reporting.adjust.is_some(),
+        );
+        if pool {
+            frame.floats("tau", taus);
+        }
+        frame.counts("n", means.iter().map(|own| Some(own.1)));
+        frame.counts("n_dropped", self.series.iter().map(|series| Some(series.dropped)));
+        frame.statuses_or_none(means.iter().map(|own| own.2));
+        Ok((frame.finish()?, self.note(&comparable)))
+    }
+
+    /// Each series as a group, fitted on a constant.
+    fn fit_means(&mut self, in_time: &[Option<usize>]) -> Result<Fits> {
+        let lags = self.reporting.lags;
+        let spec = Spec::least_squares(if lags.is_some() { Errors::NeweyWest(lags) } else { Errors::Classical });
+        let fit = |values: Columns<'_>, lengths: Vec<usize>| {
+            Solver::new(Device::Cpu).fit_with(&Batch::new(Columns::none(), values)?.groups(lengths)?, &spec)
+        };
+        if let Some(store) = &self.store {
+            let (failure, mut end) = (OnceLock::new(), 0);
+            let with_end = |&extent: &Extent| {
+                end += extent.bytes / 8;
+                (extent, end)
+            };
+            let extents = self.series.iter().flat_map(|series| &series.aside).map(with_end).collect();
+            let lengths = self.series.iter().map(|series| series.aside.iter().map(|extent| extent.bytes / 8).sum());
+            let fits = fit(Columns::new(Aside { store, extents, failure: &failure }), lengths.collect());
+            return failure.into_inner().map_or(fits, Err);
+        }
+        for series in self.series.iter_mut().filter(|_| lags.is_some()) {
+            let all = series.estimates.len();
+            series.estimates.retain(|&[_, group]| in_time[group as usize].is_some());
+            series.estimates.sort_by_key(|&[_, group]| in_time[group as usize]);
+            series.dropped += all - series.estimates.len();
+        }
+        let values: Vec<f64> =
+            self.series.iter().flat_map(|series| &series.estimates).map(|&[value, _]| value).collect();
+        fit((&values).into(), self.series.iter().map(|series| series.estimates.len()).collect())
     }
 }

@@ -5,14 +5,16 @@ use std::{
     sync::Arc,
 };
 
-use arrow_array::{ArrayRef, Float64Array, Int64Array, RecordBatch, StringArray};
-use arrow_buffer::{BooleanBuffer, NullBuffer, OffsetBuffer};
-use arrow_schema::{Field, Schema};
+use arrow_array::{
+    Array, ArrayRef, Float64Array, Int64Array, RecordBatch, StringArray, cast::AsArray, types::Float64Type,
+};
+use arrow_buffer::{BooleanBuffer, NullBuffer, OffsetBuffer, ScalarBuffer};
+use arrow_schema::{DataType, Field, Schema};
 
 use crate::{base::error::Result, results::output::KEY_MARK};
 
 #[derive(Default)]
-pub(super) struct TableBuilder {
+pub(crate) struct TableBuilder {
     /// Each with whether the user chose its name.
     fields: Vec<(Field, bool)>,
     columns: Vec<ArrayRef>,
@@ -24,15 +26,29 @@ impl TableBuilder {
         self.columns.push(column);
     }
 
+    pub fn column(&mut self, name: &str, column: ArrayRef) {
+        self.push(name, false, column);
+    }
+
     pub fn key(&mut self, name: &str, column: ArrayRef) {
         self.push(name, true, column);
+        self.mark(KEY_MARK, name);
+    }
+
+    /// Gives the last column a piece of metadata.
+    pub fn mark(&mut self, key: &str, value: &str) {
         if let Some((field, _)) = self.fields.last_mut() {
-            field.set_metadata(HashMap::from([(KEY_MARK.to_owned(), name.to_owned())]));
+            field.set_metadata(HashMap::from([(key.to_owned(), value.to_owned())]));
         }
     }
 
     pub fn floats(&mut self, name: &str, values: Vec<f64>) {
         self.push(name, false, floats(values));
+    }
+
+    /// A column to be filled once all fits are known.
+    pub fn blank(&mut self, name: &str, rows: usize) {
+        self.push(name, false, Arc::new(Float64Array::new_null(rows)));
     }
 
     /// A column of estimates, named after their term.
@@ -88,4 +104,34 @@ fn nulls(length: usize, known: impl Fn(usize) -> bool) -> Option<NullBuffer> {
 pub(crate) fn floats(values: Vec<f64>) -> ArrayRef {
     let known = nulls(values.len(), |row| !values[row].is_nan());
     Arc::new(Float64Array::new(values.into(), known))
+}
+
+fn place(batch: &RecordBatch, name: &str) -> Result<usize> {
+    Ok(batch.schema_ref().index_of(name)?)
+}
+
+/// A column of a table that was made here, though it may since have been to Spark and back.
+pub(crate) fn read(batch: &RecordBatch, name: &str, data_type: &DataType) -> Result<ArrayRef> {
+    Ok(arrow_cast::cast(batch.column(place(batch, name)?), data_type)?)
+}
+
+/// The same as numbers, with NaN for null.
+pub(crate) fn read_floats(batch: &RecordBatch, name: &str) -> Result<ScalarBuffer<f64>> {
+    let column = read(batch, name, &DataType::Float64)?;
+    let column = column.as_primitive::<Float64Type>();
+    Ok(match column.null_count() {
+        0 => column.values().clone(),
+        _ => column.iter().map(|value| value.unwrap_or(f64::NAN)).collect(),
+    })
+}
+
+pub(crate) fn read_words(batch: &RecordBatch, name: &str) -> Result<StringArray> {
+    Ok(read(batch, name, &DataType::Utf8)?.as_string().clone())
+}
+
+/// Fills a column that was left [blank](TableBuilder::blank).
+pub(crate) fn fill(batch: RecordBatch, name: &str, values: Vec<f64>) -> Result<RecordBatch> {
+    let (place, (schema, mut columns, _)) = (place(&batch, name)?, batch.into_parts());
+    columns[place] = floats(values);
+    Ok(RecordBatch::try_new(schema, columns)?)
 }

@@ -1,163 +1,80 @@
-//! Applies fits to rows: their own, or those of new data.
+//! Applies a design's fits to rows: their own, or those of new data.
 
-use std::{
-    collections::HashMap,
-    ops::Range,
-    sync::{Mutex, PoisonError},
-};
+use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::{Entry, Line, Nearby, RowStatus, RowValues, Score};
+use super::{Collinear, Entry, RowStatus, RowValues, Scorer};
 use crate::{
-    base::{error::Result, parallel::split_mut, vectors::scattered},
-    data::{
-        design::{Design, Plan, Values},
-        labels::Found,
-    },
-    numeric::{
-        batch::{Batch, Block, Part, Parts, Reader, segments},
-        fits::Fits,
-        moments::{Gram, Wanted},
-    },
+    base::{error::Result, vectors::scattered},
+    data::{design::Design, labels::Found},
+    numeric::{batch::segments, fits::Fits},
 };
 
 /// Values that one thread works on at a time.
 const TASK_VALUES: usize = 1 << 15;
 
-/// The most targets whose moments are formed together.
-const TARGETS_AT_ONCE: usize = 128;
-
-/// A group with so many rows keeps its lines once they are made.
-const LONG_GROUP: usize = 4096;
-
-/// By group, a line for each target that has estimates.
-#[derive(Default)]
-pub(crate) struct KeptLines(Mutex<HashMap<usize, Vec<Option<Line>>>>);
-
-impl KeptLines {
-    /// The lines of these groups, by group and then by target. Only their own rows are read.
-    fn of(&self, design: &Design, fits: &[Fits], groups: &[usize]) -> Result<Vec<Option<Line>>> {
-        let lock = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let kept: Option<Vec<_>> = {
-            let kept = lock();
-            groups.iter().map(|group| kept.get(group).cloned()).collect()
-        };
-        if let Some(kept) = kept {
-            return Ok(kept.concat());
-        }
-        design.values.verify(Some(groups))?;
-        let lines = lines(design, fits, groups);
-        design.progress.advance(0)?;
-        let is_long = |(group, _): &(&usize, _)| design.values.groups.rows_of(**group).len() >= LONG_GROUP;
-        lock().extend(
-            groups
-                .iter()
-                .zip(lines.chunks(design.targets()))
-                .filter(is_long)
-                .map(|(&group, own)| (group, own.to_vec())),
-        );
-        Ok(lines)
-    }
+/// A design with the fits of its batches.
+#[derive(Clone, Copy)]
+pub(crate) struct Solved<'a> {
+    pub design: &'a Design,
+    pub fits: &'a [Fits],
+    pub collinear: &'a Collinear,
 }
 
-impl<'a> RowValues<'a> {
-    /// The design's fits on the rows of `values`, which `plan` describes: the design's own, or new ones.
-    pub fn fitted(
-        design: &Design,
-        fits: &[Fits],
-        kept: &KeptLines,
-        plan: &'a Plan,
-        values: &'a Values,
-    ) -> Result<Self> {
-        let (groups, targets) = (&values.groups, design.targets());
-        let found = match std::ptr::eq(values, &design.values) {
-            true => (0..groups.len() as u32).map(|code| Some(Found { code, exact: true })).collect(),
-            false => design.values.groups.find(groups)?,
-        };
-        let known: Vec<usize> = found.iter().flatten().map(|found| found.code as usize).collect();
-        let lines = kept.of(design, fits, &known)?;
-        let mut own_lines = lines.chunks(targets);
-        let by_group: Vec<_> =
-            found.iter().map(|found| Some((found.as_ref()?.code as usize, own_lines.next()?))).collect();
+impl<'a> Solved<'a> {
+    /// The number of fits.
+    pub fn len(&self) -> usize {
+        if self.fits.is_empty() { 0 } else { self.design.values.groups.len() * self.design.targets() }
+    }
 
-        let mut out = vec![Score::from(RowStatus::UnseenGroup); groups.rows() * targets];
+    #[inline]
+    pub fn entry(&self, group: usize, target: usize) -> Entry<'a> {
+        let (place, rows) = (self.design.place(group, target), self.design.values.groups.rows_of(group).len());
+        let [group, layout, origin] = [group, place.layout, place.batch].map(|index| index as u32);
+        Entry {
+            fit: self.fits[place.batch].get(place.problem, target),
+            group,
+            target: target as u32,
+            layout,
+            origin,
+            rows,
+        }
+    }
+
+    /// Some fits, numbered by group and then by target.
+    pub fn entries(self, fits: Range<usize>) -> impl Iterator<Item = Entry<'a>> {
+        let targets = self.design.targets();
+        let all = (fits.start / targets..).flat_map(move |group| (0..targets).map(move |target| (group, target)));
+        all.skip(fits.start % targets).take(fits.len()).map(move |(group, target)| self.entry(group, target))
+    }
+
+    pub fn all(self) -> impl Iterator<Item = Entry<'a>> {
+        self.entries(0..self.len())
+    }
+
+    /// Scores the rows of each group that is `found` among the design's by that one's fits.
+    pub fn score(&self, rows: &mut RowValues<'_>, found: &[Option<Found>]) -> Result<()> {
+        let (design, source) = (self.design, rows.source);
+        let (groups, targets) = (&source.values.groups, design.targets());
+        let dependent = self.dependent(found.par_iter().map(|found| found.map(|found| found.code as usize)))?;
         let task_rows = (TASK_VALUES / (targets + design.coding.columns.len())).max(16);
         let tasks: Vec<Range<usize>> = segments(0..groups.rows(), task_rows).collect();
-        let score = |(out, task): (&mut [Score], Range<usize>)| {
-            let mut near = Nearby::default();
+        rows.shares(&tasks).into_par_iter().zip(tasks).try_for_each(|(mut out, task)| {
+            let mut scorer = Scorer::new(design, source);
             for group in
                 (groups.group_of(task.start)..groups.len()).take_while(|&group| groups.offsets[group] < task.end)
             {
                 let rows = task.start.max(groups.offsets[group])..task.end.min(groups.offsets[group + 1]);
-                let Some((known, lines)) = by_group[group].filter(|_| !rows.is_empty()) else { continue };
-                for (target, line) in lines.iter().enumerate() {
-                    let layout = design.place(known, target).layout;
-                    if near.layout != layout || near.rows.end < rows.end {
-                        let end = if design.coding.layouts.len() == 1 { task.end } else { rows.end };
-                        near.load(design, plan, values, layout, rows.start..end);
-                    }
-                    let cells = out[(rows.start - task.start) * targets + target..].iter_mut().step_by(targets);
-                    cells.zip(near.scores(line.as_ref(), rows.clone(), target)).for_each(|(cell, score)| *cell = score);
+                let Some(known) = found[group].filter(|_| !rows.is_empty()) else { continue };
+                for entry in (0..targets).map(|target| self.entry(known.code as usize, target)) {
+                    let ahead = if design.coding.layouts.len() == 1 { task.end } else { rows.end };
+                    scorer.score(&entry, dependent.get(&entry), rows.clone(), ahead, &mut out);
                 }
             }
             design.progress.advance(0)
-        };
-        split_mut(&mut out, tasks.iter().map(|rows| rows.len() * targets))
-            .into_par_iter()
-            .zip(tasks)
-            .try_for_each(score)?;
-        let mut rows = Self::new(plan, groups, out);
-        rows.found = found;
-        Ok(rows)
+        })
     }
-}
-
-/// For each of `groups` and each target, its line if it has estimates.
-fn lines(design: &Design, fits: &[Fits], groups: &[usize]) -> Vec<Option<Line>> {
-    let of_group = |&group: &usize| {
-        segments(0..design.targets(), TARGETS_AT_ONCE).map(move |targets| Block { groups: group..group + 1, targets })
-    };
-    let blocks: Vec<Block> = groups.iter().flat_map(of_group).collect();
-    let of_blocks = |blocks: &[Block]| {
-        let layout = |block: &Block, target| design.place(block.groups.start, target).layout;
-        let mut batches: HashMap<usize, Batch<'_>, foldhash::fast::FixedState> = HashMap::default();
-        for own in blocks.iter().flat_map(|block| block.targets.clone().map(|target| layout(block, target))) {
-            batches.entry(own).or_insert_with(|| design.batch_of(own));
-        }
-        let (mut parts, mut gram) = (Parts::default(), Gram::default());
-        let mut lines: Vec<Option<Line>> = (0..blocks.iter().map(Block::fits).sum()).map(|_| None).collect();
-        for (&own, batch) in batches.iter().filter(|_| design.progress.advance(0).is_ok()) {
-            let mut reader = Reader::new(batch, 0..0);
-            for (block, lines) in blocks.iter().zip(split_mut(&mut lines, blocks.iter().map(Block::fits))) {
-                if block.targets.clone().all(|target| layout(block, target) != own) {
-                    continue;
-                }
-                block.open(&mut reader);
-                parts.find(block, &mut reader);
-                let fit = |target| {
-                    let place = design.place(block.groups.start, target);
-                    Some(fits[place.batch].get(place.problem, target))
-                        .filter(|fit| place.layout == own && fit.status().has_estimates())
-                };
-                for part in parts.iter() {
-                    let Some(first) = fit(part.targets[0]) else { continue };
-                    let moments = gram.of(
-                        &mut reader,
-                        part,
-                        if first.status().is_full_rank() { Wanted::Targets } else { Wanted::All },
-                    );
-                    for (column, &target) in (moments.terms..).zip(part.targets) {
-                        lines[target - block.targets.start] = fit(target)
-                            .map(|fit| Line::new(fit.estimates(), moments, column, |term| batch.terms.0.epsilon(term)));
-                    }
-                }
-            }
-        }
-        lines
-    };
-    let share = blocks.len().div_ceil(8 * rayon::current_num_threads()).clamp(1, 256);
-    blocks.par_chunks(share).flat_map_iter(of_blocks).collect()
 }
 
 /// A row of data beside its fit.
@@ -171,21 +88,14 @@ pub(crate) struct Point {
 
 /// Up to `most` rows of a fit that has estimates: one from each stretch, at a place that keeps to no period.
 pub(crate) fn sample(design: &Design, entry: &Entry<'_>, most: usize) -> Vec<Point> {
-    let (group, target, layout) = (entry.group as usize, entry.target as usize, entry.layout as usize);
-    let (batch, mut gram, mut near) = (design.batch_of(layout), Gram::default(), Nearby::default());
-    let part = Part { group, targets: &[target], gaps: false };
-    let moments = gram.of(&mut Reader::new(&batch, target..target + 1), part, Wanted::All);
-    let line = Line::new(entry.fit.estimates(), moments, moments.terms, |term| batch.terms.0.epsilon(term));
+    let mut scorer = Scorer::new(design, super::scoring::Source::own(design, None));
     let point = |row: usize| {
-        near.load(design, &design.plan, &design.values, layout, row..row + 1);
-        let Score { fitted, residual, .. } = near.score(Some(&line), row, target);
-        Point { term: if moments.terms > 0 { near.term(0, row) } else { 0.0 }, fitted, residual }
+        let score = scorer.one(entry, row);
+        let term =
+            if design.coding.layouts[entry.layout as usize].columns.is_empty() { 0.0 } else { scorer.term(0, row) };
+        (score.status == RowStatus::Ok).then_some(Point { term, fitted: score.fitted, residual: score.residual })
     };
     let pick = |(index, rows): (usize, Range<usize>)| rows.start + (scattered(index) * rows.len() as f64) as usize;
-    segments(batch.rows_of(group), entry.rows.div_ceil(most).max(1))
-        .enumerate()
-        .map(pick)
-        .map(point)
-        .filter(|point| point.residual.is_finite())
-        .collect()
+    let stretches = segments(design.values.groups.rows_of(entry.group as usize), entry.rows.div_ceil(most).max(1));
+    stretches.enumerate().map(pick).filter_map(point).filter(|point| point.residual.is_finite()).collect()
 }

@@ -1,30 +1,41 @@
 //! The result tables, as Arrow batches that are made a chunk at a time.
 
+mod adjusted;
 mod average;
-mod fitted;
-
 mod builder;
-mod line;
+mod collinear;
+mod covariance;
+mod fitted;
+mod hypotheses;
+mod models;
+mod overall;
 mod per_fit;
+mod pooled;
 mod rows;
 mod scoring;
+mod series;
 
 use arrow_array::RecordBatch;
 use arrow_schema::SchemaRef;
-pub(crate) use average::Average;
-pub(crate) use builder::floats;
-pub(crate) use fitted::{KeptLines, Point, sample};
-pub(crate) use line::Line;
+pub(crate) use builder::{TableBuilder, floats, read, read_floats, read_words};
+pub(crate) use collinear::{Collinear, Dependent};
+pub(crate) use fitted::{Point, Solved, sample};
+pub(crate) use overall::Overall;
 pub(crate) use per_fit::{Entry, PerFit};
 pub(crate) use rows::RowValues;
-pub(crate) use scoring::{Nearby, RowStatus, Score};
+pub(crate) use scoring::{RowStatus, Scorer, Source};
+use series::AllSeries;
 
-use crate::base::error::Result;
+use crate::{
+    base::{error::Result, parallel::pipeline},
+    numeric::{fits::Depth, inference::adjust::Adjust},
+};
 
 /// A table of results. Each begins with the keys, then for windows the order column, then `target`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Deserialize)]
 #[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 #[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
 pub enum Table {
     /// A row for each fit and term: estimate, error, test and interval
     #[default]
@@ -37,6 +48,77 @@ pub enum Table {
     Rows,
     /// A row for each term: its mean over the groups, with Fama-MacBeth errors
     Average,
+    /// A row for each fit and hypothesis: estimate, error, test and interval
+    Tests,
+    /// A row for each fit and pair of terms: the covariance of their estimates
+    Covariance,
+    /// A row for each fit: the root mean square and the mean size of its residuals
+    Scores,
+    /// The rows of a saved model
+    #[doc(hidden)]
+    #[cfg_attr(feature = "cli", value(skip))]
+    Records,
+    /// `coefficients`, with what another process needs to average or pool them
+    #[doc(hidden)]
+    #[cfg_attr(feature = "cli", value(skip))]
+    Series,
+    /// `wide`, with the input row at which each window ends
+    #[doc(hidden)]
+    #[cfg_attr(feature = "cli", value(skip))]
+    WideByRow,
+}
+
+impl Table {
+    /// Whether it is made from the fitted values of rows.
+    pub(crate) fn reads_rows(self) -> bool {
+        matches!(self, Self::Rows | Self::Scores)
+    }
+
+    pub(crate) fn is_wide(self) -> bool {
+        matches!(self, Self::Wide | Self::WideByRow)
+    }
+}
+
+/// What the band around a fitted value holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize, serde::Serialize)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+#[serde(rename_all = "kebab-case")]
+pub enum Interval {
+    /// The target's mean
+    Confidence,
+    /// A new value of the target, with weight 1
+    Prediction,
+}
+
+/// What the tables say of the fits. None of it changes a fit.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Reporting {
+    /// Of the intervals.
+    pub level: f64,
+    /// For Newey-West errors over the groups, in the table `average`.
+    pub lags: Option<usize>,
+    pub hypotheses: Vec<String>,
+    pub adjust: Option<Adjust>,
+    pub max_p: Option<f64>,
+    pub pool: bool,
+    pub interval: Option<Interval>,
+    pub diagnostics: bool,
+    /// The columns of new data that its predictions keep.
+    pub keep: Vec<String>,
+    /// The table is one part of a larger one, so the columns that depend on all fits are left empty.
+    pub partial: bool,
+}
+
+impl Reporting {
+    /// How much of each fit a table reads.
+    pub fn depth(&self, table: Table) -> Depth {
+        match table {
+            Table::Tests | Table::Covariance | Table::Records => Depth::Covariance,
+            Table::Rows if self.interval.is_some() || self.diagnostics => Depth::Covariance,
+            Table::Rows | Table::Scores => Depth::Line,
+            _ => Depth::Estimates,
+        }
+    }
 }
 
 /// Some rows of a table.
@@ -64,6 +146,36 @@ impl<'a> Chunks<'a> {
     ) -> Result<Self> {
         let jobs = items.map(move |item| Box::new(move || make(item)) as Maker<'a>);
         Ok(Self { schema: make(nothing)?.batch.schema(), jobs: Box::new(jobs) })
+    }
+
+    /// The same table with each batch changed.
+    pub fn map<'b>(self, change: &'b (impl Fn(RecordBatch) -> Result<RecordBatch> + Sync)) -> Result<Chunks<'b>>
+    where
+        'a: 'b,
+    {
+        let changed = move |job: Maker<'a>| {
+            Box::new(move || job().and_then(|Chunk { batch, ranks }| Ok(Chunk { batch: change(batch)?, ranks })))
+                as Maker<'b>
+        };
+        Ok(Chunks {
+            schema: change(RecordBatch::new_empty(self.schema))?.schema(),
+            jobs: Box::new(self.jobs.map(changed)),
+        })
+    }
+
+    /// All its batches, of which there is at least one.
+    pub fn collect(self) -> Result<Vec<RecordBatch>> {
+        let mut batches = Vec::new();
+        pipeline(
+            self.jobs,
+            |job| job(),
+            |chunk| {
+                batches.push(chunk.batch);
+                Ok(())
+            },
+        )?;
+        batches.extend(batches.is_empty().then(|| RecordBatch::new_empty(self.schema)));
+        Ok(batches)
     }
 
     /// A table of one chunk.

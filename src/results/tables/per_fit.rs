@@ -1,13 +1,16 @@
-//! The tables `coefficients`, `wide` and `models`.
+//! The tables that have rows for each fit: what they share, and `coefficients` and `wide`.
 
-use super::{Chunk, Table, builder::TableBuilder};
+use std::iter::repeat_n;
+
+use super::{Chunk, Dependent, Reporting, Table, builder::TableBuilder, hypotheses::Hypotheses, series::Tags};
 use crate::{
     base::error::Result,
     data::{design::Design, groups::Groups},
     numeric::{
-        fits::{Fit, Inference, Route, Status},
+        fits::{Fit, Inference, Status},
         inference::permutation::PValues,
     },
+    results::saved,
 };
 
 /// One fit and what it is of.
@@ -23,152 +26,184 @@ pub(crate) struct Entry<'a> {
     pub rows: usize,
 }
 
-/// Makes the tables that have rows for each fit.
+/// Makes one of the tables.
 pub(crate) struct PerFit<'a> {
     pub design: &'a Design,
     /// For each batch, if there are permutation tests.
     pub p_values: &'a [PValues],
-    level: f64,
-    terms: Vec<String>,
+    pub(super) reporting: &'a Reporting,
+    table: Table,
+    /// Gives each row's place in the whole input.
+    number: &'a (dyn Fn(usize) -> usize + Sync),
+    pub(super) terms: Vec<String>,
     targets: Vec<&'a str>,
+    hypotheses: Hypotheses<'a>,
 }
 
 impl<'a> PerFit<'a> {
-    pub fn new(design: &'a Design, p_values: &'a [PValues], level: f64) -> Self {
+    pub fn new(
+        table: Table,
+        design: &'a Design,
+        p_values: &'a [PValues],
+        reporting: &'a Reporting,
+        number: &'a (dyn Fn(usize) -> usize + Sync),
+    ) -> Result<Self> {
         let targets = design.plan.formula.targets.iter().map(|target| target.label.as_str()).collect();
-        Self { design, p_values, level, terms: design.term_names(), targets }
+        let texts = if table == Table::Tests { &reporting.hypotheses[..] } else { &[] };
+        let hypotheses = Hypotheses::new(texts, design, reporting.partial)?;
+        Ok(Self { design, p_values, reporting, table, number, terms: design.term_names(), targets, hypotheses })
     }
 
-    /// About how many cells each fit takes.
-    pub fn cells(&self, table: Table) -> usize {
+    /// About how many rows each fit has, and how many cells beside their keys.
+    pub fn size(&self) -> (usize, usize) {
         let widest = self.design.coding.layouts.iter().map(|layout| layout.columns.len() + 1).max().unwrap_or(1);
-        match table {
-            Table::Coefficients => 10 * widest,
-            Table::Wide => self.terms.len() + 5,
-            _ => 20,
-        }
+        let (rows, columns) = match self.table {
+            Table::Coefficients | Table::Series => (widest, 10),
+            Table::Tests => (self.reporting.hypotheses.len(), 12),
+            Table::Covariance => (widest * widest, 6),
+            Table::Wide | Table::WideByRow => (1, self.terms.len() + 5),
+            Table::Records => (1, 16 + widest * (widest + 3)),
+            _ => (1, 20),
+        };
+        (rows, rows * columns)
     }
 
-    /// A chunk of one of the three tables.
-    pub fn chunk(&self, table: Table, entries: &[Entry<'_>]) -> Result<Chunk> {
+    /// `dependent` need only serve the tables that read a fit's covariance.
+    pub fn chunk(&self, entries: &[Entry<'_>], dependent: &Dependent) -> Result<Chunk> {
         let mut repeated = Vec::new();
-        if table == Table::Coefficients {
-            entries.iter().for_each(|entry| repeated.extend(std::iter::repeat_n(*entry, listed(&entry.fit))));
+        let mut repeat = |count: &dyn Fn(&Fit<'_>) -> usize| {
+            entries.iter().for_each(|entry| repeated.extend(repeat_n(*entry, count(&entry.fit))));
+        };
+        match self.table {
+            Table::Coefficients | Table::Series => repeat(&listed),
+            Table::Tests => repeat(&|_| self.reporting.hypotheses.len()),
+            Table::Covariance => repeat(&|fit| listed(fit).pow(2)),
+            _ => {}
         }
-        let (design, rows) = (self.design, if table == Table::Coefficients { &repeated } else { entries });
-        let mut frame = TableBuilder::default();
-        frame.keys(&design.values.groups, rows.iter().map(|entry| entry.group as usize))?;
+        let (design, rows) = (self.design, if repeated.is_empty() { entries } else { &repeated });
+        let (groups, mut frame) = (&design.values.groups, TableBuilder::default());
+        frame.keys(groups, rows.iter().map(|entry| entry.group as usize))?;
+        let ends = || rows.iter().map(|entry| entry.origin as usize);
         if let (Some(order), Some(need), true) = (&design.values.order, design.plan.order, design.plan.roles.windowed) {
-            frame.key(
-                &design.plan.names[need],
-                order.typed(&design.values.groups, rows.iter().map(|entry| entry.origin as usize))?,
-            );
+            frame.key(&design.plan.names[need], order.typed(groups, ends())?);
         }
         frame.words("target", &self.targets, rows.iter().map(|entry| entry.target as usize));
-        let figure = |figure: fn(&Fit<'_>) -> f64| entries.iter().map(|entry| figure(&entry.fit)).collect();
-        let n = rows.iter().map(|entry| Some(entry.fit.n()));
-        match table {
-            Table::Coefficients => {
-                // A fit with too many terms has one row, which names none.
-                let terms = |entry: &Entry<'_>| {
-                    let layout = entry.layout as usize;
-                    design.coefficients(layout).chain(design.is_overfull(layout).then_some(self.terms.len()))
-                };
-                frame.words("term", &self.terms, entries.iter().flat_map(terms));
-                frame.inference(entries.iter().map(|entry| entry.fit), self.level);
-                if !self.p_values.is_empty() {
-                    let column = |pick: fn(&PValues) -> &[f64]| {
-                        entries
-                            .iter()
-                            .flat_map(|entry| {
-                                let own = entry.fit.share(pick(&self.p_values[entry.origin as usize]));
-                                own.iter().copied().chain([f64::NAN]).take(listed(&entry.fit))
-                            })
-                            .collect()
-                    };
-                    frame.floats("permutation_p_value", column(|p_values| &p_values.own));
-                    frame.floats("family_p_value", column(|p_values| &p_values.family));
-                }
-                frame.counts("n", n);
-            }
-            Table::Wide => {
-                let mut columns = vec![vec![f64::NAN; entries.len()]; self.terms.len()];
-                for (row, entry) in entries.iter().enumerate() {
-                    design
-                        .coefficients(entry.layout as usize)
-                        .zip(entry.fit.estimates())
-                        .for_each(|(term, &estimate)| columns[term][row] = estimate);
-                }
-                self.terms.iter().zip(columns).for_each(|(name, column)| frame.term(name, column));
-                frame.counts("n", n);
-                frame.floats("r_squared", figure(|fit| fit.r_squared()));
-            }
-            _ => {
-                frame.counts("n", n);
-                frame.counts("n_dropped", entries.iter().map(|entry| Some(entry.rows - entry.fit.n())));
-                if !design.plan.clusters.is_empty() {
-                    frame.counts("n_clusters", entries.iter().map(|entry| entry.fit.clusters()));
-                }
-                frame.counts("rank", entries.iter().map(|entry| entry.fit.rank()));
-                frame.counts("df_resid", entries.iter().map(|entry| entry.fit.df_resid()));
-                MODEL_FIGURES.into_iter().for_each(|(name, compute)| frame.floats(name, figure(compute)));
-                frame.words(
-                    "route",
-                    &Route::ALL.map(Route::name),
-                    entries.iter().map(|entry| entry.fit.route() as usize),
-                );
-            }
+        if self.table == Table::WideByRow {
+            frame.counts(
+                "row",
+                groups.places(ends()).map(|(piece, row)| Some((self.number)(groups.starts[piece] + row) + 1)),
+            );
         }
-        frame.statuses(rows.iter().map(|entry| entry.fit.status()));
+        match self.table {
+            Table::Coefficients | Table::Series => self.coefficients(&mut frame, entries, rows),
+            Table::Wide | Table::WideByRow => self.wide(&mut frame, entries),
+            Table::Tests => self.hypotheses.columns(&mut frame, entries, dependent, self.reporting),
+            Table::Covariance => self.covariance(&mut frame, entries),
+            Table::Records => saved::records(&mut frame, self, entries, dependent)?,
+            _ => self.models(&mut frame, entries),
+        }
         Ok(Chunk { batch: frame.finish()?, ranks: rows.iter().map(|entry| entry.group as usize).collect() })
+    }
+
+    /// A fit's terms, as indices into their names. One with too many has one row, which names none.
+    pub(super) fn terms_of(&self, entry: &Entry<'_>) -> impl Iterator<Item = usize> + use<'a> {
+        let (design, layout) = (self.design, entry.layout as usize);
+        design.coefficients(layout).chain(design.is_overfull(layout).then_some(self.terms.len()))
+    }
+
+    fn coefficients(&self, frame: &mut TableBuilder, entries: &[Entry<'_>], rows: &[Entry<'_>]) {
+        frame.words("term", &self.terms, entries.iter().flat_map(|entry| self.terms_of(entry)));
+        frame.coefficients(entries.iter().map(|entry| entry.fit), self.reporting);
+        if !self.p_values.is_empty() {
+            let column = |pick: fn(&PValues) -> &[f64]| {
+                entries
+                    .iter()
+                    .flat_map(|entry| {
+                        let own = entry.fit.share(pick(&self.p_values[entry.origin as usize]));
+                        own.iter().copied().chain([f64::NAN]).take(listed(&entry.fit))
+                    })
+                    .collect()
+            };
+            frame.floats("permutation_p_value", column(|p_values| &p_values.own));
+            frame.floats("family_p_value", column(|p_values| &p_values.family));
+        }
+        if self.reporting.pool {
+            super::pooled::COLUMNS.iter().for_each(|name| frame.blank(name, rows.len()));
+        }
+        frame.counts("n", rows.iter().map(|entry| Some(entry.fit.n())));
+        frame.statuses(rows.iter().map(|entry| entry.fit.status()));
+        if self.table == Table::Series {
+            Tags::new(self.design).columns(frame, entries);
+        }
+    }
+
+    fn wide(&self, frame: &mut TableBuilder, entries: &[Entry<'_>]) {
+        let mut columns = vec![vec![f64::NAN; entries.len()]; self.terms.len()];
+        for (row, entry) in entries.iter().enumerate() {
+            let own = self.design.coefficients(entry.layout as usize).zip(entry.fit.estimates());
+            own.for_each(|(term, &estimate)| columns[term][row] = estimate);
+        }
+        self.terms.iter().zip(columns).for_each(|(name, column)| frame.term(name, column));
+        frame.counts("n", entries.iter().map(|entry| Some(entry.fit.n())));
+        frame.floats("r_squared", entries.iter().map(|entry| entry.fit.r_squared()).collect());
+        frame.statuses(entries.iter().map(|entry| entry.fit.status()));
     }
 }
 
 /// A fit's rows in the table `coefficients`.
 #[inline]
-fn listed(fit: &Fit<'_>) -> usize {
+pub(super) fn listed(fit: &Fit<'_>) -> usize {
     if fit.status() == Status::TooManyTerms { 1 } else { fit.estimates().len() }
 }
 
-type Figure = fn(&Fit<'_>) -> f64;
-
-const MODEL_FIGURES: [(&str, Figure); 11] = [
-    ("r_squared", |fit| fit.r_squared()),
-    ("adj_r_squared", |fit| fit.adj_r_squared()),
-    ("sigma", |fit| fit.sigma()),
-    ("rss", |fit| fit.rss()),
-    ("mse", |fit| fit.rss() / fit.n() as f64),
-    ("f_statistic", |fit| fit.f_statistic()),
-    ("f_p_value", |fit| fit.f_p_value()),
-    ("log_likelihood", |fit| fit.log_likelihood()),
-    ("aic", |fit| fit.aic()),
-    ("bic", |fit| fit.bic()),
-    ("condition", |fit| fit.condition()),
-];
-
 impl TableBuilder {
     /// The keys of some groups.
-    pub(super) fn keys(&mut self, all: &Groups, groups: impl Iterator<Item = usize> + Clone) -> Result<()> {
+    pub(crate) fn keys(&mut self, all: &Groups, groups: impl Iterator<Item = usize> + Clone) -> Result<()> {
         for key in &all.keys {
             self.key(&key.name, key.values(groups.clone())?);
         }
         Ok(())
     }
 
-    pub(super) fn statuses(&mut self, statuses: impl Iterator<Item = Status>) {
+    pub(crate) fn statuses(&mut self, statuses: impl Iterator<Item = Status>) {
         self.words("status", &Status::ALL.map(Status::name), statuses.map(|status| status as usize));
     }
 
+    /// The same, where `None` stands for a figure that a fit cannot estimate.
+    pub(super) fn statuses_or_none(&mut self, statuses: impl Iterator<Item = Option<Status>>) {
+        let names: Vec<&str> = Status::ALL.into_iter().map(Status::name).chain(["not_estimable"]).collect();
+        self.words("status", &names, statuses.map(|status| status.map_or(Status::ALL.len(), |status| status as usize)));
+    }
+
     /// Estimate, error, test and interval, for each coefficient of each fit.
-    pub(super) fn inference<'a>(&mut self, fits: impl Iterator<Item = Fit<'a>> + Clone, level: f64) {
-        let Inference { statistics, p_values, conf_low, conf_high } = Inference::of_first(fits.clone(), level, listed);
-        let [mut estimates, mut std_errors] = [(); 2].map(|()| Vec::with_capacity(p_values.len()));
+    fn coefficients<'a>(&mut self, fits: impl Iterator<Item = Fit<'a>> + Clone, reporting: &Reporting) {
+        let tests = Inference::of_first(fits.clone(), reporting.level, listed);
+        let [mut estimates, mut std_errors] = [(); 2].map(|()| Vec::with_capacity(tests.p_values.len()));
         for fit in fits {
             estimates.extend_from_slice(&fit.estimates()[..listed(&fit)]);
             std_errors.extend_from_slice(&fit.std_errors()[..listed(&fit)]);
         }
-        let columns = [estimates, std_errors, statistics, p_values, conf_low, conf_high];
-        let names = ["estimate", "std_error", "statistic", "p_value", "conf_low", "conf_high"];
-        names.into_iter().zip(columns).for_each(|(name, column)| self.floats(name, column));
+        self.inference([estimates, std_errors], tests, None, reporting.adjust.is_some());
+    }
+
+    /// Estimates and errors with their tests, which may have degrees of freedom and be `adjusted` later.
+    pub(crate) fn inference(
+        &mut self,
+        [estimates, std_errors]: [Vec<f64>; 2],
+        tests: Inference,
+        df: Option<Vec<Option<usize>>>,
+        adjusted: bool,
+    ) {
+        let (Inference { statistics, p_values, conf_low, conf_high }, rows) = (tests, estimates.len());
+        self.floats("estimate", estimates);
+        self.floats("std_error", std_errors);
+        self.floats("statistic", statistics);
+        df.into_iter().for_each(|df| self.counts("df", df.into_iter()));
+        self.floats("p_value", p_values);
+        if adjusted {
+            self.blank(super::adjusted::COLUMN, rows);
+        }
+        self.floats("conf_low", conf_low);
+        self.floats("conf_high", conf_high);
     }
 }

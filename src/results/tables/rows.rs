@@ -1,85 +1,185 @@
-//! The table `rows`: fitted values and residuals, in the order of the input.
+//! The tables `rows`, with fitted values in the order of the input, and `scores`, which sums up their residuals.
 
-use super::{CHUNK_CELLS, Chunk, Chunks, Consumer, RowStatus, Score, builder::TableBuilder};
+use std::{
+    ops::Range,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+use rayon::prelude::*;
+
+use super::{
+    CHUNK_CELLS, Chunk, Chunks, Consumer, RowStatus, Table,
+    builder::TableBuilder,
+    scoring::{Score, Scores, Source},
+};
 use crate::{
-    base::error::Result,
-    data::{
-        design::{Order, Plan},
-        groups::Groups,
-        labels::Found,
-        sizes::key_bytes,
-    },
+    base::{error::Result, parallel::split_mut},
+    data::{groups::Groups, labels::Found, sizes::key_bytes},
+    numeric::batch::segments,
     results::summary::Summary,
 };
 
-/// Fitted values and residuals, with the way back to the input's order.
+/// The scores of a table's rows, by grouped row and then by target.
 pub(crate) struct RowValues<'a> {
-    plan: &'a Plan,
-    groups: &'a Groups,
-    /// For windows, the order column and its name.
-    pub(crate) order: Option<(&'a str, &'a Order)>,
-    /// By grouped row, then target.
-    values: Vec<Score>,
-    /// For each group of new data, the fitted one that it was scored by.
-    pub(super) found: Vec<Option<Found>>,
-    /// For each input row: its grouped row and its group.
-    places: Vec<(u32, u32)>,
+    pub source: Source<'a>,
+    scores: Vec<Score>,
+    /// What the source asks for beside them.
+    more: Vec<f64>,
+    /// For each group, the fitted one that it is scored by.
+    found: Vec<Option<Found>>,
 }
 
 impl<'a> RowValues<'a> {
-    pub(crate) fn new(plan: &'a Plan, groups: &'a Groups, values: Vec<Score>) -> Self {
-        let mut places = vec![(0, 0); groups.rows()];
-        let owners =
-            (0..groups.len()).flat_map(|group| groups.rows_of(group).map(move |row| (row as u32, group as u32)));
-        for ((piece, row), owner) in groups.places(0..groups.rows()).zip(owners) {
-            places[groups.starts[piece] + row] = owner;
-        }
-        Self { plan, groups, order: None, values, found: Vec::new(), places }
+    /// No row has been scored yet.
+    pub fn new(source: Source<'a>) -> Self {
+        let (groups, targets) = (&source.values.groups, source.plan.formula.targets.len());
+        let scores = rayon::iter::repeat_n(RowStatus::UnseenGroup.into(), groups.rows() * targets)
+            .with_min_len(1 << 16)
+            .collect();
+        let more = vec![f64::NAN; groups.rows() * targets * source.more().count()];
+        Self { source, scores, more, found: vec![None; groups.len()] }
     }
 
-    /// Takes from `other`, which has the same rows under other groups' fits, what it matched better.
-    pub fn fill_from(&mut self, other: &Self) {
-        let targets = self.targets();
-        for (group, (own, theirs)) in self.found.iter_mut().zip(&other.found).enumerate() {
-            let cells = self.groups.offsets[group] * targets..self.groups.offsets[group + 1] * targets;
-            match (*own, *theirs) {
-                (_, None) | (Some(Found { exact: true, .. }), _) => continue,
-                // A label of the same value as two others is neither of them.
-                (Some(_), Some(Found { exact: false, .. })) => self.values[cells].fill(RowStatus::UnseenGroup.into()),
-                _ => self.values[cells.clone()].copy_from_slice(&other.values[cells]),
-            }
-            *own = *theirs;
-        }
+    fn groups(&self) -> &'a Groups {
+        &self.source.values.groups
     }
 
     fn targets(&self) -> usize {
-        self.plan.formula.targets.len()
+        self.source.plan.formula.targets.len()
     }
 
-    /// Hands the table to `consume`. `number` gives each input row's place in the whole input, from zero.
-    /// Returns the count of each status.
-    pub fn emit(&self, number: &(dyn Fn(usize) -> usize + Sync), consume: Consumer<'_>) -> Result<Summary> {
-        let mut rows: Vec<u32> = (0..self.places.len() as u32).collect();
-        rows.sort_by_key(|&row| number(row as usize));
-        let cells = (6 + key_bytes(self.groups) / 8) * self.targets();
-        consume(Chunks::new(&[][..], rows.chunks((CHUNK_CELLS / cells).max(1)), &|rows| self.chunk(rows, number))?)?;
-        Ok(Summary::of_rows(self.values.iter().map(|score| score.status)))
+    /// Each group as its own match.
+    pub fn match_own(&mut self) -> Vec<Option<Found>> {
+        self.better((0..self.groups().len() as u32).map(|code| Some(Found { code, exact: true })).collect())
     }
 
-    fn chunk(&self, rows: &[u32], number: &dyn Fn(usize) -> usize) -> Result<Chunk> {
-        let cells = || rows.iter().flat_map(|&row| (0..self.targets()).map(move |target| (row as usize, target)));
-        let scores = || cells().map(|(row, target)| self.values[self.places[row].0 as usize * self.targets() + target]);
-        let labels: Vec<&str> = self.plan.formula.targets.iter().map(|target| target.label.as_str()).collect();
-        let mut frame = TableBuilder::default();
-        frame.keys(self.groups, cells().map(|(row, _)| self.places[row].1 as usize))?;
-        if let Some((name, order)) = self.order {
-            frame.key(name, order.typed(self.groups, cells().map(|(row, _)| self.places[row].0 as usize))?);
+    /// Those among the groups' matches with some fits that are better than any before, and are to be scored.
+    pub fn better(&mut self, mut found: Vec<Option<Found>>) -> Vec<Option<Found>> {
+        let (groups, targets, more) = (self.groups(), self.targets(), self.source.more().count());
+        for (group, (known, new)) in self.found.iter_mut().zip(&mut found).enumerate() {
+            match (*known, *new) {
+                (_, None) => {}
+                (None, _) => *known = *new,
+                (Some(Found { exact: true, .. }), _) => *new = None,
+                (Some(_), Some(Found { exact, .. })) => {
+                    let cells = groups.offsets[group] * targets..groups.offsets[group + 1] * targets;
+                    self.more[cells.start * more..cells.end * more].fill(f64::NAN);
+                    self.scores[cells].fill(RowStatus::UnseenGroup.into());
+                    // A label of the same value as two others is neither of them.
+                    (*known, *new) = (*new, new.filter(|_| exact));
+                }
+            }
         }
-        frame.words("target", &labels, cells().map(|(_, target)| target));
-        frame.counts("row", cells().map(|(row, _)| Some(number(row) + 1)));
-        frame.floats("fitted", scores().map(|score| score.fitted).collect());
-        frame.floats("residual", scores().map(|score| score.residual).collect());
-        frame.words("status", &RowStatus::NAMES, scores().map(|score| score.status as usize));
-        Ok(Chunk { batch: frame.finish()?, ranks: cells().map(|(row, _)| number(row)).collect() })
+        found
     }
+
+    /// The places for consecutive ranges of grouped rows, from the first on.
+    pub fn shares(&mut self, tasks: &[Range<usize>]) -> Vec<Scores<'_>> {
+        let (targets, more) = (self.targets(), self.source.more().count());
+        let scores = split_mut(&mut self.scores, tasks.iter().map(|rows| rows.len() * targets));
+        let more = split_mut(&mut self.more, tasks.iter().map(|rows| rows.len() * targets * more));
+        let share =
+            |((scores, more), rows): (_, &Range<usize>)| Scores { first_row: rows.start, targets, scores, more };
+        scores.into_iter().zip(more).zip(tasks).map(share).collect()
+    }
+
+    /// Hands either table to `consume`. `number` gives each input row's place in the whole input, from zero.
+    /// Returns the count of each status.
+    pub fn emit(
+        &self,
+        table: Table,
+        number: &(dyn Fn(usize) -> usize + Sync),
+        consume: Consumer<'_>,
+    ) -> Result<Summary> {
+        let (groups, kept) = (self.groups(), self.source.values.kept.row_bytes());
+        let cells = (6 + self.source.more().count() + (key_bytes(groups) + kept) / 8) * self.targets();
+        let length = (CHUNK_CELLS / cells).max(1);
+        if table == Table::Scores {
+            consume(Chunks::new(0..0, segments(0..groups.len(), length), &|groups| self.sums(groups))?)?;
+        } else {
+            let (places, mut rows) = (places(groups), Vec::from_iter(0..groups.rows() as u32));
+            rows.par_sort_by_key(|&row| number(row as usize));
+            consume(Chunks::new(&[][..], rows.chunks(length), &|rows| self.chunk(rows, &places, number))?)?;
+        }
+        let count = |scores: &[Score]| Summary::of_rows(scores.iter().map(|score| score.status));
+        Ok(self.scores.par_chunks(1 << 16).map(count).reduce(Summary::default, Summary::and))
+    }
+
+    fn labels(&self) -> Vec<&'a str> {
+        self.source.plan.formula.targets.iter().map(|target| target.label.as_str()).collect()
+    }
+
+    fn chunk(&self, rows: &[u32], places: &[u64], number: &dyn Fn(usize) -> usize) -> Result<Chunk> {
+        let (Source { plan, values, .. }, groups, targets) = (self.source, self.groups(), self.targets());
+        let rows: Vec<usize> = rows.iter().flat_map(|&row| std::iter::repeat_n(row as usize, targets)).collect();
+        let (grouped, all_targets) =
+            (|| rows.iter().map(|&row| places[row] as u32 as usize), || (0..targets).cycle().take(rows.len()));
+        let cells: Vec<usize> = grouped().zip(all_targets()).map(|(row, target)| row * targets + target).collect();
+        let scores: Vec<Score> = cells.iter().map(|&cell| self.scores[cell]).collect();
+        let ranks: Vec<usize> = rows.iter().map(|&row| number(row)).collect();
+
+        let mut frame = TableBuilder::default();
+        frame.keys(groups, rows.iter().map(|&row| (places[row] >> 32) as usize))?;
+        if let (Some(order), Some(need), true) = (&values.order, plan.order, plan.roles.windowed) {
+            frame.key(&plan.names[need], order.typed(groups, grouped())?);
+        }
+        for (name, column) in values.kept.columns(groups, &rows)? {
+            frame.key(name, column);
+        }
+        frame.words("target", &self.labels(), all_targets());
+        frame.counts("row", ranks.iter().map(|rank| Some(rank + 1)));
+        frame.floats("fitted", scores.iter().map(|score| score.fitted).collect());
+        frame.floats("residual", scores.iter().map(|score| score.residual).collect());
+        let more = self.source.more().count();
+        for (index, name) in self.source.more().enumerate() {
+            frame.floats(name, cells.iter().map(|cell| self.more[cell * more + index]).collect());
+        }
+        frame.words("status", &RowStatus::NAMES, scores.iter().map(|score| score.status as usize));
+        Ok(Chunk { batch: frame.finish()?, ranks })
+    }
+
+    /// The table `scores` for those among some groups that have fits.
+    fn sums(&self, groups: Range<usize>) -> Result<Chunk> {
+        let (all, targets) = (self.groups(), self.targets());
+        let is_known = |&group: &usize| {
+            self.found[group].is_some()
+                && all.rows_of(group).take(1).all(|row| self.scores[row * targets].status != RowStatus::UnseenGroup)
+        };
+        let fits: Vec<(usize, usize)> =
+            groups.filter(is_known).flat_map(|group| (0..targets).map(move |target| (group, target))).collect();
+        let sum = |&(group, target): &(usize, usize)| {
+            let sizes = || {
+                all.rows_of(group)
+                    .map(|row| self.scores[row * targets + target].residual.abs())
+                    .filter(|size| !size.is_nan())
+            };
+            // In units of the largest, no square overflows.
+            let (count, unit) = sizes().fold((0, f64::MIN_POSITIVE), |(count, unit), size| (count + 1, size.max(unit)));
+            let (sum, squares) = sizes()
+                .map(|size| size / unit)
+                .fold((0.0, 0.0), |(sum, squares), size| (sum + size, squares + size * size));
+            (count, unit * (squares / count as f64).sqrt(), unit * (sum / count as f64))
+        };
+        let (sums, mut frame) = (fits.iter().map(sum).collect::<Vec<_>>(), TableBuilder::default());
+        frame.keys(all, fits.iter().map(|&(group, _)| group))?;
+        frame.words("target", &self.labels(), fits.iter().map(|&(_, target)| target));
+        frame.counts("n", sums.iter().map(|own| Some(own.0)));
+        frame.floats("rmse", sums.iter().map(|own| own.1).collect());
+        frame.floats("mae", sums.iter().map(|own| own.2).collect());
+        Ok(Chunk { batch: frame.finish()?, ranks: fits.iter().map(|&(group, _)| group).collect() })
+    }
+}
+
+/// For each input row: its group in the upper half, and its grouped row in the lower.
+fn places(groups: &Groups) -> Vec<u64> {
+    // Every row has a place of its own; the atomics only say so to the compiler.
+    let places: Vec<AtomicU64> = vec![0; groups.rows()].into_iter().map(AtomicU64::new).collect();
+    segments(0..groups.rows(), 1 << 16).par_bridge().filter(|rows| !rows.is_empty()).for_each(|rows| {
+        let mut group = groups.group_of(rows.start);
+        for ((piece, place), row) in groups.places(rows.clone()).zip(rows) {
+            group += usize::from(row == groups.offsets[group + 1]);
+            places[groups.starts[piece] + place].store((group as u64) << 32 | row as u64, Relaxed);
+        }
+    });
+    places.into_iter().map(AtomicU64::into_inner).collect()
 }

@@ -1,12 +1,20 @@
-//! Fitted values of rows, or why they have none.
+//! Fitted values of rows, with their bands and diagnostics, or why they have none.
 
 use std::ops::Range;
 
-use super::line::Line;
+use super::{Entry, Interval, Reporting};
 use crate::{
+    base::vectors::dot,
     data::design::{Design, Plan, Values},
-    numeric::batch::Source,
+    numeric::{
+        batch::Source as _,
+        fits::{Fit, Line, Students},
+        inference::dependences::Dependences,
+    },
 };
+
+/// A leverage within this of 1 is 1 but for rounding, and leaves no residual to judge.
+const NO_SLACK: f64 = 1e-10;
 
 /// Whether a row has a fitted value, and if not, why.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,85 +48,257 @@ impl From<RowStatus> for Score {
     }
 }
 
-/// A few rows' terms under one layout, and their targets.
-#[derive(Default)]
-pub(crate) struct Nearby {
-    pub layout: usize,
-    pub rows: Range<usize>,
-    terms: Vec<f64>,
-    targets: Vec<f64>,
-    /// For each row: whether all its variables have values, and whether the layout has seen its levels.
-    complete: Vec<bool>,
-    seen: Vec<bool>,
-    /// Whether the rows are those that were fitted.
-    own: bool,
-    rises: Vec<f64>,
+/// Rows to score, and what is asked of them.
+#[derive(Clone, Copy)]
+pub(crate) struct Source<'a> {
+    pub plan: &'a Plan,
+    pub values: &'a Values,
+    /// With its level.
+    interval: Option<(Interval, f64)>,
+    diagnostics: bool,
+    /// Whether a row that a fit would leave out gets no residual.
+    only_usable: bool,
 }
 
-impl Nearby {
-    /// `plan` and `values` are the design's own, or those of new data.
-    pub fn load(&mut self, design: &Design, plan: &Plan, values: &Values, layout: usize, rows: Range<usize>) {
-        let (formula, length) = (&plan.formula, rows.len());
+impl<'a> Source<'a> {
+    /// New rows. Without `reporting` they are wanted only for their residuals.
+    pub fn new(plan: &'a Plan, values: &'a Values, reporting: Option<&Reporting>) -> Self {
+        let interval = reporting.and_then(|reporting| Some((reporting.interval?, reporting.level)));
+        Self { plan, values, interval, diagnostics: false, only_usable: false }
+    }
+
+    /// The same for the rows that were fitted.
+    pub fn own(design: &'a Design, reporting: Option<&Reporting>) -> Self {
+        let diagnostics = reporting.is_some_and(|reporting| reporting.diagnostics);
+        Self { diagnostics, only_usable: reporting.is_none(), ..Self::new(&design.plan, &design.values, reporting) }
+    }
+
+    /// The figures that each row gets beside its [`Score`].
+    pub fn more(&self) -> impl Iterator<Item = &'static str> {
+        let bands = self.interval.iter().flat_map(|_| ["fitted_low", "fitted_high"]);
+        bands.chain(["leverage", "std_residual", "cooks_distance"].into_iter().filter(|_| self.diagnostics))
+    }
+}
+
+/// The place for the scores of some grouped rows, by row and then by target.
+pub(crate) struct Scores<'a> {
+    pub first_row: usize,
+    pub targets: usize,
+    pub scores: &'a mut [Score],
+    /// What [`Source::more`] names, for one score after another.
+    pub more: &'a mut [f64],
+}
+
+impl Scores<'_> {
+    pub fn status(&mut self, row: usize, target: usize) -> &mut RowStatus {
+        &mut self.scores[(row - self.first_row) * self.targets + target].status
+    }
+}
+
+/// Holds a few rows' terms under one layout, and applies fits to them.
+pub(crate) struct Scorer<'a> {
+    design: &'a Design,
+    source: Source<'a>,
+    /// Whether the rows are those that the fits were made from.
+    own: bool,
+    students: Students,
+    layout: usize,
+    rows: Range<usize>,
+    /// These two are by column.
+    terms: Vec<f64>,
+    targets: Vec<f64>,
+    offsets: Vec<f64>,
+    /// By target, where they are needed: each row's weight, or NaN if the fit leaves it out.
+    weights: Vec<f64>,
+    /// What the row's categories say.
+    statuses: Vec<RowStatus>,
+    /// How far the fit lies above its level in each row, and one row about the centre and in the fit's basis.
+    rises: Vec<f64>,
+    centred: Vec<f64>,
+    whitened: Vec<f64>,
+}
+
+impl<'a> Scorer<'a> {
+    pub fn new(design: &'a Design, source: Source<'a>) -> Self {
+        let [terms, targets, offsets, weights, rises, centred, whitened] = Default::default();
+        let own = std::ptr::eq(source.values, &design.values) && !design.plan.roles.windowed;
+        let (students, statuses) = (Students::new(source.interval.map_or(0.5, |(_, level)| level)), Vec::new());
+        Self {
+            design,
+            source,
+            own,
+            students,
+            layout: 0,
+            rows: 0..0,
+            terms,
+            targets,
+            offsets,
+            weights,
+            statuses,
+            rises,
+            centred,
+            whitened,
+        }
+    }
+
+    fn load(&mut self, layout: usize, rows: Range<usize>) {
+        let (design, Source { plan: Plan { formula, .. }, values, .. }, length) =
+            (self.design, self.source, rows.len());
         let terms = design.terms(values, formula, layout);
         self.terms.resize(terms.width() * length, 0.0);
         terms.read(0..terms.width(), rows.clone(), &mut self.terms);
-        self.targets.resize(formula.targets.len() * length, 0.0);
-        for flags in [&mut self.complete, &mut self.seen] {
-            flags.clear();
-            flags.resize(length, true);
-        }
-        for ((variable, levels), seen) in
-            formula.variables.iter().zip(&values.levels).zip(&design.coding.layouts[layout].seen)
-        {
-            if levels.is_some() {
-                let codes = &mut self.targets[..length];
-                values.read(&variable.expression, rows.clone(), codes);
-                for ((complete, known), code) in self.complete.iter_mut().zip(&mut self.seen).zip(codes) {
-                    *complete &= !code.is_nan();
-                    *known &= code.is_nan() || seen.binary_search(&(*code as u32)).is_ok();
-                }
+        self.offsets.resize(length, 0.0);
+        self.statuses.clear();
+        self.statuses.resize(length, RowStatus::Ok);
+        let variables = formula.variables.iter().zip(&values.levels).zip(&design.coding.layouts[layout].seen);
+        for ((variable, _), seen) in variables.filter(|((_, levels), _)| levels.is_some()) {
+            values.read(&variable.expression, rows.clone(), &mut self.offsets);
+            for (status, code) in self.statuses.iter_mut().zip(&self.offsets) {
+                *status = match *status {
+                    RowStatus::Ok if code.is_nan() => RowStatus::MissingTerm,
+                    _ if !code.is_nan() && seen.binary_search(&(*code as u32)).is_err() => RowStatus::UnseenLevel,
+                    status => status,
+                };
             }
         }
+        self.targets.resize(formula.targets.len() * length, 0.0);
         for (target, out) in formula.targets.iter().zip(self.targets.chunks_exact_mut(length)) {
             values.read(&target.expression, rows.clone(), out);
         }
-        (self.layout, self.rows, self.own) =
-            (layout, rows, std::ptr::eq(values, &design.values) && !plan.roles.windowed);
+        if self.source.diagnostics || self.source.only_usable {
+            let batch = design.batch_of(layout);
+            self.weights.resize(self.targets.len(), 0.0);
+            batch.targets.0.read(0..formula.targets.len(), rows.clone(), &mut self.weights);
+            self.offsets.fill(1.0);
+            batch.weights.inspect(|weights| weights.0.read(0..1, rows.clone(), &mut self.offsets));
+            for (own, &weight) in self.weights.iter_mut().zip(self.offsets.iter().cycle()) {
+                *own = if own.is_finite() && weight > 0.0 && weight.is_finite() { weight } else { f64::NAN };
+            }
+        }
+        values.read_offset(rows.clone(), &mut self.offsets);
+        (self.layout, self.rows) = (layout, rows);
     }
 
+    /// A term's value in a row that has just been scored.
     #[inline]
     pub fn term(&self, term: usize, row: usize) -> f64 {
         self.terms[term * self.rows.len() + row - self.rows.start]
     }
 
-    /// Some loaded rows under a fit, if there is one.
+    /// One row, where no more than its score is asked for.
+    pub fn one(&mut self, entry: &Entry<'_>, row: usize) -> Score {
+        let mut scores = vec![Score::from(RowStatus::NoFit); entry.target as usize + 1];
+        let mut out = Scores { first_row: row, targets: scores.len(), scores: &mut scores, more: &mut [] };
+        self.score(entry, None, row..row + 1, row + 1, &mut out);
+        scores[entry.target as usize]
+    }
+
+    /// Scores some rows by a fit. If they are not at hand, those up to `ahead` are read with them.
     #[inline]
-    pub fn scores(&mut self, line: Option<&Line>, rows: Range<usize>, target: usize) -> impl Iterator<Item = Score> {
-        let (first, length) = (rows.start - self.rows.start, self.rows.len());
+    pub fn score(
+        &mut self,
+        entry: &Entry<'_>,
+        dependences: Option<&Dependences>,
+        rows: Range<usize>,
+        ahead: usize,
+        out: &mut Scores<'_>,
+    ) {
+        if self.layout != entry.layout as usize || rows.start < self.rows.start || self.rows.end < rows.end {
+            self.load(entry.layout as usize, rows.start..ahead);
+        }
+        let (Entry { fit, .. }, target, length) = (entry, entry.target as usize, self.rows.len());
+        let (line, inverse_link) = (fit.line(), fit.inverse_link());
+        self.rises.clear();
         self.rises.resize(rows.len(), 0.0);
-        line.inspect(|line| line.rise(|term| &self.terms[term * length + first..], &mut self.rises));
-        let this = &*self;
-        rows.zip(&this.rises).map(move |(row, &rise)| this.judge(line, rise, row, target))
-    }
-
-    pub fn score(&mut self, line: Option<&Line>, row: usize, target: usize) -> Score {
-        self.scores(line, row..row + 1, target).next().expect("there is one row")
-    }
-
-    #[inline]
-    fn judge(&self, line: Option<&Line>, rise: f64, row: usize, target: usize) -> Score {
-        let (at, term) = (row - self.rows.start, |term| self.term(term, row));
-        let Some(line) = line else {
-            let finite = self.terms.iter().skip(at).step_by(self.rows.len()).all(|value| value.is_finite());
-            return if self.complete[at] && finite { RowStatus::NoFit } else { RowStatus::MissingTerm }.into();
-        };
-        let [fitted, residual] = line.apply(rise, self.targets[target * self.rows.len() + at]);
-        match () {
-            _ if !self.seen[at] => RowStatus::UnseenLevel.into(),
-            _ if !self.complete[at] || fitted.is_nan() => RowStatus::MissingTerm.into(),
+        for (term, values) in self.terms.chunks_exact(length).enumerate() {
+            // A term without an estimate still shows whether it is missing.
+            let (slope, centre) = line
+                .filter(|line| !line.slopes[term].is_nan())
+                .map_or((0.0, 0.0), |line| (line.slopes[term], line.centre[term]));
+            self.rises
+                .iter_mut()
+                .zip(&values[rows.start - self.rows.start..])
+                .for_each(|(rise, value)| *rise += slope * (value - centre));
+        }
+        let more = out.more.len() / out.scores.len();
+        for row in rows.clone() {
+            let (at, place) = (row - self.rows.start, (row - out.first_row) * out.targets + target);
+            let (rise, offset, value) =
+                (self.rises[row - rows.start], self.offsets[at], self.targets[target * length + at]);
+            let is_complete = (rise + offset).is_finite() && self.statuses[at] != RowStatus::MissingTerm;
+            let Some(line) = line else {
+                out.scores[place] = if is_complete { RowStatus::NoFit } else { RowStatus::MissingTerm }.into();
+                continue;
+            };
+            let ([high, low], weight) = (line.level, self.weights.get(target * length + at).copied().unwrap_or(1.0));
+            let predictor = (high + (low + rise)) + offset;
+            let (fitted, residual) = match inverse_link {
+                None => (predictor, (value - offset - high - low) - rise),
+                Some(mean) => (mean(predictor), value - mean(predictor)),
+            };
+            let residual =
+                if residual.is_finite() && !(self.source.only_usable && weight.is_nan()) { residual } else { f64::NAN };
             // The rows that were fitted keep their own dependences.
-            _ if !line.can_estimate(term).unwrap_or(self.own && !residual.is_nan()) => RowStatus::NotEstimable.into(),
-            _ => Score { fitted, residual, status: RowStatus::Ok },
+            let holds = |own: &Dependences| {
+                own.hold_for_row(|term| self.term(term, row)).unwrap_or(self.own && !residual.is_nan())
+            };
+            out.scores[place] = match self.statuses[at] {
+                RowStatus::UnseenLevel => RowStatus::UnseenLevel.into(),
+                _ if !is_complete || !predictor.is_finite() => RowStatus::MissingTerm.into(),
+                _ if !dependences.is_none_or(holds) => RowStatus::NotEstimable.into(),
+                status => {
+                    if more > 0 {
+                        self.explain(
+                            fit,
+                            &line,
+                            row,
+                            [predictor, residual, weight],
+                            &mut out.more[place * more..][..more],
+                        );
+                    }
+                    Score { fitted, residual, status }
+                }
+            };
+        }
+    }
+
+    /// Writes what [`Source::more`] names, for a row that has a fitted value.
+    fn explain(
+        &mut self,
+        fit: &Fit<'_>,
+        line: &Line<'_>,
+        row: usize,
+        [predictor, residual, weight]: [f64; 3],
+        mut out: &mut [f64],
+    ) {
+        let Some(covariance) = fit.covariance() else { return };
+        let (width, at) = (fit.estimates().len(), row - self.rows.start);
+        self.centred.clear();
+        self.centred.resize(width - line.centre.len(), 1.0);
+        self.centred.extend(
+            self.terms.iter().skip(at).step_by(self.rows.len()).zip(line.centre).map(|(value, centre)| value - centre),
+        );
+        self.whitened.resize(width, 0.0);
+        covariance.whiten(&self.centred, &mut self.whitened);
+
+        if let (Some((interval, _)), Some(ends)) =
+            (self.source.interval, self.source.interval.and_then(|_| out.split_off_mut(..2)))
+        {
+            let variance =
+                covariance.between(&self.whitened, &self.whitened) + f64::from(interval == Interval::Prediction);
+            let critical = self.students.with(fit.freedom()).map_or(f64::NAN, |(_, critical)| *critical);
+            let margin = critical * covariance.scale * variance.sqrt();
+            ends.copy_from_slice(
+                &[predictor - margin, predictor + margin].map(fit.inverse_link().unwrap_or(|own| own)),
+            );
+        }
+        if let [leverage, std_residual, cooks_distance] = out {
+            let slack = 1.0 - weight * dot(&self.whitened, &self.whitened);
+            let (slack, sigma) = (if slack < NO_SLACK { 0.0 } else { slack }, fit.sigma());
+            *leverage = if slack == 0.0 { 1.0 } else { weight * dot(&self.whitened, &self.whitened) };
+            *std_residual =
+                if slack > 0.0 && sigma > 0.0 { weight.sqrt() * residual / sigma / slack.sqrt() } else { f64::NAN };
+            *cooks_distance = std_residual.powi(2) * *leverage / (slack * fit.rank().unwrap_or(0) as f64);
         }
     }
 }

@@ -1,0 +1,96 @@
+"""Spark's side of a fit: bringing rows together, and running Python on each partition as one Arrow table."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from manyfit import _native
+
+if TYPE_CHECKING:
+    from pyspark.sql import Column, DataFrame
+
+
+def column(name: str) -> Column:
+    """The column with this name, whatever it holds."""
+    from pyspark.sql import functions
+
+    return functions.col("`" + name.replace("`", "``") + "`")
+
+
+def without_rows(frame: DataFrame) -> Any:
+    """An empty pyarrow table, as a partition of the frame would be."""
+    from pyspark.sql.pandas.types import to_arrow_schema
+
+    # The conversion needs the time zone in some versions.
+    takes_zone = "timezone" in inspect.signature(to_arrow_schema).parameters
+    zone: dict[str, Any] = {"timezone": frame.sparkSession.conf.get("spark.sql.session.timeZone")} if takes_zone else {}
+    return to_arrow_schema(as_typed(frame).schema, **zone).empty_table()
+
+
+def as_typed(frame: DataFrame) -> DataFrame:
+    """The frame without collations, under which Spark takes labels for equal that differ."""
+    collated = {name: column(name).cast("string") for name, kind in frame.dtypes if kind.startswith("string collate")}
+    return frame.withColumns(collated) if collated else frame
+
+
+def numbered(frame: DataFrame, prefix: str = "c") -> DataFrame:
+    """mapInArrow cannot take a column with a dot in its name, so the names travel apart."""
+    return as_typed(frame.toDF(*(f"{prefix}{index}" for index in range(len(frame.columns)))))
+
+
+def identity(key: Column, kind: str) -> Column:
+    """What brings the rows of one key together: for text, whichever way its accents are encoded."""
+    from pyspark.sql import functions as f
+
+    if kind != "string" or not hasattr(f, "collate"):
+        return key
+    return f.when(f.octet_length(key) == f.length(key), f.hash(key)).otherwise(f.hash(f.collate(key, "UNICODE")))
+
+
+def together(frame: DataFrame, keys: Sequence[str], partitions: int | None = None) -> DataFrame:
+    """The frame with all rows that have the same keys in one partition."""
+    frame = as_typed(frame)
+    identities = [identity(column(name), kind) for name, kind in frame.dtypes if name in keys]
+    if not identities:
+        return frame.repartition(1)
+    return frame.repartition(partitions, *identities) if partitions else frame.repartition(*identities)
+
+
+def each(frame: DataFrame, work: Callable[[Any], Any], schema: Any) -> DataFrame:
+    """The pyarrow tables that `work` makes of the partitions that have rows. A column that one lacks is empty."""
+    from pyspark.sql.pandas.types import from_arrow_schema
+
+    names = frame.columns
+
+    def run(batches: Iterator[Any]) -> Iterator[Any]:
+        import pyarrow as pa
+
+        if held := list(batches):
+            table = work(pa.Table.from_batches(held).rename_columns(names))
+            found = dict(zip(table.column_names, table.columns, strict=True))
+            whole = [found.get(field.name, pa.nulls(table.num_rows, field.type)) for field in schema]
+            yield from pa.table(whole, names=schema.names).to_batches()
+
+    return numbered(frame).mapInArrow(run, from_arrow_schema(schema, prefer_timestamp_ntz=True))
+
+
+def cores() -> int | None:
+    """The threads that the running task may use."""
+    from pyspark import TaskContext
+
+    task = TaskContext.get()
+    return task.cpus() if task else None
+
+
+def require_level(frame: DataFrame, name: str, level: str, options: str) -> None:
+    """Refuses a level that is missing from all partitions, which no one of them can tell."""
+    import pyarrow as pa
+
+    def search(labels: Any) -> Any:
+        return pa.table({"found": [_native.has_level(labels, level, options)]})
+
+    labels = as_typed(frame.select(column(name).alias("label"))).distinct()
+    if each(labels, search, pa.schema({"found": pa.bool_()})).where("found").isEmpty():
+        raise ValueError(f"column `{name}`: it has no level `{level}`")

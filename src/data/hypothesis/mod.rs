@@ -1,0 +1,213 @@
+//! Hypotheses as users write them, and what they ask of each fit's columns.
+//!
+//! `arm[b]` is a level's effect and not a column, so it means the same whichever baseline a fit has.
+
+mod parser;
+
+pub(crate) use parser::label;
+use parser::{Reference, Sum};
+
+use crate::{
+    base::{
+        error::{Error, Result, refuse},
+        text::{nearest, quote},
+    },
+    data::{
+        design::{Design, Multiplier, TermColumn},
+        formula::Formula,
+    },
+    numeric::inference::hypothesis::{Constraint, Hypothesis},
+};
+
+/// A hypothesis whose terms are the formula's, but which has not yet met the data's levels.
+pub(crate) struct Stated<'a> {
+    text: &'a str,
+    sums: Vec<Sum>,
+}
+
+/// What a reference takes of one variable.
+#[derive(Clone, Copy, PartialEq)]
+enum Choice {
+    /// Each of its columns.
+    All,
+    Column(Multiplier),
+    /// `None` for one that only other parts of the table have.
+    Level(Option<u32>),
+}
+
+/// A multiple of the columns of a term, or of the intercept, that suit a choice for each variable.
+struct Part {
+    factor: f64,
+    term: Option<usize>,
+    choices: Vec<Choice>,
+}
+
+/// A hypothesis on a design's levels.
+pub(crate) struct Bound<'a> {
+    design: &'a Design,
+    /// Each with its constant.
+    sums: Vec<(Vec<Part>, f64)>,
+}
+
+fn about(text: &str) -> impl Fn(Error) -> Error {
+    move |why| Error::Input(format!("--hypothesis {}: {why}", quote(text)))
+}
+
+impl<'a> Stated<'a> {
+    pub fn new(text: &'a str, formula: &Formula) -> Result<Self> {
+        Ok(Self { text, sums: parser::parse(text, formula).map_err(about(text))? })
+    }
+
+    /// What it names of each variable: levels, or the numbers of columns.
+    pub fn picks<'b>(&'b self, formula: &'b Formula) -> impl Iterator<Item = (usize, &'b str)> {
+        let references = self.sums.iter().flat_map(|sum| &sum.parts);
+        let picks = references.filter_map(|(_, own)| Some(formula.terms[own.term?].iter().zip(&own.picks))).flatten();
+        picks.filter_map(|(&variable, pick)| Some((variable, pick.as_deref()?)))
+    }
+
+    /// In a `partial` table, a level that it names may be absent.
+    pub fn bind<'b>(&self, design: &'b Design, partial: bool) -> Result<Bound<'b>> {
+        let bind = |sum: &Sum| {
+            let mut parts = Vec::new();
+            for (factor, reference) in &sum.parts {
+                parts.extend(expand(*factor, reference, design, partial)?);
+            }
+            let whole = parts.iter().find(|part| part.choices.contains(&Choice::All)).and_then(|part| part.term);
+            if let Some(term) = whole.filter(|_| sum.parts.len() > 1 || sum.constant != 0.0) {
+                let term = quote(&label(&design.plan.formula, term));
+                refuse!(
+                    "{term} stands for several columns, so it can only be tested alone; name one in square brackets"
+                );
+            }
+            Ok((parts, sum.constant))
+        };
+        Ok(Bound { design, sums: self.sums.iter().map(bind).collect::<Result<_>>().map_err(about(self.text))? })
+    }
+}
+
+/// A reference as parts: one, or two for each `[b vs a]` in it.
+fn expand(factor: f64, Reference { term, picks }: &Reference, design: &Design, partial: bool) -> Result<Vec<Part>> {
+    let mut parts = vec![Part { factor, term: *term, choices: Vec::new() }];
+    let variables =
+        term.iter().flat_map(|&term| design.plan.formula.terms[term].iter().zip(&design.coding.contrasts[term]));
+    for ((&variable, &contrast), pick) in variables.zip(picks) {
+        let choices = choose((variable, contrast), pick.as_deref(), design, partial)?;
+        let longer = |part: &Part| {
+            let with = |&(sign, choice): &(f64, Choice)| Part {
+                factor: sign * part.factor,
+                term: part.term,
+                choices: [&part.choices[..], &[choice]].concat(),
+            };
+            choices.iter().map(with).collect::<Vec<_>>()
+        };
+        parts = parts.iter().flat_map(longer).collect();
+    }
+    Ok(parts)
+}
+
+/// What a pick takes of a variable, each with its sign.
+fn choose(
+    (variable, contrast): (usize, bool),
+    pick: Option<&str>,
+    design: &Design,
+    partial: bool,
+) -> Result<Vec<(f64, Choice)>> {
+    let own = &design.plan.formula.variables[variable];
+    let is_number = contrast && design.values.levels[variable].as_ref().is_some_and(|levels| levels.truth);
+    let (name, columns) = (quote(&own.label), own.expression.numbered_columns().unwrap_or(0));
+    let choice = match (design.values.levels[variable].as_ref().filter(|_| !is_number), pick) {
+        (None, None) if columns == 0 => Choice::Column(Multiplier::Number),
+        (_, None) => Choice::All,
+        (None, Some(_)) if columns == 0 => refuse!("{name} is a number, and has no levels"),
+        (None, Some(pick)) => match pick.trim().parse::<usize>() {
+            Ok(number) if (1..=columns).contains(&number) => Choice::Column(Multiplier::Numbered(number as u32 - 1)),
+            _ => refuse!("{name} has the columns [1] to [{columns}], and no [{}]", quote(pick)),
+        },
+        (Some(levels), Some(pick)) => {
+            let find = |wanted: &str| {
+                let found = spellings(wanted)
+                    .map(|name| levels.labels.find_named(&levels.names, name, design.plan.learning.conventions()));
+                found.filter_map(Result::transpose).next().transpose()
+            };
+            let level = |wanted: &str| match find(wanted)? {
+                None if !partial => {
+                    let nearest = nearest(wanted, levels.names.iter().map(String::as_str)).unwrap_or_default();
+                    refuse!("{name} has no level {}; the nearest is {}", quote(wanted), quote(nearest))
+                }
+                found => Ok(Choice::Level(found)),
+            };
+            match pick.split_once(" vs ") {
+                Some((first, second)) if find(pick)?.is_none() => {
+                    return Ok(vec![(1.0, level(first)?), (-1.0, level(second)?)]);
+                }
+                _ => level(pick)?,
+            }
+        }
+    };
+    Ok(vec![(1.0, choice)])
+}
+
+/// A level as it is typed, and without any spaces or quotes around it.
+pub(crate) fn spellings(wanted: &str) -> impl Iterator<Item = &str> {
+    [wanted, wanted.trim().trim_matches(['"', '\'', '`'])].into_iter()
+}
+
+impl Bound<'_> {
+    /// What it says of the fits with one layout; `None` if they lack a level that it names, or a term that it tests.
+    pub fn of_layout(&self, layout: usize) -> Option<Hypothesis> {
+        let (formula, coding) = (&self.design.plan.formula, &self.design.coding);
+        let (layout, first) = (&coding.layouts[layout], usize::from(formula.intercept));
+        let columns = || (first..).zip(layout.columns.iter().map(|&column| &coding.columns[column]));
+        let blank = |constant, of_whole_term| Constraint {
+            weights: vec![0.0; first + layout.columns.len()],
+            constant,
+            of_whole_term,
+        };
+        let mut constraints = Vec::new();
+        for (parts, constant) in &self.sums {
+            // A whole term has a constraint for each way to fill in what it leaves open.
+            let mut own: Vec<(Vec<Multiplier>, Constraint)> = Vec::new();
+            let is_whole = parts[0].choices.contains(&Choice::All);
+            own.extend((!is_whole).then(|| (Vec::new(), blank(*constant, false))));
+            for part in parts {
+                let Some(term) = part.term else {
+                    own[0].1.weights[0] += part.factor;
+                    continue;
+                };
+                for (&variable, choice) in formula.terms[term].iter().zip(&part.choices) {
+                    if let Choice::Level(level) = choice {
+                        layout.seen[variable].contains(level.as_ref()?).then_some(())?;
+                    }
+                }
+                // A baseline has no column, and so no weight.
+                for (place, open) in columns().filter_map(|(place, column)| Some((place, part.open(column, formula)?)))
+                {
+                    let at = own.iter().position(|(known, _)| *known == open).unwrap_or_else(|| {
+                        own.push((open, blank(0.0, parts.len() == 1)));
+                        own.len() - 1
+                    });
+                    own[at].1.weights[place] += part.factor;
+                }
+            }
+            (!own.is_empty()).then_some(())?;
+            constraints.extend(own.into_iter().map(|(_, constraint)| constraint));
+        }
+        Hypothesis::new(constraints)
+    }
+}
+
+impl Part {
+    /// If a column is among its own, the column's factors for the variables that it leaves open.
+    fn open(&self, column: &TermColumn, formula: &Formula) -> Option<Vec<Multiplier>> {
+        (Some(column.term) == self.term).then_some(())?;
+        let mut open = Vec::new();
+        for ((_, factor), choice) in column.parts(formula).zip(&self.choices) {
+            match (*choice, factor) {
+                (Choice::All, _) => open.push(factor),
+                (Choice::Level(wanted), Multiplier::Level { level, .. }) if wanted == Some(level) => {}
+                (choice, _) => (choice == Choice::Column(factor)).then_some(())?,
+            }
+        }
+        Some(open)
+    }
+}

@@ -1,0 +1,149 @@
+//! The fits of a table, or of a part of one, that is in memory.
+
+mod statuses;
+mod tables;
+
+use std::sync::{Arc, OnceLock};
+
+use statuses::{overrule, tested_terms};
+
+use crate::{
+    base::{
+        error::{Result, refuse},
+        memory::Limit,
+    },
+    data::design::{Design, Plan, Values},
+    model::options::{Moderation, Settings},
+    numeric::{
+        batch::Batch,
+        device::{Check, Device, Solver},
+        fits::{Depth, Fits, Prior},
+        inference::permutation::{self, PValues},
+        spec::Shuffling,
+    },
+    results::{
+        saved::Restored,
+        summary::Summary,
+        tables::{Collinear, Solved},
+    },
+};
+
+pub(crate) struct Fitted {
+    pub design: Design,
+    settings: Arc<Settings>,
+    /// `None` if they were saved, and so have no rows.
+    device: Option<Device>,
+    /// For each of the design's batches. Windows have none: they are fitted as a table is made.
+    fits: Vec<Fits>,
+    /// The same again with their covariances, if those were wanted only later.
+    deeper: OnceLock<Vec<Fits>>,
+    collinear: Collinear,
+    p_values: Vec<PValues>,
+    /// If the errors are moderated.
+    pub prior: Option<Prior>,
+    /// Empty for windows.
+    pub summary: Summary,
+}
+
+impl Fitted {
+    pub fn new(solver: &Solver, plan: Plan, values: Values, settings: &Arc<Settings>) -> Result<Self> {
+        let design = Design::new(plan, values, settings.progress.clone())?;
+        let (mut fits, mut p_values, mut notes) = (Vec::new(), Vec::new(), Summary::default());
+        let tested = tested_terms(&design, settings)?;
+        let batches = if settings.windowing.is_some() { Vec::new() } else { design.batches() };
+        if settings.windowing.is_some() {
+            solver.require_device()?;
+        }
+        for (index, batch) in batches.iter().enumerate() {
+            let count = batch.group_count() * design.targets();
+            settings.progress.begin("fitting", Some(count));
+            let own = solver.fit_with(batch, &settings.spec)?;
+            notes.warning = notes.warning.or(own.warning.clone());
+            if settings.check {
+                settings.progress.begin("checking", Some(count));
+                let check = Check::new(batch, &own)?;
+                let worst_at = (if count > 0 { design.group_of(index, check.worst_at.0) } else { 0 }, check.worst_at.1);
+                notes.note(&design, Check { worst_at, ..check });
+            }
+            if let Some(Shuffling { shuffles, seed }) = settings.spec.resampling {
+                let places = |problem| {
+                    let terms = design.coefficients(design.layout_of(index, problem));
+                    terms.enumerate().filter(|&(_, term)| tested[term]).map(|(place, _)| place).collect()
+                };
+                let request = permutation::Request { batch, fits: &own, tested: &places, shuffles, seed };
+                p_values.push(request.run(solver)?);
+                notes.warning = notes.warning.or(p_values[index].warning.clone());
+            }
+            fits.push(own);
+        }
+        drop(batches);
+        design.values.seal();
+        overrule(&design, &mut fits, &mut p_values);
+        design.values.warnings.iter().for_each(|warning| notes.warn(warning.clone()));
+        let mut fitted = Self::of(Restored { design, fits, p_values, dependent: Default::default() }, settings);
+        fitted.prior = match settings.moderation {
+            Moderation::Own => Some(Prior::of(fitted.variances().collect())),
+            _ => fitted.prior,
+        };
+        fitted.prior.inspect(|&prior| fitted.fits.iter_mut().for_each(|fits| fits.moderate(prior)));
+        Ok(Self { device: Some(solver.device), summary: notes.and(fitted.summary), ..fitted })
+    }
+
+    /// Fits that are made already.
+    pub fn of(Restored { design, fits, p_values, dependent }: Restored, settings: &Arc<Settings>) -> Self {
+        let collinear = dependent.into();
+        let summary = Summary::of(&design, Solved { design: &design, fits: &fits, collinear: &collinear }.all());
+        let (prior, settings, deeper) = (settings.moderation.given(), Arc::clone(settings), OnceLock::new());
+        Self { design, settings, device: None, fits, deeper, collinear, p_values, prior, summary }
+    }
+
+    /// Each fit's own sigma and residual degrees of freedom.
+    pub fn variances(&self) -> impl Iterator<Item = (f64, f64)> {
+        self.solved().all().filter_map(|entry| Some((entry.fit.sigma(), entry.fit.df_resid()? as f64)))
+    }
+
+    /// The fits as they were first made.
+    pub fn solved(&self) -> Solved<'_> {
+        Solved { design: &self.design, fits: &self.fits, collinear: &self.collinear }
+    }
+
+    /// The fits with at least so much of each, for which they may have to be made again.
+    pub fn solved_to(&self, depth: Depth) -> Result<Solved<'_>> {
+        if depth <= self.settings.spec.depth {
+            return Ok(self.solved());
+        }
+        let fits = match self.deeper.get() {
+            Some(fits) => fits,
+            None => self.fit_again(depth).map(|fits| self.deeper.get_or_init(|| fits))?,
+        };
+        Ok(Solved { fits, ..self.solved() })
+    }
+
+    fn fit_again(&self, depth: Depth) -> Result<Vec<Fits>> {
+        let mut spec = self.settings.spec;
+        spec.depth = depth;
+        let (design, batches) = (&self.design, self.rows().map(|()| self.design.batches())?);
+        let size = |batch: &Batch<'_>| {
+            let [line, covariance] = spec.depth.lengths(batch.terms.width(), batch.coefficients(), spec.is_robust());
+            8 * (line + covariance) * batch.group_count() * design.targets()
+        };
+        Limit::new(self.settings.reading.memory)
+            .require(batches.iter().map(size).sum(), || "the covariances of all fits at once".to_owned())?;
+        // A GPU that served the first fits may be gone, as after a fork.
+        let solver = Solver::new(self.device.filter(|device| *device == Device::Reference).unwrap_or(Device::Cpu));
+        design.progress.begin("fitting", Some(self.solved().len()));
+        let mut fits = batches.iter().map(|batch| solver.fit_with(batch, &spec)).collect::<Result<Vec<_>>>()?;
+        overrule(design, &mut fits, &mut []);
+        Ok(fits)
+    }
+
+    /// Refuses to go on unless the rows that were fitted are at hand, and unchanged.
+    pub fn rows(&self) -> Result<()> {
+        if self.device.is_none() {
+            refuse!(
+                "a saved model holds none of the rows that it was fitted to, and this needs them; predict for some data instead"
+            );
+        }
+        self.design.values.verify(None)
+    }
+}

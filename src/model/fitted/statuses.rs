@@ -1,0 +1,77 @@
+//! What a design's levels say about its fits: their statuses, and which of their terms are tested.
+
+use crate::{
+    base::{
+        error::{Result, refuse},
+        text::quote,
+    },
+    data::{
+        design::{Design, Place},
+        hypothesis::label,
+    },
+    model::options::Settings,
+    numeric::{
+        fits::{Fits, Status},
+        inference::permutation::PValues,
+    },
+};
+
+/// Gives the statuses that follow from a group's levels.
+pub(super) fn overrule(design: &Design, fits: &mut [Fits], p_values: &mut [PValues]) {
+    let layouts = &design.coding.layouts;
+    if fits.is_empty() || (layouts.iter().all(|layout| !layout.overfull) && (p_values.is_empty() || layouts.len() == 1))
+    {
+        return;
+    }
+    for group in 0..design.values.groups.len() {
+        let places = || (0..design.targets()).map(|target| (target, design.place(group, target)));
+        // A target without a fit has no tests, and takes nothing from the others' family.
+        let mut tested =
+            places().filter(|(target, place)| fits[place.batch].get(place.problem, *target).status().has_estimates());
+        let is_split = tested.next().is_some_and(|(_, first)| tested.any(|(_, place)| place.layout != first.layout));
+        for (target, Place { batch, problem, layout }) in places() {
+            let fit = fits[batch].get(problem, target);
+            let (status, width) = (fit.status(), fit.estimates().len());
+            if design.is_overfull(layout) {
+                fits[batch].overrule(problem, target, Status::TooManyTerms);
+            } else if let Some(p_values) = p_values.get_mut(batch).filter(|_| is_split) {
+                p_values.family[(problem * design.targets() + target) * width..][..width].fill(f64::NAN);
+                fits[batch].overrule(problem, target, if status == Status::Ok { Status::NoFamily } else { status });
+            }
+        }
+    }
+}
+
+/// For each of the design's term names, whether it gets a permutation test.
+pub(super) fn tested_terms(design: &Design, settings: &Settings) -> Result<Vec<bool>> {
+    let formula = &design.plan.formula;
+    if settings.spec.resampling.is_none() {
+        return Ok(Vec::new());
+    }
+
+    let bare = |name: &str| name.replace(|c: char| c.is_whitespace() || c == '`', "");
+    let labels: Vec<String> = (0..formula.terms.len()).map(|term| label(formula, term)).collect();
+    let (first, names) = (usize::from(formula.intercept), design.term_names());
+    let mut tested: Vec<bool> =
+        (0..names.len()).map(|term| term >= first && design.plan.roles.tested.is_empty()).collect();
+    if labels.is_empty() {
+        refuse!("--permutations needs a term to test, and the formula has only an intercept");
+    }
+    for wanted in &design.plan.roles.tested {
+        let is_wanted = |column: &usize| {
+            [&names[first + column], &labels[design.coding.columns[*column].term]]
+                .iter()
+                .any(|name| bare(name) == bare(wanted))
+        };
+        let columns: Vec<usize> = (0..design.coding.columns.len()).filter(is_wanted).collect();
+        let of_term = |label: &String| {
+            bare(wanted).split('[').next() == Some(&bare(label)) && (design.plan.roles.partial || !wanted.contains('['))
+        };
+        if columns.is_empty() && !labels.iter().any(of_term) {
+            let known: Vec<String> = labels.iter().take(12).map(|label| quote(label)).collect();
+            refuse!("--test {} is not a term that can be tested; the terms are {}", quote(wanted), known.join(", "));
+        }
+        columns.into_iter().for_each(|column| tested[first + column] = true);
+    }
+    Ok(tested)
+}

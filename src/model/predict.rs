@@ -1,0 +1,95 @@
+//! Applies a model's fits to new data.
+
+use std::sync::OnceLock;
+
+use super::{Fitted, options::Settings, spill::load_new};
+use crate::{
+    base::{
+        error::{Error, Result, refuse},
+        text::quote,
+    },
+    data::{
+        design::{Context, Design, Plan, Values},
+        input::{Data, Input, Piece},
+    },
+    results::{
+        summary::Summary,
+        tables::{Consumer, RowValues, Source, Table},
+    },
+};
+
+/// Sees the fits of each part, and `None` wherever all that came before is to be forgotten.
+pub(super) type Visitor<'a> = &'a mut (dyn FnMut(Option<&Fitted>) -> Result<()> + Send);
+
+/// The columns of new data that a design's fits need.
+#[derive(Clone)]
+pub(super) struct NewData {
+    plan: Plan,
+    pieces: Vec<Piece>,
+    /// What reading it showed, for its owner.
+    notes: Vec<String>,
+}
+
+impl NewData {
+    pub fn read(data: Data, design: &Design, table: Table, settings: &Settings) -> Result<Self> {
+        let (name, held, own) = (data.prefix(), matches!(data, Data::Batches(..)), &design.plan);
+        let keep = if table == Table::Rows { &settings.reporting.keep[..] } else { &[] };
+        let wanted: Vec<&str> = own.name_list().into_iter().chain(keep.iter().map(String::as_str)).collect();
+        let input = Input::open(data, &wanted, &settings.reading)?;
+        let plan = own.for_new_data(&design.values.levels, &input).and_then(|plan| plan.keeping(keep, &input));
+        let plan = plan.map_err(|why| Error::Input(format!("{name}{why}")))?;
+        if table == Table::Scores && plan.formula.targets.iter().all(|target| target.expression.columns().is_empty()) {
+            refuse!(
+                "{name}scores compare predictions with the target {}, and it lacks that",
+                quote(&own.formula.targets[0].label)
+            );
+        }
+        let (pieces, notes) = load_new(input, &plan, settings, held)?;
+        Ok(Self { plan, pieces, notes })
+    }
+
+    /// Its groups, whatever levels the fits know.
+    #[cfg(feature = "cli")]
+    pub fn groups(&self) -> Result<crate::data::groups::Groups> {
+        let mut frame = crate::data::input::Frame::new(self.pieces.clone(), &self.plan.uses())?;
+        self.plan.groups(&mut frame.columns, frame.starts, &Default::default())
+    }
+}
+
+/// Hands on a table of fitted values for the data that `read` gives, by the fits that `tour` visits.
+pub(super) fn emit(
+    tour: &dyn Fn(Visitor<'_>) -> Result<Vec<String>>,
+    read: &(dyn Fn(&Design) -> Result<NewData> + Sync),
+    table: Table,
+    settings: &Settings,
+    consume: Consumer<'_>,
+) -> Result<Summary> {
+    let new: OnceLock<(Plan, Values, Vec<String>)> = OnceLock::new();
+    let (mut rows, mut summary): (Option<RowValues<'_>>, _) = (None, Summary::default());
+    let notes = tour(&mut |fitted| {
+        let Some(fitted @ Fitted { design, .. }) = fitted else {
+            (rows, summary) = (None, Summary::default());
+            return Ok(());
+        };
+        // All parts know the same levels.
+        let (plan, values, _) = match new.get() {
+            Some(new) => new,
+            None => {
+                let NewData { plan, pieces, notes } = read(design)?;
+                let values = Values::new(&plan, pieces, Context::New(&design.values.levels))?;
+                new.get_or_init(|| (plan, values, notes))
+            }
+        };
+        let reporting = (table == Table::Rows).then_some(&settings.reporting);
+        let rows = rows.get_or_insert_with(|| RowValues::new(Source::new(plan, values, reporting)));
+        let found = rows.better(design.values.groups.find(&values.groups)?);
+        if design.plan.learnt_width > 0 {
+            values.teach(design.values.learnt(found.iter().map(|found| found.map(|found| found.code as usize))));
+        }
+        summary.absorb(fitted.summary.clone());
+        fitted.solved_to(settings.spec.depth)?.score(rows, &found)
+    })?;
+    summary.absorb(rows.expect("a table has at least one part").emit(table, &|row| row, consume)?);
+    notes.iter().chain(new.get().into_iter().flat_map(|(.., notes)| notes)).for_each(|note| summary.warn(note.clone()));
+    Ok(summary)
+}

@@ -1,0 +1,190 @@
+//! Saves a model, and opens one again.
+
+use std::{io::Write, path::Path, sync::Arc};
+
+use super::{
+    Fitted, Held, Model, Output,
+    options::{Options, Settings},
+    write,
+};
+use crate::{
+    base::{
+        error::{Error, Result},
+        memory::Limit,
+    },
+    data::{
+        design::Plan,
+        formula::Parsed,
+        groups::Groups,
+        input::{Data, Input},
+    },
+    results::{
+        output::{Destination, Format},
+        saved::{Header, SavedFile},
+        tables::{Chunk, Chunks, Maker, Table},
+    },
+};
+
+impl Model {
+    /// Saves the fits as one Parquet file, which holds none of the rows. An earlier file is replaced only on success.
+    ///
+    /// ```
+    /// use manyfit::{Model, Options};
+    ///
+    /// let model = manyfit::fit("examples/sales.csv", "log(units) ~ log(price)", &Options::by(["store"]))?;
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("model.parquet");
+    /// model.save(&path)?;
+    /// assert_eq!(Model::load(&path)?.predict("examples/sales.csv")?, model.predict("examples/sales.csv")?);
+    /// # Ok::<(), manyfit::Error>(())
+    /// ```
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let destination = Destination::new(path.as_ref(), &self.inputs)?;
+        self.save_to(destination.file()).and_then(|()| destination.commit())
+    }
+
+    /// Writes what [`Self::save`] would. `out` needs no buffer.
+    pub fn save_to(&self, mut out: impl Write + Send) -> Result<()> {
+        let mut save = |chunks: Chunks<'_>| {
+            let (plan, prior) = match &*self.held {
+                Held::Whole(fitted) => (&fitted.design.plan, fitted.prior),
+                Held::Large(large) => (&large.plan, large.prior()?),
+            };
+            let header =
+                Header::new(&self.formula, &self.columns, Options { prior, ..self.options.clone() }.stored(), plan);
+            write(chunks, Format::Parquet, &mut out, &self.settings, header.entries())
+        };
+        self.emit(Output::Table(Table::Records), &mut save).map(drop)
+    }
+
+    /// Opens a saved model. It predicts, and makes every table that needs none of the rows that were fitted.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        let (path, defaults) = (path.as_ref(), Options::default());
+        let model = SavedFile::open(path).and_then(|file| Saved::new(file, Options::clone)?.model());
+        defaults.worded(model.map_err(about(path)))
+    }
+
+    /// The same for what [`Self::save_to`] wrote.
+    pub fn from_bytes(bytes: Vec<u8>) -> Result<Self> {
+        Options::default().worded(SavedFile::of_bytes(bytes).and_then(|file| Saved::new(file, Options::clone)?.model()))
+    }
+
+    /// Writes as one the saved models of a table's parts, of which there is at least one.
+    #[doc(hidden)]
+    pub fn join(mut parts: impl Iterator<Item = Result<Vec<u8>>> + Send, mut out: impl Write + Send) -> Result<()> {
+        let first = Saved::new(SavedFile::of_bytes(parts.next().transpose()?.unwrap_or_default())?, Options::clone)?;
+        let (schema, entries) =
+            (arrow_schema::Schema::new(first.file.schema().fields().clone()), first.file.header.entries());
+        let rows =
+            |file: Result<SavedFile>| match file.and_then(|file| file.batches(file.schema().fields().len(), None)) {
+                Ok(batches) => batches.into_iter().filter(|batch| batch.num_rows() > 0).map(Ok).collect(),
+                Err(error) => vec![Err(error)],
+            };
+        let batches = [Ok(first.file)].into_iter().chain(parts.map(|bytes| SavedFile::of_bytes(bytes?))).flat_map(rows);
+        let jobs = batches.map(|batch| Box::new(|| Ok(Chunk { batch: batch?, ranks: Vec::new() })) as Maker<'_>);
+        write(
+            Chunks { schema: schema.into(), jobs: Box::new(jobs) },
+            Format::Parquet,
+            &mut out,
+            &first.settings,
+            entries,
+        )
+    }
+}
+
+fn about(path: &Path) -> impl Fn(Error) -> Error {
+    move |why| match why {
+        Error::Input(why) => Error::Input(format!("{}{why}", Data::from(path).prefix())),
+        other => other,
+    }
+}
+
+impl Options {
+    /// Those that a saved model stores. Leaving out the defaults lets a release open it that lacks an unused option.
+    fn stored(&self) -> serde_json::Map<String, serde_json::Value> {
+        let (own, defaults) = (serde_json::json!(self), serde_json::json!(Self::default()));
+        own.as_object()
+            .into_iter()
+            .flatten()
+            .filter(|(name, value)| defaults[name] != **value)
+            .map(|(name, value)| (name.clone(), value.clone()))
+            .collect()
+    }
+}
+
+/// A saved model whose fits have not been read.
+struct Saved {
+    file: SavedFile,
+    options: Options,
+    settings: Arc<Settings>,
+    plan: Plan,
+}
+
+impl Saved {
+    /// `adapt` gives the options to use, from those that it was saved with.
+    fn new(file: SavedFile, adapt: impl FnOnce(&Options) -> Options) -> Result<Self> {
+        let header = &file.header;
+        let stored = serde_json::from_value(header.options.clone().into()).map_err(|why| {
+            let why = crate::base::text::printable(&why.to_string(), 80);
+            Error::Input(format!("it was saved with an option that only a newer manyfit has ({why})"))
+        })?;
+        let options = adapt(&stored);
+        let settings = options.resolve()?.for_table(Table::Records);
+        let mut plan =
+            Plan::new(&Parsed::new(&header.formula)?, &settings.roles, &Input::of_names(&header.columns, 0))?;
+        header.inform(&mut plan);
+        // Its fits need not have every level that is named.
+        plan.roles.partial = true;
+        Ok(Self { file, options, settings, plan })
+    }
+
+    /// The fits of the `wanted` among `all` its groups.
+    fn fitted(&self, all: &Groups, wanted: &[usize]) -> Result<Fitted> {
+        let (settings, fits) = (&self.settings, wanted.len() * self.plan.formula.targets.len());
+        Limit::new(settings.reading.memory)
+            .require(fits.saturating_mul(self.file.row_bytes()), || format!("{fits} of its fits"))?;
+        let restored = self.file.restore(
+            self.plan.clone(),
+            all,
+            wanted,
+            (&settings.spec, settings.moderation.given()),
+            &settings.progress,
+        )?;
+        Ok(Fitted::of(restored, settings))
+    }
+
+    fn model(self) -> Result<Model> {
+        let all = self.file.groups(&self.plan, true)?;
+        let held = Held::Whole(self.fitted(&all, &Vec::from_iter(0..all.len()))?.into());
+        let Header { formula, columns, .. } = self.file.header;
+        Ok(Model::new(&formula, (columns.into(), Arc::default()), self.options, self.settings, held))
+    }
+}
+
+/// Writes a table of fitted values for new data, and reads only those of a saved model's fits that it needs.
+/// `adapt` gives the options to use, from those that it was saved with.
+#[cfg(feature = "cli")]
+pub(crate) fn predict_saved(
+    path: &Path,
+    adapt: impl FnOnce(&Options) -> Options,
+    (data, table): (Data, Table),
+    format: Format,
+    out: &mut (dyn Write + Send),
+) -> Result<crate::results::summary::Summary> {
+    use super::predict::{self, NewData};
+
+    let saved = Saved::new(SavedFile::open(path).map_err(about(path))?, adapt)?;
+    let all = saved.file.groups(&saved.plan, false).map_err(about(path))?;
+    let settings = saved.settings.for_table(table);
+    let new = NewData::read(data, &saved.fitted(&all, &[]).map_err(about(path))?.design, table, &settings)?;
+    let mut wanted: Vec<usize> =
+        all.find(&new.groups()?)?.into_iter().flatten().map(|found| found.code as usize).collect();
+    wanted.sort_unstable();
+    wanted.dedup();
+    let mut fitted = saved.fitted(&all, &wanted).map_err(about(path))?;
+    fitted.summary = Default::default();
+    let tour = |visit: predict::Visitor<'_>| visit(Some(&fitted)).map(|()| Vec::new());
+    predict::emit(&tour, &|_| Ok(new.clone()), table, &settings, &mut |chunks| {
+        write(chunks, format, out, &settings, Vec::new())
+    })
+}

@@ -1,0 +1,222 @@
+//! Tests of linear hypotheses on a fit's own covariance: t or z for one constraint, and Wald's for several.
+//!
+//! Each constraint is taken to the fit's centre and then to its orthonormal basis, where a classical variance is a
+//! sum of squares. Several are made orthonormal there, so no covariance matrix is ever inverted.
+
+use nalgebra::{Cholesky, DMatrix, DVector};
+
+use super::dependences::Dependences;
+use crate::{
+    base::vectors::{add_multiple, dot},
+    numeric::{
+        fits::{Covariance, Fit, Line, Status},
+        moments::ROUNDOFF,
+    },
+};
+
+/// What is left of a figure may be so small a share of the terms that made it, and still have 9 digits.
+const LEAST_SHARE: f64 = 4.0 * ROUNDOFF / 1e-9;
+
+/// Fewer clusters than constraints leave their covariance singular but for rounding.
+const SINGULAR: f64 = 1e-12;
+
+/// Says that a combination of the coefficients, plus a constant, is zero.
+#[derive(Clone, Debug)]
+pub(crate) struct Constraint {
+    pub weights: Vec<f64>,
+    pub constant: f64,
+    /// It is one column of a term that is tested whole, and counts only where that column has an estimate.
+    pub of_whole_term: bool,
+}
+
+impl Constraint {
+    /// Takes a multiple of `other` away, so that the weight at `pivot` becomes zero.
+    fn eliminate(&mut self, other: &Self, pivot: usize) {
+        let factor = self.weights[pivot] / other.weights[pivot];
+        if factor != 0.0 {
+            let theirs = other.weights.iter().chain([&other.constant]);
+            for (own, theirs) in self.weights.iter_mut().chain([&mut self.constant]).zip(theirs) {
+                let rest = *own - factor * theirs;
+                *own = if rest.abs() <= 16.0 * ROUNDOFF * own.abs() { 0.0 } else { rest };
+            }
+        }
+    }
+}
+
+/// Constraints that are tested together.
+pub(crate) struct Hypothesis {
+    /// If there are several: independent ones, each with the place of a weight that no other has.
+    rows: Vec<(Constraint, usize)>,
+    joint: bool,
+}
+
+/// What a fit says about a hypothesis.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Test {
+    /// Both are NaN for several constraints.
+    pub estimate: f64,
+    pub std_error: f64,
+    /// Wald's F for several constraints, and NaN for one.
+    pub wald: f64,
+    pub constraints: usize,
+    /// Only if it is the hypothesis, and not the fit, that has some trouble.
+    pub trouble: Option<Status>,
+}
+
+/// Room to work in, which tests hand on.
+#[derive(Default)]
+pub(crate) struct Scratch {
+    weights: Vec<f64>,
+    whitened: Vec<f64>,
+    gaps: Vec<f64>,
+}
+
+impl Hypothesis {
+    /// `None` if several constraints say nothing, or contradict each other.
+    pub fn new(mut constraints: Vec<Constraint>) -> Option<Self> {
+        if constraints.len() == 1 {
+            return Some(Self { rows: vec![(constraints.pop()?, 0)], joint: false });
+        }
+        constraints.sort_by_key(|constraint| !constraint.of_whole_term);
+        let mut rows: Vec<(Constraint, usize)> = Vec::new();
+        for mut constraint in constraints {
+            rows.iter().for_each(|(earlier, pivot)| constraint.eliminate(earlier, *pivot));
+            match constraint.weights.iter().position(|weight| *weight != 0.0) {
+                Some(pivot) => {
+                    rows.iter_mut().for_each(|(earlier, _)| earlier.eliminate(&constraint, pivot));
+                    rows.push((constraint, pivot));
+                }
+                None => (constraint.constant == 0.0).then_some(())?,
+            }
+        }
+        (!rows.is_empty()).then_some(Self { rows, joint: true })
+    }
+
+    /// `None` if the fit cannot estimate it. The fit must hold its covariance, and if it is collinear have `dependences`.
+    pub fn test(&self, fit: &Fit<'_>, dependences: Option<&Dependences>, scratch: &mut Scratch) -> Option<Test> {
+        let (line, covariance, estimates) = (fit.line()?, fit.covariance()?, fit.estimates());
+        let is_absent =
+            |(row, pivot): &&(Constraint, usize)| self.joint && row.of_whole_term && estimates[*pivot].is_nan();
+        let rows = || self.rows.iter().filter(|row| !is_absent(row));
+        if let Some(dependences) = dependences {
+            let is_excused = |term: usize| self.rows.iter().filter(is_absent).any(|(_, pivot)| *pivot == term);
+            for (row, _) in rows() {
+                let dropped = (0..estimates.len()).filter(|&term| estimates[term].is_nan());
+                dependences
+                    .hold_for_weights(&row.weights)?
+                    .zip(dropped)
+                    .all(|(holds, term)| holds || is_excused(term))
+                    .then_some(())?;
+            }
+        }
+
+        let (Scratch { weights, whitened, gaps }, width) = (scratch, estimates.len());
+        whitened.resize(rows().count() * width, 0.0);
+        gaps.clear();
+        let mut is_doubtful = false;
+        for ((row, _), out) in rows().zip(whitened.chunks_exact_mut(width)) {
+            weights.clone_from(&row.weights);
+            line.recentre(weights);
+            let mut constant = row.constant;
+            // What centring put on the other constraints' terms would make this one nearly parallel to them.
+            for (other, pivot) in rows().filter(|(other, _)| row.weights[0] != 0.0 && other.weights[0] == 0.0) {
+                let factor = weights[*pivot] / other.weights[*pivot];
+                add_multiple(weights, -factor, &other.weights);
+                constant -= factor * other.constant;
+            }
+            let (mut gap, mut size) = about_centre(&line, weights, constant);
+            let plain = sum(row.weights.iter().zip(estimates).map(|(weight, value)| weight * value), constant);
+            if !self.joint && plain.1 < size {
+                (gap, size) = plain;
+            }
+            covariance.whiten(weights, out);
+            let length = normalise(out);
+            is_doubtful |= covariance.scale > 0.0 && gap.abs().max(covariance.scale * length) < LEAST_SHARE * size;
+            gaps.extend([gap, length]);
+        }
+
+        let mut test = Test {
+            estimate: f64::NAN,
+            std_error: f64::NAN,
+            wald: f64::NAN,
+            constraints: gaps.len() / 2,
+            trouble: None,
+        };
+        // The meat's rounding is in proportion to its largest entry.
+        let largest = covariance.meat().flatten().fold(0.0, |largest: f64, entry| largest.max(entry.abs()));
+        let least = match gaps[..] {
+            [] => return None,
+            [gap, length] if !self.joint => {
+                let variance = if length == 0.0 { 0.0 } else { covariance.between(whitened, whitened) };
+                (test.estimate, test.std_error) = (gap + 0.0, covariance.scale * length * variance.sqrt());
+                if length == 0.0 { 1.0 } else { variance / largest }
+            }
+            _ => {
+                let least;
+                (test.wald, least) = wald(&covariance, whitened, gaps, largest);
+                least
+            }
+        };
+        if covariance.scale > 0.0 {
+            let has_none = test.wald.is_nan() && test.std_error.is_nan();
+            test.trouble = has_none
+                .then_some(Status::NoErrors)
+                .or((is_doubtful || least < LEAST_SHARE).then_some(Status::IllConditioned));
+        }
+        Some(test)
+    }
+}
+
+/// The sum of `constant` and of those `terms` that are known, and the sum of their sizes.
+fn sum(terms: impl Iterator<Item = f64>, constant: f64) -> (f64, f64) {
+    terms.filter(|term| !term.is_nan()).fold((constant, 0.0), |(sum, size), term| (sum + term, size + term.abs()))
+}
+
+/// [`sum`] for a combination of the level and the slopes.
+fn about_centre(line: &Line<'_>, weights: &[f64], constant: f64) -> (f64, f64) {
+    let (level, slopes) = weights.split_at(weights.len() - line.slopes.len());
+    let level = level.first().copied().unwrap_or(0.0);
+    let slopes = slopes.iter().zip(line.slopes).map(|(weight, slope)| weight * slope);
+    sum(slopes.chain([level * line.level[1]]), constant + level * line.level[0])
+}
+
+/// Scales a vector to unit length, unless it is zero, and returns its length.
+fn normalise(values: &mut [f64]) -> f64 {
+    let mut length = dot(values, values).sqrt();
+    if !(1e-150..1e150).contains(&length) {
+        length = values.iter().fold(0.0, |length: f64, &value| length.hypot(value));
+    }
+    values.iter_mut().filter(|_| length > 0.0).for_each(|value| *value /= length);
+    length
+}
+
+/// Wald's F, and the least share of anything that was left in finding it. `rows` have unit length, and `gaps` holds
+/// the value and the former length of each.
+fn wald(covariance: &Covariance<'_>, rows: &mut [f64], gaps: &mut [f64], largest: f64) -> (f64, f64) {
+    let (count, mut least) = (gaps.len() / 2, 1.0_f64);
+    let width = rows.len() / count;
+    for index in 0..count {
+        let (earlier, rest) = rows.split_at_mut(index * width);
+        let (row, mut gap) = (&mut rest[..width], gaps[2 * index] / gaps[2 * index + 1] / covariance.scale);
+        // Gram-Schmidt leaves them orthogonal if it is done twice.
+        for (other, theirs) in earlier.chunks_exact(width).zip(&*gaps).cycle().take(2 * index) {
+            let share = dot(row, other);
+            add_multiple(row, -share, other);
+            gap -= share * theirs;
+        }
+        let length = normalise(row);
+        (gaps[index], least) = (gap / length, least.min(length));
+    }
+    let mut square = dot(&gaps[..count], &gaps[..count]);
+    if covariance.is_robust() {
+        let row = |index: usize| &rows[index * width..][..width];
+        let meat = DMatrix::from_fn(width, count, |i, j| covariance.meat().nth(i).map_or(0.0, |own| dot(own, row(j))));
+        let meat = DMatrix::from_fn(count, count, |i, j| dot(row(i), meat.column(j).as_slice()));
+        let Some(factor) = Cholesky::new(meat).map(Cholesky::unpack) else { return (f64::NAN, least) };
+        let (left, mut whitened) =
+            (factor.diagonal().min().powi(2) / largest, DVector::from_column_slice(&gaps[..count]));
+        factor.solve_lower_triangular_mut(&mut whitened);
+        (square, least) = (if left < SINGULAR { f64::NAN } else { whitened.norm_squared() }, least.min(left));
+    }
+    (Some(square / count as f64).filter(|wald| wald.is_finite()).unwrap_or(f64::NAN), least)
+}

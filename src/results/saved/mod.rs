@@ -1,0 +1,70 @@
+//! Saved models: one Parquet file, with a row for each fit and the rest in its metadata. `docs/saved.md` has the format.
+
+mod file;
+mod restore;
+mod write;
+
+pub(crate) use file::SavedFile;
+pub(crate) use restore::Restored;
+use serde::{Deserialize, Serialize};
+pub(super) use write::records;
+
+use crate::data::{
+    design::Plan,
+    input::{Conventions, Kind},
+};
+
+/// Goes up when earlier releases would misread a file. Every later release must still open the earlier versions.
+const VERSION: u32 = 1;
+
+const VERSION_KEY: &str = "manyfit.format";
+const HEADER_KEY: &str = "manyfit.model";
+
+/// The metadata of a column of levels, which holds the name of their variable.
+const LEVELS_KEY: &str = "manyfit.levels";
+
+/// The same for truth values that are a category only where each gets a column.
+const TRUTH_KEY: &str = "manyfit.truth";
+
+/// The columns of a fit's permutation p-values.
+const PERMUTED: [&str; 2] = ["permutation_p_values", "family_p_values"];
+
+/// What all the fits of a file share.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(crate) struct Header {
+    pub formula: String,
+    /// The input's columns that the formula and the options use, in its order.
+    pub columns: Vec<String>,
+    /// Those that are not at their defaults.
+    pub options: serde_json::Map<String, serde_json::Value>,
+    /// How the input wrote its labels.
+    conventions: Conventions,
+    kinds: Vec<(String, Kind)>,
+}
+
+impl Header {
+    pub fn new(
+        formula: &str,
+        columns: &[String],
+        options: serde_json::Map<String, serde_json::Value>,
+        plan: &Plan,
+    ) -> Self {
+        let variables = plan.formula.variables.iter().filter_map(|variable| variable.expression.unchanged());
+        let labels = plan.keys.iter().chain(variables).filter(|&&need| plan.kinds[need] != Kind::Typed);
+        let kinds = labels.map(|&need| (plan.names[need].clone(), plan.kinds[need]));
+        let (formula, columns) = (formula.to_owned(), columns.to_vec());
+        Self { formula, columns, options, conventions: plan.learning.conventions(), kinds: kinds.collect() }
+    }
+
+    /// The file's metadata.
+    pub fn entries(&self) -> Vec<(&'static str, String)> {
+        vec![(VERSION_KEY, VERSION.to_string()), (HEADER_KEY, serde_json::json!(self).to_string())]
+    }
+
+    /// Tells a plan that was made from the columns' names what their values were like.
+    pub fn inform(&self, plan: &mut Plan) {
+        let kinds: std::collections::HashMap<_, _> = self.kinds.iter().cloned().collect();
+        plan.kinds = plan.names.iter().map(|name| kinds.get(name).copied().unwrap_or_default()).collect();
+        plan.learning.learn(self.conventions);
+    }
+}

@@ -1,0 +1,300 @@
+//! From a saved model's rows to a design without rows, and its fits.
+
+use std::sync::Arc;
+
+use arrow_array::{
+    Array, ArrayRef, Float64Array, Int64Array, ListArray, RecordBatch, StringArray, UInt32Array, cast::AsArray,
+};
+use arrow_schema::DataType;
+use hashbrown::HashMap;
+
+use super::{LEVELS_KEY, PERMUTED, SavedFile, TRUTH_KEY, file::damaged};
+use crate::{
+    base::{error::Result, progress::Progress, text::quote},
+    data::{
+        design::{Design, Levels, Plan, Values},
+        groups::Groups,
+        input::join,
+        labels::Collation,
+    },
+    numeric::{
+        fits::{Fits, Prior, Record, Route, Status},
+        inference::{dependences::Dependences, permutation::PValues},
+        spec::Spec,
+    },
+    results::tables::{Dependent, read, read_floats, read_words},
+};
+
+/// Some groups of a saved model.
+pub(crate) struct Restored {
+    pub design: Design,
+    pub fits: Vec<Fits>,
+    pub p_values: Vec<PValues>,
+    pub dependent: Dependent,
+}
+
+fn collation(plan: &Plan, need: usize) -> Collation {
+    Collation::new(plan.kinds[need], plan.learning.conventions())
+}
+
+impl SavedFile {
+    /// All its groups, each with a row for each target. Finding a declared order again takes time, and only listing
+    /// them `in_order` needs it.
+    pub fn groups(&self, plan: &Plan, in_order: bool) -> Result<Groups> {
+        if self.schema().fields().len() <= plan.keys.len() {
+            return Err(damaged("it lacks columns"));
+        }
+        let batches = self.batches(plan.keys.len().max(1), None)?;
+        let mut collations: Vec<Collation> = plan.keys.iter().map(|&need| collation(plan, need)).collect();
+        if in_order && plan.keys.iter().any(|&need| plan.kinds[need].is_declared()) {
+            let whole =
+                |key: usize| join(&batches.iter().map(|batch| Arc::clone(batch.column(key))).collect::<Vec<_>>());
+            let keys = (0..plan.keys.len()).map(whole).collect::<Result<Vec<_>>>()?;
+            for key in (0..keys.len()).filter(|&key| plan.kinds[plan.keys[key]].is_declared()) {
+                // Its labels are in order wherever the keys before it are the same.
+                let runs = if key == 0 {
+                    Vec::from_iter(Some(0..self.rows()))
+                } else {
+                    arrow_ord::partition::partition(&keys[..key])?.ranges()
+                };
+                collations[key].list(runs.into_iter().map(|run| keys[key].slice(run.start, run.len())).collect());
+            }
+        }
+        let names = plan.keys.iter().map(|&need| plan.names[need].as_str());
+        let groups = Groups::of_leading(&batches, names.zip(collations))?;
+        match (0..groups.len()).all(|group| groups.rows_of(group).len() == plan.formula.targets.len()) {
+            true => Ok(groups),
+            false => Err(damaged("its groups do not each have one row for each target")),
+        }
+    }
+
+    /// The fits of those among `all` its groups that are `wanted`, in rising order.
+    pub fn restore(
+        &self,
+        plan: Plan,
+        all: &Groups,
+        wanted: &[usize],
+        (spec, prior): (&Spec, Option<Prior>),
+        progress: &Progress,
+    ) -> Result<Restored> {
+        let places = all.places(wanted.iter().flat_map(|&group| all.rows_of(group)));
+        let in_file: Vec<usize> = places.map(|(piece, row)| all.starts[piece] + row).collect();
+        let mut rows = in_file.clone();
+        rows.sort_unstable();
+        let batches = self.batches(self.schema().fields().len(), (rows.len() < self.rows()).then_some(&rows))?;
+        let columns = batches.iter().map(Columns::new).collect::<Result<Vec<_>>>()?;
+        let decoded =
+            batches.iter().enumerate().flat_map(|(index, batch)| (0..batch.num_rows()).map(move |row| (index, row)));
+        // Each fit's batch and row.
+        let mut places: Vec<(usize, usize)> = decoded.collect();
+        if rows != in_file {
+            places = in_file.iter().map(|row| places[rows.partition_point(|earlier| earlier < row)]).collect();
+        }
+
+        let (targets, width) = (plan.formula.targets.len(), plan.learnt_width);
+        let firsts = || places.iter().step_by(targets).map(|&(batch, row)| (&columns[batch], row));
+        let lengths = firsts().map(|(own, row)| own.count(0, row).unwrap_or(0) + own.count(1, row).unwrap_or(0));
+        let (groups, mut learnt) = (all.select(wanted, lengths), Vec::with_capacity(wanted.len() * width));
+        for (own, row) in firsts() {
+            learnt.extend(
+                Some(own.list(LEARNT, row))
+                    .filter(|own| own.len() == width)
+                    .ok_or_else(|| damaged("it does not suit its formula"))?,
+            );
+        }
+        let Coded { levels, seen, layouts } = Coded::new(&plan, &batches, &places)?;
+        let values = Values::of_columns(groups, Vec::new(), levels);
+        values.teach(learnt);
+        let design = Design::restored(plan, values, seen, &layouts, progress.clone());
+
+        let (intercept, mut dependent) = (design.plan.formula.intercept, Dependent::default());
+        let blank = |[groups, terms]: [usize; 2]| {
+            Fits::of_shape([groups, targets, terms], intercept, spec, true).with_prior(prior)
+        };
+        let mut fits: Vec<Fits> = design.shapes().map(blank).collect();
+        let blank = |fits: &Fits| PValues {
+            own: vec![f64::NAN; fits.estimates().len()],
+            family: vec![f64::NAN; fits.estimates().len()],
+            warning: None,
+        };
+        let mut p_values: Vec<PValues> = fits.iter().filter(|_| spec.resampling.is_some()).map(blank).collect();
+        for (index, &(batch, row)) in places.iter().enumerate() {
+            let (group, target, own) = (index / targets, index % targets, &columns[batch]);
+            let (place, label) = (design.place(group, target), &design.plan.formula.targets[target].label);
+            let mut restore = || {
+                let record = own.record(row).filter(|record| record.n <= design.values.groups.rows_of(group).len())?;
+                (own.target.value(row) == label
+                    && design.is_overfull(place.layout) == (record.status == Status::TooManyTerms))
+                    .then_some(())?;
+                fits[place.batch].restore(place.problem, target, &record)?;
+                let fit = fits[place.batch].get(place.problem, target);
+                if fit.is_collinear() {
+                    let dependences = Dependences::restored(own.list(DEPENDENCES, row), fit.estimates(), intercept)?;
+                    dependent.insert([group, place.batch, target], dependences.into());
+                }
+                let width = fit.estimates().len();
+                let columns = p_values.get_mut(place.batch).into_iter().flat_map(|all| [&mut all.own, &mut all.family]);
+                for (column, list) in columns.zip(LEARNT + 1..).filter(|_| record.status.has_estimates()) {
+                    let values = Some(own.list(list, row)).filter(|values| values.len() == width)?;
+                    column[(place.problem * targets + target) * width..][..width].copy_from_slice(values);
+                }
+                Some(())
+            };
+            restore().ok_or_else(|| damaged(format_args!("row {} does not suit its formula", in_file[index] + 1)))?;
+        }
+        Ok(Restored { design, fits, p_values, dependent })
+    }
+}
+
+/// The places of these among a batch's lists. Any p-values follow.
+const DEPENDENCES: usize = Record::LISTS.len();
+const LEARNT: usize = DEPENDENCES + 1;
+
+/// A batch's columns, each of the type that it should have.
+struct Columns {
+    target: StringArray,
+    status: StringArray,
+    route: StringArray,
+    counts: Vec<Int64Array>,
+    figures: Vec<arrow_buffer::ScalarBuffer<f64>>,
+    lists: Vec<(ListArray, Float64Array)>,
+}
+
+impl Columns {
+    fn new(batch: &RecordBatch) -> Result<Self> {
+        let count = |name| Ok(read(batch, name, &DataType::Int64)?.as_primitive().clone());
+        let list = |name| {
+            let list = batch.column_by_name(name).and_then(|own| own.as_list_opt::<i32>());
+            list.and_then(|list| Some((list.clone(), list.values().as_primitive_opt()?.clone())))
+                .ok_or_else(|| damaged(format_args!("it has no lists {}", quote(name))))
+        };
+        let permuted = PERMUTED.into_iter().filter(|name| batch.column_by_name(name).is_some());
+        let lists = Record::LISTS.into_iter().chain(["dependences", "learnt"]).chain(permuted).map(list);
+        let all = || {
+            Ok::<_, crate::base::error::Error>(Self {
+                target: read_words(batch, "target")?,
+                status: read_words(batch, "status")?,
+                route: read_words(batch, "route")?,
+                counts: ["n", "n_dropped", "n_clusters", "rank", "df_resid"]
+                    .into_iter()
+                    .map(count)
+                    .collect::<Result<_>>()?,
+                figures: Record::FIGURES.into_iter().map(|name| read_floats(batch, name)).collect::<Result<_>>()?,
+                lists: Vec::new(),
+            })
+        };
+        Ok(Self { lists: lists.collect::<Result<_>>()?, ..all().map_err(damaged)? })
+    }
+
+    fn count(&self, column: usize, row: usize) -> Option<usize> {
+        let own = &self.counts[column];
+        // No table has so many rows that sums of them could overflow.
+        own.is_valid(row)
+            .then(|| own.value(row))
+            .filter(|count| (0..1 << 40).contains(count))
+            .map(|count| count as usize)
+    }
+
+    fn list(&self, column: usize, row: usize) -> &[f64] {
+        let Some((list, values)) = self.lists.get(column) else { return &[] };
+        &values.values()[list.value_offsets()[row] as usize..list.value_offsets()[row + 1] as usize]
+    }
+
+    fn record(&self, row: usize) -> Option<Record<'_>> {
+        Some(Record {
+            status: Status::named(self.status.value(row))?,
+            route: Route::ALL.into_iter().find(|route| route.name() == self.route.value(row))?,
+            n: self.count(0, row)?,
+            clusters: self.count(2, row),
+            rank: self.count(3, row),
+            df_resid: self.count(4, row),
+            figures: std::array::from_fn(|column| self.figures[column][row]),
+            lists: std::array::from_fn(|column| self.list(column, row)),
+        })
+    }
+}
+
+/// The levels that the fits have seen.
+struct Coded {
+    /// By variable.
+    levels: Vec<Option<Levels>>,
+    /// By layout, then by variable.
+    seen: Vec<Vec<Vec<u32>>>,
+    /// By fit.
+    layouts: Vec<u32>,
+}
+
+impl Coded {
+    fn new(plan: &Plan, batches: &[RecordBatch], places: &[(usize, usize)]) -> Result<Self> {
+        let mut coded = Self { levels: Vec::new(), seen: vec![Vec::new()], layouts: vec![0; places.len()] };
+        let fields = batches[0].schema_ref().fields();
+        for variable in &plan.formula.variables {
+            let marked = |key: &str| fields.iter().position(|field| field.metadata().get(key) == Some(&variable.label));
+            let need = variable.expression.unchanged().copied();
+            let (levels, lists, of_fit) = match (marked(LEVELS_KEY).zip(need), marked(TRUTH_KEY)) {
+                (Some((column, need)), _) => {
+                    let (labels, lists, of_fit) = distinct_lists(batches, column, places, collation(plan, need))?;
+                    (Levels::of(labels, variable, plan)?, lists, of_fit)
+                }
+                (None, Some(column)) => {
+                    let (labels, mut lists, of_fit) = distinct_lists(
+                        batches,
+                        column,
+                        places,
+                        Collation::new(Default::default(), Default::default()),
+                    )?;
+                    let truths = labels.values.as_boolean_opt().ok_or_else(|| damaged("its truth values are none"))?;
+                    lists.iter_mut().flatten().for_each(|code| *code = truths.value(*code as usize).into());
+                    (Levels::truth()?, lists, of_fit)
+                }
+                (None, None) => {
+                    coded.levels.push(None);
+                    coded.seen.iter_mut().for_each(|seen| seen.push(Vec::new()));
+                    continue;
+                }
+            };
+            let (mut known, mut seen) = (HashMap::with_hasher(foldhash::fast::FixedState::default()), Vec::new());
+            for (layout, list) in coded.layouts.iter_mut().zip(of_fit) {
+                *layout = *known.entry((*layout, list)).or_insert_with(|| {
+                    seen.push([&coded.seen[*layout as usize][..], &lists[list..=list]].concat());
+                    seen.len() as u32 - 1
+                });
+            }
+            coded.levels.push(Some(levels));
+            coded.seen = seen;
+        }
+        Ok(coded)
+    }
+}
+
+/// A column's labels, its distinct lists as codes among those, and which list stands at each of the `places`.
+fn distinct_lists(
+    batches: &[RecordBatch],
+    column: usize,
+    places: &[(usize, usize)],
+    mut collation: Collation,
+) -> Result<(crate::data::labels::Labels, Vec<Vec<u32>>, Vec<usize>)> {
+    let columns: Option<Vec<&ListArray>> = batches.iter().map(|batch| batch.column(column).as_list_opt()).collect();
+    let columns = columns.ok_or_else(|| damaged("its levels are no lists"))?;
+    let (mut labels, codes) =
+        collation.clone().code(&columns.iter().map(|own| Arc::clone(own.values())).collect::<Vec<_>>())?;
+    let (mut known, mut lists) = (HashMap::with_hasher(foldhash::fast::FixedState::default()), Vec::new());
+    let number = |&(batch, row): &(usize, usize)| {
+        let ends = &columns[batch].value_offsets()[row..];
+        *known.entry(&codes[batch][ends[0] as usize..ends[1] as usize]).or_insert_with_key(|list| {
+            lists.push(list.to_vec());
+            lists.len() - 1
+        })
+    };
+    let of_fit = places.iter().map(number).collect();
+    let rise = |lists: &[Vec<u32>]| lists.iter().all(|list| list.is_sorted_by(|a, b| a < b));
+    // Each fit's own order counts, however it came about.
+    if !rise(&lists) {
+        let spell = |list: &Vec<u32>| arrow_select::take::take(&labels.values, &UInt32Array::from(list.clone()), None);
+        let spelled: Vec<ArrayRef> = lists.iter().map(spell).collect::<Result<_, _>>()?;
+        collation.list(spelled.clone());
+        (labels, lists) = collation.code(&spelled)?;
+    }
+    let labels = labels.compact(&mut lists, |_| true)?;
+    if rise(&lists) { Ok((labels, lists, of_fit)) } else { Err(damaged("its levels are in no order")) }
+}

@@ -1,0 +1,75 @@
+//! A saved model's rows.
+
+use std::sync::Arc;
+
+use arrow_array::{ArrayRef, Float64Array, ListArray, UInt32Array};
+use arrow_buffer::OffsetBuffer;
+use arrow_schema::Field;
+
+use super::{LEVELS_KEY, PERMUTED, TRUTH_KEY};
+use crate::{
+    base::error::Result,
+    numeric::fits::{Record, Route},
+    results::tables::{Dependent, Entry, PerFit, TableBuilder},
+};
+
+/// Adds the columns that follow the keys and the target.
+pub(crate) fn records(
+    frame: &mut TableBuilder,
+    table: &PerFit<'_>,
+    entries: &[Entry<'_>],
+    dependent: &Dependent,
+) -> Result<()> {
+    let (design, records) = (table.design, entries.iter().map(|entry| entry.fit.record()).collect::<Vec<_>>());
+    frame.statuses(records.iter().map(|record| record.status));
+    frame.words("route", &Route::ALL.map(Route::name), records.iter().map(|record| record.route as usize));
+    frame.counts("n", records.iter().map(|record| Some(record.n)));
+    frame.counts("n_dropped", entries.iter().map(|entry| Some(entry.rows - entry.fit.n())));
+    frame.counts("n_clusters", records.iter().map(|record| record.clusters));
+    frame.counts("rank", records.iter().map(|record| record.rank));
+    frame.counts("df_resid", records.iter().map(|record| record.df_resid));
+    for (index, name) in Record::FIGURES.into_iter().enumerate() {
+        frame.floats(name, records.iter().map(|record| record.figures[index]).collect());
+    }
+    for (index, name) in Record::LISTS.into_iter().enumerate() {
+        frame.column(
+            name,
+            numbers(records.iter().map(|record| if record.status.has_estimates() { record.lists[index] } else { &[] })),
+        );
+    }
+    frame.column(
+        "dependences",
+        numbers(entries.iter().map(|entry| dependent.get(entry).map_or(&[][..], |own| &own.values))),
+    );
+    let (learnt, width) =
+        (design.values.learnt(entries.iter().map(|entry| Some(entry.group as usize))), design.plan.learnt_width);
+    frame.column("learnt", numbers((0..entries.len()).map(|row| &learnt[row * width..][..width])));
+    for (name, is_family) in PERMUTED.into_iter().zip([false, true]).filter(|_| !table.p_values.is_empty()) {
+        let all = entries.iter().map(|entry| (entry.fit, &table.p_values[entry.origin as usize]));
+        frame.column(name, numbers(all.map(|(fit, all)| fit.share(if is_family { &all.family } else { &all.own }))));
+    }
+
+    for (variable, levels) in design.values.levels.iter().enumerate() {
+        let Some(levels) = levels else { continue };
+        let seen = || entries.iter().map(|entry| &design.coding.layouts[entry.layout as usize].seen[variable]);
+        let labels = arrow_select::take::take(
+            &levels.labels.values,
+            &UInt32Array::from_iter_values(seen().flatten().copied()),
+            None,
+        )?;
+        let label = &design.plan.formula.variables[variable].label;
+        frame.column(&format!("levels {}", variable + 1), lists(labels, seen().map(Vec::len)));
+        frame.mark(if levels.truth { TRUTH_KEY } else { LEVELS_KEY }, label);
+    }
+    Ok(())
+}
+
+fn numbers<'a>(all: impl Iterator<Item = &'a [f64]>) -> ArrayRef {
+    let all: Vec<&[f64]> = all.collect();
+    lists(Arc::new(Float64Array::from(all.concat())), all.iter().map(|own| own.len()))
+}
+
+fn lists(values: ArrayRef, lengths: impl Iterator<Item = usize>) -> ArrayRef {
+    let field = Field::new_list_field(values.data_type().clone(), values.data_type().is_null());
+    Arc::new(ListArray::new(field.into(), OffsetBuffer::from_lengths(lengths), values, None))
+}
