@@ -51,7 +51,10 @@ pub use numeric::{
         Check, Device, Resident, Solver,
         gpu::{Adapter, AdapterChoice, Backend, Stages},
     },
-    estimators::penalty::Penalty,
+    estimators::{
+        family::{Family, Glm, Link},
+        penalty::Penalty,
+    },
     fits::{Fit, Fits, Inference, Route, Status},
     spec::{Errors, Spec},
 };

@@ -39,7 +39,7 @@ const SERIES: [f64; 16] = {
 
 /// (1 + 2x)·√π·exp(x²)·erfc(x) for x up to 30, in powers of (x - 3.75) / (x + 3.75): a Chebyshev fit that is off by 2e-16.
 #[rustfmt::skip]
-const SCALED_ERFC: [f64; 22] = [
+pub(super) const SCALED_ERFC: [f64; 22] = [
     2.193434028072724, -0.24856998901624563, 0.0063549834842566615, 0.14583172197660674, -0.1928499449708326,
     0.16360514950278648, -0.10403134040249103, 0.050270827719551575, -0.017275361990851987, 0.003111766827868511,
     0.0005205913074077964, -0.0005142903908092244, 9.155391228527736e-05, 3.969482217478082e-05,
@@ -48,20 +48,26 @@ const SCALED_ERFC: [f64; 22] = [
 ];
 
 /// The power series of atanh(z) / z in z², and of exp.
-const ATANH: [f64; 11] = {
+pub(super) const ATANH: [f64; 11] = {
     let (mut series, mut n) = ([1.0; 11], 1);
     while n < 11 {
         (series[n], n) = (1.0 / (2 * n + 1) as f64, n + 1);
     }
     series
 };
-const EXP: [f64; 14] = {
+pub(super) const EXP: [f64; 14] = {
     let (mut series, mut n) = ([1.0; 14], 1);
     while n < 14 {
         (series[n], n) = (series[n - 1] / n as f64, n + 1);
     }
     series
 };
+
+/// Adding this rounds to a whole number, which it leaves in the lowest bits.
+pub(super) const ROUNDING: f64 = (3_u64 << 51) as f64;
+
+/// ln 2 in two parts, of which the first has exact multiples.
+pub(super) const LN_2_PARTS: [f64; 2] = [0.693_147_180_369_123_8, 1.908_214_929_270_587_7e-10];
 
 /// Tails that are found together: several vectors, so that one's latency hides another's.
 const TOGETHER: usize = 16;
@@ -179,16 +185,12 @@ fn ln_1p<const N: usize>(x: [f64; N]) -> [f64; N] {
 /// exp(-x) for x from 0 to 800.
 #[inline(always)]
 fn exp_of_negative<const N: usize>(x: [f64; N]) -> [f64; N] {
-    // Adding this rounds to a whole number, which it leaves in the lowest bits.
-    const ROUNDING: f64 = (3_u64 << 51) as f64;
-    // ln 2 in two parts, of which the first has exact multiples.
-    const PARTS: [f64; 2] = [0.693_147_180_369_123_8, 1.908_214_929_270_587_7e-10];
     // The power of two is made 2²⁰⁰ too large, so that it is never subnormal.
     const LIFT: u64 = 200;
     let [mut power, mut rest] = [x; 2];
     for lane in 0..N {
         let rounded = x[lane] * LOG2_E + ROUNDING;
-        rest[lane] = ((rounded - ROUNDING) * PARTS[0] - x[lane]) + (rounded - ROUNDING) * PARTS[1];
+        rest[lane] = ((rounded - ROUNDING) * LN_2_PARTS[0] - x[lane]) + (rounded - ROUNDING) * LN_2_PARTS[1];
         power[lane] = f64::from_bits((1023 + LIFT).wrapping_sub(rounded.to_bits()) << 52);
     }
     let mut value = polynomial(&EXP, rest);

@@ -4,7 +4,8 @@
 const LARGE: f64 = 16.0;
 
 /// The Bernoulli numbers B₂, B₄, and so on.
-const BERNOULLI: [f64; 7] = [1.0 / 6.0, -1.0 / 30.0, 1.0 / 42.0, -1.0 / 30.0, 5.0 / 66.0, -691.0 / 2730.0, 7.0 / 6.0];
+pub(crate) const BERNOULLI: [f64; 7] =
+    [1.0 / 6.0, -1.0 / 30.0, 1.0 / 42.0, -1.0 / 30.0, 5.0 / 66.0, -691.0 / 2730.0, 7.0 / 6.0];
 
 /// The sum of `term` at x, x + 1, ... up to where the series hold, and the argument there.
 fn climb(mut x: f64, term: impl Fn(f64) -> f64) -> (f64, f64) {

@@ -1,12 +1,12 @@
 //! One number or a vector of them, so that arithmetic written once can serve several fits at a time.
 //!
-//! No operation is fused or reordered, so each lane has the bits that a lone `f64` would get. Code
-//! that is generic over a [`Lane`] must be inlined all the way into its dispatch, which is why it
+//! No operation of a [`Lane`] is fused or reordered, so each has the bits that a lone `f64` would get. Code
+//! that is generic over one must be inlined all the way into its dispatch, which is why it
 //! uses plain loops.
 
 use std::{
     fmt::Debug,
-    ops::{Add, BitAnd, BitOr, Div, Mul, Not, Sub},
+    ops::{Add, AddAssign, BitAnd, BitOr, Div, Mul, Neg, Not, Sub},
 };
 
 use pulp::Simd;
@@ -118,6 +118,74 @@ impl<S: Simd> Vector<S> {
         }
         Self(simd, vector)
     }
+
+    #[inline(always)]
+    pub fn simd(self) -> S {
+        self.0
+    }
+
+    #[inline(always)]
+    pub fn set(&mut self, lane: usize, value: f64) {
+        bytemuck::cast_slice_mut(std::slice::from_mut(&mut self.1))[lane] = value;
+    }
+
+    /// The first of `values` in place of this vector's.
+    #[inline(always)]
+    pub fn with_lanes(self, values: &[f64]) -> Self {
+        Self(self.0, S::as_simd_f64s(values).0[0])
+    }
+
+    /// self·factor + addend, fused where the processor can.
+    #[inline(always)]
+    pub fn mul_add(self, factor: Self, addend: Self) -> Self {
+        Self(self.0, self.0.mul_add_e_f64s(self.1, factor.1, addend.1))
+    }
+
+    #[inline(always)]
+    pub fn recip(self) -> Self {
+        self.splat(1.0) / self
+    }
+
+    /// What a NaN gives depends on the processor, as it does for [`Self::min`].
+    #[inline(always)]
+    pub fn max(self, other: Self) -> Self {
+        Self(self.0, self.0.max_f64s(self.1, other.1))
+    }
+
+    #[inline(always)]
+    pub fn min(self, other: Self) -> Self {
+        Self(self.0, self.0.min_f64s(self.1, other.1))
+    }
+
+    /// The sum of the lanes, in each.
+    #[inline(always)]
+    pub fn total(self) -> Self {
+        self.splat(self.0.reduce_sum_f64s(self.1))
+    }
+
+    /// The greatest of the lanes, in each.
+    #[inline(always)]
+    pub fn greatest(self) -> Self {
+        self.splat(self.0.reduce_max_f64s(self.1))
+    }
+
+    /// Combines each lane's bits with those of `other`.
+    #[inline(always)]
+    pub(super) fn bitwise(self, other: Self, combine: impl Fn(u64, u64) -> u64) -> Self {
+        Self::from_fn(self.0, |lane| f64::from_bits(combine(self.get(lane).to_bits(), other.get(lane).to_bits())))
+    }
+}
+
+impl<S: Simd> Mask<S> {
+    #[inline(always)]
+    pub fn any(self) -> bool {
+        self.0.first_true_m64s(self.1) < S::F64_LANES
+    }
+
+    #[inline(always)]
+    pub fn get(self, lane: usize) -> bool {
+        Vector(self.0, self.0.splat_f64s(1.0)).only(self).get(lane) != 0.0
+    }
 }
 
 impl<S: Simd> PartialEq for Vector<S> {
@@ -154,6 +222,31 @@ impl<S: Simd> Mul<f64> for Vector<S> {
     #[inline(always)]
     fn mul(self, factor: f64) -> Self {
         self * self.splat(factor)
+    }
+}
+
+impl<S: Simd> Add<f64> for Vector<S> {
+    type Output = Self;
+
+    #[inline(always)]
+    fn add(self, addend: f64) -> Self {
+        self + self.splat(addend)
+    }
+}
+
+impl<S: Simd> AddAssign for Vector<S> {
+    #[inline(always)]
+    fn add_assign(&mut self, other: Self) {
+        *self = *self + other;
+    }
+}
+
+impl<S: Simd> Neg for Vector<S> {
+    type Output = Self;
+
+    #[inline(always)]
+    fn neg(self) -> Self {
+        Self(self.0, self.0.neg_f64s(self.1))
     }
 }
 

@@ -1,6 +1,7 @@
 //! What every layer needs: errors, progress, memory, threads, vectors, distributions and text for messages.
 
 pub(crate) mod distributions;
+pub(crate) mod elementary;
 pub(crate) mod error;
 pub(crate) mod gamma;
 pub(crate) mod lanes;

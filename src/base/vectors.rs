@@ -36,8 +36,8 @@ pub(crate) fn vectorised<T>(work: impl FnOnce() -> T) -> T {
 /// Runs `work` compiled for `simd`, from a function that is not. The bound matters: a closure that could be
 /// called twice is reached through a shim, which is not inlined.
 #[inline(always)]
-pub(crate) fn compiled_for<S: Simd>(simd: S, work: impl FnOnce()) {
-    simd.vectorize(work);
+pub(crate) fn compiled_for<S: Simd, T>(simd: S, work: impl FnOnce() -> T) -> T {
+    simd.vectorize(work)
 }
 
 /// The instructions for work whose rounding depends on the width of a vector.

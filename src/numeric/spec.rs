@@ -4,7 +4,7 @@ use crate::{
     base::error::{Result, refuse},
     numeric::{
         batch::Batch,
-        estimators::{Estimator, least_squares::LeastSquares, penalty::Penalty},
+        estimators::{Estimator, family::Glm, least_squares::LeastSquares, penalty::Penalty},
         fits::{Depth, Status},
         moments::Counts,
     },
@@ -42,9 +42,10 @@ enum Kind {
     #[default]
     LeastSquares,
     Penalised(Penalty),
+    Family(Glm),
 }
 
-/// The standard errors of a least-squares fit.
+/// The standard errors of a fit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Errors {
@@ -81,10 +82,12 @@ impl Spec {
 
     /// A penalised or bounded fit, which has no errors or tests.
     pub fn penalised(penalty: Penalty) -> Result<Self> {
-        if !(0.0..f64::INFINITY).contains(&penalty.l1) || !(0.0..f64::INFINITY).contains(&penalty.l2) {
-            refuse!("a penalty's alpha must be finite and not negative, and its l1_ratio from 0 to 1");
-        }
-        Ok(Self { kind: Kind::Penalised(penalty), ..Self::default() })
+        penalty.check().map(|()| Self { kind: Kind::Penalised(penalty), ..Self::default() })
+    }
+
+    /// A generalised linear model with these errors.
+    pub fn glm(glm: Glm, errors: Errors) -> Result<Self> {
+        glm.check(errors).map(|()| Self { kind: Kind::Family(glm), errors, ..Self::default() })
     }
 
     /// Classical least squares, with permutation tests.
@@ -98,7 +101,13 @@ impl Spec {
         match &self.kind {
             Kind::LeastSquares => &LeastSquares,
             Kind::Penalised(penalty) => penalty,
+            Kind::Family(glm) => glm,
         }
+    }
+
+    #[inline]
+    pub(crate) fn family(&self) -> Option<Glm> {
+        if let Kind::Family(glm) = self.kind { Some(glm) } else { None }
     }
 
     #[inline]
@@ -113,6 +122,16 @@ impl Spec {
 
     /// Refuses a batch that lacks what this needs, or has what it would ignore.
     pub(crate) fn accept(&self, batch: &Batch<'_>) -> Result<()> {
+        let (glm, targets) = (self.family(), batch.targets.width());
+        if glm.is_none() && (batch.offset.is_some() || batch.start.is_some()) {
+            refuse!("only a Glm takes an offset or a start; for least squares, take the offset from the targets");
+        } else if batch.trials.is_some() && !glm.is_some_and(|glm| glm.family.is_binomial()) {
+            refuse!("the batch has trials, which only the binomial families use");
+        } else if batch.trials.as_ref().is_some_and(|trials| trials.width() != targets) {
+            refuse!("each of the {targets} targets needs its column of trials");
+        } else if let Some(start) = batch.start.filter(|start| start.len() != targets * batch.coefficients()) {
+            refuse!("the start has {} values, but needs {} for each target", start.len(), batch.coefficients());
+        }
         match (self.errors == Errors::Clustered, batch.clusters.is_some()) {
             _ if batch.targets.width() == 0 => refuse!("the batch has no target"),
             (true, false) => refuse!("Errors::Clustered needs a batch with clusters"),

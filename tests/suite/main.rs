@@ -31,6 +31,7 @@ mod command;
 mod common;
 mod devices;
 mod exact;
+mod families;
 mod files;
 mod formulas;
 mod labels;

@@ -252,6 +252,9 @@ impl Design {
             offsets: Arc::clone(&values.groups.offsets),
             intercept: self.plan.formula.intercept,
             clusters: (!self.clusters.is_empty()).then(|| plain(&self.clusters, false)),
+            offset: None,
+            trials: None,
+            start: None,
             progress: self.progress.clone(),
         }
     }

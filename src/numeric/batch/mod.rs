@@ -26,7 +26,7 @@ pub const MAX_TERMS: usize = 1024;
 /// Many independent least-squares problems that share their columns. Nothing is copied.
 ///
 /// The rows of each group lie together. A row is left out of a fit where a term, the fit's target
-/// or the weight is NaN or infinite, or the weight is zero.
+/// or the weight is NaN or infinite, or the weight is zero. The same goes for an offset, and for trials.
 ///
 /// ```
 /// use manyfit::{Batch, Solver};
@@ -49,6 +49,11 @@ pub struct Batch<'a> {
     pub(crate) intercept: bool,
     /// One or two columns of cluster codes.
     pub(crate) clusters: Option<Columns<'a>>,
+    /// For a family: what is added to each linear predictor, and each target's trials.
+    pub(crate) offset: Option<Columns<'a>>,
+    pub(crate) trials: Option<Columns<'a>>,
+    /// For a family: each target's coefficients, from which its steps start in every group.
+    pub(crate) start: Option<&'a [f64]>,
     pub(crate) progress: Progress,
 }
 
@@ -72,6 +77,9 @@ impl<'a> Batch<'a> {
             offsets: [0, rows].into(),
             intercept: true,
             clusters: None,
+            offset: None,
+            trials: None,
+            start: None,
             progress: Progress::default(),
         })
     }
@@ -93,13 +101,36 @@ impl<'a> Batch<'a> {
 
     /// Gives each row a precision weight, as in R's `lm`.
     pub fn weights(mut self, weights: impl Into<Columns<'a>>) -> Result<Self> {
-        let weights = weights.into();
-        if weights.width() != 1 {
-            refuse!("the weights must be one column, not {}", weights.width());
-        }
-        check_rows("weight", &weights, self.rows())?;
-        self.weights = Some(weights);
+        self.weights = Some(self.per_row("weight", weights.into(), 1)?);
         Ok(self)
+    }
+
+    /// For a [`Glm`](crate::Glm), adds a known amount to each row's linear predictor, such as the log of an exposure.
+    pub fn offset(mut self, offset: impl Into<Columns<'a>>) -> Result<Self> {
+        self.offset = Some(self.per_row("offset", offset.into(), 1)?);
+        Ok(self)
+    }
+
+    /// For a binomial [`Glm`](crate::Glm), gives the trials of which each target is the share of successes: a
+    /// column for each target. With only one target, weights can serve as well.
+    pub fn trials(mut self, trials: impl Into<Columns<'a>>) -> Result<Self> {
+        self.trials = Some(self.per_row("trial", trials.into(), self.targets.width())?);
+        Ok(self)
+    }
+
+    /// For a [`Glm`](crate::Glm), gives the coefficients from which the steps start in every group, for one
+    /// target after another. A good guess saves steps, and a bad one changes no answer.
+    pub fn starting_at(mut self, coefficients: &'a [f64]) -> Self {
+        self.start = Some(coefficients);
+        self
+    }
+
+    fn per_row(&self, role: &str, columns: Columns<'a>, width: usize) -> Result<Columns<'a>> {
+        if columns.width() != width {
+            let wanted = if width == 1 { "one column".to_owned() } else { format!("{width} columns") };
+            refuse!("the {role}s must be {wanted}, not {}", columns.width());
+        }
+        check_rows(role, &columns, self.rows()).map(|()| columns)
     }
 
     /// Gives each row a cluster for [`Errors::Clustered`](crate::Errors::Clustered), in one way or in two.

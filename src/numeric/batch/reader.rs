@@ -12,14 +12,17 @@ pub(crate) struct Reader<'a> {
     term_window: Window<'a>,
     target_window: Window<'a>,
     weight_window: Window<'a>,
+    offset_window: Window<'a>,
+    trial_window: Window<'a>,
     /// As many rows again as are loaded, which are most likely the next to be.
     pub ahead: Ahead<'a>,
 }
 
 impl<'a> Reader<'a> {
     pub fn new(batch: &'a Batch<'a>, targets: Range<usize>) -> Self {
-        let [term_window, target_window, weight_window] = Default::default();
-        Self { batch, targets, rows: NOTHING, term_window, target_window, weight_window, ahead: Ahead::default() }
+        let [term_window, target_window, weight_window, offset_window, trial_window] = Default::default();
+        let (rows, ahead) = (NOTHING, Ahead::default());
+        Self { batch, targets, rows, term_window, target_window, weight_window, offset_window, trial_window, ahead }
     }
 
     /// Turns to another range of targets.
@@ -47,6 +50,12 @@ impl<'a> Reader<'a> {
         self.target_window.load(&batch.targets, self.targets.clone(), rows.clone());
         if let Some(weights) = &batch.weights {
             self.weight_window.load(weights, 0..1, rows.clone());
+        }
+        if let Some(offset) = &batch.offset {
+            self.offset_window.load(offset, 0..1, rows.clone());
+        }
+        if let Some(trials) = &batch.trials {
+            self.trial_window.load(trials, self.targets.clone(), rows.clone());
         }
         self.ahead.clear();
         let next = rows.end..batch.rows().min(rows.end + rows.len());
@@ -77,15 +86,33 @@ impl<'a> Reader<'a> {
         Some(&self.weight_window.column(0)[from - self.rows.start..])
     }
 
+    /// Like [`Self::term`], for the offset if there is one.
+    #[inline]
+    pub fn offsets(&self, from: usize) -> Option<&[f64]> {
+        self.batch.offset.as_ref()?;
+        Some(&self.offset_window.column(0)[from - self.rows.start..])
+    }
+
+    /// Like [`Self::target`], for its trials if there are any.
+    #[inline]
+    pub fn trials(&self, target: usize, from: usize) -> Option<&[f64]> {
+        self.batch.trials.as_ref()?;
+        Some(&self.trial_window.column(target - self.targets.start)[from - self.rows.start..])
+    }
+
     /// Tells for each of the loaded `rows` whether the fit of `target` can use it.
     pub fn usable(&self, target: usize, rows: Range<usize>, usable: &mut Vec<bool>) {
         usable.clear();
         usable.extend(self.target(target, rows.start)[..rows.len()].iter().map(|value| value.is_finite()));
-        for term in 0..self.batch.terms.width() {
-            usable.iter_mut().zip(self.term(term, rows.start)).for_each(|(usable, value)| *usable &= value.is_finite());
+        let terms = (0..self.batch.terms.width()).map(|term| self.term(term, rows.start));
+        for values in terms.chain(self.offsets(rows.start)) {
+            usable.iter_mut().zip(values).for_each(|(usable, value)| *usable &= value.is_finite());
         }
-        for (usable, weight) in usable.iter_mut().zip(self.weights(rows.start).unwrap_or_default()) {
-            *usable &= weight.is_finite() & (*weight != 0.0);
+        for weights in [self.weights(rows.start), self.trials(target, rows.start)].into_iter().flatten() {
+            usable
+                .iter_mut()
+                .zip(weights)
+                .for_each(|(usable, weight)| *usable &= weight.is_finite() & (*weight != 0.0));
         }
     }
 }

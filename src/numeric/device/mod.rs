@@ -8,6 +8,7 @@ pub(crate) mod gpu;
 mod link;
 mod resident;
 pub(crate) mod screen;
+mod stepping;
 pub(crate) mod tally;
 #[cfg(test)]
 mod tests;
@@ -27,6 +28,7 @@ use crate::{
     numeric::{
         batch::Batch,
         device::gpu::{AdapterChoice, Feed, Gpu, Kernel, Stages},
+        estimators::family::Job,
         fits::{Fits, Sheet},
         moments::Wanted,
         reference,
@@ -121,7 +123,7 @@ impl Solver {
         self.fit_with(batch, &PLAIN)
     }
 
-    /// Like [`Self::fit`], with robust errors or a penalty.
+    /// Like [`Self::fit`], with robust errors, a penalty or a family.
     pub fn fit_with(&self, batch: &Batch<'_>, spec: &Spec) -> Result<Fits> {
         Ok(self.run(batch, spec, false)?.0)
     }
@@ -146,6 +148,8 @@ impl Solver {
         let mut stages = None;
         if self.device == Device::Reference {
             on_reference(batch, spec, &mut sheets);
+        } else if let Some(glm) = spec.family() {
+            fits.warning = self.perform(&mut stepping::Stepping::new(&Job::new(batch, spec, glm), &mut sheets))?;
         } else {
             let ladder = Ladder::new(batch, spec);
             let mut job = Fitting::new(self, &ladder, &mut sheets, timed);

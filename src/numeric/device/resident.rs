@@ -151,7 +151,8 @@ impl<'a> Resident<'a> {
     }
 
     pub(super) fn run(&self, batch: &Batch<'_>, spec: &Spec, timed: bool) -> Result<(Fits, Option<Stages>)> {
-        if self.solver.device == Device::Reference {
+        // A family sends its own design, in f32.
+        if self.solver.device == Device::Reference || spec.family().is_some() {
             return self.solver.run(batch, spec, timed);
         }
         spec.accept(batch)?;

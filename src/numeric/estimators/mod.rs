@@ -7,10 +7,14 @@
 //! - **Solve.** [`Task::first_step`] and [`Task::second_step`] solve moments and judge the digits.
 //! - **Scores.** [`scores`](super::solve::scores) gives a solved fit's residuals and leverage.
 //!
+//! One that repeats these many times on the same rows, as a [`family`] does, stages them once with [`steps`].
+//!
 //! What it cannot vouch for goes to its reference, on the double-double tools of [`super::reference`].
 
+pub(crate) mod family;
 pub(crate) mod least_squares;
 pub(crate) mod penalty;
+pub(crate) mod steps;
 
 use crate::{
     base::error::Result,

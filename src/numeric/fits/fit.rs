@@ -146,7 +146,7 @@ impl<'a> Fit<'a> {
     /// R squared; uncentred without an intercept.
     pub fn r_squared(&self) -> f64 {
         match self.df_model() {
-            Some(0) => 0.0,
+            Some(0) if !self.summary().residual.is_nan() => 0.0,
             _ => 1.0 / (1.0 + (self.summary().residual / self.summary().explained).powi(2)),
         }
     }
@@ -197,21 +197,56 @@ impl<'a> Fit<'a> {
         f_tail(self.f_statistic(), real(self.df_model()), self.freedom())
     }
 
-    /// The Gaussian log-likelihood.
+    /// One of the estimator's own figures, if it has such.
+    fn figure(&self, name: &str) -> Option<f64> {
+        let index = self.fits.spec.estimator().figures().iter().position(|known| *known == name)?;
+        Some(if self.status().has_estimates() { self.named()[index] } else { f64::NAN })
+    }
+
+    /// A family's deviance.
+    pub fn deviance(&self) -> f64 {
+        self.figure("deviance").unwrap_or(f64::NAN)
+    }
+
+    /// A family's deviance with only the intercept, if there is one, and the offset.
+    pub fn null_deviance(&self) -> f64 {
+        self.figure("null_deviance").unwrap_or(f64::NAN)
+    }
+
+    /// A family's dispersion: 1, or Pearson's where it is estimated.
+    pub fn dispersion(&self) -> f64 {
+        self.figure("dispersion").unwrap_or(f64::NAN)
+    }
+
+    /// The negative binomial's θ, which is infinite where the counts vary no more than Poisson's.
+    pub fn theta(&self) -> f64 {
+        self.figure("theta").unwrap_or(f64::NAN)
+    }
+
+    /// The number of a family's steps.
+    pub fn iterations(&self) -> Option<usize> {
+        self.figure("iterations").filter(|steps| !steps.is_nan()).map(|steps| steps as usize)
+    }
+
+    /// The log-likelihood: the family's, or else the Gaussian.
     pub fn log_likelihood(&self) -> f64 {
+        if let Some(own) = self.figure("log_likelihood") {
+            return own;
+        }
         let n = real(self.df_resid().map(|_| self.n()));
         let log_weight = self.extra().map_or(0.0, |extra| extra.log_weight);
         finite(log_weight / 2.0 - n * (self.summary().residual.ln() + (1.0 + (std::f64::consts::TAU / n).ln()) / 2.0))
     }
 
-    /// Akaike's criterion, which counts sigma as a parameter.
+    /// Akaike's criterion, which counts sigma, a gamma's dispersion or θ as a parameter.
     pub fn aic(&self) -> f64 {
-        2.0 * (real(self.rank()) + 1.0 - self.log_likelihood())
+        self.figure("aic").unwrap_or_else(|| 2.0 * (real(self.rank()) + 1.0 - self.log_likelihood()))
     }
 
-    /// The Bayesian criterion, which counts sigma as a parameter.
+    /// The Bayesian criterion, which counts sigma, a gamma's dispersion or θ as a parameter.
     pub fn bic(&self) -> f64 {
-        (self.n() as f64).ln() * (real(self.rank()) + 1.0) - 2.0 * self.log_likelihood()
+        self.figure("bic")
+            .unwrap_or_else(|| (self.n() as f64).ln() * (real(self.rank()) + 1.0) - 2.0 * self.log_likelihood())
     }
 }
 

@@ -144,6 +144,8 @@ pub(crate) struct Outcome {
     pub wald: f64,
     /// Whether rank and residual say nothing about the status, since this is no least-squares fit.
     pub constrained: bool,
+    /// Whether its errors need no residuals, so that it may have as many coefficients as rows.
+    pub has_fixed_scale: bool,
     pub trouble: Option<Status>,
 }
 
@@ -161,6 +163,7 @@ impl Outcome {
             condition,
             wald: f64::NAN,
             constrained: false,
+            has_fixed_scale: false,
             trouble: None,
         }
     }
@@ -170,7 +173,7 @@ impl Outcome {
     fn status(&self, coefficients: usize) -> Status {
         match self.trouble {
             _ if !self.constrained && self.rank < coefficients => Status::Collinear,
-            _ if !self.constrained && self.rank == self.count => Status::Saturated,
+            _ if !self.constrained && !self.has_fixed_scale && self.rank == self.count => Status::Saturated,
             _ if !self.constrained && self.residual == 0.0 => Status::PerfectFit,
             Some(trouble) => trouble,
             None if self.condition > ILL_CONDITIONED => Status::IllConditioned,

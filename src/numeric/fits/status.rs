@@ -21,7 +21,7 @@ pub enum Status {
     /// A robust error does not exist: there is one cluster, a leverage of 1 under HC2 or HC3, or a
     /// negative two-way variance.
     NoErrors,
-    /// A penalised or non-negative fit stopped short of its optimum.
+    /// The steps of a family, or the search of a penalised fit, stopped short of the optimum. There are no estimates.
     NotConverged,
     /// There may be fewer than 9 correct digits: the condition number is over a million, or a robust
     /// error is a millionth of what the fit's largest residuals would give.
@@ -33,11 +33,15 @@ pub enum Status {
     /// The gaps of the group's targets hide different levels of a category, so they form no family for
     /// permutation tests. There are estimates and each target's own tests, but no family-wise ones.
     NoFamily,
+    /// A target is outside its family's range. There are no estimates.
+    InvalidTarget,
+    /// The likelihood has no maximum: it rises for ever as some coefficients grow. There are no estimates.
+    Separated,
 }
 
 impl Status {
     /// Every status, at the index of its discriminant.
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 13] = [
         Self::NegativeWeight,
         Self::TooFewRows,
         Self::Collinear,
@@ -49,11 +53,21 @@ impl Status {
         Self::Ok,
         Self::TooManyTerms,
         Self::NoFamily,
+        Self::InvalidTarget,
+        Self::Separated,
     ];
 
     /// Whether the fit has estimates, though perhaps not of every term.
     pub fn has_estimates(self) -> bool {
-        !matches!(self, Self::NegativeWeight | Self::TooFewRows | Self::TooManyTerms)
+        !matches!(
+            self,
+            Self::NegativeWeight
+                | Self::TooFewRows
+                | Self::TooManyTerms
+                | Self::NotConverged
+                | Self::InvalidTarget
+                | Self::Separated
+        )
     }
 
     /// Whether the fit has an estimate of every term.
@@ -80,6 +94,8 @@ impl Status {
             Self::Ok => "ok",
             Self::TooManyTerms => "too_many_terms",
             Self::NoFamily => "no_family",
+            Self::InvalidTarget => "invalid_target",
+            Self::Separated => "separated",
         }
     }
 }

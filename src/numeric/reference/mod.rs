@@ -12,7 +12,7 @@ pub(crate) use moments::Centred;
 pub(crate) use qr::Qr;
 pub(crate) use refine::RESOLUTION;
 use refine::{Refined, refine};
-pub(crate) use rows::Rows;
+pub(crate) use rows::{Band, Rows};
 
 use crate::{
     base::error::Result,
@@ -41,6 +41,10 @@ pub(crate) const FINEST: f64 = 8.0 * ROUNDOFF / 1e-9;
 /// Writes the part's fits. If the batch is cancelled it stops short, so whoever hands out the fits
 /// must ask the batch's progress afterwards.
 pub(crate) fn answer(batch: &Batch<'_>, spec: &Spec, part: Part<'_>, sheet: &mut Sheet<'_>) {
+    // A family's targets have their own weights at each step, and so share nothing.
+    if spec.family().is_some() && part.targets.len() > 1 {
+        return part.targets.chunks(1).for_each(|targets| answer(batch, spec, Part { targets, ..part }, sheet));
+    }
     let Ok(rows) = Rows::new(batch, part) else { return };
     let scheme = Scheme::new(spec.errors, batch, part);
     match spec.refusal(rows.counts, batch.coefficients()) {

@@ -41,11 +41,25 @@ pub(crate) struct Band {
     /// Row after row.
     values: Vec<f64>,
     pub weights: Vec<f64>,
+    /// Both are empty unless the batch has them, and are not scaled. The trials are the first target's.
+    pub offsets: Vec<f64>,
+    pub trials: Vec<f64>,
 }
 
 impl Band {
     pub fn len(&self) -> usize {
         self.weights.len()
+    }
+
+    /// One value before its shift.
+    #[inline]
+    pub fn value(&self, row: usize, column: usize) -> f64 {
+        self.values[row * self.width + column]
+    }
+
+    #[inline]
+    pub fn trials(&self, row: usize) -> f64 {
+        self.trials.get(row).copied().unwrap_or(1.0)
     }
 
     /// Each row's values and its weight.
@@ -119,7 +133,9 @@ impl<'a> Rows<'a> {
                 own.iter().zip(values.chunks_exact_mut(width)).for_each(|(&row, values)| values[at] = column[row]);
             }
         }
-        Band { index, width, values, weights }
+        let pick = |all: Option<&[f64]>| all.map_or(Vec::new(), |all| own.iter().map(|&row| all[row]).collect());
+        let (offsets, trials) = (pick(reader.offsets(range.start)), pick(reader.trials(targets[0], range.start)));
+        Band { index, width, values, weights, offsets, trials }
     }
 
     fn count(&mut self) -> Result<()> {
@@ -192,6 +208,13 @@ impl<'a> Rows<'a> {
     #[inline(always)]
     pub fn cell(&self, chunk: &Band, row: usize, column: usize) -> Double {
         Double::sum(chunk.values[row * chunk.width + column], -self.shifts[column])
+    }
+
+    /// The first target as it is in the input.
+    #[inline]
+    pub fn target(&self, chunk: &Band, row: usize) -> f64 {
+        let column = self.batch.coefficients();
+        ldexp(chunk.value(row, column), self.exponents[column])
     }
 
     /// A row's shifted values in `columns`.

@@ -297,7 +297,7 @@ fn eliminate_four<V: Lane>(lower: &mut [V], inverse: &mut [V], terms: usize, i: 
 /// is zero. A matrix that is not definite leaves NaN or infinity. Unlike a general solve it skips the
 /// inverse's known zeros, which are two thirds of the work.
 #[inline(always)]
-fn decompose<V: Lane>(lower: &mut [V], inverse: &mut [V], kept: &[V]) {
+pub(crate) fn decompose<V: Lane>(lower: &mut [V], inverse: &mut [V], kept: &[V]) {
     // So many columns share one reading of all the earlier ones, which in a wide factor come from memory.
     const PANEL: usize = 16;
     let terms = kept.len();

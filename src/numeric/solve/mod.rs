@@ -8,6 +8,7 @@ pub(crate) mod scores;
 mod second_gram;
 mod solution;
 
+pub(crate) use factor::decompose;
 use factor::{Factor, Level};
 pub(crate) use lanes::Lanes;
 use nalgebra::{Const, DefaultAllocator, Dim, Dyn, allocator::Allocator};

@@ -4,13 +4,15 @@
 mod first_step;
 mod precise;
 mod search;
+mod step;
 mod triangle;
 
 use first_step::System;
+pub(crate) use step::{Quadratic, Shrunk};
 
 use super::Estimator;
 use crate::{
-    base::error::Result,
+    base::error::{Result, refuse},
     numeric::{
         batch::Part,
         fits::{Outcome, Route, Sheet, Slot, Status},
@@ -66,13 +68,25 @@ impl Penalty {
         Self { standardize: true, ..self }
     }
 
+    pub(crate) fn check(&self) -> Result<()> {
+        if !(0.0..f64::INFINITY).contains(&self.l1) || !(0.0..f64::INFINITY).contains(&self.l2) {
+            refuse!("a penalty's alpha must be finite and not negative, and its l1_ratio from 0 to 1");
+        }
+        Ok(())
+    }
+
+    /// Whether a column varies by more than its rounding.
+    pub(crate) fn varies(centred: &Centred<'_>, column: usize) -> bool {
+        centred.squares[column].high.sqrt() > constant_limit(centred.rounding(column))
+    }
+
     /// Whether there is a penalty, and not only a bound.
-    fn shrinks(&self) -> bool {
+    pub(crate) fn shrinks(&self) -> bool {
         self.l1 > 0.0 || self.l2 > 0.0
     }
 
     /// A term's l1 and l2, given the sum of the weights and, unless it is constant, its centred sum of squares.
-    fn strengths<T: Real>(&self, weight: T, square: Option<T>) -> (T, T) {
+    pub(crate) fn strengths<T: Real>(&self, weight: T, square: Option<T>) -> (T, T) {
         let scale = if self.per_weight { weight } else { 1.0.into() };
         let variance = square.filter(|_| self.standardize).map_or(1.0.into(), |square| square / weight);
         (scale * variance.sqrt() * self.l1.into(), scale * variance * self.l2.into())
@@ -122,6 +136,10 @@ fn finish(slot: Slot<'_>, intercept: bool, left_out: &[usize], outcome: Outcome,
     slot.estimates.iter_mut().for_each(|estimate| *estimate += 0.0);
     left_out.iter().for_each(|term| slot.estimates[first + term] = f64::NAN);
     slot.std_errors.fill(f64::NAN);
+    if outcome.trouble == Some(Status::NotConverged) {
+        slot.estimates.fill(f64::NAN);
+        return slot.finish(outcome, route, None);
+    }
     let trouble = if left_out.is_empty() { outcome.trouble } else { Some(Status::Collinear) };
     slot.finish(Outcome { rank, trouble, ..outcome }, route, None);
 }

@@ -6,7 +6,7 @@
 use libm::{frexp, ldexp};
 
 use super::{
-    Penalty, constant_limit, outcome,
+    Penalty, outcome,
     search::{Found, Objective, Point, Term},
 };
 use crate::{
@@ -137,7 +137,7 @@ pub(super) fn confirm(
 impl<'a> Problem<'a> {
     fn new(penalty: &'a Penalty, centred: &'a Centred<'a>, column: usize, left_out: &'a [usize]) -> Self {
         let batch = centred.rows.batch;
-        let varies = |column: usize| centred.squares[column].high.sqrt() > constant_limit(centred.rounding(column));
+        let varies = |column: usize| Penalty::varies(centred, column);
         let length = |column: usize| match left_out.contains(&column) || (batch.intercept && !varies(column)) {
             true => 0.0,
             false => centred.total(column).high.sqrt(),

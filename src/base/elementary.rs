@@ -1,0 +1,168 @@
+//! Exponentials, logarithms and their kin, a vector at a time and to about two roundings. No lane's
+//! result depends on its neighbours.
+
+use std::f64::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
+
+use pulp::Simd;
+
+use super::{
+    distributions::{ATANH, EXP, LN_2_PARTS, ROUNDING, SCALED_ERFC},
+    gamma::BERNOULLI,
+    lanes::{Lane, Vector},
+};
+
+/// An exponent beyond this counts as this, so that a product of two exponentials is never infinite or subnormal.
+pub(crate) const REACH: f64 = 300.0;
+
+/// From here on Stirling's series have all their digits.
+const LARGE: usize = 12;
+
+impl<S: Simd> Vector<S> {
+    /// The even and the odd powers are summed apart, which halves the wait for the result.
+    #[inline(always)]
+    fn polynomial(self, coefficients: &[f64]) -> Self {
+        let (square, last) = (self * self, coefficients.len() - 1);
+        let (mut leading, mut trailing) = (self.splat(coefficients[last]), self.splat(coefficients[last - 1]));
+        for power in (0..last - 1).rev() {
+            (leading, trailing) = (trailing, leading.mul_add(square, self.splat(coefficients[power])));
+        }
+        leading.mul_add(self, trailing)
+    }
+
+    /// A power of two, and by what share the exponential exceeds it.
+    #[inline(always)]
+    fn exp_parts(self) -> (Self, Self) {
+        let (x, bias) = (self.max(self.splat(-REACH)).min(self.splat(REACH)), self.splat(ROUNDING + 1023.0));
+        let rounded = x.mul_add(x.splat(LOG2_E), bias);
+        let whole = rounded - bias;
+        let rest = whole.mul_add(x.splat(-LN_2_PARTS[1]), whole.mul_add(x.splat(-LN_2_PARTS[0]), x));
+        (rounded.bitwise(x, |bits, _| bits << 52), (rest * rest).mul_add(rest.polynomial(&EXP[2..]), rest))
+    }
+
+    #[inline(always)]
+    pub fn exp(self) -> Self {
+        let (power, excess) = self.exp_parts();
+        power.mul_add(excess, power)
+    }
+
+    /// The exponential, and the same less one.
+    #[inline(always)]
+    pub fn exp_and_m1(self) -> (Self, Self) {
+        let (power, excess) = self.exp_parts();
+        (power.mul_add(excess, power), power.mul_add(excess, power + -1.0))
+    }
+
+    /// With self / other = 2ⁿ·(1 + z) / (1 - z), these are n, z and 2·(atanh z - z).
+    #[inline(always)]
+    fn ratio_parts(self, other: Self, difference: Self) -> [Self; 3] {
+        let exponent = self.bitwise(other, |a, b| a.wrapping_sub(b).wrapping_add(1 << 51) & (u64::MAX << 52));
+        let scaled = other.bitwise(exponent, u64::wrapping_add);
+        let whole = exponent.bitwise(self, |bits, _| ((bits >> 52) ^ 2048) | ROUNDING.to_bits()) + -(ROUNDING + 2048.0);
+        let z = Self::select(whole.is_zero(), difference, self - scaled) / (self + scaled);
+        let square = z * z;
+        [whole, z, (z + z) * square * square.polynomial(&ATANH[1..])]
+    }
+
+    /// ln(self / other), for normal numbers above zero.
+    #[inline(always)]
+    pub fn ln_over(self, other: Self) -> Self {
+        let [whole, z, tail] = self.ratio_parts(other, self - other);
+        whole.mul_add(z.splat(LN_2), z + z + tail)
+    }
+
+    /// a·ln(a / b) - (a - b), of which every deviance is made, with `self` as a. It keeps its digits
+    /// where the two are close, if their `difference` does. Only a may be zero.
+    #[inline(always)]
+    pub fn divergence(self, other: Self, difference: Self) -> Self {
+        let [whole, z, tail] = self.ratio_parts(other, difference);
+        let far = self * whole.mul_add(z.splat(LN_2), z + z + tail) - difference;
+        Self::select(self.is_zero(), other, Self::select(whole.is_zero(), self.mul_add(tail, z * difference), far))
+    }
+
+    /// Mills's ratio: the normal distribution's upper tail over its density, for arguments from zero up.
+    #[inline(always)]
+    pub fn mills(self) -> Self {
+        let x = self * FRAC_1_SQRT_2;
+        let near = ((x + -3.75) / (x + 3.75)).polynomial(&SCALED_ERFC) / (x * 2.0 + 1.0) * FRAC_1_SQRT_2;
+        let is_far = x.splat(30.0).below(x);
+        if !is_far.any() {
+            return near;
+        }
+        let far = self.squared().recip().polynomial(&[1.0, -1.0, 3.0, -15.0, 105.0, -945.0, 10395.0]) / self;
+        Self::select(is_far, far, near)
+    }
+
+    /// What the first terms of their series leave of the digamma and trigamma functions: ln x - 1/2x - ψ(x),
+    /// and ψ′(x) - 1/x - 1/2x². It takes the reciprocal too, which callers have.
+    #[inline(always)]
+    pub fn stirling_rests(self, reciprocal: Self) -> [Self; 2] {
+        const OVER_ORDER: [f64; BERNOULLI.len()] = {
+            let (mut series, mut index) = (BERNOULLI, 0);
+            while index < series.len() {
+                series[index] /= (2 * index + 2) as f64;
+                index += 1;
+            }
+            series
+        };
+        let (large, zero) = (self.splat(LARGE as f64), self.splat(0.0));
+        let (is_small, mut over, mut rests) = (self.below(large), reciprocal, [zero; 2]);
+        if is_small.any() {
+            // The sums of 1 / (x + j) and of its square come from the product of the x + j and its derivatives.
+            let x = self.min(large);
+            let (mut product, mut slope, mut half_bend) = (x, x.splat(1.0), zero);
+            for step in 1..LARGE {
+                let factor = x + step as f64;
+                half_bend = half_bend.mul_add(factor, slope);
+                (product, slope) = (product * factor, slope.mul_add(factor, product));
+            }
+            let (shifted, both) = (x + large, (product * (x + large)).recip());
+            let (own, sum) = (both * product, slope * both * shifted);
+            let squares = sum * sum - half_bend * both * shifted * 2.0;
+            rests[0] = (sum + (own - reciprocal) * 0.5 - shifted.ln_over(x)).only(is_small);
+            rests[1] = (squares + (own - reciprocal) * ((own + reciprocal) * 0.5 + 1.0)).only(is_small);
+            over = Self::select(is_small, own, over);
+        }
+        let square = over * over;
+        [
+            square.mul_add(square.polynomial(&OVER_ORDER), rests[0]),
+            (square * over).mul_add(square.polynomial(&BERNOULLI), rests[1]),
+        ]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::f64::consts::PI;
+
+    use super::*;
+    use crate::base::{
+        gamma::{digamma, trigamma},
+        vectors::scattered,
+    };
+
+    #[test]
+    fn each_function_matches_its_scalar_form() {
+        let lone = |value: f64| Vector::from_fn(pulp::Scalar::new(), |_| value);
+        let close = |found: Vector<_>, exact: f64, error: f64| {
+            assert!((found.get(0) - exact).abs() <= error, "{} is not {exact}", found.get(0));
+        };
+        for index in 1..4000 {
+            let x = (2.0 * scattered(index) - 1.0) * [REACH, 20.0, 1.0, 1e-9][index % 4];
+            let (size, power) = (x.abs(), x.exp());
+            close(lone(x).exp(), power, 5e-16 * power);
+            close(lone(x).exp_and_m1().1, x.exp_m1(), 1e-15 * x.exp_m1().abs());
+            close(lone(power).ln_over(lone(1.0)), power.ln(), 1e-15 * size);
+            let exact = if size < 1e-8 { x * x * (0.5 + x / 6.0) } else { x.exp_m1() - x };
+            close(lone(1.0).divergence(lone(power), lone(-x.exp_m1())), exact, 4e-15 * exact + 4e-16 * size.min(1.0));
+            if size < 30.0 {
+                let exact = (PI / 2.0).sqrt() * libm::erfc(size * FRAC_1_SQRT_2) * (x * x / 2.0).exp();
+                close(lone(size).mills(), exact, 4e-16 * (4.0 + x * x) * exact);
+            }
+            let (rests, over) = (lone(size).stirling_rests(lone(1.0 / size)), 1.0 / size);
+            close(rests[0], size.ln() - over / 2.0 - digamma(size), 4e-15 * (1.0 + over));
+            close(rests[1], trigamma(size) - over - over * over / 2.0, 4e-15 * (1.0 + over * over));
+        }
+        close(lone(0.0).divergence(lone(3.0), lone(-3.0)), 3.0, 0.0);
+        close(lone(100.0).mills(), 0.009_999_000_299_850_105, 1e-17);
+    }
+}

@@ -1,0 +1,141 @@
+//! What one row of each family says at a linear predictor η, for a vector of rows.
+
+use pulp::Simd;
+
+use crate::base::lanes::{Lane, Vector};
+
+/// A variance function with a link. The shader numbers them in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Curve {
+    Logit,
+    Probit,
+    Cloglog,
+    Poisson,
+    Gamma,
+    NegativeBinomial,
+}
+
+/// For a weight of 1.
+pub(super) struct Local<V> {
+    /// The log-likelihood's slope in η, and by how much that falls.
+    pub score: V,
+    pub curvature: V,
+    /// The curvature's expected value.
+    pub information: V,
+    /// The mean and, for a share, one less it.
+    pub means: [V; 2],
+}
+
+impl Curve {
+    pub fn is_binomial(self) -> bool {
+        matches!(self, Self::Logit | Self::Probit | Self::Cloglog)
+    }
+
+    /// About how fast the logarithm of a row's information changes with η, where it has any.
+    pub(super) fn steepness(self) -> f64 {
+        if matches!(self, Self::Probit | Self::Cloglog) { 4.0 } else { 1.0 }
+    }
+
+    /// Roughly the η at which the mean is that of these weighted sums of the target and of one less it.
+    pub(super) fn start(self, successes: f64, failures: f64, weight: f64) -> f64 {
+        let (mean, rest) = (successes / weight, failures / weight);
+        match self {
+            _ if mean <= 0.0 || (self.is_binomial() && rest <= 0.0) => 0.0,
+            Self::Logit => (mean / rest).ln(),
+            // Pólya's approximation.
+            Self::Probit => ((4.0 * mean * rest).ln().abs() * std::f64::consts::FRAC_PI_2).sqrt().copysign(mean - rest),
+            Self::Cloglog => (mean / rest).ln_1p().ln(),
+            _ => mean.ln(),
+        }
+    }
+
+    /// `alpha` is the negative binomial's 1 / θ.
+    #[inline(always)]
+    pub(super) fn at<S: Simd>(self, eta: Vector<S>, target: Vector<S>, alpha: Vector<S>) -> Local<Vector<S>> {
+        let (zero, one) = (eta.splat(0.0), eta.splat(1.0));
+        match self {
+            Self::Logit => {
+                let odds = (-eta.abs()).exp();
+                let likely = (odds + 1.0).recip();
+                let ([mean, rest], curvature) = (by_sign(eta, likely, odds * likely), odds * likely * likely);
+                let score = target * rest - (one - target) * mean;
+                Local { score, curvature, information: curvature, means: [mean, rest] }
+            }
+            Self::Probit => {
+                let (density, mills) = ((eta * eta * -0.5).exp() * 0.398_942_280_401_432_7, eta.abs().mills());
+                let (unlikely, likely) = (density * mills, one - density * mills);
+                let [up, down] = by_sign(eta, density / likely, mills.recip());
+                binomial(target, [up, down], [up * (up + eta), down * (down - eta)], by_sign(eta, likely, unlikely))
+            }
+            Self::Cloglog => {
+                let hazard = eta.exp();
+                let (rest, less_one) = (-hazard).exp_and_m1();
+                // Where the exponential has stopped falling, so must what multiplies it.
+                let bounded = hazard.min(eta.splat(crate::base::elementary::REACH));
+                let up = -(bounded * rest) / less_one;
+                binomial(target, [up, hazard], [up * (up + bounded + -1.0).max(zero), hazard], [-less_one, rest])
+            }
+            Self::Poisson => {
+                let mean = eta.exp();
+                Local { score: target - mean, curvature: mean, information: mean, means: [mean, zero] }
+            }
+            Self::Gamma => {
+                let mean = eta.exp();
+                let ratio = target / mean;
+                Local { score: ratio + -1.0, curvature: ratio, information: one, means: [mean, zero] }
+            }
+            Self::NegativeBinomial => {
+                let mean = eta.exp();
+                let damping = alpha.mul_add(mean, one).recip();
+                let information = mean * damping;
+                let curvature = information * alpha.mul_add(target, one) * damping;
+                Local { score: (target - mean) * damping, curvature, information, means: [mean, damping] }
+            }
+        }
+    }
+
+    /// Half a row's deviance. `is_binary` says that all targets are 0 or 1, and changes no result.
+    #[inline(always)]
+    pub(super) fn loss<S: Simd>(
+        self,
+        target: Vector<S>,
+        [mean, rest]: [Vector<S>; 2],
+        alpha: Vector<S>,
+        is_binary: bool,
+    ) -> Vector<S> {
+        let one = mean.splat(1.0);
+        match self {
+            Self::Poisson => target.divergence(mean, target - mean),
+            Self::Gamma => one.divergence(target / mean, (mean - target) / mean),
+            Self::NegativeBinomial => {
+                let damping = alpha.mul_add(mean, one).recip();
+                let (ratio, score) = (alpha.mul_add(target, one) * damping, (target - mean) * damping);
+                let of_theta = one.divergence(ratio, -(alpha * score)) / alpha;
+                target.divergence(mean * ratio, score) + of_theta.only(!alpha.is_zero())
+            }
+            _ => {
+                let excess = target * rest - (one - target) * mean;
+                if is_binary {
+                    let [seen, unseen] = by_sign(target + -0.5, mean, rest);
+                    return one.divergence(seen, unseen) + unseen;
+                }
+                target.divergence(mean, excess) + (one - target).divergence(rest, -excess)
+            }
+        }
+    }
+}
+
+/// The two in this order where `sign` is not negative, and swapped elsewhere.
+#[inline(always)]
+fn by_sign<S: Simd>(sign: Vector<S>, first: Vector<S>, second: Vector<S>) -> [Vector<S>; 2] {
+    let is_negative = sign.below(sign.splat(0.0));
+    [Vector::select(is_negative, second, first), Vector::select(is_negative, first, second)]
+}
+
+/// From the size of the score, and the curvature, of a success and of a failure.
+#[inline(always)]
+fn binomial<V: Lane>(target: V, [up, down]: [V; 2], bends: [V; 2], means: [V; 2]) -> Local<V> {
+    let misses = target.splat(1.0) - target;
+    let (score, curvature) = (target * up - misses * down, target * bends[0] + misses * bends[1]);
+    Local { score, curvature, information: up * down, means }
+}

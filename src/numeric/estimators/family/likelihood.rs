@@ -1,0 +1,52 @@
+//! The log-likelihood of a model that meets every target. A fit's own is that less half its deviance.
+//!
+//! Factorials are the gamma function's, so counts need not be whole.
+
+use std::{f64::consts::TAU, sync::LazyLock};
+
+use super::Curve;
+
+/// ln x! - (x·ln x - x): what is left of a factorial once its large terms have cancelled.
+pub(super) fn rest_of_factorial(x: f64) -> f64 {
+    static WHOLE: LazyLock<Vec<f64>> = LazyLock::new(|| (0..1024).map(|x| compute(x.into())).collect());
+    fn compute(x: f64) -> f64 {
+        let over = 1.0 / (x * x);
+        match x {
+            0.0 => 0.0,
+            ..16.0 => libm::lgamma(x + 1.0) - x * x.ln() + x,
+            _ => {
+                let series =
+                    1.0 / 12.0 - (1.0 / 360.0 - (1.0 / 1260.0 - (1.0 / 1680.0 - over / 1188.0) * over) * over) * over;
+                (x.ln() + TAU.ln()) / 2.0 + series / x
+            }
+        }
+    }
+    // A share times its trials may miss a whole number by its rounding.
+    let nearest = (x + 0.5) as u32;
+    match WHOLE.get(nearest as usize) {
+        Some(&known) if (x - f64::from(nearest)).abs() <= 1e-13 * x => known,
+        _ => compute(x),
+    }
+}
+
+/// One row's share for a weight of 1, less [`of_theta`]. The gamma's lacks the part that its dispersion decides.
+#[inline]
+pub(super) fn saturated(curve: Curve, target: f64, trials: f64, alpha: f64) -> f64 {
+    match curve {
+        Curve::Gamma => -target.ln(),
+        Curve::NegativeBinomial if alpha > 0.0 => {
+            rest_of_factorial(target + 1.0 / alpha) - rest_of_factorial(target) - (alpha * target).ln_1p()
+        }
+        Curve::Poisson | Curve::NegativeBinomial => -rest_of_factorial(target),
+        _ if target == 0.0 || target == 1.0 => 0.0,
+        _ => {
+            let [all, successes, failures] = [1.0, target, 1.0 - target].map(|share| rest_of_factorial(trials * share));
+            (all - successes - failures) / trials
+        }
+    }
+}
+
+/// The part that all rows of a negative binomial have in common.
+pub(super) fn of_theta(alpha: f64) -> f64 {
+    if alpha > 0.0 { -rest_of_factorial(1.0 / alpha) } else { 0.0 }
+}

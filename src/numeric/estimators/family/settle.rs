@@ -1,0 +1,312 @@
+//! What comes before and after a fit's steps in f64: whether they may be tried, and whether they kept 9 digits.
+
+use pulp::Simd;
+
+use super::{
+    Climber, Curve, Job,
+    optimum::Optimum,
+    pass::{Pass, Purpose, Sums, Total, Working},
+};
+use crate::{
+    base::{
+        lanes::{Lane, Vector},
+        vectors::{compiled_for, dot},
+    },
+    numeric::{
+        batch::Part,
+        estimators::{
+            penalty::Penalty,
+            steps::{Extent, Place, Scratch, Staged, Tile, Walk},
+        },
+        fits::{Route, Sheet, Status},
+        inference::robust::{Sandwich, Scheme, Scores},
+        moments::{Counts, ROUNDOFF},
+        reference::RANK_MARGIN,
+        solve::{TOLERANCE, VARIANCE_TOLERANCE},
+    },
+};
+
+/// Within these powers of ten, no product in a pass leaves the range of f64.
+const RANGE: f64 = 1e40;
+
+/// A Pearson statistic this large may come from a mean that was too small for the vector exponential.
+const OUT_OF_REACH: f64 = 1e50;
+
+/// A point is near enough to a maximum to prove that there is one if a step from it, with all its rounding, moves no
+/// linear predictor by more than this. The scores after that step sum to zero, and none has changed its sign.
+const PROOF: f64 = 1e-4;
+
+/// A closing pass, beside its sums.
+pub(super) struct Closing<'a, S: Simd> {
+    /// Of the step that would follow.
+    pub gain: Vector<S>,
+    pub size: Vector<S>,
+    pub null_deviance: Vector<S>,
+    pub is_examined: bool,
+    /// The pass, without its point.
+    pub pass: Pass<'a, S>,
+    /// The Gram matrix of the centred columns, if this pass is in another basis.
+    pub first_gram: Option<&'a [Vector<S>]>,
+}
+
+impl<S: Simd> Climber<'_, S> {
+    /// Writes the status of a fit whose census shows that it has no estimates, and tells whether it does.
+    pub(super) fn refuse(&self, lane: usize, place: Place, sheet: &mut Sheet<'_>) -> bool {
+        let (Job { batch, spec, glm, .. }, census) = (self.job, &self.rows.census);
+        let (rows, negative_weight) = (census.rows.get(lane) as usize, census.weights.low.get(lane) < 0.0);
+        let (low, high) = (census.targets.low.get(lane), census.targets.high.get(lane));
+        let status = match spec.refusal(Counts { rows, negative_weight, ..Counts::default() }, batch.coefficients()) {
+            Some(status) => status,
+            None if !glm.admits(low, high) => Status::InvalidTarget,
+            None if batch.intercept && !glm.firth && glm.is_at_bound(low, high) => Status::Separated,
+            None => return false,
+        };
+        let part = Part { group: place.group, targets: &[place.target], gaps: false };
+        sheet.refuse(part, status, rows, Route::Cpu, Scheme::new(spec.errors, batch, part).as_ref());
+        true
+    }
+
+    pub(super) fn is_in_range(&self, lane: usize) -> bool {
+        let census = &self.rows.census;
+        let is_fine = |low: &Vector<S>, high: &Vector<S>| low.get(lane) >= 1.0 / RANGE && high.get(lane) <= RANGE;
+        let is_column_fine = |(extent, kept): (&Extent<S>, &Vector<S>)| {
+            kept.get(lane) == 0.0 || (1.0 / RANGE..=RANGE).contains(&extent.size(lane))
+        };
+        is_fine(&census.fractions.low, &census.targets.high)
+            && is_fine(&census.weights.low, &census.weights.high)
+            && census.columns.iter().zip(&self.rows.kept).all(is_column_fine)
+            && self.rows.kept.iter().any(|kept| kept.get(lane) != 0.0)
+    }
+
+    /// If the terms are standardised, the sums must be those of their spread. What is in doubt becomes NaN.
+    #[inline(never)]
+    pub(super) fn find_strengths(&mut self, penalty: &Penalty) {
+        let width = self.reaches.len();
+        for (lane, strengths) in self.strengths.iter_mut().enumerate().take(S::F64_LANES) {
+            let weight = self.rows.census.weights.sum.get(lane);
+            let of_column = |index: usize| {
+                let (sum, square) =
+                    (self.sums.gradient()[index].get(lane), self.sums.gram()[index * (width + 1)].get(lane));
+                let centred = square - sum * sum / weight;
+                match self.rows.kept[index].get(lane) == 0.0 || (index == 0 && self.job.batch.intercept) {
+                    true => (0.0, 0.0),
+                    false => penalty.strengths(weight, Some(if centred > 1e-3 * square { centred } else { f64::NAN })),
+                }
+            };
+            strengths.clear();
+            strengths.extend((0..width).map(of_column));
+        }
+    }
+
+    /// The deviance with only the intercept, if there is one, and the offset.
+    #[inline(always)]
+    pub(super) fn null_deviance(&mut self) -> Vector<S> {
+        let (batch, zero, census) = (self.job.batch, self.zero, &self.rows.census);
+        let (totals, weight) = ([census.successes, census.failures], census.weights.sum);
+        let means = (batch.intercept && batch.offset.is_none()).then_some([totals[0] / weight, totals[1] / weight]);
+        let (plain, is_binary) = (self.pass(Purpose::Step, &[]), census.fractions.high.below(census.fractions.low));
+        let all = |truth: bool| !zero.splat(f64::from(truth)).is_zero();
+        let is_plain = is_binary & all(means.is_some() && plain.curve.is_binomial());
+        let is_bound = totals[0].is_zero() | (totals[1].is_zero() & all(plain.curve.is_binomial()));
+        let mut loss = totals[0] * weight.ln_over(totals[0]) + totals[1] * weight.ln_over(totals[1]);
+        if (self.walk.arrived & !is_plain).any() {
+            let (mut sums, mut walk) = (Sums::new(zero, 1), Walk::new(zero, 1));
+            if batch.intercept && means.is_none() {
+                walk.point[0] = Vector::from_fn(zero.simd(), |lane| self.null_start(lane));
+                walk.begin(self.walk.arrived & !is_bound);
+                for _ in 0..60 {
+                    if !walk.going.any() {
+                        break;
+                    }
+                    let pass = Pass { point: &walk.point, ..plain };
+                    self.rows.sum(&mut sums.0, &|tile, scratch, sums| pass.add(tile, scratch, sums));
+                    let (slope, bend) = (sums.gradient()[0], sums.gram()[0]);
+                    // Poisson's step is exact, unless its sum cancels.
+                    let exact = (slope + bend).max(bend * 1e-9).ln_over(bend);
+                    let step = if plain.curve == Curve::Poisson { exact } else { slope / bend };
+                    walk.advance(&[slope], &[step], slope * step, step.abs(), 1e-5);
+                }
+                self.walk.arrived = self.walk.arrived & (walk.arrived | is_bound);
+            }
+            let pass = Pass { purpose: Purpose::Loss(means), point: &walk.point, ..plain };
+            self.rows.sum(&mut sums.0, &|tile, scratch, sums| pass.add(tile, scratch, sums));
+            loss = Vector::select(is_plain, loss, sums.total(Total::Loss));
+        }
+        if batch.intercept { (loss * 2.0).only(!is_bound) } else { loss * 2.0 }
+    }
+
+    /// Writes one lane's fit if it surely has 9 digits, and tells whether it does.
+    #[inline(never)]
+    pub(super) fn settle(
+        &mut self,
+        lane: usize,
+        place: Place,
+        closing: &Closing<'_, S>,
+        route: Route,
+        sheet: &mut Sheet<'_>,
+    ) -> bool {
+        self.gather(lane, place, closing);
+        if !self.judge(lane, closing) {
+            return false;
+        }
+        let (Job { batch, spec, glm, .. }, width) = (self.job, self.reaches.len());
+        let scheme =
+            Scheme::new(spec.errors, batch, Part { group: place.group, targets: &[place.target], gaps: false });
+        let pass = Pass { point: &self.walk.point[..width], ..closing.pass };
+        let mut feed = |sandwich: &mut Sandwich<'_>| feed(&mut self.rows, &pass, &self.newton.root, sandwich);
+        self.optimum.write(glm, scheme.as_ref(), &mut feed, route, sheet.slot(place.group, place.target))
+    }
+
+    /// Takes one lane's figures back to the input's columns.
+    fn gather(&mut self, lane: usize, place: Place, closing: &Closing<'_, S>) {
+        let (Job { batch, glm, epsilons, .. }, width) = (self.job, self.reaches.len());
+        let (Staged { census, centres, kept, basis, .. }, optimum) = (&self.rows, &mut self.optimum);
+        let extend = |out: &mut Vec<f64>, column: &[Vector<S>]| match basis.is_empty() {
+            true => out.extend(column.iter().map(|entry| entry.get(lane))),
+            false => out.extend(
+                (0..width)
+                    .map(|i| (i..width).map(|j| basis[j * width + i].get(lane) * column[j].get(lane)).sum::<f64>()),
+            ),
+        };
+        [&mut optimum.estimates, &mut optimum.centre, &mut optimum.root].into_iter().for_each(Vec::clear);
+        extend(&mut optimum.estimates, &self.walk.point[..width]);
+        self.newton.root.chunks_exact(width).for_each(|column| extend(&mut optimum.root, column));
+        optimum.centre.extend(centres.iter().map(|centre| centre.get(lane)));
+        if glm.penalty.is_some() {
+            optimum.estimates.iter_mut().zip(&self.step).for_each(|(estimate, step)| *estimate += step.get(lane));
+        }
+        (optimum.intercept, optimum.level) =
+            (batch.intercept, if batch.intercept { optimum.estimates[0] } else { 0.0 });
+        optimum.estimates[0] -= dot(&optimum.estimates, &optimum.centre);
+        optimum.rounding = epsilons[1][place.target];
+        for (index, extent) in census.columns.iter().enumerate() {
+            let size = extent.size(lane);
+            optimum.rounding += optimum.estimates[index].abs() * epsilons[0][index] * size;
+            if kept[index].get(lane) == 0.0 && !glm.shrinks() {
+                optimum.estimates[index] = f64::NAN;
+            }
+        }
+        let total = |total: Total| self.sums.total(total).get(lane);
+        (optimum.rows, optimum.weight) = (census.rows.get(lane) as usize, census.weights.sum.get(lane));
+        (optimum.deviance, optimum.null_deviance) = (2.0 * total(Total::Loss), closing.null_deviance.get(lane));
+        (optimum.pearson, optimum.saturated) = (total(Total::Pearson), total(Total::Saturated));
+        (optimum.information, optimum.alpha) = (total(Total::Information), closing.pass.alpha.get(lane));
+        optimum.steps = self.walk.steps.get(lane);
+    }
+
+    /// Completes the optimum with its spreads and doubts, and tells whether its estimates and classical errors
+    /// keep their digits, its rank is clear, and it is truly a maximum.
+    fn judge(&mut self, lane: usize, closing: &Closing<'_, S>) -> bool {
+        let (Job { batch, glm, epsilons, .. }, width) = (self.job, self.reaches.len());
+        let (census, optimum, first) = (&self.rows.census, &mut self.optimum, usize::from(batch.intercept));
+        let (gram, reach) =
+            (closing.first_gram.unwrap_or(self.sums.gram()), |index: usize| self.reaches[index].get(lane));
+        let square = |gram: &[Vector<S>], index: usize| gram[index * (width + 1)].get(lane);
+        let mean = |index: usize| if batch.intercept { gram[index].get(lane) / gram[0].get(lane) } else { 0.0 };
+        optimum.measure(|index| match index < first {
+            true => 0.0,
+            false => (square(gram, index) - mean(index) * gram[index].get(lane)).max(0.0).sqrt(),
+        });
+
+        // How much the centred columns magnify rounding, and the columns of this pass.
+        let [mut inflation, mut own_inflation, mut leverage, mut magnified] = [0.0; 4];
+        let mut extent = census.offsets.size(lane);
+        for (index, column) in census.columns.iter().enumerate() {
+            let variance: f64 = (index..width).map(|j| optimum.root[j * width + index].powi(2)).sum();
+            let own: f64 = (index..width).map(|j| self.newton.root[j * width + index].get(lane).powi(2)).sum();
+            (inflation, own_inflation) =
+                (inflation + square(gram, index) * variance, own_inflation + square(self.sums.gram(), index) * own);
+            let rounding = epsilons[0][index] * column.size(lane);
+            // Under a penalty only a term that is nearly constant has its rank in doubt.
+            magnified += match glm.shrinks() {
+                _ if index < first || reach(index) == 0.0 => 0.0,
+                true => rounding / reach(index) * (optimum.rows as f64).sqrt(),
+                false => rounding * (variance * optimum.information).sqrt(),
+            };
+            leverage += variance.sqrt() * reach(index);
+            extent += if index < first {
+                optimum.level.abs()
+            } else {
+                (optimum.estimates[index].abs() * reach(index)).max(0.0)
+            };
+        }
+        let summing = ROUNDOFF * (6 + self.rows.additions(optimum.rows) / 4 + width / 32) as f64;
+        let (size, drift) = (closing.size.get(lane), ROUNDOFF * (4.0 + 2.0 * extent));
+        let noise = drift * optimum.information.sqrt();
+        let is_sound = optimum.pearson + optimum.null_deviance < OUT_OF_REACH
+            && (closing.is_examined || magnified < 0.25 / RANK_MARGIN)
+            && glm.curve().steepness() * size <= TOLERANCE;
+        let of_level = |optimum: &Optimum| {
+            let parts =
+                optimum.estimates.iter().zip(&optimum.centre).map(|(estimate, centre)| (estimate * centre).abs());
+            2.0 * ROUNDOFF * parts.filter(|part| !part.is_nan()).sum::<f64>()
+        };
+
+        if glm.penalty.is_some() {
+            let Some(shrunk) = &self.shrunk[lane] else { return false };
+            let slopes = || (first..width).zip(shrunk.spreads());
+            let magnifying = slopes().map(|(index, spread)| square(gram, index) * spread * spread).sum::<f64>().sqrt();
+            let doubt = noise + summing * magnifying * (shrunk.length() + optimum.deviance.sqrt());
+            let of_slopes: f64 =
+                slopes().map(|(index, spread)| (optimum.centre[index] + mean(index)).abs() * spread).sum();
+            let own_spread = 1.0 / optimum.information.sqrt();
+            let level_doubt = doubt * (own_spread + of_slopes) + of_level(optimum);
+            optimum.condition = shrunk.condition();
+            return is_sound
+                && shrunk.is_certain(doubt)
+                && (first == 0 || level_doubt <= TOLERANCE * optimum.estimates[0].abs().max(own_spread))
+                && (glm.shrinks() || closing.is_examined || (noise + summing * inflation.sqrt()) * leverage <= PROOF);
+        }
+
+        let blur = ROUNDOFF * (2.0 + (width as f64).sqrt()) * inflation.sqrt();
+        optimum.fitted_doubt = 2.0 * closing.gain.get(lane).abs().sqrt() + noise + blur * optimum.deviance.sqrt();
+        optimum.root_doubt = summing * own_inflation + 2.0 * blur + glm.curve().steepness() * (drift + size);
+        let scale = optimum.dispersion(glm).sqrt();
+        let keeps_digits = |(index, (estimate, spread)): (usize, (&f64, &f64))| {
+            let doubt = optimum.fitted_doubt * spread + if index < first { of_level(optimum) } else { 0.0 };
+            doubt <= TOLERANCE * estimate.abs().max(scale * spread)
+        };
+        is_sound
+            && optimum.root_doubt <= VARIANCE_TOLERANCE
+            && (closing.is_examined || optimum.fitted_doubt * leverage <= PROOF)
+            && optimum.estimates.iter().zip(&optimum.spreads).enumerate().all(keeps_digits)
+    }
+}
+
+/// Adds the rows of a fit that lies along the lanes to a sandwich.
+#[inline(never)]
+fn feed<S: Simd>(rows: &mut Staged<'_, S>, pass: &Pass<'_, S>, root: &[Vector<S>], sandwich: &mut Sandwich<'_>) {
+    let kept: Vec<usize> = (0..rows.kept.len()).filter(|&index| rows.kept[index].get(0) != 0.0).collect();
+    let (mut scores, mut usable) = (Scores::default(), Vec::new());
+    rows.visit(&mut |tile: &Tile<S>, scratch: &mut Scratch<S>| {
+        compiled_for(
+            pass.alpha.simd(),
+            #[inline(always)]
+            || {
+                let work = &mut Working::new(scratch, tile.length);
+                pass.evaluate(tile, work);
+                let value = |vectors: &[Vector<S>], row: usize| vectors[row / S::F64_LANES].get(row % S::F64_LANES);
+                usable.clear();
+                usable.extend((0..tile.length * S::F64_LANES).filter(|&row| value(tile.weights(), row) != 0.0));
+                if usable.is_empty() {
+                    return;
+                }
+                [&mut scores.basis, &mut scores.residuals].into_iter().for_each(Vec::clear);
+                scores.residuals.extend(usable.iter().map(|&row| value(work.scores, row)));
+                for &index in &kept {
+                    tile.combine(None, &root[index * tile.width..][..=index], work.eta);
+                    scores.basis.extend(usable.iter().map(|&row| value(work.eta, row)));
+                }
+                scores.slack.clear();
+                scores.slack.resize(usable.len(), 0.0);
+                for column in scores.basis.chunks_exact(usable.len()) {
+                    scores.slack.iter_mut().zip(column).for_each(|(square, value)| *square += value * value);
+                }
+                for (slack, &row) in scores.slack.iter_mut().zip(&usable) {
+                    *slack = 1.0 - *slack * value(work.weights, row);
+                }
+                sandwich.add(&mut scores);
+            },
+        );
+    });
+}

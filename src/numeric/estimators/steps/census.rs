@@ -1,0 +1,116 @@
+//! The range and the totals of a fit's usable rows, before any step.
+
+use pulp::Simd;
+
+use super::Tile;
+use crate::base::lanes::{Lane, Vector};
+
+/// The least and the greatest of some values, and their plain sum.
+#[derive(Clone, Copy)]
+pub(crate) struct Extent<S: Simd> {
+    pub low: Vector<S>,
+    pub high: Vector<S>,
+    pub sum: Vector<S>,
+}
+
+impl<S: Simd> Extent<S> {
+    #[inline(always)]
+    fn empty(any: Vector<S>) -> Self {
+        Self { low: any.splat(f64::INFINITY), high: any.splat(f64::NEG_INFINITY), sum: any.splat(0.0) }
+    }
+
+    #[inline(always)]
+    fn join(&mut self, other: Self) {
+        *self = Self { low: self.low.min(other.low), high: self.high.max(other.high), sum: self.sum + other.sum };
+    }
+
+    /// Takes in the values whose weight is not zero.
+    #[inline(always)]
+    fn add(&mut self, values: &[Vector<S>], weights: &[Vector<S>]) {
+        let (mut own, empty) = (Self::empty(self.sum), Self::empty(self.sum));
+        for (&value, weight) in values.iter().zip(weights) {
+            let is_out = weight.is_zero();
+            let [low, high] = [Vector::select(is_out, empty.low, value), Vector::select(is_out, empty.high, value)];
+            own.join(Self { low, high, sum: value.only(!is_out) });
+        }
+        self.join(own);
+    }
+
+    /// The largest magnitude in one lane.
+    #[inline]
+    pub fn size(&self, lane: usize) -> f64 {
+        self.high.get(lane).max(-self.low.get(lane)).max(0.0)
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Census<S: Simd> {
+    pub columns: Vec<Extent<S>>,
+    pub targets: Extent<S>,
+    /// Of the targets that are neither 0 nor 1.
+    pub fractions: Extent<S>,
+    pub weights: Extent<S>,
+    pub offsets: Extent<S>,
+    pub rows: Vector<S>,
+    /// The weighted sums of the target, and of one less it.
+    pub successes: Vector<S>,
+    pub failures: Vector<S>,
+}
+
+impl<S: Simd> Census<S> {
+    #[inline(always)]
+    pub(super) fn new(zero: Vector<S>, width: usize, mut columns: Vec<Extent<S>>) -> Self {
+        let empty = Extent::empty(zero);
+        columns.clear();
+        columns.resize(width, empty);
+        let [targets, fractions, weights, offsets] = [empty; 4];
+        Self { columns, targets, fractions, weights, offsets, rows: zero, successes: zero, failures: zero }
+    }
+
+    /// Counts a tile that is masked, but not yet centred.
+    #[inline(always)]
+    pub(super) fn add(&mut self, tile: &Tile<S>, scratch: &mut [Vector<S>]) {
+        let (weights, one) = (tile.weights(), self.rows.splat(1.0));
+        for (index, extent) in self.columns.iter_mut().enumerate() {
+            extent.add(tile.column(index), weights);
+        }
+        let (mut rows, mut successes, mut failures) = (self.rows, self.successes, self.failures);
+        for ((&target, &weight), fraction) in tile.targets().iter().zip(weights).zip(&mut *scratch) {
+            let is_in = !weight.is_zero();
+            let target = target.only(is_in);
+            rows += one.only(is_in);
+            (successes, failures) = (weight.mul_add(target, successes), weight.mul_add(one - target, failures));
+            *fraction = target * (one - target);
+        }
+        (self.rows, self.successes, self.failures) = (rows, successes, failures);
+        self.targets.add(tile.targets(), weights);
+        self.fractions.add(tile.targets(), scratch);
+        self.weights.add(weights, weights);
+        self.offsets.add(tile.offsets().unwrap_or_default(), weights);
+    }
+
+    #[inline(always)]
+    fn parts(&mut self) -> (impl Iterator<Item = &mut Extent<S>>, [&mut Vector<S>; 3]) {
+        let named = [&mut self.targets, &mut self.fractions, &mut self.weights, &mut self.offsets];
+        (self.columns.iter_mut().chain(named), [&mut self.rows, &mut self.successes, &mut self.failures])
+    }
+
+    pub(super) fn join(mut self, mut other: Self) -> Self {
+        let ((extents, totals), (other_extents, other_totals)) = (self.parts(), other.parts());
+        extents.zip(other_extents).for_each(|(own, other)| own.join(*other));
+        totals.into_iter().zip(other_totals).for_each(|(own, other)| *own += *other);
+        self
+    }
+
+    /// Gives each lane the census of all.
+    #[inline(always)]
+    pub(super) fn fold(&mut self) {
+        let (extents, totals) = self.parts();
+        for extent in extents {
+            *extent = Extent { low: -(-extent.low).greatest(), high: extent.high.greatest(), sum: extent.sum.total() };
+        }
+        for total in totals {
+            *total = total.total();
+        }
+    }
+}

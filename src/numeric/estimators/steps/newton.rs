@@ -1,0 +1,93 @@
+//! From a Gram matrix and a gradient to a step.
+
+use pulp::Simd;
+
+use crate::{
+    base::{
+        lanes::{Lane, Vector},
+        vectors::vectorised,
+    },
+    numeric::solve::decompose,
+};
+
+/// From this width on, one fit's factor is made faster with vectors along its columns.
+const WIDE: usize = 16;
+
+pub(crate) struct Newton<S: Simd> {
+    width: usize,
+    lower: Vec<Vector<S>>,
+    /// U, with U·Uᵀ the Gram matrix's inverse: upper triangular, square and by column. It is zero for a column
+    /// that is not kept, and not finite if the matrix is not definite.
+    pub root: Vec<Vector<S>>,
+}
+
+impl<S: Simd> Newton<S> {
+    pub fn new(zero: Vector<S>, width: usize) -> Self {
+        Self { width, lower: vec![zero; width * width], root: vec![zero; width * width] }
+    }
+
+    /// `is_along` says that all lanes are the same.
+    #[inline(always)]
+    pub fn factor(&mut self, gram: &[Vector<S>], kept: &[Vector<S>], is_along: bool) {
+        self.lower.copy_from_slice(gram);
+        for (index, &kept) in kept.iter().enumerate() {
+            self.lower[index * (self.width + 1)] += kept.splat(1.0) - kept;
+        }
+        if is_along && self.width >= WIDE {
+            let [lower, root] = factor_one(&self.lower, kept);
+            for (at, (lower, root)) in lower.into_iter().zip(root).enumerate() {
+                (self.lower[at], self.root[at]) = (kept[0].splat(lower), kept[0].splat(root));
+            }
+        } else {
+            self.root.fill(kept[0].splat(0.0));
+            decompose(&mut self.lower, &mut self.root, kept);
+        }
+    }
+
+    /// Replaces the coefficients of some columns with those of the columns times the root.
+    #[inline(always)]
+    pub fn whiten(&self, point: &mut [Vector<S>]) {
+        for (index, column) in self.lower.chunks_exact(self.width).enumerate() {
+            let mut sum = point[0].splat(0.0);
+            for (entry, &value) in column.iter().zip(&*point).skip(index) {
+                sum = entry.mul_add(value, sum);
+            }
+            point[index] = sum;
+        }
+    }
+
+    /// Writes the solution for `right`, and returns its product with that.
+    #[inline(always)]
+    pub fn solve(&self, right: &[Vector<S>], out: &mut [Vector<S>]) -> Vector<S> {
+        let zero = right[0].splat(0.0);
+        let mut gain = zero;
+        out.fill(zero);
+        for (index, column) in self.root.chunks_exact(self.width).enumerate() {
+            let (column, mut share) = (&column[..=index], zero);
+            for (entry, &right) in column.iter().zip(right) {
+                share = entry.mul_add(right, share);
+            }
+            for (out, entry) in out.iter_mut().zip(column) {
+                *out = entry.mul_add(share, *out);
+            }
+            gain = share.mul_add(share, gain);
+        }
+        gain
+    }
+}
+
+#[inline(never)]
+fn factor_one<S: Simd>(lower: &[Vector<S>], kept: &[Vector<S>]) -> [Vec<f64>; 2] {
+    let [mut lower, kept] = [lower, kept].map(|vectors| Vec::from_iter(vectors.iter().map(|vector| vector.get(0))));
+    let mut root = vec![0.0; lower.len()];
+    decompose_wide(&mut lower, &mut root, &kept);
+    [lower, root]
+}
+
+#[inline(never)]
+fn decompose_wide(lower: &mut [f64], root: &mut [f64], kept: &[f64]) {
+    vectorised(
+        #[inline(always)]
+        || decompose(lower, root, kept),
+    );
+}

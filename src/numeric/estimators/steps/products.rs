@@ -1,0 +1,116 @@
+//! A tile's weighted Gram matrix and gradient, a square of columns at a time in registers.
+
+use pulp::Simd;
+
+use super::{TILE, Tile};
+use crate::base::{
+    lanes::{Lane, Vector},
+    vectors::compiled_for,
+};
+
+/// Adds Xᵀ·scores to `gradient`, and the lower triangle of Xᵀ·diag(weights)·X to `gram`, which is square and by
+/// column. X is as many of the tile's columns as the gradient has entries. `spare` takes four columns.
+#[inline(always)]
+pub(crate) fn add_products<S: Simd>(
+    tile: &Tile<S>,
+    [weights, scores]: [&[Vector<S>]; 2],
+    gradient: &mut [Vector<S>],
+    gram: &mut [Vector<S>],
+    spare: &mut [[Vector<S>; TILE]],
+) {
+    let (width, mut first) = (gradient.len(), 0);
+    let mut kernel = Kernel { tile, weights, scores, gradient, gram, weighted: spare };
+    while first < width {
+        // What threes leave over comes first, where no earlier columns multiply it.
+        let count = if first == 0 && width > 1 { (width - 2) % 3 + 2 } else { 3.min(width) };
+        match count {
+            1 => kernel.band::<1>(first),
+            2 => kernel.band::<2>(first),
+            3 => kernel.band::<3>(first),
+            _ => kernel.band::<4>(first),
+        }
+        first += count;
+    }
+}
+
+struct Kernel<'a, S: Simd> {
+    tile: &'a Tile<S>,
+    weights: &'a [Vector<S>],
+    scores: &'a [Vector<S>],
+    gradient: &'a mut [Vector<S>],
+    gram: &'a mut [Vector<S>],
+    /// The band's columns times the weights.
+    weighted: &'a mut [[Vector<S>; TILE]],
+}
+
+#[expect(clippy::needless_range_loop, reason = "constant bounds unroll into registers")]
+impl<S: Simd> Kernel<'_, S> {
+    /// Multiplies `N` columns from `first` on with themselves and all later ones. As a function of its
+    /// own, it gets all the registers.
+    #[inline(never)]
+    fn band<const N: usize>(&mut self, first: usize) {
+        compiled_for(
+            self.weights[0].simd(),
+            #[inline(always)]
+            || {
+                self.triangle::<N>(first);
+                for later in (first + N..self.gradient.len()).step_by(3) {
+                    self.rectangle::<N>(first, later);
+                }
+            },
+        );
+    }
+
+    #[inline(always)]
+    fn columns<const N: usize>(tile: &Tile<S>, first: usize, length: usize) -> [&[Vector<S>]; N] {
+        let mut columns = [&[][..]; N];
+        for a in 0..N {
+            columns[a] = &tile.column(first + a)[..length];
+        }
+        columns
+    }
+
+    #[inline(always)]
+    fn triangle<const N: usize>(&mut self, first: usize) {
+        let (length, width, zero) = (self.tile.length.min(TILE), self.gradient.len(), self.weights[0].splat(0.0));
+        let (columns, weighted) = (Self::columns::<N>(self.tile, first, length), &mut self.weighted[..N]);
+        let (weights, scores) = (&self.weights[..length], &self.scores[..length]);
+        let (mut products, mut pulls) = ([[zero; N]; N], [zero; N]);
+        for at in 0..length {
+            for a in 0..N {
+                let own = columns[a][at] * weights[at];
+                (weighted[a][at], pulls[a]) = (own, columns[a][at].mul_add(scores[at], pulls[a]));
+                for b in a..N {
+                    products[a][b] = own.mul_add(columns[b][at], products[a][b]);
+                }
+            }
+        }
+        for a in 0..N {
+            self.gradient[first + a] += pulls[a];
+            for b in a..N {
+                self.gram[(first + a) * width + first + b] += products[a][b];
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn rectangle<const N: usize>(&mut self, first: usize, later: usize) {
+        let (length, width, zero) = (self.tile.length.min(TILE), self.gradient.len(), self.weights[0].splat(0.0));
+        let (columns, weighted) = (Self::columns::<3>(self.tile, later, length), &self.weighted[..N]);
+        let mut products = [[zero; 3]; N];
+        for at in 0..length {
+            let values = [columns[0][at], columns[1][at], columns[2][at]];
+            for a in 0..N {
+                for b in 0..3 {
+                    products[a][b] = weighted[a][at].mul_add(values[b], products[a][b]);
+                }
+            }
+        }
+        for a in 0..N {
+            let out = &mut self.gram[(first + a) * width + later..][..3];
+            for b in 0..3 {
+                out[b] += products[a][b];
+            }
+        }
+    }
+}
