@@ -43,7 +43,7 @@ class SparkFit:
         used, _, levels = _native.outline(frame.columns, 0, formula, encoded)
         self._used = frame.select([column(frame.columns[index]) for index in used])
         # Fitting no rows on the driver finds faults early, and gives each table's schema.
-        self._keys = self._fit_empty(self._used)._model.table("models").keys()[: len(names(options["by"]))]
+        self._keys = self._fit_empty(self._used)._model.table("coefficients").keys()[: len(names(options["by"]))]
         for index, level in levels:
             require_level(frame, frame.columns[index], level, encoded)
 
@@ -91,7 +91,8 @@ class SparkFit:
 
     def _adjusted(self, table: DataFrame, name: str, family: str) -> DataFrame:
         if self._options.get("adjust"):
-            table = table.repartition(family)
+            # A scan's rows name their families.
+            table = table.repartition("__family" if table.columns[-1] == "__unlisted" else family)
         elif not self._options.get("max_p"):
             return table
         return self._finish(table, name, {"pool": False})

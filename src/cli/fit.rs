@@ -89,6 +89,9 @@ impl Fit {
             _ => Table::Tests,
         });
         options.covariances = save.is_some() || table == Table::Covariance;
+        if crate::data::formula::Parsed::new(&formula)?.is_scan() {
+            options.validate_scan(if save.is_some() || report.is_some() { Table::Records } else { table })?;
+        }
         options.validate_for(table)?;
         let (data, new) = (Data::Path(data), predict.map(Data::Path));
         let inputs = [data.files()?, new.as_ref().map(Data::files).transpose()?.unwrap_or_default()].concat();

@@ -7,6 +7,7 @@ mod outline;
 mod predict;
 mod report;
 mod saved;
+mod scan;
 pub(crate) mod spill;
 mod windows;
 
@@ -81,6 +82,9 @@ impl Solver {
 
     fn model(&self, data: Data, formula: &str, options: Options) -> Result<Model> {
         let (settings, parsed) = (Arc::new(options.resolve()?), Parsed::new(formula)?);
+        if parsed.is_scan() {
+            options.validate_scan(Table::Coefficients)?;
+        }
         let wanted: Vec<&str> =
             parsed.mentioned().chain(settings.roles.columns()).chain(options.keep.iter().map(String::as_str)).collect();
         let input = Input::open(data.clone(), &wanted, &settings.reading)?;
@@ -111,7 +115,7 @@ impl Solver {
 
 /// The fits of a table, from which any [`Table`] is made when it is asked for.
 ///
-/// Windows, and data that is larger than memory, are fitted anew for each table. Clones share their fits.
+/// Windows, scans with many rows, and data that is larger than memory, are fitted anew for each table. Clones share their fits.
 #[derive(Clone)]
 pub struct Model {
     formula: String,
@@ -162,7 +166,7 @@ impl Model {
         held: Held,
     ) -> Self {
         let summary = match &held {
-            Held::Whole(fitted) if settings.windowing.is_none() => fitted.summary.clone().into(),
+            Held::Whole(fitted) if fitted.is_made() => fitted.summary.clone().into(),
             _ => OnceLock::new(),
         };
         Self {
@@ -262,12 +266,20 @@ impl Model {
     /// Statuses, dropped rows, and the outcome of a check.
     pub fn summary(&self) -> Result<&Summary> {
         if self.known_summary().is_none() {
-            self.emit(Table::Models.into(), &mut |chunks| pipeline(chunks.jobs, |job| job().map(drop), Ok))?;
+            let table = if self.is_scan() { Table::Coefficients } else { Table::Models };
+            self.emit(table.into(), &mut |chunks| pipeline(chunks.jobs, |job| job().map(drop), Ok))?;
         }
         Ok(self.summary.get_or_init(Summary::default))
     }
 
-    /// The summary, unless it would take fitting windows or parts to find it.
+    fn is_scan(&self) -> bool {
+        match &*self.held {
+            Held::Whole(fitted) => fitted.design.plan.formula.each.is_some(),
+            Held::Large(large) => large.plan.formula.each.is_some(),
+        }
+    }
+
+    /// The summary, unless it would take fitting windows, parts or a long scan to find it.
     pub fn known_summary(&self) -> Option<&Summary> {
         self.summary.get()
     }
@@ -284,6 +296,9 @@ impl Model {
     /// Visits the fits of each part, with `None` wherever all that came before is to be forgotten. Returns the notes
     /// that no part has.
     fn tour(&self, settings: &Settings, visit: Visitor<'_>) -> Result<Vec<String>> {
+        if self.is_scan() {
+            self.options.validate_scan(Table::Rows)?;
+        }
         match &*self.held {
             Held::Whole(fitted) => visit(Some(fitted)).map(|()| Vec::new()),
             Held::Large(large) => {
@@ -312,6 +327,9 @@ impl Model {
     }
 
     fn emit_table(&self, table: Table, consume: Consumer<'_>) -> Result<Summary> {
+        if self.is_scan() {
+            self.options.validate_scan(table)?;
+        }
         self.options.validate_table(table)?;
         let (settings, limit) = (self.settings.for_table(table), Limit::new(self.settings.reading.memory));
         let fitted = match &*self.held {

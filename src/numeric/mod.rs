@@ -8,7 +8,6 @@ pub(crate) mod inference;
 pub(crate) mod moments;
 pub(crate) mod real;
 pub(crate) mod reference;
-#[allow(dead_code, unused_imports, reason = "no formula leads here yet")]
 pub(crate) mod scan;
 pub(crate) mod solve;
 pub(crate) mod spec;

@@ -5,7 +5,7 @@ use std::fmt;
 use crate::{
     base::text::quote,
     data::design::Design,
-    numeric::{device::Check, fits::Status},
+    numeric::{device::Check, fits::Status, scan::Found},
     results::tables::{Entry, RowStatus},
 };
 
@@ -53,6 +53,13 @@ impl Summary {
             summary.statuses[fit.status() as usize] += 1;
             summary.dropped_rows += rows - fit.n();
         }
+        summary
+    }
+
+    pub(crate) fn of_scan(design: &Design, found: &Found) -> Self {
+        let (statuses, dropped_rows, warning) = (found.statuses, found.dropped_rows, found.warning.clone());
+        let mut summary = Self { statuses, dropped_rows, warning, overlapping: true, ..Self::default() };
+        found.check.into_iter().for_each(|check| summary.note(design, check));
         summary
     }
 

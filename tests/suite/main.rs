@@ -43,5 +43,6 @@ mod penalties;
 mod permutations;
 mod properties;
 mod public_data;
+mod scans;
 mod solver;
 mod windows;

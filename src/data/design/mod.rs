@@ -13,7 +13,6 @@ mod levels;
 mod numbers;
 mod order;
 mod plan;
-#[allow(dead_code, reason = "no model leads here yet")]
 mod scan;
 mod seal;
 mod sources;

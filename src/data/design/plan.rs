@@ -113,9 +113,7 @@ impl Plan {
     /// Refuses a formula and options that do not go together.
     fn check(&self) -> Result<()> {
         let (roles, has_lag) = (&self.roles, !self.lags().is_empty());
-        if self.formula.each.is_some() {
-            refuse!("each(...) is not available");
-        }
+
         if has_lag && self.order.is_none() {
             refuse!("a lag needs --order to say which rows are earlier");
         }

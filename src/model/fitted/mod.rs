@@ -13,7 +13,10 @@ use crate::{
         memory::Limit,
     },
     data::design::{Design, Plan, Values},
-    model::options::{Moderation, Settings},
+    model::{
+        options::{Moderation, Settings},
+        scan::Scan,
+    },
     numeric::{
         batch::Batch,
         device::{Check, Device, Solver},
@@ -33,15 +36,16 @@ pub(crate) struct Fitted {
     settings: Arc<Settings>,
     /// `None` if they were saved, and so have no rows.
     device: Option<Device>,
-    /// For each of the design's batches. Windows have none: they are fitted as a table is made.
+    /// For each of the design's batches. Windows and scans have none: they are fitted as a table is made.
     fits: Vec<Fits>,
     /// The same again with their covariances, if those were wanted only later.
     deeper: OnceLock<Vec<Fits>>,
+    scan: Option<Scan>,
     collinear: Collinear,
     p_values: Vec<PValues>,
     /// If the errors are moderated.
     pub prior: Option<Prior>,
-    /// Empty for windows.
+    /// Without its fits, unless they [are made](Self::is_made).
     pub summary: Summary,
 }
 
@@ -50,7 +54,9 @@ impl Fitted {
         let design = Design::new(plan, values, settings.progress.clone())?;
         let (mut fits, mut p_values, mut notes) = (Vec::new(), Vec::new(), Summary::default());
         let tested = tested_terms(&design, settings)?;
-        let batches = if settings.windowing.is_some() { Vec::new() } else { design.batches() };
+        let scan = design.plan.formula.each.as_ref().map(|_| Scan::new(solver, &design, settings)).transpose()?;
+        scan.iter().filter_map(Scan::summary).for_each(|summary| notes.absorb(summary.clone()));
+        let batches = if settings.windowing.is_some() || scan.is_some() { Vec::new() } else { design.batches() };
         if settings.windowing.is_some() {
             solver.require_device()?;
         }
@@ -86,7 +92,7 @@ impl Fitted {
             _ => fitted.prior,
         };
         fitted.prior.inspect(|&prior| fitted.fits.iter_mut().for_each(|fits| fits.moderate(prior)));
-        Ok(Self { device: Some(solver.device), summary: notes.and(fitted.summary), ..fitted })
+        Ok(Self { device: Some(solver.device), scan, summary: notes.and(fitted.summary), ..fitted })
     }
 
     /// Fits that are made already.
@@ -94,7 +100,12 @@ impl Fitted {
         let collinear = dependent.into();
         let summary = Summary::of(&design, Solved { design: &design, fits: &fits, collinear: &collinear }.all());
         let (prior, settings, deeper) = (settings.moderation.given(), Arc::clone(settings), OnceLock::new());
-        Self { design, settings, device: None, fits, deeper, collinear, p_values, prior, summary }
+        Self { design, settings, device: None, fits, deeper, scan: None, collinear, p_values, prior, summary }
+    }
+
+    /// Whether its fits exist before any table is asked for.
+    pub fn is_made(&self) -> bool {
+        self.settings.windowing.is_none() && self.scan.as_ref().is_none_or(|scan| scan.summary().is_some())
     }
 
     /// Each fit's own sigma and residual degrees of freedom.

@@ -41,6 +41,9 @@ impl Fitted {
         consume: Consumer<'_>,
     ) -> Result<Summary> {
         let (design, reporting) = (&self.design, &settings.reporting);
+        if let Some(scan) = &self.scan {
+            return Ok(self.summary.clone().and(scan.emit(design, settings, consume)?));
+        }
         if table.reads_rows() || settings.windowing.is_some() {
             self.rows()?;
         }

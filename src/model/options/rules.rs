@@ -170,6 +170,26 @@ impl Options {
         needs(&[average], &[("--by", !self.by.is_empty())])
     }
 
+    /// Refuses what a scan cannot do, and any table of its but `coefficients`.
+    pub(crate) fn validate_scan(&self, table: Table) -> Result<()> {
+        let (scan, [hypothesis, ..]) = ([("each(...)", true)], self.of_tests());
+        let fits = [
+            ("--window", self.window.is_some()),
+            ("--ridge", self.ridge.is_some()),
+            ("--lasso", self.lasso.is_some()),
+            ("--elastic-net", self.elastic_net.is_some()),
+            ("--non-negative", self.non_negative),
+            ("--permutations", self.permutations.is_some()),
+            ("--moderate", self.moderate),
+            ("--pool", self.pool),
+        ];
+        apart(&scan, &fits, "a scan makes one plain fit for each group, candidate and target")?;
+        let others = ("predictions, reports, saved models or other tables", table != Table::Coefficients);
+        let others = [&[hypothesis], &self.of_rows()[..], &[others]].concat();
+        apart(&scan, &others, "a scan keeps only its candidates' coefficients; fit a hit alone for more")?;
+        needs(&[("--lags", self.lags.is_some())], &[("--se newey-west", self.se == StandardErrors::NeweyWest)])
+    }
+
     /// For a run that makes only `table`, also refuses options that would not show in it.
     pub fn validate_for(&self, table: Table) -> Result<()> {
         self.worded(self.check_rules_for(table))

@@ -126,6 +126,13 @@ impl Costs {
             pair: only(spec.depth == Depth::Covariance, targets * (8 + only(spec.is_robust(), 8))),
             coefficients,
         };
+        if plan.formula.each.is_some() {
+            // A cohort's basis and residuals, and each thread's candidates. A chunk holds at least one candidate's rows.
+            let threads = rayon::current_num_threads();
+            costs.row += 16 + 11 * targets + 16 * coefficients + threads * (96 + 16 * coefficients);
+            costs.fixed += crate::base::parallel::items_held() * targets * crate::model::scan::ROW_BYTES;
+            (costs.coefficient, costs.pair, costs.group) = (0, 0, 96 + 8 * targets);
+        }
         if let Some(windowing) = settings.windowing {
             // A chunk has at least one row, and each chunk of an expanding window a checkpoint for each target.
             let one_row = targets * coefficients * crate::model::windows::COEFFICIENT_BYTES;

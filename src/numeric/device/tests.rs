@@ -159,7 +159,7 @@ fn wrong_permutation_counts_are_caught() {
 #[test]
 #[ignore = "needs a GPU"]
 fn a_wrong_screen_is_caught() {
-    let values: Vec<f64> = (0..24_000_u64).map(|at| (0.7 * (at.pow(3) % 100_003) as f64).sin()).collect();
+    let values: Vec<f64> = (0..24_000_u64).map(|at| (0.7 * (at * at % 100_003) as f64).sin()).collect();
     let (columns, ones): (Vec<&[f64]>, _) = (values.chunks(80).collect(), [1.0; 80]);
     let problem = Problem::alone(Batch::new(&ones, columns[..150].to_vec()).unwrap(), columns[150..].to_vec().into());
     let hits = |solver: &Solver| {

@@ -198,7 +198,7 @@ impl Cohort {
             let theirs = if is_wanted { work.fit(candidate..candidate + 1, &partners)? } else { 0 };
             progress.advance(count - partners.len())?;
             work.found.count(status, count - partners.len(), dropped_rows[at] - theirs);
-            problem.terms.iter().for_each(|&term| work.found.count_tests(term, count - partners.len()));
+            problem.terms.iter().for_each(|&term| work.found.count_unlisted(term, count - partners.len()));
         }
         Ok(())
     }

@@ -25,8 +25,8 @@ pub(crate) struct Found {
     pub statuses: [usize; Status::ALL.len()],
     /// Summed over the fits.
     pub dropped_rows: usize,
-    /// For each term, its tests that have a p-value, listed or not.
-    pub tested: Vec<usize>,
+    /// For each term, its tests that have a p-value but are not listed.
+    pub unlisted: Vec<usize>,
     /// Its `worst_at` has the group and the target.
     pub check: Option<Check>,
     pub warning: Option<String>,
@@ -41,20 +41,20 @@ impl Found {
     }
 
     #[inline]
-    pub(super) fn count_tests(&mut self, term: u32, tests: usize) {
-        if self.tested.len() <= term as usize {
-            self.tested.resize(term as usize + 1, 0);
+    pub fn count_unlisted(&mut self, term: u32, tests: usize) {
+        if self.unlisted.len() <= term as usize {
+            self.unlisted.resize(term as usize + 1, 0);
         }
-        self.tested[term as usize] += tests;
+        self.unlisted[term as usize] += tests;
     }
 
-    /// Counts a test, and lists it unless its statistic is surely below the `least` that matters.
+    /// Lists a test, unless its statistic is surely below the `least` that matters.
     #[inline]
     pub(super) fn add(&mut self, test: Test, least: Option<f64>) {
         let Estimate { value, std_error, df } = test.estimate;
-        self.count_tests(test.term, usize::from(std_error > 0.0 && df > 0.0));
-        if least.is_none_or(|least| value.abs() >= least * std_error) {
-            self.tests.push(test);
+        match least.is_none_or(|least| value.abs() >= least * std_error) {
+            true => self.tests.push(test),
+            false => self.count_unlisted(test.term, usize::from(std_error > 0.0 && df > 0.0)),
         }
     }
 
@@ -65,9 +65,14 @@ impl Found {
     /// Puts the tests in order, and keeps those with a p-value up to any limit.
     pub fn finish(&mut self, max_p: Option<f64>) {
         if let Some(max_p) = max_p {
-            let estimates = self.tests.iter().map(|test| test.estimate);
-            let mut p_values = Inference::of_estimates(estimates, self.tests.len(), 0.5).p_values.into_iter();
-            self.tests.retain(|_| p_values.next().is_some_and(|p_value| p_value <= max_p));
+            let tests = std::mem::take(&mut self.tests);
+            let p_values = Inference::of_estimates(tests.iter().map(|test| test.estimate), tests.len(), 0.5).p_values;
+            for (test, p_value) in tests.into_iter().zip(p_values) {
+                match p_value <= max_p {
+                    true => self.tests.push(test),
+                    false => self.count_unlisted(test.term, usize::from(!p_value.is_nan())),
+                }
+            }
         }
         self.tests.sort_by_key(|test| (test.group, test.candidate, test.target));
     }

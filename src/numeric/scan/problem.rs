@@ -78,6 +78,7 @@ impl Problem<'_> {
         Batch {
             terms: Columns::new(Joined { problem: self, candidate }),
             targets: Columns::new(Picked { all: &*self.batch.targets.0, picked: targets }),
+            trials: self.batch.trials.as_ref().map(|all| Columns::new(Picked { all: &*all.0, picked: targets })),
             ..self.batch.clone()
         }
     }

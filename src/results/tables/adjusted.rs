@@ -19,6 +19,11 @@ use crate::{
 
 pub(super) const COLUMN: &str = "adjusted_p_value";
 
+/// The last two columns of a scan, until it is adjusted: each row's family, and the tests of that family that it
+/// counts beside its own.
+pub(super) const FAMILY: &str = "__family";
+pub(super) const UNLISTED: &str = "__unlisted";
+
 /// What a listed test takes while all are adjusted: its p-value and family, and its place in the sort.
 const TEST_BYTES: usize = 36;
 
@@ -36,6 +41,10 @@ pub(crate) fn adjusted(
     let Some(method) = reporting.adjust else {
         return consume(chunks.map(&|batch| Ok(Sifted::new(batch, &[], reporting.max_p)?.batch))?);
     };
+    let is_scan = chunks.schema.fields().last().is_some_and(|field| field.name() == UNLISTED);
+    let (column, shown) =
+        (if is_scan { FAMILY } else { column }, chunks.schema.fields().len() - 2 * usize::from(is_scan));
+    let shown: Vec<usize> = (0..shown).collect();
     let names: Mutex<HashMap<String, u32, foldhash::fast::FixedState>> = Mutex::default();
     let sift = |job: Maker<'_>| {
         let batch = job()?.batch;
@@ -48,11 +57,17 @@ pub(crate) fn adjusted(
         };
         let family = |name| *known.entry(name).or_insert_with(|| look_up(name));
         let families: Vec<u32> = words.iter().map(Option::unwrap_or_default).map(family).collect();
-        Sifted::new(batch, &families, reporting.max_p)
+        let mut sifted = Sifted::new(batch.project(&shown)?, &families, reporting.max_p)?;
+        if is_scan {
+            for (&family, &tests) in families.iter().zip(&read_floats(&batch, UNLISTED)?) {
+                sifted.tests[family as usize] += tests as usize;
+            }
+        }
+        Ok(sifted)
     };
     let mut adjusting = Adjusting::new(limit);
     pipeline(chunks.jobs, sift, |sifted| adjusting.add(sifted))?;
-    consume(adjusting.finish(method, chunks.schema))
+    consume(adjusting.finish(method, chunks.schema.project(&shown)?.into()))
 }
 
 /// The rows of a batch that are listed, and all its tests.

@@ -12,6 +12,7 @@ mod overall;
 mod per_fit;
 mod pooled;
 mod rows;
+mod scan;
 mod scoring;
 mod series;
 
@@ -23,6 +24,7 @@ pub(crate) use fitted::{Point, Solved, sample};
 pub(crate) use overall::Overall;
 pub(crate) use per_fit::{Entry, PerFit};
 pub(crate) use rows::RowValues;
+pub(crate) use scan::{Families, ScanTable};
 pub(crate) use scoring::{RowStatus, Scorer, Source};
 use series::AllSeries;
 

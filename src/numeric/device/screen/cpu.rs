@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use pulp::{Arch, Simd};
+
 use super::{MARGIN, PANEL, Pack, Passed, QUAD, SEGMENT, field};
 use crate::base::{error::Result, progress::Progress};
 
@@ -17,13 +19,13 @@ pub(crate) fn screen(
     progress: &Progress,
 ) -> Result<Passed> {
     let task = Task { candidates, quads, targets, doubt, progress };
-    #[cfg(target_arch = "x86_64")]
-    match pulp::Arch::new() {
-        pulp::Arch::V4(simd) => return x86::with_avx512(simd, task),
-        pulp::Arch::V3(simd) => return x86::with_avx2(simd, task),
-        _ => {}
+    match Arch::new() {
+        #[cfg(target_arch = "x86_64")]
+        Arch::V4(simd) => x86::with_avx512(simd, task),
+        #[cfg(target_arch = "x86_64")]
+        Arch::V3(simd) => x86::with_avx2(simd, task),
+        _ => task.run(pulp::Scalar, portable),
     }
-    task.run(portable)
 }
 
 struct Task<'a> {
@@ -37,7 +39,7 @@ struct Task<'a> {
 impl Task<'_> {
     /// A segment of one strip of targets stays in the first cache while all candidates pass by.
     #[inline(always)]
-    fn run(self, multiply: impl Fn(&[[u32; QUAD]], &[[u32; PANEL]]) -> Sums<i32>) -> Result<Passed> {
+    fn run(self, simd: impl Simd, multiply: impl Fn(&[[u32; QUAD]], &[[u32; PANEL]]) -> Sums<i32>) -> Result<Passed> {
         let Self { candidates, quads, targets, doubt, progress } = self;
         let (mut passed, pairs, panels) = (Passed::none(candidates, targets), targets.pairs, targets.strips());
         let mut earlier = vec![[[0.0; PANEL]; QUAD]; if pairs > SEGMENT / 2 { quads.len() } else { 0 }];
@@ -56,7 +58,7 @@ impl Task<'_> {
                     if rows.end < pairs {
                         earlier[quad - quads.start] = sums;
                     } else {
-                        passed.tiles[quad * panels + panel] = judge(&sums, fields, target_fields, doubt);
+                        passed.tiles[quad * panels + panel] = judge(simd, &sums, fields, target_fields, doubt);
                     }
                 }
             }
@@ -67,23 +69,36 @@ impl Task<'_> {
 
 /// The test that the module's head derives.
 #[inline(always)]
-fn judge(sums: &Sums<f32>, x: &[[f32; QUAD]], y: &[[f32; PANEL]], doubt: f32) -> [u16; QUAD] {
+fn judge<S: Simd>(simd: S, sums: &Sums<f32>, x: &[[f32; QUAD]], y: &[[f32; PANEL]], doubt: f32) -> [u16; QUAD] {
     use field::{COUNT, DOUBT, EXCESS, LEVERAGE, REACH, SCALE, THRESHOLD};
-    // One instruction, where `f32::max` must also care for NaN.
-    let larger = |a: f32, b: f32| if a > b { a } else { b };
-    let (x, y, mut bits) = (&x[..COUNT], &y[..COUNT], [0; QUAD]);
+    let (x, y, zero) = (&x[..COUNT], &y[..COUNT], simd.splat_f32s(0.0));
+    let (mut spare, mut greatest) = ([[0.0; PANEL]; QUAD], simd.splat_f32s(-1.0));
     for i in 0..QUAD {
-        let mut passes = [0_u32; PANEL];
-        for j in 0..PANEL {
-            let size = sums[i][j].abs() * x[SCALE][i] * y[SCALE][j] + (x[DOUBT][i] + doubt) + y[DOUBT][j];
-            let leverage = x[LEVERAGE][i] + y[LEVERAGE][j];
-            let p = if y[REACH][j] > 0.0 { y[REACH][j] + x[EXCESS][i] } else { 0.0 };
-            let q = if x[REACH][i] > 0.0 { x[REACH][i] + y[EXCESS][j] } else { 0.0 };
-            let (most, room) = ((1.0 - leverage) * size + leverage * (p * q).sqrt(), (1.0 - MARGIN) - leverage);
-            let least = larger(x[THRESHOLD][i], y[THRESHOLD][j]) * larger(room - p, 0.0) * larger(room - q, 0.0);
-            passes[j] = if most * most >= least { 1 << j } else { 0 };
+        for j in 0..PANEL / S::F32_LANES {
+            let (mut own, mut other) = ([zero; COUNT], [zero; COUNT]);
+            for field in 0..COUNT {
+                (own[field], other[field]) = (simd.splat_f32s(x[field][i]), S::as_simd_f32s(&y[field]).0[j]);
+            }
+            let (x, y, product) = (own, other, simd.abs_f32s(S::as_simd_f32s(&sums[i]).0[j]));
+            let doubt = simd.add_f32s(simd.add_f32s(x[DOUBT], simd.splat_f32s(doubt)), y[DOUBT]);
+            let size = simd.mul_add_e_f32s(product, simd.mul_f32s(x[SCALE], y[SCALE]), doubt);
+            let leverage = simd.add_f32s(x[LEVERAGE], y[LEVERAGE]);
+            let p = simd.select_f32s(simd.less_than_f32s(zero, y[REACH]), simd.add_f32s(y[REACH], x[EXCESS]), zero);
+            let q = simd.select_f32s(simd.less_than_f32s(zero, x[REACH]), simd.add_f32s(x[REACH], y[EXCESS]), zero);
+            let most = simd.mul_add_e_f32s(leverage, simd.sub_f32s(simd.sqrt_f32s(simd.mul_f32s(p, q)), size), size);
+            let room = simd.sub_f32s(simd.splat_f32s(1.0 - MARGIN), leverage);
+            let (left, right) =
+                (simd.max_f32s(simd.sub_f32s(room, p), zero), simd.max_f32s(simd.sub_f32s(room, q), zero));
+            let least = simd.mul_f32s(simd.max_f32s(x[THRESHOLD], y[THRESHOLD]), simd.mul_f32s(left, right));
+            let own = simd.sub_f32s(simd.mul_f32s(most, most), least);
+            (S::as_mut_simd_f32s(&mut spare[i]).0[j], greatest) = (own, simd.max_f32s(own, greatest));
         }
-        bits[i] = passes.iter().fold(0, |bits, bit| bits | bit) as u16;
+    }
+    let mut bits = [0; QUAD];
+    if simd.reduce_max_f32s(greatest) >= 0.0 {
+        for (bits, spare) in bits.iter_mut().zip(&spare) {
+            *bits = spare.iter().zip(0..).fold(0, |bits, (spare, j)| bits | u16::from(*spare >= 0.0) << j);
+        }
     }
     bits
 }
@@ -120,14 +135,12 @@ mod x86 {
                 #[inline(always)]
                 fn multiply(simd: $simd, left: &[[u32; QUAD]], right: &[[u32; PANEL]]) -> Sums<i32> {
                     let mut sums = [[simd.$splat(0); $vectors]; QUAD];
-                    for (left, right) in left.as_chunks::<4>().0.iter().zip(right.as_chunks::<4>().0) {
-                        for pair in 0..4 {
-                            let right: [$lanes; $vectors] = cast(right[pair]);
-                            for i in 0..QUAD {
-                                let left = cast(simd.$splat(left[pair][i] as i32));
-                                for j in 0..$vectors {
-                                    sums[i][j] = simd.$add(sums[i][j], simd.$multiply(left, right[j]));
-                                }
+                    for (left, right) in left.iter().zip(right) {
+                        let right: [$lanes; $vectors] = cast(*right);
+                        for i in 0..QUAD {
+                            let left = cast(simd.$splat(left[i] as i32));
+                            for j in 0..$vectors {
+                                sums[i][j] = simd.$add(sums[i][j], simd.$multiply(left, right[j]));
                             }
                         }
                     }
@@ -137,6 +150,7 @@ mod x86 {
                     #[inline(always)]
                     move || {
                         task.run(
+                            simd,
                             #[inline(always)]
                             |left, right| multiply(simd, left, right),
                         )
@@ -182,7 +196,10 @@ mod tests {
             let ((candidates, xs), (targets, ys)) = (pack(rows, 7, threshold), pack(rows, 37, threshold));
             let (candidates, targets) = (&candidates, &targets);
             let passed = screen(candidates, 0..2, targets, 0.0, progress).unwrap();
-            assert_eq!(passed, Task { candidates, quads: 0..2, targets, doubt: 0.0, progress }.run(portable).unwrap());
+            assert_eq!(
+                passed,
+                Task { candidates, quads: 0..2, targets, doubt: 0.0, progress }.run(pulp::Scalar, portable).unwrap()
+            );
             let mut partners = Vec::new();
             for (column, x) in xs.iter().enumerate() {
                 passed.partners(column..column + 1, &mut partners);

@@ -1,0 +1,218 @@
+//! Runs a scan: cuts groups and candidates into jobs, in the order of the table's rows.
+
+use std::{
+    ops::Range,
+    sync::{
+        Arc, Mutex, PoisonError,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
+
+use super::options::Settings;
+use crate::{
+    base::{error::Result, memory::Limit, parallel::pipeline},
+    data::design::Design,
+    numeric::{
+        batch::segments,
+        device::Solver,
+        scan::{Cohort, Found, Problem, Request, Test, cohorts},
+    },
+    results::{
+        summary::Summary,
+        tables::{CHUNK_CELLS, Chunks, Consumer, Families, ScanTable},
+    },
+};
+
+/// A scan with no more rows than this is made at once and kept. A longer one is made as it is written.
+const KEPT_ROWS: usize = 1 << 20;
+
+/// What a row takes on its way out: as a test, as Arrow and as text.
+pub(super) const ROW_BYTES: usize = 400;
+
+/// The rows in a chunk of the table.
+const CHUNK_ROWS: usize = CHUNK_CELLS / 10;
+
+/// Groups with fewer products than this are scanned whole, several in a job.
+const JOB_PRODUCTS: usize = 1 << 25;
+
+pub(crate) struct Scan {
+    solver: Solver,
+    families: Families,
+    kept: Option<Kept>,
+}
+
+struct Kept {
+    /// Its statuses and check are in the summary.
+    found: Found,
+    summary: Summary,
+    max_p: Option<f64>,
+}
+
+/// A group's problems, each with its cohorts.
+type Ready<'a> = Vec<(Problem<'a>, Vec<Cohort>)>;
+
+enum Job<'a> {
+    Groups(Range<usize>),
+    Candidates(Arc<Ready<'a>>, Range<usize>),
+}
+
+impl Job<'_> {
+    fn last_group(&self) -> usize {
+        match self {
+            Self::Groups(groups) => groups.end.saturating_sub(1),
+            Self::Candidates(ready, _) => ready[0].0.group,
+        }
+    }
+}
+
+/// A scan under way.
+#[derive(Clone, Copy)]
+struct Run<'a> {
+    design: &'a Design,
+    request: Request<'a>,
+    families: &'a Families,
+    candidates: usize,
+    /// The most pairs in a job, unless one candidate has more.
+    most_pairs: usize,
+}
+
+impl Scan {
+    pub fn new(solver: &Solver, design: &Design, settings: &Settings) -> Result<Self> {
+        solver.require_device()?;
+        let mut scan = Self { solver: solver.clone(), families: Families::default(), kept: None };
+        let room = Limit::new(settings.reading.memory).in_chunk(KEPT_ROWS, size_of::<Test>() / 8);
+        let run = scan.run(design, settings);
+        // A part of a larger table is asked for its rows only once.
+        let max_p = run.request.max_p;
+        if design.plan.roles.partial || run.pairs() as f64 * max_p.unwrap_or(1.0) > room as f64 / 2.0 {
+            return Ok(scan);
+        }
+        let (mut all, mut summary, count) = (Found::default(), Summary::default(), AtomicUsize::new(0));
+        let jobs = run.jobs().take_while(|_| count.load(Relaxed) <= room);
+        let keep = |found: Found| {
+            summary.absorb(Summary::of_scan(design, &found));
+            (0..).zip(found.unlisted).for_each(|(term, tests)| all.count_unlisted(term, tests));
+            all.tests.extend(found.tests);
+            count.store(all.tests.len(), Relaxed);
+            Ok(())
+        };
+        pipeline(jobs, |job| run.perform(job?), keep)?;
+        scan.kept = (all.tests.len() <= room).then_some(Kept { found: all, summary, max_p });
+        Ok(scan)
+    }
+
+    /// Known only if the scan is kept.
+    pub fn summary(&self) -> Option<&Summary> {
+        self.kept.as_ref().map(|kept| &kept.summary)
+    }
+
+    fn run<'a>(&'a self, design: &'a Design, settings: &'a Settings) -> Run<'a> {
+        let (Settings { spec, check, .. }, max_p) = (settings, settings.reporting.max_p);
+        // Only a limit that was asked for is held to even if every pair is a hit.
+        let share = max_p.map_or(1.0, |max_p| (4.0 * max_p).clamp(1.0 / 64.0, 1.0));
+        let sure_share = if settings.reading.memory.is_some() { 1.0 } else { share };
+        let wanted = (CHUNK_ROWS.max(6 * design.targets()) as f64 / share.powi(2)) as usize;
+        let bytes = (design.candidate_width() as f64 * ROW_BYTES as f64 * sure_share) as usize;
+        Run {
+            design,
+            request: Request { solver: &self.solver, spec, max_p, check: *check },
+            families: &self.families,
+            candidates: design.candidates().width(),
+            most_pairs: Limit::new(settings.reading.memory).in_chunk(wanted, bytes),
+        }
+    }
+
+    /// Hands the table `coefficients` to `consume`, and returns the summary of its fits, unless [that](Self::summary) was known.
+    pub fn emit(&self, design: &Design, settings: &Settings, consume: Consumer<'_>) -> Result<Summary> {
+        let table = ScanTable::new(design, &self.families, &settings.reporting);
+        // A lower limit than that of the kept rows is applied later, as to any table.
+        let holds_all =
+            |kept: &&Kept| kept.max_p.is_none_or(|own| settings.reporting.max_p.is_some_and(|most| most <= own));
+        if let Some(Kept { found, .. }) = self.kept.as_ref().filter(holds_all) {
+            let rows = Limit::new(settings.reading.memory).in_chunk(CHUNK_ROWS, ROW_BYTES).max(1);
+            let parts = found.tests.chunks(rows).map(|tests| (tests, &[][..])).chain([(&[][..], &found.unlisted[..])]);
+            let last = design.values.groups.len().saturating_sub(1);
+            consume(Chunks::new(Default::default(), parts, &|(tests, unlisted)| table.chunk(tests, unlisted, last))?)?;
+            return Ok(Summary::default());
+        }
+        design.values.verify(None)?;
+        let (run, summary) = (self.run(design, settings), Mutex::new(Summary::default()));
+        let make = |job: Result<Job<'_>>| {
+            let (last, found) = job.and_then(|job| Ok((job.last_group(), run.perform(job)?)))?;
+            let own = Summary::of_scan(design, &found);
+            summary.lock().unwrap_or_else(PoisonError::into_inner).absorb(own);
+            table.chunk(&found.tests, &found.unlisted, last)
+        };
+        consume(Chunks::new(Ok(Job::Groups(0..0)), run.jobs(), &make)?)?;
+        Ok(summary.into_inner().ok().filter(|_| self.kept.is_none()).unwrap_or_default())
+    }
+}
+
+impl<'a> Run<'a> {
+    fn pairs(self) -> usize {
+        self.design.values.groups.len().saturating_mul(self.candidates).saturating_mul(self.design.targets())
+    }
+
+    /// A large group is made ready when its first job is wanted, and dropped with its last.
+    fn jobs(self) -> impl Iterator<Item = Result<Job<'a>>> + Send {
+        let (groups, targets) = (&self.design.values.groups, self.design.targets());
+        let (pairs, width) = (self.candidates * targets, self.design.plan.formula.terms.len() + 1);
+        let each_row = if self.request.spec.is_least_squares() { width + targets } else { width * width * targets };
+        let products = move |group| (groups.rows_of(group).len() + 64).saturating_mul(self.candidates * each_row);
+        self.design.progress.begin("scanning", Some(self.pairs()));
+        let mut next = 0;
+        let runs = std::iter::from_fn(move || {
+            let (first, mut total) = (next, 0_usize);
+            let is_small = |&group: &usize| {
+                total = total.saturating_add(products(group));
+                total <= JOB_PRODUCTS && (group + 1 - first) * pairs <= self.most_pairs
+            };
+            let small = (first..groups.len()).take_while(is_small).count();
+            next += small.max(1);
+            (first < groups.len()).then_some(first..first + small)
+        });
+        runs.flat_map(move |small| -> Box<dyn Iterator<Item = Result<Job<'a>>> + Send> {
+            let ready = match small.is_empty().then(|| self.ready(small.start)) {
+                None => return Box::new(std::iter::once(Ok(Job::Groups(small)))),
+                Some(Err(error)) => return Box::new(std::iter::once(Err(error))),
+                Some(Ok(ready)) => Arc::new(ready),
+            };
+            let appetites = ready.iter().flat_map(|(problem, cohorts)| {
+                cohorts.iter().map(move |cohort| (cohort.targets(), cohort.appetite(problem, self.request)))
+            });
+            let (_, appetite) = appetites.max().unwrap_or_default();
+            let blocks = segments(0..self.candidates, appetite.min(self.most_pairs / targets).max(1));
+            Box::new(blocks.map(move |block| Ok(Job::Candidates(Arc::clone(&ready), block))))
+        })
+    }
+
+    fn ready(self, group: usize) -> Result<Ready<'a>> {
+        let ready = |(problem, targets)| cohorts(&problem, self.request, targets).map(|cohorts| (problem, cohorts));
+        self.design.problems(group, &|name| self.families.number(name)).into_iter().map(ready).collect()
+    }
+
+    fn perform(self, job: Job<'_>) -> Result<Found> {
+        let mut found = Found::default();
+        match job {
+            Job::Candidates(ready, block) => self.scan(&ready, block, &mut found)?,
+            Job::Groups(mut groups) => {
+                groups.try_for_each(|group| self.scan(&self.ready(group)?, 0..self.candidates, &mut found))?;
+            }
+        }
+        found.finish(self.request.max_p);
+        Ok(found)
+    }
+
+    fn scan(self, ready: &Ready<'_>, block: Range<usize>, found: &mut Found) -> Result<()> {
+        for (problem, cohorts) in ready {
+            let mut rest = |candidate, targets: &[u32], found: &mut Found| {
+                let number = |name| self.families.number(name);
+                self.design.fit_plainly((problem, self.request), (candidate, targets), &number, found)
+            };
+            cohorts
+                .iter()
+                .try_for_each(|cohort| cohort.scan(problem, self.request, block.clone(), found, &mut rest))?;
+        }
+        Ok(())
+    }
+}
