@@ -6,6 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Literal, TypedDict
 
+Family = Literal["binomial", "poisson", "negative-binomial", "gamma", "quasibinomial", "quasipoisson"]
+Link = Literal["logit", "probit", "cloglog", "log"]
+
 
 class Machine(TypedDict, total=False):
     """Where to compute."""
@@ -48,6 +51,9 @@ class Options(Machine, Testing, Predicting, total=False):
     """The options of `manyfit fit`, with underscores. `None` stands for the default."""
 
     weights: str | None
+    family: Family | None
+    link: Link | None
+    firth: bool
     se: Literal["classical", "hc0", "hc1", "hc2", "hc3", "newey-west"]
     cluster: str | Sequence[str] | None
     lags: int | None
@@ -97,6 +103,6 @@ def _plain(name: str, value: Any) -> Any:
         return f"{value.total_seconds()}s"
     if name in ("window", "half_life", "memory"):
         return str(value)
-    if name in ("se", "adjust") and isinstance(value, str):
+    if name in ("se", "adjust", "family", "link") and isinstance(value, str):
         return value.lower().replace("_", "-")
     return value.item() if hasattr(value, "item") else value

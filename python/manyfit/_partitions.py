@@ -94,3 +94,12 @@ def require_level(frame: DataFrame, name: str, level: str, options: str) -> None
     labels = as_typed(frame.select(column(name).alias("label"))).distinct()
     if each(labels, search, pa.schema({"found": pa.bool_()})).where("found").isEmpty():
         raise ValueError(f"column `{name}`: it has no level `{level}`")
+
+
+def outcomes(frame: DataFrame, name: str, options: str) -> list[str]:
+    """The levels of a binomial's target, of which a partition may see only one."""
+    import pyarrow as pa
+
+    # Two levels have no more spellings than this, and any others are refused.
+    labels = as_typed(frame.select(column(name).alias("label"))).dropna().distinct().limit(100).collect()
+    return _native.outcomes(pa.table({name: pa.array([row.label for row in labels], pa.string())}), options)

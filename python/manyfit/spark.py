@@ -13,7 +13,7 @@ from manyfit import _frames, _native
 from manyfit._fit import OPTIONS, TESTING, Fit, _load
 from manyfit._lazy import lazy
 from manyfit._options import Options, Predicting, Testing, encode, names
-from manyfit._partitions import column, cores, each, identity, numbered, require_level, together, without_rows
+from manyfit._partitions import column, cores, each, identity, numbered, outcomes, require_level, together, without_rows
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -40,8 +40,10 @@ class SparkFit:
         self.formula = formula
         self._frame, self._partitions, self._options = frame, partitions, options
         encoded = encode(options, OPTIONS)[0]
-        used, _, levels = _native.outline(frame.columns, 0, formula, encoded)
+        used, _, levels, targets = _native.outline(frame.columns, 0, formula, encoded)
         self._used = frame.select([column(frame.columns[index]) for index in used])
+        labelled = [frame.columns[index] for index in targets if frame.dtypes[index][1].startswith("string")]
+        self._outcomes = {name.strip(): outcomes(frame, name, encoded) for name in labelled}
         # Fitting no rows on the driver finds faults early, and gives each table's schema.
         self._keys = self._fit_empty(self._used)._model.table("coefficients").keys()[: len(names(options["by"]))]
         for index, level in levels:
@@ -49,11 +51,12 @@ class SparkFit:
 
     def _fit_empty(self, frame: DataFrame) -> Fit:
         local = {**self._options, "device": "cpu", "adapter": None, "backend": None}
-        return Fit(without_rows(frame), self.formula, local, partial=True)
+        return Fit(without_rows(frame), self.formula, local, partial=True, outcomes=self._outcomes)
 
     def _fitter(self, **internal: object) -> Callable[[Any], Fit]:
         """What fits a partition's rows. It holds no Spark frame, and so can be sent to the executors."""
         formula, options = self.formula, self._options
+        internal["outcomes"] = self._outcomes
         if "prior" not in internal and options.get("moderate"):
             internal["prior"] = self._prior
         return lambda rows: Fit(rows, formula, {"threads": cores(), **options}, partial=True, **internal)

@@ -18,7 +18,7 @@ mod _native {
     #[pymodule_export]
     use super::{
         arrays::{Design, lstsq, status_names},
-        tables::{Model, Stream, finish, has_level, join, outline, prior},
+        tables::{Model, Stream, finish, has_level, join, outcomes, outline, prior},
     };
 
     #[pymodule_export]

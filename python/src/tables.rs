@@ -78,12 +78,12 @@ impl Stream {
 }
 
 /// The columns that a fit needs, those among them that it does not read, and the levels that it names, each after its column.
-type Outline = (Vec<usize>, Vec<usize>, Vec<(usize, String)>);
+type Outline = (Vec<usize>, Vec<usize>, Vec<(usize, String)>, Vec<usize>);
 
 #[pyfunction]
 pub fn outline(names: Vec<String>, indexes: usize, formula: &str, options: &str) -> PyResult<Outline> {
     let outline = runtime::options(options)?.outline(&names, indexes, formula).map_err(exception)?;
-    Ok((outline.columns, outline.unread, outline.named_levels))
+    Ok((outline.columns, outline.unread, outline.named_levels, outline.outcomes))
 }
 
 fn table(name: &str) -> PyResult<Table> {
@@ -133,6 +133,15 @@ pub fn has_level(source: &Bound<'_, PyAny>, name: &str, options: &str) -> PyResu
     run(source.py(), 1, &Watch::new(&options.progress), || {
         columns.into_iter().try_fold(false, |found, column| Ok(found || options.has_level(column, name)?))
     })
+}
+
+/// The levels of a binomial's target, from a table of one batch whose first column has them all.
+#[pyfunction]
+pub fn outcomes(source: &Bound<'_, PyAny>, options: &str) -> PyResult<Vec<String>> {
+    let (batch, options) = (batches(source)?.swap_remove(0), runtime::options(options)?);
+    let Some(column) = batch.columns().first() else { return Ok(Vec::new()) };
+    let name = batch.schema_ref().field(0).name();
+    run(source.py(), 1, &Watch::new(&options.progress), || options.outcomes_of(name, column.clone()))
 }
 
 #[pyclass(frozen)]

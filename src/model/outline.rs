@@ -30,6 +30,8 @@ pub struct Outline {
     pub unread: Vec<usize>,
     /// Each level that the formula or an option names, after its column.
     pub named_levels: Vec<(usize, String)>,
+    /// The targets that are categories with two levels, if they hold labels.
+    pub outcomes: Vec<usize>,
 }
 
 /// The columns among `names` that a plan reads or its formula names, in order.
@@ -70,7 +72,8 @@ impl Options {
                 named_levels.extend(levels.filter_map(|level| Some((plan.needs[*need?].column, level.to_owned()))));
             }
         }
-        Ok(Outline { columns, unread, named_levels })
+        let outcomes = plan.plain_targets().map(|(need, _)| plan.needs[need].column).collect();
+        Ok(Outline { columns, unread, named_levels, outcomes })
     }
 
     /// Does the work over all fits for some batches of `table`, which were made in parts.
@@ -95,6 +98,13 @@ impl Options {
             );
         }
         Ok(Prior::of(fits))
+    }
+
+    /// The levels of a binomial's target, from a column that has them all.
+    #[doc(hidden)]
+    pub fn outcomes_of(&self, name: &str, column: ArrayRef) -> Result<Vec<String>> {
+        let collation = Collation::new(Kind::Typed, Conventions { decimal: None, dates: self.dates });
+        self.worded(crate::data::design::outcomes_of(name, &[column], collation))
     }
 
     /// Whether a column has the level with this name.

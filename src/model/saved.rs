@@ -46,12 +46,16 @@ impl Model {
     /// Writes what [`Self::save`] would. `out` needs no buffer.
     pub fn save_to(&self, mut out: impl Write + Send) -> Result<()> {
         let mut save = |chunks: Chunks<'_>| {
-            let (plan, prior) = match &*self.held {
-                Held::Whole(fitted) => (&fitted.design.plan, fitted.prior),
-                Held::Large(large) => (&large.plan, large.prior()?),
+            let (plan, prior, outcomes) = match &*self.held {
+                Held::Whole(fitted) => (&fitted.design.plan, fitted.prior, fitted.design.plan.roles.outcomes.clone()),
+                Held::Large(large) => (&large.plan, large.prior()?, large.outcomes()?),
             };
-            let header =
-                Header::new(&self.formula, &self.columns, Options { prior, ..self.options.clone() }.stored(), plan);
+            let header = Header::new(
+                &self.formula,
+                &self.columns,
+                Options { prior, outcomes, ..self.options.clone() }.stored(),
+                plan,
+            );
             write(chunks, Format::Parquet, &mut out, &self.settings, header.entries())
         };
         self.emit(Output::Table(Table::Records), &mut save).map(drop)

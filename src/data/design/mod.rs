@@ -12,6 +12,7 @@ mod lags;
 mod levels;
 mod numbers;
 mod order;
+mod outcomes;
 mod plan;
 mod scan;
 mod seal;
@@ -28,6 +29,7 @@ pub(crate) use lags::Reach;
 pub(crate) use levels::Levels;
 pub(crate) use numbers::Gather;
 pub(crate) use order::{NEVER, Order};
+pub(crate) use outcomes::{Outcomes, outcomes_of};
 pub(crate) use plan::{Plan, Roles};
 pub(crate) use sources::Terms;
 use sources::{Plain, Stacked};
@@ -72,6 +74,7 @@ pub(crate) struct Design {
     weights: Vec<Variable>,
     offset: Vec<Variable>,
     clusters: Vec<Variable>,
+    trials: Vec<Variable>,
     /// Both are empty where all fits have the same layout, and one batch holds every group.
     buckets: Vec<Bucket>,
     /// For each fit, its bucket and problem.
@@ -95,13 +98,16 @@ impl Design {
         Self::uncoded(plan, values, progress).coded(seen, layouts)
     }
 
-    fn uncoded(plan: Plan, values: Values, progress: Progress) -> Self {
+    fn uncoded(mut plan: Plan, values: Values, progress: Progress) -> Self {
+        plan.roles
+            .outcomes
+            .extend(values.outcomes.iter().map(|(&need, levels)| (plan.names[need].clone(), levels.clone())));
         let plain = |expression: Expression<usize>| Variable::plain("", expression);
         let [weights, offset] =
             [&plan.weights, &plan.formula.offset].map(|own| own.iter().cloned().map(plain).collect());
         let clusters = plan.clusters.iter().copied().map(Expression::Column).map(plain).collect();
         let (coding, buckets, places) = Default::default();
-        Self { plan, values, coding, progress, weights, offset, clusters, buckets, places }
+        Self { trials: plan.trials(), plan, values, coding, progress, weights, offset, clusters, buckets, places }
     }
 
     fn coded(mut self, mut seen: Vec<Seen>, layouts: &[u32]) -> Self {
@@ -211,17 +217,6 @@ impl Design {
         }
     }
 
-    /// The sum of the offsets, if there are any, over the rows of one of the [batches](Self::batches).
-    #[allow(dead_code, reason = "for the estimators that keep an offset apart")]
-    pub fn offset(&self, batch: usize) -> Option<Columns<'_>> {
-        self.plan.formula.offset.as_ref()?;
-        let whole = Columns::new(Plain { values: &self.values, variables: &self.offset, targets: false });
-        Some(match self.buckets.get(batch) {
-            Some(bucket) => self.stack(bucket, whole),
-            None => whole,
-        })
-    }
-
     /// A layout's columns over the rows of `values`, which are the design's own or new ones.
     pub fn terms<'a>(&'a self, values: &'a Values, formula: &'a Formula, layout: usize) -> Terms<'a> {
         Terms { coding: &self.coding, formula, values, columns: &self.coding.layouts[layout].columns }
@@ -251,8 +246,8 @@ impl Design {
             offsets: Arc::clone(&values.groups.offsets),
             intercept: self.plan.formula.intercept,
             clusters: (!self.clusters.is_empty()).then(|| plain(&self.clusters, false)),
-            offset: None,
-            trials: None,
+            offset: (values.offset_apart && values.has_offset()).then(|| plain(&self.offset, false)),
+            trials: (!self.trials.is_empty()).then(|| plain(&self.trials, false)),
             start: None,
             progress: self.progress.clone(),
         }
@@ -299,6 +294,8 @@ impl Design {
             weights: whole.weights.map(|weights| self.stack(bucket, weights)),
             offsets: Arc::clone(&bucket.offsets),
             clusters: whole.clusters.map(|codes| self.stack(bucket, codes)),
+            offset: whole.offset.map(|offset| self.stack(bucket, offset)),
+            trials: whole.trials.map(|trials| self.stack(bucket, trials)),
             ..whole
         }
     }

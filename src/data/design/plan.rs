@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use arrow_array::{Array, ArrayRef};
 use arrow_schema::DataType;
 
-use super::{Known, coding::coded_truths, levels::Levels};
+use super::{Known, Outcomes, coding::coded_truths, levels::Levels};
 use crate::{
     base::{
         error::{Error, Result, refuse},
@@ -16,7 +16,7 @@ use crate::{
         groups::{Groups, KeyColumn},
         input::{Input, Kind, Learning, Need, Role, value_type},
     },
-    numeric::batch::MAX_TERMS,
+    numeric::{batch::MAX_TERMS, estimators::family::Family},
 };
 
 /// The columns that a fit uses beside the formula's, and what it asks of them.
@@ -39,6 +39,10 @@ pub(crate) struct Roles {
     pub guarded: bool,
     /// Whether the table is one part of a larger one, so that a level that is named may be absent.
     pub partial: bool,
+    /// With one, the offset is a column of its own.
+    pub family: Option<Family>,
+    /// Those of the targets that are categories, as far as they are known.
+    pub outcomes: Outcomes,
 }
 
 impl Roles {
@@ -93,6 +97,9 @@ impl Plan {
 
         let mut formula = formula.resolve(&names, needs.list.iter().map(|need| need.column).chain(input.indexes()))?;
         let members = formula.each.iter_mut().flat_map(|each| &mut each.members);
+        for target in &mut formula.targets {
+            roles.spell_out(&mut target.expression, |column| &input.names[column]);
+        }
         for Variable { expression, category, .. } in
             formula.variables.iter_mut().chain(&mut formula.targets).chain(members)
         {
@@ -128,7 +135,7 @@ impl Plan {
         if self.formula.width() > MAX_TERMS {
             refuse!("the formula has more than {MAX_TERMS} terms, which is the limit");
         }
-        Ok(())
+        self.check_targets()
     }
 
     /// The same keys and terms in new data, with the targets that it has. Each variable that has
@@ -145,6 +152,7 @@ impl Plan {
         }
         formula.offset = formula.offset.map(|offset| take(&offset, false)).transpose()?;
         for Variable { expression, .. } in &mut formula.targets {
+            self.roles.spell_out(expression, |need| &self.names[need]);
             let order = self.order.iter().filter(|_| !lags([&*expression].into_iter()).is_empty());
             let present = expression.columns().into_iter().chain(order).all(|&need| names.has(&self.names[need]));
             *expression = if present { take(expression, false)? } else { Expression::Number(f64::NAN) };
@@ -200,6 +208,7 @@ impl Plan {
     pub fn has_levels(&self, columns: &[ArrayRef]) -> bool {
         self.categories(columns).next().is_some()
             || !self.compared().is_empty()
+            || !self.labelled_targets(|need| &columns[need]).is_empty()
             || !coded_truths(&self.formula, &|_| false, &|need| &columns[need]).is_empty()
     }
 

@@ -61,6 +61,8 @@ pub(crate) struct Values {
     /// By need of times that a basis takes, the column of what their count of days lacks.
     pub(super) remainders: BTreeMap<usize, usize>,
     pub(super) learnt: Learnt,
+    /// By need, the levels of each target that is a category.
+    pub(super) outcomes: BTreeMap<usize, Vec<String>>,
 }
 
 impl Values {
@@ -71,20 +73,32 @@ impl Values {
         let Frame { mut columns, starts } = Frame::new(pieces, &plan.uses())?;
         let groups = plan.groups(&mut columns, starts, known)?;
         let mut values = Self::of_columns(groups, plan.needs.iter().map(|_| None).collect(), Vec::new());
-        values.offset.clone_from(&plan.formula.offset);
+        (values.offset, values.offset_apart) = (plan.formula.offset.clone(), plan.roles.family.is_some());
         if let Some(need) = plan.order {
             let pieces = std::mem::take(&mut columns[need]);
             values.sort(plan, need, &pieces, known.collation(plan, need)).map_err(about(&plan.names[need]))?;
         }
         values.kept = Kept::new(plan, &mut columns)?;
         values.code_labels(plan, &columns, known, context)?;
+        let labelled = plan.labelled_targets(|need| &columns[need][0]);
+        // New data has the fits' outcomes spelled out in its plan.
+        let is_labelled = |need: &usize| {
+            !matches!(context, Context::New(_)) && (labelled.contains(need) || known.distinct(*need).is_some())
+        };
+        for need in plan.plain_targets().map(|(need, _)| need).filter(is_labelled) {
+            let (named, levels) = known.code_outcomes(plan, need, &columns[need])?;
+
+            values.warnings.extend(named.labels.warning(&plan.names[need]));
+            values.columns[need] = Some(named.into_numbers(&values.groups));
+            values.outcomes.insert(need, levels);
+        }
         values.convert_numbers(plan, columns)?;
         Ok(values)
     }
 
     /// A table whose columns are numbers already.
     pub fn of_columns(groups: Groups, columns: Vec<Option<Numbers>>, levels: Vec<Option<Levels>>) -> Self {
-        let (warnings, required, lags, compared, remainders, learnt) = Default::default();
+        let (warnings, required, lags, compared, remainders, learnt, outcomes) = Default::default();
         let (order, offset, offset_apart) = (None, None, false);
         Self {
             warnings,
@@ -100,6 +114,7 @@ impl Values {
             lags,
             remainders,
             learnt,
+            outcomes,
         }
     }
 
@@ -196,7 +211,9 @@ impl Values {
     fn convert_numbers(&mut self, plan: &Plan, mut columns: Vec<Vec<ArrayRef>>) -> Result<()> {
         let is_number =
             |index: usize| self.levels.get(index).and_then(Option::as_ref).is_none_or(|levels| levels.truth);
-        let numeric = plan.expressions().enumerate().filter(|(index, _)| is_number(*index));
+        let is_outcome =
+            |own: &Expression<usize>| matches!(own, Expression::Column(need) if self.outcomes.contains_key(need));
+        let numeric = plan.expressions().enumerate().filter(|(index, own)| is_number(*index) && !is_outcome(own));
         let parts: Vec<_> = numeric.flat_map(|(_, expression)| expression.parts()).collect();
         for part in &parts {
             if let Expression::Basis(_, _, inner) = part

@@ -125,6 +125,9 @@ pub(crate) enum Operator {
     Unequal,
     And,
     Or,
+    /// Of `cbind(successes, failures)`: the share of successes, which is -1 if either is negative, and the trials.
+    Share,
+    Trials,
 }
 
 impl Operator {
@@ -149,6 +152,8 @@ impl Operator {
             Self::Unequal => zip_present(left, right, |a, b| a != b),
             Self::And => zip_present(left, right, |a, b| a != 0.0 && b != 0.0),
             Self::Or => zip_present(left, right, |a, b| a != 0.0 || b != 0.0),
+            Self::Share => zip(left, right, |a, b| if a.min(b) < 0.0 { 0.0 * (a + b) - 1.0 } else { a / (a + b) }),
+            Self::Trials => zip(left, right, |a, b| a.abs() + b.abs()),
         }
     }
 }

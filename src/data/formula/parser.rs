@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::{
     each::Listing,
-    expression::Expression,
+    expression::{Expression, Operator},
     words::{Name, Parser},
 };
 use crate::{
@@ -200,6 +200,14 @@ impl Parser<'_> {
                 return Err(self.error_from(start, "a target must be a number, not a category"));
             }
             Some(category) => category,
+            None if self.in_targets && self.word() == "cbind" && self.eat_before("cbind", "(") => {
+                let successes = self.arithmetic(0)?;
+                self.expect(",", "expected cbind(successes, failures)")?;
+                let failures = self.arithmetic(0)?;
+                self.expect(")", "expected cbind(successes, failures); several targets are joined by `+`")?;
+                let expression = successes.binary(Operator::Share, failures);
+                Atom { span: start..self.at, expression, category: None, shortened: false }
+            }
             None => {
                 let name = self.name(self.in_targets)?;
                 let expression = self.call_or_column(name, !self.in_targets)?;

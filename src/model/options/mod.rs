@@ -5,6 +5,7 @@ mod settings;
 mod values;
 mod wording;
 
+use crate::numeric::estimators::family::{Family, Link};
 use serde::{Deserialize, Serialize};
 pub(crate) use settings::{Moderation, Settings, Windowing};
 pub use values::{Bytes, Span, StandardErrors, Window};
@@ -40,6 +41,16 @@ pub struct Options {
     /// Precision weights, as in R's lm
     #[cfg_attr(feature = "cli", arg(long, value_name = "COL"))]
     pub weights: Option<String>,
+
+    /// A generalised linear model, for yes or no, counts or amounts
+    #[cfg_attr(feature = "cli", arg(long, value_name = "F", value_enum, help_heading = "Families"))]
+    pub family: Option<Family>,
+    /// What turns the mean into the linear predictor
+    #[cfg_attr(feature = "cli", arg(long, value_name = "L", value_enum, help_heading = "Families"))]
+    pub link: Option<Link>,
+    /// Firth's logit, whose estimates are finite even under separation
+    #[cfg_attr(feature = "cli", arg(long, help_heading = "Families"))]
+    pub firth: bool,
 
     /// The confidence level of the intervals
     #[cfg_attr(feature = "cli", arg(long, value_name = "P", default_value_t = Self::default().level, help_heading = "Errors"))]
@@ -164,6 +175,10 @@ pub struct Options {
     #[doc(hidden)]
     #[cfg_attr(feature = "cli", arg(skip))]
     pub prior: Option<Prior>,
+    /// The levels of each target that is a category, where they were found from other rows than this table's.
+    #[doc(hidden)]
+    #[cfg_attr(feature = "cli", arg(skip))]
+    pub outcomes: std::collections::BTreeMap<String, Vec<String>>,
     /// The fits' covariances will be wanted, and keeping them saves fitting again.
     #[doc(hidden)]
     #[cfg_attr(feature = "cli", arg(skip))]
@@ -190,6 +205,9 @@ impl Default for Options {
         Self {
             by: Vec::new(),
             weights: None,
+            family: None,
+            link: None,
+            firth: false,
             level: 0.95,
             se: StandardErrors::Classical,
             cluster: Vec::new(),
@@ -225,6 +243,7 @@ impl Default for Options {
             memory: None,
             partial: false,
             prior: None,
+            outcomes: Default::default(),
             covariances: false,
             guarded: false,
             flags: false,

@@ -3,8 +3,8 @@
 use super::{Options, Span, StandardErrors, Window};
 use crate::{
     base::error::{Result, refuse},
-    numeric::device::Device,
-    results::tables::Table,
+    numeric::{device::Device, estimators::family::Family},
+    results::tables::{Interval, Table},
 };
 
 /// The most shuffles in a permutation test.
@@ -73,6 +73,15 @@ impl Options {
         apart(&[moderate, pool, diagnostics], &[window], "it needs one fit for each group")?;
         apart(&[pool], &[("--lags", self.lags.is_some() && !newey_west.1)], "pooling takes the groups as independent")?;
         needs(&[pool], &[("--by", !self.by.is_empty())])?;
+        let (family, firth) = (("--family", self.family.is_some()), ("--firth", self.firth));
+        apart(&[family], &[window, permutations, moderate], "that is for least squares")?;
+        let prediction = ("--interval prediction", self.interval == Some(Interval::Prediction));
+        apart(&[family], &[prediction], "a new value is not normal about its mean; use --interval confidence")?;
+        needs(&[("--link", self.link.is_some())], &[family])?;
+        needs(&[firth], &[("--family binomial", self.family == Some(Family::Binomial))])?;
+        apart(&[firth], &constraints, "it is a penalty of its own")?;
+        apart(&[firth], &[se, cluster], "its tests are on the plain information")?;
+        self.spec()?;
         let gpu_choice = [("--adapter", self.adapter.is_some()), ("--backend", self.backend.is_some())];
         let no_gpu =
             [("--device cpu", self.device == Device::Cpu), ("--device reference", self.device == Device::Reference)];

@@ -11,7 +11,7 @@ use crate::{
         input::{Conventions, Reading},
     },
     numeric::{
-        estimators::penalty::Penalty,
+        estimators::{family::Glm, penalty::Penalty},
         fits::{Depth, Prior},
         spec::{Errors, Shuffling, Spec},
     },
@@ -141,21 +141,33 @@ impl Options {
             tested: self.test.clone(),
             guarded: self.guarded,
             partial: self.partial,
+            family: self.family,
+            outcomes: self.outcomes.clone(),
         }
     }
 
-    fn spec(&self) -> Result<Spec> {
+    pub(super) fn spec(&self) -> Result<Spec> {
         if let Some(shuffles) = self.permutations {
             return Ok(Spec::permuted(Shuffling { shuffles, seed: self.seed.unwrap_or(0) }));
         }
+        match (self.family.map(Glm::new), self.penalty()) {
+            (Some(glm), penalty) => {
+                Spec::glm(Glm { link: self.link.unwrap_or(glm.link), firth: self.firth, penalty, ..glm }, self.errors())
+            }
+            (None, Some(penalty)) => Spec::penalised(penalty),
+            (None, None) => Ok(Spec::least_squares(self.errors())),
+        }
+    }
+
+    fn penalty(&self) -> Option<Penalty> {
         let penalty = match (self.ridge, self.lasso, self.elastic_net) {
             (Some(alpha), ..) => Penalty::ridge(alpha),
             (_, Some(alpha), _) => Penalty::lasso(alpha),
             (.., Some(alpha)) => Penalty::elastic_net(alpha, self.l1_ratio.unwrap_or(0.5)),
             _ if self.non_negative => Penalty::none(),
-            _ => return Ok(Spec::least_squares(self.errors())),
+            _ => return None,
         };
-        Spec::penalised(Penalty { non_negative: self.non_negative, standardize: self.standardize, ..penalty })
+        Some(Penalty { non_negative: self.non_negative, standardize: self.standardize, ..penalty })
     }
 
     fn errors(&self) -> Errors {

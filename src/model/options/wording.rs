@@ -4,7 +4,9 @@ use super::Options;
 use crate::base::error::{Error, Result};
 
 /// The options whose value a message may give, and those values.
-const CHOICES: [(&str, &[&str]); 5] = [
+const CHOICES: [(&str, &[&str]); 7] = [
+    ("family", &["binomial"]),
+    ("interval", &["confidence", "prediction"]),
     ("se", &["newey-west"]),
     ("device", &["cpu", "reference", "gpu"]),
     ("decimal", &["point", "comma"]),

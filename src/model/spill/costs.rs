@@ -122,7 +122,9 @@ impl Costs {
                 + only(needs_rows, 16 + (24 + only(spec.depth == Depth::Covariance, 40)) * targets),
             // Estimates and errors; those of a check; and the lines, or the estimates to average.
             coefficient: targets * (16 + only(settings.check, 24) + only(spec.resampling.is_some(), 32) + 40),
-            group: 96 + 16 * plan.learnt_width + targets * (64 + only(settings.check, 64) + 80),
+            group: 96
+                + 16 * plan.learnt_width
+                + targets * ((64 + 8 * spec.estimator().figures().len()) * (1 + usize::from(settings.check)) + 80),
             pair: only(spec.depth == Depth::Covariance, targets * (8 + only(spec.is_robust(), 8))),
             coefficients,
         };

@@ -87,6 +87,11 @@ pub(crate) struct Toured {
 }
 
 impl Large {
+    /// Those of the targets that are categories, once its parts have been fitted.
+    pub fn outcomes(&self) -> Result<crate::data::design::Outcomes> {
+        self.buckets.get().map_or(&Known::default(), |buckets| &buckets.known).outcomes(&self.plan)
+    }
+
     fn open(&self) -> Result<Input> {
         if self.data.stamp() != self.stamp {
             refuse!("the data has changed since it was first read; fit it again");

@@ -197,6 +197,10 @@ impl<'a> Fit<'a> {
         f_tail(self.f_statistic(), real(self.df_model()), self.freedom())
     }
 
+    pub(crate) fn family(&self) -> Option<crate::numeric::estimators::family::Glm> {
+        self.fits.spec.family()
+    }
+
     /// One of the estimator's own figures, if it has such.
     fn figure(&self, name: &str) -> Option<f64> {
         let index = self.fits.spec.estimator().figures().iter().position(|known| *known == name)?;

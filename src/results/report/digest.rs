@@ -80,7 +80,9 @@ pub(crate) struct Digest {
     pub(super) spreads: BTreeMap<(usize, Option<TermColumn>), Spread>,
     /// Whether there are coefficients that the report leaves out.
     pub(super) more_coefficients: bool,
+    /// For a family, the share of the null deviance that a fit explains.
     pub(super) r_squared: Thinned<f64, MOST_VALUES>,
+    pub(super) has_family: bool,
     pub(super) rows: Thinned<f64, MOST_VALUES>,
     pub(super) samples: Thinned<Sample, SAMPLES>,
 }
@@ -216,7 +218,9 @@ impl Digest {
 
         for entry in entries.filter(|entry| entry.fit.status().has_estimates()) {
             self.rows.push(entry.fit.n() as f64);
-            self.r_squared.push(entry.fit.r_squared());
+            let of_deviance = entry.fit.family().map(|_| 1.0 - entry.fit.deviance() / entry.fit.null_deviance());
+            self.r_squared.push(of_deviance.unwrap_or_else(|| entry.fit.r_squared()));
+            self.has_family = of_deviance.is_some();
             for (place, term) in design.coefficients(entry.layout as usize).enumerate() {
                 let estimate = entry.fit.estimates()[place];
                 let Some(spread) = spreads[entry.target as usize % apart * names.len() + term]

@@ -1,11 +1,14 @@
 //! The table `models`: how good each fit is.
 
 use super::{Entry, PerFit, builder::TableBuilder};
-use crate::numeric::fits::{Fit, Route};
+use crate::numeric::{
+    estimators::family::Family,
+    fits::{Fit, Route},
+};
 
 type Figure = fn(&Fit<'_>) -> f64;
 
-const FIGURES: [(&str, Figure); 11] = [
+const FIGURES: [(&str, Figure); 10] = [
     ("r_squared", |fit| fit.r_squared()),
     ("adj_r_squared", |fit| fit.adj_r_squared()),
     ("sigma", |fit| fit.sigma()),
@@ -16,7 +19,16 @@ const FIGURES: [(&str, Figure); 11] = [
     ("log_likelihood", |fit| fit.log_likelihood()),
     ("aic", |fit| fit.aic()),
     ("bic", |fit| fit.bic()),
-    ("condition", |fit| fit.condition()),
+];
+
+/// A family's come before its count of steps.
+const OF_FAMILY: [(&str, Figure); 6] = [
+    ("deviance", |fit| fit.deviance()),
+    ("null_deviance", |fit| fit.null_deviance()),
+    ("dispersion", |fit| fit.dispersion()),
+    ("log_likelihood", |fit| fit.log_likelihood()),
+    ("aic", |fit| fit.aic()),
+    ("bic", |fit| fit.bic()),
 ];
 
 impl PerFit<'_> {
@@ -29,7 +41,20 @@ impl PerFit<'_> {
         }
         frame.counts("rank", fits().map(|fit| fit.rank()));
         frame.counts("df_resid", fits().map(|fit| fit.df_resid()));
-        FIGURES.into_iter().for_each(|(name, figure)| frame.floats(name, fits().map(|fit| figure(&fit)).collect()));
+        let add = |frame: &mut TableBuilder, figures: &[(&str, Figure)]| {
+            figures.iter().for_each(|(name, figure)| frame.floats(name, fits().map(|fit| figure(&fit)).collect()));
+        };
+        match self.design.plan.roles.family {
+            None => add(frame, &FIGURES),
+            Some(family) => {
+                add(frame, &OF_FAMILY);
+                if family == Family::NegativeBinomial {
+                    add(frame, &[("theta", |fit| fit.theta())]);
+                }
+                frame.counts("iterations", fits().map(|fit| fit.iterations()));
+            }
+        }
+        add(frame, &[("condition", |fit| fit.condition())]);
         frame.words("route", &Route::ALL.map(Route::name), fits().map(|fit| fit.route() as usize));
         frame.statuses(fits().map(|fit| fit.status()));
     }

@@ -5,7 +5,10 @@ use std::ops::Range;
 use super::{Entry, Interval, Reporting};
 use crate::{
     base::vectors::dot,
-    data::design::{Design, Plan, Values},
+    data::{
+        design::{Design, Plan, Values},
+        formula::Operator,
+    },
     numeric::{
         batch::Source as _,
         fits::{Fit, Line, Students},
@@ -174,6 +177,11 @@ impl<'a> Scorer<'a> {
             for (own, &weight) in self.weights.iter_mut().zip(self.offsets.iter().cycle()) {
                 *own = if own.is_finite() && weight > 0.0 && weight.is_finite() { weight } else { f64::NAN };
             }
+            if let Some(trials) = batch.trials {
+                let mut all = vec![0.0; self.weights.len()];
+                trials.0.read(0..formula.targets.len(), rows.clone(), &mut all);
+                Operator::Multiply.apply(&mut self.weights, &all);
+            }
         }
         values.read_offset(rows.clone(), &mut self.offsets);
         (self.layout, self.rows) = (layout, rows);
@@ -252,7 +260,7 @@ impl<'a> Scorer<'a> {
                             fit,
                             &line,
                             row,
-                            [predictor, residual, weight],
+                            [predictor, value, residual, weight],
                             &mut out.more[place * more..][..more],
                         );
                     }
@@ -268,7 +276,7 @@ impl<'a> Scorer<'a> {
         fit: &Fit<'_>,
         line: &Line<'_>,
         row: usize,
-        [predictor, residual, weight]: [f64; 3],
+        [predictor, value, residual, weight]: [f64; 4],
         mut out: &mut [f64],
     ) {
         let Some(covariance) = fit.covariance() else { return };
@@ -293,12 +301,19 @@ impl<'a> Scorer<'a> {
             );
         }
         if let [leverage, std_residual, cooks_distance] = out {
-            let slack = 1.0 - weight * dot(&self.whitened, &self.whitened);
-            let (slack, sigma) = (if slack < NO_SLACK { 0.0 } else { slack }, fit.sigma());
-            *leverage = if slack == 0.0 { 1.0 } else { weight * dot(&self.whitened, &self.whitened) };
-            *std_residual =
-                if slack > 0.0 && sigma > 0.0 { weight.sqrt() * residual / sigma / slack.sqrt() } else { f64::NAN };
-            *cooks_distance = std_residual.powi(2) * *leverage / (slack * fit.rank().unwrap_or(0) as f64);
+            // A family has its own weight for the row, and its deviance and Pearson's residuals differ.
+            let (information, [by_deviance, by_pearson], sigma) = match fit.family() {
+                Some(glm) => {
+                    let (information, residuals) = glm.diagnose(predictor, value, fit.theta());
+                    (information, residuals, fit.dispersion().sqrt())
+                }
+                None => (1.0, [residual; 2], fit.sigma()),
+            };
+            let own = weight * information * dot(&self.whitened, &self.whitened);
+            let slack = if 1.0 - own < NO_SLACK { 0.0 } else { 1.0 - own };
+            let scale = if slack > 0.0 && sigma > 0.0 { weight.sqrt() / sigma / slack.sqrt() } else { f64::NAN };
+            (*leverage, *std_residual) = (if slack == 0.0 { 1.0 } else { own }, scale * by_deviance);
+            *cooks_distance = (scale * by_pearson).powi(2) * *leverage / (slack * fit.rank().unwrap_or(0) as f64);
         }
     }
 }

@@ -31,7 +31,7 @@ pub(super) fn rest_of_factorial(x: f64) -> f64 {
 
 /// One row's share for a weight of 1, less [`of_theta`]. The gamma's lacks the part that its dispersion decides.
 #[inline]
-pub(super) fn saturated(curve: Curve, target: f64, trials: f64, alpha: f64) -> f64 {
+pub(super) fn saturated(curve: Curve, target: f64, [trials, weight]: [f64; 2], alpha: f64) -> f64 {
     match curve {
         Curve::Gamma => -target.ln(),
         Curve::NegativeBinomial if alpha > 0.0 => {
@@ -40,6 +40,8 @@ pub(super) fn saturated(curve: Curve, target: f64, trials: f64, alpha: f64) -> f
         Curve::Poisson | Curve::NegativeBinomial => -rest_of_factorial(target),
         _ if target == 0.0 || target == 1.0 => 0.0,
         _ => {
+            // A share without trials of its own has them in its weight.
+            let trials = if trials == 1.0 { weight } else { trials };
             let [all, successes, failures] = [1.0, target, 1.0 - target].map(|share| rest_of_factorial(trials * share));
             (all - successes - failures) / trials
         }

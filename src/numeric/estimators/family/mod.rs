@@ -149,6 +149,13 @@ impl Glm {
         }
     }
 
+    /// For a row with a weight of 1: its expected information, and its deviance and Pearson residuals.
+    pub(crate) fn diagnose(&self, predictor: f64, target: f64, theta: f64) -> (f64, [f64; 2]) {
+        let row = reference::Row::new(self.curve(), predictor.into(), target, (1.0 / theta).max(0.0));
+        let pearson = if row.score == 0.0 { 0.0 } else { row.score / row.information.sqrt() };
+        (row.information, [(2.0 * row.loss).abs().sqrt().copysign(row.score), pearson])
+    }
+
     fn shrinks(&self) -> bool {
         self.penalty.is_some_and(|penalty| penalty.shrinks())
     }

@@ -238,9 +238,12 @@ impl<S: Simd> Pass<'_, S> {
     #[inline(never)]
     fn find_saturated(&self, tile: &Tile<S>, out: &mut [Vector<S>]) {
         let trials = tile.trials().unwrap_or(tile.weights());
-        for ((out, target), trials) in out.iter_mut().zip(tile.targets()).zip(trials) {
+        for (((out, target), trials), weight) in out.iter_mut().zip(tile.targets()).zip(trials).zip(tile.weights()) {
             for lane in 0..S::F64_LANES {
-                out.set(lane, saturated(self.curve, target.get(lane), trials.get(lane), self.alpha.get(lane)));
+                out.set(
+                    lane,
+                    saturated(self.curve, target.get(lane), [trials.get(lane), weight.get(lane)], self.alpha.get(lane)),
+                );
             }
         }
     }

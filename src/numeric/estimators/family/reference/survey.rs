@@ -131,7 +131,7 @@ impl Model<'_> {
                 crosses.push((weight * cross).into());
                 weights.push((weight * curvature).max(LEAST_WEIGHT).into());
 
-                let trials = chunk.trials.get(at).copied().unwrap_or_else(|| ldexp(weight, self.power()));
+                let trials = [chunk.trials(at), ldexp(weight, self.power())];
                 let totals: [f64; TOTALS] = [
                     row.loss,
                     if row.score == 0.0 { 0.0 } else { row.score * (row.score / row.information) },
