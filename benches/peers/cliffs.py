@@ -99,6 +99,17 @@ def frames() -> Results:
     yield Result(COSTS, "a pandas frame of 100,000 targets", "its Parquet file", from_frame, from_file, 1)
 
 
+def bases() -> Results:
+    random = np.random.default_rng(1)
+    for groups, rows in [(50_000, 100), (2_000, 2_500), (1, 5_000_000)]:
+        x = random.standard_normal((groups * rows, 5))
+        data = pa.table({"g": np.arange(groups * rows) // rows, "y": x[:, 4]} | columns("x", x[:, :4]))
+        plain = table_of(data, "y ~ x?", by="g")[0]
+        for term in ("poly(x0, 4)", "ns(x0, df=4)"):
+            seconds = table_of(data, f"y ~ {term}", by="g")[0]
+            yield Result(COSTS, f"`{term}`, {groups:,} groups x {rows:,} rows", "4 plain terms", seconds, plain, 1 / 2)
+
+
 def cliffs() -> Results:
-    for races in (penalties, permutations, windows, frames):
+    for races in (penalties, permutations, windows, frames, bases):
         yield from races()
