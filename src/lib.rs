@@ -38,7 +38,10 @@ pub use base::{
     error::{Error, Result},
     progress::Progress,
 };
-pub use data::input::{Data, DateOrder, Decimal};
+pub use data::{
+    design::Matrix,
+    input::{Data, DateOrder, Decimal},
+};
 pub use model::{
     Model, Output, columns_used, fit,
     generate::Panel,

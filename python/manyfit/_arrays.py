@@ -1,20 +1,20 @@
 """Least squares on NumPy arrays."""
 
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Unpack, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from manyfit import _native
-from manyfit._options import Machine, encode
+from manyfit._lazy import lazy
+from manyfit._options import Machine, Solving, encode
 
 Floats = NDArray[np.float64]
 _Array = NDArray[np.floating[Any]]
 
 
-class Solution(NamedTuple):
-    """What `lstsq` returns with ``full=True``."""
-
+class _Solution(NamedTuple):
     coefficients: Floats
     std_errors: Floats
     """In the shape of the coefficients."""
@@ -22,17 +22,57 @@ class Solution(NamedTuple):
     """For each group and target, such as ``"ok"``, ``"collinear"`` or ``"too_few_rows"``."""
 
 
-def _unmasked(values: Any) -> Any:
+class Solution(_Solution):
+    """What `lstsq` returns with ``full=True``. It unpacks as the coefficients, their errors and the status."""
+
+    n: NDArray[np.int64]
+    """The usable rows, in the shape of the status."""
+    _tests: "_Tests"
+
+    @property
+    def p_values(self) -> Floats:
+        """Two-sided, in the shape of the coefficients."""
+        return self._tests.columns[0]
+
+    @property
+    def conf_low(self) -> Floats:
+        """The lower end of each confidence interval."""
+        return self._tests.columns[1]
+
+    @property
+    def conf_high(self) -> Floats:
+        """The upper end."""
+        return self._tests.columns[2]
+
+
+@dataclass
+class _Tests:
+    """They take about as long as small fits do, and so wait until they are asked for."""
+
+    inputs: list[Floats]
+    level: float
+    shape: tuple[int, ...]
+    axis: int
+
+    def shaped(self, column: Floats) -> Floats:
+        return np.moveaxis(column.reshape(self.shape), -1, self.axis)
+
+    @lazy
+    def columns(self) -> list[Floats]:
+        return list(map(self.shaped, _native.inference(self.inputs, self.level)))
+
+
+def unmasked(values: Any) -> Any:
     """The values with NaN where they are masked, however deep in lists."""
     if isinstance(values, list | tuple) and values and not np.isscalar(values[0]):
-        return [_unmasked(part) for part in values]
+        return [unmasked(part) for part in values]
     if np.ma.isMaskedArray(values) and values.dtype.kind in "fiub":
         return np.ma.filled(values if values.dtype.kind == "f" else values.astype(np.float64), np.nan)
     return values
 
 
 def _floats(name: str, values: ArrayLike) -> _Array:
-    array = np.asarray(_unmasked(values))
+    array = np.asarray(unmasked(values))
     if array.dtype.kind not in "fiub":
         raise ValueError(f"{name} must hold real numbers, not {array.dtype}")
     single = array.dtype.kind == "f" and array.dtype.itemsize <= 4
@@ -61,24 +101,29 @@ class _Shape:
             raise ValueError(f"weights must have the shape {self.lead} or {self.lead[-1:]}, not {given.shape}")
         return targets, self.stacked(np.broadcast_to(given, self.lead)[..., np.newaxis])
 
-    def outputs(self, y: _Array, results: tuple[Floats, Floats, NDArray[np.uint8]], full: bool) -> Floats | Solution:
-        fits = self.lead[:-1] + y.shape[len(self.lead) :]
-        estimates, errors = (np.moveaxis(part.reshape(*fits, self.k), -1, len(self.lead) - 1) for part in results[:2])
-        if not full:
-            return estimates
-        return Solution(estimates, errors, np.array(_native.status_names())[results[2]].reshape(fits))
+    def outputs(self, y: _Array, results: Any, level: float = 0.95) -> Floats | Solution:
+        (estimates, errors, figures), fits = results, self.lead[:-1] + y.shape[len(self.lead) :]
+        tests = _Tests([estimates, errors], level, (*fits, self.k), len(self.lead) - 1)
+        if figures is None:
+            return tests.shaped(estimates)
+        statuses, rows, freedom = figures
+        status = np.array(_native.status_names())[statuses].reshape(fits)
+        solution = Solution(tests.shaped(estimates), tests.shaped(errors), status)
+        tests.inputs.append(freedom)
+        solution.n, solution._tests = rows.reshape(fits), tests
+        return solution
 
 
 @overload
 def lstsq(
-    X: ArrayLike, Y: ArrayLike, weights: ArrayLike | None = None, *, full: Literal[False] = False, **on: Unpack[Machine]
+    X: ArrayLike, Y: ArrayLike, weights: ArrayLike | None = None, *, full: Literal[False] = False, **on: Unpack[Solving]
 ) -> Floats: ...
 @overload
 def lstsq(
-    X: ArrayLike, Y: ArrayLike, weights: ArrayLike | None = None, *, full: Literal[True], **on: Unpack[Machine]
+    X: ArrayLike, Y: ArrayLike, weights: ArrayLike | None = None, *, full: Literal[True], **on: Unpack[Solving]
 ) -> Solution: ...
 def lstsq(
-    X: ArrayLike, Y: ArrayLike, weights: ArrayLike | None = None, *, full: bool = False, **on: Unpack[Machine]
+    X: ArrayLike, Y: ArrayLike, weights: ArrayLike | None = None, *, full: bool = False, **on: Unpack[Solving]
 ) -> Floats | Solution:
     """Solves many least-squares problems. No intercept is added; give X a column of ones for one.
 
@@ -89,16 +134,19 @@ def lstsq(
         X: (groups, rows, k).
         Y: (groups, rows) or (groups, rows, targets).
         weights: Precision weights: (groups, rows) or (rows,).
-        full: Return a `Solution`, which also has the standard errors and each problem's status.
-        **on: ``device``, ``adapter``, ``backend`` and ``threads``.
+        full: Return a `Solution`, which also has errors, p-values, intervals, and each problem's rows and status.
+        **on: ``se``, ``lags`` and ``level`` as in `fit`, with the rows in time order; ``device``, ``adapter``,
+            ``backend`` and ``threads``.
 
     Returns:
         The coefficients: (groups, k) or (groups, k, targets).
     """
+    if not full and (idle := [name for name in ("se", "lags", "level") if on.get(name) is not None]):
+        raise ValueError(f"`{idle[0]}` needs `full=True`: it changes no coefficient")
     x, y = _floats("X", X), _floats("Y", Y)
     shape = _Shape(x)
-    results = _native.lstsq(shape.stacked(x), *shape.inputs(y, weights), *encode(on, Machine.__annotations__))
-    return shape.outputs(y, results, full)
+    results = _native.lstsq(shape.stacked(x), *shape.inputs(y, weights), full, *encode(on, Solving.__annotations__))
+    return shape.outputs(y, results, on.get("level") or 0.95)
 
 
 class Design:
@@ -121,7 +169,7 @@ class Design:
     def lstsq(self, Y: ArrayLike, weights: ArrayLike | None = None, *, full: bool = False) -> Floats | Solution:
         """Like `manyfit.lstsq` on this design. Only Y and the weights go to the device."""
         y = _floats("Y", Y)
-        return self._shape.outputs(y, self._design.lstsq(*self._shape.inputs(y, weights)), full)
+        return self._shape.outputs(y, self._design.lstsq(*self._shape.inputs(y, weights), full))
 
     def __repr__(self) -> str:
         return f"manyfit.Design(shape={(*self._shape.lead, self._shape.k)}, on_gpu={self.on_gpu})"

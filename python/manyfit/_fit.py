@@ -3,14 +3,14 @@
 import html
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
 
-from manyfit import _frames, _native
+from manyfit import _frames, _matrices, _native
 from manyfit._lazy import lazy
 from manyfit._options import Options, Predicting, Reading, Testing, encode, names
 
@@ -42,9 +42,9 @@ class Fit:
 
     def __init__(self, data: object, formula: str, options: dict[str, Any], **internal: object) -> None:
         encoded, threads = encode(options, OPTIONS, **internal)
-        source = _frames.source(data)
-        selected = source.select(lambda names, indexes: _native.outline(names, indexes, formula, encoded)[:2])
-        self._hold(_native.Model(selected, formula, encoded, threads), source)
+        source, matrices = _frames.source(data), _matrices.native(options.get("matrix"))
+        selected = source.select(lambda names, indexes: _native.outline(names, indexes, formula, encoded, matrices)[:2])
+        self._hold(_native.Model(selected, formula, encoded, threads, matrices + source.matrices), source)
         self._windowed = options.get("window") is not None
 
         self._warn(4)
@@ -74,7 +74,7 @@ class Fit:
 
     def _table_for(self, data: object, name: str, options: Mapping[str, Any], known: Iterable[str]) -> Any:
         kept = self._model.kept() if options.get("keep") is None else names(options["keep"])
-        wanted = {name.strip().lower() for name in [*self._columns, *kept]}
+        wanted = {name.strip().lower() for name in [*self._columns, *self._model.matrix_variables(), *kept]}
 
         def choose(names: list[str], _: int) -> tuple[list[int], list[int]]:
             used = [index for index, name in enumerate(names) if name.strip().lower() in wanted]
@@ -209,7 +209,14 @@ def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Fit:
     return _load(Path(path), _frames.Source(None), encode({"threads": threads}, OPTIONS)[1])
 
 
-def fit(data: object, formula: str, by: str | Sequence[str] | None = None, **options: Unpack[Options]) -> Fit:
+def fit(
+    data: object,
+    formula: str,
+    by: str | Sequence[str] | None = None,
+    *,
+    along: Hashable | None = None,
+    **options: Unpack[Options],
+) -> Fit:
     """Fits `formula` to each group of a table.
 
     Args:
@@ -217,6 +224,7 @@ def fit(data: object, formula: str, by: str | Sequence[str] | None = None, **opt
             It is never changed.
         formula: As in R, such as ``"log(units) ~ log(price) + promo"``.
         by: The key or keys; without one, there is one model. A pandas index level will do.
+        along: For an xarray Dataset, the dimension of the rows. Each cell of the others is a group.
         **options: Those of the command line with underscores, such as ``se="hc3"``; see `Options`.
 
     Raises:
@@ -224,4 +232,10 @@ def fit(data: object, formula: str, by: str | Sequence[str] | None = None, **opt
         RuntimeError: A GPU was asked for, and there is none or it failed.
         ArithmeticError: ``check=True`` found a difference from the reference.
     """
-    return Fit(data, formula, {"by": by, **options})
+    if along is None:
+        return Fit(data, formula, {"by": by, **options})
+    if not hasattr(data, "coords"):
+        raise TypeError(f"`along` needs an xarray Dataset, not {type(data).__name__}")
+    from manyfit import _xarray
+
+    return _xarray.fit(data, formula, along, {"by": by, **options})

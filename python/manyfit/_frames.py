@@ -19,6 +19,8 @@ class Source:
     def __init__(self, data: Any) -> None:
         self.data = data
         self.types: dict[str, Any] = {}
+        # Arrays that hold the values of some of the selected columns.
+        self.matrices: list[_native.Matrix] = []
 
     def select(self, choose: Choose) -> object:
         """What the native side reads: if the kind allows it, only the columns that `choose` picks."""
@@ -133,6 +135,8 @@ def source(data: object) -> Source:
     """Wraps data of any supported kind."""
     from manyfit._pandas import Pandas
 
+    if isinstance(data, Source):
+        return data
     kinds = [
         ("pandas", "DataFrame", Pandas),
         ("polars", "DataFrame", _Polars),
@@ -145,6 +149,8 @@ def source(data: object) -> Source:
             return kind(data)
     if type(data).__module__.startswith("pyspark"):
         raise TypeError("for a Spark frame, use manyfit.spark.fit")
+    if type(data).__module__.startswith("xarray"):
+        raise TypeError('a Dataset needs the dimension of its rows, such as along="time"')
     if isinstance(data, str | os.PathLike) or hasattr(data, "__arrow_c_stream__"):
         return Source(data)
     raise TypeError(f"expected a frame, a path or an object with __arrow_c_stream__, not {type(data).__name__}")

@@ -47,16 +47,23 @@ class Predicting(Level, Reading, total=False):
     keep: str | Sequence[str] | None
 
 
-class Options(Machine, Testing, Predicting, total=False):
+class Solving(Machine, Level, total=False):
+    """The options of `lstsq`."""
+
+    se: Literal["classical", "hc0", "hc1", "hc2", "hc3", "newey-west"]
+    lags: int | None
+
+
+class Options(Solving, Testing, Predicting, total=False):
     """The options of `manyfit fit`, with underscores. `None` stands for the default."""
 
     weights: str | None
+    matrix: Mapping[str, Any] | None
+    id: str | None
     family: Family | None
     link: Link | None
     firth: bool
-    se: Literal["classical", "hc0", "hc1", "hc2", "hc3", "newey-west"]
     cluster: str | Sequence[str] | None
-    lags: int | None
     order: str | None
     window: int | str | timedelta | None
     min_rows: int | None
@@ -86,10 +93,10 @@ def names(value: object) -> list[str]:
 
 
 def encode(options: Mapping[str, Any], known: Iterable[str], **internal: object) -> tuple[str, int]:
-    """The options as JSON, and the number of threads, where 0 is one for each core."""
+    """The options as JSON, and the number of threads, where 0 is one for each core. Matrices travel apart."""
     if unknown := options.keys() - known:
         raise TypeError(f"unexpected option {min(unknown)!r}; the options are {', '.join(known)}")
-    given = {name: _plain(name, value) for name, value in options.items() if value is not None}
+    given = {name: _plain(name, value) for name, value in options.items() if value is not None and name != "matrix"}
     threads = operator.index(given.pop("threads", 0))
     if not 0 <= threads <= 4096:
         raise ValueError(f"threads must be from 1 to 4096, not {threads}")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from manyfit import _frames, _native
+from manyfit import _frames, _matrices, _native
 from manyfit._fit import OPTIONS, TESTING, Fit, _load
 from manyfit._lazy import lazy
 from manyfit._options import Options, Predicting, Testing, encode, names
@@ -40,7 +40,10 @@ class SparkFit:
         self.formula = formula
         self._frame, self._partitions, self._options = frame, partitions, options
         encoded = encode(options, OPTIONS)[0]
-        used, _, levels, targets = _native.outline(frame.columns, 0, formula, encoded)
+        matrices = _matrices.native(options.get("matrix"))
+        if any(map(_matrices.is_array, (options.get("matrix") or {}).values())):
+            raise ValueError("Spark's rows have no order for an array to follow; give each matrix as a frame or a path")
+        used, _, levels, targets = _native.outline(frame.columns, 0, formula, encoded, matrices)
         self._used = frame.select([column(frame.columns[index]) for index in used])
         labelled = [frame.columns[index] for index in targets if frame.dtypes[index][1].startswith("string")]
         self._outcomes = {name.strip(): outcomes(frame, name, encoded) for name in labelled}

@@ -1,7 +1,9 @@
 //! NumPy arrays of groups, rows and columns.
 
-use manyfit::{Batch, Columns, Fits, Float, Resident, Status};
-use numpy::{Element, IntoPyArray, PyArray1, PyArrayMethods, PyReadonlyArray3, PyUntypedArrayMethods};
+use manyfit::{Batch, Columns, Fits, Float, Inference, Resident, Status};
+use numpy::{
+    Element, IntoPyArray, PyArray1, PyArrayMethods, PyReadonlyArray1, PyReadonlyArray3, PyUntypedArrayMethods,
+};
 use pyo3::prelude::*;
 
 use crate::runtime::{
@@ -43,14 +45,35 @@ fn borrow<'a, T: Element + Float>(array: &'a PyReadonlyArray3<'_, T>) -> PyResul
     unsafe { Columns::from_raw_parts(array.data().cast_const(), shape, strides) }.map_err(exception)
 }
 
-/// Estimates, standard errors and status codes, each by group and then by target.
-type Results<'py> = (Bound<'py, PyArray1<f64>>, Bound<'py, PyArray1<f64>>, Bound<'py, PyArray1<u8>>);
+type Floats<'py> = Bound<'py, PyArray1<f64>>;
 
-fn results(py: Python<'_>, fits: Fits) -> PyResult<Results<'_>> {
+/// Each fit's status code, its rows and the degrees of freedom of its tests.
+type Figures<'py> = (Bound<'py, PyArray1<u8>>, Bound<'py, PyArray1<i64>>, Floats<'py>);
+
+/// Estimates, standard errors and, if they are wanted, figures: each by group and then by target.
+type Results<'py> = (Floats<'py>, Floats<'py>, Option<Figures<'py>>);
+
+fn results(py: Python<'_>, fits: Fits, full: bool) -> PyResult<Results<'_>> {
     runtime::warn(py, fits.warning())?;
-    let statuses: Vec<u8> = fits.iter().map(|fit| fit.status() as u8).collect();
+    let figures = full.then(|| {
+        let all = fits.iter().map(|fit| (fit.status() as u8, fit.n() as i64, fit.freedom()));
+        let (statuses, rows, freedom): (Vec<_>, Vec<_>, Vec<_>) = all.collect();
+        (statuses.into_pyarray(py), rows.into_pyarray(py), freedom.into_pyarray(py))
+    });
     let (estimates, std_errors) = fits.into_columns();
-    Ok((estimates.into_pyarray(py), std_errors.into_pyarray(py), statuses.into_pyarray(py)))
+    Ok((estimates.into_pyarray(py), std_errors.into_pyarray(py), figures))
+}
+
+/// P-values, and the lower and upper ends of intervals.
+#[pyfunction]
+pub fn inference<'py>(
+    py: Python<'py>,
+    columns: [PyReadonlyArray1<'py, f64>; 3],
+    level: f64,
+) -> PyResult<[Floats<'py>; 3]> {
+    let (estimates, std_errors, freedom) = (columns[0].as_slice()?, columns[1].as_slice()?, columns[2].as_slice()?);
+    let found = py.detach(|| Inference::of_columns(estimates, std_errors, freedom, level)).map_err(exception)?;
+    Ok([found.p_values, found.conf_low, found.conf_high].map(|column| column.into_pyarray(py)))
 }
 
 fn complete<'a>(design: Batch<'a>, targets: &'a Array<'_>, weights: Option<&'a Array<'_>>) -> PyResult<Batch<'a>> {
@@ -72,14 +95,15 @@ pub fn lstsq<'py>(
     terms: Array<'py>,
     targets: Array<'py>,
     weights: Option<Array<'py>>,
+    full: bool,
     options: &str,
     threads: usize,
 ) -> PyResult<Results<'py>> {
     let options = runtime::options(options)?;
-    let solver = runtime::solver(py, &options)?;
+    let (solver, spec) = (runtime::solver(py, &options)?, options.spec_for_slices().map_err(exception)?);
     let batch = complete(terms.batch(terms.columns()?).map_err(exception)?, &targets, weights.as_ref())?
         .watched(&options.progress);
-    results(py, run(py, threads, &Watch::new(&options.progress), || solver.fit(&batch))?)
+    results(py, run(py, threads, &Watch::new(&options.progress), || solver.fit_with(&batch, &spec))?, full)
 }
 
 #[pyclass(frozen)]
@@ -103,7 +127,13 @@ impl Design {
         Ok(Self { resident: Unforked::new(resident), threads, watch })
     }
 
-    fn lstsq<'py>(&self, py: Python<'py>, targets: Array<'py>, weights: Option<Array<'py>>) -> PyResult<Results<'py>> {
+    fn lstsq<'py>(
+        &self,
+        py: Python<'py>,
+        targets: Array<'py>,
+        weights: Option<Array<'py>>,
+        full: bool,
+    ) -> PyResult<Results<'py>> {
         let (resident, same_process) = self.resident.get();
         let fits = if resident.is_on_gpu() && !same_process {
             let batch = complete(resident.batch().clone(), &targets, weights.as_ref())?;
@@ -115,7 +145,7 @@ impl Design {
                 None => resident.fit(targets),
             })?
         };
-        results(py, fits)
+        results(py, fits, full)
     }
 
     #[getter]

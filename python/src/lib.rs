@@ -1,6 +1,7 @@
 //! The native half of the Python package. `manyfit/_native.pyi` describes what it exports.
 
 mod arrays;
+mod matrices;
 mod runtime;
 mod tables;
 
@@ -17,7 +18,8 @@ mod _native {
 
     #[pymodule_export]
     use super::{
-        arrays::{Design, lstsq, status_names},
+        arrays::{Design, inference, lstsq, status_names},
+        matrices::Matrix,
         tables::{Model, Stream, finish, has_level, join, outcomes, outline, prior},
     };
 

@@ -1,5 +1,6 @@
 //! Tables in and out, through Arrow's C stream interface.
 
+use crate::matrices::{self, Matrix};
 use std::{ffi::CStr, path::PathBuf};
 
 use arrow_array::{
@@ -21,7 +22,7 @@ use crate::runtime::{
 const STREAM: &CStr = c"arrow_array_stream";
 
 /// A path, or the batches of anything with `__arrow_c_stream__`.
-fn data(source: &Bound<'_, PyAny>) -> PyResult<Data> {
+pub fn data(source: &Bound<'_, PyAny>) -> PyResult<Data> {
     if let Ok(path) = source.extract::<PathBuf>() {
         return Ok(Data::Path(path));
     }
@@ -81,8 +82,15 @@ impl Stream {
 type Outline = (Vec<usize>, Vec<usize>, Vec<(usize, String)>, Vec<usize>);
 
 #[pyfunction]
-pub fn outline(names: Vec<String>, indexes: usize, formula: &str, options: &str) -> PyResult<Outline> {
-    let outline = runtime::options(options)?.outline(&names, indexes, formula).map_err(exception)?;
+#[pyo3(signature = (names, indexes, formula, options, matrices = Vec::new()))]
+pub fn outline(
+    names: Vec<String>,
+    indexes: usize,
+    formula: &str,
+    options: &str,
+    matrices: Vec<PyRef<'_, Matrix>>,
+) -> PyResult<Outline> {
+    let outline = matrices::options(options, &matrices)?.outline(&names, indexes, formula).map_err(exception)?;
     Ok((outline.columns, outline.unread, outline.named_levels, outline.outcomes))
 }
 
@@ -91,7 +99,7 @@ fn table(name: &str) -> PyResult<Table> {
 }
 
 /// The batches of a table in memory, of which there is at least one.
-fn batches(source: &Bound<'_, PyAny>) -> PyResult<Vec<RecordBatch>> {
+pub fn batches(source: &Bound<'_, PyAny>) -> PyResult<Vec<RecordBatch>> {
     match data(source)? {
         Data::Batches(schema, batches) if batches.is_empty() => Ok(vec![RecordBatch::new_empty(schema)]),
         Data::Batches(_, batches) => Ok(batches),
@@ -175,9 +183,15 @@ impl Model {
 #[pymethods]
 impl Model {
     #[new]
-    fn new(source: &Bound<'_, PyAny>, formula: &str, options: &str, threads: usize) -> PyResult<Self> {
-        let (py, options, data) = (source.py(), runtime::options(options)?, data(source)?);
-        let options = Options { guarded: matches!(data, Data::Batches(..)), ..options };
+    fn new(
+        source: &Bound<'_, PyAny>,
+        formula: &str,
+        options: &str,
+        threads: usize,
+        matrices: Vec<PyRef<'_, Matrix>>,
+    ) -> PyResult<Self> {
+        let (py, options, data) = (source.py(), matrices::options(options, &matrices)?, data(source)?);
+        let options = Options { guarded: matches!(data, Data::Batches(..)) || !matrices.is_empty(), ..options };
         let solver = runtime::solver(py, &options)?;
         let model = run(py, threads, &Watch::new(&options.progress), || solver.fit_table(data, formula, &options))?;
         Ok(Self { model: Unforked::new(model), threads, watch: Watch::new(&options.progress) })
@@ -209,6 +223,10 @@ impl Model {
         let model = self.model.get().0;
         let options = model.options();
         (model.formula().to_owned(), model.columns().to_vec(), options.order.as_ref().map(|_| options.by.clone()))
+    }
+
+    fn matrix_variables(&self) -> Vec<&str> {
+        self.model.get().0.matrix_variables()
     }
 
     /// One of its tables, or one of fitted values for new data. `changes` are to the options that change no fit.

@@ -1,7 +1,10 @@
 """`lstsq` and `upload`."""
 
+import pickle
+
 import numpy as np
 import pytest
+import statsmodels.api as sm
 from numpy.testing import assert_allclose, assert_array_equal
 
 import manyfit
@@ -69,3 +72,30 @@ def test_masks_are_gaps_at_any_depth_and_keep_the_type():
     x, spoiled = np.c_[a, b], np.ma.masked_array(np.c_[a, b], mask=np.arange(80) == 0)
     spoiled.data[0, 0] = 1e6
     assert_allclose(manyfit.lstsq([list(spoiled), x], (y, y))[0], manyfit.lstsq(x[1:], y[1:]))
+
+
+@pytest.mark.parametrize(
+    ("options", "theirs"),
+    [
+        ({}, {}),
+        ({"se": "hc1", "level": 0.9}, {"cov_type": "HC1"}),
+        ({"se": "hc3"}, {"cov_type": "HC3"}),
+        ({"se": "newey-west", "lags": 3}, {"cov_type": "HAC", "cov_kwds": {"maxlags": 3, "use_correction": False}}),
+    ],
+)
+def test_errors_tests_and_intervals_are_those_of_statsmodels(options, theirs):
+    x, y = X.copy(), np.where(np.random.default_rng(2).random(Y.shape) < 0.03, np.nan, Y)
+    x[::2, :, 1] = 1
+    found = pickle.loads(pickle.dumps(manyfit.lstsq(x, y, full=True, **options)))
+    assert len(found) == 3
+    for group, target in np.ndindex(found.n.shape):
+        fit = sm.OLS(y[group, :, target], x[group], missing="drop").fit(use_t=True, **theirs)
+        ours = [part[group, :, target] for part in (found.std_errors, found.p_values, found.conf_low, found.conf_high)]
+        assert_allclose(ours, [fit.bse, fit.pvalues, *fit.conf_int(1 - options.get("level", 0.95)).T], rtol=1e-9)
+        assert found.n[group, target] == fit.nobs
+
+
+def test_options_that_would_do_nothing_are_refused():
+    for options in [{"se": "hc1"}, {"lags": 2, "full": True}, {"level": 95, "full": True}]:
+        with pytest.raises(ValueError):
+            manyfit.lstsq(X, Y, **options)

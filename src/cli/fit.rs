@@ -94,7 +94,7 @@ impl Fit {
         }
         options.validate_for(table)?;
         let (data, new) = (Data::Path(data), predict.map(Data::Path));
-        let inputs = [data.files()?, new.as_ref().map(Data::files).transpose()?.unwrap_or_default()].concat();
+        let inputs = [options.files(&data)?, new.as_ref().map(Data::files).transpose()?.unwrap_or_default()].concat();
         let open = |path: Option<PathBuf>| path.map(|path| destination(&path, &inputs)).transpose();
         let (outlet, save, report) = (outlet.open(&inputs)?, open(save)?, open(report)?);
         keep_apart(&[("-o", &outlet.destination), ("--save", &save), ("--report", &report)])?;

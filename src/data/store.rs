@@ -76,6 +76,23 @@ impl Stored {
 
 pub(crate) struct Store(Mutex<SpooledTempFile>);
 
+/// Where a reader has no way to fail, its first failure waits here.
+#[derive(Clone, Default)]
+pub(crate) struct Failure(Arc<Mutex<Option<String>>>);
+
+impl Failure {
+    pub fn note(&self, outcome: Result<()>) {
+        if let Err(error) = outcome {
+            self.0.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert_with(|| error.to_string());
+        }
+    }
+
+    pub fn check(&self) -> Result<()> {
+        let first = self.0.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        first.map_or(Ok(()), |why| Err(Error::Output(io::Error::other(why))))
+    }
+}
+
 fn failed(error: io::Error) -> Error {
     let place = std::env::temp_dir();
     Error::Output(io::Error::other(format!(

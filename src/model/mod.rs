@@ -38,7 +38,7 @@ use crate::{
     },
     model::{
         options::{Options, Settings},
-        spill::{Large, Loaded, load},
+        spill::{Large, Loaded, load, load_with_matrices},
     },
     numeric::device::Solver,
     results::{
@@ -94,9 +94,17 @@ impl Solver {
             .map(|column| input.names[column].clone())
             .collect();
         let plan = plan.keeping(&options.keep, &input)?;
-        options.hypothesis.iter().try_for_each(|text| Stated::new(text, &plan.formula).map(drop))?;
-        let inputs = data.files()?.into();
-        let held = match load(self, data, input, &plan, &settings)? {
+        let check =
+            |plan: &Plan| options.hypothesis.iter().try_for_each(|text| Stated::new(text, &plan.formula).map(drop));
+        let inputs = options.files(&data)?.into();
+        let (loaded, plan) = if options.matrix.is_empty() {
+            (check(&plan).and_then(|()| load(self, data, input, &plan, &settings))?, plan)
+        } else {
+            let input = (input, matches!(data, Data::Batches(..)));
+            let (plan, pieces, notes) = load_with_matrices(input, (&parsed, &plan), &options.matrix, &settings)?;
+            (check(&plan).map(|()| Loaded::Whole(pieces, notes))?, plan)
+        };
+        let held = match loaded {
             Loaded::Large(large) => Held::Large(large),
             Loaded::Whole(pieces, notes) => {
                 settings.progress.begin("grouping", None);
@@ -188,6 +196,13 @@ impl Model {
     /// The input's columns that the formula and the options use.
     pub fn columns(&self) -> &[String] {
         &self.columns
+    }
+
+    /// The names of the matrices' variables that are its terms or targets, which new data has as columns.
+    #[doc(hidden)]
+    pub fn matrix_variables(&self) -> Vec<&str> {
+        let Held::Whole(fitted) = &*self.held else { return Vec::new() };
+        fitted.design.plan.expressions().filter_map(|expression| fitted.design.plan.variable_in(expression)).collect()
     }
 
     /// The options that its tables follow.
@@ -316,6 +331,9 @@ impl Model {
             Output::Predictions(data) => self.emit_for(data, Table::Rows, consume),
             Output::Scores(data) => self.emit_for(data, Table::Scores, consume),
         })?;
+        if let Held::Whole(fitted) = &*self.held {
+            fitted.design.values.check_matrices()?;
+        }
         if summary.is_starved() && self.settings.windowing.is_some_and(|windowing| windowing.min_rows > 0) {
             let advice = "most windows have too few usable rows, and a lower --min-rows would fit more of them";
             summary.advice = Some(self.options.word(advice));
@@ -336,6 +354,11 @@ impl Model {
             Held::Large(large) => return large.emit(table, &settings, consume),
             Held::Whole(fitted) => fitted,
         };
+        let design = &fitted.design;
+        if table.reads_rows() && design.plan.roles.matrices.iter().any(|matrix| !matrix.is_column) {
+            let values = design.values.groups.rows().saturating_mul(design.targets());
+            limit.require(values.saturating_mul(12), || format!("the {values} fitted values of a matrix"))?;
+        }
         let (mut overall, mut notes) = (Overall::new(table, &settings.reporting, &limit), Summary::default());
         overall.add(fitted.solved(), 0);
         if table == Table::Average {

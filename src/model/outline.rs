@@ -64,7 +64,9 @@ impl Options {
         for (need, labels) in plan.compared() {
             named_levels.extend(labels.into_iter().map(|label| (plan.needs[need].column, label.to_owned())));
         }
-        for text in &self.hypothesis {
+        // A matrix's variables have no names until it is read.
+        let are_named = plan.formula.variables.iter().all(|variable| variable.expression.matrix().is_none());
+        for text in self.hypothesis.iter().filter(|_| are_named) {
             let stated = self.worded(Stated::new(text, &plan.formula))?;
             for (variable, pick) in stated.picks(&plan.formula) {
                 let need = plan.formula.variables[variable].expression.unchanged();

@@ -13,7 +13,7 @@ use crate::{
         memory::Limit,
     },
     data::{
-        design::Plan,
+        design::{Plan, Roles},
         formula::Parsed,
         groups::Groups,
         input::{Data, Input},
@@ -134,8 +134,8 @@ impl Saved {
         })?;
         let options = adapt(&stored);
         let settings = options.resolve()?.for_table(Table::Records);
-        let mut plan =
-            Plan::new(&Parsed::new(&header.formula)?, &settings.roles, &Input::of_names(&header.columns, 0))?;
+        let roles = Roles { matrices: header.matrices(), ..settings.roles.clone() };
+        let mut plan = Plan::new(&Parsed::new(&header.formula)?, &roles, &Input::of_names(&header.columns, 0))?;
         header.inform(&mut plan);
         // Its fits need not have every level that is named.
         plan.roles.partial = true;

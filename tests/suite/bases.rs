@@ -16,19 +16,28 @@ fn estimates(data: &RecordBatch, terms: &str) -> Vec<f64> {
 fn the_columns_are_r_s_in_memory_and_on_disk() {
     // From R's lm.
     let cases: [(usize, &str, &[f64]); 10] = [
-(40, "poly(x, 3)", &[1.06732745618, 3.01602654511, -1.08165792745, -0.0953260624767]),
-(40, "scale(x)", &[1.06732745618, 0.482950762495]),
-(40, "0 + scale(x, center = FALSE)", &[1.18000641325]),
-(40, "ns(x, 1)", &[0.197303782821, 2.06996453496]),
-(40, "ns(x, 2)", &[-0.121361634445, 2.74697636672, 0.889681215263]),
-(40, "ns(x, 3)", &[-0.0617082229528, 1.40558497631, 2.36912421569, 1.04609787914]),
-(40, "ns(x, df = 5)", &[-0.0118335241105, 1.00699569707, 1.88441000691, 0.767728023298, 1.88781875486, 1.50298833618]),
-(90000, "ns(x, 4)", &[-0.00601992066724, 1.01176953598, 1.3169044729, 2.2640119801, 1.70399727733]),
-(90000, "poly(x, 2)", &[0.999972934162, 166.830768914, 0.146755452447]),
-(90000, "ns(pmin(pmax(x, 10), 50) + pmax(x - 90, 0), 3)", &[0.150493574682, 0.928867562187, 2.08220973742, 1.8273748656]),
+        (40, "poly(x, 3)", &[1.06732745618, 3.01602654511, -1.08165792745, -0.0953260624767]),
+        (40, "scale(x)", &[1.06732745618, 0.482950762495]),
+        (40, "0 + scale(x, center = FALSE)", &[1.18000641325]),
+        (40, "ns(x, 1)", &[0.197303782821, 2.06996453496]),
+        (40, "ns(x, 2)", &[-0.121361634445, 2.74697636672, 0.889681215263]),
+        (40, "ns(x, 3)", &[-0.0617082229528, 1.40558497631, 2.36912421569, 1.04609787914]),
+        (
+            40,
+            "ns(x, df = 5)",
+            &[-0.0118335241105, 1.00699569707, 1.88441000691, 0.767728023298, 1.88781875486, 1.50298833618],
+        ),
+        (90000, "ns(x, 4)", &[-0.00601992066724, 1.01176953598, 1.3169044729, 2.2640119801, 1.70399727733]),
+        (90000, "poly(x, 2)", &[0.999972934162, 166.830768914, 0.146755452447]),
+        (
+            90000,
+            "ns(pmin(pmax(x, 10), 50) + pmax(x - 90, 0), 3)",
+            &[0.150493574682, 0.928867562187, 2.08220973742, 1.8273748656],
+        ),
     ];
     for (count, terms, wanted) in cases {
-        let column = |value: fn(f64, f64) -> f64| numbers((0..count).map(|i| value(i as f64, (i * i * 7 % 101) as f64)));
+        let column =
+            |value: fn(f64, f64) -> f64| numbers((0..count).map(|i| value(i as f64, (i * i * 7 % 101) as f64)));
         let data = table([("x", column(|i, k| k + i % 13.0 / 16.0)), ("y", column(|i, k| i.sin() + k / 50.0))]);
         assert_close(&estimates(&data, terms), wanted);
         let spilled = manyfit::fit(&data, &format!("y ~ {terms}"), &options(json!({"memory": "1MB"}))).unwrap();
@@ -103,7 +112,8 @@ fn polynomials_stay_orthonormal_beside_an_outlier_and_at_any_scale() {
         let x = random.normals(99).into_iter().chain([outlier]).map(|x| x * unit);
         let data = table([("x", numbers(x)), ("y", numbers(random.normals(100)))]);
         let model = manyfit::fit(&data, "y ~ poly(x, 5)", &options(json!({}))).unwrap();
-        let (all, sigma) = (model.table(Table::Coefficients).unwrap(), floats(&model.table(Table::Models).unwrap(), "sigma"));
+        let (all, sigma) =
+            (model.table(Table::Coefficients).unwrap(), floats(&model.table(Table::Models).unwrap(), "sigma"));
         assert_close(&floats(&all, "std_error")[1..], &[sigma[0]; 5]);
         assert_close(&floats(&all, "estimate")[..3], &estimates(&data, "poly(x, 2)"));
     }
@@ -112,11 +122,22 @@ fn polynomials_stay_orthonormal_beside_an_outlier_and_at_any_scale() {
 #[test]
 fn too_few_distinct_values_are_collinear() {
     let y = numbers(Random::new(6).normals(60));
-    for (term, levels, rank) in [("scale(x)", 1, 1.0), ("poly(x, 4)", 3, 3.0), ("poly(x, 2)", 1, 1.0), ("ns(x, 4)", 1, 1.0), ("ns(x, 5)", 3, 3.0), ("ns(x, 3)", 2, 2.0)] {
+    for (term, levels, rank) in [
+        ("scale(x)", 1, 1.0),
+        ("poly(x, 4)", 3, 3.0),
+        ("poly(x, 2)", 1, 1.0),
+        ("ns(x, 4)", 1, 1.0),
+        ("ns(x, 5)", 3, 3.0),
+        ("ns(x, 3)", 2, 2.0),
+    ] {
         let data = table([("y", y.clone()), ("x", numbers((0..60).map(|row| 0.1 * f64::from(1 + row % levels))))]);
         let model = manyfit::fit(&data, &format!("y ~ {term}"), &options(json!({}))).unwrap();
         let models = model.table(Table::Models).unwrap();
-        assert_eq!((texts(&models, "status"), floats(&models, "rank")), (vec!["collinear".to_owned()], vec![rank]), "{term}");
+        assert_eq!(
+            (texts(&models, "status"), floats(&models, "rank")),
+            (vec!["collinear".to_owned()], vec![rank]),
+            "{term}"
+        );
         let new = model.predict(table([("x", numbers([0.1, 0.17]))])).unwrap();
         assert_eq!(texts(&new, "status"), ["ok", "not_estimable"], "{term}");
     }
@@ -128,6 +149,7 @@ fn too_few_distinct_values_are_collinear() {
 
 #[test]
 fn raw_powers_go_with_windows() {
-    let rows = |formula| fitted(&panel(80, 1), formula, json!({"order": "w", "window": "30", "min_rows": 9}), Table::Rows);
+    let rows =
+        |formula| fitted(&panel(80, 1), formula, json!({"order": "w", "window": "30", "min_rows": 9}), Table::Rows);
     assert_same_table(&rows("y ~ poly(x, 2, raw = TRUE)"), &rows("y ~ x + I(x^2)"));
 }

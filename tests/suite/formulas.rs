@@ -53,7 +53,10 @@ fn terms_have_r_s_order_and_coding() {
         ("y ~ flag / x", "Intercept, flag, flag[false]:x, flag[true]:x"),
         ("y ~ 0 + I(z > 1) + a", "I(z > 1)[false], I(z > 1)[true], a[q vs p]"),
         ("y ~ x:as.numeric(flag)", "Intercept, x:as.numeric(flag)"),
-        ("y ~ poly(x, 2):a + offset(z)", "Intercept, poly(x, 2)[1]:a[p], poly(x, 2)[2]:a[p], poly(x, 2)[1]:a[q], poly(x, 2)[2]:a[q]"),
+        (
+            "y ~ poly(x, 2):a + offset(z)",
+            "Intercept, poly(x, 2)[1]:a[p], poly(x, 2)[2]:a[p], poly(x, 2)[1]:a[q], poly(x, 2)[2]:a[q]",
+        ),
         ("y ~ ? - a - b + log(x)", "Intercept, x, z, log(x)"),
         ("y ~ log(ye* + 1) + x*fl*", "Intercept, log(year + 1), x, flag, x:flag"),
         ("y ~ I(ye*^2 - ye*)", "Intercept, I(year^2 - year)"),
@@ -154,7 +157,9 @@ fn an_offset_is_taken_from_the_target_and_added_to_fitted_values() {
             table.remove_column(table.schema().index_of("target").unwrap());
             table
         };
-        [Table::Coefficients, Table::Models].into_iter().for_each(|own| assert_same_table(&of(with, own), &of(without, own)));
+        [Table::Coefficients, Table::Models]
+            .into_iter()
+            .for_each(|own| assert_same_table(&of(with, own), &of(without, own)));
         let (got, less) = (of(with, Table::Rows), of(without, Table::Rows));
         let wanted: Vec<f64> = floats(&less, "fitted").into_iter().zip(offsets()).map(|(a, b)| a + b).collect();
         assert_close(&floats(&got, "fitted"), &wanted);
@@ -166,10 +171,16 @@ fn an_offset_is_taken_from_the_target_and_added_to_fitted_values() {
 fn weights_may_be_arithmetic() {
     let data = data();
     let column = |name| Arc::clone(&data[name]);
-    let by_hand = table([("y", column("y")), ("x", column("x")), ("1/z", numbers(floats(&data, "z").into_iter().map(f64::sqrt)))]);
+    let by_hand = table([
+        ("y", column("y")),
+        ("x", column("x")),
+        ("1/z", numbers(floats(&data, "z").into_iter().map(f64::sqrt))),
+    ]);
     let wanted = fitted(&by_hand, "y ~ x", json!({"weights": "1/z"}), Table::Coefficients);
     assert_same_table(&fitted(&data, "y ~ x", json!({"weights": "sqrt(z)"}), Table::Coefficients), &wanted);
-    for (weights, cause) in [("sqrt(zz)", "no column `zz`"), ("z +", "expected a column"), ("no such", "no column `no such`")] {
+    for (weights, cause) in
+        [("sqrt(zz)", "no column `zz`"), ("z +", "expected a column"), ("no such", "no column `no such`")]
+    {
         let message = manyfit::fit(&data, "y ~ x", &options(json!({"weights": weights}))).unwrap_err().to_string();
         assert!(message.contains(cause) && message.starts_with("`weights`"), "{message}");
     }
@@ -185,11 +196,16 @@ fn spilled_parts_agree_on_labels_and_truth_values() {
         ("arm", words((0..count).map(|row| if row > 25_000 && row % 3 == 0 { "late" } else { "usual" }))),
         ("flag", Arc::new(BooleanArray::from_iter((0..count).map(|row| Some(row > 9000 && row % 2 == 0))))),
     ]);
-    for (formula, by) in [("y ~ I(arm == 'late')", "g"), ("y ~ x:flag", "g"), ("y ~ x:flag + I(arm == 'late') + offset(x)", "")] {
+    for (formula, by) in
+        [("y ~ I(arm == 'late')", "g"), ("y ~ x:flag", "g"), ("y ~ x:flag + I(arm == 'late') + offset(x)", "")]
+    {
         let by: Vec<&str> = by.split_terminator(',').collect();
         let spilled = manyfit::fit(&data, formula, &options(json!({"by": by, "memory": "1MB"}))).unwrap();
         assert!(!spilled.is_in_memory());
-        assert_same_table(&spilled.table(Table::Wide).unwrap(), &fitted(&data, formula, json!({"by": by}), Table::Wide));
+        assert_same_table(
+            &spilled.table(Table::Wide).unwrap(),
+            &fitted(&data, formula, json!({"by": by}), Table::Wide),
+        );
     }
 }
 

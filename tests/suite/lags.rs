@@ -7,7 +7,9 @@ use arrow_schema::{Field, Schema};
 use manyfit::Table;
 use serde_json::json;
 
-use crate::common::{Random, assert_close, assert_same_table, fitted, floats, numbers, options, rows, table, texts, words};
+use crate::common::{
+    Random, assert_close, assert_same_table, fitted, floats, numbers, options, rows, table, texts, words,
+};
 
 /// For each row, the row that `lag` finds, counted from one; zero for none.
 fn found(order: ArrayRef, lag: &str) -> manyfit::Result<Vec<f64>> {
@@ -37,7 +39,11 @@ fn a_lag_counts_true_steps_and_only_rows_cross_a_gap() {
         (words(["2023Q3", "2023Q4", "2024Q3", "2024Q4"]), "lag(x, 4)", &[0.0, 0.0, 1.0, 2.0]),
         (words(["2019-W52", "2020-W01", "2020-W52", "2021-W01", "2021-W02"]), "lag(x)", &[0.0, 1.0, 0.0, 0.0, 4.0]),
         (words(["2020-W52", "2020-W53", "2021-W01"]), "lag(x)", &[0.0, 1.0, 2.0]),
-        (words(["2024-01-01/2024-01-07", "2024-01-08/2024-01-14", "2024-01-15/2024-01-21"]), "lag(x)", &[0.0, 1.0, 2.0]),
+        (
+            words(["2024-01-01/2024-01-07", "2024-01-08/2024-01-14", "2024-01-15/2024-01-21"]),
+            "lag(x)",
+            &[0.0, 1.0, 2.0],
+        ),
         (ordered(["low", "mid", "high", "top"]), "lag(x)", &[0.0, 1.0, 2.0, 3.0]),
         (ordered(["2023-12", "2024-01", "2024-03", "2024-04"]), "lag(x)", &[0.0, 1.0, 0.0, 3.0]),
         (days(), "lag(x, '7d')", &[3.0, 0.0, 2.0, 0.0, 1.0]),
@@ -90,7 +96,8 @@ fn a_lag_is_the_column_made_by_hand_in_memory_and_spilled() {
     for data in [Random::new(8).shuffled(&panel), panel, long.clone()] {
         let wanted = fitted(&data, by_hand, json!({"by": ["g"]}), Table::Coefficients);
         for memory in ["1GB", "1MB"] {
-            let model = manyfit::fit(&data, lagged, &options(json!({"by": ["g"], "order": "t", "memory": memory}))).unwrap();
+            let model =
+                manyfit::fit(&data, lagged, &options(json!({"by": ["g"], "order": "t", "memory": memory}))).unwrap();
             assert_eq!(model.is_in_memory(), memory == "1GB");
             let got = model.table(Table::Coefficients).unwrap();
             ["estimate", "n"].iter().for_each(|name| assert_close(&floats(&got, name), &floats(&wanted, name)));

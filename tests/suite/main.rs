@@ -27,6 +27,7 @@ macro_rules! on_every_device {
 }
 
 mod accuracy;
+mod bases;
 mod command;
 mod common;
 mod devices;
@@ -35,7 +36,9 @@ mod families;
 mod files;
 mod formulas;
 mod labels;
+mod lags;
 mod layers;
+mod matrices;
 mod memory;
 mod models;
 mod outputs;
@@ -43,6 +46,7 @@ mod penalties;
 mod permutations;
 mod properties;
 mod public_data;
+mod sandwiches;
 mod scans;
 mod solver;
 mod windows;

@@ -15,6 +15,7 @@ impl Values {
         match expression {
             _ if rows.is_empty() => {}
             Expression::Column(need) => self.column(*need).read(&self.groups, rows, out),
+            Expression::Matrix(matrix, at) => self.matrices[*matrix].read(&self.groups, *at..at + 1, rows, out),
             Expression::Number(number) => out.fill(*number),
             Expression::Unary(function, argument) => {
                 self.read(argument, rows, out);
@@ -80,10 +81,19 @@ impl Values {
             self.read(required, rows.clone(), values);
             taken.iter_mut().zip(values).for_each(|(taken, value)| *taken += *value * 0.0);
         }
-        for (target, out) in targets.iter().zip(out.chunks_exact_mut(rows.len())) {
-            self.read(&target.expression, rows.clone(), out);
-            Operator::Subtract.apply(out, &taken);
+        // Neighbours in a matrix are read together.
+        let follows = |earlier: &Variable, later: &Variable| matches!(earlier.expression, Expression::Matrix(matrix, at) if later.expression == Expression::Matrix(matrix, at + 1));
+        let mut rest = &mut *out;
+        for run in targets.chunk_by(follows) {
+            let own = rest.split_off_mut(..run.len() * rows.len()).unwrap_or_default();
+            match run[0].expression {
+                Expression::Matrix(matrix, at) => {
+                    self.matrices[matrix].read(&self.groups, at..at + run.len(), rows.clone(), own)
+                }
+                _ => self.read(&run[0].expression, rows.clone(), own),
+            }
         }
+        out.chunks_exact_mut(rows.len()).for_each(|out| Operator::Subtract.apply(out, &taken));
     }
 
     fn are_targets_plain(&self) -> bool {
@@ -104,6 +114,7 @@ impl Values {
     pub fn epsilon(&self, expression: &Expression<usize>) -> f64 {
         match expression {
             Expression::Column(need) => self.column(*need).epsilon,
+            Expression::Matrix(matrix, _) => self.matrices[*matrix].epsilon(),
             _ if expression.is_truth(&|_| false) => TEXT_EPSILON,
             Expression::Number(_) | Expression::Is(..) => TEXT_EPSILON,
             Expression::Unary(_, inner) | Expression::Lag(_, inner) | Expression::Basis(_, _, inner) => {

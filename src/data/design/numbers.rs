@@ -34,11 +34,7 @@ impl Numbers {
         let address = |piece: &ArrayRef| piece.to_data().buffers().first().map(|values| values.data_ptr().addr());
         let lender = Lender { groups, addresses: pieces.iter().filter(|_| guarded).map(address).collect() };
         let data_type = value_type(pieces[0].data_type()).clone();
-        let epsilon = match data_type {
-            DataType::Float32 => f32::EPSILON.into(),
-            DataType::Float16 => 1.0 / 1024.0,
-            _ => TEXT_EPSILON,
-        };
+        let epsilon = epsilon_of(&data_type);
         let plain = pieces.iter().all(|piece| piece.null_count() == 0 && *piece.data_type() == data_type);
         let (pieces, seal) = match data_type {
             DataType::Float32 if plain => lender.lend::<types::Float32Type>(pieces, f64::from),
@@ -48,7 +44,7 @@ impl Numbers {
             DataType::Int8 if plain => lender.lend::<types::Int8Type>(pieces, f64::from),
             DataType::UInt8 if plain => lender.lend::<types::UInt8Type>(pieces, f64::from),
             _ => {
-                let (pieces, seal) = lender.arranged(pieces.into_par_iter().map(floats).collect::<Result<_>>()?);
+                let (pieces, seal) = lender.arranged(all_floats(pieces)?);
                 (Box::new(Floats(pieces)) as Box<dyn Gather>, seal)
             }
         };
@@ -137,7 +133,29 @@ impl Lender<'_> {
     }
 }
 
-fn floats(piece: ArrayRef) -> Result<ScalarBuffer<f64>> {
+/// The relative rounding of a type's values.
+pub(super) fn epsilon_of(data_type: &DataType) -> f64 {
+    match data_type {
+        DataType::Float32 => f32::EPSILON.into(),
+        DataType::Float16 => 1.0 / 1024.0,
+        _ => TEXT_EPSILON,
+    }
+}
+
+/// A piece that only repeats the one before it, as a grid's times do, shares its copy too.
+fn all_floats(pieces: Vec<ArrayRef>) -> Result<Vec<ScalarBuffer<f64>>> {
+    let mut runs: Vec<(ArrayRef, usize)> = Vec::new();
+    for piece in pieces {
+        match runs.last_mut() {
+            Some((last, count)) if last.to_data().ptr_eq(&piece.to_data()) => *count += 1,
+            _ => runs.push((piece, 1)),
+        }
+    }
+    let runs = runs.into_par_iter().map(|(piece, count)| Ok(vec![floats(piece)?; count]));
+    Ok(runs.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
+}
+
+pub(super) fn floats(piece: ArrayRef) -> Result<ScalarBuffer<f64>> {
     let data_type = value_type(piece.data_type());
     let floats = match units_per_day(data_type) {
         Some(units) => {

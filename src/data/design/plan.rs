@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use arrow_array::{Array, ArrayRef};
 use arrow_schema::DataType;
 
-use super::{Known, Outcomes, coding::coded_truths, levels::Levels};
+use super::{Known, Listed, Outcomes, coding::coded_truths, levels::Levels};
 use crate::{
     base::{
         error::{Error, Result, refuse},
@@ -39,6 +39,9 @@ pub(crate) struct Roles {
     pub guarded: bool,
     /// Whether the table is one part of a larger one, so that a level that is named may be absent.
     pub partial: bool,
+    pub matrices: Vec<Listed>,
+    /// The column that names their samples, if it is not the first.
+    pub id: Option<String>,
     /// With one, the offset is a column of its own.
     pub family: Option<Family>,
     /// Those of the targets that are categories, as far as they are known.
@@ -48,7 +51,14 @@ pub(crate) struct Roles {
 impl Roles {
     /// Names that the table is likely to have.
     pub fn columns(&self) -> impl Iterator<Item = &str> {
-        let whole = self.by.iter().chain(&self.weights).chain(&self.cluster).chain(&self.order).map(String::as_str);
+        let whole = self
+            .by
+            .iter()
+            .chain(&self.weights)
+            .chain(&self.cluster)
+            .chain(&self.order)
+            .chain(&self.id)
+            .map(String::as_str);
         whole.chain(self.weights.iter().flat_map(|weights| weights.split(|c| !is_name_part(c))))
     }
 }
@@ -67,6 +77,8 @@ pub(crate) struct Plan {
     pub weights: Option<Expression<usize>>,
     pub clusters: Vec<usize>,
     pub order: Option<usize>,
+    /// What names the samples of the matrices.
+    pub id: Option<usize>,
     /// Those that are only listed beside the fitted values.
     pub kept: Vec<usize>,
     /// How many figures `scale`, `poly` and `ns` learn from each group.
@@ -95,7 +107,12 @@ impl Plan {
         let weights = roles.weights.as_ref().map(|text| needs.take(&column_or_arithmetic(text, &names)?, false));
         let weights = weights.transpose().map_err(|why| Error::Input(format!("--weights: {why}")))?;
 
-        let mut formula = formula.resolve(&names, needs.list.iter().map(|need| need.column).chain(input.indexes()))?;
+        let id = roles.id_among(&names)?.map(|column| needs.index(column, Role::Key));
+
+        let matrices: Vec<_> = roles.matrices.iter().map(Listed::names).collect();
+        let mut formula =
+            formula.resolve(&names, &matrices, needs.list.iter().map(|need| need.column).chain(input.indexes()))?;
+        roles.require_matrices(&formula)?;
         let members = formula.each.iter_mut().flat_map(|each| &mut each.members);
         for target in &mut formula.targets {
             roles.spell_out(&mut target.expression, |column| &input.names[column]);
@@ -106,7 +123,11 @@ impl Plan {
             *expression = needs.take(expression, category.is_some())?;
         }
         formula.offset = formula.offset.map(|offset| needs.take(&offset, false)).transpose()?;
-        let mut plan = Self { weights, clusters, order, ..needs.plan(roles, input, formula, keys)? };
+        // Beside an array, only the number of rows may matter.
+        if needs.list.is_empty() && !matrices.is_empty() && !input.names.is_empty() {
+            needs.index(0, Role::Key);
+        }
+        let mut plan = Self { weights, clusters, order, id, ..needs.plan(roles, input, formula, keys)? };
         for expression in plan.formula.expressions_mut().chain(&mut plan.weights) {
             expression.rewrite(&mut |part| {
                 if let Expression::Basis(basis, at, _) = part {
@@ -144,8 +165,20 @@ impl Plan {
         let (names, mut needs) = (Names::new(&input.names), Needs::default());
         let column = |need: usize| names.find(&self.names[need]).map_err(Error::Input);
         let keys = self.keys.iter().map(|&key| Ok(needs.index(column(key)?, Role::Key))).collect::<Result<_>>()?;
-        let mut take =
-            |own: &Expression<usize>, is_category| needs.take(&own.try_map(&mut |&need, _| column(need))?, is_category);
+        // A matrix's variable is a column of new data, under its own name.
+        let mut take = |own: &Expression<usize>, is_category| {
+            let mut found = own.try_map(&mut |&need, _| column(need))?;
+            if let Some(column) =
+                self.variable_in(own).map(|name| names.find(name).map_err(Error::Input)).transpose()?
+            {
+                found.rewrite(&mut |part| {
+                    if let Expression::Matrix(..) = part {
+                        *part = Expression::Column(column);
+                    }
+                });
+            }
+            needs.take(&found, is_category)
+        };
         let mut formula = self.formula.clone();
         for (variable, levels) in formula.variables.iter_mut().zip(levels) {
             variable.expression = take(&variable.expression, levels.as_ref().is_some_and(|levels| !levels.truth))?;
@@ -154,7 +187,8 @@ impl Plan {
         for Variable { expression, .. } in &mut formula.targets {
             self.roles.spell_out(expression, |need| &self.names[need]);
             let order = self.order.iter().filter(|_| !lags([&*expression].into_iter()).is_empty());
-            let present = expression.columns().into_iter().chain(order).all(|&need| names.has(&self.names[need]));
+            let present = expression.columns().into_iter().chain(order).all(|&need| names.has(&self.names[need]))
+                && self.variable_in(expression).is_none_or(|name| names.has(name));
             *expression = if present { take(expression, false)? } else { Expression::Number(f64::NAN) };
         }
         let order = self.order.filter(|_| !lags(formula.expressions()).is_empty());
@@ -163,7 +197,7 @@ impl Plan {
         if needs.list.is_empty() && !input.names.is_empty() {
             needs.index(0, Role::Key);
         }
-        let roles = Roles { guarded: false, spoilt_by_ties: None, ..self.roles.clone() };
+        let roles = Roles { guarded: false, spoilt_by_ties: None, matrices: Vec::new(), ..self.roles.clone() };
         Ok(Self { order, learnt_width: self.learnt_width, ..needs.plan(&roles, input, formula, keys)? })
     }
 
@@ -299,6 +333,7 @@ impl Needs {
             clusters: Vec::new(),
             kept: Vec::new(),
             order: None,
+            id: None,
             learnt_width: 0,
         })
     }

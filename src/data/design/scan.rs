@@ -3,7 +3,7 @@
 //! In the design, `each(...)` is a variable whose value is 1. The columns that hold it are then just what a
 //! candidate must be multiplied by, and they are coded as in the plain fit.
 
-use super::{Coding, Design, Plain, TermColumn, Terms, survey::survey};
+use super::{Coding, Design, Plain, TermColumn, Terms, matrices::Whole, survey::survey};
 use crate::{
     base::error::Result,
     data::formula::Each,
@@ -23,11 +23,17 @@ impl Design {
     }
 
     pub fn candidates(&self) -> Columns<'_> {
-        Columns::new(Plain { values: &self.values, variables: &self.each().members, targets: false })
+        match self.each().matrix {
+            Some(matrix) => Columns::new(Whole(&self.values.matrices[matrix], &self.values.groups)),
+            None => Columns::new(Plain { values: &self.values, variables: &self.each().members, targets: false }),
+        }
     }
 
     pub fn candidate_name(&self, candidate: usize) -> &str {
-        &self.each().members[candidate].label
+        match self.each().matrix {
+            Some(matrix) => self.values.matrices[matrix].variables.value(candidate),
+            None => &self.each().members[candidate].label,
+        }
     }
 
     /// The most columns that a candidate has in any layout.

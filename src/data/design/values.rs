@@ -1,6 +1,9 @@
 //! A table's rows by group, with each column that the formula uses as numbers.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
 
 use arrow_array::{Array, ArrayRef};
 use rayon::prelude::*;
@@ -11,6 +14,7 @@ use super::{
     coding::coded_truths,
     kept::Kept,
     levels::{Levels, Named},
+    matrices::Loaded,
     numbers::{Gather, Numbers},
     order::Order,
     plan::{Plan, is_category, is_text},
@@ -61,6 +65,7 @@ pub(crate) struct Values {
     /// By need of times that a basis takes, the column of what their count of days lacks.
     pub(super) remainders: BTreeMap<usize, usize>,
     pub(super) learnt: Learnt,
+    pub(super) matrices: Vec<Arc<Loaded>>,
     /// By need, the levels of each target that is a category.
     pub(super) outcomes: BTreeMap<usize, Vec<String>>,
 }
@@ -78,6 +83,7 @@ impl Values {
             let pieces = std::mem::take(&mut columns[need]);
             values.sort(plan, need, &pieces, known.collation(plan, need)).map_err(about(&plan.names[need]))?;
         }
+        values.matrices = plan.roles.matrices.iter().filter_map(|listed| listed.values.clone()).collect();
         values.kept = Kept::new(plan, &mut columns)?;
         values.code_labels(plan, &columns, known, context)?;
         let labelled = plan.labelled_targets(|need| &columns[need][0]);
@@ -105,6 +111,7 @@ impl Values {
             groups,
             order,
             kept: Kept::default(),
+            matrices: Vec::new(),
             columns,
             levels,
             required,
@@ -245,7 +252,10 @@ impl Values {
                     example.unwrap_or_default()
                 );
             }
-            if !pieces.is_empty() {
+            if let Some(values) = plan.stand_in(need) {
+                self.columns[need] =
+                    Some(Numbers { pieces: Box::new(Arc::clone(values)), epsilon: values.epsilon(), seal: None });
+            } else if !pieces.is_empty() {
                 self.columns[need] = Some(Numbers::new(pieces, &self.groups, plan.roles.guarded).map_err(about(name))?);
             }
         }
@@ -285,6 +295,12 @@ impl Values {
     /// Ends the time in which the owner of a guarded table is trusted not to change it.
     pub fn seal(&self) {
         self.seals().for_each(Seal::complete);
+        self.matrices.iter().flat_map(|matrix| &matrix.seal).for_each(Seal::complete);
+    }
+
+    /// Fails if reading a matrix from its temporary file has.
+    pub fn check_matrices(&self) -> Result<()> {
+        self.matrices.iter().try_for_each(|matrix| matrix.check())
     }
 
     /// Refuses to go on if a guarded table has changed since then, in these groups or else in any.
@@ -297,7 +313,7 @@ impl Values {
             Some(rows) => seal.holds_at(self.groups.arranged_places(rows.iter().copied())),
             None => seal.holds(),
         };
-        if !self.seals().all(holds) {
+        if !self.seals().all(holds) || !self.matrices.iter().flat_map(|matrix| &matrix.seal).all(Seal::holds) {
             refuse!("the data has changed since it was fitted, and this needs its rows; fit it again, or fit a copy");
         }
         Ok(())

@@ -16,6 +16,8 @@ pub(crate) struct Each {
     /// The variable that stands for them in the terms. Its value is 1.
     pub variable: usize,
     pub members: Vec<Variable>,
+    /// The matrix, if they are just its variables. Those are not listed as members.
+    pub matrix: Option<usize>,
 }
 
 /// What stands between the brackets.
@@ -74,6 +76,11 @@ impl Parser<'_> {
 }
 
 impl Resolver<'_> {
+    pub(super) fn scanned_matrix(&self, listing: &Listing) -> Option<usize> {
+        let [(true, Some(atom))] = &listing.parts[..] else { return None };
+        self.bare_matrix(atom).map(|(matrix, _)| matrix)
+    }
+
     /// The candidates, without the columns that are `passed` over, and every column that the listing touches.
     /// `.` stands for nothing unless `with_dot`.
     pub(super) fn members(
@@ -83,6 +90,9 @@ impl Resolver<'_> {
         with_dot: bool,
     ) -> Result<(Vec<Variable>, Vec<usize>)> {
         let (mut members, mut touched) = (Vec::<Variable>::new(), Vec::new());
+        if self.scanned_matrix(listing).is_some() {
+            return Ok((members, touched));
+        }
         for (added, atom) in &listing.parts {
             let own = match atom {
                 Some(atom) if atom.expression.numbered_columns().is_some() => {

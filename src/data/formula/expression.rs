@@ -4,6 +4,8 @@
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Expression<C> {
     Column(C),
+    /// One of the matrices, and one of its variables.
+    Matrix(usize, usize),
     Number(f64),
     Unary(Function, Box<Self>),
     Binary(Operator, Box<Self>, Box<Self>),
@@ -183,7 +185,7 @@ impl<C> Expression<C> {
     /// All its parts and then itself, each after its own parts.
     pub fn parts(&self) -> Vec<&Self> {
         let mut parts = match self {
-            Self::Column(_) | Self::Number(_) | Self::Is(..) => Vec::new(),
+            Self::Column(_) | Self::Matrix(..) | Self::Number(_) | Self::Is(..) => Vec::new(),
             Self::Unary(_, inner) | Self::Lag(_, inner) | Self::Basis(_, _, inner) => inner.parts(),
             Self::Binary(_, left, right) => [left.parts(), right.parts()].concat(),
         };
@@ -194,7 +196,7 @@ impl<C> Expression<C> {
     /// Changes each of [`Self::parts`] in turn.
     pub fn rewrite(&mut self, change: &mut impl FnMut(&mut Self)) {
         match self {
-            Self::Column(_) | Self::Number(_) | Self::Is(..) => {}
+            Self::Column(_) | Self::Matrix(..) | Self::Number(_) | Self::Is(..) => {}
             Self::Unary(_, inner) | Self::Lag(_, inner) | Self::Basis(_, _, inner) => inner.rewrite(change),
             Self::Binary(_, left, right) => [left, right].into_iter().for_each(|side| side.rewrite(change)),
         }
@@ -207,6 +209,16 @@ impl<C> Expression<C> {
             _ => None,
         });
         columns.collect()
+    }
+
+    /// The matrix and the variable, if it reads one.
+    pub fn matrix(&self) -> Option<(usize, usize)> {
+        match self {
+            Self::Matrix(matrix, variable) => Some((*matrix, *variable)),
+            Self::Column(_) | Self::Number(_) | Self::Is(..) => None,
+            Self::Unary(_, inner) | Self::Lag(_, inner) | Self::Basis(_, _, inner) => inner.matrix(),
+            Self::Binary(_, left, right) => left.matrix().or_else(|| right.matrix()),
+        }
     }
 
     /// The column whose values it has unchanged, though perhaps from earlier rows. Only such a one can be a category.
@@ -238,6 +250,7 @@ impl<C> Expression<C> {
     pub fn try_map<D, E>(&self, map: &mut impl FnMut(&C, bool) -> Result<D, E>) -> Result<Expression<D>, E> {
         Ok(match self {
             Self::Column(column) => Expression::Column(map(column, false)?),
+            Self::Matrix(matrix, variable) => Expression::Matrix(*matrix, *variable),
             Self::Number(number) => Expression::Number(*number),
             Self::Unary(function, argument) => argument.try_map(map)?.unary(*function),
             Self::Binary(operator, left, right) => left.try_map(map)?.binary(*operator, right.try_map(map)?),

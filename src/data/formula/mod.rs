@@ -3,6 +3,7 @@
 mod arithmetic;
 mod each;
 mod expression;
+mod matrices;
 mod names;
 mod parser;
 mod resolver;
@@ -13,6 +14,7 @@ use std::collections::HashSet;
 pub(crate) use arithmetic::MAX_DEGREE;
 pub(crate) use each::Each;
 pub(crate) use expression::{Basis, Expression, Lag, Operator};
+pub(crate) use matrices::MatrixNames;
 pub(crate) use names::{Names, loose};
 use parser::Syntax;
 use resolver::Resolver;
@@ -71,8 +73,13 @@ impl<'a> Parsed<'a> {
     }
 
     /// Finds its columns. Patterns and `.` pass over those in `used`.
-    pub fn resolve(&self, names: &Names<'_>, used: impl IntoIterator<Item = usize>) -> Result<Formula> {
-        Resolver::new(self.text, names, used.into_iter().collect()).formula(&self.syntax)
+    pub fn resolve(
+        &self,
+        names: &Names<'_>,
+        matrices: &[MatrixNames<'_>],
+        used: impl IntoIterator<Item = usize>,
+    ) -> Result<Formula> {
+        Resolver::new(self.text, names, matrices, used.into_iter().collect()).formula(&self.syntax)
     }
 }
 
@@ -81,7 +88,7 @@ pub(crate) fn column_or_arithmetic(text: &str, names: &Names<'_>) -> Result<Expr
     if names.has(text) || text.chars().all(|c| is_name_part(c) || c.is_whitespace()) {
         return names.find(text).map(Expression::Column).map_err(Error::Input);
     }
-    Ok(Resolver::new(text, names, HashSet::new()).variable(&parser::parse_arithmetic(text)?, None)?.expression)
+    Ok(Resolver::new(text, names, &[], HashSet::new()).variable(&parser::parse_arithmetic(text)?, None)?.expression)
 }
 
 impl Variable {

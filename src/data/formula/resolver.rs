@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::{
-    Each, Expression, Formula, MAX_TARGETS, Names, Operator, Variable,
+    Each, Expression, Formula, MAX_TARGETS, MatrixNames, Names, Operator, Variable,
     parser::{Atom, Join, Node, Syntax},
     words::{Name, error_at},
 };
@@ -15,9 +15,17 @@ use crate::{
     numeric::batch::MAX_TERMS,
 };
 
+/// What a pattern or a matrix's name stands for.
+#[derive(Clone, Copy)]
+pub(super) enum Stand {
+    Column(usize),
+    Variable(usize, usize),
+}
+
 pub(super) struct Resolver<'a> {
     pub text: &'a str,
     names: &'a Names<'a>,
+    pub matrices: &'a [MatrixNames<'a>],
     /// The columns that are no terms: the targets', the options' and an index.
     reserved: HashSet<usize>,
     /// Those, and all that the formula names.
@@ -30,10 +38,11 @@ pub(super) struct Resolver<'a> {
 }
 
 impl<'a> Resolver<'a> {
-    pub fn new(text: &'a str, names: &'a Names<'a>, reserved: HashSet<usize>) -> Self {
+    pub fn new(text: &'a str, names: &'a Names<'a>, matrices: &'a [MatrixNames<'a>], reserved: HashSet<usize>) -> Self {
         Self {
             text,
             names,
+            matrices,
             used: reserved.clone(),
             reserved,
             variables: Vec::new(),
@@ -80,7 +89,10 @@ impl<'a> Resolver<'a> {
         matched.extend(touched);
         self.used.extend(targets.iter().flat_map(|target| target.expression.columns()));
         let mut labels = HashSet::new();
-        targets.retain(|target| labels.insert(target.label.clone()));
+        // Two rows of a matrix are two variables, whatever their names.
+        targets.retain(|target| {
+            syntax.targets.len() == 1 || labels.insert((target.label.clone(), target.expression.matrix()))
+        });
         if targets.len() > MAX_TARGETS {
             refuse!("the formula has {} targets, and the limit is {MAX_TARGETS}", targets.len());
         }
@@ -89,8 +101,9 @@ impl<'a> Resolver<'a> {
         if terms.is_empty() && !self.intercept {
             refuse!("the formula has no terms and no intercept");
         }
-        let offset = total(&self.offsets);
-        let (each, intercept) = (self.each.1.map(|variable| Each { variable, members }), self.intercept);
+        let (offset, matrix) =
+            (total(&self.offsets), syntax.listing.as_ref().and_then(|listing| self.scanned_matrix(listing)));
+        let (each, intercept) = (self.each.1.map(|variable| Each { variable, members, matrix }), self.intercept);
         let formula = Formula { targets, variables: self.variables, terms, intercept, offset, matched, each };
         Ok(formula.without_unused_variables())
     }
@@ -106,7 +119,10 @@ impl<'a> Resolver<'a> {
     /// The columns that an atom names outright.
     fn named(&self, atom: &Atom) -> Result<Vec<usize>> {
         let names = atom.expression.columns().into_iter();
-        names.filter(|name| !name.pattern && self.constant(name).is_none()).map(|name| self.find(name)).collect()
+        names
+            .filter(|name| !name.pattern && self.constant(name).is_none() && self.matrix(name).is_none())
+            .map(|name| self.find(name))
+            .collect()
     }
 
     /// The columns that are `wanted` and not `passed` over. One without a name is a row index, and is not among them.
@@ -139,15 +155,20 @@ impl<'a> Resolver<'a> {
 
     /// An atom's variables: one, or one for each column that its pattern matches.
     pub fn expand(&self, atom: &Atom, passed: &HashSet<usize>) -> Result<Vec<Variable>> {
+        if let Some(variables) = self.of_matrix(atom)? {
+            return Ok(variables);
+        }
         match self.matches(atom, passed)? {
             None => Ok(vec![self.variable(atom, None)?]),
-            Some(matches) => matches.into_iter().map(|matched| self.variable(atom, Some(matched))).collect(),
+            Some(all) => {
+                all.into_iter().map(|(column, name)| self.variable(atom, Some((Stand::Column(column), name)))).collect()
+            }
         }
     }
 
-    /// An atom as a variable, with any pattern in it standing for `matched`.
-    pub fn variable(&self, atom: &Atom, matched: Option<(usize, &str)>) -> Result<Variable> {
-        let matched = |name: &Name| matched.filter(|_| name.pattern);
+    /// An atom as a variable, with any pattern or matrix in it standing for `matched`.
+    pub fn variable(&self, atom: &Atom, matched: Option<(Stand, &str)>) -> Result<Variable> {
+        let matched = |name: &Name| matched.filter(|_| name.pattern || self.matrix(name).is_some());
         let label = match &atom.expression {
             Expression::Column(name) if atom.shortened || name.span == atom.span => {
                 let name = matched(name).map_or(name.text.as_str(), |(_, matched)| matched);
@@ -166,14 +187,17 @@ impl<'a> Resolver<'a> {
         };
         let mut expression = atom.expression.clone();
         expression.rewrite(&mut |part| {
-            if let Expression::Column(name) = part
-                && let Some(constant) = self.constant(name)
-            {
+            let Expression::Column(name) = part else { return };
+            if let Some((Stand::Variable(matrix, variable), _)) = matched(name) {
+                *part = Expression::Matrix(matrix, variable);
+            } else if let Some(constant) = self.constant(name) {
                 *part = Expression::Number(constant);
             }
         });
-        let expression = expression
-            .try_map(&mut |name, _| matched(name).map_or_else(|| self.find(name), |(column, _)| Ok(column)))?;
+        let expression = expression.try_map(&mut |name, _| match matched(name) {
+            Some((Stand::Column(column), _)) => Ok(column),
+            _ => self.find(name),
+        })?;
         Ok(Variable { label, expression, category: atom.category.clone() })
     }
 

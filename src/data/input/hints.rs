@@ -23,6 +23,7 @@ pub(super) struct Hint {
     pub kind: Kind,
     /// Whether it says where a row is, as the index of a pandas frame does.
     pub is_index: bool,
+    pub is_numeric: bool,
     coding: Option<Coding>,
 }
 
@@ -53,7 +54,12 @@ pub(super) fn hints(schema: &Schema) -> Vec<Hint> {
             (_, Some(false)) if categoricals.contains(field.name().as_str()) => Kind::Listed,
             _ => Kind::Typed,
         };
-        Hint { kind, is_index: indexes.contains(field.name().as_str()), coding }
+        Hint {
+            kind,
+            is_index: indexes.contains(field.name().as_str()),
+            is_numeric: field.data_type().is_numeric(),
+            coding,
+        }
     };
     schema.fields().iter().map(|field| hint(field)).collect()
 }

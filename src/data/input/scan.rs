@@ -113,6 +113,16 @@ impl Input {
         }
     }
 
+    /// The same columns, to make a plan from once the rows have been read.
+    pub fn without_rows(&self) -> Self {
+        Self { learning: self.learning.clone(), hints: self.hints.clone(), ..Self::of_names(&self.names, 0) }
+    }
+
+    /// Whether a column's type is one of numbers.
+    pub fn is_numeric(&self, column: usize) -> bool {
+        self.hints[column].is_numeric
+    }
+
     pub fn kind(&self, column: usize) -> Kind {
         self.hints[column].kind
     }

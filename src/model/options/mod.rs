@@ -6,13 +6,18 @@ mod values;
 mod wording;
 
 use crate::numeric::estimators::family::{Family, Link};
+use std::path::PathBuf;
+
 use serde::{Deserialize, Serialize};
 pub(crate) use settings::{Moderation, Settings, Windowing};
 pub use values::{Bytes, Span, StandardErrors, Window};
 
 use crate::{
-    base::progress::Progress,
-    data::input::{DateOrder, Decimal},
+    base::{error::Result, progress::Progress},
+    data::{
+        design::Matrix,
+        input::{Data, DateOrder, Decimal},
+    },
     numeric::{
         device::{
             Device, Solver,
@@ -38,9 +43,16 @@ pub struct Options {
     /// Fit one model for each combination of these keys
     #[cfg_attr(feature = "cli", arg(long, value_name = "A,B", value_delimiter = ','))]
     pub by: Vec<String>,
-    /// Precision weights, as in R's lm
+    /// Precision weights, as in R's lm: a column, or arithmetic such as sqrt(cap)
     #[cfg_attr(feature = "cli", arg(long, value_name = "COL"))]
     pub weights: Option<String>,
+    /// Variables that are stored as rows, with a column for each row of the data; may be repeated
+    #[cfg_attr(feature = "cli", arg(long, value_name = "NAME=FILE"))]
+    #[serde(skip_serializing)]
+    pub matrix: Vec<Matrix>,
+    /// The data's column that names the columns of a matrix; by default the first
+    #[cfg_attr(feature = "cli", arg(long, value_name = "COL"))]
+    pub id: Option<String>,
 
     /// A generalised linear model, for yes or no, counts or amounts
     #[cfg_attr(feature = "cli", arg(long, value_name = "F", value_enum, help_heading = "Families"))]
@@ -205,6 +217,8 @@ impl Default for Options {
         Self {
             by: Vec::new(),
             weights: None,
+            matrix: Vec::new(),
+            id: None,
             family: None,
             link: None,
             firth: false,
@@ -277,6 +291,12 @@ impl Options {
             encoding,
             ..self.clone()
         }
+    }
+
+    /// The files that a fit of `data` would read.
+    pub(crate) fn files(&self, data: &Data) -> Result<Vec<PathBuf>> {
+        let all = self.matrix.iter().map(Matrix::files).chain([data.files()]);
+        Ok(all.collect::<Result<Vec<_>>>()?.concat())
     }
 
     /// A solver for the device that these options name.

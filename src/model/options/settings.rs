@@ -6,7 +6,7 @@ use super::{Options, Span, StandardErrors, Window};
 use crate::{
     base::{error::Result, progress::Progress},
     data::{
-        design::Roles,
+        design::{Matrix, Roles},
         groups::Groups,
         input::{Conventions, Reading},
     },
@@ -124,6 +124,14 @@ impl Options {
         Ok(settings)
     }
 
+    /// How slices are fitted, whose rows are in order already.
+    #[doc(hidden)]
+    pub fn spec_for_slices(&self) -> Result<Spec> {
+        let order = (self.se == StandardErrors::NeweyWest).then(String::new);
+        let checked = Self { order, ..self.clone() };
+        checked.validate_for(Table::Coefficients).and_then(|()| self.worded(self.spec()))
+    }
+
     fn roles(&self) -> Roles {
         Roles {
             by: self.by.clone(),
@@ -139,6 +147,8 @@ impl Options {
                 _ => None,
             },
             tested: self.test.clone(),
+            matrices: self.matrix.iter().map(Matrix::listed).collect(),
+            id: self.id.clone(),
             guarded: self.guarded,
             partial: self.partial,
             family: self.family,

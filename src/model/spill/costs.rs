@@ -15,6 +15,9 @@ use crate::{
 /// What a column takes whatever its rows: its names, its part in the formula, its array in a piece or two.
 const COLUMN_BYTES: usize = 1200;
 
+/// The same for a variable of a matrix that the formula lists.
+const VARIABLE_BYTES: usize = 400;
+
 /// What solving takes on one thread for each pair of terms, on the reference's route.
 const PAIR_BYTES: usize = 128;
 
@@ -110,10 +113,12 @@ impl Costs {
     /// With `needs_rows`, the table `rows` is counted too.
     pub fn new(plan: &Plan, settings: &Settings, needs_rows: bool) -> Self {
         let (targets, coefficients, spec) = (plan.formula.targets.len(), plan.formula.width() + 1, &settings.spec);
+        let members = plan.formula.each.as_ref().map_or(0, |each| each.members.len());
         let only = |applies: bool, bytes: usize| usize::from(applies) * bytes;
         let values = 8 * (coefficients + targets);
         let mut costs = Self {
-            fixed: COLUMN_BYTES * plan.needs.len(),
+            fixed: COLUMN_BYTES * plan.needs.len()
+                + only(!plan.roles.matrices.is_empty(), VARIABLE_BYTES * (targets + members)),
             row: 24
                 + only(plan.order.is_some(), 32)
                 + 4 * (plan.lags().len() + usize::from(plan.learnt_width > 0))

@@ -1,11 +1,7 @@
 //! One group that is larger than memory. The solver reads rows a tile at a time, so its columns
 //! can stay on disk.
 
-use std::{
-    collections::HashMap,
-    ops::Range,
-    sync::{Arc, Mutex, PoisonError},
-};
+use std::{collections::HashMap, ops::Range, sync::Arc};
 
 use super::{
     Room,
@@ -14,7 +10,7 @@ use super::{
 };
 use crate::{
     base::{
-        error::{Error, Result, refuse},
+        error::{Result, refuse},
         memory::SPARE,
     },
     data::{
@@ -23,7 +19,7 @@ use crate::{
         groups::Groups,
         input::Piece,
         labels::Units,
-        store::Store,
+        store::{Failure, Store},
     },
     model::options::Settings,
 };
@@ -35,16 +31,6 @@ struct OnDisk {
     starts: Vec<usize>,
     width: usize,
     failure: Failure,
-}
-
-/// Reading has no way to fail, so the first failure waits here.
-#[derive(Clone, Default)]
-pub(super) struct Failure(Arc<Mutex<Option<Error>>>);
-
-impl Failure {
-    pub fn check(&self) -> Result<()> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).take().map_or(Ok(()), Err)
-    }
 }
 
 impl OnDisk {
@@ -68,11 +54,8 @@ impl OnDisk {
         for ends in self.starts[first..].windows(2).take_while(|ends| ends[0] < rows.end) {
             let (start, end) = (rows.start.max(ends[0]), rows.end.min(ends[1]));
             let at = ends[0] * self.width + column * (ends[1] - ends[0]) + (start - ends[0]);
-            if let Err(error) =
-                self.store.read(8 * at as u64, bytemuck::cast_slice_mut(&mut out[start - rows.start..end - rows.start]))
-            {
-                self.failure.0.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(error);
-            }
+            let own = bytemuck::cast_slice_mut(&mut out[start - rows.start..end - rows.start]);
+            self.failure.note(self.store.read(8 * at as u64, own));
         }
     }
 }

@@ -10,6 +10,7 @@ mod costs;
 mod keys;
 mod large;
 mod long_group;
+mod matrices;
 mod merge;
 mod ranks;
 
@@ -23,6 +24,7 @@ use buffer::Buffer;
 use costs::Costs;
 use keys::is_grouped;
 pub(crate) use large::Large;
+pub(crate) use matrices::load_with_matrices;
 
 #[cfg(feature = "cli")]
 pub(crate) use crate::base::memory::half_of_free_memory;

@@ -170,8 +170,9 @@ impl<'a> Fit<'a> {
     }
 
     /// The degrees of freedom that its tests go by: infinite for z tests, and NaN where there are no tests.
+    #[doc(hidden)]
     #[inline]
-    pub(crate) fn freedom(&self) -> f64 {
+    pub fn freedom(&self) -> f64 {
         let df = match (self.df_tests(), self.fits.prior) {
             (Some(_), _) if self.clusters().is_none() && self.fits.spec.estimator().has_z_tests() => f64::INFINITY,
             (Some(df), Some(prior)) => prior.freedom(df as f64),

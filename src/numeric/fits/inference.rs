@@ -37,10 +37,16 @@ pub struct Inference {
 impl Inference {
     /// The intervals have the confidence `level`. Many fits at once take far less time than each alone.
     pub fn of<'a>(fits: impl Iterator<Item = Fit<'a>> + Clone, level: f64) -> Result<Self> {
-        if !(level > 0.0 && level < 1.0) {
-            refuse!("a confidence level must be between 0 and 1, not {level}");
-        }
-        Ok(Self::of_first(fits, level, |fit| fit.estimates().len()))
+        Ok(Self::of_first(fits, checked(level)?, |fit| fit.estimates().len()))
+    }
+
+    /// The same for the columns of some fits, each of which has its [degrees of freedom](Fit::freedom).
+    #[doc(hidden)]
+    pub fn of_columns(estimates: &[f64], std_errors: &[f64], freedom: &[f64], level: f64) -> Result<Self> {
+        let width = estimates.len() / freedom.len().max(1);
+        let all = estimates.iter().zip(std_errors).zip(freedom.iter().flat_map(|&df| std::iter::repeat_n(df, width)));
+        let all = all.map(|((&value, &std_error), df)| Estimate { value, std_error, df });
+        Ok(Self::of_estimates(all, estimates.len(), checked(level)?))
     }
 
     /// Like [`Self::of`], for a level that is known to be valid, and so many of each fit's coefficients.
@@ -73,6 +79,13 @@ impl Inference {
         });
         Self { statistics, p_values: tails.finish(), conf_low, conf_high }
     }
+}
+
+fn checked(level: f64) -> Result<f64> {
+    if !(level > 0.0 && level < 1.0) {
+        refuse!("a confidence level must be between 0 and 1, not {level}");
+    }
+    Ok(level)
 }
 
 /// A figure that can be tested.

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 pub(super) use write::records;
 
 use crate::data::{
-    design::Plan,
+    design::{Listed, Plan},
     input::{Conventions, Kind},
 };
 
@@ -40,6 +40,15 @@ pub(crate) struct Header {
     /// How the input wrote its labels.
     conventions: Conventions,
     kinds: Vec<(String, Kind)>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    matrices: Vec<SavedMatrix>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+struct SavedMatrix {
+    name: String,
+    by_id: bool,
+    variables: Vec<String>,
 }
 
 impl Header {
@@ -53,7 +62,18 @@ impl Header {
         let labels = plan.keys.iter().chain(variables).filter(|&&need| plan.kinds[need] != Kind::Typed);
         let kinds = labels.map(|&need| (plan.names[need].clone(), plan.kinds[need]));
         let (formula, columns) = (formula.to_owned(), columns.to_vec());
-        Self { formula, columns, options, conventions: plan.learning.conventions(), kinds: kinds.collect() }
+        let saved = |Listed { name, by_id, variables, .. }: &Listed| SavedMatrix {
+            name: name.clone(),
+            by_id: *by_id,
+            variables: variables.iter().flatten().map(str::to_owned).collect(),
+        };
+        let matrices = plan.roles.matrices.iter().filter(|matrix| !matrix.is_column).map(saved).collect();
+        Self { formula, columns, options, conventions: plan.learning.conventions(), kinds: kinds.collect(), matrices }
+    }
+
+    /// The matrices that its formula names, without their values.
+    pub fn matrices(&self) -> Vec<Listed> {
+        self.matrices.iter().map(|own| Listed::new(&own.name, own.by_id, &own.variables)).collect()
     }
 
     /// The file's metadata.

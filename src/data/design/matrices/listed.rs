@@ -1,0 +1,88 @@
+//! Matrices as a plan knows them.
+
+use std::sync::Arc;
+
+use arrow_array::StringArray;
+
+use super::Loaded;
+use crate::{
+    base::{
+        error::{Result, refuse},
+        text::quote,
+    },
+    data::{
+        design::{Plan, Roles},
+        formula::{Expression, Formula, MatrixNames, Names},
+    },
+};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Listed {
+    pub name: String,
+    /// Whether it finds the data's rows by their names.
+    pub by_id: bool,
+    /// Whether it only holds the values of the data's column of its name.
+    pub is_column: bool,
+    pub variables: StringArray,
+    /// Once it has been read; never for a saved model.
+    pub values: Option<Arc<Loaded>>,
+}
+
+impl Listed {
+    pub fn new<'a>(name: &str, by_id: bool, variables: impl IntoIterator<Item = &'a String>) -> Self {
+        let variables = variables.into_iter().map(Some).collect();
+        Self { name: name.to_owned(), by_id, is_column: false, variables, values: None }
+    }
+
+    pub fn take(&mut self, values: Arc<Loaded>) {
+        (self.variables, self.values) = (values.variables.clone(), Some(values));
+    }
+
+    pub(in crate::data::design) fn names(&self) -> MatrixNames<'_> {
+        (!self.is_column).then_some((&self.name, &self.variables))
+    }
+}
+
+impl Roles {
+    /// The column that names the samples, if a matrix needs one.
+    pub(in crate::data::design) fn id_among(&self, names: &Names<'_>) -> Result<Option<usize>> {
+        for (at, Listed { name, .. }) in self.matrices.iter().enumerate().filter(|(_, own)| !own.is_column) {
+            if self.matrices[..at].iter().any(|earlier| earlier.name == *name) {
+                refuse!("--matrix names {} twice", quote(name));
+            } else if names.all.iter().any(|column| column.trim() == name) {
+                refuse!("{} is both a matrix and a column of the data; give the matrix another name", quote(name));
+            }
+        }
+        match (&self.id, self.matrices.iter().any(|matrix| matrix.by_id)) {
+            (None, false) => Ok(None),
+            (Some(_), false) => refuse!("--id needs a --matrix that names its samples"),
+            (None, true) if names.all.is_empty() => refuse!("the data has no column to name a matrix's samples"),
+            (None, true) => Ok(Some(0)),
+            (Some(id), true) => names.find(id).map(Some).or_else(|why| refuse!("--id: {why}")),
+        }
+    }
+
+    /// Refuses a matrix that a formula does not use.
+    pub(in crate::data::design) fn require_matrices(&self, formula: &Formula) -> Result<()> {
+        for (at, matrix) in self.matrices.iter().enumerate().filter(|(_, own)| !own.is_column) {
+            let reads = |expression: &Expression<usize>| expression.matrix().is_some_and(|(own, _)| own == at);
+            if formula.each.as_ref().is_none_or(|each| each.matrix != Some(at)) && !formula.expressions().any(reads) {
+                refuse!("the formula does not use the matrix {}", quote(&matrix.name));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Plan {
+    /// The array that has a need's values, if its column only keeps their place.
+    pub fn stand_in(&self, need: usize) -> Option<&Arc<Loaded>> {
+        let mut columns = self.roles.matrices.iter().filter(|matrix| matrix.is_column);
+        columns.find(|matrix| matrix.name.trim() == self.names[need])?.values.as_ref()
+    }
+
+    /// The name of the matrix's variable that an expression reads, if it reads one.
+    pub fn variable_in(&self, expression: &Expression<usize>) -> Option<&str> {
+        expression.matrix().map(|(matrix, variable)| self.roles.matrices[matrix].variables.value(variable))
+    }
+}

@@ -1,0 +1,301 @@
+//! Matrices: variables that are stored as rows, with a column for each row of the data.
+//!
+//! A variable is no column of the table, so a million of them cost only their values and names. An
+//! array is read where it lies. A table is turned once into blocks of whole variables, each in the
+//! smallest type that holds it, which go to a temporary file when memory is short.
+
+mod listed;
+mod samples;
+mod strided;
+mod table;
+
+use std::{fmt, ops::Range, str::FromStr, sync::Arc};
+
+use arrow_array::{Array, ArrayRef, StringArray};
+pub(crate) use listed::Listed;
+pub(crate) use samples::Samples;
+use serde::Deserialize;
+use strided::Strided;
+use table::Blocks;
+
+use super::{Gather, seal::Seal};
+use crate::{
+    base::{
+        error::{Error, Result, refuse},
+        progress::Progress,
+        text::quote,
+    },
+    data::{
+        groups::Groups,
+        input::{Data, Reading},
+    },
+    numeric::batch::Source,
+};
+
+/// Variables that are stored as rows. In a formula, its name stands for all of them.
+///
+/// It parses from `NAME=FILE`.
+///
+/// ```
+/// use std::sync::Arc;
+///
+/// use manyfit::arrow_array::{ArrayRef, Float64Array, Int8Array, RecordBatch};
+/// use manyfit::{Matrix, Options, Table};
+///
+/// let dose = Arc::new(Float64Array::from(vec![0.0, 1.0, 2.0, 3.0])) as ArrayRef;
+/// let genes = Matrix::array("genes", Arc::new(Int8Array::from(vec![1, 3, 2, 6, 9, 7, 4, 4])), 2)?;
+/// let options = Options { matrix: vec![genes], ..Options::default() };
+/// let model = manyfit::fit(RecordBatch::try_from_iter([("dose", dose)])?, "genes ~ dose", &options)?;
+/// assert_eq!(model.table(Table::Models)?.num_rows(), 2);
+/// # Ok::<(), manyfit::Error>(())
+/// ```
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Matrix {
+    name: String,
+    origin: Origin,
+}
+
+#[derive(Clone)]
+enum Origin {
+    Table(Data),
+    /// With the names of its variables and its samples, or else with the data's rows in their order.
+    Array(Strided, Option<Box<[StringArray; 2]>>),
+    /// One variable, which has the values of the data's column of the same name.
+    Column(Strided),
+}
+
+impl Matrix {
+    /// A table with a variable's name in its first column, and a column for each of the data's `id`s.
+    pub fn table(name: impl Into<String>, table: impl Into<Data>) -> Self {
+        Self { name: name.into(), origin: Origin::Table(table.into()) }
+    }
+
+    /// So many `variables`, one after another, each with a value for every row of the data. They are
+    /// named `name[0]` and so on. The numbers may be of any type, with NaN for a gap, and are not copied.
+    pub fn array(name: impl Into<String>, values: ArrayRef, variables: usize) -> Result<Self> {
+        let Some(rows) = values.len().checked_div(variables).filter(|rows| rows * variables == values.len()) else {
+            refuse!("{} values do not make {variables} variables", values.len());
+        };
+        Self::strided(name, &values, 0, &[(variables, rows as isize), (rows, 1)])
+    }
+
+    /// Like [`Self::array`], as NumPy describes one: the first value is at `origin`, and each axis has a length and
+    /// a stride. The first runs over the variables, and the others over the rows.
+    #[doc(hidden)]
+    pub fn strided(name: impl Into<String>, values: &ArrayRef, origin: usize, axes: &[(usize, isize)]) -> Result<Self> {
+        Ok(Self { name: name.into(), origin: Origin::Array(Strided::new(values, origin, axes)?, None) })
+    }
+
+    /// An array as a [table](Self::table) with these names.
+    #[doc(hidden)]
+    pub fn named(mut self, variables: StringArray, samples: StringArray) -> Self {
+        if let Origin::Array(_, names) = &mut self.origin {
+            *names = Some([variables, samples].into());
+        }
+        self
+    }
+
+    /// An array of one variable as the values of the data's column of its name, which only keeps their place.
+    #[doc(hidden)]
+    pub fn into_column(self) -> Self {
+        match self.origin {
+            Origin::Array(values, _) => Self { origin: Origin::Column(values), ..self },
+            _ => self,
+        }
+    }
+
+    /// The files that would be read.
+    pub fn files(&self) -> Result<Vec<std::path::PathBuf>> {
+        if let Origin::Table(data) = &self.origin { data.files() } else { Ok(Vec::new()) }
+    }
+
+    pub(crate) fn is_table(&self) -> bool {
+        matches!(self.origin, Origin::Table(_))
+    }
+
+    /// What a plan knows of it before it is read: as if it had one variable.
+    pub(crate) fn listed(&self) -> Listed {
+        let by_id = matches!(self.origin, Origin::Table(_) | Origin::Array(_, Some(_)));
+        Listed { is_column: matches!(self.origin, Origin::Column(_)), ..Listed::new(&self.name, by_id, [&self.name]) }
+    }
+
+    /// Reads it for some `samples`. A table stays in memory as far as `room` goes, and takes from that.
+    pub(crate) fn load(&self, samples: &Samples, job: &mut Loading<'_>) -> Result<Arc<Loaded>> {
+        let about = |error| match error {
+            Error::Input(why) => Error::Input(format!("the matrix {}: {why}", quote(&self.name))),
+            other => other,
+        };
+        let (variables, cells) = match &self.origin {
+            Origin::Table(data) => {
+                table::read(&self.name, data, samples, job).map(|(names, blocks)| (names, Cells::Blocks(blocks)))
+            }
+            Origin::Array(values, names) => self.place(values, names.as_deref(), samples, job),
+            Origin::Column(values) => self.place(values, None, samples, job),
+        }
+        .map_err(about)?;
+        if variables.is_empty() {
+            return Err(about(Error::Input("it has no variables".to_owned())));
+        }
+        let seal = if let (Cells::Array(values, _), true) = (&cells, job.guarded) { Some(values.seal()) } else { None };
+        Ok(Arc::new(Loaded { variables, cells, seal }))
+    }
+
+    fn place(
+        &self,
+        values: &Strided,
+        names: Option<&[StringArray; 2]>,
+        samples: &Samples,
+        job: &mut Loading<'_>,
+    ) -> Result<(StringArray, Cells)> {
+        let (count, rows) = (values.variables, values.samples());
+        match names {
+            Some([variables, header]) if (variables.len(), header.len()) == (count, rows) => {
+                let places = samples.find(&self.name, header.iter().map(Option::unwrap_or_default), job)?;
+                let in_order = places.iter().copied().eq(0..places.len());
+                Ok((variables.clone(), Cells::Array(values.clone(), (!in_order).then_some(places))))
+            }
+            Some(_) => refuse!("its names are not as many as its {count} variables and {rows} samples"),
+            None if rows != samples.rows => refuse!(
+                "it has {count} variables of {rows} values, but the data has {} rows; an array has a row for each variable",
+                samples.rows
+            ),
+            None => {
+                let names = StringArray::from_iter_values((0..count).map(|at| format!("{}[{at}]", self.name)));
+                Ok((names, Cells::Array(values.clone(), None)))
+            }
+        }
+    }
+}
+
+impl FromStr for Matrix {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text.split_once('=') {
+            Some((name, path)) if !name.is_empty() && !path.is_empty() => Ok(Self::table(name, path)),
+            _ => refuse!("{} is not NAME=FILE, such as genes=counts.tsv", quote(text)),
+        }
+    }
+}
+
+impl TryFrom<String> for Matrix {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        text.parse()
+    }
+}
+
+impl fmt::Debug for Matrix {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Matrix({:?})", self.name)
+    }
+}
+
+/// What the matrices of one fit share as they are read.
+pub(crate) struct Loading<'a> {
+    pub reading: &'a Reading,
+    pub progress: &'a Progress,
+    /// The bytes that they may still take.
+    pub room: usize,
+    /// Whether the owner of an array may write to it after the fit.
+    pub guarded: bool,
+    /// For the owner, unless the data is only a part of theirs.
+    pub notes: Vec<String>,
+}
+
+/// A matrix whose samples are the data's rows.
+pub(crate) struct Loaded {
+    pub variables: StringArray,
+    cells: Cells,
+    pub(super) seal: Option<Seal>,
+}
+
+enum Cells {
+    /// With each row's place among its samples, unless that is the row's own.
+    Array(Strided, Option<Vec<usize>>),
+    Blocks(Blocks),
+}
+
+/// Some of a matrix's samples.
+enum Picked {
+    Run(Range<usize>),
+    Each(Vec<usize>),
+}
+
+impl Loaded {
+    /// Writes some variables on some grouped rows to `out`, one after another.
+    pub fn read(&self, groups: &Groups, variables: Range<usize>, rows: Range<usize>, out: &mut [f64]) {
+        let places = if let Cells::Array(_, places) = &self.cells { places.as_ref() } else { None };
+        let picked = match (&groups.positions, places) {
+            _ if rows.is_empty() => return,
+            (None, None) => Picked::Run(rows),
+            _ => {
+                let rows = groups.places(rows).map(|(piece, row)| groups.starts[piece] + row);
+                Picked::Each(rows.map(|row| places.map_or(row, |places| places[row])).collect())
+            }
+        };
+        match &self.cells {
+            Cells::Array(values, _) => values.read(variables, &picked, out),
+            Cells::Blocks(blocks) => blocks.read(variables, &picked, out),
+        }
+    }
+
+    /// The values of one that stands in for a column, on some of the data's rows.
+    pub fn first(&self, rows: Range<usize>) -> Vec<f64> {
+        let mut values = vec![0.0; rows.len()];
+        if let Cells::Array(array, None) = &self.cells
+            && !rows.is_empty()
+        {
+            array.read(0..1, &Picked::Run(rows), &mut values);
+        }
+        values
+    }
+
+    pub fn epsilon(&self) -> f64 {
+        match &self.cells {
+            Cells::Array(values, _) => values.epsilon(),
+            Cells::Blocks(blocks) => blocks.epsilon,
+        }
+    }
+
+    /// Fails if reading its temporary file has.
+    pub fn check(&self) -> Result<()> {
+        if let Cells::Blocks(blocks) = &self.cells { blocks.failure.check() } else { Ok(()) }
+    }
+}
+
+impl fmt::Debug for Loaded {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Loaded({} variables)", self.variables.len())
+    }
+}
+
+/// Its first variable, as a column.
+impl Gather for Arc<Loaded> {
+    fn read(&self, groups: &Groups, rows: Range<usize>, out: &mut [f64]) {
+        Loaded::read(self, groups, 0..1, rows, out);
+    }
+}
+
+/// All variables over the grouped rows.
+pub(super) struct Whole<'a>(pub &'a Loaded, pub &'a Groups);
+
+impl Source for Whole<'_> {
+    fn width(&self) -> usize {
+        self.0.variables.len()
+    }
+
+    fn rows(&self, _: usize) -> usize {
+        self.1.rows()
+    }
+
+    fn read(&self, columns: Range<usize>, rows: Range<usize>, out: &mut [f64]) {
+        self.0.read(self.1, columns, rows, out);
+    }
+
+    fn epsilon(&self, _: usize) -> f64 {
+        self.0.epsilon()
+    }
+}

@@ -1,0 +1,201 @@
+//! A matrix from a table: its rows are turned into blocks of whole variables.
+
+use std::ops::Range;
+
+use arrow_array::{Array, ArrayRef, StringArray, builder::StringBuilder};
+use arrow_buffer::{ArrowNativeType, Buffer, MutableBuffer, ScalarBuffer};
+use arrow_schema::DataType;
+use rayon::prelude::*;
+
+use super::{
+    Loading, Picked, Samples,
+    strided::{BYTE_GAP, SHORT_GAP, Strided},
+};
+use crate::{
+    base::{
+        error::{Result, refuse},
+        text::quote,
+    },
+    data::{
+        design::{
+            about,
+            numbers::{epsilon_of, floats},
+            plan::is_text,
+        },
+        input::{Data, Input, Need, Piece, Role, value_type},
+        labels::display,
+        store::{Failure, Store},
+    },
+    numeric::batch::{TEXT_EPSILON, segments},
+};
+
+/// About the most values in a block. As f64 on their way there, they stay within the margin of any limit.
+const BLOCK_VALUES: usize = 1 << 20;
+
+/// Variables that are turned together, so that each sample gives whole cache lines.
+const TURNED: usize = 32;
+
+/// Reading so many bytes that are not wanted takes about as long as one more call to the system.
+const READ_BYTES: usize = 16 << 10;
+
+pub(super) struct Blocks {
+    /// Each block's first variable, then the number of variables.
+    starts: Vec<usize>,
+    /// With its place in the store, if its bytes are there.
+    blocks: Vec<(Strided, Option<u64>)>,
+    store: Store,
+    pub epsilon: f64,
+    pub failure: Failure,
+}
+
+/// The names of a table's variables, and their values for the `samples` in order.
+pub(super) fn read(
+    matrix: &str,
+    data: &Data,
+    samples: &Samples,
+    job: &mut Loading<'_>,
+) -> Result<(StringArray, Blocks)> {
+    let input = Input::open(data.clone(), &samples.names().collect::<Vec<_>>(), job.reading)?;
+    if input.names.is_empty() {
+        refuse!("it has no columns");
+    }
+    // pandas stores its index last. That has the names if the first column holds numbers.
+    let label = input.indexes().next().filter(|_| input.is_numeric(0)).unwrap_or(0);
+    let indexes: Vec<usize> = input.indexes().collect();
+    let others: Vec<usize> =
+        (0..input.names.len()).filter(|column| *column != label && !indexes.contains(column)).collect();
+    let places = samples.find(matrix, others.iter().map(|&column| input.names[column].as_str()), job)?;
+    let values = places.iter().map(|&place| Need { column: others[place], role: Role::Value });
+    let needs: Vec<Need> = [Need { column: label, role: Role::Key }].into_iter().chain(values).collect();
+    let headings: Vec<String> = needs[1..].iter().map(|need| input.names[need.column].clone()).collect();
+
+    let (mut names, (blocks, failure)) = (StringBuilder::new(), Default::default());
+    let mut all = Blocks { starts: vec![0], blocks, store: Store::new(0), epsilon: TEXT_EPSILON, failure };
+    let notes = input.scan(&needs, &mut |piece| {
+        for Piece { rows, columns } in
+            piece.slices((BLOCK_VALUES / needs.len()).max(TURNED)).filter(|piece| piece.rows > 0)
+        {
+            display(&columns[0])?.iter().for_each(|name| names.append_value(name.unwrap_or_default()));
+            all.push(rows, &columns[1..], &headings, &mut job.room)?;
+            job.progress.advance(rows)?;
+        }
+        Ok(())
+    })?;
+    job.notes.extend(notes);
+    Ok((names.finish(), all))
+}
+
+impl Blocks {
+    fn push(&mut self, variables: usize, columns: &[ArrayRef], headings: &[String], room: &mut usize) -> Result<()> {
+        let numbers = |(column, heading): (&ArrayRef, &String)| {
+            if let Some(example) =
+                is_text(column).then(|| display(column)).transpose()?.iter().flatten().flatten().next()
+            {
+                refuse!("column {} must hold numbers, but holds text such as {}", quote(heading), quote(example));
+            }
+            let values = if is_text(column) {
+                vec![f64::NAN; variables].into()
+            } else {
+                floats(column.clone()).map_err(about(heading))?
+            };
+            Ok((Width::of(&values), values))
+        };
+        let (widths, values): (Vec<Width>, Vec<ScalarBuffer<f64>>) =
+            columns.par_iter().zip(headings).map(numbers).collect::<Result<Vec<_>>>()?.into_iter().unzip();
+        self.epsilon =
+            columns.iter().map(|column| epsilon_of(value_type(column.data_type()))).fold(self.epsilon, f64::max);
+        let (data_type, mut bytes) = match widths.into_iter().max().unwrap_or(Width::Byte) {
+            Width::Byte => (
+                DataType::UInt8,
+                turned(variables, &values, |value| if value.is_nan() { BYTE_GAP } else { value as u8 }),
+            ),
+            Width::Short => (
+                DataType::Int16,
+                turned(variables, &values, |value| if value.is_nan() { SHORT_GAP } else { value as i16 }),
+            ),
+            Width::Single => (DataType::Float32, turned(variables, &values, |value| value as f32)),
+            Width::Double => (DataType::Float64, turned(variables, &values, |value| value)),
+        };
+        let place = match room.checked_sub(bytes.len()) {
+            Some(left) => {
+                *room = left;
+                None
+            }
+            None => Some(self.store.append(&std::mem::take(&mut bytes))?.start),
+        };
+        let (variable_stride, axes) = (columns.len() as isize, vec![(columns.len(), 1)]);
+        self.blocks
+            .push((Strided { bytes, data_type, marks_gaps: true, origin: 0, variables, variable_stride, axes }, place));
+        self.starts.push(self.starts[self.starts.len() - 1] + variables);
+        Ok(())
+    }
+
+    pub fn read(&self, variables: Range<usize>, picked: &Picked, out: &mut [f64]) {
+        let rows = out.len() / variables.len().max(1);
+        let first = self.starts.partition_point(|&start| start <= variables.start) - 1;
+        for (&start, (block, place)) in
+            self.starts.iter().zip(&self.blocks).skip(first).take_while(|(start, _)| **start < variables.end)
+        {
+            let own = variables.start.max(start) - start..variables.end.min(start + block.variables) - start;
+            let out = &mut out[(start + own.start - variables.start) * rows..][..own.len() * rows];
+            match place {
+                None => block.read(own, picked, out),
+                Some(place) => self.read_stored(block, *place, own, picked, out),
+            }
+        }
+    }
+
+    fn read_stored(&self, block: &Strided, place: u64, variables: Range<usize>, picked: &Picked, out: &mut [f64]) {
+        let span = match picked {
+            Picked::Run(run) => run.clone(),
+            Picked::Each(all) => all.iter().copied().min().unwrap_or(0)..all.iter().max().map_or(0, |last| last + 1),
+        };
+        let (size, samples, rows) =
+            (block.data_type.primitive_width().unwrap_or(1), block.samples(), out.len() / variables.len().max(1));
+        let together =
+            if (samples - span.len()) * size > READ_BYTES { 1 } else { (16 * READ_BYTES).div_ceil(samples * size) };
+        for (own, out) in segments(variables, together).zip(out.chunks_mut((together * rows).max(1))) {
+            let values = own.start * samples + span.start..(own.end - 1) * samples + span.end;
+            let mut bytes = MutableBuffer::from_len_zeroed(values.len() * size);
+            self.failure.note(self.store.read(place + (values.start * size) as u64, &mut bytes));
+            Strided { bytes: bytes.into(), origin: -(values.start as isize), ..block.clone() }.read(own, picked, out);
+        }
+    }
+}
+
+/// The smallest type that holds some numbers exactly. Each holds all that the earlier ones do.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Width {
+    Byte,
+    Short,
+    Single,
+    Double,
+}
+
+impl Width {
+    fn of(values: &[f64]) -> Self {
+        let holds = |exact: fn(f64) -> f64| values.iter().all(|&value| exact(value) == value || value.is_nan());
+        match () {
+            _ if holds(|value| (value as u8).min(BYTE_GAP - 1).into()) => Self::Byte,
+            _ if holds(|value| (value as i16).max(SHORT_GAP + 1).into()) => Self::Short,
+            _ if holds(|value| (value as f32).into()) => Self::Single,
+            _ => Self::Double,
+        }
+    }
+}
+
+/// The samples' columns as one variable after another.
+fn turned<T: ArrowNativeType>(
+    variables: usize,
+    columns: &[ScalarBuffer<f64>],
+    narrow: impl Fn(f64) -> T + Sync,
+) -> Buffer {
+    let mut all = vec![T::default(); variables * columns.len()];
+    all.par_chunks_mut((TURNED * columns.len()).max(1)).enumerate().for_each(|(index, out)| {
+        for (sample, column) in columns.iter().enumerate() {
+            let cells = out[sample..].iter_mut().step_by(columns.len());
+            cells.zip(&column[index * TURNED..]).for_each(|(cell, &value)| *cell = narrow(value));
+        }
+    });
+    all.into()
+}
