@@ -53,6 +53,8 @@ impl Parser<'_> {
                 continue;
             } else if self.category()?.is_some() {
                 return Err(self.error_from(inside, "a candidate must be a number, not a category"));
+            } else if ["poly", "ns"].into_iter().any(|curve| self.eat_before(curve, "(")) {
+                return Err(self.error_from(inside, "a candidate must be one column"));
             }
             // Patterns are written as on the left, where `*` cannot be a product.
             self.in_targets = true;
@@ -95,9 +97,7 @@ impl Resolver<'_> {
         }
         for (added, atom) in &listing.parts {
             let own = match atom {
-                Some(atom) if atom.expression.numbered_columns().is_some() => {
-                    return Err(error_at(self.text, atom.span.clone(), "a candidate must be one column"));
-                }
+                
                 // What is taken from `.` may be the targets, so it waits for them too.
                 Some(_) if !added && with_dot != listing.has_dot() => continue,
                 Some(atom) if !added => self.expand(atom, &HashSet::new())?,

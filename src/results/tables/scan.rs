@@ -63,7 +63,7 @@ impl<'a> ScanTable<'a> {
             places.push(known.map_or(names.len(), |at| first + at));
             if known.is_none() {
                 let candidate = design.candidate_name(test.candidate as usize);
-                names.push((test, families[test.term as usize].replacen(design.candidate_mark(), &candidate, 1)));
+                names.push((test, families[test.term as usize].replacen(design.candidate_mark(), candidate, 1)));
             }
         }
 

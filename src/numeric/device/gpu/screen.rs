@@ -87,7 +87,7 @@ impl Screener {
             let launch =
                 Launch { pairs, quads: quads as u32, panels: panels.len() as u32, doubt, nonce, padding: [0; 3] };
             let mut trip = gpu.trip();
-            let sent = trip.send_parts(&[bytemuck::bytes_of(&launch), cast_slice(&candidates.words)])?;
+            let sent = trip.send_parts(&[bytemuck::bytes_of(&launch), cast_slice(candidates.some_strips(0..quads))])?;
             let result = trip.result(length)?;
             let pipeline = gpu.screener.get_or_init(|| gpu.compile(&source()));
             let flight = trip.submit(&[(pipeline, vec![&sent, &slab.device, &result], workgroups)], false)?;

@@ -1,4 +1,4 @@
-//! The CPU's twin of `shaders/screen.wgsl`. It multiplies 16-bit integers, at twice the rate of f32.
+//! The CPU's twin of `shaders/screen.wgsl`. It multiplies 16-bit integers, of which a vector holds twice as many as of f32.
 
 use std::ops::Range;
 
@@ -135,12 +135,15 @@ mod x86 {
                 #[inline(always)]
                 fn multiply(simd: $simd, left: &[[u32; QUAD]], right: &[[u32; PANEL]]) -> Sums<i32> {
                     let mut sums = [[simd.$splat(0); $vectors]; QUAD];
-                    for (left, right) in left.iter().zip(right) {
-                        let right: [$lanes; $vectors] = cast(*right);
-                        for i in 0..QUAD {
-                            let left = cast(simd.$splat(left[i] as i32));
-                            for j in 0..$vectors {
-                                sums[i][j] = simd.$add(sums[i][j], simd.$multiply(left, right[j]));
+                    // With more pairs to a turn, the compiler regroups the sums and runs out of registers.
+                    for (left, right) in left.as_chunks::<2>().0.iter().zip(right.as_chunks::<2>().0) {
+                        for pair in 0..2 {
+                            let right: [$lanes; $vectors] = cast(right[pair]);
+                            for i in 0..QUAD {
+                                let left = cast(simd.$splat(left[pair][i] as i32));
+                                for j in 0..$vectors {
+                                    sums[i][j] = simd.$add(sums[i][j], simd.$multiply(left, right[j]));
+                                }
                             }
                         }
                     }

@@ -60,13 +60,18 @@ pub(crate) struct Profile {
     pub excess: f64,
 }
 
+/// So that no vector is loaded from two cache lines.
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(64))]
+struct Line([u32; PANEL]);
+
 /// Columns in strips of `WIDTH`. A strip has each pair of rows of all its columns together, and then their fields.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Pack<const WIDTH: usize> {
     /// Pairs of rows, padded to a multiple of four.
     pub pairs: usize,
     pub columns: usize,
-    pub words: Vec<[u32; WIDTH]>,
+    lines: Vec<Line>,
 }
 
 /// One strip of a [`Pack`].
@@ -76,20 +81,20 @@ impl<const WIDTH: usize> Pack<WIDTH> {
     /// Columns of zeros, which no test passes.
     pub fn new(rows: usize, columns: usize) -> Self {
         let pairs = rows.div_ceil(2).next_multiple_of(4);
-        let mut words = vec![[0; WIDTH]; columns.div_ceil(WIDTH) * (pairs + field::COUNT)];
-        for strip in words.chunks_exact_mut(pairs + field::COUNT) {
-            strip[pairs + field::THRESHOLD] = [1_f32.to_bits(); WIDTH];
-        }
-        Self { pairs, columns, words }
+        let words = columns.next_multiple_of(WIDTH) * (pairs + field::COUNT);
+        let mut pack = Self { pairs, columns, lines: bytemuck::zeroed_vec(words.div_ceil(PANEL)) };
+        pack.strips_mut().into_iter().for_each(|strip| strip.0[pairs + field::THRESHOLD] = [1_f32.to_bits(); WIDTH]);
+        pack
     }
 
     pub fn strips(&self) -> usize {
         self.columns.div_ceil(WIDTH)
     }
 
-    pub fn some_strips(&self, strips: Range<usize>) -> &[[u32; WIDTH]] {
+    #[inline(always)]
+pub fn some_strips(&self, strips: Range<usize>) -> &[[u32; WIDTH]] {
         let length = self.pairs + field::COUNT;
-        &self.words[strips.start * length..strips.end * length]
+        &bytemuck::cast_slice(&self.lines)[strips.start * length..strips.end * length]
     }
 
     /// A strip's integers and its fields.
@@ -100,7 +105,7 @@ impl<const WIDTH: usize> Pack<WIDTH> {
     }
 
     pub fn strips_mut(&mut self) -> Vec<Strip<'_, WIDTH>> {
-        self.words.chunks_exact_mut(self.pairs + field::COUNT).map(Strip).collect()
+        bytemuck::cast_slice_mut(&mut self.lines).chunks_exact_mut(self.pairs + field::COUNT).map(Strip).collect()
     }
 }
 
