@@ -10,7 +10,11 @@ use std::{
 
 use super::options::Settings;
 use crate::{
-    base::{error::Result, memory::Limit, parallel::pipeline},
+    base::{
+        error::{Result, refuse},
+        memory::Limit,
+        parallel::pipeline,
+    },
     data::design::Design,
     numeric::{
         batch::segments,
@@ -125,10 +129,13 @@ impl Scan {
     /// Hands the table `coefficients` to `consume`, and returns the summary of its fits, unless [that](Self::summary) was known.
     pub fn emit(&self, design: &Design, settings: &Settings, consume: Consumer<'_>) -> Result<Summary> {
         let table = ScanTable::new(design, &self.families, &settings.reporting);
-        // A lower limit than that of the kept rows is applied later, as to any table.
-        let holds_all =
-            |kept: &&Kept| kept.max_p.is_none_or(|own| settings.reporting.max_p.is_some_and(|most| most <= own));
-        if let Some(Kept { found, .. }) = self.kept.as_ref().filter(holds_all) {
+        if let Some(Kept { found, max_p, .. }) = &self.kept {
+            // A lower limit is applied later, as to any table.
+            if let Some(own) = max_p.filter(|own| settings.reporting.max_p.is_none_or(|most| most > *own)) {
+                refuse!(
+                    "this scan has kept only the rows with a p-value up to {own}; for a higher --max-p, scan again"
+                );
+            }
             let rows = Limit::new(settings.reading.memory).in_chunk(CHUNK_ROWS, ROW_BYTES).max(1);
             let parts = found.tests.chunks(rows).map(|tests| (tests, &[][..])).chain([(&[][..], &found.unlisted[..])]);
             let last = design.values.groups.len().saturating_sub(1);
@@ -144,7 +151,7 @@ impl Scan {
             table.chunk(&found.tests, &found.unlisted, last)
         };
         consume(Chunks::new(Ok(Job::Groups(0..0)), run.jobs(), &make)?)?;
-        Ok(summary.into_inner().ok().filter(|_| self.kept.is_none()).unwrap_or_default())
+        Ok(summary.into_inner().unwrap_or_else(PoisonError::into_inner))
     }
 }
 
@@ -187,7 +194,10 @@ impl<'a> Run<'a> {
     }
 
     fn ready(self, group: usize) -> Result<Ready<'a>> {
-        let ready = |(problem, targets)| cohorts(&problem, self.request, targets).map(|cohorts| (problem, cohorts));
+        let ready = |(problem, targets): (Problem<'a>, _)| {
+            let cohorts = cohorts(&problem, self.request, targets)?;
+            Ok((problem.warmed(self.request)?, cohorts))
+        };
         self.design.problems(group, &|name| self.families.number(name)).into_iter().map(ready).collect()
     }
 
@@ -200,7 +210,7 @@ impl<'a> Run<'a> {
             }
         }
         found.finish(self.request.max_p);
-        Ok(found)
+        self.design.values.check_matrices().map(|()| found)
     }
 
     fn scan(self, ready: &Ready<'_>, block: Range<usize>, found: &mut Found) -> Result<()> {

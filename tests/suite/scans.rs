@@ -173,6 +173,28 @@ fn each_row_has_the_plain_fit_s_robust_errors() {
     }
 }
 
+#[test]
+fn each_row_is_the_plain_fit_of_a_family() {
+    let data = study(8, 90, 3);
+    for (formula, json) in [
+        ("flag ~ z + arm + @", json!({"family": "binomial", "by": ["site"]})),
+        ("cbind(flag, firm) ~ 0 + @", json!({"family": "quasibinomial"})),
+        ("firm + flag ~ offset(z) + arm * @", json!({"family": "poisson", "se": "hc0", "weights": "w"})),
+    ] {
+        assert_rows_are_plain_fits(&data, formula, &json);
+    }
+}
+
+#[test]
+fn a_kept_scan_can_be_narrowed_but_not_widened() {
+    let (data, formula) = (study(9, 60, 6), "y* ~ each(m*)");
+    let scan = model(&Solver::default(), &data, formula, &json!({"max_p": 0.1}));
+    let again = |json| scan.reporting(&options(json))?.table(Table::Coefficients);
+    let narrow = json!({"max_p": 0.01, "adjust": "holm"});
+    assert_eq!(again(narrow.clone()).unwrap(), fitted(&data, formula, narrow, Table::Coefficients));
+    assert!(again(json!({"max_p": 0.2})).unwrap_err().to_string().contains("scan again"));
+}
+
 /// The limit must keep the very rows of the full scan, and count the same fits and tests.
 #[track_caller]
 fn assert_keeps_the_hits(solver: &Solver, data: &RecordBatch, formula: &str, json: &Value, limits: &[f64]) {

@@ -24,7 +24,7 @@ impl Design {
 
     pub fn candidates(&self) -> Columns<'_> {
         match self.each().matrix {
-            Some(matrix) => Columns::new(Whole(&self.values.matrices[matrix], &self.values.groups)),
+            Some(matrix) => Columns::new(Whole::new(&self.values.matrices[matrix], &self.values.groups)),
             None => Columns::new(Plain { values: &self.values, variables: &self.each().members, targets: false }),
         }
     }
@@ -69,7 +69,16 @@ impl Design {
             (0..columns.len()).partition(|&at| self.holds_candidate(column(at)));
         let terms = multipliers.iter().map(|&at| number(column(at).name(formula, &values.levels))).collect();
         let batch = self.of_group(group, Columns::new(Terms { coding, formula, values, columns }));
-        Problem { group, batch, covariates, multipliers, terms, candidates: self.candidates(), overruled: None }
+        Problem {
+            group,
+            batch,
+            covariates,
+            multipliers,
+            terms,
+            candidates: self.candidates(),
+            overruled: None,
+            start: None,
+        }
     }
 
     /// Each variable as a covariate, in its place, and then the candidate. It has the rows that any layout would have.
@@ -82,6 +91,7 @@ impl Design {
             terms: Vec::new(),
             candidates: self.candidates(),
             overruled: None,
+            start: None,
         }
     }
 
@@ -108,7 +118,10 @@ impl Design {
         for (layout, targets) in
             by_layout(layouts.into_iter().map(|layout| layout as usize).zip(targets.iter().copied()))
         {
-            self.problem(&coding, layout, problem.group, number).fit(request, candidate, &targets, found)?;
+            let own = self.problem(&coding, layout, problem.group, number);
+            // Gaps can only take columns away, so as many are the same ones.
+            let start = problem.start.clone().filter(|_| own.batch.coefficients() == problem.batch.coefficients());
+            Problem { start, ..own }.fit(request, candidate, &targets, found)?;
         }
         Ok(())
     }

@@ -97,7 +97,6 @@ impl Resolver<'_> {
         }
         for (added, atom) in &listing.parts {
             let own = match atom {
-                
                 // What is taken from `.` may be the targets, so it waits for them too.
                 Some(_) if !added && with_dot != listing.has_dot() => continue,
                 Some(atom) if !added => self.expand(atom, &HashSet::new())?,

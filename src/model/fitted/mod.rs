@@ -83,7 +83,10 @@ impl Fitted {
             fits.push(own);
         }
         drop(batches);
-        design.values.seal();
+        // A scan that is kept never reads its rows again.
+        if scan.as_ref().and_then(Scan::summary).is_none() {
+            design.values.seal();
+        }
         overrule(&design, &mut fits, &mut p_values);
         design.values.warnings.iter().for_each(|warning| notes.warn(warning.clone()));
         let mut fitted = Self::of(Restored { design, fits, p_values, dependent: Default::default() }, settings);

@@ -1,6 +1,6 @@
 //! One group's part of a scan, and the plain fit of any of its pairs.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 use super::{Found, Request, Test};
 use crate::{
@@ -26,6 +26,8 @@ pub(crate) struct Problem<'a> {
     pub candidates: Columns<'a>,
     /// A status that only the caller can know, which leaves every fit nothing but its count of rows.
     pub overruled: Option<Status>,
+    /// For each of the batch's targets, the coefficients from which a family's steps start.
+    pub start: Option<Arc<[f64]>>,
 }
 
 #[cfg(any(test, feature = "cli"))]
@@ -34,7 +36,7 @@ impl<'a> Problem<'a> {
     pub fn alone(batch: Batch<'a>, candidates: Columns<'a>) -> Self {
         let last = batch.terms.width() - 1;
         let (covariates, multipliers) = ((0..last).collect(), vec![last]);
-        Self { group: 0, batch, covariates, multipliers, terms: vec![0], candidates, overruled: None }
+        Self { group: 0, batch, covariates, multipliers, terms: vec![0], candidates, overruled: None, start: None }
     }
 
     /// The tests of all its pairs and any check, cohort by cohort.
@@ -65,6 +67,19 @@ impl Problem<'_> {
         self.batch.rows_of(0)
     }
 
+    /// With a family, lets every pair start from its target's fit without a candidate, which is mostly close.
+    pub fn warmed(self, request: Request<'_>) -> Result<Self> {
+        let (shared, own) = (self.batch.coefficients() - self.multipliers.len(), self.multipliers.len());
+        if request.spec.family().is_none() || self.overruled.is_some() || shared == 0 {
+            return Ok(self);
+        }
+        let without = Self { multipliers: Vec::new(), ..self.clone() };
+        let batch = Batch { terms: Columns::new(Joined { problem: &without, candidate: 0 }), ..self.batch.clone() };
+        let fits = request.solver.on(Device::Cpu).fit_with(&batch, request.spec)?;
+        let start = fits.iter().flat_map(|fit| fit.estimates().iter().copied().chain(std::iter::repeat_n(0.0, own)));
+        Ok(Self { start: Some(start.collect()), ..self })
+    }
+
     pub fn has_gaps(&self, candidate: usize) -> bool {
         let mut values = vec![0.0; self.rows().len()];
         if !values.is_empty() {
@@ -86,7 +101,11 @@ impl Problem<'_> {
     /// Adds the tests of [`Self::plain`]. One candidate is too little work for a GPU.
     pub fn fit(&self, request: Request<'_>, candidate: usize, targets: &[u32], found: &mut Found) -> Result<()> {
         let device = if request.solver.device == Device::Reference { Device::Reference } else { Device::Cpu };
-        let batch = self.plain(candidate, targets);
+        let width = self.batch.coefficients();
+        let start = self.start.as_ref().map(|all| {
+            targets.iter().flat_map(|&target| &all[target as usize * width..][..width]).copied().collect::<Vec<_>>()
+        });
+        let batch = Batch { start: start.as_deref(), ..self.plain(candidate, targets) };
         let mut fits = request.solver.on(device).fit_with(&batch, request.spec)?;
         if request.check {
             let check = Check::new(&batch, &fits)?;

@@ -9,7 +9,12 @@ mod samples;
 mod strided;
 mod table;
 
-use std::{fmt, ops::Range, str::FromStr, sync::Arc};
+use std::{
+    fmt,
+    ops::Range,
+    str::FromStr,
+    sync::{Arc, OnceLock},
+};
 
 use arrow_array::{Array, ArrayRef, StringArray};
 pub(crate) use listed::Listed;
@@ -227,18 +232,26 @@ enum Picked {
 impl Loaded {
     /// Writes some variables on some grouped rows to `out`, one after another.
     pub fn read(&self, groups: &Groups, variables: Range<usize>, rows: Range<usize>, out: &mut [f64]) {
+        if !rows.is_empty() {
+            self.read_picked(variables, &self.pick(groups, rows), out);
+        }
+    }
+
+    fn pick(&self, groups: &Groups, rows: Range<usize>) -> Picked {
         let places = if let Cells::Array(_, places) = &self.cells { places.as_ref() } else { None };
-        let picked = match (&groups.positions, places) {
-            _ if rows.is_empty() => return,
+        match (&groups.positions, places) {
             (None, None) => Picked::Run(rows),
             _ => {
                 let rows = groups.places(rows).map(|(piece, row)| groups.starts[piece] + row);
                 Picked::Each(rows.map(|row| places.map_or(row, |places| places[row])).collect())
             }
-        };
+        }
+    }
+
+    fn read_picked(&self, variables: Range<usize>, picked: &Picked, out: &mut [f64]) {
         match &self.cells {
-            Cells::Array(values, _) => values.read(variables, &picked, out),
-            Cells::Blocks(blocks) => blocks.read(variables, &picked, out),
+            Cells::Array(values, _) => values.read(variables, picked, out),
+            Cells::Blocks(blocks) => blocks.read(variables, picked, out),
         }
     }
 
@@ -280,22 +293,36 @@ impl Gather for Arc<Loaded> {
 }
 
 /// All variables over the grouped rows.
-pub(super) struct Whole<'a>(pub &'a Loaded, pub &'a Groups);
+pub(super) struct Whole<'a> {
+    matrix: &'a Loaded,
+    groups: &'a Groups,
+    /// The rows that were read first. A scan reads the same for one variable after another.
+    first: OnceLock<(Range<usize>, Picked)>,
+}
+
+impl<'a> Whole<'a> {
+    pub fn new(matrix: &'a Loaded, groups: &'a Groups) -> Self {
+        Self { matrix, groups, first: OnceLock::new() }
+    }
+}
 
 impl Source for Whole<'_> {
     fn width(&self) -> usize {
-        self.0.variables.len()
+        self.matrix.variables.len()
     }
 
     fn rows(&self, _: usize) -> usize {
-        self.1.rows()
+        self.groups.rows()
     }
 
     fn read(&self, columns: Range<usize>, rows: Range<usize>, out: &mut [f64]) {
-        self.0.read(self.1, columns, rows, out);
+        match self.first.get_or_init(|| (rows.clone(), self.matrix.pick(self.groups, rows.clone()))) {
+            (first, picked) if *first == rows && !rows.is_empty() => self.matrix.read_picked(columns, picked, out),
+            _ => self.matrix.read(self.groups, columns, rows, out),
+        }
     }
 
     fn epsilon(&self, _: usize) -> f64 {
-        self.0.epsilon()
+        self.matrix.epsilon()
     }
 }

@@ -92,7 +92,7 @@ impl<const WIDTH: usize> Pack<WIDTH> {
     }
 
     #[inline(always)]
-pub fn some_strips(&self, strips: Range<usize>) -> &[[u32; WIDTH]] {
+    pub fn some_strips(&self, strips: Range<usize>) -> &[[u32; WIDTH]] {
         let length = self.pairs + field::COUNT;
         &bytemuck::cast_slice(&self.lines)[strips.start * length..strips.end * length]
     }
