@@ -31,15 +31,22 @@ pub(super) fn on_cpu(batch: &Batch<'_>, ladder: &Ladder<'_>, sheets: &mut [Sheet
     each_block(batch, sheets, |Scratch { reader, parts, gram, lanes }, sheet| {
         if let Some(moments) = gram.across(reader, &sheet.block) {
             let (group, targets) = (sheet.block.groups.start, Vec::from_iter(sheet.block.targets.clone()));
-            return ladder.answer(Part { group, targets: &targets, gaps: false }, moments, Route::Cpu, sheet);
+            let part = Part { group, targets: &targets, gaps: false };
+            if !ladder.spec.is_robust() {
+                return ladder.answer(part, moments, Route::Cpu, sheet);
+            }
+            lanes.next().copy(moments);
+            sheet.block.open(reader);
+            lanes.answer(ladder, reader, part, Route::Cpu, sheet);
+        } else {
+            sheet.block.open(reader);
+            parts.find(&sheet.block, reader);
+            for part in parts.iter() {
+                gram.write(reader, part, lanes.next());
+                lanes.answer(ladder, reader, part, Route::Cpu, sheet);
+            }
         }
-        sheet.block.open(reader);
-        parts.find(&sheet.block, reader);
-        for part in parts.iter() {
-            gram.write(reader, part, lanes.next());
-            lanes.answer(ladder, part, Route::Cpu, sheet);
-        }
-        lanes.finish(ladder, Route::Cpu, sheet);
+        lanes.finish(ladder, reader, Route::Cpu, sheet);
     });
 }
 

@@ -1,6 +1,8 @@
 //! Step 1 for several parts at once, a lane each. With few rows, a fit's solve and checks would
 //! otherwise cost more than its products.
 
+mod sandwich;
+
 use nalgebra::{Const, DefaultAllocator, Dim, Dyn, allocator::Allocator};
 use pulp::{Simd, WithSimd};
 
@@ -11,10 +13,10 @@ use crate::{
         vectors::compiled_for,
     },
     numeric::{
-        batch::Part,
-        fits::{Depth, Route, Sheet},
+        batch::{Part, Reader},
+        fits::{Depth, Outcome, Route, Sheet},
         moments::{Column, Moments, Summed},
-        spec::Spec,
+        spec::{Errors, Spec},
     },
 };
 
@@ -27,6 +29,9 @@ pub(crate) struct Lanes {
     moments: [Moments; MOST_LANES],
     places: [Place; MOST_LANES],
     waiting: usize,
+    scratch: sandwich::Scratch,
+    /// A part whose targets are being given a lane each.
+    whole: Moments,
 }
 
 /// A part with one target.
@@ -45,30 +50,60 @@ impl Lanes {
     }
 
     /// Like [`Ladder::answer`], but the fits may not be written until [`Self::finish`], which must follow
-    /// with the same ladder, route and sheet.
+    /// with the same ladder, route and sheet. `reader` must point at the sheet's block.
     #[inline]
-    pub fn answer(&mut self, ladder: &Ladder<'_>, part: Part<'_>, route: Route, sheet: &mut Sheet<'_>) {
-        let moments = &self.moments[self.waiting];
-        // Several targets share one factor as it is.
-        let (Part { group, targets: &[target], gaps }, true) = (part, ladder.takes_lanes && has_fit(moments)) else {
-            return ladder.answer(part, moments, route, sheet);
+    pub fn answer(
+        &mut self,
+        ladder: &Ladder<'_>,
+        reader: &mut Reader<'_>,
+        part: Part<'_>,
+        route: Route,
+        sheet: &mut Sheet<'_>,
+    ) {
+        let (moments, Part { group, targets, gaps }) = (&self.moments[self.waiting], part);
+        // Several targets share one factor as it is, which leaves only robust errors to gain.
+        let gains = match ladder.spec.is_robust() {
+            true => ladder.batch.rows_of(group).len() <= sandwich::MOST_ROWS,
+            false => targets.len() == 1,
         };
-        self.places[self.waiting] = Place { group, target, gaps };
-        self.waiting += 1;
-        if self.waiting == MOST_LANES {
-            self.finish(ladder, route, sheet);
+        if !(ladder.takes_lanes && gains && has_fit(moments)) {
+            return ladder.answer(part, moments, route, sheet);
+        }
+        if targets.len() > 1 {
+            std::mem::swap(&mut self.whole, &mut self.moments[self.waiting]);
+        }
+        for (position, &target) in targets.iter().enumerate() {
+            if targets.len() > 1 {
+                take_target(&self.whole, position, &mut self.moments[self.waiting]);
+            }
+            self.places[self.waiting] = Place { group, target, gaps };
+            self.waiting += 1;
+            if self.waiting == MOST_LANES {
+                self.finish(ladder, reader, route, sheet);
+            }
         }
     }
 
     /// Writes the fits that still wait. One that fails its check climbs the ladder alone.
-    pub fn finish(&mut self, ladder: &Ladder<'_>, route: Route, sheet: &mut Sheet<'_>) {
+    pub fn finish(&mut self, ladder: &Ladder<'_>, reader: &mut Reader<'_>, route: Route, sheet: &mut Sheet<'_>) {
         let (waiting, mut written) = (std::mem::take(&mut self.waiting), [false; MOST_LANES]);
         if waiting > 1 {
             let (used, spare) = self.moments.split_at_mut(waiting);
             spare.iter_mut().for_each(|moments| moments.copy(&used[0]));
-            self.places[waiting..].fill(Place::default());
+            let first = self.places[0];
+            self.places[waiting..].fill(first);
             let (moments, places) = (&self.moments, &self.places);
-            ladder.vectors.dispatch(Together { ladder, moments, places, waiting, route, sheet, written: &mut written });
+            let rows = ladder.spec.is_robust().then_some((reader, &mut self.scratch));
+            ladder.vectors.dispatch(Together {
+                ladder,
+                moments,
+                places,
+                waiting,
+                route,
+                sheet,
+                written: &mut written,
+                rows,
+            });
         }
         for lane in (0..waiting).filter(|&lane| !written[lane]) {
             let Place { group, target, gaps } = self.places[lane];
@@ -80,7 +115,7 @@ impl Lanes {
 impl Ladder<'_> {
     /// How many moments of a part with these targets [`Self::answer_together`] takes.
     pub fn lanes(&self, targets: &[usize]) -> usize {
-        if self.takes_lanes && targets.len() == 1 { MOST_LANES } else { 1 }
+        if self.takes_lanes && !self.spec.is_robust() && targets.len() == 1 { MOST_LANES } else { 1 }
     }
 
     /// Step 1 alone for one target in the sheet's first groups, if there is a lane's moments for each.
@@ -98,10 +133,20 @@ impl Ladder<'_> {
                 route,
                 sheet,
                 written: &mut written,
+                rows: None,
             });
         }
         written
     }
+}
+
+/// Writes the moments of one of the `whole`'s targets.
+#[inline]
+fn take_target(whole: &Moments, position: usize, out: &mut Moments) {
+    let (terms, column) = (whole.terms, whole.terms + position);
+    out.begin(terms, whole.counts, whole.columns[..terms].iter().copied().chain([whole.columns[column]]));
+    out.cross[..terms * terms].copy_from_slice(&whole.cross[..terms * terms]);
+    out.cross[terms * terms..].copy_from_slice(&whole.cross[column * terms..][..terms]);
 }
 
 #[inline]
@@ -111,10 +156,11 @@ fn has_fit(moments: &Moments) -> bool {
 
 /// Whether lanes can serve a ladder's fits at all.
 pub(super) fn can_serve(spec: &Spec, terms: usize) -> bool {
-    spec.is_least_squares() && !spec.is_robust() && terms <= MOST_TERMS
+    let most_terms = if spec.is_robust() { sandwich::MOST_TERMS } else { MOST_TERMS };
+    spec.is_least_squares() && spec.errors != Errors::Clustered && terms <= most_terms
 }
 
-struct Together<'a, 'b> {
+struct Together<'a, 'b, 'c> {
     ladder: &'a Ladder<'a>,
     moments: &'a [Moments; MOST_LANES],
     places: &'a [Place; MOST_LANES],
@@ -122,9 +168,11 @@ struct Together<'a, 'b> {
     route: Route,
     sheet: &'a mut Sheet<'b>,
     written: &'a mut [bool; MOST_LANES],
+    /// For robust errors.
+    rows: Option<(&'a mut Reader<'c>, &'a mut sandwich::Scratch)>,
 }
 
-impl WithSimd for Together<'_, '_> {
+impl WithSimd for Together<'_, '_, '_> {
     type Output = ();
 
     #[inline(always)]
@@ -144,7 +192,7 @@ impl WithSimd for Together<'_, '_> {
     }
 }
 
-impl Together<'_, '_> {
+impl Together<'_, '_, '_> {
     /// Solves a vector's width of parts from `first` on.
     #[inline(never)]
     fn solve<S: Simd, D: Dim>(&mut self, simd: S, first: usize)
@@ -163,15 +211,63 @@ impl Together<'_, '_> {
                 let factor = Factor::<D, _>::of(&gathered, ladder);
                 let solution = factor.solve(&gathered, terms);
                 let verdict = factor.judge(&solution, epsilon, ladder.spec.depth == Depth::Covariance);
+                let mut open = [None; MOST_LANES];
                 for lane in 0..count {
                     let mut slot = self.sheet.slot(places[lane].group, places[lane].target);
-                    if let Some(outcome) = factor.write(&solution, &verdict, lane, (&moments[lane], terms), &mut slot) {
-                        slot.finish(outcome, self.route, None);
-                        self.written[first + lane] = true;
+                    match factor.write(&solution, &verdict, lane, (&moments[lane], terms), &mut slot) {
+                        Some(outcome) if self.rows.is_some() && outcome.residual > 0.0 => open[lane] = Some(outcome),
+                        Some(outcome) => {
+                            slot.finish(outcome, self.route, None);
+                            self.written[first + lane] = true;
+                        }
+                        None => {}
                     }
+                }
+                if self.rows.is_some() {
+                    let solved = sandwich::Solved {
+                        simd,
+                        places,
+                        moments,
+                        inverse: factor.inverse.as_slice(),
+                        mean: factor.mean.as_slice(),
+                        slopes: solution.slopes.as_slice(),
+                        projection: solution.projection.as_slice(),
+                        pull: factor.pull,
+                        level_term: factor.level_term,
+                        level_value: factor.level_value,
+                        weight: factor.weight,
+                        factor_doubt: factor.doubt,
+                        fitted_doubt: solution.fitted_doubt,
+                    };
+                    self.make_robust(&solved, first, open);
                 }
             },
         );
+    }
+
+    /// Completes the fits from `first` on whose classical outcomes are `open`.
+    #[inline(never)]
+    fn make_robust<S: Simd>(
+        &mut self,
+        solved: &sandwich::Solved<'_, S>,
+        first: usize,
+        mut open: [Option<Outcome>; MOST_LANES],
+    ) {
+        let (Some((reader, scratch)), kind) = (&mut self.rows, self.ladder.spec.errors) else { return };
+        while let Some(rows) = open.iter().flatten().next().map(|outcome| outcome.count) {
+            let lags = sandwich::lags(kind, rows);
+            let sandwiches = solved.sandwiches(kind, lags, reader, scratch);
+            for (lane, open) in open.iter_mut().enumerate().take(S::F64_LANES) {
+                let is_served =
+                    |outcome: &mut Outcome| outcome.count == rows || sandwich::lags(kind, outcome.count) == lags;
+                let Some(classical) = open.take_if(is_served) else { continue };
+                let mut slot = self.sheet.slot(solved.places[lane].group, solved.places[lane].target);
+                if let Some(outcome) = solved.write(&sandwiches, lane, classical, &mut slot) {
+                    slot.finish(outcome, self.route, None);
+                    self.written[first + lane] = true;
+                }
+            }
+        }
     }
 }
 

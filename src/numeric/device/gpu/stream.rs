@@ -26,7 +26,7 @@ use super::{
 use crate::{
     base::error::Result,
     numeric::{
-        batch::{Batch, Part},
+        batch::{Batch, Part, Reader},
         fits::{Route, Sheet},
         moments::{Moments, Pairwise},
         solve::{Ladder, Lanes},
@@ -195,7 +195,7 @@ impl<'a> Run<'a> {
     fn absorb(&self, block: &mut Landing<'_, '_>) {
         let Work { gpu, feed, terms, .. } = self.work;
         let (tiling, mut records) = (feed.tiling(terms), Vec::<Record>::new());
-        let mut lanes = Lanes::default();
+        let (mut lanes, mut reader) = (Lanes::default(), Reader::new(self.batch, block.sheet.block.targets.clone()));
         self.solving.time(|| {
             for Arrival { placed, receipts, entries } in block.arrivals.drain(..).take_while(|_| gpu.healthy().is_ok())
             {
@@ -220,7 +220,7 @@ impl<'a> Run<'a> {
                         match self.answer {
                             Answer::Ladder(ladder) => {
                                 lanes.next().copy(block.sum.total());
-                                lanes.answer(ladder, part, Route::Gpu, block.sheet);
+                                lanes.answer(ladder, &mut reader, part, Route::Gpu, block.sheet);
                             }
                             Answer::Other(answer) => answer(part, block.sum.total(), block.sheet),
                         }
@@ -228,7 +228,7 @@ impl<'a> Run<'a> {
                 }
             }
             if let Answer::Ladder(ladder) = self.answer {
-                lanes.finish(ladder, Route::Gpu, block.sheet);
+                lanes.finish(ladder, &mut reader, Route::Gpu, block.sheet);
             }
         });
         block.sum.release();

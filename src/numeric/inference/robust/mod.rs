@@ -7,7 +7,7 @@ mod clusters;
 mod sandwich;
 
 use clusters::Clustering;
-pub(crate) use sandwich::{Sandwich, Scores, Variances};
+pub(crate) use sandwich::{SINGULAR, Sandwich, Scores, Variances};
 
 use crate::numeric::{
     batch::{Batch, Part},

@@ -12,6 +12,9 @@ use crate::{
     numeric::batch::segments,
 };
 
+/// Fewer clusters than terms leave the meat singular but for rounding, which is below this.
+pub(crate) const SINGULAR: f64 = 1e-12;
+
 /// Some consecutive usable rows of a fit, each times the root of its weight.
 #[derive(Default)]
 pub(crate) struct Scores {
@@ -176,8 +179,6 @@ impl<'a> Sandwich<'a> {
 impl Variances {
     /// The Wald F statistic that the last coordinates of the fitted values, which are given, are zero.
     pub fn wald(&self, tested: &[f64]) -> f64 {
-        // Fewer clusters than terms leave the meat singular but for rounding.
-        const SINGULAR: f64 = 1e-12;
         let first = self.meat.nrows() - tested.len();
         let meat = self.meat.view_range(first.., first..);
         let Some(factor) = Cholesky::new(meat.into_owned()) else { return f64::NAN };
