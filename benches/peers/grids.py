@@ -19,7 +19,9 @@ def grids() -> Results:
         yield Result(COSTS, f"Newey-West in `lstsq`, {job}", "a plain fit", robust, plain, 1 / 4)
 
         cube = xr.Dataset({"y": (("t", "cell"), y)})
-        table = partial(lambda cube, **more: manyfit.fit(cube, "y ~ t", along="t", device="cpu", **more).coefficients, cube)
+        table = partial(
+            lambda cube, **more: manyfit.fit(cube, "y ~ t", along="t", device="cpu", **more).coefficients, cube
+        )
         (plain, ours), robust = timed(table), timed(partial(table, se="newey-west"))[0]
         agree(ours["estimate"].T, found.coefficients)
         yield Result(COSTS, f"Newey-West on a Dataset, {job}", "a plain fit", robust, plain, 1 / 4)
