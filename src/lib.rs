@@ -48,6 +48,8 @@ pub use model::{
     options::{Bytes, Options, Span, StandardErrors, Window},
 };
 pub use nalgebra;
+#[doc(hidden)]
+pub use numeric::fits::Prior;
 pub use numeric::{
     batch::{Batch, Columns, Float, MAX_TERMS},
     device::{
@@ -59,6 +61,7 @@ pub use numeric::{
         penalty::Penalty,
     },
     fits::{Fit, Fits, Inference, Route, Status},
+    inference::adjust::Adjust,
     spec::{Errors, Spec},
 };
 #[doc(hidden)]
@@ -66,5 +69,5 @@ pub use results::output::KEY_MARK;
 pub use results::{
     output::{Destination, Format},
     summary::Summary,
-    tables::Table,
+    tables::{Interval, Table},
 };

@@ -18,6 +18,7 @@ from nilearn.mass_univariate import permuted_ols
 import manyfit
 from cliffs import cliffs
 from track import COSTS, SCRATCH, Result, Results, agree, command, formula, panel, predictors, timed
+from uses import uses
 
 # polars-ds still calls this on its weights, though polars has dropped it; a group's rows are in one chunk anyway.
 pl.Expr.rechunk = lambda self: self  # type: ignore[attr-defined]
@@ -246,4 +247,4 @@ def spark() -> Results:
     yield Result("Spark", describe(50_000, 30, 3), "applyInPandas, statsmodels", seconds, rival, 20)
 
 
-RACES: list[Callable[[], Results]] = [files, frames, arrays, models, windows, permutations, cliffs, spark]
+RACES: list[Callable[[], Results]] = [files, frames, arrays, models, windows, permutations, cliffs, uses, spark]

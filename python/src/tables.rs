@@ -1,6 +1,5 @@
 //! Tables in and out, through Arrow's C stream interface.
 
-use crate::matrices::{self, Matrix};
 use std::{ffi::CStr, path::PathBuf};
 
 use arrow_array::{
@@ -15,8 +14,11 @@ use pyo3::{
 };
 use serde_json::{Map, json};
 
-use crate::runtime::{
-    Unforked, Watch, exception, run, {self},
+use crate::{
+    matrices::{self, Matrix},
+    runtime::{
+        Unforked, Watch, exception, run, {self},
+    },
 };
 
 const STREAM: &CStr = c"arrow_array_stream";

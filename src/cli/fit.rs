@@ -100,7 +100,10 @@ impl Fit {
         keep_apart(&[("-o", &outlet.destination), ("--save", &save), ("--report", &report)])?;
 
         let shown = !quiet && io::stderr().is_terminal();
-        let model = watched(&options.progress, shown, || crate::fit(data, &formula, &options))?;
+        // With new data, it is that whose columns are kept.
+        let fitting =
+            Options { keep: if new.is_some() { Vec::new() } else { options.keep.clone() }, ..options.clone() };
+        let model = watched(&options.progress, shown, || crate::fit(data, &formula, &fitting))?;
         if let Some(report) = &report {
             let page = watched(&options.progress, shown, || model.report())?;
             was_read(report.file().write_all(page.as_bytes()).map_err(Error::Output))?;
@@ -108,6 +111,7 @@ impl Fit {
         if let Some(save) = &save {
             was_read(watched(&options.progress, shown, || model.save_to(save.file())))?;
         }
+        let model = model.reporting(&options)?;
         let of_new = if table == Table::Rows { Output::Predictions } else { Output::Scores };
         // A bar must not run through a table on the same terminal.
         let (output, shown) = (new.map_or(table.into(), of_new), shown && !outlet.is_terminal());

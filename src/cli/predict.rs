@@ -4,8 +4,7 @@ use std::path::PathBuf;
 
 use super::{drafts::commit, fit::warn, outlet::Outlet, say};
 use crate::{
-    Bytes, Data, DateOrder, Decimal, Options, Result, Table, base::error::refuse, model::predict_saved,
-    results::tables::Interval,
+    Bytes, Data, DateOrder, Decimal, Interval, Options, Result, Table, base::error::refuse, model::predict_saved,
 };
 
 pub(super) const EXAMPLES: &str = "\

@@ -100,6 +100,21 @@ pub fn options(json: serde_json::Value) -> Options {
     serde_json::from_value(json).unwrap()
 }
 
+/// One JSON object with the entries of another.
+pub fn with(mut json: serde_json::Value, more: serde_json::Value) -> serde_json::Value {
+    json.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    json
+}
+
+/// The message with which bad input was refused.
+#[track_caller]
+pub fn refusal<T: std::fmt::Debug>(outcome: manyfit::Result<T>) -> String {
+    match outcome {
+        Err(manyfit::Error::Input(why)) => why,
+        other => panic!("{other:?}"),
+    }
+}
+
 pub fn fitted(data: &RecordBatch, formula: &str, json: serde_json::Value, table: Table) -> RecordBatch {
     manyfit::fit(data, formula, &options(json)).unwrap().table(table).unwrap()
 }

@@ -9,7 +9,7 @@ use manyfit::{Model, Table};
 use serde_json::{Value, json};
 
 use crate::common::{
-    Random, assert_close, assert_same_table, floats, folder, numbers, options, rows, table, texts, words,
+    Random, assert_close, assert_same_table, floats, folder, numbers, options, refusal, rows, table, texts, words,
 };
 
 fn from_csv(text: &str, formula: &str, json: Value) -> manyfit::Result<Model> {
@@ -18,13 +18,6 @@ fn from_csv(text: &str, formula: &str, json: Value) -> manyfit::Result<Model> {
 
 fn typed(labels: &[&str], data_type: DataType) -> ArrayRef {
     cast(&words(labels), &data_type).unwrap()
-}
-
-fn refusal<T: std::fmt::Debug>(outcome: manyfit::Result<T>) -> String {
-    match outcome {
-        Err(manyfit::Error::Input(why)) => why,
-        other => panic!("{other:?}"),
-    }
 }
 
 /// The error of a mean over groups with these keys, which are given in the order of their time.

@@ -137,7 +137,7 @@ fn each_target_sees_only_the_levels_of_its_own_rows() {
     assert_close(&floats(&wide, "Intercept"), &[2.0, 5.0, 7.5, nan]);
     assert_close(&floats(&wide, "s[c vs a]"), &[7.0, nan, nan, nan]);
     assert_close(&floats(&wide, "s[c vs b]"), &[nan, -3.0, nan, nan]);
-    assert!(model.table(Table::Average).unwrap_err().to_string().contains("ref="));
+    assert_eq!(texts(&model.table(Table::Average).unwrap(), "status")[..2], ["not_estimable", "saturated"]);
 
     // The keys are text here, and one group and one level are new.
     let new = table([("s", words(["a", "c", "d", "a", "c"])), ("g", words(["1", "1", "1", "2", "3"]))]);

@@ -142,6 +142,12 @@ impl Groups {
         let found = pairs().map(|(own, new)| own.labels.find(&new.labels).map_err(|why| new.blamed(why)));
         let found = found.collect::<Result<Vec<_>>>()?;
         let find = |group: usize| {
+            // A lone key has a group for each label, unless some were selected.
+            if let ([own], [new], [found]) = (&self.keys[..], &new.keys[..], &found[..])
+                && own.labels.len() == self.len()
+            {
+                return found[new.codes[group] as usize];
+            }
             // The groups are sorted by their first key, then by their second, and so on.
             let (mut groups, mut exact) = (0..self.len(), true);
             for ((own, new), found) in pairs().zip(&found) {

@@ -1,9 +1,9 @@
 //! Finds the labels of new data among the known ones, by value across types.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{cmp::Ordering, collections::HashMap, sync::Arc};
 
 use arrow_array::{Array, StringArray};
-use arrow_schema::DataType;
+use arrow_schema::{DataType, SortOptions};
 use rayon::prelude::*;
 
 use super::{Collation, Labels, Value, notation::Notation, spelling::is_printed_number, text};
@@ -44,10 +44,11 @@ impl Labels {
             (false, true) => (None, new.reading_for(self, None)?),
             (false, false) => (None, None),
         };
-        let own = |code| self.read(own_reading, code);
+        let copies = self.copies(new)?;
+        let (own, open) = (|code| self.read(own_reading, code), copies.iter().filter(|copy| copy.is_none()).count());
         let rise = !self.collation.is_declared() && own_reading == self.collation.by_value().filter(|_| self.is_text());
         let mut index: HashMap<Value<'_>, Vec<usize>, foldhash::fast::RandomState> = HashMap::default();
-        let bisects = rise && new.len() * BISECTION_STEPS < self.len();
+        let bisects = open == 0 || (rise && open * BISECTION_STEPS < self.len());
         if !bisects {
             (0..self.len()).for_each(|code| index.entry(own(code)).or_default().push(code));
         }
@@ -65,7 +66,34 @@ impl Labels {
                 .or_else(|| self.other_blank(new, code))
                 .map(|known| Found { code: known as u32, exact: same.is_some() })
         };
-        Ok((0..new.len()).into_par_iter().with_min_len(1024).map(find).collect())
+        Ok(copies
+            .into_par_iter()
+            .enumerate()
+            .with_min_len(1024)
+            .map(|(code, copy)| copy.or_else(|| find(code)))
+            .collect())
+    }
+
+    /// For each of many `new` labels, the one that is held in the very same way, as far as one walk along both finds it.
+    fn copies(&self, new: &Self) -> Result<Vec<Option<Found>>> {
+        let is_alike = self.values.data_type() == new.values.data_type() || (self.is_text() && new.is_text());
+        if !is_alike || new.len() * BISECTION_STEPS < self.len() || self.values.data_type().is_null() {
+            return Ok(vec![None; new.len()]);
+        }
+        let (theirs, order) =
+            (arrow_cast::cast(&new.values, self.values.data_type())?, SortOptions::default().nulls_last());
+        let (compare, mut own) = (arrow_ord::ord::make_comparator(&self.values, &theirs, order)?, 0);
+        let copy = |code: usize| loop {
+            match (own < self.len()).then(|| compare(own, code))? {
+                Ordering::Less => own += 1,
+                Ordering::Equal => {
+                    own += 1;
+                    return Some(Found { code: own as u32 - 1, exact: true });
+                }
+                Ordering::Greater => return None,
+            }
+        };
+        Ok((0..new.len()).map(copy).collect())
     }
 
     /// The label that a formula or an option names. `names` are [`Self::names`].

@@ -5,7 +5,6 @@ mod settings;
 mod values;
 mod wording;
 
-use crate::numeric::estimators::family::{Family, Link};
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -23,6 +22,7 @@ use crate::{
             Device, Solver,
             gpu::{AdapterChoice, Backend},
         },
+        estimators::family::{Family, Link},
         fits::Prior,
         inference::adjust::Adjust,
     },

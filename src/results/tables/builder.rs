@@ -64,20 +64,20 @@ impl TableBuilder {
 
     /// The words that `indices` pick; a null for an index past the last.
     pub fn words(&mut self, name: &str, words: &[impl AsRef<str>], indices: impl Iterator<Item = usize>) {
-        let (mut bytes, mut ends) = (Vec::new(), Vec::with_capacity(indices.size_hint().0 + 1));
-        ends.push(0);
-        let mut blanks = Vec::new();
-        for index in indices {
+        let (indices, word) = (indices.collect::<Vec<_>>(), |index: usize| words.get(index).map_or("", AsRef::as_ref));
+        let (ends, mut bytes) =
+            (OffsetBuffer::from_lengths(indices.iter().map(|&index| word(index).len())), Vec::new());
+        if let [first, ..] = indices[..]
+            && indices.iter().all(|&index| index == first)
+        {
+            bytes = word(first).as_bytes().repeat(indices.len());
+        } else {
+            bytes.reserve(ends[indices.len()] as usize);
             // Most words are short, and a call to `memcpy` would take longer than their bytes.
-            match words.get(index) {
-                Some(word) => word.as_ref().bytes().for_each(|byte| bytes.push(byte)),
-                None => blanks.push(ends.len() - 1),
-            }
-            ends.push(bytes.len() as i32);
+            indices.iter().for_each(|&index| bytes.extend(word(index).bytes()));
         }
-        let known =
-            if blanks.is_empty() { None } else { nulls(ends.len() - 1, |row| blanks.binary_search(&row).is_err()) };
-        self.push(name, false, Arc::new(StringArray::new(OffsetBuffer::new(ends.into()), bytes.into(), known)));
+        let known = nulls(indices.len(), |row| indices[row] < words.len());
+        self.push(name, false, Arc::new(StringArray::new(ends, bytes.into(), known)));
     }
 
     /// A key or term whose name is taken gets underscores until it is not.
