@@ -111,10 +111,11 @@ fn a_saved_model_knows_the_variables_and_finds_them_among_new_columns() {
 
 #[test]
 fn the_command_matches_samples_by_name_and_names_what_is_wrong() {
-    let files: [(&str, &[u8]); 7] = [
+    let files: [(&str, &[u8]); 8] = [
         ("sheet.csv", b"x,sample\n0,007\n1,8\n2,9\n"),
         ("twice.csv", b"sample,x\n8,0\n8,1\n9,2\n"),
-        ("r.txt", b"\"9\" \"8\" \"007\"\n\"g\" 5 3 1\n\"g\" NA 4 7\n"),
+        ("r.txt", b"\"9\" \"8\" \"007\"\n\"g\" 5 3 1\n\"h\" NA 4 7\n"),
+        ("alike.csv", b",007,8,9\ng,1,2,3\ng,4,5,7\n"),
         ("short.tsv", b"gene\t8\t9\ng\t1\t2\n"),
         ("doubled.csv", b"gene,007,8,9,9\ng,1,2,3,4\n"),
         ("text.csv", b"gene,007,8,9\ng,1,low,3\n"),
@@ -125,7 +126,9 @@ fn the_command_matches_samples_by_name_and_names_what_is_wrong() {
     let out = succeeds(&mut run("sheet.csv", "m ~ x", &["--matrix=m=r.txt", "--id=sample", "--table=wide"]));
     let starts: Vec<String> =
         out.lines().map(|line| line.split(',').take(3).collect::<Vec<_>>().join(",").replace(".0", "")).collect();
-    assert_eq!(starts, ["target,Intercept,x", "g,1,2", "g,7,-3"]);
+    assert_eq!(starts, ["target,Intercept,x", "g,1,2", "h,7,-3"]);
+    let alike = succeeds(&mut run("sheet.csv", "m + x ~ 1", &["--matrix=m=alike.csv", "--id=sample"]));
+    assert_eq!(alike.lines().filter(|line| line.starts_with("g,")).count(), 2);
     let cases: [(&str, &str, &[&str], &str); 11] = [
         ("sheet.csv", "m ~ x", &["--matrix=m=short.tsv", "--id=sample"], "no column for the sample `007`"),
         ("sheet.csv", "m ~ 1", &["--matrix=m=r.txt"], "--id chooses another"),
