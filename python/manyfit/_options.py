@@ -50,6 +50,9 @@ class Predicting(Level, Reading, total=False):
 class Solving(Machine, Level, total=False):
     """The options of `lstsq`."""
 
+    family: Family | None
+    link: Link | None
+    firth: bool
     se: Literal["classical", "hc0", "hc1", "hc2", "hc3", "newey-west"]
     lags: int | None
 
@@ -60,9 +63,6 @@ class Options(Solving, Testing, Predicting, total=False):
     weights: str | None
     matrix: Mapping[str, Any] | None
     id: str | None
-    family: Family | None
-    link: Link | None
-    firth: bool
     cluster: str | Sequence[str] | None
     order: str | None
     window: int | str | timedelta | None

@@ -250,3 +250,16 @@ def test_spilled_parts_agree_on_the_levels_of_the_target(tmp_path):
 def test_what_makes_no_sense_is_refused(trials, options, cause):
     with pytest.raises(ValueError, match=cause):
         manyfit.fit(trials, "visits ~ x", **options)
+
+
+def test_arrays_take_a_family():
+    random = np.random.default_rng(4)
+    x = np.concatenate([np.ones((6, 80, 1)), random.normal(size=(6, 80, 2))], axis=2)
+    y = (random.logistic(size=(6, 80, 2)) < x[..., 1:]).astype(float)
+    y[5, :, 1] = x[5, :, 2] > 0
+    found = manyfit.lstsq(x, y, family="binomial", full=True)
+    other = sm.Logit(y[2, :, 1], x[2]).fit(disp=False, tol=1e-13)
+    ours = [found.coefficients[2, :, 1], found.std_errors[2, :, 1], found.p_values[2, :, 1]]
+    assert_allclose(ours, [other.params, other.bse, other.pvalues], rtol=1e-8)
+    assert found.status[5].tolist() == ["ok", "separated"]
+    assert np.isfinite(manyfit.lstsq(x, y, family="binomial", firth=True)).all()

@@ -18,15 +18,20 @@ pub(crate) const REACH: f64 = 300.0;
 const LARGE: usize = 12;
 
 impl<S: Simd> Vector<S> {
-    /// The even and the odd powers are summed apart, which halves the wait for the result.
+    /// Each four powers are summed apart, which shortens the wait for the result.
     #[inline(always)]
     fn polynomial(self, coefficients: &[f64]) -> Self {
-        let (square, last) = (self * self, coefficients.len() - 1);
-        let (mut leading, mut trailing) = (self.splat(coefficients[last]), self.splat(coefficients[last - 1]));
-        for power in (0..last - 1).rev() {
-            (leading, trailing) = (trailing, leading.mul_add(square, self.splat(coefficients[power])));
+        let (square, (fours, rest)) = (self * self, coefficients.as_chunks::<4>());
+        let mut sum = self.splat(rest.last().copied().unwrap_or(0.0));
+        for &coefficient in rest.iter().rev().skip(1) {
+            sum = sum.mul_add(self, self.splat(coefficient));
         }
-        leading.mul_add(self, trailing)
+        for (index, &[a, b, c, d]) in fours.iter().rev().enumerate() {
+            let own =
+                self.mul_add(self.splat(d), self.splat(c)).mul_add(square, self.mul_add(self.splat(b), self.splat(a)));
+            sum = if index == 0 && rest.is_empty() { own } else { sum.mul_add(square * square, own) };
+        }
+        sum
     }
 
     /// A power of two, and by what share the exponential exceeds it.

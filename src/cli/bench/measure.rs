@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use serde::Serialize;
 
 use crate::{
-    AdapterChoice, Batch, Check, Device, Fits, Panel, Result, Solver, Stages,
+    AdapterChoice, Batch, Check, Device, Errors, Family, Fits, Glm, Panel, Result, Solver, Spec, Stages,
     base::vectors,
     numeric::inference::permutation::{PValues, Request},
 };
@@ -27,11 +27,13 @@ pub(super) struct Shape {
     pub shuffles: usize,
     /// Those of a scan, which is then what is timed.
     pub candidates: usize,
+    /// Whether the target is 0 or 1, and a logit is what is timed.
+    pub logit: bool,
 }
 
 impl Shape {
     pub const fn fits(name: &'static str, groups: usize, rows: usize, columns: usize) -> Self {
-        Self { name, groups, rows, columns, targets: 1, shuffles: 0, candidates: 0 }
+        Self { name, groups, rows, columns, targets: 1, shuffles: 0, candidates: 0, logit: false }
     }
 
     fn terms(self) -> usize {
@@ -92,8 +94,15 @@ impl Workload {
         let noise = ((shape.terms() + 1) as f64).powf(1.5) / 4.0;
         let Shape { groups, rows, targets, .. } = shape;
         let table = Panel { groups, rows, terms: shape.terms(), targets, noise, ..Panel::default() }.batch()?;
-        let columns =
+        let mut columns: Vec<arrow_buffer::ScalarBuffer<f64>> =
             table.columns()[1..].iter().map(|column| column.as_primitive::<Float64Type>().values().clone()).collect();
+        if shape.logit {
+            let (terms, slope) = (&columns[..shape.terms()], 0.7 / (shape.terms() as f64).sqrt());
+            let eta = |row: usize| slope * terms.iter().map(|column| column[row]).sum::<f64>() - 0.5;
+            let draw = |row: usize| f64::from(vectors::scattered(row) * (1.0 + (-eta(row)).exp()) < 1.0);
+            let target: Vec<f64> = (0..groups * rows).into_par_iter().map(draw).collect();
+            columns[shape.terms()] = target.into();
+        }
         Ok(Self { shape, columns, runs })
     }
 
@@ -143,8 +152,13 @@ impl Workload {
         }
         let (batch, start) = (self.batch()?, Instant::now());
         let solver = Solver::with_adapter(device, choice.clone());
-        let fits = solver.fit(&batch)?;
+        let logit = Spec::glm(Glm::new(Family::Binomial), Errors::Classical)?;
+        let fits = solver.fit_with(&batch, &if self.shape.logit { logit } else { Spec::default() })?;
         let cold = self.record(device, "cold", start.elapsed(), &fits, None)?;
+        if self.shape.logit {
+            let time = median(self.runs, || solver.fit_with(&batch, &logit))?;
+            return Ok(vec![cold, self.record(device, "warm", time, &fits, None)?]);
+        }
         drop(fits);
 
         let (time, (fits, stages)) = (median(self.runs, || solver.fit(&batch))?, solver.profile(&batch)?);

@@ -22,7 +22,7 @@ Examples:
   manyfit bench --shape 20000x250x8 --device cpu,gpu,auto --format json
   manyfit bench --shape many-targets --permutations 1000";
 
-const SHAPES: [Shape; 8] = [
+const SHAPES: [Shape; 9] = [
     Shape::fits("tiny", 1_000_000, 24, 4),
     Shape::fits("panel", 100_000, 252, 8),
     Shape::fits("medium", 5_000, 1_000, 32),
@@ -31,6 +31,7 @@ const SHAPES: [Shape; 8] = [
     Shape { targets: 20_000, shuffles: 10_000, ..Shape::fits("many-targets", 1, 500, 20_005) },
     Shape { shuffles: 2_000, ..Shape::fits("many-groups", 5_000, 100, 4) },
     Shape { targets: 10_000, candidates: 50_000, ..Shape::fits("scan", 1, 500, 60_008) },
+    Shape { logit: true, ..Shape::fits("logit", 5_000, 1_000, 32) },
 ];
 
 /// With fewer threads than this, permutation tests get fewer shuffles.
@@ -44,12 +45,15 @@ const BAR_WIDTH: f64 = 20.0;
 #[derive(clap::Args)]
 pub(super) struct Bench {
     /// Fits: tiny, panel, medium, wide, very-wide, or GROUPSxROWSxCOLUMNS with the target among the columns.
-    /// Permutation tests: many-targets, many-groups. A scan with a limit on the p-value: scan. By default all eight, cut down to fit this machine
+    /// Permutation tests: many-targets, many-groups. A scan with a limit on the p-value: scan. A family: logit. By default all nine, cut down to fit this machine
     #[arg(long, value_name = "SHAPE", value_delimiter = ',', value_parser = parse_shape)]
     shape: Vec<Shape>,
     /// Time a permutation test of the first term on each shape, with this many shuffles
     #[arg(long, value_name = "N", requires = "shape", value_parser = clap::value_parser!(u32).range(1..))]
     permutations: Option<u32>,
+    /// Time a logit on each shape
+    #[arg(long, requires = "shape", conflicts_with = "permutations")]
+    logit: bool,
     /// The devices to time; by default the CPU, and the GPU if there is one
     #[arg(long, value_name = "D", value_enum, value_delimiter = ',')]
     device: Vec<Device>,
@@ -108,8 +112,10 @@ impl Bench {
         let software_gpu = adapter.as_ref().is_some_and(crate::Adapter::is_software);
         let slow = software_gpu && devices.iter().any(|device| matches!(device, Device::Gpu | Device::GpuPortable));
 
-        if self.permutations.is_some() && self.shape.iter().any(|shape| shape.candidates > 0) {
-            refuse!("--permutations does not combine with the shape `scan`");
+        if self.permutations.is_some() && self.shape.iter().any(|shape| shape.candidates > 0 || shape.logit) {
+            refuse!("--permutations does not combine with the shapes `scan` and `logit`");
+        } else if self.logit && self.shape.iter().any(|shape| shape.candidates + shape.shuffles > 0) {
+            refuse!("--logit does not combine with the shapes of scans and permutation tests");
         }
         // The data, its keys, the results and a resident copy all need room.
         let room = half_of_free_memory() / 2;
@@ -139,6 +145,7 @@ impl Bench {
         let mut report = Report { cpu: devices::cpu(), gpu, software_gpu, shapes: Vec::new() };
         for shape in if self.shape.is_empty() { SHAPES.map(cut_down).to_vec() } else { self.shape } {
             let shape = Shape { shuffles: self.permutations.map_or(shape.shuffles, |count| count as usize), ..shape };
+            let shape = Shape { logit: shape.logit || self.logit, ..shape };
             if !quiet && io::stderr().is_terminal() {
                 say(format_args!("timing {} …", shape.name));
             }
@@ -174,8 +181,9 @@ impl Report {
 
 impl Outcome {
     fn render(&self) -> String {
-        let Shape { name, groups, rows, columns, targets, shuffles, candidates } = self.shape;
+        let Shape { name, groups, rows, columns, targets, shuffles, candidates, logit } = self.shape;
         let tests = match (shuffles, candidates) {
+            (0, 0) if logit => ", a logit".to_owned(),
             (0, 0) => String::new(),
             (0, _) => format!(", {targets} against each of {candidates}"),
             _ => format!(", {targets} tested with {shuffles} shuffles"),

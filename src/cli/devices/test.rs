@@ -4,7 +4,7 @@ use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
 use super::{Adapters, print};
 use crate::{
-    Batch, Check, Columns, Device, Error, Fits, Result, Route, Solver, Spec,
+    Batch, Check, Columns, Device, Error, Errors, Family, Fits, Glm, Link, Result, Route, Solver, Spec,
     numeric::{
         device::tally::MOST_COLUMNS,
         inference::permutation::Request,
@@ -63,6 +63,7 @@ pub(super) fn run(adapters: &Adapters) -> Result<u8> {
     report("permutations", "many targets", compare_counts(&solver, few(40)))?;
     report("permutations", "many terms", compare_counts(&solver, [(11, 1), (20, 17)]))?;
     report("screen", "scans", compare_hits(&solver))?;
+    report("step", "families", compare_families(&solver))?;
     if failures == 0 {
         print("\nEvery kernel agrees with the reference.\n")
     } else {
@@ -91,11 +92,7 @@ impl Case {
             }
             whole = whole.join(check);
         }
-        Ok(if whole.passed() {
-            Ok(format!("{} fits, off by at most {:.0e}", whole.fits, whole.worst))
-        } else {
-            Err(whole.to_string())
-        })
+        Ok(verdict(whole))
     }
 
     fn fit(self, solver: &Solver, terms: usize) -> Result<(Check, Fits)> {
@@ -125,6 +122,32 @@ impl Case {
             _ => solver.fit(&batch)?,
         };
         Ok((Check::new(&batch, &fits)?, fits))
+    }
+}
+
+/// Fits each curve, with few terms and with many.
+fn compare_families(solver: &Solver) -> Result<Verdict> {
+    let (lengths, mut whole) = ([250, 1300], Check::default());
+    let binomials = [Link::Logit, Link::Probit, Link::Cloglog].map(|link| Glm::new(Family::Binomial).link(link));
+    let others = [Family::Poisson, Family::Gamma].map(Glm::new);
+    for (glm, terms) in binomials.into_iter().chain(others).flat_map(|glm| [(glm, 2), (glm, 45)]) {
+        let columns = noise(terms + 1, lengths.iter().sum());
+        let shares: Vec<f64> =
+            columns[terms].iter().zip(&columns[0]).map(|(own, term)| 0.5 + 0.3 * own + 0.15 * term).collect();
+        let batch = Batch::new(view(&columns[..terms]), &shares)?.groups(lengths)?;
+        let fits = solver.fit_with(&batch, &Spec::glm(glm, Errors::Classical)?)?;
+        if fits.iter().any(|fit| fit.route() != Route::Gpu) {
+            return Ok(Err("the CPU had to start some fits again".into()));
+        }
+        whole = whole.join(Check::new(&batch, &fits)?);
+    }
+    Ok(verdict(whole))
+}
+
+fn verdict(check: Check) -> Verdict {
+    match check.passed() {
+        true => Ok(format!("{} fits, off by at most {:.0e}", check.fits, check.worst)),
+        false => Err(check.to_string()),
     }
 }
 

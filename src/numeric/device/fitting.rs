@@ -22,10 +22,10 @@ use crate::{
 const WIDE: usize = 32;
 
 /// What one multiplication and addition takes of a slow core with AVX2.
-const PRODUCT_SECONDS: f64 = 0.1e-9;
+pub(super) const PRODUCT_SECONDS: f64 = 0.1e-9;
 
 /// A trial takes about one part in this many of the job.
-const TRIALS: usize = 48;
+pub(super) const TRIALS: usize = 48;
 
 pub(super) struct Fitting<'a, 'b> {
     solver: &'a Solver,
@@ -38,6 +38,12 @@ pub(super) struct Fitting<'a, 'b> {
     pub stages: Option<Stages>,
 }
 
+/// How many of so many sheets a trial takes, unless they are too few to share out.
+pub(super) fn trial_sheets(sheets: usize) -> Option<usize> {
+    let threads = rayon::current_num_threads();
+    (sheets >= 8 * threads).then(|| (sheets / TRIALS).next_multiple_of(threads).max(threads))
+}
+
 /// The size of `rows` rows of so many terms and targets.
 pub(super) fn workload(rows: usize, terms: usize, targets: usize, divisible: bool) -> Workload {
     let (rows, terms, targets) = (rows as f64, terms as f64, targets as f64);
@@ -47,10 +53,7 @@ pub(super) fn workload(rows: usize, terms: usize, targets: usize, divisible: boo
 
 impl<'a, 'b> Fitting<'a, 'b> {
     pub fn new(solver: &'a Solver, ladder: &'a Ladder<'a>, sheets: &'a mut [Sheet<'b>], timed: bool) -> Self {
-        let threads = rayon::current_num_threads();
-        let step =
-            (sheets.len() >= 8 * threads).then(|| (sheets.len() / TRIALS).next_multiple_of(threads).max(threads));
-        Self { solver, ladder, sheets, step, timed, stages: None }
+        Self { solver, ladder, step: trial_sheets(sheets.len()), sheets, timed, stages: None }
     }
 
     fn feed(&self, gpu: &Opened) -> Result<Feed<'static>> {

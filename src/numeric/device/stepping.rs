@@ -1,66 +1,168 @@
-//! A family's fits, as a job for either device.
+//! A family's fits, as a job for either device. A GPU brings each near its optimum, and the CPU takes the last steps.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
 
 use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
 
-use super::{Contest, Opened, Workload};
+use super::{
+    Contest, Opened, Workload,
+    fitting::{PRODUCT_SECONDS, TRIALS, trial_sheets},
+    gpu::MOST_WIDTH,
+};
 use crate::{
     base::{error::Result, vectors::Vectors},
     numeric::{
-        batch::Reader,
+        batch::{Batch, Reader},
         estimators::{
-            family::{Climber, Job},
+            family::{Climber, EXTRAS, Job, Rough, Start},
             steps::Place,
         },
-        fits::{Route, Sheet},
+        fits::{Fits, Route, Sheet},
     },
 };
+
+/// How many of an ordinary fit's six passes over its rows a GPU takes over.
+const STEPS: f64 = 4.0;
+
+/// What a row's exponential and quotient take of a slow core.
+const ROW_SECONDS: f64 = 3e-9;
+
+/// The bytes that are on a GPU at a time, unless one block has more. A block past the second stays on the CPU.
+const WAVE_BYTES: usize = 32 << 20;
+const MOST_BYTES: usize = 256 << 20;
 
 pub(super) struct Stepping<'a, 'b> {
     job: &'a Job<'a>,
     /// Those that are still to be filled.
     sheets: &'a mut [Sheet<'b>],
+    /// Sheets in a trial; none if they are too few to share out.
+    step: Option<usize>,
 }
 
 impl<'a, 'b> Stepping<'a, 'b> {
     pub fn new(job: &'a Job<'a>, sheets: &'a mut [Sheet<'b>]) -> Self {
-        Self { job, sheets }
-    }
-}
-
-impl Contest for Stepping<'_, '_> {
-    fn workload(&self) -> Workload {
-        Workload { core_seconds: 0.0, values: 0.0, divisible: false }
+        Self { job, step: trial_sheets(sheets.len()), sheets }
     }
 
-    fn time(&mut self, _: Option<&Arc<Opened>>) -> Result<f64> {
-        Ok(0.0)
+    /// Whether plain steps lead to the job's optimum, and the shader can take them.
+    fn suits_gpu(&self) -> bool {
+        let Job { batch, glm, .. } = self.job;
+        !glm.firth && glm.penalty.is_none() && batch.coefficients() <= MOST_WIDTH
     }
 
-    fn finish(&mut self, _: Option<&Arc<Opened>>) -> Result<()> {
-        Vectors::default().dispatch(OnCpu { job: self.job, sheets: self.sheets });
+    /// Fills the next `count` sheets.
+    fn fill(&mut self, gpu: Option<&Arc<Opened>>, count: usize) -> Result<()> {
+        let (gpu, count) = (gpu.filter(|_| self.suits_gpu()).map(|gpu| &**gpu), count.min(self.sheets.len()));
+        Vectors::default().dispatch(Fill { job: self.job, gpu, sheets: &mut self.sheets[..count] })?;
+        _ = self.sheets.split_off_mut(..count);
         Ok(())
     }
 }
 
-struct OnCpu<'a, 'b, 'c> {
+fn cells(batch: &Batch<'_>, Sheet { block, .. }: &Sheet<'_>) -> usize {
+    block.rows(batch).len() * block.targets.len()
+}
+
+impl Contest for Stepping<'_, '_> {
+    fn workload(&self) -> Workload {
+        let batch = self.job.batch;
+        let (cells, width) = ((batch.rows() * batch.targets.width()) as f64, batch.coefficients() as f64);
+        let of_row = STEPS * (ROW_SECONDS + PRODUCT_SECONDS * width * (width / 2.0 + 2.0));
+        let core_seconds = if self.suits_gpu() { cells * of_row } else { 0.0 };
+        Workload { core_seconds, values: cells * (width + EXTRAS as f64), divisible: self.step.is_some() }
+    }
+
+    /// Whole fits are timed, and kept. Of a few long groups, fits of the first rows are timed.
+    fn time(&mut self, gpu: Option<&Arc<Opened>>) -> Result<f64> {
+        let (Job { batch, spec, glm, .. }, start) = (self.job, Instant::now());
+        let timed = if let Some(step) = self.step {
+            let timed: usize = self.sheets.iter().take(step).map(|sheet| cells(batch, sheet)).sum();
+            self.fill(gpu, step).map(|()| timed)?
+        } else {
+            let sample = batch.head(batch.rows().div_ceil(TRIALS));
+            let mut fits = Fits::new(&sample, spec);
+            Stepping::new(&Job::new(&sample, spec, *glm), &mut fits.sheets(sample.blocks())).finish(gpu)?;
+            sample.rows() * batch.targets.width()
+        };
+        Ok(start.elapsed().as_secs_f64() * (batch.rows() * batch.targets.width()) as f64 / timed.max(1) as f64)
+    }
+
+    fn advance(&mut self) -> bool {
+        self.step.is_some_and(|step| !self.sheets.is_empty() && self.fill(None, step).is_ok())
+    }
+
+    fn finish(&mut self, gpu: Option<&Arc<Opened>>) -> Result<()> {
+        self.fill(gpu, usize::MAX)
+    }
+}
+
+struct Fill<'a, 'b, 'c> {
     job: &'a Job<'a>,
+    gpu: Option<&'c Opened>,
     sheets: &'c mut [Sheet<'b>],
 }
 
-impl WithSimd for OnCpu<'_, '_, '_> {
-    type Output = ();
+impl WithSimd for Fill<'_, '_, '_> {
+    type Output = Result<()>;
 
-    fn with_simd<S: Simd>(self, simd: S) {
-        let (job, batch) = (self.job, self.job.batch);
-        let width = batch.coefficients();
-        let starts = |place: Place| Some((&batch.start?[place.target * width..][..width], Route::Cpu));
-        let scratch = || (Climber::new(simd, job), Reader::new(batch, 0..0));
-        self.sheets.par_iter_mut().for_each_init(scratch, |(climber, reader), sheet| {
-            // Only cancelling stops it, which the caller asks about.
-            _ = batch.progress.advance(sheet.block.fits()).and_then(|()| climber.fill(reader, sheet, &starts));
-        });
+    fn with_simd<S: Simd>(self, simd: S) -> Result<()> {
+        let Self { job, gpu, mut sheets } = self;
+        let Some(gpu) = gpu else { return finish(simd, job, sheets, &[]) };
+        // The CPU finishes one wave while the next is packed and stepped.
+        let (mut behind, mut starts): (&mut [Sheet<'_>], _) = (&mut [], Vec::new());
+        while !(sheets.is_empty() && behind.is_empty()) {
+            let mut total = 0;
+            let fits = |sheet: &&Sheet<'_>| {
+                total += bytes(job.batch, sheet);
+                total <= WAVE_BYTES
+            };
+            let count = sheets.iter().take_while(fits).count().max(1).min(sheets.len());
+            let wave = sheets.split_off_mut(..count).unwrap_or_default();
+            let (finished, next) =
+                rayon::join(|| finish(simd, job, behind, &starts), || approach(simd, job, gpu, wave));
+            (behind, starts) = (wave, finished.and(next)?);
+        }
+        Ok(())
     }
+}
+
+/// What a sheet's fits take on their way through a GPU.
+fn bytes(batch: &Batch<'_>, sheet: &Sheet<'_>) -> usize {
+    4 * (cells(batch, sheet) + 32 * sheet.block.fits()) * (batch.coefficients() + EXTRAS)
+}
+
+/// For each sheet and each of its fits, where a GPU's steps have brought it.
+fn approach<S: Simd>(simd: S, job: &Job<'_>, gpu: &Opened, sheets: &[Sheet<'_>]) -> Result<Vec<Vec<Option<Start>>>> {
+    let batch = job.batch;
+    let pack = |(climber, reader): &mut (Climber<'_, S>, Reader<'_>), sheet: &Sheet<'_>| {
+        let places = Place::all(&sheet.block).filter(|_| bytes(batch, sheet) <= MOST_BYTES);
+        places.map(|place| climber.rough(reader, place)).collect()
+    };
+    let mut all: Vec<Vec<Option<Rough>>> =
+        sheets.par_iter().map_init(|| (Climber::new(simd, job), Reader::new(batch, 0..0)), pack).collect();
+    let mut fits: Vec<&mut Rough> = all.iter_mut().flatten().flatten().collect();
+    gpu.step(&mut fits, job.glm.curve(), batch.coefficients(), &batch.progress)?;
+    let start = |fit: Option<Rough>| fit?.start(batch.intercept);
+    Ok(all.into_par_iter().map(|fits| fits.into_iter().map(start).collect()).collect())
+}
+
+/// Writes the sheets' fits, from the `starts` that some have.
+fn finish<S: Simd>(simd: S, job: &Job<'_>, sheets: &mut [Sheet<'_>], starts: &[Vec<Option<Start>>]) -> Result<()> {
+    let (batch, width) = (job.batch, job.batch.coefficients());
+    let scratch = || (Climber::new(simd, job), Reader::new(batch, 0..0));
+    sheets.par_iter_mut().enumerate().try_for_each_init(scratch, |(climber, reader), (index, sheet)| {
+        let block = sheet.block.clone();
+        let start = |Place { group, target }| {
+            let found = starts.get(index).and_then(|starts| starts.get(block.index(group, target))?.clone());
+            let given = |all: &[f64]| Start {
+                coefficients: all[target * width..][..width].to_vec(),
+                steps: 0.0,
+                route: Route::Cpu,
+            };
+            found.or_else(|| batch.start.map(given))
+        };
+        batch.progress.advance(block.fits())?;
+        climber.fill(reader, sheet, &start)
+    })
 }

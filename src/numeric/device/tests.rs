@@ -291,3 +291,26 @@ fn a_small_job_opens_no_device() {
     solver.upload(&Batch::new(&[1.0, 2.0, 4.0], Columns::none()).unwrap()).unwrap();
     assert!(!solver.has_loaded_driver());
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_family_takes_its_steps_on_the_gpu_and_wrong_sums_are_caught() {
+    let [a, b, y] = columns().map(|column| column[..400_000].to_vec());
+    let shares: Vec<f64> = a.iter().zip(y).map(|(a, y)| 0.5 + 0.2 * a + 0.3 * y).collect();
+    let batch = Batch::new([&a, &b], &shares).unwrap().groups([vec![100; 3000], vec![100_000]].concat()).unwrap();
+    let logit = Spec::glm(crate::Glm::new(crate::Family::Binomial), crate::Errors::Classical).unwrap();
+    let cpu = Solver::new(Device::Cpu).fit_with(&batch, &logit).unwrap();
+    let agrees = |fits: &Fits| fits.estimates().iter().zip(cpu.estimates()).all(|(a, b)| (a - b).abs() < 1e-10);
+    let fits = solver(Device::Auto, true).0.fit_with(&batch, &logit).unwrap();
+    assert!(agrees(&fits) && fits.warning().is_none() && fits.iter().last().unwrap().route() == Route::Gpu);
+
+    for (original, faulty) in [("left * own.score", "left * own.curvature"), ("vec4(launch.nonce)", "vec4(0u)")] {
+        let [required, auto] = [Device::Gpu, Device::Auto].map(|device| {
+            let (solver, gpu) = solver(device, true);
+            gpu.sabotage(original, faulty);
+            solver.fit_with(&batch, &logit)
+        });
+        assert!(matches!(required, Err(Error::Gpu(why)) if why.contains("checksum")));
+        assert!(auto.is_ok_and(|fits| agrees(&fits) && fits.warning().is_some()));
+    }
+}

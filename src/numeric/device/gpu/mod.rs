@@ -1,7 +1,7 @@
-//! Moments, permutation counts and screens from a GPU. wgpu's types go no further than this folder.
+//! Moments, permutation counts, screens and steps from a GPU. wgpu's types go no further than this folder.
 //!
 //! `stream` drives a batch through the `ring` of buffers: `plan` cuts it into submissions, `send`
-//! and `pack` fill them, and `unpack` checks what comes back. `permute` and `screen` use the same ring.
+//! and `pack` fill them, and `unpack` checks what comes back. `permute`, `screen` and `step` use the same ring.
 
 mod adapter;
 mod job;
@@ -15,6 +15,7 @@ mod resident;
 mod ring;
 mod screen;
 mod send;
+mod step;
 mod stream;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -34,6 +35,7 @@ pub(crate) use plan::Feed;
 pub(crate) use resident::Uploaded;
 pub(crate) use ring::RING;
 pub(crate) use screen::Screener;
+pub(crate) use step::MOST_WIDTH;
 pub(crate) use stream::Answer;
 pub use stream::Stages;
 
@@ -55,8 +57,9 @@ pub(crate) struct Gpu {
     /// By the number of columns less one, and by whether the basis is shared.
     permuters: [[OnceLock<wgpu::ComputePipeline>; 2]; MOST_COLUMNS],
     screener: OnceLock<wgpu::ComputePipeline>,
+    stepper: OnceLock<wgpu::ComputePipeline>,
     spare_ports: Mutex<Vec<ring::Port>>,
-    /// Launches of the permutation kernel and of the screen so far.
+    /// Launches so far of the kernels that stamp their results.
     launches: AtomicU32,
     patience: Duration,
     fault: Arc<OnceLock<String>>,
@@ -94,6 +97,7 @@ impl Found {
             pipelines: Default::default(),
             permuters: Default::default(),
             screener: OnceLock::new(),
+            stepper: OnceLock::new(),
             spare_ports: Mutex::default(),
             launches: AtomicU32::new(0),
             patience: PATIENCE,

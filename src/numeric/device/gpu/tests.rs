@@ -13,6 +13,7 @@ use super::{
     pack::{Packer, Receipts, coefficient},
     permute, screen,
     send::Work,
+    step,
 };
 use crate::numeric::{
     batch::{Batch, MAX_TERMS, Part, Reader},
@@ -45,13 +46,13 @@ fn permuter_sources() -> impl Iterator<Item = String> {
 }
 
 impl Gpu {
-    /// Makes the integer Gram kernel, the screen and the permutation kernels of two columns run with one piece of their source replaced.
+    /// Makes the integer Gram kernel, the screen, the step and the permutation kernels of two columns run with one piece of their source replaced.
     pub(crate) fn sabotage(&self, original: &str, faulty: &str) {
         let gram =
             (&self.pipelines[Kernel::Integer as usize][Shader::Gram as usize], Kernel::Integer.source(Shader::Gram));
         let permuters = self.permuters[1].iter().zip([false, true].map(|shared| permute::source(2, shared)));
         let targets: Vec<_> = permuters
-            .chain([gram, (&self.screener, screen::source())])
+            .chain([gram, (&self.screener, screen::source()), (&self.stepper, step::source())])
             .filter(|(_, source)| source.contains(original))
             .collect();
         assert!(!targets.is_empty(), "no shader holds {original}");
@@ -84,7 +85,7 @@ fn every_shader_translates_for_its_backends() {
     let both = |kernel: Kernel| {
         [Shader::Gram, Shader::Weigh, Shader::Widen].map(|shader| (kernel.source(shader), kernel == Kernel::Integer))
     };
-    let permuters = permuter_sources().chain([screen::source()]).map(|source| (source, true));
+    let permuters = permuter_sources().chain([screen::source(), step::source()]).map(|source| (source, true));
     for (source, portable) in both(Kernel::Integer).into_iter().chain(both(Kernel::Float64)).chain(permuters) {
         let module =
             naga::front::wgsl::parse_str(&source).unwrap_or_else(|error| panic!("{}", error.emit_to_string(&source)));

@@ -44,6 +44,13 @@ const PATIENCE: [usize; 2] = [14, 150];
 const ARRIVAL: f64 = 5e-6;
 const CREEPING_ARRIVAL: f64 = 2e-11;
 
+/// A larger step is the last one too if the way that the steps shrink foretells an error below this.
+const FORETOLD: f64 = 2e-10;
+
+/// After a step of this size, a fit this wide saves more by keeping its factor than it loses in digits.
+const STEADY: f64 = 4e-3;
+const STEADY_WIDTH: usize = 6;
+
 /// What all threads share.
 pub(crate) struct Job<'a> {
     pub batch: &'a Batch<'a>,
@@ -61,8 +68,15 @@ impl<'a> Job<'a> {
     }
 }
 
-/// The coefficients from which a fit may start, and the route that they make it.
-pub(crate) type Starts<'a> = &'a dyn Fn(Place) -> Option<(&'a [f64], Route)>;
+/// Coefficients from which a fit may start, the steps that they took, and the route that they make it.
+#[derive(Clone)]
+pub(crate) struct Start {
+    pub coefficients: Vec<f64>,
+    pub steps: f64,
+    pub route: Route,
+}
+
+type Starts<'a> = &'a dyn Fn(Place) -> Option<Start>;
 
 /// One thread's state. It allocates only while it grows.
 pub(crate) struct Climber<'a, S: Simd> {
@@ -76,7 +90,7 @@ pub(crate) struct Climber<'a, S: Simd> {
     /// The objective's gradient and the next step, in the same order.
     gradient: Vec<Vector<S>>,
     pub(super) step: Vec<Vector<S>>,
-    spare: Vec<Vector<S>>,
+    pub(super) spare: Vec<Vector<S>>,
     /// The farthest that each column lies from its centre.
     pub(super) reaches: Vec<Vector<S>>,
     /// The lanes that have a finite θ.
@@ -122,9 +136,7 @@ impl<'a, S: Simd> Climber<'a, S> {
             reader.select(block.targets.clone());
             reader.load(block.rows(batch));
         }
-        let places =
-            block.groups.clone().flat_map(|group| block.targets.clone().map(move |target| Place { group, target }));
-        let mut places: Vec<Place> = places.collect();
+        let mut places: Vec<Place> = Place::all(&block).collect();
         places.sort_by_key(length);
         let takes_lanes = is_shared && width <= ACROSS_WIDTH && !spec.is_robust();
         let (short, long) =
@@ -173,8 +185,9 @@ impl<'a, S: Simd> Climber<'a, S> {
             written[lane] = self.refuse(lane, place, sheet);
             open[lane] = !written[lane] && self.is_in_range(lane);
             let start = starts(place).filter(|_| open[lane]);
-            (started[lane], routes[lane]) = (start.is_some(), start.map_or(Route::Cpu, |(_, route)| route));
-            self.start(lane, start.map(|(coefficients, _)| coefficients));
+            (started[lane], routes[lane]) = (start.is_some(), start.as_ref().map_or(Route::Cpu, |start| start.route));
+            self.walk.steps.set(lane, start.as_ref().map_or(0.0, |start| start.steps));
+            self.start(lane, start.as_ref().map(|start| &start.coefficients[..]));
         }
         compiled_for(
             self.zero.simd(),
@@ -256,7 +269,7 @@ impl<'a, S: Simd> Climber<'a, S> {
             let (extent, centre) = (self.rows.census.columns[index], self.rows.centres[index]);
             *reach = (extent.high - centre).max(centre - extent.low) * self.rows.kept[index];
         }
-        (self.has_theta, self.walk.steps) = (!self.zero.is_zero(), self.zero);
+        self.has_theta = !self.zero.is_zero();
         self.walk.point[self.reaches.len()] = self.zero;
         if let Some(penalty) = self.job.glm.penalty {
             if penalty.standardize {
@@ -299,23 +312,66 @@ impl<'a, S: Simd> Climber<'a, S> {
             self.zero.simd(),
             #[inline(always)]
             || {
-                let (glm, mean) = (self.job.glm, self.rows.census.successes / self.rows.census.weights.sum);
-                let is_guessed = !glm.curve().is_binomial() && (opening & lanes).any();
+                let (Job { batch, spec, glm, .. }, census) = (self.job, &self.rows.census);
+                let (mean, opens) = (census.successes / census.weights.sum, (opening & lanes).any());
+                let is_level = opens && !(lanes & !opening).any() && batch.intercept && batch.offset.is_none();
+                // Only there does the closing pass take a last step, and need the point to no more than 10 digits.
+                let is_plain = glm.closes_exactly() && glm.penalty.is_none() && !spec.is_robust();
+                let may_keep = is_plain && self.rows.is_along && self.reaches.len() >= STEADY_WIDTH;
+                let mut keeps = false;
                 self.walk.begin(lanes);
                 for turn in 0..patience {
-                    if !self.walk.going.any() || self.job.batch.progress.proceed().is_err() {
+                    if !self.walk.going.any() || batch.progress.proceed().is_err() {
                         break;
                     }
-                    let opens = is_guessed && turn == 0;
-                    let (gain, size) = self.survey(if opens { Purpose::Opening(opening, mean) } else { Purpose::Step });
-                    // A guess says nothing of how far the optimum is.
-                    let size = if opens { size + mean.splat(0.25).only(opening) } else { size };
-                    let arrival = if glm.creeps() { CREEPING_ARRIVAL } else { ARRIVAL };
-                    self.walk.advance(&self.gradient, &self.step, gain, size, arrival);
+                    let last = self.walk.last_size;
+                    keeps = may_keep && !keeps && turn > 0 && last.get(0) <= STEADY;
+                    let purpose = match turn {
+                        0 if opens && !glm.curve().is_binomial() => Purpose::Opening(opening, mean),
+                        0 if is_level && !glm.firth => Purpose::Level(self.walk.point[0]),
+                        _ if keeps => Purpose::Gradient,
+                        _ => Purpose::Step,
+                    };
+                    let (mut gain, mut size) = self.survey(purpose);
+                    match purpose {
+                        // A guess says nothing of how far the optimum is.
+                        Purpose::Opening(..) => size += mean.splat(0.25).only(opening),
+                        Purpose::Level(_) if is_plain && glm.curve() == Curve::Logit => {
+                            self.stretch(&mut gain, &mut size)
+                        }
+                        _ => {}
+                    }
+                    let mut is_last = size.at_most(size.splat(if glm.creeps() { CREEPING_ARRIVAL } else { ARRIVAL }));
+                    if is_plain {
+                        // A Newton step shrinks the error by the square of what the one before did.
+                        let foretold = size * size / last * if keeps { size.splat(2.0) } else { size / last };
+                        let is_foretold = (foretold * glm.curve().steepness()).at_most(size.splat(FORETOLD));
+                        is_last =
+                            if keeps { is_foretold } else { is_last | (is_foretold & last.below(size.splat(1.0))) };
+                    }
+                    self.walk.advance(&self.gradient, &self.step, gain, size, is_last);
                     self.stop_at_poisson();
                 }
             },
         );
+    }
+
+    /// A logit's first step is least squares, and falls short. For a normal linear predictor it does so by the
+    /// factor 1 - R² that leads to Fisher's discriminant, and by less for one that reaches less far, as a dummy does.
+    #[inline(always)]
+    fn stretch(&mut self, gain: &mut Vector<S>, size: &mut Vector<S>) {
+        let (census, one) = (&self.rows.census, self.zero.splat(1.0));
+        let (mean, rest) = (census.successes / census.weights.sum, census.failures / census.weights.sum);
+        let variance = *gain / (census.successes * rest);
+        let share = ((*size * *size / variance + 1.0) * (1.0 / 6.0)).min(one);
+        let is_mild = self.zero.below(variance) & variance.below(one.splat(2.0));
+        let factor = (one - (share * variance * mean * rest).only(is_mild)).recip();
+        for step in &mut self.step {
+            *step = *step * factor;
+        }
+        let shift = ((mean - rest) * variance * factor * 0.5).only(is_mild);
+        self.step[0] += shift;
+        (*gain, *size) = (*gain * factor, *size * factor + shift.abs());
     }
 
     /// Finds the gradient and the step at the walk's point. Returns the slope along that step, and its size.
@@ -329,7 +385,7 @@ impl<'a, S: Simd> Climber<'a, S> {
                 let is_closing = matches!(purpose, Purpose::Closing { .. });
                 self.sum(purpose);
                 self.gradient[..width].copy_from_slice(self.sums.gradient());
-                if glm.penalty.is_none() || (is_closing && !glm.shrinks()) {
+                if (glm.penalty.is_none() && !matches!(purpose, Purpose::Gradient)) || (is_closing && !glm.shrinks()) {
                     self.factor();
                 }
                 if glm.firth {

@@ -2,7 +2,10 @@
 
 use pulp::Simd;
 
-use crate::base::lanes::{Lane, Vector};
+use crate::base::{
+    elementary::REACH,
+    lanes::{Lane, Vector},
+};
 
 /// A variance function with a link. The shader numbers them in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,43 +52,57 @@ impl Curve {
         }
     }
 
+    /// The exponential that [`Self::at`] needs. In a loop of their own, more of them are under way at once.
+    #[inline(always)]
+    pub(super) fn power<S: Simd>(self, eta: Vector<S>) -> Vector<S> {
+        match self {
+            Self::Logit => (-eta.abs()).exp(),
+            Self::Probit => (eta * eta * -0.5).exp(),
+            _ => eta.exp(),
+        }
+    }
+
     /// `alpha` is the negative binomial's 1 / θ.
     #[inline(always)]
-    pub(super) fn at<S: Simd>(self, eta: Vector<S>, target: Vector<S>, alpha: Vector<S>) -> Local<Vector<S>> {
+    pub(super) fn at<S: Simd>(
+        self,
+        [eta, power]: [Vector<S>; 2],
+        target: Vector<S>,
+        alpha: Vector<S>,
+    ) -> Local<Vector<S>> {
         let (zero, one) = (eta.splat(0.0), eta.splat(1.0));
         match self {
             Self::Logit => {
-                let odds = (-eta.abs()).exp();
-                let likely = (odds + 1.0).recip();
-                let ([mean, rest], curvature) = (by_sign(eta, likely, odds * likely), odds * likely * likely);
-                let score = target * rest - (one - target) * mean;
+                let likely = (power + 1.0).recip();
+                let ([mean, rest], curvature) = (by_sign(eta, likely, power * likely), power * likely * likely);
+                let score = target.mul_add(rest, (target + -1.0) * mean);
                 Local { score, curvature, information: curvature, means: [mean, rest] }
             }
             Self::Probit => {
-                let (density, mills) = ((eta * eta * -0.5).exp() * 0.398_942_280_401_432_7, eta.abs().mills());
+                let (density, mills) = (power * 0.398_942_280_401_432_7, eta.abs().mills());
                 let (unlikely, likely) = (density * mills, one - density * mills);
                 let [up, down] = by_sign(eta, density / likely, mills.recip());
                 binomial(target, [up, down], [up * (up + eta), down * (down - eta)], by_sign(eta, likely, unlikely))
             }
             Self::Cloglog => {
-                let hazard = eta.exp();
+                let hazard = power;
                 let (rest, less_one) = (-hazard).exp_and_m1();
                 // Where the exponential has stopped falling, so must what multiplies it.
-                let bounded = hazard.min(eta.splat(crate::base::elementary::REACH));
+                let bounded = hazard.min(eta.splat(REACH));
                 let up = -(bounded * rest) / less_one;
                 binomial(target, [up, hazard], [up * (up + bounded + -1.0).max(zero), hazard], [-less_one, rest])
             }
             Self::Poisson => {
-                let mean = eta.exp();
+                let mean = power;
                 Local { score: target - mean, curvature: mean, information: mean, means: [mean, zero] }
             }
             Self::Gamma => {
-                let mean = eta.exp();
+                let mean = power;
                 let ratio = target / mean;
                 Local { score: ratio + -1.0, curvature: ratio, information: one, means: [mean, zero] }
             }
             Self::NegativeBinomial => {
-                let mean = eta.exp();
+                let mean = power;
                 let damping = alpha.mul_add(mean, one).recip();
                 let information = mean * damping;
                 let curvature = information * alpha.mul_add(target, one) * damping;

@@ -10,13 +10,15 @@ mod likelihood;
 mod optimum;
 mod pass;
 mod reference;
+mod rough;
 mod settle;
 mod theta;
 
 use std::fmt;
 
-pub(crate) use climb::{Climber, Job};
+pub(crate) use climb::{Climber, Job, Start};
 pub(crate) use curves::Curve;
+pub(crate) use rough::{EXTRAS, Quad, Rough, Stepper};
 
 use super::{Estimator, penalty::Penalty};
 use crate::{
@@ -158,6 +160,11 @@ impl Glm {
 
     fn shrinks(&self) -> bool {
         self.penalty.is_some_and(|penalty| penalty.shrinks())
+    }
+
+    /// Whether the closing pass has the true curvature, so that its step is worth taking.
+    fn closes_exactly(&self) -> bool {
+        self.penalty.is_some() || (!self.firth && matches!(self.curve(), Curve::Logit | Curve::Poisson))
     }
 
     /// Whether its steps leave out some curvature, so that each gains only a fixed number of digits.

@@ -2,7 +2,7 @@
 
 use pulp::Simd;
 
-use super::{Curve, likelihood::saturated, theta};
+use super::{Curve, curves::Local, likelihood::saturated, theta};
 use crate::{
     base::{
         lanes::{Lane, Mask, Vector},
@@ -65,7 +65,11 @@ impl<T: Copy> Sums<T> {
 pub(super) enum Purpose<'a, S: Simd> {
     /// The gradient and the curvature.
     Step,
-    /// The same, but in these lanes the likelihood is expanded about a guess from each row's own target and the
+    /// Only the gradient, where the curvature has hardly changed.
+    Gradient,
+    /// A step's sums where every row of a binomial has the same linear predictor, which is given.
+    Level(Vector<S>),
+    /// A step's sums, but in these lanes the likelihood is expanded about a guess from each row's own target and the
     /// mean of all. From there, a log link's first step is close whatever the counts' range.
     Opening(Mask<S>, Vector<S>),
     /// Firth's gradient, given the information's inverse root, and the curvature with its leverages held fixed.
@@ -131,11 +135,19 @@ impl<S: Simd> Pass<'_, S> {
                         work.means[0].fill(mean);
                         work.means[1].fill(rest);
                     }
+                    Purpose::Level(eta) => {
+                        let [success, failure] = [self.at_level(eta, 1.0), self.at_level(eta, 0.0)];
+                        for (at, (target, &prior)) in tile.targets().iter().zip(tile.weights()).enumerate() {
+                            work.scores[at] = prior * target.mul_add(success.score - failure.score, failure.score);
+                            work.weights[at] = prior * success.information;
+                        }
+                    }
                     _ => self.evaluate(tile, work),
                 }
                 match self.purpose {
                     Purpose::Loss(_) => return self.add_loss(tile, work, totals),
                     Purpose::Overdispersion => return theta::add_overdispersion(tile, work, totals),
+                    Purpose::Gradient => return tile.add_pulls(work.scores, gradient),
                     Purpose::Firth(root) => add_leverage(tile, root, work),
                     Purpose::Closing { .. } => {
                         self.add_loss(tile, work, totals);
@@ -151,7 +163,12 @@ impl<S: Simd> Pass<'_, S> {
         );
     }
 
-    /// Fills `work`, whose `eta` then holds the expected information.
+    #[inline(always)]
+    fn at_level(&self, eta: Vector<S>, target: f64) -> Local<Vector<S>> {
+        self.curve.at([eta, self.curve.power(eta)], eta.splat(target), self.alpha)
+    }
+
+    /// Fills `work`. Unless only a step is wanted, its `eta` then holds the expected information.
     #[inline(never)]
     pub fn evaluate(&self, tile: &Tile<S>, work: &mut Working<'_, S>) {
         compiled_for(
@@ -199,7 +216,17 @@ impl<S: Simd> Pass<'_, S> {
         let (eta, scores, weights) = (&mut eta[..length], &mut scores[..length], &mut weights[..length]);
         let (mean, rest) = (&mut mean[..length], &mut rest[..length]);
         for at in 0..length {
-            let (local, prior) = (curve.at(eta[at], targets[at], alpha), priors[at]);
+            scores[at] = curve.power(eta[at]);
+        }
+        if matches!(self.purpose, Purpose::Step | Purpose::Gradient) && curve != Curve::NegativeBinomial {
+            for at in 0..length {
+                let (local, prior) = (curve.at([eta[at], scores[at]], targets[at], alpha), priors[at]);
+                (scores[at], weights[at]) = (prior * local.score, prior * local.curvature);
+            }
+            return;
+        }
+        for at in 0..length {
+            let (local, prior) = (curve.at([eta[at], scores[at]], targets[at], alpha), priors[at]);
             (scores[at], weights[at]) = (prior * local.score, prior * local.curvature);
             (eta[at], [mean[at], rest[at]]) = (prior * local.information, local.means);
         }

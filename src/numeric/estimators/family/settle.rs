@@ -50,17 +50,22 @@ pub(super) struct Closing<'a, S: Simd> {
 }
 
 impl<S: Simd> Climber<'_, S> {
-    /// Writes the status of a fit whose census shows that it has no estimates, and tells whether it does.
-    pub(super) fn refuse(&self, lane: usize, place: Place, sheet: &mut Sheet<'_>) -> bool {
+    /// The status of a fit whose census shows that it has no estimates.
+    pub(super) fn refusal(&self, lane: usize) -> Option<Status> {
         let (Job { batch, spec, glm, .. }, census) = (self.job, &self.rows.census);
         let (rows, negative_weight) = (census.rows.get(lane) as usize, census.weights.low.get(lane) < 0.0);
         let (low, high) = (census.targets.low.get(lane), census.targets.high.get(lane));
-        let status = match spec.refusal(Counts { rows, negative_weight, ..Counts::default() }, batch.coefficients()) {
-            Some(status) => status,
-            None if !glm.admits(low, high) => Status::InvalidTarget,
-            None if batch.intercept && !glm.firth && glm.is_at_bound(low, high) => Status::Separated,
-            None => return false,
-        };
+        match spec.refusal(Counts { rows, negative_weight, ..Counts::default() }, batch.coefficients()) {
+            None if !glm.admits(low, high) => Some(Status::InvalidTarget),
+            None if batch.intercept && !glm.firth && glm.is_at_bound(low, high) => Some(Status::Separated),
+            status => status,
+        }
+    }
+
+    /// Writes that status if there is one, and tells whether there is.
+    pub(super) fn refuse(&self, lane: usize, place: Place, sheet: &mut Sheet<'_>) -> bool {
+        let Some(status) = self.refusal(lane) else { return false };
+        let (Job { batch, spec, .. }, rows) = (self.job, self.rows.census.rows.get(lane) as usize);
         let part = Part { group: place.group, targets: &[place.target], gaps: false };
         sheet.refuse(part, status, rows, Route::Cpu, Scheme::new(spec.errors, batch, part).as_ref());
         true
@@ -124,7 +129,7 @@ impl<S: Simd> Climber<'_, S> {
                     // Poisson's step is exact, unless its sum cancels.
                     let exact = (slope + bend).max(bend * 1e-9).ln_over(bend);
                     let step = if plain.curve == Curve::Poisson { exact } else { slope / bend };
-                    walk.advance(&[slope], &[step], slope * step, step.abs(), 1e-5);
+                    walk.advance(&[slope], &[step], slope * step, step.abs(), step.abs().at_most(zero.splat(1e-5)));
                 }
                 self.walk.arrived = self.walk.arrived & (walk.arrived | is_bound);
             }
@@ -169,12 +174,14 @@ impl<S: Simd> Climber<'_, S> {
             ),
         };
         [&mut optimum.estimates, &mut optimum.centre, &mut optimum.root].into_iter().for_each(Vec::clear);
-        extend(&mut optimum.estimates, &self.walk.point[..width]);
+        for (index, out) in self.spare.iter_mut().enumerate() {
+            let step = if glm.closes_exactly() { self.step[index].get(lane) } else { 0.0 };
+            out.set(lane, self.walk.point[index].get(lane) + step);
+        }
+        extend(&mut optimum.estimates, &self.spare);
         self.newton.root.chunks_exact(width).for_each(|column| extend(&mut optimum.root, column));
         optimum.centre.extend(centres.iter().map(|centre| centre.get(lane)));
-        if glm.penalty.is_some() {
-            optimum.estimates.iter_mut().zip(&self.step).for_each(|(estimate, step)| *estimate += step.get(lane));
-        }
+
         (optimum.intercept, optimum.level) =
             (batch.intercept, if batch.intercept { optimum.estimates[0] } else { 0.0 });
         optimum.estimates[0] -= dot(&optimum.estimates, &optimum.centre);
@@ -235,7 +242,7 @@ impl<S: Simd> Climber<'_, S> {
         let noise = drift * optimum.information.sqrt();
         let is_sound = optimum.pearson + optimum.null_deviance < OUT_OF_REACH
             && (closing.is_examined || magnified < 0.25 / RANK_MARGIN)
-            && glm.curve().steepness() * size <= TOLERANCE;
+            && glm.curve().steepness() * size <= VARIANCE_TOLERANCE;
         let of_level = |optimum: &Optimum| {
             let parts =
                 optimum.estimates.iter().zip(&optimum.centre).map(|(estimate, centre)| (estimate * centre).abs());
@@ -259,11 +266,13 @@ impl<S: Simd> Climber<'_, S> {
         }
 
         let blur = ROUNDOFF * (2.0 + (width as f64).sqrt()) * inflation.sqrt();
-        optimum.fitted_doubt = 2.0 * closing.gain.get(lane).abs().sqrt() + noise + blur * optimum.deviance.sqrt();
+        let (rounding, left) = (noise + blur * optimum.deviance.sqrt(), 2.0 * closing.gain.get(lane).abs().sqrt());
+        optimum.fitted_doubt = rounding + left;
+        let estimates_doubt = rounding + if glm.closes_exactly() { left * size } else { left };
         optimum.root_doubt = summing * own_inflation + 2.0 * blur + glm.curve().steepness() * (drift + size);
         let scale = optimum.dispersion(glm).sqrt();
         let keeps_digits = |(index, (estimate, spread)): (usize, (&f64, &f64))| {
-            let doubt = optimum.fitted_doubt * spread + if index < first { of_level(optimum) } else { 0.0 };
+            let doubt = estimates_doubt * spread + if index < first { of_level(optimum) } else { 0.0 };
             doubt <= TOLERANCE * estimate.abs().max(scale * spread)
         };
         is_sound

@@ -55,11 +55,5 @@ pub(super) fn add_slopes<S: Simd>(
     }
     totals[Total::ThetaSlope as usize] += theta * slope;
     totals[Total::ThetaBend as usize] += theta * (theta * bend - slope);
-    for (index, cross) in cross.iter_mut().enumerate() {
-        let mut sum = zero;
-        for (value, &change) in tile.column(index).iter().zip(&work.spare[0]) {
-            sum = value.mul_add(change, sum);
-        }
-        *cross += sum;
-    }
+    tile.add_pulls(&work.spare[0], cross);
 }

@@ -36,6 +36,19 @@ impl<S: Simd> Extent<S> {
         self.join(own);
     }
 
+    /// The same for a tile's own weights.
+    #[inline(always)]
+    fn add_usable(&mut self, values: &[Vector<S>], tile: &Tile<S>) {
+        if !tile.is_whole {
+            return self.add(values, tile.weights());
+        }
+        let mut own = Self::empty(self.sum);
+        for &value in values {
+            own.join(Self { low: value, high: value, sum: value });
+        }
+        self.join(own);
+    }
+
     /// The largest magnitude in one lane.
     #[inline]
     pub fn size(&self, lane: usize) -> f64 {
@@ -72,7 +85,7 @@ impl<S: Simd> Census<S> {
     pub(super) fn add(&mut self, tile: &Tile<S>, scratch: &mut [Vector<S>]) {
         let (weights, one) = (tile.weights(), self.rows.splat(1.0));
         for (index, extent) in self.columns.iter_mut().enumerate() {
-            extent.add(tile.column(index), weights);
+            extent.add_usable(tile.column(index), tile);
         }
         let (mut rows, mut successes, mut failures) = (self.rows, self.successes, self.failures);
         for ((&target, &weight), fraction) in tile.targets().iter().zip(weights).zip(&mut *scratch) {
@@ -83,10 +96,10 @@ impl<S: Simd> Census<S> {
             *fraction = target * (one - target);
         }
         (self.rows, self.successes, self.failures) = (rows, successes, failures);
-        self.targets.add(tile.targets(), weights);
+        self.targets.add_usable(tile.targets(), tile);
         self.fractions.add(tile.targets(), scratch);
-        self.weights.add(weights, weights);
-        self.offsets.add(tile.offsets().unwrap_or_default(), weights);
+        self.weights.add_usable(weights, tile);
+        self.offsets.add_usable(tile.offsets().unwrap_or_default(), tile);
     }
 
     #[inline(always)]

@@ -62,28 +62,31 @@ impl<S: Simd> Kernel<'_, S> {
     }
 
     #[inline(always)]
-    fn columns<const N: usize>(tile: &Tile<S>, first: usize, length: usize) -> [&[Vector<S>]; N] {
-        let mut columns = [&[][..]; N];
-        for a in 0..N {
-            columns[a] = &tile.column(first + a)[..length];
-        }
-        columns
-    }
-
-    #[inline(always)]
     fn triangle<const N: usize>(&mut self, first: usize) {
         let (length, width, zero) = (self.tile.length.min(TILE), self.gradient.len(), self.weights[0].splat(0.0));
-        let (columns, weighted) = (Self::columns::<N>(self.tile, first, length), &mut self.weighted[..N]);
+        let (columns, weighted) = (self.tile.columns::<N>(first, length), &mut self.weighted[..N]);
         let (weights, scores) = (&self.weights[..length], &self.scores[..length]);
         let (mut products, mut pulls) = ([[zero; N]; N], [zero; N]);
         for at in 0..length {
+            let mut values = [zero; N];
             for a in 0..N {
-                let own = columns[a][at] * weights[at];
-                (weighted[a][at], pulls[a]) = (own, columns[a][at].mul_add(scores[at], pulls[a]));
+                values[a] = columns[a][at];
+            }
+            let (weight, score) = (weights[at], scores[at]);
+            for a in 0..N {
+                let own = values[a] * weight;
+                weighted[a][at] = own;
+                // Four columns' products leave no registers for the gradient.
+                if N < 4 {
+                    pulls[a] = values[a].mul_add(score, pulls[a]);
+                }
                 for b in a..N {
-                    products[a][b] = own.mul_add(columns[b][at], products[a][b]);
+                    products[a][b] = own.mul_add(values[b], products[a][b]);
                 }
             }
+        }
+        if N == 4 {
+            self.tile.add_pulls(scores, &mut self.gradient[..N]);
         }
         for a in 0..N {
             self.gradient[first + a] += pulls[a];
@@ -96,7 +99,7 @@ impl<S: Simd> Kernel<'_, S> {
     #[inline(always)]
     fn rectangle<const N: usize>(&mut self, first: usize, later: usize) {
         let (length, width, zero) = (self.tile.length.min(TILE), self.gradient.len(), self.weights[0].splat(0.0));
-        let (columns, weighted) = (Self::columns::<3>(self.tile, later, length), &self.weighted[..N]);
+        let (columns, weighted) = (self.tile.columns::<3>(later, length), &self.weighted[..N]);
         let mut products = [[zero; 3]; N];
         for at in 0..length {
             let values = [columns[0][at], columns[1][at], columns[2][at]];

@@ -10,11 +10,11 @@ use crate::{
         lanes::{Lane, Vector},
         vectors::compiled_for,
     },
-    numeric::batch::{Batch, Reader, segments},
+    numeric::batch::{Batch, Block, Reader, segments},
 };
 
 /// A group with more values than this is read again for each pass, so that it may be of any size.
-const HELD_VALUES: usize = 1 << 20;
+const HELD_VALUES: usize = 1 << 19;
 
 /// The tiles of such a group that one thread takes at a time.
 const SHARE: usize = 32;
@@ -24,6 +24,13 @@ const SHARE: usize = 32;
 pub(crate) struct Place {
     pub group: usize,
     pub target: usize,
+}
+
+impl Place {
+    /// Those of a block, in its order.
+    pub fn all(block: &Block) -> impl Iterator<Item = Self> {
+        block.groups.clone().flat_map(|group| block.targets.clone().map(move |target| Self { group, target }))
+    }
 }
 
 /// Adds what one tile gives to some sums.

@@ -30,11 +30,13 @@ pub(crate) struct Tile<S: Simd> {
     pub length: usize,
     has_offset: bool,
     has_trials: bool,
+    /// Whether no row is left out.
+    pub(super) is_whole: bool,
 }
 
 impl<S: Simd> Default for Tile<S> {
     fn default() -> Self {
-        Self { values: Vec::new(), width: 0, length: 0, has_offset: false, has_trials: false }
+        Self { values: Vec::new(), width: 0, length: 0, has_offset: false, has_trials: false, is_whole: false }
     }
 }
 
@@ -80,23 +82,69 @@ impl<S: Simd> Tile<S> {
     /// Writes a combination of the first columns, added to `base` if there is one.
     #[inline(always)]
     pub fn combine(&self, base: Option<&[Vector<S>]>, factors: &[Vector<S>], out: &mut [Vector<S>]) {
-        let out = &mut out[..self.length];
+        let (out, rest) = (&mut out[..self.length], factors.len() % 4);
         match base {
             Some(base) => out.copy_from_slice(base),
-            None => out.fill(factors[0].splat(0.0)),
+            None if factors.is_empty() => out.fill(out[0].splat(0.0)),
+            None => {}
         }
-        let (fours, rest) = factors.as_chunks::<4>();
-        for (index, factors) in fours.iter().enumerate() {
-            let (a, b) = (self.column(4 * index), self.column(4 * index + 1));
-            let (c, d) = (self.column(4 * index + 2), self.column(4 * index + 3));
-            for ((((out, a), b), c), d) in out.iter_mut().zip(a).zip(b).zip(c).zip(d) {
-                *out = d.mul_add(factors[3], c.mul_add(factors[2], b.mul_add(factors[1], a.mul_add(factors[0], *out))));
-            }
+        match rest {
+            1 => self.add_columns::<1>(0, factors, base.is_none(), out),
+            2 => self.add_columns::<2>(0, factors, base.is_none(), out),
+            3 => self.add_columns::<3>(0, factors, base.is_none(), out),
+            _ => {}
         }
-        for (index, &factor) in (4 * fours.len()..).zip(rest) {
-            for (out, value) in out.iter_mut().zip(self.column(index)) {
-                *out = value.mul_add(factor, *out);
+        for first in (rest..factors.len()).step_by(4) {
+            self.add_columns::<4>(first, factors, first == 0 && base.is_none(), out);
+        }
+    }
+
+    /// `N` columns from `first` on, cut to a length that the caller's loop has too.
+    #[inline(always)]
+    pub(super) fn columns<const N: usize>(&self, first: usize, length: usize) -> [&[Vector<S>]; N] {
+        let mut columns = [&[][..]; N];
+        for (index, column) in columns.iter_mut().enumerate() {
+            *column = &self.column(first + index)[..length];
+        }
+        columns
+    }
+
+    #[inline(always)]
+    fn add_columns<const N: usize>(
+        &self,
+        first: usize,
+        factors: &[Vector<S>],
+        overwrites: bool,
+        out: &mut [Vector<S>],
+    ) {
+        let (columns, mut own) = (self.columns::<N>(first, out.len()), [factors[first]; N]);
+        own.copy_from_slice(&factors[first..][..N]);
+        for (at, out) in out.iter_mut().enumerate() {
+            let mut sum = columns[0][at] * own[0];
+            for index in 1..N {
+                sum = columns[index][at].mul_add(own[index], sum);
             }
+            *out = if overwrites { sum } else { *out + sum };
+        }
+    }
+
+    /// Adds the products of the first columns with `values`.
+    #[inline(always)]
+    pub fn add_pulls(&self, values: &[Vector<S>], sums: &mut [Vector<S>]) {
+        let (fours, last) = values[..self.length].as_chunks::<4>();
+        for (index, sum) in sums.iter_mut().enumerate() {
+            let (mut parts, (own, own_last)) = ([sum.splat(0.0); 4], self.column(index).as_chunks::<4>());
+            for (own, values) in own.iter().zip(fours) {
+                for part in 0..4 {
+                    parts[part] = own[part].mul_add(values[part], parts[part]);
+                }
+            }
+            for part in 0..3 {
+                if part < last.len() {
+                    parts[part] = own_last[part].mul_add(last[part], parts[part]);
+                }
+            }
+            *sum += (parts[0] + parts[1]) + (parts[2] + parts[3]);
         }
     }
 
@@ -166,13 +214,26 @@ impl<S: Simd> Tile<S> {
             let signed = Vector::select(weight.min(trials).below(zero), -product, product);
             *weight = signed.only(!(weight.is_zero() | trials.is_zero()));
         }
-        self.column_mut(width + WEIGHT).copy_from_slice(flags);
+        let mut is_out = !zero.is_zero();
+        for (weight, &own) in self.column_mut(width + WEIGHT).iter_mut().zip(&*flags) {
+            (*weight, is_out) = (own, is_out | own.is_zero());
+        }
+        self.is_whole = !is_out.any();
     }
 
     /// After [`Self::mask`], takes each column from its centre, and clears those that are not kept.
     #[inline(always)]
     pub(super) fn centre(&mut self, centres: &[Vector<S>], kept: &[Vector<S>], scratch: &mut [Vector<S>]) {
         let (width, zero, weights) = (self.width, scratch[0].splat(0.0), &mut scratch[..self.length]);
+        if self.is_whole {
+            for index in 0..width {
+                let (centre, is_kept) = (centres[index], !kept[index].is_zero());
+                for value in self.column_mut(index) {
+                    *value = (*value - centre).only(is_kept);
+                }
+            }
+            return;
+        }
         weights.copy_from_slice(self.weights());
         for index in 0..width {
             let (centre, is_kept) = (centres[index], !kept[index].is_zero());

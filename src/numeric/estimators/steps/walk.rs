@@ -17,7 +17,7 @@ pub(crate) struct Walk<S: Simd> {
     pub point: Vec<Vector<S>>,
     /// The step that led to the point, its size, and the slope along it where it began.
     last: Vec<Vector<S>>,
-    last_size: Vector<S>,
+    pub last_size: Vector<S>,
     last_gain: Vector<S>,
     /// The lanes that go on, and those that have stopped at an optimum.
     pub going: Mask<S>,
@@ -41,7 +41,7 @@ impl<S: Simd> Walk<S> {
 
     /// Takes the step that was found at the point, or goes back if the last one overshot. `gain` is the
     /// objective's slope along `step`, and `size` the most that it moves a linear predictor. A lane arrives
-    /// with a step within `tolerance`, and gives up if it has no finite one and no way back.
+    /// with a step that `is_last`, and gives up if it has no finite one and no way back.
     #[inline(always)]
     pub fn advance(
         &mut self,
@@ -49,7 +49,7 @@ impl<S: Simd> Walk<S> {
         step: &[Vector<S>],
         gain: Vector<S>,
         size: Vector<S>,
-        tolerance: f64,
+        is_last: Mask<S>,
     ) {
         let (zero, mut slope) = (size.splat(0.0), size.splat(0.0));
         for (gradient, &last) in gradient.iter().zip(&self.last) {
@@ -68,7 +68,7 @@ impl<S: Simd> Walk<S> {
         self.last_size = Vector::select(goes_back, self.last_size * RETREAT, size);
         self.last_gain = Vector::select(goes_back, self.last_gain * RETREAT, gain);
         self.steps += zero.splat(1.0).only(self.going);
-        let arrives = goes_on & size.at_most(zero.splat(tolerance));
+        let arrives = goes_on & is_last;
         (self.going, self.arrived) = (goes_back | (goes_on & !arrives), self.arrived | arrives);
     }
 }
