@@ -99,7 +99,7 @@ impl<S: Simd> Vector<S> {
 
     /// What the first terms of their series leave of the digamma and trigamma functions: ln x - 1/2x - ψ(x),
     /// and ψ′(x) - 1/x - 1/2x². It takes the reciprocal too, which callers have.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn stirling_rests(self, reciprocal: Self) -> [Self; 2] {
         const OVER_ORDER: [f64; BERNOULLI.len()] = {
             let (mut series, mut index) = (BERNOULLI, 0);

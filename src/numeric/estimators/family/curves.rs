@@ -1,4 +1,6 @@
 //! What one row of each family says at a linear predictor η, for a vector of rows.
+//!
+//! A debug build does not inline these. It shares no stack slots, so every curve in every loop would fill its stack.
 
 use pulp::Simd;
 
@@ -53,7 +55,7 @@ impl Curve {
     }
 
     /// The exponential that [`Self::at`] needs. In a loop of their own, more of them are under way at once.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn power<S: Simd>(self, eta: Vector<S>) -> Vector<S> {
         match self {
             Self::Logit => (-eta.abs()).exp(),
@@ -63,7 +65,7 @@ impl Curve {
     }
 
     /// `alpha` is the negative binomial's 1 / θ.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn at<S: Simd>(
         self,
         [eta, power]: [Vector<S>; 2],
@@ -112,7 +114,7 @@ impl Curve {
     }
 
     /// Half a row's deviance. `is_binary` says that all targets are 0 or 1, and changes no result.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn loss<S: Simd>(
         self,
         target: Vector<S>,
