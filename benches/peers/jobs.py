@@ -17,6 +17,7 @@ from nilearn.mass_univariate import permuted_ols
 
 import manyfit
 from cliffs import cliffs
+from families import families
 from track import COSTS, SCRATCH, Result, Results, agree, command, formula, panel, predictors, timed
 from uses import uses
 
@@ -247,4 +248,4 @@ def spark() -> Results:
     yield Result("Spark", describe(50_000, 30, 3), "applyInPandas, statsmodels", seconds, rival, 20)
 
 
-RACES: list[Callable[[], Results]] = [files, frames, arrays, models, windows, permutations, cliffs, uses, spark]
+RACES: list[Callable[[], Results]] = [files, frames, arrays, models, families, windows, permutations, cliffs, uses, spark]

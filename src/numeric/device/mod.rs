@@ -144,7 +144,7 @@ impl Solver {
     fn run(&self, batch: &Batch<'_>, spec: &Spec, timed: bool) -> Result<(Fits, Option<Stages>)> {
         spec.accept(batch)?;
         let mut fits = Fits::new(batch, spec);
-        let mut sheets = fits.sheets(batch.blocks());
+        let mut sheets = fits.sheets(if spec.family().is_some() { stepping::blocks(batch) } else { batch.blocks() });
         let mut stages = None;
         if self.device == Device::Reference {
             on_reference(batch, spec, &mut sheets);

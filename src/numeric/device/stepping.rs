@@ -13,7 +13,7 @@ use super::{
 use crate::{
     base::{error::Result, vectors::Vectors},
     numeric::{
-        batch::{Batch, Reader},
+        batch::{Batch, Block, Reader, segments},
         estimators::{
             family::{Climber, EXTRAS, Job, Rough, Start},
             steps::Place,
@@ -31,6 +31,20 @@ const ROW_SECONDS: f64 = 3e-9;
 /// The bytes that are on a GPU at a time, unless one block has more. A block past the second stays on the CPU.
 const WAVE_BYTES: usize = 32 << 20;
 const MOST_BYTES: usize = 256 << 20;
+
+/// The values in a block of one group's targets.
+const BLOCK_VALUES: usize = 1 << 16;
+
+/// The batch's blocks, cut finer: a family's targets share no sums, so those of a long group can go to several threads.
+pub(super) fn blocks(batch: &Batch<'_>) -> Vec<Block> {
+    let cut = |block: Block| {
+        let of_target = (block.rows(batch).len() * batch.coefficients()).max(1);
+        let most =
+            if block.groups.len() > 1 { block.targets.len() } else { (BLOCK_VALUES / of_target).next_power_of_two() };
+        segments(block.targets.clone(), most).map(move |targets| Block { targets, groups: block.groups.clone() })
+    };
+    batch.blocks().into_iter().flat_map(cut).collect()
+}
 
 pub(super) struct Stepping<'a, 'b> {
     job: &'a Job<'a>,
@@ -82,7 +96,7 @@ impl Contest for Stepping<'_, '_> {
         } else {
             let sample = batch.head(batch.rows().div_ceil(TRIALS));
             let mut fits = Fits::new(&sample, spec);
-            Stepping::new(&Job::new(&sample, spec, *glm), &mut fits.sheets(sample.blocks())).finish(gpu)?;
+            Stepping::new(&Job::new(&sample, spec, *glm), &mut fits.sheets(blocks(&sample))).finish(gpu)?;
             sample.rows() * batch.targets.width()
         };
         Ok(start.elapsed().as_secs_f64() * (batch.rows() * batch.targets.width()) as f64 / timed.max(1) as f64)
