@@ -1,7 +1,7 @@
 //! The memory that fitting some rows takes.
 
 use crate::{
-    base::memory::SPARE,
+    base::{lanes::MOST_LANES, memory::SPARE},
     data::{
         design::Plan,
         input::Piece,
@@ -107,6 +107,8 @@ pub(super) struct Costs {
     /// For one pair of them.
     pair: usize,
     coefficients: usize,
+    /// For one pair on each thread, while a fit is solved.
+    solving_pair: usize,
 }
 
 impl Costs {
@@ -132,6 +134,8 @@ impl Costs {
                 + targets * ((64 + 8 * spec.estimator().figures().len()) * (1 + usize::from(settings.check)) + 80),
             pair: only(spec.depth == Depth::Covariance, targets * (8 + only(spec.is_robust(), 8))),
             coefficients,
+            // A family's sums and factor are vectors.
+            solving_pair: PAIR_BYTES + only(spec.family().is_some(), 5 * 8 * MOST_LANES),
         };
         if plan.formula.each.is_some() {
             // A cohort's basis and residuals, and each thread's candidates. A chunk holds at least one candidate's rows.
@@ -160,7 +164,7 @@ impl Costs {
     pub fn at_most(&self, tally: &Tally) -> usize {
         let [apart, together] = [
             self.of_fits(tally, tally.rows, tally.rows),
-            Self::solving(MAX_TERMS.min(self.coefficients + tally.coded_terms * tally.rows), tally.rows),
+            self.solving(MAX_TERMS.min(self.coefficients + tally.coded_terms * tally.rows), tally.rows),
         ];
         self.of_rows(tally).saturating_add(apart).saturating_add(together)
     }
@@ -180,11 +184,11 @@ impl Costs {
         let width = if is_overfull { 0 } else { MAX_TERMS.min(self.coefficients + levels / groups) };
         let results = self.coefficient.saturating_mul(groups * self.coefficients + levels);
         let results = results.saturating_add(self.pair.saturating_mul(width * (groups * self.coefficients + levels)));
-        results.saturating_add(groups * (self.group + keys) + codings + Self::solving(width, groups))
+        results.saturating_add(groups * (self.group + keys) + codings + self.solving(width, groups))
     }
 
     /// What the threads' matrices take beyond the margin beside the limit.
-    fn solving(width: usize, groups: usize) -> usize {
-        (PAIR_BYTES * width * width * groups.min(rayon::current_num_threads())).saturating_sub(SPARE)
+    fn solving(&self, width: usize, groups: usize) -> usize {
+        (self.solving_pair * width * width * groups.min(rayon::current_num_threads())).saturating_sub(SPARE)
     }
 }
