@@ -248,4 +248,15 @@ def spark() -> Results:
     yield Result("Spark", describe(50_000, 30, 3), "applyInPandas, statsmodels", seconds, rival, 20)
 
 
-RACES: list[Callable[[], Results]] = [files, frames, arrays, models, families, windows, permutations, cliffs, uses, spark]
+RACES: list[Callable[[], Results]] = [
+    files,
+    frames,
+    arrays,
+    models,
+    families,
+    windows,
+    permutations,
+    cliffs,
+    uses,
+    spark,
+]

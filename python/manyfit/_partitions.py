@@ -102,4 +102,6 @@ def outcomes(frame: DataFrame, name: str, options: str) -> list[str]:
 
     # Two levels have no more spellings than this, and any others are refused.
     labels = as_typed(frame.select(column(name).alias("label"))).dropna().distinct().limit(100).collect()
-    return _native.outcomes(pa.table({name: pa.array([row.label for row in labels], pa.string())}), options)
+    return _native.outcomes(
+        pa.table({name: pa.array([row.label for row in labels], None if labels else pa.string())}), options
+    )

@@ -45,7 +45,7 @@ class SparkFit:
             raise ValueError("Spark's rows have no order for an array to follow; give each matrix as a frame or a path")
         used, _, levels, targets = _native.outline(frame.columns, 0, formula, encoded, matrices)
         self._used = frame.select([column(frame.columns[index]) for index in used])
-        labelled = [frame.columns[index] for index in targets if frame.dtypes[index][1].startswith("string")]
+        labelled = [frame.columns[at] for at, always in targets if always or frame.dtypes[at][1].startswith("string")]
         self._outcomes = {name.strip(): outcomes(frame, name, encoded) for name in labelled}
         # Fitting no rows on the driver finds faults early, and gives each table's schema.
         self._keys = self._fit_empty(self._used)._model.table("coefficients").keys()[: len(names(options["by"]))]

@@ -81,7 +81,7 @@ impl Stream {
 }
 
 /// The columns that a fit needs, those among them that it does not read, and the levels that it names, each after its column.
-type Outline = (Vec<usize>, Vec<usize>, Vec<(usize, String)>, Vec<usize>);
+type Outline = (Vec<usize>, Vec<usize>, Vec<(usize, String)>, Vec<(usize, bool)>);
 
 #[pyfunction]
 #[pyo3(signature = (names, indexes, formula, options, matrices = Vec::new()))]

@@ -152,9 +152,12 @@ def test_every_form_of_a_binomial_target(trials):
 
     wanted, word = estimates(trials.assign(y=trials.won * 1.0), "y"), trials.won.map({True: "yes", False: "no"})
     trials = trials.assign(
-        word=word, level=pd.Categorical(word, ["maybe", "yes", "no"]), share=trials.wins / trials.tries
+        code=trials.won + 1,
+        word=word,
+        level=pd.Categorical(word, ["maybe", "yes", "no"]),
+        share=trials.wins / trials.tries,
     )
-    for target in ["won", "word", 'I(word == "yes")', "cbind(won, 1 - won)"]:
+    for target in ["won", "word", "factor(code)", 'I(word == "yes")', "cbind(won, 1 - won)"]:
         assert_allclose(estimates(trials, target), wanted, rtol=1e-9)
     assert_allclose(estimates(pl.from_pandas(trials), "word"), wanted, rtol=1e-9)
     assert_allclose(estimates(trials, "level") * [[-1], [1]], wanted, rtol=1e-9)

@@ -30,8 +30,8 @@ pub struct Outline {
     pub unread: Vec<usize>,
     /// Each level that the formula or an option names, after its column.
     pub named_levels: Vec<(usize, String)>,
-    /// The targets that are categories with two levels, if they hold labels.
-    pub outcomes: Vec<usize>,
+    /// The targets that are categories with two levels if they hold text, and whether they are so in any case.
+    pub outcomes: Vec<(usize, bool)>,
 }
 
 /// The columns among `names` that a plan reads or its formula names, in order.
@@ -74,7 +74,8 @@ impl Options {
                 named_levels.extend(levels.filter_map(|level| Some((plan.needs[*need?].column, level.to_owned()))));
             }
         }
-        let outcomes = plan.plain_targets().map(|(need, _)| plan.needs[need].column).collect();
+        let outcomes =
+            plan.plain_targets().map(|(need, own)| (plan.needs[need].column, own.category.is_some())).collect();
         Ok(Outline { columns, unread, named_levels, outcomes })
     }
 

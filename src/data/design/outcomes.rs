@@ -65,12 +65,19 @@ impl Plan {
     }
 
     pub(super) fn check_targets(&self) -> Result<()> {
-        match self.formula.targets.iter().find(|target| is_cbind(target)) {
-            Some(target) if !self.roles.is_binomial() => refuse!(
+        match self.formula.targets.iter().find(|target| is_cbind(target) || target.category.is_some()) {
+            _ if self.roles.is_binomial() => Ok(()),
+            Some(target) if !is_cbind(target) => {
+                refuse!(
+                    "a target must be a number, not a category such as {}, except for --family binomial",
+                    quote(&target.label)
+                )
+            }
+            Some(target) => refuse!(
                 "{} is successes and failures, and needs --family binomial; several targets are joined by `+`",
                 quote(&target.label)
             ),
-            _ => Ok(()),
+            None => Ok(()),
         }
     }
 }

@@ -196,8 +196,11 @@ impl Parser<'_> {
     pub(super) fn factor(&mut self) -> Result<Atom> {
         let (start, depth) = (self.start(), self.depth);
         let atom = match self.category()? {
-            Some(_) if self.in_targets => {
-                return Err(self.error_from(start, "a target must be a number, not a category"));
+            Some(atom)
+                if self.in_targets
+                    && !(atom.category == Some(None) && matches!(atom.expression, Expression::Column(_))) =>
+            {
+                return Err(self.error_from(start, r#"to choose a target's success, write I(column == "level")"#));
             }
             Some(category) => category,
             None if self.in_targets && self.word() == "cbind" && self.eat_before("cbind", "(") => {

@@ -2,22 +2,27 @@
 //!
 //! `climb` takes the steps in f64, with the formulas of `curves` summed by `pass`, and `settle` decides whether a
 //! fit keeps its digits. Of the others, `reference` decides the rank, and whether a maximum exists at all. Those
-//! that have one get a longer climb, and last of all one in double-double. Every route ends in an `Optimum`.
+//! that have one get a longer climb, and last of all one in double-double. `ladder` leads a fit this way, and every
+//! route ends in an `Optimum`. With a GPU, `rough` comes first.
 
 mod climb;
 mod curves;
+mod ladder;
 mod likelihood;
+mod null;
 mod optimum;
 mod pass;
 mod reference;
+mod robust;
 mod rough;
 mod settle;
+mod shrink;
 mod theta;
 
 use std::fmt;
 
-pub(crate) use climb::{Climber, Job, Start};
 pub(crate) use curves::Curve;
+pub(crate) use ladder::{Climber, Job, Start};
 pub(crate) use rough::{EXTRAS, Quad, Rough, Stepper};
 
 use super::{Estimator, penalty::Penalty};

@@ -3,23 +3,21 @@
 use pulp::Simd;
 
 use super::{
-    Climber, Curve, Job,
+    Climber, Job,
     optimum::Optimum,
-    pass::{Pass, Purpose, Sums, Total, Working},
+    pass::{Pass, Total},
+    robust::feed,
 };
 use crate::{
     base::{
         lanes::{Lane, Vector},
-        vectors::{compiled_for, dot},
+        vectors::dot,
     },
     numeric::{
         batch::Part,
-        estimators::{
-            penalty::Penalty,
-            steps::{Extent, Place, Scratch, Staged, Tile, Walk},
-        },
+        estimators::steps::{Extent, Place, Staged},
         fits::{Route, Sheet, Status},
-        inference::robust::{Sandwich, Scheme, Scores},
+        inference::robust::{Sandwich, Scheme},
         moments::{Counts, ROUNDOFF},
         reference::RANK_MARGIN,
         solve::{TOLERANCE, VARIANCE_TOLERANCE},
@@ -81,63 +79,6 @@ impl<S: Simd> Climber<'_, S> {
             && is_fine(&census.weights.low, &census.weights.high)
             && census.columns.iter().zip(&self.rows.kept).all(is_column_fine)
             && self.rows.kept.iter().any(|kept| kept.get(lane) != 0.0)
-    }
-
-    /// If the terms are standardised, the sums must be those of their spread. What is in doubt becomes NaN.
-    #[inline(never)]
-    pub(super) fn find_strengths(&mut self, penalty: &Penalty) {
-        let width = self.reaches.len();
-        for (lane, strengths) in self.strengths.iter_mut().enumerate().take(S::F64_LANES) {
-            let weight = self.rows.census.weights.sum.get(lane);
-            let of_column = |index: usize| {
-                let (sum, square) =
-                    (self.sums.gradient()[index].get(lane), self.sums.gram()[index * (width + 1)].get(lane));
-                let centred = square - sum * sum / weight;
-                match self.rows.kept[index].get(lane) == 0.0 || (index == 0 && self.job.batch.intercept) {
-                    true => (0.0, 0.0),
-                    false => penalty.strengths(weight, Some(if centred > 1e-3 * square { centred } else { f64::NAN })),
-                }
-            };
-            strengths.clear();
-            strengths.extend((0..width).map(of_column));
-        }
-    }
-
-    /// The deviance with only the intercept, if there is one, and the offset.
-    #[inline(always)]
-    pub(super) fn null_deviance(&mut self) -> Vector<S> {
-        let (batch, zero, census) = (self.job.batch, self.zero, &self.rows.census);
-        let (totals, weight) = ([census.successes, census.failures], census.weights.sum);
-        let means = (batch.intercept && batch.offset.is_none()).then_some([totals[0] / weight, totals[1] / weight]);
-        let (plain, is_binary) = (self.pass(Purpose::Step, &[]), census.fractions.high.below(census.fractions.low));
-        let all = |truth: bool| !zero.splat(f64::from(truth)).is_zero();
-        let is_plain = is_binary & all(means.is_some() && plain.curve.is_binomial());
-        let is_bound = totals[0].is_zero() | (totals[1].is_zero() & all(plain.curve.is_binomial()));
-        let mut loss = totals[0] * weight.ln_over(totals[0]) + totals[1] * weight.ln_over(totals[1]);
-        if (self.walk.arrived & !is_plain).any() {
-            let (mut sums, mut walk) = (Sums::new(zero, 1), Walk::new(zero, 1));
-            if batch.intercept && means.is_none() {
-                walk.point[0] = Vector::from_fn(zero.simd(), |lane| self.null_start(lane));
-                walk.begin(self.walk.arrived & !is_bound);
-                for _ in 0..60 {
-                    if !walk.going.any() {
-                        break;
-                    }
-                    let pass = Pass { point: &walk.point, ..plain };
-                    self.rows.sum(&mut sums.0, &|tile, scratch, sums| pass.add(tile, scratch, sums));
-                    let (slope, bend) = (sums.gradient()[0], sums.gram()[0]);
-                    // Poisson's step is exact, unless its sum cancels.
-                    let exact = (slope + bend).max(bend * 1e-9).ln_over(bend);
-                    let step = if plain.curve == Curve::Poisson { exact } else { slope / bend };
-                    walk.advance(&[slope], &[step], slope * step, step.abs(), step.abs().at_most(zero.splat(1e-5)));
-                }
-                self.walk.arrived = self.walk.arrived & (walk.arrived | is_bound);
-            }
-            let pass = Pass { purpose: Purpose::Loss(means), point: &walk.point, ..plain };
-            self.rows.sum(&mut sums.0, &|tile, scratch, sums| pass.add(tile, scratch, sums));
-            loss = Vector::select(is_plain, loss, sums.total(Total::Loss));
-        }
-        if batch.intercept { (loss * 2.0).only(!is_bound) } else { loss * 2.0 }
     }
 
     /// Writes one lane's fit if it surely has 9 digits, and tells whether it does.
@@ -280,42 +221,4 @@ impl<S: Simd> Climber<'_, S> {
             && (closing.is_examined || optimum.fitted_doubt * leverage <= PROOF)
             && optimum.estimates.iter().zip(&optimum.spreads).enumerate().all(keeps_digits)
     }
-}
-
-/// Adds the rows of a fit that lies along the lanes to a sandwich.
-#[inline(never)]
-fn feed<S: Simd>(rows: &mut Staged<'_, S>, pass: &Pass<'_, S>, root: &[Vector<S>], sandwich: &mut Sandwich<'_>) {
-    let kept: Vec<usize> = (0..rows.kept.len()).filter(|&index| rows.kept[index].get(0) != 0.0).collect();
-    let (mut scores, mut usable) = (Scores::default(), Vec::new());
-    rows.visit(&mut |tile: &Tile<S>, scratch: &mut Scratch<S>| {
-        compiled_for(
-            pass.alpha.simd(),
-            #[inline(always)]
-            || {
-                let work = &mut Working::new(scratch, tile.length);
-                pass.evaluate(tile, work);
-                let value = |vectors: &[Vector<S>], row: usize| vectors[row / S::F64_LANES].get(row % S::F64_LANES);
-                usable.clear();
-                usable.extend((0..tile.length * S::F64_LANES).filter(|&row| value(tile.weights(), row) != 0.0));
-                if usable.is_empty() {
-                    return;
-                }
-                [&mut scores.basis, &mut scores.residuals].into_iter().for_each(Vec::clear);
-                scores.residuals.extend(usable.iter().map(|&row| value(work.scores, row)));
-                for &index in &kept {
-                    tile.combine(None, &root[index * tile.width..][..=index], work.eta);
-                    scores.basis.extend(usable.iter().map(|&row| value(work.eta, row)));
-                }
-                scores.slack.clear();
-                scores.slack.resize(usable.len(), 0.0);
-                for column in scores.basis.chunks_exact(usable.len()) {
-                    scores.slack.iter_mut().zip(column).for_each(|(square, value)| *square += value * value);
-                }
-                for (slack, &row) in scores.slack.iter_mut().zip(&usable) {
-                    *slack = 1.0 - *slack * value(work.weights, row);
-                }
-                sandwich.add(&mut scores);
-            },
-        );
-    });
 }

@@ -2,7 +2,10 @@
 
 use pulp::Simd;
 
-use super::pass::{Total, Working};
+use super::{
+    Climber,
+    pass::{Purpose, Total, Working},
+};
 use crate::{
     base::lanes::{Lane, Vector},
     numeric::estimators::steps::Tile,
@@ -56,4 +59,62 @@ pub(super) fn add_slopes<S: Simd>(
     totals[Total::ThetaSlope as usize] += theta * slope;
     totals[Total::ThetaBend as usize] += theta * (theta * bend - slope);
     tile.add_pulls(&work.spare[0], cross);
+}
+
+impl<S: Simd> Climber<'_, S> {
+    #[inline(always)]
+    pub(super) fn alpha(&self) -> Vector<S> {
+        if !self.has_theta.any() {
+            return self.zero;
+        }
+        (-self.walk.point[self.reaches.len()]).exp().only(self.has_theta)
+    }
+
+    /// From Poisson's fit, climbs on to the negative binomial's.
+    #[inline(always)]
+    pub(super) fn find_theta(&mut self, patience: usize) {
+        let (width, fitted, poisson) = (self.reaches.len(), self.walk.arrived, self.walk.point.clone());
+        self.sum(Purpose::Overdispersion);
+        let of_lane = |lane| start(|total| self.sums.total(total).get(lane), self.rows.census.weights.sum.get(lane));
+        self.walk.point[width] = Vector::from_fn(self.zero.simd(), of_lane);
+        (self.has_theta, self.is_overdispersed) = (fitted, self.zero.below(self.sums.total(Total::Excess)));
+        self.climb(fitted, !self.zero.is_zero(), 2 * patience);
+        let is_poisson = fitted & !self.has_theta;
+        for (point, poisson) in self.walk.point.iter_mut().zip(poisson) {
+            *point = Vector::select(is_poisson, poisson, *point);
+        }
+        // A maximum beside the one at infinity is the reference's to compare with it.
+        self.walk.arrived = is_poisson | (self.walk.arrived & self.is_overdispersed);
+    }
+
+    /// Adds ln θ's part to the step, with the coefficients' answer to it, and returns what that gains.
+    #[inline(always)]
+    pub(super) fn add_theta(&mut self) -> Vector<S> {
+        let (width, own_slope) = (self.reaches.len(), self.sums.total(Total::ThetaSlope));
+        let (mut slope, mut bend) = (own_slope, self.sums.total(Total::ThetaBend));
+        for (cross, &step) in self.sums.cross().iter().zip(&self.step) {
+            slope = cross.mul_add(step, slope);
+        }
+        self.spare.fill(self.zero);
+        if self.job.glm.penalty.is_none() {
+            bend = bend - self.newton.solve(self.sums.cross(), &mut self.spare);
+        }
+        let change = (slope / bend.max(slope.abs() * (1.0 / STRIDE))).only(self.has_theta);
+        for (step, &answer) in self.step.iter_mut().zip(&self.spare) {
+            *step += (answer * change).only(self.has_theta);
+        }
+        (self.gradient[width], self.step[width]) = (own_slope.only(self.has_theta), change);
+        (slope * change).only(self.has_theta)
+    }
+
+    /// Stops the lanes whose θ has come so near to infinity that it must rise all the way.
+    #[inline(always)]
+    pub(super) fn stop_at_poisson(&mut self) {
+        if self.has_theta.any() {
+            let share = self.alpha() * self.rows.census.targets.high.max(self.zero.splat(1.0));
+            let is_rising = self.zero.below(self.gradient[self.reaches.len()]) & !self.is_overdispersed;
+            let stops = self.walk.going & is_rising & share.below(share.splat(NEARLY_POISSON));
+            (self.has_theta, self.walk.going) = (self.has_theta & !stops, self.walk.going & !stops);
+        }
+    }
 }

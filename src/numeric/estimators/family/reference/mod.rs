@@ -128,7 +128,6 @@ impl Design<'_> {
     /// Each kept column's l1 and l2, in the model's units.
     fn strengths(&self, penalty: &Penalty, model: Model<'_>) -> Result<Vec<(Double, Double)>> {
         let (rows, width, first) = (self.rows, self.kept.len(), usize::from(self.rows.batch.intercept));
-        // Only an intercept has the columns' sums among its products, so one is put in as the scores.
         let of_chunk = |chunk: &Band| {
             let of_column = |&column: &usize| {
                 let (mut sum, mut square) = (Double::default(), Double::default());

@@ -103,7 +103,7 @@ fn units(rows: &Rows<'_>, kept: &[usize]) -> Vec<(f64, f64)> {
     kept.iter().map(of_column).collect()
 }
 
-/// The greatest that is not above `value`, within the range whose squares are normal.
+/// The greatest that is not above `value`, but well within the range of f64.
 fn power_of_two(value: f64) -> f64 {
     f64::from_bits(value.clamp(1e-300, 1e300).to_bits() & (u64::MAX << 52))
 }
