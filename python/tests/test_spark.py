@@ -80,3 +80,10 @@ def test_labels_are_as_typed_under_any_collation_and_encoding(spark, frame):
     ours, local = manyfit.spark.fit(rows, "y ~ s", by="g", partitions=7), manyfit.fit(frame, "y ~ s", by="g")
     assert_same(ours.wide, local.wide, ["g"])
     assert ours.wide.where("g = 'a'").count() == 1 and len(local.wide) == 4
+
+
+@pytest.mark.parametrize("options", [{}, {"max_p": 0.2}, {"max_p": 0.2, "adjust": "bh"}])
+def test_a_scan_is_spread_by_group(spark, frame, options):
+    arguments = dict(formula="y + z ~ each(x + w + t) * s", by="g", **options)
+    ours = manyfit.spark.fit(spark.createDataFrame(frame), partitions=3, **arguments)
+    assert_same(ours.coefficients, manyfit.fit(frame, **arguments).coefficients, ["g", "target", "term"])

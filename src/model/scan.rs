@@ -84,11 +84,13 @@ impl Scan {
     pub fn new(solver: &Solver, design: &Design, settings: &Settings) -> Result<Self> {
         solver.require_device()?;
         let mut scan = Self { solver: solver.clone(), families: Families::default(), kept: None };
-        let room = Limit::new(settings.reading.memory).in_chunk(KEPT_ROWS, size_of::<Test>() / 8);
-        let run = scan.run(design, settings);
+        let (run, limit) = (scan.run(design, settings), Limit::new(settings.reading.memory));
+        // A quarter of the limit, for a vector that doubles as it grows.
+        let (rows, bytes) = (run.pairs().saturating_mul(design.candidate_width()), 8 * size_of::<Test>());
+        let room = if limit.allows(rows.min(KEPT_ROWS) * bytes) { KEPT_ROWS } else { limit.get() / bytes };
         // A part of a larger table is asked for its rows only once.
         let max_p = run.request.max_p;
-        if design.plan.roles.partial || run.pairs() as f64 * max_p.unwrap_or(1.0) > room as f64 / 2.0 {
+        if design.plan.roles.partial || rows as f64 * max_p.unwrap_or(1.0) > room as f64 / 2.0 {
             return Ok(scan);
         }
         let (mut all, mut summary, count) = (Found::default(), Summary::default(), AtomicUsize::new(0));
@@ -116,12 +118,14 @@ impl Scan {
         let share = max_p.map_or(1.0, |max_p| (4.0 * max_p).clamp(1.0 / 64.0, 1.0));
         let sure_share = if settings.reading.memory.is_some() { 1.0 } else { share };
         let wanted = (CHUNK_ROWS.max(6 * design.targets()) as f64 / share.powi(2)) as usize;
+        let candidates = design.candidates().width();
+        let wanted = wanted.min(design.values.groups.len().saturating_mul(candidates * design.targets()));
         let bytes = (design.candidate_width() as f64 * ROW_BYTES as f64 * sure_share) as usize;
         Run {
             design,
             request: Request { solver: &self.solver, spec, max_p, check: *check },
             families: &self.families,
-            candidates: design.candidates().width(),
+            candidates,
             most_pairs: Limit::new(settings.reading.memory).in_chunk(wanted, bytes),
         }
     }
@@ -136,7 +140,8 @@ impl Scan {
                     "this scan has kept only the rows with a p-value up to {own}; for a higher --max-p, scan again"
                 );
             }
-            let rows = Limit::new(settings.reading.memory).in_chunk(CHUNK_ROWS, ROW_BYTES).max(1);
+            let rows =
+                Limit::new(settings.reading.memory).in_chunk(CHUNK_ROWS.min(found.tests.len()), ROW_BYTES).max(1);
             let parts = found.tests.chunks(rows).map(|tests| (tests, &[][..])).chain([(&[][..], &found.unlisted[..])]);
             let last = design.values.groups.len().saturating_sub(1);
             consume(Chunks::new(Default::default(), parts, &|(tests, unlisted)| table.chunk(tests, unlisted, last))?)?;

@@ -213,6 +213,7 @@ fn assert_keeps_the_hits(solver: &Solver, data: &RecordBatch, formula: &str, jso
         assert_eq!(identities(&hits), identities(&wanted), "{formula} {json} at {max_p}");
         assert!(hits == wanted, "{formula} {json} at {max_p}");
         assert_eq!(screened.summary().unwrap().to_string(), full.summary().unwrap().to_string());
+assert!(screened.summary().unwrap().check.is_none_or(|check| check.passed()));
     }
 }
 
@@ -278,6 +279,26 @@ on_every_device! {
             let summary = scan.summary().unwrap();
             assert!(summary.check.is_some_and(|check| check.passed() && check.fits == 31 * 26), "{summary:?}");
         }
+    }
+}
+
+#[test]
+fn no_hit_is_lost_to_a_glance_at_the_first_rows() {
+    let (mut random, mut sheet, rows) = (Random::new(10), Sheet::default(), 800);
+    let (y, z) = (random.normals(rows), random.normals(rows));
+    sheet.add("y", y.clone());
+    sheet.add("z", z.clone());
+    sheet.add("late", (0..rows).map(|row| f64::from(row > 600)));
+    sheet.add("w", (0..rows).map(|row| (row % 5) as f64));
+    for at in 0..200 {
+        let (slope, noise) = (random.uniform(0.0, 0.6), random.normals(rows));
+        // The bound is tight for a candidate that varies only in the first rows.
+        let own = (0..rows).map(|row| f64::from(at % 2 == 0 || row < 100) * (slope * y[row] + noise[row]));
+        let values = own.zip(&z).map(|(own, z)| [own, own + 1e6, own + 1e3 * z, 7.0, own][at % 5]).collect();
+        sheet.next("m", with_gaps(&mut random, values, if at % 7 == 0 { 0.01 } else { 0.0 }));
+    }
+    for json in [json!({}), json!({"weights": "w", "check": true})] {
+        assert_keeps_the_hits(&Solver::default(), &sheet.table(), "y ~ each(m*) + z + late", &json, &[1e-7, 1e-4]);
     }
 }
 

@@ -2,20 +2,23 @@
 //!
 //! The covariates are taken out of the targets once, on an orthonormal `basis`. A `pair` then costs one product,
 //! from which its few missing rows are subtracted, and it estimates its own error as any fit does. With a limit on
-//! the p-value, a [screen](super::device::screen) first rules out most pairs. Whatever this cannot vouch for, and
+//! the p-value, a [screen](super::device::screen) or a `glance` first rules out most pairs. Whatever this cannot vouch for, and
 //! every model but least squares, is the plain fit of the `problem`.
 
 mod basis;
 mod candidates;
 mod cohort;
 mod found;
+mod glance;
 mod pair;
 mod panel;
 mod problem;
 mod robust;
 mod rows;
 mod screening;
+mod shared;
 mod split;
+mod work;
 
 pub(crate) use cohort::Cohort;
 pub(crate) use found::{Found, Test};

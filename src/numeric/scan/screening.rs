@@ -6,9 +6,9 @@ use super::{
     Request,
     basis::{Gaps, subtract},
     candidates::Candidates,
-    cohort::{Shared, TASK_VALUES},
     panel::products,
     rows::Staged,
+    shared::{Shared, TASK_VALUES},
 };
 use crate::{
     base::{error::Result, progress::Progress},
@@ -31,19 +31,27 @@ pub(super) struct Screening {
 }
 
 impl Shared {
-    /// What the screen must know of residuals. `None` if it must not judge them.
-    fn profile(&self, values: &[f64], staged: Staged, gaps: usize, leverage: f64) -> Option<Profile> {
-        let (rows, width, least) = (self.rows.usable, self.multipliers.len(), self.least?.powi(2));
+    /// Whether residuals with gaps of this leverage are sure enough to be ruled out.
+    pub fn is_sure(&self, staged: Staged, leverage: f64) -> bool {
         // The blur counts as a rounding that is a million times coarser, which keeps out ill-conditioned fits.
         let relative = (self.basis.magnified + 1e6 * self.basis.blur) / (1.0 - leverage);
-        let is_sure = 2.0 * staged.rounding + relative * staged.length < MOST_ROUNDING * staged.square.sqrt();
+        leverage < 1.0 && 2.0 * staged.rounding + relative * staged.length < MOST_ROUNDING * staged.square.sqrt()
+    }
+
+    /// The least partial r² of a hit that lacks at least so many rows. `None` if too few rows could be left.
+    pub fn threshold(&self, gaps: usize) -> Option<f64> {
+        let (rows, width, least) = (self.rows.usable, self.multipliers.len(), self.least?.powi(2));
         let df = rows.checked_sub(gaps + self.basis.rank + width)? as f64;
         // Collinear covariates cost no degree of freedom, but count towards the fewest rows for a fit.
         (!self.basis.is_collinear || 2 * gaps + self.coefficients < rows).then_some(())?;
         // If any of several terms is a hit, one of their orthonormal columns has at least an even share of that r².
-        let threshold = (least / (least + df)).min(MOST_THRESHOLD) / width as f64;
-        let (gaps, excess) = (gaps as f64 / rows as f64, excess(values, staged.square, rows));
-        (is_sure && leverage < 1.0).then_some(Profile { threshold, leverage, gaps, excess })
+        Some((least / (least + df)).min(MOST_THRESHOLD) / width as f64)
+    }
+
+    /// What the screen must know of residuals. `None` if it must not judge them.
+    fn profile(&self, values: &[f64], staged: Staged, gaps: usize, leverage: f64) -> Option<Profile> {
+        let (rows, threshold) = (self.rows.usable, self.threshold(gaps).filter(|_| self.is_sure(staged, leverage))?);
+        Some(Profile { threshold, leverage, gaps: gaps as f64 / rows as f64, excess: excess(values, staged.square, rows) })
     }
 
     pub fn screening(&self, request: Request<'_>, candidates: usize, progress: &Progress) -> Result<Screening> {

@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 
-use super::{Cohort, Problem, Request, cohort::TASK_VALUES};
+use super::{Cohort, Problem, Request, shared::TASK_VALUES};
 use crate::{base::error::Result, numeric::device::Device};
 
 /// A target that lacks more than one in so many of the others' rows is better off with a basis of its own.
