@@ -87,10 +87,6 @@ fn model(solver: &Solver, data: &RecordBatch, formula: &str, json: &Value) -> Mo
     solver.fit_table(data, formula, &options(json.clone())).unwrap()
 }
 
-fn with(json: &Value, more: Value) -> Value {
-    Value::Object([json, &more].into_iter().flat_map(|part| part.as_object().unwrap().clone()).collect())
-}
-
 /// Each row's group, target and term.
 fn identities(table: &RecordBatch) -> Vec<String> {
     let columns = ["site", "target", "term"].into_iter().filter(|name| table.column_by_name(name).is_some());
@@ -192,13 +188,13 @@ fn a_kept_scan_can_be_narrowed_but_not_widened() {
     let again = |json| scan.reporting(&options(json))?.table(Table::Coefficients);
     let narrow = json!({"max_p": 0.01, "adjust": "holm"});
     assert_eq!(again(narrow.clone()).unwrap(), fitted(&data, formula, narrow, Table::Coefficients));
-    assert!(again(json!({"max_p": 0.2})).unwrap_err().to_string().contains("scan again"));
+    assert!(refusal(again(json!({"max_p": 0.2}))).contains("scan again"));
 }
 
 /// The limit must keep the very rows of the full scan, and count the same fits and tests.
 #[track_caller]
 fn assert_keeps_the_hits(solver: &Solver, data: &RecordBatch, formula: &str, json: &Value, limits: &[f64]) {
-    let json = with(json, json!({"adjust": "bonferroni"}));
+    let json = with(json.clone(), json!({"adjust": "bonferroni"}));
     let full = model(solver, data, formula, &json);
     let all = full.table(Table::Coefficients).unwrap();
     let p_values = floats(&all, "p_value");
@@ -206,14 +202,14 @@ fn assert_keeps_the_hits(solver: &Solver, data: &RecordBatch, formula: &str, jso
     sorted.sort_by(f64::total_cmp);
     // Each limit is one of the p-values.
     for max_p in limits.iter().map(|limit| sorted[sorted.partition_point(|p_value| p_value < limit)]) {
-        let screened = model(solver, data, formula, &with(&json, json!({"max_p": max_p})));
+        let screened = model(solver, data, formula, &with(json.clone(), json!({"max_p": max_p})));
         let (hits, wanted) =
             (screened.table(Table::Coefficients).unwrap(), (0..all.num_rows()).filter(|&row| p_values[row] <= max_p));
         let wanted = rows(&all, wanted);
         assert_eq!(identities(&hits), identities(&wanted), "{formula} {json} at {max_p}");
         assert!(hits == wanted, "{formula} {json} at {max_p}");
         assert_eq!(screened.summary().unwrap().to_string(), full.summary().unwrap().to_string());
-assert!(screened.summary().unwrap().check.is_none_or(|check| check.passed()));
+        assert!(screened.summary().unwrap().check.is_none_or(|check| check.passed()));
     }
 }
 
@@ -329,7 +325,7 @@ fn a_scan_in_parts_or_as_it_is_written_is_the_same() {
     }
     for json in [json!({"by": ["site"]}), json!({"by": ["site"], "max_p": 0.01, "adjust": "bh"})] {
         let [whole, parts] = [json!({}), json!({"memory": "4MB"})]
-            .map(|more| model(&Solver::default(), &sheet.table(), "y* ~ each(m*)", &with(&json, more)));
+            .map(|more| model(&Solver::default(), &sheet.table(), "y* ~ each(m*)", &with(json.clone(), more)));
         assert!(whole.is_in_memory() && !parts.is_in_memory());
         assert_same_table(&parts.table(Table::Coefficients).unwrap(), &whole.table(Table::Coefficients).unwrap());
         assert_eq!(parts.summary().unwrap().to_string(), whole.summary().unwrap().to_string());

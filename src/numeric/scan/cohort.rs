@@ -6,7 +6,8 @@ use super::{
     Found, Problem, Request,
     basis::Gaps,
     candidates::Candidates,
-    glance::Glance, screening::Screening,
+    glance::Glance,
+    screening::Screening,
     shared::Shared,
     work::{Rest, Work},
 };
@@ -15,7 +16,6 @@ use crate::{
     numeric::{
         batch::segments,
         device::{Device, screen::Pack},
-        
     },
 };
 
@@ -35,7 +35,7 @@ pub(crate) struct Cohort {
     /// `None` if every pair needs the plain fit.
     shared: Option<Shared>,
     screening: Option<Screening>,
-glance: Option<Glance>,
+    glance: Option<Glance>,
 }
 
 impl Cohort {
@@ -93,8 +93,17 @@ impl Cohort {
         let most = (BLOCK_VALUES / (width * shared.rows.all.max(count / 8))).clamp(1, 48).next_multiple_of(3);
         let most = if self.screening.is_some() { 1 } else { most.min(candidates.len()) };
         let staged = Candidates::new(&shared.rows, most * width);
-        let mut work =
-            Work { targets: &self.targets, glance: self.glance.as_ref(), shared, problem, request, found, rest, staged, scratch: Default::default() };
+        let mut work = Work {
+            targets: &self.targets,
+            glance: self.glance.as_ref(),
+            shared,
+            problem,
+            request,
+            found,
+            rest,
+            staged,
+            scratch: Default::default(),
+        };
         let Some(screening) = &self.screening else {
             let all: Vec<u32> = (0..count as u32).collect();
             return segments(candidates, most).try_for_each(|block| work.fit(block, &all).map(drop));

@@ -51,7 +51,12 @@ impl Shared {
     /// What the screen must know of residuals. `None` if it must not judge them.
     fn profile(&self, values: &[f64], staged: Staged, gaps: usize, leverage: f64) -> Option<Profile> {
         let (rows, threshold) = (self.rows.usable, self.threshold(gaps).filter(|_| self.is_sure(staged, leverage))?);
-        Some(Profile { threshold, leverage, gaps: gaps as f64 / rows as f64, excess: excess(values, staged.square, rows) })
+        Some(Profile {
+            threshold,
+            leverage,
+            gaps: gaps as f64 / rows as f64,
+            excess: excess(values, staged.square, rows),
+        })
     }
 
     pub fn screening(&self, request: Request<'_>, candidates: usize, progress: &Progress) -> Result<Screening> {

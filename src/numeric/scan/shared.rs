@@ -10,7 +10,10 @@ use super::{
     panel::Panel,
     rows::{Rows, Staged},
 };
-use crate::{base::{distributions::StudentT, error::Result}, numeric::{batch::Columns, fits::Status}};
+use crate::{
+    base::{distributions::StudentT, error::Result},
+    numeric::{batch::Columns, fits::Status},
+};
 
 /// Values that are worth a task of their own.
 pub(super) const TASK_VALUES: usize = 1 << 16;

@@ -5,7 +5,8 @@ use std::ops::Range;
 use super::{
     Found, Problem, Request, Test,
     candidates::Candidates,
-    glance::Glance, pair::{Candidate, Pairs, Solved},
+    glance::Glance,
+    pair::{Candidate, Pairs, Solved},
     panel::products,
     robust::Robust,
     shared::Shared,
@@ -22,7 +23,7 @@ pub(super) struct Work<'a, 'b> {
     /// The cohort's.
     pub targets: &'a [u32],
     pub shared: &'a Shared,
-pub glance: Option<&'a Glance>,
+    pub glance: Option<&'a Glance>,
     pub problem: &'a Problem<'a>,
     pub request: Request<'a>,
     pub found: &'a mut Found,
@@ -34,7 +35,7 @@ pub glance: Option<&'a Glance>,
 #[derive(Default)]
 pub(super) struct Scratch {
     /// Those of the candidates with the basis and the targets, and of one candidate's columns with each other.
-products: [Vec<f64>; 2],
+    products: [Vec<f64>; 2],
     doubtful: Vec<u32>,
     pairs: Pairs,
     robust: Robust,
@@ -63,7 +64,9 @@ impl Work<'_, '_> {
             self.scratch.doubtful.clear();
             match open.binary_search(&at) {
                 Ok(slot) => self.settle(number, at, slot * width * stride..(slot + 1) * width * stride, places)?,
-                Err(_) => shared.rule_out(problem, places.len(), places.len() * (rows.all - rows.usable), self.found)?,
+                Err(_) => {
+                    shared.rule_out(problem, places.len(), places.len() * (rows.all - rows.usable), self.found)?
+                }
             }
             let doubtful = &self.scratch.doubtful;
             if request.check && doubtful.len() < targets.len() {
