@@ -59,6 +59,7 @@ pub use numeric::{
     estimators::{
         family::{Family, Glm, Link},
         penalty::Penalty,
+        resistant::Loss,
     },
     fits::{Fit, Fits, Inference, Route, Status},
     inference::adjust::Adjust,

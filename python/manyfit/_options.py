@@ -53,6 +53,8 @@ class Solving(Machine, Level, total=False):
     family: Family | None
     link: Link | None
     firth: bool
+    loss: Literal["huber", "bisquare"] | None
+    quantile: float | None
     se: Literal["classical", "hc0", "hc1", "hc2", "hc3", "newey-west"]
     lags: int | None
 
@@ -110,6 +112,6 @@ def _plain(name: str, value: Any) -> Any:
         return f"{value.total_seconds()}s"
     if name in ("window", "half_life", "memory"):
         return str(value)
-    if name in ("se", "adjust", "family", "link") and isinstance(value, str):
+    if name in ("se", "adjust", "family", "link", "loss") and isinstance(value, str):
         return value.lower().replace("_", "-")
     return value.item() if hasattr(value, "item") else value

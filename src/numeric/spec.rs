@@ -4,7 +4,13 @@ use crate::{
     base::error::{Result, refuse},
     numeric::{
         batch::Batch,
-        estimators::{Estimator, family::Glm, least_squares::LeastSquares, penalty::Penalty},
+        estimators::{
+            Estimator,
+            family::Glm,
+            least_squares::LeastSquares,
+            penalty::Penalty,
+            resistant::{Loss, Resistant},
+        },
         fits::{Depth, Status},
         moments::Counts,
     },
@@ -43,6 +49,7 @@ enum Kind {
     LeastSquares,
     Penalised(Penalty),
     Family(Glm),
+    Resistant(Resistant),
 }
 
 /// The standard errors of a fit.
@@ -90,6 +97,19 @@ impl Spec {
         glm.check(errors).map(|()| Self { kind: Kind::Family(glm), errors, ..Self::default() })
     }
 
+    /// An M-estimate, as MASS's `rlm` makes it.
+    pub fn m_estimate(loss: Loss) -> Self {
+        Self { kind: Kind::Resistant(Resistant::MEstimate(loss)), ..Self::default() }
+    }
+
+    /// A quantile fit, below which lies this `share` of the targets, with kernel errors.
+    pub fn quantile(share: f64) -> Result<Self> {
+        if !(share > 0.0 && share < 1.0) {
+            refuse!("a quantile must lie between 0 and 1, such as 0.5 for the median, not {share}");
+        }
+        Ok(Self { kind: Kind::Resistant(Resistant::Quantile(share)), ..Self::default() })
+    }
+
     /// Classical least squares, with permutation tests.
     pub(crate) fn permuted(shuffling: Shuffling) -> Self {
         Self { resampling: Some(shuffling), ..Self::default() }
@@ -102,12 +122,18 @@ impl Spec {
             Kind::LeastSquares => &LeastSquares,
             Kind::Penalised(penalty) => penalty,
             Kind::Family(glm) => glm,
+            Kind::Resistant(resistant) => resistant,
         }
     }
 
     #[inline]
     pub(crate) fn family(&self) -> Option<Glm> {
         if let Kind::Family(glm) = self.kind { Some(glm) } else { None }
+    }
+
+    /// For a fit that resists outliers, the name of the figure that says how large its residuals are.
+    pub(crate) fn misfit(&self) -> Option<&'static str> {
+        if let Kind::Resistant(resistant) = self.kind { Some(resistant.figures()[0]) } else { None }
     }
 
     #[inline]

@@ -42,6 +42,7 @@ mod layers;
 mod matrices;
 mod memory;
 mod models;
+mod outliers;
 mod outputs;
 mod overall;
 mod penalties;

@@ -22,7 +22,10 @@ use crate::{
             Device, Solver,
             gpu::{AdapterChoice, Backend},
         },
-        estimators::family::{Family, Link},
+        estimators::{
+            family::{Family, Link},
+            resistant::Loss,
+        },
         fits::Prior,
         inference::adjust::Adjust,
     },
@@ -63,6 +66,13 @@ pub struct Options {
     /// Firth's logit, whose estimates are finite even under separation
     #[cfg_attr(feature = "cli", arg(long, help_heading = "Families"))]
     pub firth: bool,
+
+    /// An M-estimate, which gives less weight to large residuals
+    #[cfg_attr(feature = "cli", arg(long, value_name = "L", value_enum, help_heading = "Outliers"))]
+    pub loss: Option<Loss>,
+    /// Fit this quantile of the target in place of its mean; 0.5 is the median
+    #[cfg_attr(feature = "cli", arg(long, value_name = "Q", help_heading = "Outliers"))]
+    pub quantile: Option<f64>,
 
     /// The confidence level of the intervals
     #[cfg_attr(feature = "cli", arg(long, value_name = "P", default_value_t = Self::default().level, help_heading = "Errors"))]
@@ -222,6 +232,8 @@ impl Default for Options {
             family: None,
             link: None,
             firth: false,
+            loss: None,
+            quantile: None,
             level: 0.95,
             se: StandardErrors::Classical,
             cluster: Vec::new(),

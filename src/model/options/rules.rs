@@ -81,6 +81,13 @@ impl Options {
         needs(&[firth], &[("--family binomial", self.family == Some(Family::Binomial))])?;
         apart(&[firth], &constraints, "it is a penalty of its own")?;
         apart(&[firth], &[se, cluster], "its tests are on the plain information")?;
+        let resistant @ [loss, quantile] = self.resistant();
+        apart(&[loss], &[quantile, family], "choose one kind of model")?;
+        apart(&[quantile], &[family], "choose one kind of model")?;
+        apart(&resistant, &[se, cluster], "such fits have their own errors")?;
+        apart(&resistant, &constraints, "such fits take no penalty or bound")?;
+        apart(&resistant, &[window, permutations, moderate, diagnostics], "that is for least squares")?;
+        apart(&[quantile], &[prediction], "a quantile says nothing of the spread about it; use --interval confidence")?;
         self.spec()?;
         let gpu_choice = [("--adapter", self.adapter.is_some()), ("--backend", self.backend.is_some())];
         let no_gpu =
@@ -103,6 +110,10 @@ impl Options {
     fn constraints(&self) -> [Flag<'static>; 4] {
         let [ridge, lasso, elastic_net] = [self.ridge, self.lasso, self.elastic_net].map(|alpha| alpha.is_some());
         [("--ridge", ridge), ("--lasso", lasso), ("--elastic-net", elastic_net), ("--non-negative", self.non_negative)]
+    }
+
+    pub(super) fn resistant(&self) -> [Flag<'static>; 2] {
+        [("--loss", self.loss.is_some()), ("--quantile", self.quantile.is_some())]
     }
 
     pub(super) fn has_errors(&self) -> bool {
@@ -139,6 +150,9 @@ impl Options {
         }
         if let Some(ratio) = self.l1_ratio.filter(|ratio| !(0.0..=1.0).contains(ratio)) {
             refuse!("--l1-ratio must be from 0 to 1, not {ratio}");
+        }
+        if let Some(share) = self.quantile.filter(|share| !(*share > 0.0 && *share < 1.0)) {
+            refuse!("--quantile must lie between 0 and 1, such as 0.5 for the median, not {share}");
         }
         if self.cluster.len() > 2 {
             refuse!("--cluster takes one or two columns, not {}", self.cluster.len());
@@ -192,7 +206,11 @@ impl Options {
             ("--moderate", self.moderate),
             ("--pool", self.pool),
         ];
-        apart(&scan, &fits, "a scan makes one plain fit for each group, candidate and target")?;
+        apart(
+            &scan,
+            &[&fits[..], &self.resistant()].concat(),
+            "a scan makes one plain fit for each group, candidate and target",
+        )?;
         let others = ("predictions, reports, saved models or other tables", table != Table::Coefficients);
         let others = [&[hypothesis], &self.of_rows()[..], &[others]].concat();
         apart(&scan, &others, "a scan keeps only its candidates' coefficients; fit a hit alone for more")?;

@@ -113,6 +113,7 @@ impl Options {
                 interval: self.interval,
                 diagnostics: self.diagnostics,
                 keep: self.keep.clone(),
+                misfit: self.spec()?.misfit(),
                 partial: self.partial,
             },
             progress: self.progress.clone(),
@@ -159,6 +160,9 @@ impl Options {
     pub(super) fn spec(&self) -> Result<Spec> {
         if let Some(shuffles) = self.permutations {
             return Ok(Spec::permuted(Shuffling { shuffles, seed: self.seed.unwrap_or(0) }));
+        }
+        if let Some(spec) = self.loss.map(|loss| Ok(Spec::m_estimate(loss))).or(self.quantile.map(Spec::quantile)) {
+            return spec;
         }
         match (self.family.map(Glm::new), self.penalty()) {
             (Some(glm), penalty) => {

@@ -126,6 +126,7 @@ impl Costs {
                 + 4 * (plan.lags().len() + usize::from(plan.learnt_width > 0))
                 + only(spec.is_robust(), 8 * coefficients + 24 * plan.clusters.len())
                 + only(spec.resampling.is_some(), 2 * values)
+                + only(spec.misfit().is_some(), 8 * coefficients + 96)
                 + only(needs_rows, 16 + (24 + only(spec.depth == Depth::Covariance, 40)) * targets),
             // Estimates and errors; those of a check; and the lines, or the estimates to average.
             coefficient: targets * (16 + only(settings.check, 24) + only(spec.resampling.is_some(), 32) + 40),

@@ -121,6 +121,7 @@ pub(super) fn values(
         (settings.windowing.is_some(), "--window"),
         (settings.spec.is_robust(), "robust errors"),
         (settings.spec.resampling.is_some(), "--permutations"),
+        (settings.spec.misfit().is_some(), "--loss or --quantile"),
         (first.levels.iter().flatten().any(|levels| !levels.truth), "categories"),
     ];
     let refusal = |obstacle: &str| {

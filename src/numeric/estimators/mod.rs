@@ -14,6 +14,7 @@
 pub(crate) mod family;
 pub(crate) mod least_squares;
 pub(crate) mod penalty;
+pub(crate) mod resistant;
 pub(crate) mod steps;
 
 use crate::{

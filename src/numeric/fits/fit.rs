@@ -228,7 +228,17 @@ impl<'a> Fit<'a> {
         self.figure("theta").unwrap_or(f64::NAN)
     }
 
-    /// The number of a family's steps.
+    /// An M-estimate's scale: the median size of its weighted residuals, over 0.6745.
+    pub fn scale(&self) -> f64 {
+        self.figure("scale").unwrap_or(f64::NAN)
+    }
+
+    /// What a quantile fit minimises: the weighted sum of q·r over the residuals above zero, and (q-1)·r over the rest.
+    pub fn objective(&self) -> f64 {
+        self.figure("objective").unwrap_or(f64::NAN)
+    }
+
+    /// The number of steps of a family, an M-estimate or a quantile fit.
     pub fn iterations(&self) -> Option<usize> {
         self.figure("iterations").filter(|steps| !steps.is_nan()).map(|steps| steps as usize)
     }

@@ -19,9 +19,9 @@ pub enum Status {
     /// The residuals are only the rounding of the input. The errors are zero.
     PerfectFit,
     /// A robust error does not exist: there is one cluster, a leverage of 1 under HC2 or HC3, or a
-    /// negative two-way variance.
+    /// negative two-way variance. Or so many rows fit exactly that a resistant fit has no scale.
     NoErrors,
-    /// The steps of a family, or the search of a penalised fit, stopped short of the optimum. There are no estimates.
+    /// The steps or the search of a fit stopped short of the optimum. There are no estimates.
     NotConverged,
     /// There may be fewer than 9 correct digits: the condition number is over a million, or a robust
     /// error is a millionth of what the fit's largest residuals would give.
@@ -37,11 +37,14 @@ pub enum Status {
     InvalidTarget,
     /// The likelihood has no maximum: it rises for ever as some coefficients grow. There are no estimates.
     Separated,
+    /// A quantile fit has several optima, or a bisquare fit gives no weight to any row that bears on some term. The
+    /// estimates are one solution.
+    NotUnique,
 }
 
 impl Status {
     /// Every status, at the index of its discriminant.
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 14] = [
         Self::NegativeWeight,
         Self::TooFewRows,
         Self::Collinear,
@@ -55,6 +58,7 @@ impl Status {
         Self::NoFamily,
         Self::InvalidTarget,
         Self::Separated,
+        Self::NotUnique,
     ];
 
     /// Whether the fit has estimates, though perhaps not of every term.
@@ -96,6 +100,7 @@ impl Status {
             Self::NoFamily => "no_family",
             Self::InvalidTarget => "invalid_target",
             Self::Separated => "separated",
+            Self::NotUnique => "not_unique",
         }
     }
 }

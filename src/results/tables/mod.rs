@@ -107,6 +107,8 @@ pub(crate) struct Reporting {
     pub diagnostics: bool,
     /// The columns of new data that its predictions keep.
     pub keep: Vec<String>,
+    /// What a fit that resists outliers lists in place of least squares' figures.
+    pub misfit: Option<&'static str>,
     /// The table is one part of a larger one, so the columns that depend on all fits are left empty.
     pub partial: bool,
 }

@@ -44,9 +44,13 @@ impl PerFit<'_> {
         let add = |frame: &mut TableBuilder, figures: &[(&str, Figure)]| {
             figures.iter().for_each(|(name, figure)| frame.floats(name, fits().map(|fit| figure(&fit)).collect()));
         };
-        match self.design.plan.roles.family {
-            None => add(frame, &FIGURES),
-            Some(family) => {
+        match (self.design.plan.roles.family, self.reporting.misfit) {
+            (_, Some(name)) => {
+                add(frame, &[(name, |fit| fit.named()[0])]);
+                frame.counts("iterations", fits().map(|fit| fit.iterations()));
+            }
+            (None, None) => add(frame, &FIGURES),
+            (Some(family), _) => {
                 add(frame, &OF_FAMILY);
                 if family == Family::NegativeBinomial {
                     add(frame, &[("theta", |fit| fit.theta())]);

@@ -1,0 +1,190 @@
+//! A fit's usable rows in a basis where the design is nearly orthonormal, and the sums over them.
+//!
+//! There a step's length is what it does to the fitted values, and a standard error is about one residual.
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use crate::{
+    base::{
+        progress::Progress,
+        vectors::{add_multiple, dot, vectorised},
+    },
+    numeric::{batch::segments, solve::decompose},
+};
+
+/// The rows that stay in the L1 cache while all their columns are used.
+pub(super) const BAND: usize = 512;
+
+/// The rows that one thread takes at a time.
+const SHARE: usize = 32 * BAND;
+
+/// With weights of at most 1, a direction that keeps less than this of its square is only rounding.
+const LEAST_PIVOT: f64 = 1e-13;
+
+pub(super) struct Frame<'a> {
+    pub rows: usize,
+    pub rank: usize,
+    /// The weighted design, by column.
+    pub columns: Vec<f64>,
+    /// The weighted residuals at the origin.
+    pub targets: Vec<f64>,
+    /// The relative error of a row of the design, and of its product with a point.
+    pub blur: f64,
+    /// A residual below this is nothing beside the rounding of the input.
+    pub negligible: f64,
+    pub progress: &'a Progress,
+}
+
+impl Frame<'_> {
+    #[inline(always)]
+    pub fn column(&self, index: usize) -> &[f64] {
+        &self.columns[index * self.rows..][..self.rows]
+    }
+
+    pub fn row(&self, row: usize) -> impl Iterator<Item = f64> {
+        self.columns[row..].iter().step_by(self.rows).copied()
+    }
+
+    /// The root mean square of the rows' lengths.
+    pub fn row_length(&self) -> f64 {
+        (self.rank as f64 / self.rows as f64).sqrt()
+    }
+
+    /// Writes the design times `point`.
+    pub fn combine(&self, point: &[f64], out: &mut [f64]) {
+        let share = |(index, out): (usize, &mut [f64])| {
+            vectorised(
+                #[inline(always)]
+                || {
+                    for (first, out) in (index * SHARE..).step_by(BAND).zip(out.chunks_mut(BAND)) {
+                        out.fill(0.0);
+                        for (column, &factor) in point.iter().enumerate() {
+                            add_multiple(out, factor, &self.column(column)[first..]);
+                        }
+                    }
+                },
+            );
+        };
+        if self.rows <= SHARE { share((0, out)) } else { out.par_chunks_mut(SHARE).enumerate().for_each(share) }
+    }
+
+    pub fn write_residuals(&self, point: &[f64], out: &mut [f64]) {
+        self.combine(point, out);
+        out.iter_mut().zip(&self.targets).for_each(|(out, target)| *out = target - *out);
+    }
+
+    /// Each column's product with `scores`.
+    pub fn project(&self, scores: &[f64]) -> Vec<f64> {
+        self.sum(0..self.rows, self.rank, &|rows, sums| {
+            vectorised(
+                #[inline(always)]
+                || {
+                    for (index, sum) in sums.iter_mut().enumerate() {
+                        *sum += dot(&self.column(index)[rows.clone()], &scores[rows.clone()]);
+                    }
+                },
+            );
+        })
+    }
+
+    /// The factor of the Gram matrix under these weights.
+    pub fn factor(&self, weights: Option<&[f64]>) -> Cholesky {
+        let gram = self.sum(0..self.rows, self.rank * self.rank, &|rows, sums| {
+            vectorised(
+                #[inline(always)]
+                || {
+                    let mut weighted = [0.0; BAND];
+                    for (first, sums) in sums.chunks_exact_mut(self.rank).enumerate() {
+                        let mut own = &self.column(first)[rows.clone()];
+                        if let Some(weights) = weights {
+                            for ((out, value), weight) in weighted.iter_mut().zip(own).zip(&weights[rows.clone()]) {
+                                *out = value * weight;
+                            }
+                            own = &weighted[..rows.len()];
+                        }
+                        for (second, sum) in sums.iter_mut().enumerate().skip(first) {
+                            *sum += dot(own, &self.column(second)[rows.clone()]);
+                        }
+                    }
+                },
+            );
+        });
+        Cholesky::new(gram, self.rank)
+    }
+
+    /// Adds up what `add` makes of each band, in a fixed tree, so that the number of threads changes nothing.
+    fn sum(&self, rows: Range<usize>, length: usize, add: &(dyn Fn(Range<usize>, &mut [f64]) + Sync)) -> Vec<f64> {
+        if rows.len() <= SHARE {
+            let mut sums = vec![0.0; length];
+            segments(rows, BAND).take_while(|_| self.progress.proceed().is_ok()).for_each(|rows| add(rows, &mut sums));
+            return sums;
+        }
+        let middle = rows.start.midpoint(rows.end);
+        let (mut first, second) =
+            rayon::join(|| self.sum(rows.start..middle, length, add), || self.sum(middle..rows.end, length, add));
+        add_multiple(&mut first, 1.0, &second);
+        first
+    }
+}
+
+/// The factor of a Gram matrix, without the directions in which that is not definite.
+pub(super) struct Cholesky {
+    /// L and L⁻ᵀ, square and by column.
+    pub lower: Vec<f64>,
+    pub root: Vec<f64>,
+    pub is_definite: bool,
+    width: usize,
+}
+
+impl Cholesky {
+    /// From the lower triangle of a matrix whose diagonal is about 1 at most.
+    pub fn new(mut gram: Vec<f64>, width: usize) -> Self {
+        let mut kept = vec![1.0; width];
+        loop {
+            let (mut lower, mut root) = (gram.clone(), vec![0.0; width * width]);
+            decompose(&mut lower, &mut root, &kept);
+            let is_sound = |at: usize| kept[at] == 0.0 || lower[at * (width + 1)].powi(2) > LEAST_PIVOT;
+            let Some(flat) = (0..width).find(|&at| !is_sound(at)) else {
+                return Self { lower, root, is_definite: !kept.contains(&0.0), width };
+            };
+            (0..width).for_each(|other| gram[other.min(flat) * width + other.max(flat)] = f64::from(other == flat));
+            kept[flat] = 0.0;
+        }
+    }
+
+    pub fn solve(&self, right: &[f64]) -> Vec<f64> {
+        let mut solution = vec![0.0; self.width];
+        for column in self.root.chunks_exact(self.width) {
+            add_multiple(&mut solution, dot(column, right), column);
+        }
+        solution
+    }
+
+    /// About the norm of the matrix's inverse.
+    pub fn inflation(&self) -> f64 {
+        self.root.chunks_exact(self.width).map(|column| dot(column, column)).fold(0.0, f64::max)
+    }
+}
+
+/// The Euclidean length, also where its square would leave the range of f64.
+pub(super) fn length(values: &[f64]) -> f64 {
+    match dot(values, values) {
+        square if (1e-280..1e280).contains(&square) => square.sqrt(),
+        _ => values.iter().copied().fold(0.0, f64::hypot),
+    }
+}
+
+/// The values that sorting would put at `place` and after it; the same twice at the end.
+pub(super) fn neighbours(keys: &mut [i64], place: usize) -> [f64; 2] {
+    let (_, &mut own, later) = keys.select_nth_unstable(place);
+    [own, later.iter().copied().min().unwrap_or(own)].map(|own| f64::from_bits(key(f64::from_bits(own as u64)) as u64))
+}
+
+/// An integer with the order of the value. Applied to its own bits, it gives the value's.
+#[inline(always)]
+pub(super) fn key(value: f64) -> i64 {
+    let bits = value.to_bits() as i64;
+    bits ^ ((bits >> 63) as u64 >> 1) as i64
+}

@@ -1,0 +1,78 @@
+//! A quantile fit's covariance: Powell's sandwich with a normal kernel, and Hall and Sheather's bandwidth.
+
+use std::f64::consts::{FRAC_1_SQRT_2, TAU};
+
+use super::{
+    Found,
+    frame::{Cholesky, Frame, key, length, neighbours},
+    simplex::Vertex,
+};
+use crate::numeric::{moments::ROUNDOFF, solve::TOLERANCE};
+
+/// The normal quantile of 0.975, for which the bandwidth is tuned whatever the level of the intervals.
+const CRITICAL: f64 = 1.959_963_984_540_054;
+
+/// `gram` is the factor without weights.
+pub(super) fn errors(frame: &Frame<'_>, share: f64, vertex: Vertex, gram: &Cholesky) -> Found {
+    let Vertex { point, mut residuals, doubt, leeway, steps } = vertex;
+    let objective = residuals.iter().map(|&residual| residual * (share - f64::from(residual < 0.0))).sum();
+    let bandwidth = normal_width(share, frame.rows) * spread(&residuals);
+    residuals.iter_mut().for_each(|residual| *residual = (-0.5 * (*residual / bandwidth).powi(2)).exp());
+    let bread = frame.factor(Some(&residuals));
+    let exists = bandwidth > 0.0 && bread.is_definite && gram.is_definite;
+    Found {
+        point,
+        doubt,
+        leeway,
+        scale: bandwidth,
+        sigma: if exists { (share * (1.0 - share) * TAU).sqrt() * bandwidth } else { f64::NAN },
+        root: gram.lower.chunks_exact(frame.rank).flat_map(|column| bread.solve(column)).collect(),
+        is_rough: exists && 4.0 * ROUNDOFF * bread.inflation().max(gram.inflation()) > TOLERANCE,
+        figure: objective,
+        steps,
+    }
+}
+
+/// The lesser of the standard deviation, and the distance between R's quartiles over 1.34.
+fn spread(residuals: &[f64]) -> f64 {
+    let (count, mut keys) = (residuals.len(), Vec::from_iter(residuals.iter().map(|&residual| key(residual))));
+    let [low, high] = [1, 3].map(|quarters| {
+        let [below, above] = neighbours(&mut keys, quarters * (count - 1) / 4);
+        below + (quarters * (count - 1) % 4) as f64 / 4.0 * (above - below)
+    });
+    let mean = residuals.iter().sum::<f64>() / count as f64;
+    let centred = Vec::from_iter(residuals.iter().map(|residual| residual - mean));
+    (length(&centred) / (count as f64 - 1.0).sqrt()).min((high - low) / 1.34)
+}
+
+/// The bandwidth for residuals with a spread of 1.
+fn normal_width(share: f64, rows: usize) -> f64 {
+    let tail = share.min(1.0 - share);
+    let at = normal_quantile(tail);
+    let mut half = (CRITICAL.powi(2) * 1.5 / (2.0 * at * at + 1.0) / rows as f64).cbrt() * density(at).cbrt().powi(2);
+    while half > tail {
+        half /= 2.0;
+    }
+    normal_quantile(tail + half) - normal_quantile(tail - half)
+}
+
+fn density(at: f64) -> f64 {
+    (-0.5 * at * at).exp() / TAU.sqrt()
+}
+
+fn normal_quantile(share: f64) -> f64 {
+    if share > 0.5 {
+        return -normal_quantile(1.0 - share);
+    }
+    // The tail's logarithm is concave, so Newton's steps from below rise to the root and never pass it.
+    let mut at = -(-2.0 * (2.0 * share).ln()).sqrt();
+    for _ in 0..50 {
+        let tail = libm::erfc(-at * FRAC_1_SQRT_2) / 2.0;
+        let step = (share / tail).ln() * tail / density(at);
+        at += step;
+        if !step.abs().gt(&1e-8) {
+            break;
+        }
+    }
+    at
+}

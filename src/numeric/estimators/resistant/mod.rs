@@ -1,0 +1,115 @@
+//! Fits that resist outliers: M-estimates and quantiles.
+//!
+//! Both work in a [`Frame`], where the design is orthonormal. `quick` makes one in f64 from a device's moments, and
+//! `reference` from the QR, with residuals in double-double. In it `fixed_point` finds an M-estimate, or `simplex`
+//! a quantile fit and `kernel` its errors. Every route ends in an `Answer`.
+
+mod answer;
+mod fixed_point;
+mod frame;
+mod kernel;
+mod quick;
+mod reference;
+mod simplex;
+
+use frame::Frame;
+
+use super::Estimator;
+use crate::{
+    base::error::Result,
+    numeric::{
+        fits::{Route, Sheet},
+        inference::robust::Scheme,
+        reference::Rows,
+        solve::Task,
+    },
+};
+
+/// How an M-estimate discounts a large residual, for [`Spec::m_estimate`](crate::Spec::m_estimate).
+///
+/// ```
+/// use manyfit::{Batch, Loss, Solver, Spec};
+///
+/// let x = [0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0];
+/// let y = [0.1, 1.9, 4.2, 5.9, 8.0, 99.0, 11.8, 14.1, 16.0];
+/// let (batch, solver) = (Batch::new(&x, &y)?, Solver::default());
+/// for spec in [Spec::m_estimate(Loss::Bisquare), Spec::quantile(0.5)?] {
+///     assert!((solver.fit_with(&batch, &spec)?.get(0, 0).estimates()[1] - 2.0).abs() < 0.05);
+/// }
+/// # Ok::<(), manyfit::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize, serde::Serialize)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Loss {
+    /// A residual pulls no harder than one of 1.345 scales
+    Huber,
+    /// A residual beyond 4.685 scales does not pull at all
+    Bisquare,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Resistant {
+    MEstimate(Loss),
+    Quantile(f64),
+}
+
+/// Where a search in a frame ended.
+struct Found {
+    point: Vec<f64>,
+    /// How far rounding, or stopping, may have moved it, and how far off another optimum lies.
+    doubt: f64,
+    leeway: f64,
+    /// The size of a residual on which the errors depend. They mean nothing if this is only rounding.
+    scale: f64,
+    /// The point's covariance is sigma²·root·rootᵀ, with a square root by column. Sigma is NaN if it has none.
+    sigma: f64,
+    root: Vec<f64>,
+    /// Whether the errors may have under 9 digits.
+    is_rough: bool,
+    /// The first of the estimator's figures, in the units of the frame's residuals.
+    figure: f64,
+    steps: usize,
+}
+
+impl Resistant {
+    /// What multiplies a row, where the weights' mean is `mean`. As in R, a quantile's loss is linear in them.
+    #[inline]
+    fn factor(self, weight: f64, mean: f64) -> f64 {
+        match self {
+            Self::MEstimate(_) => weight.sqrt(),
+            Self::Quantile(_) => weight / mean.sqrt(),
+        }
+    }
+
+    /// Starts from least squares, or if `resumes` from the frame's origin. `None` if it finds no optimum.
+    fn search(self, frame: &Frame<'_>, resumes: bool, route: Route) -> Option<Found> {
+        let gram = frame.factor(None);
+        let start = if resumes { vec![0.0; frame.rank] } else { gram.solve(&frame.project(&frame.targets)) };
+        match self {
+            Self::MEstimate(loss) => fixed_point::find(frame, loss, start, gram, route == Route::Reference),
+            Self::Quantile(share) => Some(kernel::errors(frame, share, simplex::find(frame, share, &start)?, &gram)),
+        }
+    }
+}
+
+impl Estimator for Resistant {
+    fn figures(&self) -> &'static [&'static str] {
+        match self {
+            Self::MEstimate(_) => &["scale", "iterations"],
+            Self::Quantile(_) => &["objective", "iterations"],
+        }
+    }
+
+    fn attempt(&self, task: Task<'_>, sheet: &mut Sheet<'_>) -> Vec<usize> {
+        match quick::Staged::new(*self, task) {
+            Some(mut staged) => task.positions().filter(|&position| !staged.answer(position, sheet)).collect(),
+            None => task.positions().collect(),
+        }
+    }
+
+    fn reference(&self, rows: &Rows<'_>, _: Option<&Scheme>, sheet: &mut Sheet<'_>) -> Result<()> {
+        reference::answer(*self, rows, sheet)
+    }
+}

@@ -1,0 +1,175 @@
+//! The frame in f64, for a design whose moments show that it loses few digits.
+
+use super::{
+    Resistant,
+    answer::Answer,
+    frame::{BAND, Cholesky, Frame},
+};
+use crate::{
+    base::vectors::{add_multiple, vectorised},
+    numeric::{
+        batch::segments,
+        fits::Sheet,
+        moments::{Column, ROUNDOFF},
+        real::Double,
+        reference::RANK_MARGIN,
+        solve::Task,
+    },
+};
+
+/// Above this condition number, the frame's rounding would turn most fits away after their search.
+const MOST_CONDITION: f64 = 1e4;
+
+/// Within this of 1, no product of sums of squares and weights leaves the range of f64.
+const RANGE: f64 = 1e80;
+
+/// The rows that a part's targets share.
+pub(super) struct Staged<'a> {
+    task: Task<'a>,
+    frame: Frame<'a>,
+    answer: Answer,
+    /// Which of the group's rows are usable, if not all are, and what multiplies those, if there are weights.
+    usable: Vec<bool>,
+    factors: Vec<f64>,
+}
+
+impl<'a> Staged<'a> {
+    pub fn new(estimator: Resistant, task: Task<'a>) -> Option<Self> {
+        let answer = whiten(estimator, task).filter(|_| task.reads_rows)?;
+        let (batch, rank, first) = (task.batch(), answer.kept.len(), usize::from(answer.intercept));
+        let (all, rows) = (batch.rows_of(task.part.group), answer.rows);
+        let (mut columns, mut factors) = (vec![1.0; batch.coefficients() * all.len()], Vec::new());
+        if batch.terms.width() > 0 {
+            batch.terms.0.read(0..batch.terms.width(), all.clone(), &mut columns[first * all.len()..]);
+        }
+        if let Some(weights) = &batch.weights {
+            factors.resize(all.len(), 0.0);
+            weights.0.read(0..1, all.clone(), &mut factors);
+        }
+        let mut usable = Vec::new();
+        if rows < all.len() {
+            let (target, mut targets) = (task.part.targets[0], vec![0.0; all.len()]);
+            batch.targets.0.read(target..target + 1, all.clone(), &mut targets);
+            usable.extend(targets.iter().map(|value| value.is_finite()));
+            for values in columns.chunks_exact(all.len()).chain([&factors[..]]) {
+                usable.iter_mut().zip(values).for_each(|(usable, value)| *usable &= value.is_finite());
+            }
+            usable.iter_mut().zip(&factors).for_each(|(usable, weight)| *usable &= *weight != 0.0);
+            keep(&mut columns, &usable);
+            keep(&mut factors, &usable);
+        }
+        for (at, &column) in answer.kept.iter().enumerate().filter(|(at, column)| at != *column) {
+            columns.copy_within(column * rows..(column + 1) * rows, at * rows);
+        }
+        columns.truncate(rank * rows);
+        factors.iter_mut().for_each(|weight| *weight = estimator.factor(*weight, answer.mean_weight));
+        vectorised(
+            #[inline(always)]
+            || transform(&mut columns, rows, &answer, &factors),
+        );
+        let blur = ROUNDOFF * (3.0 + answer.condition);
+        let frame =
+            Frame { rows, rank, columns, targets: Vec::new(), blur, negligible: 0.0, progress: &batch.progress };
+        Some(Self { task, frame, answer, usable, factors })
+    }
+
+    /// Writes the fit of the target at this position in the part if it surely has 9 digits, and tells whether it does.
+    pub fn answer(&mut self, position: usize, sheet: &mut Sheet<'_>) -> bool {
+        let Self { task, frame, answer, .. } = self;
+        let (batch, moments, target) = (task.batch(), task.moments, task.part.targets[position]);
+        let (own, all) = (&moments.columns[moments.terms + position], batch.rows_of(task.part.group));
+        if !is_in_range(own.square) {
+            return false;
+        }
+        let level = if answer.intercept { own.mean() } else { 0.0 };
+        frame.targets.resize(all.len(), 0.0);
+        batch.targets.0.read(target..target + 1, all, &mut frame.targets);
+        keep(&mut frame.targets, &self.usable);
+        frame.targets.iter_mut().for_each(|value| *value -= level);
+        frame.targets.iter_mut().zip(&self.factors).for_each(|(value, factor)| *value *= factor);
+
+        let Some(found) = answer.estimator.search(frame, false, task.route) else { return false };
+        answer.origin.fill(Double::default());
+        answer.origin[0] = level.into();
+        answer.advance(&found.point);
+        let size = |column: usize| {
+            let own: &Column = &moments.columns[column];
+            task.epsilon(column) * (own.mean().abs() + (own.square / moments.counts.weight).sqrt())
+        };
+        let slopes = answer.kept.iter().zip(&answer.origin).skip(usize::from(answer.intercept));
+        let of_terms: f64 =
+            slopes.map(|(column, slope)| size(column - usize::from(answer.intercept)) * slope.high.abs()).sum();
+        let rounding = RANK_MARGIN * (size(moments.terms + position) + of_terms) * answer.mean_weight.sqrt();
+        answer.write(&found, rounding, task.route, sheet.slot(task.part.group, target))
+    }
+}
+
+fn is_in_range(value: f64) -> bool {
+    (1.0 / RANGE..RANGE).contains(&value)
+}
+
+/// Keeps the usable rows of each column.
+fn keep(columns: &mut Vec<f64>, usable: &[bool]) {
+    if !usable.is_empty() {
+        let mut usable = usable.iter().cycle();
+        columns.retain(|_| usable.next() == Some(&true));
+    }
+}
+
+/// The basis that the moments give, unless the rank or the digits are in doubt.
+fn whiten(estimator: Resistant, task: Task<'_>) -> Option<Answer> {
+    let (batch, moments, left_out) = (task.batch(), task.moments, task.left_out()?);
+    let (first, weight, rows) = (usize::from(batch.intercept), moments.counts.weight, moments.counts.rows);
+    let kept =
+        Vec::from_iter((0..batch.coefficients()).filter(|&own| own < first || !left_out.contains(&(own - first))));
+    let (rank, mean) = (kept.len(), |at: usize| moments.columns[kept[at] - first].mean());
+    let product = |i: usize, j: usize| {
+        let (Some(a), Some(b)) = (kept[i].checked_sub(first), kept[j].checked_sub(first)) else {
+            return if i == j { weight } else { 0.0 };
+        };
+        let centred = if a == b { moments.columns[a].square } else { moments.product(a.min(b), a.max(b)) };
+        if batch.intercept { centred } else { centred + weight * mean(i) * mean(j) }
+    };
+    if rank == 0 || rank == rows || !is_in_range(weight) || !(0..rank).all(|at| is_in_range(product(at, at))) {
+        return None;
+    }
+    let scales = Vec::from_iter((0..rank).map(|at| 1.0 / product(at, at).sqrt()));
+    let pairs = || (0..rank).flat_map(|i| (0..rank).map(move |j| (i, j)));
+    let factor = Cholesky::new(pairs().map(|(i, j)| product(i, j) * scales[i] * scales[j]).collect(), rank);
+    let condition = (factor.root.iter().map(|value| value * value).sum::<f64>() - rank as f64 + 1.0).max(1.0).sqrt();
+    (factor.is_definite && condition <= MOST_CONDITION).then(|| Answer {
+        estimator,
+        intercept: batch.intercept,
+        centre: (0..rank).map(|at| if batch.intercept && at > 0 { mean(at) } else { 0.0 }).collect(),
+        origin: vec![Double::default(); rank],
+        influence: pairs().map(|(i, j)| scales[i] * factor.root[j * rank + i]).collect(),
+        exponents: vec![0; rank],
+        target_exponent: 0,
+        root_exponent: 0,
+        mean_weight: weight / rows as f64,
+        kept: kept.clone(),
+        rows,
+        condition,
+    })
+}
+
+/// Centres and weights the columns, and takes them into the answer's basis.
+#[inline(always)]
+fn transform(columns: &mut [f64], rows: usize, answer: &Answer, factors: &[f64]) {
+    let rank = answer.kept.len();
+    for band in segments(0..rows, BAND) {
+        for (column, centre) in columns.chunks_exact_mut(rows).zip(&answer.centre) {
+            let own = &mut column[band.clone()];
+            own.iter_mut().for_each(|value| *value -= centre);
+            own.iter_mut().zip(factors.iter().skip(band.start)).for_each(|(value, factor)| *value *= factor);
+        }
+        for j in (0..rank).rev() {
+            let (earlier, own) = columns.split_at_mut(j * rows);
+            let (own, diagonal) = (&mut own[band.clone()], answer.influence[j * rank + j]);
+            own.iter_mut().for_each(|value| *value *= diagonal);
+            for (i, column) in earlier.chunks_exact(rows).enumerate() {
+                add_multiple(own, answer.influence[i * rank + j], &column[band.clone()]);
+            }
+        }
+    }
+}

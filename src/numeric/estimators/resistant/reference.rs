@@ -1,0 +1,138 @@
+//! The frame from the reference's QR. Its origin is in double-double, and moves to each search's end until the
+//! residuals there have all their digits, however large the outliers or small the noise.
+
+use super::{
+    Found, Resistant,
+    answer::{Answer, NEGLIGIBLE},
+    frame::{Frame, key, length, neighbours},
+};
+use crate::{
+    base::{error::Result, vectors::vectorised},
+    numeric::{
+        batch::Part,
+        fits::{Route, Sheet, Status},
+        moments::ROUNDOFF,
+        real::Double,
+        reference::{Qr, RANK_MARGIN, Rows, least_squares},
+    },
+};
+
+/// Each search gains at least about ten digits, and f64 spans 600.
+const MOST_SEARCHES: usize = 64;
+
+/// The origin has arrived when the rounding of its last move is within this share of the scale.
+const ARRIVED: f64 = 1e-12;
+
+pub(super) fn answer(estimator: Resistant, rows: &Rows<'_>, sheet: &mut Sheet<'_>) -> Result<()> {
+    let (design, Part { group, targets, .. }) = (Qr::new(rows)?, rows.part);
+    if design.kept.is_empty() || design.kept.len() == rows.counts.rows {
+        // No loss has a say where there is nothing to fit, or every row is fitted.
+        least_squares(rows, None, sheet)?;
+        targets.iter().for_each(|&target| sheet.slot(group, target).named.fill(f64::NAN));
+        return Ok(());
+    }
+    let (mut frame, mut answer) = stage(estimator, rows, &design)?;
+    for (column, &target) in (rows.batch.coefficients()..).zip(targets) {
+        answer.target_exponent = rows.exponents[column];
+        let found = search(rows, column, &mut frame, &mut answer);
+        rows.batch.progress.proceed()?;
+        if let Some((found, rounding)) = found {
+            answer.write(&found, rounding, Route::Reference, sheet.slot(group, target));
+        } else {
+            let part = Part { targets: &[target], ..rows.part };
+            sheet.refuse(part, Status::NotConverged, frame.rows, Route::Reference, None);
+        }
+    }
+    Ok(())
+}
+
+fn stage<'a>(estimator: Resistant, rows: &Rows<'a>, design: &Qr) -> Result<(Frame<'a>, Answer)> {
+    let (count, rank, progress) = (rows.counts.rows, design.kept.len(), &rows.batch.progress);
+    let mean_weight = rows.reduce(|chunk| chunk.weights.iter().sum::<f64>(), |a, b| a + b)? / count as f64;
+    let mut influence = design.influence.clone();
+    if design.intercept {
+        influence.set_column(0, &design.in_basis(&Vec::from_iter((0..rank).map(|at| f64::from(at == 0).into()))));
+    }
+    // With the signs of a Cholesky factor, both routes have one basis, and so prefer the same of several optima.
+    let signs = influence.diagonal().map(f64::signum);
+    influence.column_iter_mut().for_each(|mut column| column.component_mul_assign(&signs));
+
+    let (mut columns, mut at, mut cells) = (vec![0.0; count * rank], 0, Vec::new());
+    for chunk in rows.chunks() {
+        progress.proceed()?;
+        for (row, &weight) in chunk.weights.iter().enumerate() {
+            cells.clear();
+            cells.extend(rows.row(&chunk, row, &design.kept));
+            for (index, value) in design.in_basis(&cells).iter().enumerate() {
+                columns[index * count + at] = signs[index] * value * estimator.factor(weight, mean_weight);
+            }
+            at += 1;
+        }
+    }
+    let answer = Answer {
+        estimator,
+        intercept: design.intercept,
+        kept: design.kept.clone(),
+        centre: design.kept.iter().map(|&column| rows.shifts[column]).collect(),
+        origin: vec![Double::default(); rank],
+        influence: influence.as_slice().to_vec(),
+        exponents: design.kept.iter().map(|&column| rows.exponents[column]).collect(),
+        target_exponent: 0,
+        root_exponent: rows.root_exponent,
+        mean_weight,
+        rows: count,
+        condition: design.condition,
+    };
+    let blur = 4.0 * ROUNDOFF;
+    Ok((Frame { rows: count, rank, columns, targets: Vec::new(), blur, negligible: 0.0, progress }, answer))
+}
+
+/// Moves the origin to the fit of `column`, and returns that with the input's rounding there.
+fn search(rows: &Rows<'_>, column: usize, frame: &mut Frame<'_>, answer: &mut Answer) -> Option<(Found, f64)> {
+    answer.origin.fill(Double::default());
+    answer.origin[0] = rows.shifts[column].into();
+    let (mut steps, mut rounding) = (0, rebase(rows, column, frame, answer));
+    for round in 0..MOST_SEARCHES {
+        // The first origin says nothing about the size of a residual's parts.
+        frame.negligible = if round == 0 { 0.0 } else { NEGLIGIBLE * rounding };
+        let found = answer.estimator.search(frame, round > 0, Route::Reference)?;
+        answer.advance(&found.point);
+        let earlier = std::mem::replace(&mut rounding, rebase(rows, column, frame, answer));
+        let moved = frame.blur * answer.condition * length(&found.point);
+        let is_flat = found.scale <= rounding && found.doubt + moved <= NEGLIGIBLE * rounding;
+        steps += found.steps;
+        if round > 0 && earlier <= 2.0 * rounding && (is_flat || moved <= ARRIVED * found.scale) {
+            return Some((Found { steps, ..found }, rounding));
+        }
+    }
+    None
+}
+
+/// Gives the frame the residuals at the origin, and returns the median of what the input's rounding could leave of one.
+fn rebase(rows: &Rows<'_>, column: usize, frame: &mut Frame<'_>, answer: &Answer) -> f64 {
+    let (batch, first) = (rows.batch, usize::from(answer.intercept));
+    let of_target = batch.targets.0.epsilon(rows.part.targets[column - batch.coefficients()]);
+    let of_term =
+        |at: usize| (answer.kept[at], batch.terms.0.epsilon(answer.kept[at] - first) * answer.origin[at].high);
+    let of_terms = Vec::from_iter((first..frame.rank).map(of_term));
+    // Where most targets are zero, the least of the others gives a size to what is nothing.
+    let (mut roundings, mut least) = (Vec::with_capacity(frame.rows), 1.0_f64);
+    frame.targets.clear();
+    for chunk in rows.chunks() {
+        vectorised(
+            #[inline(always)]
+            || {
+                for (row, &weight) in chunk.weights.iter().enumerate() {
+                    let (target, factor) =
+                        (chunk.value(row, column), answer.estimator.factor(weight, answer.mean_weight));
+                    let fitted = Double::dot_of(rows.row(&chunk, row, &answer.kept), answer.origin.iter().copied());
+                    frame.targets.push(factor * (Double::from(target) - fitted).high);
+                    let parts: f64 = of_terms.iter().map(|&(term, share)| (share * chunk.value(row, term)).abs()).sum();
+                    roundings.push(key(factor * (of_target * target.abs() + parts)));
+                    least = if target == 0.0 { least } else { least.min(factor * target.abs()) };
+                }
+            },
+        );
+    }
+    RANK_MARGIN * neighbours(&mut roundings, frame.rows / 2)[0].max(of_target * least)
+}
