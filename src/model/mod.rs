@@ -85,6 +85,7 @@ impl Solver {
         if parsed.is_scan() {
             options.validate_scan(Table::Coefficients)?;
         }
+        options.validate_bars(&parsed)?;
         let wanted: Vec<&str> =
             parsed.mentioned().chain(settings.roles.columns()).chain(options.keep.iter().map(String::as_str)).collect();
         let input = Input::open(data.clone(), &wanted, &settings.reading)?;
@@ -225,6 +226,7 @@ impl Model {
     /// ```
     pub fn reporting(&self, options: &Options) -> Result<Self> {
         let options = self.options.reported_as(options);
+        options.worded(options.validate_bars(&Parsed::new(&self.formula)?))?;
         let settings = options.worded(options.resolve())?.into();
         Ok(Self { options, settings, ..self.clone() })
     }

@@ -76,7 +76,7 @@ pub(super) fn emit(
             Some(new) => new,
             None => {
                 let NewData { plan, pieces, notes } = read(design)?;
-                let values = Values::new(&plan, pieces, Context::New(&design.values.levels))?;
+                let values = Values::new(&plan, pieces, Context::New(design))?;
                 new.get_or_init(|| (plan, values, notes))
             }
         };

@@ -135,7 +135,9 @@ impl Saved {
         let options = adapt(&stored);
         let settings = options.resolve()?.for_table(Table::Records);
         let roles = Roles { matrices: header.matrices(), ..settings.roles.clone() };
-        let mut plan = Plan::new(&Parsed::new(&header.formula)?, &roles, &Input::of_names(&header.columns, 0))?;
+        let parsed = Parsed::new(&header.formula)?;
+        options.validate_bars(&parsed)?;
+        let mut plan = Plan::new(&parsed, &roles, &Input::of_names(&header.columns, 0))?;
         header.inform(&mut plan);
         // Its fits need not have every level that is named.
         plan.roles.partial = true;

@@ -10,6 +10,7 @@ use crate::{
             least_squares::LeastSquares,
             penalty::Penalty,
             resistant::{Loss, Resistant},
+            within,
         },
         fits::{Depth, Status},
         moments::Counts,
@@ -50,6 +51,8 @@ enum Kind {
     Penalised(Penalty),
     Family(Glm),
     Resistant(Resistant),
+    /// Least squares on a batch that has absorbed effects or instruments.
+    Within,
 }
 
 /// The standard errors of a fit.
@@ -123,6 +126,7 @@ impl Spec {
             Kind::Penalised(penalty) => penalty,
             Kind::Family(glm) => glm,
             Kind::Resistant(resistant) => resistant,
+            Kind::Within => &within::Within,
         }
     }
 
@@ -141,6 +145,15 @@ impl Spec {
         matches!(self.kind, Kind::LeastSquares)
     }
 
+    /// The same for data that has absorbed effects or instruments, or neither.
+    pub(crate) fn within(self, has_some: bool) -> Self {
+        if has_some && self.is_least_squares() { Self { kind: Kind::Within, ..self } } else { self }
+    }
+
+    pub(crate) fn is_within(&self) -> bool {
+        matches!(self.kind, Kind::Within)
+    }
+
     #[inline]
     pub(crate) fn is_robust(&self) -> bool {
         self.errors != Errors::Classical
@@ -149,6 +162,9 @@ impl Spec {
     /// Refuses a batch that lacks what this needs, or has what it would ignore.
     pub(crate) fn accept(&self, batch: &Batch<'_>) -> Result<()> {
         let (glm, targets) = (self.family(), batch.targets.width());
+        if batch.is_within() {
+            within::accept(self)?;
+        }
         if glm.is_none() && (batch.offset.is_some() || batch.start.is_some()) {
             refuse!("only a Glm takes an offset or a start; for least squares, take the offset from the targets");
         } else if batch.trials.is_some() && !glm.is_some_and(|glm| glm.family.is_binomial()) {

@@ -31,6 +31,7 @@ mod bases;
 mod command;
 mod common;
 mod devices;
+mod effects;
 mod exact;
 mod families;
 mod files;

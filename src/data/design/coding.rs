@@ -146,7 +146,7 @@ fn factors(seen: &[u32], levels: &Levels, contrast: bool) -> Vec<Multiplier> {
 /// has one if an earlier term covers the rest of this one; and without an intercept, the first
 /// category has none.
 fn contrasts(formula: &Formula, is_category: &dyn Fn(usize) -> bool) -> Vec<Vec<bool>> {
-    let mut lacks_intercept = !formula.intercept;
+    let mut lacks_intercept = !formula.intercept && formula.effects.is_empty();
     let of_term = |(index, term): (usize, &Vec<usize>)| {
         let has_baseline = |&variable: &usize| {
             let covers = |earlier: &Vec<usize>| term.iter().all(|other| *other == variable || earlier.contains(other));

@@ -69,6 +69,7 @@ impl Known {
         for need in plan
             .categories(&first)
             .chain(plan.compared().into_keys())
+            .chain(plan.absorbed())
             .chain(plan.labelled_targets(|need| &first[need]))
             .filter(|&need| !first[need].data_type().is_null())
         {

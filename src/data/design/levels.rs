@@ -50,8 +50,8 @@ impl Named {
     }
 
     /// Takes on the codes that the fits know.
-    pub fn adopt(&mut self, known: &Levels) -> Result<()> {
-        let found = known.labels.find(&self.labels)?;
+    pub fn adopt(&mut self, known: &Labels) -> Result<()> {
+        let found = known.find(&self.labels)?;
         let code =
             |own: u32| found.get(own as usize).map_or(MISSING, |found| found.map_or(UNKNOWN, |found| found.code));
         self.codes.par_iter_mut().for_each(|codes| codes.iter_mut().for_each(|own| *own = code(*own)));

@@ -20,6 +20,7 @@ mod seal;
 mod sources;
 mod survey;
 mod values;
+mod within;
 
 use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
@@ -44,7 +45,7 @@ use crate::{
         progress::Progress,
     },
     data::formula::{Expression, Formula, Variable},
-    numeric::batch::{Batch, Columns, Source},
+    numeric::batch::{Batch, Columns, Effects, Instruments, Source},
 };
 
 /// A group under one layout. It has more than one only if its targets' gaps hide different levels.
@@ -78,6 +79,8 @@ pub(crate) struct Design {
     offset: Vec<Variable>,
     clusters: Vec<Variable>,
     trials: Vec<Variable>,
+    effects: Vec<Variable>,
+    first_stage: Option<within::FirstStage>,
     /// Both are empty where all fits have the same layout, and one batch holds every group.
     buckets: Vec<Bucket>,
     /// For each fit, its bucket and problem.
@@ -88,6 +91,7 @@ impl Design {
     pub fn new(plan: Plan, values: Values, progress: Progress) -> Result<Self> {
         values.learn(&plan, &progress)?;
         let design = Self::uncoded(plan, values, progress);
+        design.require_instruments()?;
         let (seen, layouts) = match design.values.levels.iter().any(Option::is_some) {
             true => survey::survey(&design.batch_over(design.variables()), &design.plan.formula, &design.values),
             false => Default::default(),
@@ -109,8 +113,22 @@ impl Design {
         let [weights, offset] =
             [&plan.weights, &plan.formula.offset].map(|own| own.iter().cloned().map(plain).collect());
         let clusters = plan.clusters.iter().copied().map(Expression::Column).map(plain).collect();
-        let (coding, buckets, places) = Default::default();
-        Self { trials: plan.trials(), plan, values, coding, progress, weights, offset, clusters, buckets, places }
+        let effects = plan.formula.effects.concat().into_iter().map(Expression::Column).map(plain).collect();
+        let (coding, buckets, places, first_stage) = Default::default();
+        Self {
+            trials: plan.trials(),
+            plan,
+            values,
+            coding,
+            progress,
+            weights,
+            offset,
+            clusters,
+            effects,
+            first_stage,
+            buckets,
+            places,
+        }
     }
 
     fn coded(mut self, mut seen: Vec<Seen>, layouts: &[u32]) -> Self {
@@ -118,6 +136,7 @@ impl Design {
             seen.push(vec![Vec::new(); self.plan.formula.variables.len()]);
         }
         self.coding = Coding::new(&self.plan.formula, &self.values.levels, seen);
+        self.code_instruments();
         if self.coding.layouts.len() > 1 {
             self.fill_buckets(layouts);
         }
@@ -135,12 +154,15 @@ impl Design {
 
     /// Sorts the fits, whose layouts are given, into buckets by their number of columns.
     fn fill_buckets(&mut self, layouts: &[u32]) {
-        let mut by_width: BTreeMap<Option<usize>, u32> = BTreeMap::new();
+        let shape = |layout: usize| {
+            let width = (!self.is_overfull(layout)).then(|| self.coding.layouts[layout].columns.len());
+            (width, self.instrumented(layout), self.instruments(layout).map(|own| own.width()))
+        };
+        let (shapes, mut by_shape) = (Vec::from_iter((0..self.coding.layouts.len()).map(shape)), BTreeMap::new());
         let mut buckets: Vec<Vec<Problem>> = Vec::new();
         for (fit, &layout) in layouts.iter().enumerate() {
             let problem = Problem { group: (fit / self.targets()) as u32, layout };
-            let own = &self.coding.layouts[layout as usize];
-            let bucket = *by_width.entry((!own.overfull).then_some(own.columns.len())).or_insert_with(|| {
+            let bucket = *by_shape.entry(&shapes[layout as usize]).or_insert_with(|| {
                 buckets.push(Vec::new());
                 buckets.len() as u32 - 1
             });
@@ -235,7 +257,10 @@ impl Design {
         if self.is_overfull(layout) {
             return self.batch_over(self.variables());
         }
-        self.batch_over(Columns::new(self.terms(&self.values, &self.plan.formula, layout)))
+        let instruments = self
+            .instruments(layout)
+            .map(|own| Instruments { terms: self.instrumented(layout), columns: Columns::new(own) });
+        Batch { instruments, ..self.batch_over(Columns::new(self.terms(&self.values, &self.plan.formula, layout))) }
     }
 
     fn batch_over<'a>(&'a self, terms: Columns<'a>) -> Batch<'a> {
@@ -252,14 +277,22 @@ impl Design {
             offset: (values.offset_apart && values.has_offset()).then(|| plain(&self.offset, false)),
             trials: (!self.trials.is_empty()).then(|| plain(&self.trials, false)),
             start: None,
+            effects: (!self.effects.is_empty()).then(|| Effects {
+                codes: plain(&self.effects, false),
+                widths: self.plan.formula.effects.iter().map(Vec::len).collect(),
+            }),
+            instruments: None,
             progress: self.progress.clone(),
         }
     }
 
-    fn stacked(&self, index: usize) -> Batch<'_> {
-        let (bucket, values) = (&self.buckets[index], &self.values);
-        let terms =
-            move |problem: usize| self.terms(values, &self.plan.formula, bucket.problems[problem].layout as usize);
+    /// Each layout's columns, over those of a bucket's problems that have it.
+    fn stack_layouts<'a>(
+        &'a self,
+        bucket: &'a Bucket,
+        of_layout: impl Fn(usize) -> Terms<'a> + Send + Sync + 'a,
+    ) -> Columns<'a> {
+        let terms = move |problem: usize| of_layout(bucket.problems[problem].layout as usize);
         // Layouts of one width may still differ in which column is which.
         let mut epsilons = vec![0.0_f64; terms(0).width()];
         let mut met = vec![false; self.coding.layouts.len()];
@@ -271,8 +304,13 @@ impl Design {
                 .enumerate()
                 .for_each(|(column, epsilon)| *epsilon = epsilon.max(terms(problem).epsilon(column)));
         }
-        let read_terms = move |problem, columns, rows, out: &mut [f64]| terms(problem).read(columns, rows, out);
+        let read = move |problem, columns, rows, out: &mut [f64]| terms(problem).read(columns, rows, out);
+        Columns::new(Stacked { bucket, values: &self.values, epsilons, read })
+    }
 
+    fn stacked(&self, index: usize) -> Batch<'_> {
+        let (bucket, values) = (&self.buckets[index], &self.values);
+        let layout = bucket.problems[0].layout as usize;
         let whole = self.batch_over(Columns::none());
         // A target that belongs to another of its group's problems has no rows in this one.
         let disown = move |problem: usize, targets: Range<usize>, out: &mut [f64]| {
@@ -289,9 +327,9 @@ impl Design {
             disown(problem, columns, out);
         };
         Batch {
-            terms: match self.is_overfull(bucket.problems[0].layout as usize) {
+            terms: match self.is_overfull(layout) {
                 true => self.stack(bucket, self.variables()),
-                false => Columns::new(Stacked { bucket, values, epsilons, read: read_terms }),
+                false => self.stack_layouts(bucket, move |layout| self.terms(values, &self.plan.formula, layout)),
             },
             targets: Columns::new(Stacked { bucket, values, epsilons: whole.targets.epsilons(), read: read_targets }),
             weights: whole.weights.map(|weights| self.stack(bucket, weights)),
@@ -299,6 +337,11 @@ impl Design {
             clusters: whole.clusters.map(|codes| self.stack(bucket, codes)),
             offset: whole.offset.map(|offset| self.stack(bucket, offset)),
             trials: whole.trials.map(|trials| self.stack(bucket, trials)),
+            effects: whole.effects.map(|own| Effects { codes: self.stack(bucket, own.codes), ..own }),
+            instruments: self.instruments(layout).map(|first| Instruments {
+                terms: self.instrumented(layout),
+                columns: self.stack_layouts(bucket, move |layout| self.instruments(layout).unwrap_or(first)),
+            }),
             ..whole
         }
     }

@@ -1,6 +1,6 @@
 //! Which columns a fit reads, and what for.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use arrow_array::{Array, ArrayRef};
 use arrow_schema::DataType;
@@ -123,6 +123,7 @@ impl Plan {
             *expression = needs.take(expression, category.is_some())?;
         }
         formula.offset = formula.offset.map(|offset| needs.take(&offset, false)).transpose()?;
+        needs.absorb(&mut formula.effects, &clusters);
         // Beside an array, only the number of rows may matter.
         if needs.list.is_empty() && !matrices.is_empty() && !input.names.is_empty() {
             needs.index(0, Role::Key);
@@ -180,8 +181,11 @@ impl Plan {
             needs.take(&found, is_category)
         };
         let mut formula = self.formula.clone();
-        for (variable, levels) in formula.variables.iter_mut().zip(levels) {
-            variable.expression = take(&variable.expression, levels.as_ref().is_some_and(|levels| !levels.truth))?;
+        for (index, (variable, levels)) in formula.variables.iter_mut().zip(levels).enumerate() {
+            variable.expression = match self.formula.is_instrument(index) {
+                true => Expression::Number(0.0),
+                false => take(&variable.expression, levels.as_ref().is_some_and(|levels| !levels.truth))?,
+            };
         }
         formula.offset = formula.offset.map(|offset| take(&offset, false)).transpose()?;
         for Variable { expression, .. } in &mut formula.targets {
@@ -191,6 +195,10 @@ impl Plan {
                 && self.variable_in(expression).is_none_or(|name| names.has(name));
             *expression = if present { take(expression, false)? } else { Expression::Number(f64::NAN) };
         }
+        for need in formula.effects.iter_mut().flatten() {
+            *need = column(*need)?;
+        }
+        needs.absorb(&mut formula.effects, &[]);
         let order = self.order.filter(|_| !lags(formula.expressions()).is_empty());
         let order = order.map(|need| column(need).map(|column| needs.index(column, Role::Order))).transpose()?;
         // Under `y ~ 1`, only the number of rows matters.
@@ -242,6 +250,7 @@ impl Plan {
     pub fn has_levels(&self, columns: &[ArrayRef]) -> bool {
         self.categories(columns).next().is_some()
             || !self.compared().is_empty()
+            || !self.formula.effects.is_empty()
             || !self.labelled_targets(|need| &columns[need]).is_empty()
             || !coded_truths(&self.formula, &|_| false, &|need| &columns[need]).is_empty()
     }
@@ -301,6 +310,8 @@ pub(super) fn is_category(variable: &Variable, piece: &ArrayRef) -> bool {
 struct Needs {
     list: Vec<Need>,
     indices: HashMap<Need, usize>,
+    /// Those that expressions read.
+    taken: HashSet<usize>,
 }
 
 impl Needs {
@@ -311,10 +322,25 @@ impl Needs {
         })
     }
 
+    /// Turns the columns of effects into needs. They share none with a category, whose codes a saved model makes anew.
+    fn absorb(&mut self, effects: &mut [Vec<usize>], clusters: &[usize]) {
+        let mut own: HashMap<usize, usize> = HashMap::new();
+        own.extend(
+            clusters.iter().map(|&need| (self.list[need].column, need)).filter(|(_, need)| !self.taken.contains(need)),
+        );
+        for column in effects.iter_mut().flatten() {
+            *column = *own.entry(*column).or_insert_with_key(|&column| {
+                self.list.push(Need { column, role: Role::Label });
+                self.list.len() - 1
+            });
+        }
+    }
+
     /// An expression over the table's columns, as one over needs.
     fn take(&mut self, expression: &Expression<usize>, is_category: bool) -> Result<Expression<usize>> {
         let role = |compared: bool| if is_category || compared { Role::Label } else { Role::Value };
-        expression.try_map(&mut |&column, compared| Ok(self.index(column, role(compared))))
+        let taken = expression.try_map(&mut |&column, compared| Ok(self.index(column, role(compared))));
+        taken.inspect(|taken| self.taken.extend(taken.columns()))
     }
 
     fn plan(self, roles: &Roles, input: &Input, formula: Formula, keys: Vec<usize>) -> Result<Plan> {

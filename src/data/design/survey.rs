@@ -7,7 +7,10 @@ use rayon::prelude::*;
 use super::{coding::Seen, values::Values};
 use crate::{
     data::formula::Formula,
-    numeric::batch::{Batch, Part, Parts, Reader, segments},
+    numeric::{
+        batch::{Batch, Part, Parts, Reader, segments},
+        estimators::within::Sample,
+    },
 };
 
 /// The distinct sets of levels, and for each fit the index of its own. `batch` has each variable as a term.
@@ -66,16 +69,25 @@ impl Surveyor {
         for (seen, met) in self.seen.iter_mut().zip(&mut self.met) {
             seen.drain(..).for_each(|level| met[level as usize] = false);
         }
-        for rows in segments(reader.batch.rows_of(part.group), 2048) {
-            self.add(reader, part, rows);
+        let (batch, all) = (reader.batch, reader.batch.rows_of(part.group));
+        // A level that only singletons have is in no fit.
+        let kept = batch
+            .effects
+            .as_ref()
+            .map(|_| Sample::read(batch, Part { targets: &part.targets[..1], ..part }).rows(all.len()));
+        for rows in segments(all.clone(), 2048) {
+            reader.load(rows.clone());
+            match &kept {
+                Some(kept) => kept[rows.start - all.start..rows.end - all.start].clone_into(&mut self.usable),
+                None => reader.usable(part.targets[0], rows.clone(), &mut self.usable),
+            }
+            self.add(reader, rows);
         }
         self.seen.iter_mut().for_each(|seen| seen.sort_unstable());
         &self.seen
     }
 
-    fn add(&mut self, reader: &mut Reader<'_>, part: Part<'_>, rows: Range<usize>) {
-        reader.load(rows.clone());
-        reader.usable(part.targets[0], rows.clone(), &mut self.usable);
+    fn add(&mut self, reader: &Reader<'_>, rows: Range<usize>) {
         for (variable, met) in self.met.iter_mut().enumerate().filter(|(_, met)| !met.is_empty()) {
             for (&level, _) in reader.term(variable, rows.start).iter().zip(&self.usable).filter(|(_, usable)| **usable)
             {

@@ -39,8 +39,8 @@ pub(crate) enum Context<'a> {
     Alone,
     /// It is part of a larger table.
     Part(&'a Known),
-    /// It is new data for fits that know these levels, by variable.
-    New(&'a [Option<Levels>]),
+    /// It is new data for these fits.
+    New(&'a super::Design),
 }
 
 pub(crate) struct Values {
@@ -53,6 +53,8 @@ pub(crate) struct Values {
     columns: Vec<Option<Numbers>>,
     /// For each variable, if it is a category.
     pub levels: Vec<Option<Levels>>,
+    /// By need, the labels that absorbed effects are made of.
+    pub absorbed: BTreeMap<usize, Labels>,
     /// What misses some rows, which must be left out though no term may show it.
     pub(super) required: Vec<Expression<usize>>,
     pub(super) offset: Option<Expression<usize>>,
@@ -112,6 +114,7 @@ impl Values {
             order,
             kept: Kept::default(),
             matrices: Vec::new(),
+            absorbed: BTreeMap::new(),
             columns,
             levels,
             required,
@@ -159,7 +162,7 @@ impl Values {
     ) -> Result<()> {
         let variables = &plan.formula.variables;
         // Returns the column's own labels, and whether some rows have none.
-        let name = |values: &mut Self, need: usize, fitted: Option<&Levels>| {
+        let name = |values: &mut Self, need: usize, fitted: Option<&Labels>| {
             let pieces = &columns[need];
             let mut named =
                 Named::new(&known.with_distinct(plan, need, pieces)?, pieces.len(), known.collation(plan, need))?;
@@ -171,12 +174,27 @@ impl Values {
             values.columns[need] = Some(named.into_numbers(&values.groups));
             Ok::<(Labels, bool), Error>(outcome)
         };
-        for &need in &plan.clusters {
+        let effects = plan.formula.effects.iter().flatten().enumerate();
+        for (index, &need) in effects {
+            let fitted = match context {
+                _ if self.absorbed.contains_key(&need) => continue,
+                Context::New(design) => {
+                    design.plan.formula.effects.iter().flatten().nth(index).map(|own| &design.values.absorbed[own])
+                }
+                _ => None,
+            };
+            let (labels, has_missing) = name(self, need, fitted).map_err(about(&plan.names[need]))?;
+            self.required.extend(has_missing.then_some(Expression::Column(need)));
+            self.absorbed.insert(need, labels);
+        }
+        let instruments = (0..variables.len()).filter(|&index| plan.formula.is_instrument(index));
+        self.required.extend(instruments.map(|index| variables[index].expression.clone()));
+        for &need in plan.clusters.iter().filter(|need| !plan.absorbed().contains(need)) {
             let (_, has_missing) = name(self, need, None).map_err(about(&plan.names[need]))?;
             self.required.extend(has_missing.then_some(Expression::Column(need)));
         }
         for (index, variable) in variables.iter().enumerate() {
-            let fitted = if let Context::New(levels) = context { Some(&levels[index]) } else { None };
+            let fitted = if let Context::New(design) = context { Some(&design.values.levels[index]) } else { None };
             let is_coded = |&&need: &&usize| match fitted {
                 Some(fitted) => fitted.as_ref().is_some_and(|levels| !levels.truth),
                 None => known.distinct(need).is_some() || is_category(variable, &columns[need][0]),
@@ -186,7 +204,7 @@ impl Values {
                 continue;
             };
             let (fitted, about) = (fitted.and_then(Option::as_ref), about(&plan.names[need]));
-            let (labels, has_missing) = name(self, need, fitted).map_err(&about)?;
+            let (labels, has_missing) = name(self, need, fitted.map(|own| &own.labels)).map_err(&about)?;
             if has_missing || variable.expression != Expression::Column(need) {
                 self.required.push(variable.expression.clone());
             }

@@ -1,6 +1,7 @@
 //! R's formula language: targets, terms, transforms, categories and interactions.
 
 mod arithmetic;
+mod bars;
 mod each;
 mod expression;
 mod matrices;
@@ -12,6 +13,7 @@ mod words;
 use std::collections::HashSet;
 
 pub(crate) use arithmetic::MAX_DEGREE;
+pub(crate) use bars::Instrumenting;
 pub(crate) use each::Each;
 pub(crate) use expression::{Basis, Expression, Lag, Operator};
 pub(crate) use matrices::MatrixNames;
@@ -54,6 +56,9 @@ pub(crate) struct Formula {
     pub matched: Vec<usize>,
     /// The candidates, if this is a scan.
     pub each: Option<Each>,
+    /// The columns that each absorbed effect combines. With any, there is no intercept.
+    pub effects: Vec<Vec<usize>>,
+    pub instrumenting: Option<Instrumenting>,
 }
 
 impl<'a> Parsed<'a> {
@@ -65,9 +70,14 @@ impl<'a> Parsed<'a> {
         self.syntax.listing.is_some()
     }
 
+    /// Whether it has absorbed effects, and whether instruments.
+    pub fn bars(&self) -> [bool; 2] {
+        [!self.syntax.bars.effects.is_empty(), self.syntax.bars.stages.is_some()]
+    }
+
     /// The columns that it names outright.
     pub fn mentioned(&self) -> impl Iterator<Item = &str> {
-        let atoms = self.syntax.targets.iter().chain(self.syntax.terms.atoms(true));
+        let atoms = self.syntax.targets.iter().chain(self.syntax.terms.atoms(true)).chain(self.syntax.bars.atoms(true));
         let atoms = atoms.chain(self.syntax.listing.iter().flat_map(each::Listing::atoms));
         atoms.flat_map(|atom| atom.expression.columns()).filter(|name| !name.pattern).map(|name| name.text.as_str())
     }
@@ -124,10 +134,13 @@ impl Formula {
     }
 
     fn without_unused_variables(mut self) -> Self {
-        let mut used: Vec<usize> = self.terms.concat();
+        let staged =
+            self.instrumenting.iter_mut().flat_map(|own| own.instrumented.iter_mut().chain(&mut own.instruments));
+        let mentions: Vec<&mut usize> = self.terms.iter_mut().chain(staged).flatten().collect();
+        let mut used: Vec<usize> = mentions.iter().map(|variable| **variable).collect();
         used.sort_unstable();
         used.dedup();
-        for variable in self.terms.iter_mut().flatten() {
+        for variable in mentions {
             *variable = used.partition_point(|earlier| earlier < variable);
         }
         self.variables = used.iter().map(|&variable| self.variables[variable].clone()).collect();

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::{
+    bars::Bars,
     each::Listing,
     expression::{Expression, Operator},
     words::{Name, Parser},
@@ -53,6 +54,7 @@ pub(super) enum Join {
 pub(super) struct Syntax {
     pub targets: Vec<Atom>,
     pub terms: Node,
+    pub bars: Bars,
     pub listing: Option<Listing>,
 }
 
@@ -98,9 +100,9 @@ pub(super) fn parse(text: &str) -> Result<Syntax> {
     parser
         .expect("~", "expected `~` between the targets and the terms, as in `y ~ x`; arithmetic goes inside I(...)")?;
     parser.in_targets = false;
-    let terms = parser.sum()?;
+    let (terms, bars) = (parser.sum()?, parser.bars()?);
     match parser.rest() {
-        "" => Ok(Syntax { targets, terms, listing: parser.listing }),
+        "" => Ok(Syntax { targets, terms, bars, listing: parser.listing }),
         _ => Err(parser.stray()),
     }
 }
@@ -123,14 +125,14 @@ impl Parser<'_> {
         match self.rest().chars().next() {
             Some('<' | '>' | '=' | '!' | '&') => self.error("a comparison goes inside I(...), as in I(x > 2)"),
             Some('|') => self.error(
-                "`|` is not part of a formula; for one model in each group use --by, and for fixed effects C(column)",
+                "`|` cannot stand in brackets; for one model in each group use --by, and for fixed effects `y ~ x | column`",
             ),
             None => self.error("expected `)`"),
             _ => self.error("expected `+`, `-`, `:`, `*` or `/`; a name with spaces or signs goes in back quotes"),
         }
     }
 
-    fn sum(&mut self) -> Result<Node> {
+    pub(super) fn sum(&mut self) -> Result<Node> {
         let mut parts = Vec::new();
         loop {
             let added = !self.eat("-");

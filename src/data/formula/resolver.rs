@@ -32,7 +32,7 @@ pub(super) struct Resolver<'a> {
     used: HashSet<usize>,
     variables: Vec<Variable>,
     offsets: Vec<Expression<usize>>,
-    intercept: bool,
+    pub intercept: bool,
     /// The name of `each(...)` and, once a term has it, its variable.
     each: (&'a str, Option<usize>),
 }
@@ -58,12 +58,12 @@ impl<'a> Resolver<'a> {
         }
         self.used.clone_from(&self.reserved);
         // What a product takes away leaves its columns to `.`, as in `.^2 - a:b`.
-        for atom in syntax.terms.atoms(false) {
+        for atom in syntax.terms.atoms(false).into_iter().chain(syntax.bars.atoms(false)) {
             self.used.extend(self.named(atom)?);
         }
         // Patterns on the right choose before those on the left, which are mostly the wider.
         let (mut passed, mut matched) = (self.used.clone(), Vec::new());
-        for atom in syntax.terms.atoms(true) {
+        for atom in syntax.terms.atoms(true).into_iter().chain(syntax.bars.atoms(true)) {
             passed.extend(self.named(atom)?);
             let matches = self.matches(atom, &self.reserved)?.unwrap_or_default();
             matched.extend(matches.iter().map(|(column, _)| *column));
@@ -96,15 +96,30 @@ impl<'a> Resolver<'a> {
         if targets.len() > MAX_TARGETS {
             refuse!("the formula has {} targets, and the limit is {MAX_TARGETS}", targets.len());
         }
+        let effects = self.effects(&syntax.bars)?;
+        self.reserved.extend(effects.iter().flatten());
         let mut terms = self.terms(&syntax.terms, true, true)?;
+        let instrumenting = self.instrumenting(&syntax.bars, &terms)?;
+        terms.splice(..0, instrumenting.iter().flat_map(|own| own.instrumented.clone()));
         terms.sort_by_key(Vec::len);
-        if terms.is_empty() && !self.intercept {
+        self.intercept &= effects.is_empty();
+        if terms.is_empty() && !self.intercept && effects.is_empty() {
             refuse!("the formula has no terms and no intercept");
         }
         let (offset, matrix) =
             (total(&self.offsets), syntax.listing.as_ref().and_then(|listing| self.scanned_matrix(listing)));
         let (each, intercept) = (self.each.1.map(|variable| Each { variable, members, matrix }), self.intercept);
-        let formula = Formula { targets, variables: self.variables, terms, intercept, offset, matched, each };
+        let formula = Formula {
+            targets,
+            variables: self.variables,
+            terms,
+            intercept,
+            offset,
+            matched,
+            each,
+            effects,
+            instrumenting,
+        };
         Ok(formula.without_unused_variables())
     }
 
@@ -117,7 +132,7 @@ impl<'a> Resolver<'a> {
     }
 
     /// The columns that an atom names outright.
-    fn named(&self, atom: &Atom) -> Result<Vec<usize>> {
+    pub fn named(&self, atom: &Atom) -> Result<Vec<usize>> {
         let names = atom.expression.columns().into_iter();
         names
             .filter(|name| !name.pattern && self.constant(name).is_none() && self.matrix(name).is_none())
@@ -212,7 +227,7 @@ impl<'a> Resolver<'a> {
     }
 
     /// The terms of a node, which is `added` to the model or taken from it, and stands `alone` or in a product.
-    fn terms(&mut self, node: &Node, added: bool, alone: bool) -> Result<Vec<Vec<usize>>> {
+    pub fn terms(&mut self, node: &Node, added: bool, alone: bool) -> Result<Vec<Vec<usize>>> {
         let mut terms = Terms::default();
         match node {
             Node::Intercept(one) => self.intercept = *one == added,

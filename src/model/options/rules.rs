@@ -3,6 +3,7 @@
 use super::{Options, Span, StandardErrors, Window};
 use crate::{
     base::error::{Result, refuse},
+    data::formula::Parsed,
     numeric::{device::Device, estimators::family::Family},
     results::tables::{Interval, Table},
 };
@@ -215,6 +216,29 @@ impl Options {
         let others = [&[hypothesis], &self.of_rows()[..], &[others]].concat();
         apart(&scan, &others, "a scan keeps only its candidates' coefficients; fit a hit alone for more")?;
         needs(&[("--lags", self.lags.is_some())], &[("--se newey-west", self.se == StandardErrors::NeweyWest)])
+    }
+
+    /// Refuses what a formula's absorbed effects or instruments do not go with.
+    pub(crate) fn validate_bars(&self, formula: &Parsed<'_>) -> Result<()> {
+        let [effects, instruments] = formula.bars();
+        let both = [("absorbing effects", effects), ("instrumenting", instruments)];
+        let fits = [
+            ("--family", self.family.is_some()),
+            ("--loss", self.loss.is_some()),
+            ("--quantile", self.quantile.is_some()),
+            ("--window", self.window.is_some()),
+            ("--permutations", self.permutations.is_some()),
+        ];
+        apart(&both, &[&fits[..], &self.constraints()].concat(), "it is for one least-squares fit of each group")?;
+        let [interval, diagnostics, _] = self.of_rows();
+        let (hc2, hc3) = (("--se hc2", self.se == StandardErrors::Hc2), ("--se hc3", self.se == StandardErrors::Hc3));
+        apart(&both, &[hc2, hc3, diagnostics], "that needs each row's leverage")?;
+        apart(
+            &both[..1],
+            &[interval],
+            "absorbed effects have no errors; for a band, give them as terms with C(column)",
+        )?;
+        apart(&both[1..], &[("--moderate", self.moderate)], "that is for plain least squares")
     }
 
     /// For a run that makes only `table`, also refuses options that would not show in it.

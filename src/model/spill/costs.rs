@@ -138,6 +138,16 @@ impl Costs {
             // A family's sums and factor are vectors.
             solving_pair: PAIR_BYTES + only(spec.family().is_some(), 5 * 8 * MOST_LANES),
         };
+        if plan.formula.is_within() {
+            // A copy of each column, and for each effect its codes, its equations, and what is kept of its levels.
+            let staged =
+                plan.formula.instrumenting.iter().flat_map(|own| own.instrumented.iter().chain(&own.instruments));
+            let staged: usize = staged.map(|term| 8 * plan.formula.width_of(term)).sum();
+            let absorbed =
+                plan.formula.effects.iter().map(|own| 32 + 16 * own.len() + values / 2 + 4 * targets).sum::<usize>();
+            costs.row += 32 + values + staged + absorbed + only(plan.formula.effects.len() > 1, 48);
+            costs.group += only(absorbed > 0, 256 + 64 * targets) + 48 * targets;
+        }
         if plan.formula.each.is_some() {
             // A cohort's basis and residuals, and each thread's candidates. A chunk holds at least one candidate's rows.
             let threads = rayon::current_num_threads();

@@ -120,6 +120,7 @@ pub(super) fn values(
         (needs_rows, "the table `rows`"),
         (settings.windowing.is_some(), "--window"),
         (settings.spec.is_robust(), "robust errors"),
+        (plan.formula.is_within(), "absorbed effects or instruments"),
         (settings.spec.resampling.is_some(), "--permutations"),
         (settings.spec.misfit().is_some(), "--loss or --quantile"),
         (first.levels.iter().flatten().any(|levels| !levels.truth), "categories"),

@@ -6,6 +6,7 @@ mod columns;
 mod layouts;
 mod reader;
 mod transpose;
+mod within;
 
 use std::{ops::Range, sync::Arc};
 
@@ -14,6 +15,7 @@ pub(crate) use block::{Block, Part, Parts};
 pub use columns::{Columns, Float};
 pub(crate) use columns::{Source, TEXT_EPSILON};
 pub(crate) use reader::Reader;
+pub(crate) use within::{Effects, Instruments};
 
 use crate::base::{
     error::{Result, refuse},
@@ -54,6 +56,8 @@ pub struct Batch<'a> {
     pub(crate) trials: Option<Columns<'a>>,
     /// For a family: each target's coefficients, from which its steps start in every group.
     pub(crate) start: Option<&'a [f64]>,
+    pub(crate) effects: Option<Effects<'a>>,
+    pub(crate) instruments: Option<Instruments<'a>>,
     pub(crate) progress: Progress,
 }
 
@@ -80,6 +84,8 @@ impl<'a> Batch<'a> {
             offset: None,
             trials: None,
             start: None,
+            effects: None,
+            instruments: None,
             progress: Progress::default(),
         })
     }

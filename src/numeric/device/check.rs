@@ -9,6 +9,7 @@ use crate::{
     base::error::{Result, refuse},
     numeric::{
         batch::Batch,
+        estimators::within,
         fits::{Estimate, Fit, Fits, ILL_CONDITIONED, Status},
         reference::FINEST,
     },
@@ -45,7 +46,10 @@ impl Check {
     /// Like [`Self::new`], where `fits` may go on to more groups than `batch` has.
     pub(crate) fn of_first_groups(batch: &Batch<'_>, fits: &Fits) -> Result<Self> {
         let mut reference = Fits::new(batch, &fits.spec).with_sensitivities();
-        on_reference(batch, &fits.spec, &mut reference.sheets(batch.blocks()));
+        match fits.spec.is_within() {
+            true => within::fit(batch, &mut reference, true),
+            false => on_reference(batch, &fits.spec, &mut reference.sheets(batch.blocks())),
+        }
         batch.progress.proceed()?;
         Ok(Self::between(fits, &reference))
     }

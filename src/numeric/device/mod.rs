@@ -28,7 +28,7 @@ use crate::{
     numeric::{
         batch::Batch,
         device::gpu::{AdapterChoice, Feed, Gpu, Kernel, Stages},
-        estimators::family::Job,
+        estimators::{family::Job, within},
         fits::{Fits, Sheet},
         moments::Wanted,
         reference,
@@ -142,7 +142,13 @@ impl Solver {
     }
 
     fn run(&self, batch: &Batch<'_>, spec: &Spec, timed: bool) -> Result<(Fits, Option<Stages>)> {
+        let spec = &spec.within(batch.is_within());
         spec.accept(batch)?;
+        if spec.is_within() {
+            let mut fits = self.require_device().map(|()| Fits::new(batch, spec))?;
+            within::fit(batch, &mut fits, self.device == Device::Reference);
+            return batch.progress.advance(0).map(|()| (fits, None));
+        }
         let mut fits = Fits::new(batch, spec);
         let mut sheets = fits.sheets(if spec.family().is_some() { stepping::blocks(batch) } else { batch.blocks() });
         let mut stages = None;

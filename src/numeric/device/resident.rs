@@ -1,5 +1,6 @@
 //! A design that is prepared once and fitted many times.
 
+use crate::base::error::refuse;
 use std::{fmt, sync::Arc, time::Instant};
 
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
@@ -59,6 +60,11 @@ impl Solver {
     /// Prepares the terms and groups of `batch` for many fits. Its targets are ignored, and its
     /// weights hold unless a fit brings its own.
     pub fn upload<'a>(&self, batch: &Batch<'a>) -> Result<Resident<'a>> {
+        if batch.is_within() {
+            refuse!(
+                "a design with absorbed effects or instruments cannot be uploaded; fit its batch with all targets at once"
+            );
+        }
         let (solver, factors) = (self.clone(), factorise(batch));
         let mut design = Resident { solver, batch: batch.clone(), factors, gpu: None, warning: None };
         design.warning = self.perform(&mut design)?;

@@ -16,6 +16,7 @@ pub(crate) mod least_squares;
 pub(crate) mod penalty;
 pub(crate) mod resistant;
 pub(crate) mod steps;
+pub(crate) mod within;
 
 use crate::{
     base::error::Result,

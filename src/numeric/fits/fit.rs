@@ -60,7 +60,13 @@ impl<'a> Fit<'a> {
     #[inline]
     pub(crate) fn covariance(&self) -> Option<Covariance<'a>> {
         let [_, values] = self.details();
-        (self.status().has_estimates() && !values.is_empty()).then(|| Covariance::new(values, self.fits.lengths.width))
+        (self.status().has_estimates() && values.len() > 1).then(|| Covariance::new(values, self.fits.lengths.width))
+    }
+
+    /// Its absorbed effects, which it keeps with its line.
+    #[inline]
+    pub(crate) fn absorbed(&self) -> Option<&'a crate::numeric::estimators::within::Absorbed> {
+        self.fits.absorbed.get(self.index)?.as_ref().filter(|_| self.status().has_estimates())
     }
 
     #[inline]
@@ -146,6 +152,7 @@ impl<'a> Fit<'a> {
     /// R squared; uncentred without an intercept.
     pub fn r_squared(&self) -> f64 {
         match self.df_model() {
+            _ if self.fits.spec.is_within() => self.figure("r_squared").unwrap_or(f64::NAN),
             Some(0) if !self.summary().residual.is_nan() => 0.0,
             _ => 1.0 / (1.0 + (self.summary().residual / self.summary().explained).powi(2)),
         }
@@ -154,7 +161,18 @@ impl<'a> Fit<'a> {
     /// R squared, adjusted for the number of terms.
     pub fn adj_r_squared(&self) -> f64 {
         let df_total = real(self.df_model()) + real(self.df_resid());
-        1.0 - (1.0 - self.r_squared()) * (df_total / real(self.df_resid()))
+        self.figure("adj_r_squared")
+            .unwrap_or_else(|| 1.0 - (1.0 - self.r_squared()) * (df_total / real(self.df_resid())))
+    }
+
+    /// The share that the terms explain of what the absorbed effects leave.
+    pub fn within_r_squared(&self) -> f64 {
+        self.figure("within_r_squared").unwrap_or(f64::NAN)
+    }
+
+    /// The classical F statistic of the instruments; the least over the instrumented terms.
+    pub fn first_stage_f(&self) -> f64 {
+        self.figure("first_stage_f").unwrap_or(f64::NAN)
     }
 
     /// The smallest number of clusters in any direction, if the errors are clustered.

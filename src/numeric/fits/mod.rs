@@ -19,7 +19,7 @@ pub(crate) use record::Record;
 pub(crate) use sheet::{Outcome, Sheet, Slot};
 pub use status::{Route, Status};
 
-use crate::numeric::{batch::Batch, spec::Spec};
+use crate::numeric::{batch::Batch, estimators::within::Absorbed, spec::Spec};
 
 /// The condition number above which a fit may have fewer than 9 correct digits.
 pub(crate) const ILL_CONDITIONED: f64 = 1e6;
@@ -73,6 +73,8 @@ pub struct Fits {
     /// Both are empty unless the spec's depth asks for them.
     lines: Vec<f64>,
     covariances: Vec<f64>,
+    /// Empty unless there are absorbed effects, and lines are kept.
+    pub(crate) absorbed: Vec<Option<Absorbed>>,
     /// If the errors are moderated.
     prior: Option<Prior>,
     pub(crate) warning: Option<String>,
@@ -115,6 +117,7 @@ impl Fits {
             sensitivities: Vec::new(),
             summaries: bytemuck::zeroed_vec(groups * targets),
             extras: bytemuck::zeroed_vec(if spec.is_robust() || weighted { groups * targets } else { 0 }),
+            absorbed: Vec::new(),
             prior: None,
             warning: None,
         }

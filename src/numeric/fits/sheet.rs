@@ -119,7 +119,7 @@ impl Slot<'_> {
     pub fn finish(self, outcome: Outcome, route: Route, scheme: Option<&Scheme>) {
         let Outcome { count, rank, residual, explained, condition, log_weight, wald, .. } = outcome;
         let status = outcome.status(self.estimates.len());
-        let spent = if outcome.constrained { UNKNOWN } else { rank as u32 };
+        let spent = if outcome.constrained { UNKNOWN } else { (rank + outcome.absorbed) as u32 };
         *self.summary = Figures { count, residual, explained, condition, spent, rank: rank as u16, status, route };
         if let Some(extra) = self.extra {
             *extra = Extra {
@@ -137,6 +137,8 @@ pub(crate) struct Outcome {
     pub count: usize,
     pub log_weight: f64,
     pub rank: usize,
+    /// The degrees of freedom that absorbed effects cost.
+    pub absorbed: usize,
     /// Zero for a perfect fit.
     pub residual: f64,
     pub explained: f64,
@@ -161,6 +163,7 @@ impl Outcome {
             residual,
             explained,
             condition,
+            absorbed: 0,
             wald: f64::NAN,
             constrained: false,
             has_fixed_scale: false,
@@ -173,7 +176,9 @@ impl Outcome {
     fn status(&self, coefficients: usize) -> Status {
         match self.trouble {
             _ if !self.constrained && self.rank < coefficients => Status::Collinear,
-            _ if !self.constrained && !self.has_fixed_scale && self.rank == self.count => Status::Saturated,
+            _ if !self.constrained && !self.has_fixed_scale && self.rank + self.absorbed == self.count => {
+                Status::Saturated
+            }
             _ if !self.constrained && self.residual == 0.0 => Status::PerfectFit,
             Some(trouble) => trouble,
             None if self.condition > ILL_CONDITIONED => Status::IllConditioned,

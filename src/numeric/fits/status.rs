@@ -40,11 +40,13 @@ pub enum Status {
     /// A quantile fit has several optima, or a bisquare fit gives no weight to any row that bears on some term. The
     /// estimates are one solution.
     NotUnique,
+    /// The instruments explain nothing of an instrumented term, beyond what the other terms do. There are no estimates.
+    NotIdentified,
 }
 
 impl Status {
     /// Every status, at the index of its discriminant.
-    pub const ALL: [Self; 14] = [
+    pub const ALL: [Self; 15] = [
         Self::NegativeWeight,
         Self::TooFewRows,
         Self::Collinear,
@@ -59,6 +61,7 @@ impl Status {
         Self::InvalidTarget,
         Self::Separated,
         Self::NotUnique,
+        Self::NotIdentified,
     ];
 
     /// Whether the fit has estimates, though perhaps not of every term.
@@ -71,6 +74,7 @@ impl Status {
                 | Self::NotConverged
                 | Self::InvalidTarget
                 | Self::Separated
+                | Self::NotIdentified
         )
     }
 
@@ -101,6 +105,7 @@ impl Status {
             Self::InvalidTarget => "invalid_target",
             Self::Separated => "separated",
             Self::NotUnique => "not_unique",
+            Self::NotIdentified => "not_identified",
         }
     }
 }

@@ -83,7 +83,8 @@ impl Dependences {
         Some(self.combinations()?.map(move |shares| self.keeps(shares, level, &|term| weights[term], reach)))
     }
 
-    fn combinations(&self) -> Option<impl Iterator<Item = &[f64]>> {
+    /// For each term without an estimate, its dependence; `None` if those cannot be told.
+    pub fn combinations(&self) -> Option<impl Iterator<Item = &[f64]>> {
         Some(&self.values[3 * self.terms..]).filter(|all| !all.is_empty()).map(|all| all.chunks_exact(self.terms))
     }
 

@@ -1,5 +1,6 @@
 //! Saved models: one Parquet file, with a row for each fit and the rest in its metadata. `docs/saved.md` has the format.
 
+mod effects;
 mod file;
 mod restore;
 mod write;
@@ -59,7 +60,12 @@ impl Header {
         plan: &Plan,
     ) -> Self {
         let variables = plan.formula.variables.iter().filter_map(|variable| variable.expression.unchanged());
-        let labels = plan.keys.iter().chain(variables).filter(|&&need| plan.kinds[need] != Kind::Typed);
+        let labels = plan
+            .keys
+            .iter()
+            .chain(variables)
+            .chain(plan.formula.effects.iter().flatten())
+            .filter(|&&need| plan.kinds[need] != Kind::Typed);
         let kinds = labels.map(|&need| (plan.names[need].clone(), plan.kinds[need]));
         let (formula, columns) = (formula.to_owned(), columns.to_vec());
         let saved = |Listed { name, by_id, variables, .. }: &Listed| SavedMatrix {

@@ -8,7 +8,7 @@ use arrow_array::{
 use arrow_schema::DataType;
 use hashbrown::HashMap;
 
-use super::{LEVELS_KEY, PERMUTED, SavedFile, TRUTH_KEY, file::damaged};
+use super::{LEVELS_KEY, PERMUTED, SavedFile, TRUTH_KEY, effects, file::damaged};
 use crate::{
     base::{error::Result, progress::Progress, text::quote},
     data::{
@@ -33,7 +33,7 @@ pub(crate) struct Restored {
     pub dependent: Dependent,
 }
 
-fn collation(plan: &Plan, need: usize) -> Collation {
+pub(super) fn collation(plan: &Plan, need: usize) -> Collation {
     Collation::new(plan.kinds[need], plan.learning.conventions())
 }
 
@@ -103,13 +103,18 @@ impl SavedFile {
             );
         }
         let Coded { levels, seen, layouts } = Coded::new(&plan, &batches, &places)?;
-        let values = Values::of_columns(groups, Vec::new(), levels);
+        let (mut values, mut effects) =
+            (Values::of_columns(groups, Vec::new(), levels), effects::Coded::new(&plan, &batches)?);
+        values.absorbed = std::mem::take(&mut effects.labels);
+        let (spec, absorbs) = (&spec.within(plan.formula.is_within()), !plan.formula.effects.is_empty());
         values.teach(learnt);
         let design = Design::restored(plan, values, seen, &layouts, progress.clone());
 
         let (intercept, mut dependent) = (design.plan.formula.intercept, Dependent::default());
         let blank = |[groups, terms]: [usize; 2]| {
-            Fits::of_shape([groups, targets, terms], intercept, spec, true).with_prior(prior)
+            let mut fits = Fits::of_shape([groups, targets, terms], intercept, spec, true).with_prior(prior);
+            fits.absorbed.resize(if absorbs { groups * targets } else { 0 }, None);
+            fits
         };
         let mut fits: Vec<Fits> = design.shapes().map(blank).collect();
         let blank = |fits: &Fits| PValues {
@@ -127,6 +132,11 @@ impl SavedFile {
                     && design.is_overfull(place.layout) == (record.status == Status::TooManyTerms))
                     .then_some(())?;
                 fits[place.batch].restore(place.problem, target, &record)?;
+                if absorbs && record.status.has_estimates() {
+                    let lists = [LEARNT + 1, LEARNT + 2].map(|list| own.list(list, row));
+                    fits[place.batch].absorbed[place.problem * targets + target] =
+                        Some(effects.absorbed((batch, row), lists, record.lists[0].len())?);
+                }
                 let fit = fits[place.batch].get(place.problem, target);
                 if fit.is_collinear() {
                     let dependences = Dependences::restored(own.list(DEPENDENCES, row), fit.estimates(), intercept)?;
@@ -146,7 +156,7 @@ impl SavedFile {
     }
 }
 
-/// The places of these among a batch's lists. Any p-values follow.
+/// The places of these among a batch's lists. Any p-values follow, or else any effects.
 const DEPENDENCES: usize = Record::LISTS.len();
 const LEARNT: usize = DEPENDENCES + 1;
 
@@ -168,8 +178,9 @@ impl Columns {
             list.and_then(|list| Some((list.clone(), list.values().as_primitive_opt()?.clone())))
                 .ok_or_else(|| damaged(format_args!("it has no lists {}", quote(name))))
         };
-        let permuted = PERMUTED.into_iter().filter(|name| batch.column_by_name(name).is_some());
-        let lists = Record::LISTS.into_iter().chain(["dependences", "learnt"]).chain(permuted).map(list);
+        let is_list = |name: &&str| batch.column_by_name(name).is_some_and(|own| own.as_list_opt::<i32>().is_some());
+        let further = PERMUTED.into_iter().chain(effects::LISTS).filter(is_list);
+        let lists = Record::LISTS.into_iter().chain(["dependences", "learnt"]).chain(further).map(list);
         let all = || {
             Ok::<_, crate::base::error::Error>(Self {
                 target: read_words(batch, "target")?,

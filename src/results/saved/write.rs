@@ -49,6 +49,9 @@ pub(crate) fn records(
         frame.column(name, numbers(all.map(|(fit, all)| fit.share(if is_family { &all.family } else { &all.own }))));
     }
 
+    if !design.plan.formula.effects.is_empty() {
+        super::effects::write(frame, design, entries)?;
+    }
     for (variable, levels) in design.values.levels.iter().enumerate() {
         let Some(levels) = levels else { continue };
         let seen = || entries.iter().map(|entry| &design.coding.layouts[entry.layout as usize].seen[variable]);
@@ -64,12 +67,12 @@ pub(crate) fn records(
     Ok(())
 }
 
-fn numbers<'a>(all: impl Iterator<Item = &'a [f64]>) -> ArrayRef {
+pub(super) fn numbers<'a>(all: impl Iterator<Item = &'a [f64]>) -> ArrayRef {
     let all: Vec<&[f64]> = all.collect();
     lists(Arc::new(Float64Array::from(all.concat())), all.iter().map(|own| own.len()))
 }
 
-fn lists(values: ArrayRef, lengths: impl Iterator<Item = usize>) -> ArrayRef {
+pub(super) fn lists(values: ArrayRef, lengths: impl Iterator<Item = usize>) -> ArrayRef {
     let field = Field::new_list_field(values.data_type().clone(), values.data_type().is_null());
     Arc::new(ListArray::new(field.into(), OffsetBuffer::from_lengths(lengths), values, None))
 }

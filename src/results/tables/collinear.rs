@@ -92,9 +92,10 @@ impl Solved<'_> {
                         entries.filter(|entry| entry.layout as usize == own && entry.fit.is_collinear()).peekable();
                     let Some(first) = entries.peek() else { continue };
                     // Fits of the same rows leave out the same terms.
-                    let moments = gram.of(&mut reader, part, Wanted::All);
-                    let shared =
-                        Arc::new(Dependences::new(first.fit.estimates(), moments, |term| batch.terms.0.epsilon(term)));
+                    let shared = first.fit.absorbed().and_then(|own| own.dependences().cloned()).unwrap_or_else(|| {
+                        let moments = gram.of(&mut reader, part, Wanted::All);
+                        Arc::new(Dependences::new(first.fit.estimates(), moments, |term| batch.terms.0.epsilon(term)))
+                    });
                     found
                         .0
                         .extend(entries.map(|entry| ([entry.group, entry.origin, entry.target], Arc::clone(&shared))));

@@ -58,6 +58,12 @@ impl PerFit<'_> {
                 frame.counts("iterations", fits().map(|fit| fit.iterations()));
             }
         }
+        if !self.design.plan.formula.effects.is_empty() {
+            add(frame, &[("within_r_squared", |fit| fit.within_r_squared())]);
+        }
+        if self.design.plan.formula.instrumenting.is_some() {
+            add(frame, &[("first_stage_f", |fit| fit.first_stage_f())]);
+        }
         add(frame, &[("condition", |fit| fit.condition())]);
         frame.words("route", &Route::ALL.map(Route::name), fits().map(|fit| fit.route() as usize));
         frame.statuses(fits().map(|fit| fit.status()));

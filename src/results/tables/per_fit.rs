@@ -80,7 +80,8 @@ impl<'a> PerFit<'a> {
             Table::Covariance => repeat(&|fit| listed(fit).pow(2)),
             _ => {}
         }
-        let (design, rows) = (self.design, if repeated.is_empty() { entries } else { &repeated });
+        let is_repeated = matches!(self.table, Table::Coefficients | Table::Series | Table::Tests | Table::Covariance);
+        let (design, rows) = (self.design, if is_repeated { &repeated } else { entries });
         let (groups, mut frame) = (&design.values.groups, TableBuilder::default());
         frame.keys(groups, rows.iter().map(|entry| entry.group as usize))?;
         let ends = || rows.iter().map(|entry| entry.origin as usize);

@@ -7,7 +7,7 @@ use crate::{
     base::vectors::dot,
     data::{
         design::{Design, Plan, Values},
-        formula::Operator,
+        formula::{Expression, Operator},
     },
     numeric::{
         batch::Source as _,
@@ -113,6 +113,8 @@ pub(crate) struct Scorer<'a> {
     offsets: Vec<f64>,
     /// By target, where they are needed: each row's weight, or NaN if the fit leaves it out.
     weights: Vec<f64>,
+    /// By row, the codes of its absorbed effects.
+    codes: Vec<u32>,
     /// What the row's categories say.
     statuses: Vec<RowStatus>,
     /// How far the fit lies above its level in each row, and one row about the centre and in the fit's basis.
@@ -137,6 +139,7 @@ impl<'a> Scorer<'a> {
             targets,
             offsets,
             weights,
+            codes: Vec::new(),
             statuses,
             rises,
             centred,
@@ -154,7 +157,9 @@ impl<'a> Scorer<'a> {
         self.statuses.clear();
         self.statuses.resize(length, RowStatus::Ok);
         let variables = formula.variables.iter().zip(&values.levels).zip(&design.coding.layouts[layout].seen);
-        for ((variable, _), seen) in variables.filter(|((_, levels), _)| levels.is_some()) {
+        for (_, ((variable, _), seen)) in
+            variables.enumerate().filter(|(index, ((_, levels), _))| levels.is_some() && !formula.is_instrument(*index))
+        {
             values.read(&variable.expression, rows.clone(), &mut self.offsets);
             for (status, code) in self.statuses.iter_mut().zip(&self.offsets) {
                 *status = match *status {
@@ -162,6 +167,16 @@ impl<'a> Scorer<'a> {
                     _ if !code.is_nan() && seen.binary_search(&(*code as u32)).is_err() => RowStatus::UnseenLevel,
                     status => status,
                 };
+            }
+        }
+        let absorbed = formula.effects.concat();
+        self.codes.resize(absorbed.len() * length, 0);
+        for (index, &need) in absorbed.iter().enumerate() {
+            values.read(&Expression::Column(need), rows.clone(), &mut self.offsets);
+            let rows = self.codes.chunks_exact_mut(absorbed.len()).zip(&mut self.statuses);
+            for ((codes, status), &code) in rows.zip(&self.offsets) {
+                codes[index] = code as u32;
+                *status = if *status == RowStatus::Ok && code.is_nan() { RowStatus::MissingTerm } else { *status };
             }
         }
         self.targets.resize(formula.targets.len() * length, 0.0);
@@ -215,7 +230,8 @@ impl<'a> Scorer<'a> {
             self.load(entry.layout as usize, rows.start..ahead);
         }
         let (Entry { fit, .. }, target, length) = (entry, entry.target as usize, self.rows.len());
-        let (line, inverse_link) = (fit.line(), fit.inverse_link());
+        let (line, inverse_link, absorbed, ways) =
+            (fit.line(), fit.inverse_link(), fit.absorbed(), self.codes.len() / length);
         self.rises.clear();
         self.rises.resize(rows.len(), 0.0);
         for (term, values) in self.terms.chunks_exact(length).enumerate() {
@@ -239,6 +255,8 @@ impl<'a> Scorer<'a> {
                 continue;
             };
             let ([high, low], weight) = (line.level, self.weights.get(target * length + at).copied().unwrap_or(1.0));
+            let levels = absorbed.map(|own| own.find(&self.codes[at * ways..][..ways]));
+            let rise = rise + levels.flatten().map_or(0.0, |levels| levels.effect);
             let predictor = (high + (low + rise)) + offset;
             let (fitted, residual) = match inverse_link {
                 None => (predictor, (value - offset - high - low) - rise),
@@ -247,13 +265,15 @@ impl<'a> Scorer<'a> {
             let residual =
                 if residual.is_finite() && !(self.source.only_usable && weight.is_nan()) { residual } else { f64::NAN };
             // The rows that were fitted keep their own dependences.
-            let holds = |own: &Dependences| {
-                own.hold_for_row(|term| self.term(term, row)).unwrap_or(self.own && !residual.is_nan())
+            let holds = || match absorbed.zip(levels.flatten()) {
+                Some((own, levels)) => own.determines(levels, |term| self.term(term, row) - line.centre[term]),
+                None => dependences.map_or(Some(true), |own| own.hold_for_row(|term| self.term(term, row))),
             };
             out.scores[place] = match self.statuses[at] {
                 RowStatus::UnseenLevel => RowStatus::UnseenLevel.into(),
                 _ if !is_complete || !predictor.is_finite() => RowStatus::MissingTerm.into(),
-                _ if !dependences.is_none_or(holds) => RowStatus::NotEstimable.into(),
+                _ if matches!(levels, Some(None)) => RowStatus::UnseenLevel.into(),
+                _ if !holds().unwrap_or(self.own && !residual.is_nan()) => RowStatus::NotEstimable.into(),
                 status => {
                     if more > 0 {
                         self.explain(

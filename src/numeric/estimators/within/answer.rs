@@ -1,0 +1,205 @@
+//! From a fit between absorbed columns to that of the whole model, in the input's units.
+
+use std::f64::consts::TAU;
+
+use nalgebra::DMatrix;
+
+use super::{
+    absorb::Column,
+    levels,
+    sample::Sample,
+    stages::{Linear, Stages, reach},
+};
+use crate::{
+    base::vectors::{add_multiple, dot, vectorised},
+    numeric::{
+        batch::segments,
+        fits::{Outcome, Route, Slot, Status},
+        inference::robust::{Sandwich, Scheme, Scores, Variances},
+        moments::ROUNDOFF,
+        real::Double,
+    },
+};
+
+/// The relative rounding of the scores behind robust errors.
+const SCORE_ROUNDING: f64 = 1e-15;
+
+/// What the fits of a part share.
+#[derive(Clone, Copy)]
+pub(super) struct Answer<'a> {
+    sample: &'a Sample,
+    stages: &'a Stages<'a>,
+    /// 1 if the only effect is an intercept, which is listed.
+    first: usize,
+    /// The degrees of freedom that the unlisted effects cost, and those among them that robust errors count.
+    absorbed: usize,
+    counted: usize,
+    scheme: Option<&'a Scheme>,
+}
+
+impl<'a> Answer<'a> {
+    pub fn new(
+        sample: &'a Sample,
+        stages: &'a Stages<'a>,
+        intercept: bool,
+        spent: usize,
+        scheme: Option<&'a Scheme>,
+    ) -> Self {
+        let first = usize::from(intercept);
+        let (absorbed, mut counted) = (spent - first, spent - first);
+        if let (Some(Scheme::Clustered(clusterings)), 1..) = (scheme, absorbed) {
+            let is_apart =
+                |effect: &&levels::Effect| !clusterings.iter().take(2).any(|own| effect.is_nested_in(&own.of_row));
+            counted = levels::rank(sample.effects.iter().filter(is_apart)).clamp(1, absorbed);
+        }
+        Self { sample, stages, first, absorbed, counted, scheme }
+    }
+
+    /// A row for each coefficient, with the level in the intercept's place, and a column for each vector of the basis.
+    fn root(&self, linear: &Linear) -> DMatrix<f64> {
+        let (Stages { order, actual, .. }, first) = (self.stages, self.first);
+        let mut root = DMatrix::zeros(first + order.len(), first + linear.basis.len());
+        for (own, column) in linear.basis.iter().zip(first..) {
+            order.iter().zip(own).for_each(|(term, &entry)| root[(first + term, column)] = entry);
+            if first == 1 {
+                root[(0, column)] = -actual.iter().zip(own).map(|(term, entry)| term.effects[0] * entry).sum::<f64>();
+            }
+        }
+        if first == 1 {
+            root[(0, 0)] = self.sample.counts.weight.sqrt().recip();
+        }
+        root
+    }
+
+    /// `slopes` are the fit's, in the batch's order.
+    pub fn write(&self, linear: &Linear, slopes: &[f64], target: &Column, mut slot: Slot<'_>) {
+        let (Self { sample, stages, first, .. }, root) = (*self, self.root(linear));
+        let (rank, unit) = (root.ncols(), target.unit * sample.root_unit);
+        let df = (sample.counts.rows - rank - self.absorbed) as f64;
+        let residual = if df > 0.0 { linear.residual } else { 0.0 };
+        let (sigma, mut units, mut influence) = (residual / df.sqrt(), vec![1.0; root.nrows()], root.transpose());
+
+        // The line passes through the shifts, but for the effects. An intercept's is added here.
+        let (mut level, mut origin) = (target.effects[..first].iter().sum::<f64>(), Double::from(target.shift));
+        for (&term, column) in stages.order.iter().zip(&stages.actual) {
+            units[first + term] = column.unit;
+            slot.line.get_mut(2 + term).into_iter().for_each(|centre| *centre = column.shift * column.unit);
+            if first == 1 && !slopes[term].is_nan() {
+                level -= slopes[term] * column.effects[0];
+                origin = origin - Double::from(slopes[term]) * column.shift.into();
+                (0..rank).for_each(|row| influence[(row, 0)] -= column.shift * root[(1 + term, row)]);
+            }
+        }
+        slot.line.iter_mut().zip([target.shift, level]).for_each(|(own, part)| *own = part * target.unit);
+        if let Some(columns) = (!units.is_empty()).then(|| slot.root(sigma * unit)).flatten() {
+            for (out, own) in columns.zip(root.column_iter()) {
+                out.iter_mut()
+                    .zip(&own)
+                    .zip(&units)
+                    .for_each(|((out, own), unit)| *out = own / unit / sample.root_unit);
+            }
+        }
+
+        let mut outcome = Outcome::new(sample.counts, rank, residual * unit, linear.explained * unit, linear.condition);
+        outcome.absorbed = self.absorbed;
+        let spreads: Vec<f64> = influence.column_iter().map(|own| own.norm()).collect();
+        let mut errors: Vec<f64> = spreads.iter().map(|spread| sigma * spread).collect();
+        // What the columns still hold of the effects is orthogonal to the residuals, but not to their squares.
+        let [size, error] = [|own: &Column| own.length, |own: &Column| own.error]
+            .map(|figure: fn(&Column) -> f64| figure(target) + reach(&stages.actual, &linear.slopes, figure));
+        let mut doubt = ROUNDOFF * size / residual + (error / residual).powi(2);
+        if let Some(scheme) = self.scheme.filter(|_| residual > 0.0 && rank > 0) {
+            doubt += error / residual;
+            let robust = self.sandwich(scheme, linear, target, influence);
+            slot.meat(robust.as_ref().map(|(robust, _)| &robust.meat), sigma);
+            errors.fill(f64::NAN);
+            if let Some((Variances { variances, magnitudes, scale, .. }, wald)) = robust {
+                outcome.wald = wald;
+                for (at, (variance, magnitude)) in variances.into_iter().zip(magnitudes).enumerate() {
+                    let noise = (SCORE_ROUNDING * scale + (SCORE_ROUNDING + doubt) * sigma) * spreads[at];
+                    let is_zero = magnitude.sqrt() <= 10.0 * noise;
+                    errors[at] = if is_zero { 0.0 } else { variance.sqrt() };
+                    if !is_zero && noise * magnitude.sqrt() > 1e-9 * variance.abs() {
+                        outcome.trouble = Some(Status::IllConditioned);
+                    }
+                }
+            }
+        }
+        if residual > 0.0 && errors.iter().any(|error| error.is_nan()) {
+            outcome.trouble = Some(Status::NoErrors);
+        } else if residual > 0.0 && doubt > 1e-9 {
+            outcome.trouble = Some(Status::IllConditioned);
+        }
+
+        let estimates = [(origin + level.into()).high].into_iter().take(first).chain(slopes.iter().copied());
+        for (at, estimate) in estimates.enumerate() {
+            let unscale = |value: f64| if estimate.is_nan() { f64::NAN } else { value * target.unit / units[at] + 0.0 };
+            (slot.estimates[at], slot.std_errors[at]) = (unscale(estimate), unscale(errors[at]));
+            slot.sensitivities.get_mut(at).into_iter().for_each(|own| *own = unscale(target.total * spreads[at]));
+        }
+        slot.named.copy_from_slice(&self.figures(target, residual, df));
+        slot.finish(outcome, if linear.is_reference { Route::Reference } else { Route::Cpu }, self.scheme);
+    }
+
+    /// As [`Within`](super::Within) names them.
+    fn figures(&self, target: &Column, residual: f64, df: f64) -> [f64; 6] {
+        let Sample { counts, effects, root_unit, .. } = self.sample;
+        let (rows, has_level) = (counts.rows as f64, !effects.is_empty());
+        let unexplained = (residual / target.total).powi(2);
+        let adjusted = unexplained * (rows - f64::from(has_level)) / df;
+        let log_residual = if residual > 0.0 { residual.ln() + target.unit.ln() + root_unit.ln() } else { f64::NAN };
+        let (deviance, parameters) =
+            (rows * (2.0 * log_residual + 1.0 + (TAU / rows).ln()) - counts.log_weight, rows - df + 1.0);
+        let within = if self.absorbed > 0 { 1.0 - (residual / target.length).powi(2) } else { f64::NAN };
+        let [aic, bic] = [2.0, rows.ln()].map(|price| deviance + price * parameters);
+        [1.0 - unexplained, 1.0 - adjusted, aic, bic, within, self.stages.first_stage_f]
+    }
+
+    /// The robust variances, and Wald's statistic of all slopes.
+    fn sandwich(
+        &self,
+        scheme: &Scheme,
+        linear: &Linear,
+        target: &Column,
+        influence: DMatrix<f64>,
+    ) -> Option<(Variances, f64)> {
+        let (Self { sample, stages, first, .. }, design) = (*self, self.stages.design());
+        let (rank, level) = (influence.nrows(), sample.counts.weight.sqrt().recip());
+        let mut sandwich = Sandwich::new(scheme, influence).beside(self.counted);
+        let (mut scores, mut roots, mut projection) = (Scores::default(), Vec::new(), vec![0.0; rank - first]);
+        for rows in segments(0..sample.counts.rows, 512) {
+            vectorised(
+                #[inline(always)]
+                || {
+                    let add = |sum: &mut [f64], sign: f64, columns: &[&Column], factors: &[f64]| {
+                        for (column, factor) in columns.iter().zip(factors).filter(|own| own.1.abs() > 0.0) {
+                            add_multiple(sum, sign * factor, &column.values[rows.clone()]);
+                        }
+                    };
+                    roots.clear();
+                    roots.extend(sample.weights.get(rows.clone()).into_iter().flatten().map(|weight| weight.sqrt()));
+                    let weigh = |values: &mut [f64]| values.iter_mut().zip(&roots).for_each(|(own, root)| *own *= root);
+                    scores.basis.clear();
+                    scores.basis.resize(first * rows.len(), level);
+                    scores.basis.resize(rank * rows.len(), 0.0);
+                    weigh(&mut scores.basis[..first * rows.len()]);
+                    target.values[rows.clone()].clone_into(&mut scores.residuals);
+                    weigh(&mut scores.residuals);
+                    let columns = scores.basis.chunks_exact_mut(rows.len()).skip(first);
+                    for ((column, own), projection) in columns.zip(&linear.basis).zip(&mut projection) {
+                        add(column, 1.0, &design, own);
+                        weigh(column);
+                        *projection += dot(column, &scores.residuals);
+                    }
+                    scores.residuals.copy_from_slice(&target.values[rows.clone()]);
+                    add(&mut scores.residuals, -1.0, &stages.actual, &linear.slopes);
+                    weigh(&mut scores.residuals);
+                    sandwich.add(&mut scores);
+                },
+            );
+        }
+        let variances = sandwich.finish()?;
+        let wald = variances.wald(&projection);
+        Some((variances, wald))
+    }
+}

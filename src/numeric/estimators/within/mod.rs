@@ -1,0 +1,140 @@
+//! Absorbed effects and instruments: least squares on columns from which the effects have been taken.
+//!
+//! A part's usable rows are copied ([`sample`]), and each column loses its projection on the effects' dummies
+//! ([`absorb`]). One or two plain fits on the ladder follow ([`stages`]), which [`answer`] turns into those of the
+//! whole model. An intercept is an effect with one level. All of it runs on the CPU, while the rows are near.
+
+mod absorb;
+mod answer;
+mod kept;
+mod laplacian;
+mod levels;
+mod reduced;
+mod sample;
+mod stages;
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use absorb::Absorber;
+use answer::Answer;
+pub(crate) use kept::Absorbed;
+use rayon::prelude::*;
+pub(crate) use sample::Sample;
+use stages::{Regressor, Stages};
+
+use super::Estimator;
+use crate::{
+    base::error::{Result, refuse},
+    numeric::{
+        batch::{Batch, Part},
+        device::cpu::each_part,
+        fits::{Depth, Fits, Route, Sheet, Status},
+        inference::robust::Scheme,
+        reference::Rows,
+        solve::Task,
+        spec::{Errors, Spec},
+    },
+};
+
+/// From so many rows on, a part's columns are shared out over the threads.
+const LONG: usize = 1 << 14;
+
+/// Least squares on a batch that has effects or instruments.
+pub(crate) struct Within;
+
+impl Estimator for Within {
+    fn least_rows(&self, _: usize) -> usize {
+        0
+    }
+
+    fn figures(&self) -> &'static [&'static str] {
+        &["r_squared", "adj_r_squared", "aic", "bic", "within_r_squared", "first_stage_f"]
+    }
+
+    /// The moments of the columns as they are say nothing about these fits, which [`fit`] makes without them.
+    fn attempt(&self, task: Task<'_>, _: &mut Sheet<'_>) -> Vec<usize> {
+        task.positions().collect()
+    }
+
+    fn reference(&self, _: &Rows<'_>, _: Option<&Scheme>, _: &mut Sheet<'_>) -> Result<()> {
+        unreachable!("the solver hands a batch with effects or instruments to `fit`")
+    }
+}
+
+/// Refuses what does not go with effects or instruments.
+pub(crate) fn accept(spec: &Spec) -> Result<()> {
+    if !spec.is_within() {
+        refuse!("absorbed effects and instruments are for least squares, with no penalty, family or other loss");
+    } else if matches!(spec.errors, Errors::Hc2 | Errors::Hc3) {
+        refuse!(
+            "HC2 and HC3 errors do not combine with absorbed effects or instruments: they need each row's leverage"
+        );
+    }
+    Ok(())
+}
+
+/// Fills `fits`. As the `reference`, it absorbs to the last digit that it can and solves by QR.
+pub(crate) fn fit(batch: &Batch<'_>, fits: &mut Fits, reference: bool) {
+    let (spec, targets) = (fits.spec, fits.targets());
+    let keeps = batch.effects.is_some() && spec.depth >= Depth::Line;
+    let all = Mutex::new(vec![None; if keeps { fits.groups() * targets } else { 0 }]);
+    each_part(batch, &mut fits.sheets(batch.blocks()), |_, gram, part, sheet| {
+        let (mut sample, route) = (Sample::read(batch, part), if reference { Route::Reference } else { Route::Cpu });
+        let columns = std::mem::take(&mut sample.columns);
+        let (rows, scheme) = (sample.counts.rows, sample.scheme(batch, spec.errors));
+        let mut regressor = Regressor { sample: &sample, gram, progress: &batch.progress, reference };
+        match solve(batch, part, &spec, (&mut regressor, columns), scheme.as_ref(), sheet) {
+            Err(status) => sheet.refuse(part, status, rows, route, scheme.as_ref()),
+            Ok(kept) if keeps => {
+                let mut all = all.lock().unwrap_or_else(PoisonError::into_inner);
+                part.targets.iter().zip(kept).for_each(|(target, own)| all[part.group * targets + target] = Some(own));
+            }
+            Ok(_) => {}
+        }
+    });
+    fits.absorbed = all.into_inner().unwrap_or_else(PoisonError::into_inner);
+}
+
+/// Writes the part's fits, and returns their effects if those are to be kept.
+fn solve(
+    batch: &Batch<'_>,
+    part: Part<'_>,
+    spec: &Spec,
+    (regressor, mut columns): (&mut Regressor<'_>, Vec<absorb::Column>),
+    scheme: Option<&Scheme>,
+    sheet: &mut Sheet<'_>,
+) -> Result<Vec<Absorbed>, Status> {
+    let (sample, terms) = (regressor.sample, batch.terms.width());
+    let instrumented = batch.instruments.as_ref().map_or(&[][..], |own| &own.terms);
+    let (instruments, spent) = (columns.len() - terms - part.targets.len(), levels::rank(sample.effects.iter()));
+    if sample.counts.negative_weight {
+        return Err(Status::NegativeWeight);
+    } else if sample.counts.rows < (spent + terms + instruments.saturating_sub(instrumented.len())).max(1) {
+        return Err(Status::TooFewRows);
+    }
+
+    let absorber = Absorber::new(sample, &batch.progress, regressor.reference);
+    let first_target = terms + instruments;
+    let absorb = |(index, column): (usize, &mut absorb::Column)| absorber.absorb(column, index >= first_target);
+    match sample.counts.rows {
+        LONG.. => columns.par_iter_mut().enumerate().with_max_len(1).try_for_each(absorb)?,
+        _ => columns.iter_mut().enumerate().try_for_each(absorb)?,
+    }
+    let (terms, instruments, targets) = (&columns[..terms], &columns[terms..first_target], &columns[first_target..]);
+
+    let stages = Stages::new(regressor, terms, instrumented, instruments, spent)?;
+    let solved = stages.solve(regressor, targets)?;
+    let answer = Answer::new(sample, &stages, batch.intercept, spent, scheme);
+    let (mut shared, mut kept) = (None, Vec::new());
+    for ((linear, column), &target) in solved.iter().zip(targets).zip(part.targets) {
+        let slopes = stages.slopes(linear);
+        if batch.effects.is_some() && spec.depth >= Depth::Line {
+            if shared.is_none() {
+                shared = Some(Arc::new(kept::Levels::new(regressor, &absorber, terms, &slopes)?));
+            }
+            kept.extend(shared.clone().map(|levels| Absorbed::new(levels, terms, &slopes, column)));
+        }
+        answer.write(linear, &slopes, column, sheet.slot(part.group, target));
+    }
+    Ok(kept)
+}
