@@ -56,6 +56,16 @@ class Fit:
         self.formula, self._columns, _ = model.about()
         self._warned: set[str] = set()
 
+    def __copy__(self) -> "Fit":
+        """Unlike a pickle, a copy keeps the rows. It shares the fits, which never change."""
+        fit = Fit.__new__(Fit)
+        fit._hold(self._model, self._source)
+        fit._windowed, fit._warned = self._windowed, set(self._warned)
+        return fit
+
+    def __deepcopy__(self, _: object) -> "Fit":
+        return self.__copy__()
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _load, (self._model.to_bytes(), self._source.without_rows())
 
