@@ -69,8 +69,8 @@ def saved() -> Results:
     line = sum((pl.col(term) * pl.col(f"{term}_right") for term in predictors(3)), pl.col("Intercept"))
     for groups, loaded in [(1_000_000, manyfit.load(model)), (10_000, None)]:
         if loaded is None:
-            manyfit.fit(pl.scan_parquet(data).filter(pl.col("group") < groups), formula(3), "group").save(model)
-            loaded, new = manyfit.load(model), new.with_columns(pl.col("group") % groups)
+            manyfit.fit(pl.scan_parquet(data).filter(pl.col("group") <= groups), formula(3), "group").save(model)
+            loaded, new = manyfit.load(model), new.with_columns(pl.col("group") % groups + 1)
         slopes = wide.head(groups).select("group", "Intercept", *predictors(3)).rechunk().lazy()
         joined = new.lazy().join(slopes, on="group", how="left", maintain_order="left").select(line)
         (seconds, ours), (rival, theirs) = timed(partial(loaded.predict, new)), timed(joined.collect)

@@ -77,7 +77,7 @@ def test_augment_puts_each_figure_beside_its_row(frame, convert, memory):
 
 def test_augment_is_of_the_rows_as_they_were_fitted(frame):
     fit = manyfit.fit(frame, "z ~ x", by="g")
-    frame.sort_values("x", inplace=True)
+    frame["z"] = frame.z.to_numpy()[::-1]
     found = fit.augment()
     assert_allclose(found.fitted + found.residual, found.z)
     with pytest.raises(TypeError, match="in memory"):
