@@ -11,7 +11,15 @@ from pathlib import Path
 from jobs import RACES
 from track import COSTS, ROOT, Result
 
-CHARTED = ["File to file", "Python frames", "NumPy arrays", "Windows, from Python", "Permutation tests", "Spark"]
+CHARTED = [
+    "File to file",
+    "Python frames",
+    "NumPy arrays",
+    "Windows, from Python",
+    "Permutation tests",
+    "Scans, from Python",
+    "Spark",
+]
 
 
 def machine() -> str:

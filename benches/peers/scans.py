@@ -77,7 +77,8 @@ def agree_on_hits(ours: pl.DataFrame, theirs: Any, tolerance: float) -> None:
     """A peer in f32 may put a pair at the threshold on its other side."""
     assert abs(len(ours) - len(theirs)) <= 1 + len(ours) / 500, (len(ours), len(theirs))
     common = min(len(ours), len(theirs))
-    agree(*(np.sort(np.abs(np.asarray(side)))[-common:] for side in (ours["statistic"], theirs)), tolerance)
+    own, other = (np.sort(np.abs(np.asarray(side)))[-common:] for side in (ours["statistic"], theirs))
+    agree(own, other, tolerance)
 
 
 def with_matrix_eqtl(covariates: Any, markers: Any, genes: Any) -> tuple[float, Any] | None:
