@@ -115,7 +115,7 @@ impl<'a, S: Simd> Climber<'a, S> {
     }
 
     /// Writes all the sheet's fits, unless the batch is cancelled.
-    pub fn fill(&mut self, reader: &mut Reader<'_>, sheet: &mut Sheet<'_>, starts: Starts<'_>) -> Result<()> {
+    pub fn fill(&mut self, reader: &mut Reader<'a>, sheet: &mut Sheet<'_>, starts: Starts<'_>) -> Result<()> {
         let (Job { batch, spec, .. }, block) = (self.job, sheet.block.clone());
         let (length, width) = (|place: &Place| batch.rows_of(place.group).len(), batch.coefficients());
         let is_shared =
@@ -123,6 +123,7 @@ impl<'a, S: Simd> Climber<'a, S> {
         if is_shared {
             reader.select(block.targets.clone());
             reader.load(block.rows(batch));
+            self.rows.expect(reader);
         }
         let mut places: Vec<Place> = Place::all(&block).collect();
         places.sort_by_key(length);

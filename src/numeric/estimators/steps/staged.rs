@@ -1,6 +1,6 @@
 //! The rows of the fits in hand: centred, masked and kept in cache, or for a long group read again on all threads.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Mutex};
 
 use pulp::Simd;
 
@@ -10,7 +10,7 @@ use crate::{
         lanes::{Lane, Vector},
         vectors::compiled_for,
     },
-    numeric::batch::{Batch, Block, Reader, segments},
+    numeric::batch::{Ahead, Batch, Block, Reader, segments},
 };
 
 /// A group with more values than this is read again for each pass, so that it may be of any size.
@@ -18,6 +18,9 @@ const HELD_VALUES: usize = 1 << 19;
 
 /// The tiles of such a group that one thread takes at a time.
 const SHARE: usize = 32;
+
+/// The fewest passes that a fit takes, over which the next one's rows are fetched.
+const PASSES: usize = 4;
 
 /// One fit of a batch.
 #[derive(Clone, Copy, Debug)]
@@ -45,6 +48,8 @@ pub(crate) struct Staged<'a, S: Simd> {
     /// The fit, if its rows are not held.
     long: Option<Place>,
     scratch: Box<Scratch<S>>,
+    /// The next rows, which are fetched during the passes. Threads that share a long group never touch it.
+    ahead: Mutex<Ahead<'a>>,
     pub is_along: bool,
     pub census: Census<S>,
     /// What is subtracted from each column: about its mean if there is an intercept.
@@ -60,7 +65,20 @@ impl<'a, S: Simd> Staged<'a, S> {
         let zero = Vector::from_fn(simd, |_| 0.0);
         let (centres, census) = (vec![zero; batch.coefficients()], Census::new(zero, 0, Vec::new()));
         let (tiles, scratch, kept, basis) = (Vec::new(), Box::new([[zero; TILE]; _]), centres.clone(), Vec::new());
-        Self { batch, zero, tiles, held: 0, long: None, scratch, is_along: true, census, centres, kept, basis }
+        Self {
+            batch,
+            zero,
+            tiles,
+            held: 0,
+            long: None,
+            ahead: Mutex::default(),
+            scratch,
+            is_along: true,
+            census,
+            centres,
+            kept,
+            basis,
+        }
     }
 
     /// Takes up one fit along the lanes, or some across them, whose rows `reader` must then hold. Columns that
@@ -111,6 +129,11 @@ impl<'a, S: Simd> Staged<'a, S> {
         );
     }
 
+    /// Takes over the rows that `reader` expects to be next.
+    pub fn expect(&mut self, reader: &mut Reader<'a>) {
+        self.ahead = std::mem::take(&mut reader.ahead).into();
+    }
+
     /// Multiplies the design by an upper triangle. This can be done once.
     #[inline(always)]
     pub fn transform(&mut self, triangle: &[Vector<S>]) {
@@ -142,6 +165,9 @@ impl<'a, S: Simd> Staged<'a, S> {
             *sums = self.sum_long(place, sums, summand);
         }
         for tile in &self.tiles[..self.held] {
+            if let Ok(ahead) = self.ahead.get_mut() {
+                ahead.fetch(tile.length * S::F64_LANES * tile.width / PASSES);
+            }
             summand(tile, &mut self.scratch, sums);
         }
         if self.is_along {
