@@ -263,6 +263,23 @@ fn a_term_that_the_effects_explain_can_be_neither_tested_nor_changed() {
 }
 
 #[test]
+fn a_fit_without_terms_keeps_its_row() {
+    let data = table([
+        ("g", numbers([1.0, 1.0, 1.0, 2.0, 2.0, 2.0, 3.0])),
+        ("arm", words(["u", "v", "v", "u", "u", "u", "u"])),
+        ("y", numbers([1.0, 2.0, 4.0, 3.0, 5.0, 9.0, 1.0])),
+    ]);
+    let got = fitted(
+        &data,
+        "y ~ arm | g",
+        json!({ "by": ["g"], "moderate": true, "pool": true, "adjust": "bh" }),
+        Table::Coefficients,
+    );
+    assert_eq!([texts(&got, "term"), texts(&got, "status")], [["arm[v vs u]", "", ""], ["ok", "ok", "too_few_rows"]]);
+    assert_close(&floats(&got, "estimate"), &[2.0, f64::NAN, f64::NAN]);
+}
+
+#[test]
 fn a_bad_group_gets_a_status() {
     let status = |x: &[f64], y: &[f64], levels: &[u32], instrument: &[f64]| {
         let mut batch = Batch::new(x, y).unwrap();

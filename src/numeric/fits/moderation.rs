@@ -74,7 +74,7 @@ impl Fits {
         let (width, length) = (self.lengths.width, self.lengths.covariance);
         let (mut std_errors, mut weights, mut whitened) =
             (std::mem::take(&mut self.std_errors), vec![0.0; width], vec![0.0; width]);
-        for (index, std_errors) in std_errors.chunks_exact_mut(width).enumerate() {
+        for (index, std_errors) in std_errors.chunks_exact_mut(width.max(1)).enumerate() {
             let fit = self.at(index);
             let (Some(line), Some(covariance)) = (fit.line(), fit.covariance()) else { continue };
             let sigma = prior.sigma_of(&fit);

@@ -7,7 +7,7 @@ use crate::{
     base::error::Result,
     data::{design::Design, groups::Groups},
     numeric::{
-        fits::{Fit, Inference, Status},
+        fits::{Estimate, Fit, Inference, Status},
         inference::permutation::PValues,
     },
     results::saved,
@@ -106,10 +106,10 @@ impl<'a> PerFit<'a> {
         Ok(Chunk { batch: frame.finish()?, ranks: rows.iter().map(|entry| entry.group as usize).collect() })
     }
 
-    /// A fit's terms, as indices into their names. One with too many has one row, which names none.
+    /// A fit's terms, as indices into their names. One with too many, or with none, has one row, which names none.
     pub(super) fn terms_of(&self, entry: &Entry<'_>) -> impl Iterator<Item = usize> + use<'a> {
         let (design, layout) = (self.design, entry.layout as usize);
-        design.coefficients(layout).chain(design.is_overfull(layout).then_some(self.terms.len()))
+        design.coefficients(layout).chain(design.coefficients(layout).next().is_none().then_some(self.terms.len()))
     }
 
     fn coefficients(&self, frame: &mut TableBuilder, entries: &[Entry<'_>], rows: &[Entry<'_>]) {
@@ -158,7 +158,7 @@ impl<'a> PerFit<'a> {
 /// A fit's rows in the table `coefficients`.
 #[inline]
 pub(super) fn listed(fit: &Fit<'_>) -> usize {
-    if fit.status() == Status::TooManyTerms { 1 } else { fit.estimates().len() }
+    if fit.status() == Status::TooManyTerms { 1 } else { fit.estimates().len().max(1) }
 }
 
 impl TableBuilder {
@@ -182,12 +182,16 @@ impl TableBuilder {
 
     /// Estimate, error, test and interval, for each coefficient of each fit.
     fn coefficients<'a>(&mut self, fits: impl Iterator<Item = Fit<'a>> + Clone, reporting: &Reporting) {
-        let tests = Inference::of_first(fits.clone(), reporting.level, listed);
-        let [mut estimates, mut std_errors] = [(); 2].map(|()| Vec::with_capacity(tests.p_values.len()));
+        let length = fits.clone().map(|fit| listed(&fit)).sum();
+        let [mut estimates, mut std_errors, mut freedom] = [(); 3].map(|()| Vec::with_capacity(length));
         for fit in fits {
-            estimates.extend_from_slice(&fit.estimates()[..listed(&fit)]);
-            std_errors.extend_from_slice(&fit.std_errors()[..listed(&fit)]);
+            estimates.extend_from_slice(fit.estimates().get(..listed(&fit)).unwrap_or(&[f64::NAN]));
+            std_errors.extend_from_slice(fit.std_errors().get(..listed(&fit)).unwrap_or(&[f64::NAN]));
+            freedom.resize(estimates.len(), fit.freedom());
         }
+        let all = estimates.iter().zip(&std_errors).zip(freedom);
+        let all = all.map(|((&value, &std_error), df)| Estimate { value, std_error, df });
+        let tests = Inference::of_estimates(all, length, reporting.level);
         self.inference([estimates, std_errors], tests, None, reporting.adjust.is_some());
     }
 

@@ -87,7 +87,7 @@ impl<'a> Tags<'a> {
     pub fn columns(mut self, frame: &mut TableBuilder, entries: &[Entry<'_>]) {
         let mut tags = Vec::new();
         for entry in entries {
-            match self.design.is_overfull(entry.layout as usize) {
+            match self.design.coefficients(entry.layout as usize).next().is_none() {
                 true => tags.push(None),
                 false => tags.extend(self.of(entry.layout).iter().copied().map(Some)),
             }

@@ -15,9 +15,8 @@ use crate::{
     numeric::{fits::Status, real::Double, reference::RANK_MARGIN},
 };
 
-/// How far a column may lie from its answer, beside its length, after so many rounds. Rounding sets a floor that
-/// rises with the length of the levels' chains.
-const TOLERANCES: [f64; 8] = [0.0, 1e-14, 1e-12, 1e-12, 1e-12, 1e-11, 1e-11, 1e-11];
+/// How far a column may lie from its answer, beside its length, after so many rounds.
+const TOLERANCES: [f64; 8] = [0.0, 1e-14, 1e-13, 1e-12, 1e-12, 1e-12, 1e-12, 1e-12];
 
 /// The same for the steps of one round, and for a column that they have solved.
 const GOAL: f64 = 1e-13;
@@ -118,7 +117,10 @@ impl<'a> Absorber<'a> {
                 return Ok(());
             }
             let mut square: f64 = means.iter().zip(&self.totals).map(|(mean, total)| mean * mean * total).sum();
-            let (gaps, left) = self.gaps(&column.values, &means);
+            let (mut gaps, left) = self.gaps(&column.values, &means);
+            if !gaps.is_empty() && (self.reference || round > 1) {
+                gaps = self.exact_gaps(&column.values);
+            }
             square += self.reduced.as_ref().filter(|_| round > 0).map_or(0.0, |own| own.distance(&gaps, &pace));
             let tolerance = if pace.has_stepped { tolerance.max(AFTER_STEPS) } else { tolerance };
             if round > usize::from(self.reference) && square.sqrt() <= tolerance * column.length {
@@ -178,6 +180,23 @@ impl<'a> Absorber<'a> {
             self.others_in(row).for_each(|level| sums[level] += weighted);
         }
         (sums, square)
+    }
+
+    /// The same sums in extra precision. A long chain or a weak link magnifies their rounding into a distance.
+    fn exact_gaps(&self, values: &[f64]) -> Vec<f64> {
+        let rows = || values.iter().zip(self.largest).enumerate();
+        let mut levels = vec![[Double::default(); 2]; self.totals.len()];
+        for (row, (&value, &level)) in rows() {
+            let (weight, [sum, total]) = (Double::from(self.sample.weight(row)), &mut levels[level as usize]);
+            (*sum, *total) = (*sum + weight * value.into(), *total + weight);
+        }
+        let means: Vec<Double> = levels.into_iter().map(|[sum, total]| sum / total).collect();
+        let mut sums = vec![Double::default(); self.levels() - means.len()];
+        for (row, (&value, &level)) in rows() {
+            let weighted = (Double::from(value) - means[level as usize]) * self.sample.weight(row).into();
+            self.others_in(row).for_each(|level| sums[level] = sums[level] + weighted);
+        }
+        sums.into_iter().map(|sum| sum.high).collect()
     }
 
     /// Moves so much of each level from the column's values to its effects.
