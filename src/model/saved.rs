@@ -180,8 +180,10 @@ pub(crate) fn predict_saved(
     use super::predict::{self, NewData};
 
     let saved = Saved::new(SavedFile::open(path).map_err(about(path))?, adapt)?;
-    let all = saved.file.groups(&saved.plan, false).map_err(about(path))?;
     let settings = saved.settings.for_table(table);
+    let keys = saved.file.key_bytes(saved.plan.keys.len());
+    Limit::new(settings.reading.memory).require(keys, || "the keys of the saved model".to_owned())?;
+    let all = saved.file.groups(&saved.plan, false).map_err(about(path))?;
     let new = NewData::read(data, &saved.fitted(&all, &[]).map_err(about(path))?.design, table, &settings)?;
     let mut wanted: Vec<usize> =
         all.find(&new.groups()?)?.into_iter().flatten().map(|found| found.code as usize).collect();

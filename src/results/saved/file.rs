@@ -101,6 +101,12 @@ impl SavedFile {
             / self.rows().max(1)
     }
 
+    /// About what it takes to group all rows by their first so many columns.
+    pub fn key_bytes(&self, keys: usize) -> usize {
+        let columns = self.metadata.metadata().row_groups().iter().flat_map(|own| own.columns().iter().take(keys));
+        columns.map(|own| 2 * own.uncompressed_size().clamp(0, 1 << 32) as usize).sum::<usize>() + 32 * keys * self.rows()
+    }
+
     /// The first so many columns of these rows, which rise, or else of all. There is at least one batch.
     pub fn batches(&self, columns: usize, rows: Option<&[usize]>) -> Result<Vec<RecordBatch>> {
         let mut start = 0;
