@@ -6,10 +6,11 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
+use super::products::Band;
 use crate::{
     base::{
         progress::Progress,
-        vectors::{add_multiple, dot, vectorised},
+        vectors::{add_multiple, dot},
     },
     numeric::{batch::segments, solve::decompose},
 };
@@ -52,20 +53,28 @@ impl Frame<'_> {
         (self.rank as f64 / self.rows as f64).sqrt()
     }
 
+    /// The sum of each row's sizes.
+    pub fn lengths(&self) -> Vec<f64> {
+        let mut lengths = vec![0.0; self.rows];
+        for (first, sums) in (0..).step_by(BAND).zip(lengths.chunks_mut(BAND)) {
+            for index in 0..self.rank {
+                sums.iter_mut().zip(&self.column(index)[first..]).for_each(|(sum, value)| *sum += value.abs());
+            }
+        }
+        lengths
+    }
+
+    /// Some rows of the columns from `first` on.
+    fn band(&self, first: usize, rows: Range<usize>) -> Band<'_> {
+        Band { columns: &self.columns[first * self.rows..], stride: self.rows, rows }
+    }
+
     /// Writes the design times `point`.
     pub fn combine(&self, point: &[f64], out: &mut [f64]) {
         let share = |(index, out): (usize, &mut [f64])| {
-            vectorised(
-                #[inline(always)]
-                || {
-                    for (first, out) in (index * SHARE..).step_by(BAND).zip(out.chunks_mut(BAND)) {
-                        out.fill(0.0);
-                        for (column, &factor) in point.iter().enumerate() {
-                            add_multiple(out, factor, &self.column(column)[first..]);
-                        }
-                    }
-                },
-            );
+            for (first, out) in (index * SHARE..).step_by(BAND).zip(out.chunks_mut(BAND)) {
+                self.band(0, first..first + out.len()).combine(point, out);
+            }
         };
         if self.rows <= SHARE { share((0, out)) } else { out.par_chunks_mut(SHARE).enumerate().for_each(share) }
     }
@@ -77,39 +86,22 @@ impl Frame<'_> {
 
     /// Each column's product with `scores`.
     pub fn project(&self, scores: &[f64]) -> Vec<f64> {
-        self.sum(0..self.rows, self.rank, &|rows, sums| {
-            vectorised(
-                #[inline(always)]
-                || {
-                    for (index, sum) in sums.iter_mut().enumerate() {
-                        *sum += dot(&self.column(index)[rows.clone()], &scores[rows.clone()]);
-                    }
-                },
-            );
-        })
+        self.sum(0..self.rows, self.rank, &|rows, sums| self.band(0, rows.clone()).project(&scores[rows], sums))
     }
 
     /// The factor of the Gram matrix under these weights.
     pub fn factor(&self, weights: Option<&[f64]>) -> Cholesky {
         let gram = self.sum(0..self.rows, self.rank * self.rank, &|rows, sums| {
-            vectorised(
-                #[inline(always)]
-                || {
-                    let mut weighted = [0.0; BAND];
-                    for (first, sums) in sums.chunks_exact_mut(self.rank).enumerate() {
-                        let mut own = &self.column(first)[rows.clone()];
-                        if let Some(weights) = weights {
-                            for ((out, value), weight) in weighted.iter_mut().zip(own).zip(&weights[rows.clone()]) {
-                                *out = value * weight;
-                            }
-                            own = &weighted[..rows.len()];
-                        }
-                        for (second, sum) in sums.iter_mut().enumerate().skip(first) {
-                            *sum += dot(own, &self.column(second)[rows.clone()]);
-                        }
-                    }
-                },
-            );
+            let mut weighted = Vec::new();
+            for (first, sums) in sums.chunks_exact_mut(self.rank).enumerate() {
+                let mut own = &self.column(first)[rows.clone()];
+                if let Some(weights) = weights {
+                    weighted.clear();
+                    weighted.extend(own.iter().zip(&weights[rows.clone()]).map(|(value, weight)| value * weight));
+                    own = &weighted;
+                }
+                self.band(first, rows.clone()).project(own, &mut sums[first..]);
+            }
         });
         Cholesky::new(gram, self.rank)
     }

@@ -14,7 +14,7 @@ const CRITICAL: f64 = 1.959_963_984_540_054;
 
 /// `gram` is the factor without weights.
 pub(super) fn errors(frame: &Frame<'_>, share: f64, vertex: Vertex, gram: &Cholesky) -> Found {
-    let Vertex { point, mut residuals, doubt, leeway, steps } = vertex;
+    let Vertex { point, mut residuals, doubt, leeway, steps, .. } = vertex;
     let objective = residuals.iter().map(|&residual| residual * (share - f64::from(residual < 0.0))).sum();
     let bandwidth = normal_width(share, frame.rows) * spread(&residuals);
     residuals.iter_mut().for_each(|residual| *residual = (-0.5 * (*residual / bandwidth).powi(2)).exp());

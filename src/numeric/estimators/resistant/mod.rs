@@ -2,12 +2,14 @@
 //!
 //! Both work in a [`Frame`], where the design is orthonormal. `quick` makes one in f64 from a device's moments, and
 //! `reference` from the QR, with residuals in double-double. In it `fixed_point` finds an M-estimate, or `simplex`
-//! a quantile fit and `kernel` its errors. Every route ends in an `Answer`.
+//! a quantile fit, with a head start from `narrow` and errors from `kernel`. Every route ends in an `Answer`.
 
 mod answer;
 mod fixed_point;
 mod frame;
 mod kernel;
+mod narrow;
+mod products;
 mod quick;
 mod reference;
 mod simplex;

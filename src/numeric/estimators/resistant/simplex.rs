@@ -11,8 +11,14 @@
 
 use nalgebra::DMatrix;
 
-use super::frame::{Frame, length};
-use crate::base::vectors::{add_multiple, dot, vectorised};
+use super::{
+    frame::{Frame, length},
+    narrow::head_start,
+};
+use crate::base::{
+    lanes::Lane,
+    vectors::{add_multiple, dot, vectorised},
+};
 
 /// The size of a tied row's residual, and one above all that steps among such rows can make of it.
 const JITTER: f64 = 1e-250;
@@ -31,9 +37,17 @@ const FRESH_STEPS: usize = 64;
 /// An optimum, with the meanings of [`Found`](super::Found).
 pub(super) struct Vertex {
     pub point: Vec<f64>,
+    pub held: Vec<usize>,
     pub residuals: Vec<f64>,
     pub doubt: f64,
     pub leeway: f64,
+    pub steps: usize,
+}
+
+/// Where a search begins: a point, the rows that it passes through if those are known, and the steps so far.
+pub(super) struct Start {
+    pub point: Vec<f64>,
+    pub held: Option<Vec<usize>>,
     pub steps: usize,
 }
 
@@ -82,15 +96,23 @@ struct Simplex<'a> {
 }
 
 /// Between -1 and 1, with no pattern that a column could share.
-fn scatter(index: usize) -> f64 {
+pub(super) fn scatter(index: usize) -> f64 {
     let mix = |bits: u64| (bits ^ (bits >> 31)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     (mix(mix(mix(index as u64 + 1))) as i64 | 1) as f64 / i64::MAX as f64
 }
 
 /// `None` if the search is cancelled, or rounding keeps it from an end.
 pub(super) fn find(frame: &Frame<'_>, share: f64, start: &[f64]) -> Option<Vertex> {
-    let mut simplex = Simplex::new(frame, share, start);
-    simplex.descend(1.0)?;
+    let lengths = frame.lengths();
+    let start = head_start(frame, share, start, &lengths).unwrap_or_else(|| Start {
+        point: start.to_vec(),
+        held: None,
+        steps: 0,
+    });
+    let mut simplex = Simplex::new(frame, share, &start, lengths);
+    if start.held.is_none() {
+        simplex.descend(1.0)?;
+    }
     let mut doubt = simplex.settle()?;
     let mut leeway = 0.0;
     if simplex.has_flat_edge {
@@ -101,33 +123,32 @@ pub(super) fn find(frame: &Frame<'_>, share: f64, start: &[f64]) -> Option<Verte
         simplex.descend(1.0)?;
         doubt = simplex.settle()?;
     }
-    Some(Vertex { point: simplex.point, residuals: simplex.residuals, doubt, leeway, steps: simplex.steps })
+    let held = simplex.held.into_iter().flatten().collect();
+    Some(Vertex { held, point: simplex.point, residuals: simplex.residuals, doubt, leeway, steps: simplex.steps })
 }
 
 impl<'a> Simplex<'a> {
-    fn new(frame: &'a Frame<'a>, share: f64, start: &[f64]) -> Self {
-        let (rank, [mut residuals, mut lengths, rises, work]) = (frame.rank, [(); 4].map(|()| vec![0.0; frame.rows]));
-        let jitters = Vec::from_iter((0..frame.rows).map(|row| JITTER * scatter(row)));
-        for index in 0..rank {
-            lengths.iter_mut().zip(frame.column(index)).for_each(|(sum, value)| *sum += value.abs());
-        }
-        frame.write_residuals(start, &mut residuals);
+    fn new(frame: &'a Frame<'a>, share: f64, start: &Start, lengths: Vec<f64>) -> Self {
+        let (rank, [mut residuals, rises, work]) = (frame.rank, [(); 3].map(|()| vec![0.0; frame.rows]));
+        let jitters = Vec::from_iter((0..frame.rows).map(|row| JITTER * scatter(frame.rows + row)));
+        frame.write_residuals(&start.point, &mut residuals);
         residuals.iter_mut().zip(&jitters).filter(|(own, _)| own.abs() < TIED).for_each(|(own, jitter)| *own = *jitter);
+        start.held.iter().flatten().for_each(|&row| residuals[row] = 0.0);
         Self {
             frame,
             share,
-            held: vec![None; rank],
+            held: (0..rank).map(|index| start.held.as_ref().map(|held| held[index])).collect(),
             edges: (0..rank * rank).map(|at| f64::from(at % (rank + 1) == 0)).collect(),
-            point: start.to_vec(),
+            point: start.point.clone(),
             residuals,
             lengths,
             jitters,
             // With an intercept, this prefers the lowest fit.
             tilt: (0..rank).map(|index| if index == 0 { 1.0 } else { 1e-4 * scatter(index) }).collect(),
-            path: length(start),
+            path: length(&start.point),
             give: None,
             has_flat_edge: false,
-            steps: 0,
+            steps: start.steps,
             rises,
             work,
             crossings: Vec::new(),
@@ -142,7 +163,7 @@ impl<'a> Simplex<'a> {
                 return None;
             }
             self.follow(edge)?;
-            if self.steps.is_multiple_of(FRESH_STEPS.max(rank)) {
+            if (self.steps - first).is_multiple_of(FRESH_STEPS.max(rank)) {
                 self.find_edges()?;
             }
         }
@@ -201,8 +222,9 @@ impl<'a> Simplex<'a> {
         let square = vectorised(
             #[inline(always)]
             || {
+                let (below, above) = (share - 1.0, share);
                 for (score, &residual) in scores.iter_mut().zip(residuals) {
-                    *score = if residual < 0.0 { share - 1.0 } else { 0.0 } + if residual > 0.0 { share } else { 0.0 };
+                    *score = below.only(residual < 0.0) + above.only(residual > 0.0);
                 }
                 dot(scores, scores)
             },

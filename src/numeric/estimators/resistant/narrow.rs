@@ -1,0 +1,61 @@
+//! A head start for a long quantile fit, after Portnoy and Koenker.
+//!
+//! A sample's fit shows which rows lie clearly above the optimum and which below. Each of those two sets then acts as
+//! one row, its sum, so the rows that are left make a small problem with the same optimum. Nothing here needs to be
+//! right: the search on all rows takes whatever steps are missing.
+
+use super::{
+    frame::{Frame, key, neighbours},
+    simplex::{Start, find, scatter},
+};
+
+/// The rows within so many of the sample's standard errors stay apart.
+const MARGIN: f64 = 4.0;
+
+/// A better start than `point`, unless the frame is too short to gain by one. `lengths` are those of its rows.
+pub(super) fn head_start(frame: &Frame<'_>, share: f64, point: &[f64], lengths: &[f64]) -> Option<Start> {
+    let (rows, rank) = (frame.rows as f64, frame.rank as f64);
+    let sampled = 1.5 * (rows * rows * rank).cbrt() + 4.0 * rank / share.min(1.0 - share);
+    let near = 2.0 * MARGIN * rows * (share * (1.0 - share) * rank / sampled).sqrt();
+    if sampled + near > rows / 2.0 {
+        return None;
+    }
+    // Long rows are drawn more often, so that the few rows of a rare level are not missed.
+    let per_length = sampled / lengths.iter().sum::<f64>();
+    let chance = |row: usize| (per_length * lengths[row]).min(1.0);
+    let sample = Vec::from_iter((0..frame.rows).filter(|&row| scatter(row).abs() < chance(row)));
+    let rough = find(&part(frame, &sample, &|row| 1.0 / chance(row), &[]), share, point)?;
+
+    let mut distances = vec![0.0; frame.rows];
+    frame.write_residuals(&rough.point, &mut distances);
+    distances.iter_mut().zip(lengths).for_each(|(distance, length)| *distance /= length);
+    let [reach, _] = neighbours(&mut Vec::from_iter(distances.iter().map(|own| key(own.abs()))), near as usize);
+    let apart = Vec::from_iter((0..frame.rows).filter(|&row| distances[row].abs() <= reach));
+    let sums = [1.0, -1.0].map(|side| {
+        let is_beyond = Vec::from_iter(distances.iter().map(|distance| f64::from(side * distance > reach)));
+        let target = frame.targets.iter().zip(&is_beyond).map(|(target, is_beyond)| target * is_beyond).sum();
+        [frame.project(&is_beyond), vec![target]].concat()
+    });
+    // Where many rows are tied, the sample has found the point, and only all rows can show that.
+    let is_tied = reach <= 1e3 * rough.doubt;
+    let close = if is_tied { None } else { find(&part(frame, &apart, &|_| 1.0, &sums), share, &rough.point) };
+    Some(match close {
+        Some(close) => Start {
+            held: close.held.iter().map(|&at| apart.get(at).copied()).collect(),
+            point: close.point,
+            steps: rough.steps + close.steps,
+        },
+        None => Start { held: None, point: rough.point, steps: rough.steps },
+    })
+}
+
+/// Some of the frame's rows, each times its weight, then `more`, each of which ends in its target.
+fn part<'a>(frame: &Frame<'a>, rows: &[usize], weight: &dyn Fn(usize) -> f64, more: &[Vec<f64>]) -> Frame<'a> {
+    let weights = Vec::from_iter(rows.iter().map(|&row| weight(row)));
+    let (mut columns, count) = (Vec::new(), rows.len() + more.len());
+    for (index, values) in frame.columns.chunks_exact(frame.rows).chain([&frame.targets[..]]).enumerate() {
+        columns.extend(rows.iter().zip(&weights).map(|(&row, weight)| values[row] * weight));
+        columns.extend(more.iter().map(|row| row[index]));
+    }
+    Frame { rows: count, targets: columns.split_off(count * frame.rank), columns, ..*frame }
+}
