@@ -18,6 +18,7 @@ from nilearn.mass_univariate import permuted_ols
 import manyfit
 from cliffs import cliffs
 from families import families
+from outliers import outliers
 from scans import scans
 from track import COSTS, SCRATCH, Result, Results, agree, command, formula, panel, predictors, timed
 from uses import uses
@@ -255,6 +256,7 @@ RACES: list[Callable[[], Results]] = [
     arrays,
     models,
     families,
+    outliers,
     windows,
     permutations,
     scans,
