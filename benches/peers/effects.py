@@ -27,7 +27,7 @@ run <- function() {
     coeftable(feols(as.formula(given[2]), frame, split = ~group, vcov = "iid"))$Estimate
 }
 seconds <- system.time(estimates <- run())[["elapsed"]]
-if (seconds < 20) seconds <- median(replicate(3, system.time(run())[["elapsed"]]))
+if (seconds < 5) seconds <- median(replicate(3, system.time(run())[["elapsed"]]))
 cat(seconds, format(estimates, digits = 15))
 """
 
@@ -49,13 +49,13 @@ def jobs(share: float = 1) -> list[tuple[str, pl.DataFrame, float]]:
         return {name: random.integers(0, count, int(rows * share)) for name, count in levels.items()}
 
     # Firms lie on a line, and a worker's ten years are spent at one and its next two neighbours.
-    workers = np.arange(int(1_000_000 * share)) // 10
+    workers = np.arange(int(200_000 * share)) // 10
     chained = {"a": workers, "b": workers // 10 + random.integers(0, 3, len(workers))}
     return [
         ("500 groups x 3,000 rows, 100 levels", drawn(scattered(1_500_000, a=100), 500), 20),
         ("50 groups x 20,000 rows, 1,000 and 20 levels", drawn(scattered(1_000_000, a=1_000, b=20), 50), 5),
         ("2,000,000 rows, 100,000 and 10 levels", drawn(scattered(2_000_000, a=100_000, b=10)), 2),
-        ("1,000,000 rows, 100,000 workers on a chain of 10,000 firms", drawn(chained), 2),
+        ("200,000 rows, 20,000 workers on a chain of 2,000 firms", drawn(chained), 2),
     ]
 
 

@@ -17,6 +17,7 @@ from nilearn.mass_univariate import permuted_ols
 
 import manyfit
 from cliffs import cliffs
+from effects import effects
 from families import families
 from outliers import outliers
 from scans import scans
@@ -260,6 +261,7 @@ RACES: list[Callable[[], Results]] = [
     windows,
     permutations,
     scans,
+    effects,
     cliffs,
     uses,
     spark,

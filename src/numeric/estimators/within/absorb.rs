@@ -11,12 +11,15 @@ use super::{
     sample::{Sample, unit_of},
 };
 use crate::{
-    base::progress::Progress,
+    base::{
+        progress::Progress,
+        vectors::{add_multiple, dot},
+    },
     numeric::{fits::Status, real::Double, reference::RANK_MARGIN},
 };
 
 /// How far a column may lie from its answer, beside its length, after so many rounds.
-const TOLERANCES: [f64; 8] = [0.0, 1e-14, 1e-13, 1e-12, 1e-12, 1e-12, 1e-12, 1e-12];
+const TOLERANCES: [f64; 8] = [0.0, 1e-13, 1e-13, 1e-12, 1e-12, 1e-12, 1e-12, 1e-12];
 
 /// The same for the steps of one round, and for a column that they have solved.
 const GOAL: f64 = 1e-13;
@@ -102,8 +105,8 @@ impl<'a> Absorber<'a> {
         if self.totals.is_empty() {
             return Ok(());
         }
-        let mut means = self.means(|row| column.values[row]);
-        column.shift = crate::base::vectors::dot(&means, &self.totals) / self.sample.counts.weight;
+        let mut means = self.means(column.values.iter().copied());
+        column.shift = dot(&means, &self.totals) / self.sample.counts.weight;
         column.effects = vec![0.0; self.levels()];
         column.effects[self.place.clone()].fill(-column.shift);
         if is_target {
@@ -131,28 +134,23 @@ impl<'a> Absorber<'a> {
             let mut rest = Vec::new();
             if let Some(reduced) = &self.reduced {
                 rest = reduced.solve(gaps, GOAL * GOAL * left, &mut pace, self.progress).ok_or(Status::NotConverged)?;
-                let others = self.means(|row| self.others_in(row).map(|level| rest[level]).sum());
-                means.iter_mut().zip(others).for_each(|(mean, other)| *mean -= other);
+                for (of_row, place) in &self.others {
+                    let own = &rest[place.clone()];
+                    add_multiple(&mut means, -1.0, &self.means(of_row.iter().map(|&level| own[level as usize])));
+                }
             }
-            self.subtract(column, &means, &rest);
+            means = self.subtract(column, &means, &rest);
             column.length = self.sample.product(&column.values, &column.values).sqrt();
-            means = self.means(|row| column.values[row]);
         }
         Err(Status::NotConverged)
     }
 
-    /// A row's levels among those of the other effects.
+    /// The mean in each level of the largest effect, of a value for each row.
     #[inline(always)]
-    fn others_in(&self, row: usize) -> impl Iterator<Item = usize> {
-        self.others.iter().map(move |(of_row, place)| place.start + of_row[row] as usize)
-    }
-
-    /// The mean in each level of the largest effect.
-    #[inline(always)]
-    fn means(&self, value: impl Fn(usize) -> f64) -> Vec<f64> {
-        let mut sums = vec![0.0; self.totals.len()];
-        for (row, &level) in self.largest.iter().enumerate() {
-            sums[level as usize] += self.sample.weight(row) * value(row);
+    fn means(&self, values: impl Iterator<Item = f64>) -> Vec<f64> {
+        let (mut sums, weights) = (vec![0.0; self.totals.len()], &self.sample.weights[..]);
+        for (row, (value, &level)) in values.zip(self.largest).enumerate() {
+            sums[level as usize] += weights.get(row).map_or(value, |weight| weight * value);
         }
         sums.iter_mut().zip(&self.totals).for_each(|(sum, total)| *sum /= total);
         sums
@@ -170,14 +168,16 @@ impl<'a> Absorber<'a> {
 
     /// Of the values about these means: the sum in each of the other levels, and the sum of squares.
     fn gaps(&self, values: &[f64], means: &[f64]) -> (Vec<f64>, f64) {
-        let (mut sums, mut square) = (vec![0.0; self.levels() - means.len()], 0.0);
-        for (row, (value, &level)) in
-            values.iter().zip(self.largest).enumerate().take_while(|_| !self.others.is_empty())
-        {
-            let left = value - means[level as usize];
-            let weighted = self.sample.weight(row) * left;
-            square += weighted * left;
-            self.others_in(row).for_each(|level| sums[level] += weighted);
+        let (mut sums, mut square, weights) = (vec![0.0; self.levels() - means.len()], 0.0, &self.sample.weights[..]);
+        for (of_row, place) in &self.others {
+            let sums = &mut sums[place.clone()];
+            square = 0.0;
+            for (row, ((value, &level), &other)) in values.iter().zip(self.largest).zip(*of_row).enumerate() {
+                let left = value - means[level as usize];
+                let weighted = weights.get(row).map_or(left, |weight| weight * left);
+                square += weighted * left;
+                sums[other as usize] += weighted;
+            }
         }
         (sums, square)
     }
@@ -199,23 +199,36 @@ impl<'a> Absorber<'a> {
         sums.into_iter().map(|sum| sum.high).collect()
     }
 
-    /// Moves so much of each level from the column's values to its effects.
-    fn subtract(&self, column: &mut Column, means: &[f64], rest: &[f64]) {
+    /// Moves so much of each level from the column's values to its effects, and returns the means of what is left.
+    fn subtract(&self, column: &mut Column, means: &[f64], rest: &[f64]) -> Vec<f64> {
+        let (before, after) = rest.split_at(self.place.start);
+        column.effects.iter_mut().zip(before.iter().chain(means).chain(after)).for_each(|(own, more)| *own += more);
         let rows = column.values.iter_mut().zip(self.largest);
-        if self.others.is_empty() {
-            rows.for_each(|(value, &level)| *value -= means[level as usize]);
-        } else {
-            // Effects can be far larger than what they leave, which must be rounded only once.
-            for (row, (value, &level)) in rows.enumerate() {
+        let store = |place: &mut f64, value: f64| {
+            *place = value;
+            value
+        };
+        // Effects can be far larger than what they leave, which must be rounded only once.
+        match &self.others[..] {
+            [] => self.means(rows.map(|(value, &level)| store(value, *value - means[level as usize]))),
+            [(of_row, _)] => self.means(rows.zip(*of_row).map(|((value, &level), &other)| {
+                let left = Double::sum(*value, -means[level as usize]);
+                store(value, (left.high - rest[other as usize]) + left.low)
+            })),
+            _ => self.means(rows.enumerate().map(|(row, (value, &level))| {
                 let mut left = Double::sum(*value, -means[level as usize]);
                 for level in self.others_in(row) {
                     let next = Double::sum(left.high, -rest[level]);
                     left = Double { low: left.low + next.low, ..next };
                 }
-                *value = left.high + left.low;
-            }
+                store(value, left.high + left.low)
+            })),
         }
-        let (before, after) = rest.split_at(self.place.start);
-        column.effects.iter_mut().zip(before.iter().chain(means).chain(after)).for_each(|(own, more)| *own += more);
+    }
+
+    /// A row's levels among those of the other effects.
+    #[inline(always)]
+    fn others_in(&self, row: usize) -> impl Iterator<Item = usize> {
+        self.others.iter().map(move |(of_row, place)| place.start + of_row[row] as usize)
     }
 }

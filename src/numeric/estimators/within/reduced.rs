@@ -50,7 +50,46 @@ impl Pace {
 }
 
 impl Cells {
+    /// For one other effect with so few `levels` that each pair of levels can have a place.
+    fn tabled(sample: &Sample, (largest, count): (&[u32], usize), of_row: &[u32], levels: usize) -> Self {
+        let mut table = vec![0.0; count * levels];
+        for (row, (&level, &other)) in largest.iter().zip(of_row).enumerate() {
+            table[level as usize * levels + other as usize] += sample.weight(row);
+        }
+        let (mut cells, mut kept) =
+            (Self { stars: Vec::new(), ways: 1, levels: vec![0; table.len()], weights: table }, 0);
+        for start in (0..count * levels).step_by(levels) {
+            let first = kept;
+            for other in 0..levels {
+                (cells.levels[kept], cells.weights[kept]) = (other as u32, cells.weights[start + other]);
+                kept += usize::from(cells.weights[kept] > 0.0);
+            }
+            kept = cells.close(first..kept);
+        }
+        cells.ended(kept)
+    }
+
+    /// Ends a level that has these cells, and returns where those of the next begin.
+    fn close(&mut self, own: Range<usize>) -> usize {
+        if own.len() < 2 {
+            return own.start;
+        }
+        self.stars.push((own.end, 1.0 / self.weights[own.clone()].iter().sum::<f64>()));
+        own.end
+    }
+
+    fn ended(mut self, cells: usize) -> Self {
+        self.levels.truncate(cells * self.ways);
+        self.weights.truncate(cells);
+        self
+    }
+
     fn new(sample: &Sample, (largest, count): (&[u32], usize), others: &[(&[u32], Range<usize>)]) -> Self {
+        if let [(of_row, place)] = others
+            && count * place.len() <= 2 * largest.len()
+        {
+            return Self::tabled(sample, (largest, count), of_row, place.len());
+        }
         let (ways, mut ends) = (others.len(), vec![0_u32; count]);
         largest.iter().for_each(|&level| ends[level as usize] += 1);
         ends.iter_mut().fold(0, |start, end| start + std::mem::replace(end, start));
@@ -66,9 +105,9 @@ impl Cells {
 
         // The latest cell with each level of the first of the others.
         let mut latest = vec![usize::MAX; others[0].1.end];
-        let (mut stars, mut start, mut kept) = (Vec::new(), 0, 0);
+        let (mut cells, mut start, mut kept) = (Self { stars: Vec::new(), ways, levels, weights }, 0, 0);
         for end in ends {
-            let first = kept;
+            let (first, Self { levels, weights, .. }) = (kept, &mut cells);
             for row in std::mem::replace(&mut start, end as usize)..end as usize {
                 let twin = &mut latest[levels[row * ways] as usize];
                 if (first..kept).contains(twin)
@@ -81,14 +120,9 @@ impl Cells {
                     kept += 1;
                 }
             }
-            match kept - first {
-                ..2 => kept = first,
-                _ => stars.push((kept, 1.0 / weights[first..kept].iter().sum::<f64>())),
-            }
+            kept = cells.close(first..kept);
         }
-        levels.truncate(kept * ways);
-        weights.truncate(kept);
-        Self { stars, ways, levels, weights }
+        cells.ended(kept)
     }
 
     /// Each level's cells, with the reciprocal of their weight.
