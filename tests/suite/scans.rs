@@ -116,8 +116,10 @@ fn assert_rows_are_plain_fits(data: &RecordBatch, formula: &str, json: &Value) {
                 (got[at] - wanted[at]).abs() <= 1e-9 * scales[at] || (got[at].is_nan() && wanted[at].is_nan())
             };
             // The status of a robust fit may speak of a covariate's error, which a scan does not list.
+            let is_robust = json.get("se").or(json.get("cluster")).is_some();
             let agrees = match (statuses[at].as_str(), their_statuses[row].as_str()) {
-                ("ok" | "ill_conditioned", "ill_conditioned") => got[3] == wanted[3],
+                ("ok", "ill_conditioned") => is_robust && got[3] == wanted[3],
+                ("ill_conditioned", "ill_conditioned") => got[3] == wanted[3],
                 (ours, theirs) => ours == theirs && (0..4).all(is_close),
             };
             assert!(
@@ -276,6 +278,12 @@ on_every_device! {
             assert!(summary.check.is_some_and(|check| check.passed() && check.fits == 31 * 26), "{summary:?}");
         }
     }
+}
+
+#[test]
+fn clusters_may_have_more_degrees_of_freedom_than_the_residuals() {
+    let (data, json) = (study(11, 7, 20), json!({"cluster": ["time"]}));
+    assert_keeps_the_hits(&Solver::default(), &data, "y* ~ each(m*) + z + w + firm", &json, &[0.01, 0.1]);
 }
 
 #[test]

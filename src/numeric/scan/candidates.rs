@@ -17,33 +17,19 @@ pub(super) struct Multipliers {
 
 struct Kind {
     is_one: bool,
-    /// Whether shifting a candidate changes only a covariate's coefficient, and rounds no product differently.
-    absorbs_shift: bool,
     epsilon: f64,
 }
 
 impl Multipliers {
     pub fn new(problem: &Problem<'_>, rows: &Rows) -> Self {
         let (terms, mut scales) = (&problem.batch.terms.0, Panel::new(rows.all, problem.multipliers.len()));
-        let read = |term: usize, out: &mut [f64]| {
-            terms.read(term..term + 1, problem.rows(), &mut out[..rows.all]);
-            out.iter_mut()
-                .zip(rows.roots())
-                .for_each(|(value, root)| *value = if *root > 0.0 { *value * root } else { 0.0 });
-        };
-        let mut other = vec![0.0; scales.height()];
         let kind = |(at, &term): (usize, &usize)| {
             let own = scales.column_mut(at);
-            read(term, own);
-            let is_one = own == rows.roots();
-            let is_dummy = own.iter().zip(rows.roots()).all(|(scale, root)| *scale == 0.0 || scale == root);
-            let mut is_covariate = |&covariate: &usize| {
-                read(covariate, &mut other);
-                other == own
-            };
-            let absorbs_shift =
-                (is_one && problem.batch.intercept) || (is_dummy && problem.covariates.iter().any(&mut is_covariate));
-            Kind { is_one, absorbs_shift, epsilon: terms.epsilon(term) }
+            terms.read(term..term + 1, problem.rows(), &mut own[..rows.all]);
+            for (value, root) in own.iter_mut().zip(rows.roots()) {
+                *value = if *root > 0.0 { *value * root } else { 0.0 };
+            }
+            Kind { is_one: own == rows.roots(), epsilon: terms.epsilon(term) }
         };
         let kinds = problem.multipliers.iter().enumerate().map(kind).collect();
         Self { scales, kinds }
@@ -81,7 +67,9 @@ impl Candidates {
             (1..width).for_each(|at| columns.copy_within(..height, at * height));
             let (shift, epsilon, start) = (rows.shift(columns), source.epsilon(candidate), self.gaps.len());
             for (at, (values, kind)) in columns.chunks_exact_mut(height).zip(&multipliers.kinds).enumerate() {
-                let (shift, scales) = (if kind.absorbs_shift { shift } else { 0.0 }, multipliers.scales.column(at));
+                // A product keeps its offset, as in the plain fit, whose status may depend on that.
+                let (shift, scales) =
+                    (if kind.is_one && problem.batch.intercept { shift } else { 0.0 }, multipliers.scales.column(at));
                 other_gaps.clear();
                 let gaps = if at == 0 { &mut self.gaps } else { &mut other_gaps };
                 let staged =

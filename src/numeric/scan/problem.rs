@@ -153,6 +153,12 @@ impl Problem<'_> {
                     Some(ours) if (ours.n, ours.status) == (theirs.n, theirs.status) => {
                         Check::between_estimates(ours.estimate, theirs.estimate)
                     }
+                    // The condition number is only an estimate, and may fall on either side of its limit.
+                    Some(ours)
+                        if (ours.n, ours.status, theirs.status) == (theirs.n, Status::Ok, Status::IllConditioned) =>
+                    {
+                        0.0
+                    }
                     None if request.max_p.is_some_and(|max_p| p_value.is_nan() || *p_value > max_p) => 0.0,
                     _ => f64::INFINITY,
                 });

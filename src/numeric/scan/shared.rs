@@ -70,7 +70,8 @@ impl Shared {
         let targets = each.map_init(Default::default, residual).collect();
 
         let multipliers = Multipliers::new(problem, &rows);
-        let df = (rows.usable - basis.rank - multipliers.len()) as f64;
+        // Clusters can give a test more degrees of freedom than the residuals have.
+        let df = (rows.usable - if batch.clusters.is_some() { 1 } else { basis.rank + multipliers.len() }) as f64;
         let least = request.max_p.map(|max_p| least_statistic(StudentT::new(df), max_p));
         Some(Self { rows, basis, multipliers, coefficients, residuals, targets, least })
     }
