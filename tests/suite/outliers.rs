@@ -87,6 +87,21 @@ fn assert_near(fit: Fit<'_>, wanted: &[f64]) {
     }
 }
 
+#[track_caller]
+fn assert_optimal(problem: &Problem, fit: Fit<'_>, share: f64) {
+    let design = problem.design();
+    let residuals = problem.residuals(fit.estimates());
+    let (held, free): (Vec<usize>, Vec<usize>) = (0..residuals.len()).partition(|&row| residuals[row].abs() < 1e-10);
+    assert_eq!((fit.status(), held.len()), (Status::Ok, design.ncols()));
+    // The rows that it passes through can balance the others' pull with scores from q - 1 to q.
+    let score = |row: usize| problem.weights[row] * (share - f64::from(residuals[row] < 0.0));
+    let pull =
+        design.select_rows(&free).tr_mul(&DVector::from_iterator(free.len(), free.iter().map(|&row| score(row))));
+    let balance = design.select_rows(&held).transpose().lu().solve(&-pull).unwrap();
+    assert!(held.iter().zip(&balance).all(|(&row, own)| (share - 1.0..share).contains(&(own / problem.weights[row]))));
+    assert_close(&[fit.objective()], &[problem.objective(fit.estimates(), share)]);
+}
+
 on_every_device! {
     fn an_m_estimate_is_its_own_fixed_point(solver) {
         for (seed, loss) in (0..24).zip([Loss::Huber, Loss::Bisquare].into_iter().cycle()) {
@@ -107,16 +122,7 @@ on_every_device! {
             let (share, width) = (random.uniform(0.02, 0.98), 1 + seed as usize % 6);
             let problem = Problem::new(random, 20 + seed.pow(2) as usize, width, false);
             let fits = problem.fit(solver, &Spec::quantile(share).unwrap());
-            let (fit, design) = (fits.get(0, 0), problem.design());
-            let residuals = problem.residuals(fit.estimates());
-            let (held, free): (Vec<usize>, Vec<usize>) = (0..residuals.len()).partition(|&row| residuals[row].abs() < 1e-10);
-            assert_eq!((fit.status(), held.len()), (Status::Ok, width + 1));
-            // The rows that it passes through can balance the others' pull with scores from q - 1 to q.
-            let score = |row: usize| problem.weights[row] * (share - f64::from(residuals[row] < 0.0));
-            let pull = design.select_rows(&free).tr_mul(&DVector::from_iterator(free.len(), free.iter().map(|&row| score(row))));
-            let balance = design.select_rows(&held).transpose().lu().solve(&-pull).unwrap();
-            assert!(held.iter().zip(&balance).all(|(&row, own)| (share - 1.0..share).contains(&(own / problem.weights[row]))));
-            assert_close(&[fit.objective()], &[problem.objective(fit.estimates(), share)]);
+            assert_optimal(&problem, fits.get(0, 0), share);
         }
     }
 
@@ -194,6 +200,54 @@ fn of_several_medians_the_lowest_is_given_in_any_order() {
     }
 }
 
+#[test]
+fn steps_that_crawl_still_arrive() {
+    // Each of the plain steps changes the scale by 2 parts in 100,000.
+    let terms = vec![
+        vec![
+            -0.48, -2.69, 0.38, -0.59, -0.69, -0.72, 0.29, -0.48, 0.45, -0.2, -0.09, -0.08, -1.14, 0.03, -0.55, -0.81,
+            0.15, -1.82, 0.93, 0.72,
+        ],
+        vec![
+            -0.34, 0.0, 0.7, 0.11, 0.14, 0.94, -1.8, -0.23, 0.0, -0.57, 1.97, 2.08, 0.92, -0.1, 2.6, 1.62, 0.77, 0.09,
+            -0.6, 0.12,
+        ],
+    ];
+    let target = vec![
+        0.754,
+        -0.342602824522,
+        0.667849287842,
+        0.856,
+        0.835,
+        1.066,
+        0.547,
+        0.787,
+        1.135,
+        0.769,
+        2.320662661599,
+        -0.168252258231,
+        0.1428620121,
+        0.979,
+        1.615,
+        0.843264328255,
+        1.276,
+        0.481,
+        1.099,
+        1.252,
+    ];
+    let problem = Problem { terms, target, weights: vec![1.0; 20] };
+    let fits = problem.fit(&Solver::new(Device::Cpu), &Spec::m_estimate(Loss::Huber));
+    assert_eq!(fits.get(0, 0).status(), Status::NoErrors);
+    assert_close(fits.get(0, 0).estimates(), &[1.0, 0.3, 0.3]);
+}
+
+#[test]
+fn a_long_quantile_fit_is_optimal_on_all_rows_though_it_starts_from_a_sample() {
+    let problem = Problem::new(&mut Random::new(2), 12_001, 1, false);
+    let fits = problem.fit(&Solver::new(Device::Cpu), &Spec::quantile(0.4).unwrap());
+    assert_optimal(&problem, fits.get(0, 0), 0.4);
+}
+
 fn sample(seed: u64, rows: usize) -> arrow_array::RecordBatch {
     let random = &mut Random::new(seed);
     let (x, z) = (random.gappy(rows, 0.03), random.normals(rows));
@@ -249,7 +303,10 @@ fn what_does_not_combine_is_refused() {
         json!({ "loss": null, "quantile": 0.5, "interval": "prediction" }),
     ];
     for kind in [json!({ "loss": "huber" }), json!({ "quantile": 0.5 })] {
-        let cases = others.iter().map(|other| ("y1 ~ x", other.clone())).chain([("y1 ~ each(x)", json!({}))]);
+        let cases = others
+            .iter()
+            .map(|other| ("y1 ~ x", other.clone()))
+            .chain(["y1 ~ each(x)", "y1 ~ x | g", "y1 ~ 1 | x ~ z"].map(|formula| (formula, json!({}))));
         for (formula, other) in cases {
             let why = refusal(manyfit::fit(&data, formula, &options(with(kind.clone(), other))));
             assert!(why.contains("does not combine"), "{why}");

@@ -82,7 +82,8 @@ pub(crate) struct Digest {
     pub(super) more_coefficients: bool,
     /// For a family, the share of the null deviance that a fit explains.
     pub(super) r_squared: Thinned<f64, MOST_VALUES>,
-    pub(super) has_family: bool,
+    /// What stands in for R squared, if anything does.
+    pub(super) measure: Option<&'static str>,
     pub(super) rows: Thinned<f64, MOST_VALUES>,
     pub(super) samples: Thinned<Sample, SAMPLES>,
 }
@@ -219,8 +220,9 @@ impl Digest {
         for entry in entries.filter(|entry| entry.fit.status().has_estimates()) {
             self.rows.push(entry.fit.n() as f64);
             let of_deviance = entry.fit.family().map(|_| 1.0 - entry.fit.deviance() / entry.fit.null_deviance());
-            self.r_squared.push(of_deviance.unwrap_or_else(|| entry.fit.r_squared()));
-            self.has_family = of_deviance.is_some();
+            let own = of_deviance.map(|own| ("deviance explained", own)).or(entry.fit.misfit());
+            self.r_squared.push(own.map_or_else(|| entry.fit.r_squared(), |(_, value)| value));
+            self.measure = own.map(|(name, _)| name);
             for (place, term) in design.coefficients(entry.layout as usize).enumerate() {
                 let estimate = entry.fit.estimates()[place];
                 let Some(spread) = spreads[entry.target as usize % apart * names.len() + term]

@@ -63,7 +63,7 @@ impl Digest {
     }
 }
 
-fn quality(Digest { summary, r_squared, rows, has_family, .. }: &Digest) -> String {
+fn quality(Digest { summary, r_squared, rows, measure, .. }: &Digest) -> String {
     let row = |(status, fits): (crate::numeric::fits::Status, usize)| {
         format!(
             "<tr><td>{}</td><td>{fits}</td><td>{:.1}%</td></tr>",
@@ -75,11 +75,7 @@ fn quality(Digest { summary, r_squared, rows, has_family, .. }: &Digest) -> Stri
         r#"<div class="row"><table><tr><th>status</th><th>fits</th><th>share</th></tr>{}<tr class="gap"><td>rows dropped</td><td>{}</td><td></td></tr></table>{}{}</div>"#,
         summary.statuses().map(row).collect::<String>(),
         summary.dropped_rows,
-        charts::histogram(
-            &sorted(&r_squared.kept),
-            r_squared.seen,
-            if *has_family { "deviance explained" } else { "R squared" }
-        ),
+        charts::histogram(&sorted(&r_squared.kept), r_squared.seen, measure.unwrap_or("R squared")),
         charts::histogram(&sorted(&rows.kept), rows.seen, "usable rows"),
     )
 }

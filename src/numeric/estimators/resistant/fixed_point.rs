@@ -30,6 +30,10 @@ const MOST_STEPS: [usize; 2] = [200, 20_000];
 /// After so many steps, those that swing to and fro without shrinking are shortened.
 const PATIENCE: usize = 100;
 
+/// After so many, steps that barely change are lengthened now and then, to cover this share of their way at once.
+const CRAWL: usize = 1_000;
+const STRIDE: f64 = 0.02;
+
 impl Loss {
     /// The weight of a residual of so many scales, and the slope of its pull.
     #[inline(always)]
@@ -86,13 +90,15 @@ pub(super) fn find(frame: &Frame<'_>, loss: Loss, point: Vec<f64>, gram: Cholesk
         } else if !size.is_finite() {
             return None;
         }
-        add_multiple(&mut search.point, damping, &step);
+        let crawls = search.steps > CRAWL && search.steps.is_multiple_of(32) && dot(&step, &last) > 0.0;
+        let stride = if crawls { (STRIDE / (1.0 - rate).abs()).clamp(1.0, 1e5) } else { 1.0 };
+        add_multiple(&mut search.point, damping * stride, &step);
         search.evaluate();
 
         // A steady rate also shows the way where the scale shrinks with the steps, on its way to zero.
         let is_near = way <= leap * search.scale * (frame.rows as f64).sqrt();
         if rate < 1.0 && factor.is_definite && (is_near || (rate - last_rate).abs() < 0.1 * leap * (1.0 - rate)) {
-            if let Some(rest) = search.leap(way) {
+            if let Some(rest) = search.leap(1.1 * way) {
                 return Some(search.found(gram, rest, true));
             }
             leap /= 8.0;
