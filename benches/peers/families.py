@@ -52,10 +52,16 @@ def many(family: str, groups: int, rows: int, terms: int) -> Result:
     rivals = {}
     rivals["polars-statistics"], theirs = timed(partial(by_group, frame, summary("y", *names)))
     theirs = theirs.sort("group").explode("fit").unnest("fit")
-    agree(ours.select("estimate", "std_error"), theirs.select("estimate", "std_error"), 1e-3)
+    # Its Poisson errors are widened wherever the counts happen to be overdispersed.
+    compared = ["estimate", "std_error"] if family == "binomial" else ["estimate"]
+    agree(ours.select(compared), theirs.select(compared), 1e-3)
     if family == "binomial":
         rivals["polars-ds, no errors"], theirs = timed(partial(by_group, frame, pds.logistic_reg(*names, target="y")))
-        agree(ours["estimate"], np.roll(np.array(theirs.sort("group")["fit"].to_list()), 1, axis=1).ravel(), 1e-2)
+        agree(
+            ours["estimate"],
+            np.roll(np.array(theirs.sort("group").explode("fit")["fit"].to_list()), 1, axis=1).ravel(),
+            1e-2,
+        )
     rival, job = min(rivals, key=rivals.__getitem__), f"{family}, {groups:,} groups x {rows:,} rows x {terms}"
     return Result(SECTION, job, rival, seconds, rivals[rival], 10)
 

@@ -38,7 +38,7 @@ impl<S: Simd> Climber<'_, S> {
     pub(super) fn sum(&mut self, purpose: Purpose<'_, S>) {
         let point = &self.walk.point[..self.reaches.len()];
         let pass = Pass { finds_theta: self.has_theta.any(), ..self.pass(purpose, point) };
-        self.rows.sum(&mut self.sums.0, &|tile, scratch, sums| pass.add(tile, scratch, sums));
+        self.rows.sum(&mut self.sums.0, &|tile, scratch, sums, next| pass.add(tile, scratch, sums, next));
     }
 
     /// Walks until each of the lanes arrives or gives up. Those that are `opening` have no start of their own.
@@ -160,7 +160,7 @@ impl<S: Simd> Climber<'_, S> {
         let width = self.reaches.len();
         let plain = is_closing.then(|| self.sums.0.clone());
         let pass = self.pass(Purpose::Firth(&self.newton.root), &self.walk.point[..width]);
-        self.rows.sum(&mut self.sums.0, &|tile, scratch, sums| pass.add(tile, scratch, sums));
+        self.rows.sum(&mut self.sums.0, &|tile, scratch, sums, next| pass.add(tile, scratch, sums, next));
         self.gradient[..width].copy_from_slice(self.sums.gradient());
         match plain {
             Some(plain) => self.sums.0 = plain,

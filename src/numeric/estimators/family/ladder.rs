@@ -191,12 +191,16 @@ impl<'a, S: Simd> Climber<'a, S> {
                 if self.job.glm.family == Family::NegativeBinomial {
                     self.find_theta(patience);
                 }
-                let null_deviance = self.null_deviance();
+                let mut null_deviance = self.zero;
                 // What the first turn cannot vouch for goes on in a basis that is orthonormal where it stopped.
                 let mut first: Option<Vec<_>> = None;
                 while self.walk.arrived.any() {
-                    let purpose = Purpose::Closing { is_expected: self.job.glm.penalty.is_none() };
+                    let purpose =
+                        Purpose::Closing { is_expected: self.job.glm.penalty.is_none(), null_means: self.null_means() };
                     let ((gain, size), pass) = (self.survey(purpose), self.pass(purpose, &[]));
+                    if first.is_none() {
+                        null_deviance = self.null_deviance();
+                    }
                     let closing =
                         Closing { gain, size, null_deviance, is_examined, pass, first_gram: first.as_deref() };
                     for (lane, &place) in places.iter().enumerate() {

@@ -8,7 +8,7 @@ use crate::{
         lanes::{Lane, Mask, Vector},
         vectors::compiled_for,
     },
-    numeric::estimators::steps::{Scratch, TILE, Tile, add_products},
+    numeric::estimators::steps::{Next, Scratch, TILE, Tile, add_products},
 };
 
 /// The sums that are single numbers.
@@ -16,6 +16,8 @@ use crate::{
 pub(super) enum Total {
     /// Half the deviance.
     Loss,
+    /// The same where all rows have the targets' mean.
+    NullLoss,
     Pearson,
     Saturated,
     /// Of the rows' expected information.
@@ -75,13 +77,13 @@ pub(super) enum Purpose<'a, S: Simd> {
     /// Firth's gradient, given the information's inverse root, and the curvature with its leverages held fixed.
     Firth(&'a [Vector<S>]),
     /// All that is reported. The Gram matrix is the expected information, or else the curvature.
-    Closing { is_expected: bool },
+    Closing { is_expected: bool, null_means: Option<[Vector<S>; 2]> },
     /// The sums of the columns and their products under the rows' own weights.
     Spread,
     /// The totals from which θ starts.
     Overdispersion,
-    /// Only the loss, at these means if they are given.
-    Loss(Option<[Vector<S>; 2]>),
+    /// Only the loss.
+    Loss,
 }
 
 #[derive(Clone, Copy)]
@@ -118,7 +120,7 @@ impl<'a, S: Simd> Working<'a, S> {
 impl<S: Simd> Pass<'_, S> {
     /// Adds a tile to the values of some [`Sums`].
     #[inline(never)]
-    pub fn add(&self, tile: &Tile<S>, scratch: &mut Scratch<S>, sums: &mut [Vector<S>]) {
+    pub fn add(&self, tile: &Tile<S>, scratch: &mut Scratch<S>, sums: &mut [Vector<S>], next: Next<'_, '_>) {
         compiled_for(
             self.alpha.simd(),
             #[inline(always)]
@@ -129,12 +131,9 @@ impl<S: Simd> Pass<'_, S> {
                 let work = &mut Working::new(scratch, tile.length);
                 match self.purpose {
                     Purpose::Spread => {
-                        return add_products(tile, [tile.weights(); 2], gradient, gram, work.spare);
+                        return add_products(tile, [tile.weights(); 2], gradient, gram, work.spare, next);
                     }
-                    Purpose::Loss(Some([mean, rest])) => {
-                        work.means[0].fill(mean);
-                        work.means[1].fill(rest);
-                    }
+
                     Purpose::Level(eta) => {
                         let [success, failure] = [self.at_level(eta, 1.0), self.at_level(eta, 0.0)];
                         for (at, (target, &prior)) in tile.targets().iter().zip(tile.weights()).enumerate() {
@@ -145,12 +144,12 @@ impl<S: Simd> Pass<'_, S> {
                     _ => self.evaluate(tile, work),
                 }
                 match self.purpose {
-                    Purpose::Loss(_) => return self.add_loss(tile, work, totals),
+                    Purpose::Loss => return totals[Total::Loss as usize] += self.loss(tile, work),
                     Purpose::Overdispersion => return theta::add_overdispersion(tile, work, totals),
                     Purpose::Gradient => return tile.add_pulls(work.scores, gradient),
                     Purpose::Firth(root) => add_leverage(tile, root, work),
                     Purpose::Closing { .. } => {
-                        self.add_loss(tile, work, totals);
+                        totals[Total::Loss as usize] += self.loss(tile, work);
                         self.add_figures(tile, work, totals);
                     }
                     _ => {}
@@ -158,7 +157,11 @@ impl<S: Simd> Pass<'_, S> {
                 if self.finds_theta {
                     theta::add_slopes(tile, self.alpha, work, totals, cross);
                 }
-                add_products(tile, [work.weights, work.scores], gradient, gram, work.spare);
+                if let Purpose::Closing { null_means: Some(means), .. } = self.purpose {
+                    work.means.iter_mut().zip(means).for_each(|(all, own)| all.fill(own));
+                    totals[Total::NullLoss as usize] += self.loss(tile, work);
+                }
+                add_products(tile, [work.weights, work.scores], gradient, gram, work.spare, next);
             },
         );
     }
@@ -195,7 +198,7 @@ impl<S: Simd> Pass<'_, S> {
                     Curve::NegativeBinomial => self.each_row(Curve::NegativeBinomial, tile, work),
                 }
                 match self.purpose {
-                    Purpose::Closing { is_expected: true } => work.weights.copy_from_slice(work.eta),
+                    Purpose::Closing { is_expected: true, .. } => work.weights.copy_from_slice(work.eta),
                     Purpose::Opening(..) => {
                         for ((score, weight), &shift) in work.scores.iter_mut().zip(&*work.weights).zip(&work.spare[0])
                         {
@@ -233,14 +236,14 @@ impl<S: Simd> Pass<'_, S> {
     }
 
     #[inline(always)]
-    fn add_loss(&self, tile: &Tile<S>, work: &Working<'_, S>, totals: &mut [Vector<S>]) {
+    fn loss(&self, tile: &Tile<S>, work: &Working<'_, S>) -> Vector<S> {
         let mut sum = self.alpha.splat(0.0);
         for (((&target, weight), &mean), &rest) in
             tile.targets().iter().zip(tile.weights()).zip(&*work.means[0]).zip(&*work.means[1])
         {
             sum = weight.mul_add(self.curve.loss(target, [mean, rest], self.alpha, self.is_binary), sum);
         }
-        totals[Total::Loss as usize] += sum;
+        sum
     }
 
     #[inline(always)]

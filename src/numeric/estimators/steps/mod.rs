@@ -15,7 +15,7 @@ mod walk;
 
 pub(crate) use census::{Census, Extent};
 pub(crate) use newton::Newton;
-pub(crate) use products::add_products;
+pub(crate) use products::{Next, add_products};
 pub(crate) use staged::{Place, Staged};
 pub(crate) use tile::{Scratch, TILE, Tile};
 pub(crate) use walk::Walk;

@@ -3,10 +3,20 @@
 use pulp::Simd;
 
 use super::{TILE, Tile};
-use crate::base::{
-    lanes::{Lane, Vector},
-    vectors::compiled_for,
+use crate::{
+    base::{
+        lanes::{Lane, Vector},
+        vectors::compiled_for,
+    },
+    numeric::batch::Ahead,
 };
+
+/// The rows that follow, which are fetched over so many passes.
+#[derive(Clone, Copy)]
+pub(crate) struct Next<'a, 'b> {
+    pub(super) ahead: &'a Ahead<'b>,
+    pub(super) passes: usize,
+}
 
 /// Adds Xᵀ·scores to `gradient`, and the lower triangle of Xᵀ·diag(weights)·X to `gram`, which is square and by
 /// column. X is as many of the tile's columns as the gradient has entries. `spare` takes four columns.
@@ -17,9 +27,12 @@ pub(crate) fn add_products<S: Simd>(
     gradient: &mut [Vector<S>],
     gram: &mut [Vector<S>],
     spare: &mut [[Vector<S>; TILE]],
+    Next { ahead, passes }: Next<'_, '_>,
 ) {
+    let pace =
+        (tile.length * S::F64_LANES * (tile.width + 2)).div_ceil(passes * squares(gradient.len())).next_multiple_of(8);
     let (width, mut first) = (gradient.len(), 0);
-    let mut kernel = Kernel { tile, weights, scores, gradient, gram, weighted: spare };
+    let mut kernel = Kernel { tile, weights, scores, gradient, gram, weighted: spare, ahead, pace };
     while first < width {
         // What threes leave over comes first, where no earlier columns multiply it.
         let count = if first == 0 && width > 1 { (width - 2) % 3 + 2 } else { 3.min(width) };
@@ -33,7 +46,13 @@ pub(crate) fn add_products<S: Simd>(
     }
 }
 
-struct Kernel<'a, S: Simd> {
+/// At least how many squares so many columns take.
+fn squares(width: usize) -> usize {
+    let bands = ((width + 1) / 3).max(1);
+    bands * (bands + 1) / 2
+}
+
+struct Kernel<'a, 'b, S: Simd> {
     tile: &'a Tile<S>,
     weights: &'a [Vector<S>],
     scores: &'a [Vector<S>],
@@ -41,10 +60,13 @@ struct Kernel<'a, S: Simd> {
     gram: &'a mut [Vector<S>],
     /// The band's columns times the weights.
     weighted: &'a mut [[Vector<S>; TILE]],
+    /// Each square fetches so many values.
+    ahead: &'a Ahead<'b>,
+    pace: usize,
 }
 
 #[expect(clippy::needless_range_loop, reason = "constant bounds unroll into registers")]
-impl<S: Simd> Kernel<'_, S> {
+impl<S: Simd> Kernel<'_, '_, S> {
     /// Multiplies `N` columns from `first` on with themselves and all later ones. As a function of its
     /// own, it gets all the registers.
     #[inline(never)]
@@ -53,8 +75,10 @@ impl<S: Simd> Kernel<'_, S> {
             self.weights[0].simd(),
             #[inline(always)]
             || {
+                self.ahead.fetch(self.pace);
                 self.triangle::<N>(first);
                 for later in (first + N..self.gradient.len()).step_by(3) {
+                    self.ahead.fetch(self.pace);
                     self.rectangle::<N>(first, later);
                 }
             },

@@ -1,10 +1,13 @@
 //! The rows of the fits in hand: centred, masked and kept in cache, or for a long group read again on all threads.
 
-use std::{ops::Range, sync::Mutex};
+use std::{
+    ops::Range,
+    sync::{Mutex, PoisonError},
+};
 
 use pulp::Simd;
 
-use super::{Census, Scratch, TILE, Tile, tile::EXTRAS};
+use super::{Census, Next, Scratch, TILE, Tile, tile::EXTRAS};
 use crate::{
     base::{
         lanes::{Lane, Vector},
@@ -37,7 +40,7 @@ impl Place {
 }
 
 /// Adds what one tile gives to some sums.
-type Summand<'a, S> = &'a (dyn Fn(&Tile<S>, &mut Scratch<S>, &mut [Vector<S>]) + Sync);
+type Summand<'a, S> = &'a (dyn Fn(&Tile<S>, &mut Scratch<S>, &mut [Vector<S>], Next<'_, '_>) + Sync);
 
 pub(crate) struct Staged<'a, S: Simd> {
     batch: &'a Batch<'a>,
@@ -95,7 +98,7 @@ impl<'a, S: Simd> Staged<'a, S> {
         self.basis.clear();
         self.census = Census::new(zero, width, std::mem::take(&mut self.census.columns));
         if let Some(place) = self.long {
-            let count = |census: &mut Census<S>, tile: &mut Tile<S>, scratch: &mut Scratch<S>| {
+            let count = |census: &mut Census<S>, tile: &mut Tile<S>, scratch: &mut Scratch<S>, _: Next<'_, '_>| {
                 compiled_for(
                     zero.simd(),
                     #[inline(always)]
@@ -164,11 +167,9 @@ impl<'a, S: Simd> Staged<'a, S> {
         if let Some(place) = self.long {
             *sums = self.sum_long(place, sums, summand);
         }
+        let next = Next { ahead: self.ahead.get_mut().unwrap_or_else(PoisonError::into_inner), passes: PASSES };
         for tile in &self.tiles[..self.held] {
-            if let Ok(ahead) = self.ahead.get_mut() {
-                ahead.fetch(tile.length * S::F64_LANES * tile.width / PASSES);
-            }
-            summand(tile, &mut self.scratch, sums);
+            summand(tile, &mut self.scratch, sums, next);
         }
         if self.is_along {
             for sum in sums {
@@ -185,7 +186,7 @@ impl<'a, S: Simd> Staged<'a, S> {
     /// Shows each tile in turn.
     pub fn visit(&mut self, visit: &mut dyn FnMut(&Tile<S>, &mut Scratch<S>)) {
         if let Some(place) = self.long {
-            self.stream(place, self.batch.rows_of(place.group), &mut |tile, scratch| {
+            self.stream(place, self.batch.rows_of(place.group), |tile, scratch, _| {
                 self.prepare(tile, scratch);
                 visit(tile, scratch);
             });
@@ -195,9 +196,9 @@ impl<'a, S: Simd> Staged<'a, S> {
 
     #[inline(never)]
     fn sum_long(&self, place: Place, zeros: &Vec<Vector<S>>, summand: Summand<'_, S>) -> Vec<Vector<S>> {
-        let add = |sums: &mut Vec<Vector<S>>, tile: &mut Tile<S>, scratch: &mut Scratch<S>| {
+        let add = |sums: &mut Vec<Vector<S>>, tile: &mut Tile<S>, scratch: &mut Scratch<S>, next: Next<'_, '_>| {
             self.prepare(tile, scratch);
-            summand(tile, scratch, sums);
+            summand(tile, scratch, sums, next);
         };
         let join = |mut sums: Vec<Vector<S>>, others: Vec<Vector<S>>| {
             compiled_for(
@@ -230,12 +231,12 @@ impl<'a, S: Simd> Staged<'a, S> {
         place: Place,
         rows: Range<usize>,
         empty: &T,
-        add: &(impl Fn(&mut T, &mut Tile<S>, &mut Scratch<S>) + Sync),
+        add: &(impl Fn(&mut T, &mut Tile<S>, &mut Scratch<S>, Next<'_, '_>) + Sync),
         join: &(impl Fn(T, T) -> T + Sync),
     ) -> T {
         if rows.len() <= SHARE * TILE * S::F64_LANES {
             let mut total = empty.clone();
-            self.stream(place, rows, &mut |tile, scratch| add(&mut total, tile, scratch));
+            self.stream(place, rows, |tile, scratch, next| add(&mut total, tile, scratch, next));
             return total;
         }
         let middle = rows.start + (rows.len() / 2).next_multiple_of(TILE * S::F64_LANES);
@@ -245,13 +246,18 @@ impl<'a, S: Simd> Staged<'a, S> {
     }
 
     /// Reads some rows a tile at a time, until the batch is cancelled.
-    fn stream(&self, place: Place, rows: Range<usize>, visit: &mut dyn FnMut(&mut Tile<S>, &mut Scratch<S>)) {
+    fn stream(
+        &self,
+        place: Place,
+        rows: Range<usize>,
+        mut visit: impl FnMut(&mut Tile<S>, &mut Scratch<S>, Next<'_, '_>),
+    ) {
         let (mut reader, start) =
             (Reader::new(self.batch, place.target..place.target + 1), self.batch.offsets[place.group]);
         let (mut tile, mut scratch) = (Tile::default(), self.scratch.clone());
         for rows in segments(rows, TILE * S::F64_LANES).take_while(|_| self.batch.progress.proceed().is_ok()) {
             read(&mut tile, &mut reader, &[place], true, (rows.start - start) / S::F64_LANES, &mut scratch);
-            visit(&mut tile, &mut scratch);
+            visit(&mut tile, &mut scratch, Next { ahead: &reader.ahead, passes: 1 });
         }
     }
 }

@@ -245,7 +245,12 @@ impl Design<'_> {
             optimum.spreads.fill(0.0);
             for (&column, &spread) in kept[first..].iter().zip(shrunk.spreads()) {
                 optimum.spreads[column] = ldexp(spread, -rows.exponents[column] - half);
-                optimum.spreads[0] += optimum.centre[column].abs() * optimum.spreads[column];
+                let own = optimum.spreads[column];
+                optimum.spreads[..first].iter_mut().for_each(|level| *level += optimum.centre[column].abs() * own);
+                // Only the rounding of the scores keeps such a slope from zero.
+                if optimum.estimates[column].abs() <= ROUNDOFF * length * own * (lengths[column] * own).min(1.0) {
+                    optimum.estimates[column] = 0.0;
+                }
             }
             optimum.spreads[..first].iter_mut().for_each(|spread| *spread += 1.0 / length);
         }

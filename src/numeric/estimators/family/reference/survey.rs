@@ -134,6 +134,7 @@ impl Model<'_> {
                 let trials = [chunk.trials(at), ldexp(weight, self.power())];
                 let totals: [f64; TOTALS] = [
                     row.loss,
+                    0.0,
                     if row.score == 0.0 { 0.0 } else { row.score * (row.score / row.information) },
                     saturated(self.curve, target, trials, point.alpha),
                     row.information,
