@@ -78,7 +78,7 @@ class Grid(Source):
             coordinates = xr.merge([fitted, coordinates], join="exact", compat="override")
             cells = self._like.cells
         self.cells: dict[Hashable, int] = cells
-        self.coordinates: Any = coordinates.drop_dims(coordinates.dims.keys() - {*cells, self.along})
+        self.coordinates: Any = coordinates.drop_dims(coordinates.sizes.keys() - {*cells, self.along})
         self._length = self.data.sizes[self.along]
 
     def restore(self, stream: _native.Stream, by_row: bool) -> Any:
@@ -125,7 +125,7 @@ class Grid(Source):
                 values[places] = known
             return tuple(sizes), values.reshape(shape)
 
-        coordinates = self.coordinates.drop_dims(self.coordinates.dims.keys() - sizes.keys())
+        coordinates = self.coordinates.drop_dims(self.coordinates.sizes.keys() - sizes.keys())
         figures = unique(columns, [*coordinates.coords, *sizes])
         return xr.Dataset({name: placed(column) for name, column in figures.items()}, coordinates.coords).assign_coords(
             labels

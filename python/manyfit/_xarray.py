@@ -75,7 +75,7 @@ class LazyFit(Fit):
         local = options | {"device": "cpu", "adapter": None, "backend": None, "max_p": None, "check": None}
         self._sample, other = (GridFit(_one_cell(data, along, used, seed), formula, along, local) for seed in (0, 1))
         if not self._sample._spread("coefficients", "{}").term.equals(other._spread("coefficients", "{}").term):
-            raise ValueError("the levels of a category that differs between cells are not known until it is computed")
+            raise ValueError("the levels of a category that is lazy or differs between cells are not known until it is computed")
 
     @property
     def _model(self) -> Any:  # type: ignore[override]
@@ -96,7 +96,7 @@ class LazyFit(Fit):
         }
         job = _Job(self.formula, self._along, self._options, name, changes, shape)
         # A dimension that no variable of the formula has would only repeat the fits.
-        data = self._data.drop_dims(self._data.dims.keys() - {*cells, self._along})
+        data = self._data.drop_dims(self._data.sizes.keys() - {*cells, self._along})
         results = xr.map_blocks(job, data, template=xr.Dataset(template))
         coordinates = {name: values for name, values in data.coords.items() if set(values.dims) <= chunks.keys()}
         return alone(results.assign_coords(coordinates | job.labels))
@@ -140,14 +140,15 @@ def _refuse_overall(options: Mapping[str, Any]) -> None:
 
 
 def _one_cell(data: Any, along: Hashable, used: dict[str, Any], seed: int) -> Any:
-    """The first cell, with made-up values wherever cells differ."""
+    """The first cell, with made-up values wherever cells differ. Only lazy labels along the rows are computed."""
     random = np.random.default_rng(seed)
     cell = data.drop_vars([name for name in data.variables if str(name) not in used and name != along])
     cell = cell.isel({dim: slice(1) for dim in cell.dims if dim != along})
     for name, variable in list(cell.variables.items()):
-        if set(variable.dims) - {along} and name not in cell.dims:
+        is_figure = variable.chunks is not None and name in cell.data_vars and variable.dtype.kind == "f"
+        if (is_figure or set(variable.dims) - {along}) and name not in cell.dims:
             if variable.dtype.kind not in "fiub":
                 raise ValueError(f"`{name}` differs between cells, and so must hold numbers until it is computed")
-            values = random.uniform(0.25, 0.75, variable.shape) + (variable.dtype.kind != "b") * 100
+            values = random.uniform(0.25, 0.75, variable.shape)
             cell[name] = variable.copy(data=values > 0.5 if variable.dtype.kind == "b" else values)
-    return cell
+    return cell.compute()

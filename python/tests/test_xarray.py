@@ -67,8 +67,9 @@ def refuse(*_, **__):
 
 @pytest.mark.parametrize(("formula", "options", "table"), CASES)
 def test_dask_stays_lazy_and_agrees(cube, formula, options, table):
+    chunked = cube.chunk(lat=3, lon=2, time=10).assign_coords(cube.coords)
     with dask.config.set(scheduler=refuse):
-        lazy = getattr(manyfit.fit(cube.chunk(lat=3, lon=2, time=10), formula, along="time", **options), table)
+        lazy = getattr(manyfit.fit(chunked, formula, along="time", **options), table)
     assert lazy.status.chunksizes["lon"] == (2, 2, 1)
     wanted = getattr(manyfit.fit(cube, formula, along="time", **options), table)
     xr.testing.assert_allclose(lazy.compute().reindex_like(wanted), wanted, rtol=1e-8)
