@@ -148,7 +148,11 @@ class SparkFit:
         schema = empty.wide.schema
         if empty._model.has_levels():
             terms = self._map(self._used, lambda fit, _: fit.coefficients.select(["term"])).dropna().distinct()
-            for term in sorted(row.term for row in terms.collect() if "[" in row.term and row.term not in schema.names):
+            found = {row.term for row in terms.collect()}
+            # Without rows, a category that has no baseline stands under its bare name.
+            bare = {name for name in schema.names[len(self._keys) + 1 : -3] if not {name, name.rstrip("_")} & found}
+            schema = pa.schema(field for field in schema if field.name not in bare)
+            for term in sorted(term for term in found if "[" in term and term not in schema.names):
                 schema = schema.insert(len(schema) - 3, pa.field(term, pa.float64()))
         return self._map(self._used, lambda fit, _: fit.wide, schema)
 

@@ -87,3 +87,20 @@ def test_a_scan_is_spread_by_group(spark, frame, options):
     arguments = dict(formula="y + z ~ each(x + w + t) * s", by="g", **options)
     ours = manyfit.spark.fit(spark.createDataFrame(frame), partitions=3, **arguments)
     assert_same(ours.coefficients, manyfit.fit(frame, **arguments).coefficients, ["g", "target", "term"])
+
+
+def test_lags_curves_and_matrices(spark, frame):
+    frame = frame.assign(flag=frame.w > frame.w.median(), sample=[f"s{at}" for at in range(len(frame))])
+    rows = spark.createDataFrame(frame)
+    formula = "y ~ lag(y) + poly(x, 2) + w:flag + I(s == 'r') + offset(x)"
+    arguments = dict(formula=formula, by="g", order="t", weights="sqrt(w)")
+    ours, local = manyfit.spark.fit(rows, **arguments), manyfit.fit(frame, **arguments)
+    assert_same(ours.wide, local.wide, ["g"])
+    assert_same(ours.predict(rows).select("sample", "fitted"), frame[["sample"]].join(local.rows.fitted), ["sample"])
+
+    genes = frame.set_index("sample")[["y", "w"]].T
+    arguments = dict(formula="genes ~ x", by="g", matrix={"genes": genes}, id="sample")
+    found = manyfit.spark.fit(rows, **arguments).coefficients
+    assert_same(found, manyfit.fit(frame, "y + w ~ x", "g").coefficients, ["g", "target", "term"])
+    with pytest.raises(ValueError, match="no order"):
+        manyfit.spark.fit(rows, "genes ~ x", matrix={"genes": genes.to_numpy()})

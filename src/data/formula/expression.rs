@@ -183,14 +183,23 @@ impl<C> Expression<C> {
     }
 
     /// All its parts and then itself, each after its own parts.
-    pub fn parts(&self) -> Vec<&Self> {
-        let mut parts = match self {
-            Self::Column(_) | Self::Matrix(..) | Self::Number(_) | Self::Is(..) => Vec::new(),
-            Self::Unary(_, inner) | Self::Lag(_, inner) | Self::Basis(_, _, inner) => inner.parts(),
-            Self::Binary(_, left, right) => [left.parts(), right.parts()].concat(),
+    pub fn parts(&self) -> impl Iterator<Item = &Self> {
+        // Most are plain columns, and then nothing is allocated.
+        let mut inner = Vec::new();
+        self.list_inner(&mut inner);
+        inner.into_iter().chain([self])
+    }
+
+    fn list_inner<'a>(&'a self, list: &mut Vec<&'a Self>) {
+        let sides = match self {
+            Self::Column(_) | Self::Matrix(..) | Self::Number(_) | Self::Is(..) => return,
+            Self::Unary(_, inner) | Self::Lag(_, inner) | Self::Basis(_, _, inner) => [Some(inner), None],
+            Self::Binary(_, left, right) => [Some(left), Some(right)],
         };
-        parts.push(self);
-        parts
+        for side in sides.into_iter().flatten() {
+            side.list_inner(list);
+            list.push(side);
+        }
     }
 
     /// Changes each of [`Self::parts`] in turn.
@@ -204,7 +213,7 @@ impl<C> Expression<C> {
     }
 
     pub fn columns(&self) -> Vec<&C> {
-        let columns = self.parts().into_iter().filter_map(|part| match part {
+        let columns = self.parts().filter_map(|part| match part {
             Self::Column(column) | Self::Is(column, _) => Some(column),
             _ => None,
         });

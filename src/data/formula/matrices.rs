@@ -40,9 +40,8 @@ impl<'a> Resolver<'a> {
                 "a term or target can have only one matrix or pattern",
             ));
         }
-        let compares =
-            |part: &&Expression<Name>| matches!(part, Expression::Is(name, _) if self.matrix(name).is_some());
-        if atom.category.is_some() || atom.expression.parts().iter().any(compares) {
+        let compares = |part: &Expression<Name>| matches!(part, Expression::Is(name, _) if self.matrix(name).is_some());
+        if atom.category.is_some() || atom.expression.parts().any(compares) {
             return Err(error_at(self.text, atom.span.clone(), "a matrix holds numbers, not categories"));
         }
         let is_bare = self.bare_matrix(atom).is_some();

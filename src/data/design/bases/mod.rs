@@ -25,6 +25,8 @@ use crate::{
     data::formula::{Basis, Expression},
 };
 
+const STRETCH: usize = 512;
+
 /// The figures of one group after another. The first of each basis is its origin.
 #[derive(Default)]
 pub(super) struct Learnt(RwLock<Vec<f64>>);
@@ -42,7 +44,7 @@ impl Values {
             _ => None,
         });
         for (basis, at, inner) in lessons {
-            if inner.parts().iter().any(|part| matches!(part, Expression::Basis(..))) {
+            if inner.parts().any(|part| matches!(part, Expression::Basis(..))) {
                 self.teach(table.clone());
             }
             let learn = |held: &mut Vec<f64>, (group, figures): (usize, &mut [f64])| {
@@ -100,7 +102,8 @@ impl Values {
         rows: Range<usize>,
         out: &mut [f64],
     ) {
-        let mut values = self.collect(inner, rows.clone());
+        let mut values =
+            self.borrow(inner, rows.clone()).map_or_else(|| self.collect(inner, rows.clone()), <[f64]>::to_vec);
         if let Basis::Powers(_) = basis {
             for (out, power) in out.chunks_exact_mut(rows.len()).zip(1..) {
                 out.iter_mut().zip(&values).for_each(|(out, value)| *out = value.powi(power));
@@ -115,13 +118,18 @@ impl Values {
             let own = offsets[group].max(rows.start) - rows.start..offsets[group + 1].min(rows.end) - rows.start;
             let (figures, values) = (&table[group * width + at..][..basis.figures()], &mut values[own.clone()]);
             measure_from(figures[0], values, remainders.as_ref().map(|all| &all[own.clone()]));
-            let mut out = Out { cells: &mut out[own.start..], stride: rows.len(), rows: own.len() };
-            match basis {
-                _ if own.is_empty() => {}
-                Basis::Scale { .. } => scale::write(&figures[1..], values, out.column(0)),
-                Basis::Poly(_) => poly::write(&figures[1..], values, &mut out, &mut scratch.0),
-                Basis::Spline(_) => scratch.1.write(&figures[1..], values, &mut out),
-                Basis::Powers(_) => {}
+            if let Basis::Spline(_) = basis {
+                scratch.1.make(&figures[1..]);
+            }
+            // A few rows at a time, what they need on their way stays in the first level of cache.
+            for (start, values) in own.step_by(STRETCH).zip(values.chunks(STRETCH)) {
+                let mut out = Out { cells: &mut out[start..], stride: rows.len(), rows: values.len() };
+                match basis {
+                    Basis::Scale { .. } => scale::write(&figures[1..], values, out.column(0)),
+                    Basis::Poly(_) => poly::write(&figures[1..], values, &mut out, &mut scratch.0),
+                    Basis::Spline(_) => scratch.1.write(&figures[1..], values, &mut out),
+                    Basis::Powers(_) => {}
+                }
             }
         }
     }
@@ -129,7 +137,9 @@ impl Values {
 
 /// Turns values into their distances from `origin`.
 fn measure_from(origin: f64, values: &mut [f64], remainders: Option<&[f64]>) {
-    values.iter_mut().for_each(|value| *value -= origin);
+    if origin != 0.0 {
+        values.iter_mut().for_each(|value| *value -= origin);
+    }
     values.iter_mut().zip(remainders.unwrap_or_default()).for_each(|(value, remainder)| *value += remainder);
 }
 

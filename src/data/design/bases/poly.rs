@@ -3,7 +3,7 @@
 //! With u the distance from the origin in units of the range, q₀ = 1 and
 //! qₖ₊₁ = ((u - aₖ) qₖ - bₖ qₖ₋₁) / bₖ₊₁ have a mean square of one, and the columns are q / √n. Each
 //! division by b magnifies the rounding so far. Where an outlier makes that matter, all is done in
-//! double-double.
+//! double-double. That takes a pass for each degree, so for a low one the sums of powers are tried first.
 //!
 //! The figures are those of [`Head`], then aₖ and bₖ₊₁ for each degree, each as a high and a low part.
 
@@ -75,8 +75,73 @@ impl<T: Figure> Step<T> {
 
 pub(super) fn learn(sample: &Sample<'_>, figures: &mut [f64]) {
     let (head, steps) = figures.split_at_mut(HEAD);
-    let learnt = learn_in::<f64>(sample, steps, false).or_else(|| learn_in::<Double>(sample, steps, true));
+    let learnt = match steps.len() / 4 {
+        ..=4 => learn_from_powers::<8>(sample, steps),
+        5..=8 => learn_from_powers::<16>(sample, steps),
+        _ => None,
+    };
+    let learnt =
+        learnt.or_else(|| learn_in::<f64>(sample, steps, false)).or_else(|| learn_in::<Double>(sample, steps, true));
     head.copy_from_slice(bytemuck::cast_slice(learnt.as_slice()));
+}
+
+/// From the means of the first `POWERS` powers about the mean, unless those would cancel.
+fn learn_from_powers<const POWERS: usize>(sample: &Sample<'_>, figures: &mut [f64]) -> Option<Head> {
+    let (count, unit, degree) = (sample.extent.count as f64, sample.unit(), figures.len() / 4);
+    let mean = sample.extent.sum / count * unit;
+    let join = |a: [f64; POWERS], b: [f64; POWERS]| std::array::from_fn(|at| a[at] + b[at]);
+    let sums = sample.fold(&|values| power_sums::<POWERS>(values, unit, mean), &join).map(|sum| sum / count);
+    let moment = |power: usize| power.checked_sub(1).map_or(1.0, |at| sums[at]);
+    // The coefficients of the last two polynomials, whose highest is 1, and this one's mean square.
+    let (mut last, mut this, mut square, mut back) = ([0.0; POWERS], [0.0; POWERS], 1.0, 0.0);
+    this[0] = 1.0;
+    for k in 0..degree {
+        let along = |own: &[f64]| own.iter().zip(k + 1..).map(|(share, power)| share * moment(power)).sum::<f64>();
+        let centre = along(&this[..=k]) / square + k.checked_sub(1).map_or(0.0, |below| this[below]);
+        let next: [f64; POWERS] = std::array::from_fn(|at| {
+            at.checked_sub(1).map_or(0.0, |below| this[below]) - centre * this[at] - back * last[at]
+        });
+        let own = along(&next[..=k + 1]);
+        let parts = (k + 2) as f64 * (0..=k + 1).map(|at| next[at] * next[at] * moment(2 * at)).sum::<f64>();
+        (last, this, square, back) = (this, next, own, own / square);
+        let (norm, rounding) = (back.sqrt(), sample.rounding() * unit);
+        if !(parts <= MOST_GROWTH[0] * square && square * MOST_GROWTH[0].powi(2) >= 1.0 && norm > rounding) {
+            return None;
+        }
+        figures[4 * k..][..4].copy_from_slice(&[mean + centre, 0.0, norm, 0.0]);
+    }
+    Some(Head { unit, factor: count.sqrt().recip(), degree: degree as f64, tolerance: 0.0, precise: 0.0 })
+}
+
+fn power_sums<const POWERS: usize>(values: &[f64], unit: f64, mean: f64) -> [f64; POWERS] {
+    let (chunks, rest) = values.as_chunks::<4>();
+    let last: [f64; 4] = std::array::from_fn(|lane| rest.get(lane).map_or(0.0, |value| value * unit - mean));
+    vectorised(
+        #[inline(always)]
+        || {
+            let mut sums = [[0.0; 4]; POWERS];
+            add_powers(&mut sums, last);
+            for chunk in chunks {
+                add_powers(
+                    &mut sums,
+                    [chunk[0] * unit - mean, chunk[1] * unit - mean, chunk[2] * unit - mean, chunk[3] * unit - mean],
+                );
+            }
+            // Otherwise the lanes would be chosen to suit the last few sums, and not this loop.
+            std::hint::black_box(sums).map(|[a, b, c, d]| (a + b) + (c + d))
+        },
+    )
+}
+
+#[inline(always)]
+fn add_powers<const POWERS: usize>(sums: &mut [[f64; 4]; POWERS], u: [f64; 4]) {
+    let mut power = u;
+    for sum in sums {
+        for lane in 0..4 {
+            sum[lane] += power[lane];
+            power[lane] *= u[lane];
+        }
+    }
 }
 
 /// `None` if it is not `precise`, and needs to be.

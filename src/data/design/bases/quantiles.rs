@@ -4,36 +4,58 @@ use super::{
     Sample,
     sample::{Extent, HELD_ROWS},
 };
+use crate::base::vectors::vectorised;
 
 /// With more, the counts would leave the first level of cache.
 const MOST_BINS: usize = 4096;
+
+/// So few values are sorted sooner than searched.
+const SORTED: usize = 64;
 
 /// Cuts an extent into equal bins. What lies outside is in one more.
 #[derive(Clone, Copy)]
 struct Bins {
     extent: Extent,
     count: usize,
-    per_half: f64,
 }
 
 impl Bins {
     fn new(extent: Extent) -> Self {
-        let count = extent.count.clamp(2, MOST_BINS);
-        // The whole range may be too large for a number.
-        Self { extent, count, per_half: count as f64 / (extent.high / 2.0 - extent.low / 2.0) }
+        Self { extent, count: (extent.count / 2).clamp(2, MOST_BINS) }
     }
 
-    #[inline(always)]
-    fn of(self, value: f64) -> usize {
-        let Extent { low, high, .. } = self.extent;
-        let place = (value / 2.0 - low / 2.0) * self.per_half;
-        // The highest is never with the lowest, so that every pass narrows the search.
-        let bin = if value < high { (place as u32).min(self.count as u32 - 1) } else { self.count as u32 - 1 };
-        if (low..=high).contains(&value) { bin as usize } else { self.count }
+    /// The bin of each value. The highest is never with the lowest, so that every pass narrows the search.
+    fn of(self, values: &[f64]) -> Vec<u32> {
+        // Adding this leaves a small number, rounded, in the lowest bits.
+        const WHOLE: f64 = (1_u64 << 52) as f64;
+        let (Extent { low, high, .. }, last, mut bins) = (self.extent, (self.count - 1) as f64, vec![0; values.len()]);
+        // The whole range may be too large for a number.
+        let per_half = (last / (high / 2.0 - low / 2.0)).min(f64::MAX);
+        vectorised(
+            #[inline(always)]
+            || {
+                for (bin, &value) in bins.iter_mut().zip(values) {
+                    let place = if value < high { (value / 2.0 - low / 2.0) * per_half } else { last };
+                    *bin = (if (low <= value) & (value <= high) { place } else { last + 1.0 } + WHOLE).to_bits() as u32;
+                }
+            },
+        );
+        bins
     }
 
     fn members(self, values: &[f64], wanted: impl Fn(usize) -> bool) -> Vec<f64> {
-        values.iter().copied().filter(|&value| wanted(self.of(value))).collect()
+        let bins = self.of(values);
+        let mut members = Vec::with_capacity(SORTED);
+        // Few are wanted, but which is too hard to guess for a branch on each.
+        for (values, bins) in values.chunks(SORTED).zip(bins.chunks(SORTED)) {
+            let (mut found, mut count) = ([0.0; SORTED], 0);
+            for (&value, &bin) in values.iter().zip(bins) {
+                found[count % SORTED] = value;
+                count += usize::from(wanted(bin as usize));
+            }
+            members.extend_from_slice(&found[..count]);
+        }
+        members
     }
 }
 
@@ -45,7 +67,7 @@ pub(super) fn select(sample: &Sample<'_>, extent: Extent, ranks: &[usize], out: 
     let bins = Bins::new(extent);
     let count = |values: &[f64]| {
         let mut counts = vec![0_usize; bins.count + 1];
-        values.iter().for_each(|&value| counts[bins.of(value)] += 1);
+        bins.of(values).into_iter().for_each(|bin| counts[bin as usize] += 1);
         counts
     };
     let counts = sample.fold(&count, &|a, b| a.into_iter().zip(b).map(|(a, b)| a + b).collect());
@@ -64,6 +86,10 @@ pub(super) fn select(sample: &Sample<'_>, extent: Extent, ranks: &[usize], out: 
         all.extend(more);
         all
     });
+    let is_sorted = pool.len() <= SORTED;
+    if is_sorted {
+        pool.sort_unstable_by(f64::total_cmp);
+    }
     let mut rest = &mut pool[..];
     for same in places.chunk_by(|a, b| a.0 == b.0) {
         let (bin, ranks) = (same[0].0, same.iter().map(|&(_, rank)| rank));
@@ -77,9 +103,12 @@ pub(super) fn select(sample: &Sample<'_>, extent: Extent, ranks: &[usize], out: 
             out.extend(ranks.map(|_| f64::NAN));
             continue;
         }
-        rest.select_nth_unstable_by(counts[bin] - 1, f64::total_cmp);
+        let nth = |values: &mut [f64], rank: usize| {
+            if is_sorted { values[rank] } else { *values.select_nth_unstable_by(rank, f64::total_cmp).1 }
+        };
+        nth(rest, counts[bin] - 1);
         let own;
         (own, rest) = rest.split_at_mut(counts[bin]);
-        out.extend(ranks.map(|rank| *own.select_nth_unstable_by(rank, f64::total_cmp).1));
+        out.extend(ranks.map(|rank| nth(own, rank)));
     }
 }

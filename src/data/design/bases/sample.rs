@@ -35,34 +35,52 @@ pub(super) struct Extent {
     pub count: usize,
     pub low: f64,
     pub high: f64,
+    /// Not finite if any value is not.
+    pub sum: f64,
 }
 
 impl Extent {
-    pub const NONE: Self = Self { count: 0, low: f64::INFINITY, high: f64::NEG_INFINITY };
+    const NONE: Self = Self { count: 0, low: f64::INFINITY, high: f64::NEG_INFINITY, sum: 0.0 };
 
     pub fn of(values: &[f64]) -> Self {
         let (chunks, rest) = values.as_chunks::<8>();
-        let (lows, highs) = vectorised(
+        vectorised(
             #[inline(always)]
             || {
-                let (mut lows, mut highs) = ([f64::INFINITY; 8], [f64::NEG_INFINITY; 8]);
+                let (mut lows, mut highs, mut sums) = ([Self::NONE.low; 8], [Self::NONE.high; 8], [0.0; 8]);
                 for chunk in chunks {
                     for lane in 0..8 {
-                        lows[lane] = if chunk[lane] < lows[lane] { chunk[lane] } else { lows[lane] };
-                        highs[lane] = if chunk[lane] > highs[lane] { chunk[lane] } else { highs[lane] };
+                        lows[lane] = if lows[lane] < chunk[lane] { lows[lane] } else { chunk[lane] };
+                        highs[lane] = if highs[lane] > chunk[lane] { highs[lane] } else { chunk[lane] };
+                        sums[lane] += chunk[lane];
                     }
                 }
-                (lows, highs)
+                let mut all = Self { count: values.len(), ..Self::NONE };
+                for lane in 0..8 {
+                    all = all.join(Self { count: 0, low: lows[lane], high: highs[lane], sum: sums[lane] });
+                }
+                rest.iter().fold(all, |all, &value| all.join(Self { count: 0, low: value, high: value, sum: value }))
             },
-        );
-        let low = lows.iter().chain(rest).fold(f64::INFINITY, |low, &value| if value < low { value } else { low });
-        let high =
-            highs.iter().chain(rest).fold(f64::NEG_INFINITY, |high, &value| if value > high { value } else { high });
-        Self { count: values.len(), low, high }
+        )
     }
 
+    fn of_finite(values: &[f64]) -> Self {
+        let all = Self::of(values);
+        if all.sum.is_finite() {
+            all
+        } else {
+            Self::of(&Vec::from_iter(values.iter().copied().filter(|value| value.is_finite())))
+        }
+    }
+
+    #[inline(always)]
     pub fn join(self, other: Self) -> Self {
-        Self { count: self.count + other.count, low: self.low.min(other.low), high: self.high.max(other.high) }
+        Self {
+            count: self.count + other.count,
+            low: if self.low < other.low { self.low } else { other.low },
+            high: if self.high > other.high { self.high } else { other.high },
+            sum: self.sum + other.sum,
+        }
     }
 }
 
@@ -72,46 +90,55 @@ impl<'a> Sample<'a> {
         values: &'a Values,
         expression: &'a Expression<usize>,
         rows: Range<usize>,
-        held: &'a mut Vec<f64>,
+        room: &'a mut Vec<f64>,
         progress: &'a Progress,
     ) -> Option<Self> {
         let mut sample = Self { values, expression, rows, held: None, progress, origin: 0.0, extent: Extent::NONE };
-        let is_short = sample.rows.len() <= HELD_ROWS;
-        let Extent { count, low, high } = if is_short {
-            sample.load(sample.rows.clone(), held);
-            Extent::of(held)
+        let (rows, mut lent) = (sample.rows.clone(), None);
+        let Extent { count, low, high, sum } = if rows.len() <= HELD_ROWS {
+            lent = sample.load(rows.clone(), room);
+            Extent::of_finite(lent.unwrap_or(room))
         } else {
-            sample.fold(&Extent::of, &Extent::join)
+            sample.fold(&Extent::of_finite, &Extent::join)
         };
         if count == 0 {
             return None;
         }
-        sample.origin = 0.0_f64.clamp(low, high);
-        sample.extent = Extent { count, low: low - sample.origin, high: high - sample.origin };
-        let has_remainders = values.remainders(expression, 0..0).is_some();
-        if is_short {
-            if has_remainders {
-                sample.load(sample.rows.clone(), held);
-            } else {
-                measure_from(sample.origin, held, None);
-            }
-            sample.held = Some(held);
+        let origin = 0.0_f64.clamp(low, high);
+        (sample.origin, sample.extent) =
+            (origin, Extent { count, low: low - origin, high: high - origin, sum: sum - origin * count as f64 });
+        if rows.len() <= HELD_ROWS {
+            sample.held = Some(sample.measure(rows, lent, room));
         }
-        if has_remainders {
+        if values.remainders(expression, 0..0).is_some() {
             sample.extent = sample.fold(&Extent::of, &Extent::join);
         }
         Some(sample)
     }
 
-    fn load(&self, rows: Range<usize>, out: &mut Vec<f64>) {
-        out.resize(rows.len(), 0.0);
-        self.values.read(self.expression, rows.clone(), out);
-        if self.extent.count > 0 {
-            measure_from(self.origin, out, self.values.remainders(self.expression, rows).as_deref());
+    /// Some rows as they are: lent if they can be, and otherwise in `room`.
+    fn load(&self, rows: Range<usize>, room: &mut Vec<f64>) -> Option<&'a [f64]> {
+        self.values.borrow(self.expression, rows.clone()).or_else(|| {
+            room.resize(rows.len(), 0.0);
+            self.values.read(self.expression, rows, room);
+            None
+        })
+    }
+
+    /// The finite distances of rows that were loaded; until the extent is known, the values as they are.
+    fn measure<'b>(&self, rows: Range<usize>, lent: Option<&'b [f64]>, room: &'b mut Vec<f64>) -> &'b [f64] {
+        let is_whole = self.extent.count == self.rows.len();
+        match lent {
+            _ if self.extent.count == 0 => return lent.unwrap_or(room),
+            Some(lent) if is_whole && self.origin == 0.0 => return lent,
+            Some(lent) => lent.clone_into(room),
+            None => {}
         }
-        if !out.iter().fold(true, |finite, value| finite & value.is_finite()) {
-            out.retain(|value| value.is_finite());
+        measure_from(self.origin, room, self.values.remainders(self.expression, rows).as_deref());
+        if !is_whole {
+            room.retain(|value| value.is_finite());
         }
+        room
     }
 
     /// Joins, in order, what `map` makes of each stretch. After a cancellation it sees no more values.
@@ -120,11 +147,8 @@ impl<'a> Sample<'a> {
             return map(held);
         }
         let of_share = |share: Range<usize>| {
-            let mut stretch = Vec::new();
-            let of_rows = |rows| {
-                self.load(rows, &mut stretch);
-                map(&stretch)
-            };
+            let mut room = Vec::new();
+            let of_rows = |rows: Range<usize>| map(self.measure(rows.clone(), self.load(rows, &mut room), &mut room));
             segments(share, HELD_ROWS).take_while(|_| self.progress.advance(0).is_ok()).map(of_rows).reduce(join)
         };
         let shares: Vec<_> = segments(self.rows.clone(), self.rows.len().div_ceil(SHARES)).collect();
@@ -134,7 +158,8 @@ impl<'a> Sample<'a> {
 
     /// A power of two that brings the largest distance to between a half and one.
     pub fn unit(&self) -> f64 {
-        libm::ldexp(1.0, -libm::frexp(self.extent.high.max(-self.extent.low)).1.max(-1000))
+        let exponent = (self.extent.high.max(-self.extent.low).to_bits() >> 52 & 0x7ff).clamp(23, 2044);
+        f64::from_bits((2045 - exponent) << 52)
     }
 
     /// How far apart two values may be that differ only by the rounding of the input.

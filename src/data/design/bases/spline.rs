@@ -50,10 +50,12 @@ pub(super) struct Pieces {
     blocks: Vec<[[f64; BLOCK]; 4]>,
     /// For each row.
     pieces: Vec<u64>,
+    rows: Vec<[f64; BLOCK]>,
     splines: Vec<Cubic>,
 }
 
 impl Pieces {
+    /// After [`Self::make`] with the same knots.
     pub fn write(&mut self, knots: &[f64], values: &[f64], out: &mut Out<'_>) {
         let (columns, width) = (knots.len() - 1, out.width());
         if knots[columns] <= knots[0] {
@@ -64,7 +66,6 @@ impl Pieces {
         vectorised(
             #[inline(always)]
             || {
-                self.make(knots);
                 self.pieces.clear();
                 self.pieces.resize(values.len(), 0);
                 for knot in knots {
@@ -73,18 +74,17 @@ impl Pieces {
                     }
                 }
                 for (first, block) in (0..width).step_by(BLOCK).zip(self.blocks.chunks_exact(columns + 2)) {
-                    let mut all = out.cells[first * out.stride..].chunks_mut(out.stride);
-                    let outs: [&mut [f64]; BLOCK] = std::array::from_fn(|_| all.next().unwrap_or_default());
-                    for (row, (&piece, value)) in self.pieces.iter().zip(values).enumerate() {
-                        let ([start, scale], [c0, c1, c2, c3]) = (self.spans[piece as usize], &block[piece as usize]);
-                        let (s, mut sums) = ((value - start) * scale, [0.0; BLOCK]);
+                    self.rows.resize(values.len(), [0.0; BLOCK]);
+                    for ((sums, &piece), value) in self.rows.iter_mut().zip(&self.pieces).zip(values) {
+                        let ([start, scale], [c0, c1, c2, c3]) = (self.spans[piece as usize], block[piece as usize]);
+                        let s = (value - start) * scale;
                         for lane in 0..BLOCK {
                             sums[lane] = c0[lane] + s * (c1[lane] + s * (c2[lane] + s * c3[lane]));
                         }
-                        for lane in 0..BLOCK {
-                            if let Some(cell) = outs[lane].get_mut(row) {
-                                *cell = sums[lane];
-                            }
+                    }
+                    for lane in 0..BLOCK.min(width - first) {
+                        for (cell, sums) in out.column(first + lane).iter_mut().zip(&self.rows) {
+                            *cell = sums[lane];
                         }
                     }
                 }
@@ -92,8 +92,15 @@ impl Pieces {
         );
     }
 
+    pub fn make(&mut self, knots: &[f64]) {
+        vectorised(
+            #[inline(always)]
+            || self.make_pieces(knots),
+        );
+    }
+
     #[inline(always)]
-    fn make(&mut self, knots: &[f64]) {
+    fn make_pieces(&mut self, knots: &[f64]) {
         let (columns, [first, second]) = (knots.len() - 1, reflections(knots));
         self.spans.clear();
         self.blocks.clear();
