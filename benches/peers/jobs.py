@@ -19,6 +19,7 @@ import manyfit
 from cliffs import cliffs
 from effects import effects
 from families import families
+from grids import grids
 from outliers import outliers
 from scans import scans
 from track import COSTS, SCRATCH, Result, Results, agree, command, formula, panel, predictors, timed
@@ -263,6 +264,7 @@ RACES: list[Callable[[], Results]] = [
     scans,
     effects,
     cliffs,
+    grids,
     uses,
     spark,
 ]

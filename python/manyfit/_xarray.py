@@ -75,7 +75,9 @@ class LazyFit(Fit):
         local = options | {"device": "cpu", "adapter": None, "backend": None, "max_p": None, "check": None}
         self._sample, other = (GridFit(_one_cell(data, along, used, seed), formula, along, local) for seed in (0, 1))
         if not self._sample._spread("coefficients", "{}").term.equals(other._spread("coefficients", "{}").term):
-            raise ValueError("the levels of a category that is lazy or differs between cells are not known until it is computed")
+            raise ValueError(
+                "the levels of a category that is lazy or differs between cells are not known until it is computed"
+            )
 
     @property
     def _model(self) -> Any:  # type: ignore[override]
