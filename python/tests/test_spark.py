@@ -104,3 +104,36 @@ def test_lags_curves_and_matrices(spark, frame):
     assert_same(found, manyfit.fit(frame, "y + w ~ x", "g").coefficients, ["g", "target", "term"])
     with pytest.raises(ValueError, match="no order"):
         manyfit.spark.fit(rows, "genes ~ x", matrix={"genes": genes.to_numpy()})
+
+
+def test_the_work_over_all_fits_sees_every_partition(spark, frame):
+    frame.loc[(frame.g == "a") & (frame.s == "p"), "s"] = "q"
+    arguments = dict(formula="y + z ~ x + s", by="g", moderate=True, pool=True, adjust="bh", max_p=0.9)
+    ours, local = manyfit.spark.fit(spark.createDataFrame(frame), **arguments), manyfit.fit(frame, **arguments)
+    with pytest.warns(UserWarning, match="different baselines"):
+        assert_same(ours.coefficients, local.coefficients, ["g", "target", "term"])
+    assert_same(ours.average, local.average, ["target", "term"])
+    assert_same(ours.test("s[r] - s[q]", "s"), local.test("s[r] - s[q]", "s"), ["g", "target", "hypothesis"])
+    assert_same(ours.covariance, local.covariance, ["g", "target", "term", "other_term"])
+    with pytest.raises(ValueError, match="no level `typo`"):
+        ours.test("s[typo]")
+
+
+def test_predictions_and_saved_models(spark, frame, tmp_path):
+    frame["g"] = frame.g.map(ord)
+    old, new = frame[(frame.t < 30) & (frame.g > 97)], frame[frame.t >= 30].astype({"g": float})
+    arguments = dict(formula="y ~ poly(x, 2) + s", by="g")
+    ours, local = (
+        manyfit.spark.fit(spark.createDataFrame(old), partitions=3, **arguments),
+        manyfit.fit(old, **arguments),
+    )
+    wanted = new.join(local.predict(new, interval="confidence").drop(columns=["g", "row"]))
+    rows = spark.createDataFrame(new)
+    ours.save(tmp_path / "model")
+    assert_same(ours.predict(rows, interval="confidence"), wanted, ["g", "t"])
+    assert_same(
+        manyfit.spark.predict(manyfit.load(tmp_path / "model"), rows, interval="confidence"), wanted, ["g", "t"]
+    )
+    assert_same(ours.scores(rows), local.scores(new), ["g"])
+    with pytest.raises(ValueError, match="no column `s`"):
+        ours.predict(rows.drop("s"))
