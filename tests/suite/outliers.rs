@@ -248,6 +248,21 @@ fn a_long_quantile_fit_is_optimal_on_all_rows_though_it_starts_from_a_sample() {
     assert_optimal(&problem, fits.get(0, 0), 0.4);
 }
 
+#[test]
+fn of_two_rows_that_pull_equally_every_route_follows_the_same() {
+    for seed in 0..20 {
+        let terms = vec![(0..31).map(|row| f64::from(row < 2)).collect()];
+        let mut problem = Problem { terms, target: Random::new(seed).normals(31), weights: vec![1.0; 31] };
+        let bisquare = |problem: &Problem| problem.fit(&Solver::new(Device::Cpu), &Spec::m_estimate(Loss::Bisquare));
+        let gap = 3.5 * bisquare(&problem).get(0, 0).scale();
+
+        (problem.target[0], problem.target[1]) = (gap, -gap);
+        let first = bisquare(&problem);
+        problem.target.swap(0, 1);
+        assert_near(bisquare(&problem).get(0, 0), first.get(0, 0).estimates());
+    }
+}
+
 fn sample(seed: u64, rows: usize) -> arrow_array::RecordBatch {
     let random = &mut Random::new(seed);
     let (x, z) = (random.gappy(rows, 0.03), random.normals(rows));

@@ -7,6 +7,7 @@
 use super::{
     Found, Loss,
     frame::{Cholesky, Frame, key, length, neighbours},
+    simplex::scatter,
 };
 use crate::base::vectors::{add_multiple, dot, vectorised};
 
@@ -33,6 +34,10 @@ const PATIENCE: usize = 100;
 /// After so many, steps that barely change are lengthened now and then, to cover this share of their way at once.
 const CRAWL: usize = 1_000;
 const STRIDE: f64 = 0.02;
+
+/// Two rows that alone bear on a term pull equally, so under the bisquare only rounding would pick the one that wins. A
+/// fixed nudge of so many scales picks the same on every route.
+const NUDGE: f64 = 1e-7;
 
 impl Loss {
     /// The weight of a residual of so many scales, and the slope of its pull.
@@ -93,6 +98,9 @@ pub(super) fn find(frame: &Frame<'_>, loss: Loss, point: Vec<f64>, gram: Cholesk
         let crawls = search.steps > CRAWL && search.steps.is_multiple_of(32) && dot(&step, &last) > 0.0;
         let stride = if crawls { (STRIDE / (1.0 - rate).abs()).clamp(1.0, 1e5) } else { 1.0 };
         add_multiple(&mut search.point, damping * stride, &step);
+        if search.steps == 1 && loss == Loss::Bisquare {
+            add_multiple(&mut search.point, NUDGE * search.scale, &Vec::from_iter((0..frame.rank).map(scatter)));
+        }
         search.evaluate();
 
         // A steady rate also shows the way where the scale shrinks with the steps, on its way to zero.
