@@ -45,7 +45,7 @@ def huber(groups: int, rows: int, terms: int, goal: float | None) -> Result:
     rival, theirs = timed(lambda: frame.group_by("group").agg(fits))
     theirs = theirs.sort("group").unnest("fit")
     agree(ours["estimate"], np.column_stack([theirs["intercept"], theirs["coefficients"].to_list()]).ravel(), 1e-3)
-    job = f"Huber, {groups:,} groups x {rows:,} rows x {terms}"
+    job = f"Huber, {groups:,} group{'s' * (groups > 1)} x {rows:,} rows x {terms}"
     return Result(SECTION, job, "polars-statistics, no errors", seconds, rival, goal)
 
 
