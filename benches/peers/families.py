@@ -104,4 +104,4 @@ def families() -> Results:
         yield many(family, 2_000, 2_000, 8)
         yield one(family, 1_000_000, 50)
     if shutil.which("Rscript"):
-        yield genes(20_000, 24, 1_000)
+        yield genes(20_000, 24, 500)

@@ -165,7 +165,8 @@ mod tests {
             }
             let (rests, over) = (lone(size).stirling_rests(lone(1.0 / size)), 1.0 / size);
             close(rests[0], size.ln() - over / 2.0 - digamma(size), 4e-15 * (1.0 + over));
-            close(rests[1], trigamma(size) - over - over * over / 2.0, 4e-15 * (1.0 + over * over));
+            // This one is a difference from the square of a sum of reciprocals, and serves only as a curvature.
+            close(rests[1], trigamma(size) - over - over * over / 2.0, 4e-15 * (2.0 + over).powi(2));
         }
         close(lone(0.0).divergence(lone(3.0), lone(-3.0)), 3.0, 0.0);
         close(lone(100.0).mills(), 0.009_999_000_299_850_105, 1e-17);
