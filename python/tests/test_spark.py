@@ -137,3 +137,13 @@ def test_predictions_and_saved_models(spark, frame, tmp_path):
     assert_same(ours.scores(rows), local.scores(new), ["g"])
     with pytest.raises(ValueError, match="no column `s`"):
         ours.predict(rows.drop("s"))
+
+
+def test_effects_and_instruments(spark, frame, tmp_path):
+    frame = frame.assign(p=frame.z + frame.w)
+    arguments = dict(formula="y ~ x | s + firm | p ~ z", by="g", cluster="firm")
+    ours, local = manyfit.spark.fit(spark.createDataFrame(frame), **arguments), manyfit.fit(frame, **arguments)
+    assert_same(ours.coefficients, local.coefficients, ["g", "term"])
+    assert_same(ours.models, local.models, ["g"])
+    ours.save(tmp_path / "model.parquet")
+    pd.testing.assert_frame_equal(manyfit.load(tmp_path / "model.parquet").predict(frame), local.rows, rtol=1e-9)
