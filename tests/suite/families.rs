@@ -255,6 +255,10 @@ on_every_device! {
         assert_close(fit(Penalty::none().non_negative(), &target).get(0, 0).estimates(), &[0.0, 0.0]);
         assert_eq!(fit(Penalty::none().non_negative(), &[0.0, 0.0, 1.0, 1.0]).get(0, 0).status(), Status::Separated);
         assert_eq!(fit(Penalty::ridge(1.0), &[1.0; 4]).get(0, 0).status(), Status::Separated);
+        // A penalty that is all but nothing leaves a slope that is large, however little the rows tell of it.
+        let faint = Spec::glm(Glm::new(Family::Binomial).penalised(Penalty::ridge(1e-60)), Errors::Classical).unwrap();
+        let fits = one(solver, &[&[0.0, 0.0, 0.0, 1.0]], &[0.0, 1.0, 0.0, 1.0], &faint);
+        assert!(fits.get(0, 0).estimates()[1] > 100.0 || fits.get(0, 0).status() == Status::NotConverged);
         // At the optimum the score is the penalty's slope.
         for (penalty, pull) in [(Penalty::ridge(0.5), None), (Penalty::lasso(0.01), Some(-0.04))] {
             let fits = fit(penalty, &target);

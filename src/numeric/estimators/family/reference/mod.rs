@@ -243,12 +243,16 @@ impl Design<'_> {
         if let Some(shrunk) = shrunk {
             optimum.condition = shrunk.condition();
             optimum.spreads.fill(0.0);
-            for (&column, &spread) in kept[first..].iter().zip(shrunk.spreads()) {
+            for ((&column, &spread), scaled) in
+                kept[first..].iter().zip(shrunk.spreads()).zip(&point.coefficients[first..])
+            {
                 optimum.spreads[column] = ldexp(spread, -rows.exponents[column] - half);
                 let own = optimum.spreads[column];
                 optimum.spreads[..first].iter_mut().for_each(|level| *level += optimum.centre[column].abs() * own);
-                // Only the rounding of the scores keeps such a slope from zero.
-                if optimum.estimates[column].abs() <= ROUNDOFF * length * own * (lengths[column] * own).min(1.0) {
+                // Only the rounding of the scores keeps such a slope from zero. Where the likelihood is flat that
+                // bound is wide, so the slope must also move no linear predictor.
+                let noise = ROUNDOFF * length * own * (lengths[column] * own).min(1.0);
+                if optimum.estimates[column].abs() <= noise && scaled.high.abs() <= 64.0 * ROUNDOFF {
                     optimum.estimates[column] = 0.0;
                 }
             }
