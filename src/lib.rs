@@ -1,4 +1,4 @@
-//! Thousands to millions of independent least-squares regressions in one call, on any GPU or none.
+//! Thousands to millions of independent regressions in one call, on any GPU or none.
 //!
 //! There are two ways in:
 //!

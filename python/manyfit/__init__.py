@@ -1,4 +1,4 @@
-"""Thousands to millions of independent least-squares regressions in one call, on any GPU or none.
+"""Thousands to millions of independent regressions in one call, on any GPU or none.
 
 `fit` takes a frame and a formula, and `load` opens a saved fit.
 `lstsq` and `upload` take NumPy arrays; `spark.fit` takes a Spark frame.

@@ -30,7 +30,7 @@ Examples:
 
 Exit codes: 0 done, 1 the machine failed, 2 bad input or usage, 3 --check found a difference.";
 
-/// Thousands to millions of least-squares regressions in one call, on any GPU or none.
+/// Thousands to millions of regressions in one call, on any GPU or none.
 #[derive(Parser)]
 #[command(name = "manyfit", bin_name = "manyfit", version, after_help = EXAMPLES, max_term_width = 110)]
 struct Cli {

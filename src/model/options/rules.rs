@@ -199,17 +199,13 @@ impl Options {
         let (scan, [hypothesis, ..]) = ([("each(...)", true)], self.of_tests());
         let fits = [
             ("--window", self.window.is_some()),
-            ("--ridge", self.ridge.is_some()),
-            ("--lasso", self.lasso.is_some()),
-            ("--elastic-net", self.elastic_net.is_some()),
-            ("--non-negative", self.non_negative),
             ("--permutations", self.permutations.is_some()),
             ("--moderate", self.moderate),
             ("--pool", self.pool),
         ];
         apart(
             &scan,
-            &[&fits[..], &self.resistant()].concat(),
+            &[&fits[..], &self.constraints(), &self.resistant()].concat(),
             "a scan makes one plain fit for each group, candidate and target",
         )?;
         let others = ("predictions, reports, saved models or other tables", table != Table::Coefficients);
@@ -224,12 +220,14 @@ impl Options {
         let both = [("absorbing effects", effects), ("instrumenting", instruments)];
         let fits = [
             ("--family", self.family.is_some()),
-            ("--loss", self.loss.is_some()),
-            ("--quantile", self.quantile.is_some()),
             ("--window", self.window.is_some()),
             ("--permutations", self.permutations.is_some()),
         ];
-        apart(&both, &[&fits[..], &self.constraints()].concat(), "it is for one least-squares fit of each group")?;
+        apart(
+            &both,
+            &[&fits[..], &self.resistant(), &self.constraints()].concat(),
+            "it is for one least-squares fit of each group",
+        )?;
         let [interval, diagnostics, _] = self.of_rows();
         let (hc2, hc3) = (("--se hc2", self.se == StandardErrors::Hc2), ("--se hc3", self.se == StandardErrors::Hc3));
         apart(&both, &[hc2, hc3, diagnostics], "that needs each row's leverage")?;

@@ -1,6 +1,5 @@
 //! A design that is prepared once and fitted many times.
 
-use crate::base::error::refuse;
 use std::{fmt, sync::Arc, time::Instant};
 
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
@@ -8,7 +7,10 @@ use rayon::prelude::*;
 
 use super::{Contest, Device, Opened, Solver, Workload, cpu, gpu::Answer, on_cpu, on_gpu};
 use crate::{
-    base::{error::Result, progress::Progress},
+    base::{
+        error::{Result, refuse},
+        progress::Progress,
+    },
     numeric::{
         batch::{Batch, Columns, Part, Reader, segments},
         device::gpu::{Feed, Stages, Uploaded},

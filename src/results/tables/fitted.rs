@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::{Collinear, Entry, RowStatus, RowValues, Scorer};
+use super::{Collinear, Entry, RowStatus, RowValues, Scorer, Source};
 use crate::{
     base::{error::Result, vectors::scattered},
     data::{design::Design, labels::Found},
@@ -88,7 +88,7 @@ pub(crate) struct Point {
 
 /// Up to `most` rows of a fit that has estimates: one from each stretch, at a place that keeps to no period.
 pub(crate) fn sample(design: &Design, entry: &Entry<'_>, most: usize) -> Vec<Point> {
-    let mut scorer = Scorer::new(design, super::scoring::Source::own(design, None));
+    let mut scorer = Scorer::new(design, Source::own(design, None));
     let point = |row: usize| {
         let score = scorer.one(entry, row);
         let term =

@@ -13,6 +13,7 @@ mod per_fit;
 mod pooled;
 mod rows;
 mod scan;
+mod score;
 mod scoring;
 mod series;
 
@@ -25,7 +26,8 @@ pub(crate) use overall::Overall;
 pub(crate) use per_fit::{Entry, PerFit};
 pub(crate) use rows::RowValues;
 pub(crate) use scan::{Families, ScanTable};
-pub(crate) use scoring::{RowStatus, Scorer, Source};
+pub(crate) use score::{RowStatus, Source};
+pub(crate) use scoring::Scorer;
 use series::AllSeries;
 
 use crate::{

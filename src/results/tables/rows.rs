@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use super::{
     CHUNK_CELLS, Chunk, Chunks, Consumer, RowStatus, Table,
     builder::TableBuilder,
-    scoring::{Score, Scores, Source},
+    score::{Score, Scores, Source},
 };
 use crate::{
     base::{error::Result, parallel::split_mut},

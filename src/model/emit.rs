@@ -1,0 +1,108 @@
+//! Makes any of a model's tables, whether its fits are in memory or in parts.
+
+use std::io::Write;
+
+use super::{
+    Held, Model, Output,
+    options::Settings,
+    predict::{self, NewData, Visitor},
+};
+use crate::{
+    base::{
+        error::{Result, refuse},
+        memory::Limit,
+    },
+    data::{design::Design, input::Data},
+    results::{
+        output::{Format, Writer},
+        summary::Summary,
+        tables::{Chunks, Consumer, Overall, Table},
+    },
+};
+
+impl Model {
+    /// Visits the fits of each part, with `None` wherever all that came before is to be forgotten. Returns the notes
+    /// that no part has.
+    pub(super) fn tour(&self, settings: &Settings, visit: Visitor<'_>) -> Result<Vec<String>> {
+        if self.is_scan() {
+            self.options.validate_scan(Table::Rows)?;
+        }
+        match &*self.held {
+            Held::Whole(fitted) => visit(Some(fitted)).map(|()| Vec::new()),
+            Held::Large(large) => {
+                Ok(large.each_part(settings, false, &mut |part| visit(part.map(|part| part.fitted)))?.notes)
+            }
+        }
+    }
+
+    pub(super) fn emit(&self, output: Output, consume: Consumer<'_>) -> Result<Summary> {
+        // Forecasts come from other windows than the fits.
+        let speaks_for_all =
+            matches!(output, Output::Table(table) if !table.reads_rows() || self.settings.windowing.is_none());
+        let mut summary = self.options.worded(match output {
+            Output::Table(table) => self.emit_table(table, consume),
+            Output::Predictions(data) => self.emit_for(data, Table::Rows, consume),
+            Output::Scores(data) => self.emit_for(data, Table::Scores, consume),
+        })?;
+        if let Held::Whole(fitted) = &*self.held {
+            fitted.design.values.check_matrices()?;
+        }
+        if summary.is_starved() && self.settings.windowing.is_some_and(|windowing| windowing.min_rows > 0) {
+            let advice = "most windows have too few usable rows, and a lower --min-rows would fit more of them";
+            summary.advice = Some(self.options.word(advice));
+        }
+        if speaks_for_all {
+            self.summary.get_or_init(|| summary.of_fits_alone());
+        }
+        Ok(summary)
+    }
+
+    fn emit_table(&self, table: Table, consume: Consumer<'_>) -> Result<Summary> {
+        if self.is_scan() {
+            self.options.validate_scan(table)?;
+        }
+        self.options.validate_table(table)?;
+        let (settings, limit) = (self.settings.for_table(table), Limit::new(self.settings.reading.memory));
+        let fitted = match &*self.held {
+            Held::Large(large) => return large.emit(table, &settings, consume),
+            Held::Whole(fitted) => fitted,
+        };
+        let design = &fitted.design;
+        if table.reads_rows() && design.plan.roles.matrices.iter().any(|matrix| !matrix.is_column) {
+            let values = design.values.groups.rows().saturating_mul(design.targets());
+            limit.require(values.saturating_mul(12), || format!("the {values} fitted values of a matrix"))?;
+        }
+        let (mut overall, mut notes) = (Overall::new(table, &settings.reporting, &limit), Summary::default());
+        overall.add(fitted.solved(), 0);
+        if table == Table::Average {
+            let in_time = overall.is_lagged().then(|| fitted.design.values.groups.ranks_in_time()).transpose()?;
+            return Ok(fitted.summary.clone().and(overall.finish(None, &in_time.unwrap_or_default(), consume)?));
+        }
+        let mut finish = |chunks: Chunks<'_>| overall.finish(Some(chunks), &[], consume).map(|own| notes = own);
+        Ok(fitted.emit(table, &settings, &|row| row, &mut finish)?.and(notes))
+    }
+
+    /// Either table of fitted values, for new data.
+    fn emit_for(&self, data: Data, table: Table, consume: Consumer<'_>) -> Result<Summary> {
+        if self.options.window.is_some() {
+            refuse!("predictions for new data do not combine with --window; the table `rows` has each row's forecast");
+        }
+        let settings = self.settings.for_table(table);
+        let read = |design: &Design| NewData::read(data.clone(), design, table, &settings);
+        predict::emit(&|visit| self.tour(&settings, visit), &read, table, &settings, consume)
+    }
+}
+
+/// Writes a table as it is made, and in Parquet with some `metadata`.
+pub(super) fn write(
+    chunks: Chunks<'_>,
+    format: Format,
+    out: &mut (dyn Write + Send),
+    settings: &Settings,
+    metadata: Vec<(&str, String)>,
+) -> Result<()> {
+    let mut writer = Writer::new(format, &chunks.schema, std::io::BufWriter::new(out))?;
+    writer.write(chunks.jobs, |job| Ok(job()?.batch), &Limit::new(settings.reading.memory))?;
+    metadata.into_iter().for_each(|(key, value)| writer.note(key, value));
+    writer.finish()
+}
