@@ -41,6 +41,17 @@ def test_every_table(spark, frame):
     assert "MapInArrow" in ours.coefficients._jdf.queryExecution().toString()
 
 
+def test_all_partitions_agree_on_a_binomial_success(spark, frame):
+    # Most partitions see only the success.
+    frame["won"] = ((frame.g != "a") | (frame.t % 3 == 0)).map({True: "yes", False: "no"})
+    arguments, rows = dict(formula="won ~ x", by="g", family="binomial", firth=True), spark.createDataFrame(frame)
+    ours, local = manyfit.spark.fit(rows, partitions=5, **arguments), manyfit.fit(frame, **arguments)
+    assert_same(ours.coefficients, local.coefficients, ["g", "term"])
+    assert_same(ours.scores(rows), local.scores(frame), ["g"])
+    with pytest.raises(ValueError, match="two levels"):
+        manyfit.spark.fit(rows, "s ~ x", "g", family="binomial")
+
+
 def test_windows_and_early_errors(spark, frame):
     arguments = dict(formula="y ~ x", by="g", order="t", window=10, min_rows=5)
     rows = spark.createDataFrame(frame)
