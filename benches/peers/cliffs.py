@@ -93,7 +93,6 @@ def frames() -> Results:
     )
     frame = pd.DataFrame(random.standard_normal((100, 100_000))).add_prefix("y").copy()
     frame = frame.rename(columns={"y0": "x"})
-    SCRATCH.mkdir(parents=True, exist_ok=True)
     frame.to_parquet(path := SCRATCH / "targets.parquet")
     from_frame, from_file = (table_of(data, "y* ~ x")[0] for data in (frame, path))
     yield Result(COSTS, "a pandas frame of 100,000 targets", "its Parquet file", from_frame, from_file, 1)

@@ -1,20 +1,14 @@
 """The races of absorbed effects, against fixest on as many threads as there are cores."""
 
-import os
-import shutil
-import subprocess
 from functools import partial
 
 import numpy as np
 import polars as pl
 
 import manyfit
-from track import SCRATCH, Result, Results, agree, timed
+from track import SCRATCH, Result, Results, agree, in_r, timed
 
 SECTION = "Absorbed effects, from Python"
-
-# An R that has fixest and data.table, such as conda-forge's `r-fixest` and `r-data.table`.
-RSCRIPT = os.environ.get("FIXEST_RSCRIPT", "Rscript")
 
 FIXEST = """
 suppressMessages(library(fixest))
@@ -64,15 +58,13 @@ def table(frame: pl.DataFrame, model: str) -> pl.DataFrame:
 
 
 def effects(share: float = 1) -> Results:
-    if not shutil.which(RSCRIPT) or subprocess.run([RSCRIPT, "-e", "library(fixest)"], capture_output=True).returncode:
-        return
-    SCRATCH.mkdir(parents=True, exist_ok=True)
     for job, frame, goal in jobs(share):
         model = "y ~ x1 + x2 + x3 | " + " + ".join(name for name in "ab" if name in frame)
         seconds, ours = timed(partial(table, frame, model))
         frame.write_csv(path := SCRATCH / "effects.csv")
-        printed = subprocess.run([RSCRIPT, "-e", FIXEST, path, model], check=True, capture_output=True).stdout
-        rival, *estimates = map(float, printed.split())
+        if not (printed := in_r("fixest", FIXEST, path, model)):
+            return
+        rival, *estimates = printed
         # On the chain, fixest's default tolerance stops it short.
         agree(ours["estimate"], estimates, 1e-3)
         yield Result(SECTION, job, "fixest's `split`" if "group" in frame else "fixest", seconds, rival, goal)

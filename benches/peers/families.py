@@ -1,7 +1,5 @@
 """The races of the families."""
 
-import shutil
-import subprocess
 from functools import partial
 from typing import Any
 
@@ -13,7 +11,7 @@ from glum import GeneralizedLinearRegressor
 from sklearn.linear_model import LogisticRegression, PoissonRegressor
 
 import manyfit
-from track import SCRATCH, Result, Results, agree, formula, predictors, timed
+from track import SCRATCH, Result, Results, agree, formula, in_r, predictors, timed
 
 SECTION = "Families, from Python"
 
@@ -81,7 +79,7 @@ def one(family: str, rows: int, terms: int) -> Result:
     return Result(SECTION, f"{family}, one model of {rows:,} rows x {terms}", rival, seconds, rivals[rival], 2)
 
 
-def genes(count: int, samples: int, sampled: int) -> Result:
+def genes(count: int, samples: int, sampled: int) -> Results:
     random = np.random.default_rng(1)
     arm, depth = np.arange(samples) % 2, random.uniform(0.5, 2, samples)
     means = depth[:, None] * np.exp(random.uniform(2, 8, count) + np.outer(arm, random.normal(0, 0.5, count)))
@@ -89,13 +87,13 @@ def genes(count: int, samples: int, sampled: int) -> Result:
     counts = random.poisson(means * random.gamma(shapes, 1 / shapes, means.shape))
     frame = pl.DataFrame(np.column_stack([arm, depth, counts]), ["arm", "depth", *(f"gene{at}" for at in range(count))])
     seconds, ours = timed(partial(table, frame, "gene* ~ arm + offset(log(depth))", None, "negative-binomial"))
-    SCRATCH.mkdir(parents=True, exist_ok=True)
     frame[:, : 2 + sampled].write_csv(path := SCRATCH / "genes.csv")
-    printed = subprocess.run(["Rscript", "-e", GLM_NB, path], check=True, capture_output=True).stdout
-    rival, *slopes = map(float, printed.split())
+    if not (printed := in_r("MASS", GLM_NB, path)):
+        return
+    rival, *slopes = printed
     agree(ours.filter(term="arm")["estimate"][:sampled], slopes, 1e-3)
     job = f"negative binomial, {count:,} genes x {samples} samples"
-    return Result(SECTION, job, f"R's `glm.nb`, scaled from {sampled:,} genes", seconds, rival * count / sampled, None)
+    yield Result(SECTION, job, f"R's `glm.nb`, scaled from {sampled:,} genes", seconds, rival * count / sampled, None)
 
 
 def families() -> Results:
@@ -103,5 +101,4 @@ def families() -> Results:
         yield many(family, 20_000, 100, 3)
         yield many(family, 2_000, 2_000, 8)
         yield one(family, 1_000_000, 50)
-    if shutil.which("Rscript"):
-        yield genes(20_000, 24, 500)
+    yield from genes(20_000, 24, 500)

@@ -1,7 +1,5 @@
 """The races of the fits that resist outliers."""
 
-import shutil
-import subprocess
 from functools import partial
 from typing import Any
 
@@ -10,7 +8,7 @@ import polars as pl
 import polars_statistics as ps
 
 import manyfit
-from track import SCRATCH, Result, Results, agree, formula, predictors, timed
+from track import SCRATCH, Result, Results, agree, formula, in_r, predictors, timed
 
 SECTION = "Outliers, from Python"
 
@@ -49,21 +47,20 @@ def huber(groups: int, rows: int, terms: int, goal: float | None) -> Result:
     return Result(SECTION, job, "polars-statistics, no errors", seconds, rival, goal)
 
 
-def median(groups: int, rows: int, terms: int, method: str, goal: float | None) -> Result:
+def median(groups: int, rows: int, terms: int, method: str, goal: float | None) -> Results:
     frame = drawn(groups, rows, terms)
     seconds, ours = timed(partial(table, frame, terms, quantile=0.5))
-    SCRATCH.mkdir(parents=True, exist_ok=True)
     frame.write_csv(path := SCRATCH / "medians.csv")
-    printed = subprocess.run(["Rscript", "-e", RQ_FIT, path, method], check=True, capture_output=True).stdout
-    rival, *estimates = map(float, printed.split())
+    if not (printed := in_r("quantreg", RQ_FIT, path, method)):
+        return
+    rival, *estimates = printed
     agree(ours["estimate"], estimates, 1e-9 if method == "br" else 1e-5)
     job = f"median, {groups:,} group{'s' * (groups > 1)} x {rows:,} rows x {terms}"
-    return Result(SECTION, job, f"quantreg's `rq.fit.{method}` under data.table, no errors", seconds, rival, goal)
+    yield Result(SECTION, job, f"quantreg's `rq.fit.{method}` under data.table, no errors", seconds, rival, goal)
 
 
 def outliers() -> Results:
     yield huber(2_000, 250, 4, 5)
     yield huber(1, 1_000_000, 10, None)
-    if shutil.which("Rscript"):
-        yield median(2_000, 250, 4, "br", 3)
-        yield median(1, 1_000_000, 10, "fn", None)
+    yield from median(2_000, 250, 4, "br", 3)
+    yield from median(1, 1_000_000, 10, "fn", None)

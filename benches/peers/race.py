@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 
 from jobs import RACES
-from track import COSTS, ROOT, Result
+from track import COSTS, ROOT, SCRATCH, Result
 
 CHARTED = [
     "File to file",
@@ -89,6 +89,7 @@ def main() -> None:
     choice.add_argument("--publish", action="store_true")
     options = parser.parse_args()
     results = []
+    SCRATCH.mkdir(parents=True, exist_ok=True)
     for race in (race for race in RACES if not options.only or race.__name__ in options.only):
         for result in race():
             print(row(result), flush=True)

@@ -1,6 +1,5 @@
 """Scans against NumPy in f32, Matrix eQTL and PLINK 2. The last two run only where they are installed."""
 
-import os
 import shutil
 import subprocess
 from functools import partial
@@ -11,7 +10,7 @@ import polars as pl
 from scipy import stats
 
 import manyfit
-from track import COSTS, SCRATCH, Result, Results, agree, predictors, timed
+from track import COSTS, SCRATCH, Result, Results, agree, in_r, predictors, timed
 
 SECTION, COVARIATES, MAX_P = "Scans, from Python", 8, 1e-5
 MODEL = " + ".join(["each(markers)", *predictors(COVARIATES)])
@@ -30,8 +29,9 @@ markers <- sliced("markers", "integer", size = 1)
 genes <- sliced("genes", "double")
 covariates <- sliced("covariates", "double")
 limit <- as.double(arguments[3])
-time <- system.time(found <- Matrix_eQTL_engine(markers, genes, covariates, NULL, limit, verbose = FALSE))
-cat(time[["elapsed"]], sort(found$all$eqtls$statistic), sep = "\n", file = file.path(arguments[1], "found"))
+run <- function() Matrix_eQTL_engine(markers, genes, covariates, NULL, limit, verbose = FALSE)
+invisible(capture.output(time <- system.time(found <- run())))
+cat(time[["elapsed"]], sort(found$all$eqtls$statistic))
 """
 
 
@@ -81,21 +81,11 @@ def agree_on_hits(ours: pl.DataFrame, theirs: Any, tolerance: float) -> None:
     agree(own, other, tolerance)
 
 
-def with_matrix_eqtl(covariates: Any, markers: Any, genes: Any) -> tuple[float, Any] | None:
-    """The time of its engine alone. Set RSCRIPT to an R that has it, with a fast BLAS."""
-    rscript = os.environ.get("RSCRIPT", "Rscript")
-    if (
-        not shutil.which(rscript)
-        or subprocess.run([rscript, "-e", "library(MatrixEQTL)"], capture_output=True).returncode
-    ):
-        return None
+def with_matrix_eqtl(covariates: Any, markers: Any, genes: Any) -> list[float]:
+    """The time of its engine alone, then its hits' statistics. It needs an R with a fast BLAS."""
     for name, values in {"covariates": covariates, "markers": markers, "genes": genes}.items():
         values.tofile(SCRATCH / name)
-    (SCRATCH / "scan.R").write_text(MATRIX_EQTL)
-    arguments = [SCRATCH / "scan.R", SCRATCH, genes.shape[1], MAX_P]
-    subprocess.run([rscript, *map(str, arguments)], check=True, capture_output=True)
-    seconds, *statistics = np.loadtxt(SCRATCH / "found")
-    return seconds, statistics
+    return in_r("MatrixEQTL", MATRIX_EQTL, SCRATCH, genes.shape[1], MAX_P)
 
 
 def with_plink(covariates: Any, markers: Any, target: Any, ending: str) -> tuple[float, Any]:
@@ -121,7 +111,6 @@ def describe(rows: int, candidates: int, targets: int) -> str:
 
 
 def scans(shrink: int = 1) -> Results:
-    SCRATCH.mkdir(parents=True, exist_ok=True)
     for shape, goal in [((500, 50_000 // shrink, 10_000), 1.5), ((5_000, 100_000 // shrink, 1), 3)]:
         covariates, markers, genes = data = study(*shape)
         (seconds, ours), job = timed(partial(scan, *data)), describe(*shape)
@@ -129,7 +118,7 @@ def scans(shrink: int = 1) -> Results:
         agree_on_hits(ours, theirs, 1e-3)
         yield Result(SECTION, job, "NumPy, f32", seconds, rival, goal)
         if len(genes) > 1 and (found := with_matrix_eqtl(*data)):
-            agree_on_hits(ours, found[1], 1e-5)
+            agree_on_hits(ours, found[1:], 1e-5)
             yield Result(SECTION, job, "Matrix eQTL", seconds, found[0], 3)
         if len(genes) == 1 and shutil.which("plink2"):
             rival, theirs = with_plink(covariates, markers, genes[0], "linear")

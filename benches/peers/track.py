@@ -1,7 +1,10 @@
 """What every race shares: made-up data, the clock, and the check that both sides agree."""
 
+import os
+import shutil
 import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -52,11 +55,21 @@ def agree(ours: Any, theirs: Any, tolerance: float = 1e-7) -> None:
     np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance, equal_nan=False)
 
 
+def in_r(package: str, script: str, *arguments: object) -> list[float]:
+    """The numbers that a script prints, or none if no R has its package. RSCRIPT may list several Rs, as PATH does."""
+    for program in filter(shutil.which, os.environ.get("RSCRIPT", "Rscript").split(os.pathsep)):
+        if subprocess.run([program, "-e", f"library({package})"], capture_output=True).returncode == 0:
+            (path := SCRATCH / "peer.R").write_text(script)
+            done = subprocess.run([program, path, *map(str, arguments)], check=True, capture_output=True)
+            return [float(word) for word in done.stdout.split()]
+    print(f"no R has {package}, so its race is left out", file=sys.stderr)
+    return []
+
+
 def panel(groups: int, rows: int, terms: int, *, shuffled: bool = False, ending: str = "parquet") -> Path:
     """A panel as polars saves it by default, with columns for weights, clusters and time."""
     path = SCRATCH / f"{groups}x{rows}x{terms}{'-shuffled' * shuffled}.{ending}"
     if not path.exists():
-        SCRATCH.mkdir(parents=True, exist_ok=True)
         sizes = [f"--groups={groups}", f"--rows={rows}", f"--terms={terms}", "--format=arrow"]
         flags = ["--shuffle", "--text-keys"] if shuffled else []
         frame = pl.read_ipc(

@@ -8,7 +8,7 @@ import polars as pl
 
 import manyfit
 from cliffs import table_of
-from track import BINARY, COSTS, SCRATCH, Result, Results, agree, command, formula, panel, predictors, timed
+from track import BINARY, COSTS, SCRATCH, Result, Results, agree, command, formula, in_r, panel, predictors, timed
 
 SECTION = "Using the fits"
 
@@ -48,11 +48,12 @@ def limma() -> Results:
     files = [SCRATCH / name for name in ("genes.csv", "samples.csv", "limma.csv")]
     genes.write_csv(files[0])
     sheet.write_csv(files[1])
-    rival = float(subprocess.run(["Rscript", "-e", LIMMA, *files], check=True, capture_output=True).stdout)
+    if not (rival := in_r("limma", LIMMA, *files)):
+        return
     seconds, ours = table_of(sheet, "genes ~ arm + age", matrix={"genes": genes}, moderate=True, adjust="bh")
     ours, theirs = ours.filter(term="arm[b vs a]"), pl.read_csv(files[2])
     agree(ours.select("estimate", "statistic", "adjusted_p_value"), theirs.select("logFC", "t", "adj.P.Val"))
-    yield Result(SECTION, "20,000 genes x 24 samples with 3% gaps, moderated", "limma", seconds, rival, 10)
+    yield Result(SECTION, "20,000 genes x 24 samples with 3% gaps, moderated", "limma", seconds, rival[0], 10)
 
 
 def saved() -> Results:
