@@ -22,31 +22,38 @@ Examples:
   manyfit fit returns.parquet 'ret ~ mkt + smb' --by ticker --order date --window 60 --table wide
   manyfit fit returns.parquet 'ret ~ beta + size' --by month --table average --lags 6
   manyfit fit trials.csv 'spend ~ arm + age' --by test --hypothesis 'arm[b] - arm[a]' --adjust bh
-  manyfit fit genes.csv 'gene_* ~ age + sex' --permutations 9999 --test age
-  manyfit fit exports/ 'y ~ x * C(region)' --cluster firm --memory 2GB --report fit.html";
+  manyfit fit visits.csv 'bought ~ price + promo' --by sku --family binomial --save model.parquet
+  manyfit fit samples.csv 'genes ~ arm + age' --matrix genes=genes.tsv --moderate --adjust bh
+  manyfit fit exports/ 'y ~ x | firm + year' --by region --cluster firm --memory 2GB --report fit.html";
 
 #[derive(clap::Args)]
 pub(super) struct Fit {
     /// A CSV, TSV, Parquet or Arrow file, a folder or glob of them, or - for standard input
     data: PathBuf,
     /// The model, as in R: 'y ~ a + log(b)', or 'y1 + y2 ~ .' for several targets
+    ///
+    /// 'y ~ a * C(b) + poly(c, 2)'   products, categories and curves
+    /// 'y ~ a | firm + year'         absorbed effects
+    /// 'y ~ a | price ~ cost'        instruments
+    /// 'y ~ each(rs*) + age'         a scan: one fit for each matching column
+    #[arg(verbatim_doc_comment)]
     formula: String,
     /// The table to print
     #[arg(long, value_name = "T", value_enum)]
     table: Option<Table>,
-    /// Print the table `rows` for this file's rows, which need no target; or with --table scores, how well they are predicted
-    #[arg(long, value_name = "FILE")]
-    predict: Option<PathBuf>,
     #[command(flatten)]
     outlet: Outlet,
-    /// Also save the fits, for `manyfit predict`
-    #[arg(long, value_name = "FILE")]
-    save: Option<PathBuf>,
     /// Also write a page of charts that sums up the fits
     #[arg(long, value_name = "FILE.html")]
     report: Option<PathBuf>,
     #[command(flatten)]
     pub options: Options,
+    /// Print the table `rows` for this file's rows, which need no target; or with --table scores, how well they are predicted
+    #[arg(long, value_name = "FILE", help_heading = "Predictions")]
+    predict: Option<PathBuf>,
+    /// Also save the fits, for `manyfit predict`
+    #[arg(long, value_name = "FILE", help_heading = "Predictions")]
+    save: Option<PathBuf>,
 }
 
 /// Below this limit, the memory that the allocator keeps for reuse could pass its margin.

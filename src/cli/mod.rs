@@ -40,7 +40,7 @@ struct Cli {
     #[arg(long, global = true, value_name = "N", help_heading = "Machine")]
     threads: Option<NonZeroUsize>,
     /// Print only results, warnings and errors
-    #[arg(short, long, global = true)]
+    #[arg(short, long, global = true, display_order = 100)]
     quiet: bool,
 }
 

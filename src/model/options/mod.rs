@@ -44,35 +44,11 @@ use crate::{
 #[serde(default, deny_unknown_fields)]
 pub struct Options {
     /// Fit one model for each combination of these keys
-    #[cfg_attr(feature = "cli", arg(long, value_name = "A,B", value_delimiter = ','))]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "A,B", value_delimiter = ',', display_order = 0))]
     pub by: Vec<String>,
     /// Precision weights, as in R's lm: a column, or arithmetic such as sqrt(cap)
     #[cfg_attr(feature = "cli", arg(long, value_name = "COL"))]
     pub weights: Option<String>,
-    /// Variables that are stored as rows, with a column for each row of the data; may be repeated
-    #[cfg_attr(feature = "cli", arg(long, value_name = "NAME=FILE"))]
-    #[serde(skip_serializing)]
-    pub matrix: Vec<Matrix>,
-    /// The data's column that names the columns of a matrix; by default the first
-    #[cfg_attr(feature = "cli", arg(long, value_name = "COL"))]
-    pub id: Option<String>,
-
-    /// A generalised linear model, for yes or no, counts or amounts
-    #[cfg_attr(feature = "cli", arg(long, value_name = "F", value_enum, help_heading = "Families"))]
-    pub family: Option<Family>,
-    /// What turns the mean into the linear predictor
-    #[cfg_attr(feature = "cli", arg(long, value_name = "L", value_enum, help_heading = "Families"))]
-    pub link: Option<Link>,
-    /// Firth's logit, whose estimates are finite even under separation
-    #[cfg_attr(feature = "cli", arg(long, help_heading = "Families"))]
-    pub firth: bool,
-
-    /// An M-estimate, which gives less weight to large residuals
-    #[cfg_attr(feature = "cli", arg(long, value_name = "L", value_enum, help_heading = "Outliers"))]
-    pub loss: Option<Loss>,
-    /// Fit this quantile of the target in place of its mean; 0.5 is the median
-    #[cfg_attr(feature = "cli", arg(long, value_name = "Q", help_heading = "Outliers"))]
-    pub quantile: Option<f64>,
 
     /// The confidence level of the intervals
     #[cfg_attr(feature = "cli", arg(long, value_name = "P", default_value_t = Self::default().level, help_heading = "Errors"))]
@@ -104,29 +80,46 @@ pub struct Options {
     pub pool: bool,
 
     /// Give each fitted value a band
-    #[cfg_attr(feature = "cli", arg(long, value_name = "KIND", value_enum, help_heading = "Fitted values"))]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "KIND", value_enum, help_heading = "Predictions"))]
     pub interval: Option<Interval>,
     /// Give each row its leverage, standardised residual and Cook's distance
-    #[cfg_attr(feature = "cli", arg(long, help_heading = "Fitted values"))]
+    #[cfg_attr(feature = "cli", arg(long, help_heading = "Predictions"))]
     pub diagnostics: bool,
     /// List these input columns beside the fitted values
-    #[cfg_attr(feature = "cli", arg(long, value_name = "A,B", value_delimiter = ',', help_heading = "Fitted values"))]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "A,B", value_delimiter = ',', help_heading = "Predictions"))]
     pub keep: Vec<String>,
 
-    /// The time order inside each group
-    #[cfg_attr(feature = "cli", arg(long, value_name = "COL", help_heading = "Windows"))]
+    /// The time order inside each group, for windows, lag() and Newey-West errors
+    #[cfg_attr(feature = "cli", arg(long, value_name = "COL", help_heading = "Time and windows"))]
     pub order: Option<String>,
     /// A fit ending at each row: over 60 rows, over a time such as 90d, or expanding
-    #[cfg_attr(feature = "cli", arg(long, value_name = "W", help_heading = "Windows"))]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "W", help_heading = "Time and windows"))]
     #[serde(skip_serializing)]
     pub window: Option<Window>,
     /// The fewest usable rows for a window's fit; by default all of a window by rows
-    #[cfg_attr(feature = "cli", arg(long, value_name = "N", help_heading = "Windows"))]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "N", help_heading = "Time and windows"))]
     pub min_rows: Option<usize>,
     /// Halve a row's weight for each so many rows, or so much time, of its age in the window
-    #[cfg_attr(feature = "cli", arg(long, value_name = "H", help_heading = "Windows"))]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "H", help_heading = "Time and windows"))]
     #[serde(skip_serializing)]
     pub half_life: Option<Span>,
+
+    /// A generalised linear model, for yes or no, counts or amounts
+    #[cfg_attr(feature = "cli", arg(long, value_name = "F", value_enum, help_heading = "Families"))]
+    pub family: Option<Family>,
+    /// What turns the mean into the linear predictor
+    #[cfg_attr(feature = "cli", arg(long, value_name = "L", value_enum, help_heading = "Families"))]
+    pub link: Option<Link>,
+    /// Firth's logit, whose estimates are finite even under separation
+    #[cfg_attr(feature = "cli", arg(long, help_heading = "Families"))]
+    pub firth: bool,
+
+    /// An M-estimate, which gives less weight to large residuals
+    #[cfg_attr(feature = "cli", arg(long, value_name = "L", value_enum, help_heading = "Outliers"))]
+    pub loss: Option<Loss>,
+    /// Fit this quantile of the target in place of its mean; 0.5 is the median
+    #[cfg_attr(feature = "cli", arg(long, value_name = "Q", help_heading = "Outliers"))]
+    pub quantile: Option<f64>,
 
     /// Ridge regression with scikit-learn's alpha
     #[cfg_attr(feature = "cli", arg(long, value_name = "A", help_heading = "Penalties"))]
@@ -157,14 +150,21 @@ pub struct Options {
     #[cfg_attr(feature = "cli", arg(long, value_name = "S", help_heading = "Permutation tests"))]
     pub seed: Option<u64>,
 
-    /// The decimal mark, where the file leaves it open
-    #[cfg_attr(feature = "cli", arg(long, value_name = "MARK", value_enum, help_heading = "Text files"))]
+    /// Variables that are stored as rows, with a column for each row of the data; may be repeated
+    #[cfg_attr(feature = "cli", arg(long, value_name = "NAME=FILE", help_heading = "Input"))]
+    #[serde(skip_serializing)]
+    pub matrix: Vec<Matrix>,
+    /// The data's column that names the columns of a matrix; by default the first
+    #[cfg_attr(feature = "cli", arg(long, value_name = "COL", help_heading = "Input"))]
+    pub id: Option<String>,
+    /// The decimal mark, where a text file leaves it open
+    #[cfg_attr(feature = "cli", arg(long, value_name = "MARK", value_enum, help_heading = "Input"))]
     pub decimal: Option<Decimal>,
-    /// What comes first in 03/04/2024, where the file leaves it open
-    #[cfg_attr(feature = "cli", arg(long, value_name = "ORDER", value_enum, help_heading = "Text files"))]
+    /// What comes first in 03/04/2024, where a text file leaves it open
+    #[cfg_attr(feature = "cli", arg(long, value_name = "ORDER", value_enum, help_heading = "Input"))]
     pub dates: Option<DateOrder>,
-    /// The file's encoding if it is not UTF-8, such as windows-1252
-    #[cfg_attr(feature = "cli", arg(long, value_name = "NAME", help_heading = "Text files"))]
+    /// A text file's encoding if it is not UTF-8, such as windows-1252
+    #[cfg_attr(feature = "cli", arg(long, value_name = "NAME", help_heading = "Input"))]
     pub encoding: Option<String>,
 
     /// Where to compute
