@@ -97,7 +97,7 @@ impl Fit {
         });
         options.covariances = save.is_some() || table == Table::Covariance;
         if crate::data::formula::Parsed::new(&formula)?.is_scan() {
-            options.validate_scan(if save.is_some() || report.is_some() { Table::Records } else { table })?;
+            options.validate_scan(if save.is_some() { Table::Records } else { table })?;
         }
         options.validate_for(table)?;
         let (data, new) = (Data::Path(data), predict.map(Data::Path));

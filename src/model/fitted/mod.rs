@@ -151,9 +151,13 @@ impl Fitted {
         Ok(fits)
     }
 
+    pub fn is_saved(&self) -> bool {
+        self.device.is_none()
+    }
+
     /// Refuses to go on unless the rows that were fitted are at hand, and unchanged.
     pub fn rows(&self) -> Result<()> {
-        if self.device.is_none() {
+        if self.is_saved() {
             refuse!(
                 "a saved model holds none of the rows that it was fitted to, and this needs them; predict for some data instead"
             );

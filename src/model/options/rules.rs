@@ -117,7 +117,7 @@ impl Options {
         [("--loss", self.loss.is_some()), ("--quantile", self.quantile.is_some())]
     }
 
-    pub(super) fn has_errors(&self) -> bool {
+    pub(crate) fn has_errors(&self) -> bool {
         first(&self.constraints()).is_none()
     }
 
@@ -208,7 +208,7 @@ impl Options {
             &[&fits[..], &self.constraints(), &self.resistant()].concat(),
             "a scan makes one plain fit for each group, candidate and target",
         )?;
-        let others = ("predictions, reports, saved models or other tables", table != Table::Coefficients);
+        let others = ("predictions, saved models or other tables", table != Table::Coefficients);
         let others = [&[hypothesis], &self.of_rows()[..], &[others]].concat();
         apart(&scan, &others, "a scan keeps only its candidates' coefficients; fit a hit alone for more")?;
         needs(&[("--lags", self.lags.is_some())], &[("--se newey-west", self.se == StandardErrors::NeweyWest)])

@@ -115,6 +115,7 @@ impl Options {
                 keep: self.keep.clone(),
                 misfit: self.spec()?.misfit(),
                 partial: self.partial,
+                families: false,
             },
             progress: self.progress.clone(),
         };

@@ -220,11 +220,6 @@ impl<'a> Fit<'a> {
         self.fits.spec.family()
     }
 
-    /// For a fit that resists outliers, the figure that says how large its residuals are, with its name.
-    pub(crate) fn misfit(&self) -> Option<(&'static str, f64)> {
-        self.fits.spec.misfit().map(|name| (name, self.named()[0]))
-    }
-
     /// One of the estimator's own figures, if it has such.
     fn figure(&self, name: &str) -> Option<f64> {
         let index = self.fits.spec.estimator().figures().iter().position(|known| *known == name)?;

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::{Collinear, Entry, RowStatus, RowValues, Scorer, Source};
+use super::{Collinear, Entry, RowStatus, RowValues, Scorer, Source, score::Scores};
 use crate::{
-    base::{error::Result, vectors::scattered},
+    base::error::Result,
     data::{design::Design, labels::Found},
     numeric::{batch::segments, fits::Fits},
 };
@@ -80,22 +80,32 @@ impl<'a> Solved<'a> {
 /// A row of data beside its fit.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Point {
-    /// The first term, or zero if there is none.
+    /// The term that was asked for, or zero.
     pub term: f64,
     pub fitted: f64,
     pub residual: f64,
 }
 
-/// Up to `most` rows of a fit that has estimates: one from each stretch, at a place that keeps to no period.
-pub(crate) fn sample(design: &Design, entry: &Entry<'_>, most: usize) -> Vec<Point> {
-    let mut scorer = Scorer::new(design, Source::own(design, None));
-    let point = |row: usize| {
-        let score = scorer.one(entry, row);
-        let term =
-            if design.coding.layouts[entry.layout as usize].columns.is_empty() { 0.0 } else { scorer.term(0, row) };
-        (score.status == RowStatus::Ok).then_some(Point { term, fitted: score.fitted, residual: score.residual })
-    };
-    let pick = |(index, rows): (usize, Range<usize>)| rows.start + (scattered(index) * rows.len() as f64) as usize;
-    let stretches = segments(design.values.groups.rows_of(entry.group as usize), entry.rows.div_ceil(most).max(1));
-    stretches.enumerate().map(pick).filter_map(point).filter(|point| point.residual.is_finite()).collect()
+/// Visits each usable row of a fit. `term` counts among the fit's own, without the intercept.
+pub(crate) fn points(
+    design: &Design,
+    entry: &Entry<'_>,
+    term: Option<usize>,
+    visit: &mut dyn FnMut(Point),
+) -> Result<()> {
+    let (mut scorer, targets) = (Scorer::new(design, Source::own(design, None)), design.targets());
+    let length = (TASK_VALUES / (targets + design.coding.columns.len())).max(1);
+    let mut scores = vec![RowStatus::NoFit.into(); length * targets];
+    for rows in segments(design.values.groups.rows_of(entry.group as usize), length) {
+        let mut out = Scores { first_row: rows.start, targets, scores: &mut scores, more: &mut [] };
+        scorer.score(entry, None, rows.clone(), rows.end, &mut out);
+        for (row, score) in rows.zip(scores[entry.target as usize..].iter().step_by(targets)) {
+            let (fitted, residual) = (score.fitted, score.residual);
+            if residual.is_finite() {
+                visit(Point { term: term.map_or(0.0, |term| scorer.term(term, row)), fitted, residual });
+            }
+        }
+        design.progress.advance(0)?;
+    }
+    Ok(())
 }

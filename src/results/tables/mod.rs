@@ -21,7 +21,7 @@ use arrow_array::RecordBatch;
 use arrow_schema::SchemaRef;
 pub(crate) use builder::{TableBuilder, floats, read, read_floats, read_words};
 pub(crate) use collinear::{Collinear, Dependent};
-pub(crate) use fitted::{Point, Solved, sample};
+pub(crate) use fitted::{Point, Solved, points};
 pub(crate) use overall::Overall;
 pub(crate) use per_fit::{Entry, PerFit};
 pub(crate) use rows::RowValues;
@@ -113,6 +113,8 @@ pub(crate) struct Reporting {
     pub misfit: Option<&'static str>,
     /// The table is one part of a larger one, so the columns that depend on all fits are left empty.
     pub partial: bool,
+    /// A scan lists each row's `family`: its term, with `each(...)` in place of the candidate.
+    pub families: bool,
 }
 
 impl Reporting {

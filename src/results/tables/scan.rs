@@ -78,6 +78,9 @@ impl<'a> ScanTable<'a> {
         frame.inference(figures, inference, None, reporting.adjust.is_some());
         frame.counts("n", rows.clone().map(|test| Some(test.n)));
         frame.statuses(rows.clone().map(|test| test.status));
+        if reporting.families {
+            frame.words("family", &families, rows.clone().map(|test| test.term as usize));
+        }
         if reporting.adjust.is_some() {
             frame.words(adjusted::FAMILY, &families, rows.clone().map(|test| test.term as usize));
             let counts = std::iter::repeat_n(0, tests.len()).chain(counts.map(|(_, count)| *count));

@@ -132,14 +132,6 @@ impl<'a> Scorer<'a> {
         self.terms[term * self.rows.len() + row - self.rows.start]
     }
 
-    /// One row, where no more than its score is asked for.
-    pub fn one(&mut self, entry: &Entry<'_>, row: usize) -> Score {
-        let mut scores = vec![Score::from(RowStatus::NoFit); entry.target as usize + 1];
-        let mut out = Scores { first_row: row, targets: scores.len(), scores: &mut scores, more: &mut [] };
-        self.score(entry, None, row..row + 1, row + 1, &mut out);
-        scores[entry.target as usize]
-    }
-
     /// Scores some rows by a fit. If they are not at hand, those up to `ahead` are read with them.
     #[inline]
     pub fn score(

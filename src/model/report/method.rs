@@ -1,0 +1,144 @@
+//! Says in words how a model was fitted.
+
+use crate::{
+    base::text::significant,
+    data::hypothesis::label,
+    model::{
+        Model,
+        options::{Options, Span, StandardErrors, Window},
+    },
+    numeric::{
+        estimators::{family::Glm, resistant::Loss},
+        inference::adjust::Adjust,
+    },
+};
+
+impl Model {
+    /// Each subject that there is something to say of.
+    pub(super) fn method(&self) -> Vec<(&'static str, String)> {
+        let (options, plan) = (&self.options, self.plan());
+        let formula = &plan.formula;
+        let each = [formula.each.is_some().then_some("candidate"), (formula.targets.len() > 1).then_some("target")];
+        let each = plan.keys.iter().map(|&need| plan.names[need].as_str()).chain(each.into_iter().flatten());
+        let effect =
+            |columns: &Vec<usize>| Vec::from_iter(columns.iter().map(|&need| plan.names[need].as_str())).join("^");
+        let instrumented = (0..formula.terms.len())
+            .filter(|&term| formula.instrumenting.iter().any(|own| own.instrumented.contains(&formula.terms[term])));
+        let kind = if formula.instrumenting.is_some() { "two-stage least squares".to_owned() } else { kind(options) };
+        let method = [
+            ("Model", Some(kind)),
+            ("One for each", list(each)),
+            ("Absorbed", list(formula.effects.iter().map(effect))),
+            ("Instrumented", list(instrumented.map(|term| label(formula, term)))),
+            ("Weights", options.weights.clone()),
+            ("Penalty", penalty(options)),
+            ("Window", window(options)),
+            ("Errors", Some(errors(options))),
+            ("Intervals", options.has_errors().then(|| format!("{}%", figure(100.0 * options.level)))),
+            ("Adjusted p", options.adjust.map(|method| adjustment(method).to_owned())),
+            ("Permutations", permutations(options, formula.targets.len())),
+            ("Pooling", options.pool.then(|| "over the groups, by REML".to_owned())),
+            (
+                "Mean",
+                options
+                    .lags
+                    .filter(|_| self.is_about_average() && !options.pool)
+                    .map(|lags| format!("Fama-MacBeth, Newey-West with {}", counted(lags as f64, "lag"))),
+            ),
+        ];
+        method.into_iter().filter_map(|(subject, text)| Some((subject, text?))).collect()
+    }
+}
+
+fn figure(value: f64) -> String {
+    significant(value, 10)
+}
+
+fn counted(count: f64, noun: &str) -> String {
+    format!("{} {noun}{}", figure(count), if count == 1.0 { "" } else { "s" })
+}
+
+fn list(items: impl IntoIterator<Item = impl Into<String>>) -> Option<String> {
+    let items: Vec<String> = items.into_iter().map(Into::into).collect();
+    (!items.is_empty()).then(|| items.join(", "))
+}
+
+fn kind(options: &Options) -> String {
+    match (options.family, options.loss, options.quantile) {
+        (Some(family), ..) => {
+            let link = format!("{:?}", options.link.unwrap_or(Glm::new(family).link)).to_lowercase();
+            format!("{family} family, {link} link{}", if options.firth { ", with Firth’s penalty" } else { "" })
+        }
+        (_, Some(Loss::Huber), _) => "M-estimate with Huber’s loss".to_owned(),
+        (_, Some(Loss::Bisquare), _) => "M-estimate with the bisquare loss".to_owned(),
+        (.., Some(share)) => format!("quantile regression at {}", figure(share)),
+        _ => "least squares".to_owned(),
+    }
+}
+
+fn penalty(options: &Options) -> Option<String> {
+    let alphas = [("ridge", options.ridge), ("lasso", options.lasso), ("elastic net", options.elastic_net)];
+    let alphas = alphas.into_iter().filter_map(|(name, alpha)| Some(format!("{name} with alpha {}", figure(alpha?))));
+    let more = [
+        options.elastic_net.map(|_| format!("L1 ratio {}", figure(options.l1_ratio.unwrap_or(0.5)))),
+        options.standardize.then(|| "on standardised terms".to_owned()),
+        options.non_negative.then(|| "no slope below zero".to_owned()),
+    ];
+    list(alphas.chain(more.into_iter().flatten()))
+}
+
+fn window(options: &Options) -> Option<String> {
+    let span = |span: Span| match span {
+        Span::Rows(rows) => counted(rows, "row"),
+        Span::Seconds(seconds) => {
+            let units = [(86_400.0, "day"), (3600.0, "hour"), (60.0, "minute")];
+            let (size, unit) = units.into_iter().find(|(size, _)| seconds % size == 0.0).unwrap_or((1.0, "second"));
+            counted(seconds / size, unit)
+        }
+    };
+    let length = match options.window? {
+        Window::Rows(rows) => format!("the last {}", span(Span::Rows(rows as f64))),
+        Window::Seconds(seconds) => format!("the last {}", span(Span::Seconds(seconds))),
+        Window::Expanding => "all rows so far".to_owned(),
+    };
+    let parts = [
+        Some(format!("{length} by {}", options.order.as_ref()?)),
+        options.min_rows.map(|rows| format!("at least {rows} usable")),
+        options.half_life.map(|own| format!("with a half-life of {}", span(own))),
+    ];
+    list(parts.into_iter().flatten())
+}
+
+fn errors(options: &Options) -> String {
+    match options.se {
+        _ if !options.has_errors() => "none, so no intervals or tests".to_owned(),
+        _ if !options.cluster.is_empty() => format!("clustered by {}", options.cluster.join(" and ")),
+        _ if options.moderate => "moderated by a prior from all fits".to_owned(),
+        _ if options.loss.is_some() => "the M-estimate’s own".to_owned(),
+        _ if options.quantile.is_some() => "Powell’s kernel sandwich".to_owned(),
+        StandardErrors::Classical => "classical".to_owned(),
+        StandardErrors::NeweyWest => {
+            format!(
+                "Newey-West{}",
+                options.lags.map_or(String::new(), |lags| format!(" with {}", counted(lags as f64, "lag")))
+            )
+        }
+        kind => format!("robust ({})", format!("{kind:?}").to_uppercase()),
+    }
+}
+
+fn adjustment(method: Adjust) -> &'static str {
+    match method {
+        Adjust::Bh => "false discovery rate (Benjamini-Hochberg)",
+        Adjust::By => "false discovery rate (Benjamini-Yekutieli)",
+        Adjust::Holm => "chance of any false discovery (Holm)",
+        Adjust::Bonferroni => "chance of any false discovery (Bonferroni)",
+    }
+}
+
+fn permutations(options: &Options, targets: usize) -> Option<String> {
+    let shuffles = options.permutations?;
+    let least = significant(1.0 / (shuffles + 1) as f64, 2);
+    let family = if targets > 1 { "; family p allows for a group’s targets" } else { "" };
+    Some(format!("{}, so p is at least {least}{family}", counted(shuffles as f64, "shuffle")))
+}

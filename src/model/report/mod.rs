@@ -1,0 +1,93 @@
+//! Feeds a model's tables to its report.
+
+mod method;
+
+use std::sync::Arc;
+
+use super::{Held, Model, Options};
+use crate::{
+    base::{error::Result, parallel::pipeline},
+    results::{
+        report::{About, Estimates, Quality, Report, Sample},
+        tables::{Chunks, Table},
+    },
+};
+
+impl Model {
+    /// A self-contained HTML page: how the fits were made, each term's spread and tests, the statuses, and some fits
+    /// with their data. It stays under a few MB however many fits there are.
+    pub fn report(&self) -> Result<String> {
+        let (about, options) = (&self.about(), &self.options);
+        let (mut coefficients, mut settings) = (Estimates::new(about), (*self.settings).clone());
+        settings.reporting.families = about.is_scan;
+        let subject = if about.is_scan { "family" } else { "term" };
+        let summary = Self { settings: Arc::new(settings), ..self.clone() }
+            .emit(Table::Coefficients.into(), &mut |chunks| coefficients.read(chunks, subject))?;
+
+        let mut tests = (!options.hypothesis.is_empty()).then(|| Estimates::new(about));
+        if let Some(tests) = &mut tests {
+            self.emit(Table::Tests.into(), &mut |chunks| tests.read(chunks, "hypothesis"))?;
+        }
+        let average = (self.is_about_average() && coefficients.are_targets_apart())
+            .then(|| self.reporting(&Options { max_p: None, adjust: None, ..options.clone() })?.table(Table::Average));
+
+        let is_saved = matches!(&*self.held, Held::Whole(fitted) if fitted.is_saved());
+        // A scan has no table `models`, and for windows it would take fitting them all again.
+        let (mut quality, mut samples) = (Quality::default(), Vec::new());
+        if !about.is_scan && about.time.is_none() {
+            samples.extend(coefficients.samples().into_iter().filter(|_| !is_saved));
+            options.worded(self.inspect(about, &mut quality, &mut samples))?;
+        }
+        let (average, samples) = (average.transpose()?, (!is_saved).then_some(samples));
+        Report { about, summary, coefficients, tests, average, quality, samples }.page()
+    }
+
+    /// Reads the table `models` part by part, so that the same tour serves to find the rows of `samples`.
+    fn inspect(&self, about: &About, quality: &mut Quality, samples: &mut [Sample]) -> Result<()> {
+        let mut settings = (*self.settings.for_table(Table::Scores)).clone();
+        settings.check = false;
+        let toured = self.tour(&settings, &mut |part| {
+            let Some(fitted) = part else {
+                *quality = Quality::default();
+                return Ok(());
+            };
+            if !samples.is_empty() {
+                fitted.rows()?;
+            }
+            let mut read = |chunks: Chunks<'_>| {
+                pipeline(
+                    chunks.jobs,
+                    |job| job(),
+                    |models| {
+                        quality.add(&models.batch, about)?;
+                        Sample::find(samples, &models, fitted.solved(), about)
+                    },
+                )
+            };
+            fitted.emit(Table::Models, &self.settings.for_table(Table::Models), &|row| row, &mut read).map(drop)
+        });
+        toured.map(drop)
+    }
+
+    /// Whether an option is there for the mean over the groups.
+    fn is_about_average(&self) -> bool {
+        self.options.pool || (self.options.lags.is_some() && !self.settings.spec.is_robust())
+    }
+
+    fn about(&self) -> About {
+        let (plan, options) = (self.plan(), &self.options);
+        About {
+            formula: self.formula.clone(),
+            method: self.method(),
+            keys: plan.keys.iter().map(|&need| plan.names[need].clone()).collect(),
+            time: plan.order.filter(|_| plan.roles.windowed).map(|need| plan.names[need].clone()),
+            conventions: self.settings.reading.conventions,
+            targets: plan.formula.targets.len(),
+            is_scan: self.is_scan(),
+            has_errors: options.has_errors(),
+            is_moderated: options.moderate,
+            level: options.level,
+            max_p: options.max_p,
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! Reads the table `models`: how good the usable fits are.
+
+use arrow_array::RecordBatch;
+
+use super::{
+    Tally,
+    rows::{figures, statuses},
+};
+use crate::{base::error::Result, results::report::About};
+
+/// The columns that are shown where the table has them, with their titles.
+const MEASURES: [(&str, &str); 9] = [
+    ("r_squared", "R squared"),
+    ("within_r_squared", "R squared within the effects"),
+    ("deviance", "Share of the deviance explained"),
+    ("first_stage_f", "First-stage F"),
+    ("theta", "Theta"),
+    ("scale", "Scale of the residuals"),
+    ("objective", "Objective"),
+    ("n", "Usable rows"),
+    ("n_clusters", "Clusters"),
+];
+
+#[derive(Default)]
+pub(crate) struct Quality([Tally; MEASURES.len()]);
+
+impl Quality {
+    pub fn add(&mut self, models: &RecordBatch, about: &About) -> Result<()> {
+        let (statuses, null_deviances) = (statuses(models)?, figures(models, "null_deviance")?);
+        for (tally, (column, _)) in self.0.iter_mut().zip(MEASURES) {
+            for (row, &value) in figures(models, column)?.iter().enumerate() {
+                if statuses[row].is_some_and(|status| about.is_usable(status)) {
+                    tally.push(if column == "deviance" { 1.0 - value / null_deviances[row] } else { value });
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Each with its title.
+    pub(in crate::results::report) fn measures(&self) -> impl Iterator<Item = (&'static str, &Tally)> {
+        MEASURES.iter().map(|measure| measure.1).zip(&self.0)
+    }
+}

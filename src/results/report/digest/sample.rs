@@ -1,0 +1,99 @@
+//! A few fits with their rows, which no table has: it would take all fits' rows to find them there.
+
+use std::collections::BTreeMap;
+
+use super::{
+    Estimates, Listed,
+    keep::{Best, Thinned},
+    rows::identities,
+};
+use crate::{
+    base::error::Result,
+    results::{
+        report::About,
+        tables::{Chunk, Point, Solved, points},
+    },
+};
+
+const MOST_SAMPLES: usize = 6;
+
+pub(crate) struct Sample {
+    /// Its row for the term that the page begins with.
+    pub(in crate::results::report) listed: Listed,
+    /// Why it is shown.
+    pub reason: &'static str,
+    /// Some of its usable rows at random, and those that lie furthest out.
+    pub points: Vec<Point>,
+    pub rows: usize,
+    /// The means of the term and of the fitted values, if the fit is a straight line in that term.
+    pub centre: Option<[f64; 2]>,
+    /// Whether nothing else moves its fitted values.
+    pub has_one_term: bool,
+}
+
+impl Estimates<'_> {
+    /// The fits to show, as yet without their rows.
+    pub fn samples(&self) -> Vec<Sample> {
+        let Some(topic) = self.topics.first() else { return Vec::new() };
+        let (spread, mut picks) = (&topic.usable, Vec::new());
+        if spread.rows > MOST_SAMPLES {
+            picks.extend(spread.hits.iter().take(1).map(|own| (own, "the most significant")));
+            picks.extend(spread.highest.iter().take(1).map(|own| (own, "the highest")));
+            picks.extend(spread.lowest.iter().take(1).map(|own| (own, "the lowest")));
+            picks.extend(spread.typical.iter().map(|own| (own, "drawn at random")));
+        } else {
+            let all = topic.first.iter().chain(spread.typical.iter());
+            picks.extend(all.filter(|own| own.figures.is_usable).map(|own| (own, "")));
+        }
+        let mut samples: Vec<Sample> = Vec::new();
+        for (listed, reason) in picks {
+            if samples.len() < MOST_SAMPLES && samples.iter().all(|own| own.listed.figures.fit != listed.figures.fit) {
+                let (listed, points) = (listed.clone(), Vec::new());
+                samples.push(Sample { listed, reason, points, rows: 0, centre: None, has_one_term: false });
+            }
+        }
+        samples
+    }
+}
+
+impl Sample {
+    /// Gives their rows to those among `samples` that are in a chunk of the table `models` of some fits.
+    pub fn find(samples: &mut [Self], models: &Chunk, solved: Solved<'_>, about: &About) -> Result<()> {
+        let [_, fits] = identities(&models.batch, about.keys.len())?;
+        for sample in samples {
+            if let Some(row) = fits.iter().position(|fit| *fit == sample.listed.figures.fit) {
+                sample.read(solved, models.ranks[row])?;
+            }
+        }
+        Ok(())
+    }
+
+    fn read(&mut self, solved: Solved<'_>, group: usize) -> Result<()> {
+        let (design, name) = (solved.design, &self.listed.name);
+        let (formula, names) = (&design.plan.formula, design.term_names());
+        let entry = solved.entry(group, formula.targets.iter().position(|own| own.label == name.target).unwrap_or(0));
+        let terms: Vec<usize> = design.coefficients(entry.layout as usize).skip(formula.intercept.into()).collect();
+        let term = terms.iter().position(|&term| names[term] == name.term);
+
+        let (mut some, mut means) = (Thinned::<_, 300>::default(), [0.0; 2]);
+        let mut furthest: [Best<f64, (usize, Point), 10>; 6] = Default::default();
+        points(design, &entry, term, &mut |point| {
+            let own = (some.seen, point);
+            some.push(own);
+            for (mean, value) in means.iter_mut().zip([point.term, point.fitted]) {
+                *mean += (value - *mean) / some.seen as f64;
+            }
+            for (ends, value) in furthest.chunks_mut(2).zip([point.residual, point.term, point.fitted]) {
+                ends[0].offer(value, own.0 as u64, || own);
+                ends[1].offer(-value, own.0 as u64, || own);
+            }
+        })?;
+        let kept: BTreeMap<usize, Point> =
+            some.kept.iter().chain(furthest.iter().flat_map(Best::iter)).copied().collect();
+        (self.points, self.rows) = (kept.into_values().collect(), some.seen);
+        self.centre = term.filter(|_| design.plan.roles.family.is_none()).map(|_| means);
+        self.has_one_term =
+            term.is_some() && terms.len() == 1 && formula.effects.is_empty() && formula.offset.is_none();
+        Ok(())
+    }
+}

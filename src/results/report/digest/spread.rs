@@ -1,0 +1,93 @@
+//! One term or hypothesis over many fits: how its estimates lie, and how its tests came out.
+
+use super::{
+    Figures, Kind, Listed, Tally,
+    keep::{Best, Thinned},
+};
+
+/// Up to so many rows are listed one by one. More get charts.
+pub(crate) const FEW: usize = 20;
+
+/// The tests that have one kind of p-value.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Outcome {
+    pub tests: usize,
+    pub passed: usize,
+    /// Those that passed with an estimate below zero, and above.
+    pub signs: [usize; 2],
+}
+
+/// A point of a volcano plot.
+#[derive(Clone, Copy)]
+pub(crate) struct Dot {
+    pub estimate: f64,
+    pub p_values: [f64; 4],
+}
+
+#[derive(Default)]
+pub(crate) struct Spread {
+    pub rows: usize,
+    pub estimates: Tally,
+    pub zeros: usize,
+    pub lowest: Best<f64, Listed, 5>,
+    pub highest: Best<f64, Listed, 5>,
+    /// Some fits at random.
+    pub typical: Best<u64, Listed, 6>,
+    pub hits: Best<[f64; 5], Listed, 25>,
+    /// By [`Kind`].
+    pub outcomes: [Outcome; 4],
+    /// The plain p-values, in equal steps from zero to the most that is listed.
+    pub p_values: [usize; 20],
+    /// By the size of the p-value, so that only the crowd near 1 is thinned.
+    pub volcano: Vec<Thinned<Dot, 400>>,
+    pub pooled: Tally,
+    /// Errors, estimates and pooled estimates.
+    pub shrunk: Thinned<[f64; 3], 150>,
+}
+
+impl Spread {
+    /// A test passes with a p-value up to `alpha`, and none is over `most`.
+    #[inline]
+    pub fn add(&mut self, figures: &Figures, row: usize, [alpha, most]: [f64; 2]) {
+        let (&Figures { fit, estimate, p_values, pooled, .. }, listed) = (figures, || Listed::new(*figures, row));
+        self.rows += 1;
+        if estimate.is_finite() {
+            self.estimates.push(estimate);
+            self.zeros += usize::from(estimate == 0.0);
+            self.lowest.offer(estimate, fit, listed);
+            self.highest.offer(-estimate, fit, listed);
+        }
+        self.typical.offer(fit, fit, listed);
+        if pooled.is_finite() {
+            self.pooled.push(pooled);
+            self.shrunk.push([figures.std_error, estimate, pooled]);
+        }
+        let plain = p_values[Kind::Plain as usize];
+        if plain.is_nan() {
+            return;
+        }
+        for (outcome, p) in self.outcomes.iter_mut().zip(p_values) {
+            outcome.tests += usize::from(!p.is_nan());
+            outcome.passed += usize::from(p <= alpha);
+            outcome.signs[0] += usize::from(p <= alpha && estimate < 0.0);
+            outcome.signs[1] += usize::from(p <= alpha && estimate > 0.0);
+        }
+        self.hits.offer(figures.significance(), fit, listed);
+        let bins = self.p_values.len();
+        self.p_values[((plain / most * bins as f64) as usize).min(bins - 1)] += 1;
+        let halvings = 1023_usize.saturating_sub((plain.abs().to_bits() >> 52) as usize);
+        let layer = if halvings < 32 { halvings / 2 } else { 11 + halvings.isqrt() };
+        self.volcano.resize_with(self.volcano.len().max(layer + 1), Default::default);
+        self.volcano[layer].push(Dot { estimate, p_values });
+    }
+
+    pub fn listed(&mut self) -> impl Iterator<Item = &mut Listed> {
+        let extremes = self.lowest.iter_mut().chain(self.highest.iter_mut());
+        extremes.chain(self.typical.iter_mut()).chain(self.hits.iter_mut())
+    }
+
+    /// The kinds of p-value that it has, each with its outcome. The first decides.
+    pub fn tests(&self) -> impl Iterator<Item = (Kind, Outcome)> {
+        Kind::ALL.into_iter().zip(self.outcomes).filter(|(_, outcome)| outcome.tests > 0)
+    }
+}

@@ -1,0 +1,107 @@
+//! Users' text and numbers, as they stand in the page.
+
+use crate::base::text::{printable, significant};
+
+/// Longer labels are cut, to their ends and the places where they differ from each other.
+const MOST_CHARACTERS: usize = 48;
+
+/// Any text, safe inside an element or an attribute.
+pub(crate) fn escaped(text: &str) -> String {
+    let text = printable(text, 600);
+    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;").replace('\'', "&#39;")
+}
+
+/// Labels that are shown together, so that each can be told from the others. One that runs from right to left
+/// leaves its neighbours where they are.
+pub(crate) fn labels(all: &[Option<&str>]) -> Vec<String> {
+    let label = |text: &Option<&str>| match *text {
+        None => r#"<span class="blank">(missing)</span>"#.to_owned(),
+        Some("") => r#"<span class="blank">(empty)</span>"#.to_owned(),
+        Some(text) => {
+            let short = shortened(text, all);
+            let title = if short == text { String::new() } else { format!(r#" title="{}""#, escaped(text)) };
+            let quote = if text.trim() == text { "" } else { "&quot;" };
+            format!("<bdi{title}>{quote}{}{quote}</bdi>", escaped(&short))
+        }
+    };
+    all.iter().map(label).collect()
+}
+
+pub(crate) fn label(text: &str) -> String {
+    labels(&[Some(text)]).concat()
+}
+
+fn shortened(text: &str, all: &[Option<&str>]) -> String {
+    let length = text.chars().count();
+    if length <= MOST_CHARACTERS {
+        return text.to_owned();
+    }
+    let fork = |other: &&str| text.chars().zip(other.chars()).take_while(|(a, b)| a == b).count();
+    let mut kept = vec![0..20, length - 14..length];
+    kept.extend(all.iter().flatten().map(fork).map(|at| at.saturating_sub(6)..at + 8));
+    let mut short = String::new();
+    for (at, character) in text.chars().enumerate() {
+        if kept.iter().any(|range| range.contains(&at)) {
+            short.push(character);
+        } else if !short.ends_with('…') {
+            short.push('…');
+        }
+    }
+    short
+}
+
+/// A number with so many significant digits, or nothing for NaN.
+pub(crate) fn number(value: f64, digits: usize) -> String {
+    let scientific = format!("{value:.*e}", digits - 1);
+    let text = match scientific.split_once('e').and_then(|(_, exponent)| exponent.parse::<i32>().ok()) {
+        _ if value.is_nan() => String::new(),
+        _ if value == 0.0 => "0".to_owned(),
+        Some(exponent @ -3..=6) => format!("{value:.*}", (digits as i32 - 1 - exponent).max(0) as usize),
+        _ => scientific,
+    };
+    text.replace('-', "−")
+}
+
+/// An option's value, with no more digits than it has.
+pub(crate) fn setting(value: f64) -> String {
+    significant(value, 10).replace('-', "−")
+}
+
+/// The digits that tell apart values between these two.
+pub(crate) fn digits([low, high]: [f64; 2]) -> usize {
+    let lost = (low.abs().max(high.abs()) / (high - low)).log10();
+    if lost.is_finite() { (lost.ceil() as usize + 2).clamp(3, 10) } else { 3 }
+}
+
+pub(crate) fn p_value(p: f64) -> String {
+    if p < 1e-300 { "&lt;1e−300".to_owned() } else { number(p, if p < 1e-3 { 2 } else { 3 }) }
+}
+
+/// With commas between the thousands.
+pub(crate) fn count(count: usize) -> String {
+    if count < 1000 { count.to_string() } else { format!("{},{:03}", self::count(count / 1000), count % 1000) }
+}
+
+/// A count and its noun, in the plural where it must be.
+pub(crate) fn counted(number: usize, noun: &str) -> String {
+    format!("{} {noun}{}", count(number), if number == 1 { "" } else { "s" })
+}
+
+/// Only none is 0%, and only all is 100%.
+pub(crate) fn percent(part: usize, whole: usize) -> String {
+    match 100.0 * part as f64 / whole as f64 {
+        _ if part == 0 => "0%".to_owned(),
+        _ if part == whole => "100%".to_owned(),
+        ..0.1 => "&lt;0.1%".to_owned(),
+        99.9.. => "&gt;99.9%".to_owned(),
+        share => format!("{share:.1}%"),
+    }
+}
+
+/// `a`, `a and b`, or `a, b and c`.
+pub(crate) fn listed(items: &[String]) -> String {
+    match items {
+        [first @ .., last] if !first.is_empty() => format!("{} and {last}", first.join(", ")),
+        _ => items.concat(),
+    }
+}

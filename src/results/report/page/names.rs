@@ -1,0 +1,66 @@
+//! Names fits by what tells them apart.
+
+use crate::results::report::{
+    About,
+    digest::Name,
+    draw::text::{label, labels},
+};
+
+/// The parts of a name that are shown.
+pub(super) struct Naming<'a>(Vec<(&'a str, Part)>);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Part {
+    Term,
+    Key(usize),
+    Target,
+    Time,
+}
+
+impl<'a> Naming<'a> {
+    /// Of a group's fit or all its windows. The target is left out if it is `known`, unless nothing else is left.
+    pub fn of_fits(about: &'a About, known: bool) -> Self {
+        let mut parts = Vec::from_iter(about.is_scan.then_some(("candidate", Part::Term)));
+        parts.extend(about.keys.iter().enumerate().map(|(index, key)| (key.as_str(), Part::Key(index))));
+        parts.extend((parts.is_empty() || (about.targets > 1 && !known)).then_some(("target", Part::Target)));
+        Self(parts)
+    }
+
+    /// The same, with the end of any window.
+    pub fn of_rows(about: &'a About, known: bool) -> Self {
+        let Self(mut parts) = Self::of_fits(about, known);
+        parts.extend(about.time.as_deref().map(|name| (name, Part::Time)));
+        Self(parts)
+    }
+
+    /// Of the rows of one fit.
+    pub fn of_terms(heading: &'a str) -> Self {
+        Self(vec![(heading, Part::Term)])
+    }
+
+    pub fn heading(&self) -> String {
+        joined(self.0.iter().map(|(heading, _)| label(heading)))
+    }
+
+    /// Names that are shown together.
+    pub fn names(&self, names: &[&Name]) -> Vec<String> {
+        let column = |&(_, part): &(&str, Part)| labels(&Vec::from_iter(names.iter().map(|name| part.of(name))));
+        let columns: Vec<Vec<String>> = self.0.iter().map(column).collect();
+        (0..names.len()).map(|row| joined(columns.iter().map(|column| column[row].clone()))).collect()
+    }
+}
+
+impl Part {
+    fn of(self, name: &Name) -> Option<&str> {
+        match self {
+            Self::Term => Some(&name.term),
+            Self::Key(index) => name.keys[index].as_deref(),
+            Self::Target => Some(&name.target),
+            Self::Time => name.time.as_deref(),
+        }
+    }
+}
+
+pub(super) fn joined(parts: impl Iterator<Item = String>) -> String {
+    parts.collect::<Vec<_>>().join(" · ")
+}
