@@ -1,8 +1,109 @@
-//! An ordered pipeline: items are made and used one at a time, and transformed on all threads.
+//! Work on all threads.
+//!
+//! Rayon's iterators are compiled anew for each closure, at some 30 kB of code each. So work that
+//! comes in pieces goes through [`spread`], which compiles them once. They remain for sorts and for single values.
+
+use std::{
+    ops::Range,
+    sync::{
+        Mutex, PoisonError,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
 
 use rayon::prelude::*;
 
 use crate::base::error::Result;
+
+/// Items that the threads are to share. Each costs a lock, so it should be worth more work than that.
+pub(crate) struct Spread<A> {
+    items: Vec<A>,
+    /// The fewest and the most items that one thread takes in a row.
+    grain: [usize; 2],
+}
+
+pub(crate) fn spread<A: Send>(items: impl IntoIterator<Item = A>) -> Spread<A> {
+    Spread { items: items.into_iter().collect(), grain: [1, usize::MAX] }
+}
+
+impl<A: Send> Spread<A> {
+    /// For light items: a thread takes no fewer than so many.
+    pub fn at_least(self, items: usize) -> Self {
+        Self { grain: [items, usize::MAX], ..self }
+    }
+
+    /// For heavy items of unlike size: a thread takes one at a time.
+    pub fn singly(self) -> Self {
+        Self { grain: [1, 1], ..self }
+    }
+
+    pub fn for_each(self, work: impl Fn(A) + Sync) {
+        self.map(work);
+    }
+
+    pub fn try_for_each(self, work: impl Fn(A) -> Result<()> + Sync) -> Result<()> {
+        self.try_map(work).map(drop)
+    }
+
+    pub fn map<B: Send>(self, work: impl Fn(A) -> B + Sync) -> Vec<B> {
+        self.map_with(|| (), |(), item| work(item))
+    }
+
+    pub fn try_map<B: Send>(self, work: impl Fn(A) -> Result<B> + Sync) -> Result<Vec<B>> {
+        self.try_map_with(|| (), |(), item| work(item))
+    }
+
+    /// A run of items shares one `scratch`.
+    pub fn map_with<S, B: Send>(self, scratch: impl Fn() -> S + Sync, work: impl Fn(&mut S, A) -> B + Sync) -> Vec<B> {
+        self.map_until(|_| false, scratch, work)
+    }
+
+    /// The results in order, or the error of the earliest item that fails.
+    pub fn try_map_with<S, B: Send>(
+        self,
+        scratch: impl Fn() -> S + Sync,
+        work: impl Fn(&mut S, A) -> Result<B> + Sync,
+    ) -> Result<Vec<B>> {
+        self.map_until(Result::is_err, scratch, work).into_iter().collect()
+    }
+
+    /// No item after one that `fails` is begun.
+    fn map_until<S, B: Send>(
+        self,
+        fails: impl Fn(&B) -> bool + Sync,
+        scratch: impl Fn() -> S + Sync,
+        work: impl Fn(&mut S, A) -> B + Sync,
+    ) -> Vec<B> {
+        let slots: Vec<_> = self.items.into_iter().map(|item| Mutex::new((Some(item), None))).collect();
+        let failed = AtomicUsize::new(usize::MAX);
+        in_runs(slots.len(), self.grain, &|run| {
+            let mut scratch = scratch();
+            for place in run.take_while(|&place| place < failed.load(Relaxed)) {
+                let (item, result) = &mut *slots[place].lock().unwrap_or_else(PoisonError::into_inner);
+                *result = item.take().map(|item| work(&mut scratch, item));
+                if result.as_ref().is_some_and(&fails) {
+                    failed.fetch_min(place, Relaxed);
+                }
+            }
+        });
+        slots.into_iter().filter_map(|slot| slot.into_inner().unwrap_or_else(PoisonError::into_inner).1).collect()
+    }
+}
+
+/// Cuts `0..count` into runs as idle threads ask for them.
+fn in_runs(count: usize, [least, most]: [usize; 2], work: &(dyn Fn(Range<usize>) + Sync)) {
+    let places = (0..count).into_par_iter().with_min_len(least).with_max_len(most);
+    let runs = places.fold(|| count..0, |run, place| run.start.min(place)..place + 1);
+    runs.filter(|run| !run.is_empty()).for_each(work);
+}
+
+/// [`rayon::join`], compiled once.
+pub(crate) fn join<A: Send, B: Send>(first: impl FnOnce() -> A + Send, second: impl FnOnce() -> B + Send) -> (A, B) {
+    type Job<'a> = Box<dyn FnOnce() + Send + 'a>;
+    let (mut a, mut b) = (None, None);
+    rayon::join::<Job<'_>, Job<'_>, _, _>(Box::new(|| a = Some(first())), Box::new(|| b = Some(second())));
+    a.zip(b).expect("both jobs have run")
+}
 
 /// The items in a wave.
 fn wave() -> usize {
@@ -33,17 +134,17 @@ pub(crate) fn narrow_pipeline<A: Send, B: Send>(
     transform: impl Fn(A) -> Result<B> + Sync,
     mut sink: impl FnMut(B) -> Result<()> + Send,
 ) -> Result<()> {
+    let transform = |wave: Vec<A>| spread(wave).singly().map(&transform);
     let size = wave().min(most).max(1);
     let mut wave: Vec<A> = items.by_ref().take(size).collect();
     let mut done: Vec<Result<B>> = Vec::new();
     while wave.len() == size {
         let ends = || done.into_iter().try_for_each(|item| sink(item?)).map(|()| items.by_ref().take(size).collect());
-        let (next, transformed) = rayon::join(ends, || wave.into_par_iter().with_max_len(1).map(&transform).collect());
+        let (next, transformed) = join(ends, || transform(wave));
         (wave, done) = (next?, transformed);
     }
     done.into_iter().try_for_each(|item| sink(item?))?;
-    let last: Vec<Result<B>> = wave.into_par_iter().with_max_len(1).map(&transform).collect();
-    last.into_iter().try_for_each(|item| sink(item?))
+    transform(wave).into_iter().try_for_each(|item| sink(item?))
 }
 
 /// Cuts `values` into consecutive slices of these lengths, for threads to fill.

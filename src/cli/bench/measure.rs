@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use crate::{
     AdapterChoice, Batch, Check, Device, Errors, Family, Fits, Glm, Panel, Result, Solver, Spec, Stages,
-    base::vectors,
+    base::{parallel::spread, vectors},
     numeric::inference::permutation::{PValues, Request},
 };
 
@@ -140,7 +140,7 @@ impl Workload {
         };
         let all = || {
             Ok(std::hint::black_box(
-                self.columns.par_iter().flat_map(|column| column.par_chunks(1 << 18)).map(read).sum::<f64>(),
+                spread(self.columns.iter().flat_map(|column| column.chunks(1 << 18))).map(read).iter().sum::<f64>(),
             ))
         };
         Ok(self.shape.bytes() as f64 / 1e9 / median(self.runs.max(3), all)?.as_secs_f64())

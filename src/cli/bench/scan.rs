@@ -3,11 +3,11 @@
 use std::time::Instant;
 
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
-use rayon::prelude::*;
 
 use super::measure::{CHECKED_PRODUCTS, Measurement, Shape, measurement, median};
 use crate::{
     AdapterChoice, Batch, Columns, Device, Result, Solver, Spec,
+    base::parallel::spread,
     numeric::scan::{Problem, Request},
 };
 
@@ -20,7 +20,7 @@ fn noise(columns: usize, rows: usize) -> Vec<f32> {
         let mut random = Xoshiro256PlusPlus::seed_from_u64((columns + seed) as u64 ^ (columns as u64) << 32);
         (0..rows).map(move |_| random.random_range(-1.0..1.0))
     };
-    (0..columns).into_par_iter().flat_map_iter(column).collect()
+    spread(0..columns).map(|at| Vec::from_iter(column(at))).concat()
 }
 
 /// Times the whole scan, and compares the first candidates' pairs with the reference's.

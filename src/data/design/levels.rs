@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use arrow_array::{ArrayRef, BooleanArray};
-use rayon::prelude::*;
 
 use super::{Plan, numbers::Numbers};
 use crate::{
     base::{
         error::{Result, refuse},
+        parallel::spread,
         text::quote,
     },
     data::{
@@ -54,7 +54,7 @@ impl Named {
         let found = known.find(&self.labels)?;
         let code =
             |own: u32| found.get(own as usize).map_or(MISSING, |found| found.map_or(UNKNOWN, |found| found.code));
-        self.codes.par_iter_mut().for_each(|codes| codes.iter_mut().for_each(|own| *own = code(*own)));
+        spread(&mut self.codes).for_each(|codes| codes.iter_mut().for_each(|own| *own = code(*own)));
         Ok(())
     }
 

@@ -5,11 +5,13 @@ use std::{num::NonZeroUsize, ops::Range};
 use arrow_array::{Array, ArrayRef, ArrowPrimitiveType, cast::AsArray, types};
 use arrow_buffer::{ArrowNativeType, Buffer, ScalarBuffer};
 use arrow_schema::DataType;
-use rayon::prelude::*;
 
 use super::seal::Seal;
 use crate::{
-    base::error::{Result, refuse},
+    base::{
+        error::{Result, refuse},
+        parallel::spread,
+    },
     data::{
         groups::Groups,
         input::{PIECE_ROWS, units_per_day, value_type},
@@ -81,7 +83,7 @@ impl Numbers {
                 .map(|&count| remainder(count) as f32)
                 .collect())
         };
-        let pieces = groups.arranged::<f32>(pieces.par_iter().map(of_piece).collect::<Result<_>>()?);
+        let pieces = groups.arranged::<f32>(spread(pieces).try_map(of_piece)?);
         Ok(Some(Self { pieces: Box::new(Converted { pieces, convert: f64::from }), epsilon: TEXT_EPSILON, seal: None }))
     }
 
@@ -151,8 +153,8 @@ fn all_floats(pieces: Vec<ArrayRef>) -> Result<Vec<ScalarBuffer<f64>>> {
             _ => runs.push((piece, 1)),
         }
     }
-    let runs = runs.into_par_iter().map(|(piece, count)| Ok(vec![floats(piece)?; count]));
-    Ok(runs.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
+    let runs = spread(runs).try_map(|(piece, count)| Ok(vec![floats(piece)?; count]));
+    Ok(runs?.into_iter().flatten().collect())
 }
 
 pub(super) fn floats(piece: ArrayRef) -> Result<ScalarBuffer<f64>> {

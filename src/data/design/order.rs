@@ -12,6 +12,7 @@ use super::{
 use crate::{
     base::{
         error::{Result, refuse},
+        parallel::spread,
         text::quote,
     },
     data::{
@@ -47,15 +48,15 @@ impl Order {
             0 => piece.values().clone(),
             _ => piece.iter().map(|instant| instant.unwrap_or(NEVER)).collect(),
         };
-        let filled = groups.arranged(pieces.par_iter().map(filled).collect());
+        let filled = groups.arranged(spread(&pieces).map(filled));
         let mut instants = vec![0; groups.rows()];
-        instants.par_chunks_mut(PIECE_ROWS).enumerate().for_each(|(index, out)| {
+        spread(instants.chunks_mut(PIECE_ROWS).enumerate()).for_each(|(index, out)| {
             gather(&filled, groups, index * PIECE_ROWS..index * PIECE_ROWS + out.len(), out, |instant| instant);
         });
         if !(0..groups.len()).into_par_iter().all(|group| instants[groups.rows_of(group)].is_sorted()) {
             groups.sort_rows(&mut instants);
         }
-        let typed = values.par_iter().map(|piece| listable(piece, guarded)).collect::<Result<_>>()?;
+        let typed = spread(values).try_map(|piece| listable(piece, guarded))?;
         let order = Self { instants, units, typed };
         Ok((order, pieces.into_iter().map(|piece| Arc::new(piece) as ArrayRef).collect()))
     }

@@ -6,7 +6,8 @@ use std::{
 };
 
 use arrow_buffer::Buffer;
-use rayon::prelude::*;
+
+use crate::base::parallel::spread;
 
 /// Values under one digest. Checking one group reads up to twice so many more than it has.
 const CELL_VALUES: usize = 1024;
@@ -51,7 +52,7 @@ impl Seal {
 
     fn all(&self, again: bool) -> bool {
         let cells = |piece: usize| (0..self.pieces[piece].1.len()).all(|cell| self.check(piece, cell, again));
-        (0..self.pieces.len()).into_par_iter().all(cells)
+        !spread(0..self.pieces.len()).map(cells).contains(&false)
     }
 
     /// Takes the digests that are still missing.

@@ -2,10 +2,9 @@
 
 use std::{collections::HashMap, ops::Range};
 
-use rayon::prelude::*;
-
 use super::{coding::Seen, values::Values};
 use crate::{
+    base::parallel::spread,
     data::formula::Formula,
     numeric::{
         batch::{Batch, Part, Parts, Reader, segments},
@@ -22,7 +21,7 @@ pub(super) fn survey(batch: &Batch<'_>, formula: &Formula, values: &Values) -> (
             Surveyor { met: met.collect(), seen: vec![Vec::new(); formula.variables.len()], usable: Vec::new() };
         (Reader::new(batch, 0..0), Parts::default(), surveyor)
     };
-    let blocks = batch.blocks().into_par_iter().map_init(scratch, |(reader, parts, surveyor), block| {
+    let blocks = spread(batch.blocks()).map_with(scratch, |(reader, parts, surveyor), block| {
         block.open(reader);
         parts.find(&block, reader);
         let (mut distinct, mut indices) = (Distinct::default(), vec![0; block.fits()]);
@@ -34,7 +33,7 @@ pub(super) fn survey(batch: &Batch<'_>, formula: &Formula, values: &Values) -> (
     });
 
     let (mut distinct, mut indices) = (Distinct::default(), Vec::new());
-    for (list, local) in blocks.collect::<Vec<_>>() {
+    for (list, local) in blocks {
         let global: Vec<u32> = list.iter().map(|seen| distinct.index(seen)).collect();
         indices.extend(local.into_iter().map(|index| global[index as usize]));
     }

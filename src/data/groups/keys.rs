@@ -9,6 +9,7 @@ use super::{Groups, KeyColumn};
 use crate::{
     base::{
         error::{Error, Result, refuse},
+        parallel::spread,
         text::quote,
     },
     data::{
@@ -59,10 +60,10 @@ impl Combined {
         }
         // With up to 2^32 labels on each side, a pair fits 64 bits but may need the sign bit.
         let pair = |(&first, second): (&u32, u32)| (u64::from(first) * radix + u64::from(second)) as i64 ^ i64::MIN;
-        let pairs = self.codes.into_par_iter().zip(codes).map(|(first, second)| {
+        let pairs = spread(self.codes.into_iter().zip(codes)).map(|(first, second)| {
             Arc::new(Int64Array::from_iter_values(first.iter().zip(second).map(pair))) as ArrayRef
         });
-        let Coded { levels, codes } = Coded::new(&pairs.collect::<Vec<_>>())?;
+        let Coded { levels, codes } = Coded::new(&pairs)?;
         let pairs = || levels.as_primitive::<Int64Type>().iter().flatten().map(|pair| (pair ^ i64::MIN) as u64);
         for key in &mut self.keys {
             key.codes = pairs().map(|pair| key.codes[(pair / radix) as usize]).collect();

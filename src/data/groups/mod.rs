@@ -16,7 +16,7 @@ use sort::{Entries, arrange, permute, permuted, sort};
 use crate::{
     base::{
         error::{Error, Result},
-        parallel::split_mut,
+        parallel::{split_mut, spread},
         text::quote,
     },
     data::{input::PIECE_ROWS, labels::Collation},
@@ -56,7 +56,7 @@ impl Groups {
             });
         }
         let in_piece = |piece: usize| Runs::find(keys.iter().map(|key| Arc::clone(&key.pieces[piece])).collect());
-        let mut runs: Vec<Runs> = (0..starts.len() - 1).into_par_iter().map(in_piece).collect::<Result<_>>()?;
+        let mut runs: Vec<Runs> = spread(0..starts.len() - 1).try_map(in_piece)?;
 
         let mut combined = Combined::default();
         for KeyColumn { name, pieces, collation } in keys {
@@ -72,7 +72,7 @@ impl Groups {
         let arrangement = |(piece, (codes, runs)): (usize, (&mut Vec<u32>, &mut Runs))| {
             arrange(piece, codes, &mut runs.ends, count, rows)
         };
-        let arrangements = codes.par_iter_mut().zip(&mut runs).enumerate().map(arrangement).collect();
+        let arrangements = spread(codes.iter_mut().zip(&mut runs).enumerate()).map(arrangement);
         let pieces: Vec<Entries<'_>> =
             codes.iter().zip(&runs).map(|(codes, runs)| Entries { codes, ends: runs.ends.as_deref() }).collect();
         let (used, offsets, positions) = sort(&pieces, count, rows);
@@ -107,7 +107,7 @@ impl Groups {
                 Err(shared) => permuted(shared.typed_data::<T>(), rows).into(),
             }
         };
-        pieces.into_par_iter().zip(&self.arrangements).map_init(Vec::new, arrange).collect()
+        spread(pieces.into_iter().zip(&self.arrangements)).map_with(Vec::new, arrange)
     }
 
     /// The piece of each of some grouped rows, and the row's number in it as it came.

@@ -5,9 +5,11 @@ use std::{
     sync::atomic::{AtomicU32, Ordering},
 };
 
-use rayon::prelude::*;
-
-use crate::{base::vectors::scattered, data::input::PIECE_ROWS, numeric::batch::prefetch};
+use crate::{
+    base::{parallel::spread, vectors::scattered},
+    data::input::PIECE_ROWS,
+    numeric::batch::prefetch,
+};
 
 /// The most bins in a piece's own order. Their counts and the sort's output stay in the L2 cache.
 const BINS: usize = 1 << 15;
@@ -106,7 +108,7 @@ pub(super) fn sort(pieces: &[Entries<'_>], codes: usize, rows: usize) -> (Vec<u3
         pieces.iter().for_each(|piece| piece.for_each(|code, rows| counts[code] += rows.end - rows.start));
         counts
     };
-    let mut cursors: Vec<Vec<u32>> = pieces.par_chunks(share).map(count).collect();
+    let mut cursors: Vec<Vec<u32>> = spread(pieces.chunks(share)).map(count);
     let (mut used, mut offsets, mut end) = (Vec::new(), vec![0], 0);
     for code in 0..codes {
         let start = end;
@@ -124,7 +126,7 @@ pub(super) fn sort(pieces: &[Entries<'_>], codes: usize, rows: usize) -> (Vec<u3
 
     // Every row has a place of its own; the atomics only say so to the compiler.
     let positions: Vec<AtomicU32> = vec![0; rows].into_iter().map(AtomicU32::new).collect();
-    pieces.par_chunks(share).zip(cursors).enumerate().for_each(|(index, (pieces, mut cursors))| {
+    spread(pieces.chunks(share).zip(cursors).enumerate()).for_each(|(index, (pieces, mut cursors))| {
         for (piece, number) in pieces.iter().zip(index * share..) {
             piece.for_each(|code, rows| {
                 // The codes rise, and their places lie too far apart for the processor to guess.

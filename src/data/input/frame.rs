@@ -1,10 +1,12 @@
 //! The used columns of a table in memory, in pieces that threads can share out.
 
 use arrow_array::{Array, ArrayRef};
-use rayon::prelude::*;
 
 use super::{Piece, Role, types::unify, value_type};
-use crate::base::error::{Result, refuse};
+use crate::base::{
+    error::{Result, refuse},
+    parallel::spread,
+};
 
 /// The most rows in a piece, and the most pieces: a row's position is its piece and its place in
 /// it, 16 bits each.
@@ -33,7 +35,7 @@ impl Frame {
         }
         drop(pieces);
         // A piece without rows still says what type its columns have.
-        columns.par_iter_mut().zip(uses).try_for_each(|(column, &(name, role))| unify(column, name, role))?;
+        spread(columns.iter_mut().zip(uses)).try_for_each(|(column, &(name, role))| unify(column, name, role))?;
         if lengths.iter().any(|&rows| rows > 0) {
             columns.iter_mut().for_each(|column| column.retain(|array| !array.is_empty()));
             lengths.retain(|&rows| rows > 0);
@@ -54,9 +56,9 @@ impl Frame {
             refuse!("{rows} rows are too many to hold in memory at once; use --memory");
         }
         if many {
-            columns.par_iter_mut().try_for_each(|column| {
+            spread(&mut columns).try_for_each(|column| {
                 *column = runs.windows(2).map(|run| join(&column[run[0]..run[1]])).collect::<Result<_>>()?;
-                Ok::<_, crate::base::error::Error>(())
+                Ok(())
             })?;
         }
         Ok(Self { columns, starts })

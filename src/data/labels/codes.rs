@@ -15,7 +15,10 @@ use rayon::prelude::*;
 
 use super::{Value, text, value::is_composed};
 use crate::{
-    base::error::{Result, refuse},
+    base::{
+        error::{Result, refuse},
+        parallel::spread,
+    },
     data::input::value_type,
 };
 
@@ -68,7 +71,7 @@ impl Coded {
                 Ok(with_nulls(keys, keys.values().iter().map(code).collect(), null))
             }
         };
-        Ok(Self { levels, codes: pieces.par_iter().zip(source_of).map(look_up).collect::<Result<_>>()? })
+        Ok(Self { levels, codes: spread(pieces.iter().zip(source_of)).try_map(look_up)? })
     }
 
     /// Puts the levels in another order: `order` lists the old codes.
@@ -105,7 +108,7 @@ impl Coded {
 }
 
 pub(super) fn recode(codes: &mut [Vec<u32>], new_codes: &[u32]) {
-    codes.par_iter_mut().for_each(|codes| codes.iter_mut().for_each(|code| *code = new_codes[*code as usize]));
+    spread(codes).for_each(|codes| codes.iter_mut().for_each(|code| *code = new_codes[*code as usize]));
 }
 
 fn with_nulls<T: Copy>(array: &dyn Array, mut values: Vec<T>, null: T) -> Vec<T> {
@@ -131,7 +134,7 @@ fn dense(sources: &[ArrayRef], data_type: &DataType) -> Result<Option<Coded>> {
             _ => values.iter().flatten().fold((i64::MAX, i64::MIN), widen),
         })
     };
-    let ranges = sources.par_iter().map(range).collect::<Result<Vec<_>>>()?;
+    let ranges = spread(sources).try_map(range)?;
     let (low, high) = ranges.into_iter().fold((i64::MAX, i64::MIN), |a, b| (a.0.min(b.0), a.1.max(b.1)));
     let rows: usize = sources.iter().map(Array::len).sum();
     if low > high || high.abs_diff(low) > rows.min(1 << 24) as u64 {
@@ -143,7 +146,7 @@ fn dense(sources: &[ArrayRef], data_type: &DataType) -> Result<Option<Coded>> {
         let codes = values.values().iter().map(|value| value.wrapping_sub(low) as u32).collect();
         Ok(with_nulls(&values, codes, levels.len() as u32 - 1))
     };
-    Ok(Some(Coded { codes: sources.par_iter().map(code).collect::<Result<_>>()?, levels }))
+    Ok(Some(Coded { codes: spread(sources).try_map(code)?, levels }))
 }
 
 /// Sixteen bytes that sort as a value does. Two words, since a `u128` would pad the hash table.
@@ -169,7 +172,7 @@ fn hashed(sources: &[ArrayRef], data_type: &DataType) -> Result<Coded> {
     }
     if *data_type == DataType::Utf8View {
         let views = |index: usize| sources[index].as_string_view();
-        let longest = (0..sources.len()).into_par_iter().map(|index| views(index).lengths().fold(0, u32::max)).max();
+        let longest = spread(0..sources.len()).map(|index| views(index).lengths().fold(0, u32::max)).into_iter().max();
         if let Some(longest @ ..=INLINE_BYTES) = longest {
             // Such a view is the length, then the text padded with zeros.
             let key = |&view: &u128| short((view >> 32).swap_bytes() | u128::from(view as u8));
@@ -182,8 +185,8 @@ fn hashed(sources: &[ArrayRef], data_type: &DataType) -> Result<Coded> {
         let source = if is_bytes { Arc::clone(source) } else { cast(source, &Utf8)? };
         Ok(cast(&source, &Binary)?.as_binary::<i32>().clone())
     };
-    let bytes = sources.par_iter().map(bytes).collect::<Result<Vec<BinaryArray>>>()?;
-    match bytes.par_iter().map(|bytes| bytes.offsets().lengths().fold(0, usize::max)).max() {
+    let bytes: Vec<BinaryArray> = spread(sources).try_map(bytes)?;
+    match spread(&bytes).map(|bytes| bytes.offsets().lengths().fold(0, usize::max)).into_iter().max() {
         Some(longest @ ..16) => number_short(sources, longest, |index| text_keys(&bytes[index])),
         _ => number(sources, &|index| Ok(bytes[index].iter().map(|text| text.ok_or(())).collect())),
     }
@@ -251,8 +254,8 @@ fn number<K: Copy + Ord + Hash + Send + Sync>(
         row: u32,
     }
     let indices: Vec<usize> = (0..sources.len()).collect();
-    let shares = indices.par_chunks(sources.len().div_ceil(rayon::current_num_threads())).enumerate();
-    let numbered = shares.map(|(share, indices)| {
+    let shares = spread(indices.chunks(sources.len().div_ceil(rayon::current_num_threads())).enumerate());
+    let numbered = shares.try_map(|(share, indices)| {
         let mut known = HashMap::<K, u32, foldhash::fast::RandomState>::default();
         let (mut distinct, mut codes) = (Vec::new(), Vec::<Vec<u32>>::new());
         for &source in indices {
@@ -269,7 +272,7 @@ fn number<K: Copy + Ord + Hash + Send + Sync>(
         }
         Ok((distinct, codes))
     });
-    let (distinct, mut codes): (Vec<Vec<_>>, Vec<Vec<_>>) = numbered.collect::<Result<_>>()?;
+    let (distinct, mut codes): (Vec<Vec<_>>, Vec<Vec<_>>) = numbered?.into_iter().unzip();
 
     let mut ranks: Vec<Vec<u32>> = distinct.iter().map(|distinct| vec![0; distinct.len()]).collect();
     let mut distinct: Vec<Distinct<K>> = distinct.into_iter().flatten().collect();
@@ -279,7 +282,7 @@ fn number<K: Copy + Ord + Hash + Send + Sync>(
         same.iter().for_each(|one| ranks[one.share as usize][one.code as usize] = firsts.len() as u32);
         firsts.push((same[0].source as usize, same[0].row as usize));
     }
-    codes.par_iter_mut().zip(ranks).for_each(|(codes, ranks)| {
+    spread(codes.iter_mut().zip(ranks)).for_each(|(codes, ranks)| {
         codes.iter_mut().flatten().for_each(|code| *code = ranks[*code as usize]);
     });
     let sources: Vec<&dyn Array> = sources.iter().map(AsRef::as_ref).collect();

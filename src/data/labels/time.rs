@@ -17,6 +17,7 @@ use super::{
 use crate::{
     base::{
         error::{Result, refuse},
+        parallel::spread,
         text::quote,
     },
     data::input::{
@@ -56,7 +57,7 @@ pub(crate) fn instants(pieces: &[ArrayRef], collation: Collation, measured: bool
         let floats = floats.collect::<Result<Vec<_>, _>>()?;
         let is_whole = |value: f64| !value.is_finite() || (value.fract() == 0.0 && value.abs() < i64::MAX as f64);
         let are_whole = |piece: &ArrayRef| piece.as_primitive::<Float64Type>().iter().flatten().all(is_whole);
-        let whole = measured && floats.par_iter().all(are_whole);
+        let whole = measured && !spread(&floats).map(are_whole).contains(&false);
         let integers = |(at, piece): (usize, &ArrayRef)| {
             Ok(match floats.get(at) {
                 Some(floats) => floats
@@ -67,14 +68,11 @@ pub(crate) fn instants(pieces: &[ArrayRef], collation: Collation, measured: bool
         };
         let per_second = per_day.map(|units| units as f64 / 86_400.0);
         let units = Units { per_second, per_step: (whole && per_day.is_none()).then_some(1) };
-        return Ok((pieces.par_iter().enumerate().map(integers).collect::<Result<_>>()?, units));
+        return Ok((spread(pieces.iter().enumerate()).try_map(integers)?, units));
     }
     let (labels, codes) = collation.code(pieces)?;
     let Timeline { instants, units } = labels.timeline(measured)?;
-    Ok((
-        codes.into_par_iter().map(|codes| codes.into_iter().map(|code| instants[code as usize]).collect()).collect(),
-        units,
-    ))
+    Ok((spread(codes).map(|codes| codes.into_iter().map(|code| instants[code as usize]).collect()), units))
 }
 
 impl Labels {

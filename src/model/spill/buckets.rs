@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use arrow_array::{Array, ArrayRef};
-use rayon::prelude::*;
 
 use super::{
     Room,
@@ -11,7 +10,7 @@ use super::{
     costs::{Tally, hashes},
 };
 use crate::{
-    base::{error::Result, text::quote},
+    base::{error::Result, parallel::spread, text::quote},
     data::{
         design::{Known, Plan},
         input::{Frame, PIECE_ROWS, Piece, Role, value_type},
@@ -55,7 +54,7 @@ impl Buckets {
         if tally.rows == 0 {
             return Ok(());
         }
-        let hashes = pieces.par_iter().map(|piece| hashes(plan, piece, self.seed)).collect::<Vec<_>>();
+        let hashes = spread(&pieces).map(|piece| hashes(plan, piece, self.seed));
         self.known.note_declared(plan, &pieces);
         self.known.note_text(plan, &pieces)?;
         let Frame { mut columns, starts } = Frame::new(pieces, &[plan.uses(), vec![("row", Role::Value)]].concat())?;
@@ -63,9 +62,12 @@ impl Buckets {
         self.weigh_levels(plan, room)?;
         let flatten = |array: &mut ArrayRef| {
             let plain = value_type(array.data_type());
-            if plain == array.data_type() { Ok(()) } else { arrow_cast::cast(array, plain).map(|plain| *array = plain) }
+            if plain != array.data_type() {
+                *array = arrow_cast::cast(array, plain)?;
+            }
+            Ok(())
         };
-        columns.par_iter_mut().flatten().try_for_each(flatten)?;
+        spread(columns.iter_mut().flatten()).try_for_each(flatten)?;
         let shape = self.shape(Shape::new(columns.iter().map(|column| column[0].data_type().clone()).collect()));
 
         let mut places: Vec<Vec<(u32, u32)>> = vec![Vec::new(); BUCKETS];
@@ -82,7 +84,7 @@ impl Buckets {
             }
         }
         let length = (room.piece_bytes / tally.bytes.div_ceil(tally.rows).max(1)).clamp(1, PIECE_ROWS);
-        self.buckets.par_iter_mut().zip(places).try_for_each(|(bucket, places)| {
+        spread(self.buckets.iter_mut().zip(places)).try_for_each(|(bucket, places)| {
             for places in places.chunks(length) {
                 let places: Vec<(usize, usize)> =
                     places.iter().map(|&(piece, row)| (piece as usize, row as usize)).collect();

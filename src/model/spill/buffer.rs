@@ -3,13 +3,15 @@
 use std::sync::Arc;
 
 use arrow_array::UInt64Array;
-use rayon::prelude::*;
 
 use super::costs::{Costs, Tally, hashes, rows_in};
-use crate::data::{
-    design::Plan,
-    input::Piece,
-    sizes::{held_bytes, plain_bytes},
+use crate::{
+    base::parallel::spread,
+    data::{
+        design::Plan,
+        input::Piece,
+        sizes::{held_bytes, plain_bytes},
+    },
 };
 
 #[derive(Default)]
@@ -41,7 +43,7 @@ impl Buffer {
         }
         let new = &self.pieces[std::mem::replace(&mut self.counted, self.pieces.len())..];
         for some in new.chunks(rayon::current_num_threads()) {
-            for [groups, cells] in some.par_iter().map(|piece| hashes(plan, piece, 0)).collect::<Vec<_>>() {
+            for [groups, cells] in spread(some).map(|piece| hashes(plan, piece, 0)) {
                 groups.into_iter().for_each(|hash| self.tally.groups.note(hash));
                 cells.into_iter().for_each(|hash| self.tally.cells.note(hash));
             }

@@ -2,9 +2,10 @@
 
 use std::collections::HashSet;
 
-use rayon::prelude::*;
-
-use crate::data::{design::Plan, input::Piece, labels::hash_rows};
+use crate::{
+    base::parallel::spread,
+    data::{design::Plan, input::Piece, labels::hash_rows},
+};
 
 pub(super) fn hashes(piece: &Piece, keys: &[usize], seed: u64) -> Vec<u64> {
     let mut hashes = vec![seed; piece.rows];
@@ -14,7 +15,7 @@ pub(super) fn hashes(piece: &Piece, keys: &[usize], seed: u64) -> Vec<u64> {
 
 /// The hash of each run of equal keys, and where the last run starts.
 pub(super) fn runs(plan: &Plan, pieces: &[Piece]) -> (Vec<u64>, usize) {
-    let all = pieces.par_iter().map(|piece| hashes(piece, &plan.keys, 0)).collect::<Vec<_>>();
+    let all = spread(pieces).map(|piece| hashes(piece, &plan.keys, 0));
     let (mut heads, mut last_start) = (Vec::new(), 0);
     for (row, hash) in all.into_iter().flatten().enumerate() {
         if heads.last() != Some(&hash) {

@@ -7,7 +7,6 @@ use std::{
 };
 
 use arrow_array::{cast::AsArray, types::UInt64Type};
-use rayon::prelude::*;
 
 use super::{
     Room,
@@ -23,6 +22,7 @@ use crate::{
     base::{
         error::{Error, Result, refuse},
         memory::SPARE,
+        parallel::spread,
     },
     data::{
         design::{Context, Known, Plan, Values},
@@ -266,8 +266,7 @@ impl Tour<'_> {
                     stored.extend_from_slice(&next.stored);
                     cost += more;
                 }
-                let pieces =
-                    buckets::runs(&stored).into_par_iter().map(|run| all.piece(run)).collect::<Result<Vec<_>>>()?;
+                let pieces = spread(buckets::runs(&stored)).try_map(|run| all.piece(run))?;
                 self.fit(all.prototypes().chain(pieces).collect(), &all.known)?;
             }
         }

@@ -1,9 +1,7 @@
 //! One-step-ahead forecasts: each row from the last window before its own time.
 
-use rayon::prelude::*;
-
 use crate::{
-    base::error::Result,
+    base::{error::Result, parallel::spread},
     data::design::{Design, Multiplier},
     model::windows::{Run, Windows},
     numeric::inference::dependences::Dependences,
@@ -15,7 +13,7 @@ impl<'a> Windows<'a> {
     pub fn forecasts(&self, source: Source<'a>, note: impl Fn(&[Run]) + Sync) -> Result<RowValues<'a>> {
         let (design, mut forecasts) = (self.design, RowValues::new(source));
         forecasts.match_own();
-        forecasts.shares(&self.chunks).into_par_iter().zip(&self.chunks).try_for_each(|(mut out, chunk)| {
+        spread(forecasts.shares(&self.chunks).into_iter().zip(&self.chunks)).try_for_each(|(mut out, chunk)| {
             let ((runs, dependent), mut scorer) = (self.fit(chunk.clone())?, Scorer::new(design, source));
             for entry in self.entries(&runs) {
                 let (row, dependences) = (entry.origin as usize, dependent.get(&entry));

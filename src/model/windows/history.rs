@@ -2,8 +2,6 @@
 
 use std::{collections::HashMap, ops::Range, sync::OnceLock};
 
-use rayon::prelude::*;
-
 use super::{
     basis::Basis,
     clock::Clock,
@@ -12,7 +10,10 @@ use super::{
     slider::{Running, Stamped},
 };
 use crate::{
-    base::error::{Error, Result},
+    base::{
+        error::{Error, Result},
+        parallel::spread,
+    },
     numeric::{
         batch::{Batch, segments},
         fits::Sheet,
@@ -49,8 +50,8 @@ pub(super) struct History<'a> {
 
 impl Checkpoints {
     pub fn new(history: &History<'_>, target: usize, ends: Vec<usize>) -> Result<Self> {
-        let own = ends.par_windows(2).map(|ends| history.sum(&[target], None, ends[0]..ends[1]));
-        let (mut sums, mut running) = (own.collect::<Result<Vec<_>>>()?, Running::default());
+        let own = spread(ends.windows(2)).try_map(|ends| history.sum(&[target], None, ends[0]..ends[1]));
+        let (mut sums, mut running) = (own?, Running::default());
         for sum in &mut sums {
             running.fold(&history.clock, sum.clone());
             running.total(&history.clock, sum);

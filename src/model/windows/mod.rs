@@ -18,13 +18,12 @@ use std::{collections::HashMap, ops::Range};
 use clock::{Clock, Decayed};
 use history::{AllCheckpoints, Checkpoints, History};
 use judge::Judge;
-use rayon::prelude::*;
 use rebased::Rebased;
 use rows::Rows;
 use slider::Slider;
 
 use crate::{
-    base::{error::Result, lanes::MOST_LANES, memory::Limit},
+    base::{error::Result, lanes::MOST_LANES, memory::Limit, parallel::spread},
     data::{design::Design, sizes::key_bytes},
     model::options::Settings,
     numeric::{
@@ -148,7 +147,7 @@ impl<'a> Windows<'a> {
                 Checkpoints::new(&History { clock: self.clock, batch, checkpoints: None }, target, ends)?,
             ))
         };
-        tasks.into_par_iter().map(sum).collect()
+        Ok(spread(tasks).try_map(sum)?.into_iter().collect())
     }
 
     /// The fits of some runs, by row and then by target.

@@ -3,13 +3,15 @@
 use std::{fmt, ops::Range, sync::Arc};
 
 use nalgebra::{Dim, IsContiguous, Matrix, RawStorage};
-use rayon::prelude::*;
 
 use super::{
     Ahead,
     layouts::{Owned, RowMajor, Slices, Strided},
 };
-use crate::base::error::{Result, refuse};
+use crate::base::{
+    error::{Result, refuse},
+    parallel::spread,
+};
 
 /// The least relative rounding assumed of any column: spreadsheets write 15 digits.
 pub(crate) const TEXT_EPSILON: f64 = 5e-15;
@@ -142,7 +144,7 @@ impl<'a> Columns<'a> {
         let mut shares: Vec<_> = columns.iter_mut().map(|column| column.chunks_mut(STEP)).collect();
         let steps: Vec<Vec<&mut [f64]>> =
             (0..rows.div_ceil(STEP)).map(|_| shares.iter_mut().flat_map(Iterator::next).collect()).collect();
-        steps.into_par_iter().enumerate().for_each_init(Vec::new, |scratch, (step, outs)| {
+        spread(steps.into_iter().enumerate()).map_with(Vec::new, |scratch, (step, outs)| {
             let length = outs[0].len();
             scratch.resize(outs.len() * length, 0.0);
             self.0.read(0..outs.len(), step * STEP..step * STEP + length, scratch);

@@ -2,14 +2,15 @@
 
 use std::time::{Duration, Instant};
 
-use rayon::prelude::*;
-
-use crate::numeric::{
-    batch::{Batch, Part, Parts, Reader},
-    fits::{Fits, Route, Sheet},
-    moments::{Gram, Wanted},
-    solve::{Ladder, Lanes},
-    spec::PLAIN,
+use crate::{
+    base::parallel::spread,
+    numeric::{
+        batch::{Batch, Part, Parts, Reader},
+        fits::{Fits, Route, Sheet},
+        moments::{Gram, Wanted},
+        solve::{Ladder, Lanes},
+        spec::PLAIN,
+    },
 };
 
 /// Visits every part of the sheets' blocks, with a reader that points at its block. If the batch
@@ -66,7 +67,7 @@ fn each_block(batch: &Batch<'_>, sheets: &mut [Sheet<'_>], visit: impl Fn(&mut S
         gram: Gram::cancellable(),
         lanes: Lanes::default(),
     };
-    sheets.par_iter_mut().for_each_init(scratch, |scratch, sheet| {
+    spread(sheets).map_with(scratch, |scratch, sheet| {
         if batch.progress.advance(sheet.block.fits()).is_ok() {
             visit(scratch, sheet);
         }

@@ -3,12 +3,12 @@
 use std::{fmt, sync::Arc, time::Instant};
 
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
-use rayon::prelude::*;
 
 use super::{Contest, Device, Opened, Solver, Workload, cpu, gpu::Answer, on_cpu, on_gpu};
 use crate::{
     base::{
         error::{Result, refuse},
+        parallel::spread,
         progress::Progress,
     },
     numeric::{
@@ -107,12 +107,12 @@ fn factorise(batch: &Batch<'_>) -> Vec<Option<Box<dyn Factorised>>> {
     let design = Batch { targets: Columns::none(), weights: None, ..batch.clone() };
     let ladder = Ladder::new(&design, &PLAIN);
     let scratch = || (Reader::new(&design, 0..0), Gram::default());
-    let by_block = design.blocks().into_par_iter().map_init(scratch, |(reader, gram), block| {
+    let by_block = spread(design.blocks()).map_with(scratch, |(reader, gram), block| {
         block.open(reader);
         let part = |group| Part { group, targets: &[], gaps: false };
         block.groups.map(|group| ladder.factorise(gram.of(reader, part(group), Wanted::All))).collect::<Vec<_>>()
     });
-    by_block.flatten_iter().collect()
+    by_block.into_iter().flatten().collect()
 }
 
 impl<'a> Resident<'a> {
@@ -207,7 +207,7 @@ impl<'a> Resident<'a> {
 fn has_gaps(batch: &Batch<'_>) -> bool {
     let targets = Batch { terms: Columns::none(), ..batch.clone() };
     let scratch = || Reader::new(&targets, 0..0);
-    let gaps = targets.blocks().into_par_iter().map_init(scratch, |reader, block| {
+    let gaps = spread(targets.blocks()).map_with(scratch, |reader, block| {
         block.open(reader);
         segments(block.rows(&targets), 4096).any(|rows| {
             reader.load(rows.clone());
@@ -215,5 +215,5 @@ fn has_gaps(batch: &Batch<'_>) -> bool {
             reader.targets().any(|target| values(target).iter().fold(false, |gap, value| gap | !value.is_finite()))
         })
     });
-    gaps.any(|gap| gap)
+    gaps.contains(&true)
 }

@@ -3,7 +3,6 @@
 use std::{sync::Arc, time::Instant};
 
 use pulp::{Simd, WithSimd};
-use rayon::prelude::*;
 
 use super::{
     Contest, Opened, Workload,
@@ -11,7 +10,11 @@ use super::{
     gpu::MOST_WIDTH,
 };
 use crate::{
-    base::{error::Result, vectors::Vectors},
+    base::{
+        error::Result,
+        parallel::{join, spread},
+        vectors::Vectors,
+    },
     numeric::{
         batch::{Batch, Block, Reader, segments},
         estimators::{
@@ -133,8 +136,7 @@ impl WithSimd for Fill<'_, '_, '_> {
             };
             let count = sheets.iter().take_while(fits).count().max(1).min(sheets.len());
             let wave = sheets.split_off_mut(..count).unwrap_or_default();
-            let (finished, next) =
-                rayon::join(|| finish(simd, job, behind, &starts), || approach(simd, job, gpu, wave));
+            let (finished, next) = join(|| finish(simd, job, behind, &starts), || approach(simd, job, gpu, wave));
             (behind, starts) = (wave, finished.and(next)?);
         }
         Ok(())
@@ -154,18 +156,18 @@ fn approach<S: Simd>(simd: S, job: &Job<'_>, gpu: &Opened, sheets: &[Sheet<'_>])
         places.map(|place| climber.rough(reader, place)).collect()
     };
     let mut all: Vec<Vec<Option<Rough>>> =
-        sheets.par_iter().map_init(|| (Climber::new(simd, job), Reader::new(batch, 0..0)), pack).collect();
+        spread(sheets).map_with(|| (Climber::new(simd, job), Reader::new(batch, 0..0)), pack);
     let mut fits: Vec<&mut Rough> = all.iter_mut().flatten().flatten().collect();
     gpu.step(&mut fits, job.glm.curve(), batch.coefficients(), &batch.progress)?;
     let start = |fit: Option<Rough>| fit?.start(batch.intercept);
-    Ok(all.into_par_iter().map(|fits| fits.into_iter().map(start).collect()).collect())
+    Ok(spread(all).map(|fits| fits.into_iter().map(start).collect()))
 }
 
 /// Writes the sheets' fits, from the `starts` that some have.
 fn finish<S: Simd>(simd: S, job: &Job<'_>, sheets: &mut [Sheet<'_>], starts: &[Vec<Option<Start>>]) -> Result<()> {
     let (batch, width) = (job.batch, job.batch.coefficients());
     let scratch = || (Climber::new(simd, job), Reader::new(batch, 0..0));
-    sheets.par_iter_mut().enumerate().try_for_each_init(scratch, |(climber, reader), (index, sheet)| {
+    spread(sheets.iter_mut().enumerate()).try_map_with(scratch, |(climber, reader), (index, sheet)| {
         let block = sheet.block.clone();
         let start = |Place { group, target }| {
             let found = starts.get(index).and_then(|starts| starts.get(block.index(group, target))?.clone());
@@ -178,5 +180,6 @@ fn finish<S: Simd>(simd: S, job: &Job<'_>, sheets: &mut [Sheet<'_>], starts: &[V
         };
         batch.progress.advance(block.fits())?;
         climber.fill(reader, sheet, &start)
-    })
+    })?;
+    Ok(())
 }

@@ -1,6 +1,6 @@
 //! One coefficient over many groups, as draws from one normal distribution: the random-effects model, by REML.
 
-use rayon::prelude::*;
+use crate::base::parallel::spread;
 
 /// Estimates that one thread sums at a time. The sums do not depend on the threads.
 const TASK: usize = 1 << 14;
@@ -66,7 +66,7 @@ fn sums<const N: usize>(groups: &[[f64; 2]], between: f64, terms: impl Fn(f64, f
         |some: &[[f64; 2]]| some.iter().map(|[y, variance]| terms(*y, 1.0 / (variance + between))).fold([0.0; N], add);
     match groups.len() {
         ..=TASK => of(groups),
-        _ => groups.par_chunks(TASK).map(of).collect::<Vec<_>>().into_iter().fold([0.0; N], add),
+        _ => spread(groups.chunks(TASK)).map(of).into_iter().fold([0.0; N], add),
     }
 }
 

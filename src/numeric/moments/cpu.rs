@@ -11,7 +11,7 @@ use super::{
     products,
 };
 use crate::{
-    base::{lanes::MOST_LANES, vectors::Vectors},
+    base::{lanes::MOST_LANES, parallel::join, vectors::Vectors},
     numeric::batch::{Block, Part, Reader, segments},
 };
 
@@ -112,7 +112,7 @@ impl Gram {
                 let mut reader = Reader::new(batch, targets.clone());
                 Self { vectors, stops, ..Self::default() }.over(rows, &mut reader, part, wanted).clone()
             };
-            let (first, second) = rayon::join(|| half(rows.start..middle), || half(middle..rows.end));
+            let (first, second) = join(|| half(rows.start..middle), || half(middle..rows.end));
             for moments in [first, second] {
                 *self.sum.next() = moments;
                 self.sum.push();

@@ -5,7 +5,7 @@ use std::{borrow::Cow, ops::Range};
 use libm::{frexp, ldexp};
 
 use crate::{
-    base::error::Result,
+    base::{error::Result, parallel::join},
     numeric::{
         batch::{Batch, Part, Reader, TEXT_EPSILON, segments},
         moments::Counts,
@@ -247,7 +247,7 @@ impl<'a> Rows<'a> {
             map(&self.chunk(chunks.start))
         } else {
             let (middle, half) = (chunks.start.midpoint(chunks.end), |chunks| self.tree(chunks, map, combine));
-            let (first, second) = rayon::join(|| half(chunks.start..middle), || half(middle..chunks.end));
+            let (first, second) = join(|| half(chunks.start..middle), || half(middle..chunks.end));
             combine(first?, second?)
         };
         self.batch.progress.proceed().map(|()| value)

@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use super::{Found, Request, Test};
 use crate::{
-    base::error::Result,
+    base::{error::Result, parallel::spread},
     numeric::{
         batch::{Batch, Columns, Source},
         device::{Check, Device, Solver},
@@ -41,7 +41,6 @@ impl<'a> Problem<'a> {
 
     /// The tests of all its pairs and any check, cohort by cohort.
     pub fn scan(&self, request: Request<'_>) -> Result<Found> {
-        use rayon::prelude::*;
         let mut all = Found::default();
         for cohort in super::cohorts(self, request, (0..self.batch.targets.width() as u32).collect())? {
             let scan = |block| {
@@ -52,7 +51,7 @@ impl<'a> Problem<'a> {
                 Ok(found)
             };
             let blocks = crate::numeric::batch::segments(0..self.candidates.width(), cohort.appetite(self, request));
-            for found in blocks.collect::<Vec<_>>().into_par_iter().map(scan).collect::<Result<Vec<_>>>()? {
+            for found in spread(blocks).try_map(scan)? {
                 all.tests.extend(found.tests);
                 found.check.into_iter().for_each(|check| all.note(check));
                 all.warning = all.warning.or(found.warning);

@@ -1,7 +1,5 @@
 //! Turns targets and candidates into what the screen takes, and counts the pairs that it rules out.
 
-use rayon::prelude::*;
-
 use super::{
     Request,
     basis::{Gaps, subtract},
@@ -11,7 +9,7 @@ use super::{
     shared::{Shared, TASK_VALUES},
 };
 use crate::{
-    base::{error::Result, progress::Progress},
+    base::{error::Result, parallel::spread, progress::Progress},
     numeric::device::screen::{PANEL, Pack, Profile, QUAD, Screen, Strip, excess},
 };
 
@@ -62,8 +60,9 @@ impl Shared {
     pub fn screening(&self, request: Request<'_>, candidates: usize, progress: &Progress) -> Result<Screening> {
         let (width, count) = (self.multipliers.len(), self.targets.len());
         let mut pack = Pack::<PANEL>::new(self.rows.all, count);
-        let strips = pack.strips_mut().into_par_iter().with_min_len(TASK_VALUES.div_ceil(PANEL * self.rows.all));
-        strips.enumerate().for_each(|(panel, mut strip)| {
+        let strips =
+            spread(pack.strips_mut().into_iter().enumerate()).at_least(TASK_VALUES.div_ceil(PANEL * self.rows.all));
+        strips.for_each(|(panel, mut strip)| {
             for (lane, at) in (panel * PANEL..count.min((panel + 1) * PANEL)).enumerate() {
                 let (y, leverage) = (self.target(at), self.targets[at].leverage);
                 match self.profile(y.values, y.staged, y.gaps.len(), leverage) {

@@ -1,7 +1,5 @@
 //! What all of a cohort's pairs share: the basis, and the targets' residuals on it.
 
-use rayon::prelude::*;
-
 use super::{
     Found, Problem, Request,
     basis::{Basis, Gaps},
@@ -11,7 +9,7 @@ use super::{
     rows::{Rows, Staged},
 };
 use crate::{
-    base::{distributions::StudentT, error::Result},
+    base::{distributions::StudentT, error::Result, parallel::spread},
     numeric::{batch::Columns, fits::Status},
 };
 
@@ -66,8 +64,8 @@ impl Shared {
             Residual { staged, gaps, leverage: scratch.leverage }
         };
         let each =
-            residuals.values_mut().par_chunks_mut(height).zip(targets).with_min_len(TASK_VALUES.div_ceil(height));
-        let targets = each.map_init(Default::default, residual).collect();
+            spread(residuals.values_mut().chunks_mut(height).zip(targets)).at_least(TASK_VALUES.div_ceil(height));
+        let targets = each.map_with(Default::default, residual);
 
         let multipliers = Multipliers::new(problem, &rows);
         // Clusters can give a test more degrees of freedom than the residuals have.

@@ -1,9 +1,10 @@
 //! Sorts a problem's targets into cohorts by the rows that they lack.
 
-use rayon::prelude::*;
-
 use super::{Cohort, Problem, Request, shared::TASK_VALUES};
-use crate::{base::error::Result, numeric::device::Device};
+use crate::{
+    base::{error::Result, parallel::spread},
+    numeric::device::Device,
+};
 
 /// A target that lacks more than one in so many of the others' rows is better off with a basis of its own.
 const FEW_GAPS: usize = 16;
@@ -35,8 +36,8 @@ pub(crate) fn cohorts(problem: &Problem<'_>, request: Request<'_>, targets: Vec<
     // For each target, a bit for each row that it lacks and could otherwise use.
     let words = rows.len().div_ceil(64);
     let mut missing = vec![0_u64; words * targets.len()];
-    let each = missing.par_chunks_mut(words).zip(&targets).with_min_len(TASK_VALUES.div_ceil(rows.len()));
-    each.try_for_each_init(
+    let each = spread(missing.chunks_mut(words).zip(&targets)).at_least(TASK_VALUES.div_ceil(rows.len()));
+    each.try_map_with(
         || vec![0.0; rows.len()],
         |values, (bits, &target)| {
             batch.targets.0.read(target as usize..target as usize + 1, rows.clone(), values);

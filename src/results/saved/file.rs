@@ -20,12 +20,12 @@ use parquet::{
     errors::ParquetError,
     file::reader::{ChunkReader, Length},
 };
-use rayon::prelude::*;
 
 use super::{HEADER_KEY, Header, VERSION, VERSION_KEY};
 use crate::{
     base::{
         error::{Error, Result, refuse},
+        parallel::spread,
         text::printable,
     },
     data::input::decode,
@@ -134,7 +134,7 @@ impl SavedFile {
                 decode(FORMAT, || self.decode(index, columns, selection))
             }
         };
-        let mut batches = ranges.into_par_iter().enumerate().map(of_row_group).collect::<Result<Vec<_>>>()?.concat();
+        let mut batches = spread(ranges.into_iter().enumerate()).try_map(of_row_group)?.concat();
         if batches.iter().map(RecordBatch::num_rows).sum::<usize>() != rows.map_or(self.rows(), <[_]>::len) {
             return Err(damaged("some rows are missing"));
         }

@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use super::{Entry, Solved};
 use crate::{
-    base::error::Result,
+    base::{error::Result, parallel::spread},
     numeric::{
         batch::{Batch, Block, Parts, Reader, segments},
         inference::dependences::Dependences,
@@ -65,7 +65,7 @@ impl Solved<'_> {
         drop(known);
         design.values.verify(Some(&blocks.iter().map(|block| block.groups.start).collect::<Vec<_>>()))?;
         let share = blocks.len().div_ceil(8 * rayon::current_num_threads()).clamp(1, 256);
-        let found: Vec<Dependent> = blocks.par_chunks(share).map(|blocks| self.find(blocks)).collect();
+        let found: Vec<Dependent> = spread(blocks.chunks(share)).map(|blocks| self.find(blocks));
         design.progress.advance(0)?;
         let mut all = lock();
         Arc::make_mut(&mut all).0.extend(found.into_iter().flat_map(|found| found.0));

@@ -2,14 +2,16 @@
 
 use arrow_array::RecordBatch;
 use hashbrown::HashMap;
-use rayon::prelude::*;
 
 use super::{
     AllSeries,
     builder::{fill, read_floats, read_words},
     series::Tags,
 };
-use crate::{base::error::Result, numeric::inference::pool::Pool};
+use crate::{
+    base::{error::Result, parallel::spread},
+    numeric::inference::pool::Pool,
+};
 
 pub(super) const COLUMNS: [&str; 2] = ["pooled_estimate", "pooled_std_error"];
 
@@ -18,7 +20,7 @@ pub(crate) struct Pools(HashMap<String, HashMap<String, Pool, foldhash::fast::Fi
 
 impl AllSeries<'_> {
     pub(super) fn fit_pools(&mut self) -> Vec<Option<Pool>> {
-        self.series.par_iter_mut().map(|series| Pool::new(&mut series.estimates)).collect()
+        spread(&mut self.series).map(|series| Pool::new(&mut series.estimates))
     }
 
     /// The pools, and what their owner should hear.

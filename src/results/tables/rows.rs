@@ -13,7 +13,10 @@ use super::{
     score::{Score, Scores, Source},
 };
 use crate::{
-    base::{error::Result, parallel::split_mut},
+    base::{
+        error::Result,
+        parallel::{split_mut, spread},
+    },
     data::{groups::Groups, labels::Found, sizes::key_bytes},
     numeric::batch::segments,
     results::summary::Summary,
@@ -102,7 +105,7 @@ impl<'a> RowValues<'a> {
             consume(Chunks::new(&[][..], rows.chunks(length), &|rows| self.chunk(rows, &places, number))?)?;
         }
         let count = |scores: &[Score]| Summary::of_rows(scores.iter().map(|score| score.status));
-        Ok(self.scores.par_chunks(1 << 16).map(count).reduce(Summary::default, Summary::and))
+        Ok(spread(self.scores.chunks(1 << 16)).map(count).into_iter().fold(Summary::default(), Summary::and))
     }
 
     fn labels(&self) -> Vec<&'a str> {
@@ -174,7 +177,7 @@ impl<'a> RowValues<'a> {
 fn places(groups: &Groups) -> Vec<u64> {
     // Every row has a place of its own; the atomics only say so to the compiler.
     let places: Vec<AtomicU64> = vec![0; groups.rows()].into_iter().map(AtomicU64::new).collect();
-    segments(0..groups.rows(), 1 << 16).par_bridge().filter(|rows| !rows.is_empty()).for_each(|rows| {
+    spread(segments(0..groups.rows(), 1 << 16).filter(|rows| !rows.is_empty())).for_each(|rows| {
         let mut group = groups.group_of(rows.start);
         for ((piece, place), row) in groups.places(rows.clone()).zip(rows) {
             group += usize::from(row == groups.offsets[group + 1]);

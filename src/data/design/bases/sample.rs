@@ -2,11 +2,9 @@
 
 use std::ops::Range;
 
-use rayon::prelude::*;
-
 use super::measure_from;
 use crate::{
-    base::{progress::Progress, vectors::vectorised},
+    base::{parallel::spread, progress::Progress, vectors::vectorised},
     data::{design::Values, formula::Expression},
     numeric::batch::segments,
 };
@@ -152,7 +150,7 @@ impl<'a> Sample<'a> {
             segments(share, HELD_ROWS).take_while(|_| self.progress.advance(0).is_ok()).map(of_rows).reduce(join)
         };
         let shares: Vec<_> = segments(self.rows.clone(), self.rows.len().div_ceil(SHARES)).collect();
-        let shares: Vec<Option<T>> = shares.into_par_iter().map(of_share).collect();
+        let shares: Vec<Option<T>> = spread(shares).map(of_share);
         shares.into_iter().flatten().reduce(join).unwrap_or_else(|| map(&[]))
     }
 

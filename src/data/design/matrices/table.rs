@@ -5,7 +5,6 @@ use std::ops::Range;
 use arrow_array::{Array, ArrayRef, StringArray, builder::StringBuilder};
 use arrow_buffer::{ArrowNativeType, Buffer, MutableBuffer, ScalarBuffer};
 use arrow_schema::DataType;
-use rayon::prelude::*;
 
 use super::{
     Loading, Picked, Samples,
@@ -14,6 +13,7 @@ use super::{
 use crate::{
     base::{
         error::{Result, refuse},
+        parallel::spread,
         text::quote,
     },
     data::{
@@ -101,7 +101,7 @@ impl Blocks {
             Ok((Width::of(&values), values))
         };
         let (widths, values): (Vec<Width>, Vec<ScalarBuffer<f64>>) =
-            columns.par_iter().zip(headings).map(numbers).collect::<Result<Vec<_>>>()?.into_iter().unzip();
+            spread(columns.iter().zip(headings)).try_map(numbers)?.into_iter().unzip();
         self.epsilon =
             columns.iter().map(|column| epsilon_of(value_type(column.data_type()))).fold(self.epsilon, f64::max);
         let (data_type, mut bytes) = match widths.into_iter().max().unwrap_or(Width::Byte) {
@@ -191,7 +191,7 @@ fn turned<T: ArrowNativeType>(
     narrow: impl Fn(f64) -> T + Sync,
 ) -> Buffer {
     let mut all = vec![T::default(); variables * columns.len()];
-    all.par_chunks_mut((TURNED * columns.len()).max(1)).enumerate().for_each(|(index, out)| {
+    spread(all.chunks_mut((TURNED * columns.len()).max(1)).enumerate()).for_each(|(index, out)| {
         for (sample, column) in columns.iter().enumerate() {
             let cells = out[sample..].iter_mut().step_by(columns.len());
             cells.zip(&column[index * TURNED..]).for_each(|(cell, &value)| *cell = narrow(value));

@@ -31,14 +31,13 @@ use parquet::{
         serialized_reader::SerializedPageReader,
     },
 };
-use rayon::prelude::*;
 
 use super::{Need, PIECE_ROWS, Piece, Sink};
 use crate::{
     base::{
         error::{Error, Result},
         memory::{Limit, SPARE},
-        parallel::{items_held, pipeline},
+        parallel::{items_held, pipeline, spread},
     },
     data::store::{Shape, Store, Tape},
 };
@@ -270,11 +269,11 @@ impl Parquet {
                 let length = (self.limit.piece_bytes(used.0.len()) / row_bytes.max(1)).clamp(1, PIECE_ROWS);
                 let turns = pages.div_ceil(self.limit.get() / 8 + SPARE / 2);
                 if turns <= 1 || used.0.len() <= MOST_READERS {
-                    let readers = shares.par_iter().map(|columns| open(row_group, columns, length));
-                    let mut readers = readers.collect::<Result<Vec<_>>>()?;
+                    let mut readers = spread(&shares).try_map(|columns| open(row_group, columns, length))?;
+
                     loop {
-                        let next = readers.par_iter_mut().with_max_len(1).filter_map(Iterator::next).map(columns_of);
-                        match next.collect::<Result<Vec<_>>>()? {
+                        let next = spread(&mut readers).singly().map(|reader| reader.next().map(columns_of));
+                        match next.into_iter().flatten().collect::<Result<Vec<_>>>()? {
                             next if next.is_empty() => break,
                             next => emit(next)?,
                         }
@@ -295,8 +294,8 @@ impl Parquet {
                     };
                     open(row_group, columns, length)?.map(put).collect::<Result<Vec<_>>>()
                 };
-                let few = used.0.par_chunks(used.0.len().div_ceil(turns * rayon::current_num_threads()));
-                let stored = few.map(set_aside).collect::<Result<Vec<_>>>()?;
+                let few = used.0.chunks(used.0.len().div_ceil(turns * rayon::current_num_threads()));
+                let stored = spread(few).try_map(set_aside)?;
                 for index in 0..stored.iter().map(Vec::len).max().unwrap_or(0) {
                     emit(
                         stored

@@ -3,14 +3,13 @@
 use std::{array::from_fn, sync::atomic::Ordering};
 
 use bytemuck::{Pod, Zeroable, cast_slice};
-use rayon::prelude::*;
 
 use super::{
     Gpu,
     ring::{Flight, Port},
 };
 use crate::{
-    base::{error::Result, progress::Progress},
+    base::{error::Result, parallel::spread, progress::Progress},
     numeric::{
         batch::segments,
         device::tally::{LANES, Layout, Pack, Shuffles, Tally, cpu},
@@ -185,7 +184,7 @@ fn agrees_with_cpu(pack: &Pack, shuffles: &Shuffles, tally: &Tally, turn: u32, p
     let plane = (turn as usize * 7919) % pack.thresholds.len();
     let (tile, fours): (_, Vec<_>) = (pack.tile_of(plane), segments(0..shuffles.len(), 4).collect());
     let redo = |some| cpu::run(pack, shuffles, plane..plane + 1, some, progress);
-    let own = fours.into_par_iter().with_min_len(16).map(redo).collect::<Result<Vec<_>>>()?;
+    let own = spread(fours).at_least(16).try_map(redo)?;
     // For each lane, the least and the most that its count can be.
     let range = |tallies: &[Tally], first: usize| {
         let least: [u32; LANES] = from_fn(|lane| tallies.iter().map(|tally| tally.counts[first + lane]).sum());

@@ -6,11 +6,10 @@ use std::{
     time::Duration,
 };
 
-use rayon::prelude::*;
 use wgpu::{Buffer, BufferUsages as Usage, WriteOnly};
 
 use super::Gpu;
-use crate::base::error::Result;
+use crate::base::{error::Result, parallel::spread};
 
 /// Submissions under way: one is filled while one runs and one is read.
 pub(crate) const RING: usize = 3;
@@ -129,7 +128,7 @@ impl<'a> Trip<'a> {
             let pieces = pieces.map(|piece| (take(&mut view, piece.len()), piece));
             let copy = |(mut out, piece): (WriteOnly<'_, [u8]>, &[u8])| out.copy_from_slice(piece);
             if bytes > 4 * COPY_BYTES {
-                pieces.collect::<Vec<_>>().into_par_iter().for_each(copy);
+                spread(pieces).for_each(copy);
             } else {
                 pieces.for_each(copy);
             }

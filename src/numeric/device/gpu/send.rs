@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use rayon::prelude::*;
 use wgpu::{Buffer, WriteOnly};
 
 use super::{
@@ -15,7 +14,7 @@ use super::{
     stream::Clock,
 };
 use crate::{
-    base::error::Result,
+    base::{error::Result, parallel::spread},
     numeric::batch::{Batch, Block, Reader},
 };
 
@@ -45,7 +44,7 @@ impl<'a> Work<'a> {
     /// `sent` has the columns that are read on the host.
     pub fn plan(self, sent: &Batch<'_>, blocks: Vec<Block>) -> Vec<BlockPlan> {
         let plan = |reader: &mut Reader<'_>, block| BlockPlan::new(block, reader, self.feed, self.terms);
-        blocks.into_par_iter().map_init(|| Reader::new(sent, 0..0), plan).collect()
+        spread(blocks).map_with(|| Reader::new(sent, 0..0), plan)
     }
 
     /// Packs a submission whose columns will lie from the value `base` on. Also returns each packet's receipts.
@@ -61,12 +60,11 @@ impl<'a> Work<'a> {
         let buffer = trip.send(8 * load.sent, |mut view| {
             let shares = submission.packets.iter().map(|placed| (placed, take(&mut view, 8 * placed.packet.load.sent)));
             let scratch = || (Reader::new(sent, 0..0), Packer::default());
-            let packed =
-                shares.collect::<Vec<_>>().into_par_iter().map_init(scratch, |(reader, packer), (placed, out)| {
-                    clock.time(|| self.fill_packet(reader, packer, placed, base, out))
-                });
+            let packed = spread(shares).map_with(scratch, |(reader, packer), (placed, out)| {
+                clock.time(|| self.fill_packet(reader, packer, placed, base, out))
+            });
             let written;
-            (written, (segments, receipts)) = packed.collect::<Vec<_>>().into_iter().unzip();
+            (written, (segments, receipts)) = packed.into_iter().unzip();
             written
         })?;
         Ok((Filled { trip, load, sent: buffer, segments }, receipts))

@@ -3,11 +3,10 @@
 use std::{ops::Range, sync::atomic::Ordering};
 
 use bytemuck::cast_slice;
-use rayon::prelude::*;
 
 use super::{Gpu, ring::Port};
 use crate::{
-    base::{distributions::SCALED_ERFC, error::Result, progress::Progress},
+    base::{distributions::SCALED_ERFC, error::Result, parallel::spread, progress::Progress},
     numeric::{
         batch::segments,
         estimators::family::{Curve, EXTRAS, Quad, Rough, Stepper},
@@ -98,7 +97,7 @@ impl Gpu {
                 break;
             }
             let by_fit = fits.iter_mut().filter(|fit| fit.is_going()).zip(all.chunk_by(|a, b| a.0 == b.0));
-            by_fit.collect::<Vec<_>>().into_par_iter().for_each_init(
+            spread(by_fit).map_with(
                 || Stepper::new(width),
                 |stepper, (fit, chunks)| {
                     [&mut stepper.gram, &mut stepper.gradient].into_iter().for_each(|sums| sums.fill(0.0));

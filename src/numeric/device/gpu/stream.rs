@@ -13,8 +13,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rayon::prelude::*;
-
 use super::{
     Feed, Gpu,
     pack::{Receipts, Record},
@@ -24,7 +22,10 @@ use super::{
     unpack::Returned,
 };
 use crate::{
-    base::error::Result,
+    base::{
+        error::Result,
+        parallel::{join, spread},
+    },
     numeric::{
         batch::{Batch, Part, Reader},
         fits::{Route, Sheet},
@@ -136,7 +137,7 @@ impl Gpu {
                     kernel = time.map(|time| time + kernel.unwrap_or_default());
                 }
                 let next = waiting.next();
-                let (filled, ()) = rayon::join(
+                let (filled, ()) = join(
                     || next.map(|submission| work.fill(&sent, submission, 0, &packing)).transpose(),
                     // A long group is summed as it comes, so that its products do not pile up.
                     || open.iter_mut().for_each(|block| run.absorb(block)),
@@ -186,7 +187,7 @@ impl<'a> Run<'a> {
                 let entries = &entries[placed.start.tiles * tile_bytes..][..placed.packet.load.tiles * tile_bytes];
                 Arrival { placed, receipts, entries: entries.to_vec() }
             };
-            packets.par_iter().zip(receipts).map(arrival).collect()
+            spread(packets.iter().zip(receipts)).map(arrival)
         })
     }
 

@@ -3,11 +3,10 @@
 use std::{array::from_fn, ops::Range};
 
 use pulp::{Arch, Simd, WithSimd};
-use rayon::prelude::*;
 
 use super::{LANES, Lanes, Layout, Line, MOST_COLUMNS, Pack, Shuffles, Tally};
 use crate::{
-    base::{error::Result, progress::Progress},
+    base::{error::Result, parallel::spread, progress::Progress},
     numeric::batch::segments,
 };
 
@@ -26,7 +25,7 @@ pub(crate) fn tally(pack: &Pack, shuffles: &Shuffles, progress: &Progress) -> Re
         run(pack, shuffles, pack.tiles[*tile].planes.clone(), some.clone(), progress)
     };
     let mut whole = Tally { counts: vec![0; pack.thresholds.len() * LANES], ..Tally::default() };
-    for ((tile, _), part) in tasks.iter().zip(tasks.par_iter().map(run).collect::<Result<Vec<_>>>()?) {
+    for ((tile, _), part) in tasks.iter().zip(spread(&tasks).try_map(run)?) {
         let counts = &mut whole.counts[pack.tiles[*tile].planes.start * LANES..];
         counts.iter_mut().zip(part.counts).for_each(|(count, more)| *count += more);
         whole.doubtful.extend(part.doubtful);

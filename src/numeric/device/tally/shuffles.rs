@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use rand::{Rng, SeedableRng, rngs::Xoshiro256PlusPlus};
-use rayon::prelude::*;
+
+use crate::base::parallel::spread;
 
 /// Consecutive shuffles of some rows.
 pub(crate) struct Shuffles {
@@ -24,7 +25,7 @@ impl Shuffles {
     pub fn new(seed: u64, rows: usize, numbers: Range<usize>) -> Self {
         let base = Xoshiro256PlusPlus::seed_from_u64(seed).next_u64() ^ ((rows as u64) << 32);
         let mut table = vec![[0; 4]; rows * numbers.len().div_ceil(4)];
-        table.par_chunks_mut(rows).with_min_len(1 + 4096 / rows).enumerate().for_each(|(index, four)| {
+        spread(table.chunks_mut(rows).enumerate()).at_least(1 + 4096 / rows).for_each(|(index, four)| {
             let number = |which: usize| (numbers.start + 4 * index + which) as u64;
             let mut randoms =
                 [0, 1, 2, 3].map(|which| Xoshiro256PlusPlus::seed_from_u64(base.wrapping_add(number(which))));

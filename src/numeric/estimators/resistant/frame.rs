@@ -4,11 +4,10 @@
 
 use std::ops::Range;
 
-use rayon::prelude::*;
-
 use super::products::Band;
 use crate::{
     base::{
+        parallel::{join, spread},
         progress::Progress,
         vectors::{add_multiple, dot},
     },
@@ -76,7 +75,7 @@ impl Frame<'_> {
                 self.band(0, first..first + out.len()).combine(point, out);
             }
         };
-        if self.rows <= SHARE { share((0, out)) } else { out.par_chunks_mut(SHARE).enumerate().for_each(share) }
+        if self.rows <= SHARE { share((0, out)) } else { spread(out.chunks_mut(SHARE).enumerate()).for_each(share) }
     }
 
     pub fn write_residuals(&self, point: &[f64], out: &mut [f64]) {
@@ -115,7 +114,7 @@ impl Frame<'_> {
         }
         let middle = rows.start.midpoint(rows.end);
         let (mut first, second) =
-            rayon::join(|| self.sum(rows.start..middle, length, add), || self.sum(middle..rows.end, length, add));
+            join(|| self.sum(rows.start..middle, length, add), || self.sum(middle..rows.end, length, add));
         add_multiple(&mut first, 1.0, &second);
         first
     }

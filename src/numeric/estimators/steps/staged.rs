@@ -11,6 +11,7 @@ use super::{Census, Next, Scratch, TILE, Tile, tile::EXTRAS};
 use crate::{
     base::{
         lanes::{Lane, Vector},
+        parallel,
         vectors::compiled_for,
     },
     numeric::batch::{Ahead, Batch, Block, Reader, segments},
@@ -241,7 +242,7 @@ impl<'a, S: Simd> Staged<'a, S> {
         }
         let middle = rows.start + (rows.len() / 2).next_multiple_of(TILE * S::F64_LANES);
         let half = |rows| self.share(place, rows, empty, add, join);
-        let (first, second) = rayon::join(|| half(rows.start..middle), || half(middle..rows.end));
+        let (first, second) = parallel::join(|| half(rows.start..middle), || half(middle..rows.end));
         join(first, second)
     }
 

@@ -18,13 +18,15 @@ use std::sync::{Arc, Mutex, PoisonError};
 use absorb::Absorber;
 use answer::Answer;
 pub(crate) use kept::Absorbed;
-use rayon::prelude::*;
 pub(crate) use sample::Sample;
 use stages::{Regressor, Stages};
 
 use super::Estimator;
 use crate::{
-    base::error::{Result, refuse},
+    base::{
+        error::{Result, refuse},
+        parallel::spread,
+    },
     numeric::{
         batch::{Batch, Part},
         device::cpu::each_part,
@@ -117,7 +119,7 @@ fn solve(
     let first_target = terms + instruments;
     let absorb = |(index, column): (usize, &mut absorb::Column)| absorber.absorb(column, index >= first_target);
     match sample.counts.rows {
-        LONG.. => columns.par_iter_mut().enumerate().with_max_len(1).try_for_each(absorb)?,
+        LONG.. => spread(columns.iter_mut().enumerate()).singly().map(absorb).into_iter().collect::<Result<(), _>>()?,
         _ => columns.iter_mut().enumerate().try_for_each(absorb)?,
     }
     let (terms, instruments, targets) = (&columns[..terms], &columns[terms..first_target], &columns[first_target..]);

@@ -2,18 +2,19 @@
 
 use std::ops::Range;
 
-use rayon::prelude::*;
-
 use super::{
     LONG,
     absorb::Column,
     levels::{Effect, without_singletons},
 };
-use crate::numeric::{
-    batch::{Batch, Columns, Part, segments},
-    inference::robust::Scheme,
-    moments::Counts,
-    spec::Errors,
+use crate::{
+    base::parallel::spread,
+    numeric::{
+        batch::{Batch, Columns, Part, segments},
+        inference::robust::Scheme,
+        moments::Counts,
+        spec::Errors,
+    },
 };
 
 /// Rows that are read at a time, so that a source's scratch stays in cache.
@@ -75,7 +76,7 @@ pub(super) fn unit_of(values: &[f64]) -> f64 {
 
 /// `work` for each item, on several threads if that takes so many rows.
 fn each<A: Sync, B: Send>(items: &[A], rows: usize, work: impl Fn(&A) -> B + Send + Sync) -> Vec<B> {
-    if rows < LONG { items.iter().map(work).collect() } else { items.par_iter().with_max_len(1).map(work).collect() }
+    if rows < LONG { items.iter().map(work).collect() } else { spread(items).singly().map(work) }
 }
 
 impl Sample {

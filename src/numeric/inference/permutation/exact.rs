@@ -2,12 +2,11 @@
 
 use std::slice::ChunksExact;
 
-use rayon::prelude::*;
-
 use super::rows::{TASK_VALUES, canonical_columns};
 use crate::{
     base::{
         error::Result,
+        parallel::spread,
         progress::Progress,
         vectors::{add_multiple, dot, vectorised},
     },
@@ -85,9 +84,10 @@ impl Group {
             let missing = if complete { Vec::new() } else { (0..rows).filter(|&row| values[row].is_nan()).collect() };
             Target { number, missing, values }
         };
-        let columns = terms.split_off(batch.terms.width()).into_par_iter().enumerate().with_min_len(share(rows));
-        let mut targets: Vec<Target> =
-            columns.filter(|(number, _)| fits.get(group, *number).sigma() > 0.0).map(target).collect();
+        let columns = terms.split_off(batch.terms.width()).into_iter().enumerate();
+        let mut targets: Vec<Target> = spread(columns.filter(|(number, _)| fits.get(group, *number).sigma() > 0.0))
+            .at_least(share(rows))
+            .map(target);
         targets.sort_by(|a, b| a.missing.cmp(&b.missing));
 
         let identity = Shuffles::identity(rows);
@@ -110,15 +110,15 @@ impl Group {
                 let threshold = judge.statistic(&model, &test, identity.get(0))? * (1.0 - TIE) - NEGLIGIBLE;
                 Ok((family, Test { threshold, ..test }))
             };
-            let indices = (0..families.len() * targets.len()).into_par_iter().with_min_len(share(model.basis.len()));
-            let tests = indices.map_init(|| Judge::new(&batch.progress), test).collect::<Result<Vec<_>>>()?;
+            let indices = spread(0..families.len() * targets.len()).at_least(share(model.basis.len()));
+            let tests = indices.try_map_with(|| Judge::new(&batch.progress), test)?;
             Ok(Some((model, tests)))
         };
-        let alike: Vec<_> = targets.chunk_by_mut(|a, b| a.missing == b.missing).collect();
-        let made = alike.into_par_iter().with_min_len(share(8 * rows * terms.len())).map(model);
+        let alike = targets.chunk_by_mut(|a, b| a.missing == b.missing);
+        let made = spread(alike).at_least(share(8 * rows * terms.len())).try_map(model);
 
         let (mut models, mut families) = (Vec::new(), tested.iter().map(|_| Vec::new()).collect::<Vec<_>>());
-        for (model, tests) in made.collect::<Result<Vec<_>>>()?.into_iter().flatten() {
+        for (model, tests) in made?.into_iter().flatten() {
             tests.into_iter().for_each(|(family, test)| families[family].push(Test { model: models.len(), ..test }));
             models.push(model);
         }
@@ -208,8 +208,8 @@ impl Model {
             rows,
             places,
             df: (rows - rank - usize::from(batch.intercept)) as f64,
-            directions: tested.par_iter().with_min_len(share(basis.len())).map(direction).collect::<Result<_>>()?,
-            targets: targets.par_iter_mut().with_min_len(share(basis.len())).map(target).collect::<Result<_>>()?,
+            directions: spread(tested).at_least(share(basis.len())).try_map(direction)?,
+            targets: spread(targets).at_least(share(basis.len())).try_map(target)?,
             basis,
         })
     }

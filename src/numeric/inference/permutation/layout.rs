@@ -1,11 +1,10 @@
 //! Cuts tests into strands, tiles and packs, and writes them in f32 for the kernels.
 
-use rayon::prelude::*;
-
 use super::exact::{Model, Test, combine};
 use crate::{
     base::{
         error::Result,
+        parallel::spread,
         progress::Progress,
         vectors::{dot, vectorised},
     },
@@ -139,7 +138,7 @@ pub(super) fn pack(drafts: &[Draft<'_>], rows: usize, progress: &Progress) -> Re
     let (layout, rank, _, keeps_maxima) = drafts[0].kind();
     let passes = rank.div_ceil(MOST_COLUMNS);
     let shape = Shape { rows, passes, columns: rank.div_ceil(passes) };
-    let written = drafts.par_iter().map(|draft| shape.tile(draft, progress)).collect::<Result<Vec<_>>>()?;
+    let written = spread(drafts).try_map(|draft| shape.tile(draft, progress))?;
     let (mut tiles, mut bases, mut thresholds) = (Vec::new(), Vec::new(), Vec::new());
     for (at, (draft, (tile, more))) in drafts.iter().zip(written).enumerate() {
         if layout != Layout::Own && (at == 0 || !draft.shares_basis_with(&drafts[at - 1])) {
@@ -178,7 +177,7 @@ impl Shape {
                 Layout::Shared => {}
                 Layout::Directed => {
                     let direction = &model.directions[strand.tests[0].direction].values;
-                    spread(model, direction, |row, value| own[row].0[lane] = value as f32);
+                    lay_out(model, direction, |row, value| own[row].0[lane] = value as f32);
                 }
             }
             if let Some(places) = &model.places {
@@ -201,7 +200,7 @@ impl Shape {
                     },
                 );
                 let scale = square.sqrt().recip();
-                spread(model, &values, |row, value| out[row].0[lane] = (value * scale) as f32);
+                lay_out(model, &values, |row, value| out[row].0[lane] = (value * scale) as f32);
                 thresholds[lane] = (test.threshold / (test.threshold + model.df)) as f32;
             }
         }
@@ -220,14 +219,14 @@ impl Shape {
             values.clear();
             values.extend(axis.iter().zip(&image).map(|(value, image)| value - image * (scale * mirror[column])));
             let start = column / columns * rows * columns + column % columns;
-            spread(model, &values, |row, value| put(start + row * columns, value as f32));
+            lay_out(model, &values, |row, value| put(start + row * columns, value as f32));
         }
     }
 }
 
 /// Gives `put` the value of each of a model's usable rows, with the row's number in its group.
 #[inline(always)]
-fn spread(model: &Model, values: &[f64], mut put: impl FnMut(usize, f64)) {
+fn lay_out(model: &Model, values: &[f64], mut put: impl FnMut(usize, f64)) {
     match &model.places {
         None => values.iter().enumerate().for_each(|(row, &value)| put(row, value)),
         Some(places) => {

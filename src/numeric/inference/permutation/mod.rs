@@ -11,11 +11,10 @@ mod rows;
 use std::{sync::Arc, time::Instant};
 
 use exact::{Group, Test};
-use rayon::prelude::*;
 use round::{Counts, Round};
 
 use crate::{
-    base::error::Result,
+    base::{error::Result, parallel::spread},
     numeric::{
         batch::Batch,
         device::{Contest, Device, Opened, Solver, Workload, gpu::Gpu},
@@ -89,13 +88,13 @@ impl Request<'_> {
             };
             let wave = &order[start..][..order[start..].iter().take_while(fits).count()];
             start += wave.len();
-            let prepared = wave.par_iter().map(|&group| Group::new(batch, self.fits, group, &(self.tested)(group)));
+            let prepared = spread(wave).try_map(|&group| Group::new(batch, self.fits, group, &(self.tested)(group)));
             let ready = |mut groups: Vec<Group>| {
                 groups.retain(|group| !group.families.is_empty());
                 groups.sort_by_key(|group| group.rows);
                 groups
             };
-            (!wave.is_empty()).then(|| prepared.collect::<Result<_>>().map(ready))
+            (!wave.is_empty()).then(|| prepared.map(ready))
         })
     }
 
@@ -114,7 +113,7 @@ impl Request<'_> {
             Ok(all)
         };
         for wave in self.waves() {
-            let counts = wave?.par_chunk_by(|a, b| a.rows == b.rows).map(count).collect::<Result<Vec<_>>>()?;
+            let counts = spread(wave?.chunk_by(|a, b| a.rows == b.rows)).try_map(count)?;
             for (estimate, Counts { own, family }) in counts.into_iter().flatten() {
                 (p_values.own[estimate], p_values.family[estimate]) = (p_value(own), p_value(family));
             }

@@ -2,15 +2,13 @@
 
 use std::{collections::VecDeque, ops::Range, sync::Arc};
 
-use rayon::prelude::*;
-
 use super::{
     Engine,
     exact::{Group, Judge, Test},
     layout::{self, Draft, Strand},
 };
 use crate::{
-    base::{error::Result, progress::Progress},
+    base::{error::Result, parallel::spread, progress::Progress},
     numeric::{
         batch::segments,
         device::{
@@ -100,8 +98,8 @@ impl<'a> Round<'a> {
                 }
             }
         }
-        let packs = drafts.into_par_iter().map(|drafts| Ok((layout::pack(&drafts, rows, progress)?, drafts)));
-        Ok(Self { engine, progress, rows, families, packs: packs.collect::<Result<_>>()? })
+        let packs = spread(drafts).try_map(|drafts| Ok((layout::pack(&drafts, rows, progress)?, drafts)));
+        Ok(Self { engine, progress, rows, families, packs: packs? })
     }
 
     pub fn tests(&self) -> impl Iterator<Item = &Test> {
@@ -138,7 +136,7 @@ impl<'a> Round<'a> {
             if pack < self.packs.len() {
                 tallies.push(self.tally(pack, &shuffles, launched)?);
             } else {
-                let families = self.families.par_iter().zip(&mut counts);
+                let families = spread(self.families.iter().zip(&mut counts));
                 families.try_for_each(|(family, counts)| self.add(family, &tallies, &shuffles, counts))?;
                 tallies.clear();
                 done(shuffles.len())?;
@@ -183,8 +181,8 @@ impl<'a> Round<'a> {
             let test = &strand.tests[plane - pack.tiles[tile].planes.start];
             Ok(judge.statistic(strand.model, test, shuffles.get(shuffle as usize))? >= test.threshold)
         };
-        let outcomes = tally.doubtful.par_iter().with_min_len(16).map_init(|| Judge::new(self.progress), holds);
-        for (&[index, _], holds) in tally.doubtful.iter().zip(outcomes.collect::<Result<Vec<bool>>>()?) {
+        let outcomes = spread(&tally.doubtful).at_least(16).try_map_with(|| Judge::new(self.progress), holds);
+        for (&[index, _], holds) in tally.doubtful.iter().zip(outcomes?) {
             tally.counts[index as usize] += u32::from(holds);
         }
         Ok(tally)
@@ -224,7 +222,7 @@ impl<'a> Round<'a> {
         };
         let ranges: Vec<_> =
             segments(0..shuffles.len(), shuffles.len().div_ceil(rayon::current_num_threads())).collect();
-        for more in ranges.into_par_iter().map(some).collect::<Result<Vec<_>>>()? {
+        for more in spread(ranges).try_map(some)? {
             counts
                 .iter_mut()
                 .zip(more)

@@ -2,10 +2,12 @@
 
 use std::cmp::Ordering;
 
-use rayon::prelude::*;
-
 use crate::{
-    base::{error::Result, progress::Progress},
+    base::{
+        error::Result,
+        parallel::{join, spread},
+        progress::Progress,
+    },
     numeric::batch::{Batch, Reader, segments},
 };
 
@@ -34,8 +36,7 @@ pub(super) fn canonical_columns(batch: &Batch<'_>, group: usize) -> Result<Vec<V
         Ok(columns)
     };
     let shares: Vec<_> = segments(0..batch.targets.width(), 128).collect();
-    let mut columns: Vec<Vec<f64>> =
-        shares.into_par_iter().map(read).collect::<Result<Vec<_>>>()?.into_iter().flatten().collect();
+    let mut columns: Vec<Vec<f64>> = spread(shares).try_map(read)?.into_iter().flatten().collect();
 
     let mut order = Vec::with_capacity(all.len());
     for rows in segments(0..all.len(), 4096) {
@@ -52,7 +53,7 @@ pub(super) fn canonical_columns(batch: &Batch<'_>, group: usize) -> Result<Vec<V
         std::mem::swap(sorted, column);
         progress.advance(0)
     };
-    columns.par_iter_mut().with_min_len(TASK_VALUES / (order.len() + 1) + 1).try_for_each_init(Vec::new, reorder)?;
+    spread(&mut columns).at_least(TASK_VALUES / (order.len() + 1) + 1).try_map_with(Vec::new, reorder)?;
     Ok(columns)
 }
 
@@ -68,6 +69,6 @@ fn sort(rows: &mut [usize], columns: &[Vec<f64>], progress: &Progress) -> Result
     }
     progress.advance(0)?;
     let (lower, _, upper) = rows.select_nth_unstable_by(rows.len() / 2, compare);
-    let (lower, upper) = rayon::join(|| sort(lower, columns, progress), || sort(upper, columns, progress));
+    let (lower, upper) = join(|| sort(lower, columns, progress), || sort(upper, columns, progress));
     lower.and(upper)
 }
