@@ -124,9 +124,10 @@ fn the_command_matches_samples_by_name_and_names_what_is_wrong() {
     let place = folder(&files);
     let run = |sheet, formula, more: &[&str]| manyfit(place.path(), &[&["fit", sheet, formula], more].concat());
     let out = succeeds(&mut run("sheet.csv", "m ~ x", &["--matrix=m=r.txt", "--id=sample", "--table=wide"]));
-    let starts: Vec<String> =
-        out.lines().map(|line| line.split(',').take(3).collect::<Vec<_>>().join(",").replace(".0", "")).collect();
-    assert_eq!(starts, ["target,Intercept,x", "g,1,2", "h,7,-3"]);
+    let rounded =
+        |cell: &str| cell.parse::<f64>().map_or(cell.into(), |value| ((value * 1e12).round() / 1e12).to_string());
+    let starts: Vec<Vec<String>> = out.lines().map(|line| line.split(',').take(3).map(rounded).collect()).collect();
+    assert_eq!(starts, [["target", "Intercept", "x"], ["g", "1", "2"], ["h", "7", "-3"]]);
     let alike = succeeds(&mut run("sheet.csv", "m + x ~ 1", &["--matrix=m=alike.csv", "--id=sample"]));
     assert_eq!(alike.lines().filter(|line| line.starts_with("g,")).count(), 2);
     let cases: [(&str, &str, &[&str], &str); 11] = [

@@ -254,7 +254,7 @@ mod peak {
         let script = "ulimit -d 250000; exec \"$0\" fit data.arrow 'y ~ x' --by=g --table=average --device=cpu";
         let mut shell = std::process::Command::new("sh");
         let means = succeeds(shell.current_dir(folder.path()).args(["-c", script, env!("CARGO_BIN_EXE_manyfit")]));
-        assert!(means.contains(",2000000,ok"), "{means}");
+        assert!(means.contains(",2000000,0,ok"), "{means}");
     }
 }
 
