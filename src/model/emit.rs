@@ -8,10 +8,7 @@ use super::{
     predict::{self, NewData, Visitor},
 };
 use crate::{
-    base::{
-        error::{Result, refuse},
-        memory::Limit,
-    },
+    base::error::{Result, refuse},
     data::{design::Design, input::Data},
     results::{
         output::{Format, Writer},
@@ -62,7 +59,7 @@ impl Model {
             self.options.validate_scan(table)?;
         }
         self.options.validate_table(table)?;
-        let (settings, limit) = (self.settings.for_table(table), Limit::new(self.settings.reading.memory));
+        let (settings, limit) = (self.settings.for_table(table), self.settings.reading.limit());
         let fitted = match &*self.held {
             Held::Large(large) => return large.emit(table, &settings, consume),
             Held::Whole(fitted) => fitted,
@@ -102,7 +99,7 @@ pub(super) fn write(
     metadata: Vec<(&str, String)>,
 ) -> Result<()> {
     let mut writer = Writer::new(format, &chunks.schema, std::io::BufWriter::new(out))?;
-    writer.write(chunks.jobs, |job| Ok(job()?.batch), &Limit::new(settings.reading.memory))?;
+    writer.write(chunks.jobs, |job| Ok(job()?.batch), &settings.reading.limit())?;
     metadata.into_iter().for_each(|(key, value)| writer.note(key, value));
     writer.finish()
 }

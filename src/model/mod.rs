@@ -35,7 +35,7 @@ use crate::{
     },
     model::{
         options::{Options, Settings},
-        spill::{Large, Loaded, load, load_with_matrices},
+        spill::{Large, Read, Whole, load, load_with_matrices},
     },
     numeric::device::Solver,
     results::{output::Format, summary::Summary, tables::Table},
@@ -75,43 +75,45 @@ impl Solver {
 
     fn model(&self, data: Data, formula: &str, options: Options) -> Result<Model> {
         let (settings, parsed) = (Arc::new(options.resolve()?), Parsed::new(formula)?);
-        if parsed.is_scan() {
-            options.validate_scan(Table::Coefficients)?;
-        }
-        options.validate_bars(&parsed)?;
-        let wanted: Vec<&str> =
-            parsed.mentioned().chain(settings.roles.columns()).chain(options.keep.iter().map(String::as_str)).collect();
+        options.validate_formula(&parsed)?;
+
+        let kept = options.keep.iter().map(String::as_str);
+        let wanted: Vec<&str> = parsed.mentioned().chain(settings.roles.columns()).chain(kept).collect();
         let input = Input::open(data.clone(), &wanted, &settings.reading)?;
         let plan = Plan::new(&parsed, &settings.roles, &input)?;
-        let columns = outline::columns(&plan, &parsed, &input.names)
-            .into_iter()
-            .map(|column| input.names[column].clone())
-            .collect();
+        let columns = outline::columns(&plan, &parsed, &input.names).into_iter();
+        let origin = Origin {
+            formula: formula.to_owned(),
+            columns: columns.map(|column| input.names[column].clone()).collect(),
+            files: options.files(&data)?,
+        };
         let plan = plan.keeping(&options.keep, &input)?;
-        let check =
+
+        // A hypothesis is checked before any row is read, unless it may name the variables of a matrix.
+        let check_hypotheses =
             |plan: &Plan| options.hypothesis.iter().try_for_each(|text| Stated::new(text, &plan.formula).map(drop));
-        let inputs = options.files(&data)?.into();
-        let (loaded, plan) = if options.matrix.is_empty() {
-            (check(&plan).and_then(|()| load(self, data, input, &plan, &settings))?, plan)
+        let read = if options.matrix.is_empty() {
+            check_hypotheses(&plan)?;
+            load(self, data, input, &plan, &settings)?
         } else {
-            let input = (input, matches!(data, Data::Batches(..)));
-            let (plan, pieces, notes) = load_with_matrices(input, (&parsed, &plan), &options.matrix, &settings)?;
-            (check(&plan).map(|()| Loaded::Whole(pieces, notes))?, plan)
+            let whole = load_with_matrices(&data, input, &parsed, &plan, &options.matrix, &settings)?;
+            check_hypotheses(&whole.plan)?;
+            Read::Whole(whole.into())
         };
-        let held = match loaded {
-            Loaded::Large(large) => Held::Large(large),
-            Loaded::Whole(pieces, notes) => {
-                settings.progress.begin("grouping", None);
-                let values = Values::new(&plan, pieces, Context::Alone)?;
-                let mut fitted = Fitted::new(self, plan, values, &settings)?;
-                notes
-                    .into_iter()
-                    .chain(settings.notes_on(&fitted.design.values.groups))
-                    .for_each(|note| fitted.summary.warn(note));
-                Held::Whole(fitted.into())
-            }
+        let held = match read {
+            Read::Whole(whole) => Held::Whole(self.fit_whole(*whole, &settings)?.into()),
+            Read::Large(large) => Held::Large(large),
         };
-        Ok(Model::new(formula, (columns, inputs), options, settings, held))
+        Ok(Model::new(origin, options, settings, held))
+    }
+
+    fn fit_whole(&self, Whole { plan, pieces, notes }: Whole, settings: &Arc<Settings>) -> Result<Fitted> {
+        settings.progress.begin("grouping", None);
+        let values = Values::new(&plan, pieces, Context::Alone)?;
+        let mut fitted = Fitted::new(self, plan, values, settings)?;
+        let of_groups = settings.notes_on(&fitted.design.values.groups);
+        notes.into_iter().chain(of_groups).for_each(|note| fitted.summary.warn(note));
+        Ok(fitted)
     }
 }
 
@@ -121,14 +123,19 @@ impl Solver {
 /// their fits.
 #[derive(Clone)]
 pub struct Model {
-    formula: String,
+    origin: Arc<Origin>,
     options: Options,
     settings: Arc<Settings>,
-    columns: Arc<[String]>,
-    /// The files that were read, which saving must not replace.
-    inputs: Arc<[PathBuf]>,
     held: Arc<Held>,
     summary: Arc<OnceLock<Summary>>,
+}
+
+/// What a model was made from.
+struct Origin {
+    formula: String,
+    columns: Vec<String>,
+    /// The files that were read, which saving must not replace.
+    files: Vec<PathBuf>,
 }
 
 enum Held {
@@ -156,41 +163,27 @@ impl From<Table> for Output {
 
 impl fmt::Debug for Model {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Model({:?}, by: {:?})", self.formula, self.options.by)
+        write!(f, "Model({:?}, by: {:?})", self.origin.formula, self.options.by)
     }
 }
 
 impl Model {
-    fn new(
-        formula: &str,
-        (columns, inputs): (Arc<[String]>, Arc<[PathBuf]>),
-        options: Options,
-        settings: Arc<Settings>,
-        held: Held,
-    ) -> Self {
+    fn new(origin: Origin, options: Options, settings: Arc<Settings>, held: Held) -> Self {
         let summary = match &held {
             Held::Whole(fitted) if fitted.is_made() => fitted.summary.clone().into(),
             _ => OnceLock::new(),
         };
-        Self {
-            formula: formula.to_owned(),
-            options,
-            settings,
-            columns,
-            inputs,
-            held: held.into(),
-            summary: summary.into(),
-        }
+        Self { origin: origin.into(), options, settings, held: held.into(), summary: summary.into() }
     }
 
     /// The formula, as it was given.
     pub fn formula(&self) -> &str {
-        &self.formula
+        &self.origin.formula
     }
 
     /// The input's columns that the formula and the options use.
     pub fn columns(&self) -> &[String] {
-        &self.columns
+        &self.origin.columns
     }
 
     /// The names of the matrices' variables that are its terms or targets, which new data has as columns.
@@ -219,7 +212,7 @@ impl Model {
     /// ```
     pub fn reporting(&self, options: &Options) -> Result<Self> {
         let options = self.options.reported_as(options);
-        options.worded(options.validate_bars(&Parsed::new(&self.formula)?))?;
+        options.worded(options.validate_bars(&Parsed::new(self.formula())?))?;
         let settings = options.worded(options.resolve())?.into();
         Ok(Self { options, settings, ..self.clone() })
     }

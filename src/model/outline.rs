@@ -83,8 +83,7 @@ impl Options {
     #[doc(hidden)]
     pub fn finish(&self, table: Table, batches: Vec<RecordBatch>) -> Result<Vec<RecordBatch>> {
         let (reporting, limit) = (self.worded(self.resolve())?.reporting, Limit::new(Some(usize::MAX)));
-        let collation = Collation::new(Kind::Typed, Conventions { decimal: None, dates: self.dates });
-        let keys = self.by.iter().map(|key| (key.as_str(), collation.clone()));
+        let keys = self.by.iter().map(|key| (key.as_str(), Collation::new(Kind::Typed, self.typed_conventions())));
         self.worded(
             Overall::new(table, &reporting, &limit)
                 .finish_batches(batches, |batches| Groups::of_leading(batches, keys)),
@@ -106,16 +105,21 @@ impl Options {
     /// The levels of a binomial's target, from a column that has them all.
     #[doc(hidden)]
     pub fn outcomes_of(&self, name: &str, column: ArrayRef) -> Result<Vec<String>> {
-        let collation = Collation::new(Kind::Typed, Conventions { decimal: None, dates: self.dates });
+        let collation = Collation::new(Kind::Typed, self.typed_conventions());
         self.worded(crate::data::design::outcomes_of(name, &[column], collation))
     }
 
     /// Whether a column has the level with this name.
     #[doc(hidden)]
     pub fn has_level(&self, column: ArrayRef, name: &str) -> Result<bool> {
-        let conventions = Conventions { decimal: None, dates: self.dates };
+        let conventions = self.typed_conventions();
         let (all, mut codes) = Collation::new(Kind::Typed, conventions).code(&[column])?;
         let labels = all.compact(&mut codes, |code| !all.is_missing(code))?;
         Ok(self.worded(labels.find_named(&labels.names()?, name, conventions))?.is_some())
+    }
+
+    /// Those for text in a table that has types, to which a file's decimal mark does not apply.
+    fn typed_conventions(&self) -> Conventions {
+        Conventions { decimal: None, dates: self.dates }
     }
 }

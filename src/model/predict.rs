@@ -2,7 +2,11 @@
 
 use std::sync::OnceLock;
 
-use super::{Fitted, options::Settings, spill::load_new};
+use super::{
+    Fitted,
+    options::Settings,
+    spill::{Whole, load_new},
+};
 use crate::{
     base::{
         error::{Error, Result, refuse},
@@ -10,7 +14,7 @@ use crate::{
     },
     data::{
         design::{Context, Design, Plan, Values},
-        input::{Data, Input, Piece},
+        input::{Data, Input},
     },
     results::{
         summary::Summary,
@@ -23,16 +27,11 @@ pub(super) type Visitor<'a> = &'a mut (dyn FnMut(Option<&Fitted>) -> Result<()> 
 
 /// The columns of new data that a design's fits need.
 #[derive(Clone)]
-pub(super) struct NewData {
-    plan: Plan,
-    pieces: Vec<Piece>,
-    /// What reading it showed, for its owner.
-    notes: Vec<String>,
-}
+pub(super) struct NewData(Whole);
 
 impl NewData {
     pub fn read(data: Data, design: &Design, table: Table, settings: &Settings) -> Result<Self> {
-        let (name, held, own) = (data.prefix(), matches!(data, Data::Batches(..)), &design.plan);
+        let (name, limit, own) = (data.prefix(), settings.reading.limit_on(&data), &design.plan);
         let keep = if table == Table::Rows { &settings.reporting.keep[..] } else { &[] };
         let wanted: Vec<&str> = own.name_list().into_iter().chain(keep.iter().map(String::as_str)).collect();
         let input = Input::open(data, &wanted, &settings.reading)?;
@@ -44,15 +43,15 @@ impl NewData {
                 quote(&own.formula.targets[0].label)
             );
         }
-        let (pieces, notes) = load_new(input, &plan, settings, held)?;
-        Ok(Self { plan, pieces, notes })
+        load_new(input, plan, &limit).map(Self)
     }
 
     /// Its groups, whatever levels the fits know.
     #[cfg(feature = "cli")]
     pub fn groups(&self) -> Result<crate::data::groups::Groups> {
-        let mut frame = crate::data::input::Frame::new(self.pieces.clone(), &self.plan.uses())?;
-        self.plan.groups(&mut frame.columns, frame.starts, &Default::default())
+        let Whole { plan, pieces, .. } = &self.0;
+        let mut frame = crate::data::input::Frame::new(pieces.clone(), &plan.uses())?;
+        plan.groups(&mut frame.columns, frame.starts, &Default::default())
     }
 }
 
@@ -75,7 +74,7 @@ pub(super) fn emit(
         let (plan, values, _) = match new.get() {
             Some(new) => new,
             None => {
-                let NewData { plan, pieces, notes } = read(design)?;
+                let NewData(Whole { plan, pieces, notes }) = read(design)?;
                 let values = Values::new(&plan, pieces, Context::New(design))?;
                 new.get_or_init(|| (plan, values, notes))
             }

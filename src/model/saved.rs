@@ -3,15 +3,12 @@
 use std::{io::Write, path::Path, sync::Arc};
 
 use super::{
-    Fitted, Held, Model, Output,
+    Fitted, Held, Model, Origin, Output,
     options::{Options, Settings},
     write,
 };
 use crate::{
-    base::{
-        error::{Error, Result},
-        memory::Limit,
-    },
+    base::error::{Error, Result},
     data::{
         design::{Plan, Roles},
         formula::Parsed,
@@ -39,7 +36,7 @@ impl Model {
     /// # Ok::<(), manyfit::Error>(())
     /// ```
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let destination = Destination::new(path.as_ref(), &self.inputs)?;
+        let destination = Destination::new(path.as_ref(), &self.origin.files)?;
         self.save_to(destination.file()).and_then(|()| destination.commit())
     }
 
@@ -51,8 +48,8 @@ impl Model {
                 Held::Large(large) => (&large.plan, large.prior()?, large.outcomes()?),
             };
             let header = Header::new(
-                &self.formula,
-                &self.columns,
+                self.formula(),
+                self.columns(),
                 Options { prior, outcomes, ..self.options.clone() }.stored(),
                 plan,
             );
@@ -147,7 +144,9 @@ impl Saved {
     /// The fits of the `wanted` among `all` its groups.
     fn fitted(&self, all: &Groups, wanted: &[usize]) -> Result<Fitted> {
         let (settings, fits) = (&self.settings, wanted.len() * self.plan.formula.targets.len());
-        Limit::new(settings.reading.memory)
+        settings
+            .reading
+            .limit()
             .require(fits.saturating_mul(self.file.row_bytes()), || format!("{fits} of its fits"))?;
         let restored = self.file.restore(
             self.plan.clone(),
@@ -163,7 +162,7 @@ impl Saved {
         let all = self.file.groups(&self.plan, true)?;
         let held = Held::Whole(self.fitted(&all, &Vec::from_iter(0..all.len()))?.into());
         let Header { formula, columns, .. } = self.file.header;
-        Ok(Model::new(&formula, (columns.into(), Arc::default()), self.options, self.settings, held))
+        Ok(Model::new(Origin { formula, columns, files: Vec::new() }, self.options, self.settings, held))
     }
 }
 
@@ -182,7 +181,7 @@ pub(crate) fn predict_saved(
     let saved = Saved::new(SavedFile::open(path).map_err(about(path))?, adapt)?;
     let settings = saved.settings.for_table(table);
     let keys = saved.file.key_bytes(saved.plan.keys.len());
-    Limit::new(settings.reading.memory).require(keys, || "the keys of the saved model".to_owned())?;
+    settings.reading.limit().require(keys, || "the keys of the saved model".to_owned())?;
     let all = saved.file.groups(&saved.plan, false).map_err(about(path))?;
     let new = NewData::read(data, &saved.fitted(&all, &[]).map_err(about(path))?.design, table, &settings)?;
     let mut wanted: Vec<usize> =

@@ -12,7 +12,6 @@ use super::options::Settings;
 use crate::{
     base::{
         error::{Result, refuse},
-        memory::Limit,
         parallel::pipeline,
     },
     data::design::Design,
@@ -84,7 +83,7 @@ impl Scan {
     pub fn new(solver: &Solver, design: &Design, settings: &Settings) -> Result<Self> {
         solver.require_device()?;
         let mut scan = Self { solver: solver.clone(), families: Families::default(), kept: None };
-        let (run, limit) = (scan.run(design, settings), Limit::new(settings.reading.memory));
+        let (run, limit) = (scan.run(design, settings), settings.reading.limit());
         // A quarter of the limit, for a vector that doubles as it grows.
         let (rows, bytes) = (run.pairs().saturating_mul(design.candidate_width()), 8 * size_of::<Test>());
         let room = if limit.allows(rows.min(KEPT_ROWS) * bytes) { KEPT_ROWS } else { limit.get() / bytes };
@@ -126,7 +125,7 @@ impl Scan {
             request: Request { solver: &self.solver, spec, max_p, check: *check },
             families: &self.families,
             candidates,
-            most_pairs: Limit::new(settings.reading.memory).in_chunk(wanted, bytes),
+            most_pairs: settings.reading.limit().in_chunk(wanted, bytes),
         }
     }
 
@@ -140,8 +139,7 @@ impl Scan {
                     "this scan has kept only the rows with a p-value up to {own}; for a higher --max-p, scan again"
                 );
             }
-            let rows =
-                Limit::new(settings.reading.memory).in_chunk(CHUNK_ROWS.min(found.tests.len()), ROW_BYTES).max(1);
+            let rows = settings.reading.limit().in_chunk(CHUNK_ROWS.min(found.tests.len()), ROW_BYTES).max(1);
             let parts = found.tests.chunks(rows).map(|tests| (tests, &[][..])).chain([(&[][..], &found.unlisted[..])]);
             let last = design.values.groups.len().saturating_sub(1);
             consume(Chunks::new(Default::default(), parts, &|(tests, unlisted)| table.chunk(tests, unlisted, last))?)?;

@@ -16,10 +16,7 @@ use super::{
     text::Text,
 };
 use crate::{
-    base::{
-        error::{Error, Result, refuse},
-        memory::Limit,
-    },
+    base::error::{Error, Result, refuse},
     data::{input::Reading, store::Store},
 };
 
@@ -54,7 +51,7 @@ impl File {
         let mut magic = Vec::new();
         reader.by_ref().take(8).read_to_end(&mut magic).map_err(unreadable)?;
         let mut reader = Cursor::new(magic.clone()).chain(reader);
-        let limit = Limit::new(reading.memory);
+        let limit = reading.limit();
         let mut seekable = || match path {
             Some(path) => Ok(Seekable::File(path.to_owned())),
             None => {

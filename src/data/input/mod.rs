@@ -52,6 +52,11 @@ impl Data {
         }
     }
 
+    /// Whether it is in memory already.
+    pub(crate) fn is_held(&self) -> bool {
+        matches!(self, Self::Batches(..))
+    }
+
     /// Whether it can be read more than once.
     pub(crate) fn is_rereadable(&self) -> bool {
         self.files().is_ok_and(|files| files.iter().all(|file| file.is_file() && file != Path::new("-")))

@@ -2,6 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Data;
+use crate::base::memory::Limit;
+
 /// What is left open is `None`.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Reading {
@@ -9,6 +12,17 @@ pub(crate) struct Reading {
     pub encoding: Option<String>,
     /// The bytes that the whole job may hold.
     pub memory: Option<usize>,
+}
+
+impl Reading {
+    pub fn limit(&self) -> Limit {
+        Limit::new(self.memory)
+    }
+
+    /// The limit for reading `data`. What is in memory already stays there, unless a limit was given.
+    pub fn limit_on(&self, data: &Data) -> Limit {
+        Limit::new(self.memory.or(data.is_held().then_some(usize::MAX)))
+    }
 }
 
 /// How numbers and dates are written, as far as that is settled.

@@ -8,10 +8,7 @@ use std::sync::{Arc, OnceLock};
 use statuses::{overrule, tested_terms};
 
 use crate::{
-    base::{
-        error::{Result, refuse},
-        memory::Limit,
-    },
+    base::error::{Result, refuse},
     data::design::{Design, Plan, Values},
     model::{
         options::{Moderation, Settings},
@@ -141,7 +138,9 @@ impl Fitted {
             let [line, covariance] = spec.depth.lengths(batch.terms.width(), batch.coefficients(), spec.is_robust());
             8 * (line + covariance) * batch.group_count() * design.targets()
         };
-        Limit::new(self.settings.reading.memory)
+        self.settings
+            .reading
+            .limit()
             .require(batches.iter().map(size).sum(), || "the covariances of all fits at once".to_owned())?;
         // A GPU that served the first fits may be gone, as after a fork.
         let solver = Solver::new(self.device.filter(|device| *device == Device::Reference).unwrap_or(Device::Cpu));

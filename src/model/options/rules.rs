@@ -194,6 +194,14 @@ impl Options {
         needs(&[average], &[("--by", !self.by.is_empty())])
     }
 
+    /// Refuses a formula that these options do not go with.
+    pub(crate) fn validate_formula(&self, formula: &Parsed<'_>) -> Result<()> {
+        if formula.is_scan() {
+            self.validate_scan(Table::Coefficients)?;
+        }
+        self.validate_bars(formula)
+    }
+
     /// Refuses what a scan cannot do, and any table of its but `coefficients`.
     pub(crate) fn validate_scan(&self, table: Table) -> Result<()> {
         let (scan, [hypothesis, ..]) = ([("each(...)", true)], self.of_tests());

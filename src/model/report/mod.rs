@@ -77,7 +77,7 @@ impl Model {
     fn about(&self) -> About {
         let (plan, options) = (self.plan(), &self.options);
         About {
-            formula: self.formula.clone(),
+            formula: self.formula().to_owned(),
             method: self.method(),
             keys: plan.keys.iter().map(|&need| plan.names[need].clone()).collect(),
             time: plan.order.filter(|_| plan.roles.windowed).map(|need| plan.names[need].clone()),

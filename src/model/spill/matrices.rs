@@ -4,30 +4,31 @@ use std::sync::Arc;
 
 use arrow_array::Float64Array;
 
-use super::{Buffer, Costs};
+use super::{Buffer, Costs, Whole};
 use crate::{
     base::{
         error::{Result, refuse},
-        memory::{Limit, SPARE},
+        memory::SPARE,
     },
     data::{
         design::{Loading, Matrix, Plan, Samples},
         formula::Parsed,
-        input::{Input, Piece, Role},
+        input::{Data, Input, Role},
     },
     model::options::Settings,
 };
 
-/// Reads `input` by a `plan` that does not yet know the matrices' variables, and then those. Returns the plan
-/// that does, the rows, and the notes for their owner. If `held`, the input is in memory already.
+/// Reads `input` by a `plan` that does not yet know the matrices' variables, and then those.
 pub(crate) fn load_with_matrices(
-    (input, held): (Input, bool),
-    (parsed, plan): (&Parsed<'_>, &Plan),
+    data: &Data,
+    input: Input,
+    parsed: &Parsed<'_>,
+    plan: &Plan,
     matrices: &[Matrix],
     settings: &Settings,
-) -> Result<(Plan, Vec<Piece>, Vec<String>)> {
+) -> Result<Whole> {
     let (reading, progress, names) = (&settings.reading, &settings.progress, input.without_rows());
-    let (limit, mut buffer) = (Limit::new(reading.memory.or(held.then_some(usize::MAX))), Buffer::default());
+    let (limit, mut buffer) = (reading.limit_on(data), Buffer::default());
     progress.begin("reading", None);
     let mut notes = input.scan(&plan.needs, &mut |piece| {
         progress.advance(0)?;
@@ -35,7 +36,7 @@ pub(crate) fn load_with_matrices(
         limit.require(buffer.tally.bytes, || format!("the {} or more samples of a matrix", buffer.tally.rows))
     })?;
 
-    let room = if matrices.iter().any(Matrix::is_table) { Limit::new(reading.memory).get() / 4 } else { 0 };
+    let room = if matrices.iter().any(Matrix::is_table) { reading.limit().get() / 4 } else { 0 };
     let mut job = Loading { reading, progress, room, guarded: plan.roles.guarded, notes: Vec::new() };
     let (samples, mut roles) = (Samples::new(plan, &buffer.pieces)?, plan.roles.clone());
     for (listed, matrix) in roles.matrices.iter_mut().zip(matrices) {
@@ -60,5 +61,5 @@ pub(crate) fn load_with_matrices(
             "--memory allows {limit} MB, and the fits of a matrix or grid, which are held at once, need about {needed} MB"
         );
     }
-    Ok((plan, buffer.pieces, notes))
+    Ok(Whole { plan, pieces: buffer.pieces, notes })
 }

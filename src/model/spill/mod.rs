@@ -78,7 +78,7 @@ pub(crate) fn fits_in_chunk(
     table: Table,
     (rows, cells): (usize, usize),
 ) -> Result<usize> {
-    let limit = Limit::new(settings.reading.memory);
+    let limit = settings.reading.limit();
     let all = cells + rows * (key_bytes(&design.values.groups) / 8).saturating_sub(2);
     let least = match table {
         _ if all * 256 <= CHUNK_CELLS => 1,
@@ -91,20 +91,15 @@ pub(crate) fn fits_in_chunk(
 }
 
 /// Reads new data, which stays in memory with its predictions.
-pub(crate) fn load_new(
-    input: Input,
-    plan: &Plan,
-    settings: &Settings,
-    held: bool,
-) -> Result<(Vec<Piece>, Vec<String>)> {
-    let (limit, mut buffer) = (Limit::new(settings.reading.memory.or(held.then_some(usize::MAX))), Buffer::default());
+pub(crate) fn load_new(input: Input, plan: Plan, limit: &Limit) -> Result<Whole> {
+    let mut buffer = Buffer::default();
     let notes = input.scan(&plan.needs, &mut |piece| {
-        buffer.hold(plan, piece);
+        buffer.hold(&plan, piece);
         let (rows, bytes) = (buffer.tally.rows, buffer.tally.bytes);
         let cost = 2 * bytes + rows * (48 + 48 * plan.formula.targets.len());
         limit.require(cost, || format!("the {rows} or more rows to predict; predict fewer at a time"))
     })?;
-    Ok((buffer.pieces, notes))
+    Ok(Whole { plan, pieces: buffer.pieces, notes })
 }
 
 /// The fewest rows in a chunk of the table `wide`. With fewer, making its columns would take longer than filling them.
@@ -123,17 +118,24 @@ fn wide_rows(limit: &Limit, columns: usize) -> Result<usize> {
 /// What a cell takes on its way out, as a number and as text.
 const CELL_BYTES: usize = 24;
 
-pub(crate) enum Loaded {
-    /// With what reading it showed, for its owner.
-    Whole(Vec<Piece>, Vec<String>),
+/// A table that has been read.
+pub(crate) enum Read {
+    Whole(Box<Whole>),
     Large(Box<Large>),
 }
 
+/// A table in memory.
+#[derive(Clone)]
+pub(crate) struct Whole {
+    pub plan: Plan,
+    pub pieces: Vec<Piece>,
+    /// What reading it showed, for its owner.
+    pub notes: Vec<String>,
+}
+
 /// Reads `input`, which is `data` opened, into memory if it fits there.
-pub(crate) fn load(solver: &Solver, data: Data, input: Input, plan: &Plan, settings: &Arc<Settings>) -> Result<Loaded> {
-    // Batches are in memory already, and stay there unless the options say otherwise.
-    let unlimited = matches!(data, Data::Batches(..)) && settings.reading.memory.is_none();
-    let limit = Limit::new(settings.reading.memory.or(unlimited.then_some(usize::MAX)));
+pub(crate) fn load(solver: &Solver, data: Data, input: Input, plan: &Plan, settings: &Arc<Settings>) -> Result<Read> {
+    let (limit, unlimited) = (settings.reading.limit_on(&data), data.is_held() && settings.reading.memory.is_none());
     // Any table may be asked of a model that is in memory.
     let costs = Costs::new(plan, settings, true);
     limit.require(costs.fixed, || format!("a model of {} columns, whatever its rows", plan.needs.len()))?;
@@ -154,7 +156,7 @@ pub(crate) fn load(solver: &Solver, data: Data, input: Input, plan: &Plan, setti
             return Ok(Continue(()));
         }
         // Batches that their owner may change are read only once.
-        let lasts = !(plan.roles.guarded && matches!(data, Data::Batches(..)));
+        let lasts = !(plan.roles.guarded && data.is_held());
         if lasts && data.is_rereadable() && is_grouped(plan, &buffer.pieces) {
             return Ok(Break(()));
         }
@@ -165,9 +167,11 @@ pub(crate) fn load(solver: &Solver, data: Data, input: Input, plan: &Plan, setti
         // Grouped input is fitted as it is read again.
         (Break(()), _) => OnceLock::new(),
         (Continue(notes), Some(feeder)) => OnceLock::from(feeder.finish(notes)?),
-        (Continue(notes), None) => return Ok(Loaded::Whole(buffer.pieces, notes)),
+        (Continue(notes), None) => {
+            return Ok(Read::Whole(Whole { plan: plan.clone(), pieces: buffer.pieces, notes }.into()));
+        }
     };
-    Ok(Loaded::Large(
+    Ok(Read::Large(
         Large {
             solver: solver.clone(),
             stamp: data.stamp(),

@@ -23,7 +23,7 @@ use rows::Rows;
 use slider::Slider;
 
 use crate::{
-    base::{error::Result, lanes::MOST_LANES, memory::Limit, parallel::spread},
+    base::{error::Result, lanes::MOST_LANES, parallel::spread},
     data::{design::Design, sizes::key_bytes},
     model::options::Settings,
     numeric::{
@@ -90,7 +90,7 @@ impl<'a> Windows<'a> {
         // A covariance takes about a row of a table for each of its entries.
         let coefficients = design.targets() * width * if settings.spec.depth == Depth::Covariance { width } else { 1 };
         let row_bytes = coefficients * (COEFFICIENT_BYTES + 2 * keys);
-        let room = Limit::new(settings.reading.memory).in_chunk(groups.rows(), row_bytes).max(1);
+        let room = settings.reading.limit().in_chunk(groups.rows(), row_bytes).max(1);
         let most_rows = (CHUNK_COEFFICIENTS / (coefficients * (1 + keys / 128))).max(16).min(room);
         let mut chunks = Vec::new();
         let mut start = 0;

@@ -17,7 +17,6 @@ use super::{Conventions, DateOrder, Decimal, Findings, Need, Piece, Role, Sink};
 use crate::{
     base::{
         error::{Error, Result, refuse},
-        memory::Limit,
         parallel::narrow_pipeline,
         text::quote,
     },
@@ -48,13 +47,8 @@ impl Text {
             .bom_override(true)
             .build(reader);
         let pending = Records { bytes: Vec::new(), line: 1, lines: 0 };
-        let mut chunks = Cutter {
-            reader: Some(Box::new(decoded)),
-            pending,
-            separator: b',',
-            columns: 0,
-            limit: Limit::new(reading.memory),
-        };
+        let mut chunks =
+            Cutter { reader: Some(Box::new(decoded)), pending, separator: b',', columns: 0, limit: reading.limit() };
         let header = header::read(&mut chunks, wanted)?;
         let spelling = Spelling {
             decimal: reading.conventions.decimal.map(|mark| mark as usize),
