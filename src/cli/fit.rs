@@ -12,8 +12,8 @@ use super::{
     watch::watched,
 };
 use crate::{
-    Bytes, Data, Error, Options, Output, Result, Summary, Table,
-    base::{error::refuse, memory::Limit},
+    Bytes, Data, Error, Options, Output, Result, Summary, Table, base::memory::Limit, data::formula::Parsed,
+    model::options::Outputs,
 };
 
 pub(super) const EXAMPLES: &str = "\
@@ -78,28 +78,14 @@ pub(super) fn economise(memory: Option<Bytes>, wanted: Option<usize>) -> Option<
 impl Fit {
     pub fn run(self, quiet: bool) -> Result<u8> {
         let Self { data, formula, table, predict, outlet, save, report, mut options } = self;
-        if predict.is_some() && table.is_some_and(|table| !table.reads_rows()) {
-            refuse!("--predict prints the table `rows` or `scores`, and does not combine with another --table");
-        }
-        if predict.is_some() && options.diagnostics {
-            refuse!("--predict does not combine with --diagnostics, which are of the rows that were fitted");
-        }
-        if save.is_some() && options.window.is_some() {
-            refuse!("--save does not combine with --window: no one fit of a group would predict for new data");
-        }
-        if predict.is_some() && options.window.is_some() {
-            refuse!("--predict does not combine with --window; --table rows has each row's forecast");
-        }
         let table = table.unwrap_or(match () {
             _ if predict.is_some() => Table::Rows,
             _ if options.hypothesis.is_empty() => Table::Coefficients,
             _ => Table::Tests,
         });
-        options.covariances = save.is_some() || table == Table::Covariance;
-        if crate::data::formula::Parsed::new(&formula)?.is_scan() {
-            options.validate_scan(if save.is_some() { Table::Records } else { table })?;
-        }
-        options.validate_for(table)?;
+        let outputs = Outputs { table, predict: predict.is_some(), save: save.is_some(), report: report.is_some() };
+        options.validate_outputs(outputs, &Parsed::new(&formula)?)?;
+        options.covariances = outputs.save || table == Table::Covariance;
         let (data, new) = (Data::Path(data), predict.map(Data::Path));
         let inputs = [options.files(&data)?, new.as_ref().map(Data::files).transpose()?.unwrap_or_default()].concat();
         let open = |path: Option<PathBuf>| path.map(|path| destination(&path, &inputs)).transpose();

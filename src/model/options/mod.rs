@@ -7,6 +7,8 @@ mod wording;
 
 use std::path::PathBuf;
 
+#[cfg(feature = "cli")]
+pub(crate) use rules::Outputs;
 use serde::{Deserialize, Serialize};
 pub(crate) use settings::{Moderation, Settings, Windowing};
 pub use values::{Bytes, Span, StandardErrors, Window};

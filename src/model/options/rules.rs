@@ -39,6 +39,17 @@ fn needs(these: &[Flag<'_>], those: &[Flag<'_>]) -> Result<()> {
     }
 }
 
+/// What one run of the command is to make.
+#[cfg(feature = "cli")]
+#[derive(Clone, Copy)]
+pub(crate) struct Outputs {
+    pub table: Table,
+    /// Whether the table is of new data.
+    pub predict: bool,
+    pub save: bool,
+    pub report: bool,
+}
+
 impl Options {
     /// Refuses values that are out of range, and options that make no sense together.
     pub fn validate(&self) -> Result<()> {
@@ -250,6 +261,23 @@ impl Options {
     /// For a run that makes only `table`, also refuses options that would not show in it.
     pub fn validate_for(&self, table: Table) -> Result<()> {
         self.worded(self.check_rules_for(table))
+    }
+
+    /// The same for all that a run of the command makes, so that it is refused before any work.
+    #[cfg(feature = "cli")]
+    pub(crate) fn validate_outputs(&self, outputs: Outputs, formula: &Parsed<'_>) -> Result<()> {
+        let Outputs { table, predict, save, report } = outputs;
+        if predict && !table.reads_rows() {
+            refuse!("--predict prints the table `rows` or `scores`, and does not combine with another --table");
+        }
+        let (predict, window) = ([("--predict", predict)], [("--window", self.window.is_some())]);
+        apart(&predict, &[("--diagnostics", self.diagnostics)], "those are of the rows that were fitted")?;
+        apart(&[("--save", save)], &window, "no one fit of a group would predict for new data")?;
+        apart(&predict, &window, "--table rows has each row's forecast")?;
+        if formula.is_scan() {
+            self.validate_scan(if save || report { Table::Records } else { table })?;
+        }
+        self.validate_for(table)
     }
 
     fn check_rules_for(&self, table: Table) -> Result<()> {
