@@ -21,6 +21,16 @@ pub enum Error {
 /// The result of any call in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+impl Error {
+    /// Says what a refusal is about. Any other error is no fault of that, and stays as it is.
+    pub(crate) fn about(self, subject: impl std::fmt::Display) -> Self {
+        match self {
+            Self::Input(why) => Self::Input(format!("{subject}: {why}")),
+            other => other,
+        }
+    }
+}
+
 impl From<arrow_schema::ArrowError> for Error {
     fn from(error: arrow_schema::ArrowError) -> Self {
         match error {

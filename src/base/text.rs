@@ -22,6 +22,13 @@ pub(crate) fn quote(text: &str) -> String {
     format!("`{}`", printable(text, 60))
 }
 
+/// The first of some names for a message, and how many are left out.
+pub(crate) fn first_few(names: &[impl AsRef<str>], most: usize) -> String {
+    let shown: Vec<String> = names.iter().take(most).map(|name| quote(name.as_ref())).collect();
+    let more = if names.len() > most { format!(" and {} more", names.len() - most) } else { String::new() };
+    shown.join(", ") + &more
+}
+
 /// The name that takes the fewest edits to become `wanted`, whatever its case.
 pub(crate) fn nearest<'a>(wanted: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let wanted = wanted.trim().to_lowercase();

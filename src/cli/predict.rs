@@ -65,7 +65,7 @@ impl Predict {
         };
         let mut summary = None;
         outlet.write(|format, out| {
-            predict_saved(&model, adapt, (data, table), format, out).map(|own| summary = Some(own))
+            predict_saved(&model, adapt, data, table, format, out).map(|own| summary = Some(own))
         })?;
         summary.iter().flat_map(|summary| &summary.notes).for_each(warn);
         summary.filter(|_| !quiet).into_iter().for_each(say);

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     base::{
-        error::{Error, Result, refuse},
+        error::{Result, refuse},
         text::quote,
     },
     data::{
@@ -31,15 +31,15 @@ pub(super) struct NewData(Whole);
 
 impl NewData {
     pub fn read(data: Data, design: &Design, table: Table, settings: &Settings) -> Result<Self> {
-        let (name, limit, own) = (data.prefix(), settings.reading.limit_on(&data), &design.plan);
+        let (name, limit, own) = (data.subject(), settings.reading.limit_on(&data), &design.plan);
         let keep = if table == Table::Rows { &settings.reporting.keep[..] } else { &[] };
         let wanted: Vec<&str> = own.name_list().into_iter().chain(keep.iter().map(String::as_str)).collect();
         let input = Input::open(data, &wanted, &settings.reading)?;
         let plan = own.for_new_data(&design.values.levels, &input).and_then(|plan| plan.keeping(keep, &input));
-        let plan = plan.map_err(|why| Error::Input(format!("{name}{why}")))?;
+        let plan = plan.map_err(|why| why.about(&name))?;
         if table == Table::Scores && plan.formula.targets.iter().all(|target| target.expression.columns().is_empty()) {
             refuse!(
-                "{name}scores compare predictions with the target {}, and it lacks that",
+                "{name}: scores compare predictions with the target {}, and it lacks that",
                 quote(&own.formula.targets[0].label)
             );
         }

@@ -13,7 +13,7 @@ use crate::{
         design::{Plan, Roles},
         formula::Parsed,
         groups::Groups,
-        input::{Data, Input},
+        input::{Input, within},
     },
     results::{
         output::{Destination, Format},
@@ -62,7 +62,7 @@ impl Model {
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let (path, defaults) = (path.as_ref(), Options::default());
         let model = SavedFile::open(path).and_then(|file| Saved::new(file, Options::clone)?.model());
-        defaults.worded(model.map_err(about(path)))
+        defaults.worded(model.map_err(within(path)))
     }
 
     /// The same for what [`Self::save_to`] wrote.
@@ -90,13 +90,6 @@ impl Model {
             &first.settings,
             entries,
         )
-    }
-}
-
-fn about(path: &Path) -> impl Fn(Error) -> Error {
-    move |why| match why {
-        Error::Input(why) => Error::Input(format!("{}{why}", Data::from(path).prefix())),
-        other => other,
     }
 }
 
@@ -172,23 +165,24 @@ impl Saved {
 pub(crate) fn predict_saved(
     path: &Path,
     adapt: impl FnOnce(&Options) -> Options,
-    (data, table): (Data, Table),
+    data: crate::Data,
+    table: Table,
     format: Format,
     out: &mut (dyn Write + Send),
 ) -> Result<crate::results::summary::Summary> {
     use super::predict::{self, NewData};
 
-    let saved = Saved::new(SavedFile::open(path).map_err(about(path))?, adapt)?;
+    let saved = Saved::new(SavedFile::open(path).map_err(within(path))?, adapt)?;
     let settings = saved.settings.for_table(table);
     let keys = saved.file.key_bytes(saved.plan.keys.len());
     settings.reading.limit().require(keys, || "the keys of the saved model".to_owned())?;
-    let all = saved.file.groups(&saved.plan, false).map_err(about(path))?;
-    let new = NewData::read(data, &saved.fitted(&all, &[]).map_err(about(path))?.design, table, &settings)?;
+    let all = saved.file.groups(&saved.plan, false).map_err(within(path))?;
+    let new = NewData::read(data, &saved.fitted(&all, &[]).map_err(within(path))?.design, table, &settings)?;
     let mut wanted: Vec<usize> =
         all.find(&new.groups()?)?.into_iter().flatten().map(|found| found.code as usize).collect();
     wanted.sort_unstable();
     wanted.dedup();
-    let mut fitted = saved.fitted(&all, &wanted).map_err(about(path))?;
+    let mut fitted = saved.fitted(&all, &wanted).map_err(within(path))?;
     fitted.summary = Default::default();
     let tour = |visit: predict::Visitor<'_>| visit(Some(&fitted)).map(|()| Vec::new());
     predict::emit(&tour, &|_| Ok(new.clone()), table, &settings, &mut |chunks| {

@@ -9,7 +9,7 @@ use crate::{
     base::{
         error::{Result, refuse},
         parallel::spread,
-        text::quote,
+        text::{first_few, quote},
     },
     data::{
         formula::Variable,
@@ -94,8 +94,7 @@ impl Levels {
     pub(super) fn find(&self, wanted: &str, plan: &Plan, must: bool) -> Result<Option<u32>> {
         let level = self.labels.find_named(&self.names, wanted, plan.learning.conventions())?;
         if level.is_none() && must && !plan.roles.partial {
-            let some: Vec<String> = self.names.iter().take(12).map(|name| quote(name)).collect();
-            refuse!("it has no level {}; its levels include {}", quote(wanted), some.join(", "));
+            refuse!("it has no level {}; its levels include {}", quote(wanted), first_few(&self.names, 12));
         }
         Ok(level)
     }

@@ -105,7 +105,7 @@ impl Plan {
         let order = find("order", roles.order.as_slice(), Role::Order)?.pop();
 
         let weights = roles.weights.as_ref().map(|text| needs.take(&column_or_arithmetic(text, &names)?, false));
-        let weights = weights.transpose().map_err(|why| Error::Input(format!("--weights: {why}")))?;
+        let weights = weights.transpose().map_err(|why| why.about("--weights"))?;
 
         let id = roles.id_among(&names)?.map(|column| needs.index(column, Role::Key));
 

@@ -338,6 +338,7 @@ impl Values {
     }
 }
 
+/// Says which column a refusal is about.
 pub(crate) fn about(name: &str) -> impl Fn(Error) -> Error {
-    move |why| Error::Input(format!("column {}: {why}", quote(name)))
+    move |why| why.about(format_args!("column {}", quote(name)))
 }

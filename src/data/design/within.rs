@@ -19,18 +19,6 @@ pub(super) struct FirstStage {
     coding: Coding,
 }
 
-impl Formula {
-    /// Whether it has absorbed effects or instruments.
-    pub fn is_within(&self) -> bool {
-        !self.effects.is_empty() || self.instrumenting.is_some()
-    }
-
-    /// Whether a variable serves only in instruments, so that fitted values do not need it.
-    pub fn is_instrument(&self, variable: usize) -> bool {
-        self.instrumenting.is_some() && !self.terms.iter().any(|term| term.contains(&variable))
-    }
-}
-
 impl Plan {
     /// The needs that effects are made of.
     pub fn absorbed(&self) -> BTreeSet<usize> {

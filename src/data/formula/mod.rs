@@ -122,6 +122,29 @@ impl Formula {
         variables.chain(&mut self.offset).chain(targets).chain(members)
     }
 
+    /// A term as it is written.
+    pub fn label_of(&self, term: usize) -> String {
+        self.terms[term].iter().map(|&variable| self.variables[variable].label.as_str()).collect::<Vec<_>>().join(":")
+    }
+
+    pub fn term_labels(&self) -> Vec<String> {
+        (0..self.terms.len()).map(|term| self.label_of(term)).collect()
+    }
+
+    pub fn target_labels(&self) -> Vec<&str> {
+        self.targets.iter().map(|target| target.label.as_str()).collect()
+    }
+
+    /// Whether it has absorbed effects or instruments.
+    pub fn is_within(&self) -> bool {
+        !self.effects.is_empty() || self.instrumenting.is_some()
+    }
+
+    /// Whether a variable serves only in instruments, so that fitted values do not need it.
+    pub fn is_instrument(&self, variable: usize) -> bool {
+        self.instrumenting.is_some() && !self.terms.iter().any(|term| term.contains(&variable))
+    }
+
     /// The number of a term's columns, with one for a category.
     pub fn width_of(&self, term: &[usize]) -> usize {
         let own = |&variable: &usize| self.variables[variable].expression.numbered_columns().unwrap_or(1);

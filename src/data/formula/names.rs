@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::base::text::{nearest, quote};
+use crate::base::text::{first_few, nearest, quote};
 
 /// The columns of a table.
 pub(crate) struct Names<'a> {
@@ -44,12 +44,9 @@ impl<'a> Names<'a> {
     }
 
     fn suggestion(&self, name: &str) -> String {
-        const SHOWN: usize = 12;
         let Some(nearest) = nearest(name, self.all.iter().map(String::as_str)) else {
             return "; the table has no columns".to_owned();
         };
-        let shown: Vec<String> = self.all.iter().take(SHOWN).map(|known| quote(known)).collect();
-        let more = if self.all.len() > SHOWN { format!(" and {} more", self.all.len() - SHOWN) } else { String::new() };
-        format!("; the nearest is {}. The columns are {}{more}", quote(nearest), shown.join(", "))
+        format!("; the nearest is {}. The columns are {}", quote(nearest), first_few(self.all, 12))
     }
 }

@@ -34,7 +34,7 @@ impl Key {
     }
 
     fn blamed(&self, why: Error) -> Error {
-        Error::Input(format!("key {}: {why}", quote(&self.name)))
+        why.about(format_args!("key {}", quote(&self.name)))
     }
 }
 

@@ -15,7 +15,7 @@ use sort::{Entries, arrange, permute, permuted, sort};
 
 use crate::{
     base::{
-        error::{Error, Result},
+        error::Result,
         parallel::{split_mut, spread},
         text::quote,
     },
@@ -63,7 +63,7 @@ impl Groups {
             drop(pieces);
             let heads: Vec<ArrayRef> = runs.iter_mut().map(|runs| runs.heads.remove(0)).collect();
             let (labels, codes) =
-                collation.code(&heads).map_err(|why| Error::Input(format!("key {}: {why}", quote(name))))?;
+                collation.code(&heads).map_err(|why| why.about(format_args!("key {}", quote(name))))?;
             drop(heads);
             combined = combined.and(name, labels, codes)?;
         }

@@ -4,7 +4,6 @@
 
 mod parser;
 
-pub(crate) use parser::label;
 use parser::{Reference, Sum};
 
 use crate::{
@@ -50,7 +49,7 @@ pub(crate) struct Bound<'a> {
 }
 
 fn about(text: &str) -> impl Fn(Error) -> Error {
-    move |why| Error::Input(format!("--hypothesis {}: {why}", quote(text)))
+    move |why| why.about(format_args!("--hypothesis {}", quote(text)))
 }
 
 impl<'a> Stated<'a> {
@@ -74,7 +73,7 @@ impl<'a> Stated<'a> {
             }
             let whole = parts.iter().find(|part| part.choices.contains(&Choice::All)).and_then(|part| part.term);
             if let Some(term) = whole.filter(|_| sum.parts.len() > 1 || sum.constant != 0.0) {
-                let term = quote(&label(&design.plan.formula, term));
+                let term = quote(&design.plan.formula.label_of(term));
                 refuse!(
                     "{term} stands for several columns, so it can only be tested alone; name one in square brackets"
                 );

@@ -3,7 +3,7 @@
 use crate::{
     base::{
         error::{Error, Result},
-        text::{nearest, quote},
+        text::{first_few, nearest, quote},
     },
     data::formula::Formula,
 };
@@ -190,22 +190,16 @@ impl<'a> Parser<'a> {
         if name.is_empty() {
             return fault("a term or a number is missing");
         }
-        let labels: Vec<String> = (0..self.formula.terms.len()).map(|term| label(self.formula, term)).collect();
-        let known = INTERCEPT.into_iter().take(self.formula.intercept.into()).chain(labels.iter().map(String::as_str));
-        let shown: Vec<String> = known.clone().take(12).map(quote).collect();
-        let nearest = quote(nearest(name, known).unwrap_or_default());
+        let mut known = self.formula.term_labels();
+        known.splice(..0, self.formula.intercept.then(|| INTERCEPT[0].to_owned()));
+        let nearest = quote(nearest(name, known.iter().map(String::as_str)).unwrap_or_default());
         let hint = if name.contains('(') { ". A hypothesis must be linear in them" } else { "" };
         fault(format!(
             "there is no term {}; the nearest is {nearest}. The terms are {}{hint}",
             quote(name),
-            shown.join(", ")
+            first_few(&known, 12)
         ))
     }
-}
-
-/// A term as the formula has it.
-pub(crate) fn label(formula: &Formula, term: usize) -> String {
-    formula.terms[term].iter().map(|&variable| formula.variables[variable].label.as_str()).collect::<Vec<_>>().join(":")
 }
 
 /// What follows `name`, if `text` starts with it as a whole. Back quotes do not count, nor do spaces in a call.

@@ -26,7 +26,10 @@ pub(crate) use scan::{Input, Learning};
 pub(crate) use text::cells;
 pub(crate) use types::{NANOS_PER_DAY, unify, units_per_day, value_type};
 
-use crate::base::error::{Error, Result};
+use crate::base::{
+    error::{Error, Result},
+    text::printable,
+};
 
 /// A table to fit: Arrow batches, or a path.
 ///
@@ -44,11 +47,11 @@ pub enum Data {
 pub(crate) type Stamp = Vec<(PathBuf, Option<(u64, std::time::SystemTime)>)>;
 
 impl Data {
-    /// What to put before a message about it.
-    pub(crate) fn prefix(&self) -> String {
+    /// What a message calls it, as new data.
+    pub(crate) fn subject(&self) -> String {
         match self {
-            Self::Path(path) => within(path)(Error::Input(String::new())).to_string(),
-            Self::Batches(..) => "the new data: ".to_owned(),
+            Self::Path(path) => subject(path),
+            Self::Batches(..) => "the new data".to_owned(),
         }
     }
 
@@ -193,12 +196,10 @@ impl Piece {
 pub(crate) type Sink<'a> = &'a mut (dyn FnMut(Piece) -> Result<()> + Send);
 
 /// Puts the file's name before a message about its content.
-fn within(path: &Path) -> impl Fn(Error) -> Error {
-    move |error| match error {
-        Error::Input(why) if path == Path::new("-") => Error::Input(format!("standard input: {why}")),
-        Error::Input(why) => {
-            Error::Input(format!("{}: {why}", crate::base::text::printable(&path.to_string_lossy(), 1000)))
-        }
-        other => other,
-    }
+pub(crate) fn within(path: &Path) -> impl Fn(Error) -> Error {
+    move |why| why.about(subject(path))
+}
+
+fn subject(path: &Path) -> String {
+    if path == Path::new("-") { "standard input".to_owned() } else { printable(&path.to_string_lossy(), 1000) }
 }

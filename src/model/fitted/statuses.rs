@@ -3,12 +3,9 @@
 use crate::{
     base::{
         error::{Result, refuse},
-        text::quote,
+        text::{first_few, quote},
     },
-    data::{
-        design::{Design, Place},
-        hypothesis::label,
-    },
+    data::design::{Design, Place},
     model::options::Settings,
     numeric::{
         fits::{Fits, Status},
@@ -50,7 +47,7 @@ pub(super) fn tested_terms(design: &Design, settings: &Settings) -> Result<Vec<b
     }
 
     let bare = |name: &str| name.replace(|c: char| c.is_whitespace() || c == '`', "");
-    let labels: Vec<String> = (0..formula.terms.len()).map(|term| label(formula, term)).collect();
+    let labels = formula.term_labels();
     let (first, names) = (usize::from(formula.intercept), design.term_names());
     let mut tested: Vec<bool> =
         (0..names.len()).map(|term| term >= first && design.plan.roles.tested.is_empty()).collect();
@@ -68,8 +65,8 @@ pub(super) fn tested_terms(design: &Design, settings: &Settings) -> Result<Vec<b
             bare(wanted).split('[').next() == Some(&bare(label)) && (design.plan.roles.partial || !wanted.contains('['))
         };
         if columns.is_empty() && !labels.iter().any(of_term) {
-            let known: Vec<String> = labels.iter().take(12).map(|label| quote(label)).collect();
-            refuse!("--test {} is not a term that can be tested; the terms are {}", quote(wanted), known.join(", "));
+            let known = first_few(&labels, 12);
+            refuse!("--test {} is not a term that can be tested; the terms are {known}", quote(wanted));
         }
         columns.into_iter().for_each(|column| tested[first + column] = true);
     }

@@ -2,7 +2,6 @@
 
 use crate::{
     base::text::significant,
-    data::hypothesis::label,
     model::{
         Model,
         options::{Options, Span, StandardErrors, Window},
@@ -29,7 +28,7 @@ impl Model {
             ("Model", Some(kind)),
             ("One for each", list(each)),
             ("Absorbed", list(formula.effects.iter().map(effect))),
-            ("Instrumented", list(instrumented.map(|term| label(formula, term)))),
+            ("Instrumented", list(instrumented.map(|term| formula.label_of(term)))),
             ("Weights", options.weights.clone()),
             ("Penalty", penalty(options)),
             ("Window", window(options)),

@@ -48,7 +48,7 @@ impl<'a> PerFit<'a> {
         reporting: &'a Reporting,
         number: &'a (dyn Fn(usize) -> usize + Sync),
     ) -> Result<Self> {
-        let targets = design.plan.formula.targets.iter().map(|target| target.label.as_str()).collect();
+        let targets = design.plan.formula.target_labels();
         let texts = if table == Table::Tests { &reporting.hypotheses[..] } else { &[] };
         let hypotheses = Hypotheses::new(texts, design, reporting.partial)?;
         Ok(Self { design, p_values, reporting, table, number, terms: design.term_names(), targets, hypotheses })

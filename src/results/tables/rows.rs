@@ -109,7 +109,7 @@ impl<'a> RowValues<'a> {
     }
 
     fn labels(&self) -> Vec<&'a str> {
-        self.source.plan.formula.targets.iter().map(|target| target.label.as_str()).collect()
+        self.source.plan.formula.target_labels()
     }
 
     fn chunk(&self, rows: &[u32], places: &[u64], number: &dyn Fn(usize) -> usize) -> Result<Chunk> {

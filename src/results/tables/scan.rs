@@ -40,7 +40,7 @@ pub(crate) struct ScanTable<'a> {
 
 impl<'a> ScanTable<'a> {
     pub fn new(design: &'a Design, families: &'a Families, reporting: &'a Reporting) -> Self {
-        let targets = design.plan.formula.targets.iter().map(|target| target.label.as_str()).collect();
+        let targets = design.plan.formula.target_labels();
         Self { design, families, reporting, targets }
     }
 

@@ -127,10 +127,7 @@ impl Matrix {
 
     /// Reads it for some `samples`. A table stays in memory as far as `room` goes, and takes from that.
     pub(crate) fn load(&self, samples: &Samples, job: &mut Loading<'_>) -> Result<Arc<Loaded>> {
-        let about = |error| match error {
-            Error::Input(why) => Error::Input(format!("the matrix {}: {why}", quote(&self.name))),
-            other => other,
-        };
+        let about = |why: Error| why.about(format_args!("the matrix {}", quote(&self.name)));
         let (variables, cells) = match &self.origin {
             Origin::Table(data) => {
                 table::read(&self.name, data, samples, job).map(|(names, blocks)| (names, Cells::Blocks(blocks)))

@@ -8,7 +8,7 @@ use super::Loading;
 use crate::{
     base::{
         error::{Result, refuse},
-        text::quote,
+        text::{first_few, quote},
     },
     data::{
         design::{Known, Plan, about},
@@ -67,7 +67,7 @@ impl Samples {
                 codes.iter().filter(|code| places_of(code).is_empty()).count(),
                 codes.len(),
                 quote(column),
-                some(header.iter().copied())
+                first_few(&header, 5)
             ),
         };
         let places = codes.iter().map(place).collect::<Result<_>>()?;
@@ -81,18 +81,11 @@ impl Samples {
             job.notes.push(format!(
                 "the matrix {} has columns that are no rows of the data, and are left out: {}",
                 quote(matrix),
-                some(others.into_iter())
+                first_few(&others, 5)
             ));
         }
         Ok(places)
     }
-}
-
-/// The first few of some names.
-fn some<'a>(names: impl ExactSizeIterator<Item = &'a str>) -> String {
-    const SHOWN: usize = 5;
-    let more = if names.len() > SHOWN { format!(" and {} more", names.len() - SHOWN) } else { String::new() };
-    names.take(SHOWN).map(quote).collect::<Vec<_>>().join(", ") + &more
 }
 
 impl Ids {
