@@ -6,7 +6,7 @@ use nalgebra::{Dim, IsContiguous, Matrix, RawStorage};
 
 use super::{
     Ahead,
-    layouts::{Owned, RowMajor, Slices, Strided},
+    layouts::{RowMajor, Slices, Stored, Strided},
 };
 use crate::base::{
     error::{Result, refuse},
@@ -49,29 +49,10 @@ pub(crate) trait Source: Send + Sync {
 }
 
 /// A float type that [`Columns`] can read: `f64` or `f32`.
-pub trait Float: bytemuck::Pod + Into<f64> + Send + Sync {
-    #[doc(hidden)]
-    const EPSILON: f64;
+pub trait Float: Stored {}
 
-    #[doc(hidden)]
-    fn as_f64s(values: &[Self]) -> Option<&[f64]>;
-}
-
-impl Float for f64 {
-    const EPSILON: f64 = TEXT_EPSILON;
-
-    fn as_f64s(values: &[f64]) -> Option<&[f64]> {
-        Some(values)
-    }
-}
-
-impl Float for f32 {
-    const EPSILON: f64 = f32::EPSILON as f64;
-
-    fn as_f64s(_: &[f32]) -> Option<&[f64]> {
-        None
-    }
-}
+impl Float for f64 {}
+impl Float for f32 {}
 
 /// Borrowed columns of `f64` or `f32`.
 ///
@@ -87,7 +68,7 @@ impl<'a> Columns<'a> {
 
     /// No columns: the terms of a model that has only an intercept.
     pub fn none() -> Self {
-        Self::new(Slices::<f64>(Vec::new()))
+        Self::new(Slices::<&[f64]>::new(Vec::new()))
     }
 
     /// Columns stored row after row, `width` values to a row.
@@ -104,12 +85,8 @@ impl<'a> Columns<'a> {
     /// An array of `shape` groups, rows and columns, as NumPy describes one: the first element is
     /// `values[origin]`, and `strides` count elements. The groups' rows follow one another.
     pub fn strided<T: Float>(values: &'a [T], origin: usize, shape: [usize; 3], strides: [isize; 3]) -> Result<Self> {
-        let reach = |axis: usize| (shape[axis] as i128 - 1) * strides[axis] as i128;
-        let ends = |pick: fn(i128, i128) -> i128| {
-            (0..3).fold(origin as i128, |end, axis| end.saturating_add(pick(reach(axis), 0)))
-        };
-        let (length, lowest, highest) = (length_of(shape)?, ends(i128::min), ends(i128::max));
-        if length > 0 && (lowest < 0 || highest >= values.len() as i128) {
+        length_of(shape)?;
+        if !lies_within(values.len(), origin, &[0, 1, 2].map(|axis| (shape[axis], strides[axis]))) {
             refuse!(
                 "an array of the shape {shape:?} and the strides {strides:?} does not lie within {} values",
                 values.len()
@@ -150,7 +127,7 @@ impl<'a> Columns<'a> {
             self.0.read(0..outs.len(), step * STEP..step * STEP + length, scratch);
             outs.into_iter().zip(scratch.chunks_exact(length)).for_each(|(out, values)| out.copy_from_slice(values));
         });
-        Ok(Columns::new(Owned { columns, epsilons: self.epsilons() }))
+        Ok(Columns::new(Slices::new(columns).rounded_to(self.epsilons())))
     }
 
     /// The number of columns.
@@ -161,6 +138,17 @@ impl<'a> Columns<'a> {
     pub(crate) fn epsilons(&self) -> Vec<f64> {
         (0..self.width()).map(|column| self.0.epsilon(column)).collect()
     }
+}
+
+/// Whether every element of an array is among so many values. The first is at `origin`, and each axis has a length
+/// and a stride.
+pub(crate) fn lies_within(values: usize, origin: usize, axes: &[(usize, isize)]) -> bool {
+    let reach = |&(length, stride): &(usize, isize)| (length as i128 - 1) * stride as i128;
+    let end = |pick: fn(i128, i128) -> i128| {
+        axes.iter().fold(origin as i128, |end, axis| end.saturating_add(pick(reach(axis), 0)))
+    };
+    let count = axes.iter().try_fold(1_usize, |count, axis| count.checked_mul(axis.0));
+    count.is_some_and(|count| count == 0 || (end(i128::min) >= 0 && end(i128::max) < values as i128))
 }
 
 fn length_of(shape: [usize; 3]) -> Result<usize> {
@@ -178,7 +166,7 @@ impl fmt::Debug for Columns<'_> {
 
 impl<'a, T: Float> From<Vec<&'a [T]>> for Columns<'a> {
     fn from(columns: Vec<&'a [T]>) -> Self {
-        Self::new(Slices(columns))
+        Self::new(Slices::new(columns))
     }
 }
 

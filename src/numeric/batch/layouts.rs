@@ -1,30 +1,74 @@
 //! The ways in which a caller's columns may lie in memory.
 
-use std::{marker::PhantomData, ops::Range};
+use std::{
+    marker::PhantomData,
+    ops::{Deref, Range},
+};
 
-use super::{Ahead, Float, Source, transpose::Transposition};
+use super::{Ahead, Float, Source, TEXT_EPSILON, transpose::Transposition};
 
-pub(super) struct Slices<'a, T>(pub Vec<&'a [T]>);
+/// A type in which a caller's columns may be stored.
+pub trait Stored: bytemuck::Pod + Into<f64> + Send + Sync {
+    /// The relative rounding of its values.
+    const EPSILON: f64 = TEXT_EPSILON;
 
-impl<T: Float> Source for Slices<'_, T> {
+    /// The same values, if they are f64 already.
+    fn as_f64s(_: &[Self]) -> Option<&[f64]> {
+        None
+    }
+}
+
+impl Stored for f64 {
+    fn as_f64s(values: &[f64]) -> Option<&[f64]> {
+        Some(values)
+    }
+}
+
+impl Stored for f32 {
+    const EPSILON: f64 = f32::EPSILON as f64;
+}
+
+/// Codes of clusters or levels.
+impl Stored for u32 {}
+
+/// Columns that each lie in one piece, borrowed or owned.
+pub(crate) struct Slices<Column> {
+    columns: Vec<Column>,
+    /// Each one's relative rounding; empty where that is their type's.
+    epsilons: Vec<f64>,
+}
+
+impl<Column> Slices<Column> {
+    pub fn new(columns: Vec<Column>) -> Self {
+        Self { columns, epsilons: Vec::new() }
+    }
+
+    pub fn rounded_to(self, epsilons: Vec<f64>) -> Self {
+        Self { epsilons, ..self }
+    }
+}
+
+impl<T: Stored, Column: Deref<Target = [T]> + Send + Sync> Source for Slices<Column> {
     fn width(&self) -> usize {
-        self.0.len()
+        self.columns.len()
     }
 
     fn rows(&self, column: usize) -> usize {
-        self.0[column].len()
+        self.columns[column].len()
     }
 
     fn read(&self, columns: Range<usize>, rows: Range<usize>, out: &mut [f64]) {
-        widen(&self.0[columns], rows, out);
+        for (column, out) in self.columns[columns].iter().zip(out.chunks_exact_mut(rows.len())) {
+            out.iter_mut().zip(&column[rows.clone()]).for_each(|(out, &value)| *out = value.into());
+        }
     }
 
     fn borrow(&self, column: usize, rows: Range<usize>) -> Option<&[f64]> {
-        T::as_f64s(&self.0[column][rows])
+        T::as_f64s(&self.columns[column][rows])
     }
 
-    fn epsilon(&self, _: usize) -> f64 {
-        T::EPSILON
+    fn epsilon(&self, column: usize) -> f64 {
+        self.epsilons.get(column).copied().unwrap_or(T::EPSILON)
     }
 }
 
@@ -115,58 +159,5 @@ impl<T: Float> Source for Strided<'_, T> {
 
     fn epsilon(&self, _: usize) -> f64 {
         T::EPSILON
-    }
-}
-
-/// A copy of other columns.
-pub(super) struct Owned {
-    pub columns: Vec<Vec<f64>>,
-    pub epsilons: Vec<f64>,
-}
-
-impl Source for Owned {
-    fn width(&self) -> usize {
-        self.columns.len()
-    }
-
-    fn rows(&self, column: usize) -> usize {
-        self.columns[column].len()
-    }
-
-    fn read(&self, columns: Range<usize>, rows: Range<usize>, out: &mut [f64]) {
-        for (column, out) in self.columns[columns].iter().zip(out.chunks_exact_mut(rows.len())) {
-            out.copy_from_slice(&column[rows.clone()]);
-        }
-    }
-
-    fn borrow(&self, column: usize, rows: Range<usize>) -> Option<&[f64]> {
-        Some(&self.columns[column][rows])
-    }
-
-    fn epsilon(&self, column: usize) -> f64 {
-        self.epsilons[column]
-    }
-}
-
-/// Columns of whole numbers that name something.
-pub(super) struct Codes<'a>(pub Vec<&'a [u32]>);
-
-impl Source for Codes<'_> {
-    fn width(&self) -> usize {
-        self.0.len()
-    }
-
-    fn rows(&self, column: usize) -> usize {
-        self.0[column].len()
-    }
-
-    fn read(&self, columns: Range<usize>, rows: Range<usize>, out: &mut [f64]) {
-        widen(&self.0[columns], rows, out);
-    }
-}
-
-fn widen<T: Copy + Into<f64>>(columns: &[&[T]], rows: Range<usize>, out: &mut [f64]) {
-    for (column, out) in columns.iter().zip(out.chunks_exact_mut(rows.len())) {
-        out.iter_mut().zip(&column[rows.clone()]).for_each(|(out, &value)| *out = value.into());
     }
 }

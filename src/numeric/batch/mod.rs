@@ -13,7 +13,8 @@ use std::{ops::Range, sync::Arc};
 pub(crate) use ahead::{Ahead, prefetch};
 pub(crate) use block::{Block, Part, Parts};
 pub use columns::{Columns, Float};
-pub(crate) use columns::{Source, TEXT_EPSILON};
+pub(crate) use columns::{Source, TEXT_EPSILON, lies_within};
+pub(crate) use layouts::Slices;
 pub(crate) use reader::Reader;
 pub(crate) use within::{Effects, Instruments};
 
@@ -145,7 +146,7 @@ impl<'a> Batch<'a> {
         if !(1..=2).contains(&WAYS) {
             refuse!("errors are clustered in one way or in two, not {WAYS}");
         }
-        let clusters = Columns::new(layouts::Codes(clusters.to_vec()));
+        let clusters = Columns::new(Slices::new(clusters.to_vec()));
         check_rows("cluster", &clusters, self.rows())?;
         self.clusters = Some(clusters);
         Ok(self)

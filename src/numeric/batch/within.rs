@@ -1,6 +1,6 @@
 //! A batch's absorbed effects and instruments.
 
-use super::{Batch, Columns, MAX_TERMS, check_rows, layouts::Codes};
+use super::{Batch, Columns, MAX_TERMS, Slices, check_rows};
 use crate::base::error::{Result, refuse};
 
 #[derive(Clone, Debug)]
@@ -33,7 +33,7 @@ impl<'a> Batch<'a> {
     /// # Ok::<(), manyfit::Error>(())
     /// ```
     pub fn absorbing(mut self, effects: &[&'a [u32]]) -> Result<Self> {
-        let codes = Columns::new(Codes(effects.to_vec()));
+        let codes = Columns::new(Slices::new(effects.to_vec()));
         check_rows("effect", &codes, self.rows())?;
         self.intercept &= effects.is_empty();
         self.effects = (!effects.is_empty()).then(|| Effects { codes, widths: vec![1; effects.len()] });

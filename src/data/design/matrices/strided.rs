@@ -13,6 +13,7 @@ use crate::{
         vectors::vectorised,
     },
     data::design::numbers::epsilon_of,
+    numeric::batch::lies_within,
 };
 
 /// What stands for a gap among a table's small integers.
@@ -46,14 +47,7 @@ impl Strided {
         let Some(size) = size.filter(|_| values.null_count() == 0) else {
             refuse!("an array must hold integers or floats, with NaN for a gap, and not {data_type} or nulls");
         };
-        let reach = |&(length, stride): &(usize, isize)| (length as i128 - 1) * stride as i128;
-        let end = |pick: fn(i128, i128) -> i128| {
-            axes.iter().fold(origin as i128, |end, axis| end.saturating_add(pick(reach(axis), 0)))
-        };
-        let count = axes.iter().try_fold(1_usize, |count, axis| count.checked_mul(axis.0));
-        let is_inside =
-            count == Some(0) || (count.is_some() && end(i128::min) >= 0 && end(i128::max) < values.len() as i128);
-        let ([(variables, variable_stride), given @ ..], true) = (axes, is_inside) else {
+        let ([(variables, variable_stride), given @ ..], true) = (axes, lies_within(values.len(), origin, axes)) else {
             refuse!("the axes {axes:?} do not lie within {} values", values.len());
         };
         let mut axes = vec![(1, 1)];

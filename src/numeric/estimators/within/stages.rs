@@ -1,12 +1,10 @@
 //! The plain fits between absorbed columns: one, or with instruments two stages.
 
-use std::ops::Range;
-
 use super::{absorb::Column, sample::Sample};
 use crate::{
     base::{progress::Progress, vectors::dot},
     numeric::{
-        batch::{Batch, Block, Columns, Part, Reader, Source, TEXT_EPSILON},
+        batch::{Batch, Block, Columns, Part, Reader, Slices, TEXT_EPSILON},
         fits::{Depth, Fits, Route, Status},
         inference::dependences::Dependences,
         moments::{Gram, ROUNDOFF, Wanted},
@@ -18,31 +16,10 @@ use crate::{
 };
 
 /// Absorbed columns, whose rounding is that of the larger ones which they are left of.
-struct Left<'a>(Vec<&'a Column>);
-
-impl Source for Left<'_> {
-    fn width(&self) -> usize {
-        self.0.len()
-    }
-
-    fn rows(&self, column: usize) -> usize {
-        self.0[column].values.len()
-    }
-
-    fn read(&self, columns: Range<usize>, rows: Range<usize>, out: &mut [f64]) {
-        for (column, out) in self.0[columns].iter().zip(out.chunks_exact_mut(rows.len())) {
-            out.copy_from_slice(&column.values[rows.clone()]);
-        }
-    }
-
-    fn borrow(&self, column: usize, rows: Range<usize>) -> Option<&[f64]> {
-        Some(&self.0[column].values[rows])
-    }
-
-    fn epsilon(&self, column: usize) -> f64 {
-        let Column { rounding, length, .. } = *self.0[column];
-        if length > 0.0 { rounding / length } else { TEXT_EPSILON }
-    }
+fn left<'a>(columns: &[&'a Column]) -> Columns<'a> {
+    let epsilon = |own: &&Column| if own.length > 0.0 { own.rounding / own.length } else { TEXT_EPSILON };
+    let values = columns.iter().map(|own| &own.values[..]).collect();
+    Columns::new(Slices::new(values).rounded_to(columns.iter().map(epsilon).collect()))
 }
 
 /// A least-squares fit without an intercept.
@@ -85,8 +62,7 @@ impl<'a> Regressor<'a> {
     where
         'a: 'b,
     {
-        let [terms, targets] = [terms, targets].map(|columns| Columns::new(Left(columns.to_vec())));
-        let mut batch = Batch::new(terms, targets).map_err(|_| Status::TooManyTerms)?;
+        let mut batch = Batch::new(left(terms), left(targets)).map_err(|_| Status::TooManyTerms)?;
         batch.weights = Some(&self.sample.weights).filter(|weights| !weights.is_empty()).map(Columns::from);
         Ok(batch.without_intercept().watched(self.progress))
     }
