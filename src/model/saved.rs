@@ -18,7 +18,7 @@ use crate::{
     results::{
         output::{Destination, Format},
         saved::{Header, SavedFile},
-        tables::{Chunk, Chunks, Maker, Table},
+        tables::{Chunks, Table},
     },
 };
 
@@ -82,14 +82,8 @@ impl Model {
                 Err(error) => vec![Err(error)],
             };
         let batches = [Ok(first.file)].into_iter().chain(parts.map(|bytes| SavedFile::of_bytes(bytes?))).flat_map(rows);
-        let jobs = batches.map(|batch| Box::new(|| Ok(Chunk { batch: batch?, ranks: Vec::new() })) as Maker<'_>);
-        write(
-            Chunks { schema: schema.into(), jobs: Box::new(jobs) },
-            Format::Parquet,
-            &mut out,
-            &first.settings,
-            entries,
-        )
+
+        write(Chunks::of(schema.into(), batches), Format::Parquet, &mut out, &first.settings, entries)
     }
 }
 

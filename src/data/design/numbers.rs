@@ -14,7 +14,7 @@ use crate::{
     },
     data::{
         groups::Groups,
-        input::{PIECE_ROWS, units_per_day, value_type},
+        input::{PIECE_ROWS, units_per_day, value_type, with_nans},
     },
     numeric::batch::{TEXT_EPSILON, prefetch},
 };
@@ -169,10 +169,7 @@ pub(super) fn floats(piece: ArrayRef) -> Result<ScalarBuffer<f64>> {
         }
         None => refuse!("it is of the type {data_type}, which is no number"),
     };
-    Ok(match floats.null_count() {
-        0 => floats.values().clone(),
-        _ => floats.iter().map(|value| value.unwrap_or(f64::NAN)).collect(),
-    })
+    Ok(with_nans(&floats))
 }
 
 /// Where a column's values are kept.

@@ -14,7 +14,7 @@ use crate::{
     data::{
         formula::{Expression, Formula, Lag, Names, Parsed, Variable, column_or_arithmetic, is_name_part},
         groups::{Groups, KeyColumn},
-        input::{Input, Kind, Learning, Need, Role, value_type},
+        input::{Input, Kind, Learning, Need, Role, is_bytes, value_type},
     },
     numeric::{batch::MAX_TERMS, estimators::family::Family},
 };
@@ -295,9 +295,7 @@ fn lags<'a>(expressions: impl Iterator<Item = &'a Expression<usize>>) -> Vec<Lag
 }
 
 pub(super) fn is_text(piece: &ArrayRef) -> bool {
-    use DataType::{Binary, BinaryView, FixedSizeBinary, LargeBinary};
-    let data_type = value_type(piece.data_type());
-    data_type.is_string() || matches!(data_type, Binary | LargeBinary | BinaryView | FixedSizeBinary(_))
+    is_bytes(value_type(piece.data_type()))
 }
 
 /// Whether a plain variable with such values is a category: text is, and so is what the formula or

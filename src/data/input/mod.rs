@@ -24,7 +24,7 @@ pub use reading::{DateOrder, Decimal};
 use scan::Findings;
 pub(crate) use scan::{Input, Learning};
 pub(crate) use text::cells;
-pub(crate) use types::{NANOS_PER_DAY, unify, units_per_day, value_type};
+pub(crate) use types::{NANOS_PER_DAY, is_bytes, unify, units_per_day, value_type, with_nans};
 
 use crate::base::{
     error::{Error, Result},

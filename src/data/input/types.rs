@@ -1,6 +1,7 @@
 //! Arrow's types, as far as they differ between the pieces of one column.
 
-use arrow_array::{Array, ArrayRef, new_null_array};
+use arrow_array::{Array, ArrayRef, Float64Array, new_null_array};
+use arrow_buffer::ScalarBuffer;
 use arrow_cast::{CastOptions, cast, cast_with_options};
 use arrow_schema::{DECIMAL128_MAX_PRECISION, DECIMAL256_MAX_PRECISION, DataType, TimeUnit};
 
@@ -106,5 +107,19 @@ fn digits(data_type: &DataType) -> Option<(i16, i16)> {
         | Decimal128(precision, scale)
         | Decimal256(precision, scale) => Some((i16::from(precision) - i16::from(scale), scale.max(0).into())),
         _ => data_type.is_integer().then_some((20, 0)),
+    }
+}
+
+/// Whether a type's values are text or other bytes.
+pub(crate) fn is_bytes(data_type: &DataType) -> bool {
+    use DataType::{Binary, BinaryView, FixedSizeBinary, LargeBinary};
+    data_type.is_string() || matches!(data_type, Binary | LargeBinary | BinaryView | FixedSizeBinary(_))
+}
+
+/// A column's values, with NaN for null.
+pub(crate) fn with_nans(column: &Float64Array) -> ScalarBuffer<f64> {
+    match column.null_count() {
+        0 => column.values().clone(),
+        _ => column.iter().map(|value| value.unwrap_or(f64::NAN)).collect(),
     }
 }

@@ -19,7 +19,7 @@ use crate::{
         error::{Result, refuse},
         parallel::spread,
     },
-    data::input::value_type,
+    data::input::{is_bytes, value_type},
 };
 
 /// A column as its distinct values and each row's index among them.
@@ -161,8 +161,8 @@ fn short(bits: u128) -> Short {
 }
 
 fn hashed(sources: &[ArrayRef], data_type: &DataType) -> Result<Coded> {
-    use DataType::{Binary, BinaryView, Decimal256, FixedSizeBinary, Interval, LargeBinary, Utf8};
-    let is_bytes = data_type.is_string() || matches!(data_type, Binary | LargeBinary | BinaryView | FixedSizeBinary(_));
+    use DataType::{Binary, Decimal256, Interval, Utf8};
+    let is_bytes = is_bytes(data_type);
     if let Decimal256(..) = data_type {
         let values = |index: usize| sources[index].as_primitive::<Decimal256Type>().iter();
         return number(sources, &|index| Ok(values(index).map(|value| value.ok_or(())).collect()));

@@ -1,17 +1,17 @@
 //! The table `average`: each term's estimates over the groups, fitted on a constant as Fama and MacBeth do, or pooled.
 
-use std::{ops::Range, sync::OnceLock};
+use std::ops::Range;
 
 use arrow_array::RecordBatch;
 
 use super::{AllSeries, builder::TableBuilder};
 use crate::{
-    base::error::{Error, Result},
-    data::store::{Extent, Store},
+    base::error::Result,
+    data::store::{Extent, Failure, Store},
     numeric::{
         batch::{Batch, Columns, Source},
         device::{Device, Solver},
-        fits::{Estimate, Fits, Inference, Status},
+        fits::{Estimate, Fits, Status},
         spec::{Errors, Spec},
     },
 };
@@ -21,8 +21,7 @@ struct Aside<'a> {
     store: &'a Store,
     /// Each with the row at which it ends.
     extents: Vec<(Extent, usize)>,
-    /// Reading has no way to fail, so the first failure waits here.
-    failure: &'a OnceLock<Error>,
+    failure: &'a Failure,
 }
 
 impl Source for Aside<'_> {
@@ -39,7 +38,7 @@ impl Source for Aside<'_> {
         for &(extent, end) in &self.extents[self.extents.partition_point(|&(_, end)| end <= row)..] {
             let Some(own) = out.split_off_mut(..end.min(rows.end) - row).filter(|own| !own.is_empty()) else { break };
             let start = extent.start + (extent.bytes - 8 * (end - row)) as u64;
-            _ = self.store.read(start, bytemuck::cast_slice_mut(own)).map_err(|error| self.failure.set(error));
+            self.failure.note(self.store.read(start, bytemuck::cast_slice_mut(own)));
             row += own.len();
         }
     }
@@ -71,17 +70,11 @@ impl AllSeries<'_> {
             taus.get_mut(index).into_iter().for_each(|tau| *tau = f64::NAN);
         }
 
-        let (estimates, mut frame) = (|| means.iter().map(|own| own.0), TableBuilder::default());
+        let mut frame = TableBuilder::default();
         let names: Vec<&str> = self.series.iter().map(|series| series.name.as_str()).collect();
         frame.words("target", &self.targets, self.series.iter().map(|series| series.target));
         frame.words("term", &names, 0..names.len());
-        let figures = [estimates().map(|own| own.value).collect(), estimates().map(|own| own.std_error).collect()];
-        frame.inference(
-            figures,
-            Inference::of_estimates(estimates(), means.len(), self.reporting.level),
-            None,
-            self.reporting.adjust.is_some(),
-        );
+        frame.estimates(&Vec::from_iter(means.iter().map(|own| own.0)), self.reporting);
         if pool {
             frame.floats("tau", taus);
         }
@@ -99,7 +92,7 @@ impl AllSeries<'_> {
             Solver::new(Device::Cpu).fit_with(&Batch::new(Columns::none(), values)?.groups(lengths)?, &spec)
         };
         if let Some(store) = &self.store {
-            let (failure, mut end) = (OnceLock::new(), 0);
+            let (failure, mut end) = (Failure::default(), 0);
             let with_end = |&extent: &Extent| {
                 end += extent.bytes / 8;
                 (extent, end)
@@ -107,7 +100,7 @@ impl AllSeries<'_> {
             let extents = self.series.iter().flat_map(|series| &series.aside).map(with_end).collect();
             let lengths = self.series.iter().map(|series| series.aside.iter().map(|extent| extent.bytes / 8).sum());
             let fits = fit(Columns::new(Aside { store, extents, failure: &failure }), lengths.collect());
-            return failure.into_inner().map_or(fits, Err);
+            return failure.check().and(fits);
         }
         for series in self.series.iter_mut().filter(|_| lags.is_some()) {
             let all = series.estimates.len();

@@ -5,13 +5,11 @@ use std::{
     sync::Arc,
 };
 
-use arrow_array::{
-    Array, ArrayRef, Float64Array, Int64Array, RecordBatch, StringArray, cast::AsArray, types::Float64Type,
-};
+use arrow_array::{Array, ArrayRef, Float64Array, Int64Array, RecordBatch, StringArray, cast::AsArray};
 use arrow_buffer::{BooleanBuffer, NullBuffer, OffsetBuffer, ScalarBuffer};
 use arrow_schema::{DataType, Field, Schema};
 
-use crate::{base::error::Result, results::output::KEY_MARK};
+use crate::{base::error::Result, data::input::with_nans, results::output::KEY_MARK};
 
 #[derive(Default)]
 pub(crate) struct TableBuilder {
@@ -117,12 +115,7 @@ pub(crate) fn read(batch: &RecordBatch, name: &str, data_type: &DataType) -> Res
 
 /// The same as numbers, with NaN for null.
 pub(crate) fn read_floats(batch: &RecordBatch, name: &str) -> Result<ScalarBuffer<f64>> {
-    let column = read(batch, name, &DataType::Float64)?;
-    let column = column.as_primitive::<Float64Type>();
-    Ok(match column.null_count() {
-        0 => column.values().clone(),
-        _ => column.iter().map(|value| value.unwrap_or(f64::NAN)).collect(),
-    })
+    Ok(with_nans(read(batch, name, &DataType::Float64)?.as_primitive()))
 }
 
 pub(crate) fn read_words(batch: &RecordBatch, name: &str) -> Result<StringArray> {

@@ -4,6 +4,7 @@ mod adjusted;
 mod average;
 mod builder;
 mod collinear;
+mod columns;
 mod covariance;
 mod fitted;
 mod hypotheses;
@@ -186,13 +187,10 @@ impl<'a> Chunks<'a> {
         Ok(batches)
     }
 
-    /// A table of one chunk.
-    pub fn whole(batch: RecordBatch) -> Self {
-        let schema = batch.schema();
-        Self {
-            schema,
-            jobs: Box::new(std::iter::once(Box::new(|| Ok(Chunk { batch, ranks: Vec::new() })) as Maker<'a>)),
-        }
+    /// A table whose batches are made already, and in order.
+    pub fn of(schema: SchemaRef, batches: impl Iterator<Item = Result<RecordBatch>> + Send + 'a) -> Self {
+        let jobs = batches.map(|batch| Box::new(|| Ok(Chunk { batch: batch?, ranks: Vec::new() })) as Maker<'a>);
+        Self { schema, jobs: Box::new(jobs) }
     }
 }
 

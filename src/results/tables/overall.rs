@@ -3,7 +3,7 @@
 
 use arrow_array::RecordBatch;
 
-use super::{AllSeries, Chunk, Chunks, Consumer, Maker, Reporting, Solved, Table, adjusted::adjusted};
+use super::{AllSeries, Chunks, Consumer, Reporting, Solved, Table, adjusted::adjusted};
 use crate::{
     base::{error::Result, memory::Limit},
     data::groups::Groups,
@@ -69,7 +69,7 @@ impl<'a> Overall<'a> {
             (None, Some(series)) => {
                 summary.left_out = series.left_out;
                 let (batch, note) = series.average(in_time)?;
-                adjust(Chunks::whole(batch)).map(|()| note)?
+                adjust(Chunks::of(batch.schema(), std::iter::once(Ok(batch)))).map(|()| note)?
             }
             (chunks, None) => chunks.map_or(Ok(()), adjust).map(|()| None)?,
         };
@@ -101,8 +101,8 @@ impl<'a> Overall<'a> {
                 .try_fold(0, |first, batch| series.add_table(batch, first).map(|()| first + batch.num_rows()))?;
         }
         let (schema, mut finished) = (batches[0].schema(), Vec::new());
-        let jobs = batches.into_iter().map(|batch| Box::new(|| Ok(Chunk { batch, ranks: Vec::new() })) as Maker<'_>);
-        let chunks = (self.table != Table::Average).then(|| Chunks { schema, jobs: Box::new(jobs) });
+
+        let chunks = (self.table != Table::Average).then(|| Chunks::of(schema, batches.into_iter().map(Ok)));
         self.finish(chunks, &in_time, &mut |chunks| chunks.collect().map(|all| finished = all))?;
         Ok(finished)
     }

@@ -5,9 +5,9 @@ use std::iter::repeat_n;
 use super::{Chunk, Dependent, Reporting, Table, builder::TableBuilder, hypotheses::Hypotheses, series::Tags};
 use crate::{
     base::error::Result,
-    data::{design::Design, groups::Groups},
+    data::design::Design,
     numeric::{
-        fits::{Estimate, Fit, Inference, Status},
+        fits::{Estimate, Fit, Status},
         inference::permutation::PValues,
     },
     results::saved,
@@ -85,9 +85,7 @@ impl<'a> PerFit<'a> {
         let (groups, mut frame) = (&design.values.groups, TableBuilder::default());
         frame.keys(groups, rows.iter().map(|entry| entry.group as usize))?;
         let ends = || rows.iter().map(|entry| entry.origin as usize);
-        if let (Some(order), Some(need), true) = (&design.values.order, design.plan.order, design.plan.roles.windowed) {
-            frame.key(&design.plan.names[need], order.typed(groups, ends())?);
-        }
+        frame.window_ends(&design.plan, &design.values, ends())?;
         frame.words("target", &self.targets, rows.iter().map(|entry| entry.target as usize));
         if self.table == Table::WideByRow {
             frame.counts(
@@ -114,7 +112,18 @@ impl<'a> PerFit<'a> {
 
     fn coefficients(&self, frame: &mut TableBuilder, entries: &[Entry<'_>], rows: &[Entry<'_>]) {
         frame.words("term", &self.terms, entries.iter().flat_map(|entry| self.terms_of(entry)));
-        frame.coefficients(entries.iter().map(|entry| entry.fit), self.reporting);
+        let mut estimates = Vec::with_capacity(rows.len());
+        for Entry { fit, .. } in entries {
+            let [values, std_errors] =
+                [fit.estimates(), fit.std_errors()].map(|all| all.get(..listed(fit)).unwrap_or(&[f64::NAN]));
+            let df = fit.freedom();
+            estimates.extend(values.iter().zip(std_errors).map(|(&value, &std_error)| Estimate {
+                value,
+                std_error,
+                df,
+            }));
+        }
+        frame.estimates(&estimates, self.reporting);
         if !self.p_values.is_empty() {
             let column = |pick: fn(&PValues) -> &[f64]| {
                 entries
@@ -159,60 +168,4 @@ impl<'a> PerFit<'a> {
 #[inline]
 pub(super) fn listed(fit: &Fit<'_>) -> usize {
     if fit.status() == Status::TooManyTerms { 1 } else { fit.estimates().len().max(1) }
-}
-
-impl TableBuilder {
-    /// The keys of some groups.
-    pub(crate) fn keys(&mut self, all: &Groups, groups: impl Iterator<Item = usize> + Clone) -> Result<()> {
-        for key in &all.keys {
-            self.key(&key.name, key.values(groups.clone())?);
-        }
-        Ok(())
-    }
-
-    pub(crate) fn statuses(&mut self, statuses: impl Iterator<Item = Status>) {
-        self.words("status", &Status::ALL.map(Status::name), statuses.map(|status| status as usize));
-    }
-
-    /// The same, where `None` stands for a figure that a fit cannot estimate.
-    pub(super) fn statuses_or_none(&mut self, statuses: impl Iterator<Item = Option<Status>>) {
-        let names: Vec<&str> = Status::ALL.into_iter().map(Status::name).chain(["not_estimable"]).collect();
-        self.words("status", &names, statuses.map(|status| status.map_or(Status::ALL.len(), |status| status as usize)));
-    }
-
-    /// Estimate, error, test and interval, for each coefficient of each fit.
-    fn coefficients<'a>(&mut self, fits: impl Iterator<Item = Fit<'a>> + Clone, reporting: &Reporting) {
-        let length = fits.clone().map(|fit| listed(&fit)).sum();
-        let [mut estimates, mut std_errors, mut freedom] = [(); 3].map(|()| Vec::with_capacity(length));
-        for fit in fits {
-            estimates.extend_from_slice(fit.estimates().get(..listed(&fit)).unwrap_or(&[f64::NAN]));
-            std_errors.extend_from_slice(fit.std_errors().get(..listed(&fit)).unwrap_or(&[f64::NAN]));
-            freedom.resize(estimates.len(), fit.freedom());
-        }
-        let all = estimates.iter().zip(&std_errors).zip(freedom);
-        let all = all.map(|((&value, &std_error), df)| Estimate { value, std_error, df });
-        let tests = Inference::of_estimates(all, length, reporting.level);
-        self.inference([estimates, std_errors], tests, None, reporting.adjust.is_some());
-    }
-
-    /// Estimates and errors with their tests, which may have degrees of freedom and be `adjusted` later.
-    pub(crate) fn inference(
-        &mut self,
-        [estimates, std_errors]: [Vec<f64>; 2],
-        tests: Inference,
-        df: Option<Vec<Option<usize>>>,
-        adjusted: bool,
-    ) {
-        let (Inference { statistics, p_values, conf_low, conf_high }, rows) = (tests, estimates.len());
-        self.floats("estimate", estimates);
-        self.floats("std_error", std_errors);
-        self.floats("statistic", statistics);
-        df.into_iter().for_each(|df| self.counts("df", df.into_iter()));
-        self.floats("p_value", p_values);
-        if adjusted {
-            self.blank(super::adjusted::COLUMN, rows);
-        }
-        self.floats("conf_low", conf_low);
-        self.floats("conf_high", conf_high);
-    }
 }

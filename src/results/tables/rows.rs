@@ -123,9 +123,7 @@ impl<'a> RowValues<'a> {
 
         let mut frame = TableBuilder::default();
         frame.keys(groups, rows.iter().map(|&row| (places[row] >> 32) as usize))?;
-        if let (Some(order), Some(need), true) = (&values.order, plan.order, plan.roles.windowed) {
-            frame.key(&plan.names[need], order.typed(groups, grouped())?);
-        }
+        frame.window_ends(plan, values, grouped())?;
         for (name, column) in values.kept.columns(groups, &rows)? {
             frame.key(name, column);
         }

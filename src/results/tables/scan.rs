@@ -7,7 +7,7 @@ use crate::{
     base::error::Result,
     data::design::Design,
     numeric::{
-        fits::{Estimate, Inference, Status},
+        fits::{Estimate, Status},
         scan::Test,
     },
 };
@@ -71,11 +71,7 @@ impl<'a> ScanTable<'a> {
         frame.keys(&design.values.groups, rows.clone().map(|test| test.group as usize))?;
         frame.words("target", &self.targets, rows.clone().map(|test| test.target as usize));
         frame.words("term", &names.iter().map(|(_, name)| name).collect::<Vec<_>>(), places.into_iter());
-        let estimates = rows.clone().map(|test| test.estimate);
-        let figures =
-            [estimates.clone().map(|own| own.value).collect(), estimates.clone().map(|own| own.std_error).collect()];
-        let inference = Inference::of_estimates(estimates, length, reporting.level);
-        frame.inference(figures, inference, None, reporting.adjust.is_some());
+        frame.estimates(&Vec::from_iter(rows.clone().map(|test| test.estimate)), reporting);
         frame.counts("n", rows.clone().map(|test| Some(test.n)));
         frame.statuses(rows.clone().map(|test| test.status));
         if reporting.families {
