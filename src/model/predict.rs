@@ -18,7 +18,7 @@ use crate::{
     },
     results::{
         summary::Summary,
-        tables::{Consumer, RowValues, Source, Table},
+        tables::{Consumer, RowRequest, RowValues, Table},
     },
 };
 
@@ -80,7 +80,7 @@ pub(super) fn emit(
             }
         };
         let reporting = (table == Table::Rows).then_some(&settings.reporting);
-        let rows = rows.get_or_insert_with(|| RowValues::new(Source::new(plan, values, reporting)));
+        let rows = rows.get_or_insert_with(|| RowValues::new(RowRequest::new(plan, values, reporting)));
         let found = rows.better(design.values.groups.find(&values.groups)?);
         if design.plan.learnt_width > 0 {
             values.teach(design.values.learnt(found.iter().map(|found| found.map(|found| found.code as usize))));

@@ -14,7 +14,7 @@ use crate::{
     },
     data::{
         input::{Frame, Piece, Role},
-        labels::{Coded, Collation, Found, Labels, bisect, display},
+        labels::{Coded, Collation, Labels, Match, bisect, display},
     },
 };
 
@@ -138,7 +138,7 @@ impl Groups {
     }
 
     /// For each of the `new` groups, the one with the same keys.
-    pub fn find(&self, new: &Self) -> Result<Vec<Option<Found>>> {
+    pub fn find(&self, new: &Self) -> Result<Vec<Option<Match>>> {
         let pairs = || self.keys.iter().zip(&new.keys);
         let found = pairs().map(|(own, new)| own.labels.find(&new.labels).map_err(|why| new.blamed(why)));
         let found = found.collect::<Result<Vec<_>>>()?;
@@ -157,7 +157,7 @@ impl Groups {
                 groups = start..bisect(start..groups.end, |group| own.codes[group] == found.code);
                 exact &= found.exact;
             }
-            groups.next().map(|group| Found { code: group as u32, exact })
+            groups.next().map(|group| Match { code: group as u32, exact })
         };
         Ok((0..new.len()).into_par_iter().with_min_len(1024).map(find).collect())
     }

@@ -26,7 +26,7 @@ pub(crate) fn bisect(mut range: std::ops::Range<usize>, before: impl Fn(usize) -
 
 /// A known label or group.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Found {
+pub(crate) struct Match {
     pub code: u32,
     /// Whether it is the very same, and not only of the same value.
     pub exact: bool,
@@ -37,7 +37,7 @@ impl Labels {
     ///
     /// Text finds the same text. Where a side has a type, or had none because it was in a text file,
     /// a label finds the only one of its value; but `1.10` does not find the text `1.1`.
-    pub fn find(&self, new: &Self) -> Result<Vec<Option<Found>>> {
+    pub fn find(&self, new: &Self) -> Result<Vec<Option<Match>>> {
         let (own_reading, new_reading) = match (self.is_text(), new.is_text()) {
             (true, true) => (self.collation.by_value(), self.collation.by_value()),
             (true, false) => (self.reading_for(new, self.collation.by_value())?, None),
@@ -64,7 +64,7 @@ impl Labels {
             let only = || alike.first().copied().filter(|&known| alike.len() == 1 && self.may_be(known, new, code));
             same.or_else(only)
                 .or_else(|| self.other_blank(new, code))
-                .map(|known| Found { code: known as u32, exact: same.is_some() })
+                .map(|known| Match { code: known as u32, exact: same.is_some() })
         };
         Ok(copies
             .into_par_iter()
@@ -75,7 +75,7 @@ impl Labels {
     }
 
     /// For each of many `new` labels, the one that is held in the very same way, as far as one walk along both finds it.
-    fn copies(&self, new: &Self) -> Result<Vec<Option<Found>>> {
+    fn copies(&self, new: &Self) -> Result<Vec<Option<Match>>> {
         let is_alike = self.values.data_type() == new.values.data_type() || (self.is_text() && new.is_text());
         if !is_alike || new.len() * BISECTION_STEPS < self.len() || self.values.data_type().is_null() {
             return Ok(vec![None; new.len()]);
@@ -88,7 +88,7 @@ impl Labels {
                 Ordering::Less => own += 1,
                 Ordering::Equal => {
                     own += 1;
-                    return Some(Found { code: own as u32 - 1, exact: true });
+                    return Some(Match { code: own as u32 - 1, exact: true });
                 }
                 Ordering::Greater => return None,
             }

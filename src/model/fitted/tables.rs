@@ -18,7 +18,7 @@ use crate::{
     numeric::{batch::segments, device::Device},
     results::{
         summary::Summary,
-        tables::{Chunks, Consumer, PerFit, RowValues, Source, Table},
+        tables::{Chunks, Consumer, PerFit, RowRequest, RowValues, Table},
     },
 };
 
@@ -47,7 +47,7 @@ impl Fitted {
         if table.reads_rows() || settings.windowing.is_some() {
             self.rows()?;
         }
-        let (source, per_fit) = (Source::own(design, (table == Table::Rows).then_some(reporting)), || {
+        let (source, per_fit) = (RowRequest::own(design, (table == Table::Rows).then_some(reporting)), || {
             PerFit::new(table, design, &self.p_values, reporting, number)
         });
         let summary = Mutex::new(self.summary.clone());

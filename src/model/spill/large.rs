@@ -122,7 +122,7 @@ impl Large {
             None => {
                 let mut feeder = Feeder::new(&self.plan, &self.room);
                 let notes = self.open()?.scan(&self.plan.needs, &mut |piece| {
-                    self.settings.progress.advance(0).and_then(|()| feeder.push(piece))
+                    self.settings.progress.proceed().and_then(|()| feeder.push(piece))
                 })?;
                 feeder.finish(notes).map(|buckets| self.buckets.get_or_init(|| buckets))?
             }

@@ -160,7 +160,7 @@ pub(super) fn values(
                 "a lag, unless its rows come in the strictly rising order of whole numbers, periods or times",
             );
         }
-        settings.progress.advance(0)?;
+        settings.progress.proceed()?;
     }
     let disk = Arc::new(disk);
     let mut places: HashMap<usize, (Arc<OnDisk>, usize)> =

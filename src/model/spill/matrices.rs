@@ -31,7 +31,7 @@ pub(crate) fn load_with_matrices(
     let (limit, mut buffer) = (reading.limit_on(data), Buffer::default());
     progress.begin("reading", None);
     let mut notes = input.scan(&plan.needs, &mut |piece| {
-        progress.advance(0)?;
+        progress.proceed()?;
         buffer.hold(plan, piece);
         limit.require(buffer.tally.bytes, || format!("the {} or more samples of a matrix", buffer.tally.rows))
     })?;

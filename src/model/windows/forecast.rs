@@ -5,12 +5,12 @@ use crate::{
     data::design::{Design, Multiplier},
     model::windows::{Run, Windows},
     numeric::inference::dependences::Dependences,
-    results::tables::{RowStatus, RowValues, Scorer, Source},
+    results::tables::{RowRequest, RowStatus, RowValues, Scorer},
 };
 
 impl<'a> Windows<'a> {
     /// These windows must be for forecasts, of the design's own rows. `note` sees the fits as they are made.
-    pub fn forecasts(&self, source: Source<'a>, note: impl Fn(&[Run]) + Sync) -> Result<RowValues<'a>> {
+    pub fn forecasts(&self, source: RowRequest<'a>, note: impl Fn(&[Run]) + Sync) -> Result<RowValues<'a>> {
         let (design, mut forecasts) = (self.design, RowValues::new(source));
         forecasts.match_own();
         spread(forecasts.shares(&self.chunks).into_iter().zip(&self.chunks)).try_for_each(|(mut out, chunk)| {

@@ -147,7 +147,7 @@ impl Solver {
         if spec.is_within() {
             let mut fits = self.require_device().map(|()| Fits::new(batch, spec))?;
             within::fit(batch, &mut fits, self.device == Device::Reference);
-            return batch.progress.advance(0).map(|()| (fits, None));
+            return batch.progress.proceed().map(|()| (fits, None));
         }
         let mut fits = Fits::new(batch, spec);
         let mut sheets = fits.sheets(if spec.family().is_some() { stepping::blocks(batch) } else { batch.blocks() });
@@ -161,7 +161,7 @@ impl Solver {
             let mut job = Fitting::new(self, &ladder, &mut sheets, timed);
             (fits.warning, stages) = (self.perform(&mut job)?, job.stages);
         }
-        batch.progress.advance(0).map(|()| (fits, stages))
+        batch.progress.proceed().map(|()| (fits, stages))
     }
 
     /// Fails if a GPU was asked for and there is none, for work that has no use for one.

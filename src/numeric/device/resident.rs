@@ -177,7 +177,7 @@ impl<'a> Resident<'a> {
                 gpu.moments(batch, Feed::Targets(design), &mut sheets, timed, Answer::Other(&answer)).map(Some)
             };
             match outcome {
-                Ok(stages) => return batch.progress.advance(0).map(|()| (fits, stages)),
+                Ok(stages) => return batch.progress.proceed().map(|()| (fits, stages)),
                 Err(error) if required => return Err(error),
                 Err(error) => warning = Some(self.solver.link.give_up(&error)),
             }
@@ -190,7 +190,7 @@ impl<'a> Resident<'a> {
             });
         }
         fits.warning = warning;
-        batch.progress.advance(0).map(|()| (fits, None))
+        batch.progress.proceed().map(|()| (fits, None))
     }
 
     /// Answers from XᵀY and the stored factor where that is enough, and from the rows where not.

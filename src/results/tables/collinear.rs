@@ -66,7 +66,7 @@ impl Solved<'_> {
         design.values.verify(Some(&blocks.iter().map(|block| block.groups.start).collect::<Vec<_>>()))?;
         let share = blocks.len().div_ceil(8 * rayon::current_num_threads()).clamp(1, 256);
         let found: Vec<Dependent> = spread(blocks.chunks(share)).map(|blocks| self.find(blocks));
-        design.progress.advance(0)?;
+        design.progress.proceed()?;
         let mut all = lock();
         Arc::make_mut(&mut all).0.extend(found.into_iter().flat_map(|found| found.0));
         Ok(Arc::clone(&all))
@@ -80,7 +80,7 @@ impl Solved<'_> {
             batches.entry(own).or_insert_with(|| design.batch_of(own));
         }
         let (mut parts, mut gram) = (Parts::default(), Gram::default());
-        for (&own, batch) in batches.iter().filter(|_| design.progress.advance(0).is_ok()) {
+        for (&own, batch) in batches.iter().filter(|_| design.progress.proceed().is_ok()) {
             let mut reader = Reader::new(batch, 0..0);
             for block in blocks.iter().filter(|block| block.targets.clone().any(|target| layout(block, target) == own))
             {

@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::{Collinear, Entry, RowStatus, RowValues, Scorer, Source, score::Scores};
+use super::{Collinear, Entry, RowRequest, RowStatus, RowValues, Scorer, score::ScoreSheet};
 use crate::{
     base::error::Result,
-    data::{design::Design, labels::Found},
+    data::{design::Design, labels::Match},
     numeric::{batch::segments, fits::Fits},
 };
 
@@ -53,8 +53,8 @@ impl<'a> Solved<'a> {
         self.entries(0..self.len())
     }
 
-    /// Scores the rows of each group that is `found` among the design's by that one's fits.
-    pub fn score(&self, rows: &mut RowValues<'_>, found: &[Option<Found>]) -> Result<()> {
+    /// ScoreSheet the rows of each group that is `found` among the design's by that one's fits.
+    pub fn score(&self, rows: &mut RowValues<'_>, found: &[Option<Match>]) -> Result<()> {
         let (design, source) = (self.design, rows.source);
         let (groups, targets) = (&source.values.groups, design.targets());
         let dependent = self.dependent(found.par_iter().map(|found| found.map(|found| found.code as usize)))?;
@@ -72,7 +72,7 @@ impl<'a> Solved<'a> {
                     scorer.score(&entry, dependent.get(&entry), rows.clone(), ahead, &mut out);
                 }
             }
-            design.progress.advance(0)
+            design.progress.proceed()
         })
     }
 }
@@ -93,11 +93,11 @@ pub(crate) fn points(
     term: Option<usize>,
     visit: &mut dyn FnMut(Point),
 ) -> Result<()> {
-    let (mut scorer, targets) = (Scorer::new(design, Source::own(design, None)), design.targets());
+    let (mut scorer, targets) = (Scorer::new(design, RowRequest::own(design, None)), design.targets());
     let length = (TASK_VALUES / (targets + design.coding.columns.len())).max(1);
     let mut scores = vec![RowStatus::NoFit.into(); length * targets];
     for rows in segments(design.values.groups.rows_of(entry.group as usize), length) {
-        let mut out = Scores { first_row: rows.start, targets, scores: &mut scores, more: &mut [] };
+        let mut out = ScoreSheet { first_row: rows.start, targets, scores: &mut scores, more: &mut [] };
         scorer.score(entry, None, rows.clone(), rows.end, &mut out);
         for (row, score) in rows.zip(scores[entry.target as usize..].iter().step_by(targets)) {
             let (fitted, residual) = (score.fitted, score.residual);
@@ -105,7 +105,7 @@ pub(crate) fn points(
                 visit(Point { term: term.map_or(0.0, |term| scorer.term(term, row)), fitted, residual });
             }
         }
-        design.progress.advance(0)?;
+        design.progress.proceed()?;
     }
     Ok(())
 }

@@ -27,7 +27,7 @@ pub(crate) use overall::Overall;
 pub(crate) use per_fit::{Entry, PerFit};
 pub(crate) use rows::RowValues;
 pub(crate) use scan::{Families, ScanTable};
-pub(crate) use score::{RowStatus, Source};
+pub(crate) use score::{RowRequest, RowStatus};
 pub(crate) use scoring::Scorer;
 use series::AllSeries;
 

@@ -10,31 +10,31 @@ use rayon::prelude::*;
 use super::{
     CHUNK_CELLS, Chunk, Chunks, Consumer, RowStatus, Table,
     builder::TableBuilder,
-    score::{Score, Scores, Source},
+    score::{RowRequest, Score, ScoreSheet},
 };
 use crate::{
     base::{
         error::Result,
         parallel::{split_mut, spread},
     },
-    data::{groups::Groups, labels::Found, sizes::key_bytes},
+    data::{groups::Groups, labels::Match, sizes::key_bytes},
     numeric::batch::segments,
     results::summary::Summary,
 };
 
 /// The scores of a table's rows, by grouped row and then by target.
 pub(crate) struct RowValues<'a> {
-    pub source: Source<'a>,
+    pub source: RowRequest<'a>,
     scores: Vec<Score>,
     /// What the source asks for beside them.
     more: Vec<f64>,
     /// For each group, the fitted one that it is scored by.
-    found: Vec<Option<Found>>,
+    found: Vec<Option<Match>>,
 }
 
 impl<'a> RowValues<'a> {
     /// No row has been scored yet.
-    pub fn new(source: Source<'a>) -> Self {
+    pub fn new(source: RowRequest<'a>) -> Self {
         let (groups, targets) = (&source.values.groups, source.plan.formula.targets.len());
         let scores = rayon::iter::repeat_n(RowStatus::UnseenGroup.into(), groups.rows() * targets)
             .with_min_len(1 << 16)
@@ -52,19 +52,19 @@ impl<'a> RowValues<'a> {
     }
 
     /// Each group as its own match.
-    pub fn match_own(&mut self) -> Vec<Option<Found>> {
-        self.better((0..self.groups().len() as u32).map(|code| Some(Found { code, exact: true })).collect())
+    pub fn match_own(&mut self) -> Vec<Option<Match>> {
+        self.better((0..self.groups().len() as u32).map(|code| Some(Match { code, exact: true })).collect())
     }
 
     /// Those among the groups' matches with some fits that are better than any before, and are to be scored.
-    pub fn better(&mut self, mut found: Vec<Option<Found>>) -> Vec<Option<Found>> {
+    pub fn better(&mut self, mut found: Vec<Option<Match>>) -> Vec<Option<Match>> {
         let (groups, targets, more) = (self.groups(), self.targets(), self.source.more().count());
         for (group, (known, new)) in self.found.iter_mut().zip(&mut found).enumerate() {
             match (*known, *new) {
                 (_, None) => {}
                 (None, _) => *known = *new,
-                (Some(Found { exact: true, .. }), _) => *new = None,
-                (Some(_), Some(Found { exact, .. })) => {
+                (Some(Match { exact: true, .. }), _) => *new = None,
+                (Some(_), Some(Match { exact, .. })) => {
                     let cells = groups.offsets[group] * targets..groups.offsets[group + 1] * targets;
                     self.more[cells.start * more..cells.end * more].fill(f64::NAN);
                     self.scores[cells].fill(RowStatus::UnseenGroup.into());
@@ -77,12 +77,12 @@ impl<'a> RowValues<'a> {
     }
 
     /// The places for consecutive ranges of grouped rows, from the first on.
-    pub fn shares(&mut self, tasks: &[Range<usize>]) -> Vec<Scores<'_>> {
+    pub fn shares(&mut self, tasks: &[Range<usize>]) -> Vec<ScoreSheet<'_>> {
         let (targets, more) = (self.targets(), self.source.more().count());
         let scores = split_mut(&mut self.scores, tasks.iter().map(|rows| rows.len() * targets));
         let more = split_mut(&mut self.more, tasks.iter().map(|rows| rows.len() * targets * more));
         let share =
-            |((scores, more), rows): (_, &Range<usize>)| Scores { first_row: rows.start, targets, scores, more };
+            |((scores, more), rows): (_, &Range<usize>)| ScoreSheet { first_row: rows.start, targets, scores, more };
         scores.into_iter().zip(more).zip(tasks).map(share).collect()
     }
 
@@ -113,7 +113,7 @@ impl<'a> RowValues<'a> {
     }
 
     fn chunk(&self, rows: &[u32], places: &[u64], number: &dyn Fn(usize) -> usize) -> Result<Chunk> {
-        let (Source { plan, values, .. }, groups, targets) = (self.source, self.groups(), self.targets());
+        let (RowRequest { plan, values, .. }, groups, targets) = (self.source, self.groups(), self.targets());
         let rows: Vec<usize> = rows.iter().flat_map(|&row| std::iter::repeat_n(row as usize, targets)).collect();
         let (grouped, all_targets) =
             (|| rows.iter().map(|&row| places[row] as u32 as usize), || (0..targets).cycle().take(rows.len()));

@@ -37,7 +37,7 @@ impl From<RowStatus> for Score {
 
 /// Rows to score, and what is asked of them.
 #[derive(Clone, Copy)]
-pub(crate) struct Source<'a> {
+pub(crate) struct RowRequest<'a> {
     pub plan: &'a Plan,
     pub values: &'a Values,
     /// With its level.
@@ -47,7 +47,7 @@ pub(crate) struct Source<'a> {
     pub(super) only_usable: bool,
 }
 
-impl<'a> Source<'a> {
+impl<'a> RowRequest<'a> {
     /// New rows. Without `reporting` they are wanted only for their residuals.
     pub fn new(plan: &'a Plan, values: &'a Values, reporting: Option<&Reporting>) -> Self {
         let interval = reporting.and_then(|reporting| Some((reporting.interval?, reporting.level)));
@@ -68,15 +68,15 @@ impl<'a> Source<'a> {
 }
 
 /// The place for the scores of some grouped rows, by row and then by target.
-pub(crate) struct Scores<'a> {
+pub(crate) struct ScoreSheet<'a> {
     pub first_row: usize,
     pub targets: usize,
     pub scores: &'a mut [Score],
-    /// What [`Source::more`] names, for one score after another.
+    /// What [`RowRequest::more`] names, for one score after another.
     pub more: &'a mut [f64],
 }
 
-impl Scores<'_> {
+impl ScoreSheet<'_> {
     pub fn status(&mut self, row: usize, target: usize) -> &mut RowStatus {
         &mut self.scores[(row - self.first_row) * self.targets + target].status
     }

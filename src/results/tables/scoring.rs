@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::{
     Entry, Interval,
-    score::{RowStatus, Score, Scores, Source},
+    score::{RowRequest, RowStatus, Score, ScoreSheet},
 };
 use crate::{
     base::vectors::dot,
@@ -25,7 +25,7 @@ const NO_SLACK: f64 = 1e-10;
 /// Holds a few rows' terms under one layout, and applies fits to them.
 pub(crate) struct Scorer<'a> {
     design: &'a Design,
-    source: Source<'a>,
+    source: RowRequest<'a>,
     /// Whether the rows are those that the fits were made from.
     own: bool,
     students: Students,
@@ -48,7 +48,7 @@ pub(crate) struct Scorer<'a> {
 }
 
 impl<'a> Scorer<'a> {
-    pub fn new(design: &'a Design, source: Source<'a>) -> Self {
+    pub fn new(design: &'a Design, source: RowRequest<'a>) -> Self {
         let [terms, targets, offsets, weights, rises, centred, whitened] = Default::default();
         let own = std::ptr::eq(source.values, &design.values) && !design.plan.roles.windowed;
         let (students, statuses) = (Students::new(source.interval.map_or(0.5, |(_, level)| level)), Vec::new());
@@ -72,7 +72,7 @@ impl<'a> Scorer<'a> {
     }
 
     fn load(&mut self, layout: usize, rows: Range<usize>) {
-        let (design, Source { plan: Plan { formula, .. }, values, .. }, length) =
+        let (design, RowRequest { plan: Plan { formula, .. }, values, .. }, length) =
             (self.design, self.source, rows.len());
         let terms = design.terms(values, formula, layout);
         self.terms.resize(terms.width() * length, 0.0);
@@ -132,7 +132,7 @@ impl<'a> Scorer<'a> {
         self.terms[term * self.rows.len() + row - self.rows.start]
     }
 
-    /// Scores some rows by a fit. If they are not at hand, those up to `ahead` are read with them.
+    /// ScoreSheet some rows by a fit. If they are not at hand, those up to `ahead` are read with them.
     #[inline]
     pub fn score(
         &mut self,
@@ -140,7 +140,7 @@ impl<'a> Scorer<'a> {
         dependences: Option<&Dependences>,
         rows: Range<usize>,
         ahead: usize,
-        out: &mut Scores<'_>,
+        out: &mut ScoreSheet<'_>,
     ) {
         if self.layout != entry.layout as usize || rows.start < self.rows.start || self.rows.end < rows.end {
             self.load(entry.layout as usize, rows.start..ahead);
@@ -206,7 +206,7 @@ impl<'a> Scorer<'a> {
         }
     }
 
-    /// Writes what [`Source::more`] names, for a row that has a fitted value.
+    /// Writes what [`RowRequest::more`] names, for a row that has a fitted value.
     fn explain(
         &mut self,
         fit: &Fit<'_>,

@@ -60,7 +60,7 @@ impl Values {
                 }
             };
             table.par_chunks_mut(width).enumerate().for_each_init(Vec::new, learn);
-            progress.advance(0)?;
+            progress.proceed()?;
         }
         self.teach(table);
         Ok(())

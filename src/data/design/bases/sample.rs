@@ -147,7 +147,7 @@ impl<'a> Sample<'a> {
         let of_share = |share: Range<usize>| {
             let mut room = Vec::new();
             let of_rows = |rows: Range<usize>| map(self.measure(rows.clone(), self.load(rows, &mut room), &mut room));
-            segments(share, HELD_ROWS).take_while(|_| self.progress.advance(0).is_ok()).map(of_rows).reduce(join)
+            segments(share, HELD_ROWS).take_while(|_| self.progress.proceed().is_ok()).map(of_rows).reduce(join)
         };
         let shares: Vec<_> = segments(self.rows.clone(), self.rows.len().div_ceil(SHARES)).collect();
         let shares: Vec<Option<T>> = spread(shares).map(of_share);

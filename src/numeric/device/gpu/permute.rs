@@ -151,7 +151,7 @@ impl Launched<'_> {
             };
             (head, tally)
         };
-        let ((head, tally), _) = self.flight.land(|| progress.advance(0), read)?;
+        let ((head, tally), _) = self.flight.land(|| progress.proceed(), read)?;
         if head[0] == launch.nonce && head[1] > launch.most_doubtful {
             return Ok(None);
         }

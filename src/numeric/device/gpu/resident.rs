@@ -89,7 +89,7 @@ impl Gpu {
             let values: usize = together.iter().map(|submission| submission.load.held).sum();
             let (buffer, mut base) = (self.buffer(8 * values, wgpu::BufferUsages::STORAGE)?, 0);
             for submission in together {
-                batch.progress.advance(0)?;
+                batch.progress.proceed()?;
                 running.drain(..usize::from(running.len() == RING)).try_for_each(Flight::finish)?;
                 let (filled, receipts) = work.fill(&batch, submission, base, &Clock::default())?;
                 let starts = filled.segments.iter().flatten().map(|segment| segment.start as usize);

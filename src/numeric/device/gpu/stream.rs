@@ -127,7 +127,7 @@ impl Gpu {
                 .for_each(|mut block| run.absorb(&mut block));
         };
         rayon::in_place_scope(|scope| {
-            while (waiting.len() > 0 || !running.is_empty()) && batch.progress.advance(0).is_ok() {
+            while (waiting.len() > 0 || !running.is_empty()) && batch.progress.proceed().is_ok() {
                 let mut arrivals = Vec::new();
                 if (running.len() == RING || waiting.len() == 0)
                     && let Some((flight, packets, receipts)) = running.pop_front()

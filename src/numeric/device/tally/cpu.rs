@@ -70,7 +70,7 @@ impl WithSimd for Task<'_> {
         let (mut filled, mut sums) = (Vec::new(), Sums::default());
 
         for (plane, counts) in planes.zip(tally.counts.as_chunks_mut::<LANES>().0) {
-            progress.advance(0)?;
+            progress.proceed()?;
             let residuals = &tile.residuals[(plane - tile.planes.start) * rows..][..rows];
             if !holes.is_empty() {
                 filled = residuals.repeat(4);

@@ -177,7 +177,7 @@ impl Model {
         let places = (rows < all)
             .then(|| targets[0].values.iter().map(|value| if value.is_nan() { None } else { next.next() }).collect());
         let residuals = |values, basis: &[f64]| {
-            progress.advance(0)?;
+            progress.proceed()?;
             Ok(vectorised(
                 #[inline(always)]
                 || residuals(values, &missing, batch.intercept, basis),
@@ -257,7 +257,7 @@ impl<'a> Judge<'a> {
     pub fn statistic(&mut self, model: &Model, test: &Test, shuffle: Shuffle<'_>) -> Result<f64> {
         self.credit = match self.credit.checked_sub(model.basis.len()) {
             Some(credit) => credit,
-            None => self.progress.advance(0).map(|()| UNWATCHED_PRODUCTS)?,
+            None => self.progress.proceed().map(|()| UNWATCHED_PRODUCTS)?,
         };
         let Self { residuals, shuffled, .. } = self;
         Ok(vectorised(

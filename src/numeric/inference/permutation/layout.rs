@@ -204,7 +204,7 @@ impl Shape {
                 thresholds[lane] = (test.threshold / (test.threshold + model.df)) as f32;
             }
         }
-        progress.advance(0).map(|()| (Tile { planes: 0..0, residuals, own, basis: 0, gaps }, thresholds))
+        progress.proceed().map(|()| (Tile { planes: 0..0, residuals, own, basis: 0, gaps }, thresholds))
     }
 
     /// Gives `put` each entry of a strand's basis with its place. If `turned`, a reflection first

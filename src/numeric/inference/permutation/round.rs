@@ -110,7 +110,7 @@ impl<'a> Round<'a> {
     pub fn count(&self, seed: u64, shuffles: usize, done: impl Fn(usize) -> Result<()>) -> Result<Vec<Counts>> {
         let mut permuters = Vec::new();
         for (pack, _) in &self.packs {
-            self.progress.advance(0)?;
+            self.progress.proceed()?;
             permuters.push(if let Engine::Gpu(gpu) = self.engine { Permuter::new(gpu, pack)? } else { None });
         }
         // Each step has a turn for each pack, and a last one in which their tallies are added up.

@@ -22,7 +22,7 @@ pub(super) fn canonical_columns(batch: &Batch<'_>, group: usize) -> Result<Vec<V
         let mut columns: Vec<Vec<f64>> = (0..terms + targets.len()).map(|_| Vec::with_capacity(all.len())).collect();
         let mut reader = Reader::new(batch, targets.clone());
         for rows in segments(all.clone(), 512) {
-            progress.advance(0)?;
+            progress.proceed()?;
             reader.load(rows.clone());
             let sources = (0..terms).map(|term| reader.term(term, rows.start));
             for (out, values) in
@@ -40,7 +40,7 @@ pub(super) fn canonical_columns(batch: &Batch<'_>, group: usize) -> Result<Vec<V
 
     let mut order = Vec::with_capacity(all.len());
     for rows in segments(0..all.len(), 4096) {
-        progress.advance(0)?;
+        progress.proceed()?;
         order.extend(rows.filter(|&row| {
             let is_present = |column: &Vec<f64>| column[row].is_finite();
             columns[..terms].iter().all(is_present) && columns[terms..].iter().any(is_present)
@@ -51,7 +51,7 @@ pub(super) fn canonical_columns(batch: &Batch<'_>, group: usize) -> Result<Vec<V
         sorted.clear();
         sorted.extend(order.iter().map(|&row| column[row]));
         std::mem::swap(sorted, column);
-        progress.advance(0)
+        progress.proceed()
     };
     spread(&mut columns).at_least(TASK_VALUES / (order.len() + 1) + 1).try_map_with(Vec::new, reorder)?;
     Ok(columns)
@@ -67,7 +67,7 @@ fn sort(rows: &mut [usize], columns: &[Vec<f64>], progress: &Progress) -> Result
         rows.sort_unstable_by(compare);
         return Ok(());
     }
-    progress.advance(0)?;
+    progress.proceed()?;
     let (lower, _, upper) = rows.select_nth_unstable_by(rows.len() / 2, compare);
     let (lower, upper) = join(|| sort(lower, columns, progress), || sort(upper, columns, progress));
     lower.and(upper)
