@@ -6,6 +6,7 @@
 
 mod basis;
 mod clock;
+mod fitting;
 mod forecast;
 mod history;
 mod judge;
@@ -15,27 +16,18 @@ mod slider;
 
 use std::{collections::HashMap, ops::Range};
 
-use clock::{Clock, Decayed};
+use clock::Clock;
 use history::{AllCheckpoints, Checkpoints, History};
-use judge::Judge;
-use rebased::Rebased;
-use rows::Rows;
-use slider::Slider;
 
 use crate::{
-    base::{error::Result, lanes::MOST_LANES, parallel::spread},
+    base::{error::Result, parallel::spread},
     data::{design::Design, sizes::key_bytes},
     model::options::Settings,
     numeric::{
-        batch::{Batch, Block, Columns, Part, Parts, Reader},
         device::Check,
-        fits::{Depth, Fit, Fits, Route, Sheet, Status},
-        inference::{dependences::Dependences, robust::Scheme},
-        moments::{Gram, Moments, Wanted},
-        reference,
-        solve::Ladder,
+        fits::{Depth, Fit, Fits, Status},
     },
-    results::tables::{Dependent, Entry},
+    results::tables::Entry,
 };
 
 /// Coefficients in a chunk, unless its windows are so long that starting one would outweigh it.
@@ -168,153 +160,4 @@ impl<'a> Windows<'a> {
             })
         })
     }
-
-    /// Fits one of the chunks. If more than their estimates is kept, also finds why any are collinear.
-    pub fn fit(&self, chunk: Range<usize>) -> Result<(Vec<Run>, Dependent)> {
-        let (design, groups, mut dependent) = (self.design, &self.design.values.groups, Dependent::default());
-        let (mut scratch, mut batches) = (Scratch { gram: Gram::cancellable(), ..Scratch::default() }, HashMap::new());
-        let run = |group: usize| {
-            let all = groups.rows_of(group);
-            let rows = all.start.max(chunk.start)..all.end.min(chunk.end);
-            let windows = self.clock.windows(all, rows.clone(), self.forecast);
-            let mut run = Run { group, rows, windows, fits: Vec::new(), check: None };
-            for layout in (0..design.targets()).map(|target| design.place(group, target).layout) {
-                if run.fits.iter().any(|(done, _)| *done == layout) {
-                    continue;
-                }
-                let batch: &Batch<'_> = batches.entry(layout).or_insert_with(|| design.batch_of(layout));
-                let fits = self.fit_layout(&run, batch, layout, self.by_reference, &mut scratch, &mut dependent)?;
-                if self.settings.check {
-                    let check = Check::between(
-                        &fits,
-                        &self.fit_layout(&run, batch, layout, true, &mut scratch, &mut Dependent::default())?,
-                    );
-                    run.check = Some(
-                        run.check.unwrap_or_default().join(Check { worst_at: (group, check.worst_at.1), ..check }),
-                    );
-                }
-                run.fits.push((layout, fits));
-            }
-            Ok(run)
-        };
-        let runs = (groups.group_of(chunk.start)..=groups.group_of(chunk.end - 1)).map(run).collect::<Result<_>>()?;
-        Ok((runs, dependent))
-    }
-
-    fn fit_layout(
-        &self,
-        run: &Run,
-        batch: &Batch<'_>,
-        layout: usize,
-        by_reference: bool,
-        Scratch { slider, ahead, rows, parts, gram }: &mut Scratch,
-        dependent: &mut Dependent,
-    ) -> Result<Fits> {
-        let spec = &self.settings.spec;
-        let mut fits = Fits::with_groups(batch, spec, run.rows.len(), batch.weights.is_some() || self.clock.decays());
-        if by_reference {
-            fits = fits.with_sensitivities();
-        }
-        let (ladder, all_targets) = (Ladder::new(batch, spec), 0..self.design.targets());
-        let resumes = self.checkpoints.contains_key(&(run.group, 0)) && run.rows.start > batch.rows_of(run.group).start;
-        let (clock, rebases) = (self.clock, spec.is_least_squares() && !spec.is_robust());
-        let first = if resumes { self.resume_at(run.group, run.rows.start) } else { run.windows[0].start };
-        let span = first..run.windows[run.windows.len() - 1].end;
-
-        let spanned = Batch { offsets: [span.start, span.end].into(), ..batch.clone() };
-        let one_row = Block { groups: 0..1, targets: all_targets.clone() };
-        parts.find(&one_row, &mut Reader::new(&spanned, all_targets.clone()));
-        let own = |target: &usize| self.design.place(run.group, *target).layout == layout;
-        for shared in parts.iter().map(|part| part.targets.iter().copied().filter(own).collect::<Vec<_>>()) {
-            // Before a checkpoint, each target may have had other gaps.
-            for targets in shared.chunks(if resumes { 1 } else { shared.len().max(1) }) {
-                let checkpoints = self.checkpoints.get(&(run.group, targets[0])).filter(|_| resumes);
-                let (history, part) = (History { clock, batch, checkpoints }, Part { group: 0, targets, gaps: true });
-                rows.load(batch, targets, span.clone());
-                slider.restart(rows, history.before(first));
-                let mut rebased = None;
-                let mut answer_rebased = |window: &Range<usize>, moments: &Moments, sheet: &mut Sheet<'_>| {
-                    let rebased = match &mut rebased {
-                        Some(rebased) => rebased,
-                        None => rebased.insert(Rebased::new(Judge::new(&ladder, part), &history, rows, sheet)?),
-                    };
-                    rebased.answer(window, moments, sheet)
-                };
-                let mut rest = fits.sheet(one_row.clone());
-                let (lanes, mut written) = (if by_reference { 1 } else { ladder.lanes(targets) }, [false; MOST_LANES]);
-                let mut lane = 0;
-                for (index, (row, window)) in run.rows.clone().zip(&run.windows).enumerate() {
-                    if lane == 0 {
-                        let next = &run.windows[index..run.windows.len().min(index + lanes)];
-                        for (window, moments) in next.iter().zip(&mut *ahead) {
-                            match window.is_empty() {
-                                true => moments.clear(0, 0),
-                                false => std::mem::swap(moments, slider.slide(&clock, rows, window.clone())?),
-                            }
-                        }
-                        let next = &ahead[..next.len()];
-                        written = match next.iter().all(|moments| moments.counts.rows >= self.min_rows) {
-                            true => ladder.answer_together(targets[0], next, &mut rest),
-                            false => [false; MOST_LANES],
-                        };
-                    }
-                    let (sheet, moments, is_written) =
-                        (&mut rest.split_off(one_row.clone()), &ahead[lane], written[lane]);
-                    lane = if lane + 1 < lanes { lane + 1 } else { 0 };
-                    if moments.counts.rows < self.min_rows.max(1) && !moments.counts.negative_weight {
-                        let scheme = (!self.design.plan.clusters.is_empty())
-                            .then(|| Scheme::new(spec.errors, &self.alone(batch, window), part))
-                            .flatten();
-                        let route = if by_reference { Route::Reference } else { Route::Cpu };
-                        sheet.refuse(part, Status::TooFewRows, moments.counts.rows, route, scheme.as_ref());
-                    } else if by_reference {
-                        reference::answer(&self.alone(batch, window), spec, part, sheet);
-                    } else if !(is_written
-                        || ladder.answer_without_rows(part, moments, sheet)
-                        || (rebases && answer_rebased(window, moments, sheet)?))
-                    {
-                        let alone = self.alone(batch, window);
-                        let moments = gram.of(
-                            &mut Reader::new(&alone, targets[0]..targets[targets.len() - 1] + 1),
-                            part,
-                            Wanted::All,
-                        );
-                        Ladder::new(&alone, spec).answer(part, moments, Route::Cpu, sheet);
-                    }
-                    clock.progress.proceed()?;
-                    for &target in targets.iter().filter(|_| spec.depth > Depth::Estimates) {
-                        let slot = sheet.slot(0, target);
-                        if !slot.line[0].is_nan() && slot.estimates.iter().any(|own| own.is_nan()) {
-                            let own = Dependences::new(slot.estimates, moments, |term| batch.terms.0.epsilon(term));
-                            dependent.insert([run.group, row, target], own.into());
-                        }
-                    }
-                }
-            }
-        }
-        Ok(fits)
-    }
-
-    /// A batch whose only group is one window, for a fit that needs its rows.
-    fn alone<'b>(&'b self, batch: &Batch<'b>, window: &Range<usize>) -> Batch<'b> {
-        let mut alone = Batch { offsets: [window.start, window.end].into(), ..batch.clone() };
-        if self.clock.decays() {
-            alone.weights = Some(Columns::new(Decayed {
-                clock: self.clock,
-                last: window.end.saturating_sub(1),
-                weights: alone.weights,
-            }));
-        }
-        alone
-    }
-}
-
-#[derive(Default)]
-struct Scratch {
-    slider: Slider,
-    /// The moments of the windows that are solved together.
-    ahead: [Moments; MOST_LANES],
-    rows: Rows,
-    parts: Parts,
-    gram: Gram,
 }
