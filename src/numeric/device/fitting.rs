@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Instant};
 
 use super::{
     Contest, Opened, Solver, Workload,
+    backlog::{Backlog, TRIALS, foretell},
     cpu::{self, on_cpu},
     gpu::{Answer, Feed, Stages},
     on_gpu,
@@ -24,24 +25,12 @@ const WIDE: usize = 32;
 /// What one multiplication and addition takes of a slow core with AVX2.
 pub(super) const PRODUCT_SECONDS: f64 = 0.1e-9;
 
-/// A trial takes about one part in this many of the job.
-pub(super) const TRIALS: usize = 48;
-
 pub(super) struct Fitting<'a, 'b> {
     solver: &'a Solver,
     ladder: &'a Ladder<'a>,
-    /// Those that are still to be filled.
-    sheets: &'a mut [Sheet<'b>],
-    /// Sheets in a trial; none if they are too few to share out.
-    step: Option<usize>,
+    backlog: Backlog<'a, 'b>,
     timed: bool,
     pub stages: Option<Stages>,
-}
-
-/// How many of so many sheets a trial takes, unless they are too few to share out.
-pub(super) fn trial_sheets(sheets: usize) -> Option<usize> {
-    let threads = rayon::current_num_threads();
-    (sheets >= 8 * threads).then(|| (sheets / TRIALS).next_multiple_of(threads).max(threads))
 }
 
 /// The size of `rows` rows of so many terms and targets.
@@ -53,7 +42,7 @@ pub(super) fn workload(rows: usize, terms: usize, targets: usize, divisible: boo
 
 impl<'a, 'b> Fitting<'a, 'b> {
     pub fn new(solver: &'a Solver, ladder: &'a Ladder<'a>, sheets: &'a mut [Sheet<'b>], timed: bool) -> Self {
-        Self { solver, ladder, step: trial_sheets(sheets.len()), sheets, timed, stages: None }
+        Self { solver, ladder, backlog: Backlog::new(sheets), timed, stages: None }
     }
 
     fn feed(&self, gpu: &Opened) -> Result<Feed<'static>> {
@@ -62,21 +51,21 @@ impl<'a, 'b> Fitting<'a, 'b> {
 
     /// Fills the next `count` sheets.
     fn fill(&mut self, gpu: Option<(&Opened, Feed<'_>)>, count: usize) -> Result<()> {
-        let (ladder, count) = (self.ladder, count.min(self.sheets.len()));
-        let sheets = &mut self.sheets[..count];
-        match gpu {
-            Some((gpu, feed)) => self.stages = on_gpu(gpu, ladder.batch, feed, ladder, sheets, self.timed)?,
-            None => on_cpu(ladder.batch, ladder, sheets),
-        }
-        _ = self.sheets.split_off_mut(..count);
-        Ok(())
+        let Self { ladder, backlog, timed, stages, .. } = self;
+        backlog.fill(count, |sheets| {
+            match gpu {
+                Some((gpu, feed)) => *stages = on_gpu(gpu, ladder.batch, feed, ladder, sheets, *timed)?,
+                None => on_cpu(ladder.batch, ladder, sheets),
+            }
+            Ok(())
+        })
     }
 }
 
 impl Contest for Fitting<'_, '_> {
     fn workload(&self) -> Workload {
         let batch = self.ladder.batch;
-        workload(batch.rows(), batch.terms.width(), batch.targets.width(), self.step.is_some())
+        workload(batch.rows(), batch.terms.width(), batch.targets.width(), self.backlog.trial.is_some())
     }
 
     /// Whole fits are timed, and kept. A few long groups have next to nothing to solve, and cannot
@@ -85,10 +74,9 @@ impl Contest for Fitting<'_, '_> {
         let batch = self.ladder.batch;
         let gpu = gpu.map(|gpu| self.feed(gpu).map(|feed| (&**gpu, feed))).transpose()?;
         let start = Instant::now();
-        let cells = if let Some(step) = self.step {
-            let sheets = self.sheets.iter().take(step);
-            let cells: usize = sheets.map(|Sheet { block, .. }| block.rows(batch).len() * block.targets.len()).sum();
-            self.fill(gpu, step).map(|()| cells)?
+        let cells = if let Some(count) = self.backlog.trial {
+            let cells = self.backlog.cells(batch, count);
+            self.fill(gpu, count).map(|()| cells)?
         } else {
             let sample = batch.head(batch.rows().div_ceil(TRIALS));
             if let Some((gpu, feed)) = gpu {
@@ -99,11 +87,11 @@ impl Contest for Fitting<'_, '_> {
             }
             sample.rows() * batch.targets.width()
         };
-        Ok(start.elapsed().as_secs_f64() * (batch.rows() * batch.targets.width()) as f64 / cells.max(1) as f64)
+        Ok(foretell(batch, cells, start))
     }
 
     fn advance(&mut self) -> bool {
-        self.step.is_some_and(|step| !self.sheets.is_empty() && self.fill(None, step).is_ok())
+        self.backlog.next_trial().is_some_and(|count| self.fill(None, count).is_ok())
     }
 
     fn finish(&mut self, gpu: Option<&Arc<Opened>>) -> Result<()> {

@@ -1,6 +1,7 @@
 //! One front for the three routes: GPU, CPU and reference.
 
 mod auto;
+mod backlog;
 mod check;
 pub(crate) mod cpu;
 mod fitting;

@@ -6,7 +6,8 @@ use pulp::{Simd, WithSimd};
 
 use super::{
     Contest, Opened, Workload,
-    fitting::{PRODUCT_SECONDS, TRIALS, trial_sheets},
+    backlog::{Backlog, TRIALS, cells, foretell},
+    fitting::PRODUCT_SECONDS,
     gpu::MOST_WIDTH,
 };
 use crate::{
@@ -51,15 +52,12 @@ pub(super) fn blocks(batch: &Batch<'_>) -> Vec<Block> {
 
 pub(super) struct Stepping<'a, 'b> {
     job: &'a Job<'a>,
-    /// Those that are still to be filled.
-    sheets: &'a mut [Sheet<'b>],
-    /// Sheets in a trial; none if they are too few to share out.
-    step: Option<usize>,
+    backlog: Backlog<'a, 'b>,
 }
 
 impl<'a, 'b> Stepping<'a, 'b> {
     pub fn new(job: &'a Job<'a>, sheets: &'a mut [Sheet<'b>]) -> Self {
-        Self { job, step: trial_sheets(sheets.len()), sheets }
+        Self { job, backlog: Backlog::new(sheets) }
     }
 
     /// Whether plain steps lead to the job's optimum, and the shader can take them.
@@ -70,15 +68,9 @@ impl<'a, 'b> Stepping<'a, 'b> {
 
     /// Fills the next `count` sheets.
     fn fill(&mut self, gpu: Option<&Arc<Opened>>, count: usize) -> Result<()> {
-        let (gpu, count) = (gpu.filter(|_| self.suits_gpu()).map(|gpu| &**gpu), count.min(self.sheets.len()));
-        Vectors::default().dispatch(Fill { job: self.job, gpu, sheets: &mut self.sheets[..count] })?;
-        _ = self.sheets.split_off_mut(..count);
-        Ok(())
+        let (job, gpu) = (self.job, gpu.filter(|_| self.suits_gpu()).map(|gpu| &**gpu));
+        self.backlog.fill(count, |sheets| Vectors::default().dispatch(Fill { job, gpu, sheets }))
     }
-}
-
-fn cells(batch: &Batch<'_>, Sheet { block, .. }: &Sheet<'_>) -> usize {
-    block.rows(batch).len() * block.targets.len()
 }
 
 impl Contest for Stepping<'_, '_> {
@@ -87,26 +79,26 @@ impl Contest for Stepping<'_, '_> {
         let (cells, width) = ((batch.rows() * batch.targets.width()) as f64, batch.coefficients() as f64);
         let of_row = STEPS * (ROW_SECONDS + PRODUCT_SECONDS * width * (width / 2.0 + 2.0));
         let core_seconds = if self.suits_gpu() { cells * of_row } else { 0.0 };
-        Workload { core_seconds, values: cells * (width + EXTRAS as f64), divisible: self.step.is_some() }
+        Workload { core_seconds, values: cells * (width + EXTRAS as f64), divisible: self.backlog.trial.is_some() }
     }
 
     /// Whole fits are timed, and kept. Of a few long groups, fits of the first rows are timed.
     fn time(&mut self, gpu: Option<&Arc<Opened>>) -> Result<f64> {
         let (Job { batch, spec, glm, .. }, start) = (self.job, Instant::now());
-        let timed = if let Some(step) = self.step {
-            let timed: usize = self.sheets.iter().take(step).map(|sheet| cells(batch, sheet)).sum();
-            self.fill(gpu, step).map(|()| timed)?
+        let timed = if let Some(count) = self.backlog.trial {
+            let timed = self.backlog.cells(batch, count);
+            self.fill(gpu, count).map(|()| timed)?
         } else {
             let sample = batch.head(batch.rows().div_ceil(TRIALS));
             let mut fits = Fits::new(&sample, spec);
             Stepping::new(&Job::new(&sample, spec, *glm), &mut fits.sheets(blocks(&sample))).finish(gpu)?;
             sample.rows() * batch.targets.width()
         };
-        Ok(start.elapsed().as_secs_f64() * (batch.rows() * batch.targets.width()) as f64 / timed.max(1) as f64)
+        Ok(foretell(batch, timed, start))
     }
 
     fn advance(&mut self) -> bool {
-        self.step.is_some_and(|step| !self.sheets.is_empty() && self.fill(None, step).is_ok())
+        self.backlog.next_trial().is_some_and(|count| self.fill(None, count).is_ok())
     }
 
     fn finish(&mut self, gpu: Option<&Arc<Opened>>) -> Result<()> {
