@@ -3,6 +3,7 @@
 mod bench;
 mod devices;
 mod drafts;
+mod economy;
 mod fit;
 mod outlet;
 mod predict;
@@ -108,6 +109,10 @@ fn say(message: impl std::fmt::Display) {
     _ = writeln!(io::stderr(), "{message}");
 }
 
+fn warn(warning: impl std::fmt::Display) {
+    say(format_args!("warning: {warning}"));
+}
+
 fn print(text: &str) -> Result<u8> {
     Ok(io::stdout().write_all(text.as_bytes()).map(|()| 0)?)
 }
@@ -119,8 +124,8 @@ impl Cli {
             return Err(Error::Input(format!("--threads must be from 1 to {MOST_THREADS}")));
         }
         match &self.command {
-            Command::Fit(fit) => threads = fit::economise(fit.options.memory, threads),
-            Command::Predict(predict) => threads = fit::economise(predict.memory, threads),
+            Command::Fit(fit) => threads = economy::economise(fit.options.memory, threads),
+            Command::Predict(predict) => threads = economy::economise(predict.memory, threads),
             _ => {}
         }
         if let Some(threads) = threads {

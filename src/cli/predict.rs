@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::{drafts::commit, fit::warn, outlet::Outlet, say};
+use super::{drafts::commit, outlet::Outlet, say, warn};
 use crate::{
     Bytes, Data, DateOrder, Decimal, Interval, Options, Result, Table, base::error::refuse, model::predict_saved,
 };

@@ -13,7 +13,9 @@ use serde::Serialize;
 
 use super::{devices, print, say};
 use crate::{
-    Device, MAX_TERMS, Result, base::error::refuse, model::spill::half_of_free_memory, results::output::aligned,
+    Device, MAX_TERMS, Result,
+    base::{error::refuse, memory::half_of_free_memory},
+    results::output::aligned,
 };
 
 pub(super) const EXAMPLES: &str = "\

@@ -26,8 +26,6 @@ use keys::is_grouped;
 pub(crate) use large::Large;
 pub(crate) use matrices::load_with_matrices;
 
-#[cfg(feature = "cli")]
-pub(crate) use crate::base::memory::half_of_free_memory;
 use crate::{
     base::{
         error::{Result, refuse},
