@@ -54,7 +54,7 @@ def test_refusals(frame):
     with pytest.raises(ValueError, match="does not combine with `ridge`"):
         manyfit.fit(frame, "y ~ each(x + z)", ridge=1)
     fit = manyfit.fit(frame, "y ~ each(x + z)")
-    for use in [lambda: fit.models, lambda: fit.predict(frame), fit.report]:
+    for use in [lambda: fit.models, lambda: fit.predict(frame)]:
         with pytest.raises(ValueError, match="each"):
             use()
     assert "2 fits" in repr(fit)

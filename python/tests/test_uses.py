@@ -42,7 +42,7 @@ def test_a_pickled_fit_keeps_its_tables_types_and_orders(frame, tmp_path):
     for again in (pickled, loaded):
         pd.testing.assert_frame_equal(again.predict(frame.tail(50)), fit.predict(frame.tail(50)))
         assert_allclose(again.test("s[p] - s[q]")["p_value"], fit.test("s[p] - s[q]").p_value, rtol=1e-9)
-        for needs_rows in (again.augment, again.scores, again.report):
+        for needs_rows in (again.augment, again.scores):
             with pytest.raises(ValueError, match="saved model"):
                 needs_rows()
     assert "10 fits" in repr(loaded) and len(copy.deepcopy(fit).rows) == len(fit.rows)

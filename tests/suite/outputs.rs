@@ -1,42 +1,5 @@
 //! Where results are written, and what is left when that fails.
 
-use manyfit::Options;
-use serde_json::json;
-
-use crate::common::{Random, numbers, options, table};
-
-/// The numbers in the sentence that follows a coefficient's title.
-fn spread(page: &str, term: &str) -> Vec<f64> {
-    let sentence = page.split(&format!("<h3>{term}</h3><p>")).nth(1).unwrap().split("</p>").next().unwrap();
-    sentence.split([' ', ';']).filter_map(|word| word.parse().ok()).collect()
-}
-
-#[test]
-fn the_report_samples_in_step_with_no_key() {
-    // Of each item's four channels, the first has a mean of 0 and the others of 1, 2 and 3.
-    let (fits, random) = (204_800, &mut Random::new(1));
-    let data = table([
-        ("item", numbers((0..fits).map(|fit| (fit / 4) as f64))),
-        ("channel", numbers((0..fits).map(|fit| (fit % 4) as f64))),
-        ("y", numbers((0..fits).map(|fit| (fit % 4) as f64 + random.uniform(0.0, 1.0)).collect::<Vec<_>>())),
-    ]);
-    let report = || manyfit::fit(&data, "y ~ 1", &Options::by(["item", "channel"])).unwrap().report().unwrap();
-    let page = report();
-    let found = spread(&page, "Intercept");
-    assert!(
-        found.iter().zip([2.0, 0.2, 3.8, 204_800.0]).all(|(found, wanted)| (found - wanted).abs() < 0.03),
-        "{found:?}"
-    );
-    assert!(page == report());
-
-    let windowed = options(json!({ "by": ["item", "channel"], "order": "y", "window": "expanding" }));
-    for page in [page, manyfit::fit(data.slice(0, 640), "y ~ 1", &windowed).unwrap().report().unwrap()] {
-        let titles = page.split("<section><h3>").skip(1).map(|rest| rest.split("</h3>").next().unwrap());
-        let channels: Vec<&str> = titles.map(|title| title.split(" · ").nth(1).unwrap()).collect();
-        assert!(channels.len() == 8 && channels.iter().any(|channel| *channel != channels[0]), "{channels:?}");
-    }
-}
-
 #[cfg(unix)]
 mod unix {
     use std::{

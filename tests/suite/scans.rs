@@ -355,7 +355,7 @@ fn what_makes_no_sense_in_a_scan_is_refused() {
         (&["y ~ log(each(a*))"], "whole term"),
         (&["y ~ each(a*)", "--table", "models"], "each(...)"),
         (&["y ~ each(a*)", "--predict", "d.csv"], "each(...)"),
-        (&["y ~ each(a*)", "--report", "r.html"], "each(...)"),
+        (&["y ~ each(a*)", "--save", "m.parquet"], "each(...)"),
         (&["y ~ each(a*)", "--order", "t", "--window", "3"], "--window"),
         (&["y ~ each(a*)", "--ridge", "1"], "--ridge"),
         (&["y ~ each(a*)", "--permutations", "9"], "--permutations"),

@@ -2,12 +2,16 @@
 
 mod method;
 
-use std::sync::Arc;
+use std::{io::Write, path::Path, sync::Arc};
 
 use super::{Held, Model, Options};
 use crate::{
-    base::{error::Result, parallel::pipeline},
+    base::{
+        error::{Error, Result},
+        parallel::pipeline,
+    },
     results::{
+        output::Destination,
         report::{About, Estimates, Quality, Report, Sample},
         tables::{Chunks, Table},
     },
@@ -40,6 +44,14 @@ impl Model {
         }
         let (average, samples) = (average.transpose()?, (!is_saved).then_some(samples));
         Report { about, summary, coefficients, tests, average, quality, samples }.page()
+    }
+
+    /// Writes the [report](Self::report) to a file, and returns it. An earlier file is replaced only on success, and
+    /// never if it is an input.
+    pub fn save_report(&self, path: impl AsRef<Path>) -> Result<String> {
+        let (destination, page) = (Destination::new(path.as_ref(), &self.inputs)?, self.report()?);
+        destination.file().write_all(page.as_bytes()).map_err(Error::Output)?;
+        destination.commit().map(|()| page)
     }
 
     /// Reads the table `models` part by part, so that the same tour serves to find the rows of `samples`.

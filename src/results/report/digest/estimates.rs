@@ -4,7 +4,7 @@ use arrow_array::Array;
 use foldhash::fast::FixedState;
 use hashbrown::HashMap;
 
-use super::{FEW, Figures, Kind, Listed, Path, Spread, keep::Best, rows::Rows};
+use super::{FEW, Kind, Listed, Path, Spread, census::Census, keep::Best, rows::Rows};
 use crate::{
     base::{error::Result, parallel::pipeline},
     numeric::fits::Status,
@@ -48,14 +48,6 @@ impl Topic {
     }
 }
 
-/// The windows of one group and target, until the first that has enough rows.
-struct Start {
-    /// The topic of each window's first row.
-    topic: u64,
-    /// `None` once that window has come.
-    waiting: Option<usize>,
-}
-
 pub(crate) struct Estimates<'a> {
     about: &'a About,
     /// Those that a reader is likeliest to want come first.
@@ -66,17 +58,14 @@ pub(crate) struct Estimates<'a> {
     pub left_out: Vec<(String, Option<String>)>,
     /// By status, the first few fits that have it.
     pub examples: [Best<usize, Listed, 3>; Status::ALL.len()],
-    /// The windows that had too few rows only because their group had not yet filled one.
-    pub warm_up: usize,
-    /// The group whose windows are being read, and by fit how they start.
-    starts: (u64, HashMap<u64, Start, FixedState>),
+    pub census: Census,
     pub rows: usize,
 }
 
 impl<'a> Estimates<'a> {
     pub fn new(about: &'a About) -> Self {
-        let (topics, places, left_out, examples, starts) = Default::default();
-        Self { about, topics, places, left_out, examples, warm_up: 0, starts, rows: 0 }
+        let (topics, places, left_out, examples, census) = Default::default();
+        Self { about, topics, places, left_out, examples, census, rows: 0 }
     }
 
     pub fn are_targets_apart(&self) -> bool {
@@ -105,7 +94,7 @@ impl<'a> Estimates<'a> {
         for row in 0..rows.topics.len() {
             let (figures, place) = (rows.get(row), self.rows + row);
             let listed = || Listed::new(figures, row);
-            let is_waiting = is_windowed && self.is_waiting(rows, row, &figures);
+            let is_waiting = self.census.add(rows, row, &figures, is_windowed);
             if let Some(status) = figures.status.filter(|status| *status != Status::Ok && !is_waiting) {
                 self.examples[status as usize].offer(place, figures.fit, listed);
             }
@@ -132,22 +121,6 @@ impl<'a> Estimates<'a> {
             paths.iter_mut().try_for_each(|path| path.read(rows))?;
         }
         self.examples.iter_mut().flat_map(Best::iter_mut).try_for_each(|listed| rows.name(listed))
-    }
-
-    /// Whether a window and all before it have too few rows. They count as the warm-up once one has enough.
-    fn is_waiting(&mut self, rows: &Rows<'_>, row: usize, figures: &Figures) -> bool {
-        let (group, starts) = &mut self.starts;
-        if std::mem::replace(group, rows.groups[row]) != *group {
-            starts.clear();
-        }
-        let start = starts.entry(figures.fit).or_insert(Start { topic: rows.topics[row], waiting: Some(0) });
-        match &mut start.waiting {
-            Some(windows) if figures.status == Some(Status::TooFewRows) => {
-                *windows += usize::from(start.topic == rows.topics[row]);
-            }
-            waiting => self.warm_up += waiting.take().unwrap_or(0),
-        }
-        start.waiting.is_some()
     }
 
     #[inline]

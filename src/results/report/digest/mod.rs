@@ -2,6 +2,7 @@
 //!
 //! Nothing here depends on where a table's batches end, so data that is fitted in parts gets the same page.
 
+mod census;
 mod estimates;
 mod keep;
 mod paths;

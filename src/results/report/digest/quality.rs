@@ -6,7 +6,7 @@ use super::{
     Tally,
     rows::{figures, statuses},
 };
-use crate::{base::error::Result, results::report::About};
+use crate::{base::error::Result, numeric::fits::Status, results::report::About};
 
 /// The columns that are shown where the table has them, with their titles.
 const MEASURES: [(&str, &str); 9] = [
@@ -27,11 +27,15 @@ pub(crate) struct Quality([Tally; MEASURES.len()]);
 impl Quality {
     pub fn add(&mut self, models: &RecordBatch, about: &About) -> Result<()> {
         let (statuses, null_deviances) = (statuses(models)?, figures(models, "null_deviance")?);
+        // A collinear fit may be perfect too, or have no term left, and then it has no test.
+        let tests = figures(models, "f_p_value")?;
+        let is_usable = |row: usize| match statuses[row] {
+            Some(Status::Collinear) => tests.get(row).is_none_or(|p| !p.is_nan()),
+            status => status.is_some_and(|status| about.is_usable(status)),
+        };
         for (tally, (column, _)) in self.0.iter_mut().zip(MEASURES) {
-            for (row, &value) in figures(models, column)?.iter().enumerate() {
-                if statuses[row].is_some_and(|status| about.is_usable(status)) {
-                    tally.push(if column == "deviance" { 1.0 - value / null_deviances[row] } else { value });
-                }
+            for (row, &value) in figures(models, column)?.iter().enumerate().filter(|own| is_usable(own.0)) {
+                tally.push(if column == "deviance" { 1.0 - value / null_deviances[row] } else { value });
             }
         }
         Ok(())

@@ -97,8 +97,10 @@ pub(super) struct Rows<'a> {
     pub subjects: StringArray,
     /// Hashes of each row's group, fit and subject.
     pub groups: Vec<u64>,
-    fits: Vec<u64>,
+    pub fits: Vec<u64>,
     pub topics: Vec<u64>,
+    /// In a scan, each candidate has a fit of its own.
+    candidates: Option<Vec<u64>>,
     statuses: Vec<Option<Status>>,
     figures: [ScalarBuffer<f64>; 7],
     p_values: [ScalarBuffer<f64>; 4],
@@ -162,7 +164,8 @@ impl<'a> Rows<'a> {
             p_values.push(if is_idle { Vec::new().into() } else { figures(&batch, kind.column())? });
         }
         Ok(Self {
-            fits: if about.is_scan { mixed(&fits, &terms) } else { fits },
+            candidates: about.is_scan.then(|| mixed(&fits, &terms)),
+            fits,
             statuses: statuses(&batch)?,
             figures: std::array::from_fn(|at| own[at].clone()),
             p_values: std::array::from_fn(|at| p_values[at].clone()),
@@ -185,7 +188,7 @@ impl<'a> Rows<'a> {
             true => !p_values[Kind::Plain as usize].is_nan(),
             false => estimate.is_finite() && status.is_some_and(|status| self.about.is_usable(status)),
         };
-        let (fit, interval) = (self.fits[row], [low, high]);
+        let (fit, interval) = (self.candidates.as_ref().unwrap_or(&self.fits)[row], [low, high]);
         Figures { fit, estimate, std_error, statistic, interval, p_values, pooled, n, status, is_usable }
     }
 

@@ -34,7 +34,7 @@ pub(crate) struct Sample {
 impl Estimates<'_> {
     /// The fits to show, as yet without their rows.
     pub fn samples(&self) -> Vec<Sample> {
-        let Some(topic) = self.topics.first() else { return Vec::new() };
+        let Some(topic) = self.topics.iter().find(|topic| topic.usable.rows > 0) else { return Vec::new() };
         let (spread, mut picks) = (&topic.usable, Vec::new());
         if spread.rows > MOST_SAMPLES {
             picks.extend(spread.hits.iter().take(1).map(|own| (own, "the most significant")));

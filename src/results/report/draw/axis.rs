@@ -12,7 +12,7 @@ const WIDTHS: [f64; 2] = [270.0, 460.0];
 /// In pixels: a label's widest digit, the space between labels, and the margin that they may reach into.
 const CHARACTER: f64 = 7.4;
 const SPACE: f64 = 12.0;
-const MARGIN: f64 = 14.0;
+const MARGIN: f64 = 16.0;
 
 /// Differences of larger values could overflow.
 const LARGEST: f64 = 1e307;
@@ -63,7 +63,7 @@ impl Scale {
     pub fn ticks(self, parts: f64, least: f64) -> Vec<Vec<Tick>> {
         let size = self.low.abs().max(self.high.abs());
         let ticks = |step: f64| {
-            let digits = ((size / step).log10().max(0.0) as usize + 1).min(16);
+            let digits = ((size / step).log10().max(0.0) as usize + 2).min(16);
             let values = (0..=parts as u32).map(|index| ((self.low / step).ceil() + f64::from(index)) * step + 0.0);
             let values = values.filter(|value| *value <= self.high + 1e-9 * step);
             values.map(|value| (value, significant(value, digits).replace('-', "−"))).collect()

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{
     axis::{Axis, SIDE, Scale, figure},
-    text::{count, counted, digits, label, number},
+    text::{Rounding, count, counted, label, measure},
     time::timeline,
 };
 use crate::{
@@ -86,7 +86,7 @@ pub(crate) fn histogram(values: &Distribution, title: &str, [across, noun]: [&st
         counts[(bin(value).clamp(first, last) - first) as usize] += count;
         beyond += if scale.holds(value) { 0 } else { count };
     }
-    let [low, high] = values.ends.map(|end| number(end, digits(bulk)));
+    let [low, high] = values.ends.map(|end| measure(end, Rounding::between(bulk)));
     let note = format!("The outer bars include {} beyond the axis; all lie from {low} to {high}.", count(beyond));
     let ((marks, y), x) = (bars(&counts, noun), if are_whole { Axis::whole } else { Axis::new }(scale, across));
     let zero = if values.ends[0] < 0.0 { Frame(scale, y.scale).upright("zero", 0.0) } else { String::new() };
@@ -98,7 +98,7 @@ pub(crate) fn p_values(spread: &Spread, about: &About) -> String {
     let x = Axis::new(Scale { low: 0.0, high: most }, "p-value, not adjusted");
     let even = spread.p_values.iter().sum::<usize>() as f64 / spread.p_values.len() as f64;
     let marks = marks + &Frame(x.scale, y.scale).level("guide", even);
-    figure("p-values", [&x, &y], &marks, "With no effects, the bars would be level with the dashed line.")
+    figure("p-values", [&x, &y], &marks, "With no effects, all would be near the dashes.")
 }
 
 /// Its points are coloured by whether they pass by one `kind` of p-value.
@@ -126,7 +126,7 @@ pub(crate) fn volcano(spread: &Spread, values: &Distribution, kind: Kind, alpha:
     ];
     let is_cut = |dot: &Dot| !x.scale.holds(dot.estimate) || dot.p_values[Kind::Plain as usize] < 1e-300;
     let notes = [
-        (true, "Those that pass are in colour."),
+        (true, "The significant ones are in colour."),
         (is_thinned, "Where points crowd, a sample is drawn."),
         (dots.iter().any(is_cut), "Those beyond an axis are at its end."),
     ];
@@ -187,18 +187,17 @@ pub(crate) fn history(own: &Path, title: &str, about: &About) -> Result<String> 
     let marks = [path("band", &band), frame.level("zero", 0.0), path("line", &line), last];
 
     let time = |row: usize| spelled(&times, row).map(|time| label(&time.unwrap_or_default()));
-    let (first, last, latest) = (time(0)?, time(times.len() - 1)?, number(latest, digits([low, high])));
-    let span = format!("{} from {first} to {last}, where it is {latest}.", counted(own.seen, "window"));
-    let thinned = format!("The highs and lows of {} are drawn.", counted(windows.len(), "window"));
+    let (first, last, latest) = (time(0)?, time(times.len() - 1)?, Rounding::between([low, high]).show(latest));
+    let span = format!("Latest: <strong>{latest}</strong>, at {last}. {} since {first}.", counted(own.seen, "window"));
     let is_cut = |value: f64| !value.is_nan() && !y.scale.holds(value);
     let is_line_cut = windows.iter().any(|window| is_cut(window.estimate));
     let is_band_cut = windows.iter().any(|window| window.interval.into_iter().any(is_cut));
     let notes = [
         (true, span.as_str()),
-        (runs > 1, "The line breaks where it has no windows."),
-        (windows.len() < own.seen, &thinned),
-        (is_line_cut, "The line is cut off at the edge."),
-        (is_band_cut, "The band is cut off at the edge."),
+        (windows.len() < own.seen, "Only their highs and lows are drawn."),
+        (runs > 1, "The line breaks at gaps."),
+        (is_line_cut, "The edge cuts off the line."),
+        (is_band_cut, "The edge cuts off the band."),
     ];
     Ok(figure(title, [&x, &y], &marks.concat(), &sentences(&notes)))
 }

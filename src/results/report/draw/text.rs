@@ -56,10 +56,37 @@ pub(crate) fn number(value: f64, digits: usize) -> String {
     let text = match scientific.split_once('e').and_then(|(_, exponent)| exponent.parse::<i32>().ok()) {
         _ if value.is_nan() => String::new(),
         _ if value == 0.0 => "0".to_owned(),
-        Some(exponent @ -3..=6) => format!("{value:.*}", (digits as i32 - 1 - exponent).max(0) as usize),
+        Some(exponent @ -4..=6) => format!("{value:.*}", (digits as i32 - 1 - exponent).max(0) as usize),
         _ => scientific,
     };
     text.replace('-', "−")
+}
+
+/// How numbers that stand together are rounded: at one place, as far as that costs none more than a digit.
+#[derive(Clone, Copy)]
+pub(crate) struct Rounding {
+    /// A number of the usual size, and its digits.
+    pub size: f64,
+    pub digits: usize,
+}
+
+impl Rounding {
+    /// With three digits, or as many as tell apart values between these two.
+    pub fn between([low, high]: [f64; 2]) -> Self {
+        let size = low.abs().max(high.abs());
+        let lost = (size / (high - low)).log10();
+        Self { size, digits: if lost.is_finite() { (lost.ceil() as usize + 2).clamp(3, 10) } else { 3 } }
+    }
+
+    pub fn show(self, value: f64) -> String {
+        let more = (value.abs().log10().floor() - self.size.log10().floor()).clamp(-1.0, 1.0);
+        number(value, self.digits.saturating_add_signed(more as isize))
+    }
+}
+
+/// A count as one, and any other number as `rounding` shows it.
+pub(crate) fn measure(value: f64, rounding: Rounding) -> String {
+    if value.fract() == 0.0 && (0.0..1e9).contains(&value) { count(value as usize) } else { rounding.show(value) }
 }
 
 /// An option's value, with no more digits than it has.
@@ -67,14 +94,13 @@ pub(crate) fn setting(value: f64) -> String {
     significant(value, 10).replace('-', "−")
 }
 
-/// The digits that tell apart values between these two.
-pub(crate) fn digits([low, high]: [f64; 2]) -> usize {
-    let lost = (low.abs().max(high.abs()) / (high - low)).log10();
-    if lost.is_finite() { (lost.ceil() as usize + 2).clamp(3, 10) } else { 3 }
-}
-
 pub(crate) fn p_value(p: f64) -> String {
-    if p < 1e-300 { "&lt;1e−300".to_owned() } else { number(p, if p < 1e-3 { 2 } else { 3 }) }
+    match p {
+        ..1e-300 => "&lt;1e−300".to_owned(),
+        ..1e-4 => number(p, 2),
+        ..1e-2 => significant(p, 2),
+        _ => number(p, 3),
+    }
 }
 
 /// With commas between the thousands.

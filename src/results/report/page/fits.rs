@@ -8,7 +8,7 @@ use crate::{
         digest::{FEW, Tally},
         draw::{
             charts,
-            text::{count, counted, digits, label, listed, number, percent},
+            text::{Rounding, count, counted, label, listed, measure, percent},
         },
     },
 };
@@ -37,7 +37,7 @@ fn meaning(status: Status) -> &'static str {
 impl Report<'_> {
     /// Each status with its number of fits, less the windows of the warm-up.
     fn counts(&self) -> impl Iterator<Item = (Status, usize)> {
-        let warm_up = |status| if status == Status::TooFewRows { self.coefficients.warm_up } else { 0 };
+        let warm_up = |status| if status == Status::TooFewRows { self.coefficients.census.warm_up } else { 0 };
         self.summary.statuses().map(move |(status, fits)| (status, fits - warm_up(status))).filter(|own| own.1 > 0)
     }
 
@@ -45,7 +45,8 @@ impl Report<'_> {
     fn classes(&self) -> [usize; 3] {
         let mut classes = [0; 3];
         self.counts().for_each(|(status, fits)| classes[self.class(status)] += fits);
-        classes
+        let ([usable, apart, failed], idle) = (classes, self.coefficients.census.idle.min(classes[0]));
+        [usable - idle, apart + idle, failed]
     }
 
     fn class(&self, status: Status) -> usize {
@@ -62,7 +63,7 @@ impl Report<'_> {
     }
 
     pub(super) fn headline(&self) -> String {
-        let ([usable, apart, failed], warm_up) = (self.classes(), self.coefficients.warm_up);
+        let ([usable, apart, failed], warm_up) = (self.classes(), self.coefficients.census.warm_up);
         let all = usable + apart + failed;
         let mut text = format!("<strong>{}</strong>", counted(all, self.noun()));
         text.extend((warm_up > 0).then(|| format!(" after a warm-up of {}", count(warm_up))));
@@ -71,7 +72,9 @@ impl Report<'_> {
         }
         let none = if self.hides_warm_up() { "in the warm-up or without estimates" } else { "without estimates" };
         let parts = [(usable, "usable"), (apart, "kept apart"), (failed, none)].into_iter().filter(|part| part.0 > 0);
-        let parts = listed(&Vec::from_iter(parts.map(|(fits, what)| format!("{} {what}", count(fits)))));
+        let parts = listed(&Vec::from_iter(parts.map(|(fits, what)| {
+            format!("{} {what}", if fits == all && all > 1 { "all".to_owned() } else { count(fits) })
+        })));
         format!(r##"{text}: {parts}. <a href="#statuses">See why</a>"##)
     }
 
@@ -96,56 +99,59 @@ impl Report<'_> {
         let row = |(status, fits): (Status, usize)| {
             let names = Vec::from_iter(self.coefficients.examples[status as usize].iter().map(|own| &own.name));
             let names = listed(&naming.names(&names));
+            let idle = if status == Status::Collinear { self.coefficients.census.idle } else { 0 };
+            let use_made = match idle {
+                0 => ["used", "kept apart", "no estimates"][self.class(status)].to_owned(),
+                _ => format!("{} kept apart", count(idle)),
+            };
+            let why = if idle > 0 { " Those with nothing left to test are kept apart." } else { "" };
             let examples = if names.is_empty() || all == 1 { String::new() } else { format!(" The first: {names}.") };
             format!(
-                r#"<tr><td class="word"><code>{}</code></td><td>{}</td><td>{}</td><td class="word">{}</td><td class="words">{}{examples}</td></tr>"#,
+                r#"<tr><td class="word"><code>{}</code></td><td>{}</td><td>{}</td><td class="word">{use_made}</td><td class="words">{}{why}{examples}</td></tr>"#,
                 status.name(),
                 count(fits),
                 percent(fits, all),
-                ["used", "kept apart", "no estimates"][self.class(status)],
                 meaning(status),
             )
         };
-        let (warm_up, dropped) = (self.coefficients.warm_up, self.summary.dropped_rows);
+        let (warm_up, dropped) = (self.coefficients.census.warm_up, self.summary.dropped_rows);
         let is_shared = self.about.targets > 1 || self.about.time.is_some() || self.about.is_scan;
         let notes = [
             (warm_up > 0).then(|| {
-                let status = "have the status <code>too_few_rows</code> in the tables, and are no failures";
+                let status = "The tables give it the status <code>too_few_rows</code>, but it is no failure";
                 format!(
-                    "The warm-up is the windows before a series first has enough rows. Those {} {status}.",
-                    count(warm_up)
+                    "The warm-up, {} in all, lasts until a series first has enough rows. {status}.",
+                    counted(warm_up, "window")
                 )
             }),
             self.hides_warm_up().then(|| "Too few rows are no failure before a series has filled a window.".to_owned()),
             Some(match dropped {
                 0 => "No row was dropped.".to_owned(),
                 _ => format!(
-                    "Dropped{}: {} with a missing value, a weight of zero, or alone in an absorbed level.",
+                    "Dropped{}: {} that cannot be used, as for a missing value or a weight of zero.",
                     if is_shared { ", summed over the fits" } else { "" },
                     counted(dropped, "row"),
                 ),
             }),
         ];
-        format!(
-            r#"<section class="card" id="statuses"><h2>Statuses</h2><table class="statuses"><thead><tr><th class="word">status</th><th>{}s</th><th>share</th><th class="word">on this page</th><th class="words"></th></tr></thead>{}</table>{}</section>"#,
-            self.noun(),
-            counts.into_iter().map(row).collect::<String>(),
-            paragraph("note", notes),
-        )
+        let table = match counts[..] {
+            [(Status::Ok, _)] => format!(r#"<p class="lead">Every {} is <code>ok</code>.</p>"#, self.noun()),
+            _ => format!(
+                r#"<table class="statuses"><thead><tr><th class="word">status</th><th>{}s</th><th>share</th><th class="word">on this page</th><th class="words"></th></tr></thead>{}</table>"#,
+                self.noun(),
+                counts.into_iter().map(row).collect::<String>(),
+            ),
+        };
+        format!(r#"<section class="card" id="statuses"><h2>Statuses</h2>{table}{}</section>"#, paragraph("note", notes))
     }
 
     pub(super) fn quality(&self) -> String {
         let (mut facts, mut figures) = (String::new(), Vec::new());
         let distribution = |(title, tally): (_, &Tally)| Some((title, tally.distribution()?));
         for (title, values) in self.quality.measures().filter_map(distribution) {
-            let shown = |value: f64| {
-                if value.fract() == 0.0 && (0.0..1e15).contains(&value) {
-                    count(value as usize)
-                } else {
-                    number(value, digits(values.ends))
-                }
-            };
-            let [low, median, high] = [values.ends[0], values.quantile(0.5), values.ends[1]].map(shown);
+            let [low, high] = values.ends;
+            let shown = |value: f64| measure(value, Rounding { size: value.abs(), ..Rounding::between(values.ends) });
+            let [low, median, high] = [low, values.quantile(0.5), high].map(shown);
             if values.total > FEW && low != high {
                 figures.push(charts::histogram(&values, &format!("{title}: median {median}"), ["", "fits"]));
             } else if low == high {
@@ -176,6 +182,7 @@ impl Report<'_> {
         let Some(first) = samples.first() else { return String::new() };
         let naming = Naming::of_fits(self.about, false);
         let names = naming.names(&Vec::from_iter(samples.iter().map(|sample| &sample.listed.name)));
+        let heading = naming.heading();
         let one = |(sample, name): (&&Sample, String)| {
             let rows = match sample.points.len() {
                 drawn if drawn == sample.rows => counted(drawn, "row"),
@@ -186,16 +193,11 @@ impl Report<'_> {
             let reason = if sample.reason.is_empty() { String::new() } else { format!("{}; ", sample.reason) };
             let figures = charts::rows(sample);
             format!(
-                r#"<div class="sample"><h3>{name}</h3><p class="note">{reason}{rows}</p><div class="charts">{figures}</div></div>"#
+                r#"<div class="sample"><h3><span class="for">{heading}:</span> {name}</h3><p class="note">{reason}{rows}</p><div class="charts">{figures}</div></div>"#
             )
         };
         let (usable, term) = (self.classes()[0], label(&first.listed.name.term));
-        let picked = format!(
-            "{} of the {} usable fits, by {}, picked for {term}.",
-            samples.len(),
-            count(usable),
-            naming.heading()
-        );
+        let picked = format!("{} of the {} usable fits, picked for {term}.", samples.len(), count(usable));
         format!(
             r#"<section class="card" id="samples"><h2>{} with {} data</h2>{}<div class="samples">{}</div></section>"#,
             if self.is_single() { "The fit" } else { "Fits" },

@@ -5,11 +5,11 @@ use crate::{
     numeric::fits::Status,
     results::report::{
         About,
-        digest::{Figures, Kind, Listed},
+        digest::{Figures, Kind, Listed, Tally},
         draw::{
             axis::{SIDE, Scale, svg},
             charts::path,
-            text::{count, digits, number, p_value, setting},
+            text::{Rounding, count, number, p_value, setting},
         },
     },
 };
@@ -79,8 +79,11 @@ impl Listing<'_> {
 
     /// Those that any row has a value in.
     fn columns(&self) -> Vec<Column> {
-        let estimates = Scale::over(self.rows.iter().map(|row| row.figures.estimate));
-        let digits = if self.are_alike { digits([estimates.low, estimates.high]).max(4) } else { 4 };
+        let all = || self.rows.iter().map(|row| row.figures.estimate);
+        let (ends, sizes) = (Scale::over(all()), Tally::from_iter(all().map(f64::abs)).distribution());
+        let digits = Rounding::between([ends.low, ends.high]).digits.max(4);
+        let rounding = sizes.filter(|_| self.are_alike).map(|sizes| Rounding { size: sizes.quantile(0.5), digits });
+        let shown = |value: f64| rounding.map_or_else(|| number(value, 4), |rounding| rounding.show(value));
         let column = |heading: &str, class, cell: &dyn Fn(&Figures) -> String| Column {
             heading: heading.to_owned(),
             class,
@@ -88,10 +91,10 @@ impl Listing<'_> {
         };
         let end = if self.are_alike { "end" } else { "" };
         let mut columns = vec![
-            column("estimate", "", &|own| number(own.estimate, digits)),
-            column("low", end, &|own| number(own.interval[0], digits)),
-            column("high", end, &|own| number(own.interval[1], digits)),
-            column("pooled", "", &|own| number(own.pooled, digits)),
+            column("estimate", "", &|own| shown(own.estimate)),
+            column("low", end, &|own| shown(own.interval[0])),
+            column("high", end, &|own| shown(own.interval[1])),
+            column("pooled", "", &|own| shown(own.pooled)),
             column("statistic", "", &|own| {
                 if own.estimate.is_nan() { number(own.statistic, 4) } else { String::new() }
             }),

@@ -61,6 +61,6 @@ impl Part {
     }
 }
 
-pub(super) fn joined(parts: impl Iterator<Item = String>) -> String {
+fn joined(parts: impl Iterator<Item = String>) -> String {
     parts.collect::<Vec<_>>().join(" · ")
 }

@@ -9,7 +9,7 @@ use crate::{
             digest::{Distribution, FEW, Kind, Listed, Outcome, Spread, Topic},
             draw::{
                 charts,
-                text::{count, counted, digits, listed, number, p_value, setting},
+                text::{Rounding, count, counted, listed, number, p_value, setting},
             },
         },
         tables::{read_floats, read_words},
@@ -25,7 +25,7 @@ const HITS: usize = 10;
 impl Report<'_> {
     pub(super) fn sections(&self) -> Result<String> {
         let mut sections = String::new();
-        for (noun, table) in self.tables().filter(|_| !self.is_single() && !self.overview().is_empty()) {
+        for (noun, table) in self.tables().filter(|_| !self.is_single() && self.has_results()) {
             let is_test = noun == "hypothesis";
             for (index, (topic, title)) in table.topics.iter().zip(titles(table)).enumerate() {
                 let mean = if is_test { None } else { self.mean(topic)? };
@@ -53,16 +53,15 @@ impl Report<'_> {
         let Some(row) = (0..average.num_rows()).find(is_own) else { return Ok(None) };
         let cell = |name: &str| read_floats(average, name).map_or(f64::NAN, |column| column[row]);
         let [mean, low, high, tau] = ["estimate", "conf_low", "conf_high", "tau"].map(cell);
-        let [shown, from, to] = [mean, low, high].map(|value| number(value, digits([low, high])));
+        let [shown, from, to] = [mean, low, high].map(|value| Rounding::between([low, high]).show(value));
         let (level, groups) = (setting(100.0 * self.about.level), counted(cell("n") as usize, "group"));
-        let figures =
-            format!("is <strong>{shown}</strong> ({level}% interval {from} to {to}; p {})", p_value(cell("p_value")));
+        let figures = format!(
+            "is <strong>{shown}</strong> ({level}% interval {from} to {to}; p-value {})",
+            p_value(cell("p_value"))
+        );
         let sentence = match tau.is_nan() {
             true => format!("The mean over {groups} {figures}."),
-            false => format!(
-                "The pooled mean {figures}, and the groups’ true values spread about it by τ = {}.",
-                number(tau, 3)
-            ),
+            false => format!("The pooled mean {figures}, with a spread of τ&nbsp;=&nbsp;{}.", number(tau, 3)),
         };
         Ok(low.is_finite().then_some((mean, sentence)))
     }
@@ -81,21 +80,23 @@ impl Section<'_> {
     fn inside(&self) -> Result<String> {
         let (topic, spread) = (self.topic, self.topic.shown());
         let values = spread.estimates.distribution();
-        let lead = [
+        let sizes = [
             (spread.rows == 0).then(|| "No fit has an estimate of this.".to_owned()),
             values.as_ref().map(|values| self.middle(values)),
             (spread.zeros > 0 && !self.about.has_errors).then(|| format!("Exactly zero: {}.", count(spread.zeros))),
-            self.outcome(),
+        ];
+        let overall = [
             self.mean.as_ref().map(|mean| mean.1.clone()),
             spread.pooled.distribution().map(|pooled| format!("After pooling, {}.", range(&pooled))),
         ];
+        let mut lead = [paragraph("lead", sizes), paragraph("lead", [self.outcome()]), paragraph("lead", overall)];
+        lead.swap(0, usize::from(self.is_screen()));
         let lists = if topic.rows <= FEW { self.all() } else { self.selections() };
-        Ok([paragraph("lead", lead), self.caveats(values.as_ref()), self.paths()?, self.charts(values.as_ref()), lists]
-            .concat())
+        Ok([lead.concat(), self.caveats(values.as_ref()), self.paths()?, self.charts(values.as_ref()), lists].concat())
     }
 
     fn middle(&self, values: &Distribution) -> String {
-        let median = number(values.quantile(0.5), digits(ends(values)));
+        let median = median(values);
         let listed = if self.about.max_p.is_some() { "listed estimate" } else { "estimate" };
         match values.total {
             1 => format!("The one {listed} is <strong>{median}</strong>."),
@@ -108,28 +109,32 @@ impl Section<'_> {
     fn outcome(&self) -> Option<String> {
         let mut tests = self.topic.usable.tests();
         let ((kind, Outcome { tests: all, passed, signs }), alpha) = (tests.next()?, self.about.alpha());
-        let signs = signs.into_iter().zip(["below", "above"]).filter(|(count, _)| *count > 0);
-        let signs = listed(&Vec::from_iter(signs.map(|(own, side)| format!("{} {side} zero", count(own)))));
+        let side = |(own, side): (usize, &str)| match own {
+            0 => None,
+            1 if passed == 1 => Some(format!("{side} zero")),
+            _ if own == passed => Some(format!("all {side} zero")),
+            _ => Some(format!("{} {side} zero", count(own))),
+        };
+        let signs = listed(&Vec::from_iter(signs.into_iter().zip(["below", "above"]).filter_map(side)));
         let mut text = format!(
-            "<strong>{} of {}</strong> {} with {} ≤ {}{}{signs}.",
+            "<strong>{} of {}</strong> {} significant at {}&nbsp;≤&nbsp;{}{}.",
             count(passed),
             counted(all, if self.about.max_p.is_some() { "listed test" } else { "test" }),
-            if passed == 1 { "passes" } else { "pass" },
+            if passed == 1 { "is" } else { "are" },
             kind.name(),
             setting(alpha),
-            if signs.is_empty() { "" } else { ": " },
+            if signs.is_empty() { signs } else { format!(" ({signs})") },
         );
         // Of those that are listed, nothing follows about chance.
         if self.about.max_p.is_none() {
-            let others = tests.map(|(kind, own)| {
-                format!("{} by {}", count(own.passed), if kind == Kind::Plain { "plain p" } else { kind.name() })
-            });
-            let (others, chance) = (listed(&Vec::from_iter(others)), (alpha * all as f64).round() as usize);
-            text += &match (others.is_empty(), chance) {
+            let name = |kind: Kind| if kind == Kind::Plain { "plain p" } else { kind.name() };
+            let others =
+                listed(&Vec::from_iter(tests.map(|(kind, own)| format!("{} by {}", count(own.passed), name(kind)))));
+            text += &match (others.is_empty(), (alpha * all as f64).round() as usize) {
                 (true, 0) => String::new(),
-                (true, _) => format!(" With no effects, about {} would by chance.", count(chance)),
-                (false, 0) => format!(" That would be {others}."),
-                (false, _) => format!(" That would be {others}, where chance alone gives about {}.", count(chance)),
+                (true, chance) => format!(" Chance alone gives about {}.", count(chance)),
+                (false, 0) => format!(" It would be {others}."),
+                (false, chance) => format!(" It would be {others}, where chance alone gives about {}.", count(chance)),
             };
         }
         Some(text)
@@ -137,13 +142,13 @@ impl Section<'_> {
 
     fn caveats(&self, values: Option<&Distribution>) -> String {
         let Topic { usable, apart, .. } = self.topic;
-        let why = "fits with no error to judge them by, such as a line through two points";
+        let why = "no error to judge by, as from a line through two points";
         let apart = apart.estimates.distribution().map(|own| match usable.rows {
-            0 => format!("All come from {why}."),
+            0 => format!("All have {why}."),
             _ => format!(
-                "Kept apart, and in no figure here: {} from {why}. Their median is {}.",
+                "Kept apart from these figures: {} (median {}) with {why}.",
                 counted(own.total, "estimate"),
-                number(own.quantile(0.5), digits(ends(&own))),
+                median(&own)
             ),
         });
         let rounded = values.filter(|values| values.is_rounded).map(|_| {
@@ -178,14 +183,15 @@ impl Section<'_> {
     fn charts(&self, values: Option<&Distribution>) -> String {
         let (spread, about) = (self.topic.shown(), self.about);
         let (kind, mut figures) = (spread.tests().next().map(|own| own.0), String::new());
-        if spread.rows > FEW {
-            let noun = if about.time.is_some() { "windows" } else { "fits" };
-            figures.extend(values.map(|values| charts::histogram(values, "Estimates", ["estimate", noun])));
-            figures.extend(self.shrinkage(spread));
-            let volcano = |(values, kind)| charts::volcano(spread, values, kind, about.alpha());
-            figures.extend(values.zip(kind).filter(|_| about.time.is_none()).map(volcano));
-            figures.extend(kind.map(|_| charts::p_values(spread, about)));
-        }
+        let (is_many, noun) = (spread.rows > FEW, if about.time.is_some() { "windows" } else { "fits" });
+        figures.extend(
+            values.filter(|_| is_many).map(|values| charts::histogram(values, "Estimates", ["estimate", noun])),
+        );
+        figures.extend(self.shrinkage(spread).filter(|_| is_many));
+        let is_crowd = about.time.is_none() && (is_many || (spread.rows > 1 && (about.is_scan || !self.knows_target)));
+        let volcano = |(values, kind)| charts::volcano(spread, values, kind, about.alpha());
+        figures.extend(values.zip(kind).filter(|_| is_crowd).map(volcano));
+        figures.extend(kind.filter(|_| is_many).map(|_| charts::p_values(spread, about)));
         let count = figures.matches("<figure>").count();
         if count == 0 { figures } else { format!(r#"<div class="charts of-{count}">{figures}</div>"#) }
     }
@@ -223,7 +229,7 @@ impl Section<'_> {
     fn selections(&self) -> String {
         let spread = self.topic.shown();
         let is_windowed = self.about.time.is_some();
-        let once = if is_windowed { ", at most one window of each series" } else { "" };
+        let once = if is_windowed { " (one window of each series)" } else { "" };
         let mut extremes = Vec::from_iter(spread.highest.iter());
         let gap = Some(extremes.len()).filter(|highest| is_windowed || spread.rows > 2 * highest);
         let is_new = |row: &&Listed| {
@@ -237,7 +243,7 @@ impl Section<'_> {
         if let Some((kind, Outcome { passed, .. })) = spread.tests().next() {
             let mut hits = Vec::from_iter(spread.hits.iter());
             hits.truncate(if passed <= hits.len() { passed.max(HITS) } else { HITS });
-            let title = format!("The {} most significant, by {}{once}", hits.len(), kind.name());
+            let title = format!("Most significant, by {}{once}", kind.name());
             lists.insert(usize::from(!self.is_screen()), (title, hits, None));
         }
         lists.retain(|list| !list.1.is_empty());
@@ -254,7 +260,11 @@ fn ends(values: &Distribution) -> [f64; 2] {
     if values.total > FEW { [0.05, 0.95].map(|share| values.quantile(share)) } else { values.ends }
 }
 
-pub(super) fn range(values: &Distribution) -> String {
-    let [low, high] = ends(values).map(|end| number(end, digits(ends(values))));
+fn median(values: &Distribution) -> String {
+    Rounding::between(ends(values)).show(values.quantile(0.5))
+}
+
+fn range(values: &Distribution) -> String {
+    let [low, high] = ends(values).map(|end| Rounding::between(ends(values)).show(end));
     format!("{} lie from {low} to {high}", if values.total > FEW { "the middle 90%" } else { "all" })
 }

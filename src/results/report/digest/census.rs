@@ -1,0 +1,46 @@
+//! Counts the fits that their status alone would misrepresent.
+
+use foldhash::fast::FixedState;
+use hashbrown::HashMap;
+
+use super::{Figures, rows::Rows};
+use crate::numeric::fits::Status;
+
+#[derive(Default)]
+pub(crate) struct Census {
+    /// The windows that had too few rows only because their series had not yet filled one.
+    pub warm_up: usize,
+    /// The collinear fits with no usable estimate, such as those that are perfect too.
+    pub idle: usize,
+    /// The fit that is being read, the topic of its first row, and whether it counts as idle so far.
+    current: (u64, u64, bool),
+    group: u64,
+    /// For each of that group's series, its windows so far; `None` once one has had enough rows.
+    waiting: HashMap<u64, Option<usize>, FixedState>,
+}
+
+impl Census {
+    /// Sees the next row, and tells whether it is of a window that may belong to the warm-up.
+    #[inline]
+    pub(super) fn add(&mut self, rows: &Rows<'_>, row: usize, figures: &Figures, is_windowed: bool) -> bool {
+        // The fits of a series or a scan share an identity, and each begins with the same topic.
+        let is_first = rows.fits[row] != self.current.0 || rows.topics[row] == self.current.1;
+        if is_first {
+            self.current = (rows.fits[row], rows.topics[row], figures.status == Some(Status::Collinear));
+            self.idle += usize::from(self.current.2);
+        }
+        self.idle -= usize::from(figures.is_usable && std::mem::take(&mut self.current.2));
+        if !is_windowed {
+            return false;
+        }
+        if std::mem::replace(&mut self.group, rows.groups[row]) != self.group {
+            self.waiting.clear();
+        }
+        let waiting = self.waiting.entry(figures.fit).or_insert(Some(0));
+        match waiting {
+            Some(windows) if figures.status == Some(Status::TooFewRows) => *windows += usize::from(is_first),
+            _ => self.warm_up += waiting.take().unwrap_or(0),
+        }
+        waiting.is_some()
+    }
+}
