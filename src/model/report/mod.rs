@@ -49,7 +49,7 @@ impl Model {
     /// Writes the [report](Self::report) to a file, and returns it. An earlier file is replaced only on success, and
     /// never if it is an input.
     pub fn save_report(&self, path: impl AsRef<Path>) -> Result<String> {
-        let (destination, page) = (Destination::new(path.as_ref(), &self.inputs)?, self.report()?);
+        let (destination, page) = (Destination::new(path.as_ref(), &self.origin.files)?, self.report()?);
         destination.file().write_all(page.as_bytes()).map_err(Error::Output)?;
         destination.commit().map(|()| page)
     }

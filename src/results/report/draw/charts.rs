@@ -73,7 +73,7 @@ fn bars(counts: &[usize], noun: &str) -> (String, Axis) {
 pub(crate) fn histogram(values: &Distribution, title: &str, [across, noun]: [&str; 2]) -> String {
     let (bulk, are_whole) = (values.bulk(), values.counts.iter().all(|own| own.0.fract() == 0.0 && own.0.abs() < 1e9));
     let padded = Scale::over(bulk);
-    let most = (3.0 * (values.total as f64).sqrt()).clamp(20.0, 60.0);
+    let most = (2.0 * (values.total as f64).sqrt()).clamp(20.0, 60.0);
     let step = padded.steps(most).next().unwrap_or(1.0).max(f64::from(u8::from(are_whole)));
     // A bar of one whole number stands on it.
     let shift = if are_whole && step == 1.0 { 0.5 } else { 0.0 };
