@@ -220,7 +220,7 @@ impl<'a> Run<'a> {
         for (problem, cohorts) in ready {
             let mut rest = |candidate, targets: &[u32], found: &mut Found| {
                 let number = |name| self.families.number(name);
-                self.design.fit_plainly((problem, self.request), (candidate, targets), &number, found)
+                self.design.fit_plainly(problem, self.request, candidate, targets, &number, found)
             };
             cohorts
                 .iter()

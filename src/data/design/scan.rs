@@ -103,8 +103,10 @@ impl Design {
     /// Adds the plain fits of one candidate, each with the levels that the candidate's gaps leave it.
     pub fn fit_plainly(
         &self,
-        (problem, request): (&Problem<'_>, Request<'_>),
-        (candidate, targets): (usize, &[u32]),
+        problem: &Problem<'_>,
+        request: Request<'_>,
+        candidate: usize,
+        targets: &[u32],
         number: Numbering<'_>,
         found: &mut Found,
     ) -> Result<()> {

@@ -70,9 +70,12 @@ impl<'a> Parsed<'a> {
         self.syntax.listing.is_some()
     }
 
-    /// Whether it has absorbed effects, and whether instruments.
-    pub fn bars(&self) -> [bool; 2] {
-        [!self.syntax.bars.effects.is_empty(), self.syntax.bars.stages.is_some()]
+    pub fn has_effects(&self) -> bool {
+        !self.syntax.bars.effects.is_empty()
+    }
+
+    pub fn has_instruments(&self) -> bool {
+        self.syntax.bars.stages.is_some()
     }
 
     /// The columns that it names outright.

@@ -90,7 +90,7 @@ fn expand(factor: f64, Reference { term, picks }: &Reference, design: &Design, p
     let variables =
         term.iter().flat_map(|&term| design.plan.formula.terms[term].iter().zip(&design.coding.contrasts[term]));
     for ((&variable, &contrast), pick) in variables.zip(picks) {
-        let choices = choose((variable, contrast), pick.as_deref(), design, partial)?;
+        let choices = choose(variable, contrast, pick.as_deref(), design, partial)?;
         let longer = |part: &Part| {
             let with = |&(sign, choice): &(f64, Choice)| Part {
                 factor: sign * part.factor,
@@ -106,13 +106,14 @@ fn expand(factor: f64, Reference { term, picks }: &Reference, design: &Design, p
 
 /// What a pick takes of a variable, each with its sign.
 fn choose(
-    (variable, contrast): (usize, bool),
+    variable: usize,
+    has_baseline: bool,
     pick: Option<&str>,
     design: &Design,
     partial: bool,
 ) -> Result<Vec<(f64, Choice)>> {
     let own = &design.plan.formula.variables[variable];
-    let is_number = contrast && design.values.levels[variable].as_ref().is_some_and(|levels| levels.truth);
+    let is_number = has_baseline && design.values.levels[variable].as_ref().is_some_and(|levels| levels.truth);
     let (name, columns) = (quote(&own.label), own.expression.numbered_columns().unwrap_or(0));
     let choice = match (design.values.levels[variable].as_ref().filter(|_| !is_number), pick) {
         (None, None) if columns == 0 => Choice::Column(Multiplier::Number),

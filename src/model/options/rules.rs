@@ -235,7 +235,7 @@ impl Options {
 
     /// Refuses what a formula's absorbed effects or instruments do not go with.
     pub(crate) fn validate_bars(&self, formula: &Parsed<'_>) -> Result<()> {
-        let [effects, instruments] = formula.bars();
+        let (effects, instruments) = (formula.has_effects(), formula.has_instruments());
         let both = [("absorbing effects", effects), ("instrumenting", instruments)];
         let fits = [
             ("--family", self.family.is_some()),

@@ -258,7 +258,7 @@ impl Tour<'_> {
             if cost > room.part() && first.tally.groups.count() > 1 {
                 self.buckets(&all.split(plan, first, room)?)?;
             } else if cost > room.alone {
-                let (values, disk) = long_group::values(plan, settings, all, first, (&costs, room), self.needs_rows)?;
+                let (values, disk) = long_group::values(plan, settings, all, first, &costs, room, self.needs_rows)?;
                 self.show(values, &[]).and_then(|()| disk.check())?;
             } else {
                 let mut stored = first.stored.clone();

@@ -107,7 +107,8 @@ pub(super) fn values(
     settings: &Settings,
     buckets: &Buckets,
     bucket: &Bucket,
-    (costs, room): (&Costs, &Room),
+    costs: &Costs,
+    room: &Room,
     needs_rows: bool,
 ) -> Result<(Values, Failure)> {
     let in_memory = |piece: Piece| {
