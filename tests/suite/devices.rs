@@ -1,8 +1,17 @@
 //! What is particular to a GPU, `manyfit devices` and `manyfit bench`.
 
-use manyfit::{Batch, Check, Columns, Device, Route, Solver};
+use manyfit::{Batch, Check, Columns, Device, Options, Panel, Route, Solver};
 
 use crate::common::{GPU, Random, fails, folder, manyfit, succeeds};
+
+#[test]
+fn a_small_job_opens_no_device() {
+    let solver = Solver::default();
+    let table = Panel { terms: 40, rows: 100, groups: 50, ..Panel::default() }.batch().unwrap();
+    solver.fit_table(table, "y ~ .", &Options { permutations: Some(9), ..Options::by(["group"]) }).unwrap();
+    solver.upload(&Batch::new(&[1.0, 2.0, 4.0], Columns::none()).unwrap()).unwrap();
+    assert!(!solver.has_loaded_driver());
+}
 
 #[test]
 #[ignore = "needs a GPU"]

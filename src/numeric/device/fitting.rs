@@ -99,3 +99,20 @@ impl Contest for Fitting<'_, '_> {
         self.fill(gpu, usize::MAX)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::{super::auto::Policy, workload};
+
+    #[test]
+    fn auto_tries_a_gpu_only_where_it_could_pay() {
+        let pays = |rows: usize, terms: usize, threads: f64, cpu_seconds: f64| {
+            workload(rows, terms, 1, true).saving(cpu_seconds, threads) > Policy::default().start_seconds
+        };
+        // However large, a narrow job is read faster than it could be sent.
+        assert!(!pays(1 << 31, 8, 2.0, f64::INFINITY) && !pays(1 << 31, 8, 64.0, f64::INFINITY));
+        assert!(!pays(2000, 500, 2.0, f64::INFINITY));
+        assert!(pays(800_000, 256, 4.0, f64::INFINITY) && !pays(800_000, 256, 64.0, f64::INFINITY));
+        assert!(pays(800_000, 256, 4.0, 1.0) && !pays(800_000, 256, 4.0, 0.45));
+    }
+}

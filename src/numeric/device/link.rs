@@ -140,7 +140,7 @@ impl Opened {
         Ok(())
     }
 
-    #[cfg(test)]
+    #[cfg(all(test, feature = "faults"))]
     pub fn skip_self_test(&self) {
         self.tested.iter().for_each(|tested| tested.store(true, Ordering::Relaxed));
     }

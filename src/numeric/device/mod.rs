@@ -4,6 +4,8 @@ mod auto;
 mod backlog;
 mod check;
 pub(crate) mod cpu;
+#[cfg(all(test, feature = "faults"))]
+mod faults;
 mod fitting;
 pub(crate) mod gpu;
 mod link;
@@ -11,8 +13,6 @@ mod resident;
 pub(crate) mod screen;
 mod stepping;
 pub(crate) mod tally;
-#[cfg(test)]
-mod tests;
 
 use std::{fmt, sync::Arc, time::Instant};
 

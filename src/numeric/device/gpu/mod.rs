@@ -13,6 +13,8 @@ mod plan;
 mod race;
 mod resident;
 mod ring;
+#[cfg(all(test, feature = "faults"))]
+pub(crate) mod sabotage;
 mod screen;
 mod send;
 mod step;

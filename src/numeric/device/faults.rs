@@ -10,7 +10,10 @@ use std::{
 
 use super::{
     auto::Policy,
-    gpu::tests::{fault_that_passes_the_checksum, open, open_as_discrete},
+    gpu::{
+        sabotage::{fault_that_passes_the_checksum, open_as_discrete},
+        tests::open,
+    },
     *,
 };
 use crate::{
@@ -269,27 +272,6 @@ fn auto_hands_every_kind_of_job_to_a_gpu_that_wins_and_to_no_other() {
         // A trial takes three launches.
         assert_eq!(solver.link.required().unwrap().launches() > 3, route == Route::Gpu);
     }
-}
-
-#[test]
-fn auto_tries_a_gpu_only_where_it_could_pay() {
-    let pays = |rows: usize, terms: usize, threads: f64, cpu_seconds: f64| {
-        fitting::workload(rows, terms, 1, true).saving(cpu_seconds, threads) > Policy::default().start_seconds
-    };
-    // However large, a narrow job is read faster than it could be sent.
-    assert!(!pays(1 << 31, 8, 2.0, f64::INFINITY) && !pays(1 << 31, 8, 64.0, f64::INFINITY));
-    assert!(!pays(2000, 500, 2.0, f64::INFINITY));
-    assert!(pays(800_000, 256, 4.0, f64::INFINITY) && !pays(800_000, 256, 64.0, f64::INFINITY));
-    assert!(pays(800_000, 256, 4.0, 1.0) && !pays(800_000, 256, 4.0, 0.45));
-}
-
-#[test]
-fn a_small_job_opens_no_device() {
-    let solver = Solver::default();
-    let table = Panel { terms: 40, rows: 100, groups: 50, ..Panel::default() }.batch().unwrap();
-    solver.fit_table(table, "y ~ .", &Options { permutations: Some(9), ..Options::by(["group"]) }).unwrap();
-    solver.upload(&Batch::new(&[1.0, 2.0, 4.0], Columns::none()).unwrap()).unwrap();
-    assert!(!solver.has_loaded_driver());
 }
 
 #[test]
