@@ -3,8 +3,14 @@
 //! There are two ways in:
 //!
 //! - [`fit`] takes a table (Arrow batches or a file), a formula and [`Options`], and returns a
-//!   [`Model`] that makes the result tables.
-//! - A [`Solver`] takes a [`Batch`] of plain slices or nalgebra matrices, and returns [`Fits`].
+//!   [`Model`]. That makes each [`Table`] of results, [predicts](Model::predict), [saves](Model::save) itself and
+//!   draws a [report](Model::report).
+//! - A [`Solver`] takes a [`Batch`] of plain slices or nalgebra matrices and a [`Spec`], and returns [`Fits`].
+//!
+//! Both fit least squares with [robust errors](Errors), [absorbed effects](Batch::absorbing) or
+//! [instruments](Batch::instrumenting); [generalised linear models](Glm); [penalties](Penalty); and
+//! [M-estimates](Loss) and [quantiles](Spec::quantile). Tables also have rolling windows, scans of many candidates,
+//! hypotheses, permutation tests and pooling, and may be larger than memory.
 //!
 //! ```
 //! use manyfit::{Batch, Solver, Status};
@@ -21,7 +27,8 @@
 //!
 //! Estimates and standard errors have at least 9 correct digits on every [`Device`], unless a fit's
 //! [`Status`] says otherwise. The crate is built for many small or medium problems with up to
-//! [`MAX_TERMS`] dense terms; it is no tool for one sparse problem with millions of them.
+//! [`MAX_TERMS`] dense terms; it is no tool for one sparse problem with millions of them, unless those are
+//! effects that can be absorbed.
 
 mod base;
 #[cfg(feature = "cli")]
