@@ -67,6 +67,7 @@ pub struct Options {
 
     /// Test this in each fit, such as 'a - b', '2*a + b = 1', 'a, b' or 'arm[b] = arm[c]'; may be repeated
     #[cfg_attr(feature = "cli", arg(long, value_name = "H", allow_hyphen_values = true, help_heading = "Tests"))]
+    #[allow(rustdoc::broken_intra_doc_links, reason = "the text is also the command's help, which has no escapes")]
     pub hypothesis: Vec<String>,
     /// Adjust each term's or hypothesis's p-values for their number, over all groups and targets
     #[cfg_attr(feature = "cli", arg(long, value_name = "METHOD", value_enum, help_heading = "Tests"))]
