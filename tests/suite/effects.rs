@@ -347,3 +347,25 @@ fn what_does_not_combine_is_refused() {
     );
     assert!(refusal(Solver::default().upload(&batch)).contains("uploaded"));
 }
+
+#[test]
+fn a_date_beside_three_effects_spoils_neither_the_steps_nor_the_effects() {
+    let (mut random, count) = (Random::new(1), 3000);
+    let [a, b, c, days] = [6, 4, 3, 60].map(|levels| random.codes(count, levels));
+    let data = table([
+        ("g", numbers((0..count).map(|row| (row / 50) as f64))),
+        ("a", numbers(a)),
+        ("b", numbers(b)),
+        ("c", numbers(c)),
+        ("day", numbers(days.iter().map(|day| 19_735.4 + day))),
+        ("w", numbers(random.weights(count))),
+        ("y", numbers(random.normals(count))),
+    ]);
+    let [absorbed, dummies] = ["y ~ day | a + b + c", "y ~ day + C(a) + C(b) + C(c)"]
+        .map(|formula| fitted(&data, formula, json!({ "by": ["g"], "weights": "w" }), Table::Rows));
+    // A row that is alone in its level has no effect.
+    let statuses = texts(&absorbed, "status");
+    let kept = |table| rows(table, (0..count).filter(|&row| statuses[row] != "unseen_level"));
+    assert!(kept(&absorbed).num_rows() > count - 10);
+    assert_same_table(&kept(&absorbed), &kept(&dummies));
+}

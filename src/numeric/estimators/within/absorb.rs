@@ -15,7 +15,7 @@ use crate::{
         progress::Progress,
         vectors::{add_multiple, dot},
     },
-    numeric::{fits::Status, real::Double, reference::RANK_MARGIN},
+    numeric::{fits::Status, moments::ROUNDOFF, real::Double, reference::RANK_MARGIN},
 };
 
 /// How far a column may lie from its answer, beside its length, after so many rounds.
@@ -121,7 +121,9 @@ impl<'a> Absorber<'a> {
             }
             let mut square: f64 = means.iter().zip(&self.totals).map(|(mean, total)| mean * mean * total).sum();
             let (mut gaps, left) = self.gaps(&column.values, &means);
-            if !gaps.is_empty() && (self.reference || round > 1) {
+            // Steps follow the rounding of large means in directions that change no row, until the effects have no digits.
+            let is_swamped = square > 100.0 * left && self.reduced.as_ref().is_some_and(|own| !own.is_direct);
+            if !gaps.is_empty() && (self.reference || round > 1 || is_swamped) {
                 gaps = self.exact_gaps(&column.values);
             }
             square += self.reduced.as_ref().filter(|_| round > 0).map_or(0.0, |own| own.distance(&gaps, &pace));
@@ -133,7 +135,8 @@ impl<'a> Absorber<'a> {
             }
             let mut rest = Vec::new();
             if let Some(reduced) = &self.reduced {
-                rest = reduced.solve(gaps, GOAL * GOAL * left, &mut pace, self.progress).ok_or(Status::NotConverged)?;
+                let goal = GOAL * GOAL * (left + (ROUNDOFF * column.length).powi(2));
+                rest = reduced.solve(gaps, goal, &mut pace, self.progress).ok_or(Status::NotConverged)?;
                 for (of_row, place) in &self.others {
                     let own = &rest[place.clone()];
                     add_multiple(&mut means, -1.0, &self.means(of_row.iter().map(|&level| own[level as usize])));

@@ -32,7 +32,8 @@ pub(super) struct Reduced {
     /// The reciprocal of each level's weight in the cells, or zero.
     diagonal: Vec<f64>,
     factors: OnceLock<Vec<Laplacian>>,
-    is_direct: bool,
+    /// Whether one exact factor solves them, without steps.
+    pub is_direct: bool,
 }
 
 /// What solving for one column has shown.
