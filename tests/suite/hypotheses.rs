@@ -269,3 +269,21 @@ fn kept_columns_follow_their_rows_and_change_no_fit() {
         assert_same_table(&listed, &data.project(&[0, 1, 2]).unwrap());
     }
 }
+
+#[test]
+fn a_robust_band_has_no_width_where_only_one_row_bears_on_it() {
+    let (mut random, count) = (Random::new(1), 400);
+    let data = table([
+        ("g", numbers((0..count).map(|row| (row / 20) as f64))),
+        ("arm", words((0..count).map(|row| if row % 20 == 0 { "lone" } else { ["a", "b"][row % 2] }))),
+        ("x", numbers(random.normals(count))),
+        ("y", numbers(random.normals(count))),
+    ]);
+    for device in ["cpu", "reference"] {
+        let json = json!({ "by": ["g"], "se": "hc1", "interval": "confidence", "device": device });
+        let lone = rows(&fitted(&data, "y ~ x + arm", json, Table::Rows), (0..count).step_by(20));
+        for end in ["fitted_low", "fitted_high"] {
+            assert_eq!(floats(&lone, end), floats(&lone, "fitted"));
+        }
+    }
+}

@@ -7,7 +7,10 @@
 use nalgebra::DMatrix;
 
 use super::{Fit, Slot};
-use crate::{base::vectors::dot, numeric::moments::Column};
+use crate::{
+    base::vectors::dot,
+    numeric::moments::{Column, ROUNDOFF},
+};
 
 /// How much is kept of each fit. Each includes those before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -104,13 +107,17 @@ impl<'a> Covariance<'a> {
         out.iter_mut().zip(self.root()).for_each(|(out, column)| *out = dot(column, weights));
     }
 
-    /// The covariance of two whitened combinations, over scale².
+    /// The variance of a whitened combination, over scale².
     #[inline]
-    pub fn between(&self, first: &[f64], second: &[f64]) -> f64 {
-        match self.is_robust() {
-            true => self.meat().zip(second).map(|(column, share)| share * dot(column, first)).sum(),
-            false => dot(first, second),
+    pub fn variance(&self, whitened: &[f64]) -> f64 {
+        let square = dot(whitened, whitened);
+        if !self.is_robust() {
+            return square;
         }
+        let variance: f64 = self.meat().zip(whitened).map(|(column, share)| share * dot(column, whitened)).sum();
+        // Where only rows that fit exactly bear on it, the meat's rounding is left, and may have either sign.
+        let trace: f64 = self.meat.iter().step_by(self.width + 1).map(|entry| entry.abs()).sum();
+        if variance.abs() <= 64.0 * ROUNDOFF * trace * square { 0.0 } else { variance }
     }
 }
 

@@ -147,7 +147,7 @@ impl Hypothesis {
         let least = match gaps[..] {
             [] => return None,
             [gap, length] if !self.joint => {
-                let variance = if length == 0.0 { 0.0 } else { covariance.between(whitened, whitened) };
+                let variance = if length == 0.0 { 0.0 } else { covariance.variance(whitened) };
                 (test.estimate, test.std_error) = (gap + 0.0, covariance.scale * length * variance.sqrt());
                 if length == 0.0 { 1.0 } else { variance / largest }
             }

@@ -228,8 +228,7 @@ impl<'a> Scorer<'a> {
         if let (Some((interval, _)), Some(ends)) =
             (self.source.interval, self.source.interval.and_then(|_| out.split_off_mut(..2)))
         {
-            let variance =
-                covariance.between(&self.whitened, &self.whitened) + f64::from(interval == Interval::Prediction);
+            let variance = covariance.variance(&self.whitened) + f64::from(interval == Interval::Prediction);
             let critical = self.students.with(fit.freedom()).map_or(f64::NAN, |(_, critical)| *critical);
             let margin = critical * covariance.scale * variance.sqrt();
             ends.copy_from_slice(
