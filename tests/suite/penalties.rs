@@ -172,3 +172,16 @@ fn the_check_makes_no_allowance_for_a_penalty() {
     y[3] += 1e-6;
     assert!(!Check::new(&Batch::new([&x, &near], &y).unwrap(), &fits).unwrap().passed());
 }
+
+#[test]
+fn of_terms_that_are_equal_once_standardised_a_lasso_takes_the_first() {
+    // With two rows, all are.
+    let (mut random, count) = (Random::new(1), 100);
+    let groups = ("g", numbers((0..count).map(|row| (row / 2) as f64)));
+    let data =
+        table(["a", "b", "c", "y"].map(|name| (name, numbers(random.normals(count)))).into_iter().chain([groups]));
+    let given = options(json!({ "by": ["g"], "lasso": 0.001, "standardize": true }));
+    let wide = manyfit::fit(data, "y ~ a + b + c", &given).unwrap().table(Table::Wide).unwrap();
+    assert!(floats(&wide, "a").iter().all(|slope| slope.abs() > 0.0));
+    assert_eq!([floats(&wide, "b"), floats(&wide, "c")], [[0.0; 50]; 2]);
+}
