@@ -38,11 +38,18 @@ pub struct Spec {
     pub(crate) errors: Errors,
     pub(crate) resampling: Option<Shuffling>,
     pub(crate) depth: Depth,
+    /// The limit on memory, if one was given.
+    pub(crate) memory: Option<usize>,
 }
 
 /// Least squares with classical errors.
-pub(crate) const PLAIN: Spec =
-    Spec { kind: Kind::LeastSquares, errors: Errors::Classical, resampling: None, depth: Depth::Estimates };
+pub(crate) const PLAIN: Spec = Spec {
+    kind: Kind::LeastSquares,
+    errors: Errors::Classical,
+    resampling: None,
+    depth: Depth::Estimates,
+    memory: None,
+};
 
 #[derive(Clone, Copy, Debug, Default)]
 enum Kind {

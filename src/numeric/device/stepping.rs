@@ -13,6 +13,7 @@ use super::{
 use crate::{
     base::{
         error::Result,
+        memory::SPARE,
         parallel::{join, spread},
         vectors::Vectors,
     },
@@ -124,7 +125,7 @@ impl WithSimd for Fill<'_, '_, '_> {
             let mut total = 0;
             let fits = |sheet: &&Sheet<'_>| {
                 total += bytes(job.batch, sheet);
-                total <= WAVE_BYTES
+                total <= WAVE_BYTES.min(most_bytes(job))
             };
             let count = sheets.iter().take_while(fits).count().max(1).min(sheets.len());
             let wave = sheets.split_off_mut(..count).unwrap_or_default();
@@ -133,6 +134,11 @@ impl WithSimd for Fill<'_, '_, '_> {
         }
         Ok(())
     }
+}
+
+/// The same bytes are packed, mapped and on the device, and the rows themselves may take half of a limit on memory.
+fn most_bytes(job: &Job<'_>) -> usize {
+    job.spec.memory.map_or(MOST_BYTES, |limit| MOST_BYTES.min(limit / 8 + SPARE / 8))
 }
 
 /// What a sheet's fits take on their way through a GPU.
@@ -144,7 +150,7 @@ fn bytes(batch: &Batch<'_>, sheet: &Sheet<'_>) -> usize {
 fn approach<S: Simd>(simd: S, job: &Job<'_>, gpu: &Opened, sheets: &[Sheet<'_>]) -> Result<Vec<Vec<Option<Start>>>> {
     let batch = job.batch;
     let pack = |(climber, reader): &mut (Climber<'_, S>, Reader<'_>), sheet: &Sheet<'_>| {
-        let places = Place::all(&sheet.block).filter(|_| bytes(batch, sheet) <= MOST_BYTES);
+        let places = Place::all(&sheet.block).filter(|_| bytes(batch, sheet) <= most_bytes(job));
         places.map(|place| climber.rough(reader, place)).collect()
     };
     let mut all: Vec<Vec<Option<Rough>>> =
