@@ -252,6 +252,10 @@ impl Model {
         self.model.get().0.has_levels()
     }
 
+    fn is_in_memory(&self) -> bool {
+        self.model.get().0.is_in_memory()
+    }
+
     /// The columns of new data that predictions keep, unless they are told others.
     fn kept(&self) -> Vec<String> {
         self.model.get().0.options().keep.clone()

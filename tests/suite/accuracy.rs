@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use serde_json::json;
 
 use crate::{
-    common::{GPU, Random, floats, numbers, options, slices, table, texts},
+    common::{GPU, Random, floats, numbers, options, problems, slices, table, texts},
     exact::{
         Errors, {self},
     },
@@ -96,10 +96,6 @@ impl Problem {
         let batch = if self.intercept { batch } else { batch.without_intercept() };
         self.weights.iter().fold(batch, |batch, weights| batch.weights(weights).unwrap())
     }
-}
-
-fn problems(default: u64) -> u64 {
-    std::env::var("MANYFIT_SWEEP").map_or(default, |count| count.parse().unwrap())
 }
 
 /// Every solver must keep 9 digits where it says `ok`, and give the reference's status.

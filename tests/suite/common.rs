@@ -15,6 +15,11 @@ use rand_distr::StandardNormal;
 /// Opened once, since that takes longer than most tests.
 pub static GPU: LazyLock<Solver> = LazyLock::new(|| Solver::new(Device::GpuPortable));
 
+/// The number of seeded problems to try.
+pub fn problems(default: u64) -> u64 {
+    std::env::var("MANYFIT_SWEEP").map_or(default, |count| count.parse().unwrap())
+}
+
 pub struct Random(Xoshiro256PlusPlus);
 
 impl Random {

@@ -151,7 +151,7 @@ fn figures(fit: Fit<'_>) -> [f64; 5] {
 
 /// Compares each problem's fits with the reference's, and counts them by status and route.
 fn sweep(solver: &Solver, hard: bool, problems: u64) -> BTreeMap<(Status, &'static str), usize> {
-    let problems = std::env::var("MANYFIT_SWEEP").map_or(problems, |count| count.parse().unwrap());
+    let problems = crate::common::problems(problems);
     let (mut counts, mut worst, mut faults) = (BTreeMap::new(), 0.0_f64, Vec::new());
     for seed in 0..problems {
         let problem = Problem::new(seed, hard);

@@ -50,6 +50,7 @@ mod penalties;
 mod permutations;
 mod properties;
 mod public_data;
+mod readers;
 mod sandwiches;
 mod saved;
 mod scans;

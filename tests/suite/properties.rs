@@ -1,14 +1,8 @@
-//! What must hold for any data, and parsers that must take any text.
+//! What must hold for any data.
 
-use manyfit::{Batch, Error, Options, Table};
-use proptest::{
-    prelude::*,
-    test_runner::{Config, RngSeed},
-};
+use manyfit::{Batch, Options, Table};
 
-use crate::common::{
-    Random, assert_close, assert_same_table, floats, folder, numbers, rows, slices, table, texts, words,
-};
+use crate::common::{Random, assert_close, assert_same_table, floats, numbers, rows, slices, table, texts, words};
 
 fn panel(random: &mut Random) -> arrow_array::RecordBatch {
     let length = 20 + random.below(300);
@@ -111,29 +105,4 @@ fn thousands_of_tiny_batches_are_one_table() {
     let [ours, theirs] =
         [batches, vec![data]].map(|data| manyfit::fit(data, "y ~ .", &Options::by(["group"])).unwrap());
     assert_same_table(&ours.table(Table::Rows).unwrap(), &theirs.table(Table::Rows).unwrap());
-}
-
-fn is_result_or_refusal(outcome: manyfit::Result<manyfit::Model>) -> bool {
-    let tables = outcome.and_then(|model| {
-        [Table::Coefficients, Table::Wide, Table::Rows].into_iter().try_for_each(|table| model.table(table).map(drop))
-    });
-    matches!(tables, Ok(()) | Err(Error::Input(_)))
-}
-
-proptest! {
-    #![proptest_config(Config { cases: 1500, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
-
-    #[test]
-    fn no_formula_panics(formula in r#"(y ~ |y\* ?~ |log\(y\) \+ z ~ )?([xswz01.] ?|[+:*-] ?|[()^/~,`"é\x00]|\*\*|I\(|C\(|log\(|, ref=|2\.5e3|"k1"){0,12}"#) {
-        prop_assert!(is_result_or_refusal(manyfit::fit(panel(&mut Random::new(1)), &formula, &Options::by(["g"]))));
-    }
-
-    #[test]
-    fn no_cell_panics(
-        header in "(g,x,y|g;x;y|\u{feff}g\tx\ty|title\ng, x, y)(\n|\r\n|\r)",
-        body in "((-?[0-9]{1,4}([.,' ][0-9]{1,3}){0,2}|NA|true|é|−|[0-9]{1,4}[-/.][0-9]{1,2}[-/.][0-9]{1,4}([ T][0-9:]{1,8}[Z+]?)?|\"|\"\"|1e999|%|)[,;\t\n\r]){0,24}",
-    ) {
-        let folder = folder(&[("data.csv", (header + &body).as_bytes())]);
-        prop_assert!(is_result_or_refusal(manyfit::fit(folder.path().join("data.csv").as_path(), "y ~ x", &Options::by(["g"]))));
-    }
 }

@@ -75,7 +75,8 @@ impl Parser<'_> {
             };
         }
         self.depth = depth;
-        Ok(left)
+        // Each operator has pushed all that came before it one step down, brackets and all.
+        self.allow(left.height()).map(|()| left)
     }
 
     fn operand(&mut self) -> Result<Syntax> {

@@ -202,6 +202,15 @@ impl<C> Expression<C> {
         }
     }
 
+    /// The longest chain of its parts, each inside the one before.
+    pub fn height(&self) -> usize {
+        1 + match self {
+            Self::Column(_) | Self::Matrix(..) | Self::Number(_) | Self::Is(..) => 0,
+            Self::Unary(_, inner) | Self::Lag(_, inner) | Self::Basis(_, _, inner) => inner.height(),
+            Self::Binary(_, left, right) => left.height().max(right.height()),
+        }
+    }
+
     /// Changes each of [`Self::parts`] in turn.
     pub fn rewrite(&mut self, change: &mut impl FnMut(&mut Self)) {
         match self {

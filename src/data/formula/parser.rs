@@ -178,9 +178,10 @@ impl Parser<'_> {
             "." if self.eat(".") => Node::Dot,
             "0" | "1" if self.eat(word) => Node::Intercept(word == "1"),
             "" if self.eat("(") => {
-                self.deeper()?;
+                // A bracket holds a sum of products, and takes the stack of two operations.
+                self.deeper().and_then(|()| self.deeper())?;
                 let inner = self.sum()?;
-                self.depth -= 1;
+                self.depth -= 2;
                 if !self.eat(")") {
                     return Err(self.stray());
                 }

@@ -15,6 +15,9 @@ use crate::{
     numeric::batch::MAX_TERMS,
 };
 
+/// The most products of two terms on the way to a formula's own. Only those that repeat each other come near it.
+const MAX_PRODUCTS: usize = 100 * MAX_TERMS;
+
 /// What a pattern or a matrix's name stands for.
 #[derive(Clone, Copy)]
 pub(super) enum Stand {
@@ -33,6 +36,7 @@ pub(super) struct Resolver<'a> {
     variables: Vec<Variable>,
     offsets: Vec<Expression<usize>>,
     pub intercept: bool,
+    products: usize,
     /// The name of `each(...)` and, once a term has it, its variable.
     each: (&'a str, Option<usize>),
 }
@@ -48,6 +52,7 @@ impl<'a> Resolver<'a> {
             variables: Vec::new(),
             offsets: Vec::new(),
             intercept: true,
+            products: 0,
             each: ("", None),
         }
     }
@@ -268,18 +273,37 @@ impl<'a> Resolver<'a> {
             Node::Product(first, others) => {
                 terms.0 = self.terms(first, added, false)?;
                 for (join, part) in others {
-                    terms = Terms::joined(&terms.0, *join, &self.terms(part, added, false)?)?;
+                    let right = self.terms(part, added, false)?;
+                    terms = self.joined(&terms.0, *join, &right)?;
                 }
             }
             Node::Power(base, power) => {
                 let base = self.terms(base, added, false)?;
                 terms.0.clone_from(&base);
                 for _ in 1..base.len().min(*power) {
-                    terms = Terms::joined(&base, Join::Interact, &terms.0)?;
+                    terms = self.joined(&base, Join::Interact, &terms.0)?;
                 }
             }
         }
         Ok(terms.0)
+    }
+
+    fn joined(&mut self, left: &[Vec<usize>], join: Join, right: &[Vec<usize>]) -> Result<Terms> {
+        let (mut terms, all) = (Terms::default(), [left.concat()]);
+        let (kept, multiplied) = match join {
+            Join::Interact => (Vec::new(), left),
+            Join::Cross => ([left, right].concat(), left),
+            Join::Nest => (left.to_vec(), &all[..]),
+        };
+        kept.into_iter().try_for_each(|term| terms.add(term))?;
+        for left in multiplied {
+            right.iter().try_for_each(|right| terms.add([&left[..], right].concat()))?;
+            self.products += right.len();
+            if self.products > MAX_PRODUCTS {
+                refuse!("the formula multiplies out to more than {MAX_PRODUCTS} products, which is the limit");
+            }
+        }
+        Ok(terms)
     }
 }
 
@@ -296,20 +320,6 @@ fn total(parts: &[Expression<usize>]) -> Option<Expression<usize>> {
 struct Terms(Vec<Vec<usize>>);
 
 impl Terms {
-    fn joined(left: &[Vec<usize>], join: Join, right: &[Vec<usize>]) -> Result<Self> {
-        let (mut terms, all) = (Self::default(), [left.concat()]);
-        let (kept, multiplied) = match join {
-            Join::Interact => (Vec::new(), left),
-            Join::Cross => ([left, right].concat(), left),
-            Join::Nest => (left.to_vec(), &all[..]),
-        };
-        kept.into_iter().try_for_each(|term| terms.add(term))?;
-        for left in multiplied {
-            right.iter().try_for_each(|right| terms.add([&left[..], right].concat()))?;
-        }
-        Ok(terms)
-    }
-
     fn add(&mut self, mut term: Vec<usize>) -> Result<()> {
         term.sort_unstable();
         term.dedup();

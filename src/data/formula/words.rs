@@ -113,7 +113,11 @@ impl<'a> Parser<'a> {
 
     pub fn deeper(&mut self) -> Result<()> {
         self.depth += 1;
-        if self.depth > MAX_DEPTH {
+        self.allow(self.depth)
+    }
+
+    pub fn allow(&mut self, depth: usize) -> Result<()> {
+        if depth > MAX_DEPTH {
             return Err(self.error(&format!("the formula nests more than {MAX_DEPTH} operations deep")));
         }
         Ok(())

@@ -65,7 +65,7 @@ impl Fits {
         }
         let spent = record.df_resid.map_or(Some(UNKNOWN), |df| count.checked_sub(df)?.try_into().ok())?;
         let rank = record.rank.unwrap_or(0).try_into().ok()?;
-        (!status.has_estimates() || rank >= u16::from(self.intercept)).then_some(())?;
+        (!status.has_estimates() || (rank >= u16::from(self.intercept) && record.clusters != Some(0))).then_some(())?;
         self.summaries[index] = Figures { count, residual, explained, condition, spent, rank, status, route };
         if let Some(extra) = self.extras.get_mut(index) {
             *extra = Extra { log_weight, wald, clusters: record.clusters.map_or(0, |clusters| clusters + 1) };

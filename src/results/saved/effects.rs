@@ -6,7 +6,7 @@ use arrow_array::{ArrayRef, ListArray, RecordBatch, UInt32Array, cast::AsArray};
 
 use super::{
     file::damaged,
-    restore::collation,
+    restore::{collation, levels},
     write::{lists, numbers},
 };
 use crate::{
@@ -72,7 +72,7 @@ impl Coded {
             let columns = columns.ok_or_else(|| damaged("it lacks the levels of its effects"))?;
             let pieces: Vec<ArrayRef> = columns.iter().map(|own| Arc::clone(own.values())).collect();
             let (labels, mut codes) = collation(plan, need).code(&pieces)?;
-            coded.labels.insert(need, labels.compact(&mut codes, |_| true)?);
+            coded.labels.insert(need, levels(&labels, &mut codes)?);
             for (((effect, category), _), own) in places.into_iter().zip(columns.into_iter().zip(codes)) {
                 coded.codes[effect][category].push(own);
             }

@@ -15,7 +15,7 @@ use crate::{
         design::{Design, Levels, Plan, Values},
         groups::Groups,
         input::join,
-        labels::Collation,
+        labels::{Collation, Labels},
     },
     numeric::{
         fits::{Fits, Prior, Record, Route, Status},
@@ -35,6 +35,12 @@ pub(crate) struct Restored {
 
 pub(super) fn collation(plan: &Plan, need: usize) -> Collation {
     Collation::new(plan.kinds[need], plan.learning.conventions())
+}
+
+/// The labels that are among `codes`, which are numbered anew.
+pub(super) fn levels(labels: &Labels, codes: &mut [Vec<u32>]) -> Result<Labels> {
+    let used = labels.compact(codes, |_| true)?;
+    if used.values.logical_null_count() == 0 { Ok(used) } else { Err(damaged("one of its levels is missing")) }
 }
 
 impl SavedFile {
@@ -284,7 +290,7 @@ fn distinct_lists(
     column: usize,
     places: &[(usize, usize)],
     mut collation: Collation,
-) -> Result<(crate::data::labels::Labels, Vec<Vec<u32>>, Vec<usize>)> {
+) -> Result<(Labels, Vec<Vec<u32>>, Vec<usize>)> {
     let columns: Option<Vec<&ListArray>> = batches.iter().map(|batch| batch.column(column).as_list_opt()).collect();
     let columns = columns.ok_or_else(|| damaged("its levels are no lists"))?;
     let (mut labels, codes) =
@@ -306,6 +312,6 @@ fn distinct_lists(
         collation.list(spelled.clone());
         (labels, lists) = collation.code(&spelled)?;
     }
-    let labels = labels.compact(&mut lists, |_| true)?;
+    let labels = levels(&labels, &mut lists)?;
     if rise(&lists) { Ok((labels, lists, of_fit)) } else { Err(damaged("its levels are in no order")) }
 }
