@@ -3,7 +3,7 @@
 //! In the design, `each(...)` is a variable whose value is 1. The columns that hold it are then just what a
 //! candidate must be multiplied by, and they are coded as in the plain fit.
 
-use super::{Coding, Design, Plain, TermColumn, Terms, matrices::Whole, survey::survey};
+use super::{Coding, Design, TermColumn, Terms, matrices::Whole, sources::Plain, survey::survey};
 use crate::{
     base::error::Result,
     data::formula::Each,

@@ -11,9 +11,9 @@ use rayon::prelude::*;
 use super::{
     Known,
     bases::Learnt,
-    coding::coded_truths,
+    coder::Coder,
     kept::Kept,
-    levels::{Levels, Named},
+    levels::Levels,
     matrices::Loaded,
     numbers::{Gather, Numbers},
     order::Order,
@@ -50,7 +50,7 @@ pub(crate) struct Values {
     pub order: Option<Order>,
     pub kept: Kept,
     /// By need, and then those that `lags` and `remainders` name. Keys have none.
-    columns: Vec<Option<Numbers>>,
+    pub(super) columns: Vec<Option<Numbers>>,
     /// For each variable, if it is a category.
     pub levels: Vec<Option<Levels>>,
     /// By need, the labels that absorbed effects are made of.
@@ -87,19 +87,8 @@ impl Values {
         }
         values.matrices = plan.roles.matrices.iter().filter_map(|listed| listed.values.clone()).collect();
         values.kept = Kept::new(plan, &mut columns)?;
-        values.code_labels(plan, &columns, known, context)?;
-        let labelled = plan.labelled_targets(|need| &columns[need][0]);
-        // New data has the fits' outcomes spelled out in its plan.
-        let is_labelled = |need: &usize| {
-            !matches!(context, Context::New(_)) && (labelled.contains(need) || known.distinct(*need).is_some())
-        };
-        for need in plan.plain_targets().map(|(need, _)| need).filter(is_labelled) {
-            let (named, levels) = known.code_outcomes(plan, need, &columns[need])?;
-
-            values.warnings.extend(named.labels.warning(&plan.names[need]));
-            values.columns[need] = Some(named.into_numbers(&values.groups));
-            values.outcomes.insert(need, levels);
-        }
+        let fitted = if let Context::New(design) = context { Some(design) } else { None };
+        Coder { values: &mut values, plan, columns: &columns, known, fitted }.code()?;
         values.convert_numbers(plan, columns)?;
         Ok(values)
     }
@@ -149,87 +138,6 @@ impl Values {
             self.columns.push(Some(Numbers::of_grouped(order.distances(lag, &self.groups)?)));
         }
         self.order = Some(order);
-        Ok(())
-    }
-
-    /// Codes the clusters, the categories and the columns that are compared with labels.
-    fn code_labels(
-        &mut self,
-        plan: &Plan,
-        columns: &[Vec<ArrayRef>],
-        known: &Known,
-        context: Context<'_>,
-    ) -> Result<()> {
-        let variables = &plan.formula.variables;
-        // Returns the column's own labels, and whether some rows have none.
-        let name = |values: &mut Self, need: usize, fitted: Option<&Labels>| {
-            let pieces = &columns[need];
-            let mut named =
-                Named::new(&known.with_distinct(plan, need, pieces)?, pieces.len(), known.collation(plan, need))?;
-            match fitted {
-                Some(fitted) => named.adopt(fitted)?,
-                None => values.warnings.extend(named.labels.warning(&plan.names[need])),
-            }
-            let outcome = (named.labels.clone(), named.has_missing());
-            values.columns[need] = Some(named.into_numbers(&values.groups));
-            Ok::<(Labels, bool), Error>(outcome)
-        };
-        let effects = plan.formula.effects.iter().flatten().enumerate();
-        for (index, &need) in effects {
-            let fitted = match context {
-                _ if self.absorbed.contains_key(&need) => continue,
-                Context::New(design) => {
-                    design.plan.formula.effects.iter().flatten().nth(index).map(|own| &design.values.absorbed[own])
-                }
-                _ => None,
-            };
-            let (labels, has_missing) = name(self, need, fitted).map_err(about(&plan.names[need]))?;
-            self.required.extend(has_missing.then_some(Expression::Column(need)));
-            self.absorbed.insert(need, labels);
-        }
-        let instruments = (0..variables.len()).filter(|&index| plan.formula.is_instrument(index));
-        self.required.extend(instruments.map(|index| variables[index].expression.clone()));
-        for &need in plan.clusters.iter().filter(|need| !plan.absorbed().contains(need)) {
-            let (_, has_missing) = name(self, need, None).map_err(about(&plan.names[need]))?;
-            self.required.extend(has_missing.then_some(Expression::Column(need)));
-        }
-        for (index, variable) in variables.iter().enumerate() {
-            let fitted = if let Context::New(design) = context { Some(&design.values.levels[index]) } else { None };
-            let is_coded = |&&need: &&usize| match fitted {
-                Some(fitted) => fitted.as_ref().is_some_and(|levels| !levels.truth),
-                None => known.distinct(need).is_some() || is_category(variable, &columns[need][0]),
-            };
-            let Some(&need) = variable.expression.unchanged().filter(is_coded) else {
-                self.levels.push(fitted.cloned().flatten());
-                continue;
-            };
-            let (fitted, about) = (fitted.and_then(Option::as_ref), about(&plan.names[need]));
-            let (labels, has_missing) = name(self, need, fitted.map(|own| &own.labels)).map_err(&about)?;
-            if has_missing || variable.expression != Expression::Column(need) {
-                self.required.push(variable.expression.clone());
-            }
-            let levels = fitted.cloned().map_or_else(|| Levels::of(labels, variable, plan), Ok);
-            self.levels.push(Some(levels.map_err(about)?));
-        }
-        let is_new = matches!(context, Context::New(_));
-        if !is_new {
-            for index in coded_truths(&plan.formula, &|index| self.levels[index].is_some(), &|need| &columns[need][0]) {
-                self.levels[index] = Some(Levels::truth()?);
-                self.required.push(variables[index].expression.clone());
-            }
-        }
-        for (need, labels) in plan.compared() {
-            let about = about(&plan.names[need]);
-            // A column that is a category too has its codes.
-            let mut coded =
-                variables.iter().zip(&self.levels).filter(|(own, _)| own.expression.unchanged() == Some(&need));
-            let levels = match coded.find_map(|(_, levels)| levels.clone()) {
-                Some(levels) => levels,
-                None => name(self, need, None).and_then(|(labels, _)| Levels::new(labels)).map_err(&about)?,
-            };
-            let code = |label: &str| Ok((label.to_owned(), levels.find(label, plan, !is_new)?));
-            self.compared.insert(need, labels.into_iter().map(code).collect::<Result<_>>().map_err(about)?);
-        }
         Ok(())
     }
 

@@ -14,7 +14,7 @@ use crate::{
     },
     data::{
         input::{Frame, Piece, Role},
-        labels::{Coded, Collation, Labels, Match, bisect, display},
+        labels::{Coded, Collation, Labels, Match, Timeline, bisect, display},
     },
 };
 
@@ -162,10 +162,20 @@ impl Groups {
         Ok((0..new.len()).into_par_iter().with_min_len(1024).map(find).collect())
     }
 
+    fn timelines(&self) -> Result<Vec<Timeline>> {
+        self.keys.iter().map(|key| key.labels.timeline(false).map_err(|why| key.blamed(why))).collect()
+    }
+
+    /// Whether the keys are times, and some group misses one.
+    pub fn has_timeless(&self) -> bool {
+        let misses =
+            |(key, line): (&Key, Timeline)| key.codes.iter().any(|&code| line.instants[code as usize].is_none());
+        self.timelines().is_ok_and(|timelines| self.keys.iter().zip(timelines).any(misses))
+    }
+
     /// Each group's place in time, going by its keys; none where a key is missing.
     pub fn ranks_in_time(&self) -> Result<Vec<Option<usize>>> {
-        let timelines = self.keys.iter().map(|key| key.labels.timeline(false).map_err(|why| key.blamed(why)));
-        let timelines = timelines.collect::<Result<Vec<_>>>()?;
+        let timelines = self.timelines()?;
         let time = |group: usize| {
             self.keys.iter().zip(&timelines).map(move |(key, line)| line.instants[key.codes[group] as usize])
         };

@@ -98,7 +98,8 @@ impl Labels {
 
     /// The label that a formula or an option names. `names` are [`Self::names`].
     pub fn find_named(&self, names: &[String], name: &str, conventions: Conventions) -> Result<Option<u32>> {
-        if let Some(code) = names.iter().position(|known| Value::text(known) == Value::text(name)) {
+        let wanted = Value::text(name);
+        if let Some(code) = names.iter().position(|known| Value::text(known) == wanted) {
             return Ok(Some(code as u32));
         }
         let (named, _) = Collation::new(Kind::Untyped, conventions).code(&[Arc::new(StringArray::from(vec![name]))])?;

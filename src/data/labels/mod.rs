@@ -18,7 +18,7 @@ pub(crate) use codes::{Coded, sortable};
 pub(crate) use collation::Collation;
 pub(crate) use matching::{Match, bisect};
 pub(crate) use spelling::display;
-pub(crate) use time::{Units, instants};
+pub(crate) use time::{Timeline, Units, instants};
 pub(crate) use value::hash_rows;
 use value::{Value, text};
 

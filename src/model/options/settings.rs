@@ -73,7 +73,7 @@ impl Settings {
     /// What the owner of a table should hear about all its groups.
     pub fn notes_on(&self, groups: &Groups) -> Vec<String> {
         let lagged = self.reporting.lags.is_some() && !self.spec.is_robust();
-        let timeless = lagged && groups.ranks_in_time().is_ok_and(|ranks| ranks.contains(&None));
+        let timeless = lagged && groups.has_timeless();
         let note = "the table `average` leaves out each group with a missing key: it has no place in time";
         groups.warnings().chain(timeless.then(|| note.to_owned())).collect()
     }

@@ -23,6 +23,8 @@ use crate::{
 
 /// What sorting takes for a block's keys. One block of each part may be left over from a round.
 const BLOCK_BYTES: usize = 1 << 17;
+/// Every round may have its own, and so many say enough.
+const MOST_WARNINGS: usize = 64;
 
 /// The keys of the groups, which are numbered as they are added.
 pub(super) struct Keys {
@@ -124,11 +126,9 @@ impl Keys {
             open.retain(|(_, piece)| piece.rows > 0);
             done += bound;
             ranks.repeats |= groups.len() < groups.rows();
-            ranks.warnings.extend(settings.notes_on(&groups).into_iter().take(if ranks.warnings.len() < 64 {
-                usize::MAX
-            } else {
-                0
-            }));
+            if ranks.warnings.len() < MOST_WARNINGS {
+                ranks.warnings.extend(settings.notes_on(&groups));
+            }
             ranks.whole = (is_first && waiting.is_empty()).then_some(groups);
         }
         Ok(ranks)

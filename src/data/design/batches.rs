@@ -1,0 +1,132 @@
+//! A design as batches for the numeric core: all groups under one layout, or a bucket of equally wide ones.
+
+use std::{ops::Range, sync::Arc};
+
+use super::{
+    Bucket, Design, Terms, Values,
+    sources::{Plain, Stacked},
+};
+use crate::{
+    data::formula::Formula,
+    numeric::batch::{Batch, Columns, Effects, Instruments, Source},
+};
+
+impl Design {
+    pub fn batches(&self) -> Vec<Batch<'_>> {
+        match self.buckets.is_empty() {
+            true => vec![self.batch_of(0)],
+            false => (0..self.buckets.len()).map(|bucket| self.stacked(bucket)).collect(),
+        }
+    }
+
+    /// A layout's columns over the rows of `values`, which are the design's own or new ones.
+    pub fn terms<'a>(&'a self, values: &'a Values, formula: &'a Formula, layout: usize) -> Terms<'a> {
+        Terms { coding: &self.coding, formula, values, columns: &self.coding.layouts[layout].columns }
+    }
+
+    /// Each variable as a term. It has the rows that any layout would have.
+    pub(super) fn variables(&self) -> Columns<'_> {
+        Columns::new(Plain { values: &self.values, variables: &self.plan.formula.variables, targets: false })
+    }
+
+    /// All groups under one layout. An overfull one's fits serve only to count their rows.
+    pub fn batch_of(&self, layout: usize) -> Batch<'_> {
+        if self.is_overfull(layout) {
+            return self.batch_over(self.variables());
+        }
+        let instruments = self
+            .instruments(layout)
+            .map(|own| Instruments { terms: self.instrumented(layout), columns: Columns::new(own) });
+        Batch { instruments, ..self.batch_over(Columns::new(self.terms(&self.values, &self.plan.formula, layout))) }
+    }
+
+    pub(super) fn batch_over<'a>(&'a self, terms: Columns<'a>) -> Batch<'a> {
+        let values = &self.values;
+        let plain = |variables, targets| Columns::new(Plain { values, variables, targets });
+
+        Batch {
+            terms,
+            targets: plain(&self.plan.formula.targets, true),
+            weights: self.plan.weights.as_ref().map(|_| plain(&self.weights, false)),
+            offsets: Arc::clone(&values.groups.offsets),
+            intercept: self.plan.formula.intercept,
+            clusters: (!self.clusters.is_empty()).then(|| plain(&self.clusters, false)),
+            offset: (values.offset_apart && values.has_offset()).then(|| plain(&self.offset, false)),
+            trials: (!self.trials.is_empty()).then(|| plain(&self.trials, false)),
+            start: None,
+            effects: (!self.effects.is_empty()).then(|| Effects {
+                codes: plain(&self.effects, false),
+                widths: self.plan.formula.effects.iter().map(Vec::len).collect(),
+            }),
+            instruments: None,
+            progress: self.progress.clone(),
+        }
+    }
+
+    /// Each layout's columns, over those of a bucket's problems that have it.
+    fn stack_layouts<'a>(
+        &'a self,
+        bucket: &'a Bucket,
+        of_layout: impl Fn(usize) -> Terms<'a> + Send + Sync + 'a,
+    ) -> Columns<'a> {
+        let terms = move |problem: usize| of_layout(bucket.problems[problem].layout as usize);
+        // Layouts of one width may still differ in which column is which.
+        let mut epsilons = vec![0.0_f64; terms(0).width()];
+        let mut met = vec![false; self.coding.layouts.len()];
+        for problem in (0..bucket.problems.len())
+            .filter(|&at| !std::mem::replace(&mut met[bucket.problems[at].layout as usize], true))
+        {
+            epsilons
+                .iter_mut()
+                .enumerate()
+                .for_each(|(column, epsilon)| *epsilon = epsilon.max(terms(problem).epsilon(column)));
+        }
+        let read = move |problem, columns, rows, out: &mut [f64]| terms(problem).read(columns, rows, out);
+        Columns::new(Stacked { bucket, values: &self.values, epsilons, read })
+    }
+
+    fn stacked(&self, index: usize) -> Batch<'_> {
+        let (bucket, values) = (&self.buckets[index], &self.values);
+        let layout = bucket.problems[0].layout as usize;
+        let whole = self.batch_over(Columns::none());
+        // A target that belongs to another of its group's problems has no rows in this one.
+        let disown = move |problem: usize, targets: Range<usize>, out: &mut [f64]| {
+            let (group, rows) = (bucket.problems[problem].group as usize, out.len() / targets.len());
+            for (target, out) in targets.zip(out.chunks_exact_mut(rows)) {
+                if self.places[group * self.targets() + target] != (index as u32, problem as u32) {
+                    out.fill(f64::NAN);
+                }
+            }
+        };
+        let targets = whole.targets.clone();
+        let read_targets = move |problem, columns: Range<usize>, rows, out: &mut [f64]| {
+            targets.0.read(columns.clone(), rows, out);
+            disown(problem, columns, out);
+        };
+        Batch {
+            terms: match self.is_overfull(layout) {
+                true => self.stack(bucket, self.variables()),
+                false => self.stack_layouts(bucket, move |layout| self.terms(values, &self.plan.formula, layout)),
+            },
+            targets: Columns::new(Stacked { bucket, values, epsilons: whole.targets.epsilons(), read: read_targets }),
+            weights: whole.weights.map(|weights| self.stack(bucket, weights)),
+            offsets: Arc::clone(&bucket.offsets),
+            clusters: whole.clusters.map(|codes| self.stack(bucket, codes)),
+            offset: whole.offset.map(|offset| self.stack(bucket, offset)),
+            trials: whole.trials.map(|trials| self.stack(bucket, trials)),
+            effects: whole.effects.map(|own| Effects { codes: self.stack(bucket, own.codes), ..own }),
+            instruments: self.instruments(layout).map(|first| Instruments {
+                terms: self.instrumented(layout),
+                columns: self.stack_layouts(bucket, move |layout| self.instruments(layout).unwrap_or(first)),
+            }),
+            ..whole
+        }
+    }
+
+    /// Columns over all groups, as columns over a bucket's problems.
+    fn stack<'a>(&'a self, bucket: &'a Bucket, whole: Columns<'a>) -> Columns<'a> {
+        let epsilons = whole.epsilons();
+        let read = move |_, columns, rows, out: &mut [f64]| whole.0.read(columns, rows, out);
+        Columns::new(Stacked { bucket, values: &self.values, epsilons, read })
+    }
+}

@@ -1,0 +1,146 @@
+//! Gives codes to a table's labels, in each of the roles that a column of them can have.
+
+use arrow_array::ArrayRef;
+
+use super::{Design, Known, Levels, Plan, Values, about, coding::coded_truths, levels::Named, plan::is_category};
+use crate::{
+    base::error::Result,
+    data::{formula::Expression, labels::Labels},
+};
+
+pub(super) struct Coder<'a> {
+    pub values: &'a mut Values,
+    pub plan: &'a Plan,
+    /// By need, in pieces.
+    pub columns: &'a [Vec<ArrayRef>],
+    pub known: &'a Known,
+    /// If the table is new data, the design whose codes it takes on.
+    pub fitted: Option<&'a Design>,
+}
+
+/// A column that has been coded.
+struct Coded {
+    /// Its own, also where it has taken on the codes of others.
+    labels: Labels,
+    has_missing: bool,
+}
+
+impl Coder<'_> {
+    pub fn code(mut self) -> Result<()> {
+        self.effects()?;
+        let formula = &self.plan.formula;
+        let instruments = formula.variables.iter().enumerate().filter(|(index, _)| formula.is_instrument(*index));
+        self.values.required.extend(instruments.map(|(_, variable)| variable.expression.clone()));
+        self.clusters()?;
+        self.categories()?;
+        if self.fitted.is_some() {
+            // New data has the fits' truth values among its levels, and their outcomes spelled out in its plan.
+            return self.comparisons();
+        }
+        self.truths()?;
+        self.comparisons()?;
+        self.outcomes()
+    }
+
+    /// Replaces a column with its codes: its own, or those among the `fitted` labels.
+    fn column(&mut self, need: usize, fitted: Option<&Labels>) -> Result<Coded> {
+        let (plan, known, pieces) = (self.plan, self.known, &self.columns[need]);
+        let name = &plan.names[need];
+        let all = known.with_distinct(plan, need, pieces).map_err(about(name))?;
+        let mut named = Named::new(&all, pieces.len(), known.collation(plan, need)).map_err(about(name))?;
+        match fitted {
+            Some(fitted) => named.adopt(fitted).map_err(about(name))?,
+            None => self.values.warnings.extend(named.labels.warning(name)),
+        }
+        let coded = Coded { labels: named.labels.clone(), has_missing: named.has_missing() };
+        self.values.columns[need] = Some(named.into_numbers(&self.values.groups));
+        Ok(coded)
+    }
+
+    fn effects(&mut self) -> Result<()> {
+        let fitted = self.fitted.map(|design| (design, design.plan.formula.effects.concat()));
+        for (index, need) in self.plan.formula.effects.concat().into_iter().enumerate() {
+            if !self.values.absorbed.contains_key(&need) {
+                let fitted = fitted.as_ref().map(|(design, needs)| &design.values.absorbed[&needs[index]]);
+                let Coded { labels, has_missing } = self.column(need, fitted)?;
+                self.values.required.extend(has_missing.then_some(Expression::Column(need)));
+                self.values.absorbed.insert(need, labels);
+            }
+        }
+        Ok(())
+    }
+
+    fn clusters(&mut self) -> Result<()> {
+        let absorbed = self.plan.absorbed();
+        for &need in self.plan.clusters.iter().filter(|need| !absorbed.contains(need)) {
+            let Coded { has_missing, .. } = self.column(need, None)?;
+            self.values.required.extend(has_missing.then_some(Expression::Column(need)));
+        }
+        Ok(())
+    }
+
+    /// Gives each variable its levels, or none.
+    fn categories(&mut self) -> Result<()> {
+        let plan = self.plan;
+        for (index, variable) in plan.formula.variables.iter().enumerate() {
+            let fitted = self.fitted.and_then(|design| design.values.levels[index].as_ref());
+            let is_coded = |&&need: &&usize| match self.fitted {
+                Some(_) => fitted.is_some_and(|levels| !levels.truth),
+                None => self.known.distinct(need).is_some() || is_category(variable, &self.columns[need][0]),
+            };
+            let Some(&need) = variable.expression.unchanged().filter(is_coded) else {
+                self.values.levels.push(fitted.cloned());
+                continue;
+            };
+            let Coded { labels, has_missing } = self.column(need, fitted.map(|levels| &levels.labels))?;
+            if has_missing || variable.expression != Expression::Column(need) {
+                self.values.required.push(variable.expression.clone());
+            }
+            let levels = fitted.cloned().map_or_else(|| Levels::of(labels, variable, plan), Ok);
+            self.values.levels.push(Some(levels.map_err(about(&plan.names[need]))?));
+        }
+        Ok(())
+    }
+
+    fn truths(&mut self) -> Result<()> {
+        let Self { values, columns, plan: Plan { formula, .. }, .. } = self;
+        for index in coded_truths(formula, &|index| values.levels[index].is_some(), &|need| &columns[need][0]) {
+            values.levels[index] = Some(Levels::truth()?);
+            values.required.push(formula.variables[index].expression.clone());
+        }
+        Ok(())
+    }
+
+    /// Finds the code of each label that a column is compared with.
+    fn comparisons(&mut self) -> Result<()> {
+        let plan = self.plan;
+        for (need, labels) in plan.compared() {
+            let about = about(&plan.names[need]);
+            // A column that is a category too has its codes.
+            let variables = plan.formula.variables.iter().zip(&self.values.levels);
+            let mut coded = variables.filter(|(own, _)| own.expression.unchanged() == Some(&need));
+            let levels = match coded.find_map(|(_, levels)| levels.clone()) {
+                Some(levels) => levels,
+                None => Levels::new(self.column(need, None)?.labels).map_err(&about)?,
+            };
+            let code = |label: &str| Ok((label.to_owned(), levels.find(label, plan, self.fitted.is_none())?));
+            let codes = labels.into_iter().map(code).collect::<Result<_>>().map_err(about)?;
+            self.values.compared.insert(need, codes);
+        }
+        Ok(())
+    }
+
+    /// Makes 0 and 1 of a binomial's targets that are categories.
+    fn outcomes(self) -> Result<()> {
+        let Self { values, plan, columns, known, .. } = self;
+        let labelled = plan.labelled_targets(|need| &columns[need][0]);
+        let is_labelled = |need: &usize| labelled.contains(need) || known.distinct(*need).is_some();
+        for need in plan.plain_targets().map(|(need, _)| need).filter(is_labelled) {
+            let (named, levels) = known.code_outcomes(plan, need, &columns[need])?;
+            values.warnings.extend(named.labels.warning(&plan.names[need]));
+            values.columns[need] = Some(named.into_numbers(&values.groups));
+            values.outcomes.insert(need, levels);
+        }
+        Ok(())
+    }
+}
