@@ -88,6 +88,12 @@ pub fn rows(table: &RecordBatch, rows: impl IntoIterator<Item = usize>) -> Recor
     arrow_select::take::take_record_batch(table, &indices).unwrap()
 }
 
+/// The rows whose text in one column is wanted.
+pub fn only(table: &RecordBatch, column: &str, is_wanted: impl Fn(&str) -> bool) -> RecordBatch {
+    let values = texts(table, column);
+    rows(table, (0..values.len()).filter(|&row| is_wanted(&values[row])))
+}
+
 /// A column as floats, with NaN for null.
 pub fn floats(table: &RecordBatch, name: &str) -> Vec<f64> {
     let column = arrow_cast::cast(&table[name], &DataType::Float64).unwrap();
@@ -122,6 +128,10 @@ pub fn refusal<T: std::fmt::Debug>(outcome: manyfit::Result<T>) -> String {
 
 pub fn fitted(data: &RecordBatch, formula: &str, json: serde_json::Value, table: Table) -> RecordBatch {
     manyfit::fit(data, formula, &options(json)).unwrap().table(table).unwrap()
+}
+
+pub fn fit_on(solver: &Solver, data: &RecordBatch, formula: &str, json: &serde_json::Value) -> manyfit::Model {
+    solver.fit_table(data, formula, &options(json.clone())).unwrap()
 }
 
 /// To 9 digits, however small the values are. A wanted zero has no digits, and stands for anything under

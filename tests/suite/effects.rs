@@ -8,7 +8,8 @@ use manyfit::{
 use serde_json::{Value, json};
 
 use crate::common::{
-    Random, assert_close, assert_same_table, fitted, floats, numbers, options, refusal, rows, table, texts, with, words,
+    Random, assert_close, assert_same_table, fitted, floats, numbers, only, options, refusal, rows, table, texts, with,
+    words,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -69,11 +70,6 @@ fn without_singletons(data: &RecordBatch, effects: &[&str]) -> RecordBatch {
         kept.remove(at);
     }
     rows(data, kept)
-}
-
-fn only(table: &RecordBatch, column: &str, is_wanted: impl Fn(&str) -> bool) -> RecordBatch {
-    let values = texts(table, column);
-    rows(table, (0..values.len()).filter(|&row| is_wanted(&values[row])))
 }
 
 #[track_caller]

@@ -5,7 +5,8 @@ use manyfit::{Model, Solver, Table};
 use serde_json::{Value, json};
 
 use crate::common::{
-    Random, assert_close, assert_same_table, fitted, floats, numbers, options, refusal, rows, table, texts, with, words,
+    Random, assert_close, assert_same_table, fit_on, fitted, floats, numbers, only, options, refusal, rows, table,
+    texts, with, words,
 };
 
 /// Three groups with weights, clusters, a time and gaps. Only the first has the level `a`.
@@ -42,10 +43,6 @@ fn kinds() -> [Value; 6] {
     .map(|kind| with(kind, json!({ "by": ["g"] })))
 }
 
-fn on(solver: &Solver, data: &RecordBatch, formula: &str, json: &Value) -> Model {
-    solver.fit_table(data, formula, &options(json.clone())).unwrap()
-}
-
 fn test(model: &Model, hypothesis: &str) -> manyfit::Result<RecordBatch> {
     model.reporting(&options(json!({ "hypothesis": [hypothesis] })))?.table(Table::Tests)
 }
@@ -53,7 +50,7 @@ fn test(model: &Model, hypothesis: &str) -> manyfit::Result<RecordBatch> {
 /// The figures of one term in each fit.
 fn of_term(model: &Model, term: &str) -> RecordBatch {
     let all = model.table(Table::Coefficients).unwrap();
-    let own = rows(&all, texts(&all, "term").iter().enumerate().filter(|(_, own)| *own == term).map(|(row, _)| row));
+    let own = only(&all, "term", |own| own == term);
     assert!(own.num_rows() > 0, "no {term}");
     table(
         ["estimate", "std_error", "statistic", "p_value", "conf_low", "conf_high", "n"]
@@ -73,9 +70,9 @@ on_every_device! {
                 ("y ~ 0 + x + I(0*x + 2)", "x + I(0*x+2)", "y ~ 0 + x + I(2 - x)", "x"),
             ];
             for (formula, hypothesis, other, term) in pairs {
-                let wanted = of_term(&on(solver, &data, other, &kind), term);
-                assert_same_table(&test(&on(solver, &data, formula, &kind), hypothesis).unwrap(), &wanted);
-                let at_once = on(solver, &data, formula, &with(kind.clone(), json!({ "hypothesis": [hypothesis] })));
+                let wanted = of_term(&fit_on(solver, &data, other, &kind), term);
+                assert_same_table(&test(&fit_on(solver, &data, formula, &kind), hypothesis).unwrap(), &wanted);
+                let at_once = fit_on(solver, &data, formula, &with(kind.clone(), json!({ "hypothesis": [hypothesis] })));
                 assert_same_table(&at_once.table(Table::Tests).unwrap(), &wanted);
             }
         }
@@ -83,7 +80,7 @@ on_every_device! {
 
     fn a_joint_test_of_all_terms_is_the_models_own(solver) {
         for (seed, kind) in (0..).zip(kinds()) {
-            let model = on(solver, &sample(seed), "y ~ poly(x, 2, raw=TRUE) + z", &kind);
+            let model = fit_on(solver, &sample(seed), "y ~ poly(x, 2, raw=TRUE) + z", &kind);
             let models = model.table(Table::Models).unwrap();
             for hypothesis in ["z, poly(x,2,raw=TRUE)", "poly(x, 2, raw=TRUE)[1] = poly(x, 2, raw=TRUE)[2] = z = 0, 2*z"] {
                 let tests = test(&model, hypothesis).unwrap();
@@ -98,7 +95,7 @@ on_every_device! {
         const START: f64 = 1_700_000_000_000.0;
         for (seed, kind) in (0..).zip(kinds()) {
             let (data, kind) = (sample(seed), with(kind, json!({ "interval": "prediction" })));
-            let [near, far] = ["y ~ t + x".to_owned(), format!("y ~ I(t + {START}) + x")].map(|formula| on(solver, &data, &formula, &kind));
+            let [near, far] = ["y ~ t + x".to_owned(), format!("y ~ I(t + {START}) + x")].map(|formula| fit_on(solver, &data, &formula, &kind));
             let slope = format!("I(t + {START})");
             let pairs = [
                 ("Intercept + 20*t - x".to_owned(), format!("Intercept + {}*{slope} - x", START + 20.0)),
@@ -115,7 +112,7 @@ on_every_device! {
 
     fn covariances_give_the_variance_of_a_sum(solver) {
         for (seed, kind) in (0..).zip(kinds()) {
-            let model = on(solver, &sample(seed), "y ~ x + z", &kind);
+            let model = fit_on(solver, &sample(seed), "y ~ x + z", &kind);
             let pairs = floats(&model.table(Table::Covariance).unwrap(), "covariance");
             let sums: Vec<f64> = pairs.chunks(9).map(|matrix| matrix.iter().sum::<f64>().sqrt()).collect();
             assert_close(&sums, &floats(&test(&model, "Intercept + x + z").unwrap(), "std_error"));
@@ -124,13 +121,13 @@ on_every_device! {
 
     fn diagnostics_tell_what_leaving_a_row_out_does(solver) {
         let (data, kind) = (sample(1), json!({ "weights": "w", "diagnostics": true, "se": "hc1" }));
-        let model = on(solver, &data, "y ~ x + z", &kind);
+        let model = fit_on(solver, &data, "y ~ x + z", &kind);
         let (all, sigma) = (model.table(Table::Rows).unwrap(), floats(&model.table(Table::Models).unwrap(), "sigma")[0]);
         let [fitted, residuals, leverages, cooks] = ["fitted", "residual", "leverage", "cooks_distance"].map(|name| floats(&all, name));
         let weights = floats(&data, "w");
         assert_close(&[leverages.iter().filter(|own| !own.is_nan()).sum()], &[3.0]);
         for row in (0..20).filter(|&row| !residuals[row].is_nan()) {
-            let without = on(solver, &rows(&data, (0..150).filter(|&other| other != row)), "y ~ x + z", &kind).predict(&data).unwrap();
+            let without = fit_on(solver, &rows(&data, (0..150).filter(|&other| other != row)), "y ~ x + z", &kind).predict(&data).unwrap();
             assert_close(&[floats(&without, "residual")[row] * (1.0 - leverages[row])], &[residuals[row]]);
             let moves = floats(&without, "fitted").into_iter().zip(&fitted).zip(&weights).map(|((own, all), weight)| weight * (own - all).powi(2));
             assert_close(&[moves.filter(|own| !own.is_nan()).sum::<f64>() / (3.0 * sigma * sigma)], &[cooks[row]]);
@@ -141,7 +138,8 @@ on_every_device! {
 #[test]
 fn a_level_means_the_same_whatever_the_baseline() {
     let (solver, data, by) = (Solver::default(), sample(0), json!({ "by": ["g"] }));
-    let (model, rebased) = (on(&solver, &data, "y ~ x * arm", &by), on(&solver, &data, "y ~ x * C(arm, ref='b')", &by));
+    let (model, rebased) =
+        (fit_on(&solver, &data, "y ~ x * arm", &by), fit_on(&solver, &data, "y ~ x * C(arm, ref='b')", &by));
     for hypothesis in ["arm[c] - arm[b]", "arm[c vs b]", "ARM['c'] = arm[ b ]"] {
         assert_same_table(&test(&model, hypothesis).unwrap(), &of_term(&rebased, "C(arm)[c vs b]"));
     }
@@ -156,8 +154,8 @@ fn a_level_means_the_same_whatever_the_baseline() {
 fn a_collinear_fit_tests_only_what_it_can_estimate() {
     let (solver, data) = (Solver::default(), sample(0));
     let (model, plain) = (
-        on(&solver, &data, "y ~ x + z + I(x + z) + w + I(0*x)", &json!({})),
-        on(&solver, &data, "y ~ x + z + w", &json!({})),
+        fit_on(&solver, &data, "y ~ x + z + I(x + z) + w + I(0*x)", &json!({})),
+        fit_on(&solver, &data, "y ~ x + z + w", &json!({})),
     );
     for (hypothesis, same) in
         [("x - z", "x - z"), ("w", "w"), ("x + I(x + z)", "x"), ("Intercept", "Intercept"), ("w, x - z", "w, x - z")]
@@ -170,13 +168,13 @@ fn a_collinear_fit_tests_only_what_it_can_estimate() {
         let found = test(&model, hypothesis).unwrap();
         assert!(texts(&found, "status") == ["not_estimable"] && floats(&found, "p_value")[0].is_nan(), "{hypothesis}");
     }
-    let few = on(&solver, &data, "y ~ x + z + w", &json!({ "cluster": ["g"] }));
+    let few = fit_on(&solver, &data, "y ~ x + z + w", &json!({ "cluster": ["g"] }));
     assert_eq!(texts(&test(&few, "x, z, w").unwrap(), "status"), ["no_errors"]);
 }
 
 #[test]
 fn a_bad_hypothesis_is_refused_with_its_cause() {
-    let model = on(&Solver::default(), &sample(0), "y ~ x + log(w) + arm + poly(z, 2)", &json!({}));
+    let model = fit_on(&Solver::default(), &sample(0), "y ~ x + log(w) + arm + poly(z, 2)", &json!({}));
     let causes = [
         ("x - log(ww)", "nearest is `log(w)`"),
         ("arm[bb]", "nearest is `b`"),
@@ -238,7 +236,7 @@ fn bands_and_intervals_cover_at_their_level() {
 #[test]
 fn scores_sum_up_the_rows_of_each_fit_or_new_ones() {
     let data = sample(0);
-    let model = on(&Solver::default(), &data, "y + u ~ x + z", &json!({ "by": ["g"], "weights": "I(t > 9)" }));
+    let model = fit_on(&Solver::default(), &data, "y + u ~ x + z", &json!({ "by": ["g"], "weights": "I(t > 9)" }));
     let (own, models) = (model.table(Table::Scores).unwrap(), model.table(Table::Models).unwrap());
     assert_eq!(texts(&own, "n"), texts(&models, "n"));
     assert_close(&floats(&own, "rmse").iter().map(|root| root * root).collect::<Vec<_>>(), &floats(&models, "mse"));
@@ -259,7 +257,7 @@ fn scores_sum_up_the_rows_of_each_fit_or_new_ones() {
 #[test]
 fn kept_columns_follow_their_rows_and_change_no_fit() {
     let data = Random::new(1).shuffled(&sample(0)).project(&[0, 4, 5, 7]).unwrap();
-    let model = on(&Solver::default(), &data, "y ~ .", &json!({ "by": ["g"], "keep": ["x", "g", "arm"] }));
+    let model = fit_on(&Solver::default(), &data, "y ~ .", &json!({ "by": ["g"], "keep": ["x", "g", "arm"] }));
     assert_same_table(
         &model.table(Table::Wide).unwrap(),
         &fitted(&data, "y ~ arm + x", json!({ "by": ["g"] }), Table::Wide),

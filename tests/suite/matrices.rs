@@ -29,7 +29,7 @@ fn study(samples: usize, variables: &[Vec<f64>]) -> [RecordBatch; 3] {
     [table(sheet.clone()), table(sheet.into_iter().chain(columns)), table(rows)]
 }
 
-fn with(matrix: Matrix, json: serde_json::Value) -> Options {
+fn with_matrix(matrix: Matrix, json: serde_json::Value) -> Options {
     Options { matrix: vec![matrix], ..options(json) }
 }
 
@@ -56,7 +56,7 @@ fn a_matrix_is_its_variables_as_columns() {
         ];
         for (formula, json, wanted) in cases {
             let as_columns = formula.replace("arm", "ARM").replace('m', "v?").replace("ARM", "arm");
-            let model = manyfit::fit(&sheet, formula, &with(Matrix::table("m", &rows), json.clone())).unwrap();
+            let model = manyfit::fit(&sheet, formula, &with_matrix(Matrix::table("m", &rows), json.clone())).unwrap();
             assert_same_table(&model.table(wanted).unwrap(), &fitted(&wide, &as_columns, json, wanted));
             assert!(model.summary().unwrap().notes[0].ends_with("left out: `symbol`"));
         }
@@ -73,12 +73,14 @@ fn an_array_of_any_type_goes_by_the_order_of_the_rows() {
     use DataType::{Float32, Float64, Int8, Int16, Int32, Int64, UInt8, UInt16, UInt32, UInt64};
     for data_type in [Float32, Float64, Int8, Int16, Int32, Int64, UInt8, UInt16, UInt32, UInt64] {
         let matrix = Matrix::array("m", arrow_cast::cast(&all, &data_type).unwrap(), 3).unwrap();
-        let got =
-            manyfit::fit(&sheet, "m ~ age", &with(matrix, json.clone())).unwrap().table(Table::Coefficients).unwrap();
+        let got = manyfit::fit(&sheet, "m ~ age", &with_matrix(matrix, json.clone()))
+            .unwrap()
+            .table(Table::Coefficients)
+            .unwrap();
         assert_close(&floats(&got, "estimate"), &wanted);
         assert_eq!(texts(&got, "target")[2], "m[1]");
     }
-    let turned = manyfit::fit(&sheet, "m ~ age", &with(Matrix::array("m", all.clone(), 40).unwrap(), json));
+    let turned = manyfit::fit(&sheet, "m ~ age", &with_matrix(Matrix::array("m", all.clone(), 40).unwrap(), json));
     assert!(turned.unwrap_err().to_string().contains("the data has 40 rows"));
     assert!(Matrix::array("m", all.clone(), 7).is_err() && Matrix::strided("m", &all, 1, &[(3, 40), (40, 1)]).is_err());
 }
@@ -91,7 +93,7 @@ fn a_matrix_larger_than_memory_is_read_from_disk() {
     for (json, by) in
         [(json!({"memory": "4MB"}), json!({})), (json!({"memory": "4MB", "by": ["site"]}), json!({"by": ["site"]}))]
     {
-        let model = manyfit::fit(&sheet, "m ~ age", &with(Matrix::table("m", &rows), json)).unwrap();
+        let model = manyfit::fit(&sheet, "m ~ age", &with_matrix(Matrix::table("m", &rows), json)).unwrap();
         assert_same_table(&model.table(Table::Wide).unwrap(), &fitted(&wide, "v* ~ age", by, Table::Wide));
     }
 }
@@ -101,7 +103,7 @@ fn a_saved_model_knows_the_variables_and_finds_them_among_new_columns() {
     let [sheet, wide, rows] = study(30, &[Random::new(5).normals(30), Random::new(6).normals(30)]);
     for (formula, as_columns) in [("m ~ . - site", "v? ~ arm + age"), ("age ~ exp(m)", "age ~ exp(v?)")] {
         let (model, mut bytes) =
-            (manyfit::fit(&sheet, formula, &with(Matrix::table("m", &rows), json!({}))).unwrap(), Vec::new());
+            (manyfit::fit(&sheet, formula, &with_matrix(Matrix::table("m", &rows), json!({}))).unwrap(), Vec::new());
         model.save_to(&mut bytes).unwrap();
         let wanted = fitted(&wide, as_columns, json!({}), Table::Rows);
         assert_same_table(&Model::from_bytes(bytes).unwrap().predict(&wide).unwrap(), &wanted);

@@ -5,7 +5,7 @@ use manyfit::Table;
 use serde_json::json;
 
 use crate::common::{
-    Random, assert_close, assert_same_table, fitted, floats, numbers, options, table, texts, with, words,
+    Random, assert_close, assert_same_table, fitted, floats, numbers, only, options, table, texts, with, words,
 };
 
 /// Groups of `length` rows, in which `draw` gives each one's slope and the size of its noise.
@@ -27,12 +27,7 @@ fn panel(
 }
 
 fn slopes(table: &RecordBatch, name: &str) -> Vec<f64> {
-    floats(table, name)
-        .into_iter()
-        .zip(texts(table, "term"))
-        .filter(|(_, term)| term == "x")
-        .map(|(value, _)| value)
-        .collect()
+    floats(&only(table, "term", |term| term == "x"), name)
 }
 
 #[test]

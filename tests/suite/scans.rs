@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use arrow_array::{ArrayRef, RecordBatch};
-use manyfit::{Model, Solver, Table};
+use manyfit::{Solver, Table};
 use serde_json::{Value, json};
 
 use crate::common::*;
@@ -83,10 +83,6 @@ fn study(seed: u64, rows: usize, more: usize) -> RecordBatch {
     sheet.table()
 }
 
-fn model(solver: &Solver, data: &RecordBatch, formula: &str, json: &Value) -> Model {
-    solver.fit_table(data, formula, &options(json.clone())).unwrap()
-}
-
 /// Each row's group, target and term.
 fn identities(table: &RecordBatch) -> Vec<String> {
     let columns = ["site", "target", "term"].into_iter().filter(|name| table.column_by_name(name).is_some());
@@ -97,13 +93,13 @@ fn identities(table: &RecordBatch) -> Vec<String> {
 /// `formula` has `@` for the candidate, as its last terms.
 #[track_caller]
 fn assert_rows_are_plain_fits(data: &RecordBatch, formula: &str, json: &Value) {
-    let scan = model(&Solver::default(), data, &formula.replace('@', "each(m*)"), json);
+    let scan = fit_on(&Solver::default(), data, &formula.replace('@', "each(m*)"), json);
     let (table, mut compared) = (scan.table(Table::Coefficients).unwrap(), 0);
     let figures = |table: &RecordBatch| ["estimate", "std_error", "p_value", "n"].map(|name| floats(table, name));
     let places: HashMap<String, usize> = identities(&table).into_iter().zip(0..).collect();
     let (ours, statuses, mut dropped_rows) = (figures(&table), texts(&table, "status"), 0);
     for name in data.schema_ref().fields().iter().map(|field| field.name()).filter(|name| name.starts_with('m')) {
-        let plain = model(&Solver::default(), data, &formula.replace('@', name), json);
+        let plain = fit_on(&Solver::default(), data, &formula.replace('@', name), json);
         dropped_rows += plain.summary().unwrap().dropped_rows;
         let plain = plain.table(Table::Coefficients).unwrap();
         let (theirs, terms, their_statuses) = (figures(&plain), texts(&plain, "term"), texts(&plain, "status"));
@@ -186,7 +182,7 @@ fn each_row_is_the_plain_fit_of_a_family() {
 #[test]
 fn a_kept_scan_can_be_narrowed_but_not_widened() {
     let (data, formula) = (study(9, 60, 6), "y* ~ each(m*)");
-    let scan = model(&Solver::default(), &data, formula, &json!({"max_p": 0.1}));
+    let scan = fit_on(&Solver::default(), &data, formula, &json!({"max_p": 0.1}));
     let again = |json| scan.reporting(&options(json))?.table(Table::Coefficients);
     let narrow = json!({"max_p": 0.01, "adjust": "holm"});
     assert_eq!(again(narrow.clone()).unwrap(), fitted(&data, formula, narrow, Table::Coefficients));
@@ -197,14 +193,14 @@ fn a_kept_scan_can_be_narrowed_but_not_widened() {
 #[track_caller]
 fn assert_keeps_the_hits(solver: &Solver, data: &RecordBatch, formula: &str, json: &Value, limits: &[f64]) {
     let json = with(json.clone(), json!({"adjust": "bonferroni"}));
-    let full = model(solver, data, formula, &json);
+    let full = fit_on(solver, data, formula, &json);
     let all = full.table(Table::Coefficients).unwrap();
     let p_values = floats(&all, "p_value");
     let mut sorted: Vec<f64> = p_values.iter().copied().filter(|p_value| *p_value > 0.0).collect();
     sorted.sort_by(f64::total_cmp);
     // Each limit is one of the p-values.
     for max_p in limits.iter().map(|limit| sorted[sorted.partition_point(|p_value| p_value < limit)]) {
-        let screened = model(solver, data, formula, &with(json.clone(), json!({"max_p": max_p})));
+        let screened = fit_on(solver, data, formula, &with(json.clone(), json!({"max_p": max_p})));
         let (hits, wanted) =
             (screened.table(Table::Coefficients).unwrap(), (0..all.num_rows()).filter(|&row| p_values[row] <= max_p));
         let wanted = rows(&all, wanted);
@@ -273,7 +269,7 @@ on_every_device! {
     fn a_check_compares_every_pair(solver) {
         let data = study(4, 60, 18);
         for json in [json!({"check": true}), json!({"check": true, "max_p": 0.01})] {
-            let scan = model(solver, &data, "y* ~ each(m*) + z + arm", &json);
+            let scan = fit_on(solver, &data, "y* ~ each(m*) + z + arm", &json);
             let summary = scan.summary().unwrap();
             assert!(summary.check.is_some_and(|check| check.passed() && check.fits == 31 * 26), "{summary:?}");
         }
@@ -333,7 +329,7 @@ fn a_scan_in_parts_or_as_it_is_written_is_the_same() {
     }
     for json in [json!({"by": ["site"]}), json!({"by": ["site"], "max_p": 0.01, "adjust": "bh"})] {
         let [whole, parts] = [json!({}), json!({"memory": "4MB"})]
-            .map(|more| model(&Solver::default(), &sheet.table(), "y* ~ each(m*)", &with(json.clone(), more)));
+            .map(|more| fit_on(&Solver::default(), &sheet.table(), "y* ~ each(m*)", &with(json.clone(), more)));
         assert!(whole.is_in_memory() && !parts.is_in_memory());
         assert_same_table(&parts.table(Table::Coefficients).unwrap(), &whole.table(Table::Coefficients).unwrap());
         assert_eq!(parts.summary().unwrap().to_string(), whole.summary().unwrap().to_string());

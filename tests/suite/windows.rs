@@ -5,10 +5,10 @@ use std::sync::Arc;
 use arrow_array::{Date32Array, RecordBatch};
 use arrow_schema::DataType;
 use manyfit::{Options, Table};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::common::{
-    Random, assert_close, assert_same_table, fitted, floats, numbers, options, rows, table, texts, words,
+    Random, assert_close, assert_same_table, fitted, floats, numbers, options, rows, table, texts, with, words,
 };
 
 /// One group in time order, with gaps in time and in the values, an outlier, and a stretch where `d` is constant.
@@ -39,11 +39,6 @@ fn series(random: &mut Random, length: usize, ties: bool) -> (Vec<i32>, RecordBa
     (days, table(columns))
 }
 
-fn merged(mut first: Value, second: &Value) -> Value {
-    first.as_object_mut().unwrap().extend(second.as_object().unwrap().clone());
-    first
-}
-
 #[test]
 fn every_window_equals_fitting_its_rows_alone() {
     let methods = [
@@ -66,8 +61,9 @@ fn every_window_equals_fitting_its_rows_alone() {
     {
         let (random, by_rows) = (&mut Random::new(seed), window.parse::<usize>().ok());
         let ((days, data), formula) = (series(random, 50, by_rows.is_none()), "y + z ~ x + d");
-        let method = merged(json!({ "weights": "w" }), method);
-        let json = merged(json!({ "order": "day", "window": window, "half_life": half_life, "min_rows": 1 }), &method);
+        let method = with(json!({ "weights": "w" }), method.clone());
+        let json =
+            with(json!({ "order": "day", "window": window, "half_life": half_life, "min_rows": 1 }), method.clone());
         let model = manyfit::fit(random.shuffled(&data), formula, &options(json)).unwrap();
         for kind in [Table::Coefficients, Table::Models] {
             let all = model.table(kind).unwrap();
@@ -209,7 +205,7 @@ fn perfect_and_collinear_windows_agree_with_the_reference_and_read_no_rows() {
     for (seed, (formula, window)) in
         (0..).zip(TIGHT.iter().flat_map(|formula| windows.iter().map(move |window| (formula, window))))
     {
-        let json = merged(json!({ "order": "t", "min_rows": 1, "check": true }), window);
+        let json = with(json!({ "order": "t", "min_rows": 1, "check": true }), window.clone());
         let model = manyfit::fit(tight(&mut Random::new(seed), 300), formula, &options(json)).unwrap();
         let (models, check) = (model.table(Table::Models).unwrap(), model.summary().unwrap().check.unwrap());
         assert!(check.passed(), "{formula}, {window}: {check}");
@@ -237,7 +233,7 @@ fn a_cancelled_job_stops_inside_a_chunk() {
     let data = tight(&mut Random::new(1), 200_000);
     let methods = [json!({ "se": "hc3" }), json!({ "device": "reference" }), json!({ "check": true })];
     for (method, table) in methods.into_iter().zip([Some(Table::Wide), Some(Table::Rows), None]) {
-        let options = options(merged(json!({ "order": "t", "window": "100000" }), &method));
+        let options = options(with(json!({ "order": "t", "window": "100000" }), method.clone()));
         let model = manyfit::fit(&data, "y ~ x + z", &options).unwrap();
         std::thread::scope(|scope| {
             let job =
