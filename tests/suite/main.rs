@@ -51,6 +51,7 @@ mod permutations;
 mod properties;
 mod public_data;
 mod readers;
+mod report;
 mod sandwiches;
 mod saved;
 mod scans;
