@@ -22,6 +22,7 @@ from families import families
 from grids import grids
 from outliers import outliers
 from scans import scans
+from tools import tools
 from track import COSTS, SCRATCH, Result, Results, agree, command, formula, panel, predictors, timed
 from uses import uses
 
@@ -253,6 +254,7 @@ def spark() -> Results:
 
 
 RACES: list[Callable[[], Results]] = [
+    tools,
     files,
     frames,
     arrays,

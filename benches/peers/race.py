@@ -12,12 +12,16 @@ from jobs import RACES
 from track import COSTS, ROOT, SCRATCH, Result
 
 CHARTED = [
+    "One job, from a frame",
     "File to file",
     "Python frames",
     "NumPy arrays",
     "Windows, from Python",
     "Permutation tests",
     "Scans, from Python",
+    "Families, from Python",
+    "Absorbed effects, from Python",
+    "Outliers, from Python",
     "Spark",
 ]
 
