@@ -16,9 +16,11 @@ import mpmath
 import numpy as np
 import polars as pl
 import polars_ds as pds
+import polars_statistics as ps
 import statsmodels.api as sm
 
 import manyfit
+from track import SCRATCH, in_r
 
 DEGREES = {"Norris": 1, "Pontius": 2, "NoInt1": 1, "NoInt2": 1, "Filip": 10, "Longley": 1}
 DEGREES |= {f"Wampler{number}": 5 for number in range(1, 6)}
@@ -51,6 +53,37 @@ def digits(found: Any, exact: Any, errors: Any) -> str:
     return f"{max(0.0, -math.log10(max(error, 1e-16))):.1f}"
 
 
+def exactly(x: Any, y: Any) -> tuple[Any, Any]:
+    """The estimates and their standard errors."""
+    design, target = mpmath.matrix(x.tolist()), mpmath.matrix(y.tolist())
+    inverse = (design.T * design) ** -1
+    exact = inverse * (design.T * target)
+    sigma = mpmath.norm(target - design * exact) / mpmath.sqrt(x.shape[0] - x.shape[1])
+    return exact, [sigma * mpmath.sqrt(inverse[term, term]) for term in range(x.shape[1])]
+
+
+def timestamps() -> None:
+    """A trend on Unix time, with a row each minute: the digits of its slope or of its error, whichever are fewer."""
+    random, seconds = np.random.default_rng(0), 60.0 * np.arange(200)
+    z, noise = random.standard_normal((2, 200))
+    frame = pl.DataFrame({"t": 1.7e9 + seconds, "z": z, "y": seconds / 1000 + z + noise})
+    x, y = sm.add_constant(frame.drop("y").to_numpy()), frame["y"].to_numpy()
+    SCRATCH.mkdir(parents=True, exist_ok=True)
+    frame.write_csv(path := SCRATCH / "trend.csv")
+    script = 'cat(sprintf("%.17g", fixest::feols(y ~ t + z, read.csv(commandArgs(TRUE)))$coeftable[2, 1:2]))'
+    summary, fit = frame.select(ps.ols_summary("y", "t", "z")).item()[1], sm.OLS(y, x).fit()
+    found = {
+        "manyfit": manyfit.fit(frame, "y ~ t + z").coefficients.select("estimate", "std_error").row(1),
+        "statsmodels": (fit.params[1], fit.bse[1]),
+        "fixest": in_r("fixest", script, path) or None,
+        "polars-ds": list(frame.select(pds.lin_reg_report("t", "z", target="y", add_bias=True))[0, 0].values())[1:3],
+        "polars-statistics": (summary["estimate"], summary["std_error"]),
+    }
+    exact = [column[1] for column in exactly(x, y)]
+    print(f"\n| {' | '.join(found)} |\n|{'--:|' * len(found)}")
+    print(f"| {' | '.join(digits(own, exact, [0, 0]) for own in found.values())} |")
+
+
 def main() -> None:
     warnings.simplefilter("ignore")
     mpmath.mp.dps = 100
@@ -60,12 +93,9 @@ def main() -> None:
         y, columns = table["y"].to_numpy(), table.drop("y").to_numpy()
         ones = [] if name.startswith("NoInt") else [np.ones((len(y), 1))]
         x = np.hstack([*ones, *(columns**power for power in range(1, degree + 1))])
-        design, target = mpmath.matrix(x.tolist()), mpmath.matrix(y.tolist())
-        inverse = (design.T * design) ** -1
-        exact = inverse * (design.T * target)
-        sigma = mpmath.norm(target - design * exact) / mpmath.sqrt(x.shape[0] - x.shape[1])
-        errors = [sigma * mpmath.sqrt(inverse[term, term]) for term in range(x.shape[1])]
+        exact, errors = exactly(x, y)
         print(f"| {name} | {' | '.join(digits(solve(x, y), exact, errors) for solve in SOLVERS.values())} |")
+    timestamps()
 
 
 if __name__ == "__main__":

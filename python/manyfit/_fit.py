@@ -53,7 +53,7 @@ class Fit:
 
     def _hold(self, model: _native.Model, source: _frames.Source) -> None:
         self._model, self._source, self._windowed = model, source, False
-        self.formula, self._columns, _ = model.about()
+        self.formula = model.formula()
         self._warned: set[str] = set()
 
     def __copy__(self) -> "Fit":
@@ -84,7 +84,7 @@ class Fit:
 
     def _table_for(self, data: object, name: str, options: Mapping[str, Any], known: Iterable[str]) -> Any:
         kept = self._model.kept() if options.get("keep") is None else names(options["keep"])
-        wanted = {name.strip().lower() for name in [*self._columns, *self._model.matrix_variables(), *kept]}
+        wanted = {name.strip().lower() for name in [*self._model.names_read(), *kept]}
 
         def choose(names: list[str], _: int) -> tuple[list[int], list[int]]:
             used = [index for index, name in enumerate(names) if name.strip().lower() in wanted]

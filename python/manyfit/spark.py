@@ -235,7 +235,7 @@ def predict(model: Fit, frame: DataFrame, **options: Unpack[Predicting]) -> Data
     saved, blank = model._model.to_bytes(), without_rows(frame)
     local = _load(saved, _frames.Source(None))
     schema = _beside(blank, local.predict(blank, **options)).schema
-    if (keys := local._model.about()[2]) is not None:
+    if (keys := local._model.ordered_by()) is not None:
         wanted = {key.strip().lower() for key in keys}
         frame = together(frame, [name for name in frame.columns if name.strip().lower() in wanted])
     return each(

@@ -220,15 +220,18 @@ impl Model {
         self.run(py, |model| model.save_to(&mut bytes)).map(|()| bytes)
     }
 
-    /// The formula, the columns that it uses, and the keys if the order of a group's rows matters.
-    fn about(&self) -> (String, Vec<String>, Option<Vec<String>>) {
-        let model = self.model.get().0;
-        let options = model.options();
-        (model.formula().to_owned(), model.columns().to_vec(), options.order.as_ref().map(|_| options.by.clone()))
+    fn formula(&self) -> &str {
+        self.model.get().0.formula()
     }
 
-    fn matrix_variables(&self) -> Vec<&str> {
-        self.model.get().0.matrix_variables()
+    /// The keys, if the order of a group's rows matters.
+    fn ordered_by(&self) -> Option<Vec<String>> {
+        let options = self.model.get().0.options();
+        options.order.as_ref().map(|_| options.by.clone())
+    }
+
+    fn names_read(&self) -> Vec<&str> {
+        self.model.get().0.names_read()
     }
 
     /// One of its tables, or one of fitted values for new data. `changes` are to the options that change no fit.

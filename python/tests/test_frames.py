@@ -141,7 +141,7 @@ def test_neither_side_changes_the_other_s_data(frame):
 def test_every_option_of_the_command_line_is_an_argument():
     usage = subprocess.run([sys.executable, "-m", "manyfit", "fit", "-h"], capture_output=True, text=True).stdout
     flags = {flag.replace("-", "_") for flag in re.findall(r"^ +(?:-\w, )?--([\w-]+)", usage, re.MULTILINE)}
-    methods = {"table", "predict", "report", "output", "format", "quiet", "help"}
+    methods = {"table", "predict", "save", "report", "output", "format", "quiet", "help"}
     assert flags - methods == {"by", *manyfit.Options.__annotations__}
 
 

@@ -186,10 +186,11 @@ impl Model {
         &self.origin.columns
     }
 
-    /// The names of the matrices' variables that are its terms or targets, which new data has as columns.
+    /// The columns of new data that it may read: its own, and the matrices' variables that are its terms or targets.
     #[doc(hidden)]
-    pub fn matrix_variables(&self) -> Vec<&str> {
-        self.plan().expressions().filter_map(|expression| self.plan().variable_in(expression)).collect()
+    pub fn names_read(&self) -> Vec<&str> {
+        let plan = self.plan();
+        plan.name_list().into_iter().chain(plan.expressions().filter_map(|own| plan.variable_in(own))).collect()
     }
 
     /// The options that its tables follow.
