@@ -9,7 +9,7 @@ use super::{
 use crate::{
     base::vectors::dot,
     data::{
-        design::{Design, Plan},
+        design::Design,
         formula::{Expression, Operator},
     },
     numeric::{
@@ -45,11 +45,13 @@ pub(crate) struct Scorer<'a> {
     rises: Vec<f64>,
     centred: Vec<f64>,
     whitened: Vec<f64>,
+    /// Whatever is being read.
+    column: Vec<f64>,
 }
 
 impl<'a> Scorer<'a> {
     pub fn new(design: &'a Design, source: RowRequest<'a>) -> Self {
-        let [terms, targets, offsets, weights, rises, centred, whitened] = Default::default();
+        let [terms, targets, offsets, weights, rises, centred, whitened, column] = Default::default();
         let own = std::ptr::eq(source.values, &design.values) && !design.plan.roles.windowed;
         let (students, statuses) = (Students::new(source.interval.map_or(0.5, |(_, level)| level)), Vec::new());
         Self {
@@ -68,24 +70,41 @@ impl<'a> Scorer<'a> {
             rises,
             centred,
             whitened,
+            column,
         }
     }
 
     fn load(&mut self, layout: usize, rows: Range<usize>) {
-        let (design, RowRequest { plan: Plan { formula, .. }, values, .. }, length) =
-            (self.design, self.source, rows.len());
+        let (design, length) = (self.design, rows.len());
+        let (formula, values) = (&self.source.plan.formula, self.source.values);
         let terms = design.terms(values, formula, layout);
         self.terms.resize(terms.width() * length, 0.0);
         terms.read(0..terms.width(), rows.clone(), &mut self.terms);
+        self.load_levels(layout, rows.clone());
+
+        self.targets.resize(formula.targets.len() * length, 0.0);
+        for (target, out) in formula.targets.iter().zip(self.targets.chunks_exact_mut(length)) {
+            values.read(&target.expression, rows.clone(), out);
+        }
+        if self.source.diagnostics || self.source.only_usable {
+            self.load_weights(layout, rows.clone());
+        }
         self.offsets.resize(length, 0.0);
+        values.read_offset(rows.clone(), &mut self.offsets);
+        (self.layout, self.rows) = (layout, rows);
+    }
+
+    /// Finds what the rows' categories say, and the codes of their effects.
+    fn load_levels(&mut self, layout: usize, rows: Range<usize>) {
+        let (formula, values, column) = (&self.source.plan.formula, self.source.values, &mut self.column);
+        column.resize(rows.len(), 0.0);
         self.statuses.clear();
-        self.statuses.resize(length, RowStatus::Ok);
-        let variables = formula.variables.iter().zip(&values.levels).zip(&design.coding.layouts[layout].seen);
-        for (_, ((variable, _), seen)) in
-            variables.enumerate().filter(|(index, ((_, levels), _))| levels.is_some() && !formula.is_instrument(*index))
-        {
-            values.read(&variable.expression, rows.clone(), &mut self.offsets);
-            for (status, code) in self.statuses.iter_mut().zip(&self.offsets) {
+        self.statuses.resize(rows.len(), RowStatus::Ok);
+        let is_category = |&index: &usize| values.levels[index].is_some() && !formula.is_instrument(index);
+        for index in (0..formula.variables.len()).filter(is_category) {
+            values.read(&formula.variables[index].expression, rows.clone(), column);
+            let seen = &self.design.coding.layouts[layout].seen[index];
+            for (status, code) in self.statuses.iter_mut().zip(&*column) {
                 *status = match *status {
                     RowStatus::Ok if code.is_nan() => RowStatus::MissingTerm,
                     _ if !code.is_nan() && seen.binary_search(&(*code as u32)).is_err() => RowStatus::UnseenLevel,
@@ -93,37 +112,35 @@ impl<'a> Scorer<'a> {
                 };
             }
         }
+
         let absorbed = formula.effects.concat();
-        self.codes.resize(absorbed.len() * length, 0);
+        self.codes.resize(absorbed.len() * rows.len(), 0);
         for (index, &need) in absorbed.iter().enumerate() {
-            values.read(&Expression::Column(need), rows.clone(), &mut self.offsets);
+            values.read(&Expression::Column(need), rows.clone(), column);
             let rows = self.codes.chunks_exact_mut(absorbed.len()).zip(&mut self.statuses);
-            for ((codes, status), &code) in rows.zip(&self.offsets) {
+            for ((codes, status), &code) in rows.zip(&*column) {
                 codes[index] = code as u32;
                 *status = if *status == RowStatus::Ok && code.is_nan() { RowStatus::MissingTerm } else { *status };
             }
         }
-        self.targets.resize(formula.targets.len() * length, 0.0);
-        for (target, out) in formula.targets.iter().zip(self.targets.chunks_exact_mut(length)) {
-            values.read(&target.expression, rows.clone(), out);
+    }
+
+    /// Only for the rows that were fitted.
+    fn load_weights(&mut self, layout: usize, rows: Range<usize>) {
+        let (batch, targets, column) = (self.design.batch_of(layout), 0..self.design.targets(), &mut self.column);
+        self.weights.resize(self.targets.len(), 0.0);
+        batch.targets.0.read(targets.clone(), rows.clone(), &mut self.weights);
+        column.clear();
+        column.resize(rows.len(), 1.0);
+        batch.weights.inspect(|weights| weights.0.read(0..1, rows.clone(), column));
+        for (own, &weight) in self.weights.iter_mut().zip(column.iter().cycle()) {
+            *own = if own.is_finite() && weight > 0.0 && weight.is_finite() { weight } else { f64::NAN };
         }
-        if self.source.diagnostics || self.source.only_usable {
-            let batch = design.batch_of(layout);
-            self.weights.resize(self.targets.len(), 0.0);
-            batch.targets.0.read(0..formula.targets.len(), rows.clone(), &mut self.weights);
-            self.offsets.fill(1.0);
-            batch.weights.inspect(|weights| weights.0.read(0..1, rows.clone(), &mut self.offsets));
-            for (own, &weight) in self.weights.iter_mut().zip(self.offsets.iter().cycle()) {
-                *own = if own.is_finite() && weight > 0.0 && weight.is_finite() { weight } else { f64::NAN };
-            }
-            if let Some(trials) = batch.trials {
-                let mut all = vec![0.0; self.weights.len()];
-                trials.0.read(0..formula.targets.len(), rows.clone(), &mut all);
-                Operator::Multiply.apply(&mut self.weights, &all);
-            }
+        if let Some(trials) = batch.trials {
+            column.resize(self.weights.len(), 0.0);
+            trials.0.read(targets, rows, column);
+            Operator::Multiply.apply(&mut self.weights, column);
         }
-        values.read_offset(rows.clone(), &mut self.offsets);
-        (self.layout, self.rows) = (layout, rows);
     }
 
     /// A term's value in a row that has just been scored.
