@@ -1,5 +1,6 @@
 //! Saved models: one Parquet file, with a row for each fit and the rest in its metadata. `docs/saved.md` has the format.
 
+mod columns;
 mod effects;
 mod file;
 mod restore;

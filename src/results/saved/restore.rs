@@ -2,15 +2,12 @@
 
 use std::sync::Arc;
 
-use arrow_array::{
-    Array, ArrayRef, Float64Array, Int64Array, ListArray, RecordBatch, StringArray, UInt32Array, cast::AsArray,
-};
-use arrow_schema::DataType;
+use arrow_array::{Array, ArrayRef, ListArray, RecordBatch, UInt32Array, cast::AsArray};
 use hashbrown::HashMap;
 
-use super::{LEVELS_KEY, PERMUTED, SavedFile, TRUTH_KEY, effects, file::damaged};
+use super::{LEVELS_KEY, SavedFile, TRUTH_KEY, columns::Columns, effects, file::damaged};
 use crate::{
-    base::{error::Result, progress::Progress, text::quote},
+    base::{error::Result, progress::Progress},
     data::{
         design::{Design, Levels, Plan, Values},
         groups::Groups,
@@ -18,11 +15,11 @@ use crate::{
         labels::{Collation, Labels},
     },
     numeric::{
-        fits::{Fits, Prior, Record, Route, Status},
+        fits::{Fits, Prior, Status},
         inference::{dependences::Dependences, permutation::PValues},
         spec::Spec,
     },
-    results::tables::{Dependent, read, read_floats, read_words},
+    results::tables::Dependent,
 };
 
 /// Some groups of a saved model.
@@ -99,11 +96,11 @@ impl SavedFile {
 
         let (targets, width) = (plan.formula.targets.len(), plan.learnt_width);
         let firsts = || places.iter().step_by(targets).map(|&(batch, row)| (&columns[batch], row));
-        let lengths = firsts().map(|(own, row)| own.count(0, row).unwrap_or(0) + own.count(1, row).unwrap_or(0));
+        let lengths = firsts().map(|(own, row)| own.group_rows(row));
         let (groups, mut learnt) = (all.select(wanted, lengths), Vec::with_capacity(wanted.len() * width));
         for (own, row) in firsts() {
             learnt.extend(
-                Some(own.list(LEARNT, row))
+                Some(own.learnt.get(row))
                     .filter(|own| own.len() == width)
                     .ok_or_else(|| damaged("it does not suit its formula"))?,
             );
@@ -139,19 +136,19 @@ impl SavedFile {
                     .then_some(())?;
                 fits[place.batch].restore(place.problem, target, &record)?;
                 if absorbs && record.status.has_estimates() {
-                    let lists = [LEARNT + 1, LEARNT + 2].map(|list| own.list(list, row));
+                    let lists = own.effects.each_ref().map(|lists| lists.get(row));
                     fits[place.batch].absorbed[place.problem * targets + target] =
                         Some(effects.absorbed((batch, row), lists, record.lists[0].len())?);
                 }
                 let fit = fits[place.batch].get(place.problem, target);
                 if fit.is_collinear() {
-                    let dependences = Dependences::restored(own.list(DEPENDENCES, row), fit.estimates(), intercept)?;
+                    let dependences = Dependences::restored(own.dependences.get(row), fit.estimates(), intercept)?;
                     dependent.insert([group, place.batch, target], dependences.into());
                 }
                 let width = fit.estimates().len();
                 let columns = p_values.get_mut(place.batch).into_iter().flat_map(|all| [&mut all.own, &mut all.family]);
-                for (column, list) in columns.zip(LEARNT + 1..).filter(|_| record.status.has_estimates()) {
-                    let values = Some(own.list(list, row)).filter(|values| values.len() == width)?;
+                for (column, lists) in columns.zip(&own.permuted).filter(|_| record.status.has_estimates()) {
+                    let values = Some(lists.get(row)).filter(|values| values.len() == width)?;
                     column[(place.problem * targets + target) * width..][..width].copy_from_slice(values);
                 }
                 Some(())
@@ -159,75 +156,6 @@ impl SavedFile {
             restore().ok_or_else(|| damaged(format_args!("row {} does not suit its formula", in_file[index] + 1)))?;
         }
         Ok(Restored { design, fits, p_values, dependent })
-    }
-}
-
-/// The places of these among a batch's lists. Any p-values follow, or else any effects.
-const DEPENDENCES: usize = Record::LISTS.len();
-const LEARNT: usize = DEPENDENCES + 1;
-
-/// A batch's columns, each of the type that it should have.
-struct Columns {
-    target: StringArray,
-    status: StringArray,
-    route: StringArray,
-    counts: Vec<Int64Array>,
-    figures: Vec<arrow_buffer::ScalarBuffer<f64>>,
-    lists: Vec<(ListArray, Float64Array)>,
-}
-
-impl Columns {
-    fn new(batch: &RecordBatch) -> Result<Self> {
-        let count = |name| Ok(read(batch, name, &DataType::Int64)?.as_primitive().clone());
-        let list = |name| {
-            let list = batch.column_by_name(name).and_then(|own| own.as_list_opt::<i32>());
-            list.and_then(|list| Some((list.clone(), list.values().as_primitive_opt()?.clone())))
-                .ok_or_else(|| damaged(format_args!("it has no lists {}", quote(name))))
-        };
-        let is_list = |name: &&str| batch.column_by_name(name).is_some_and(|own| own.as_list_opt::<i32>().is_some());
-        let further = PERMUTED.into_iter().chain(effects::LISTS).filter(is_list);
-        let lists = Record::LISTS.into_iter().chain(["dependences", "learnt"]).chain(further).map(list);
-        let all = || {
-            Ok::<_, crate::base::error::Error>(Self {
-                target: read_words(batch, "target")?,
-                status: read_words(batch, "status")?,
-                route: read_words(batch, "route")?,
-                counts: ["n", "n_dropped", "n_clusters", "rank", "df_resid"]
-                    .into_iter()
-                    .map(count)
-                    .collect::<Result<_>>()?,
-                figures: Record::FIGURES.into_iter().map(|name| read_floats(batch, name)).collect::<Result<_>>()?,
-                lists: Vec::new(),
-            })
-        };
-        Ok(Self { lists: lists.collect::<Result<_>>()?, ..all().map_err(damaged)? })
-    }
-
-    fn count(&self, column: usize, row: usize) -> Option<usize> {
-        let own = &self.counts[column];
-        // No table has so many rows that sums of them could overflow.
-        own.is_valid(row)
-            .then(|| own.value(row))
-            .filter(|count| (0..1 << 40).contains(count))
-            .map(|count| count as usize)
-    }
-
-    fn list(&self, column: usize, row: usize) -> &[f64] {
-        let Some((list, values)) = self.lists.get(column) else { return &[] };
-        &values.values()[list.value_offsets()[row] as usize..list.value_offsets()[row + 1] as usize]
-    }
-
-    fn record(&self, row: usize) -> Option<Record<'_>> {
-        Some(Record {
-            status: Status::named(self.status.value(row))?,
-            route: Route::ALL.into_iter().find(|route| route.name() == self.route.value(row))?,
-            n: self.count(0, row)?,
-            clusters: self.count(2, row),
-            rank: self.count(3, row),
-            df_resid: self.count(4, row),
-            figures: std::array::from_fn(|column| self.figures[column][row]),
-            lists: std::array::from_fn(|column| self.list(column, row)),
-        })
     }
 }
 
