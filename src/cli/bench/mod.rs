@@ -112,7 +112,7 @@ impl Bench {
             self.device
         };
         let software_gpu = adapter.as_ref().is_some_and(crate::Adapter::is_software);
-        let slow = software_gpu && devices.iter().any(|device| matches!(device, Device::Gpu | Device::GpuPortable));
+        let slow = software_gpu && devices.iter().any(|device| device.needs_gpu());
 
         if self.permutations.is_some() && self.shape.iter().any(|shape| shape.candidates > 0 || shape.logit) {
             refuse!("--permutations does not combine with the shapes `scan` and `logit`");

@@ -143,7 +143,7 @@ impl Fitted {
             .limit()
             .require(batches.iter().map(size).sum(), || "the covariances of all fits at once".to_owned())?;
         // A GPU that served the first fits may be gone, as after a fork.
-        let solver = Solver::new(self.device.filter(|device| *device == Device::Reference).unwrap_or(Device::Cpu));
+        let solver = Solver::new(self.device.map_or(Device::Cpu, Device::without_gpu));
         design.progress.begin("fitting", Some(self.solved().len()));
         let mut fits = batches.iter().map(|batch| solver.fit_with(batch, &spec)).collect::<Result<Vec<_>>>()?;
         overrule(design, &mut fits, &mut []);

@@ -73,6 +73,16 @@ pub(crate) struct Part<'a> {
     pub gaps: bool,
 }
 
+impl<'a> Part<'a> {
+    /// The only part of a batch that has one group and one target.
+    pub const ONLY: Self = Self::new(0, &[0]);
+
+    /// One that is not known to miss any rows.
+    pub const fn new(group: usize, targets: &'a [usize]) -> Self {
+        Self { group, targets, gaps: false }
+    }
+}
+
 /// The parts of one block, in the order of their groups.
 #[derive(Default)]
 pub(crate) struct Parts {

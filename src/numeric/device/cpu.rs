@@ -32,7 +32,7 @@ pub(super) fn on_cpu(batch: &Batch<'_>, ladder: &Ladder<'_>, sheets: &mut [Sheet
     each_block(batch, sheets, |Scratch { reader, parts, gram, lanes }, sheet| {
         if let Some(moments) = gram.across(reader, &sheet.block) {
             let (group, targets) = (sheet.block.groups.start, Vec::from_iter(sheet.block.targets.clone()));
-            let part = Part { group, targets: &targets, gaps: false };
+            let part = Part::new(group, &targets);
             if !ladder.spec.is_robust() {
                 return ladder.answer(part, moments, Route::Cpu, sheet);
             }

@@ -56,6 +56,18 @@ pub enum Device {
     Reference,
 }
 
+impl Device {
+    /// Whether it must have a GPU.
+    pub(crate) fn needs_gpu(self) -> bool {
+        matches!(self, Self::Gpu | Self::GpuPortable)
+    }
+
+    /// What takes its place for work that no GPU is to do.
+    pub(crate) fn without_gpu(self) -> Self {
+        if self == Self::Reference { self } else { Self::Cpu }
+    }
+}
+
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
@@ -167,10 +179,7 @@ impl Solver {
 
     /// Fails if a GPU was asked for and there is none, for work that has no use for one.
     pub(crate) fn require_device(&self) -> Result<()> {
-        match self.device {
-            Device::Gpu | Device::GpuPortable => self.link.required().map(drop),
-            _ => Ok(()),
-        }
+        if self.device.needs_gpu() { self.link.required().map(drop) } else { Ok(()) }
     }
 
     /// The kernel to use, tested. f64 comes into question only where arithmetic is the limit.

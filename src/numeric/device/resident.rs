@@ -109,7 +109,7 @@ fn factorise(batch: &Batch<'_>) -> Vec<Option<Box<dyn Factorised>>> {
     let scratch = || (Reader::new(&design, 0..0), Gram::default());
     let by_block = spread(design.blocks()).map_with(scratch, |(reader, gram), block| {
         block.open(reader);
-        let part = |group| Part { group, targets: &[], gaps: false };
+        let part = |group| Part::new(group, &[]);
         block.groups.map(|group| ladder.factorise(gram.of(reader, part(group), Wanted::All))).collect::<Vec<_>>()
     });
     by_block.into_iter().flatten().collect()

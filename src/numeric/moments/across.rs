@@ -79,7 +79,7 @@ impl WithSimd for Across<'_, '_> {
         if !(0..length.min(2)).all(|row| (0..targets.count).all(|target| value(row, target).is_finite())) {
             return false;
         }
-        tile.stage(simd, reader, Part { group, targets: &[], gaps: false }, rows, 0);
+        tile.stage(simd, reader, Part::new(group, &[]), rows, 0);
         if tile.roots().is_some() {
             return false;
         }

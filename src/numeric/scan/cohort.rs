@@ -13,10 +13,7 @@ use super::{
 };
 use crate::{
     base::error::Result,
-    numeric::{
-        batch::segments,
-        device::{Device, screen::Pack},
-    },
+    numeric::{batch::segments, device::screen::Pack},
 };
 
 /// Values in a block of candidates, which stays in the second cache.
@@ -46,8 +43,7 @@ impl Cohort {
     /// `weights` are zero on the rows that none of the targets can use.
     pub(super) fn new(problem: &Problem<'_>, request: Request<'_>, weights: &[f64], targets: Vec<u32>) -> Result<Self> {
         let (shared, progress) = (Shared::new(problem, request, weights, &targets), &problem.batch.progress);
-        let wants_gpu = matches!(request.solver.device, Device::Gpu | Device::GpuPortable);
-        let pays = (wants_gpu || targets.len() >= SCREENED_TARGETS)
+        let pays = (request.solver.device.needs_gpu() || targets.len() >= SCREENED_TARGETS)
             && problem.multipliers.len() <= SCREENED_COLUMNS
             && request.max_p.is_some_and(|max_p| max_p <= SCREENED_P)
             && !request.spec.is_robust();

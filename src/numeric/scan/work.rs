@@ -99,7 +99,7 @@ impl Work<'_, '_> {
                     let (y, target) = (shared.target(place as usize), targets[place as usize]);
                     let mut solved = pairs.fit(basis, (rows.usable, shared.coefficients), &x, y, at);
                     if request.spec.is_robust() && !x.is_void() && y.staged.length != 0.0 {
-                        let part = Part { group: 0, targets: &[0], gaps: false };
+                        let part = Part::ONLY;
                         let scheme = || Scheme::new(request.spec.errors, &problem.plain(number, &[target]), part);
                         solved = solved.and_then(|own| robust.apply((rows, basis), pairs, (&x, y), own, scheme));
                     }

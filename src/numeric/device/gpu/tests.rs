@@ -66,7 +66,7 @@ fn f32_and_small_integers_are_sent_as_they_are() {
     let bytes = |value: fn(f64) -> f64| {
         let column: Vec<f64> = (0..256).map(|row| value(f64::from(row * row).sin())).collect();
         let batch = Batch::new([&column; 3], &column).unwrap();
-        let (part, feed) = (Part { group: 0, targets: &[0], gaps: false }, Feed::Everything(Kernel::Integer));
+        let (part, feed) = (Part::ONLY, Feed::Everything(Kernel::Integer));
         let (mut reader, mut packer) = (Reader::new(&batch, 0..1), Packer::default());
         packer.pack(&mut reader, part, 0..256, feed, &mut Receipts::default()).len() / (4 * 256)
     };

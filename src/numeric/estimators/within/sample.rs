@@ -165,7 +165,7 @@ impl Sample {
     /// A kind of error, for these rows.
     pub(super) fn scheme(&mut self, batch: &Batch<'_>, errors: Errors) -> Option<Scheme> {
         let clusters = std::mem::take(&mut self.clusters);
-        let part = Part { group: 0, targets: &[0], gaps: false };
+        let part = Part::ONLY;
         let Some(first) = clusters.first() else { return Scheme::new(errors, batch, part) };
         let mut own = Batch::new(Columns::none(), first).ok()?;
         own.clusters = Some(clusters.iter().map(Vec::as_slice).collect::<Vec<_>>().into());

@@ -74,7 +74,7 @@ impl<'a> Regressor<'a> {
         }
         let (batch, mut spec, all) = (self.batch(terms, targets)?, PLAIN, Vec::from_iter(0..targets.len()));
         spec.depth = Depth::Covariance;
-        let (mut fits, part) = (Fits::new(&batch, &spec), Part { group: 0, targets: &all, gaps: false });
+        let (mut fits, part) = (Fits::new(&batch, &spec), Part::new(0, &all));
         let mut sheet = fits.sheet(Block { groups: 0..1, targets: 0..all.len() });
         if self.reference {
             reference::answer(&batch, &spec, part, &mut sheet);
@@ -102,7 +102,7 @@ impl<'a> Regressor<'a> {
     /// What made some of the terms collinear, beside the effects.
     pub fn dependences(&mut self, terms: &[Column], slopes: &[f64]) -> Result<Dependences, Status> {
         let terms = Vec::from_iter(terms);
-        let (batch, part) = (self.batch(&terms, &terms[..1])?, Part { group: 0, targets: &[0], gaps: false });
+        let (batch, part) = (self.batch(&terms, &terms[..1])?, Part::ONLY);
         let moments = self.gram.of(&mut Reader::new(&batch, 0..1), part, Wanted::All);
         self.progress.proceed().map_err(|_| Status::NotConverged)?;
         Ok(Dependences::new(slopes, moments, |term| batch.terms.0.epsilon(term)))

@@ -16,7 +16,10 @@ use crate::numeric::{
 
 /// A kind of robust error, for the usable rows of one part.
 pub(crate) enum Scheme {
-    White(u8),
+    Hc0,
+    Hc1,
+    Hc2,
+    Hc3,
     Clustered(Vec<Clustering>),
     NeweyWest(Option<usize>),
 }
@@ -27,10 +30,10 @@ impl Scheme {
     pub fn new(kind: Errors, batch: &Batch<'_>, part: Part<'_>) -> Option<Self> {
         Some(match kind {
             Errors::Classical => return None,
-            Errors::Hc0 => Self::White(0),
-            Errors::Hc1 => Self::White(1),
-            Errors::Hc2 => Self::White(2),
-            Errors::Hc3 => Self::White(3),
+            Errors::Hc0 => Self::Hc0,
+            Errors::Hc1 => Self::Hc1,
+            Errors::Hc2 => Self::Hc2,
+            Errors::Hc3 => Self::Hc3,
             Errors::Clustered => Self::Clustered(clusters::number(batch, part, batch.clusters.as_ref()?)),
             Errors::NeweyWest(lags) => Self::NeweyWest(lags),
         })
@@ -43,7 +46,7 @@ impl Scheme {
     }
 
     pub fn needs_leverage(&self) -> bool {
-        matches!(self, Self::White(2..))
+        matches!(self, Self::Hc2 | Self::Hc3)
     }
 }
 

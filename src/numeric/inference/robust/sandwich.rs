@@ -67,7 +67,7 @@ impl<'a> Sandwich<'a> {
     pub fn new(scheme: &'a Scheme, influence: DMatrix<f64>) -> Self {
         let (rank, estimates) = influence.shape();
         let partial = match scheme {
-            Scheme::White(_) => Vec::new(),
+            Scheme::Hc0 | Scheme::Hc1 | Scheme::Hc2 | Scheme::Hc3 => Vec::new(),
             Scheme::Clustered(clusterings) => {
                 clusterings.iter().map(|clustering| vec![vec![0.0; clustering.count]; rank]).collect()
             }
@@ -89,7 +89,7 @@ impl<'a> Sandwich<'a> {
         let length = scores.residuals.len();
         if self.scheme.needs_leverage() {
             self.least_slack = scores.slack.iter().fold(self.least_slack, |least, &slack| least.min(slack));
-            let root = matches!(self.scheme, Scheme::White(2));
+            let root = matches!(self.scheme, Scheme::Hc2);
             for (residual, &slack) in scores.residuals.iter_mut().zip(&scores.slack) {
                 *residual /= if root { slack.sqrt() } else { slack };
             }
@@ -99,7 +99,7 @@ impl<'a> Sandwich<'a> {
         }
         let columns = scores.basis.chunks_exact(length);
         match self.scheme {
-            Scheme::White(_) => self.sums.add(&columns.collect::<Vec<_>>(), 1.0),
+            Scheme::Hc0 | Scheme::Hc1 | Scheme::Hc2 | Scheme::Hc3 => self.sums.add(&columns.collect::<Vec<_>>(), 1.0),
             Scheme::Clustered(clusterings) => {
                 for (clustering, sums) in clusterings.iter().zip(&mut self.partial) {
                     let mut start = 0;
@@ -128,7 +128,7 @@ impl<'a> Sandwich<'a> {
     /// can give it. The row's place in `scores` is then spent.
     pub fn add_exactly(&mut self, scores: &mut Scores, row: usize, effects: &[f64]) {
         let (slack, residual) = (scores.slack[row], std::mem::take(&mut scores.residuals[row]));
-        let square = residual * residual / if matches!(self.scheme, Scheme::White(2)) { slack } else { slack * slack };
+        let square = residual * residual / if matches!(self.scheme, Scheme::Hc2) { slack } else { slack * slack };
         let basis: Vec<f64> = scores.basis.iter().copied().skip(row).step_by(scores.residuals.len()).collect();
         let basis = DVector::from_vec(basis);
         self.apart.get_or_insert_with(|| DMatrix::zeros(basis.len(), basis.len())).ger(square, &basis, &basis, 1.0);
@@ -148,8 +148,8 @@ impl<'a> Sandwich<'a> {
         }
         let mut factor = 1.0;
         match *self.scheme {
-            Scheme::White(1) => factor = rows / df,
-            Scheme::White(_) => {}
+            Scheme::Hc1 => factor = rows / df,
+            Scheme::Hc0 | Scheme::Hc2 | Scheme::Hc3 => {}
             Scheme::Clustered(ref clusterings) => {
                 factor = (rows - 1.0) / df;
                 for (clustering, sums) in clusterings.iter().zip(&self.partial) {
