@@ -170,13 +170,7 @@ class Fit:
 
     def report(self, path: str | os.PathLike[str] | None = None) -> str:
         """A self-contained HTML page of charts, which is also written to `path` if one is given."""
-        page = self._model.report()
-        if path is not None:
-            read = self._source.data
-            if isinstance(read, str | os.PathLike) and Path(read).resolve() == Path(path).resolve():
-                raise ValueError(f"{path} is the input, and would be lost; write the report to another file")
-            Path(path).write_text(page, encoding="utf-8")
-        return page
+        return self._model.report(path)
 
     @lazy
     def _preview(self) -> str:

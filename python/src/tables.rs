@@ -80,7 +80,7 @@ impl Stream {
     }
 }
 
-/// The columns that a fit needs, those among them that it does not read, and the levels that it names, each after its column.
+/// The fields of the crate's `Outline`, in their order.
 type Outline = (Vec<usize>, Vec<usize>, Vec<(usize, String)>, Vec<(usize, bool)>);
 
 #[pyfunction]
@@ -270,8 +270,8 @@ impl Model {
         Ok(String::from_utf8_lossy(&text).into_owned())
     }
 
-    fn report(&self, py: Python<'_>) -> PyResult<String> {
-        self.run(py, manyfit::Model::report)
+    fn report(&self, py: Python<'_>, path: Option<PathBuf>) -> PyResult<String> {
+        self.run(py, |model| path.map_or_else(|| model.report(), |path| model.save_report(path)))
     }
 
     fn summary<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {

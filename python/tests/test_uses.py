@@ -50,6 +50,14 @@ def test_a_pickled_fit_keeps_its_tables_types_and_orders(frame, tmp_path):
     assert len(pickle.dumps(longer)) < 1.1 * len(pickle.dumps(fit))
 
 
+def test_a_report_spares_each_file_of_a_folder(frame, tmp_path):
+    frame.to_parquet(member := tmp_path / "rows.parquet")
+    before = member.read_bytes()
+    with pytest.raises(ValueError, match="is the input"):
+        manyfit.fit(tmp_path, "y ~ x").report(member)
+    assert member.read_bytes() == before
+
+
 def test_saving_spares_the_input_and_refuses_windows(frame, tmp_path):
     frame.to_parquet(path := tmp_path / "rows.parquet")
     with pytest.raises(ValueError, match="is the input"):
