@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use arrow_array::{ArrayRef, RecordBatch, StringArray, TimestampSecondArray};
-use manyfit::{Model, Table};
+use arrow_array::{ArrayRef, RecordBatch, StringArray, TimestampNanosecondArray, TimestampSecondArray};
+use manyfit::{Model, Options, Table};
 use serde_json::{Value, json};
 
-use crate::common::{Random, floats, numbers, options, table, texts, with, words};
+use crate::common::{Random, floats, folder, numbers, options, refusal, table, texts, with, words};
 
 /// Each stretch of `html` that lies between these two.
 fn each<'a>(html: &'a str, start: &'a str, end: &'a str) -> impl Iterator<Item = &'a str> {
@@ -262,6 +262,19 @@ fn parts_and_saved_models_get_the_same_page() {
 }
 
 #[test]
+fn a_matrix_has_a_page_which_cannot_replace_it() {
+    let folder = folder(&[("genes.tsv", &std::fs::read("examples/genes.tsv").unwrap())]);
+    let (genes, path) = (folder.path().join("genes.tsv"), folder.path().join("page.html"));
+    let matrix = vec![format!("genes={}", genes.display()).parse().unwrap()];
+    let model = manyfit::fit("examples/samples.csv", "genes ~ arm", &Options { matrix, ..Options::default() }).unwrap();
+    assert!(refusal(model.save_report(&genes)).contains("is the input"));
+    let page = model.save_report(&path).unwrap();
+    assert!(page == std::fs::read_to_string(path).unwrap());
+    compare(&page, &model.table(Table::Coefficients).unwrap(), "term");
+    assert_says(&page, &["Size against significance", "the most significant; 12 rows"]);
+}
+
+#[test]
 fn hits_are_found_among_larger_estimates() {
     let (random, names) = (&mut Random::new(3), Vec::from_iter((0..300).map(|gene| format!("gene{gene}"))));
     let mut gene = |gene: usize| {
@@ -335,12 +348,14 @@ fn time_is_drawn_as_time() {
             .map(|row| 12_000 + row + row / 1000 * 5479)
             .map(|month| format!("{}-{:02}", month / 12, month % 12 + 1)),
     );
+    let nanos: ArrayRef = Arc::new(TimestampNanosecondArray::from_iter_values(days().map(|day| (1 << 60) + day)));
     let y = numbers(Random::new(5).normals(2000));
     for (times, tick) in [
         (dates, ">2010<"),
         (words(days().map(typed)), ">2010<"),
         (numbers(days().map(|day| day as f64)), ">14000<"),
         (months, ""),
+        (nanos, ""),
     ] {
         let page = report(&table([("t", times), ("y", y.clone())]), "y ~ 1", json!({ "order": "t", "window": "100" }));
         assert_says(

@@ -71,16 +71,18 @@ impl Scale {
         self.steps(parts).filter(|step| *step >= least).map(ticks).collect()
     }
 
-    /// The first of `sets` whose labels have room in so many pixels, less any that would stick out at the ends.
+    /// The first of `sets` whose labels have room in so many pixels, less any that would stick out at the ends. If
+    /// none has, one label.
     fn fitting(self, sets: &[Vec<Tick>], pixels: f64) -> Vec<&Tick> {
         let reach = |(value, label): &Tick| {
             let (middle, half) = (self.at(*value) / SIDE * pixels, width(label) / 2.0);
             [middle - half, middle + half]
         };
         let is_inside = |tick: &&Tick| reach(tick)[0] >= -MARGIN && reach(tick)[1] <= pixels + MARGIN;
+        let middle = sets.first().and_then(|set| set.get(set.len() / 2));
         let mut sets = sets.iter().map(|set| set.iter().filter(is_inside).collect::<Vec<_>>());
         let is_clear = |set: &Vec<&Tick>| set.windows(2).all(|pair| reach(pair[0])[1] + SPACE <= reach(pair[1])[0]);
-        sets.find(|set| !set.is_empty() && is_clear(set)).unwrap_or_default()
+        sets.find(|set| !set.is_empty() && is_clear(set)).unwrap_or(Vec::from_iter(middle))
     }
 
     /// The labels along a line of at least so many pixels, and the values that they mark.

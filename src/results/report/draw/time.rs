@@ -96,23 +96,32 @@ pub(crate) fn timeline(times: &ArrayRef, name: &str, conventions: Conventions) -
         }
         Unit::Steps => Vec::new(),
     };
-    ticks.retain(|set| set.len() > 1 && places.first() != places.last());
+    ticks.retain(|set| set.len() > 1);
     ticks.extend((1..=7).rev().map(|count| nearest(scale, &places, &labels, count)));
     Ok((Axis { scale, ticks, title }, places))
 }
 
 fn places(times: &ArrayRef, conventions: Conventions) -> Option<(Vec<f64>, Unit)> {
+    // Nanoseconds since 1970 have more digits than a float or a tick, so close ones are measured from the first.
+    let are_apart = |first: f64, last: f64| last - first > 1e-11 * first.abs();
     let numbers = || {
         let numbers = cast(times, &DataType::Float64).ok()?;
-        Some((numbers.as_primitive::<Float64Type>().iter().collect::<Option<_>>()?, Unit::Number))
+        let numbers: Vec<f64> = numbers.as_primitive::<Float64Type>().iter().collect::<Option<_>>()?;
+        are_apart(*numbers.first()?, *numbers.last()?).then_some((numbers, Unit::Number))
     };
     let timed = || {
         let (pieces, units) =
             instants(std::slice::from_ref(times), Collation::new(Kind::Untyped, conventions), true).ok()?;
+        let all: Vec<i64> = pieces[0].iter().collect::<Option<_>>()?;
+        let (first, last) = (*all.first()?, *all.last()?);
         let is_dated = !matches!(times.data_type(), DataType::Duration(_) | DataType::Time32(_) | DataType::Time64(_));
-        let unit = if units.per_second.is_some() && is_dated { Unit::Seconds } else { Unit::Steps };
-        let size = units.per_second.or(units.per_step.map(|step| step as f64))?;
-        Some((pieces[0].iter().map(|instant| Some(instant? as f64 / size)).collect::<Option<_>>()?, unit))
+        match units.per_second {
+            Some(size) if is_dated && are_apart(first as f64, last as f64) => {
+                Some((all.iter().map(|&own| own as f64 / size).collect(), Unit::Seconds))
+            }
+            None if units.per_step.is_none() => None,
+            _ => Some((all.iter().map(|own| own.saturating_sub(first) as f64).collect(), Unit::Steps)),
+        }
     };
     if times.data_type().is_temporal() { timed() } else { numbers().or_else(timed) }
 }
@@ -123,7 +132,7 @@ fn nearest(scale: Scale, places: &[f64], labels: &[String], count: u32) -> Vec<T
         let wanted = scale.low + (scale.high - scale.low) * (f64::from(index) + 0.5) / f64::from(count);
         let distance = |at: &usize| (places[*at] - wanted).abs();
         let at = (0..places.len()).min_by(|a, b| distance(a).total_cmp(&distance(b)))?;
-        Some((places[at], printable(&labels[at], 25)))
+        Some((places[at], printable(&labels[at], 29)))
     };
     let mut ticks: Vec<Tick> = (0..count).filter_map(tick).collect();
     ticks.dedup();
