@@ -61,7 +61,7 @@ impl Fit {
             _ if options.hypothesis.is_empty() => Table::Coefficients,
             _ => Table::Tests,
         });
-        let outputs = Outputs { table, predict: predict.is_some(), save: save.is_some(), report: report.is_some() };
+        let outputs = Outputs { table, predict: predict.is_some(), save: save.is_some() };
         options.validate_outputs(outputs, &Parsed::new(&formula)?)?;
         options.covariances = outputs.save || table == Table::Covariance;
         let (data, new) = (Data::Path(data), predict.map(Data::Path));

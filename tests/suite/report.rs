@@ -6,7 +6,7 @@ use arrow_array::{ArrayRef, RecordBatch, StringArray, TimestampNanosecondArray, 
 use manyfit::{Model, Options, Table};
 use serde_json::{Value, json};
 
-use crate::common::{Random, floats, folder, numbers, options, refusal, table, texts, with, words};
+use crate::common::{Random, floats, folder, manyfit, numbers, options, refusal, succeeds, table, texts, with, words};
 
 /// Each stretch of `html` that lies between these two.
 fn each<'a>(html: &'a str, start: &'a str, end: &'a str) -> impl Iterator<Item = &'a str> {
@@ -272,6 +272,14 @@ fn a_matrix_has_a_page_which_cannot_replace_it() {
     assert!(page == std::fs::read_to_string(path).unwrap());
     compare(&page, &model.table(Table::Coefficients).unwrap(), "term");
     assert_says(&page, &["Size against significance", "the most significant; 12 rows"]);
+}
+
+#[test]
+fn the_command_writes_a_page_for_a_scan() {
+    let folder = folder(&[("d.csv", b"y,a1,a2\n1,2,3\n2,1,5\n4,4,1\n3,0,2\n")]);
+    succeeds(&mut manyfit(folder.path(), &["fit", "d.csv", "y ~ each(a*)", "--report", "page.html"]));
+    let page = std::fs::read_to_string(folder.path().join("page.html")).unwrap();
+    assert_says(&page, &["0 of 2 tests are significant", "Size against significance"]);
 }
 
 #[test]

@@ -47,7 +47,6 @@ pub(crate) struct Outputs {
     /// Whether the table is of new data.
     pub predict: bool,
     pub save: bool,
-    pub report: bool,
 }
 
 impl Options {
@@ -266,7 +265,7 @@ impl Options {
     /// The same for all that a run of the command makes, so that it is refused before any work.
     #[cfg(feature = "cli")]
     pub(crate) fn validate_outputs(&self, outputs: Outputs, formula: &Parsed<'_>) -> Result<()> {
-        let Outputs { table, predict, save, report } = outputs;
+        let Outputs { table, predict, save } = outputs;
         if predict && !table.reads_rows() {
             refuse!("--predict prints the table `rows` or `scores`, and does not combine with another --table");
         }
@@ -275,7 +274,7 @@ impl Options {
         apart(&[("--save", save)], &window, "no one fit of a group would predict for new data")?;
         apart(&predict, &window, "--table rows has each row's forecast")?;
         if formula.is_scan() {
-            self.validate_scan(if save || report { Table::Records } else { table })?;
+            self.validate_scan(if save { Table::Records } else { table })?;
         }
         self.validate_for(table)
     }

@@ -140,13 +140,11 @@ impl Listing<'_> {
             return svg(&marks);
         }
         // The colour follows the p-value that decides, as in the volcano plot.
-        let passes = figures.p_values.iter().find(|p| !p.is_nan()).is_none_or(|p| *p <= self.about.alpha());
-        let tone = if !passes {
-            "rest"
-        } else if figures.estimate < 0.0 {
-            "below"
-        } else {
-            "above"
+        let tone = match figures.p_values.iter().find(|p| !p.is_nan()) {
+            None => "data",
+            Some(p) if *p > self.about.alpha() => "rest",
+            _ if figures.estimate < 0.0 => "below",
+            _ => "above",
         };
         if let [low, high] = figures.interval
             && !low.is_nan()
