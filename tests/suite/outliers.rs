@@ -249,6 +249,35 @@ fn a_long_quantile_fit_is_optimal_on_all_rows_though_it_starts_from_a_sample() {
 }
 
 #[test]
+fn a_long_quantile_fit_of_counts_has_each_arms_own_quantile() {
+    let random = &mut Random::new(3);
+    let (arm, target) = (random.codes(20_001, 2), random.codes(20_001, 4));
+    let problem = Problem { weights: vec![1.0; arm.len()], terms: vec![arm], target };
+    // The first lies well inside a value's ties. At the second, a sample cannot tell which value it is.
+    for share in [0.61, 0.501] {
+        let [first, second] = [0.0, 1.0].map(|arm| {
+            let rows = problem.target.iter().zip(&problem.terms[0]).filter(|(_, own)| **own == arm);
+            let mut counts = Vec::from_iter(rows.map(|(count, _)| *count));
+            counts.sort_by(f64::total_cmp);
+            counts[(share * counts.len() as f64) as usize]
+        });
+        let fits = problem.fit(&Solver::new(Device::Cpu), &Spec::quantile(share).unwrap());
+        assert_close(fits.get(0, 0).estimates(), &[first, second - first]);
+    }
+}
+
+#[test]
+fn a_quantile_just_above_a_heap_of_zeros_is_found() {
+    let target = Vec::from_iter((0..4_001).map(|row| if row % 5 < 3 { 0.0 } else { f64::from(row) }));
+    let problem = Problem { weights: vec![1.0; target.len()], terms: Vec::new(), target };
+    // It is the 2,481st value, and 2,401 are zero.
+    assert_close(
+        problem.fit(&Solver::new(Device::Cpu), &Spec::quantile(0.62).unwrap()).get(0, 0).estimates(),
+        &[199.0],
+    );
+}
+
+#[test]
 fn of_two_rows_that_pull_equally_every_route_follows_the_same() {
     for seed in 0..20 {
         let terms = vec![(0..31).map(|row| f64::from(row < 2)).collect()];

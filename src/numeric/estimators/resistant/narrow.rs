@@ -6,14 +6,24 @@
 
 use super::{
     frame::{Frame, key, neighbours},
-    simplex::{Start, find, scatter},
+    simplex::{JITTER, Start, TIED, find, scatter, search},
 };
+use crate::base::vectors::dot;
 
 /// The rows within so many of the sample's standard errors stay apart.
 const MARGIN: f64 = 4.0;
 
+/// Beside jitters of about 1, the rows that are not tied lie this far off.
+const FAR: f64 = 1e3;
+
 /// A better start than `point`, unless the frame is too short to gain by one. `lengths` are those of its rows.
-pub(super) fn head_start(frame: &Frame<'_>, share: f64, point: &[f64], lengths: &[f64]) -> Option<Start> {
+pub(super) fn head_start(
+    frame: &Frame<'_>,
+    share: f64,
+    point: &[f64],
+    lengths: &[f64],
+    is_jittered: bool,
+) -> Option<Start> {
     let (rows, rank) = (frame.rows as f64, frame.rank as f64);
     let sampled = 1.5 * (rows * rows * rank).cbrt() + 4.0 * rank / share.min(1.0 - share);
     let near = 2.0 * MARGIN * rows * (share * (1.0 - share) * rank / sampled).sqrt();
@@ -30,23 +40,36 @@ pub(super) fn head_start(frame: &Frame<'_>, share: f64, point: &[f64], lengths: 
     frame.write_residuals(&rough.point, &mut distances);
     distances.iter_mut().zip(lengths).for_each(|(distance, length)| *distance /= length);
     let [reach, _] = neighbours(&mut Vec::from_iter(distances.iter().map(|own| key(own.abs()))), near as usize);
+    // Where many rows are tied, the sample has found the point. To show that, each of them needs a side, and the fit of
+    // their jitters gives those. That fit has no ties, so it gets a head start of its own.
+    let (is_tied, reach) = (reach <= 1e3 * rough.doubt, reach.max(1e3 * rough.doubt));
     let apart = Vec::from_iter((0..frame.rows).filter(|&row| distances[row].abs() <= reach));
+    // Nearly all rows may lie just at the reach. A problem that is no simpler would lead here again and again.
+    let is_simpler = if is_tied { !is_jittered } else { 4 * apart.len() <= 3 * frame.rows };
+    if !is_simpler {
+        return Some(Start::at(rough.point, rough.steps));
+    }
     let sums = [1.0, -1.0].map(|side| {
         let is_beyond = Vec::from_iter(distances.iter().map(|distance| f64::from(side * distance > reach)));
-        let target = frame.targets.iter().zip(&is_beyond).map(|(target, is_beyond)| target * is_beyond).sum();
+        let target = if is_tied { side * FAR * dot(lengths, &is_beyond) } else { dot(&frame.targets, &is_beyond) };
         [frame.project(&is_beyond), vec![target]].concat()
     });
-    // Where many rows are tied, the sample has found the point, and only all rows can show that.
-    let is_tied = reach <= 1e3 * rough.doubt;
-    let close = if is_tied { None } else { find(&part(frame, &apart, &|_| 1.0, &sums), share, &rough.point) };
-    Some(match close {
-        Some(close) => Start {
-            held: close.held.iter().map(|&at| apart.get(at).copied()).collect(),
-            point: close.point,
-            steps: rough.steps + close.steps,
-        },
-        None => Start { held: None, point: rough.point, steps: rough.steps },
-    })
+    let mut small = part(frame, &apart, &|_| 1.0, &sums);
+    let close = if is_tied {
+        small.targets.iter_mut().zip(&apart).for_each(|(out, &row)| *out = lengths[row] * scatter(frame.rows + row));
+        search(&small, share, &vec![0.0; frame.rank], true)
+    } else {
+        find(&small, share, &rough.point)
+    };
+    let Some(close) = close else { return Some(Start::at(rough.point, rough.steps)) };
+    let (point, steps) = (if is_tied { rough.point } else { close.point }, rough.steps + close.steps);
+    let Some(held) = close.held.iter().map(|&at| apart.get(at).copied()).collect() else {
+        return Some(Start::at(point, steps));
+    };
+    let shrunk = |residual: f64| if is_tied && residual.abs() >= TIED { JITTER * residual } else { residual };
+    let residuals = apart.into_iter().zip(close.residuals.into_iter().map(shrunk));
+    let ties = residuals.filter(|(_, residual)| *residual != 0.0 && residual.abs() < TIED).collect();
+    Some(Start { point, held: Some(held), ties, steps })
 }
 
 /// Some of the frame's rows, each times its weight, then `more`, each of which ends in its target.

@@ -21,8 +21,8 @@ use crate::base::{
 };
 
 /// The size of a tied row's residual, and one above all that steps among such rows can make of it.
-const JITTER: f64 = 1e-250;
-const TIED: f64 = 1e-200;
+pub(super) const JITTER: f64 = 1e-250;
+pub(super) const TIED: f64 = 1e-200;
 
 /// A residual within this many roundings is a tie, and a slope within that many is flat.
 const TIE_MARGIN: f64 = 4.0;
@@ -48,7 +48,15 @@ pub(super) struct Vertex {
 pub(super) struct Start {
     pub point: Vec<f64>,
     pub held: Option<Vec<usize>>,
+    /// Tied rows with their residuals, whose signs took steps to find.
+    pub ties: Vec<(usize, f64)>,
     pub steps: usize,
+}
+
+impl Start {
+    pub fn at(point: Vec<f64>, steps: usize) -> Self {
+        Self { point, held: None, ties: Vec::new(), steps }
+    }
 }
 
 /// A way to let go of one row.
@@ -103,12 +111,13 @@ pub(super) fn scatter(index: usize) -> f64 {
 
 /// `None` if the search is cancelled, or rounding keeps it from an end.
 pub(super) fn find(frame: &Frame<'_>, share: f64, start: &[f64]) -> Option<Vertex> {
+    search(frame, share, start, false)
+}
+
+/// The same. A frame that `is_jittered` has no ties left to break.
+pub(super) fn search(frame: &Frame<'_>, share: f64, start: &[f64], is_jittered: bool) -> Option<Vertex> {
     let lengths = frame.lengths();
-    let start = head_start(frame, share, start, &lengths).unwrap_or_else(|| Start {
-        point: start.to_vec(),
-        held: None,
-        steps: 0,
-    });
+    let start = head_start(frame, share, start, &lengths, is_jittered).unwrap_or_else(|| Start::at(start.to_vec(), 0));
     let mut simplex = Simplex::new(frame, share, &start, lengths);
     if start.held.is_none() {
         simplex.descend(1.0)?;
@@ -133,6 +142,7 @@ impl<'a> Simplex<'a> {
         let jitters = Vec::from_iter((0..frame.rows).map(|row| JITTER * scatter(frame.rows + row)));
         frame.write_residuals(&start.point, &mut residuals);
         residuals.iter_mut().zip(&jitters).filter(|(own, _)| own.abs() < TIED).for_each(|(own, jitter)| *own = *jitter);
+        start.ties.iter().for_each(|&(row, residual)| residuals[row] = residual);
         start.held.iter().flatten().for_each(|&row| residuals[row] = 0.0);
         Self {
             frame,
