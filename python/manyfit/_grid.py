@@ -123,7 +123,8 @@ class Grid(Source):
                     np.full(math.prod(shape), "" if values.dtype == object else np.nan, values.dtype),
                 )
                 values[places] = known
-            return tuple(sizes), values.reshape(shape)
+            # Without `fastpath`, xarray searches text for dates, and makes a new string of each cell.
+            return xr.Variable(tuple(sizes), values.reshape(shape), fastpath=True)
 
         coordinates = self.coordinates.drop_dims(self.coordinates.sizes.keys() - sizes.keys())
         figures = unique(columns, [*coordinates.coords, *sizes])
