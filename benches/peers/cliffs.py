@@ -109,6 +109,23 @@ def bases() -> Results:
             yield Result(COSTS, f"`{term}`, {groups:,} groups x {rows:,} rows", "4 plain terms", seconds, plain, 1 / 2)
 
 
+def steps() -> Results:
+    random = np.random.default_rng(1)
+    x = random.standard_normal((200_000, 50))
+    signal = 0.3 * x[:, :4].sum(axis=1)
+    targets = {"won": random.logistic(signal) > 0, "y": random.normal(signal), "count": random.poisson(2, len(x))}
+    data = pa.table(columns("x", x) | targets)
+    plain, ridge = (table_of(data, "won ~ x*", family="binomial", ridge=alpha)[0] for alpha in (None, 1))
+    yield Result(COSTS, "a ridge logit, 200,000 rows x 50, most of no effect", "a plain logit", ridge, plain, 1 / 3)
+    smooth, tied = (table_of(data, f"{target} ~ x*", quantile=0.5)[0] for target in ("y", "count"))
+    yield Result(COSTS, "the median of counts, 200,000 rows x 50", "a target without ties", tied, smooth, 1 / 2)
+
+    events = {"common": targets["won"], "rare": random.random(len(x)) < 0.015, "g": np.arange(len(x)) // 100}
+    firth = partial(table_of, pa.table(columns("x", x[:, :3]) | events), by="g", family="binomial", firth=True)
+    common, rare = (firth(f"{target} ~ x?")[0] for target in ("common", "rare"))
+    yield Result(COSTS, "Firth's logit, 2,000 groups x 100 rows x 3, 1.5% events", "50% events", rare, common, 1 / 5)
+
+
 def cliffs() -> Results:
-    for races in (penalties, permutations, windows, frames, bases):
+    for races in (penalties, permutations, windows, frames, bases, steps):
         yield from races()

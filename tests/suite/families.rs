@@ -195,6 +195,45 @@ fn hard_fits_have_nine_digits_or_a_status() {
     });
 }
 
+/// Fits on the CPU, which must give the reference's answers without its help.
+#[track_caller]
+fn unaided(batch: &Batch<'_>, glm: Glm) -> Fits {
+    let fits = Solver::new(Device::Cpu).fit_with(batch, &Spec::glm(glm, Errors::Classical).unwrap()).unwrap();
+    fits.iter().for_each(|fit| assert_eq!((fit.status(), fit.route()), (Status::Ok, Route::Cpu), "{glm:?}"));
+    let check = Check::new(batch, &fits).unwrap();
+    assert!(check.passed(), "{glm:?}: {check}");
+    fits
+}
+
+#[test]
+fn a_penalised_slope_near_zero_needs_no_reference() {
+    let random = &mut Random::new(1);
+    // Each row comes twice, and the last term tells the two apart. Only a nudge keeps its slope from zero.
+    let twice = |values: Vec<f64>| Vec::from_iter(values.into_iter().flat_map(|value| [value; 2]));
+    let mut terms = Vec::from_iter((0..4).map(|_| twice(random.normals(60))));
+    terms.push((0..120).map(|row| [1.0, -1.0][row % 2] + if row == 0 { 1e-3 } else { 0.0 }).collect());
+    let (mut target, weights) =
+        (twice(random.codes(60, 2)), twice(Vec::from_iter((0..60).map(|_| random.uniform(0.5, 2.0)))));
+    target[10..12].fill(f64::NAN);
+    let offset = twice(Vec::from_iter((0..60).map(|_| 0.2 * random.normal())));
+    let batch = Batch::new(slices(&terms), &target).unwrap().weights(&weights).unwrap().offset(&offset).unwrap();
+    for (family, link) in [MODELS[0], MODELS[1], MODELS[4]] {
+        for penalty in [Penalty::ridge(1.0), Penalty::elastic_net(0.01, 1e-5).standardized()] {
+            let fits = unaided(&batch, Glm::new(family).link(link).penalised(penalty));
+            assert!((1e-7..1e-4).contains(&fits.get(0, 0).estimates()[5].abs()), "{:?}", fits.get(0, 0));
+        }
+    }
+}
+
+#[test]
+fn firths_logit_takes_few_steps_without_any_event() {
+    let random = &mut Random::new(1);
+    let (terms, target) = (Vec::from_iter((0..3).map(|_| random.normals(480))), [0.0; 480]);
+    let batch = Batch::new(slices(&terms), &target).unwrap().groups([60; 8]).unwrap();
+    let fits = unaided(&batch, Glm::new(Family::Binomial).firth());
+    assert!(fits.iter().all(|fit| fit.iterations() < Some(60)));
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn steps_on_a_gpu_end_in_the_same_nine_digits() {

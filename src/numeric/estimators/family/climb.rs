@@ -22,6 +22,11 @@ const FORETOLD: f64 = 2e-10;
 const STEADY: f64 = 4e-3;
 const STEADY_WIDTH: usize = 6;
 
+/// Firth's likelihood may have several maxima. So that its steps lead to the same one, they are mended only once they are
+/// smaller than the first of these, and never made larger than the second.
+const NEAR: f64 = 0.1;
+const STRIDE: f64 = 0.25;
+
 impl<S: Simd> Climber<'_, S> {
     /// A pass at `point`, without θ's own sums.
     #[inline(always)]
@@ -54,7 +59,7 @@ impl<S: Simd> Climber<'_, S> {
                 // Only there does the closing pass take a last step, and need the point to no more than 10 digits.
                 let is_plain = glm.closes_exactly() && glm.penalty.is_none() && !spec.is_robust();
                 let may_keep = is_plain && self.rows.is_along && self.reaches.len() >= STEADY_WIDTH;
-                let mut keeps = false;
+                let (mut keeps, mut shortfall) = (false, self.zero.splat(1.0));
                 self.walk.begin(lanes);
                 for turn in 0..patience {
                     if !self.walk.going.any() || batch.progress.proceed().is_err() {
@@ -77,7 +82,11 @@ impl<S: Simd> Climber<'_, S> {
                         }
                         _ => {}
                     }
-                    let mut is_last = size.at_most(size.splat(if glm.creeps() { CREEPING_ARRIVAL } else { ARRIVAL }));
+                    let mut way = size;
+                    if glm.firth {
+                        way = self.hasten(turn > 0, &mut shortfall, &mut gain, &mut size);
+                    }
+                    let mut is_last = way.at_most(size.splat(if glm.creeps() { CREEPING_ARRIVAL } else { ARRIVAL }));
                     if is_plain {
                         // A Newton step shrinks the error by the square of what the one before did.
                         let foretold = size * size / last * if keeps { size.splat(2.0) } else { size / last };
@@ -110,6 +119,51 @@ impl<S: Simd> Climber<'_, S> {
         (*gain, *size) = (*gain * factor, *size * factor + shift.abs());
     }
 
+    /// Firth's steps hold the leverages fixed, and with rare events go only a hundredth of the way. This mends one, and
+    /// returns the way that may be left, by the largest factor by which any has fallen short.
+    #[inline(never)]
+    fn hasten(
+        &mut self,
+        has_moved: bool,
+        shortfall: &mut Vector<S>,
+        gain: &mut Vector<S>,
+        size: &mut Vector<S>,
+    ) -> Vector<S> {
+        compiled_for(
+            self.zero.simd(),
+            #[inline(always)]
+            || {
+                let plain = *size;
+                self.secants.learn(
+                    &self.walk.point,
+                    &self.gradient,
+                    plain.below(plain.splat(if has_moved { NEAR } else { 0.0 })),
+                );
+                let (own_gain, own_size) = (self.secants.solve(&self.newton, &mut self.step), self.size());
+                let most = plain.max(plain.splat(STRIDE));
+                let share = Vector::select(most.below(own_size), most / own_size, plain.splat(1.0));
+                for step in &mut self.step {
+                    *step = *step * share;
+                }
+                (*gain, *size) = (own_gain * share, own_size * share);
+                *shortfall = Vector::select((plain * *shortfall).below(own_size), own_size / plain, *shortfall);
+                plain * *shortfall
+            },
+        )
+    }
+
+    /// The most that the step moves a linear predictor, or ln θ.
+    #[inline(always)]
+    fn size(&mut self) -> Vector<S> {
+        let width = self.reaches.len();
+        self.rows.in_centred_columns(&self.step[..width], &mut self.spare);
+        let mut size = self.step[width].abs();
+        for (change, &reach) in self.spare.iter().zip(&self.reaches) {
+            size = change.abs().mul_add(reach, size);
+        }
+        size
+    }
+
     /// Finds the gradient and the step at the walk's point. Returns the slope along that step, and its size.
     #[inline(never)]
     pub(super) fn survey(&mut self, purpose: Purpose<'_, S>) -> (Vector<S>, Vector<S>) {
@@ -135,12 +189,7 @@ impl<S: Simd> Climber<'_, S> {
                 if self.has_theta.any() {
                     gain += self.add_theta();
                 }
-                self.rows.in_centred_columns(&self.step[..width], &mut self.spare);
-                let mut size = self.step[width].abs();
-                for (change, &reach) in self.spare.iter().zip(&self.reaches) {
-                    size = change.abs().mul_add(reach, size);
-                }
-                (gain, size)
+                (gain, self.size())
             },
         )
     }

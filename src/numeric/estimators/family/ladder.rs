@@ -19,7 +19,7 @@ use crate::{
         batch::{Batch, Part, Reader, TEXT_EPSILON},
         estimators::{
             penalty::Shrunk,
-            steps::{Newton, Place, Staged, Walk},
+            steps::{Newton, Place, Secants, Staged, Walk},
         },
         fits::{Route, Sheet},
         inference::robust::Scheme,
@@ -73,6 +73,8 @@ pub(crate) struct Climber<'a, S: Simd> {
     pub(super) rows: Staged<'a, S>,
     pub(super) sums: Sums<Vector<S>>,
     pub(super) newton: Newton<S>,
+    /// For Firth's steps.
+    pub(super) secants: Secants<S>,
     /// Its point is the centred coefficients, and then ln θ.
     pub(super) walk: Walk<S>,
     /// The objective's gradient and the next step, in the same order.
@@ -101,6 +103,7 @@ impl<'a, S: Simd> Climber<'a, S> {
             rows: Staged::new(simd, job.batch),
             sums: Sums::new(zero, width),
             newton: Newton::new(zero, width),
+            secants: Secants::new(zero, if job.glm.firth { width } else { 0 }),
             walk: Walk::new(zero, width + 1),
             gradient,
             step,

@@ -1,9 +1,9 @@
 //! Generalised linear models, by Newton's method.
 //!
 //! `climb` takes the steps in f64, with the formulas of `curves` summed by `pass`, and `settle` decides whether a
-//! fit keeps its digits. Of the others, `reference` decides the rank, and whether a maximum exists at all. Those
-//! that have one get a longer climb, and last of all one in double-double. `ladder` leads a fit this way, and every
-//! route ends in an `Optimum`. With a GPU, `rough` comes first.
+//! fit keeps its digits, under a penalty perhaps after `polish`. Of the others, `reference` decides the rank, and
+//! whether a maximum exists at all. Those that have one get a longer climb, and last of all one in double-double.
+//! `ladder` leads a fit this way, and every route ends in an `Optimum`. With a GPU, `rough` comes first.
 
 mod climb;
 mod curves;
@@ -12,6 +12,7 @@ mod likelihood;
 mod null;
 mod optimum;
 mod pass;
+mod polish;
 mod reference;
 mod robust;
 mod rough;
@@ -172,7 +173,7 @@ impl Glm {
         self.penalty.is_some() || (!self.firth && matches!(self.curve(), Curve::Logit | Curve::Poisson))
     }
 
-    /// Whether its steps leave out some curvature, so that each gains only a fixed number of digits.
+    /// Whether its steps leave out some curvature, so that a small one does not show that the end is near.
     fn creeps(&self) -> bool {
         self.firth || (self.penalty.is_some() && self.family == Family::NegativeBinomial)
     }

@@ -15,10 +15,14 @@ use crate::{
     },
     numeric::{
         batch::Part,
-        estimators::steps::{Extent, Place, Staged},
+        estimators::{
+            penalty::Shrunk,
+            steps::{Extent, Place, Staged},
+        },
         fits::{Route, Sheet, Status},
         inference::robust::{Sandwich, Scheme},
         moments::{Counts, ROUNDOFF},
+        real::Double,
         reference::RANK_MARGIN,
         solve::{TOLERANCE, VARIANCE_TOLERANCE},
     },
@@ -45,6 +49,14 @@ pub(super) struct Closing<'a, S: Simd> {
     pub pass: Pass<'a, S>,
     /// The Gram matrix of the centred columns, if this pass is in another basis.
     pub first_gram: Option<&'a [Vector<S>]>,
+}
+
+#[derive(PartialEq)]
+enum Verdict {
+    Sure,
+    /// Nothing is in doubt but the rounding of a penalised fit's last step.
+    NeedsPolish,
+    Doubtful,
 }
 
 impl<S: Simd> Climber<'_, S> {
@@ -92,7 +104,14 @@ impl<S: Simd> Climber<'_, S> {
         sheet: &mut Sheet<'_>,
     ) -> bool {
         self.gather(lane, place, closing);
-        if !self.judge(lane, closing) {
+        let mut verdict = self.judge(lane, closing, None);
+        if verdict == Verdict::NeedsPolish
+            && let Some(polished) = self.polish(lane, place)
+        {
+            self.gather(lane, place, closing);
+            verdict = self.judge(lane, closing, Some(&polished));
+        }
+        if verdict != Verdict::Sure {
             return false;
         }
         let (Job { batch, spec, glm, .. }, width) = (self.job, self.reaches.len());
@@ -144,7 +163,7 @@ impl<S: Simd> Climber<'_, S> {
 
     /// Completes the optimum with its spreads and doubts, and tells whether its estimates and classical errors
     /// keep their digits, its rank is clear, and it is truly a maximum.
-    fn judge(&mut self, lane: usize, closing: &Closing<'_, S>) -> bool {
+    fn judge(&mut self, lane: usize, closing: &Closing<'_, S>, polished: Option<&Shrunk<'_, Double>>) -> Verdict {
         let (Job { batch, glm, epsilons, .. }, width) = (self.job, self.reaches.len());
         let (census, optimum, first) = (&self.rows.census, &mut self.optimum, usize::from(batch.intercept));
         let (gram, reach) =
@@ -191,19 +210,40 @@ impl<S: Simd> Climber<'_, S> {
         };
 
         if glm.penalty.is_some() {
-            let Some(shrunk) = &self.shrunk[lane] else { return false };
+            let Some(shrunk) = &self.shrunk[lane] else { return Verdict::Doubtful };
             let slopes = || (first..width).zip(shrunk.spreads());
             let magnifying = slopes().map(|(index, spread)| square(gram, index) * spread * spread).sum::<f64>().sqrt();
-            let doubt = noise + summing * magnifying * (shrunk.length() + optimum.deviance.sqrt());
+            let mut doubt = noise + summing * magnifying * (shrunk.length() + optimum.deviance.sqrt());
+            if polished.is_some() {
+                // What is left is the rounding of the scores and of the penalty's strength, and what the curvature's
+                // error does to so short a step.
+                let pulls: f64 =
+                    slopes().map(|(index, spread)| self.sums.gradient()[index].get(lane).abs() * spread).sum();
+                let moved: f64 =
+                    (0..width).map(|index| self.step[index].get(lane).abs() * square(gram, index).sqrt()).sum();
+                doubt = 2.0 * ROUNDOFF * (optimum.information + optimum.pearson).sqrt()
+                    + summing * pulls
+                    + (summing + glm.curve().steepness() * (drift + size)) * (1.0 + magnifying) * moved;
+            }
             let of_slopes: f64 =
                 slopes().map(|(index, spread)| (optimum.centre[index] + mean(index)).abs() * spread).sum();
             let own_spread = 1.0 / optimum.information.sqrt();
             let level_doubt = doubt * (own_spread + of_slopes) + of_level(optimum);
             optimum.condition = shrunk.condition();
-            return is_sound
-                && shrunk.is_certain(doubt)
-                && (first == 0 || level_doubt <= TOLERANCE * optimum.estimates[0].abs().max(own_spread))
-                && (glm.shrinks() || closing.is_examined || (noise + summing * inflation.sqrt()) * leverage <= PROOF);
+            let has_maximum =
+                glm.shrinks() || closing.is_examined || (noise + summing * inflation.sqrt()) * leverage <= PROOF;
+            // A polished step is judged by the other's spreads, so it must have the same terms.
+            let is_certain = |own: &Shrunk<'_, Double>| {
+                own.is_certain(doubt)
+                    && own.spreads().iter().zip(shrunk.spreads()).all(|(a, b)| (*a == 0.0) == (*b == 0.0))
+            };
+            let keeps_digits = polished.map_or_else(|| shrunk.is_certain(doubt), is_certain)
+                && (first == 0 || level_doubt <= TOLERANCE * optimum.estimates[0].abs().max(own_spread));
+            return match is_sound && has_maximum {
+                true if keeps_digits => Verdict::Sure,
+                true if !glm.creeps() => Verdict::NeedsPolish,
+                _ => Verdict::Doubtful,
+            };
         }
 
         let blur = ROUNDOFF * (2.0 + (width as f64).sqrt()) * inflation.sqrt();
@@ -216,9 +256,10 @@ impl<S: Simd> Climber<'_, S> {
             let doubt = estimates_doubt * spread + if index < first { of_level(optimum) } else { 0.0 };
             doubt <= TOLERANCE * estimate.abs().max(scale * spread)
         };
-        is_sound
+        let is_sure = is_sound
             && optimum.root_doubt <= VARIANCE_TOLERANCE
             && (closing.is_examined || optimum.fitted_doubt * leverage <= PROOF)
-            && optimum.estimates.iter().zip(&optimum.spreads).enumerate().all(keeps_digits)
+            && optimum.estimates.iter().zip(&optimum.spreads).enumerate().all(keeps_digits);
+        if is_sure { Verdict::Sure } else { Verdict::Doubtful }
     }
 }

@@ -2,13 +2,19 @@
 
 use pulp::Simd;
 
-use super::{Climber, Job};
+use super::{Climber, Job, polish};
 use crate::{
     base::lanes::{Lane, Vector},
-    numeric::estimators::penalty::{Penalty, Quadratic},
+    numeric::{
+        estimators::{
+            penalty::{Penalty, Quadratic, Shrunk},
+            steps::Place,
+        },
+        real::Double,
+    },
 };
 
-impl<S: Simd> Climber<'_, S> {
+impl<'a, S: Simd> Climber<'a, S> {
     /// If the terms are standardised, the sums must be those of their spread. What is in doubt becomes NaN.
     #[inline(never)]
     pub(super) fn find_strengths(&mut self, penalty: &Penalty) {
@@ -60,5 +66,27 @@ impl<S: Simd> Climber<'_, S> {
             lanes.for_each(|lane| gain.set(lane, own_gain));
         }
         gain
+    }
+
+    /// After a closing pass, replaces one lane's step with the [polished](polish) one.
+    #[cold]
+    pub(super) fn polish(&mut self, lane: usize, place: Place) -> Option<Shrunk<'a, Double>> {
+        let (Job { batch, glm, .. }, width) = (self.job, self.reaches.len());
+        let own = |vectors: &[Vector<S>]| Vec::from_iter(vectors.iter().map(|vector| vector.get(lane)));
+        let point = own(&self.walk.point[..width]);
+        let mut gradient = polish::gradient(batch, place, glm.curve(), &own(&self.rows.centres), &point);
+        gradient.iter_mut().zip(own(&self.rows.kept)).for_each(|(slope, kept)| *slope = *slope * kept.into());
+        let [gram, point] = [own(self.sums.gram()), point].map(|own| Vec::from_iter(own.into_iter().map(Double::from)));
+        let strengths = Vec::from_iter(self.strengths[lane].iter().map(|&(l1, l2)| (l1.into(), l2.into())));
+        let loss = Quadratic {
+            gram: &gram,
+            gradient: &gradient,
+            point: &point,
+            strengths: &strengths,
+            intercept: batch.intercept,
+        };
+        let shrunk = glm.penalty?.step(&loss, &batch.progress).ok()?;
+        self.step.iter_mut().zip(&shrunk.step).for_each(|(step, own)| step.set(lane, own.high));
+        Some(shrunk)
     }
 }
