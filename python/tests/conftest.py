@@ -1,3 +1,7 @@
+import json
+import subprocess
+import sys
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -14,3 +18,32 @@ def frame():
     rows["y"] = 1 + 2 * rows.x - np.log(rows.z) + (rows.s == "q") + random.normal(size=200) * rows.z
     rows.loc[::17, "y"] = np.nan
     return rows.sample(frac=1, random_state=1).reset_index(drop=True)
+
+
+SERVE = """
+import json, sys
+from manyfit import _native
+for line in sys.stdin:
+    print("exit", _native.command(json.loads(line)), file=sys.stderr, flush=True)
+"""
+
+
+@pytest.fixture(scope="session")
+def command():
+    """Runs the command, and returns its exit code and messages.
+
+    One process serves all calls, since starting one takes longer than a fit.
+    """
+    pipes = dict(stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    with subprocess.Popen([sys.executable, "-c", SERVE], **pipes) as server:
+
+        def run(*arguments):
+            print(json.dumps(["manyfit", *map(str, arguments)]), file=server.stdin, flush=True)
+            messages = ""
+            for line in server.stderr:
+                if line.startswith("exit "):
+                    return int(line.split()[1]), messages
+                messages += line
+            raise RuntimeError(f"the command died: {messages}")
+
+        yield run

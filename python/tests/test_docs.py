@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from cases import STATED
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -57,25 +58,20 @@ FEATURES = {
     "`wide`, `models`, `rows`, `scores`": "--table scores",
     "`covariance`": "--table covariance",
     "`average`": "--table average",
-    "`--predict`": "--predict rows.csv",
-    "`--save`": "--save model",
+    "`--predict`": "--predict {folder}/rows.csv",
+    "`--save`": "--save {folder}/model",
 }
 PARTS = {"scan": " + each(z)", "effects": " | s", "instruments": " | w ~ firm"}
 
 
-def test_the_table_of_what_combines_is_true(frame, tmp_path):
-    frame.assign(y=frame.y.gt(1).astype(int)).to_csv(tmp_path / "rows.csv", index=False)
-    section = (ROOT / "docs/models.md").read_text("utf-8").split("## What combines")[1].split("\n## ")[0]
-    lines = re.findall(r"^\|(.*)\|$", re.sub(r"\[(.*?)\]\(.*?\)", r"\1", section), re.MULTILINE)
-    heads, _, *rows = ([cell.strip() for cell in line.split("|")] for line in lines)
-    stated = {(row[0], head): cell for row in rows for head, cell in zip(heads[1:], row[1:], strict=True) if cell}
-    commands = {}
-    for pair in stated:
+def test_the_table_of_what_combines_is_true(command, frame, tmp_path):
+    frame.assign(y=frame.y.gt(1).astype(int)).to_csv(rows := tmp_path / "rows.csv", index=False)
+
+    def outcome(pair):
         formula = "y ~ x" + "".join(part for name, part in PARTS.items() if name in pair)
-        flags = " ".join(FEATURES[name] for name in pair if name not in PARTS)
-        commands[pair] = ["manyfit", "fit", "rows.csv", formula, "--by", "g", "-o", "out.csv", *flags.split()]
-    # One process runs them all, since starting one takes longer than a fit.
-    script = f"from manyfit import _native; print(*map(_native.command, {list(commands.values())}))"
-    codes = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True).stdout.split()
-    assert len(stated) > 150
-    assert {pair: {"0": "yes", "2": "no"}[code] for pair, code in zip(stated, codes, strict=True)} == stated
+        flags = [flag.format(folder=tmp_path) for name in pair if name not in PARTS for flag in FEATURES[name].split()]
+        code, _ = command("fit", rows, formula, "--by", "g", "-o", tmp_path / "out.csv", *flags)
+        return {0: "yes", 2: "no"}[code]
+
+    assert len(STATED) > 150
+    assert {pair: outcome(pair) for pair in STATED} == STATED
