@@ -1,7 +1,7 @@
 //! Tails of Student's t and of F, taken straight from the incomplete beta function so that tiny
 //! p-values keep their digits. With infinite degrees of freedom they are the normal and chi-squared tails.
 
-use std::f64::consts::{LN_2, LOG2_E};
+use std::f64::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E, TAU};
 
 use libm::lgamma;
 
@@ -241,6 +241,33 @@ impl StudentT {
         }
         t
     }
+}
+
+pub(crate) fn normal_density(at: f64) -> f64 {
+    (-0.5 * at * at).exp() / TAU.sqrt()
+}
+
+/// The probability of a standard normal value below this one.
+pub(crate) fn normal_below(at: f64) -> f64 {
+    libm::erfc(-at * FRAC_1_SQRT_2) / 2.0
+}
+
+/// The inverse of [`normal_below`].
+pub(crate) fn normal_quantile(share: f64) -> f64 {
+    if share > 0.5 {
+        return -normal_quantile(1.0 - share);
+    }
+    // The tail's logarithm is concave, so Newton's steps from below rise to the root and never pass it.
+    let mut at = -(-2.0 * (2.0 * share).ln()).sqrt();
+    for _ in 0..50 {
+        let tail = normal_below(at);
+        let step = (share / tail).ln() * tail / normal_density(at);
+        at += step;
+        if !step.abs().gt(&1e-8) {
+            break;
+        }
+    }
+    at
 }
 
 /// The probability that F with these degrees of freedom is at least `statistic`.

@@ -17,24 +17,24 @@ fn climb(mut x: f64, term: impl Fn(f64) -> f64) -> (f64, f64) {
 }
 
 /// Σ B₂ₖ·factor(2k) / x²ᵏ.
-fn series(x: f64, factor: impl Fn(f64) -> f64) -> f64 {
+pub(crate) fn bernoulli_series(x: f64, factor: impl Fn(f64) -> f64) -> f64 {
     let terms = BERNOULLI.iter().enumerate().rev();
     terms.fold(0.0, |sum, (index, number)| (sum + number * factor(2.0 * index as f64 + 2.0)) / (x * x))
 }
 
 pub(crate) fn digamma(x: f64) -> f64 {
     let (below, x) = climb(x, f64::recip);
-    x.ln() - 0.5 / x - series(x, f64::recip) - below
+    x.ln() - 0.5 / x - bernoulli_series(x, f64::recip) - below
 }
 
 pub(crate) fn trigamma(x: f64) -> f64 {
     let (below, x) = climb(x, |x| 1.0 / (x * x));
-    (1.0 + 0.5 / x + series(x, |_| 1.0)) / x + below
+    (1.0 + 0.5 / x + bernoulli_series(x, |_| 1.0)) / x + below
 }
 
 fn tetragamma(x: f64) -> f64 {
     let (below, x) = climb(x, |x| 2.0 / (x * x * x));
-    -(1.0 + 1.0 / x + series(x, |order| order + 1.0)) / (x * x) - below
+    -(1.0 + 1.0 / x + bernoulli_series(x, |order| order + 1.0)) / (x * x) - below
 }
 
 /// The x at which [`trigamma`] has this value, which must be above zero.

@@ -120,6 +120,17 @@ impl<S: Simd> Vector<S> {
     }
 
     #[inline(always)]
+    pub fn new(simd: S, raw: S::f64s) -> Self {
+        Self(simd, raw)
+    }
+
+    /// As the instruction set's own type.
+    #[inline(always)]
+    pub fn raw(self) -> S::f64s {
+        self.1
+    }
+
+    #[inline(always)]
     pub fn simd(self) -> S {
         self.0
     }

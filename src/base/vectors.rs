@@ -1,4 +1,4 @@
-//! The choice of vector instructions, and small loops that vectorise wherever they are inlined.
+//! The choice of vector instructions, and small loops over slices, which vectorise wherever they are inlined.
 
 use std::cell::Cell;
 
@@ -25,6 +25,27 @@ pub(crate) fn dot(left: &[f64], right: &[f64]) -> f64 {
         total += ((sums[0] + sums[4]) + (sums[2] + sums[6])) + ((sums[1] + sums[5]) + (sums[3] + sums[7]));
     }
     total
+}
+
+/// The Euclidean length, also where its square would leave the range of f64.
+#[inline]
+pub(crate) fn length(values: &[f64]) -> f64 {
+    match dot(values, values) {
+        square if (1e-280..1e280).contains(&square) => square.sqrt(),
+        _ => values.iter().copied().fold(0.0, f64::hypot),
+    }
+}
+
+/// Keeps the rows that are marked, in each of some columns that lie one after another.
+pub(crate) fn sift<T: Copy>(columns: &mut Vec<T>, keep: &[bool]) {
+    let mut kept = 0;
+    for start in (0..columns.len()).step_by(keep.len().max(1)) {
+        for (at, &keep) in (start..columns.len()).zip(keep) {
+            columns[kept] = columns[at];
+            kept += usize::from(keep);
+        }
+    }
+    columns.truncate(kept);
 }
 
 /// Runs `work` compiled for the processor's widest vectors. Only what it inlines gains from that.
@@ -98,4 +119,13 @@ pub fn use_vectors_of(lanes: usize) -> bool {
 /// A sequence that covers 0 to 1 evenly and never repeats: the multiples of the golden ratio.
 pub(crate) fn scattered(index: usize) -> f64 {
     (index as f64 * 0.618_033_988_749_895).fract()
+}
+
+/// The first of `range` that is not `before`, where all that are come first.
+pub(crate) fn bisect(mut range: std::ops::Range<usize>, before: impl Fn(usize) -> bool) -> usize {
+    while !range.is_empty() {
+        let middle = range.start.midpoint(range.end);
+        range = if before(middle) { middle + 1..range.end } else { range.start..middle };
+    }
+    range.start
 }

@@ -11,10 +11,11 @@ use crate::{
         error::{Error, Result, refuse},
         parallel::spread,
         text::quote,
+        vectors::bisect,
     },
     data::{
         input::{Frame, Piece, Role},
-        labels::{Coded, Collation, Labels, Match, Timeline, bisect, display},
+        labels::{Coded, Collation, Labels, Match, Timeline, display},
     },
 };
 

@@ -8,21 +8,15 @@ use rayon::prelude::*;
 
 use super::{Collation, Labels, Value, notation::Notation, spelling::is_printed_number, text};
 use crate::{
-    base::error::{Result, refuse},
+    base::{
+        error::{Result, refuse},
+        vectors::bisect,
+    },
     data::input::{Conventions, Kind, cells},
 };
 
 /// Bisection reads about this many labels for each search, where an index reads every label once.
 const BISECTION_STEPS: usize = 24;
-
-/// The first of `range` that is not `before`, where all that are come first.
-pub(crate) fn bisect(mut range: std::ops::Range<usize>, before: impl Fn(usize) -> bool) -> usize {
-    while !range.is_empty() {
-        let middle = range.start.midpoint(range.end);
-        range = if before(middle) { middle + 1..range.end } else { range.start..middle };
-    }
-    range.start
-}
 
 /// A known label or group.
 #[derive(Clone, Copy, Debug)]

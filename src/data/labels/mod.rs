@@ -16,7 +16,7 @@ mod value;
 use arrow_array::{Array, ArrayRef, UInt32Array};
 pub(crate) use codes::{Coded, sortable};
 pub(crate) use collation::Collation;
-pub(crate) use matching::{Match, bisect};
+pub(crate) use matching::Match;
 pub(crate) use spelling::display;
 pub(crate) use time::{Timeline, Units, instants};
 pub(crate) use value::hash_rows;

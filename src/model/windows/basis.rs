@@ -32,11 +32,7 @@ impl Ruler {
 
     /// The product of `column` with itself or an earlier term, centred if there is an intercept.
     pub fn product(&self, moments: &Moments, term: usize, column: usize) -> f64 {
-        let centred = if term == column { moments.columns[column].square } else { moments.product(term, column) };
-        match self.intercept {
-            true => centred,
-            false => centred + moments.counts.weight * moments.columns[term].mean() * moments.columns[column].mean(),
-        }
+        moments.gram(term, column, self.intercept)
     }
 
     /// The longest residual that rounding in the input could leave, where `line` explains its

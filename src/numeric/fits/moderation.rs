@@ -3,7 +3,10 @@
 use rayon::prelude::*;
 
 use super::{Fit, Fits};
-use crate::base::gamma::{digamma, inverse_trigamma, trigamma};
+use crate::base::{
+    gamma::{digamma, inverse_trigamma, trigamma},
+    vectors,
+};
 
 /// A variance below this share of the median counts as that, so that its logarithm is no outlier.
 const LEAST_SHARE: f64 = 1e-5;
@@ -88,7 +91,7 @@ impl Fits {
                     } else {
                         line.coefficient(term, &mut weights);
                         covariance.whiten(&weights, &mut whitened);
-                        whitened.iter().fold(0.0, |length: f64, &value| length.hypot(value))
+                        vectors::length(&whitened)
                     };
             }
             self.covariances[index * length] = sigma;

@@ -171,6 +171,12 @@ impl Outcome {
         }
     }
 
+    /// The residual standard error of a fit that has absorbed nothing.
+    #[inline(always)]
+    pub fn sigma(&self) -> f64 {
+        self.residual / ((self.count - self.rank) as f64).sqrt()
+    }
+
     /// Every route decides a fit's status here.
     #[inline(always)]
     fn status(&self, coefficients: usize) -> Status {

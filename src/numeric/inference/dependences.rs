@@ -25,10 +25,7 @@ impl Dependences {
     pub fn new(estimates: &[f64], moments: &Moments, epsilon: impl Fn(usize) -> f64) -> Self {
         let (terms, columns, weight) = (moments.terms, &moments.columns, moments.counts.weight);
         let (intercept, slopes) = (estimates.len() > terms, &estimates[estimates.len() - terms..]);
-        let product = |i: usize, j: usize| {
-            let centred = if i == j { columns[i].square } else { moments.product(i.min(j), i.max(j)) };
-            if intercept { centred } else { centred + weight * columns[i].mean() * columns[j].mean() }
-        };
+        let product = |i: usize, j: usize| moments.gram(i, j, intercept);
         let extent =
             |term: usize| [columns[term].mean(), (product(term, term).max(0.0) / weight).sqrt(), epsilon(term)];
         let mut values: Vec<f64> = (0..terms).flat_map(extent).collect();

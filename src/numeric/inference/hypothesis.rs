@@ -7,7 +7,7 @@ use nalgebra::{Cholesky, DMatrix, DVector};
 
 use super::dependences::Dependences;
 use crate::{
-    base::vectors::{add_multiple, dot},
+    base::vectors::{add_multiple, dot, length},
     numeric::{
         fits::{Covariance, Fit, Line, Status},
         moments::ROUNDOFF,
@@ -182,10 +182,7 @@ fn about_centre(line: &Line<'_>, weights: &[f64], constant: f64) -> (f64, f64) {
 
 /// Scales a vector to unit length, unless it is zero, and returns its length.
 fn normalise(values: &mut [f64]) -> f64 {
-    let mut length = dot(values, values).sqrt();
-    if !(1e-150..1e150).contains(&length) {
-        length = values.iter().fold(0.0, |length: f64, &value| length.hypot(value));
-    }
+    let length = length(values);
     values.iter_mut().filter(|_| length > 0.0).for_each(|value| *value /= length);
     length
 }

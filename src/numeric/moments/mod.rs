@@ -9,7 +9,7 @@ mod update;
 
 pub(crate) use cpu::Gram;
 pub(crate) use products::Wanted;
-pub(crate) use tile::Tile;
+pub(crate) use tile::{Tile, median};
 pub(crate) use update::Row;
 
 use crate::base::{
@@ -118,6 +118,14 @@ impl Moments {
     #[inline]
     pub fn product(&self, i: usize, j: usize) -> f64 {
         self.cross[j * self.terms + i]
+    }
+
+    /// The product of two columns in either order, or of one with itself. One of two must be a term. It is centred
+    /// only beside an `intercept`.
+    #[inline]
+    pub fn gram(&self, i: usize, j: usize, intercept: bool) -> f64 {
+        let centred = if i == j { self.columns[i].square } else { self.product(i.min(j), i.max(j)) };
+        if intercept { centred } else { centred + self.counts.weight * self.columns[i].mean() * self.columns[j].mean() }
     }
 
     /// Starts over from a tile's sums. The caller then writes the tile's products to `cross` and

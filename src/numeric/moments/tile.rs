@@ -210,7 +210,7 @@ pub(super) fn is_sound(shift: f64, square: f64) -> bool {
 }
 
 #[inline(always)]
-pub(super) fn median(a: f64, b: f64, c: f64) -> f64 {
+pub(crate) fn median(a: f64, b: f64, c: f64) -> f64 {
     // Plain comparisons become single instructions; `f64::min` must also care for NaN.
     let low = if a < b { a } else { b };
     let high = if a > b { a } else { b };

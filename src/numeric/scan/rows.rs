@@ -1,7 +1,7 @@
 //! Shifts and weighs a column, and finds its gaps.
 
 use super::panel::{Panel, rewrite};
-use crate::base::vectors::vectorised;
+use crate::{base::vectors::vectorised, numeric::moments::median};
 
 /// Lengths and shifts beyond this, or its reciprocal, are left to the plain fit, which scales them.
 const RANGE: f64 = 1e50;
@@ -54,7 +54,7 @@ impl Rows {
             let mut rows = (self.all * sixth / 6..self.all).chain(0..self.all);
             rows.find(|&row| roots[row] > 0.0 && values[row].is_finite()).map_or(0.0, |row| values[row])
         });
-        a.min(b).max(a.max(b).min(c))
+        median(a, b, c)
     }
 
     /// Turns a padded column into √weight·(value − shift), times a multiplier if `scales` has those products.

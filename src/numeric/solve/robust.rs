@@ -9,7 +9,7 @@ use super::{
     solution::Solution,
 };
 use crate::{
-    base::vectors::{dot, vectorised},
+    base::vectors::{dot, sift, vectorised},
     numeric::{
         batch::{Batch, Reader, segments},
         fits::{Outcome, Slot, Status},
@@ -76,10 +76,8 @@ impl Solved<'_> {
                     self.scorer.score(&reader, rows.clone(), &mut scores);
                     if !complete {
                         reader.usable(target, rows, &mut usable);
-                        for values in [&mut scores.basis, &mut scores.residuals] {
-                            let mut keep = usable.iter().cycle();
-                            values.retain(|_| keep.next() == Some(&true));
-                        }
+                        sift(&mut scores.basis, &usable);
+                        sift(&mut scores.residuals, &usable);
                     }
                     if !scores.residuals.is_empty() {
                         if scheme.needs_leverage() {
@@ -92,7 +90,7 @@ impl Solved<'_> {
         }
 
         let errors = sandwich.finish();
-        let sigma = outcome.residual / ((outcome.count - outcome.rank) as f64).sqrt();
+        let sigma = outcome.sigma();
         slot.meat(errors.as_ref().map(|errors| &errors.meat), sigma);
         let Some(errors) = errors else {
             // Whether a leverage is 1 or only near it is the reference's decision.

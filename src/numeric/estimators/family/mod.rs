@@ -28,7 +28,10 @@ pub(crate) use rough::{EXTRAS, Quad, Rough, Stepper};
 
 use super::{Estimator, penalty::Penalty};
 use crate::{
-    base::error::{Result, refuse},
+    base::{
+        distributions::normal_below,
+        error::{Result, refuse},
+    },
     numeric::{fits::Sheet, inference::robust::Scheme, reference::Rows, solve::Task, spec::Errors},
 };
 
@@ -205,7 +208,7 @@ impl Estimator for Glm {
     fn inverse_link(&self) -> Option<fn(f64) -> f64> {
         Some(match self.link {
             Link::Logit => |eta| 1.0 / (1.0 + (-eta).exp()),
-            Link::Probit => |eta| libm::erfc(-eta * std::f64::consts::FRAC_1_SQRT_2) / 2.0,
+            Link::Probit => normal_below,
             Link::Cloglog => |eta| -(-eta.exp()).exp_m1(),
             Link::Log => f64::exp,
         })

@@ -2,9 +2,9 @@
 
 use libm::ldexp;
 
-use super::{Found, Resistant, frame::length};
+use super::{Found, Resistant};
 use crate::{
-    base::vectors::dot,
+    base::vectors::{dot, length},
     numeric::{
         fits::{Outcome, Route, Slot, Status},
         moments::{Counts, ROUNDOFF},

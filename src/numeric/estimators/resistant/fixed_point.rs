@@ -6,10 +6,10 @@
 
 use super::{
     Found, Loss,
-    frame::{Cholesky, Frame, key, length, neighbours},
+    frame::{Cholesky, Frame, key, neighbours},
     simplex::scatter,
 };
-use crate::base::vectors::{add_multiple, dot, vectorised};
+use crate::base::vectors::{add_multiple, dot, length, vectorised};
 
 const HUBER: f64 = 1.345;
 const BISQUARE: f64 = 4.685;

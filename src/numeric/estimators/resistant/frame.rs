@@ -159,14 +159,6 @@ impl Cholesky {
     }
 }
 
-/// The Euclidean length, also where its square would leave the range of f64.
-pub(super) fn length(values: &[f64]) -> f64 {
-    match dot(values, values) {
-        square if (1e-280..1e280).contains(&square) => square.sqrt(),
-        _ => values.iter().copied().fold(0.0, f64::hypot),
-    }
-}
-
 /// The values that sorting would put at `place` and after it; the same twice at the end.
 pub(super) fn neighbours(keys: &mut [i64], place: usize) -> [f64; 2] {
     let (_, &mut own, later) = keys.select_nth_unstable(place);

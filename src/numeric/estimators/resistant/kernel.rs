@@ -1,13 +1,19 @@
 //! A quantile fit's covariance: Powell's sandwich with a normal kernel, and Hall and Sheather's bandwidth.
 
-use std::f64::consts::{FRAC_1_SQRT_2, TAU};
+use std::f64::consts::TAU;
 
 use super::{
     Found,
-    frame::{Cholesky, Frame, key, length, neighbours},
+    frame::{Cholesky, Frame, key, neighbours},
     simplex::Vertex,
 };
-use crate::numeric::{moments::ROUNDOFF, solve::TOLERANCE};
+use crate::{
+    base::{
+        distributions::{normal_density, normal_quantile},
+        vectors::length,
+    },
+    numeric::{moments::ROUNDOFF, solve::TOLERANCE},
+};
 
 /// The normal quantile of 0.975, for which the bandwidth is tuned whatever the level of the intervals.
 const CRITICAL: f64 = 1.959_963_984_540_054;
@@ -49,30 +55,10 @@ fn spread(residuals: &[f64]) -> f64 {
 fn normal_width(share: f64, rows: usize) -> f64 {
     let tail = share.min(1.0 - share);
     let at = normal_quantile(tail);
-    let mut half = (CRITICAL.powi(2) * 1.5 / (2.0 * at * at + 1.0) / rows as f64).cbrt() * density(at).cbrt().powi(2);
+    let mut half =
+        (CRITICAL.powi(2) * 1.5 / (2.0 * at * at + 1.0) / rows as f64).cbrt() * normal_density(at).cbrt().powi(2);
     while half > tail {
         half /= 2.0;
     }
     normal_quantile(tail + half) - normal_quantile(tail - half)
-}
-
-fn density(at: f64) -> f64 {
-    (-0.5 * at * at).exp() / TAU.sqrt()
-}
-
-fn normal_quantile(share: f64) -> f64 {
-    if share > 0.5 {
-        return -normal_quantile(1.0 - share);
-    }
-    // The tail's logarithm is concave, so Newton's steps from below rise to the root and never pass it.
-    let mut at = -(-2.0 * (2.0 * share).ln()).sqrt();
-    for _ in 0..50 {
-        let tail = libm::erfc(-at * FRAC_1_SQRT_2) / 2.0;
-        let step = (share / tail).ln() * tail / density(at);
-        at += step;
-        if !step.abs().gt(&1e-8) {
-            break;
-        }
-    }
-    at
 }

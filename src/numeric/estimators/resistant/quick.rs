@@ -6,7 +6,7 @@ use super::{
     frame::{BAND, Cholesky, Frame},
 };
 use crate::{
-    base::vectors::{add_multiple, vectorised},
+    base::vectors::{add_multiple, sift, vectorised},
     numeric::{
         batch::segments,
         fits::Sheet,
@@ -29,7 +29,7 @@ pub(super) struct Staged<'a> {
     frame: Frame<'a>,
     answer: Answer,
     /// Which of the group's rows are usable, if not all are, and what multiplies those, if there are weights.
-    usable: Vec<bool>,
+    usable: Option<Vec<bool>>,
     factors: Vec<f64>,
 }
 
@@ -46,18 +46,18 @@ impl<'a> Staged<'a> {
             factors.resize(all.len(), 0.0);
             weights.0.read(0..1, all.clone(), &mut factors);
         }
-        let mut usable = Vec::new();
-        if rows < all.len() {
+        let usable = (rows < all.len()).then(|| {
             let (target, mut targets) = (task.part.targets[0], vec![0.0; all.len()]);
             batch.targets.0.read(target..target + 1, all.clone(), &mut targets);
-            usable.extend(targets.iter().map(|value| value.is_finite()));
+            let mut usable: Vec<bool> = targets.iter().map(|value| value.is_finite()).collect();
             for values in columns.chunks_exact(all.len()).chain([&factors[..]]) {
                 usable.iter_mut().zip(values).for_each(|(usable, value)| *usable &= value.is_finite());
             }
             usable.iter_mut().zip(&factors).for_each(|(usable, weight)| *usable &= *weight != 0.0);
-            keep(&mut columns, &usable);
-            keep(&mut factors, &usable);
-        }
+            sift(&mut columns, &usable);
+            sift(&mut factors, &usable);
+            usable
+        });
         for (at, &column) in answer.kept.iter().enumerate().filter(|(at, column)| at != *column) {
             columns.copy_within(column * rows..(column + 1) * rows, at * rows);
         }
@@ -84,7 +84,7 @@ impl<'a> Staged<'a> {
         let level = if answer.intercept { own.mean() } else { 0.0 };
         frame.targets.resize(all.len(), 0.0);
         batch.targets.0.read(target..target + 1, all, &mut frame.targets);
-        keep(&mut frame.targets, &self.usable);
+        self.usable.iter().for_each(|usable| sift(&mut frame.targets, usable));
         frame.targets.iter_mut().for_each(|value| *value -= level);
         frame.targets.iter_mut().zip(&self.factors).for_each(|(value, factor)| *value *= factor);
 
@@ -108,14 +108,6 @@ fn is_in_range(value: f64) -> bool {
     (1.0 / RANGE..RANGE).contains(&value)
 }
 
-/// Keeps the usable rows of each column.
-fn keep(columns: &mut Vec<f64>, usable: &[bool]) {
-    if !usable.is_empty() {
-        let mut usable = usable.iter().cycle();
-        columns.retain(|_| usable.next() == Some(&true));
-    }
-}
-
 /// The basis that the moments give, unless the rank or the digits are in doubt.
 fn whiten(estimator: Resistant, task: Task<'_>) -> Option<Answer> {
     let (batch, moments, left_out) = (task.batch(), task.moments, task.left_out()?);
@@ -127,8 +119,7 @@ fn whiten(estimator: Resistant, task: Task<'_>) -> Option<Answer> {
         let (Some(a), Some(b)) = (kept[i].checked_sub(first), kept[j].checked_sub(first)) else {
             return if i == j { weight } else { 0.0 };
         };
-        let centred = if a == b { moments.columns[a].square } else { moments.product(a.min(b), a.max(b)) };
-        if batch.intercept { centred } else { centred + weight * mean(i) * mean(j) }
+        moments.gram(a, b, batch.intercept)
     };
     if rank == 0 || rank == rows || !is_in_range(weight) || !(0..rank).all(|at| is_in_range(product(at, at))) {
         return None;

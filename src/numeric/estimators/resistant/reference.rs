@@ -4,10 +4,13 @@
 use super::{
     Found, Resistant,
     answer::{Answer, NEGLIGIBLE},
-    frame::{Frame, key, length, neighbours},
+    frame::{Frame, key, neighbours},
 };
 use crate::{
-    base::{error::Result, vectors::vectorised},
+    base::{
+        error::Result,
+        vectors::{length, vectorised},
+    },
     numeric::{
         batch::Part,
         fits::{Route, Sheet, Status},

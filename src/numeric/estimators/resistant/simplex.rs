@@ -11,13 +11,10 @@
 
 use nalgebra::DMatrix;
 
-use super::{
-    frame::{Frame, length},
-    narrow::head_start,
-};
+use super::{frame::Frame, narrow::head_start};
 use crate::base::{
     lanes::Lane,
-    vectors::{add_multiple, dot, vectorised},
+    vectors::{add_multiple, dot, length, vectorised},
 };
 
 /// The size of a tied row's residual, and one above all that steps among such rows can make of it.

@@ -8,7 +8,7 @@ use super::{
     stages::Regressor,
 };
 use crate::{
-    base::vectors::{add_multiple, scattered},
+    base::vectors::{add_multiple, bisect, scattered},
     numeric::{fits::Status, inference::dependences::Dependences},
 };
 
@@ -156,12 +156,10 @@ impl Absorbed {
                 [code] if keys.get(code as usize) == Some(&code) => code as usize,
                 [code] => keys.binary_search(&code).ok()?,
                 _ => {
-                    let (key, mut levels) = (|level: usize| &keys[level * width..][..*width], 0..count);
-                    while levels.len() > 1 {
-                        let middle = levels.start.midpoint(levels.end);
-                        levels = if key(middle) <= wanted { middle..levels.end } else { levels.start..middle };
-                    }
-                    levels.find(|&level| key(level) == wanted)?
+                    let key = |level: usize| &keys[level * width..][..*width];
+                    (bisect(0..count, |level| key(level) < wanted)..count)
+                        .next()
+                        .filter(|&level| key(level) == wanted)?
                 }
             };
             sum.effect += self.values[start + level];

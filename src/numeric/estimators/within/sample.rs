@@ -8,7 +8,7 @@ use super::{
     levels::{Effect, without_singletons},
 };
 use crate::{
-    base::parallel::spread,
+    base::{parallel::spread, vectors::sift},
     numeric::{
         batch::{Batch, Columns, Part, segments},
         inference::robust::Scheme,
@@ -53,15 +53,6 @@ fn read_codes(source: &Columns<'_>, column: usize, rows: Range<usize>) -> Vec<u3
         codes.extend(values.iter().map(|&code| if code.is_nan() { MISSING } else { code as u32 }));
     }
     codes
-}
-
-fn sift<T: Copy>(values: &mut Vec<T>, keep: &[bool]) {
-    let mut kept = 0;
-    for (row, &keep) in keep.iter().enumerate().take(values.len()) {
-        values[kept] = values[row];
-        kept += usize::from(keep);
-    }
-    values.truncate(kept);
 }
 
 /// A power of two that brings values of this size near 1, unless their squares are safe as they are.

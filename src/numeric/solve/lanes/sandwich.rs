@@ -75,22 +75,8 @@ pub(super) fn lags(kind: Errors, rows: usize) -> usize {
 }
 
 #[inline(always)]
-fn raw<S: Simd>(simd: S, vector: Vector<S>) -> S::f64s {
-    let mut raw = simd.splat_f64s(0.0);
-    for (lane, out) in bytemuck::cast_slice_mut(std::slice::from_mut(&mut raw)).iter_mut().enumerate() {
-        *out = vector.get(lane);
-    }
-    raw
-}
-
-#[inline(always)]
-fn vector<S: Simd>(simd: S, raw: S::f64s) -> Vector<S> {
-    Vector::from_fn(simd, |lane| bytemuck::cast_slice(std::slice::from_ref(&raw))[lane])
-}
-
-#[inline(always)]
 fn add_multiple<S: Simd>(simd: S, sum: &mut [S::f64s], factor: Vector<S>, values: &[S::f64s]) {
-    let factor = raw(simd, factor);
+    let factor = factor.raw();
     for (sum, &value) in sum.iter_mut().zip(values) {
         *sum = simd.mul_add_e_f64s(factor, value, *sum);
     }
@@ -105,7 +91,7 @@ fn dot<S: Simd>(simd: S, left: &[S::f64s], right: &[S::f64s]) -> Vector<S> {
             sums[at] = simd.mul_add_e_f64s(left[at], right[at], sums[at]);
         }
     }
-    vector(simd, simd.add_f64s(simd.add_f64s(sums[0], sums[1]), simd.add_f64s(sums[2], sums[3])))
+    Vector::new(simd, simd.add_f64s(simd.add_f64s(sums[0], sums[1]), simd.add_f64s(sums[2], sums[3])))
 }
 
 impl<S: Simd> Solved<'_, S> {
@@ -165,7 +151,7 @@ impl<S: Simd> Solved<'_, S> {
                 *values = &values[..rows];
             }
             for (row, out) in (0..rows).zip(own) {
-                *out = raw(simd, Vector::from_fn(simd, |lane| cut[lane][row]) - shift - offset);
+                *out = (Vector::from_fn(simd, |lane| cut[lane][row]) - shift - offset).raw();
             }
             return rest.fill(simd.splat_f64s(0.0));
         }
@@ -252,12 +238,13 @@ impl<S: Simd> Solved<'_, S> {
             for (row, residual) in residuals.iter_mut().enumerate() {
                 let mut leverage = one.splat(0.0);
                 for j in 0..columns.len() {
-                    leverage += (vector(simd, basis[j * length + row]) * scales[j]).squared();
+                    leverage += (Vector::new(simd, basis[j * length + row]) * scales[j]).squared();
                 }
                 let slack =
-                    one - if batch.weights.is_some() { leverage * vector(simd, weights[row]) } else { leverage };
+                    one - if batch.weights.is_some() { leverage * Vector::new(simd, weights[row]) } else { leverage };
                 least_slack = Vector::select(slack.below(least_slack), slack, least_slack);
-                *residual = raw(simd, vector(simd, *residual) / if kind == Errors::Hc2 { slack.sqrt() } else { slack });
+                let divisor = if kind == Errors::Hc2 { slack.sqrt() } else { slack };
+                *residual = simd.div_f64s(*residual, divisor.raw());
             }
         }
         for column in basis.chunks_exact_mut(length) {
@@ -391,7 +378,7 @@ impl<S: Simd> Solved<'_, S> {
         if !slot.covariance.is_empty() {
             let own: Vec<usize> = (0..=self.mean.len()).filter(|&column| place(column).is_some()).collect();
             let meat = DMatrix::from_fn(own.len(), own.len(), |i, j| all.meat[own[i]][own[j]].get(lane));
-            slot.meat(Some(&meat), outcome.residual / ((outcome.count - outcome.rank) as f64).sqrt());
+            slot.meat(Some(&meat), outcome.sigma());
         }
         Some(Outcome { wald: all.wald.get(lane), ..outcome })
     }

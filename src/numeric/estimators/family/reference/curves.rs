@@ -3,7 +3,7 @@
 use std::f64::consts::{FRAC_1_SQRT_2, TAU};
 
 use crate::{
-    base::gamma::BERNOULLI,
+    base::gamma::bernoulli_series,
     numeric::{estimators::family::Curve, real::Double},
 };
 
@@ -127,9 +127,5 @@ fn stirling_rests(x: f64) -> [f64; 2] {
         let product = x * next;
         return [first + (x + 0.5) / product - (1.0 / x).ln_1p(), second + 0.5 / (product * product)];
     }
-    let series = |factor: fn(f64) -> f64| {
-        let terms = BERNOULLI.iter().enumerate().rev();
-        terms.fold(0.0, |sum, (index, number)| (sum + number * factor(2.0 * index as f64 + 2.0)) / (x * x))
-    };
-    [series(f64::recip), series(|_| 1.0) / x]
+    [bernoulli_series(x, f64::recip), bernoulli_series(x, |_| 1.0) / x]
 }
