@@ -43,7 +43,7 @@ impl<S: Simd> Climber<'_, S> {
     pub(super) fn sum(&mut self, purpose: Purpose<'_, S>) {
         let point = &self.walk.point[..self.reaches.len()];
         let pass = Pass { finds_theta: self.has_theta.any(), ..self.pass(purpose, point) };
-        self.rows.sum(&mut self.sums.0, &|tile, scratch, sums, next| pass.add(tile, scratch, sums, next));
+        self.rows.sum(&mut self.sums.values, &|tile, scratch, sums, next| pass.add(tile, scratch, sums, next));
     }
 
     /// Walks until each of the lanes arrives or gives up. Those that are `opening` have no start of their own.
@@ -207,12 +207,12 @@ impl<S: Simd> Climber<'_, S> {
     #[inline(always)]
     fn add_firth(&mut self, is_closing: bool) {
         let width = self.reaches.len();
-        let plain = is_closing.then(|| self.sums.0.clone());
+        let plain = is_closing.then(|| self.sums.values.clone());
         let pass = self.pass(Purpose::Firth(&self.newton.root), &self.walk.point[..width]);
-        self.rows.sum(&mut self.sums.0, &|tile, scratch, sums, next| pass.add(tile, scratch, sums, next));
+        self.rows.sum(&mut self.sums.values, &|tile, scratch, sums, next| pass.add(tile, scratch, sums, next));
         self.gradient[..width].copy_from_slice(self.sums.gradient());
         match plain {
-            Some(plain) => self.sums.0 = plain,
+            Some(plain) => self.sums.values = plain,
             None => self.factor(),
         }
     }

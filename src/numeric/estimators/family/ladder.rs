@@ -45,14 +45,15 @@ pub(crate) struct Job<'a> {
     pub spec: &'a Spec,
     pub glm: Glm,
     /// The relative rounding of each coefficient's column, and of each target.
-    pub(super) epsilons: [Vec<f64>; 2],
+    pub(super) column_epsilons: Vec<f64>,
+    pub(super) target_epsilons: Vec<f64>,
 }
 
 impl<'a> Job<'a> {
     pub fn new(batch: &'a Batch<'a>, spec: &'a Spec, glm: Glm) -> Self {
         let level = batch.intercept.then_some(TEXT_EPSILON);
-        let epsilons = [level.into_iter().chain(batch.terms.epsilons()).collect(), batch.targets.epsilons()];
-        Self { batch, spec, glm, epsilons }
+        let column_epsilons = level.into_iter().chain(batch.terms.epsilons()).collect();
+        Self { batch, spec, glm, column_epsilons, target_epsilons: batch.targets.epsilons() }
     }
 }
 

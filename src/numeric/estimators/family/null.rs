@@ -68,7 +68,7 @@ impl<S: Simd> Climber<'_, S> {
                     break;
                 }
                 let pass = Pass { point: &walk.point, ..plain };
-                self.rows.sum(&mut sums.0, &|tile, scratch, sums, next| pass.add(tile, scratch, sums, next));
+                self.rows.sum(&mut sums.values, &|tile, scratch, sums, next| pass.add(tile, scratch, sums, next));
                 let (slope, bend) = (sums.gradient()[0], sums.gram()[0]);
                 // Poisson's step is exact, unless its sum cancels.
                 let exact = (slope + bend).max(bend * 1e-9).ln_over(bend);
@@ -78,7 +78,7 @@ impl<S: Simd> Climber<'_, S> {
             self.walk.arrived = self.walk.arrived & (walk.arrived | is_bound);
         }
         let pass = Pass { purpose: Purpose::Loss, point: &walk.point, ..plain };
-        self.rows.sum(&mut sums.0, &|tile, scratch, sums, next| pass.add(tile, scratch, sums, next));
+        self.rows.sum(&mut sums.values, &|tile, scratch, sums, next| pass.add(tile, scratch, sums, next));
         (sums.total(Total::Loss) * 2.0).only(!is_bound)
     }
 }

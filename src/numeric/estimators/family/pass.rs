@@ -34,32 +34,35 @@ pub(super) enum Total {
 pub(super) const TOTALS: usize = Total::Relative as usize + 1;
 
 /// The totals, the gradient, its slope in ln θ, and the lower triangle of the Gram matrix, square and by column.
-pub(super) struct Sums<T>(pub Vec<T>, pub usize);
+pub(super) struct Sums<T> {
+    pub values: Vec<T>,
+    pub width: usize,
+}
 
 impl<T: Copy> Sums<T> {
     #[inline(always)]
     pub fn new(zero: T, width: usize) -> Self {
-        Self(vec![zero; TOTALS + width * (2 + width)], width)
+        Self { values: vec![zero; TOTALS + width * (2 + width)], width }
     }
 
     #[inline(always)]
     pub fn total(&self, total: Total) -> T {
-        self.0[total as usize]
+        self.values[total as usize]
     }
 
     #[inline(always)]
     pub fn gradient(&self) -> &[T] {
-        &self.0[TOTALS..][..self.1]
+        &self.values[TOTALS..][..self.width]
     }
 
     #[inline(always)]
     pub fn cross(&self) -> &[T] {
-        &self.0[TOTALS + self.1..][..self.1]
+        &self.values[TOTALS + self.width..][..self.width]
     }
 
     #[inline(always)]
     pub fn gram(&self) -> &[T] {
-        &self.0[TOTALS + 2 * self.1..]
+        &self.values[TOTALS + 2 * self.width..]
     }
 }
 

@@ -124,7 +124,7 @@ impl<S: Simd> Climber<'_, S> {
 
     /// Takes one lane's figures back to the input's columns.
     fn gather(&mut self, lane: usize, place: Place, closing: &Closing<'_, S>) {
-        let (Job { batch, glm, epsilons, .. }, width) = (self.job, self.reaches.len());
+        let (Job { batch, glm, .. }, width) = (self.job, self.reaches.len());
         let (Staged { census, centres, kept, basis, .. }, optimum) = (&self.rows, &mut self.optimum);
         let extend = |out: &mut Vec<f64>, column: &[Vector<S>]| match basis.is_empty() {
             true => out.extend(column.iter().map(|entry| entry.get(lane))),
@@ -145,10 +145,10 @@ impl<S: Simd> Climber<'_, S> {
         (optimum.intercept, optimum.level) =
             (batch.intercept, if batch.intercept { optimum.estimates[0] } else { 0.0 });
         optimum.estimates[0] -= dot(&optimum.estimates, &optimum.centre);
-        optimum.rounding = epsilons[1][place.target];
+        optimum.rounding = self.job.target_epsilons[place.target];
         for (index, extent) in census.columns.iter().enumerate() {
             let size = extent.size(lane);
-            optimum.rounding += optimum.estimates[index].abs() * epsilons[0][index] * size;
+            optimum.rounding += optimum.estimates[index].abs() * self.job.column_epsilons[index] * size;
             if kept[index].get(lane) == 0.0 && !glm.shrinks() {
                 optimum.estimates[index] = f64::NAN;
             }
@@ -164,7 +164,7 @@ impl<S: Simd> Climber<'_, S> {
     /// Completes the optimum with its spreads and doubts, and tells whether its estimates and classical errors
     /// keep their digits, its rank is clear, and it is truly a maximum.
     fn judge(&mut self, lane: usize, closing: &Closing<'_, S>, polished: Option<&Shrunk<'_, Double>>) -> Verdict {
-        let (Job { batch, glm, epsilons, .. }, width) = (self.job, self.reaches.len());
+        let (Job { batch, glm, .. }, width) = (self.job, self.reaches.len());
         let (census, optimum, first) = (&self.rows.census, &mut self.optimum, usize::from(batch.intercept));
         let (gram, reach) =
             (closing.first_gram.unwrap_or(self.sums.gram()), |index: usize| self.reaches[index].get(lane));
@@ -183,7 +183,7 @@ impl<S: Simd> Climber<'_, S> {
             let own: f64 = (index..width).map(|j| self.newton.root[j * width + index].get(lane).powi(2)).sum();
             (inflation, own_inflation) =
                 (inflation + square(gram, index) * variance, own_inflation + square(self.sums.gram(), index) * own);
-            let rounding = epsilons[0][index] * column.size(lane);
+            let rounding = self.job.column_epsilons[index] * column.size(lane);
             // Under a penalty only a term that is nearly constant has its rank in doubt.
             magnified += match glm.shrinks() {
                 _ if index < first || reach(index) == 0.0 => 0.0,

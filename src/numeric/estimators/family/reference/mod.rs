@@ -38,7 +38,9 @@ pub(super) struct Design<'a> {
     /// The columns that take part.
     pub kept: Vec<usize>,
     /// The least and the greatest target, and their mean.
-    targets: [f64; 3],
+    low: f64,
+    high: f64,
+    mean: f64,
     /// The sum of the scaled weights times the trials.
     weight: f64,
 }
@@ -92,14 +94,7 @@ pub(super) fn examine<'a>(
     if is_separated {
         return refuse(Status::Separated);
     }
-    Ok(Some(Design {
-        glm,
-        rows,
-        scheme,
-        kept,
-        targets: [low, high, ldexp(total / weight, rows.exponents[width])],
-        weight,
-    }))
+    Ok(Some(Design { glm, rows, scheme, kept, low, high, mean: ldexp(total / weight, rows.exponents[width]), weight }))
 }
 
 impl Design<'_> {
@@ -111,7 +106,7 @@ impl Design<'_> {
         let strengths = glm.penalty.map(|penalty| self.strengths(&penalty, model)).transpose()?.unwrap_or_default();
         let penalty = glm.penalty.map(|penalty| (penalty, &strengths[..]));
         let search = Search { model, firth: glm.firth, penalty, theta: None, weight: self.weight };
-        let found = match search.run(search.guess(self.targets[2], 0.0)?)? {
+        let found = match search.run(search.guess(self.mean, 0.0)?)? {
             Some(poisson) if glm.family == Family::NegativeBinomial => self.find_theta(search, poisson)?,
             found => found,
         };
@@ -166,7 +161,7 @@ impl Design<'_> {
     fn find_theta(&self, search: Search<'_>, poisson: Stand) -> Result<Option<Stand>> {
         let total = |total: Total| poisson.sums.total(total).high;
         let is_overdispersed = total(Total::Excess) > 0.0;
-        let least = if is_overdispersed { 0.0 } else { theta::NEARLY_POISSON / self.targets[1].max(1.0) };
+        let least = if is_overdispersed { 0.0 } else { theta::NEARLY_POISSON / self.high.max(1.0) };
         let start = Point { alpha: (-theta::start(total, self.weight)).exp(), ..poisson.point.clone() };
         Ok(match (Search { theta: Some(least), ..search }).run(start)? {
             Some(mut found) if is_overdispersed || found.objective < poisson.objective => {
@@ -178,7 +173,7 @@ impl Design<'_> {
     }
 
     fn null_deviance(&self, search: Search<'_>, alpha: f64) -> Result<f64> {
-        let ([low, high, mean], intercept) = (self.targets, self.rows.batch.intercept);
+        let (&Self { low, high, mean, .. }, intercept) = (self, self.rows.batch.intercept);
         if intercept && self.glm.is_at_bound(low, high) {
             return Ok(0.0);
         }

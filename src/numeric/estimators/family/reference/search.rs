@@ -109,11 +109,11 @@ impl<'a> Search<'a> {
     }
 
     pub fn root(&self, sums: &Sums<Double>) -> Vec<Double> {
-        inverse_root(sums.gram(), sums.1, || self.model.rows.may_proceed())
+        inverse_root(sums.gram(), sums.width, || self.model.rows.may_proceed())
     }
 
     pub fn shrink(&self, point: &Point, sums: &Sums<Double>) -> Result<Option<Shrunk<'a, Double>>> {
-        let Some((penalty, strengths)) = self.penalty.filter(|_| sums.1 > 0) else { return Ok(None) };
+        let Some((penalty, strengths)) = self.penalty.filter(|_| sums.width > 0) else { return Ok(None) };
         let (gram, gradient, intercept) = (sums.gram(), sums.gradient(), self.model.has_intercept());
         let loss = Quadratic { gram, gradient, point: &point.coefficients, strengths, intercept };
         penalty.step(&loss, &self.model.rows.batch.progress).map(Some)
@@ -129,7 +129,7 @@ impl<'a> Search<'a> {
         if self.firth {
             // The penalty is not a sum over rows, so it does not scale with their weights by itself.
             let (root, scale) = (self.root(&sums), libm::ldexp(1.0, -self.model.power()));
-            objective += scale * root.iter().step_by(sums.1 + 1).map(|entry| entry.high.ln()).sum::<f64>();
+            objective += scale * root.iter().step_by(sums.width + 1).map(|entry| entry.high.ln()).sum::<f64>();
             let root: Vec<Double> = root.iter().map(|entry| entry.scaled(-self.model.power() / 2)).collect();
             sums = self.model.sum(&point, last, Weighing::Firth(&root))?.0;
         }

@@ -144,9 +144,9 @@ impl Model<'_> {
                     row.mean.powi(2),
                     if target == 0.0 { 1.0 } else { (target / row.mean - 1.0).powi(2) },
                 ];
-                sums.0.iter_mut().zip(totals).for_each(|(sum, own)| *sum = add(*sum, (weight * own).into()));
+                sums.values.iter_mut().zip(totals).for_each(|(sum, own)| *sum = add(*sum, (weight * own).into()));
             }
-            let (_, rest) = sums.0.split_at_mut(TOTALS);
+            let (_, rest) = sums.values.split_at_mut(TOTALS);
             for (index, cells) in own.cells.iter().enumerate().take_while(|_| self.rows.may_proceed()) {
                 (rest[index], rest[width + index]) = (Double::dot(cells, &scores), Double::dot(cells, &crosses));
                 let weighted: Vec<Double> = cells.iter().zip(&weights).map(|(&cell, &weight)| cell * weight).collect();
@@ -161,7 +161,7 @@ impl Model<'_> {
             )
         };
         self.rows.reduce(of_chunk, |(mut sums, moved), (other, more)| {
-            sums.0.iter_mut().zip(other.0).for_each(|(sum, other)| *sum = add(*sum, other));
+            sums.values.iter_mut().zip(other.values).for_each(|(sum, other)| *sum = add(*sum, other));
             (sums, moved.max(more))
         })
     }
