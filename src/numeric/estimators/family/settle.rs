@@ -59,6 +59,22 @@ enum Verdict {
     Doubtful,
 }
 
+/// What rounding can have done to one fit's closing pass.
+struct Blur {
+    /// The relative error of a sum over the rows.
+    summing: f64,
+    /// How far a linear predictor may be off, and the length of all those errors under the weights.
+    drift: f64,
+    noise: f64,
+    /// How much the centred columns magnify rounding, and the columns of this pass.
+    inflation: f64,
+    own_inflation: f64,
+    /// The most that a linear predictor moves with a change of unit length in the weighted ones.
+    leverage: f64,
+    /// How near the input's rounding comes to making a term collinear.
+    magnified: f64,
+}
+
 impl<S: Simd> Climber<'_, S> {
     /// The status of a fit whose census shows that it has no estimates.
     pub(super) fn refusal(&self, lane: usize) -> Option<Status> {
@@ -165,101 +181,154 @@ impl<S: Simd> Climber<'_, S> {
     /// keep their digits, its rank is clear, and it is truly a maximum.
     fn judge(&mut self, lane: usize, closing: &Closing<'_, S>, polished: Option<&Shrunk<'_, Double>>) -> Verdict {
         let (Job { batch, glm, .. }, width) = (self.job, self.reaches.len());
-        let (census, optimum, first) = (&self.rows.census, &mut self.optimum, usize::from(batch.intercept));
-        let (gram, reach) =
-            (closing.first_gram.unwrap_or(self.sums.gram()), |index: usize| self.reaches[index].get(lane));
-        let square = |gram: &[Vector<S>], index: usize| gram[index * (width + 1)].get(lane);
-        let mean = |index: usize| if batch.intercept { gram[index].get(lane) / gram[0].get(lane) } else { 0.0 };
-        optimum.measure(|index| match index < first {
-            true => 0.0,
-            false => (square(gram, index) - mean(index) * gram[index].get(lane)).max(0.0).sqrt(),
+        let gram = Gram { entries: closing.first_gram.unwrap_or(self.sums.gram()), width, lane };
+        self.optimum.measure(|index| match (batch.intercept, index) {
+            (true, 0) => 0.0,
+            (true, _) => (gram.square(index) - gram.mean(index) * gram.sum(index)).max(0.0).sqrt(),
+            (false, _) => gram.square(index).max(0.0).sqrt(),
         });
+        let blur = self.blur(gram);
+        let is_sound = self.optimum.pearson + self.optimum.null_deviance < OUT_OF_REACH
+            && (closing.is_examined || blur.magnified < 0.25 / RANK_MARGIN)
+            && glm.curve().steepness() * closing.size.get(lane) <= VARIANCE_TOLERANCE;
+        if glm.penalty.is_none() {
+            return if is_sound && self.judge_plain(lane, closing, &blur) { Verdict::Sure } else { Verdict::Doubtful };
+        }
+        let Some(shrunk) = &self.shrunk[lane] else { return Verdict::Doubtful };
+        self.optimum.condition = shrunk.condition();
+        let Blur { summing, noise, inflation, leverage, .. } = blur;
+        let has_maximum =
+            glm.shrinks() || closing.is_examined || (noise + summing * inflation.sqrt()) * leverage <= PROOF;
+        match is_sound && has_maximum {
+            true if self.is_certain(shrunk, polished, gram, &blur, closing.size.get(lane)) => Verdict::Sure,
+            true if !glm.creeps() => Verdict::NeedsPolish,
+            _ => Verdict::Doubtful,
+        }
+    }
 
-        // How much the centred columns magnify rounding, and the columns of this pass.
+    /// `gram` is that of the centred columns.
+    fn blur(&self, gram: Gram<'_, S>) -> Blur {
+        let (Job { batch, glm, column_epsilons, .. }, Gram { width, lane, .. }) = (self.job, gram);
+        let (census, optimum, first) = (&self.rows.census, &self.optimum, usize::from(batch.intercept));
+        let own_gram = Gram { entries: self.sums.gram(), ..gram };
         let [mut inflation, mut own_inflation, mut leverage, mut magnified] = [0.0; 4];
         let mut extent = census.offsets.size(lane);
         for (index, column) in census.columns.iter().enumerate() {
             let variance: f64 = (index..width).map(|j| optimum.root[j * width + index].powi(2)).sum();
             let own: f64 = (index..width).map(|j| self.newton.root[j * width + index].get(lane).powi(2)).sum();
-            (inflation, own_inflation) =
-                (inflation + square(gram, index) * variance, own_inflation + square(self.sums.gram(), index) * own);
-            let rounding = self.job.column_epsilons[index] * column.size(lane);
+            inflation += gram.square(index) * variance;
+            own_inflation += own_gram.square(index) * own;
+            let (rounding, reach) = (column_epsilons[index] * column.size(lane), self.reaches[index].get(lane));
             // Under a penalty only a term that is nearly constant has its rank in doubt.
             magnified += match glm.shrinks() {
-                _ if index < first || reach(index) == 0.0 => 0.0,
-                true => rounding / reach(index) * (optimum.rows as f64).sqrt(),
+                _ if index < first || reach == 0.0 => 0.0,
+                true => rounding / reach * (optimum.rows as f64).sqrt(),
                 false => rounding * (variance * optimum.information).sqrt(),
             };
-            leverage += variance.sqrt() * reach(index);
-            extent += if index < first {
-                optimum.level.abs()
-            } else {
-                (optimum.estimates[index].abs() * reach(index)).max(0.0)
-            };
+            leverage += variance.sqrt() * reach;
+            extent +=
+                if index < first { optimum.level.abs() } else { (optimum.estimates[index].abs() * reach).max(0.0) };
         }
         let summing = ROUNDOFF * (6 + self.rows.additions(optimum.rows) / 4 + width / 32) as f64;
-        let (size, drift) = (closing.size.get(lane), ROUNDOFF * (4.0 + 2.0 * extent));
-        let noise = drift * optimum.information.sqrt();
-        let is_sound = optimum.pearson + optimum.null_deviance < OUT_OF_REACH
-            && (closing.is_examined || magnified < 0.25 / RANK_MARGIN)
-            && glm.curve().steepness() * size <= VARIANCE_TOLERANCE;
-        let of_level = |optimum: &Optimum| {
-            let parts =
-                optimum.estimates.iter().zip(&optimum.centre).map(|(estimate, centre)| (estimate * centre).abs());
-            2.0 * ROUNDOFF * parts.filter(|part| !part.is_nan()).sum::<f64>()
-        };
-
-        if glm.penalty.is_some() {
-            let Some(shrunk) = &self.shrunk[lane] else { return Verdict::Doubtful };
-            let slopes = || (first..width).zip(shrunk.spreads());
-            let magnifying = slopes().map(|(index, spread)| square(gram, index) * spread * spread).sum::<f64>().sqrt();
-            let mut doubt = noise + summing * magnifying * (shrunk.length() + optimum.deviance.sqrt());
-            if polished.is_some() {
-                // What is left is the rounding of the scores and of the penalty's strength, and what the curvature's
-                // error does to so short a step.
-                let pulls: f64 =
-                    slopes().map(|(index, spread)| self.sums.gradient()[index].get(lane).abs() * spread).sum();
-                let moved: f64 =
-                    (0..width).map(|index| self.step[index].get(lane).abs() * square(gram, index).sqrt()).sum();
-                doubt = 2.0 * ROUNDOFF * (optimum.information + optimum.pearson).sqrt()
-                    + summing * pulls
-                    + (summing + glm.curve().steepness() * (drift + size)) * (1.0 + magnifying) * moved;
-            }
-            let of_slopes: f64 =
-                slopes().map(|(index, spread)| (optimum.centre[index] + mean(index)).abs() * spread).sum();
-            let own_spread = 1.0 / optimum.information.sqrt();
-            let level_doubt = doubt * (own_spread + of_slopes) + of_level(optimum);
-            optimum.condition = shrunk.condition();
-            let has_maximum =
-                glm.shrinks() || closing.is_examined || (noise + summing * inflation.sqrt()) * leverage <= PROOF;
-            // A polished step is judged by the other's spreads, so it must have the same terms.
-            let is_certain = |own: &Shrunk<'_, Double>| {
-                own.is_certain(doubt)
-                    && own.spreads().iter().zip(shrunk.spreads()).all(|(a, b)| (*a == 0.0) == (*b == 0.0))
-            };
-            let keeps_digits = polished.map_or_else(|| shrunk.is_certain(doubt), is_certain)
-                && (first == 0 || level_doubt <= TOLERANCE * optimum.estimates[0].abs().max(own_spread));
-            return match is_sound && has_maximum {
-                true if keeps_digits => Verdict::Sure,
-                true if !glm.creeps() => Verdict::NeedsPolish,
-                _ => Verdict::Doubtful,
-            };
+        let drift = ROUNDOFF * (4.0 + 2.0 * extent);
+        Blur {
+            summing,
+            drift,
+            noise: drift * optimum.information.sqrt(),
+            inflation,
+            own_inflation,
+            leverage,
+            magnified,
         }
+    }
 
-        let blur = ROUNDOFF * (2.0 + (width as f64).sqrt()) * inflation.sqrt();
-        let (rounding, left) = (noise + blur * optimum.deviance.sqrt(), 2.0 * closing.gain.get(lane).abs().sqrt());
+    /// Whether a penalised fit has the right zeros, and 9 digits of its other estimates. `size` is its last step's.
+    fn is_certain(
+        &self,
+        shrunk: &Shrunk<'_, f64>,
+        polished: Option<&Shrunk<'_, Double>>,
+        gram: Gram<'_, S>,
+        blur: &Blur,
+        size: f64,
+    ) -> bool {
+        let (optimum, intercept) = (&self.optimum, self.job.batch.intercept);
+        let slopes = || (usize::from(intercept)..gram.width).zip(shrunk.spreads());
+        let magnifying = slopes().map(|(index, spread)| gram.square(index) * spread * spread).sum::<f64>().sqrt();
+        let doubt = if polished.is_none() {
+            blur.noise + blur.summing * magnifying * (shrunk.length() + optimum.deviance.sqrt())
+        } else {
+            // What is left is the rounding of the scores and of the penalty's strength, and what the curvature's
+            // error does to so short a step.
+            let pulls: f64 =
+                slopes().map(|(index, spread)| self.sums.gradient()[index].get(gram.lane).abs() * spread).sum();
+            let moved: f64 =
+                (0..gram.width).map(|index| self.step[index].get(gram.lane).abs() * gram.square(index).sqrt()).sum();
+            2.0 * ROUNDOFF * (optimum.information + optimum.pearson).sqrt()
+                + blur.summing * pulls
+                + (blur.summing + self.job.glm.curve().steepness() * (blur.drift + size)) * (1.0 + magnifying) * moved
+        };
+        // A polished step is judged by the other's spreads, so it must have the same terms.
+        let is_certain = |own: &Shrunk<'_, Double>| {
+            own.is_certain(doubt) && own.spreads().iter().zip(shrunk.spreads()).all(|(a, b)| (*a == 0.0) == (*b == 0.0))
+        };
+        let has_slopes = polished.map_or_else(|| shrunk.is_certain(doubt), is_certain);
+        if !intercept {
+            return has_slopes;
+        }
+        let of_slopes: f64 =
+            slopes().map(|(index, spread)| (optimum.centre[index] + gram.mean(index)).abs() * spread).sum();
+        let own_spread = 1.0 / optimum.information.sqrt();
+        let level_doubt = doubt * (own_spread + of_slopes) + uncentring_error(optimum);
+        has_slopes && level_doubt <= TOLERANCE * optimum.estimates[0].abs().max(own_spread)
+    }
+
+    /// The rest of [`Self::judge`] for a fit without a penalty.
+    fn judge_plain(&mut self, lane: usize, closing: &Closing<'_, S>, blur: &Blur) -> bool {
+        let (Job { batch, glm, .. }, optimum, size) = (self.job, &mut self.optimum, closing.size.get(lane));
+        let of_columns = ROUNDOFF * (2.0 + (self.reaches.len() as f64).sqrt()) * blur.inflation.sqrt();
+        let rounding = blur.noise + of_columns * optimum.deviance.sqrt();
+        let left = 2.0 * closing.gain.get(lane).abs().sqrt();
         optimum.fitted_doubt = rounding + left;
+        optimum.root_doubt =
+            blur.summing * blur.own_inflation + 2.0 * of_columns + glm.curve().steepness() * (blur.drift + size);
+
         let estimates_doubt = rounding + if glm.closes_exactly() { left * size } else { left };
-        optimum.root_doubt = summing * own_inflation + 2.0 * blur + glm.curve().steepness() * (drift + size);
         let scale = optimum.dispersion(glm).sqrt();
         let keeps_digits = |(index, (estimate, spread)): (usize, (&f64, &f64))| {
-            let doubt = estimates_doubt * spread + if index < first { of_level(optimum) } else { 0.0 };
-            doubt <= TOLERANCE * estimate.abs().max(scale * spread)
+            let of_level = if batch.intercept && index == 0 { uncentring_error(optimum) } else { 0.0 };
+            estimates_doubt * spread + of_level <= TOLERANCE * estimate.abs().max(scale * spread)
         };
-        let is_sure = is_sound
-            && optimum.root_doubt <= VARIANCE_TOLERANCE
-            && (closing.is_examined || optimum.fitted_doubt * leverage <= PROOF)
-            && optimum.estimates.iter().zip(&optimum.spreads).enumerate().all(keeps_digits);
-        if is_sure { Verdict::Sure } else { Verdict::Doubtful }
+        optimum.root_doubt <= VARIANCE_TOLERANCE
+            && (closing.is_examined || optimum.fitted_doubt * blur.leverage <= PROOF)
+            && optimum.estimates.iter().zip(&optimum.spreads).enumerate().all(keeps_digits)
+    }
+}
+
+/// What the intercept loses on its way from the level.
+fn uncentring_error(optimum: &Optimum) -> f64 {
+    let parts = optimum.estimates.iter().zip(&optimum.centre).map(|(estimate, centre)| (estimate * centre).abs());
+    2.0 * ROUNDOFF * parts.filter(|part| !part.is_nan()).sum::<f64>()
+}
+
+/// One lane of a Gram matrix.
+#[derive(Clone, Copy)]
+struct Gram<'a, S: Simd> {
+    entries: &'a [Vector<S>],
+    width: usize,
+    lane: usize,
+}
+
+impl<S: Simd> Gram<'_, S> {
+    fn square(self, index: usize) -> f64 {
+        self.entries[index * (self.width + 1)].get(self.lane)
+    }
+
+    /// A column's product with the intercept's.
+    fn sum(self, index: usize) -> f64 {
+        self.entries[index].get(self.lane)
+    }
+
+    fn mean(self, index: usize) -> f64 {
+        self.sum(index) / self.sum(0)
     }
 }
