@@ -345,7 +345,7 @@ fn what_does_not_combine_is_refused() {
 }
 
 #[test]
-fn a_date_beside_three_effects_spoils_neither_the_steps_nor_the_effects() {
+fn three_effects_keep_their_digits_beside_a_date_and_under_very_unequal_weights() {
     let (mut random, count) = (Random::new(1), 3000);
     let [a, b, c, days] = [6, 4, 3, 60].map(|levels| random.codes(count, levels));
     let data = table([
@@ -357,11 +357,14 @@ fn a_date_beside_three_effects_spoils_neither_the_steps_nor_the_effects() {
         ("w", numbers(random.weights(count))),
         ("y", numbers(random.normals(count))),
     ]);
-    let [absorbed, dummies] = ["y ~ day | a + b + c", "y ~ day + C(a) + C(b) + C(c)"]
-        .map(|formula| fitted(&data, formula, json!({ "by": ["g"], "weights": "w" }), Table::Rows));
-    // A row that is alone in its level has no effect.
-    let statuses = texts(&absorbed, "status");
-    let kept = |table| rows(table, (0..count).filter(|&row| statuses[row] != "unseen_level"));
-    assert!(kept(&absorbed).num_rows() > count - 10);
-    assert_same_table(&kept(&absorbed), &kept(&dummies));
+    for (term, weights) in [("day", "w"), ("I(day - 19765)", "w^4")] {
+        let [absorbed, dummies] = ["| a + b + c", "+ C(a) + C(b) + C(c)"].map(|effects| {
+            fitted(&data, &format!("y ~ {term} {effects}"), json!({ "by": ["g"], "weights": weights }), Table::Rows)
+        });
+        // A row that is alone in its level has no effect.
+        let statuses = texts(&absorbed, "status");
+        let kept = |table| rows(table, (0..count).filter(|&row| statuses[row] != "unseen_level"));
+        assert!(kept(&absorbed).num_rows() > count - 10);
+        assert_same_table(&kept(&absorbed), &kept(&dummies));
+    }
 }

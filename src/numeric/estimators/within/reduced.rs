@@ -13,6 +13,10 @@ use crate::{base::progress::Progress, numeric::real::Real};
 const SLOW: f64 = 0.25;
 const TRIAL_STEPS: i32 = 4;
 
+/// It is also given up before a step this long. That crosses a weak link, or follows rounding in a direction that
+/// changes no row and so would grow the effects until they have no digits. A factor allows for both.
+const LONG_STEP: f64 = 1e3;
+
 const MOST_STEPS: i32 = 20_000;
 
 /// The distinct rows of the effects, by level of the largest. A level with only one says nothing, and is left out.
@@ -206,10 +210,6 @@ impl Reduced {
                 return Some(effects);
             }
             allowed = if step == 0 { size / SLOW.powi(TRIAL_STEPS) } else { SLOW * allowed };
-            if !pace.is_factored && size > allowed {
-                (pace.is_factored, pace.stretch, last) = (true, 1.0, f64::INFINITY);
-                continue;
-            }
             let carried = size / std::mem::replace(&mut last, size);
             direction.iter_mut().zip(&solved).for_each(|(own, solved)| *own = solved + carried * *own);
             match self.cells.ways {
@@ -218,6 +218,10 @@ impl Reduced {
                 ways => self.cells.multiply(ways, &direction, &mut image),
             }
             let length = size / f64::dot(&direction, &image);
+            if !pace.is_factored && (size > allowed || length > LONG_STEP) {
+                (pace.is_factored, pace.stretch, last) = (true, 1.0, f64::INFINITY);
+                continue;
+            }
             // Only rounding is left, in a direction that changes no row.
             if !(length > 0.0 && length < 1e14) {
                 return Some(effects);
