@@ -100,7 +100,8 @@ impl<T: Real> Objective<'_, T> {
             // Finding every pull costs more than a step, so a wide search tries several of the best.
             candidates.sort_unstable_by(|a, b| b.0.total_cmp(&a.0));
             // Of terms that only rounding tells apart, the earlier joins.
-            candidates.chunk_by_mut(|a, b| a.0 - b.0 <= noise).for_each(|tied| tied.sort_unstable_by_key(|own| own.1));
+            let are_tied = |a: &(f64, usize), b: &(f64, usize)| a.0 - b.0 <= noise + 8.0 * f64::EPSILON * a.0;
+            candidates.chunk_by_mut(are_tied).for_each(|tied| tied.sort_unstable_by_key(|own| own.1));
             for (tried, &(_, term)) in candidates.iter().enumerate().take(1 + factor.terms.len() / 8) {
                 if tried > 0 {
                     point.pulls[term] = cross[term] - T::dot(column(term), &point.coefficients);
