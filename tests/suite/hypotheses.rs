@@ -285,3 +285,15 @@ fn a_robust_band_has_no_width_where_only_one_row_bears_on_it() {
         }
     }
 }
+
+#[test]
+fn there_is_no_f_with_as_many_slopes_as_clusters() {
+    let (mut random, count) = (Random::new(1), 12 * 1000);
+    let labels = [("g", 12, count), ("firm", 1, 4)]
+        .map(|(name, run, levels)| (name, numbers((0..count).map(|row| (row / run % levels) as f64))));
+    let weights = ("w", numbers(random.weights(count).iter().map(|weight| weight.powi(3))));
+    let columns = ["a", "b", "c", "d", "y"].map(|name| (name, numbers(random.normals(count))));
+    let json = json!({ "by": ["g"], "cluster": ["firm"], "weights": "w" });
+    let models = fitted(&table(labels.into_iter().chain(columns).chain([weights])), "y ~ .", json, Table::Models);
+    assert!(floats(&models, "f_statistic").iter().all(|wald| wald.is_nan()));
+}

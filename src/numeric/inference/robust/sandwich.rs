@@ -60,6 +60,8 @@ pub(crate) struct Variances {
     pub least_slack: f64,
     /// Its lower triangle.
     pub meat: DMatrix<f64>,
+    /// Of the meat. The sums of the clusters of one way add up to zero, so it is less than their number.
+    most_rank: usize,
 }
 
 impl<'a> Sandwich<'a> {
@@ -172,7 +174,11 @@ impl<'a> Sandwich<'a> {
         variances.iter_mut().chain(&mut magnitudes).chain(&mut meat).for_each(|value| *value *= factor);
         let scale = meat.amax().sqrt();
         self.apart.inspect(|apart| meat += apart);
-        Some(Variances { variances, magnitudes, scale, least_slack: self.least_slack, meat })
+        let most_rank = match self.scheme {
+            Scheme::Clustered(ways) if ways.len() == 1 => ways[0].count.saturating_sub(1),
+            _ => meat.nrows(),
+        };
+        Some(Variances { variances, magnitudes, scale, least_slack: self.least_slack, meat, most_rank })
     }
 }
 
@@ -181,7 +187,8 @@ impl Variances {
     pub fn wald(&self, tested: &[f64]) -> f64 {
         let first = self.meat.nrows() - tested.len();
         let meat = self.meat.view_range(first.., first..);
-        let Some(factor) = Cholesky::new(meat.into_owned()) else { return f64::NAN };
+        let factor = Cholesky::new(meat.into_owned()).filter(|_| tested.len() <= self.most_rank);
+        let Some(factor) = factor else { return f64::NAN };
         let lower = factor.l_dirty();
         if (0..tested.len()).any(|j| lower[(j, j)].powi(2) < SINGULAR * meat[(j, j)]) {
             return f64::NAN;
