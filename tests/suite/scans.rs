@@ -360,3 +360,19 @@ fn what_makes_no_sense_in_a_scan_is_refused() {
         fails(manyfit(folder.path(), &["fit", "d.csv"]).args(arguments), 2, &[word]);
     }
 }
+
+#[test]
+fn under_firth_a_pair_climbs_the_same_maximum_as_its_plain_fit() {
+    let (mut random, count) = (Random::new(1), 8 * 500);
+    let x = random.normals(count);
+    let data = table([
+        ("g", numbers((0..count).map(|row| (row / 8) as f64))),
+        ("y", numbers(x.iter().map(|&x| f64::from(x > 0.0)))),
+        ("x", numbers(x)),
+        ("c", numbers(random.weights(count))),
+    ]);
+    let json = json!({ "by": ["g"], "family": "binomial", "firth": true });
+    let [scan, plain] =
+        ["y ~ x + each(c)", "y ~ x + c"].map(|own| fitted(&data, own, json.clone(), Table::Coefficients));
+    assert_same_table(&scan, &rows(&plain, (2..plain.num_rows()).step_by(3)));
+}

@@ -69,7 +69,8 @@ impl Problem<'_> {
     /// With a family, lets every pair start from its target's fit without a candidate, which is mostly close.
     pub fn warmed(self, request: Request<'_>) -> Result<Self> {
         let (shared, own) = (self.batch.coefficients() - self.multipliers.len(), self.multipliers.len());
-        if request.spec.family().is_none() || self.overruled.is_some() || shared == 0 {
+        // Firth's likelihood can have several maxima, and the plain fit's start decides between them.
+        if request.spec.family().is_none_or(|glm| glm.firth) || self.overruled.is_some() || shared == 0 {
             return Ok(self);
         }
         let without = Self { multipliers: Vec::new(), ..self.clone() };
