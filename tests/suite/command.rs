@@ -45,7 +45,9 @@ fn each_format_holds_the_same_numbers_and_keeps_text_text() {
     run(&["--report=page.html"]);
     let page = fs::read_to_string(folder.path().join("page.html")).unwrap();
     assert!(
-        page.contains("<td>=1+1</td>") && page.contains("<td>too_few_rows</td><td>2</td>") && !page.contains("<script")
+        page.contains("<bdi>=1+1</bdi>")
+            && page.contains("too_few_rows</code></td><td>2</td>")
+            && !page.contains("<script")
     );
 }
 

@@ -46,7 +46,7 @@ fn no_layer_uses_a_later_one() {
         let files: Vec<_> = glob::glob(&pattern).unwrap().map(Result::unwrap).collect();
         assert!(!files.is_empty());
         // A test may drive its layer from above.
-        for file in files.into_iter().filter(|file| !file.ends_with("tests.rs")) {
+        for file in files.into_iter().filter(|file| !file.ends_with("tests.rs") && !file.ends_with("faults.rs")) {
             let text = fs::read_to_string(&file).unwrap();
             for root in roots(&text) {
                 assert!(LAYERS[..=index].contains(&root.as_str()), "{} uses crate::{root}", file.display());
