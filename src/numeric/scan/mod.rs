@@ -5,6 +5,8 @@
 //! the p-value, a [screen](super::device::screen) or a `glance` first rules out most pairs. Whatever this cannot vouch for, and
 //! every model but least squares, is the plain fit of the `problem`.
 
+#[cfg(feature = "cli")]
+mod alone;
 mod basis;
 mod candidates;
 mod cohort;

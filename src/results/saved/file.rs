@@ -102,6 +102,7 @@ impl SavedFile {
     }
 
     /// About what it takes to group all rows by their first so many columns.
+    #[cfg(feature = "cli")]
     pub fn key_bytes(&self, keys: usize) -> usize {
         let columns = self.metadata.metadata().row_groups().iter().flat_map(|own| own.columns().iter().take(keys));
         columns.map(|own| 2 * own.uncompressed_size().clamp(0, 1 << 32) as usize).sum::<usize>()
