@@ -159,7 +159,7 @@ impl Saved {
 pub(crate) fn predict_saved(
     path: &Path,
     adapt: impl FnOnce(&Options) -> Options,
-    data: crate::Data,
+    data: crate::data::input::Data,
     table: Table,
     format: Format,
     out: &mut (dyn Write + Send),

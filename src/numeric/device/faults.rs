@@ -8,6 +8,8 @@ use std::{
     },
 };
 
+use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
+
 use super::{
     auto::Policy,
     gpu::{
@@ -162,7 +164,9 @@ fn wrong_permutation_counts_are_caught() {
 #[test]
 #[ignore = "needs a GPU"]
 fn a_wrong_screen_is_caught() {
-    let values: Vec<f64> = (0..24_000_u64).map(|at| (0.7 * (at * at % 100_003) as f64).sin()).collect();
+    // Noise, so that each candidate has some pairs just above the threshold.
+    let mut random = Xoshiro256PlusPlus::seed_from_u64(1);
+    let values: Vec<f64> = (0..24_000).map(|_| random.random()).collect();
     let (columns, ones): (Vec<&[f64]>, _) = (values.chunks(80).collect(), [1.0; 80]);
     let problem = Problem::alone(Batch::new(&ones, columns[..150].to_vec()).unwrap(), columns[150..].to_vec().into());
     let hits = |solver: &Solver| {
@@ -181,7 +185,8 @@ fn a_wrong_screen_is_caught() {
     ] {
         let [required, auto] = [Device::Gpu, Device::Auto].map(|device| solver(device, true));
         [&required.1, &auto.1].into_iter().for_each(|gpu| gpu.sabotage(original, faulty));
-        assert!(matches!(hits(&required.0), Err(Error::Gpu(message)) if message.contains(cause)), "{original}");
+        let outcome = hits(&required.0).map(|(found, _)| found.len());
+        assert!(matches!(&outcome, Err(Error::Gpu(message)) if message.contains(cause)), "{original}: {outcome:?}");
         let (found, warning) = hits(&auto.0).unwrap();
         assert!(found == wanted && warning.is_some_and(|warning| warning.contains(cause)), "{original}");
     }
