@@ -31,9 +31,7 @@ def test_example(language, code, tmp_path):
 
 
 def test_the_readme_shows_what_its_command_prints():
-    arguments, shown = re.search(
-        r"\$ cargo run --release -- (.*?)\n(.*?)\$ ", PAGES[0].read_text("utf-8"), re.DOTALL
-    ).groups()
+    arguments, shown = re.search(r"\$ cargo run -- (.*?)\n(.*?)\$ ", PAGES[0].read_text("utf-8"), re.DOTALL).groups()
     command = [sys.executable, "-m", "manyfit", *shlex.split(arguments), "--format=table"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.stdout + done.stderr == shown

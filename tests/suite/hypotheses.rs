@@ -297,3 +297,23 @@ fn there_is_no_f_with_as_many_slopes_as_clusters() {
     let models = fitted(&table(labels.into_iter().chain(columns).chain([weights])), "y ~ .", json, Table::Models);
     assert!(floats(&models, "f_statistic").iter().all(|wald| wald.is_nan()));
 }
+
+#[test]
+fn clusters_that_the_terms_explain_leave_no_test() {
+    let (mut random, count) = (Random::new(1), 6 * 200);
+    let labels = [("g", 6, count), ("arm", 3, 2), ("site", 3, 2), ("offer", 3, 2)]
+        .map(|(name, run, levels)| (name, numbers((0..count).map(|row| (row / run % levels) as f64))));
+    let data = table(labels.into_iter().chain([("y", numbers(random.normals(count)))]));
+    let json = json!({ "by": ["g"], "cluster": ["site"], "hypothesis": ["arm", "Intercept, arm"] });
+    for formula in ["y ~ arm", "y ~ 1 | arm ~ offer"] {
+        for (listed, name) in
+            [(Table::Coefficients, "p_value"), (Table::Tests, "p_value"), (Table::Models, "f_p_value")]
+        {
+            let p_values = floats(&fitted(&data, formula, json.clone(), listed), name);
+            assert!(
+                p_values.len() >= 200 && p_values.iter().all(|p| p.is_nan()),
+                "{formula}, {listed:?}: {p_values:?}"
+            );
+        }
+    }
+}

@@ -93,7 +93,7 @@ fn fit(rows: &Rows<'_>, design: &Qr, target: usize, scheme: Option<&Scheme>, slo
     design.write_root(rows, unscale(sigma), slot);
     if let Some(scheme) = scheme.filter(|_| residual > 0.0) {
         std_errors.fill(f64::NAN);
-        let errors = robust::errors(rows, design, target, &coefficients, scheme);
+        let errors = robust::errors(rows, design, target, &coefficients, scheme, 10.0 * SCORE_ROUNDING * sigma);
         slot.meat(errors.as_ref().map(|(errors, _)| &errors.meat), sigma);
         if let Some((errors, wald)) = errors {
             outcome.wald = wald;

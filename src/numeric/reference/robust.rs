@@ -23,6 +23,7 @@ pub(super) fn errors(
     target: usize,
     coefficients: &[Double],
     scheme: &Scheme,
+    rounding: f64,
 ) -> Option<(Variances, f64)> {
     let mut sandwich = Sandwich::new(scheme, design.influence.clone());
     let (rank, mut scores) = (design.kept.len(), Scores::default());
@@ -50,7 +51,7 @@ pub(super) fn errors(
         }
         sandwich.add(&mut scores);
     }
-    let errors = sandwich.finish()?;
+    let errors = sandwich.finish()?.without(rounding);
     let wald = errors.wald(&projection.as_slice()[usize::from(design.intercept)..]);
     Some((errors, wald))
 }

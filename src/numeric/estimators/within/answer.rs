@@ -110,7 +110,7 @@ impl<'a> Answer<'a> {
         let mut doubt = ROUNDOFF * size / residual + (error / residual).powi(2);
         if let Some(scheme) = self.scheme.filter(|_| residual > 0.0 && rank > 0) {
             doubt += error / residual;
-            let robust = self.sandwich(scheme, linear, target, influence);
+            let robust = self.sandwich(scheme, linear, target, influence, 10.0 * (SCORE_ROUNDING + doubt) * sigma);
             slot.meat(robust.as_ref().map(|(robust, _)| &robust.meat), sigma);
             errors.fill(f64::NAN);
             if let Some((Variances { variances, magnitudes, scale, .. }, wald)) = robust {
@@ -162,6 +162,7 @@ impl<'a> Answer<'a> {
         linear: &Linear,
         target: &Column,
         influence: DMatrix<f64>,
+        rounding: f64,
     ) -> Option<(Variances, f64)> {
         let (Self { sample, stages, first, .. }, design) = (*self, self.stages.design());
         let (rank, level) = (influence.nrows(), sample.counts.weight.sqrt().recip());
@@ -198,7 +199,7 @@ impl<'a> Answer<'a> {
                 },
             );
         }
-        let variances = sandwich.finish()?;
+        let variances = sandwich.finish()?.without(rounding);
         let wald = variances.wald(&projection);
         Some((variances, wald))
     }

@@ -183,6 +183,12 @@ impl<'a> Sandwich<'a> {
 }
 
 impl Variances {
+    /// Where the terms have a dummy for each cluster, the meat is only the scores' `rounding`, which no test may use.
+    pub fn without(mut self, rounding: f64) -> Self {
+        self.meat.iter_mut().filter(|entry| entry.abs().sqrt() <= rounding).for_each(|entry| *entry = 0.0);
+        self
+    }
+
     /// The Wald F statistic that the last coordinates of the fitted values, which are given, are zero.
     pub fn wald(&self, tested: &[f64]) -> f64 {
         let first = self.meat.nrows() - tested.len();
