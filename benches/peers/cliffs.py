@@ -106,7 +106,8 @@ def bases() -> Results:
         plain = table_of(data, "y ~ x?", by="g")[0]
         for term in ("poly(x0, 4)", "ns(x0, df=4)"):
             seconds = table_of(data, f"y ~ {term}", by="g")[0]
-            yield Result(COSTS, f"`{term}`, {groups:,} groups x {rows:,} rows", "4 plain terms", seconds, plain, 1 / 2)
+            job = f"`{term}`, {groups:,} group{'s' * (groups > 1)} x {rows:,} rows"
+            yield Result(COSTS, job, "4 plain terms", seconds, plain, 1 / 2)
 
 
 def steps() -> Results:

@@ -1,7 +1,6 @@
 """Races manyfit against its peers. With --publish, rewrites the figures in the docs and the README's chart."""
 
 import argparse
-import itertools
 import math
 import os
 import platform
@@ -12,7 +11,6 @@ from jobs import RACES
 from track import COSTS, ROOT, SCRATCH, Result
 
 CHARTED = [
-    "One job, from a frame",
     "File to file",
     "Python frames",
     "NumPy arrays",
@@ -65,16 +63,15 @@ def chart(results: list[Result]) -> str:
     marks, y = [], 34
 
     def at(ratio: float) -> float:
-        return round(470 + 125 * math.log10(ratio), 1)
+        return round(400 + 125 * math.log10(ratio), 1)
 
-    for section, group in itertools.groupby(results, lambda result: result.section):
-        if section in CHARTED:
-            marks.append(f'<text x="8" y="{(y := y + 22)}" font-weight="bold">{section}</text>')
-            for result in group:
-                left, right = sorted([at(1), at(result.ratio)])
-                marks.append(f'<text x="18" y="{(y := y + 17)}">{result.job.replace("`", "")}</text>')
-                marks.append(f'<rect x="{left}" y="{y - 10}" width="{right - left:.1f}" height="12" fill="#3b6fb6"/>')
-                marks.append(f'<text x="{right + 5}" y="{y}">{result.ratio:.1f}x {result.rival.split(",")[0]}</text>')
+    for section in CHARTED:
+        marks.append(f'<text x="8" y="{(y := y + 22)}" font-weight="bold">{section}</text>')
+        for result in (result for result in results if result.section == section):
+            (left, right), rival = sorted([at(1), at(result.ratio)]), re.split(",|'s `", result.rival)[0]
+            marks.append(f'<text x="18" y="{(y := y + 17)}">{result.job.replace("`", "")}</text>')
+            marks.append(f'<rect x="{left}" y="{y - 10}" width="{right - left:.1f}" height="12" fill="#3b6fb6"/>')
+            marks.append(f'<text x="{right + 5}" y="{y}">{result.ratio:.1f}x {rival}</text>')
     grid = [
         f'<path d="M{at(ratio)} 44V{y + 6}" stroke="#ccd2da"/><text x="{at(ratio) - 8}" y="39">{ratio}x</text>'
         for ratio in (1, 10, 100)

@@ -6,7 +6,7 @@ use rayon::prelude::*;
 
 use super::{Collinear, Entry, RowRequest, RowStatus, RowValues, Scorer, score::ScoreSheet};
 use crate::{
-    base::error::Result,
+    base::{error::Result, parallel::spread},
     data::{design::Design, labels::Match},
     numeric::{batch::segments, fits::Fits},
 };
@@ -53,14 +53,14 @@ impl<'a> Solved<'a> {
         self.entries(0..self.len())
     }
 
-    /// ScoreSheet the rows of each group that is `found` among the design's by that one's fits.
+    /// Scores the rows of each group that is `found` among the design's by that one's fits.
     pub fn score(&self, rows: &mut RowValues<'_>, found: &[Option<Match>]) -> Result<()> {
         let (design, source) = (self.design, rows.source);
         let (groups, targets) = (&source.values.groups, design.targets());
         let dependent = self.dependent(found.par_iter().map(|found| found.map(|found| found.code as usize)))?;
         let task_rows = (TASK_VALUES / (targets + design.coding.columns.len())).max(16);
         let tasks: Vec<Range<usize>> = segments(0..groups.rows(), task_rows).collect();
-        rows.shares(&tasks).into_par_iter().zip(tasks).try_for_each(|(mut out, task)| {
+        spread(rows.shares(&tasks).into_iter().zip(tasks)).try_for_each(|(mut out, task)| {
             let mut scorer = Scorer::new(design, source);
             for group in
                 (groups.group_of(task.start)..groups.len()).take_while(|&group| groups.offsets[group] < task.end)

@@ -149,7 +149,7 @@ impl<'a> Scorer<'a> {
         self.terms[term * self.rows.len() + row - self.rows.start]
     }
 
-    /// ScoreSheet some rows by a fit. If they are not at hand, those up to `ahead` are read with them.
+    /// Scores some rows by a fit. If they are not at hand, those up to `ahead` are read with them.
     #[inline]
     pub fn score(
         &mut self,
