@@ -146,9 +146,8 @@ impl Listing<'_> {
             _ if figures.estimate < 0.0 => "below",
             _ => "above",
         };
-        if let [low, high] = figures.interval
-            && !low.is_nan()
-        {
+        let [low, high] = figures.interval;
+        if !low.is_nan() {
             let mut steps = format!("M{} 500H{}", scale.at(low), scale.at(high));
             steps += if scale.holds(low) { "" } else { "M20 350L0 500L20 650" };
             steps += if scale.holds(high) { "" } else { "M980 350L1000 500L980 650" };
