@@ -308,6 +308,11 @@ impl Options {
         }
     }
 
+    /// `l1_ratio`, or its default.
+    pub(crate) fn lasso_share(&self) -> f64 {
+        self.l1_ratio.unwrap_or(0.5)
+    }
+
     /// The files that a fit of `data` would read.
     pub(crate) fn files(&self, data: &Data) -> Result<Vec<PathBuf>> {
         let all = self.matrix.iter().map(Matrix::files).chain([data.files()]);

@@ -179,7 +179,7 @@ impl Options {
         let penalty = match (self.ridge, self.lasso, self.elastic_net) {
             (Some(alpha), ..) => Penalty::ridge(alpha),
             (_, Some(alpha), _) => Penalty::lasso(alpha),
-            (.., Some(alpha)) => Penalty::elastic_net(alpha, self.l1_ratio.unwrap_or(0.5)),
+            (.., Some(alpha)) => Penalty::elastic_net(alpha, self.lasso_share()),
             _ if self.non_negative => Penalty::none(),
             _ => return None,
         };

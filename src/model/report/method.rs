@@ -79,7 +79,7 @@ fn penalty(options: &Options) -> Option<String> {
     let alphas = [("ridge", options.ridge), ("lasso", options.lasso), ("elastic net", options.elastic_net)];
     let alphas = alphas.into_iter().filter_map(|(name, alpha)| Some(format!("{name} with alpha {}", figure(alpha?))));
     let more = [
-        options.elastic_net.map(|_| format!("L1 ratio {}", figure(options.l1_ratio.unwrap_or(0.5)))),
+        options.elastic_net.map(|_| format!("L1 ratio {}", figure(options.lasso_share()))),
         options.standardize.then(|| "on standardised terms".to_owned()),
         options.non_negative.then(|| "no slope below zero".to_owned()),
     ];
