@@ -44,9 +44,15 @@ impl Model {
         if let Held::Whole(fitted) = &*self.held {
             fitted.design.values.check_matrices()?;
         }
-        if summary.is_starved() && self.settings.windowing.is_some_and(|windowing| windowing.min_rows > 0) {
-            let advice = "most windows have too few usable rows, and a lower --min-rows would fit more of them";
-            summary.advice = Some(self.options.word(advice));
+        if let Some(windowing) = self.settings.windowing.filter(|_| summary.is_starved()) {
+            let advice = match windowing.needs_span {
+                true => {
+                    Some("a window by time needs its whole span, and --min-rows would fit those with a shorter history")
+                }
+                false => (windowing.min_rows > 0)
+                    .then_some("most windows have too few usable rows, and a lower --min-rows would fit more of them"),
+            };
+            summary.advice = advice.map(|advice| self.options.word(advice));
         }
         if speaks_for_all {
             self.summary.get_or_init(|| summary.of_fits_alone());

@@ -86,6 +86,7 @@ impl Solver {
             formula: formula.to_owned(),
             columns: columns.map(|column| input.names[column].clone()).collect(),
             files: options.files(&data)?,
+            grid: None,
         };
         let plan = plan.keeping(&options.keep, &input)?;
 
@@ -131,11 +132,14 @@ pub struct Model {
 }
 
 /// What a model was made from.
+#[derive(Clone)]
 struct Origin {
     formula: String,
     columns: Vec<String>,
     /// The files that were read, which saving must not replace.
     files: Vec<PathBuf>,
+    /// The cells of an xarray Dataset, as the Python package describes them.
+    grid: Option<serde_json::Value>,
 }
 
 enum Held {

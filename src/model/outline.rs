@@ -14,7 +14,7 @@ use crate::{
         groups::Groups,
         hypothesis::{Stated, spellings},
         input::{Conventions, Input, Kind},
-        labels::Collation,
+        labels::{Collation, Digits},
     },
     numeric::fits::Prior,
     results::tables::{Overall, Table, read_floats},
@@ -107,6 +107,17 @@ impl Options {
     pub fn outcomes_of(&self, name: &str, column: ArrayRef) -> Result<Vec<String>> {
         let collation = Collation::new(Kind::Typed, self.typed_conventions());
         self.worded(crate::data::design::outcomes_of(name, &[column], collation))
+    }
+
+    /// What the numbers in some pieces of an order spell, if they have any.
+    #[doc(hidden)]
+    pub fn digits_of(&self, pieces: &[ArrayRef]) -> Result<Option<Digits>> {
+        let mut collation = Collation::new(Kind::Typed, self.typed_conventions());
+        for piece in pieces {
+            collation.note(piece);
+            self.worded(collation.note_digits(piece))?;
+        }
+        Ok(collation.digits)
     }
 
     /// Whether a column has the level with this name.

@@ -79,6 +79,7 @@ pub(super) fn emit(
                 new.get_or_init(|| (plan, values, notes))
             }
         };
+        values.quantities.require(plan, &design.values.quantities, &design.plan)?;
         let reporting = (table == Table::Rows).then_some(&settings.reporting);
         let rows = rows.get_or_insert_with(|| RowValues::new(RowRequest::new(plan, values, reporting)));
         let found = rows.better(design.values.groups.find(&values.groups)?);

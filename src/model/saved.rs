@@ -47,15 +47,33 @@ impl Model {
                 Held::Whole(fitted) => (&fitted.design.plan, fitted.prior, fitted.design.plan.roles.outcomes.clone()),
                 Held::Large(large) => (&large.plan, large.prior()?, large.outcomes()?),
             };
-            let header = Header::new(
+            let quantities = match &*self.held {
+                Held::Whole(fitted) => fitted.design.values.quantities.clone(),
+                Held::Large(large) => large.quantities(),
+            };
+            let mut header = Header::new(
                 self.formula(),
                 self.columns(),
                 Options { prior, outcomes, ..self.options.clone() }.stored(),
                 plan,
+                &quantities,
             );
+            header.grid.clone_from(&self.origin.grid);
             write(chunks, Format::Parquet, &mut out, &self.settings, header.entries())
         };
         self.emit(Output::Table(Table::Records), &mut save).map(drop)
+    }
+
+    /// The same fits, which are saved with a description of the grid whose cells their groups are.
+    #[doc(hidden)]
+    pub fn with_grid(&self, grid: serde_json::Value) -> Self {
+        Self { origin: Origin { grid: Some(grid), ..Origin::clone(&self.origin) }.into(), ..self.clone() }
+    }
+
+    /// What [`Self::with_grid`] was given before it was saved.
+    #[doc(hidden)]
+    pub fn grid(&self) -> Option<&serde_json::Value> {
+        self.origin.grid.as_ref()
     }
 
     /// Opens a saved model. It predicts, and makes every table that needs none of the rows that were fitted.
@@ -148,8 +166,8 @@ impl Saved {
     fn model(self) -> Result<Model> {
         let all = self.file.groups(&self.plan, true)?;
         let held = Held::Whole(self.fitted(&all, &Vec::from_iter(0..all.len()))?.into());
-        let Header { formula, columns, .. } = self.file.header;
-        Ok(Model::new(Origin { formula, columns, files: Vec::new() }, self.options, self.settings, held))
+        let Header { formula, columns, grid, .. } = self.file.header;
+        Ok(Model::new(Origin { formula, columns, files: Vec::new(), grid }, self.options, self.settings, held))
     }
 }
 

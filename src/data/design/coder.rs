@@ -52,6 +52,7 @@ impl Coder<'_> {
             Some(fitted) => named.adopt(fitted).map_err(about(name))?,
             None => self.values.warnings.extend(named.labels.warning(name)),
         }
+        self.values.quantities.set(need, named.labels.quantity());
         let coded = Coded { labels: named.labels.clone(), has_missing: named.has_missing() };
         self.values.columns[need] = Some(named.into_numbers(&self.values.groups));
         Ok(coded)

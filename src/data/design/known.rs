@@ -9,7 +9,7 @@ use crate::{
     base::error::Result,
     data::{
         input::{Piece, Role},
-        labels::{Coded, Collation},
+        labels::{Coded, Collation, Digits},
     },
 };
 
@@ -23,7 +23,11 @@ pub(crate) struct Known {
 
 impl Known {
     pub fn collation(&self, plan: &Plan, need: usize) -> Collation {
-        let fresh = || Collation::new(plan.kinds[need], plan.learning.conventions());
+        let fresh = || {
+            let mut fresh = Collation::new(plan.kinds[need], plan.learning.conventions());
+            fresh.digits = plan.roles.digits.filter(|_| plan.order == Some(need));
+            fresh
+        };
         self.collations.get(&need).cloned().unwrap_or_else(fresh)
     }
 
@@ -60,7 +64,17 @@ impl Known {
                 }
             }
         }
+        if let Some(need) = plan.order.filter(|_| self.may_have_calendar_digits(plan)) {
+            let mut collation = self.collation(plan, need);
+            pieces.iter().try_for_each(|piece| collation.note_digits(&piece.columns[need]))?;
+            self.collations.insert(need, collation);
+        }
         Ok(())
+    }
+
+    /// Whether the order's numbers spell months or dates so far, and that matters. Any later row could disprove it.
+    pub fn may_have_calendar_digits(&self, plan: &Plan) -> bool {
+        plan.order.is_some_and(|need| self.collation(plan, need).digits != Some(Digits::Plain)) && plan.measures_order()
     }
 
     /// Takes note of the categories' levels among columns that have one type each.

@@ -20,7 +20,7 @@ pub(crate) enum Reach {
 }
 
 impl Reach {
-    pub fn new(lag: Lag, Units { per_second, per_step }: Units) -> Result<Self> {
+    pub fn new(lag: Lag, Units { per_second, per_step, .. }: Units) -> Result<Self> {
         Ok(match (lag, per_step, per_second) {
             (Lag::Rows(rows), ..) => Self::Rows(rows.into()),
             (Lag::Steps(steps), Some(per_step), _) => Self::Instants(per_step.checked_mul(steps.into())),

@@ -17,6 +17,7 @@ mod numbers;
 mod order;
 mod outcomes;
 mod plan;
+mod quantities;
 mod scan;
 mod seal;
 mod sources;
@@ -37,6 +38,7 @@ pub(crate) use numbers::Gather;
 pub(crate) use order::{NEVER, Order};
 pub(crate) use outcomes::{Outcomes, outcomes_of};
 pub(crate) use plan::{Plan, Roles};
+pub(crate) use quantities::{NamedQuantities, Quantities};
 pub(crate) use sources::Terms;
 pub(crate) use values::{Context, Values, about};
 

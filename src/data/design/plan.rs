@@ -15,6 +15,7 @@ use crate::{
         formula::{Expression, Formula, Lag, Names, Parsed, Variable, column_or_arithmetic, is_name_part},
         groups::{Groups, KeyColumn},
         input::{Input, Kind, Learning, Need, Role, is_bytes, value_type},
+        labels::Digits,
     },
     numeric::{batch::MAX_TERMS, estimators::family::Family},
 };
@@ -31,6 +32,8 @@ pub(crate) struct Roles {
     pub windowed: bool,
     /// Whether lengths of time are measured along the order.
     pub timed: bool,
+    /// What the order's numbers spell, where that was found from more rows than this table's.
+    pub digits: Option<Digits>,
     /// What would depend on the file's order if two rows of a group had the same instant.
     pub spoilt_by_ties: Option<&'static str>,
     /// The terms that get tests of their own, whose names may hold levels.
@@ -205,7 +208,8 @@ impl Plan {
         if needs.list.is_empty() && !input.names.is_empty() {
             needs.index(0, Role::Key);
         }
-        let roles = Roles { guarded: false, spoilt_by_ties: None, matrices: Vec::new(), ..self.roles.clone() };
+        let roles =
+            Roles { guarded: false, spoilt_by_ties: None, digits: None, matrices: Vec::new(), ..self.roles.clone() };
         Ok(Self { order, learnt_width: self.learnt_width, ..needs.plan(&roles, input, formula, keys)? })
     }
 
@@ -216,6 +220,11 @@ impl Plan {
 
     pub fn lags(&self) -> Vec<Lag> {
         lags(self.expressions())
+    }
+
+    /// Whether the distances between the order's values matter, beside their order.
+    pub fn measures_order(&self) -> bool {
+        self.roles.timed || !self.lags().is_empty()
     }
 
     /// By need, the labels that it is compared with.

@@ -9,7 +9,7 @@ use arrow_array::{Array, ArrayRef};
 use rayon::prelude::*;
 
 use super::{
-    Known,
+    Known, NEVER, Quantities,
     bases::Learnt,
     coder::Coder,
     kept::Kept,
@@ -29,7 +29,7 @@ use crate::{
         formula::{Expression, Lag},
         groups::Groups,
         input::{Frame, Piece},
-        labels::{Collation, Labels, display},
+        labels::{Collation, Labels, Quantity, display},
     },
 };
 
@@ -49,6 +49,7 @@ pub(crate) struct Values {
     pub groups: Groups,
     pub order: Option<Order>,
     pub kept: Kept,
+    pub quantities: Quantities,
     /// By need, and then those that `lags` and `remainders` name. Keys have none.
     pub(super) columns: Vec<Option<Numbers>>,
     /// For each variable, if it is a category.
@@ -81,13 +82,20 @@ impl Values {
         let groups = plan.groups(&mut columns, starts, known)?;
         let mut values = Self::of_columns(groups, plan.needs.iter().map(|_| None).collect(), Vec::new());
         (values.offset, values.offset_apart) = (plan.formula.offset.clone(), plan.roles.family.is_some());
+        for (&need, key) in plan.keys.iter().zip(&values.groups.keys) {
+            values.quantities.set(need, key.labels.quantity());
+        }
+        let fitted = if let Context::New(design) = context { Some(design) } else { None };
         if let Some(need) = plan.order {
-            let pieces = std::mem::take(&mut columns[need]);
-            values.sort(plan, need, &pieces, known.collation(plan, need)).map_err(about(&plan.names[need]))?;
+            let (pieces, mut collation) = (std::mem::take(&mut columns[need]), known.collation(plan, need));
+            let wanted = fitted.and_then(|design| design.values.quantities.get(design.plan.order?));
+            if fitted.is_some() {
+                collation = collation.expecting(wanted);
+            }
+            values.sort(plan, need, &pieces, collation, wanted).map_err(about(&plan.names[need]))?;
         }
         values.matrices = plan.roles.matrices.iter().filter_map(|listed| listed.values.clone()).collect();
         values.kept = Kept::new(plan, &mut columns)?;
-        let fitted = if let Context::New(design) = context { Some(design) } else { None };
         Coder { values: &mut values, plan, columns: &columns, known, fitted }.code()?;
         values.convert_numbers(plan, columns)?;
         Ok(values)
@@ -102,6 +110,7 @@ impl Values {
             groups,
             order,
             kept: Kept::default(),
+            quantities: Quantities::default(),
             matrices: Vec::new(),
             absorbed: BTreeMap::new(),
             columns,
@@ -117,10 +126,23 @@ impl Values {
         }
     }
 
-    fn sort(&mut self, plan: &Plan, need: usize, pieces: &[ArrayRef], collation: Collation) -> Result<()> {
+    /// Puts each group's rows in their order, and finds the lags. New data must hold the quantity that was `fitted`.
+    fn sort(
+        &mut self,
+        plan: &Plan,
+        need: usize,
+        pieces: &[ArrayRef],
+        collation: Collation,
+        fitted: Option<Quantity>,
+    ) -> Result<()> {
         let (roles, lags) = (&plan.roles, plan.lags());
-        let (order, instants) =
-            Order::new(pieces, collation, &mut self.groups, roles.timed || !lags.is_empty(), roles.guarded)?;
+        let (order, instants) = Order::new(pieces, collation, &mut self.groups, plan.measures_order(), roles.guarded)?;
+        // Numbers without a value do not show what they would spell.
+        let has_values = order.instants.iter().any(|&instant| instant != NEVER);
+        if let Some((own, fitted)) = order.units.quantity.zip(fitted).filter(|_| has_values) {
+            own.require(fitted)?;
+        }
+        self.quantities.set(need, order.units.quantity);
         if roles.timed && order.units.per_second.is_none() {
             refuse!(
                 "a window or half-life in time needs dates or times to order by, and these are not; give a number of rows"
@@ -181,7 +203,9 @@ impl Values {
             if let Some(values) = plan.stand_in(need) {
                 self.columns[need] =
                     Some(Numbers { pieces: Box::new(Arc::clone(values)), epsilon: values.epsilon(), seal: None });
-            } else if !pieces.is_empty() {
+                self.quantities.set(need, Some(Quantity::Numbers));
+            } else if let Some(first) = pieces.first() {
+                self.quantities.set(need, Quantity::of_type(first.data_type()));
                 self.columns[need] = Some(Numbers::new(pieces, &self.groups, plan.roles.guarded).map_err(about(name))?);
             }
         }

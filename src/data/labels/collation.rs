@@ -2,13 +2,14 @@
 
 use std::{cmp::Reverse, collections::BinaryHeap, sync::Arc};
 
-use arrow_array::{Array, ArrayRef, cast::AsArray};
+use arrow_array::{Array, ArrayRef, cast::AsArray, types::Float64Type};
+use arrow_schema::DataType;
 use rayon::prelude::*;
 
-use super::{Coded, Labels, Value, notation::Notation, text};
+use super::{Coded, Digits, Labels, Quantity, Value, notation::Notation, text};
 use crate::{
     base::error::Result,
-    data::input::{Conventions, Decimal, Kind, cells},
+    data::input::{Conventions, Decimal, Kind, cells, value_type},
 };
 
 /// What has been seen of a column that bears on its order. The parts of a large table share one, so
@@ -20,6 +21,8 @@ pub(crate) struct Collation {
     /// The ways of reading that suit all its text so far.
     pub(super) notations: Vec<Notation>,
     pub(super) short_years: cells::ShortYears,
+    /// What its numbers spell, if it is a time line and has shown any.
+    pub digits: Option<Digits>,
     /// Each list of its labels in a declared order.
     lists: Vec<ArrayRef>,
     /// Whether those contradict each other, so that they are set aside.
@@ -36,6 +39,7 @@ impl Collation {
             conventions,
             notations: Notation::all(conventions),
             short_years: cells::ShortYears::default(),
+            digits: None,
             lists: Vec::new(),
             contradictory: false,
         }
@@ -81,6 +85,36 @@ impl Collation {
         }
     }
 
+    /// Takes note of what the numbers in a piece of a time line spell. Text must have been [noted](Self::note).
+    pub fn note_digits(&mut self, piece: &ArrayRef) -> Result<()> {
+        let data_type = value_type(piece.data_type());
+        self.digits = match self.notations.first() {
+            _ if self.digits == Some(Digits::Plain) || data_type.is_null() => self.digits,
+            _ if data_type.is_numeric() => {
+                let floats = arrow_cast::cast(piece, &DataType::Float64)?;
+                let finite = floats.as_primitive::<Float64Type>().iter().flatten().filter(|own| own.is_finite());
+                Digits::of(self.digits, finite.map(|own| (own.fract() == 0.0).then_some(own as i64)))
+            }
+            Some(notation @ Notation::Number(_)) if data_type.is_string() => {
+                let labels = Coded::new(std::slice::from_ref(piece))?.levels;
+                let values = (0..labels.len()).filter_map(|code| notation.read(text(&labels, code)?));
+                Digits::of(self.digits, values.filter(Value::is_finite).map(|value| value.as_whole()))
+            }
+            _ => Some(Digits::Plain),
+        };
+        Ok(())
+    }
+
+    /// Reads a time line of new data like the one that was `fitted`, where it could be read in two ways.
+    pub fn expecting(mut self, fitted: Option<Quantity>) -> Self {
+        if !matches!(fitted, Some(Quantity::Months | Quantity::Dates)) {
+            self.digits = Some(Digits::Plain);
+        }
+        // 2011-12 is a month or a season.
+        self.notations.retain(|own| fitted != Some(Quantity::Months) || own.quantity() != Quantity::Seasons);
+        self
+    }
+
     /// Whether more text could change how it is read.
     pub fn is_open(&self) -> bool {
         !self.notations.is_empty()
@@ -104,7 +138,7 @@ impl Collation {
 
     /// The labels among a column's pieces, and each row's code. Some labels may be unused.
     pub fn code(mut self, pieces: &[ArrayRef]) -> Result<(Labels, Vec<Vec<u32>>)> {
-        let data_type = crate::data::input::value_type(pieces[0].data_type());
+        let data_type = value_type(pieces[0].data_type());
         let lists = self.lists.iter().map(|list| arrow_cast::cast(list, data_type)).collect::<Result<Vec<_>, _>>()?;
         let mut coded = Coded::new(&[pieces, &lists].concat())?;
         self.note(&coded.levels);

@@ -104,7 +104,7 @@ impl Labels {
         self.values.data_type().is_string()
     }
 
-    fn read(&self, notation: Option<Notation>, code: usize) -> Value<'_> {
+    pub(super) fn read(&self, notation: Option<Notation>, code: usize) -> Value<'_> {
         let read = notation.and_then(|notation| notation.read(text(&self.values, code)?));
         read.unwrap_or_else(|| Value::of(&self.values, code))
     }

@@ -6,8 +6,10 @@
 
 mod codes;
 mod collation;
+mod digits;
 mod matching;
 mod notation;
+mod quantity;
 mod spelling;
 mod time;
 mod twins;
@@ -16,7 +18,9 @@ mod value;
 use arrow_array::{Array, ArrayRef, UInt32Array};
 pub(crate) use codes::{Coded, sortable};
 pub(crate) use collation::Collation;
+pub use digits::Digits;
 pub(crate) use matching::Match;
+pub(crate) use quantity::Quantity;
 pub(crate) use spelling::display;
 pub(crate) use time::{Timeline, Units, instants};
 pub(crate) use value::hash_rows;

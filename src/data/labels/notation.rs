@@ -2,7 +2,10 @@
 
 use chrono::{Datelike, Month, NaiveDate, Weekday};
 
-use super::value::{Number, Value};
+use super::{
+    Quantity,
+    value::{Number, Value},
+};
 use crate::data::input::{Conventions, DateOrder, Decimal, cells};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,6 +53,19 @@ impl Notation {
                 Some(Value::whole(year * u32::from(count) + number))
             }
             Self::Truth => cells::boolean(cell).map(Value::whole),
+        }
+    }
+
+    /// What the text that it reads stands for.
+    pub fn quantity(self) -> Quantity {
+        match self {
+            Self::Number(_) | Self::Truth => Quantity::Numbers,
+            Self::Date(_) => Quantity::Dates,
+            Self::Period(SEASONS) => Quantity::Seasons,
+            Self::Period(HALVES) => Quantity::Halves,
+            Self::Period(QUARTERS) => Quantity::Quarters,
+            Self::Period(MONTHS) => Quantity::Months,
+            Self::Period(_) => Quantity::Weeks,
         }
     }
 

@@ -10,7 +10,7 @@ use arrow_schema::DataType;
 use rayon::prelude::*;
 
 use super::{
-    Collation, Labels, Value,
+    Collation, Digits, Labels, Quantity, Value,
     notation::{Notation, first_day},
     sortable, text,
 };
@@ -40,14 +40,34 @@ pub(crate) struct Units {
     pub per_second: Option<f64>,
     /// If each has a next one, as whole numbers, periods and the levels of an ordered category do.
     pub per_step: Option<i64>,
+    /// What the labels stand for, unless they are levels that only have an order.
+    pub quantity: Option<Quantity>,
 }
 
 impl Units {
-    const STEPS: Self = Self { per_second: None, per_step: Some(1) };
+    const STEPS: Self = Self { per_second: None, per_step: Some(1), quantity: None };
+
+    /// Those of whole numbers that spell months, dates or only themselves.
+    fn of(digits: Digits) -> Self {
+        match digits {
+            Digits::Plain => Self { quantity: Some(Quantity::Numbers), ..Self::STEPS },
+            Digits::Months => Self { quantity: Some(Quantity::Months), ..Self::STEPS },
+            Digits::Dates => Self { per_second: Some(1.0 / 86_400.0), per_step: None, quantity: Some(Quantity::Dates) },
+        }
+    }
+
+    /// Whether the differences of instants mean anything.
+    pub fn are_measured(self) -> bool {
+        self.per_second.is_some() || self.per_step.is_some()
+    }
 }
 
 /// The same for each row of a column's pieces. If they are `measured`, the integers have units if they can.
-pub(crate) fn instants(pieces: &[ArrayRef], collation: Collation, measured: bool) -> Result<(Vec<Int64Array>, Units)> {
+pub(crate) fn instants(
+    pieces: &[ArrayRef],
+    mut collation: Collation,
+    measured: bool,
+) -> Result<(Vec<Int64Array>, Units)> {
     let data_type = value_type(pieces[0].data_type());
     let per_day = units_per_day(data_type);
     let is_own_instant =
@@ -67,8 +87,15 @@ pub(crate) fn instants(pieces: &[ArrayRef], collation: Collation, measured: bool
             })
         };
         let per_second = per_day.map(|units| units as f64 / 86_400.0);
-        let units = Units { per_second, per_step: (whole && per_day.is_none()).then_some(1) };
-        return Ok((spread(pieces.iter().enumerate()).try_map(integers)?, units));
+        let instants = spread(pieces.iter().enumerate()).try_map(integers)?;
+        if !whole || per_day.is_some() {
+            return Ok((instants, Units { per_second, per_step: None, quantity: Quantity::of_type(data_type) }));
+        }
+        collation.digits = Digits::of(collation.digits, instants.iter().flatten().flatten().map(Some));
+        return Ok(match collation.digits.unwrap_or(Digits::Plain) {
+            Digits::Plain => (instants, Units::of(Digits::Plain)),
+            digits => (spread(instants).map(|piece| piece.unary_opt(|own| digits.instant(own))), Units::of(digits)),
+        });
     }
     let (labels, codes) = collation.code(pieces)?;
     let Timeline { instants, units } = labels.timeline(measured)?;
@@ -99,7 +126,8 @@ impl Labels {
             if !(data_type.is_numeric() || data_type.is_null() || units_per_day(data_type).is_some()) {
                 refuse!("it is of the type {data_type}, which gives no order in time");
             }
-            return Ok(Timeline::of(codes().map(|code| self.value(code)).collect(), measured, Some));
+            let timeline = Timeline::of(codes().map(|code| self.value(code)).collect(), measured, Some);
+            return Ok(timeline.standing_for(Quantity::of_type(data_type), self.collation.digits));
         }
         let read = |notation: Notation, code| text(&self.values, code).and_then(|cell| notation.read(cell));
         let under = |&notation: &Notation| {
@@ -136,16 +164,32 @@ impl Labels {
                 _ => {}
             }
         }
+        timeline = timeline.standing_for(Some(first.quantity()), self.collation.digits);
         let mut present = (0..self.len()).filter(|&code| timeline.instants[code].is_some());
-        if present.all(|code| text(&self.values, code).and_then(first_day).is_some()) {
+        let is_week = |code| text(&self.values, code).and_then(first_day).is_some();
+        if present.next().is_some_and(is_week) && present.all(is_week) {
             timeline.units.per_step =
                 timeline.units.per_second.map(|units| units as i64 * 7 * 86_400).or(timeline.units.per_step);
+            timeline.units.quantity = Some(Quantity::Weeks);
         }
         Ok(timeline)
     }
 }
 
 impl Timeline {
+    /// Says what its labels stand for. Whole numbers become months or dates if they all spell those, as do the
+    /// `known` ones in other parts of the table.
+    fn standing_for(mut self, quantity: Option<Quantity>, known: Option<Digits>) -> Self {
+        self.units.quantity = quantity;
+        if self.units == Units::of(Digits::Plain)
+            && let Some(digits) = Digits::of(known, self.instants.iter().flatten().map(|&own| Some(own)))
+        {
+            self.instants.iter_mut().for_each(|own| *own = own.and_then(|number| digits.instant(number)));
+            self.units = Units::of(digits);
+        }
+        self
+    }
+
     /// `step` numbers the whole values so that neighbours differ by one.
     fn of(values: Vec<Value<'_>>, measured: bool, step: impl Fn(i64) -> Option<i64>) -> Self {
         let nanos = |value: &Value<'_>| if let Value::Time(nanos) = value { Some(*nanos) } else { None };
@@ -153,7 +197,7 @@ impl Timeline {
             // 64 bits hold nanoseconds only from 1677 to 2262.
             let unit = if values.iter().filter_map(nanos).all(|nanos| i64::try_from(nanos).is_ok()) { 1 } else { 1000 };
             let instants = values.iter().map(|value| nanos(value).map(|nanos| (nanos / unit) as i64)).collect();
-            return Self { instants, units: Units { per_second: Some(1e9 / unit as f64), per_step: None } };
+            return Self { instants, units: Units { per_second: Some(1e9 / unit as f64), ..Units::default() } };
         }
         let stepped =
             |value: &Value<'_>| if value.is_finite() { step(value.as_whole()?).map(Some) } else { Some(None) };

@@ -99,7 +99,7 @@ pub struct Options {
     #[cfg_attr(feature = "cli", arg(long, value_name = "W", help_heading = "Time and windows"))]
     #[serde(skip_serializing)]
     pub window: Option<Window>,
-    /// The fewest usable rows for a window's fit; by default all of a window by rows
+    /// The fewest usable rows for a window's fit; by default a window needs all its rows, or its whole span of time
     #[cfg_attr(feature = "cli", arg(long, value_name = "N", help_heading = "Time and windows"))]
     pub min_rows: Option<usize>,
     /// Halve a row's weight for each so many rows, or so much time, of its age in the window
@@ -204,6 +204,11 @@ pub struct Options {
     #[doc(hidden)]
     #[cfg_attr(feature = "cli", arg(skip))]
     pub outcomes: std::collections::BTreeMap<String, Vec<String>>,
+    /// What the numbers of `order` spell, where that was found from more rows than this table's.
+    #[doc(hidden)]
+    #[cfg_attr(feature = "cli", arg(skip))]
+    #[serde(skip_serializing)]
+    pub digits: Option<crate::data::labels::Digits>,
     /// The fits' covariances will be wanted, and keeping them saves fitting again.
     #[doc(hidden)]
     #[cfg_attr(feature = "cli", arg(skip))]
@@ -273,6 +278,7 @@ impl Default for Options {
             partial: false,
             prior: None,
             outcomes: Default::default(),
+            digits: None,
             covariances: false,
             guarded: false,
             flags: false,

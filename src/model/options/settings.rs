@@ -53,6 +53,8 @@ pub(crate) struct Windowing {
     pub window: Window,
     /// The fewest usable rows for a fit.
     pub min_rows: usize,
+    /// Whether a window has no fit until its group's first row has left it.
+    pub needs_span: bool,
     pub half_life: Option<Span>,
 }
 
@@ -85,6 +87,7 @@ impl Options {
         let windowing = self.window.map(|window| Windowing {
             window,
             min_rows: self.min_rows.unwrap_or(if let Window::Rows(rows) = window { rows } else { 0 }),
+            needs_span: self.min_rows.is_none() && matches!(window, Window::Seconds(_)),
             half_life: self.half_life,
         });
         let mut settings = Settings {
@@ -143,6 +146,7 @@ impl Options {
             order: self.order.clone(),
             windowed: self.window.is_some(),
             timed: matches!((self.window, self.half_life), (Some(Window::Seconds(_)), _) | (_, Some(Span::Seconds(_)))),
+            digits: self.digits,
             spoilt_by_ties: match (self.se, self.window, self.half_life) {
                 (StandardErrors::NeweyWest, ..) => Some("Newey-West errors"),
                 (_, Some(Window::Rows(_)), _) => Some("a window by rows"),

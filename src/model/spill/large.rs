@@ -3,7 +3,7 @@
 use std::{
     collections::HashSet,
     ops::ControlFlow::{Break, Continue},
-    sync::{Arc, OnceLock},
+    sync::{Arc, Mutex, OnceLock, PoisonError},
 };
 
 use arrow_array::{cast::AsArray, types::UInt64Type};
@@ -25,7 +25,7 @@ use crate::{
         parallel::spread,
     },
     data::{
-        design::{Context, Known, Plan, Values},
+        design::{Context, Known, Plan, Quantities, Values},
         input::{Data, Input, Piece, Stamp, join},
     },
     model::{
@@ -53,6 +53,8 @@ pub(crate) struct Large {
     /// Empty as long as the input seems grouped.
     pub(super) buckets: OnceLock<Buckets>,
     pub(super) prior: OnceLock<Prior>,
+    /// Those that the last tour of its parts found.
+    pub(super) quantities: Mutex<Quantities>,
 }
 
 /// The fits of some whole groups.
@@ -75,6 +77,7 @@ struct Tour<'a> {
     needs_rows: bool,
     costs: Costs,
     keys: Keys,
+    quantities: Quantities,
     /// The refusal, as long as every fit has had too many terms.
     hopeless: Option<Error>,
 }
@@ -90,6 +93,11 @@ impl Large {
     /// Those of the targets that are categories, once its parts have been fitted.
     pub fn outcomes(&self) -> Result<crate::data::design::Outcomes> {
         self.buckets.get().map_or(&Known::default(), |buckets| &buckets.known).outcomes(&self.plan)
+    }
+
+    /// What its columns hold, once its parts have been fitted.
+    pub fn quantities(&self) -> Quantities {
+        self.quantities.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
     fn open(&self) -> Result<Input> {
@@ -108,13 +116,22 @@ impl Large {
 
     fn tour(&self, settings: &Arc<Settings>, needs_rows: bool, visit: Visitor<'_>) -> Result<Toured> {
         let (costs, keys) = (Costs::new(&self.plan, settings, needs_rows), Keys::new(&self.room));
-        let mut tour = Tour { large: self, settings, visit, needs_rows, costs, keys, hopeless: None };
+        let mut tour = Tour {
+            large: self,
+            settings,
+            visit,
+            needs_rows,
+            costs,
+            keys,
+            quantities: Quantities::default(),
+            hopeless: None,
+        };
         if self.buckets.get().is_none() {
             let streamed = tour.stream()?.map(|(known, notes)| tour.finish(&known, notes)).transpose()?;
             if let Some(toured) = streamed.filter(|toured| !toured.ranks.repeats) {
                 return Ok(toured);
             }
-            (tour.keys, tour.hopeless) = (Keys::new(&self.room), None);
+            (tour.keys, tour.quantities, tour.hopeless) = (Keys::new(&self.room), Quantities::default(), None);
             (tour.visit)(None)?;
         }
         let buckets = match self.buckets.get() {
@@ -194,6 +211,7 @@ impl Tour<'_> {
     fn finish(&mut self, known: &Known, mut notes: Vec<String>) -> Result<Toured> {
         let mut ranks = std::mem::replace(&mut self.keys, Keys::new(&self.large.room)).rank(self.large, known)?;
         notes.append(&mut ranks.warnings);
+        *self.large.quantities.lock().unwrap_or_else(PoisonError::into_inner) = self.quantities.clone();
         Ok(Toured { ranks, notes })
     }
 
@@ -218,6 +236,7 @@ impl Tour<'_> {
             let (end, too_long) = (if last { buffer.tally.rows } else { last_start }, heads.is_empty() && !last);
             let grouped = agrees
                 && !too_long
+                && !known.may_have_calendar_digits(plan)
                 && heads
                     .into_iter()
                     .all(|head| if seen.len() < most_seen { seen.insert(head) } else { !seen.contains(&head) })
@@ -286,6 +305,7 @@ impl Tour<'_> {
         let mut plan = plan.clone();
         plan.roles.partial = true;
         let fitted = Fitted::new(solver, plan, values, settings)?;
+        self.quantities.absorb(&fitted.design.values.quantities);
         let first_group = self.keys.groups;
         self.keys.add(&fitted.design.values.groups, &self.large.room)?;
         if first_group == 0 || self.hopeless.is_some() {

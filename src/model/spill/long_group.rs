@@ -82,7 +82,7 @@ impl Instants {
         self.disk.push(instants.len(), |_, out| out.copy_from_slice(bytemuck::cast_slice(instants)))?;
         let present = &instants[..instants.partition_point(|&instant| instant != NEVER)];
         let Some(&last) = present.last() else { return Ok(true) };
-        let are_alike = *self.units.get_or_insert(*units) == *units && *units != Units::default();
+        let are_alike = *self.units.get_or_insert(*units) == *units && units.are_measured();
         Ok(are_alike && self.latest.replace(last) < Some(present[0]))
     }
 

@@ -179,6 +179,7 @@ pub(crate) fn load(solver: &Solver, data: Data, input: Input, plan: &Plan, setti
             room: room(),
             buckets,
             prior: OnceLock::new(),
+            quantities: Default::default(),
         }
         .into(),
     ))

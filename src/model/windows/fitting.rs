@@ -118,7 +118,11 @@ impl Job<'_> {
         mut rest: Sheet<'_>,
         dependent: &mut Dependent,
     ) -> Result<()> {
-        let Self { windows: &Windows { clock, min_rows, .. }, run, ladder, by_reference } = *self;
+        let Self { windows: &Windows { clock, windowing, design, .. }, run, ladder, by_reference } = *self;
+        let group_start = design.values.groups.rows_of(run.group).start;
+        let is_short = |(window, moments): (&Range<usize>, &Moments)| {
+            moments.counts.rows < windowing.min_rows || (windowing.needs_span && window.start == group_start)
+        };
         let (spec, one_window, mut rebased) = (ladder.spec, self.one_window(), None);
         let rebases = spec.is_least_squares() && !spec.is_robust();
         let mut answer_rebased = |window: &Range<usize>, moments: &Moments, sheet: &mut Sheet<'_>| {
@@ -137,13 +141,13 @@ impl Job<'_> {
                 }
             }
             let ahead = &ahead[..next.len()];
-            let written = match ahead.iter().all(|moments| moments.counts.rows >= min_rows) {
-                true => ladder.answer_together(part.targets[0], ahead, &mut rest),
-                false => [false; MOST_LANES],
+            let written = match next.iter().zip(ahead).any(is_short) {
+                false => ladder.answer_together(part.targets[0], ahead, &mut rest),
+                true => [false; MOST_LANES],
             };
             for (lane, (window, moments)) in next.iter().zip(ahead).enumerate() {
                 let sheet = &mut rest.split_off(one_window.clone());
-                if moments.counts.rows < min_rows.max(1) && !moments.counts.negative_weight {
+                if (moments.counts.rows == 0 || is_short((window, moments))) && !moments.counts.negative_weight {
                     self.refuse(part, window, moments.counts.rows, sheet);
                 } else if by_reference {
                     reference::answer(&self.alone(window), spec, part, sheet);

@@ -22,7 +22,7 @@ use history::{AllCheckpoints, Checkpoints, History};
 use crate::{
     base::{error::Result, parallel::spread},
     data::{design::Design, sizes::key_bytes},
-    model::options::Settings,
+    model::options::{Settings, Windowing},
     numeric::{
         device::Check,
         fits::{Depth, Fit, Fits, Status},
@@ -43,7 +43,7 @@ pub(crate) struct Windows<'a> {
     /// Whether the reference answers every window.
     by_reference: bool,
     clock: Clock<'a>,
-    min_rows: usize,
+    windowing: Windowing,
     /// Whether each row gets the last window before its own time.
     forecast: bool,
     /// Ranges of grouped rows.
@@ -76,8 +76,7 @@ impl<'a> Windows<'a> {
     /// `None` unless the settings ask for windows.
     pub fn new(design: &'a Design, settings: &'a Settings, by_reference: bool, forecast: bool) -> Option<Self> {
         let (windowing, groups) = (settings.windowing?, &design.values.groups);
-        let (clock, min_rows) =
-            (Clock::new(design.values.order.as_ref()?, windowing, &design.progress), windowing.min_rows);
+        let clock = Clock::new(design.values.order.as_ref()?, windowing, &design.progress);
         let (width, keys) = (design.coding.columns.len() + 1, key_bytes(groups));
         // A covariance takes about a row of a table for each of its entries.
         let coefficients = design.targets() * width * if settings.spec.depth == Depth::Covariance { width } else { 1 };
@@ -103,7 +102,7 @@ impl<'a> Windows<'a> {
             settings,
             by_reference,
             clock,
-            min_rows,
+            windowing,
             forecast,
             chunks,
             checkpoints: HashMap::new(),

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 pub(super) use write::records;
 
 use crate::data::{
-    design::{Listed, Plan},
+    design::{Listed, NamedQuantities, Plan, Quantities},
     input::{Conventions, Kind},
 };
 
@@ -44,6 +44,12 @@ pub(crate) struct Header {
     kinds: Vec<(String, Kind)>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     matrices: Vec<SavedMatrix>,
+    /// What the columns held, which new data must hold too. Files of release 0.2 lack it.
+    #[serde(default)]
+    quantities: NamedQuantities,
+    /// For a fit of an xarray Dataset, its cells, as the Python package describes them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub grid: Option<serde_json::Value>,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -59,6 +65,7 @@ impl Header {
         columns: &[String],
         options: serde_json::Map<String, serde_json::Value>,
         plan: &Plan,
+        quantities: &Quantities,
     ) -> Self {
         let variables = plan.formula.variables.iter().filter_map(|variable| variable.expression.unchanged());
         let labels = plan
@@ -75,7 +82,16 @@ impl Header {
             variables: variables.iter().flatten().map(str::to_owned).collect(),
         };
         let matrices = plan.roles.matrices.iter().filter(|matrix| !matrix.is_column).map(saved).collect();
-        Self { formula, columns, options, conventions: plan.learning.conventions(), kinds: kinds.collect(), matrices }
+        Self {
+            formula,
+            columns,
+            options,
+            conventions: plan.learning.conventions(),
+            kinds: kinds.collect(),
+            matrices,
+            quantities: quantities.named(plan),
+            grid: None,
+        }
     }
 
     /// The matrices that its formula names, without their values.

@@ -111,6 +111,7 @@ impl SavedFile {
         values.absorbed = std::mem::take(&mut effects.labels);
         let (spec, absorbs) = (&spec.within(plan.formula.is_within()), !plan.formula.effects.is_empty());
         values.teach(learnt);
+        values.quantities = self.header.quantities.by_need(&plan);
         let design = Design::restored(plan, values, seen, &layouts, progress.clone());
 
         let (intercept, mut dependent) = (design.plan.formula.intercept, Dependent::default());
