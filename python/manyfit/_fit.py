@@ -29,7 +29,10 @@ class Summary:
     dropped_rows: int
     """Rows that were left out, summed over the fits."""
     worst_difference: float | None
-    """From the reference, with `check=True`."""
+    """From the reference, with `check=True`, if any fit was compared."""
+    compared_fits: int | None
+    skipped_fits: int | None
+    """With `check=True`, the fits that are ill-conditioned or came from the reference itself."""
     notes: list[str]
     """What to know about the data, such as labels that differ only in case. Each is also a warning."""
 

@@ -282,7 +282,9 @@ impl Model {
             .set_item("statuses", summary.statuses().map(|(status, fits)| (status.name(), fits)).collect::<Vec<_>>())?;
         fields.set_item("notes", &summary.notes)?;
         fields.set_item("dropped_rows", summary.dropped_rows)?;
-        fields.set_item("worst_difference", summary.check.map(|check| check.worst))?;
+        fields.set_item("worst_difference", summary.check.filter(|check| check.fits > 0).map(|check| check.worst))?;
+        fields.set_item("compared_fits", summary.check.map(|check| check.fits))?;
+        fields.set_item("skipped_fits", summary.check.map(|check| check.skipped))?;
         fields.set_item(
             "failure",
             summary.check.filter(|check| !check.passed()).map(|check| format!("{check}, for {}", summary.worst_fit)),

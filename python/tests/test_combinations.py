@@ -130,7 +130,7 @@ def answer(seed):
     case = draw(seed)
     if conflicts(case.features):
         return None
-    fit = fitted(case, device="reference")
+    fit = fitted(case, device="reference", check=False)
     tables = {name: table(fit, name, case.new) for name in NAMES}
     doubtful = set()
     for own in (tables[name] for name in ("coefficients", "models", "tests") if not isinstance(tables[name], str)):

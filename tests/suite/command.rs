@@ -207,3 +207,22 @@ fn bench_and_completions_print_what_they_promise() {
         && one["worst_difference"].as_f64() < Some(1e-9)));
     assert!(succeeds(&mut manyfit(folder.path(), &["completions", "bash"])).contains("--half-life"));
 }
+
+#[test]
+fn a_check_counts_only_the_fits_that_it_compares() {
+    // In the second group `z` is nearly `x`, and in the third it is `x`, which only the reference can decide.
+    let near = [("a", 1.0), ("b", 1e-9), ("c", 0.0)].map(|(group, gap)| {
+        let row = |x: f64| format!("{group},{x},{},{}\n", x + gap * (x * x).sin(), x.cos());
+        (0..9).map(f64::from).map(row).collect::<String>()
+    });
+    let said = |groups: &[String]| {
+        let folder = folder(&[("data.csv", format!("g,x,z,y\n{}", groups.concat()).as_bytes())]);
+        let checked = ["fit", "data.csv", "y ~ x + z", "--by=g", "--check"];
+        fails(manyfit(folder.path(), &checked).arg("--device=reference"), 2, &["--check", "itself"]);
+        String::from_utf8(manyfit(folder.path(), &checked).output().unwrap().stderr).unwrap()
+    };
+    assert!(said(&near).contains("check: 1 fits agree with the reference; 2 skipped"), "{}", said(&near));
+    assert!(said(&near[1..]).ends_with(
+        "no fit was compared with the reference; 2 skipped as ill-conditioned or from the reference itself\n"
+    ));
+}

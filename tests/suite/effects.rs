@@ -185,9 +185,10 @@ fn two_stages_follow_their_formulas_at_any_scale() {
     let estimates = &bread * explained.tr_mul(&y);
     let residuals = &y - &design * &estimates;
     let scores = DMatrix::from_diagonal(&residuals) * explained * &bread;
-    let strength = |own: &DVector<f64>| {
-        ((&full - &short) * own).norm_squared() / 3.0 / ((own - &full * own).norm_squared() / 55.0)
-    };
+    let (both, residual_maker) = (matrix(&[&p, &q]), DMatrix::identity(count, count) - &full);
+    let whitened =
+        &both * both.tr_mul(&(residual_maker * &both)).cholesky().unwrap().l().try_inverse().unwrap().transpose();
+    let cragg_donald = whitened.tr_mul(&((&full - &short) * &whitened)).symmetric_eigenvalues().min() * 55.0 / 3.0;
 
     for scale in [1.0, 1e-200, 1e200] {
         let (terms, target, instruments) =
@@ -203,7 +204,7 @@ fn two_stages_follow_their_formulas_at_any_scale() {
             };
             assert_close(fits.estimates(), scaled(estimates.clone()).as_slice());
             assert_close(fits.std_errors(), scaled(covariance.diagonal().map(f64::sqrt)).as_slice());
-            assert_close(&[fits.get(0, 0).first_stage_f()], &[strength(&p).min(strength(&q))]);
+            assert_close(&[fits.get(0, 0).first_stage_f()], &[cragg_donald]);
         }
     }
 }
@@ -366,5 +367,56 @@ fn three_effects_keep_their_digits_beside_a_date_and_under_very_unequal_weights(
         let kept = |table| rows(table, (0..count).filter(|&row| statuses[row] != "unseen_level"));
         assert!(kept(&absorbed).num_rows() > count - 10);
         assert_same_table(&kept(&absorbed), &kept(&dummies));
+    }
+}
+
+/// Effects in several ways, some of them nested or combined from others, for rows that each occur twice.
+fn overlapping_effects(random: &mut Random) -> Vec<Vec<u32>> {
+    let rows = 4 + random.below(40);
+    let mut effects: Vec<Vec<u32>> = Vec::new();
+    for _ in 0..3 + random.below(3) {
+        let (levels, known) = (2 + random.below(12), effects.len());
+        let effect = match (random.below(3), known) {
+            (0, 1..) => effects[random.below(known)].iter().map(|level| level / 3).collect(),
+            (1, 2..) => (0..rows).map(|row| effects[0][row] / 4 * 20 + effects[1][row]).collect(),
+            _ => (0..rows).map(|_| random.below(levels) as u32).collect(),
+        };
+        effects.push(effect);
+    }
+    effects.into_iter().map(|effect| effect.repeat(2)).collect()
+}
+
+fn df_resid(effects: &[Vec<u32>], random: &mut Random) -> usize {
+    let (x, y) = (random.normals(effects[0].len()), random.normals(effects[0].len()));
+    let batch = Batch::new(&x, &y).unwrap().absorbing(&Vec::from_iter(effects.iter().map(Vec::as_slice))).unwrap();
+    Solver::default().fit(&batch).unwrap().get(0, 0).df_resid().unwrap()
+}
+
+#[test]
+fn effects_cost_the_rank_of_their_dummies_in_any_order() {
+    for seed in 0..150 {
+        let mut random = Random::new(seed);
+        let mut effects = overlapping_effects(&mut random);
+        let rows = effects[0].len();
+        // Two rows' product over all dummies is the number of levels that they share.
+        let shared = |i: usize, j: usize| effects.iter().filter(|effect| effect[i] == effect[j]).count() as f64;
+        let rank =
+            DMatrix::from_fn(rows, rows, shared).symmetric_eigenvalues().iter().filter(|own| **own > 1e-8).count();
+        for _ in 0..effects.len() {
+            effects.rotate_left(1);
+            assert_eq!(df_resid(&effects, &mut random), rows - rank - 1, "seed {seed}");
+        }
+    }
+}
+
+#[test]
+fn large_nested_effects_cost_nothing() {
+    let mut random = Random::new(1);
+    let workers: Vec<u32> = (0..24_000).map(|row| row / 8).collect();
+    let (teams, years) = (workers.iter().map(|worker| worker / 2).collect(), (0..24_000).map(|row| row % 8).collect());
+    let mut effects = [years, teams, workers];
+    for _ in 0..3 {
+        effects.rotate_left(1);
+        assert_eq!(df_resid(&effects, &mut random), 24_000 - (3000 + 8 - 1) - 1);
     }
 }

@@ -104,6 +104,11 @@ impl Options {
         let no_gpu =
             [("--device cpu", self.device == Device::Cpu), ("--device reference", self.device == Device::Reference)];
         apart(&gpu_choice, &no_gpu, "that uses no GPU")?;
+        apart(
+            &[("--check", self.check)],
+            &no_gpu[1..],
+            "it would compare the reference with itself; check another device",
+        )?;
 
         needs(&[newey_west, window], &[order])?;
         needs(&[("--min-rows", self.min_rows.is_some()), ("--half-life", self.half_life.is_some())], &[window])?;

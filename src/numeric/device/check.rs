@@ -10,7 +10,7 @@ use crate::{
     numeric::{
         batch::Batch,
         estimators::within,
-        fits::{Estimate, Fit, Fits, ILL_CONDITIONED, Status},
+        fits::{Estimate, Fit, Fits, ILL_CONDITIONED, Route, Status},
         reference::FINEST,
     },
 };
@@ -24,10 +24,12 @@ const PROMISE: f64 = 1e-9;
 pub struct Check {
     /// The number of fits compared.
     pub fits: usize,
+    /// The number of the others. They came from the reference, or are ill-conditioned and so promise no digits.
+    pub skipped: usize,
     /// How many differ in status, rank or usable rows, or by more than the promised 9 digits.
     pub failures: usize,
-    /// The largest relative difference in an estimate or standard error, outside ill-conditioned
-    /// fits. An estimate is measured against the larger of itself and its standard error.
+    /// The largest relative difference in an estimate or standard error of the fits that were
+    /// compared. An estimate is measured against the larger of itself and its standard error.
     pub worst: f64,
     /// The group and target where it lies.
     pub worst_at: (usize, usize),
@@ -64,8 +66,12 @@ impl Check {
         (0..reference.iter().len()).into_par_iter().with_min_len(1024).map(one).reduce(Self::default, Self::join)
     }
 
-    pub(crate) fn of_one(worst: f64, worst_at: (usize, usize)) -> Self {
-        Self { fits: 1, failures: usize::from(worst > PROMISE), worst, worst_at }
+    /// `difference` is `None` for a fit that is skipped.
+    pub(crate) fn of_one(difference: Option<f64>, worst_at: (usize, usize)) -> Self {
+        match difference {
+            Some(worst) => Self { fits: 1, skipped: 0, failures: usize::from(worst > PROMISE), worst, worst_at },
+            None => Self { skipped: 1, ..Self::default() },
+        }
     }
 
     /// The relative difference of a lone estimate from the reference's.
@@ -83,18 +89,20 @@ impl Check {
 
     pub(crate) fn join(self, other: Self) -> Self {
         let worse = if other.worst > self.worst { other } else { self };
-        Self { fits: self.fits + other.fits, failures: self.failures + other.failures, ..worse }
+        let (fits, skipped) = (self.fits + other.fits, self.skipped + other.skipped);
+        Self { fits, skipped, failures: self.failures + other.failures, ..worse }
     }
 }
 
-fn difference(ours: Fit<'_>, theirs: Fit<'_>, sensitivities: &[f64]) -> f64 {
+/// `None` if agreeing would show nothing.
+fn difference(ours: Fit<'_>, theirs: Fit<'_>, sensitivities: &[f64]) -> Option<f64> {
     // The condition number is an estimate, so the two may fall on either side of its limit.
     let same_status = ours.status() == theirs.status() || (ours.status().is_regular() && theirs.status().is_regular());
     if !same_status || (ours.n(), ours.df_resid()) != (theirs.n(), theirs.df_resid()) {
-        return f64::INFINITY;
+        return Some(f64::INFINITY);
     }
     if ours.condition() > ILL_CONDITIONED || theirs.status() == Status::IllConditioned {
-        return 0.0;
+        return None;
     }
     let mut worst = 0.0_f64;
     for (term, (&estimate, &std_error)) in theirs.estimates().iter().zip(theirs.std_errors()).enumerate() {
@@ -102,7 +110,7 @@ fn difference(ours: Fit<'_>, theirs: Fit<'_>, sensitivities: &[f64]) -> f64 {
         worst = worst.max(relative(ours.estimates()[term], estimate, scale));
         worst = worst.max(relative(ours.std_errors()[term], std_error, std_error));
     }
-    worst
+    (ours.route() != Route::Reference || worst > PROMISE).then_some(worst)
 }
 
 fn relative(ours: f64, theirs: f64, scale: f64) -> f64 {
@@ -115,10 +123,17 @@ fn relative(ours: f64, theirs: f64, scale: f64) -> f64 {
 
 impl fmt::Display for Check {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.failures {
-            0 => write!(f, "all {} fits agree with the reference", self.fits)?,
-            failures => write!(f, "{failures} of {} fits differ from the reference", self.fits)?,
+        let Self { fits, skipped, failures, worst, .. } = *self;
+        let why = "ill-conditioned or from the reference itself";
+        match failures {
+            _ if fits == 0 => return write!(f, "no fit was compared with the reference; {skipped} skipped as {why}"),
+            0 if skipped == 0 => write!(f, "all {fits} fits agree with the reference")?,
+            0 => write!(f, "{fits} fits agree with the reference")?,
+            _ => write!(f, "{failures} of {fits} fits differ from the reference")?,
         }
-        write!(f, "; the worst relative difference is {:.1e}", self.worst)
+        if skipped > 0 {
+            write!(f, "; {skipped} skipped as {why}")?;
+        }
+        write!(f, "; the worst relative difference is {worst:.1e}")
     }
 }

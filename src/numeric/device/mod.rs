@@ -119,8 +119,8 @@ impl Solver {
     }
 
     /// The same GPU, with the f64 kernel whether or not that is the faster.
-    #[cfg(any(test, feature = "cli"))]
-    pub(crate) fn with_float64(&self) -> Self {
+    #[doc(hidden)]
+    pub fn with_float64(&self) -> Self {
         Self { kernel: Some(Kernel::Float64), ..self.clone() }
     }
 

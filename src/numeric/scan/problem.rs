@@ -132,7 +132,8 @@ impl Problem<'_> {
                     _ => f64::INFINITY,
                 });
             }
-            check = check.join(Check::of_one(worst, (self.group, target as usize)));
+            let is_compared = fit.status() != Status::IllConditioned || worst > 0.0;
+            check = check.join(Check::of_one(is_compared.then_some(worst), (self.group, target as usize)));
         }
         Ok(check)
     }

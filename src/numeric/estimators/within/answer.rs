@@ -50,7 +50,7 @@ impl<'a> Answer<'a> {
         if let (Some(Scheme::Clustered(clusterings)), 1..) = (scheme, absorbed) {
             let is_apart =
                 |effect: &&levels::Effect| !clusterings.iter().take(2).any(|own| effect.is_nested_in(&own.of_row));
-            counted = levels::rank(sample.effects.iter().filter(is_apart)).clamp(1, absorbed);
+            counted = super::rank::rank(sample.effects.iter().filter(is_apart)).clamp(1, absorbed);
         }
         Self { sample, stages, first, absorbed, counted, scheme }
     }

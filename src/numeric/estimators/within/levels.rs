@@ -148,14 +148,3 @@ impl Connected {
         levels.map(|(level, sign)| sign * f64::from(self.root(level))).collect()
     }
 }
-
-/// The degrees of freedom that some effects cost: the rank of the first two, and the levels less one of each other.
-pub(super) fn rank<'a>(mut effects: impl Iterator<Item = &'a Effect>) -> usize {
-    match (effects.next(), effects.next()) {
-        (Some(first), Some(second)) => {
-            let further: usize = effects.map(|effect| effect.count().saturating_sub(1)).sum();
-            first.count() + second.count() - Connected::new(first, second).count + further
-        }
-        (only, _) => only.map_or(0, Effect::count),
-    }
-}

@@ -9,6 +9,7 @@ mod answer;
 mod kept;
 mod laplacian;
 mod levels;
+mod rank;
 mod reduced;
 mod sample;
 mod stages;
@@ -108,7 +109,7 @@ fn solve(
 ) -> Result<Vec<Absorbed>, Status> {
     let (sample, terms) = (regressor.sample, batch.terms.width());
     let instrumented = batch.instruments.as_ref().map_or(&[][..], |own| &own.terms);
-    let (instruments, spent) = (columns.len() - terms - part.targets.len(), levels::rank(sample.effects.iter()));
+    let (instruments, spent) = (columns.len() - terms - part.targets.len(), rank::rank(sample.effects.iter()));
     if sample.counts.negative_weight {
         return Err(Status::NegativeWeight);
     } else if sample.counts.rows < (spent + terms + instruments.saturating_sub(instrumented.len())).max(1) {
@@ -124,7 +125,7 @@ fn solve(
     }
     let (terms, instruments, targets) = (&columns[..terms], &columns[terms..first_target], &columns[first_target..]);
 
-    let stages = Stages::new(regressor, terms, instrumented, instruments, spent)?;
+    let mut stages = Stages::new(regressor, terms, instrumented, instruments, spent)?;
     let solved = stages.solve(regressor, targets)?;
     let answer = Answer::new(sample, &stages, batch.intercept, spent, scheme);
     let (mut shared, mut kept) = (None, Vec::new());

@@ -1,5 +1,7 @@
 //! The plain fits between absorbed columns: one, or with instruments two stages.
 
+use nalgebra::DMatrix;
+
 use super::{absorb::Column, sample::Sample};
 use crate::{
     base::{progress::Progress, vectors::dot},
@@ -117,6 +119,9 @@ pub(super) struct Stages<'a> {
     pub actual: Vec<&'a Column>,
     /// What the first stage explains of each instrumented term.
     explained: Vec<Column>,
+    /// The instruments' degrees of freedom in the first stage, and its residual ones.
+    first_stage_df: [usize; 2],
+    /// Known after [`Self::solve`].
     pub first_stage_f: f64,
     condition: f64,
 }
@@ -134,7 +139,7 @@ impl<'a> Stages<'a> {
         let order: Vec<usize> = own.chain(instrumented.iter().copied()).collect();
         let actual: Vec<&Column> = order.iter().map(|&term| &terms[term]).collect();
         let (given, wanted) = actual.split_at(terms.len() - instrumented.len());
-        let (mut explained, mut first_stage_f, mut condition) = (Vec::new(), f64::NAN, 1.0);
+        let (mut explained, mut first_stage_df, mut condition) = (Vec::new(), [0; 2], 1.0);
         if !wanted.is_empty() {
             let design: Vec<&Column> = given.iter().copied().chain(instruments).collect();
             let mut first = regressor.fit(&design, wanted)?;
@@ -153,13 +158,10 @@ impl<'a> Stages<'a> {
                 explained.push(column);
                 condition = linear.condition.max(condition);
             }
-            for (full, without) in first.iter().zip(regressor.fit(given, &Vec::from_iter(&explained))?) {
-                let (tested, rank) = (full.basis.len().saturating_sub(without.basis.len()), full.basis.len());
-                let df = (regressor.sample.counts.rows - spent - rank) as f64;
-                first_stage_f = first_stage_f.min((without.residual / full.residual).powi(2) * df / tested as f64);
-            }
+            let tested = first[0].slopes[given.len()..].iter().filter(|slope| !slope.is_nan()).count();
+            first_stage_df = [tested, regressor.sample.counts.rows - spent - first[0].basis.len()];
         }
-        Ok(Self { order, actual, explained, first_stage_f, condition })
+        Ok(Self { order, actual, explained, first_stage_df, first_stage_f: f64::NAN, condition })
     }
 
     /// The terms that the targets are fitted on.
@@ -175,7 +177,7 @@ impl<'a> Stages<'a> {
     }
 
     /// The fit of each target, whose residuals are from the actual terms.
-    pub fn solve(&self, regressor: &mut Regressor<'_>, targets: &[Column]) -> Result<Vec<Linear>, Status> {
+    pub fn solve(&mut self, regressor: &mut Regressor<'_>, targets: &[Column]) -> Result<Vec<Linear>, Status> {
         let (design, targets) = (self.design(), Vec::from_iter(targets));
         let mut all = regressor.fit(&design, &targets)?;
         if self.explained.is_empty() {
@@ -198,6 +200,32 @@ impl<'a> Stages<'a> {
             linear.residual = if length <= RANK_MARGIN * rounding { 0.0 } else { length };
             linear.condition = linear.condition.max(weakest);
         }
+        self.first_stage_f = self.cragg_donald(regressor.sample, &all[0]);
         Ok(all)
+    }
+
+    /// Cragg and Donald's (1993) statistic: the least F of the instruments in any combination of the instrumented terms.
+    ///
+    /// The `second_stage`'s last basis vectors are the combinations whose explained parts are orthonormal, beside the
+    /// exogenous terms. So the least ratio of explained to residual squares is one over the largest eigenvalue of the
+    /// Gram matrix of their first-stage residuals.
+    fn cragg_donald(&self, sample: &Sample, second_stage: &Linear) -> f64 {
+        let exogenous = self.actual.len() - self.explained.len();
+        let (actual, explained) = (&self.actual[exogenous..], Vec::from_iter(&self.explained));
+        let combinations = second_stage.basis.iter().map(|vector| &vector[exogenous..]);
+        let residuals: Vec<Vec<f64>> = combinations
+            .filter(|factors| factors.iter().any(|factor| *factor != 0.0))
+            .map(|factors| {
+                combine(combine(vec![0.0; sample.counts.rows], 1.0, actual, factors), -1.0, &explained, factors)
+            })
+            .collect();
+        let gram =
+            DMatrix::from_fn(residuals.len(), residuals.len(), |i, j| sample.product(&residuals[i], &residuals[j]));
+        let [tested, df] = self.first_stage_df.map(|df| df as f64);
+        if gram.is_empty() || !gram.sum().is_finite() {
+            f64::NAN
+        } else {
+            df / tested / gram.symmetric_eigenvalues().max()
+        }
     }
 }
