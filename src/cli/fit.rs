@@ -65,7 +65,7 @@ impl Fit {
         options.validate_outputs(outputs, &Parsed::new(&formula)?)?;
         options.covariances = outputs.save || table == Table::Covariance;
         let (data, new) = (Data::Path(data), predict.map(Data::Path));
-        let inputs = [options.files(&data)?, new.as_ref().map(Data::files).transpose()?.unwrap_or_default()].concat();
+        let inputs = [options.files(&data)?, new.as_ref().map(Data::paths).transpose()?.unwrap_or_default()].concat();
         let open = |path: Option<PathBuf>| path.map(|path| destination(&path, &inputs)).transpose();
         let (outlet, save, report) = (outlet.open(&inputs)?, open(save)?, open(report)?);
         keep_apart(&[("-o", &outlet.destination), ("--save", &save), ("--report", &report)])?;
@@ -77,10 +77,10 @@ impl Fit {
         let model = watched(&options.progress, shown, || crate::fit(data, &formula, &fitting))?;
         if let Some(report) = &report {
             let page = watched(&options.progress, shown, || model.report())?;
-            was_read(report.file().write_all(page.as_bytes()).map_err(Error::Output))?;
+            was_read(report.writer().write_all(page.as_bytes()).map_err(Error::Output))?;
         }
         if let Some(save) = &save {
-            was_read(watched(&options.progress, shown, || model.save_to(save.file())))?;
+            was_read(watched(&options.progress, shown, || model.save_to(save.writer())))?;
         }
         let model = model.reporting(&options)?;
         let of_new = if table == Table::Rows { Output::Predictions } else { Output::Scores };

@@ -19,7 +19,7 @@ use std::{
 };
 
 use clap::{CommandFactory, Parser, Subcommand};
-use outlet::{Outlet, keep_apart};
+use outlet::{Outlet, keep_apart, standard_output};
 
 use crate::{Error, Format, Panel, Result};
 
@@ -114,7 +114,7 @@ fn warn(warning: impl std::fmt::Display) {
 }
 
 fn print(text: &str) -> Result<u8> {
-    Ok(io::stdout().write_all(text.as_bytes()).map(|()| 0)?)
+    Ok(standard_output().write_all(text.as_bytes()).map(|()| 0)?)
 }
 
 impl Cli {

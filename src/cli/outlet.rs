@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::drafts::destination;
-use crate::{Destination, Error, Format, Result, base::error::refuse};
+use crate::{Destination, Error, Format, Result, base::error::refuse, results::output::Named};
 
 #[derive(clap::Args)]
 #[command(about = None, long_about = None)]
@@ -54,10 +54,14 @@ impl Opened {
     /// only once the destination is committed.
     pub fn write(&self, write: impl FnOnce(Format, &mut (dyn Write + Send)) -> Result<()>) -> Result<bool> {
         was_read(match &self.destination {
-            Some(destination) => write(self.format, &mut destination.file()),
-            None => write(self.format, &mut io::stdout()),
+            Some(destination) => write(self.format, &mut destination.writer()),
+            None => write(self.format, &mut standard_output()),
         })
     }
+}
+
+pub(super) fn standard_output() -> impl Write + Send {
+    Named("standard output", io::stdout())
 }
 
 /// A reader that closes its pipe has all that it wants, which is no reason to give up other outputs.

@@ -56,7 +56,7 @@ impl Predict {
         let given = Options { interval, keep, decimal, dates, encoding, flags: true, ..Options::default() };
         given.validate_for(table)?;
         let data = Data::Path(data);
-        let outlet = outlet.open(&[data.files()?, vec![model.clone()]].concat())?;
+        let outlet = outlet.open(&[data.paths()?, vec![model.clone()]].concat())?;
         let adapt = |stored: &Options| Options {
             level: level.unwrap_or(stored.level),
             memory,

@@ -96,16 +96,14 @@ impl Model {
     }
 }
 
-/// Writes a table as it is made, and in Parquet with some `metadata`.
+/// Writes a table as it is made.
 pub(super) fn write(
     chunks: Chunks<'_>,
     format: Format,
     out: &mut (dyn Write + Send),
     settings: &Settings,
-    metadata: Vec<(&str, String)>,
 ) -> Result<()> {
     let mut writer = Writer::new(format, &chunks.schema, std::io::BufWriter::new(out))?;
     writer.write(chunks.jobs, |job| Ok(job()?.batch), &settings.reading.limit())?;
-    metadata.into_iter().for_each(|(key, value)| writer.note(key, value));
     writer.finish()
 }

@@ -257,13 +257,21 @@ impl Model {
         format: Format,
         mut out: impl Write + Send,
     ) -> Result<Summary> {
-        self.emit(output, &mut |chunks| write(chunks, format, &mut out, &self.settings, Vec::new()))
+        self.emit(output, &mut |chunks| write(chunks, format, &mut out, &self.settings))
     }
 
     /// Whether its terms may depend on the levels that its rows have.
     #[doc(hidden)]
     pub fn has_levels(&self) -> bool {
         !matches!(&*self.held, Held::Whole(fitted) if fitted.design.values.levels.iter().all(Option::is_none))
+    }
+
+    /// The columns of the categories whose baseline is their first level, each with whether the names of terms depend
+    /// on which that is. It knows none if the table did not fit in memory.
+    #[doc(hidden)]
+    pub fn categories_without_ref(&self) -> Vec<(&str, bool)> {
+        let Held::Whole(fitted) = &*self.held else { return Vec::new() };
+        fitted.design.categories_without_ref()
     }
 
     /// Whether the table fitted in memory. If not, the model holds temporary files and a device.

@@ -5,7 +5,6 @@ use std::{io::Write, path::Path, sync::Arc};
 use super::{
     Fitted, Held, Model, Origin, Output,
     options::{Options, Settings},
-    write,
 };
 use crate::{
     base::error::{Error, Result},
@@ -16,8 +15,8 @@ use crate::{
         input::{Input, within},
     },
     results::{
-        output::{Destination, Format},
-        saved::{Header, SavedFile},
+        output::Destination,
+        saved::{self, Header, SavedFile},
         tables::{Chunks, Table},
     },
 };
@@ -37,7 +36,7 @@ impl Model {
     /// ```
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let destination = Destination::new(path.as_ref(), &self.origin.files)?;
-        self.save_to(destination.file()).and_then(|()| destination.commit())
+        self.save_to(destination.writer()).and_then(|()| destination.commit())
     }
 
     /// Writes what [`Self::save`] would. `out` needs no buffer.
@@ -59,7 +58,7 @@ impl Model {
                 &quantities,
             );
             header.grid.clone_from(&self.origin.grid);
-            write(chunks, Format::Parquet, &mut out, &self.settings, header.entries())
+            saved::save(chunks, &header, &mut out, &self.settings.reading.limit())
         };
         self.emit(Output::Table(Table::Records), &mut save).map(drop)
     }
@@ -92,8 +91,8 @@ impl Model {
     #[doc(hidden)]
     pub fn join(mut parts: impl Iterator<Item = Result<Vec<u8>>> + Send, mut out: impl Write + Send) -> Result<()> {
         let first = Saved::new(SavedFile::of_bytes(parts.next().transpose()?.unwrap_or_default())?, Options::clone)?;
-        let (schema, entries) =
-            (arrow_schema::Schema::new(first.file.schema().fields().clone()), first.file.header.entries());
+        let (schema, header) =
+            (arrow_schema::Schema::new(first.file.schema().fields().clone()), first.file.header.clone());
         let rows =
             |file: Result<SavedFile>| match file.and_then(|file| file.batches(file.schema().fields().len(), None)) {
                 Ok(batches) => batches.into_iter().filter(|batch| batch.num_rows() > 0).map(Ok).collect(),
@@ -101,7 +100,7 @@ impl Model {
             };
         let batches = [Ok(first.file)].into_iter().chain(parts.map(|bytes| SavedFile::of_bytes(bytes?))).flat_map(rows);
 
-        write(Chunks::of(schema.into(), batches), Format::Parquet, &mut out, &first.settings, entries)
+        saved::save(Chunks::of(schema.into(), batches), &header, &mut out, &first.settings.reading.limit())
     }
 }
 
@@ -179,7 +178,7 @@ pub(crate) fn predict_saved(
     adapt: impl FnOnce(&Options) -> Options,
     data: crate::data::input::Data,
     table: Table,
-    format: Format,
+    format: crate::Format,
     out: &mut (dyn Write + Send),
 ) -> Result<crate::results::summary::Summary> {
     use super::predict::{self, NewData};
@@ -198,6 +197,6 @@ pub(crate) fn predict_saved(
     fitted.summary = Default::default();
     let tour = |visit: predict::Visitor<'_>| visit(Some(&fitted)).map(|()| Vec::new());
     predict::emit(&tour, &|_| Ok(new.clone()), table, &settings, &mut |chunks| {
-        write(chunks, format, out, &settings, Vec::new())
+        super::write(chunks, format, out, &settings)
     })
 }

@@ -27,6 +27,7 @@ macro_rules! on_every_device {
 }
 
 mod accuracy;
+mod baselines;
 mod bases;
 mod command;
 mod common;

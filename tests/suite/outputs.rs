@@ -1,5 +1,88 @@
 //! Where results are written, and what is left when that fails.
 
+use std::fs;
+
+use crate::common::{fails, folder, manyfit, refusal, succeeds};
+
+const DATA: (&str, &[u8]) = ("data.csv", b"x,y\n0,1\n1,3\n2,2\n3,6\n");
+
+#[test]
+fn an_output_that_the_next_fit_would_read_is_refused() {
+    let (sheet, genes) = (b"id,x\na,0\nb,1\nc,3\n", b"gene,a,b,c\ng,1,2,2\n");
+    let folder =
+        folder(&[DATA, ("in/a.csv", DATA.1), ("in/more/b.csv", DATA.1), ("sheet.csv", sheet), ("genes/g.csv", genes)]);
+    let run = |arguments: &str| manyfit(folder.path(), &arguments.split(' ').collect::<Vec<_>>());
+    succeeds(&mut run("fit data.csv y~x --save model"));
+    for arguments in [
+        "fit in y~x -o in/out.csv",
+        "fit in y~x -o genes/../in/more/out.parquet",
+        "fit in y~x --save in/model",
+        "fit in/*.csv y~x -o in/out.csv",
+        "fit *ata.csv y~x -o ./errata.csv",
+        "fit in/*/*.csv y~x -o in/more/out.csv",
+        "fit in/**/*.csv y~x -o in/out.csv",
+        "fit in/**/*.csv y~x -o in/more/out.csv",
+        "fit i? y~x -o in/more/out.csv",
+        "fit in/* y~x --report in/page.html",
+        "fit data.csv y~x --predict in -o in/out.csv",
+        "fit sheet.csv g~x --matrix g=genes -o genes/out.csv",
+        "predict model in -o in/out.csv",
+    ] {
+        fails(&mut run(arguments), 2, &["spoil the next fit"]);
+    }
+    let model = manyfit::fit(&*folder.path().join("in"), "y ~ x", &Default::default()).unwrap();
+    assert!(refusal(model.save(folder.path().join("in/model.parquet"))).contains("spoil the next fit"));
+    assert_eq!(folder.path().join("in").read_dir().unwrap().count(), 2);
+
+    for (input, outputs) in [
+        ("in", "-o in/_out.csv --report in/page.html"),
+        ("in/*.csv", "-o in/out.parquet"),
+        ("in/*.csv", "-o in/more/out.csv"),
+        ("in/a.csv", "-o in/out.csv"),
+    ] {
+        let before = succeeds(&mut run(&format!("fit {input} y~x")));
+        succeeds(&mut run(&format!("fit {input} y~x {outputs}")));
+        assert_eq!(succeeds(&mut run(&format!("fit {input} y~x"))), before);
+    }
+}
+
+#[test]
+fn names_that_differ_in_case_clash_where_the_file_system_ignores_it() {
+    let folder = folder(&[DATA]);
+    let mut fit = manyfit(folder.path(), &["fit", "data.csv", "y ~ x", "-o", "s.parquet", "--save", "S.parquet"]);
+    let ignores_case = folder.path().join("DATA.csv").exists();
+    if ignores_case {
+        fails(&mut fit, 2, &["same file"])
+    } else {
+        drop(succeeds(&mut fit))
+    }
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), if ignores_case { 1 } else { 3 });
+}
+
+#[cfg(windows)]
+mod windows {
+    use super::{DATA, folder, fs, manyfit, succeeds};
+
+    /// Only a rename leaves the old content under the file's other name.
+    #[test]
+    fn a_file_is_replaced_by_a_rename() {
+        let folder = folder(&[DATA, ("out.csv", b"earlier")]);
+        let path = |name: &str| folder.path().join(name);
+        fs::hard_link(path("out.csv"), path("twin.csv")).unwrap();
+        succeeds(&mut manyfit(folder.path(), &["fit", "data.csv", "y ~ x", "-o", "out.csv"]));
+        assert!(fs::read(path("out.csv")).unwrap().starts_with(b"target,"));
+        assert_eq!(fs::read(path("twin.csv")).unwrap(), b"earlier");
+    }
+
+    #[test]
+    fn the_null_device_takes_any_output() {
+        let folder = folder(&[DATA]);
+        let fit = ["fit", "data.csv", "y ~ x", "-o", "NUL", "--save", "nul", "--report", r"\\.\NUL"];
+        assert_eq!(succeeds(&mut manyfit(folder.path(), &fit)), "");
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+    }
+}
+
 #[cfg(unix)]
 mod unix {
     use std::{
@@ -12,9 +95,7 @@ mod unix {
         process::{Command, Stdio},
     };
 
-    use crate::common::{fails, folder, manyfit, succeeds};
-
-    const DATA: (&str, &[u8]) = ("data.csv", b"x,y\n0,1\n1,3\n2,2\n3,6\n");
+    use super::{DATA, fails, folder, manyfit, succeeds};
 
     /// A shell's `script`, in which `$0` is the binary.
     fn shell(folder: &Path, script: &str) -> Command {
@@ -94,6 +175,30 @@ mod unix {
         assert_eq!(folder.read_dir().unwrap().count(), 7);
     }
 
+    #[cfg(target_os = "linux")]
+    #[test]
+    fn a_failed_write_names_its_file() {
+        let folder = folder(&[DATA]);
+        let fit = |more: &str| shell(folder.path(), &format!("\"$0\" fit data.csv 'y ~ x' {more}"));
+        for format in ["table", "csv", "json", "parquet", "arrow"] {
+            fails(&mut fit(&format!("--format {format} -o /dev/full")), 1, &["/dev/full: No space"]);
+            fails(&mut fit(&format!("--format {format} > /dev/full")), 1, &["standard output: No space"]);
+        }
+        for flag in ["--save", "--report"] {
+            fails(&mut fit(&format!("-o out.csv {flag} /dev/full")), 1, &["/dev/full: No space"]);
+        }
+        fails(
+            &mut manyfit(folder.path(), &["generate", "--groups=3", "--truth=/dev/full"]),
+            1,
+            &["/dev/full: No space"],
+        );
+        let model = manyfit::fit(&*folder.path().join(DATA.0), "y ~ x", &Default::default()).unwrap();
+        for error in [model.save("/dev/full").unwrap_err(), model.save_report("/dev/full").unwrap_err()] {
+            assert!(error.to_string().contains("/dev/full: No space"), "{error}");
+        }
+        assert_eq!(folder.path().read_dir().unwrap().count(), 1);
+    }
+
     #[test]
     fn a_closed_pipe_spares_the_other_outputs() {
         let folder = folder(&[DATA, ("page.html", b"earlier")]);
@@ -133,7 +238,7 @@ mod unix {
         std::io::Write::write_all(&mut child.stdin.take().unwrap(), DATA.1).unwrap();
         assert!(child.wait().unwrap().success() && read(folder.path(), "out.csv").starts_with("target,"));
 
-        fails(&mut shell(folder.path(), "ulimit -f 1; \"$0\" generate -o out.csv"), 1, &["too large"]);
+        fails(&mut shell(folder.path(), "ulimit -f 1; \"$0\" generate -o out.csv"), 1, &["out.csv", "too large"]);
         assert!(files() == 2 && read(folder.path(), "out.csv").starts_with("target,"));
     }
 }

@@ -6,6 +6,7 @@ use arrow_array::{ArrayRef, RecordBatch};
 use arrow_cast::cast;
 use arrow_schema::{DataType, TimeUnit};
 use manyfit::{Model, Table};
+use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use serde_json::json;
 
 use crate::common::{
@@ -62,6 +63,7 @@ fn every_kind_of_model_is_the_same_once_saved() {
         ),
         ("y ~ 0 + x + z:flag + C(arm, ref='é2') + I(arm == 'é1'):w", with(json!({ "moderate": true }), bands.clone())),
         ("y ~ x + lag(z, rows=1)", with(json!({ "order": "t", "se": "newey-west", "device": "reference" }), bands)),
+        ("y ~ x + i(arm, flag, ref='é1') + i(firm) + C(arm, ref='é1'):w", json!({ "hypothesis": ["firm[3]"] })),
         ("y + y2 ~ x + z", json!({ "permutations": 19 })),
         ("y ~ x + z + arm", json!({ "lasso": 0.05 })),
         ("y ~ x + z", json!({ "non_negative": true })),
@@ -155,8 +157,9 @@ fn the_command_saves_and_predicts_and_a_failure_keeps_the_earlier_file() {
     assert_eq!(fs::read(folder.path().join("model")).unwrap(), saved);
 
     succeeds(&mut run(&format!("{fit} -o table.parquet")));
-    let at = saved.windows(14).position(|own| own == b"manyfit.format").unwrap() + 16;
-    fs::write(folder.path().join("newer"), [&saved[..at], b"7", &saved[at + 1..]].concat()).unwrap();
+    let first = fs::read(VERSION_1).unwrap();
+    let at = first.windows(14).position(|own| own == b"manyfit.format").unwrap() + 16;
+    fs::write(folder.path().join("newer"), [&first[..at], b"7", &first[at + 1..]].concat()).unwrap();
     fs::write(folder.path().join("cut"), &saved[..saved.len() - 9]).unwrap();
     for (file, cause) in [
         ("table.parquet", "not a saved model"),
@@ -171,6 +174,75 @@ fn the_command_saves_and_predicts_and_a_failure_keeps_the_earlier_file() {
 
 const SALES: &str = "examples/sales.csv";
 const VERSION_1: &str = "tests/fixtures/model-v1.parquet";
+
+/// Version 1 has the column of a category's `ref` first. The file is never written again.
+#[test]
+fn the_first_version_keeps_its_order_of_a_categorys_columns() {
+    let live = manyfit::fit(SALES, "units ~ C(promo, ref=1):price", &options(json!({ "by": ["store"] }))).unwrap();
+    let saved = Model::load("tests/fixtures/model-v1-ref.parquet").unwrap();
+    for (model, version) in [(&saved, "1"), (&live, "2")] {
+        assert_same_table(&reopened(model).predict(SALES).unwrap(), &live.predict(SALES).unwrap());
+        assert_same_table(&model.table(Table::Wide).unwrap(), &live.table(Table::Wide).unwrap());
+        let mut bytes = Vec::new();
+        model.save_to(&mut bytes).unwrap();
+        let reader = ParquetRecordBatchReaderBuilder::try_new(bytes::Bytes::from(bytes)).unwrap();
+        assert_eq!(reader.schema().metadata()["manyfit.format"], version);
+    }
+}
+
+#[test]
+fn no_flipped_bit_changes_a_model() {
+    let data = sample(0, 90, &as_text);
+    let model = manyfit::fit(&data, "y ~ x + arm", &options(json!({ "by": ["g"], "interval": "confidence" }))).unwrap();
+    let mut bytes = Vec::new();
+    model.save_to(&mut bytes).unwrap();
+    let answers = |model: Model| (model.predict(&data).unwrap(), model.table(Table::Coefficients).unwrap());
+    let wanted = answers(model);
+    assert_eq!(answers(Model::from_bytes(bytes.clone()).unwrap()), wanted);
+    // Every bit of the checksums and the footer's length, and one of each other byte.
+    let mark = bytes.windows(8).position(|own| own == b"MFSUMS01").unwrap();
+    let is_dense = |at: usize| (mark - 32..mark + 8).contains(&at) || at + 8 >= bytes.len();
+    for bit in (0..8 * bytes.len()).filter(|bit| is_dense(bit / 8) || bit % 8 == bit / 8 % 8) {
+        let mut damaged = bytes.clone();
+        damaged[bit / 8] ^= 1 << (bit % 8);
+        assert!(matches!(Model::from_bytes(damaged), Err(manyfit::Error::Input(_))), "bit {bit}");
+    }
+}
+
+#[test]
+fn the_command_checks_what_it_reads_of_a_model_and_no_more() {
+    let folder = folder(&[("new.csv", b"group,x1\n3,0.5\n")]);
+    let run = |arguments: &str| manyfit(folder.path(), &arguments.split(' ').collect::<Vec<_>>());
+    succeeds(&mut run("generate --groups 6000 --rows 5 --terms 1 -o panel.parquet"));
+    succeeds(&mut run("fit panel.parquet y~x1 --by group --memory 2MB --save model -o fits.csv"));
+    let predict = "predict model new.csv --interval confidence";
+    let (bytes, wanted) = (fs::read(folder.path().join("model")).unwrap(), succeeds(&mut run(predict)));
+    let reader = ParquetRecordBatchReaderBuilder::try_new(bytes::Bytes::from(bytes.clone())).unwrap();
+    let row_groups = reader.metadata().row_groups();
+    let middle = |row_group: usize, column: &str| {
+        let mut columns = row_groups[row_group].columns().iter();
+        let (start, length) = columns.find(|own| own.column_path().parts()[0] == column).unwrap().byte_range();
+        (start + length / 2) as usize
+    };
+    let flipped = |at: usize| {
+        let damaged = [&bytes[..at], &[bytes[at] ^ (1 << (at % 8))], &bytes[at + 1..]].concat();
+        fs::write(folder.path().join("model"), damaged).unwrap();
+        run(predict)
+    };
+    let last = row_groups.len() - 1;
+    assert_eq!(succeeds(&mut flipped(middle(last / 2, "line"))), wanted);
+    assert!(refusal(Model::load(folder.path().join("model"))).contains("damaged"));
+    for at in [middle(0, "estimates"), middle(last, "group"), bytes.len() - 100] {
+        fails(&mut flipped(at), 2, &["model", "damaged"]);
+    }
+    for at in (0..bytes.len()).step_by(bytes.len() / 60) {
+        let output = flipped(at).output().unwrap();
+        assert!(
+            output.status.code() == Some(2) || (output.status.success() && output.stdout == wanted.as_bytes()),
+            "{at}"
+        );
+    }
+}
 
 /// The file is never written again: every later release must open it as it is.
 #[test]

@@ -8,7 +8,7 @@ use arrow_schema::DataType;
 use super::levels::Levels;
 use crate::{
     base::{error::Error, text::quote},
-    data::formula::Formula,
+    data::formula::{Formula, Origin},
     numeric::batch::MAX_TERMS,
 };
 
@@ -45,16 +45,22 @@ impl TermColumn {
         let part = |(variable, factor): (usize, Multiplier)| {
             let label = &formula.variables[variable].label;
             let name = |level: u32| levels[variable].as_ref().map_or("", |levels| &levels.names[level as usize]);
+            // `i(...)` names a baseline only in a fit that lacks the table's.
+            let is_implied = |baseline| {
+                formula.variables[variable].origin != Origin::Written
+                    && levels[variable].as_ref().is_some_and(|levels| levels.table_baseline == Some(baseline))
+            };
             match factor {
                 Multiplier::Number | Multiplier::Unseen => label.clone(),
                 Multiplier::Numbered(column) => format!("{label}[{}]", column + 1),
-                Multiplier::Level { level, baseline: None } => format!("{label}[{}]", name(level)),
-                Multiplier::Level { level, baseline: Some(baseline) } => {
+                Multiplier::Level { level, baseline: Some(baseline) } if !is_implied(baseline) => {
                     format!("{label}[{} vs {}]", name(level), name(baseline))
                 }
+                Multiplier::Level { level, .. } => format!("{label}[{}]", name(level)),
             }
         };
-        self.parts(formula).map(part).collect::<Vec<_>>().join(":")
+        let named = self.parts(formula).filter(|(variable, _)| formula.variables[*variable].origin.is_named());
+        named.map(part).collect::<Vec<_>>().join(":")
     }
 }
 
@@ -88,7 +94,9 @@ impl Coding {
         for seen in seen {
             let of_term = |(variables, contrasts): (&Vec<usize>, &Vec<bool>)| -> Vec<Vec<Multiplier>> {
                 let choices = |(&variable, &contrast): (&usize, &bool)| match &levels[variable] {
-                    Some(levels) if !(levels.truth && contrast) => factors(&seen[variable], levels, contrast),
+                    Some(levels) if !(levels.truth && contrast) => {
+                        factors(formula, variable, &seen[variable], levels, contrast)
+                    }
                     _ => match formula.variables[variable].expression.numbered_columns() {
                         Some(columns) => (0..columns as u32).map(Multiplier::Numbered).collect(),
                         None => vec![Multiplier::Number],
@@ -135,22 +143,45 @@ pub(crate) fn too_many_levels(formula: &Formula, seen: &Seen) -> Error {
     ))
 }
 
-fn factors(seen: &[u32], levels: &Levels, contrast: bool) -> Vec<Multiplier> {
+/// A category's columns in one term. Of collinear columns a fit leaves out the last, so that is where a `ref` goes
+/// that has a column. `i(...)` gives it none.
+fn factors(formula: &Formula, variable: usize, seen: &[u32], levels: &Levels, contrast: bool) -> Vec<Multiplier> {
     let Some(baseline) = levels.baseline_among(seen) else { return vec![Multiplier::Unseen; usize::from(!contrast)] };
-    let others = seen.iter().copied().filter(|&level| level != baseline);
-    let levels = (!contrast).then_some(baseline).into_iter().chain(others);
-    levels.map(|level| Multiplier::Level { level, baseline: contrast.then_some(baseline) }).collect()
+    let mut coded: Vec<u32> = seen.iter().copied().filter(|&level| level != baseline).collect();
+    match () {
+        _ if contrast => {}
+        _ if levels.baseline != Some(baseline) || formula.refs_come_first => coded.insert(0, baseline),
+        _ if formula.variables[variable].origin == Origin::Written => coded.push(baseline),
+        _ => {}
+    }
+    coded.into_iter().map(|level| Multiplier::Level { level, baseline: contrast.then_some(baseline) }).collect()
+}
+
+impl Formula {
+    /// Whether the `ref` of some category may have a column, whichever of the plain variables are categories too.
+    pub(crate) fn may_code_a_ref(&self) -> bool {
+        let contrasts = contrasts(self, &|variable| self.variables[variable].category.is_some());
+        let mut uses = self.terms.iter().flatten().zip(contrasts.iter().flatten());
+        uses.any(|(&variable, contrast)| !contrast && self.variables[variable].reference().is_some())
+    }
 }
 
 /// For each term and each of its variables, whether a category there has a baseline. As in R, it
 /// has one if an earlier term covers the rest of this one; and without an intercept, the first
-/// category has none.
+/// category has none. In `i(...)`, one with a multiplier never has a baseline, and one with a `ref`
+/// does not stand in for the intercept, since it lacks that level's column.
 fn contrasts(formula: &Formula, is_category: &dyn Fn(usize) -> bool) -> Vec<Vec<bool>> {
     let mut lacks_intercept = !formula.intercept && formula.effects.is_empty();
     let of_term = |(index, term): (usize, &Vec<usize>)| {
         let has_baseline = |&variable: &usize| {
             let covers = |earlier: &Vec<usize>| term.iter().all(|other| *other == variable || earlier.contains(other));
+            let own = &formula.variables[variable];
+            let is_exempt = match own.origin {
+                Origin::Indicators { multiplied } => multiplied || (lacks_intercept && own.reference().is_some()),
+                _ => false,
+            };
             is_category(variable)
+                && !is_exempt
                 && !std::mem::take(&mut lacks_intercept)
                 && (term.len() == 1 || formula.terms[..index].iter().any(covers))
         };

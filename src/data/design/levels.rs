@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use arrow_array::{ArrayRef, BooleanArray};
+use unicode_normalization::UnicodeNormalization;
 
-use super::{Plan, numbers::Numbers};
+use super::{Design, Plan, numbers::Numbers};
 use crate::{
     base::{
         error::{Result, refuse},
@@ -12,7 +13,7 @@ use crate::{
         text::{first_few, quote},
     },
     data::{
-        formula::Variable,
+        formula::{Origin, Variable},
         groups::Groups,
         input::{Conventions, Kind},
         labels::{Collation, Labels},
@@ -32,6 +33,11 @@ pub(crate) struct Levels {
     pub names: Vec<String>,
     /// The baseline that the formula asks for.
     pub baseline: Option<u32>,
+    /// The level that hypotheses measure from: that baseline, or else the first level of the whole table. It is `None`
+    /// if only other parts of the table have it.
+    pub table_baseline: Option<u32>,
+    /// The name of the whole table's first level.
+    pub first: Option<String>,
     /// Whether they are truth values, which are the numbers 0 and 1 wherever a category would have a baseline.
     pub truth: bool,
 }
@@ -67,9 +73,21 @@ impl Named {
     }
 }
 
+impl Design {
+    /// The columns of the categories that have no `ref`, each with whether `i(...)` leaves out its first level.
+    pub fn categories_without_ref(&self) -> Vec<(&str, bool)> {
+        let column = |(variable, levels): (&Variable, &Option<Levels>)| {
+            levels.as_ref().filter(|levels| !levels.truth && variable.reference().is_none())?;
+            let name = self.plan.names[*variable.expression.unchanged()?].as_str();
+            Some((name, variable.origin == Origin::Indicators { multiplied: false }))
+        };
+        self.plan.formula.variables.iter().zip(&self.values.levels).filter_map(column).collect()
+    }
+}
+
 impl Levels {
     pub fn new(labels: Labels) -> Result<Self> {
-        Ok(Self { names: labels.names()?, labels, baseline: None, truth: false })
+        Ok(Self { names: labels.names()?, labels, baseline: None, table_baseline: None, first: None, truth: false })
     }
 
     pub fn truth() -> Result<Self> {
@@ -82,7 +100,22 @@ impl Levels {
     pub fn of(labels: Labels, variable: &Variable, plan: &Plan) -> Result<Self> {
         let (levels, named) = (Self::new(labels)?, plan.named_levels(variable));
         let found = named.iter().map(|wanted| levels.find(wanted, plan, true)).collect::<Result<Vec<_>>>()?;
-        Ok(Self { baseline: variable.category.iter().flatten().next().and_then(|_| found[0]), ..levels })
+        let given = variable.expression.unchanged().and_then(|&need| plan.roles.first_levels.get(&plan.names[need]));
+        let (baseline, first) = (variable.reference().and_then(|_| found[0]), given.or(levels.names.first()).cloned());
+        let table_baseline = match (variable.reference(), given) {
+            (Some(_), _) => baseline,
+            (None, Some(name)) => levels.find_spelled(name, plan)?,
+            (None, None) => first.as_ref().map(|_| 0),
+        };
+        Ok(Self { baseline, table_baseline, first, ..levels })
+    }
+
+    /// The level that another part of the table spells so. Unlike a typed name, the text `01` does not find `1`.
+    fn find_spelled(&self, name: &str, plan: &Plan) -> Result<Option<u32>> {
+        match self.labels.values.data_type().is_string() {
+            true => Ok(self.names.iter().position(|own| own.nfc().eq(name.nfc())).map(|level| level as u32)),
+            false => self.find(name, plan, false),
+        }
     }
 
     /// The baseline of a fit that has seen these levels.

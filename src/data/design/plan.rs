@@ -49,6 +49,8 @@ pub(crate) struct Roles {
     pub family: Option<Family>,
     /// Those of the targets that are categories, as far as they are known.
     pub outcomes: Outcomes,
+    /// By column, the first level of the whole table, where these rows may lack it.
+    pub first_levels: BTreeMap<String, String>,
 }
 
 impl Roles {

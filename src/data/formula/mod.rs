@@ -4,6 +4,7 @@ mod arithmetic;
 mod bars;
 mod each;
 mod expression;
+mod indicators;
 mod matrices;
 mod names;
 mod parser;
@@ -16,6 +17,7 @@ pub(crate) use arithmetic::MAX_DEGREE;
 pub(crate) use bars::Instrumenting;
 pub(crate) use each::Each;
 pub(crate) use expression::{Basis, Expression, Lag, Operator};
+pub(crate) use indicators::Origin;
 pub(crate) use matrices::MatrixNames;
 pub(crate) use names::{Names, loose};
 use parser::Syntax;
@@ -40,6 +42,9 @@ pub(crate) struct Variable {
     pub expression: Expression<usize>,
     /// For `C(...)`: the baseline, if one is given.
     pub category: Option<Option<String>>,
+    pub origin: Origin,
+    /// What else a hypothesis may call a category: its column's name, and the call as it was written.
+    pub aliases: Vec<String>,
 }
 
 /// A formula over a table's columns.
@@ -59,6 +64,8 @@ pub(crate) struct Formula {
     /// The columns that each absorbed effect combines. With any, there is no intercept.
     pub effects: Vec<Vec<usize>>,
     pub instrumenting: Option<Instrumenting>,
+    /// Whether the column of a category's `ref` comes before its others, as in version 1 of saved models.
+    pub refs_come_first: bool,
 }
 
 impl<'a> Parsed<'a> {
@@ -106,7 +113,12 @@ pub(crate) fn column_or_arithmetic(text: &str, names: &Names<'_>) -> Result<Expr
 
 impl Variable {
     pub fn plain(label: &str, expression: Expression<usize>) -> Self {
-        Self { label: label.to_owned(), expression, category: None }
+        Self { label: label.to_owned(), expression, category: None, origin: Origin::Written, aliases: Vec::new() }
+    }
+
+    /// The level that the formula gives as its `ref`.
+    pub fn reference(&self) -> Option<&str> {
+        self.category.as_ref()?.as_deref()
     }
 }
 
@@ -127,7 +139,9 @@ impl Formula {
 
     /// A term as it is written.
     pub fn label_of(&self, term: usize) -> String {
-        self.terms[term].iter().map(|&variable| self.variables[variable].label.as_str()).collect::<Vec<_>>().join(":")
+        let named =
+            self.terms[term].iter().map(|&variable| &self.variables[variable]).filter(|own| own.origin.is_named());
+        named.map(|own| own.label.as_str()).collect::<Vec<_>>().join(":")
     }
 
     pub fn term_labels(&self) -> Vec<String> {

@@ -6,6 +6,7 @@ use super::{
     bars::Bars,
     each::Listing,
     expression::{Expression, Operator},
+    indicators::Indicators,
     words::{Name, Parser},
 };
 use crate::{
@@ -28,6 +29,7 @@ pub(super) struct Atom {
 pub(super) enum Node {
     Atom(Atom),
     Offset(Atom),
+    Indicators(Box<Indicators>),
     /// `each(...)`, whose listing the syntax holds.
     Each,
     /// `1` or `0`.
@@ -63,6 +65,7 @@ impl Node {
     pub fn atoms(&self, taken: bool) -> Vec<&Atom> {
         match self {
             Self::Atom(atom) | Self::Offset(atom) => vec![atom],
+            Self::Indicators(own) => [&own.category].into_iter().chain(&own.multiplier).collect(),
             Self::Intercept(_) | Self::Dot | Self::Each => Vec::new(),
             Self::Sum(parts) => {
                 let parts = parts.iter().filter(|(added, part)| taken || *added || !matches!(part, Self::Product(..)));
@@ -81,7 +84,7 @@ impl Node {
     fn is_several(&self) -> bool {
         match self {
             Self::Atom(atom) => atom.expression.columns().iter().any(|name| name.pattern),
-            Self::Offset(_) | Self::Intercept(_) | Self::Each => false,
+            Self::Offset(_) | Self::Indicators(_) | Self::Intercept(_) | Self::Each => false,
             Self::Dot | Self::Power(..) => true,
             Self::Sum(parts) => parts.len() > 1 || parts[0].1.is_several(),
             Self::Product(first, others) => {
@@ -192,6 +195,7 @@ impl Parser<'_> {
                 Node::Offset(Atom { span: start..self.at, expression, category: None, shortened: false })
             }
             "each" if self.eat_before(word, "(") => self.each(start)?,
+            "i" if self.eat_before(word, "(") => Node::Indicators(self.indicators(start)?.into()),
             _ => Node::Atom(self.factor()?),
         })
     }
@@ -243,11 +247,11 @@ impl Parser<'_> {
                 shortened = false;
                 if self.eat("(") && !self.eat(")") {
                     self.eat_before("reference", "=");
-                    baseline = Some(self.level()?);
+                    baseline = Some(self.level(&[')'])?);
                     self.expect(")", CATEGORY)?;
                 }
             } else if self.eat_before("ref", "=") || word == "relevel" {
-                baseline = Some(self.level()?);
+                baseline = Some(self.level(&[')'])?);
             } else {
                 return Err(self.error(CATEGORY));
             }
@@ -256,10 +260,10 @@ impl Parser<'_> {
         Ok(Some(Atom { span: start..self.at, expression, category: Some(baseline), shortened }))
     }
 
-    /// Text in quotes, or else all up to the next bracket.
-    fn level(&mut self) -> Result<String> {
+    /// Text in quotes, or else all up to one of these `ends`.
+    pub(super) fn level(&mut self, ends: &[char]) -> Result<String> {
         let level = self.string()?.unwrap_or_else(|| {
-            let bare = self.rest().split(')').next().unwrap_or_default().trim_end();
+            let bare = self.rest().split(ends).next().unwrap_or_default().trim_end();
             self.at += bare.len();
             bare
         });

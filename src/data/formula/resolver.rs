@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::{
-    Each, Expression, Formula, MAX_TARGETS, MatrixNames, Names, Operator, Variable,
+    Each, Expression, Formula, MAX_TARGETS, MatrixNames, Names, Operator, Origin, Variable,
     parser::{Atom, Join, Node, Syntax},
     words::{Name, error_at},
 };
@@ -33,7 +33,7 @@ pub(super) struct Resolver<'a> {
     reserved: HashSet<usize>,
     /// Those, and all that the formula names.
     used: HashSet<usize>,
-    variables: Vec<Variable>,
+    pub variables: Vec<Variable>,
     offsets: Vec<Expression<usize>>,
     pub intercept: bool,
     products: usize,
@@ -106,7 +106,7 @@ impl<'a> Resolver<'a> {
         let mut terms = self.terms(&syntax.terms, true, true)?;
         let instrumenting = self.instrumenting(&syntax.bars, &terms)?;
         terms.splice(..0, instrumenting.iter().flat_map(|own| own.instrumented.clone()));
-        terms.sort_by_key(Vec::len);
+        terms.sort_by_key(|term| term.iter().filter(|&&variable| self.variables[variable].origin.is_named()).count());
         self.intercept &= effects.is_empty();
         if terms.is_empty() && !self.intercept && effects.is_empty() {
             refuse!("the formula has no terms and no intercept");
@@ -124,6 +124,7 @@ impl<'a> Resolver<'a> {
             each,
             effects,
             instrumenting,
+            refs_come_first: false,
         };
         Ok(formula.without_unused_variables())
     }
@@ -205,6 +206,11 @@ impl<'a> Resolver<'a> {
                 label + &self.text[at..atom.span.end]
             }
         };
+        let mut aliases = Vec::new();
+        if let (Some(_), Expression::Column(name)) = (&atom.category, &atom.expression) {
+            aliases.push(matched(name).map_or(name.text.as_str(), |(_, matched)| matched).to_owned());
+            aliases.extend((!name.pattern).then(|| self.text[atom.span.clone()].to_owned()));
+        }
         let mut expression = atom.expression.clone();
         expression.rewrite(&mut |part| {
             let Expression::Column(name) = part else { return };
@@ -218,13 +224,15 @@ impl<'a> Resolver<'a> {
             Some((Stand::Column(column), _)) => Ok(column),
             _ => self.find(name),
         })?;
-        Ok(Variable { label, expression, category: atom.category.clone() })
+        Ok(Variable { label, expression, category: atom.category.clone(), origin: Origin::Written, aliases })
     }
 
     fn intern(&mut self, variable: Variable) -> Vec<usize> {
         let known = &mut self.variables;
-        let same =
-            |other: &Variable| (&other.expression, &other.category) == (&variable.expression, &variable.category);
+        let same = |other: &Variable| {
+            (&other.expression, &other.category, other.origin)
+                == (&variable.expression, &variable.category, variable.origin)
+        };
         vec![(0..known.len()).find(|&at| Some(at) != self.each.1 && same(&known[at])).unwrap_or_else(|| {
             known.push(variable);
             known.len() - 1
@@ -241,6 +249,7 @@ impl<'a> Resolver<'a> {
                     terms.add(self.intern(variable))?;
                 }
             }
+            Node::Indicators(own) => terms.add(self.indicators(own)?)?,
             Node::Offset(atom) if !(added && alone) => {
                 let why = "an offset can only be added; put its sign or its product inside, as in offset(-a * b)";
                 return Err(error_at(self.text, atom.span.clone(), why));

@@ -1,6 +1,6 @@
 //! Hypotheses as users write them, and what they ask of each fit's columns.
 //!
-//! `arm[b]` is a level's effect and not a column, so it means the same whichever baseline a fit has.
+//! `arm[b]` is a level's effect beside one baseline for the whole table, so it means the same in every fit.
 
 mod parser;
 
@@ -12,11 +12,14 @@ use crate::{
         text::{nearest, quote},
     },
     data::{
-        design::{Design, Multiplier, TermColumn},
+        design::{Design, Levels, Multiplier, TermColumn},
         formula::Formula,
     },
     numeric::inference::hypothesis::{Constraint, Hypothesis},
 };
+
+/// Weights such as thirds sum to zero only to within this share of their sizes.
+const CANCELLED: f64 = 1e-12;
 
 /// A hypothesis whose terms are the formula's, but which has not yet met the data's levels.
 pub(crate) struct Stated<'a> {
@@ -153,7 +156,52 @@ pub(crate) fn spellings(wanted: &str) -> impl Iterator<Item = &str> {
 }
 
 impl Bound<'_> {
-    /// What it says of the fits with one layout; `None` if they lack a level that it names, or a term that it tests.
+    /// Whether a sum depends on the table's baseline of a category whose levels it names, in fits that have another.
+    ///
+    /// A level's effect is its mean less the baseline's, and a term without the category is taken at the baseline. So
+    /// the baseline cancels in `arm[b] - arm[c]` and in `Intercept + arm[b]`, but not in `arm[b]`.
+    fn needs_lost_baseline(&self, parts: &[Part], seen: &[Vec<u32>]) -> bool {
+        let Design { plan, coding, values, .. } = self.design;
+        let terms = &plan.formula.terms;
+        let has_baseline = |term: usize, variable| {
+            terms[term].iter().zip(&coding.contrasts[term]).any(|own| own == (&variable, &true))
+        };
+        let choices = |part: &Part| -> Vec<(usize, Choice)> {
+            part.term.iter().flat_map(|&term| terms[term].iter().copied()).zip(part.choices.iter().copied()).collect()
+        };
+        let depends_on = |variable: usize| {
+            // For each choice of the other variables, the weights on the baseline.
+            let (mut weights, mut is_named): (Vec<(Vec<(usize, Choice)>, f64)>, _) = (Vec::new(), false);
+            for part in parts {
+                let (own, others): (Vec<_>, Vec<_>) = choices(part).into_iter().partition(|own| own.0 == variable);
+                let is_wider = |term: usize| {
+                    has_baseline(term, variable)
+                        && terms[term].iter().filter(|own| **own != variable).eq(others.iter().map(|own| &own.0))
+                };
+                match (&own[..], part.term) {
+                    ([(_, Choice::Level(_))], Some(term)) if has_baseline(term, variable) => {
+                        weights.push((others, -part.factor));
+                        is_named = true;
+                    }
+                    ([], _) if (0..terms.len()).any(is_wider) => weights.push((others, part.factor)),
+                    _ => {}
+                }
+            }
+            let remains = |(others, _): &(Vec<_>, f64)| {
+                let alike = || weights.iter().filter(|own| own.0 == *others).map(|own| own.1);
+                alike().sum::<f64>().abs() > CANCELLED * alike().map(f64::abs).sum::<f64>()
+            };
+            is_named && weights.iter().any(remains)
+        };
+        values.levels.iter().enumerate().any(|(variable, levels)| {
+            let is_lost =
+                |levels: &Levels| !levels.truth && levels.baseline_among(&seen[variable]) != levels.table_baseline;
+            levels.as_ref().is_some_and(is_lost) && depends_on(variable)
+        })
+    }
+
+    /// What it says of the fits with one layout; `None` if they lack a level that it names or measures from, or a term
+    /// that it tests.
     pub fn of_layout(&self, layout: usize) -> Option<Hypothesis> {
         let (formula, coding) = (&self.design.plan.formula, &self.design.coding);
         let (layout, first) = (&coding.layouts[layout], usize::from(formula.intercept));
@@ -165,6 +213,9 @@ impl Bound<'_> {
         };
         let mut constraints = Vec::new();
         for (parts, constant) in &self.sums {
+            if self.needs_lost_baseline(parts, &layout.seen) {
+                return None;
+            }
             // A whole term has a constraint for each way to fill in what it leaves open.
             let mut own: Vec<(Vec<Multiplier>, Constraint)> = Vec::new();
             let is_whole = parts[0].choices.contains(&Choice::All);

@@ -5,7 +5,7 @@ use crate::{
         error::{Error, Result},
         text::{first_few, nearest, quote},
     },
-    data::formula::Formula,
+    data::formula::{Formula, Origin},
 };
 
 /// Brackets within brackets.
@@ -142,14 +142,21 @@ impl<'a> Parser<'a> {
 
     /// The variable, or else the intercept, whose name takes up the most of what comes next; and what is then left.
     fn name(&self) -> Option<(Option<usize>, &'a str)> {
-        let variables = self.formula.variables.iter().enumerate().map(|(index, own)| (Some(index), own.label.as_str()));
-        let names = variables.chain(INTERCEPT.into_iter().filter(|_| self.formula.intercept).map(|name| (None, name)));
-        let found = names.flat_map(|(index, name)| {
-            [false, true]
-                .into_iter()
-                .filter_map(move |any_case| Some((after(self.rest, name, any_case)?, any_case, index)))
+        let variables = || self.formula.variables.iter().enumerate().filter(|(_, own)| own.origin.is_named());
+        let labels = variables().map(|(index, own)| (Some(index), own.label.as_str(), false));
+        let intercept = INTERCEPT.into_iter().filter(|_| self.formula.intercept).map(|name| (None, name, false));
+        let aliases =
+            variables().flat_map(|(index, own)| own.aliases.iter().map(move |name| (Some(index), name.as_str(), true)));
+        let found = labels.chain(intercept).chain(aliases).flat_map(|(index, name, is_alias)| {
+            [false, true].into_iter().filter_map(move |any_case| {
+                let rest = after(self.rest, name, any_case)?;
+                Some(((rest.len(), any_case, is_alias), index, rest))
+            })
         });
-        found.min_by_key(|(rest, any_case, _)| (rest.len(), *any_case)).map(|(rest, _, index)| (index, rest))
+        let found: Vec<_> = found.collect();
+        let &(rank @ (.., is_alias), index, rest) = found.iter().min_by_key(|(rank, ..)| *rank)?;
+        // An alias that two variables share names neither.
+        (!is_alias || found.iter().all(|other| other.0 != rank || other.1 == index)).then_some((index, rest))
     }
 
     fn reference(&mut self) -> Result<Reference> {
@@ -159,6 +166,9 @@ impl<'a> Parser<'a> {
             self.rest = rest;
             let Some(variable) = variable else { return Ok(Reference { term: None, picks: Vec::new() }) };
             picks.push((variable, self.pick()?));
+            if self.formula.variables[variable].origin == (Origin::Indicators { multiplied: true }) {
+                picks.push((variable + 1, None));
+            }
             if !self.take(":") {
                 break;
             }

@@ -5,6 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use super::Data;
 use crate::base::error::{Error, Result, refuse};
 
 /// One file of a table, and the values that its `key=value` folders give to all of its rows.
@@ -25,28 +26,83 @@ const ENDINGS: [&str; 10] = ["csv", "tsv", "txt", "psv", "parquet", "pq", "arrow
 
 const WILDCARDS: [char; 3] = ['*', '?', '['];
 
-pub(super) fn members(path: &Path) -> Result<Vec<Member>> {
-    let (text, mut files) = (path.to_string_lossy(), Vec::new());
-    let mut given = path.iter().filter(|name| *name != ".").count();
+const VISIBLE: glob::MatchOptions =
+    glob::MatchOptions { case_sensitive: true, require_literal_separator: false, require_literal_leading_dot: true };
+
+/// What a folder or a glob holds.
+#[derive(Default)]
+struct Listing {
+    files: Vec<PathBuf>,
+    /// The real paths of the folders whose tables are all taken.
+    folders: Vec<PathBuf>,
+}
+
+fn is_glob(path: &Path) -> bool {
+    path.to_string_lossy().contains(WILDCARDS) && !path.exists()
+}
+
+/// `None` if the path is neither a folder nor a glob.
+fn list(path: &Path) -> Result<Option<Listing>> {
+    let mut listing = Listing::default();
     if path.is_dir() {
-        walk(path, &mut Vec::new(), &mut files)?;
-    } else if path.exists() || !text.contains(WILDCARDS) {
-        return Ok(vec![Member { path: path.to_owned(), partitions: Vec::new() }]);
-    } else {
-        given = path
-            .iter()
-            .filter(|name| *name != ".")
-            .take_while(|name| !name.to_string_lossy().contains(WILDCARDS))
-            .count();
-        let visible = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
-        for found in glob::glob_with(&text, visible).map_err(input)? {
+        walk(path, &mut Vec::new(), &mut listing)?;
+    } else if is_glob(path) {
+        for found in glob::glob_with(&path.to_string_lossy(), VISIBLE).map_err(input)? {
             match found.map_err(input)? {
                 found if is_bookkeeping(&found) => {}
-                folder if folder.is_dir() => walk(&folder, &mut Vec::new(), &mut files)?,
-                file => files.push(file),
+                folder if folder.is_dir() => walk(&folder, &mut Vec::new(), &mut listing)?,
+                file => listing.files.push(file),
             }
         }
+    } else {
+        return Ok(None);
     }
+    Ok(Some(listing))
+}
+
+impl Data {
+    /// The files that would be read, and the folder or glob that they are found by.
+    pub(crate) fn paths(&self) -> Result<Vec<PathBuf>> {
+        let mut paths = self.files()?;
+        if let Self::Path(path) = self
+            && !paths.contains(path)
+        {
+            paths.push(path.clone());
+        }
+        Ok(paths)
+    }
+
+    /// Whether a `new` file, given by its real path, would be among the files of a folder or a glob once it is written.
+    pub(crate) fn would_read(&self, new: &Path) -> bool {
+        let Self::Path(table) = self else { return false };
+        let (Some(folder), Some(name), false) = (new.parent(), new.file_name(), is_bookkeeping(new)) else {
+            return false;
+        };
+        let Ok(Some(listing)) = list(table) else { return false };
+        let is_matched = || {
+            let pattern = glob::Pattern::new(table.file_name()?.to_str().filter(|last| *last != "**")?).ok()?;
+            // `a/**` finds the folders below `a`, but `a/**/*.csv` also finds the files in `a` itself.
+            let parent = table.parent()?;
+            let itself = parent.ancestors().find(|step| !step.ends_with("**"))?;
+            let folders = [parent, itself].into_iter().flat_map(|own| match own.to_str() {
+                Some("") => vec![PathBuf::from(".")],
+                own => own.and_then(|own| glob::glob_with(own, VISIBLE).ok()).into_iter().flatten().flatten().collect(),
+            });
+            let mut folders = folders.filter_map(|found| found.canonicalize().ok());
+            Some(pattern.matches(name.to_str()?) && folders.any(|found| found == folder))
+        };
+        (has_table_name(new) && listing.folders.iter().any(|own| own == folder))
+            || (is_glob(table) && is_matched() == Some(true))
+    }
+}
+
+pub(super) fn members(path: &Path) -> Result<Vec<Member>> {
+    let Some(Listing { mut files, .. }) = list(path)? else {
+        return Ok(vec![Member { path: path.to_owned(), partitions: Vec::new() }]);
+    };
+    let is_folder = path.is_dir();
+    let steps = path.iter().filter(|name| *name != ".");
+    let given = steps.take_while(|name| is_folder || !name.to_string_lossy().contains(WILDCARDS)).count();
     if files.is_empty() {
         refuse!("no CSV, Parquet or Arrow file is there");
     }
@@ -89,24 +145,30 @@ fn is_bookkeeping(path: &Path) -> bool {
     name.starts_with(['.', '_']) && !(name.contains('=') && path.is_dir())
 }
 
+/// Whether a file in a table's folder is named like a part of the table.
+fn has_table_name(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    let ending = name.trim_end_matches(".gz").trim_end_matches(".zst").rsplit_once('.').map(|(_, ending)| ending);
+    ending.is_none_or(|ending| ENDINGS.contains(&ending)) && !name.starts_with("readme")
+}
+
 /// `entered` are the real folders on the way here, to one of which a link may lead back.
-fn walk(folder: &Path, entered: &mut Vec<PathBuf>, files: &mut Vec<PathBuf>) -> Result<()> {
+fn walk(folder: &Path, entered: &mut Vec<PathBuf>, listing: &mut Listing) -> Result<()> {
     let real = folder.canonicalize().map_err(input)?;
     if entered.contains(&real) {
         return Ok(());
     }
     refuse_logged(&real)?;
+    listing.folders.push(real.clone());
     entered.push(real);
     for entry in folder.read_dir().map_err(input)? {
         let path = entry.map_err(input)?.path();
-        let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-        let ending = name.trim_end_matches(".gz").trim_end_matches(".zst").rsplit_once('.').map(|(_, ending)| ending);
         if is_bookkeeping(&path) {
             continue;
         } else if path.is_dir() {
-            walk(&path, entered, files)?;
-        } else if ending.is_none_or(|ending| ENDINGS.contains(&ending)) && !name.starts_with("readme") {
-            files.push(path);
+            walk(&path, entered, listing)?;
+        } else if has_table_name(&path) {
+            listing.files.push(path);
         }
     }
     entered.pop();

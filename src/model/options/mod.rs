@@ -209,6 +209,11 @@ pub struct Options {
     #[cfg_attr(feature = "cli", arg(skip))]
     #[serde(skip_serializing)]
     pub digits: Option<crate::data::labels::Digits>,
+    /// The first level of each column that is a category, where it was found from more rows than this table has.
+    #[doc(hidden)]
+    #[cfg_attr(feature = "cli", arg(skip))]
+    #[serde(skip_serializing)]
+    pub first_levels: std::collections::BTreeMap<String, String>,
     /// The fits' covariances will be wanted, and keeping them saves fitting again.
     #[doc(hidden)]
     #[cfg_attr(feature = "cli", arg(skip))]
@@ -278,6 +283,7 @@ impl Default for Options {
             partial: false,
             prior: None,
             outcomes: Default::default(),
+            first_levels: Default::default(),
             digits: None,
             covariances: false,
             guarded: false,
@@ -319,9 +325,9 @@ impl Options {
         self.l1_ratio.unwrap_or(0.5)
     }
 
-    /// The files that a fit of `data` would read.
+    /// The files that a fit of `data` would read, and the folders and globs that it finds them by.
     pub(crate) fn files(&self, data: &Data) -> Result<Vec<PathBuf>> {
-        let all = self.matrix.iter().map(Matrix::files).chain([data.files()]);
+        let all = self.matrix.iter().map(Matrix::files).chain([data.paths()]);
         Ok(all.collect::<Result<Vec<_>>>()?.concat())
     }
 

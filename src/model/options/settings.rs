@@ -160,6 +160,7 @@ impl Options {
             partial: self.partial,
             family: self.family,
             outcomes: self.outcomes.clone(),
+            first_levels: self.first_levels.clone(),
         }
     }
 

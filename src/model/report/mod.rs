@@ -50,7 +50,7 @@ impl Model {
     /// never if it is an input.
     pub fn save_report(&self, path: impl AsRef<Path>) -> Result<String> {
         let (destination, page) = (Destination::new(path.as_ref(), &self.origin.files)?, self.report()?);
-        destination.file().write_all(page.as_bytes()).map_err(Error::Output)?;
+        destination.writer().write_all(page.as_bytes()).map_err(Error::Output)?;
         destination.commit().map(|()| page)
     }
 

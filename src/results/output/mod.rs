@@ -1,17 +1,22 @@
 //! Writes tables as they are made, encoding them on all threads.
 
 mod file;
-mod parquet;
+pub(super) mod parquet;
 mod system;
 mod terminal;
 mod text;
 
 use std::{io::Write, path::Path, sync::Arc};
 
-use ::parquet::{arrow::arrow_writer::ArrowRowGroupWriterFactory, file::writer::SerializedFileWriter};
+use ::parquet::{
+    arrow::arrow_writer::ArrowRowGroupWriterFactory,
+    file::{properties::DEFAULT_CREATED_BY, writer::SerializedFileWriter},
+};
 use arrow_array::RecordBatch;
 use arrow_schema::SchemaRef;
 pub use file::Destination;
+#[cfg(feature = "cli")]
+pub(crate) use file::Named;
 use terminal::Preview;
 #[cfg(feature = "cli")]
 pub(crate) use terminal::aligned;
@@ -66,7 +71,8 @@ impl<W: Write + Send> Writer<W> {
             Format::Table => Self::Table(out, Preview::new(Arc::clone(schema))),
             Format::Csv => out.write_all(&text::csv_header(schema)).map(|()| Self::Csv(out))?,
             Format::Json => out.write_all(b"[").map(|()| Self::Json(out, false))?,
-            Format::Parquet => parquet::open(out, schema).map(|(file, factory)| Self::Parquet(file.into(), factory))?,
+            Format::Parquet => parquet::open(out, schema, DEFAULT_CREATED_BY)
+                .map(|(file, factory)| Self::Parquet(file.into(), factory))?,
             Format::Arrow => Self::Arrow(arrow_ipc::writer::FileWriter::try_new(out, schema)?.into()),
         })
     }
@@ -98,19 +104,13 @@ impl<W: Write + Send> Writer<W> {
         }
     }
 
-    /// Adds to a Parquet file's metadata.
-    pub fn note(&mut self, key: &str, value: String) {
-        if let Self::Parquet(file, _) = self {
-            file.append_key_value_metadata(::parquet::file::metadata::KeyValue::new(key.to_owned(), value));
-        }
-    }
-
     pub fn finish(self) -> Result<()> {
         let mut out = match self {
             Self::Table(mut out, preview) => out.write_all(preview.render().as_bytes()).map(|()| out)?,
             Self::Csv(out) => out,
             Self::Json(mut out, _) => out.write_all(b"\n]\n").map(|()| out)?,
-            Self::Parquet(file, _) => file.into_inner()?,
+            // `into_inner` would turn a failed write into text.
+            Self::Parquet(mut file, _) => return Ok(file.finish().map(drop)?),
             Self::Arrow(file) => file.into_inner()?,
         };
         Ok(out.flush()?)

@@ -38,11 +38,14 @@ impl From<ParquetError> for Error {
     }
 }
 
-pub(super) fn open<W: Write + Send>(
+/// The footer will say that the file was `created_by` this.
+pub(crate) fn open<W: Write + Send>(
     out: W,
     schema: &SchemaRef,
+    created_by: &str,
 ) -> Result<(SerializedFileWriter<W>, ArrowRowGroupWriterFactory)> {
     let mut properties = WriterProperties::builder()
+        .set_created_by(created_by.to_owned())
         .set_compression(Compression::SNAPPY)
         .set_statistics_enabled(EnabledStatistics::Chunk)
         .set_write_batch_size(8192);
@@ -66,7 +69,7 @@ pub(super) fn open<W: Write + Send>(
     Ok(ArrowWriter::try_new(out, Arc::clone(schema), Some(properties.build()))?.into_serialized_writer()?)
 }
 
-pub(super) fn encode(factory: &ArrowRowGroupWriterFactory, batch: &RecordBatch) -> Result<Vec<ArrowColumnChunk>> {
+pub(crate) fn encode(factory: &ArrowRowGroupWriterFactory, batch: &RecordBatch) -> Result<Vec<ArrowColumnChunk>> {
     // The row group's number matters only to encryption.
     let writers = factory.create_column_writers(0)?;
     let columns = batch.schema_ref().fields().iter().zip(batch.columns()).zip(writers);
@@ -78,7 +81,7 @@ pub(super) fn encode(factory: &ArrowRowGroupWriterFactory, batch: &RecordBatch) 
         .collect()
 }
 
-pub(super) fn append<W: Write + Send>(
+pub(crate) fn append<W: Write + Send>(
     file: &mut SerializedFileWriter<W>,
     columns: Vec<ArrowColumnChunk>,
     limit: &Limit,

@@ -18,10 +18,16 @@ use parquet::{
         push_decoder::ParquetPushDecoderBuilder,
     },
     errors::ParquetError,
-    file::reader::{ChunkReader, Length},
+    file::{
+        metadata::ParquetMetaDataReader,
+        reader::{ChunkReader, Length},
+    },
 };
 
-use super::{HEADER_KEY, Header, VERSION, VERSION_KEY};
+use super::{
+    HEADER_KEY, Header, VERSION, VERSION_KEY,
+    checksums::{Checksums, WRITER, read_footer},
+};
 use crate::{
     base::{
         error::{Error, Result, refuse},
@@ -36,6 +42,8 @@ const FORMAT: &str = "a saved model";
 pub(crate) struct SavedFile {
     /// It stays open, so that a model that replaces it meanwhile does no harm.
     source: Source,
+    /// A file from an earlier release has none.
+    checksums: Option<Checksums>,
     metadata: ArrowReaderMetadata,
     pub header: Header,
 }
@@ -58,28 +66,31 @@ impl SavedFile {
         Self::new(Source::Bytes(bytes.into()))
     }
 
-    fn new(mut source: Source) -> Result<Self> {
+    fn new(source: Source) -> Result<Self> {
         const FOREIGN: &str = "it is not a saved model; --save writes those";
         if source.read(0..4).is_ok_and(|start| start != b"PAR1"[..]) {
             refuse!("{FOREIGN}");
         }
-        let metadata = decode(FORMAT, || match &mut source {
-            Source::File(file) => {
-                ArrowReaderMetadata::load(file.get_mut().unwrap_or_else(PoisonError::into_inner), Default::default())
-            }
-            Source::Bytes(bytes) => ArrowReaderMetadata::load(bytes, Default::default()),
+        let (footer, checksums) = decode(FORMAT, || read_footer(source.length(), &|range| source.read(range)))?;
+        let metadata = decode(FORMAT, || {
+            ArrowReaderMetadata::try_new(ParquetMetaDataReader::decode_metadata(&footer)?.into(), Default::default())
         })?;
         let entries = metadata.metadata().file_metadata().key_value_metadata().map_or(&[][..], Vec::as_slice);
         let entry = |key: &str| entries.iter().find(|entry| entry.key == key).and_then(|entry| entry.value.as_deref());
         let header = match entry(VERSION_KEY).map(|version| (version, version.parse())) {
             None => refuse!("{FOREIGN}"),
-            Some((_, Ok(VERSION))) => decode(FORMAT, || serde_json::from_str(entry(HEADER_KEY).unwrap_or_default()))?,
+            Some((_, Ok(version @ 1..=VERSION))) => {
+                Header { version, ..decode(FORMAT, || serde_json::from_str(entry(HEADER_KEY).unwrap_or_default()))? }
+            }
             Some((version, _)) => refuse!(
                 "it is in version {} of the model format, which is newer than the version {VERSION} that this manyfit reads; upgrade manyfit",
                 printable(version, 20)
             ),
         };
-        Ok(Self { source, metadata, header })
+        if checksums.is_none() && metadata.metadata().file_metadata().created_by() == Some(WRITER) {
+            return Err(damaged("its checksums are missing"));
+        }
+        Ok(Self { source, checksums, metadata, header })
     }
 
     pub fn schema(&self) -> &SchemaRef {
@@ -145,6 +156,14 @@ impl SavedFile {
         Ok(batches)
     }
 
+    /// Some bytes of its pages, which have passed any checksums.
+    fn read(&self, range: Range<u64>) -> Result<Bytes, ParquetError> {
+        match &self.checksums {
+            Some(checksums) => checksums.read(range, &|blocks| self.source.read(blocks)),
+            None => self.source.read(range),
+        }
+    }
+
     fn decode(
         &self,
         row_group: usize,
@@ -164,7 +183,7 @@ impl SavedFile {
         loop {
             match decoder.try_decode()? {
                 DecodeResult::NeedsData(ranges) => {
-                    let bytes = ranges.iter().map(|range| self.source.read(range.clone())).collect::<Result<_, _>>()?;
+                    let bytes = ranges.iter().map(|range| self.read(range.clone())).collect::<Result<_, _>>()?;
                     decoder.push_ranges(ranges, bytes)?;
                 }
                 DecodeResult::Data(batch) => batches.push(batch),
@@ -175,6 +194,13 @@ impl SavedFile {
 }
 
 impl Source {
+    fn length(&self) -> u64 {
+        match self {
+            Self::File(file) => Length::len(&*file.lock().unwrap_or_else(PoisonError::into_inner)),
+            Self::Bytes(bytes) => Length::len(bytes),
+        }
+    }
+
     fn read(&self, range: Range<u64>) -> Result<Bytes, ParquetError> {
         // A damaged length must not be taken for memory to reserve.
         fn within(all: &impl ChunkReader, range: Range<u64>) -> Result<Bytes, ParquetError> {

@@ -1,5 +1,6 @@
 //! Saved models: one Parquet file, with a row for each fit and the rest in its metadata. `docs/saved.md` has the format.
 
+mod checksums;
 mod columns;
 mod effects;
 mod file;
@@ -10,14 +11,16 @@ pub(crate) use file::SavedFile;
 pub(crate) use restore::Restored;
 use serde::{Deserialize, Serialize};
 pub(super) use write::records;
+pub(crate) use write::save;
 
 use crate::data::{
     design::{Listed, NamedQuantities, Plan, Quantities},
     input::{Conventions, Kind},
 };
 
-/// Goes up when earlier releases would misread a file. Every later release must still open the earlier versions.
-const VERSION: u32 = 1;
+/// The newest version of the format. It goes up when earlier releases would misread a file, and a file gets the lowest
+/// that is right for it. Every later release must still open the earlier versions.
+const VERSION: u32 = 2;
 
 const VERSION_KEY: &str = "manyfit.format";
 const HEADER_KEY: &str = "manyfit.model";
@@ -28,12 +31,18 @@ const LEVELS_KEY: &str = "manyfit.levels";
 /// The same for truth values that are a category only where each gets a column.
 const TRUTH_KEY: &str = "manyfit.truth";
 
+/// More metadata of a column of levels: the first level of the table, which perhaps no fit has seen.
+const FIRST_LEVEL_KEY: &str = "manyfit.first";
+
 /// The columns of a fit's permutation p-values.
 const PERMUTED: [&str; 2] = ["permutation_p_values", "family_p_values"];
 
 /// What all the fits of a file share.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct Header {
+    /// That of the format, which has an entry of its own in the metadata.
+    #[serde(skip)]
+    version: u32,
     pub formula: String,
     /// The input's columns that the formula and the options use, in its order.
     pub columns: Vec<String>,
@@ -83,6 +92,7 @@ impl Header {
         };
         let matrices = plan.roles.matrices.iter().filter(|matrix| !matrix.is_column).map(saved).collect();
         Self {
+            version: if plan.formula.may_code_a_ref() && !plan.formula.refs_come_first { 2 } else { 1 },
             formula,
             columns,
             options,
@@ -99,15 +109,11 @@ impl Header {
         self.matrices.iter().map(|own| Listed::new(&own.name, own.by_id, &own.variables)).collect()
     }
 
-    /// The file's metadata.
-    pub fn entries(&self) -> Vec<(&'static str, String)> {
-        vec![(VERSION_KEY, VERSION.to_string()), (HEADER_KEY, serde_json::json!(self).to_string())]
-    }
-
     /// Tells a plan that was made from the columns' names what their values were like.
     pub fn inform(&self, plan: &mut Plan) {
         let kinds: std::collections::HashMap<_, _> = self.kinds.iter().cloned().collect();
         plan.kinds = plan.names.iter().map(|name| kinds.get(name).copied().unwrap_or_default()).collect();
         plan.learning.learn(self.conventions);
+        plan.formula.refs_come_first = self.version == 1;
     }
 }

@@ -1,11 +1,12 @@
 //! From a saved model's rows to a design without rows, and its fits.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use arrow_array::{Array, ArrayRef, ListArray, RecordBatch, UInt32Array, cast::AsArray};
+use arrow_schema::FieldRef;
 use hashbrown::HashMap;
 
-use super::{LEVELS_KEY, SavedFile, TRUTH_KEY, columns::Columns, effects, file::damaged};
+use super::{FIRST_LEVEL_KEY, LEVELS_KEY, SavedFile, TRUTH_KEY, columns::Columns, effects, file::damaged};
 use crate::{
     base::{error::Result, progress::Progress},
     data::{
@@ -71,10 +72,20 @@ impl SavedFile {
         }
     }
 
+    /// By column, the first level of the table that was fitted. A file from an earlier release does not say.
+    fn first_levels(&self, plan: &Plan) -> BTreeMap<String, String> {
+        let of_field = |field: &FieldRef| {
+            let (label, first) = (field.metadata().get(LEVELS_KEY)?, field.metadata().get(FIRST_LEVEL_KEY)?);
+            let variable = plan.formula.variables.iter().find(|own| own.label == *label)?;
+            Some((plan.names[*variable.expression.unchanged()?].clone(), first.clone()))
+        };
+        self.schema().fields().iter().filter_map(of_field).collect()
+    }
+
     /// The fits of those among `all` its groups that are `wanted`, in rising order.
     pub fn restore(
         &self,
-        plan: Plan,
+        mut plan: Plan,
         all: &Groups,
         wanted: &[usize],
         (spec, prior): (&Spec, Option<Prior>),
@@ -105,6 +116,7 @@ impl SavedFile {
                     .ok_or_else(|| damaged("it does not suit its formula"))?,
             );
         }
+        plan.roles.first_levels = self.first_levels(&plan);
         let Coded { levels, seen, layouts } = Coded::new(&plan, &batches, &places)?;
         let (mut values, mut effects) =
             (Values::of_columns(groups, Vec::new(), levels), effects::Coded::new(&plan, &batches)?);

@@ -1,17 +1,37 @@
-//! A saved model's rows.
+//! A saved model's rows, and the file that they go into.
 
-use std::sync::Arc;
+use std::{io::Write, sync::Arc};
 
 use arrow_array::{ArrayRef, Float64Array, ListArray, UInt32Array};
 use arrow_buffer::OffsetBuffer;
 use arrow_schema::Field;
+use parquet::file::metadata::KeyValue;
 
-use super::{LEVELS_KEY, PERMUTED, TRUTH_KEY};
-use crate::{
-    base::error::Result,
-    numeric::fits::{Record, Route},
-    results::tables::{Dependent, Entry, PerFit, TableBuilder},
+use super::{
+    FIRST_LEVEL_KEY, HEADER_KEY, Header, LEVELS_KEY, PERMUTED, TRUTH_KEY, VERSION_KEY,
+    checksums::{Checksummed, WRITER},
 };
+use crate::{
+    base::{error::Result, memory::Limit, parallel::pipeline},
+    numeric::fits::{Record, Route},
+    results::{
+        output::parquet::{append, encode, open},
+        tables::{Chunks, Dependent, Entry, PerFit, TableBuilder},
+    },
+};
+
+/// Writes the file of a model whose rows are in `chunks`. `out` needs no buffer.
+pub(crate) fn save(chunks: Chunks<'_>, header: &Header, out: &mut (dyn Write + Send), limit: &Limit) -> Result<()> {
+    let (mut file, factory) = open(Checksummed::new(out), &chunks.schema, WRITER)?;
+    pipeline(chunks.jobs, |job| encode(&factory, &job()?.batch), |columns| append(&mut file, columns, limit))?;
+    for (key, value) in [(VERSION_KEY, header.version.to_string()), (HEADER_KEY, serde_json::json!(header).to_string())]
+    {
+        file.append_key_value_metadata(KeyValue::new(key.to_owned(), value));
+    }
+    file.inner_mut().expect_footer();
+    file.finish()?;
+    Ok(file.inner_mut().finish()?)
+}
 
 /// Adds the columns that follow the keys and the target.
 pub(crate) fn records(
@@ -63,6 +83,7 @@ pub(crate) fn records(
         let label = &design.plan.formula.variables[variable].label;
         frame.column(&format!("levels {}", variable + 1), lists(labels, seen().map(Vec::len)));
         frame.mark(if levels.truth { TRUTH_KEY } else { LEVELS_KEY }, label);
+        levels.first.iter().for_each(|first| frame.mark(FIRST_LEVEL_KEY, first));
     }
     Ok(())
 }

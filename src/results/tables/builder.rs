@@ -1,9 +1,6 @@
 //! Puts named columns together as a batch.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Arc,
-};
+use std::{collections::HashSet, sync::Arc};
 
 use arrow_array::{Array, ArrayRef, Float64Array, Int64Array, RecordBatch, StringArray, cast::AsArray};
 use arrow_buffer::{BooleanBuffer, NullBuffer, OffsetBuffer, ScalarBuffer};
@@ -36,7 +33,7 @@ impl TableBuilder {
     /// Gives the last column a piece of metadata.
     pub fn mark(&mut self, key: &str, value: &str) {
         if let Some((field, _)) = self.fields.last_mut() {
-            field.set_metadata(HashMap::from([(key.to_owned(), value.to_owned())]));
+            field.metadata_mut().insert(key.to_owned(), value.to_owned());
         }
     }
 
