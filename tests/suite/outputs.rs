@@ -188,7 +188,7 @@ mod unix {
             fails(&mut fit(&format!("-o out.csv {flag} /dev/full")), 1, &["/dev/full: No space"]);
         }
         fails(
-            &mut manyfit(folder.path(), &["generate", "--groups=3", "--truth=/dev/full"]),
+            &mut manyfit(folder.path(), &["generate", "--groups=3", "--output=out.csv", "--truth=/dev/full"]),
             1,
             &["/dev/full: No space"],
         );

@@ -253,7 +253,15 @@ fn saved() -> Vec<Vec<u8>> {
 
 #[test]
 fn no_damaged_model_panics() {
-    let (files, new) = (saved(), sample(1));
+    // Without these marks they are read as files that have no checksums, so the damage reaches the decoder.
+    let unchecked = |mut bytes: Vec<u8>| {
+        for mark in [&b"MFSUMS01"[..], b"with-checksums"] {
+            let at = bytes.windows(mark.len()).position(|own| own == mark).unwrap();
+            bytes[at] = b'-';
+        }
+        bytes
+    };
+    let (files, new) = (Vec::from_iter(saved().into_iter().map(unchecked)), sample(1));
     let read = |_: &str, random: &mut Random| {
         let mut bytes = random.pick(&files);
         let at = random.below(bytes.len());

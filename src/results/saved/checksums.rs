@@ -19,7 +19,7 @@ use parquet::errors::ParquetError;
 use twox_hash::XxHash3_64;
 
 /// Smaller blocks would take more sums, and larger ones more reading beside the keys. The format fixes this size.
-const BLOCK_BYTES: usize = 1 << 14;
+const BLOCK_BYTES: usize = 1 << 12;
 
 const MARK: [u8; 8] = *b"MFSUMS01";
 
