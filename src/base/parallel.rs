@@ -105,6 +105,26 @@ pub(crate) fn join<A: Send, B: Send>(first: impl FnOnce() -> A + Send, second: i
     a.zip(b).expect("both jobs have run")
 }
 
+/// A parallel sum in a fixed order, so that the number of threads changes no bit.
+///
+/// It halves `range` until no piece is longer than `max_length`, and combines what `map` makes of the pieces. Each cut
+/// is a multiple of `step` from the start, and `step` must be at most `max_length`.
+pub(crate) fn reduce_in_order<T: Send>(
+    range: Range<usize>,
+    max_length: usize,
+    step: usize,
+    map: &(dyn Fn(Range<usize>) -> T + Sync),
+    combine: &(dyn Fn(T, T) -> T + Sync),
+) -> T {
+    if range.len() <= max_length {
+        return map(range);
+    }
+    let middle = range.start + (range.len() / 2).next_multiple_of(step);
+    let half = |range| reduce_in_order(range, max_length, step, map, combine);
+    let (first, second) = join(|| half(range.start..middle), || half(middle..range.end));
+    combine(first, second)
+}
+
 /// The items in a wave.
 fn wave() -> usize {
     3 * rayon::current_num_threads()

@@ -5,9 +5,11 @@ pub(crate) mod device;
 pub(crate) mod estimators;
 pub(crate) mod fits;
 pub(crate) mod inference;
+pub(crate) mod linalg;
 pub(crate) mod moments;
-pub(crate) mod real;
 pub(crate) mod reference;
 pub(crate) mod scan;
 pub(crate) mod solve;
 pub(crate) mod spec;
+
+pub(crate) use linalg::double_double as real;

@@ -11,9 +11,11 @@ use crate::{
     base::vectors::vectorised,
     numeric::{
         batch::{Batch, TEXT_EPSILON},
-        moments::{Moments, ROUNDOFF},
-        real::Double,
-        reference::RANK_MARGIN,
+        linalg::{
+            double_double::Double,
+            tolerances::{ROUNDOFF, negligible_length},
+        },
+        moments::Moments,
     },
 };
 
@@ -41,7 +43,7 @@ impl Ruler {
         let of = |column: usize| self.epsilons[column] * length(moments, column);
         let terms = line.slopes.iter().enumerate().filter(|(_, slope)| **slope != 0.0);
         let moved: f64 = terms.map(|(term, slope)| slope.abs() * of(term)).sum();
-        RANK_MARGIN * (of(line.column) + moved + line.level.abs() * TEXT_EPSILON * moments.counts.weight.sqrt())
+        negligible_length(of(line.column) + moved + line.level.abs() * TEXT_EPSILON * moments.counts.weight.sqrt())
     }
 }
 

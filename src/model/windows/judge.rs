@@ -6,8 +6,9 @@ use crate::{
     numeric::{
         batch::{Block, Part},
         fits::{Fit, Fits, Outcome, Route, Sheet, Slot},
-        moments::{Column, HUGE, Moments, ROUNDOFF, TINY},
-        solve::{Ladder, TOLERANCE},
+        linalg::tolerances::{HUGE, ROUNDOFF, TINY, TOLERANCE},
+        moments::{Column, Moments},
+        solve::Ladder,
     },
 };
 

@@ -1,6 +1,5 @@
 //! Many least-squares problems of any lengths, and the pieces that the solvers cut them into.
 
-mod ahead;
 mod block;
 mod columns;
 mod layouts;
@@ -10,7 +9,7 @@ mod within;
 
 use std::{ops::Range, sync::Arc};
 
-pub(crate) use ahead::{Ahead, prefetch};
+pub(crate) use crate::numeric::linalg::prefetch::{Ahead, prefetch};
 pub(crate) use block::{Block, Part, Parts};
 pub use columns::{Columns, Float};
 pub(crate) use columns::{Source, TEXT_EPSILON, lies_within};

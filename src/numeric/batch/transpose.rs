@@ -2,7 +2,7 @@
 
 use std::{array::from_fn, ops::Range};
 
-use super::{Float, ahead::prefetch};
+use super::{Float, prefetch};
 
 type Square<const SIDE: usize> = [[f64; SIDE]; SIDE];
 

@@ -21,8 +21,7 @@ pub use status::{Route, Status};
 
 use crate::numeric::{batch::Batch, estimators::within::Absorbed, spec::Spec};
 
-/// The condition number above which a fit may have fewer than 9 correct digits.
-pub(crate) const ILL_CONDITIONED: f64 = 1e6;
+pub(crate) use crate::numeric::linalg::tolerances::MAX_CONDITION as ILL_CONDITIONED;
 
 /// What a fit without residual degrees of freedom has spent.
 const UNKNOWN: u32 = u32::MAX;

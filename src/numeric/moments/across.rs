@@ -6,9 +6,12 @@ use pulp::{Simd, WithSimd};
 
 use super::{
     Column, Moments, Tile, Wanted, products,
-    tile::{is_sound, median, relative_error},
+    tile::{is_sound, median},
 };
-use crate::numeric::batch::{Part, Reader, prefetch};
+use crate::numeric::{
+    batch::{Part, Reader, prefetch},
+    linalg::tolerances::summation_error,
+};
 
 /// Rows whose shifted values stay in registers while every term multiplies them.
 const BAND: usize = 8;
@@ -101,7 +104,7 @@ impl WithSimd for Across<'_, '_> {
             let vector = target / S::F64_LANES;
             bytemuck::cast_slice::<_, f64>(&sums[vector * (3 + terms) + which..])[target - targets.first::<S>(vector)]
         };
-        let error = relative_error(length / BAND + 2 * BAND, terms);
+        let error = summation_error(length / BAND + 2 * BAND, terms);
         let column = |target: usize| {
             let [shift, offset, square] = [0, 1, 2].map(|which| sum(target, which));
             Column { shift, offset, square, error: error * square }

@@ -17,14 +17,7 @@ use crate::base::{
     vectors::{add_multiple, vectorised},
 };
 
-/// The unit roundoff of f64.
-pub(crate) const ROUNDOFF: f64 = f64::EPSILON / 2.0;
-
-/// Below this a sum of squares, or the square of a shift, is too near underflow to trust.
-pub(crate) const TINY: f64 = 1e-150;
-
-/// Above this a sum of squares or of weights, or its reciprocal, is too near overflow to use.
-pub(crate) const HUGE: f64 = 1.0 / TINY;
+pub(crate) use crate::numeric::linalg::tolerances::{ROUNDOFF, TINY};
 
 /// The weighted means and centred cross products of some rows, with an estimate of their error.
 ///

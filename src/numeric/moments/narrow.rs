@@ -6,9 +6,12 @@ use pulp::{Simd, WithSimd};
 
 use super::{
     Column, Counts, Moments,
-    tile::{is_sound, last_vector, median, relative_error},
+    tile::{is_sound, last_vector, median},
 };
-use crate::numeric::batch::{Reader, prefetch};
+use crate::numeric::{
+    batch::{Reader, prefetch},
+    linalg::tolerances::summation_error,
+};
 
 /// The terms and one target on some rows, which `reader` holds.
 pub(super) struct Narrow<'a, 'b> {
@@ -73,7 +76,7 @@ impl Narrow<'_, '_> {
             sums.add(simd, values);
         }
 
-        let (weight, relative_error) = (rows as f64, relative_error(whole, terms));
+        let (weight, summation_error) = (rows as f64, summation_error(whole, terms));
         let (mut found, mut sound) = ([Column::default(); WIDTH], true);
         self.out.cross.resize(terms * WIDTH, 0.0);
         let cross = &mut self.out.cross[..terms * WIDTH];
@@ -82,7 +85,7 @@ impl Narrow<'_, '_> {
             sound &= is_sound(shifts[j], square);
             let offset = sum * (1.0 / weight);
             found[j] =
-                Column { shift: shifts[j], offset, square: square - sum * offset, error: relative_error * square };
+                Column { shift: shifts[j], offset, square: square - sum * offset, error: summation_error * square };
             for i in 0..j {
                 cross[j * terms + i] = simd.reduce_sum_f64s(sums.products[j][i]) - sum * found[i].offset;
             }

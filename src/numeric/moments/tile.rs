@@ -5,8 +5,11 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 use pulp::Simd;
 
-use super::{Column, Counts, ROUNDOFF, TINY};
-use crate::numeric::batch::{Part, Reader};
+use super::{Column, Counts};
+use crate::numeric::{
+    batch::{Part, Reader},
+    linalg::tolerances::{TINY, summation_error},
+};
 
 /// One cache line, and the widest SIMD vector.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -147,7 +150,7 @@ impl Tile {
         samples: Option<[usize; 3]>,
         column: impl Fn(usize) -> &'a [f64],
     ) -> bool {
-        let relative_error = relative_error(self.rows / S::F64_LANES, terms);
+        let summation_error = summation_error(self.rows / S::F64_LANES, terms);
         let roots = S::as_simd_f64s(&self.roots).0;
         let mut complete = true;
         for (index, sums) in self.columns.iter_mut().enumerate() {
@@ -165,7 +168,7 @@ impl Tile {
                     square = f64::NAN;
                 }
             }
-            *sums = Column { shift, offset: sum, square, error: relative_error * square };
+            *sums = Column { shift, offset: sum, square, error: summation_error * square };
         }
         complete
     }
@@ -192,14 +195,6 @@ fn sum_of_logs(weights: &[f64]) -> f64 {
     let lanes = products.map(split);
     let exponent = exponents.iter().sum::<i64>() + lanes.iter().map(|lane| lane.0).sum::<i64>();
     exponent as f64 * std::f64::consts::LN_2 + lanes.iter().map(|lane| lane.1).product::<f64>().ln()
-}
-
-/// The error of a tile's products, relative to its sums of squares.
-#[inline(always)]
-pub(super) fn relative_error(additions: usize, terms: usize) -> f64 {
-    // A running sum of one repeated value is off by up to a quarter of a roundoff for each
-    // addition. The rest covers the shift, the centring and the factorisation.
-    ROUNDOFF * f64::from((6 + additions / 4 + terms / 32) as u32)
 }
 
 /// Whether a sum of squares about `shift` shows that no value was missing, and that none was lost to underflow.

@@ -1,6 +1,7 @@
 //! Changes to moments that read no rows again: merging two, adding one row, and decay.
 
-use super::{Column, Counts, Moments, ROUNDOFF, TINY};
+use super::{Column, Counts, Moments};
+use crate::numeric::linalg::tolerances::{ROUNDOFF, TINY};
 
 /// One row of the terms and the targets.
 #[derive(Clone, Copy)]

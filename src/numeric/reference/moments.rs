@@ -7,8 +7,8 @@ use super::{
 use crate::{
     base::{error::Result, vectors::vectorised},
     numeric::{
+        linalg::double_double::{Double, Real},
         moments::Column,
-        real::{Double, Real},
     },
 };
 

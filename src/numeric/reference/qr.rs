@@ -2,16 +2,19 @@
 
 use nalgebra::{DMatrix, DVector, linalg::givens::GivensRotation};
 
-use super::{
-    RANK_MARGIN,
-    rows::{Band, Rows},
-};
+use super::rows::{Band, Rows};
 use crate::{
     base::{
         error::Result,
         vectors::{add_multiple, dot, vectorised},
     },
-    numeric::{fits::Slot, real::Double},
+    numeric::{
+        fits::Slot,
+        linalg::{
+            double_double::Double,
+            tolerances::{RANK_MARGIN, negligible_length},
+        },
+    },
 };
 
 /// Above this condition number the rounding of one QR could show in the standard errors.
@@ -79,7 +82,7 @@ impl Qr {
     /// The longest residual that the input's rounding could leave, where the first kept columns
     /// explain `column` with these coefficients.
     pub fn rounding(&self, rows: &Rows<'_>, column: usize, coefficients: &[Double]) -> f64 {
-        RANK_MARGIN * rows.roundings[column] + self.rounding_of_terms(rows, rows.shifts[column], coefficients)
+        negligible_length(rows.roundings[column]) + self.rounding_of_terms(rows, rows.shifts[column], coefficients)
     }
 
     /// The same for an exact column with this shift.

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     base::{error::Result, vectors::vectorised},
-    numeric::real::Double,
+    numeric::linalg::double_double::Double,
 };
 
 /// Enough for a design at the very limit of collinearity, which gains two digits a turn.

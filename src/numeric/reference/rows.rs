@@ -8,8 +8,8 @@ use crate::{
     base::{error::Result, parallel::join},
     numeric::{
         batch::{Batch, Part, Reader, TEXT_EPSILON, segments},
+        linalg::double_double::Double,
         moments::Counts,
-        real::Double,
     },
 };
 

@@ -9,7 +9,10 @@ use crate::{
         progress::Progress,
         vectors::{add_multiple, dot, vectorised},
     },
-    numeric::{batch::TEXT_EPSILON, moments::ROUNDOFF, reference::RANK_MARGIN},
+    numeric::{
+        batch::TEXT_EPSILON,
+        linalg::tolerances::{ROUNDOFF, is_surely_full_rank, surely_negligible_length},
+    },
 };
 
 /// Rows with a greater joint leverage are not taken out of sums: too little would be left.
@@ -46,7 +49,7 @@ impl Basis {
             }
             let moved = explanation.iter().zip(&kept).map(|(share, earlier)| share.abs() * earlier.rounding);
             // Half the limit on collinearity, so that the reference would surely agree.
-            if square.sqrt() <= RANK_MARGIN / 2.0 * (column.rounding + moved.sum::<f64>()) {
+            if square.sqrt() <= surely_negligible_length(column.rounding + moved.sum::<f64>()) {
                 continue;
             }
             let scale = 1.0 / square.sqrt();
@@ -63,7 +66,7 @@ impl Basis {
         }
         let blur = product_error(height) + 2.0 * ROUNDOFF * inflation.sqrt();
         let (rank, is_collinear) = (kept.len(), kept.len() < columns.len());
-        (magnified < 0.25 / RANK_MARGIN).then_some(Self { axes, rank, is_collinear, blur, magnified })
+        (is_surely_full_rank(magnified)).then_some(Self { axes, rank, is_collinear, blur, magnified })
     }
 
     /// What an intercept is among staged columns.

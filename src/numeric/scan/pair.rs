@@ -12,8 +12,7 @@ use crate::{
     base::vectors::dot,
     numeric::{
         fits::Status,
-        reference::RANK_MARGIN,
-        solve::{TOLERANCE, VARIANCE_TOLERANCE},
+        linalg::tolerances::{TOLERANCE, VARIANCE_TOLERANCE, is_surely_full_rank, negligible_length},
     },
 };
 
@@ -149,7 +148,7 @@ impl Pairs {
         let moved = 2.0 * y.staged.rounding + self.magnified * y.staged.length + self.rounding * explained;
         let is_constant = y.staged.length == 0.0;
         let mut is_clear =
-            rss_doubt <= (VARIANCE_TOLERANCE - self.doubt()) * rss && (2.0 * RANK_MARGIN * moved).powi(2) < rss;
+            rss_doubt <= (VARIANCE_TOLERANCE - self.doubt()) * rss && (2.0 * negligible_length(moved)).powi(2) < rss;
         for j in 0..width {
             let estimate = (j..width).map(|i| self.whitener[i * width + j] * self.projection[i]).sum::<f64>() + 0.0;
             (self.estimates[j], self.std_errors[j]) = (estimate, sigma * self.spreads[j]);
@@ -203,7 +202,7 @@ impl Pairs {
             self.amplified += column.length * *spread;
             self.rounding += (2.0 * column.rounding + self.magnified * column.length) * *spread;
         }
-        self.doubt() <= TOLERANCE && self.rounding < 0.25 / RANK_MARGIN
+        self.doubt() <= TOLERANCE && is_surely_full_rank(self.rounding)
     }
 }
 

@@ -5,7 +5,7 @@ use std::array::from_fn;
 use bytemuck::{Pod, Zeroable};
 use pulp::{Arch, Simd, WithSimd};
 
-use crate::{base::vectors::compiled_for, numeric::moments::ROUNDOFF};
+use crate::{base::vectors::compiled_for, numeric::linalg::tolerances::ROUNDOFF};
 
 /// Columns are padded with zeros to a multiple of this.
 pub(super) const LINE: usize = 16;

@@ -4,12 +4,16 @@
 
 use nalgebra::{DefaultAllocator, Dim, OMatrix, OVector, U1, allocator::Allocator};
 
-use super::{Ladder, MOST_DOUBT, RANK_MARGIN, TOLERANCE};
+use super::Ladder;
 use crate::{
     base::lanes::Lane,
     numeric::{
         batch::TEXT_EPSILON,
-        moments::{Column, HUGE, Moments, ROUNDOFF, Summed},
+        linalg::{
+            cholesky::{add_multiple, decompose},
+            tolerances::{HUGE, MAX_CORRECTABLE_ERROR, RANK_MARGIN, ROUNDOFF, TOLERANCE, surely_negligible_length},
+        },
+        moments::{Column, Moments, Summed},
     },
 };
 
@@ -100,7 +104,7 @@ where
             let uncentred = square + weight * mean * mean;
             let rounding = uncentred.sqrt() * epsilon;
             // Half the limit on collinearity, so that the reference would surely agree.
-            let constant = (square + column.error).at_most((rounding * (RANK_MARGIN / 2.0)).squared());
+            let constant = (square + column.error).at_most(surely_negligible_length(rounding).squared());
             sound = sound & square.below(zero.splat(HUGE));
             if !intercept {
                 let is_level = constant & !mean.is_zero() & factor.level_term.below(zero);
@@ -221,7 +225,7 @@ where
     #[inline(always)]
     pub fn new(moments: &Moments, ladder: &Ladder<'_>) -> Option<Self> {
         let factor = Self::of(moments, ladder);
-        if factor.doubt < MOST_DOUBT { Some(factor) } else { None }
+        if factor.doubt < MAX_CORRECTABLE_ERROR { Some(factor) } else { None }
     }
 
     pub fn level(&self) -> Level {
@@ -262,72 +266,4 @@ pub(super) fn weighted_squares<V: Lane>(mut sum: V, weights: &[V], values: &[V])
         sum = sum + value * weight * value;
     }
     sum
-}
-
-#[inline(always)]
-fn add_multiple<V: Lane>(sum: &mut [V], factor: V, values: &[V]) {
-    for (sum, &value) in sum.iter_mut().zip(values) {
-        *sum = *sum + factor * value;
-    }
-}
-
-/// Takes multiples of four columns at once, so that a wide `sum` is read and written a quarter as often.
-#[inline(always)]
-fn subtract_four<V: Lane>(sum: &mut [V], factors: [V; 4], columns: &[V], stride: usize) {
-    let length = sum.len();
-    let (a, b) = (&columns[..length], &columns[stride..][..length]);
-    let (c, d) = (&columns[2 * stride..][..length], &columns[3 * stride..][..length]);
-    for row in 0..length {
-        sum[row] =
-            sum[row] - ((factors[0] * a[row] + factors[1] * b[row]) + (factors[2] * c[row] + factors[3] * d[row]));
-    }
-}
-
-/// Takes the four finished columns from `i` out of column `j`, in L and in its inverse.
-#[inline(always)]
-fn eliminate_four<V: Lane>(lower: &mut [V], inverse: &mut [V], terms: usize, i: usize, j: usize) {
-    let ((earlier, own), (inverted, inverting)) = (lower.split_at_mut(j * terms), inverse.split_at_mut(j * terms));
-    let earlier = &earlier[i * terms + j..];
-    let factors = [earlier[0], earlier[terms], earlier[2 * terms], earlier[3 * terms]];
-    subtract_four(&mut own[j..terms], factors, earlier, terms);
-    subtract_four(&mut inverting[..i + 4], factors, &inverted[i * terms..], terms);
-}
-
-/// Turns the lower triangle of C into L, and the zeros of `inverse` into L⁻ᵀ with zero columns where `kept`
-/// is zero. A matrix that is not definite leaves NaN or infinity. Unlike a general solve it skips the
-/// inverse's known zeros, which are two thirds of the work.
-#[inline(always)]
-pub(crate) fn decompose<V: Lane>(lower: &mut [V], inverse: &mut [V], kept: &[V]) {
-    // So many columns share one reading of all the earlier ones, which in a wide factor come from memory.
-    const PANEL: usize = 16;
-    let terms = kept.len();
-    for j in 0..terms {
-        let start = j - j % PANEL;
-        if j == start {
-            for four in 0..j / 4 {
-                for later in j..terms.min(j + PANEL) {
-                    eliminate_four(lower, inverse, terms, 4 * four, later);
-                }
-            }
-        }
-        for four in start / 4..j / 4 {
-            eliminate_four(lower, inverse, terms, 4 * four, j);
-        }
-        let ((earlier, own), (inverted, inverting)) = (lower.split_at_mut(j * terms), inverse.split_at_mut(j * terms));
-        let own = &mut own[j..terms];
-        for i in j - j % 4..j {
-            let factor = earlier[i * terms + j] * -1.0;
-            add_multiple(own, factor, &earlier[i * terms + j..]);
-            add_multiple(&mut inverting[..=i], factor, &inverted[i * terms..]);
-        }
-        own[0] = own[0].sqrt();
-        inverting[j] = kept[j] / own[0];
-        let reciprocal = inverting[j];
-        for value in &mut own[1..] {
-            *value = *value * reciprocal;
-        }
-        for value in &mut inverting[..j] {
-            *value = *value * reciprocal;
-        }
-    }
 }

@@ -8,7 +8,6 @@ pub(crate) mod scores;
 mod second_gram;
 mod solution;
 
-pub(crate) use factor::decompose;
 use factor::{Factor, Level};
 pub(crate) use lanes::Lanes;
 use nalgebra::{Const, DefaultAllocator, Dim, Dyn, allocator::Allocator};
@@ -21,20 +20,15 @@ use crate::{
         fits::{Depth, Route, Sheet, Status},
         inference::robust::Scheme,
         moments::Moments,
-        reference::{self, RANK_MARGIN},
+        reference,
         spec::Spec,
     },
 };
 
-/// The largest estimated relative error with which an estimate stays on its step. The estimates of
-/// error lean high, so 9 digits are safe.
-pub(crate) const TOLERANCE: f64 = 2.5e-10;
-
-/// The same for a variance, whose root has half its error.
-pub(crate) const VARIANCE_TOLERANCE: f64 = 7.5e-10;
-
-/// The largest relative error of an inverse that a second pass over the rows can still correct.
-pub(crate) const MOST_DOUBT: f64 = 0.01;
+pub(crate) use crate::numeric::linalg::{
+    cholesky::decompose,
+    tolerances::{TOLERANCE, VARIANCE_TOLERANCE},
+};
 
 /// Answers the parts of one batch from their moments.
 pub(crate) struct Ladder<'a> {

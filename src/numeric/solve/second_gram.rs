@@ -13,7 +13,8 @@ use super::{
 };
 use crate::numeric::{
     batch::{Batch, Columns, Part, Reader},
-    moments::{Column, Gram, ROUNDOFF, Wanted},
+    linalg::tolerances::ROUNDOFF,
+    moments::{Column, Gram, Wanted},
 };
 
 /// Refines the task's factor, and the solutions for the part's targets at `positions`.

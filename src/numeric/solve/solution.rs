@@ -4,15 +4,13 @@ use std::slice::ChunksExactMut;
 
 use nalgebra::{DefaultAllocator, Dim, OVector, U1, allocator::Allocator};
 
-use super::{
-    RANK_MARGIN, TOLERANCE, VARIANCE_TOLERANCE,
-    factor::{Factor, Level, dot, filled, uncentring_error, weighted_squares},
-};
+use super::factor::{Factor, Level, dot, filled, uncentring_error, weighted_squares};
 use crate::{
     base::lanes::Lane,
     numeric::{
         fits::{Outcome, Slot},
-        moments::{Column, HUGE, Moments, ROUNDOFF, Summed},
+        linalg::tolerances::{HUGE, ROUNDOFF, TOLERANCE, VARIANCE_TOLERANCE, negligible_length},
+        moments::{Column, Moments, Summed},
     },
 };
 
@@ -79,7 +77,7 @@ where
         for i in 0..slopes.len() {
             moved = moved + slopes[i].abs() * self.rounding[i];
         }
-        let (perfect, df) = ((moved * RANK_MARGIN).squared(), self.rows - self.rank);
+        let (perfect, df) = (negligible_length(moved).squared(), self.rows - self.rank);
         // Close to the limit, whether a fit is perfect is the reference's decision.
         let is_perfect = df.is_zero() | (rss + rss_doubt).at_most(perfect * 0.8);
         let is_clear =

@@ -11,7 +11,7 @@ use crate::{
     numeric::{
         batch::{Batch, Reader, segments},
         estimators::steps::Place,
-        real::{Double, Real},
+        linalg::double_double::{Double, Real},
     },
 };
 

@@ -10,7 +10,7 @@ use crate::{
             penalty::{Penalty, Quadratic, Shrunk},
             steps::Place,
         },
-        real::Double,
+        linalg::double_double::Double,
     },
 };
 

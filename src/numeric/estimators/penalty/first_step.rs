@@ -7,9 +7,8 @@ use super::{
 use crate::numeric::{
     batch::TEXT_EPSILON,
     fits::Slot,
-    moments::{HUGE, ROUNDOFF},
-    reference::RANK_MARGIN,
-    solve::{MOST_DOUBT, TOLERANCE, Task, VARIANCE_TOLERANCE},
+    linalg::tolerances::{HUGE, MAX_CORRECTABLE_ERROR, ROUNDOFF, TOLERANCE, VARIANCE_TOLERANCE, negligible_length},
+    solve::Task,
 };
 
 /// One of the moments' columns, centred only if there is an intercept.
@@ -102,7 +101,7 @@ impl<'a> System<'a> {
             .collect();
         let found = objective.search(&self.gram, &cross).ok()?;
         let doubt = (0..moments.terms).map(|term| self.error(&objective, term) * found.spreads[term].powi(2)).sum();
-        (found.converged && doubt < MOST_DOUBT).then_some(Candidate { found, objective, cross, doubt })
+        (found.converged && doubt < MAX_CORRECTABLE_ERROR).then_some(Candidate { found, objective, cross, doubt })
     }
 
     /// The error of a term's products, with that of its penalty and of the factor.
@@ -129,8 +128,9 @@ impl<'a> System<'a> {
         let level_doubt = fitted_doubt * (1.0 / root_weight + objective.level_spread(spreads));
         let level_scale = level.abs().max((rss / moments.counts.rows as f64).sqrt() / root_weight);
         let of_level = if intercept { level.abs() * TEXT_EPSILON * root_weight } else { 0.0 };
-        let perfect =
-            RANK_MARGIN * (target.rounding + of_level + sum(&|term, slope| slope.abs() * self.columns[term].rounding));
+        let perfect = negligible_length(
+            target.rounding + of_level + sum(&|term, slope| slope.abs() * self.columns[term].rounding),
+        );
         // Unlike that of least squares, this residual sum changes in step with the fitted values.
         let accurate = rss_doubt + 2.0 * rss.sqrt() * fitted_doubt <= VARIANCE_TOLERANCE * rss
             && (self.penalty.shrinks() || rss > 1.2 * perfect * perfect)

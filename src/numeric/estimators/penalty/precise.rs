@@ -14,10 +14,12 @@ use crate::{
     numeric::{
         batch::TEXT_EPSILON,
         fits::{Route, Sheet, Slot, Status},
-        moments::{Column, ROUNDOFF},
-        real::Double,
-        reference::{Centred, FINEST, Qr, RANK_MARGIN, RESOLUTION, Rows},
-        solve::TOLERANCE,
+        linalg::{
+            double_double::Double,
+            tolerances::{MIN_SENSITIVITY_FRACTION, ROUNDOFF, TOLERANCE, negligible_length},
+        },
+        moments::Column,
+        reference::{Centred, Qr, RESOLUTION, Rows},
     },
 };
 
@@ -177,7 +179,7 @@ impl<'a> Problem<'a> {
         let of_terms = point.coefficients.iter().enumerate().map(|(term, b)| b.high.abs() * centred.rounding(term));
         let of_level =
             if centred.rows.batch.intercept { self.level(point).abs() * centred.rows.roundings[0] } else { 0.0 };
-        RANK_MARGIN * (centred.rounding(column) + of_level + of_terms.sum::<f64>())
+        negligible_length(centred.rounding(column) + of_level + of_terms.sum::<f64>())
     }
 
     /// A share of the fitted values that a target written in f64 cannot show.
@@ -237,9 +239,12 @@ impl<'a> Problem<'a> {
     ) {
         let (first, exponent) = (usize::from(self.centred.rows.batch.intercept), self.centred.exponent(self.column));
         let spread = 1.0 / self.centred.weight.high.sqrt() + self.objective.level_spread(spreads);
-        out[..first].fill(ldexp((self.objective.length * spread).max(self.level_error(rss) / FINEST), exponent));
+        out[..first].fill(ldexp(
+            (self.objective.length * spread).max(self.level_error(rss) / MIN_SENSITIVITY_FRACTION),
+            exponent,
+        ));
         if let Some(design) = design.filter(|_| self.is_perfect(point, rss)) {
-            let length = self.trace() * (2 + spreads.len()) as f64 / (FINEST * TOLERANCE);
+            let length = self.trace() * (2 + spreads.len()) as f64 / (MIN_SENSITIVITY_FRACTION * TOLERANCE);
             for (&at, influence) in design.kept.iter().zip(design.influence.column_iter()) {
                 out[at] = ldexp(length * influence.norm(), exponent - self.centred.rows.exponents[at]);
             }

@@ -8,7 +8,7 @@
 use super::triangle::Triangle;
 use crate::{
     base::{error::Result, progress::Progress},
-    numeric::{real::Real, solve::TOLERANCE},
+    numeric::linalg::{double_double::Real, tolerances::TOLERANCE},
 };
 
 /// How many roundings of its terms a pull must exceed for its term to join. A twin of an active term

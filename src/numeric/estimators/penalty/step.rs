@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     base::{error::Result, progress::Progress},
-    numeric::real::Real,
+    numeric::linalg::double_double::Real,
 };
 
 /// A loss near a point. Each slice has an entry for each coefficient, the intercept's first if there is one.

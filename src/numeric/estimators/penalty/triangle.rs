@@ -1,6 +1,6 @@
 //! A Cholesky factor that takes and drops one term at a time, each in quadratic time.
 
-use crate::numeric::real::Real;
+use crate::numeric::linalg::double_double::Real;
 
 /// L, with L·Lᵀ the system of `terms`.
 #[derive(Default)]

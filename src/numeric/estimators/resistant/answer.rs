@@ -7,9 +7,11 @@ use crate::{
     base::vectors::{dot, length},
     numeric::{
         fits::{Outcome, Route, Slot, Status},
-        moments::{Counts, ROUNDOFF},
-        real::Double,
-        solve::TOLERANCE,
+        linalg::{
+            double_double::Double,
+            tolerances::{ROUNDOFF, TOLERANCE},
+        },
+        moments::Counts,
     },
 };
 

@@ -12,7 +12,7 @@ use crate::{
         distributions::{normal_density, normal_quantile},
         vectors::length,
     },
-    numeric::{moments::ROUNDOFF, solve::TOLERANCE},
+    numeric::linalg::tolerances::{ROUNDOFF, TOLERANCE},
 };
 
 /// The normal quantile of 0.975, for which the bandwidth is tuned whatever the level of the intervals.

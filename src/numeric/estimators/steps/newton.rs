@@ -7,7 +7,7 @@ use crate::{
         lanes::{Lane, Vector},
         vectors::vectorised,
     },
-    numeric::solve::decompose,
+    numeric::linalg::cholesky::decompose,
 };
 
 /// From this width on, one fit's factor is made faster with vectors along its columns.

@@ -15,7 +15,13 @@ use crate::{
         progress::Progress,
         vectors::{add_multiple, dot},
     },
-    numeric::{fits::Status, moments::ROUNDOFF, real::Double, reference::RANK_MARGIN},
+    numeric::{
+        fits::Status,
+        linalg::{
+            double_double::Double,
+            tolerances::{RANK_MARGIN, ROUNDOFF},
+        },
+    },
 };
 
 /// How far a column may lie from its answer, beside its length, after so many rounds.

@@ -7,7 +7,7 @@
 use std::{ops::Range, sync::OnceLock};
 
 use super::{laplacian::Laplacian, sample::Sample};
-use crate::{base::progress::Progress, numeric::real::Real};
+use crate::{base::progress::Progress, numeric::linalg::double_double::Real};
 
 /// The diagonal is given up once its steps shrink the squared residual by less than this each, after the first few.
 const SLOW: f64 = 0.25;

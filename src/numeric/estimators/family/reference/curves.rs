@@ -4,7 +4,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, TAU};
 
 use crate::{
     base::gamma::bernoulli_series,
-    numeric::{estimators::family::Curve, real::Double},
+    numeric::{estimators::family::Curve, linalg::double_double::Double},
 };
 
 /// For a weight of 1.

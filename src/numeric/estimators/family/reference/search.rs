@@ -12,7 +12,7 @@ use crate::{
             },
             penalty::{Penalty, Quadratic, Shrunk},
         },
-        real::{Double, Real},
+        linalg::double_double::{Double, Real},
     },
 };
 

@@ -9,7 +9,7 @@
 use crate::{
     base::error::Result,
     numeric::{
-        real::{Double, Real},
+        linalg::double_double::{Double, Real},
         reference::{Band, Rows},
     },
 };

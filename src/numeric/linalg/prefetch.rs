@@ -25,7 +25,7 @@ pub(crate) struct Ahead<'a> {
 }
 
 impl<'a> Ahead<'a> {
-    pub(super) fn clear(&mut self) {
+    pub fn clear(&mut self) {
         self.spans.clear();
         self.rest.take();
     }

@@ -4,7 +4,7 @@ use std::ops::{Add, Div, Mul, Neg, Sub};
 
 use crate::{
     base::vectors::{add_multiple, dot, vectorised},
-    numeric::moments::ROUNDOFF,
+    numeric::linalg::tolerances::ROUNDOFF,
 };
 
 /// A number in either precision.
@@ -18,7 +18,7 @@ pub(crate) trait Real:
     + Div<Output = Self>
     + Neg<Output = Self>
 {
-    /// The relative error of one operation.
+    /// A bound on the relative error of one operation.
     const ROUNDOFF: f64;
 
     /// The value in f64.
@@ -72,6 +72,7 @@ impl Real for f64 {
 }
 
 impl Real for Double {
+    /// The operations are those of Dekker (1971), with errors of a few u² of their operands' sizes.
     const ROUNDOFF: f64 = 4.0 * ROUNDOFF * ROUNDOFF;
 
     #[inline(always)]
@@ -129,7 +130,7 @@ pub(crate) struct Double {
 }
 
 impl Double {
-    /// `a + b`, exactly.
+    /// `a + b`, exactly: Knuth's TwoSum.
     #[inline(always)]
     pub fn sum(a: f64, b: f64) -> Self {
         let high = a + b;
