@@ -68,6 +68,9 @@ pub(crate) enum Vectors {
     /// Eight lanes from pairs of AVX2 vectors, so that tests need no AVX-512.
     #[cfg(all(target_arch = "x86_64", debug_assertions))]
     Paired(pulp::x86::V3_512b),
+    /// Two lanes with fused multiply-add, as ARM's NEON has, so that tests need no ARM.
+    #[cfg(all(target_arch = "x86_64", debug_assertions))]
+    Halved(pulp::x86::V3_128b),
 }
 
 thread_local! {
@@ -87,6 +90,11 @@ impl Vectors {
             Self::Native(arch) => arch.dispatch(work),
             #[cfg(all(target_arch = "x86_64", debug_assertions))]
             Self::Paired(simd) => simd.0.vectorize(
+                #[inline(always)]
+                || work.with_simd(simd),
+            ),
+            #[cfg(all(target_arch = "x86_64", debug_assertions))]
+            Self::Halved(simd) => simd.0.vectorize(
                 #[inline(always)]
                 || work.with_simd(simd),
             ),
@@ -111,6 +119,8 @@ pub fn use_vectors_of(lanes: usize) -> bool {
         pulp::x86::V3::try_new().map(|simd| Vectors::Native(Arch::V3(simd))),
         #[cfg(all(target_arch = "x86_64", debug_assertions))]
         pulp::x86::V3::try_new().map(|simd| Vectors::Paired(pulp::x86::V3_512b(simd))),
+        #[cfg(all(target_arch = "x86_64", debug_assertions))]
+        pulp::x86::V3::try_new().map(|simd| Vectors::Halved(pulp::x86::V3_128b(simd))),
     ];
     CHOSEN.set(known.into_iter().flatten().find(|vectors| vectors.dispatch(Lanes) == lanes));
     CHOSEN.get().is_some()

@@ -142,13 +142,22 @@ fn no_fit_that_is_ok_has_under_nine_digits() {
     at_each_width(|| sweep(&[&Solver::new(Device::Cpu), &Solver::new(Device::Reference)], problems(600)));
 }
 
+/// The numbers of lanes that this build must offer on this processor. Only debug builds emulate 2 and 8 with AVX2.
+fn required_widths() -> &'static [usize] {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
+        return if cfg!(debug_assertions) { &[1, 2, 4, 8] } else { &[1, 4] };
+    }
+    if cfg!(target_arch = "aarch64") { &[1, 2] } else { &[1] }
+}
+
 /// Runs `test` with each width of vector that this processor has or can emulate.
 pub fn at_each_width(test: impl Fn() + Sync) {
-    for lanes in [1, 4, 8] {
+    for lanes in [1, 2, 4, 8] {
         let pool = rayon::ThreadPoolBuilder::new().build().unwrap();
         let available = pool.broadcast(|_| manyfit::use_vectors_of(lanes))[0];
         println!("vectors of {lanes}: {}", if available { "run" } else { "not on this processor" });
-        assert!(available || lanes > 1);
+        assert!(available || !required_widths().contains(&lanes), "vectors of {lanes} are missing");
         if available {
             pool.install(&test);
         }

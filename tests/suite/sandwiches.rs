@@ -33,7 +33,7 @@ fn every_lane_has_the_errors_of_the_reference() {
         }
         let spec = Spec::least_squares(kinds[round % kinds.len()]);
         let wanted = reference.fit_with(&batch, &spec).unwrap();
-        for _ in [4, 8].into_iter().filter(|&lanes| manyfit::use_vectors_of(lanes)) {
+        for _ in [2, 4, 8].into_iter().filter(|&lanes| manyfit::use_vectors_of(lanes)) {
             for (got, wanted) in Solver::new(Device::Cpu).fit_with(&batch, &spec).unwrap().iter().zip(wanted.iter()) {
                 assert_eq!(got.status(), wanted.status(), "round {round}");
                 assert_close(got.std_errors(), wanted.std_errors());
