@@ -33,8 +33,9 @@ class Testing(Level, total=False):
 
 
 class Reading(TypedDict, total=False):
-    """How text is read."""
+    """How input is read."""
 
+    na: str | float | Sequence[str | float] | None
     decimal: Literal["point", "comma"] | None
     dates: Literal["dmy", "mdy"] | None
     encoding: str | None
@@ -65,6 +66,7 @@ class Options(Solving, Testing, Predicting, total=False):
     weights: str | None
     matrix: Mapping[str, Any] | None
     id: str | None
+    names: str | None
     cluster: str | Sequence[str] | None
     order: str | None
     window: int | str | timedelta | None
@@ -106,7 +108,7 @@ def encode(options: Mapping[str, Any], known: Iterable[str], **internal: object)
 
 
 def _plain(name: str, value: Any) -> Any:
-    if name in ("by", "cluster", "test", "hypothesis", "keep"):
+    if name in ("by", "cluster", "test", "hypothesis", "keep", "na"):
         return names(value)
     if isinstance(value, timedelta):
         return f"{value.total_seconds()}s"

@@ -5,7 +5,7 @@ use manyfit::Options;
 use pyo3::{exceptions::PyValueError, prelude::*};
 
 use crate::{
-    runtime::{self, exception},
+    runtime::{self, Watch, exception, run},
     tables::{batches, data},
 };
 
@@ -35,6 +35,18 @@ impl Matrix {
         let variables = only_column(variables)?.as_string_opt().cloned();
         let variables = variables.ok_or_else(|| PyValueError::new_err("expected names"))?;
         Ok(Self(self.0.clone().named(variables, StringArray::from(samples))))
+    }
+
+    /// The column of a table that names the samples of some matrices, unless it is the first.
+    #[staticmethod]
+    fn sample_column(
+        source: &Bound<'_, PyAny>,
+        formula: &str,
+        json: &str,
+        matrices: Vec<PyRef<'_, Matrix>>,
+    ) -> PyResult<Option<String>> {
+        let (table, options) = (data(source)?, options(json, &matrices)?);
+        run(source.py(), 1, &Watch::new(&options.progress), || options.sample_column(table, formula))
     }
 
     fn as_column(&self) -> Self {

@@ -20,7 +20,7 @@ Examples:
   manyfit fit returns.parquet 'ret ~ beta + size' --by month --table average --lags 6
   manyfit fit trials.csv 'spend ~ arm + age' --by test --hypothesis 'arm[b] - arm[a]' --adjust bh
   manyfit fit visits.csv 'bought ~ price + promo' --by sku --family binomial --save model.parquet
-  manyfit fit samples.csv 'genes ~ arm + age' --matrix genes=genes.tsv --moderate --adjust bh
+  manyfit fit samples.csv 'genes ~ arm + age' --matrix genes=log-cpm.tsv --moderate --adjust bh
   manyfit fit exports/ 'y ~ x | firm + year' --by region --cluster firm --memory 2GB --report fit.html";
 
 #[derive(clap::Args)]

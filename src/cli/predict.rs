@@ -33,6 +33,9 @@ pub(super) struct Predict {
     /// List these input columns beside the fitted values
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     keep: Vec<String>,
+    /// A mark for a missing value beside those of the fit, such as -9; may be repeated
+    #[arg(long, value_name = "MARK", allow_hyphen_values = true)]
+    na: Vec<String>,
     /// The decimal mark, where the file leaves it open
     #[arg(long, value_name = "MARK", value_enum, help_heading = "Text files")]
     decimal: Option<Decimal>,
@@ -49,11 +52,11 @@ pub(super) struct Predict {
 
 impl Predict {
     pub fn run(self, quiet: bool) -> Result<u8> {
-        let Self { model, data, table, outlet, interval, level, keep, decimal, dates, encoding, memory } = self;
+        let Self { model, data, table, outlet, interval, level, keep, na, decimal, dates, encoding, memory } = self;
         if !table.reads_rows() {
             refuse!("`manyfit predict` prints the table `rows` or `scores`; `manyfit fit` prints the others");
         }
-        let given = Options { interval, keep, decimal, dates, encoding, flags: true, ..Options::default() };
+        let given = Options { interval, keep, na, decimal, dates, encoding, flags: true, ..Options::default() };
         given.validate_for(table)?;
         let data = Data::Path(data);
         let outlet = outlet.open(&[data.paths()?, vec![model.clone()]].concat())?;

@@ -9,6 +9,7 @@ mod predict;
 mod report;
 mod saved;
 mod scan;
+mod sheet;
 pub(crate) mod spill;
 mod windows;
 
@@ -70,16 +71,15 @@ pub fn columns_used(names: &[String], formula: &str, options: &Options) -> Resul
 impl Solver {
     /// Like [`fit`] on this solver's device, whatever the options name. A GPU then stays open between calls.
     pub fn fit_table(&self, data: impl Into<Data>, formula: &str, options: &Options) -> Result<Model> {
-        options.worded(self.model(data.into(), formula, Options { device: self.device, ..options.clone() }))
+        let own = Options { device: self.device, ..options.clone() };
+        options.worded(sheet::with_id(data.into(), formula, own, |data, own| self.model(data, formula, own)))
     }
 
     fn model(&self, data: Data, formula: &str, options: Options) -> Result<Model> {
         let (settings, parsed) = (Arc::new(options.resolve()?), Parsed::new(formula)?);
         options.validate_formula(&parsed)?;
 
-        let kept = options.keep.iter().map(String::as_str);
-        let wanted: Vec<&str> = parsed.mentioned().chain(settings.roles.columns()).chain(kept).collect();
-        let input = Input::open(data.clone(), &wanted, &settings.reading)?;
+        let input = Input::open(data.clone(), &options.wanted(&parsed, &settings), &settings.reading)?;
         let plan = Plan::new(&parsed, &settings.roles, &input)?;
         let columns = outline::columns(&plan, &parsed, &input.names).into_iter();
         let origin = Origin {
@@ -204,7 +204,7 @@ impl Model {
 
     /// The same fits, reported in another way. Of `options`, only those count that change no fit: `level`,
     /// `hypothesis`, `adjust`, `max_p`, `pool`, `interval` and `diagnostics`, and for new data `keep`, `decimal`,
-    /// `dates` and `encoding`.
+    /// `dates`, `encoding` and `na`, whose marks are added to those of the fit.
     ///
     /// ```
     /// use manyfit::{Options, Table};

@@ -147,3 +147,15 @@ fn the_command_matches_samples_by_name_and_names_what_is_wrong() {
     ];
     cases.into_iter().for_each(|(sheet, formula, more, cause)| fails(&mut run(sheet, formula, more), 2, &[cause]));
 }
+
+#[test]
+fn a_model_of_version_1_keeps_the_names_of_its_transformed_targets() {
+    // Release 0.2.0 fitted `log2(g + 1) ~ x` to p = 1, 3, 7, 15 and q = 7, 1, 3, 0 at x = 0, 1, 2, 3.
+    let (model, mut bytes) = (Model::load("tests/fixtures/matrix-v1.parquet").unwrap(), Vec::new());
+    model.save_to(&mut bytes).unwrap();
+    for model in [model, Model::from_bytes(bytes).unwrap()] {
+        let rows = model.predict(table([("x", numbers([5.0]))])).unwrap();
+        assert_eq!(texts(&rows, "target"), ["log2(p + 1)", "log2(q + 1)"]);
+        assert_close(&floats(&rows, "fitted"), &[6.0, -1.3]);
+    }
+}

@@ -23,7 +23,8 @@ pub(super) struct Hint {
     pub kind: Kind,
     /// Whether it says where a row is, as the index of a pandas frame does.
     pub is_index: bool,
-    pub is_numeric: bool,
+    /// Whether it holds lists or structs that stand for no labels.
+    pub is_nested: bool,
     coding: Option<Coding>,
 }
 
@@ -57,7 +58,7 @@ pub(super) fn hints(schema: &Schema) -> Vec<Hint> {
         Hint {
             kind,
             is_index: indexes.contains(field.name().as_str()),
-            is_numeric: field.data_type().is_numeric(),
+            is_nested: super::value_type(field.data_type()).is_nested() && coding.is_none(),
             coding,
         }
     };

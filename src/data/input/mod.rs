@@ -4,6 +4,7 @@ mod columnar;
 mod file;
 mod frame;
 mod hints;
+mod marks;
 mod paths;
 mod reading;
 mod scan;
@@ -19,6 +20,7 @@ use arrow_array::{ArrayRef, RecordBatch};
 use arrow_schema::SchemaRef;
 pub(crate) use columnar::decode;
 pub(crate) use frame::{Frame, PIECE_ROWS, join};
+pub(crate) use marks::Marks;
 pub(crate) use reading::{Conventions, Reading};
 pub use reading::{DateOrder, Decimal};
 use scan::Findings;
@@ -122,6 +124,8 @@ pub(crate) enum Role {
     Key,
     /// The same, and its cells help to settle how the file writes numbers and dates.
     Order,
+    /// Like a key, in a column that may turn out to be unused: text that is not UTF-8 is no fault.
+    Annotation,
     /// Text stays as typed, but may be missing.
     Label,
     /// Text becomes numbers, dates or truth values if that is what it is.
@@ -131,7 +135,7 @@ pub(crate) enum Role {
 impl Role {
     /// Whether a mark such as `NA` stays text.
     fn keeps_marks(self) -> bool {
-        matches!(self, Self::Key | Self::Order)
+        matches!(self, Self::Key | Self::Order | Self::Annotation)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Data;
+use super::{Data, Marks};
 use crate::base::memory::Limit;
 
 /// What is left open is `None`.
@@ -10,6 +10,11 @@ use crate::base::memory::Limit;
 pub(crate) struct Reading {
     pub conventions: Conventions,
     pub encoding: Option<String>,
+    pub marks: Marks,
+    /// The column that names a matrix's variables.
+    pub names: Option<String>,
+    /// Whether the table is a matrix, whose header holds the names of samples and whose rows hold numbers.
+    pub is_matrix: bool,
     /// The bytes that the whole job may hold.
     pub memory: Option<usize>,
 }

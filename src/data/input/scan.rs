@@ -11,7 +11,7 @@ use arrow_array::{ArrayRef, Float64Array, RecordBatch, StringArray, UInt32Array}
 use arrow_schema::{Schema, SchemaRef};
 
 use super::{
-    Conventions, Data, Kind, Need, Piece, Reading, Role, Sink, cells,
+    Conventions, Data, Kind, Marks, Need, Piece, Reading, Role, Sink, cells,
     file::{self, File},
     hints::{Hint, hints},
     paths::{self, Member, Partition},
@@ -27,6 +27,7 @@ pub(crate) struct Input {
     pub names: Vec<String>,
     pub learning: Learning,
     hints: Vec<Hint>,
+    marks: Marks,
     origin: Origin,
 }
 
@@ -77,6 +78,7 @@ impl Input {
                     names: file::names(&schema),
                     learning,
                     hints: hints(&schema),
+                    marks: reading.marks.clone(),
                     origin: Origin::Batches(schema, batches),
                 });
             }
@@ -98,6 +100,7 @@ impl Input {
             names,
             learning,
             hints,
+            marks: reading.marks.clone(),
             origin: Origin::Files { path, first: first.into(), members, reading: reading.clone() },
         })
     }
@@ -109,6 +112,7 @@ impl Input {
             names: names.to_vec(),
             learning: Learning::default(),
             hints,
+            marks: Marks::default(),
             origin: Origin::Batches(Schema::empty().into(), Vec::new()),
         }
     }
@@ -118,9 +122,9 @@ impl Input {
         Self { learning: self.learning.clone(), hints: self.hints.clone(), ..Self::of_names(&self.names, 0) }
     }
 
-    /// Whether a column's type is one of numbers.
-    pub fn is_numeric(&self, column: usize) -> bool {
-        self.hints[column].is_numeric
+    /// Whether a column holds lists or structs.
+    pub fn is_nested(&self, column: usize) -> bool {
+        self.hints[column].is_nested
     }
 
     pub fn kind(&self, column: usize) -> Kind {
@@ -153,6 +157,12 @@ impl Input {
     /// Hands the table to `sink`, in at least one piece, and returns what its owner should hear of it.
     pub fn scan(self, needs: &[Need], sink: Sink<'_>) -> Result<Vec<String>> {
         let kinds: Vec<Kind> = needs.iter().map(|need| self.kind(need.column)).collect();
+        let sink = &mut |mut piece: Piece| {
+            for ((column, need), &kind) in piece.columns.iter_mut().zip(needs).zip(&kinds) {
+                *column = self.marks.blank(column, need.role, kind)?;
+            }
+            sink(piece)
+        };
         let (path, first, members, reading) = match self.origin {
             Origin::Files { path, first, members, reading } => (path, first, members, reading),
             Origin::Batches(schema, batches) => {
@@ -171,7 +181,7 @@ impl Input {
             needs,
             kinds: &kinds,
             frugal: reading.memory.is_some(),
-            text_keys: text_keys(&members),
+            text_keys: text_keys(&members, &self.marks),
         };
         let (mut first, mut rows, mut findings) =
             (Some(*first), 0, Findings { learning: self.learning, ..Findings::default() });
@@ -206,8 +216,9 @@ fn plain(mut piece: Piece, hints: &[&Hint], kinds: &[Kind]) -> Result<Piece> {
 }
 
 /// The keys of `key=value` folders whose values are not all numbers.
-fn text_keys(members: &[Member]) -> HashSet<&str> {
-    let is_text = |value: &str| !cells::is_missing(value.as_bytes()) && !value.parse::<f64>().is_ok_and(f64::is_finite);
+fn text_keys<'a>(members: &'a [Member], marks: &Marks) -> HashSet<&'a str> {
+    let is_missing = |value: &str| cells::is_missing(value.as_bytes()) || marks.has(value);
+    let is_text = |value: &str| !is_missing(value) && !value.parse::<f64>().is_ok_and(f64::is_finite);
     let partitions = members.iter().flat_map(|member| &member.partitions);
     partitions
         .filter(|partition| partition.value.as_deref().is_some_and(is_text))
@@ -232,7 +243,10 @@ impl Members<'_> {
         let names = Names::new(&names);
         let (mut own, mut kinds, mut constants) = (Vec::new(), Vec::new(), Vec::new());
         for (at, (name, need)) in self.names.iter().zip(self.needs).enumerate() {
-            match (names.find(name), member.partitions.iter().rfind(|partition| partition.key == *name)) {
+            // Row names have a blank heading, and so has the column after a separator at the end of each line.
+            let is_in_place = name.is_empty() && names.all.get(need.column).is_some_and(String::is_empty);
+            let found = if is_in_place { Ok(need.column) } else { names.find(name) };
+            match (found, member.partitions.iter().rfind(|partition| partition.key == *name)) {
                 (Ok(column), partition) if partition.is_none() || names.all[column] == *name => {
                     own.push(Need { column, ..*need });
                     kinds.push(self.kinds[at]);

@@ -157,9 +157,16 @@ pub struct Options {
     #[cfg_attr(feature = "cli", arg(long, value_name = "NAME=FILE", help_heading = "Input"))]
     #[serde(skip_serializing)]
     pub matrix: Vec<Matrix>,
-    /// The data's column that names the columns of a matrix; by default the first
+    /// The data's column that names the columns of a matrix; by default the first whose values the matrix has
     #[cfg_attr(feature = "cli", arg(long, value_name = "COL", help_heading = "Input"))]
     pub id: Option<String>,
+    /// The matrix's column that names its variables; by default the first, unless that counts the rows or repeats
+    #[cfg_attr(feature = "cli", arg(long, value_name = "COL", help_heading = "Input"))]
+    #[serde(skip_serializing)]
+    pub names: Option<String>,
+    /// One more mark for a missing value, such as -9; may be repeated
+    #[cfg_attr(feature = "cli", arg(long, value_name = "MARK", allow_hyphen_values = true, help_heading = "Input"))]
+    pub na: Vec<String>,
     /// The decimal mark, where a text file leaves it open
     #[cfg_attr(feature = "cli", arg(long, value_name = "MARK", value_enum, help_heading = "Input"))]
     pub decimal: Option<Decimal>,
@@ -242,6 +249,8 @@ impl Default for Options {
             weights: None,
             matrix: Vec::new(),
             id: None,
+            names: None,
+            na: Vec::new(),
             family: None,
             link: None,
             firth: false,
@@ -316,6 +325,7 @@ impl Options {
             decimal,
             dates,
             encoding,
+            na: self.na.iter().chain(other.na.iter().filter(|mark| !self.na.contains(mark))).cloned().collect(),
             ..self.clone()
         }
     }

@@ -8,7 +8,7 @@ use crate::{
     data::{
         design::{Matrix, Roles},
         groups::Groups,
-        input::{Conventions, Reading},
+        input::{Conventions, Marks, Reading},
     },
     numeric::{
         estimators::{family::Glm, penalty::Penalty},
@@ -90,9 +90,13 @@ impl Options {
             needs_span: self.min_rows.is_none() && matches!(window, Window::Seconds(_)),
             half_life: self.half_life,
         });
+        let conventions = Conventions { decimal: self.decimal, dates: self.dates };
         let mut settings = Settings {
             reading: Reading {
-                conventions: Conventions { decimal: self.decimal, dates: self.dates },
+                conventions,
+                marks: Marks::new(&self.na, conventions),
+                names: self.names.clone(),
+                is_matrix: false,
                 encoding: self.encoding.clone(),
                 memory: self.memory.map(|memory| memory.0),
             },

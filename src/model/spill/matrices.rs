@@ -36,14 +36,23 @@ pub(crate) fn load_with_matrices(
         limit.require(buffer.tally.bytes, || format!("the {} or more samples of a matrix", buffer.tally.rows))
     })?;
 
-    let room = if matrices.iter().any(Matrix::is_table) { reading.limit().get() / 4 } else { 0 };
-    let mut job = Loading { reading, progress, room, guarded: plan.roles.guarded, notes: Vec::new() };
+    let tables = matrices.iter().filter(|matrix| matrix.is_table()).count();
+    let room = if tables > 0 { reading.limit().get() / 4 } else { 0 };
+    let mut job = Loading {
+        reading,
+        progress,
+        room,
+        guarded: plan.roles.guarded,
+        notes: Vec::new(),
+        unnamed_tables: Some(tables),
+    };
     let (samples, mut roles) = (Samples::new(plan, &buffer.pieces)?, plan.roles.clone());
     for (listed, matrix) in roles.matrices.iter_mut().zip(matrices) {
         listed.take(matrix.load(&samples, &mut job)?);
     }
     notes.extend(job.notes.into_iter().filter(|_| !roles.partial));
-    let plan = Plan::new(parsed, &roles, &names)?.keeping(&settings.reporting.keep, &names)?;
+    let mut plan = Plan::new(parsed, &roles, &names)?.keeping(&settings.reporting.keep, &names)?;
+    plan.name_targets_by_variable();
 
     // Labels are not read in place.
     for need in (0..plan.needs.len()).filter(|&need| plan.needs[need].role != Role::Value) {

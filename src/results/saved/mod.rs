@@ -66,6 +66,9 @@ struct SavedMatrix {
     name: String,
     by_id: bool,
     variables: Vec<String>,
+    /// Whether targets have their variable's name alone. Release 0.2 named them after their transform too.
+    #[serde(default)]
+    bare_targets: bool,
 }
 
 impl Header {
@@ -88,6 +91,7 @@ impl Header {
         let saved = |Listed { name, by_id, variables, .. }: &Listed| SavedMatrix {
             name: name.clone(),
             by_id: *by_id,
+            bare_targets: plan.names_targets_by_variable(),
             variables: variables.iter().flatten().map(str::to_owned).collect(),
         };
         let matrices = plan.roles.matrices.iter().filter(|matrix| !matrix.is_column).map(saved).collect();
@@ -114,6 +118,9 @@ impl Header {
         let kinds: std::collections::HashMap<_, _> = self.kinds.iter().cloned().collect();
         plan.kinds = plan.names.iter().map(|name| kinds.get(name).copied().unwrap_or_default()).collect();
         plan.learning.learn(self.conventions);
+        if self.matrices.iter().any(|matrix| matrix.bare_targets) {
+            plan.name_targets_by_variable();
+        }
         plan.formula.refs_come_first = self.version == 1;
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow_array::StringArray;
+use arrow_array::{Array, StringArray};
 
 use super::Loaded;
 use crate::{
@@ -79,6 +79,26 @@ impl Plan {
     pub fn stand_in(&self, need: usize) -> Option<&Arc<Loaded>> {
         let mut columns = self.roles.matrices.iter().filter(|matrix| matrix.is_column);
         columns.find(|matrix| matrix.name.trim() == self.names[need])?.values.as_ref()
+    }
+
+    /// Where the targets have just one transform of a matrix, as in `log2(genes + 1)`, names each after its variable.
+    pub fn name_targets_by_variable(&mut self) {
+        let read = || self.formula.targets.iter().filter_map(|target| target.expression.matrix());
+        let Some((matrix, _)) = read().next() else { return };
+        let variables = &self.roles.matrices[matrix].variables;
+        if read().count() == variables.len() {
+            for target in &mut self.formula.targets {
+                if let Some((_, variable)) = target.expression.matrix() {
+                    variables.value(variable).clone_into(&mut target.label);
+                }
+            }
+        }
+    }
+
+    /// Whether each target that reads a matrix is named after its variable alone.
+    pub fn names_targets_by_variable(&self) -> bool {
+        let mut targets = self.formula.targets.iter();
+        targets.all(|target| self.variable_in(&target.expression).is_none_or(|name| name == target.label))
     }
 
     /// The name of the matrix's variable that an expression reads, if it reads one.

@@ -4,7 +4,9 @@
 //! array is read where it lies. A table is turned once into blocks of whole variables, each in the
 //! smallest type that holds it, which go to a temporary file when memory is short.
 
+mod ids;
 mod listed;
+mod names;
 mod samples;
 mod strided;
 mod table;
@@ -13,7 +15,7 @@ use std::{
     fmt,
     ops::Range,
     str::FromStr,
-    sync::{Arc, OnceLock},
+    sync::{Arc, Mutex, OnceLock, PoisonError},
 };
 
 use arrow_array::{Array, ArrayRef, StringArray};
@@ -32,7 +34,7 @@ use crate::{
     },
     data::{
         groups::Groups,
-        input::{Data, Reading},
+        input::{Data, Input, Reading},
     },
     numeric::batch::Source,
 };
@@ -63,7 +65,8 @@ pub struct Matrix {
 
 #[derive(Clone)]
 enum Origin {
-    Table(Data),
+    /// A pipe can be opened only once, so it waits here between the reading of its header and that of its rows.
+    Table(Data, Arc<Mutex<Option<Input>>>),
     /// With the names of its variables and its samples, or else with the data's rows in their order.
     Array(Strided, Option<Box<[StringArray; 2]>>),
     /// One variable, which has the values of the data's column of the same name.
@@ -71,9 +74,9 @@ enum Origin {
 }
 
 impl Matrix {
-    /// A table with a variable's name in its first column, and a column for each of the data's `id`s.
+    /// A table with a row for each variable, a column of their `names`, and a column for each of the data's `id`s.
     pub fn table(name: impl Into<String>, table: impl Into<Data>) -> Self {
-        Self { name: name.into(), origin: Origin::Table(table.into()) }
+        Self { name: name.into(), origin: Origin::Table(table.into(), Arc::default()) }
     }
 
     /// So many `variables`, one after another, each with a value for every row of the data. They are
@@ -112,26 +115,55 @@ impl Matrix {
 
     /// The files that would be read.
     pub fn files(&self) -> Result<Vec<std::path::PathBuf>> {
-        if let Origin::Table(data) = &self.origin { data.files() } else { Ok(Vec::new()) }
+        if let Origin::Table(data, _) = &self.origin { data.files() } else { Ok(Vec::new()) }
     }
 
     pub(crate) fn is_table(&self) -> bool {
-        matches!(self.origin, Origin::Table(_))
+        matches!(self.origin, Origin::Table(..))
+    }
+
+    /// Whether it finds the data's rows by their names, and not by their order.
+    pub(crate) fn names_its_samples(&self) -> bool {
+        matches!(self.origin, Origin::Table(..) | Origin::Array(_, Some(_)))
+    }
+
+    /// What a formula calls it, unless it only holds a column's values.
+    pub(crate) fn name(&self) -> Option<&str> {
+        (!matches!(self.origin, Origin::Column(_))).then_some(&self.name)
+    }
+
+    fn about(&self, why: Error) -> Error {
+        why.about(format_args!("the matrix {}", quote(&self.name)))
+    }
+
+    /// The names of its columns. `wanted` are those that a text file's header is likely to hold.
+    fn header(&self, wanted: &[&str], reading: &Reading) -> Result<Vec<String>> {
+        match &self.origin {
+            Origin::Table(data, waiting) => {
+                let input = open(data, waiting, wanted, reading).map_err(|why| self.about(why))?;
+                let names = input.names.clone();
+                if !data.is_held() && !data.is_rereadable() {
+                    *waiting.lock().unwrap_or_else(PoisonError::into_inner) = Some(input);
+                }
+                Ok(names)
+            }
+            Origin::Array(_, Some(names)) => Ok(names[1].iter().flatten().map(str::to_owned).collect()),
+            _ => Ok(Vec::new()),
+        }
     }
 
     /// What a plan knows of it before it is read: as if it had one variable.
     pub(crate) fn listed(&self) -> Listed {
-        let by_id = matches!(self.origin, Origin::Table(_) | Origin::Array(_, Some(_)));
-        Listed { is_column: matches!(self.origin, Origin::Column(_)), ..Listed::new(&self.name, by_id, [&self.name]) }
+        Listed { is_column: self.name().is_none(), ..Listed::new(&self.name, self.names_its_samples(), [&self.name]) }
     }
 
     /// Reads it for some `samples`. A table stays in memory as far as `room` goes, and takes from that.
     pub(crate) fn load(&self, samples: &Samples, job: &mut Loading<'_>) -> Result<Arc<Loaded>> {
-        let about = |why: Error| why.about(format_args!("the matrix {}", quote(&self.name)));
+        let about = |why: Error| self.about(why);
         let (variables, cells) = match &self.origin {
-            Origin::Table(data) => {
-                table::read(&self.name, data, samples, job).map(|(names, blocks)| (names, Cells::Blocks(blocks)))
-            }
+            Origin::Table(data, waiting) => open(data, waiting, &Vec::from_iter(samples.names()), job.reading)
+                .and_then(|input| table::read(&self.name, input, samples, job))
+                .map(|(names, blocks)| (names, Cells::Blocks(blocks))),
             Origin::Array(values, names) => self.place(values, names.as_deref(), samples, job),
             Origin::Column(values) => self.place(values, None, samples, job),
         }
@@ -140,7 +172,12 @@ impl Matrix {
             return Err(about(Error::Input("it has no variables".to_owned())));
         }
         let seal = if let (Cells::Array(values, _), true) = (&cells, job.guarded) { Some(values.seal()) } else { None };
-        Ok(Arc::new(Loaded { variables, cells, seal }))
+        let marks = if let Cells::Array(values, _) = &cells {
+            job.reading.marks.numbers_in(&values.data_type)?
+        } else {
+            Vec::new()
+        };
+        Ok(Arc::new(Loaded { variables, cells, marks, seal }))
     }
 
     fn place(
@@ -153,7 +190,9 @@ impl Matrix {
         let (count, rows) = (values.variables, values.samples());
         match names {
             Some([variables, header]) if (variables.len(), header.len()) == (count, rows) => {
-                let places = samples.find(&self.name, header.iter().map(Option::unwrap_or_default), job)?;
+                let header: Vec<&str> = header.iter().map(Option::unwrap_or_default).collect();
+                let places = samples.find(&header, job)?;
+                samples::note_unused(&self.name, &header, &places, job);
                 let in_order = places.iter().copied().eq(0..places.len());
                 Ok((variables.clone(), Cells::Array(values.clone(), (!in_order).then_some(places))))
             }
@@ -168,6 +207,12 @@ impl Matrix {
             }
         }
     }
+}
+
+/// A matrix's table, which may be open and `waiting` already.
+fn open(data: &Data, waiting: &Mutex<Option<Input>>, wanted: &[&str], reading: &Reading) -> Result<Input> {
+    let opened = waiting.lock().unwrap_or_else(PoisonError::into_inner).take();
+    opened.map_or_else(|| Input::open(data.clone(), wanted, &Reading { is_matrix: true, ..reading.clone() }), Ok)
 }
 
 impl FromStr for Matrix {
@@ -205,12 +250,16 @@ pub(crate) struct Loading<'a> {
     pub guarded: bool,
     /// For the owner, unless the data is only a part of theirs.
     pub notes: Vec<String>,
+    /// How many tables are still to be read that may have the column of `names`. It is `None` once one has had it.
+    pub unnamed_tables: Option<usize>,
 }
 
 /// A matrix whose samples are the data's rows.
 pub(crate) struct Loaded {
     pub variables: StringArray,
     cells: Cells,
+    /// The numbers that stand for gaps in an array. A table's became gaps as it was read.
+    marks: Vec<f64>,
     pub(super) seal: Option<Seal>,
 }
 
@@ -250,15 +299,16 @@ impl Loaded {
             Cells::Array(values, _) => values.read(variables, picked, out),
             Cells::Blocks(blocks) => blocks.read(variables, picked, out),
         }
+        for &mark in &self.marks {
+            out.iter_mut().for_each(|value| *value = if *value == mark { f64::NAN } else { *value });
+        }
     }
 
     /// The values of one that stands in for a column, on some of the data's rows.
     pub fn first(&self, rows: Range<usize>) -> Vec<f64> {
         let mut values = vec![0.0; rows.len()];
-        if let Cells::Array(array, None) = &self.cells
-            && !rows.is_empty()
-        {
-            array.read(0..1, &Picked::Run(rows), &mut values);
+        if matches!(self.cells, Cells::Array(_, None)) && !rows.is_empty() {
+            self.read_picked(0..1, &Picked::Run(rows), &mut values);
         }
         values
     }

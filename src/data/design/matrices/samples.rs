@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow_array::{ArrayRef, StringArray};
 
-use super::Loading;
+use super::{Loading, names::is_unnamed};
 use crate::{
     base::{
         error::{Result, refuse},
@@ -12,7 +12,8 @@ use crate::{
     },
     data::{
         design::{Known, Plan, about},
-        input::{Kind, Piece, Role, unify},
+        formula::loose,
+        input::{Conventions, Kind, Piece, Role, cells, unify},
         labels::{Collation, Labels},
     },
 };
@@ -41,50 +42,104 @@ impl Samples {
         self.ids.iter().flat_map(|ids| &ids.names).map(String::as_str)
     }
 
-    /// Each row's place in the `header` of the matrix with this name.
-    pub(super) fn find<'a>(
-        &self,
-        matrix: &str,
-        header: impl Iterator<Item = &'a str>,
-        job: &mut Loading<'_>,
-    ) -> Result<Vec<usize>> {
+    /// Each row's place in a matrix's `header`.
+    pub(super) fn find(&self, header: &[&str], job: &Loading<'_>) -> Result<Vec<usize>> {
         let Ids { column, labels, names, codes } = self.ids.as_ref().expect("a plan has ids if a matrix needs them");
-        let header: Vec<&str> = header.map(str::trim).collect();
-        let all: ArrayRef = Arc::new(StringArray::from_iter_values(&header));
-        let (known, of_header) = Collation::new(Kind::Untyped, job.reading.conventions).code(&[all])?;
-        let mut places = vec![Vec::new(); known.len()];
-        of_header[0].iter().enumerate().for_each(|(place, &code)| places[code as usize].push(place));
-        let (found, mut is_used) = (known.find(labels)?, vec![false; header.len()]);
-        let places_of = |code: &u32| found[*code as usize].map_or(&[][..], |found| &places[found.code as usize]);
-        let place = |code: &u32| match (places_of(code), quote(&names[*code as usize])) {
-            (&[place], _) if !std::mem::replace(&mut is_used[place], true) => Ok(place),
-            ([_], name) => {
-                refuse!("two rows of the data have the sample {name} in {}, however they spell it", quote(column))
-            }
-            ([_, _, ..], name) => refuse!("two of its columns are named {name}"),
-            ([], name) => refuse!(
-                "it has no column for the sample {name}, and lacks {} of the {} in the data's column {} (--id chooses another); its columns are {}",
-                codes.iter().filter(|code| places_of(code).is_empty()).count(),
-                codes.len(),
-                quote(column),
-                first_few(&header, 5)
-            ),
+        let known = Header::new(header.iter().copied(), job.reading.conventions)?;
+        let (places, mut is_used) = (known.places(labels)?, vec![false; header.len()]);
+        let source = match is_unnamed(column) {
+            true => "row names".to_owned(),
+            false => format!("column {}", quote(column)),
         };
-        let places = codes.iter().map(place).collect::<Result<_>>()?;
-        let others: Vec<&str> = header
+        let lacking: Vec<&str> = codes
             .iter()
-            .zip(is_used)
-            .filter(|(name, used)| !used && !name.is_empty())
-            .map(|(name, _)| *name)
+            .filter(|&&code| places[code as usize].is_empty())
+            .map(|&code| &*names[code as usize])
             .collect();
-        if !others.is_empty() {
-            job.notes.push(format!(
-                "the matrix {} has columns that are no rows of the data, and are left out: {}",
-                quote(matrix),
-                first_few(&others, 5)
-            ));
+        if let Some(name) = lacking.first() {
+            places.iter().copied().flatten().for_each(|&place| is_used[place] = true);
+            refuse!(
+                "it has no column for the sample {}, and lacks {} of the {} in the data's {source} (--id chooses another){}",
+                quote(name),
+                lacking.len(),
+                codes.len(),
+                suggestion(&lacking, header, &is_used)
+            );
+        }
+        let place = |&code: &u32| match (places[code as usize], quote(&names[code as usize])) {
+            (&[place], _) if !std::mem::replace(&mut is_used[place], true) => Ok(place),
+            ([_], name) => refuse!("the data has the sample {name} twice in its {source}, however it is spelled"),
+            (_, name) => refuse!("two of its columns are named {name}"),
+        };
+        let places: Vec<usize> = codes.iter().map(place).collect::<Result<_>>()?;
+        // Without a header, the data's first row is taken for one, and its sample would be left out.
+        let is_like_a_sample = || {
+            cells::is_number(column.as_bytes())
+                || names.iter().any(|name| strsim::normalized_levenshtein(name, column) >= 0.5)
+        };
+        if header.iter().skip(1).any(|name| name.trim() == column) && is_like_a_sample() {
+            refuse!(
+                "it has the sample {}, which the data has as the heading of a column; does the data lack a header?",
+                quote(column)
+            );
         }
         Ok(places)
+    }
+}
+
+/// The names of a matrix's columns, as labels.
+pub(super) struct Header {
+    labels: Labels,
+    /// For each label, the columns that have it.
+    places: Vec<Vec<usize>>,
+}
+
+impl Header {
+    pub fn new<'a>(names: impl Iterator<Item = &'a str>, conventions: Conventions) -> Result<Self> {
+        let all: ArrayRef = Arc::new(names.map(|name| Some(name.trim())).collect::<StringArray>());
+        let (labels, codes) = Collation::new(Kind::Untyped, conventions).code(&[all])?;
+        let mut places = vec![Vec::new(); labels.len()];
+        codes[0].iter().enumerate().for_each(|(place, &code)| places[code as usize].push(place));
+        Ok(Self { labels, places })
+    }
+
+    /// For each of some samples, the columns that have its name.
+    pub fn places(&self, samples: &Labels) -> Result<Vec<&[usize]>> {
+        let found = self.labels.find(samples)?.into_iter();
+        Ok(found.map(|found| found.map_or(&[][..], |found| &self.places[found.code as usize])).collect())
+    }
+}
+
+/// The end of a message, with the unmatched names in a `header` that are nearest to the first `lacking` samples.
+fn suggestion(lacking: &[&str], header: &[&str], is_used: &[bool]) -> String {
+    let mut unused: Vec<&str> = header.iter().zip(is_used).filter(|(_, used)| !**used).map(|(name, _)| *name).collect();
+    unused.retain(|name| !name.trim().is_empty());
+    let mut nearest = Vec::new();
+    for sample in lacking.iter().take(3).map(|sample| loose(sample)) {
+        // A name that contains the sample's, such as a path to its reads, is nearer than any other.
+        let nearness = |name: &str| f64::from(name.contains(&sample)) + strsim::normalized_levenshtein(name, &sample);
+        // Of equally near ones this is the last, since columns of annotations come first.
+        let best = unused.iter().map(|name| nearness(&loose(name))).enumerate().max_by(|a, b| a.1.total_cmp(&b.1));
+        nearest.extend(best.filter(|best| best.1 > 0.25).map(|(at, _)| unused.remove(at)));
+    }
+    match header.iter().rfind(|name| !name.trim().is_empty()) {
+        _ if !nearest.is_empty() => format!("; the nearest of its other names: {}", first_few(&nearest, 3)),
+        Some(last) => format!("; its last column is {}", quote(last)),
+        None => String::new(),
+    }
+}
+
+/// Tells the owner of a matrix which named columns of its `header` are not at the samples' `places`.
+pub(super) fn note_unused(matrix: &str, header: &[&str], places: &[usize], job: &mut Loading<'_>) {
+    let mut others: Vec<&str> = header.iter().map(|name| name.trim()).collect();
+    places.iter().for_each(|&place| others[place] = "");
+    others.retain(|name| !name.is_empty());
+    if !others.is_empty() {
+        job.notes.push(format!(
+            "the matrix {} has columns that are no rows of the data, and are left out: {}",
+            quote(matrix),
+            first_few(&others, 5)
+        ));
     }
 }
 

@@ -2,12 +2,14 @@
 
 use std::ops::Range;
 
-use arrow_array::{Array, ArrayRef, StringArray, builder::StringBuilder};
+use arrow_array::{Array, ArrayRef, StringArray};
 use arrow_buffer::{ArrowNativeType, Buffer, MutableBuffer, ScalarBuffer};
 use arrow_schema::DataType;
 
 use super::{
     Loading, Picked, Samples,
+    names::Naming,
+    samples::note_unused,
     strided::{BYTE_GAP, SHORT_GAP, Strided},
 };
 use crate::{
@@ -22,7 +24,8 @@ use crate::{
             numbers::{epsilon_of, floats},
             plan::is_text,
         },
-        input::{Data, Input, Need, Piece, Role, value_type},
+        formula::Names,
+        input::{Input, Need, Piece, Role, value_type},
         labels::display,
         store::{Failure, Store},
     },
@@ -51,38 +54,55 @@ pub(super) struct Blocks {
 /// The names of a table's variables, and their values for the `samples` in order.
 pub(super) fn read(
     matrix: &str,
-    data: &Data,
+    input: Input,
     samples: &Samples,
     job: &mut Loading<'_>,
 ) -> Result<(StringArray, Blocks)> {
-    let input = Input::open(data.clone(), &samples.names().collect::<Vec<_>>(), job.reading)?;
     if input.names.is_empty() {
         refuse!("it has no columns");
     }
-    // pandas stores its index last. That has the names if the first column holds numbers.
-    let label = input.indexes().next().filter(|_| input.is_numeric(0)).unwrap_or(0);
+    let given = given_names(&input, job)?;
     let indexes: Vec<usize> = input.indexes().collect();
     let others: Vec<usize> =
-        (0..input.names.len()).filter(|column| *column != label && !indexes.contains(column)).collect();
-    let places = samples.find(matrix, others.iter().map(|&column| input.names[column].as_str()), job)?;
-    let values = places.iter().map(|&place| Need { column: others[place], role: Role::Value });
-    let needs: Vec<Need> = [Need { column: label, role: Role::Key }].into_iter().chain(values).collect();
-    let headings: Vec<String> = needs[1..].iter().map(|need| input.names[need.column].clone()).collect();
+        (0..input.names.len()).filter(|column| Some(*column) != given && !indexes.contains(column)).collect();
+    let header: Vec<&str> = others.iter().map(|&column| input.names[column].as_str()).collect();
+    let places = samples.find(&header, job)?;
+    let columns: Vec<usize> = places.iter().map(|&place| others[place]).collect();
+    let mut naming =
+        given.map_or_else(|| Naming::among(&input, &columns), |column| Ok(Naming::given(&input, column)))?;
+    let (all_names, labels) = (input.names.clone(), naming.needs.len());
+    let values = columns.iter().map(|&column| Need { column, role: Role::Value });
+    let needs: Vec<Need> = naming.needs.iter().copied().chain(values).collect();
+    let headings: Vec<String> = columns.iter().map(|&column| input.names[column].clone()).collect();
 
-    let (mut names, (blocks, failure)) = (StringBuilder::new(), Default::default());
+    let (blocks, failure) = Default::default();
     let mut all = Blocks { starts: vec![0], blocks, store: Store::new(0), epsilon: TEXT_EPSILON, failure };
     let notes = input.scan(&needs, &mut |piece| {
         for Piece { rows, columns } in
             piece.slices((BLOCK_VALUES / needs.len()).max(TURNED)).filter(|piece| piece.rows > 0)
         {
-            display(&columns[0])?.iter().for_each(|name| names.append_value(name.unwrap_or_default()));
-            all.push(rows, &columns[1..], &headings, &mut job.room)?;
+            naming.push(&columns[..labels])?;
+            all.push(rows, &columns[labels..], &headings, &mut job.room)?;
             job.progress.advance(rows)?;
         }
         Ok(())
     })?;
     job.notes.extend(notes);
-    Ok((names.finish(), all))
+    let (column, names) = naming.finish()?;
+    let header: Vec<&str> = others.iter().map(|&other| if other == column { "" } else { &all_names[other] }).collect();
+    note_unused(matrix, &header, &places, job);
+    Ok((names, all))
+}
+
+/// The column that the caller chose for the variables' names. Of several tables, only one need have it.
+fn given_names(input: &Input, job: &mut Loading<'_>) -> Result<Option<usize>> {
+    let Some(name) = &job.reading.names else { return Ok(None) };
+    let (names, left) = (Names::new(&input.names), job.unnamed_tables.map(|left| left - 1));
+    job.unnamed_tables = left.filter(|_| !names.has(name));
+    if !names.has(name) && left != Some(0) {
+        return Ok(None);
+    }
+    names.find(name).map(Some).or_else(|why| refuse!("--names: {why}"))
 }
 
 impl Blocks {

@@ -14,6 +14,14 @@ pub(crate) fn is_missing(cell: &[u8]) -> bool {
     )
 }
 
+/// Whether a cell is a number in digits, under either decimal mark.
+pub(crate) fn is_number(cell: &[u8]) -> bool {
+    let cell = cell.trim_ascii();
+    cell.last().is_some_and(u8::is_ascii_digit)
+        && !cell[0].is_ascii_alphabetic()
+        && std::str::from_utf8(cell).is_ok_and(|cell| number(cell).0 != [None; 2])
+}
+
 pub(crate) fn boolean(cell: &str) -> Option<bool> {
     [false, true].into_iter().find(|value| cell.eq_ignore_ascii_case(if *value { "true" } else { "false" }))
 }

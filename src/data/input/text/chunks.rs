@@ -4,6 +4,7 @@ use std::io::Read;
 
 use memchr::{memchr, memchr_iter, memchr3_iter, memrchr2};
 
+use super::comments::without_trailing;
 use crate::base::{
     error::{Error, Result, refuse},
     memory::{Limit, SPARE},
@@ -49,6 +50,7 @@ pub(super) struct Cutter {
     pub separator: u8,
     pub columns: usize,
     pub limit: Limit,
+    pub is_matrix: bool,
 }
 
 impl Cutter {
@@ -91,9 +93,15 @@ impl Cutter {
             self.read_more()?;
         }
         loop {
+            // Comments at the end of the file are dropped. Those at the end of a chunk wait for what follows them.
+            let rows = |bytes: &[u8]| without_trailing(bytes, self.separator, self.columns, self.is_matrix);
+            if self.reader.is_none() {
+                let end = rows(&self.pending.bytes)?;
+                self.pending.bytes.truncate(end);
+            }
             let (last_end, open_quote) = scan(&self.pending.bytes, self.separator);
             let end = match (&self.reader, open_quote) {
-                (Some(_), _) => last_end,
+                (Some(_), _) => rows(&self.pending.bytes[..last_end])?,
                 (None, None) => self.pending.bytes.len(),
                 (None, Some(at)) => {
                     refuse!(

@@ -10,7 +10,7 @@ use arrow_array::{
 use super::cells::{self, ShortYears, Unread};
 use crate::{
     base::text::quote,
-    data::input::{Decimal, Role},
+    data::input::{Decimal, Marks, Role},
 };
 
 /// How one file spells its cells; each convention is `None` while the file leaves it open.
@@ -48,8 +48,9 @@ pub(super) enum Fault {
     Other(String),
 }
 
-pub(super) struct Builder {
+pub(super) struct Builder<'a> {
     role: Role,
+    marks: &'a Marks,
     spelling: Spelling,
     most_rows: usize,
     /// Whether a plain parse of a cell is its only reading.
@@ -59,11 +60,11 @@ pub(super) struct Builder {
     pub short_years: ShortYears,
 }
 
-impl Builder {
-    pub fn new(role: Role, spelling: Spelling, most_rows: usize) -> Self {
+impl<'a> Builder<'a> {
+    pub fn new(role: Role, marks: &'a Marks, spelling: Spelling, most_rows: usize) -> Self {
         let values = if role == Role::Value { Values::Unknown(0) } else { Values::Text(StringBuilder::new()) };
         let plain = spelling.decimal.map_or(!spelling.doubts_points, |mark| mark == Decimal::Point as usize);
-        Self { role, spelling, most_rows, plain, values, witness: None, short_years: ShortYears::default() }
+        Self { role, marks, spelling, most_rows, plain, values, witness: None, short_years: ShortYears::default() }
     }
 
     #[inline]
@@ -78,13 +79,18 @@ impl Builder {
     }
 
     fn push_slowly(&mut self, cell: &[u8], offset: usize) -> Result<(), Fault> {
-        let typed = std::str::from_utf8(cell).map_err(|_| Fault::Other(not_utf8(cell)))?;
+        let typed = match std::str::from_utf8(cell) {
+            Ok(typed) => typed,
+            Err(_) if self.role == Role::Annotation => &String::from_utf8_lossy(cell),
+            Err(_) => return Err(Fault::Other(not_utf8(cell))),
+        };
         if let (Values::Text(text), true, false) = (&mut self.values, self.role.keeps_marks(), self.spelling.padded) {
             text.append_value(typed);
             return Ok(());
         }
         let cell = unpad(typed, self.spelling.padded);
-        let (label, missing) = (if self.spelling.padded { cell } else { typed }, cells::is_missing(cell.as_bytes()));
+        let label = if self.spelling.padded { cell } else { typed };
+        let missing = cells::is_missing(cell.as_bytes()) || self.marks.has(cell);
         match &mut self.values {
             Values::Text(text) if missing && !self.role.keeps_marks() => text.append_null(),
             Values::Text(text) if self.role != Role::Value => text.append_value(label),

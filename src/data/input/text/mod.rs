@@ -3,6 +3,7 @@
 pub(crate) mod cells;
 mod chunks;
 mod column;
+mod comments;
 mod header;
 mod totals;
 
@@ -13,7 +14,7 @@ use chunks::{Cutter, Records, records};
 use column::{Builder, Fault, Spelling, Witness};
 use totals::Candidate;
 
-use super::{Conventions, DateOrder, Decimal, Findings, Need, Piece, Role, Sink};
+use super::{Conventions, DateOrder, Decimal, Findings, Marks, Need, Piece, Role, Sink};
 use crate::{
     base::{
         error::{Error, Result, refuse},
@@ -31,6 +32,7 @@ pub(super) struct Text {
     chunks: Cutter,
     pub names: Vec<String>,
     spelling: Spelling,
+    marks: Marks,
 }
 
 impl Text {
@@ -47,8 +49,14 @@ impl Text {
             .bom_override(true)
             .build(reader);
         let pending = Records { bytes: Vec::new(), line: 1, lines: 0 };
-        let mut chunks =
-            Cutter { reader: Some(Box::new(decoded)), pending, separator: b',', columns: 0, limit: reading.limit() };
+        let mut chunks = Cutter {
+            reader: Some(Box::new(decoded)),
+            pending,
+            separator: b',',
+            columns: 0,
+            limit: reading.limit(),
+            is_matrix: reading.is_matrix,
+        };
         let header = header::read(&mut chunks, wanted)?;
         let spelling = Spelling {
             decimal: reading.conventions.decimal.map(|mark| mark as usize),
@@ -56,13 +64,18 @@ impl Text {
             padded: header.padded,
             doubts_points: chunks.separator == b';',
         };
-        Ok(Self { chunks, names: header.names, spelling })
+        Ok(Self { chunks, names: header.names, spelling, marks: reading.marks.clone() })
     }
 
     pub fn scan(mut self, needs: &[Need], findings: &mut Findings, sink: Sink<'_>) -> Result<()> {
         let Some(first) = self.chunks.next().transpose()? else { return Ok(()) };
-        let mut parser =
-            Parser { names: &self.names, needs, separator: self.chunks.separator, spelling: self.spelling };
+        let mut parser = Parser {
+            names: &self.names,
+            needs,
+            marks: &self.marks,
+            separator: self.chunks.separator,
+            spelling: self.spelling,
+        };
         let conventions = parser.learn_spelling(&first)?;
         findings.learning.learn(conventions);
         let (mut learnt, mut held) = (vec![Learnt::default(); needs.len()], None::<Candidate>);
@@ -114,6 +127,7 @@ struct Learnt {
 struct Parser<'a> {
     names: &'a [String],
     needs: &'a [Need],
+    marks: &'a Marks,
     separator: u8,
     spelling: Spelling,
 }
@@ -125,7 +139,8 @@ impl Parser<'_> {
         records(&chunk.bytes, self.separator, |_, record| {
             let values = self.needs.iter().filter(|need| matches!(need.role, Role::Value | Role::Order));
             let cells = values.filter_map(|need| record.get(need.column));
-            sample.extend(cells.map(|cell| String::from_utf8_lossy(cell.trim_ascii()).into_owned()));
+            let cells = cells.map(|cell| String::from_utf8_lossy(cell.trim_ascii()).into_owned());
+            sample.extend(cells.filter(|cell| !self.marks.has(cell)));
             seen += 1;
             Ok(seen < SAMPLE_RECORDS && sample.len() < SAMPLE_CELLS)
         })?;
@@ -161,8 +176,8 @@ impl Parser<'_> {
 
     /// What the chunk showed of each column, even after an error, and its rows.
     fn parse(&self, chunk: &Records) -> (Vec<Learnt>, Result<Piece>) {
-        let mut builders: Vec<Builder> =
-            self.needs.iter().map(|need| Builder::new(need.role, self.spelling, chunk.lines + 1)).collect();
+        let mut builders: Vec<Builder<'_>> =
+            self.needs.iter().map(|need| Builder::new(need.role, self.marks, self.spelling, chunk.lines + 1)).collect();
         let named = self.names.iter().rposition(|name| !name.trim().is_empty()).map_or(0, |last| last + 1);
         let blank = |cells: &[&[u8]]| cells.iter().all(|cell| cell.trim_ascii().is_empty());
         let mut lines = HashMap::new();
@@ -201,7 +216,7 @@ impl Parser<'_> {
             rows += 1;
             Ok(true)
         });
-        let learnt = |builder: &mut Builder| Learnt {
+        let learnt = |builder: &mut Builder<'_>| Learnt {
             witness: builder.witness.take().map(&mut located),
             short_years: std::mem::take(&mut builder.short_years),
             sum: builder.sum(),
