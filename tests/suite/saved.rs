@@ -230,7 +230,7 @@ fn the_command_checks_what_it_reads_of_a_model_and_no_more() {
         run(predict)
     };
     let last = row_groups.len() - 1;
-    assert_eq!(succeeds(&mut flipped(middle(last / 2, "line"))), wanted);
+    assert_eq!(succeeds(&mut flipped(middle(last, "line"))), wanted);
     assert!(refusal(Model::load(folder.path().join("model"))).contains("damaged"));
     for at in [middle(0, "estimates"), middle(last, "group"), bytes.len() - 100] {
         fails(&mut flipped(at), 2, &["model", "damaged"]);

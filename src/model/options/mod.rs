@@ -337,7 +337,7 @@ impl Options {
 
     /// The files that a fit of `data` would read, and the folders and globs that it finds them by.
     pub(crate) fn files(&self, data: &Data) -> Result<Vec<PathBuf>> {
-        let all = self.matrix.iter().map(Matrix::files).chain([data.paths()]);
+        let all = self.matrix.iter().map(Matrix::paths).chain([data.paths()]);
         Ok(all.collect::<Result<Vec<_>>>()?.concat())
     }
 

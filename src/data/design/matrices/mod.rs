@@ -118,6 +118,11 @@ impl Matrix {
         if let Origin::Table(data, _) = &self.origin { data.files() } else { Ok(Vec::new()) }
     }
 
+    /// Those files, and the folder or glob that they are found by.
+    pub(crate) fn paths(&self) -> Result<Vec<std::path::PathBuf>> {
+        if let Origin::Table(data) = &self.origin { data.paths() } else { Ok(Vec::new()) }
+    }
+
     pub(crate) fn is_table(&self) -> bool {
         matches!(self.origin, Origin::Table(..))
     }
