@@ -120,7 +120,7 @@ impl Matrix {
 
     /// Those files, and the folder or glob that they are found by.
     pub(crate) fn paths(&self) -> Result<Vec<std::path::PathBuf>> {
-        if let Origin::Table(data) = &self.origin { data.paths() } else { Ok(Vec::new()) }
+        if let Origin::Table(data, _) = &self.origin { data.paths() } else { Ok(Vec::new()) }
     }
 
     pub(crate) fn is_table(&self) -> bool {
