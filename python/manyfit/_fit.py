@@ -11,6 +11,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from manyfit import _frames, _matrices, _native
+from manyfit._grid import SavedGrid
 from manyfit._lazy import lazy
 from manyfit._options import Options, Predicting, Reading, Testing, encode, names
 
@@ -61,7 +62,7 @@ class Fit:
 
     def __copy__(self) -> "Fit":
         """Unlike a pickle, a copy keeps the rows. It shares the fits, which never change."""
-        fit = Fit.__new__(Fit)
+        fit = Fit.__new__(type(self))
         fit._hold(self._model, self._source)
         fit._windowed, fit._warned = self._windowed, set(self._warned)
         return fit
@@ -93,7 +94,7 @@ class Fit:
             used = [index for index, name in enumerate(names) if name.strip().lower() in wanted]
             return used or list(range(len(names))), []
 
-        new = _frames.source(data)
+        new = self._source.for_new(data)
         stream = self._model.table(name, encode(options, known)[0], new.select(choose))
         self._warn(4, stream.notes)
         return new.restore(stream, by_row=name == "rows")
@@ -169,7 +170,7 @@ class Fit:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the fits, without the rows, to one Parquet file for `manyfit.load` or ``manyfit predict``."""
-        self._model.save(path)
+        self._model.save(path, self._source.describe_cells())
 
     def report(self, path: str | os.PathLike[str] | None = None) -> str:
         """A self-contained HTML page of charts, which is also written to `path` if one is given."""
@@ -213,7 +214,10 @@ def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Fit:
 
     It predicts, and has every table that needs none of the rows that were fitted, as a pyarrow table.
     """
-    return _load(Path(path), _frames.Source(None), encode({"threads": threads}, OPTIONS)[1])
+    fit = _load(Path(path), _frames.Source(None), encode({"threads": threads}, OPTIONS)[1])
+    if (grid := fit._model.grid()) is not None:
+        fit._source = SavedGrid(grid)
+    return fit
 
 
 def fit(

@@ -37,6 +37,16 @@ class Source:
                 table = table.set_column(index, table.column_names[index], column)
         return table
 
+    def for_new(self, data: object) -> "Source":
+        """Wraps the new data that a fit of this source is to predict."""
+        if type(data).__module__.startswith("xarray"):
+            raise TypeError("only a fit with `along` predicts for a Dataset; fit it again, or pass a frame")
+        return source(data)
+
+    def describe_cells(self) -> str | None:
+        """For a grid, the JSON with which a saved model finds its cells in new data."""
+        return None
+
     def without_rows(self) -> "Source":
         """The same, as far as it serves to restore tables that have no `row`."""
         bare = copy.copy(self)

@@ -1,13 +1,16 @@
 """An xarray Dataset as a table with a group for each cell, and its results as Datasets."""
 
+import json
 import math
 from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from manyfit import _matrices, _native
+from manyfit import _cf, _matrices, _native
 from manyfit._frames import Choose, Source, unique
+from manyfit._pandas import Pandas
 
 # The native side takes a table in pieces of up to so many rows.
 _PIECE_ROWS = 1 << 16
@@ -16,10 +19,22 @@ _PIECE_ROWS = 1 << 16
 LABELS = ("target", "term", "other_term", "hypothesis")
 
 
+@dataclass
+class Layout:
+    """What new data must share with the grid that was fitted."""
+
+    along: Hashable
+    key: str
+    cells: dict[Hashable, int]
+    coordinates: Any
+    calendars: dict[str, str]
+    """Of each variable that holds dates, by its name in lower case."""
+
+
 class Grid(Source):
     """The rows run along one dimension within each cell of the others. Coordinates are an index."""
 
-    def __init__(self, data: Any, along: Hashable, like: "Grid | None" = None) -> None:
+    def __init__(self, data: Any, along: Hashable, like: Layout | None = None) -> None:
         """New data is `like` the grid that was fitted: it has the same cells, or is the same for all."""
         super().__init__(data)
         if along not in data.dims:
@@ -28,6 +43,21 @@ class Grid(Source):
         self._variables = {str(name): name for name in [*data.data_vars, *data.coords, along]}
         self.key: str = like.key if like else next(iter(unique({"cell": None}, self._variables)))
         self._orders: dict[str, Any] = {}
+        self._calendars: dict[str, str] = {}
+
+    def for_new(self, data: object) -> Source:
+        if not hasattr(data, "coords"):
+            raise TypeError(f"the fit of a Dataset predicts for a Dataset, not {type(data).__name__}")
+        like = Layout(self.along, self.key, self.cells, self.coordinates, self._calendars)
+        return Grid(as_dataset(data), self.along, like)
+
+    def describe_cells(self) -> str:
+        indexes = {dim: self.coordinates[dim].values for dim in self.cells if dim in self.coordinates.coords}
+        cells = [
+            {"name": str(dim), "size": size} | (_spelled(indexes[dim]) if dim in indexes else {})
+            for dim, size in self.cells.items()
+        ]
+        return json.dumps({"along": str(self.along), "key": self.key, "cells": cells, "calendars": self._calendars})
 
     def used(self, choose: Choose) -> tuple[dict[str, Any], set[str]]:
         """The variables that `choose` picks, and the names of those whose values do not matter."""
@@ -49,21 +79,42 @@ class Grid(Source):
             """Every piece is the same memory."""
             return pa.chunked_array([piece.slice(0, rows) for rows in lengths])
 
-        columns = {}
+        columns, whole = {}, self.cells | {self.along: length}
         for name, variable in variables.items():
             if name in unread:
                 columns[name] = repeated(pa.nulls(lengths[0]))
             elif set(variable.dims) <= {self.along}:
-                self._orders[name] = _arrow(name, variable.set_dims({self.along: length}).values)
+                self._orders[name] = self._column(name, variable, {self.along: length})
                 columns[name] = repeated(self._orders[name].take(np.tile(np.arange(length), min(step, count))))
+            elif is_numpy(variable) and variable.dtype.kind in "fiu" and self._like is None:
+                values = _broadcast(variable.dims, _cf.without_fills(variable), whole)
+                self.matrices.append(_matrices.strided(name, values[np.newaxis]).as_column())
+                columns[name] = repeated(pa.nulls(lengths[0]))
             else:
-                values = variable.set_dims(self.cells | {self.along: length}).values
-                if values.dtype.kind in "fiu" and self._like is None:
-                    self.matrices.append(_matrices.strided(name, values[np.newaxis]).as_column())
-                    columns[name] = repeated(pa.nulls(lengths[0]))
-                else:
-                    columns[name] = _arrow(name, values.ravel())
-        return pa.table(columns | {self.key: np.repeat(np.arange(count, dtype=np.uint32), length)})
+                columns[name] = self._column(name, variable, whole)
+        # The native side reads this as it does in a file that pandas wrote.
+        listed = [name for name, variable in variables.items() if variable.dtype.name == "category"]
+        about = {"columns": [{"field_name": name, "pandas_type": "categorical"} for name in listed]}
+        columns[self.key] = np.repeat(np.arange(count, dtype=np.uint32), length)
+        return pa.table(columns, metadata={"pandas": json.dumps(about)})
+
+    def _column(self, name: str, variable: Any, sizes: dict[Hashable, int]) -> Any:
+        """A variable as one Arrow array over some dimensions."""
+        if not is_numpy(variable):
+            # NumPy would lose what only pandas has a type for, such as the order of a categorical.
+            import pandas as pd
+
+            table: Any = Pandas(pd.DataFrame({name: variable.to_index_variable().to_index()})).select(
+                lambda *_: ([0], [])
+            )
+            places = _broadcast(variable.dims, np.arange(variable.size), sizes)
+            return table.column(0).combine_chunks().take(places.ravel())
+        values, calendar = _cf.counted(name, _cf.without_fills(variable))
+        if calendar is not None:
+            self._calendars[name.lower()] = calendar
+            if self._like and (fitted := self._like.calendars.get(name.lower(), calendar)) != calendar:
+                raise ValueError(f"`{name}` was fitted in the calendar {fitted}, and the new data has {calendar}")
+        return _arrow(name, _broadcast(variable.dims, values, sizes).ravel())
 
     def _find_cells(self, variables: list[Any]) -> None:
         import xarray as xr
@@ -98,9 +149,10 @@ class Grid(Source):
         if "row" in columns:
             times = (columns.pop("row").to_numpy() - 1) % max(self._length, 1)
         elif len(keys) > 1:
-            if keys[1] not in self._orders or pc.count_distinct(self._orders[keys[1]]).as_py() < self._length:
+            order = self._orders[keys[1]].cast(leading[1].type) if keys[1] in self._orders else None
+            if order is None or pc.count_distinct(order).as_py() < self._length:
                 raise ValueError(f"windows on a grid need an order with one value for each {self.along!r}")
-            times = pc.index_in(leading[1], self._orders[keys[1]]).to_numpy()
+            times = pc.index_in(leading[1], order).to_numpy()
         if "row" in table.column_names or len(keys) > 1:
             places, sizes[self.along] = places * self._length + times, self._length
         for name in LABELS:
@@ -138,6 +190,51 @@ class Grid(Source):
         return bare
 
 
+class SavedGrid(Source):
+    """What a saved model knows of its grid. It predicts for Datasets, and for frames that number the cells."""
+
+    def __init__(self, description: str) -> None:
+        super().__init__(None)
+        self._description = description
+
+    def for_new(self, data: object) -> Source:
+        if not hasattr(data, "coords"):
+            return super().for_new(data)
+        import xarray as xr
+
+        new, grid = as_dataset(data), json.loads(self._description)
+        cells, indexes = {cell["name"]: cell["size"] for cell in grid["cells"]}, {}
+        for cell in filter(lambda cell: "labels" in cell, grid["cells"]):
+            # Labels that NumPy has no type for are saved only as text, so the new data's own stand for them.
+            if cell["name"] not in new.coords or _spelled(new[cell["name"]].values)["labels"] != cell["labels"]:
+                indexes[cell["name"]] = np.array(cell["labels"], cell["type"])
+        like = Layout(grid["along"], grid["key"], cells, xr.Dataset(coords=indexes), grid["calendars"])
+        return Grid(new, like.along, like)
+
+
+def as_dataset(data: Any) -> Any:
+    """A Dataset, also of a named DataArray."""
+    return data if hasattr(data, "data_vars") else data.to_dataset()
+
+
+def _spelled(labels: Any) -> dict[str, Any]:
+    """An index as text, and the type that turns that text into the index again, if one does."""
+    return {"labels": list(map(str, labels)), "type": labels.dtype.str if labels.dtype.kind in "fiuM" else "O"}
+
+
+def is_numpy(variable: Any) -> bool:
+    """Whether it has one of NumPy's types, and not one of pandas'."""
+    return isinstance(variable.dtype, np.dtype)
+
+
+def _broadcast(dims: tuple[Hashable, ...], values: Any, sizes: dict[Hashable, int]) -> Any:
+    """A view of an array, whose axes are `dims`, that has all the dimensions of `sizes` in their order."""
+    own = values.transpose([dims.index(dim) for dim in sizes if dim in dims])
+    return np.broadcast_to(
+        own[tuple(slice(None) if dim in dims else np.newaxis for dim in sizes)], tuple(sizes.values())
+    )
+
+
 def alone(results: Any) -> Any:
     """Results without a dimension for a single target."""
     return results.squeeze("target") if results.sizes.get("target") == 1 else results
@@ -155,4 +252,4 @@ def _arrow(name: str, values: Any) -> Any:
     try:
         return pa.array(values, from_pandas=values.dtype == object)
     except (pa.ArrowException, TypeError) as error:
-        raise ValueError(f"`{name}` holds neither numbers, text nor NumPy's times: {error}") from None
+        raise ValueError(f"`{name}` holds neither numbers, text nor times: {error}") from None

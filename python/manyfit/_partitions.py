@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -44,9 +45,14 @@ def identity(key: Column, kind: str) -> Column:
     """What brings the rows of one key together: for text, whichever way its accents are encoded."""
     from pyspark.sql import functions as f
 
-    if kind != "string" or not hasattr(f, "collate"):
+    if kind != "string":
         return key
-    return f.when(f.octet_length(key) == f.length(key), f.hash(key)).otherwise(f.hash(f.collate(key, "UNICODE")))
+    if hasattr(f, "collate"):
+        # Repartitioning heeds a collation, though `hash` does not. This one ignores accents altogether, since the
+        # others tell apart two orders of one letter's accents. Keys that it takes for equal only share a partition.
+        return f.collate(key, "UNICODE_CI_AI")
+    # Before version 4, Spark has no collations.
+    return f.udf(lambda text: text and unicodedata.normalize("NFC", text))(key)
 
 
 def together(frame: DataFrame, keys: Sequence[str], partitions: int | None = None) -> DataFrame:
@@ -94,6 +100,24 @@ def require_level(frame: DataFrame, name: str, level: str, options: str) -> None
     labels = as_typed(frame.select(column(name).alias("label"))).distinct()
     if each(labels, search, pa.schema({"found": pa.bool_()})).where("found").isEmpty():
         raise ValueError(f"column `{name}`: it has no level `{level}`")
+
+
+def digits(frame: DataFrame, name: str, options: str) -> str:
+    """Whether an order's numbers spell "months" or "dates", or are "plain", which no one partition can tell."""
+    import pyarrow as pa
+
+    def search(labels: Any) -> Any:
+        return pa.table({"digits": pa.array([_native.digits(labels, options)], pa.string())})
+
+    labels = as_typed(frame.select(column(name).alias("label"))).dropna()
+    # Nearly any value of a counter shows that it is one.
+    first = [row.label for row in labels.limit(10).collect()]
+    if not first or _native.digits(pa.table({"label": first}), options) == "plain":
+        return "plain"
+    found = {
+        row.digits for row in each(labels.distinct(), search, pa.schema({"digits": pa.string()})).dropna().collect()
+    }
+    return found.pop() if len(found) == 1 else "plain"
 
 
 def outcomes(frame: DataFrame, name: str, options: str) -> list[str]:

@@ -1,9 +1,10 @@
 """`fit` on an xarray Dataset, at once or lazily under Dask."""
 
 import json
+import math
 import re
 import warnings
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,13 @@ import numpy as np
 from manyfit import _native
 from manyfit._fit import OPTIONS, Fit
 from manyfit._frames import unique
-from manyfit._grid import LABELS, Grid, alone
+from manyfit._grid import LABELS, Grid, alone, as_dataset, is_numpy
 from manyfit._options import encode
 
 
 def fit(data: Any, formula: str, along: Hashable, options: dict[str, Any]) -> Fit:
     """A fit for each cell. What needs an order and has none goes by `along`."""
-    import xarray as xr
-
-    if isinstance(data, xr.DataArray):
-        data = data.to_dataset()
+    data = as_dataset(data)
     for name in ("by", "matrix", "keep"):
         if options.get(name) is not None:
             raise ValueError(
@@ -48,11 +46,6 @@ class GridFit(Fit):
         grid = Grid(data, along)
         super().__init__(grid, formula, options | {"by": grid.key})
 
-    def _table_for(self, data: Any, name: str, options: Mapping[str, Any], known: Iterable[str]) -> Any:
-        if not hasattr(data, "data_vars"):
-            raise TypeError(f"the fit of a Dataset predicts for a Dataset, not {type(data).__name__}")
-        return super()._table_for(Grid(data, self._source.along, self._source), name, options, known)
-
     def augment(self) -> Any:
         """The Dataset with `fitted` and `residual`."""
         data = self._source.data
@@ -70,7 +63,12 @@ class LazyFit(Fit):
     def __init__(self, data: Any, formula: str, along: Hashable, options: dict[str, Any], used: dict[str, Any]) -> None:
         _refuse_overall(options)
         self.formula, self._along, self._options = formula, along, options
-        self._data = data.chunk({along: -1}).unify_chunks()
+        # Dask cannot hold what only pandas has a type for, such as a categorical, so its chunks hold places in those.
+        self._apart = {
+            name: own for name, own in data.variables.items() if not is_numpy(own) and name not in data.indexes
+        }
+        places = {name: (own.dims, np.arange(own.size)) for name, own in self._apart.items()}
+        self._data = _in_blocks_of_cells(data.assign(places), along, used)
         # Fitting made-up values finds faults early, and gives each table's shape.
         local = options | {"device": "cpu", "adapter": None, "backend": None, "max_p": None, "check": None}
         self._sample, other = (GridFit(_one_cell(data, along, used, seed), formula, along, local) for seed in (0, 1))
@@ -96,11 +94,15 @@ class LazyFit(Fit):
             figure: (tuple(chunks), dask.array.empty(lengths, chunks=tuple(chunks.values()), dtype=values.dtype))
             for figure, values in shape.items()
         }
-        job = _Job(self.formula, self._along, self._options, name, changes, shape)
+        job = _Job(self.formula, self._along, self._options, name, changes, shape, self._data, self._apart)
         # A dimension that no variable of the formula has would only repeat the fits.
         data = self._data.drop_dims(self._data.sizes.keys() - {*cells, self._along})
         results = xr.map_blocks(job, data, template=xr.Dataset(template))
-        coordinates = {name: values for name, values in data.coords.items() if set(values.dims) <= chunks.keys()}
+        coordinates = {
+            name: self._apart.get(name, values)
+            for name, values in data.coords.items()
+            if set(values.dims) <= chunks.keys()
+        }
         return alone(results.assign_coords(coordinates | job.labels))
 
     def __repr__(self) -> str:
@@ -116,12 +118,26 @@ class _Job:
     """Makes one chunk of a table."""
 
     def __init__(
-        self, formula: str, along: Hashable, options: dict[str, Any], name: str, changes: str, shape: Any
+        self,
+        formula: str,
+        along: Hashable,
+        options: dict[str, Any],
+        name: str,
+        changes: str,
+        shape: Any,
+        data: Any,
+        apart: dict[Hashable, Any],
     ) -> None:
         self._fit, self._table, self._figures = (formula, along, options), (name, changes), list(shape)
         self.labels = {dim: shape[dim].values for dim in LABELS if dim in shape.dims}
+        # A chunk comes without its variables' encodings, which tell of their fill values.
+        self._encodings = {name: variable.encoding for name, variable in data.variables.items()}
+        self._apart = apart
 
     def __call__(self, chunk: Any) -> Any:
+        for name, variable in chunk.variables.items():
+            variable.encoding = self._encodings[name]
+        chunk = chunk.assign({name: own[chunk[name].values] for name, own in self._apart.items() if name in chunk})
         found = GridFit(chunk, *self._fit)._spread(*self._table)
         extra = set(found) - set(self._figures)
         extra |= {label for dim, labels in self.labels.items() for label in set(found[dim].values) - set(labels)}
@@ -133,6 +149,36 @@ class _Job:
         blanks = {figure: "" for figure, values in found.items() if values.dtype == object}
         found = found.assign(lacking)[self._figures].reindex(self.labels, fill_value=blanks)
         return found.drop_vars(found.coords)
+
+
+def _in_blocks_of_cells(data: Any, along: Hashable, used: dict[str, Any]) -> Any:
+    """The data in chunks that have all rows of their cells.
+
+    Joining chunks along the rows would make one of the whole cube, if it had a chunk for each time. So where the
+    joined ones would exceed Dask's `array.chunk-size`, the cells are cut into more.
+    """
+    import dask.config
+    import dask.utils
+
+    data = data.chunk().unify_chunks()
+    chunks = {dim: (size,) for dim, size in data.sizes.items()} | dict(data.chunksizes)
+    varying = [variable for variable in used.values() if set(variable.dims) - {along}]
+    cells = {dim: chunks[dim] for variable in varying for dim in variable.dims if dim != along}
+    cell_bytes = data.sizes[along] * sum(variable.dtype.itemsize for variable in varying if is_numpy(variable))
+    room = max(dask.utils.parse_bytes(dask.config.get("array.chunk-size")) // max(cell_bytes, 1), 1)
+    if len(chunks[along]) > 1:
+        # Cutting the leading dimensions first keeps a block's values together in the file.
+        for dim, sizes in cells.items():
+            others = math.prod(max(own) for other, own in cells.items() if other != dim)
+            longest = max(room // max(others, 1), 1)
+            cells[dim] = tuple(part for size in sizes for part in _even_parts(size, longest))
+    return data.chunk(cells | {along: -1})
+
+
+def _even_parts(size: int, longest: int) -> list[int]:
+    """The fewest lengths of at most `longest`, as equal as they can be, whose sum is `size`."""
+    count = max(math.ceil(size / longest), 1)
+    return [(size + index) // count for index in range(count)]
 
 
 def _refuse_overall(options: Mapping[str, Any]) -> None:

@@ -13,7 +13,18 @@ from manyfit import _frames, _matrices, _native
 from manyfit._fit import OPTIONS, TESTING, Fit, _load
 from manyfit._lazy import lazy
 from manyfit._options import Options, Predicting, Testing, encode, names
-from manyfit._partitions import column, cores, each, identity, numbered, outcomes, require_level, together, without_rows
+from manyfit._partitions import (
+    column,
+    cores,
+    digits,
+    each,
+    identity,
+    numbered,
+    outcomes,
+    require_level,
+    together,
+    without_rows,
+)
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -43,10 +54,15 @@ class SparkFit:
         matrices = _matrices.native(options.get("matrix"))
         if any(map(_matrices.is_array, (options.get("matrix") or {}).values())):
             raise ValueError("Spark's rows have no order for an array to follow; give each matrix as a frame or a path")
-        used, _, levels, targets = _native.outline(frame.columns, 0, formula, encoded, matrices)
+        used, _, levels, targets, measured = _native.outline(frame.columns, 0, formula, encoded, matrices)
         self._used = frame.select([column(frame.columns[index]) for index in used])
         labelled = [frame.columns[at] for at, always in targets if always or frame.dtypes[at][1].startswith("string")]
-        self._outcomes = {name.strip(): outcomes(frame, name, encoded) for name in labelled}
+        # What each partition must be told, since only the whole table shows it.
+        self._known: dict[str, object] = {
+            "outcomes": {name.strip(): outcomes(frame, name, encoded) for name in labelled}
+        }
+        if measured is not None and not frame.dtypes[measured][1].startswith(("date", "timestamp", "interval")):
+            self._known["digits"] = digits(frame, frame.columns[measured], encoded)
         # Fitting no rows on the driver finds faults early, and gives each table's schema.
         self._keys = self._fit_empty(self._used)._model.table("coefficients").keys()[: len(names(options["by"]))]
         for index, level in levels:
@@ -54,12 +70,12 @@ class SparkFit:
 
     def _fit_empty(self, frame: DataFrame) -> Fit:
         local = {**self._options, "device": "cpu", "adapter": None, "backend": None}
-        return Fit(without_rows(frame), self.formula, local, partial=True, outcomes=self._outcomes)
+        return Fit(without_rows(frame), self.formula, local, partial=True, **self._known)
 
     def _fitter(self, **internal: object) -> Callable[[Any], Fit]:
         """What fits a partition's rows. It holds no Spark frame, and so can be sent to the executors."""
         formula, options = self.formula, self._options
-        internal["outcomes"] = self._outcomes
+        internal |= self._known
         if "prior" not in internal and options.get("moderate"):
             internal["prior"] = self._prior
         return lambda rows: Fit(rows, formula, {"threads": cores(), **options}, partial=True, **internal)

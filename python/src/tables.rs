@@ -81,7 +81,7 @@ impl Stream {
 }
 
 /// The fields of the crate's `Outline`, in their order.
-type Outline = (Vec<usize>, Vec<usize>, Vec<(usize, String)>, Vec<(usize, bool)>);
+type Outline = (Vec<usize>, Vec<usize>, Vec<(usize, String)>, Vec<(usize, bool)>, Option<usize>);
 
 #[pyfunction]
 #[pyo3(signature = (names, indexes, formula, options, matrices = Vec::new()))]
@@ -93,7 +93,7 @@ pub fn outline(
     matrices: Vec<PyRef<'_, Matrix>>,
 ) -> PyResult<Outline> {
     let outline = matrices::options(options, &matrices)?.outline(&names, indexes, formula).map_err(exception)?;
-    Ok((outline.columns, outline.unread, outline.named_levels, outline.outcomes))
+    Ok((outline.columns, outline.unread, outline.named_levels, outline.outcomes, outline.measured))
 }
 
 fn table(name: &str) -> PyResult<Table> {
@@ -143,6 +143,15 @@ pub fn has_level(source: &Bound<'_, PyAny>, name: &str, options: &str) -> PyResu
     run(source.py(), 1, &Watch::new(&options.progress), || {
         columns.into_iter().try_fold(false, |found, column| Ok(found || options.has_level(column, name)?))
     })
+}
+
+/// What the numbers in the first column of a table spell as an order, if it has any.
+#[pyfunction]
+pub fn digits(source: &Bound<'_, PyAny>, options: &str) -> PyResult<Option<String>> {
+    let (batches, options) = (batches(source)?, runtime::options(options)?);
+    let columns = batches.iter().flat_map(|batch| batch.columns().first()).cloned().collect::<Vec<_>>();
+    let digits = run(source.py(), 1, &Watch::new(&options.progress), || options.digits_of(&columns))?;
+    Ok(json!(digits).as_str().map(str::to_owned))
 }
 
 /// The levels of a binomial's target, from a table of one batch whose first column has them all.
@@ -211,8 +220,15 @@ impl Model {
         Ok(Self { watch: Watch::new(&model.options().progress), model: Unforked::new(model), threads })
     }
 
-    fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
-        self.run(py, |model| model.save(path))
+    /// `grid` is JSON that describes the cells of a Dataset.
+    fn save(&self, py: Python<'_>, path: PathBuf, grid: Option<&str>) -> PyResult<()> {
+        let grid = grid.map(serde_json::from_str).transpose().map_err(|why| PyValueError::new_err(why.to_string()))?;
+        self.run(py, |model| grid.map_or_else(|| model.clone(), |grid| model.with_grid(grid)).save(path))
+    }
+
+    /// The `grid` that it was saved with.
+    fn grid(&self) -> Option<String> {
+        self.model.get().0.grid().map(ToString::to_string)
     }
 
     fn to_bytes(&self, py: Python<'_>) -> PyResult<Vec<u8>> {

@@ -88,9 +88,49 @@ def test_labels_are_as_typed_under_any_collation_and_encoding(spark, frame):
     rows = spark.createDataFrame(frame).selectExpr(
         "collate(g, 'UTF8_LCASE') as g", "collate(s, 'UTF8_LCASE') as s", "y"
     )
-    ours, local = manyfit.spark.fit(rows, "y ~ s", by="g", partitions=7), manyfit.fit(frame, "y ~ s", by="g")
+    ours, local = manyfit.spark.fit(rows, "y ~ s", by="g"), manyfit.fit(frame, "y ~ s", by="g")
     assert_same(ours.wide, local.wide, ["g"])
     assert ours.wide.where("g = 'a'").count() == 1 and len(local.wide) == 4
+
+
+@pytest.mark.parametrize("partitions", [2, 5])
+def test_the_encodings_of_a_key_are_one_group_in_any_partitions(spark, partitions):
+    # With so many keys, some would be split at any number of partitions unless all are hashed alike.
+    encodings = [("\u00e9", "e\u0301"), ("\u1ec7", "e\u0302\u0323"), ("\ud55c", "\u1112\u1161\u11ab"), ("K", "\u212a")]
+    keys = [(f"{first}{key}", f"{second}{key}") for first, second in encodings for key in range(10)]
+    old = spark.createDataFrame(
+        [(pair[x % 2], x, float(x), float(x * x)) for pair in keys for x in range(6)],
+        "g string, t int, x double, y double",
+    )
+    ours = manyfit.spark.fit(old, "y ~ lag(x)", by="g", order="t", partitions=partitions)
+    assert [row.n for row in ours.wide.collect()] == [5] * 40
+    local = manyfit.fit(old.toPandas(), "y ~ lag(x)", by="g", order="t")
+    spark.conf.set("spark.sql.adaptive.enabled", "false")
+    for predicted in (ours.predict(old), manyfit.spark.predict(local, old)):
+        assert predicted.where("status = 'ok'").count() == 5 * 40
+    spark.conf.unset("spark.sql.adaptive.enabled")
+
+
+def test_the_encodings_of_a_level_name_one_term_in_all_partitions(spark, frame):
+    frame.loc[frame.s == "q", "s"] = frame.g.map(lambda key: "q\u00e9" if key < "c" else "qe\u0301")
+    ours, local = (
+        manyfit.spark.fit(spark.createDataFrame(frame), "y ~ s", "g", partitions=5),
+        manyfit.fit(frame, "y ~ s", "g"),
+    )
+    assert_same(ours.average, local.average, ["term"])
+
+
+def test_all_partitions_read_the_digits_of_an_order_alike(spark, frame):
+    frame["month"] = 202001 + frame.t // 12 * 100 + frame.t % 12
+    # One value that is no month makes plain numbers of all.
+    plain = frame.assign(month=frame.month.mask((frame.g == "a") & (frame.t == 39), 202399))
+    arguments = dict(formula="x ~ lag(z)", by="g", order="month")
+    for data, pairs in [(frame, 39), (plain, 36)]:
+        rows = spark.createDataFrame(data)
+        ours = manyfit.spark.fit(rows, partitions=5, **arguments)
+        assert [row.n for row in ours.wide.where("g != 'a'").collect()] == [pairs] * 4
+    with pytest.raises(ValueError, match="`z`: it held numbers"):
+        ours.predict(rows.selectExpr("g", "month", "timestamp_seconds(z) as z"))
 
 
 @pytest.mark.parametrize("options", [{}, {"max_p": 0.2}, {"max_p": 0.2, "adjust": "bh"}])

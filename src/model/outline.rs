@@ -32,6 +32,8 @@ pub struct Outline {
     pub named_levels: Vec<(usize, String)>,
     /// The targets that are categories with two levels if they hold text, and whether they are so in any case.
     pub outcomes: Vec<(usize, bool)>,
+    /// The order, if the distances between its values matter.
+    pub measured: Option<usize>,
 }
 
 /// The columns among `names` that a plan reads or its formula names, in order.
@@ -76,7 +78,8 @@ impl Options {
         }
         let outcomes =
             plan.plain_targets().map(|(need, own)| (plan.needs[need].column, own.category.is_some())).collect();
-        Ok(Outline { columns, unread, named_levels, outcomes })
+        let measured = plan.order.filter(|_| plan.measures_order()).map(|need| plan.needs[need].column);
+        Ok(Outline { columns, unread, named_levels, outcomes, measured })
     }
 
     /// Does the work over all fits for some batches of `table`, which were made in parts.

@@ -1,11 +1,15 @@
 //! Gives codes to a table's labels, in each of the roles that a column of them can have.
 
 use arrow_array::ArrayRef;
+use unicode_normalization::UnicodeNormalization;
 
 use super::{Design, Known, Levels, Plan, Values, about, coding::coded_truths, levels::Named, plan::is_category};
 use crate::{
-    base::error::Result,
-    data::{formula::Expression, labels::Labels},
+    base::error::{Result, refuse},
+    data::{
+        formula::{Expression, loose},
+        labels::{Labels, Quantity},
+    },
 };
 
 pub(super) struct Coder<'a> {
@@ -98,7 +102,12 @@ impl Coder<'_> {
                 self.values.required.push(variable.expression.clone());
             }
             let levels = fitted.cloned().map_or_else(|| Levels::of(labels, variable, plan), Ok);
-            self.values.levels.push(Some(levels.map_err(about(&plan.names[need]))?));
+            let mut levels = levels.map_err(about(&plan.names[need]))?;
+            if plan.roles.partial && self.fitted.is_none() {
+                // Another part may have only another encoding of a level, and must give its terms the same names.
+                levels.names.iter_mut().for_each(|name| *name = name.nfc().collect());
+            }
+            self.values.levels.push(Some(levels));
         }
         Ok(())
     }
@@ -122,11 +131,27 @@ impl Coder<'_> {
             let mut coded = variables.filter(|(own, _)| own.expression.unchanged() == Some(&need));
             let levels = match coded.find_map(|(_, levels)| levels.clone()) {
                 Some(levels) => levels,
-                None => Levels::new(self.column(need, None)?.labels).map_err(&about)?,
+                None => {
+                    let labels = self.column(need, None)?.labels;
+                    self.require_dates(need, &labels).and_then(|()| Levels::new(labels)).map_err(&about)?
+                }
             };
             let code = |label: &str| Ok((label.to_owned(), levels.find(label, plan, self.fitted.is_none())?));
             let codes = labels.into_iter().map(code).collect::<Result<_>>().map_err(about)?;
             self.values.compared.insert(need, codes);
+        }
+        Ok(())
+    }
+
+    /// Refuses new text that is not all dates where dates were fitted, since it would equal no date and show no status.
+    fn require_dates(&self, need: usize, labels: &Labels) -> Result<()> {
+        let Some(Design { plan, values, .. }) = self.fitted else { return Ok(()) };
+        let mut fitted = (0..plan.needs.len()).filter(|&own| loose(&plan.names[own]) == loose(&self.plan.names[need]));
+        if labels.len() > 0
+            && labels.quantity().is_none()
+            && fitted.any(|own| values.quantities.get(own) == Some(Quantity::Dates))
+        {
+            refuse!("it held dates when it was fitted, but holds other text in the new data");
         }
         Ok(())
     }

@@ -6,7 +6,7 @@ use arrow_array::{Array, StringArray};
 use arrow_schema::{DataType, SortOptions};
 use rayon::prelude::*;
 
-use super::{Collation, Labels, Value, notation::Notation, spelling::is_printed_number, text};
+use super::{Collation, Labels, Quantity, Value, notation::Notation, spelling::is_printed_number, text};
 use crate::{
     base::{
         error::{Result, refuse},
@@ -19,7 +19,7 @@ use crate::{
 const BISECTION_STEPS: usize = 24;
 
 /// A known label or group.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Match {
     pub code: u32,
     /// Whether it is the very same, and not only of the same value.
@@ -30,15 +30,49 @@ impl Labels {
     /// For each of the `new` labels, the one that it stands for.
     ///
     /// Text finds the same text. Where a side has a type, or had none because it was in a text file,
-    /// a label finds the only one of its value; but `1.10` does not find the text `1.1`.
+    /// a label finds the only one of its value; but `1.10` does not find the text `1.1`. Text that is all dates finds
+    /// dates in any spelling.
     pub fn find(&self, new: &Self) -> Result<Vec<Option<Match>>> {
         let (own_reading, new_reading) = match (self.is_text(), new.is_text()) {
+            (true, true) if [self, new].iter().all(|own| own.quantity() == Some(Quantity::Dates)) => {
+                return self.find_dates(new);
+            }
             (true, true) => (self.collation.by_value(), self.collation.by_value()),
             (true, false) => (self.reading_for(new, self.collation.by_value())?, None),
             (false, true) => (None, new.reading_for(self, None)?),
             (false, false) => (None, None),
         };
-        let copies = self.copies(new)?;
+        Ok(self.find_as(own_reading, new, new_reading, self.copies(new)?))
+    }
+
+    /// [`Self::find`] between two columns of dates as text. Both are taken to have the day and the month in the same
+    /// order unless they show otherwise. If that order is open and decides a match, the dates are refused.
+    fn find_dates(&self, new: &Self) -> Result<Vec<Option<Match>>> {
+        let [own, theirs] = [self, new].map(|labels| &labels.collation.notations);
+        let shared = own.iter().filter(|own| matches!(own, Notation::Date(_)) && theirs.contains(own));
+        let under = |&order: &Notation| Ok(self.find_as(Some(order), new, Some(order), self.copies(new)?));
+        let mut found = shared.map(under).collect::<Result<Vec<_>>>()?;
+        if let [first, second] = &found[..]
+            && let Some(code) = (0..new.len()).find(|&code| first[code] != second[code])
+        {
+            // The unclear date is the new one, or else the known one that it finds in only one order.
+            let cell = match new.read(Some(own[0]), code) == new.read(Some(own[1]), code) {
+                true => first[code].or(second[code]).and_then(|known| text(&self.values, known.code as usize)),
+                false => text(&new.values, code),
+            };
+            refuse!("{}", cells::Doubt::DATE_ORDER.refusal(cell.unwrap_or_default(), cells::Unread::Ambiguous));
+        }
+        Ok(found.pop().unwrap_or_else(|| self.find_as(Some(own[0]), new, Some(theirs[0]), vec![None; new.len()])))
+    }
+
+    /// [`Self::find`], with each side's text read in one way. The labels that have `copies` are found already.
+    fn find_as(
+        &self,
+        own_reading: Option<Notation>,
+        new: &Self,
+        new_reading: Option<Notation>,
+        copies: Vec<Option<Match>>,
+    ) -> Vec<Option<Match>> {
         let (own, open) = (|code| self.read(own_reading, code), copies.iter().filter(|copy| copy.is_none()).count());
         let rise = !self.collation.is_declared() && own_reading == self.collation.by_value().filter(|_| self.is_text());
         let mut index: HashMap<Value<'_>, Vec<usize>, foldhash::fast::RandomState> = HashMap::default();
@@ -60,12 +94,7 @@ impl Labels {
                 .or_else(|| self.other_blank(new, code))
                 .map(|known| Match { code: known as u32, exact: same.is_some() })
         };
-        Ok(copies
-            .into_par_iter()
-            .enumerate()
-            .with_min_len(1024)
-            .map(|(code, copy)| copy.or_else(|| find(code)))
-            .collect())
+        copies.into_par_iter().enumerate().with_min_len(1024).map(|(code, copy)| copy.or_else(|| find(code))).collect()
     }
 
     /// For each of many `new` labels, the one that is held in the very same way, as far as one walk along both finds it.
