@@ -162,6 +162,11 @@ def test_fill_values_are_missing(cube, dtype, fills, attrs):
     xr.testing.assert_identical(filled, before)
 
 
+def test_a_declared_mark_is_missing(cube):
+    marked = cube.assign(rain=cube.rain.where(cube.rain > 9, -9), ndvi=cube.ndvi.fillna(-99.9))
+    assert_same_fits(marked, cube.assign(rain=cube.rain.where(cube.rain > 9)), "ndvi ~ rain", na=[-9, -99.9])
+
+
 def test_a_default_fill_is_missing_after_unpacking_but_not_where_it_is_data(cube):
     packed = cube.rain.astype("i2").where(cube.rain > 9, -32767).assign_attrs(scale_factor=0.01, add_offset=273.15)
     clean = cube.assign(rain=(cube.rain * 0.01 + 273.15).where(cube.rain > 9))
