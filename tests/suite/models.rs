@@ -87,10 +87,12 @@ on_every_device! {
             ("firm", words(["a"; 5])),
         ]);
         let fit = |formula, json| solver.fit_table(&data, formula, &options(json)).unwrap().table(Table::Coefficients).unwrap();
-        for fit in [fit("y ~ lone", json!({ "se": "hc2" })), fit("y ~ lone", json!({ "se": "hc3" })), fit("y ~ far", json!({ "cluster": ["firm"] }))] {
-            assert_eq!(texts(&fit, "status"), ["no_errors"; 2]);
-            assert!(floats(&fit, "estimate").iter().all(|value| value.is_finite()) && floats(&fit, "std_error").iter().all(|value| value.is_nan()));
+        for kind in ["hc2", "hc3"] {
+            assert_eq!(texts(&fit("y ~ lone", json!({ "se": kind })), "status"), ["ok", "no_errors"]);
         }
+        let one_cluster = fit("y ~ far", json!({ "cluster": ["firm"] }));
+        assert_eq!(texts(&one_cluster, "status"), ["no_errors"; 2]);
+        assert!(floats(&one_cluster, "estimate").iter().all(|value| value.is_finite()) && floats(&one_cluster, "std_error").iter().all(|value| value.is_nan()));
         // A leverage of 1 - 5e-14 is not 1.
         let (near, wanted) = (fit("y ~ far", json!({ "se": "hc3" })), exact::fit(&[vec![1.0; 5], floats(&data, "far")], &floats(&data, "y"), None, &Errors::White(3)));
         assert!(wanted.error(&floats(&near, "estimate"), &floats(&near, "std_error")) < 1e-9);

@@ -1,5 +1,7 @@
 //! Robust errors of many short fits, which share vectors.
 
+mod missing_errors;
+
 use manyfit::{Batch, Device, Errors, Route, Solver, Spec};
 
 use crate::common::{Random, assert_close, slices};

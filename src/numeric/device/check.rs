@@ -97,7 +97,9 @@ impl Check {
 /// `None` if agreeing would show nothing.
 fn difference(ours: Fit<'_>, theirs: Fit<'_>, sensitivities: &[f64]) -> Option<f64> {
     // The condition number is an estimate, so the two may fall on either side of its limit.
-    let same_status = ours.status() == theirs.status() || (ours.status().is_regular() && theirs.status().is_regular());
+    let is_hidden = |own: Status, other: Status| own == Status::IllConditioned && other.yields_to_ill_conditioned();
+    let (own, other) = (ours.status(), theirs.status());
+    let same_status = own == other || is_hidden(own, other) || is_hidden(other, own);
     if !same_status || (ours.n(), ours.df_resid()) != (theirs.n(), theirs.df_resid()) {
         return Some(f64::INFINITY);
     }

@@ -9,7 +9,10 @@ use nalgebra::DMatrix;
 use super::{Fit, Slot};
 use crate::{
     base::vectors::dot,
-    numeric::moments::{Column, ROUNDOFF},
+    numeric::{
+        inference::robust::{Variances, essential::NEGLIGIBLE_SHARE},
+        moments::{Column, ROUNDOFF},
+    },
 };
 
 /// How much is kept of each fit. Each includes those before it.
@@ -73,7 +76,8 @@ pub(crate) struct Covariance<'a> {
     width: usize,
     /// B by column. It is square, with zeros after the first `rank` columns and for terms without estimates.
     root: &'a [f64],
-    /// M, of the same size; empty where errors are classical, and it is the identity.
+    /// M, of the same size; empty where errors are classical, and it is the identity. NaN on its diagonal marks a
+    /// column of B to which a row or cluster is essential. A combination with a share of such a column has no variance.
     meat: &'a [f64],
 }
 
@@ -95,10 +99,28 @@ impl<'a> Covariance<'a> {
         self.root.chunks_exact(self.width)
     }
 
-    /// The columns of M, unless it is the identity.
+    /// The columns of M, each with its entry on the diagonal.
     #[inline]
-    pub fn meat(&self) -> impl Iterator<Item = &'a [f64]> {
-        self.meat.chunks_exact(self.width)
+    fn meat(&self) -> impl Iterator<Item = (&'a [f64], f64)> {
+        self.meat.chunks_exact(self.width).enumerate().map(|(at, column)| (column, column[at]))
+    }
+
+    /// The largest entry of M, to which its rounding is in proportion.
+    pub fn largest(&self) -> f64 {
+        self.meat.iter().fold(0.0, |largest: f64, entry| largest.max(entry.abs()))
+    }
+
+    /// Whether a whitened combination could be estimated without any one row or cluster.
+    #[inline]
+    pub fn has_variance(&self, whitened: &[f64]) -> bool {
+        let essential = self.meat().zip(whitened).filter(|((_, diagonal), _)| diagonal.is_nan());
+        essential.map(|(_, share)| share * share).sum::<f64>() <= NEGLIGIBLE_SHARE.powi(2) * dot(whitened, whitened)
+    }
+
+    /// The covariance of a whitened combination with each column of B, over scale². It is empty if errors are classical.
+    #[inline]
+    pub fn times_meat(&self, whitened: &[f64]) -> impl Iterator<Item = f64> {
+        self.meat().map(move |(column, diagonal)| if diagonal.is_nan() { 0.0 } else { dot(column, whitened) })
     }
 
     /// Writes Bᵀ·`weights`: a combination of the level and the slopes, in the orthonormal basis.
@@ -107,17 +129,17 @@ impl<'a> Covariance<'a> {
         out.iter_mut().zip(self.root()).for_each(|(out, column)| *out = dot(column, weights));
     }
 
-    /// The variance of a whitened combination, over scale².
+    /// The variance of a whitened combination, over scale². NaN if a sandwich has none for it.
     #[inline]
     pub fn variance(&self, whitened: &[f64]) -> f64 {
         let square = dot(whitened, whitened);
-        if !self.is_robust() {
+        if !self.is_robust() || square == 0.0 || self.scale == 0.0 {
             return square;
         }
-        let variance: f64 = self.meat().zip(whitened).map(|(column, share)| share * dot(column, whitened)).sum();
+        let variance: f64 = self.times_meat(whitened).zip(whitened).map(|(own, share)| own * share).sum();
         // Where only rows that fit exactly bear on it, the meat's rounding is left, and may have either sign.
-        let trace: f64 = self.meat.iter().step_by(self.width + 1).map(|entry| entry.abs()).sum();
-        if variance.abs() <= 64.0 * ROUNDOFF * trace * square { 0.0 } else { variance }
+        let trace: f64 = self.meat().map(|(_, diagonal)| diagonal.abs()).filter(|own| !own.is_nan()).sum();
+        if variance > 64.0 * ROUNDOFF * trace * square && self.has_variance(whitened) { variance } else { f64::NAN }
     }
 }
 
@@ -159,7 +181,31 @@ impl Slot<'_> {
         Some(rest[..width * width].chunks_exact_mut(width))
     }
 
-    /// After [`Self::root`], writes the lower triangle of a sandwich's meat over `sigma`², or that it has none.
+    /// After [`Self::root`], writes a sandwich's meat over `sigma`², or that there is none.
+    ///
+    /// If a row or cluster is essential to some directions, the basis is rotated so that those come first.
+    pub fn sandwich(&mut self, variances: Option<&Variances>, sigma: f64) {
+        let width = self.estimates.len();
+        let Some(Variances { meat, essential: Some(essential), .. }) = variances else {
+            return self.meat(variances.map(|own| &own.meat), sigma);
+        };
+        let Some(root) = self.covariance.get_mut(1..1 + width * meat.nrows()) else { return };
+        let (rotation, mut meat) = (essential.clone().qr(), meat.clone());
+        let mut transposed = DMatrix::from_row_slice(meat.nrows(), width, root);
+        rotation.q_tr_mul(&mut transposed);
+        root.copy_from_slice(transposed.transpose().as_slice());
+        meat.fill_upper_triangle_with_lower_triangle();
+        rotation.q_tr_mul(&mut meat);
+        meat.transpose_mut();
+        rotation.q_tr_mul(&mut meat);
+        for at in 0..essential.ncols() {
+            meat.column_mut(at).fill(0.0);
+            meat[(at, at)] = f64::NAN;
+        }
+        self.meat(Some(&meat), sigma);
+    }
+
+    /// After [`Self::root`], writes the meat with this lower triangle, over `sigma`², or that there is none.
     pub fn meat(&mut self, meat: Option<&DMatrix<f64>>, sigma: f64) {
         let width = self.estimates.len();
         let Some(own) = self.covariance.get_mut(1 + width * width..).filter(|own| !own.is_empty()) else { return };

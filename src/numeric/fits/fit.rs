@@ -107,6 +107,37 @@ impl<'a> Fit<'a> {
         self.summary().status
     }
 
+    /// The status of one coefficient. It is the fit's, unless only some of the terms have a robust error.
+    #[inline]
+    pub fn term_status(&self, term: usize) -> Status {
+        match self.status() {
+            Status::NoErrors | Status::IllConditioned
+                if self.fits.spec.is_robust()
+                    && self.std_errors().get(term).is_some_and(|error| error.is_nan())
+                    && !self.estimates()[term].is_nan() =>
+            {
+                Status::NoErrors
+            }
+            Status::NoErrors if self.std_errors().iter().all(|error| error.is_nan()) => Status::NoErrors,
+            _ => self.status_with_error(),
+        }
+    }
+
+    /// The status of an estimate or a test that has an error, whatever the fit's other terms lack.
+    #[inline]
+    pub(crate) fn status_with_error(&self) -> Status {
+        match self.status() {
+            Status::NoErrors if self.is_collinear() => Status::Collinear,
+            Status::NoErrors => Status::Ok,
+            status => status,
+        }
+    }
+
+    /// Whether every term has an estimate.
+    pub fn is_full_rank(&self) -> bool {
+        self.status().has_estimates() && !self.is_collinear()
+    }
+
     /// Where the answer came from.
     pub fn route(&self) -> Route {
         self.summary().route

@@ -118,7 +118,9 @@ impl Slot<'_> {
     #[inline(always)]
     pub fn finish(self, outcome: Outcome, route: Route, scheme: Option<&Scheme>) {
         let Outcome { count, rank, residual, explained, condition, log_weight, wald, .. } = outcome;
-        let status = outcome.status(self.estimates.len());
+        let lacks_error = |(estimate, error): (&f64, &f64)| error.is_nan() && !estimate.is_nan();
+        let lacks_errors = scheme.is_some() && self.estimates.iter().zip(&*self.std_errors).any(lacks_error);
+        let status = outcome.status(self.estimates.len(), lacks_errors);
         let spent = if outcome.constrained { UNKNOWN } else { (rank + outcome.absorbed) as u32 };
         *self.summary = Figures { count, residual, explained, condition, spent, rank: rank as u16, status, route };
         if let Some(extra) = self.extra {
@@ -146,6 +148,8 @@ pub(crate) struct Outcome {
     pub wald: f64,
     /// Whether rank and residual say nothing about the status, since this is no least-squares fit.
     pub constrained: bool,
+    /// Whether such a fit has left out a term. For the others the rank says so.
+    pub has_left_out: bool,
     /// Whether its errors need no residuals, so that it may have as many coefficients as rows.
     pub has_fixed_scale: bool,
     pub trouble: Option<Status>,
@@ -166,6 +170,7 @@ impl Outcome {
             absorbed: 0,
             wald: f64::NAN,
             constrained: false,
+            has_left_out: false,
             has_fixed_scale: false,
             trouble: None,
         }
@@ -177,18 +182,27 @@ impl Outcome {
         self.residual / ((self.count - self.rank) as f64).sqrt()
     }
 
-    /// Every route decides a fit's status here.
+    /// Every estimator and route decides a fit's status here.
+    ///
+    /// Of the statuses that can apply together, the one that withdraws most comes first: another solution may differ
+    /// in any digit, an ill-conditioned one in the later digits, and missing errors or terms show as empty cells.
     #[inline(always)]
-    fn status(&self, coefficients: usize) -> Status {
-        match self.trouble {
-            _ if !self.constrained && self.rank < coefficients => Status::Collinear,
-            _ if !self.constrained && !self.has_fixed_scale && self.rank + self.absorbed == self.count => {
-                Status::Saturated
-            }
-            _ if !self.constrained && self.residual == 0.0 => Status::PerfectFit,
-            Some(trouble) => trouble,
-            None if self.condition > ILL_CONDITIONED => Status::IllConditioned,
-            None => Status::Ok,
+    fn status(&self, coefficients: usize, lacks_errors: bool) -> Status {
+        let is_collinear = if self.constrained { self.has_left_out } else { self.rank < coefficients };
+        let exact = match self.trouble {
+            Some(status @ (Status::Saturated | Status::PerfectFit)) => Some(status),
+            _ if self.constrained => None,
+            _ if !self.has_fixed_scale && self.rank + self.absorbed == self.count => Some(Status::Saturated),
+            _ => (self.residual == 0.0).then_some(Status::PerfectFit),
+        };
+        match (self.trouble, exact) {
+            (Some(trouble), _) if !trouble.has_estimates() => trouble,
+            (_, Some(exact)) if !is_collinear => exact,
+            (Some(trouble @ (Status::NotUnique | Status::IllConditioned)), _) => trouble,
+            _ if self.condition > ILL_CONDITIONED => Status::IllConditioned,
+            (trouble, None) if lacks_errors || trouble == Some(Status::NoErrors) => Status::NoErrors,
+            _ if is_collinear => Status::Collinear,
+            _ => Status::Ok,
         }
     }
 }

@@ -12,14 +12,16 @@ pub enum Status {
     /// There are fewer usable rows than terms, and no estimates.
     TooFewRows,
     /// Earlier terms explain a term to within the rounding of the input. It has no estimate, and
-    /// the others are fitted without it.
+    /// the others are fitted without it. [`Self::NotUnique`], [`Self::IllConditioned`] and [`Self::NoErrors`] come
+    /// first, so ask [`Fit::is_full_rank`](crate::Fit::is_full_rank) whether every term has an estimate.
     Collinear,
     /// There are as many rows as terms: estimates, but no errors.
     Saturated,
     /// The residuals are only the rounding of the input. The errors are zero.
     PerfectFit,
-    /// A robust error does not exist: there is one cluster, a leverage of 1 under HC2 or HC3, or a
-    /// negative two-way variance. Or so many rows fit exactly that a resistant fit has no scale.
+    /// A robust error does not exist for some term: it could not be estimated without one particular row or cluster, or
+    /// its variance is negative or only rounding. [`Fit::term_status`](crate::Fit::term_status) says which terms those
+    /// are. Or so many rows fit exactly that an M-estimate or a quantile fit has no scale.
     NoErrors,
     /// The steps or the search of a fit stopped short of the optimum. There are no estimates.
     NotConverged,
@@ -78,14 +80,14 @@ impl Status {
         )
     }
 
-    /// Whether the fit has an estimate of every term.
-    pub fn is_full_rank(self) -> bool {
-        self.has_estimates() && self != Self::Collinear
-    }
-
     /// Whether nothing is amiss but, perhaps, the number of correct digits.
     pub fn is_regular(self) -> bool {
         matches!(self, Self::Ok | Self::IllConditioned)
+    }
+
+    /// Whether a fit with this status would be [`Self::IllConditioned`] if its condition number were larger.
+    pub(crate) fn yields_to_ill_conditioned(self) -> bool {
+        matches!(self, Self::Ok | Self::Collinear | Self::NoErrors)
     }
 
     /// The word in the tables' `status` column.

@@ -19,7 +19,7 @@ impl Fit<'_> {
         let known = || whitened.chunks_exact(width).enumerate().filter(|(term, _)| !errors[*term].is_nan());
         for (i, first) in known() {
             work.copy_from_slice(first);
-            work.iter_mut().zip(covariance.meat()).for_each(|(work, column)| *work = dot(column, first));
+            work.iter_mut().zip(covariance.times_meat(first)).for_each(|(work, own)| *work = own);
             for (j, second) in known().take_while(|(j, _)| *j <= i) {
                 let value =
                     if i == j || errors[i] * errors[j] == 0.0 { errors[i] * errors[j] } else { dot(work, second) };

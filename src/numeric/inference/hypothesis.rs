@@ -5,7 +5,7 @@
 
 use nalgebra::{Cholesky, DMatrix, DVector};
 
-use super::dependences::Dependences;
+use super::{dependences::Dependences, robust::SINGULAR};
 use crate::{
     base::vectors::{add_multiple, dot, length},
     numeric::{
@@ -16,9 +16,6 @@ use crate::{
 
 /// What is left of a figure may be so small a share of the terms that made it, and still have 9 digits.
 const LEAST_SHARE: f64 = 4.0 * ROUNDOFF / 1e-9;
-
-/// Fewer clusters than constraints leave their covariance singular but for rounding.
-const SINGULAR: f64 = 1e-12;
 
 /// Says that a combination of the coefficients, plus a constant, is zero.
 #[derive(Clone, Debug)]
@@ -142,8 +139,7 @@ impl Hypothesis {
             constraints: gaps.len() / 2,
             trouble: None,
         };
-        // The meat's rounding is in proportion to its largest entry.
-        let largest = covariance.meat().flatten().fold(0.0, |largest: f64, entry| largest.max(entry.abs()));
+        let largest = covariance.largest();
         let least = match gaps[..] {
             [] => return None,
             [gap, length] if !self.joint => {
@@ -207,7 +203,10 @@ fn wald(covariance: &Covariance<'_>, rows: &mut [f64], gaps: &mut [f64], largest
     let mut square = dot(&gaps[..count], &gaps[..count]);
     if covariance.is_robust() {
         let row = |index: usize| &rows[index * width..][..width];
-        let meat = DMatrix::from_fn(width, count, |i, j| covariance.meat().nth(i).map_or(0.0, |own| dot(own, row(j))));
+        if !(0..count).all(|index| covariance.has_variance(row(index))) {
+            return (f64::NAN, least);
+        }
+        let meat = DMatrix::from_vec(width, count, (0..count).flat_map(|j| covariance.times_meat(row(j))).collect());
         let meat = DMatrix::from_fn(count, count, |i, j| dot(row(i), meat.column(j).as_slice()));
         let Some(factor) = Cholesky::new(meat).map(Cholesky::unpack) else { return (f64::NAN, least) };
         let (left, mut whitened) =

@@ -19,7 +19,7 @@ use crate::{
     numeric::{
         batch::{Batch, Part},
         fits::{Outcome, Route, Sheet, Slot, Status},
-        inference::robust::Scheme,
+        inference::robust::{SCORE_ROUNDING, Scheme, rounding_of_scores},
         moments::ROUNDOFF,
         real::Double,
         spec::Spec,
@@ -29,10 +29,6 @@ use crate::{
 /// A residual within this many roundings of the input is no residual: the term is collinear, or
 /// the fit perfect.
 pub(crate) const RANK_MARGIN: f64 = 4.0;
-
-/// The relative rounding of the scores behind robust errors, which are summed in f64. An error near
-/// it is truly zero, and one within 9 digits of it makes the fit ill-conditioned.
-const SCORE_ROUNDING: f64 = 1e-15;
 
 /// An estimate is measured against no less than this share of its sensitivity, since the rounding of
 /// the target moves it by 9 digits of that.
@@ -79,7 +75,8 @@ fn fit(rows: &Rows<'_>, design: &Qr, target: usize, scheme: Option<&Scheme>, slo
     let Refined { coefficients, rss, total } = refine(rows, design, |chunk, row| rows.cell(chunk, row, target))?;
     let (count, rank) = (rows.counts.rows, design.kept.len());
     let mut residual = rss.high.max(0.0).sqrt();
-    if count == rank || residual <= design.rounding(rows, target, &coefficients) {
+    let input_rounding = design.rounding(rows, target, &coefficients);
+    if count == rank || residual <= input_rounding {
         residual = 0.0;
     }
     let (sigma, length) = (residual / ((count - rank) as f64).sqrt(), total.high.max(0.0).sqrt());
@@ -93,22 +90,16 @@ fn fit(rows: &Rows<'_>, design: &Qr, target: usize, scheme: Option<&Scheme>, slo
     design.write_root(rows, unscale(sigma), slot);
     if let Some(scheme) = scheme.filter(|_| residual > 0.0) {
         std_errors.fill(f64::NAN);
-        let errors = robust::errors(rows, design, target, &coefficients, scheme, 10.0 * SCORE_ROUNDING * sigma);
-        slot.meat(errors.as_ref().map(|(errors, _)| &errors.meat), sigma);
-        if let Some((errors, wald)) = errors {
-            outcome.wald = wald;
+        let mut found = robust::variances(rows, design, target, &coefficients, scheme);
+        if let Some((errors, projection)) = &mut found {
             let noise = SCORE_ROUNDING * errors.scale;
-            for (at, (variance, magnitude)) in errors.variances.into_iter().zip(errors.magnitudes).enumerate() {
-                let is_zero = magnitude.sqrt() <= 10.0 * noise.max(SCORE_ROUNDING * sigma) * spreads[at];
-                std_errors[at] = if is_zero { 0.0 } else { variance.sqrt() };
-                if !is_zero && noise * spreads[at] * magnitude.sqrt() > 1e-9 * variance.abs() {
-                    outcome.trouble = Some(Status::IllConditioned);
-                }
+            let rounding = rounding_of_scores(sigma, noise, input_rounding);
+            if !errors.std_errors(noise / 4.0, rounding, |at, std_error| std_errors[at] = std_error) {
+                outcome.trouble = Some(Status::IllConditioned);
             }
+            outcome.wald = errors.wald(&projection.as_slice()[usize::from(design.intercept)..]);
         }
-        if std_errors.iter().any(|error| error.is_nan()) {
-            outcome.trouble = Some(Status::NoErrors);
-        }
+        slot.sandwich(found.as_ref().map(|(errors, _)| errors), sigma);
     }
 
     slot.estimates.fill(f64::NAN);

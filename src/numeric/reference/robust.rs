@@ -1,5 +1,7 @@
 //! The reference's scores for robust errors, from exact residuals.
 
+use std::collections::BTreeMap;
+
 use nalgebra::DVector;
 
 use super::{
@@ -8,52 +10,55 @@ use super::{
     rows::{Band, Rows},
 };
 use crate::numeric::{
-    inference::robust::{Sandwich, Scheme, Scores, Variances},
+    inference::robust::{Scheme, Scores, Sink, Variances, sandwich},
     real::Double,
 };
 
 /// Below this, one less a leverage has lost digits to the subtraction.
 const LITTLE_SLACK: f64 = 1e-3;
 
-/// The errors of the fit of column `target`, in the scaled units, and its Wald statistic. `None` if
-/// they do not exist, or if the batch is cancelled.
-pub(super) fn errors(
+/// The variances of the fit of column `target`, in the scaled units, and its fitted values in the basis. `None` if
+/// there are no errors at all, or if the batch is cancelled.
+pub(super) fn variances(
     rows: &Rows<'_>,
     design: &Qr,
     target: usize,
     coefficients: &[Double],
     scheme: &Scheme,
-    rounding: f64,
-) -> Option<(Variances, f64)> {
-    let mut sandwich = Sandwich::new(scheme, design.influence.clone());
+) -> Option<(Variances, DVector<f64>)> {
     let (rank, mut scores) = (design.kept.len(), Scores::default());
-    let mut projection = DVector::zeros(rank);
-    for chunk in rows.chunks().filter(|chunk| chunk.len() > 0) {
-        scores.basis.resize(rank * chunk.len(), 0.0);
-        scores.residuals.clear();
-        for row in 0..chunk.len() {
-            rows.may_proceed().then_some(())?;
-            let (root, cells) = (chunk.weights[row].sqrt(), rows.row(&chunk, row, &design.kept).collect::<Vec<_>>());
-            let (basis, fitted) = (design.in_basis(&cells) * root, Double::dot_of(cells, coefficients.iter().copied()));
-            basis.iter().enumerate().for_each(|(column, &value)| scores.basis[column * chunk.len() + row] = value);
-            scores.residuals.push(root * (rows.cell(&chunk, row, target) - fitted).high);
-            projection.axpy(root * fitted.high, &basis, 1.0);
-        }
-        if scheme.needs_leverage() {
-            scores.find_slack();
+    let (mut projection, mut leverages) = (DVector::zeros(rank), BTreeMap::new());
+    let mut feed = |add: &mut Sink<'_>| {
+        projection.fill(0.0);
+        for chunk in rows.chunks().filter(|chunk| chunk.len() > 0) {
+            scores.basis.resize(rank * chunk.len(), 0.0);
+            scores.residuals.clear();
+            let mut known = Vec::new();
             for row in 0..chunk.len() {
-                if scores.slack[row] < LITTLE_SLACK {
-                    let (slack, effects) = leverage(rows, design, &chunk, row)?;
-                    scores.slack[row] = slack;
-                    sandwich.add_exactly(&mut scores, row, &effects);
+                rows.may_proceed().then_some(())?;
+                let (root, cells) =
+                    (chunk.weights[row].sqrt(), rows.row(&chunk, row, &design.kept).collect::<Vec<_>>());
+                let (basis, fitted) =
+                    (design.in_basis(&cells) * root, Double::dot_of(cells, coefficients.iter().copied()));
+                basis.iter().enumerate().for_each(|(column, &value)| scores.basis[column * chunk.len() + row] = value);
+                scores.residuals.push(root * (rows.cell(&chunk, row, target) - fitted).high);
+                projection.axpy(root * fitted.high, &basis, 1.0);
+            }
+            if scheme.needs_leverage() {
+                scores.find_slack();
+                for (row, slack) in scores.slack.iter_mut().enumerate().filter(|(_, slack)| **slack < LITTLE_SLACK) {
+                    let exact =
+                        leverages.entry((chunk.index, row)).or_insert_with(|| leverage(rows, design, &chunk, row));
+                    *slack = exact.as_ref().map_or(0.0, |(slack, _)| *slack);
+                    known.extend(exact.as_ref().map(|(_, effects)| (row, effects.clone())));
                 }
             }
+            add(&mut scores, &known);
         }
-        sandwich.add(&mut scores);
-    }
-    let errors = sandwich.finish()?.without(rounding);
-    let wald = errors.wald(&projection.as_slice()[usize::from(design.intercept)..]);
-    Some((errors, wald))
+        Some(())
+    };
+    let variances = sandwich(scheme, design.influence.clone(), &|at| rows.roundings[design.kept[at]], &mut feed)?;
+    Some((variances, projection))
 }
 
 /// One less a row's leverage, and how its weighted target moves each estimate. Both come from

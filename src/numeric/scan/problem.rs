@@ -83,7 +83,10 @@ impl Problem<'_> {
         for (at, &target) in targets.iter().enumerate() {
             self.overruled.inspect(|status| fits.overrule(0, at, *status));
             let fit = fits.get(0, at);
-            found.count(fit.status(), 1, self.rows().len() - fit.n());
+            // A covariate's error is not listed, so it does not matter whether that exists.
+            let statuses = self.tests(fit, candidate, target).map(|test| test.status);
+            let status = statuses.min_by_key(|status| *status != Status::NoErrors).unwrap_or(fit.status());
+            found.count(status, 1, self.rows().len() - fit.n());
             self.tests(fit, candidate, target).for_each(|test| found.add(test, None));
         }
         Ok(())
@@ -98,7 +101,7 @@ impl Problem<'_> {
             candidate: candidate as u32,
             target,
             term,
-            status: fit.status(),
+            status: fit.term_status(at),
         })
     }
 
@@ -124,7 +127,8 @@ impl Problem<'_> {
                     }
                     // The condition number is only an estimate, and may fall on either side of its limit.
                     Some(ours)
-                        if (ours.n, ours.status, theirs.status) == (theirs.n, Status::Ok, Status::IllConditioned) =>
+                        if (ours.n, theirs.status) == (theirs.n, Status::IllConditioned)
+                            && ours.status.yields_to_ill_conditioned() =>
                     {
                         0.0
                     }

@@ -9,9 +9,9 @@ use super::{
     rows::Rows,
 };
 use crate::{
-    base::vectors::{add_multiple, vectorised},
+    base::vectors::{add_multiple, dot, vectorised},
     numeric::{
-        inference::robust::{Sandwich, Scheme, Scores},
+        inference::robust::{Feed, Sandwich, Scheme, Scores, essential::NEAR_ONE},
         solve::TOLERANCE,
     },
 };
@@ -25,6 +25,15 @@ pub(super) struct Robust {
     usable: Vec<u32>,
     /// One less each row's leverage under the covariates, if the scheme needs it.
     slack: Vec<f64>,
+    /// Each row's leverage under the covariates, with no gaps.
+    leverages: Vec<f64>,
+    /// The number of rows in the largest unit, and a bound on the sum of any unit's leverages under the covariates.
+    largest: f64,
+    most_leverage: f64,
+    /// Empty until it is needed: for each unit, the least share of a candidate that it holds if it is essential to it.
+    least_shares: Vec<f64>,
+    /// Whether a unit may be essential to the candidate in `whitened`.
+    is_suspect: bool,
     /// Which of the pairs' factors `whitened` comes from.
     factor: usize,
     /// The candidate's orthonormal residuals.
@@ -48,7 +57,7 @@ impl Robust {
         if self.scheme.is_none() || self.gaps != pairs.gaps.rows {
             self.turn_to(rows, basis, pairs, scheme()?);
         }
-        let Self { scheme, usable, slack, whitened, residuals, shares, scores, .. } = self;
+        let Self { whitened, residuals, shares, .. } = self;
         let mut residualise = |values: &[f64], column: usize, out: &mut [f64]| {
             out.copy_from_slice(values);
             // A target is a residual already, unless the candidate brings more gaps.
@@ -60,7 +69,8 @@ impl Robust {
             }
         };
         residuals.resize(y.values.len(), 0.0);
-        if std::mem::replace(&mut self.factor, pairs.factors) != pairs.factors {
+        let is_new = std::mem::replace(&mut self.factor, pairs.factors) != pairs.factors;
+        if is_new {
             whitened.reset(rows.all, width);
             for i in 0..width {
                 residualise(x.panel.column(x.first + i), i, residuals);
@@ -69,6 +79,13 @@ impl Robust {
         }
         residualise(y.values, width, residuals);
 
+        if is_new {
+            self.is_suspect = self.may_rest_on_one_unit((rows, basis), pairs, width)?;
+        }
+        // The plain fit decides which of such a candidate's terms have errors.
+        (!self.is_suspect).then_some(())?;
+
+        let Self { scheme, usable, slack, whitened, residuals, scores, .. } = self;
         let scheme = scheme.as_ref()?;
         let mut sandwich = Sandwich::new(scheme, DMatrix::from_row_slice(width, width, &pairs.whitener));
         let pick = |values: &[f64], out: &mut Vec<f64>| match usable.len() == rows.all {
@@ -91,15 +108,60 @@ impl Robust {
                 sandwich.add(scores);
             },
         );
-        let errors = sandwich.beside(rank).finish()?;
+        let mut errors = sandwich.beside(rank).finish().filter(|errors| errors.least_slack > 0.0)?;
         let doubt = (solved.fitted_doubt + pairs.doubt() * errors.scale) / errors.least_slack;
-        for (j, (variance, magnitude)) in errors.variances.iter().zip(&errors.magnitudes).enumerate() {
-            let std_error = variance.sqrt();
-            let keeps_digits = pairs.spreads[j] * doubt * magnitude.sqrt() <= TOLERANCE * variance
-                && pairs.spreads[j] * solved.fitted_doubt <= TOLERANCE * pairs.estimates[j].abs().max(std_error);
-            pairs.std_errors[j] = (variance.is_normal() && keeps_digits).then_some(std_error)?;
+        errors.std_errors(doubt, 0.0, |j, std_error| pairs.std_errors[j] = std_error).then_some(())?;
+        for ((spread, estimate), &std_error) in pairs.spreads.iter().zip(&pairs.estimates).zip(&pairs.std_errors) {
+            (spread * solved.fitted_doubt <= TOLERANCE * estimate.abs().max(std_error)).then_some(())?;
         }
         Some(Solved { df: scheme.clusters().map_or(solved.df, |clusters| clusters as f64 - 1.0), ..solved })
+    }
+
+    /// Whether the candidate might not be estimable without one of the rows or clusters.
+    ///
+    /// Let λ be the largest eigenvalue below 1 of the covariates' hat matrix within a unit. If that unit is essential,
+    /// it holds at least 1 - λ of the square of some combination of the candidate's residuals.
+    fn may_rest_on_one_unit(&mut self, (rows, basis): (&Rows, &Basis), pairs: &Pairs, width: usize) -> Option<bool> {
+        let Self { scheme, usable, whitened, least_shares, scores: Scores { slack: squares, .. }, .. } = self;
+        squares.clear();
+        squares.resize(rows.all, 0.0);
+        let fourth_powers = vectorised(
+            #[inline(always)]
+            || {
+                for j in 0..width {
+                    squares.iter_mut().zip(whitened.column(j)).for_each(|(square, value)| *square += value * value);
+                }
+                dot(squares, squares)
+            },
+        );
+        // By Cauchy and Schwarz, no unit holds more than the root.
+        if (self.largest * fourth_powers).sqrt() + self.most_leverage < 1.0 - NEAR_ONE {
+            return Some(false);
+        }
+        let (units, mut shares) = (scheme.as_ref()?.units()[0], Vec::new());
+        let pick = |values: &[f64]| Vec::from_iter(usable.iter().map(|&row| values[row as usize]));
+        units.add(&mut shares, 0, &pick(squares));
+        if most(&shares) + self.most_leverage < 1.0 - NEAR_ONE {
+            return Some(false);
+        }
+        if least_shares.is_empty() {
+            let axes: Vec<Vec<f64>> = covariates(rows, basis, pairs).map(|axis| pick(&axis)).collect();
+            let mut all = Scores { basis: axes.concat(), residuals: vec![0.0; usable.len()], ..Scores::default() };
+            all.find_slack();
+            units.add(least_shares, 0, &Vec::from_iter(all.slack.iter().map(|slack| 1.0 - slack)));
+            // The sum of a unit's leverages bounds λ, and where that says little the eigenvalues are found.
+            let heavy: Vec<usize> = (0..least_shares.len()).filter(|&unit| least_shares[unit] > 0.5).collect();
+            let feed: &mut Feed<'_> = &mut |add| {
+                add(&mut all, &[]);
+                Some(())
+            };
+            for (&unit, block) in heavy.iter().zip(units.blocks(&heavy, basis.rank, feed)?) {
+                let eigenvalues = block.gram.symmetric_eigenvalues();
+                least_shares[unit] = eigenvalues.iter().copied().filter(|own| *own < 1.0 - 1e-12).fold(0.0, f64::max);
+            }
+            least_shares.iter_mut().for_each(|share| *share = 1.0 - *share - NEAR_ONE);
+        }
+        Some(shares.iter().zip(least_shares).any(|(share, least)| share >= least))
     }
 
     fn turn_to(&mut self, rows: &Rows, basis: &Basis, pairs: &Pairs, scheme: Scheme) {
@@ -110,14 +172,39 @@ impl Robust {
         self.usable.extend(all.filter(|row| gaps.next_if_eq(&row).is_none()));
         if scheme.needs_leverage() {
             self.slack = vec![1.0; rows.all];
-            for axis in 0..basis.rank {
-                let mut shares: Vec<f64> = (0..basis.rank).map(|other| f64::from(other == axis)).collect();
-                let mut whitened = vec![0.0; rows.all];
-                pairs.gaps.unwhiten(&mut shares);
-                subtract(&mut whitened, &shares[..=axis], &|axis| basis.axis(axis), &[]);
-                self.slack.iter_mut().zip(whitened).for_each(|(slack, value)| *slack -= value * value);
+            for axis in covariates(rows, basis, pairs) {
+                self.slack.iter_mut().zip(axis).for_each(|(slack, value)| *slack -= value * value);
             }
         }
+        if self.leverages.is_empty() {
+            self.leverages.resize(rows.all, 0.0);
+            for axis in (0..basis.rank).map(|axis| basis.axis(axis)) {
+                self.leverages.iter_mut().zip(axis).for_each(|(leverage, value)| *leverage += value * value);
+            }
+        }
+        let sum = |value: &dyn Fn(u32) -> f64| {
+            let mut sums = Vec::new();
+            scheme.units()[0].add(&mut sums, 0, &Vec::from_iter(self.usable.iter().map(|&row| value(row))));
+            most(&sums)
+        };
+        self.largest = if scheme.clusters().is_some() { sum(&|_| 1.0) } else { 1.0 };
+        self.most_leverage = sum(&|row| self.leverages[row as usize]) / (1.0 - pairs.gaps.leverage);
+        self.least_shares.clear();
         self.scheme = Some(scheme);
     }
+}
+
+fn most(values: &[f64]) -> f64 {
+    values.iter().fold(0.0, |most, &own| if own > most { own } else { most })
+}
+
+/// The covariates, made orthonormal on the rows that the pair has.
+fn covariates(rows: &Rows, basis: &Basis, pairs: &Pairs) -> impl Iterator<Item = Vec<f64>> {
+    (0..basis.rank).map(move |axis| {
+        let mut shares: Vec<f64> = (0..basis.rank).map(|other| f64::from(other == axis)).collect();
+        let mut whitened = vec![0.0; rows.all];
+        pairs.gaps.unwhiten(&mut shares);
+        subtract(&mut whitened, &shares[..=axis], &|axis| basis.axis(axis), &[]);
+        whitened
+    })
 }

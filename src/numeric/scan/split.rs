@@ -15,7 +15,7 @@ const FEW_PATTERNS: usize = 8;
 /// Makes ready the scan of some of a problem's `targets`, which are in order.
 pub(crate) fn cohorts(problem: &Problem<'_>, request: Request<'_>, targets: Vec<u32>) -> Result<Vec<Cohort>> {
     let (batch, rows) = (&problem.batch, problem.rows());
-    // Clustered in two ways, a covariate's variance may be negative, which decides the status.
+    // Clusters in two ways need the plain fit, which handles negative variances.
     let is_two_way = batch.clusters.as_ref().is_some_and(|codes| codes.width() > 1);
     let is_linear = request.spec.is_least_squares() && !is_two_way && problem.overruled.is_none();
     if !is_linear || request.solver.device == Device::Reference || rows.is_empty() {

@@ -3,7 +3,6 @@
 use nalgebra::{DMatrix, DefaultAllocator, Dim, allocator::Allocator};
 
 use super::{
-    TOLERANCE,
     factor::{Factor, Level},
     scores::{Scorer, Whitener},
     solution::Solution,
@@ -12,8 +11,8 @@ use crate::{
     base::vectors::{dot, sift, vectorised},
     numeric::{
         batch::{Batch, Reader, segments},
-        fits::{Outcome, Slot, Status},
-        inference::robust::{Sandwich, Scheme, Scores},
+        fits::{Outcome, Slot},
+        inference::robust::{Scheme, Scores, Sink, sandwich},
         moments::{Column, Moments},
     },
 };
@@ -24,6 +23,8 @@ pub(super) struct Solved<'a> {
     scorer: Scorer<'a>,
     weight: f64,
     projection: &'a [f64],
+    /// How far rounding in the input may have moved the level's column, and each term.
+    roundings: (f64, &'a [f64]),
     factor_doubt: f64,
     fitted_doubt: f64,
 }
@@ -44,6 +45,7 @@ where
             },
             weight: self.weight,
             projection: solution.projection.as_slice(),
+            roundings: (self.level_rounding, self.rounding.as_slice()),
             factor_doubt: self.doubt,
             fitted_doubt: solution.fitted_doubt,
         }
@@ -58,56 +60,50 @@ impl Solved<'_> {
         group: usize,
         target: usize,
         scheme: &Scheme,
-        mut outcome: Outcome,
+        outcome: Outcome,
         slot: &mut Slot<'_>,
     ) -> Option<Outcome> {
         let (places, influence) = self.influence();
-        let spreads: Vec<f64> = influence.column_iter().map(|column| column.norm()).collect();
-        let mut sandwich = Sandwich::new(scheme, influence);
+        let Scorer { centres, kept, slopes, .. } = &self.scorer;
         let mut reader = Reader::new(batch, target..target + 1);
         let (mut scores, mut usable) = (Scores::default(), Vec::new());
         let complete = outcome.count == batch.rows_of(group).len();
-        for rows in segments(batch.rows_of(group), 256) {
-            batch.progress.proceed().ok()?;
-            reader.load(rows.clone());
-            vectorised(
-                #[inline(always)]
-                || {
-                    self.scorer.score(&reader, rows.clone(), &mut scores);
-                    if !complete {
-                        reader.usable(target, rows, &mut usable);
-                        sift(&mut scores.basis, &usable);
-                        sift(&mut scores.residuals, &usable);
-                    }
-                    if !scores.residuals.is_empty() {
-                        if scheme.needs_leverage() {
+        let mut feed = |add: &mut Sink<'_>| {
+            for rows in segments(batch.rows_of(group), 256) {
+                batch.progress.proceed().ok()?;
+                reader.load(rows.clone());
+                vectorised(
+                    #[inline(always)]
+                    || {
+                        self.scorer.score(&reader, rows.clone(), &mut scores);
+                        if !complete {
+                            reader.usable(target, rows, &mut usable);
+                            sift(&mut scores.basis, &usable);
+                            sift(&mut scores.residuals, &usable);
+                        }
+                        if !scores.residuals.is_empty() && scheme.needs_leverage() {
                             scores.find_slack();
                         }
-                        sandwich.add(&mut scores);
-                    }
-                },
-            );
-        }
-
-        let errors = sandwich.finish();
-        let sigma = outcome.sigma();
-        slot.meat(errors.as_ref().map(|errors| &errors.meat), sigma);
-        let Some(errors) = errors else {
-            // Whether a leverage is 1 or only near it is the reference's decision.
+                    },
+                );
+                if !scores.residuals.is_empty() {
+                    add(&mut scores, &[]);
+                }
+            }
+            Some(())
+        };
+        let (of_level, of_terms) = self.roundings;
+        let rounding = |at: usize| at.checked_sub(places.len() - kept.len()).map_or(of_level, |at| of_terms[kept[at]]);
+        let Some(mut errors) = sandwich(scheme, influence, &rounding, &mut feed) else {
+            slot.sandwich(None, outcome.sigma());
             slot.std_errors.fill(f64::NAN);
-            return (!scheme.needs_leverage()).then_some(Outcome { trouble: Some(Status::NoErrors), ..outcome });
+            // Whether a leverage is 1 or only near it is the reference's decision.
+            return (!scheme.needs_leverage()).then_some(outcome);
         };
         let doubt = (self.fitted_doubt + self.factor_doubt * errors.scale) / errors.least_slack;
-        for (((&place, spread), variance), magnitude) in
-            places.iter().zip(spreads).zip(&errors.variances).zip(&errors.magnitudes)
-        {
-            if !(variance.is_normal() && spread * doubt * magnitude.sqrt() <= TOLERANCE * variance.abs()) {
-                return None;
-            }
-            slot.std_errors[place] = variance.sqrt();
-            outcome.trouble = outcome.trouble.or((*variance < 0.0).then_some(Status::NoErrors));
-        }
-        let Scorer { centres, kept, slopes, .. } = &self.scorer;
+        let is_accurate = errors.std_errors(doubt, 0.0, |at, std_error| slot.std_errors[places[at]] = std_error);
+        (is_accurate && !errors.is_doubtful).then_some(())?;
+        slot.sandwich(Some(&errors), outcome.sigma());
         let level = matches!(self.level, Level::Term(_)).then(|| centres[slopes.len()].mean() * self.weight.sqrt());
         let tested: Vec<f64> = level.into_iter().chain(kept.iter().map(|&term| self.projection[term])).collect();
         Some(Outcome { wald: errors.wald(&tested), ..outcome })

@@ -80,7 +80,7 @@ impl Scorer<'_> {
     #[inline(always)]
     pub fn score(&self, reader: &Reader<'_>, rows: Range<usize>, scores: &mut Scores) {
         let (length, first) = (rows.len(), usize::from(self.constant.is_some()));
-        let Scores { basis, residuals, slack: roots } = scores;
+        let Scores { basis, residuals, slack: roots, .. } = scores;
         let terms = Terms { centres: &self.centres, values: |term| reader.term(term, rows.start) };
         residuals.resize(length, 0.0);
         let target = reader.target(reader.targets().start, rows.start);

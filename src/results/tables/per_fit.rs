@@ -141,7 +141,7 @@ impl<'a> PerFit<'a> {
             super::pooled::COLUMNS.iter().for_each(|name| frame.blank(name, rows.len()));
         }
         frame.counts("n", rows.iter().map(|entry| Some(entry.fit.n())));
-        frame.statuses(rows.iter().map(|entry| entry.fit.status()));
+        frame.statuses(entries.iter().flat_map(|Entry { fit, .. }| (0..listed(fit)).map(|term| fit.term_status(term))));
         if self.table == Table::Series {
             Tags::new(self.design).columns(frame, entries);
         }

@@ -1,20 +1,19 @@
 //! Each coefficient's estimates over the groups, as they are collected for averaging or pooling: from one design,
 //! from each part of a large table, or from a table that other processes made.
 
-use std::{collections::BTreeMap, hash::BuildHasher, ops::Range};
+use std::{collections::BTreeMap, hash::BuildHasher, iter::repeat_n, ops::Range};
 
 use arrow_array::{RecordBatch, cast::AsArray, types::Int64Type};
 use arrow_schema::DataType;
 use hashbrown::{HashMap, HashSet};
 
-use super::{Entry, Reporting, TableBuilder, read, read_floats, read_words};
+use super::{Entry, Reporting, TableBuilder, per_fit::listed, read, read_floats, read_words};
 use crate::{
     base::error::Result,
     data::{
         design::{Design, TermColumn},
         store::{Extent, Store},
     },
-    numeric::fits::Status,
 };
 
 type Hasher = foldhash::fast::FixedState;
@@ -39,7 +38,7 @@ pub(super) struct Tags<'a> {
 
 impl<'a> Tags<'a> {
     /// The columns that [`Table::Series`](super::Table) ends in.
-    pub const COLUMNS: [&'static str; 2] = ["source term", "baseline digest"];
+    pub const COLUMNS: [&'static str; 3] = ["source term", "baseline digest", "full rank"];
 
     pub fn new(design: &'a Design) -> Self {
         Self { design, by_layout: HashMap::default() }
@@ -94,6 +93,8 @@ impl<'a> Tags<'a> {
         }
         frame.counts(Self::COLUMNS[0], tags.iter().map(|tag| tag.map(|tag| tag.source)));
         frame.counts(Self::COLUMNS[1], tags.iter().map(|tag| tag.map(|tag| tag.baselines)));
+        let is_full_rank = |Entry { fit, .. }: &Entry<'_>| repeat_n(Some(fit.is_full_rank().into()), listed(fit));
+        frame.counts(Self::COLUMNS[2], Vec::from_iter(entries.iter().flat_map(is_full_rank)).into_iter());
     }
 }
 
@@ -138,10 +139,17 @@ impl<'a> AllSeries<'a> {
 
     /// Adds an estimate to a series, and tells whether it counts.
     #[inline]
-    fn push(&mut self, place: usize, tag: Tag, group: usize, status: Status, [estimate, std_error]: [f64; 2]) -> bool {
+    fn push(
+        &mut self,
+        place: usize,
+        tag: Tag,
+        group: usize,
+        is_full_rank: bool,
+        [estimate, std_error]: [f64; 2],
+    ) -> bool {
         let (series, pool) = (&mut self.series[place], self.reporting.pool);
         // An error of zero would outweigh all other groups together.
-        let counts = if pool { std_error > 0.0 && std_error.is_finite() } else { status.is_full_rank() };
+        let counts = if pool { std_error > 0.0 && std_error.is_finite() } else { is_full_rank };
         if counts && series.baselines.len() < 2 && !series.baselines.contains(&tag.baselines) {
             series.baselines.push(tag.baselines);
         }
@@ -166,11 +174,11 @@ impl<'a> AllSeries<'a> {
                 }
                 start..places.len()
             });
-            let mut counts = fit.status().has_estimates();
+            let (mut counts, is_full_rank) = (fit.status().has_estimates(), fit.is_full_rank());
             for ((&(place, tag), &estimate), &error) in
                 places[own.clone()].iter().zip(fit.estimates()).zip(fit.std_errors())
             {
-                counts &= self.push(place, tag, first_group + group as usize, fit.status(), [estimate, error]);
+                counts &= self.push(place, tag, first_group + group as usize, is_full_rank, [estimate, error]);
             }
             self.left_out += usize::from(!counts && last_left_out.replace(group) != Some(group));
         }
@@ -178,15 +186,16 @@ impl<'a> AllSeries<'a> {
 
     /// Adds a batch of [`Table::Series`](super::Table). Its rows stand for groups that are numbered from `first_group`.
     pub fn add_table(&mut self, batch: &RecordBatch, first_group: usize) -> Result<()> {
-        let [targets, terms, statuses] = ["target", "term", "status"].map(|name| read_words(batch, name));
-        let [sources, baselines] = Tags::COLUMNS.map(|name| read(batch, name, &DataType::Int64));
+        let [targets, terms] = ["target", "term"].map(|name| read_words(batch, name));
+        let [sources, baselines, ranks] = Tags::COLUMNS.map(|name| read(batch, name, &DataType::Int64));
         let (estimates, errors) = (read_floats(batch, "estimate")?, read_floats(batch, "std_error")?);
-        let (targets, terms, statuses, tags) = (targets?, terms?, statuses?, [sources?, baselines?]);
+        let (targets, terms, tags) = (targets?, terms?, [sources?, baselines?, ranks?]);
         let mut numbers: HashMap<String, usize, Hasher> = self.targets.iter().cloned().zip(0..).collect();
         let mut known = HashMap::<_, usize, Hasher>::default();
         for ((row, term), group) in terms.iter().enumerate().zip(first_group..) {
-            let (Some(term), Some(status)) = (term, Status::named(statuses.value(row))) else { continue };
-            let [source, baselines] = tags.each_ref().map(|own| own.as_primitive::<Int64Type>().value(row) as usize);
+            let Some(term) = term else { continue };
+            let [source, baselines, is_full_rank] =
+                tags.each_ref().map(|own| own.as_primitive::<Int64Type>().value(row) as usize);
             let (target, tag) = (targets.value(row), Tag { source, baselines });
             let place = *known.entry((target, term)).or_insert_with(|| {
                 let number = *numbers.entry_ref(target).or_insert_with(|| {
@@ -195,7 +204,7 @@ impl<'a> AllSeries<'a> {
                 });
                 self.place(number, None, term, tag)
             });
-            self.push(place, tag, group, status, [estimates[row], errors[row]]);
+            self.push(place, tag, group, is_full_rank == 1, [estimates[row], errors[row]]);
         }
         Ok(())
     }

@@ -140,6 +140,5 @@ fn finish(slot: Slot<'_>, intercept: bool, left_out: &[usize], outcome: Outcome,
         slot.estimates.fill(f64::NAN);
         return slot.finish(outcome, route, None);
     }
-    let trouble = if left_out.is_empty() { outcome.trouble } else { Some(Status::Collinear) };
-    slot.finish(Outcome { rank, trouble, ..outcome }, route, None);
+    slot.finish(Outcome { rank, has_left_out: !left_out.is_empty(), ..outcome }, route, None);
 }

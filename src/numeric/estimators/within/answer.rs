@@ -6,6 +6,7 @@ use nalgebra::DMatrix;
 
 use super::{
     absorb::Column,
+    essential::Search,
     levels,
     sample::Sample,
     stages::{Linear, Stages, reach},
@@ -15,17 +16,16 @@ use crate::{
     numeric::{
         batch::segments,
         fits::{Outcome, Route, Slot, Status},
-        inference::robust::{Sandwich, Scheme, Scores, Variances},
+        inference::robust::{
+            SCORE_ROUNDING, Sandwich, Scheme, Scores, Sink, Variances, essential::Essential, rounding_of_scores,
+        },
         moments::ROUNDOFF,
         real::Double,
+        reference::RANK_MARGIN,
     },
 };
 
-/// The relative rounding of the scores behind robust errors.
-const SCORE_ROUNDING: f64 = 1e-15;
-
 /// What the fits of a part share.
-#[derive(Clone, Copy)]
 pub(super) struct Answer<'a> {
     sample: &'a Sample,
     stages: &'a Stages<'a>,
@@ -35,6 +35,9 @@ pub(super) struct Answer<'a> {
     absorbed: usize,
     counted: usize,
     scheme: Option<&'a Scheme>,
+    searches: Vec<Search<'a>>,
+    /// What the searches found, and the basis in which they did. Targets mostly share theirs.
+    essential: Option<(Vec<Vec<f64>>, Essential)>,
 }
 
 impl<'a> Answer<'a> {
@@ -44,6 +47,7 @@ impl<'a> Answer<'a> {
         intercept: bool,
         spent: usize,
         scheme: Option<&'a Scheme>,
+        searches: Vec<Search<'a>>,
     ) -> Self {
         let first = usize::from(intercept);
         let (absorbed, mut counted) = (spent - first, spent - first);
@@ -52,7 +56,7 @@ impl<'a> Answer<'a> {
                 |effect: &&levels::Effect| !clusterings.iter().take(2).any(|own| effect.is_nested_in(&own.of_row));
             counted = super::rank::rank(sample.effects.iter().filter(is_apart)).clamp(1, absorbed);
         }
-        Self { sample, stages, first, absorbed, counted, scheme }
+        Self { sample, stages, first, absorbed, counted, scheme, searches, essential: None }
     }
 
     /// A row for each coefficient, with the level in the intercept's place, and a column for each vector of the basis.
@@ -72,8 +76,14 @@ impl<'a> Answer<'a> {
     }
 
     /// `slopes` are the fit's, in the batch's order.
-    pub fn write(&self, linear: &Linear, slopes: &[f64], target: &Column, mut slot: Slot<'_>) {
-        let (Self { sample, stages, first, .. }, root) = (*self, self.root(linear));
+    pub fn write(
+        &mut self,
+        linear: &Linear,
+        slopes: &[f64],
+        target: &Column,
+        mut slot: Slot<'_>,
+    ) -> Result<(), Status> {
+        let (&Self { sample, stages, first, .. }, root) = (&*self, self.root(linear));
         let (rank, unit) = (root.ncols(), target.unit * sample.root_unit);
         let df = (sample.counts.rows - rank - self.absorbed) as f64;
         let residual = if df > 0.0 { linear.residual } else { 0.0 };
@@ -110,24 +120,21 @@ impl<'a> Answer<'a> {
         let mut doubt = ROUNDOFF * size / residual + (error / residual).powi(2);
         if let Some(scheme) = self.scheme.filter(|_| residual > 0.0 && rank > 0) {
             doubt += error / residual;
-            let robust = self.sandwich(scheme, linear, target, influence, 10.0 * (SCORE_ROUNDING + doubt) * sigma);
-            slot.meat(robust.as_ref().map(|(robust, _)| &robust.meat), sigma);
             errors.fill(f64::NAN);
-            if let Some((Variances { variances, magnitudes, scale, .. }, wald)) = robust {
-                outcome.wald = wald;
-                for (at, (variance, magnitude)) in variances.into_iter().zip(magnitudes).enumerate() {
-                    let noise = (SCORE_ROUNDING * scale + (SCORE_ROUNDING + doubt) * sigma) * spreads[at];
-                    let is_zero = magnitude.sqrt() <= 10.0 * noise;
-                    errors[at] = if is_zero { 0.0 } else { variance.sqrt() };
-                    if !is_zero && noise * magnitude.sqrt() > 1e-9 * variance.abs() {
-                        outcome.trouble = Some(Status::IllConditioned);
-                    }
+            let negligible = 1e-7 * sigma + 100.0 * doubt * residual;
+            let mut robust = self.sandwich(scheme, linear, target, influence, negligible)?;
+            if let Some((variances, projection)) = &mut robust {
+                let noise = SCORE_ROUNDING * variances.scale + (SCORE_ROUNDING + doubt) * sigma;
+                let input = target.rounding + reach(&stages.actual, &linear.slopes, |own| own.rounding);
+                let rounding = rounding_of_scores(sigma, noise, RANK_MARGIN * input);
+                if !variances.std_errors(noise / 4.0, rounding, |at, std_error| errors[at] = std_error) {
+                    outcome.trouble = Some(Status::IllConditioned);
                 }
+                outcome.wald = variances.wald(projection);
             }
+            slot.sandwich(robust.as_ref().map(|(variances, _)| variances), sigma);
         }
-        if residual > 0.0 && errors.iter().any(|error| error.is_nan()) {
-            outcome.trouble = Some(Status::NoErrors);
-        } else if residual > 0.0 && doubt > 1e-9 {
+        if residual > 0.0 && doubt > 1e-9 {
             outcome.trouble = Some(Status::IllConditioned);
         }
 
@@ -139,6 +146,7 @@ impl<'a> Answer<'a> {
         }
         slot.named.copy_from_slice(&self.figures(target, residual, df));
         slot.finish(outcome, if linear.is_reference { Route::Reference } else { Route::Cpu }, self.scheme);
+        Ok(())
     }
 
     /// As [`Within`](super::Within) names them.
@@ -155,52 +163,74 @@ impl<'a> Answer<'a> {
         [1.0 - unexplained, 1.0 - adjusted, aic, bic, within, self.stages.first_stage_f]
     }
 
-    /// The robust variances, and Wald's statistic of all slopes.
+    /// The robust variances, and the fitted values in the basis of the slopes. A residual up to `negligible` may be zero.
     fn sandwich(
-        &self,
+        &mut self,
         scheme: &Scheme,
         linear: &Linear,
         target: &Column,
         influence: DMatrix<f64>,
-        rounding: f64,
-    ) -> Option<(Variances, f64)> {
-        let (Self { sample, stages, first, .. }, design) = (*self, self.stages.design());
+        negligible: f64,
+    ) -> Result<Option<(Variances, Vec<f64>)>, Status> {
+        let (&Self { sample, stages, first, .. }, design) = (&*self, self.stages.design());
         let (rank, level) = (influence.nrows(), sample.counts.weight.sqrt().recip());
         let mut sandwich = Sandwich::new(scheme, influence).beside(self.counted);
         let (mut scores, mut roots, mut projection) = (Scores::default(), Vec::new(), vec![0.0; rank - first]);
-        for rows in segments(0..sample.counts.rows, 512) {
+        let mut feed = |add: &mut Sink<'_>| {
+            projection.fill(0.0);
+            for rows in segments(0..sample.counts.rows, 512) {
+                vectorised(
+                    #[inline(always)]
+                    || {
+                        let add = |sum: &mut [f64], sign: f64, columns: &[&Column], factors: &[f64]| {
+                            for (column, factor) in columns.iter().zip(factors).filter(|own| own.1.abs() > 0.0) {
+                                add_multiple(sum, sign * factor, &column.values[rows.clone()]);
+                            }
+                        };
+                        roots.clear();
+                        roots
+                            .extend(sample.weights.get(rows.clone()).into_iter().flatten().map(|weight| weight.sqrt()));
+                        let weigh =
+                            |values: &mut [f64]| values.iter_mut().zip(&roots).for_each(|(own, root)| *own *= root);
+                        scores.basis.clear();
+                        scores.basis.resize(first * rows.len(), level);
+                        scores.basis.resize(rank * rows.len(), 0.0);
+                        weigh(&mut scores.basis[..first * rows.len()]);
+                        target.values[rows.clone()].clone_into(&mut scores.residuals);
+                        weigh(&mut scores.residuals);
+                        let columns = scores.basis.chunks_exact_mut(rows.len()).skip(first);
+                        for ((column, own), projection) in columns.zip(&linear.basis).zip(&mut projection) {
+                            add(column, 1.0, &design, own);
+                            weigh(column);
+                            *projection += dot(column, &scores.residuals);
+                        }
+                        scores.residuals.copy_from_slice(&target.values[rows.clone()]);
+                        add(&mut scores.residuals, -1.0, &stages.actual, &linear.slopes);
+                        weigh(&mut scores.residuals);
+                    },
+                );
+                add(&mut scores, &[]);
+            }
+            Some(())
+        };
+        let known = self.essential.take().filter(|(basis, _)| *basis == linear.basis);
+        let (searches, mut seen) = (if known.is_some() { &mut [] } else { &mut self.searches[..] }, 0);
+        feed(&mut |scores, _| {
             vectorised(
                 #[inline(always)]
                 || {
-                    let add = |sum: &mut [f64], sign: f64, columns: &[&Column], factors: &[f64]| {
-                        for (column, factor) in columns.iter().zip(factors).filter(|own| own.1.abs() > 0.0) {
-                            add_multiple(sum, sign * factor, &column.values[rows.clone()]);
-                        }
-                    };
-                    roots.clear();
-                    roots.extend(sample.weights.get(rows.clone()).into_iter().flatten().map(|weight| weight.sqrt()));
-                    let weigh = |values: &mut [f64]| values.iter_mut().zip(&roots).for_each(|(own, root)| *own *= root);
-                    scores.basis.clear();
-                    scores.basis.resize(first * rows.len(), level);
-                    scores.basis.resize(rank * rows.len(), 0.0);
-                    weigh(&mut scores.basis[..first * rows.len()]);
-                    target.values[rows.clone()].clone_into(&mut scores.residuals);
-                    weigh(&mut scores.residuals);
-                    let columns = scores.basis.chunks_exact_mut(rows.len()).skip(first);
-                    for ((column, own), projection) in columns.zip(&linear.basis).zip(&mut projection) {
-                        add(column, 1.0, &design, own);
-                        weigh(column);
-                        *projection += dot(column, &scores.residuals);
+                    for search in &mut *searches {
+                        search.see(seen, scores, negligible);
                     }
-                    scores.residuals.copy_from_slice(&target.values[rows.clone()]);
-                    add(&mut scores.residuals, -1.0, &stages.actual, &linear.slopes);
-                    weigh(&mut scores.residuals);
-                    sandwich.add(&mut scores);
+                    sandwich.add(scores);
                 },
             );
-        }
-        let variances = sandwich.finish()?.without(rounding);
-        let wald = variances.wald(&projection);
-        Some((variances, wald))
+            seen += scores.residuals.len();
+        });
+        let Some(variances) = sandwich.finish() else { return Ok(None) };
+        let (_, essential) =
+            self.essential.insert(known.unwrap_or_else(|| (linear.basis.clone(), Essential::default())));
+        searches.iter().try_for_each(|search| search.finish((stages, linear, first), &mut feed, essential))?;
+        Ok(Some((variances.with(essential), projection)))
     }
 }

@@ -6,6 +6,7 @@
 
 mod absorb;
 mod answer;
+mod essential;
 mod kept;
 mod laplacian;
 mod levels;
@@ -116,6 +117,7 @@ fn solve(
         return Err(Status::TooFewRows);
     }
 
+    let searches = essential::Search::all(sample, &batch.progress, regressor.reference, scheme, &columns[..terms]);
     let absorber = Absorber::new(sample, &batch.progress, regressor.reference);
     let first_target = terms + instruments;
     let absorb = |(index, column): (usize, &mut absorb::Column)| absorber.absorb(column, index >= first_target);
@@ -127,7 +129,7 @@ fn solve(
 
     let mut stages = Stages::new(regressor, terms, instrumented, instruments, spent)?;
     let solved = stages.solve(regressor, targets)?;
-    let answer = Answer::new(sample, &stages, batch.intercept, spent, scheme);
+    let mut answer = Answer::new(sample, &stages, batch.intercept, spent, scheme, searches);
     let (mut shared, mut kept) = (None, Vec::new());
     for ((linear, column), &target) in solved.iter().zip(targets).zip(part.targets) {
         let slopes = stages.slopes(linear);
@@ -137,7 +139,7 @@ fn solve(
             }
             kept.extend(shared.clone().map(|levels| Absorbed::new(levels, terms, &slopes, column)));
         }
-        answer.write(linear, &slopes, column, sheet.slot(part.group, target));
+        answer.write(linear, &slopes, column, sheet.slot(part.group, target))?;
     }
     Ok(kept)
 }

@@ -133,6 +133,31 @@ impl Sample {
         rows
     }
 
+    /// The effects and weights of the rows that stay.
+    pub(super) fn only(&self, stays: &[bool]) -> Self {
+        let mut weights = self.weights.clone();
+        if !weights.is_empty() {
+            sift(&mut weights, stays);
+        }
+        let of_rows = |own: &Effect| {
+            let mut effect = Effect { of_row: own.of_row.clone(), width: own.width, keys: own.keys.clone() };
+            sift(&mut effect.of_row, stays);
+            effect.renumber();
+            effect
+        };
+        let rows = stays.iter().filter(|stays| **stays).count();
+        let weight = if self.weights.is_empty() { rows as f64 } else { weights.iter().sum() };
+        Self {
+            counts: Counts { rows, weight, ..Counts::default() },
+            columns: Vec::new(),
+            weights,
+            root_unit: self.root_unit,
+            effects: self.effects.iter().map(of_rows).collect(),
+            clusters: Vec::new(),
+            sieves: [None, None],
+        }
+    }
+
     #[inline(always)]
     pub(super) fn weight(&self, row: usize) -> f64 {
         self.weights.get(row).copied().unwrap_or(1.0)

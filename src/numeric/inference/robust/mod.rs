@@ -4,10 +4,13 @@
 //! their residuals. There the meat is as well conditioned as it can be.
 
 mod clusters;
+pub(crate) mod essential;
 mod sandwich;
+mod variances;
 
 use clusters::Clustering;
-pub(crate) use sandwich::{SINGULAR, Sandwich, Scores, Variances};
+pub(crate) use sandwich::{Feed, Sandwich, Scores, Sink, sandwich};
+pub(crate) use variances::{SCORE_ROUNDING, SINGULAR, Variances, rounding_of_scores};
 
 use crate::numeric::{
     batch::{Batch, Part},

@@ -4,16 +4,13 @@
 //! or for Bartlett's weights those of each run of lags + 1 rows. Nothing cancels but in the
 //! two-way difference.
 
-use nalgebra::{Cholesky, DMatrix, DVector};
+use nalgebra::{DMatrix, DVector};
 
-use super::{Scheme, default_lags};
+use super::{Scheme, Variances, default_lags, essential::Essential};
 use crate::{
     base::vectors::{add_multiple, dot, vectorised},
     numeric::batch::segments,
 };
-
-/// Fewer clusters than terms leave the meat singular but for rounding, which is below this.
-pub(crate) const SINGULAR: f64 = 1e-12;
 
 /// Some consecutive usable rows of a fit, each times the root of its weight.
 #[derive(Default)]
@@ -23,6 +20,51 @@ pub(crate) struct Scores {
     pub residuals: Vec<f64>,
     /// One less each row's leverage, if the scheme needs it; zero where the leverage is 1.
     pub slack: Vec<f64>,
+}
+
+/// Takes the next rows, and may overwrite them. Under HC2 or HC3 they come with those rows whose effect on each estimate
+/// is known better than the basis can give it.
+pub(crate) type Sink<'a> = dyn FnMut(&mut Scores, &[(usize, Vec<f64>)]) + 'a;
+
+/// Hands all usable rows of a fit to a sink, in order. `None` if the batch is cancelled.
+pub(crate) type Feed<'a> = dyn FnMut(&mut Sink<'_>) -> Option<()> + 'a;
+
+/// The sandwich of a whole design. `None` where it has no errors at all, as with one cluster.
+///
+/// Column j of `influence` is estimate j in the basis, and `roundings` gives how far the input's rounding may have moved
+/// that term. An ordinary fit takes one pass over its rows.
+pub(crate) fn sandwich(
+    scheme: &Scheme,
+    influence: DMatrix<f64>,
+    roundings: &dyn Fn(usize) -> f64,
+    feed: &mut Feed<'_>,
+) -> Option<Variances> {
+    let sum = |influence, feed: &mut Feed<'_>, left_out: &[usize]| {
+        let mut sandwich = Sandwich::new(scheme, influence);
+        feed(&mut |scores, exact| {
+            for row in left_out.iter().filter_map(|row| row.checked_sub(sandwich.rows)) {
+                if row < scores.residuals.len() {
+                    (scores.residuals[row], scores.slack[row]) = (0.0, 1.0);
+                }
+            }
+            exact.iter().for_each(|(row, effects)| sandwich.add_exactly(scores, *row, effects));
+            vectorised(
+                #[inline(always)]
+                || sandwich.add(scores),
+            );
+        })?;
+        sandwich.finish()
+    };
+    let mut variances = sum(influence, feed, &[])?;
+    if variances.may_have_essential() {
+        let essential = Essential::find(scheme, &variances.influence, roundings, feed)?;
+        // A row with a leverage of 1 has the score 0 / 0, and no effect on any estimate that has an error.
+        if scheme.needs_leverage() && !essential.rows.is_empty() {
+            variances = sum(variances.influence, feed, &essential.rows)?;
+        }
+        variances = variances.with(&essential);
+    }
+    (variances.least_slack > 0.0).then_some(variances)
 }
 
 impl Scores {
@@ -47,21 +89,6 @@ pub(crate) struct Sandwich<'a> {
     apart: Option<DMatrix<f64>>,
     /// For each clustering its clusters' sums, or for Newey-West the running sums: by column of the basis.
     partial: Vec<Vec<Vec<f64>>>,
-}
-
-/// What a sandwich found.
-pub(crate) struct Variances {
-    /// For each row of the influence. Only a two-way variance can be negative.
-    pub variances: Vec<f64>,
-    /// The same with all parts added.
-    pub magnitudes: Vec<f64>,
-    /// The root of the largest entry of the meat that was summed in the basis.
-    pub scale: f64,
-    pub least_slack: f64,
-    /// Its lower triangle.
-    pub meat: DMatrix<f64>,
-    /// Of the meat. The sums of the clusters of one way add up to zero, so it is less than their number.
-    most_rank: usize,
 }
 
 impl<'a> Sandwich<'a> {
@@ -126,9 +153,8 @@ impl<'a> Sandwich<'a> {
         self.rows += length;
     }
 
-    /// Under HC2 or HC3, adds a row whose effect on each estimate is known better than the basis
-    /// can give it. The row's place in `scores` is then spent.
-    pub fn add_exactly(&mut self, scores: &mut Scores, row: usize, effects: &[f64]) {
+    /// Adds a row with these `effects` on the estimates, and sets its residual to zero.
+    fn add_exactly(&mut self, scores: &mut Scores, row: usize, effects: &[f64]) {
         let (slack, residual) = (scores.slack[row], std::mem::take(&mut scores.residuals[row]));
         let square = residual * residual / if matches!(self.scheme, Scheme::Hc2) { slack } else { slack * slack };
         let basis: Vec<f64> = scores.basis.iter().copied().skip(row).step_by(scores.residuals.len()).collect();
@@ -142,13 +168,13 @@ impl<'a> Sandwich<'a> {
         }
     }
 
-    /// `None` where the errors do not exist: with one cluster, or a leverage of 1.
+    /// `None` with one cluster.
     pub fn finish(mut self) -> Option<Variances> {
         let (rows, df) = (self.rows as f64, (self.rows - self.sums.meat.nrows() - self.beside) as f64);
-        if self.scheme.clusters() == Some(1) || self.least_slack <= 0.0 {
+        if self.scheme.clusters() == Some(1) {
             return None;
         }
-        let mut factor = 1.0;
+        let (mut factor, mut ways) = (1.0, Vec::<DMatrix<f64>>::new());
         match *self.scheme {
             Scheme::Hc1 => factor = rows / df,
             Scheme::Hc0 | Scheme::Hc2 | Scheme::Hc3 => {}
@@ -157,6 +183,9 @@ impl<'a> Sandwich<'a> {
                 for (clustering, sums) in clusterings.iter().zip(&self.partial) {
                     let count = clustering.count as f64;
                     self.sums.add_long(sums, clustering.sign * count / (count - 1.0));
+                    if clusterings.len() > 1 && clustering.sign > 0.0 {
+                        ways.push(ways.iter().fold(self.sums.meat.clone(), |meat, earlier| meat - earlier));
+                    }
                 }
             }
             Scheme::NeweyWest(lags) => {
@@ -170,7 +199,7 @@ impl<'a> Sandwich<'a> {
                 self.sums.add_long(&self.partial[0].iter().map(runs).collect::<Vec<_>>(), 1.0);
             }
         }
-        let Sums { mut variances, mut magnitudes, mut meat, .. } = self.sums;
+        let Sums { influence, mut variances, mut magnitudes, mut meat, .. } = self.sums;
         variances.iter_mut().chain(&mut magnitudes).chain(&mut meat).for_each(|value| *value *= factor);
         let scale = meat.amax().sqrt();
         self.apart.inspect(|apart| meat += apart);
@@ -178,30 +207,19 @@ impl<'a> Sandwich<'a> {
             Scheme::Clustered(ways) if ways.len() == 1 => ways[0].count.saturating_sub(1),
             _ => meat.nrows(),
         };
-        Some(Variances { variances, magnitudes, scale, least_slack: self.least_slack, meat, most_rank })
-    }
-}
-
-impl Variances {
-    /// Where the terms have a dummy for each cluster, the meat is only the scores' `rounding`, which no test may use.
-    pub fn without(mut self, rounding: f64) -> Self {
-        self.meat.iter_mut().filter(|entry| entry.abs().sqrt() <= rounding).for_each(|entry| *entry = 0.0);
-        self
-    }
-
-    /// The Wald F statistic that the last coordinates of the fitted values, which are given, are zero.
-    pub fn wald(&self, tested: &[f64]) -> f64 {
-        let first = self.meat.nrows() - tested.len();
-        let meat = self.meat.view_range(first.., first..);
-        let factor = Cholesky::new(meat.into_owned()).filter(|_| tested.len() <= self.most_rank);
-        let Some(factor) = factor else { return f64::NAN };
-        let lower = factor.l_dirty();
-        if (0..tested.len()).any(|j| lower[(j, j)].powi(2) < SINGULAR * meat[(j, j)]) {
-            return f64::NAN;
-        }
-        let mut whitened = DVector::from_column_slice(tested);
-        lower.solve_lower_triangular_mut(&mut whitened);
-        whitened.norm_squared() / tested.len() as f64
+        let (least_slack, essential, is_doubtful) = (self.least_slack, None, false);
+        Some(Variances {
+            influence,
+            variances,
+            magnitudes,
+            scale,
+            least_slack,
+            meat,
+            ways,
+            most_rank,
+            essential,
+            is_doubtful,
+        })
     }
 }
 

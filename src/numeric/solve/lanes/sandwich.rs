@@ -16,7 +16,7 @@ use crate::{
     numeric::{
         batch::Reader,
         fits::{Outcome, Slot},
-        inference::robust::{SINGULAR, default_lags},
+        inference::robust::default_lags,
         moments::{Moments, TINY},
         solve::TOLERANCE,
         spec::Errors,
@@ -31,6 +31,9 @@ const MOST_RANK: usize = MOST_TERMS + 1;
 
 /// A variance is taken from the meat only if its parts cancel by less than this.
 const MOST_CANCELLED: f64 = 1e4;
+
+/// A pivot of the meat below this share of its trace may come from a row with a leverage of 1.
+const LEAST_PIVOT: f64 = 1e-7;
 
 /// Solved fits, without the size in their type, so that what follows is compiled once.
 pub(super) struct Solved<'a, S: Simd> {
@@ -60,7 +63,6 @@ pub(super) struct Scratch {
 
 /// The robust figures of each lane, by column of the basis.
 pub(super) struct Sandwiches<S: Simd> {
-    /// Its lower triangle, by row.
     meat: [[Vector<S>; MOST_RANK]; MOST_RANK],
     /// Of the estimate that each column of the basis brings in.
     errors: [Vector<S>; MOST_RANK],
@@ -130,7 +132,9 @@ impl<S: Simd> Solved<'_, S> {
                 }
                 let least_slack = self.sum_meat(kind, lags, &columns[..count], reader, scratch, &mut all.meat);
                 self.judge(&columns[..count], least_slack, &mut all);
-                all.wald = self.wald(&columns[..count], reader.batch.intercept, &all.meat);
+                // An intercept is not tested, so it comes last in the meat's factor.
+                columns[..count].rotate_left(usize::from(reader.batch.intercept));
+                self.wald(&columns[..count], reader.batch.intercept, &mut all);
             },
         );
         all
@@ -276,6 +280,7 @@ impl<S: Simd> Solved<'_, S> {
                     one.splat(if i == j { TINY * TINY.sqrt() } else { 0.0 }).at_most(sum.abs()) | scales[i].is_zero();
                 meat[columns[i]][columns[j]] =
                     Vector::select(is_sound, sum, one.splat(f64::NAN)) * scales[i] * scales[j] * factor;
+                meat[columns[j]][columns[i]] = meat[columns[i]][columns[j]];
             }
         }
         least_slack
@@ -326,14 +331,18 @@ impl<S: Simd> Solved<'_, S> {
         all.accurate = zero.splat(1.0).only(accurate);
     }
 
-    /// The F statistic that every coefficient but an `intercept` is zero.
+    /// Finds the F statistic that every coefficient but an `intercept` is zero, and declines the lanes whose meat is
+    /// nearly singular.
     #[inline(always)]
-    fn wald(&self, columns: &[usize], intercept: bool, meat: &[[Vector<S>; MOST_RANK]; MOST_RANK]) -> Vector<S> {
-        let (zero, one, columns) = (self.pull.splat(0.0), self.pull.splat(1.0), &columns[usize::from(intercept)..]);
-        let (mut lower, mut whitened) = (*meat, [zero; MOST_RANK]);
-        let (mut total, mut count) = (zero, zero);
+    fn wald(&self, columns: &[usize], intercept: bool, all: &mut Sandwiches<S>) {
+        let (zero, one) = (self.pull.splat(0.0), self.pull.splat(1.0));
+        let (mut lower, mut whitened) = (all.meat, [zero; MOST_RANK]);
+        let (mut total, mut count, mut trace) = (zero, zero, zero);
+        for &i in columns {
+            trace += all.meat[i][i];
+        }
         for (at, &i) in columns.iter().enumerate() {
-            let (is_tested, mut rest) = match i {
+            let (is_present, mut rest) = match i {
                 0 => {
                     let mean = Vector::from_fn(self.simd, |lane| self.moments[lane].columns[self.mean.len()].mean());
                     (self.pull.is_zero(), mean * self.weight.sqrt())
@@ -345,17 +354,19 @@ impl<S: Simd> Solved<'_, S> {
                 for &k in &columns[..own] {
                     lower[i][j] = lower[i][j] - lower[i][k] * lower[j][k];
                 }
-                if j < i {
+                if own < at {
                     lower[i][j] = lower[i][j] * lower[j][j];
                     rest = rest - lower[i][j] * whitened[j];
                 }
             }
-            let is_clear = (meat[i][i] * SINGULAR).at_most(lower[i][i]);
-            lower[i][i] = Vector::select(is_clear, one / lower[i][i].sqrt(), one.splat(f64::NAN)).only(is_tested);
-            whitened[i] = rest * lower[i][i];
-            (total, count) = (total + whitened[i].squared(), count + one.only(is_tested));
+            all.accurate = all.accurate.only((trace * LEAST_PIVOT).below(lower[i][i]) | !is_present);
+            if i > 0 || !intercept {
+                lower[i][i] = (one / lower[i][i].sqrt()).only(is_present);
+                whitened[i] = rest * lower[i][i];
+                (total, count) = (total + whitened[i].squared(), count + one.only(is_present));
+            }
         }
-        total / count
+        all.wald = total / count;
     }
 
     /// Replaces one lane's classical errors, unless the new ones could have under 9 digits.

@@ -10,10 +10,10 @@ use crate::numeric::fits::Status;
 pub(crate) struct Census {
     /// The windows that had too few rows only because their series had not yet filled one.
     pub warm_up: usize,
-    /// The collinear fits with no usable estimate, such as those that are perfect too.
-    pub idle: usize,
-    /// The fit that is being read, the topic of its first row, and whether it counts as idle so far.
-    current: (u64, u64, bool),
+    /// For `collinear` and `ill_conditioned`, the fits with no usable estimate, such as those that are perfect too.
+    pub idle: [usize; Status::ALL.len()],
+    /// The fit that is being read, the topic of its first row, and its status if it counts as idle so far.
+    current: (u64, u64, Option<Status>),
     group: u64,
     /// For each of that group's series, its windows so far; `None` once one has had enough rows.
     waiting: HashMap<u64, Option<usize>, FixedState>,
@@ -26,10 +26,13 @@ impl Census {
         // The fits of a series or a scan share an identity, and each begins with the same topic.
         let is_first = rows.fits[row] != self.current.0 || rows.topics[row] == self.current.1;
         if is_first {
-            self.current = (rows.fits[row], rows.topics[row], figures.status == Some(Status::Collinear));
-            self.idle += usize::from(self.current.2);
+            let status = figures.status.filter(|status| matches!(status, Status::Collinear | Status::IllConditioned));
+            self.current = (rows.fits[row], rows.topics[row], status);
+            status.inspect(|status| self.idle[*status as usize] += 1);
         }
-        self.idle -= usize::from(figures.is_usable && std::mem::take(&mut self.current.2));
+        if let Some(status) = self.current.2.take_if(|_| figures.is_usable) {
+            self.idle[status as usize] -= 1;
+        }
         if !is_windowed {
             return false;
         }

@@ -27,10 +27,10 @@ pub(crate) struct Quality([Tally; MEASURES.len()]);
 impl Quality {
     pub fn add(&mut self, models: &RecordBatch, about: &About) -> Result<()> {
         let (statuses, null_deviances) = (statuses(models)?, figures(models, "null_deviance")?);
-        // A collinear fit may be perfect too, or have no term left, and then it has no test.
+        // A fit that has left out a term may be perfect too, or have no term left, and then it has no test.
         let tests = figures(models, "f_p_value")?;
         let is_usable = |row: usize| match statuses[row] {
-            Some(Status::Collinear) => tests.get(row).is_none_or(|p| !p.is_nan()),
+            Some(Status::Collinear | Status::IllConditioned) => tests.get(row).is_none_or(|p| !p.is_nan()),
             status => status.is_some_and(|status| about.is_usable(status)),
         };
         for (tally, (column, _)) in self.0.iter_mut().zip(MEASURES) {

@@ -23,7 +23,9 @@ fn meaning(status: Status) -> &'static str {
         Status::NoFamily => "The targets have different levels, so there is no family-wise p-value.",
         Status::Saturated => "There are as many rows as terms, so the fit passes through them all.",
         Status::PerfectFit => "The residuals are only rounding, as when the target never varies.",
-        Status::NoErrors => "This kind of error does not exist here, as with one cluster.",
+        Status::NoErrors => {
+            "A term has no error, as when it rests on one row or cluster. Terms that have one are used."
+        }
         Status::TooFewRows => "There are fewer usable rows than the fit needs.",
         Status::NegativeWeight => "A weight is below zero.",
         Status::TooManyTerms => "A category has so many levels that the limit on terms is passed.",
@@ -45,7 +47,8 @@ impl Report<'_> {
     fn classes(&self) -> [usize; 3] {
         let mut classes = [0; 3];
         self.counts().for_each(|(status, fits)| classes[self.class(status)] += fits);
-        let ([usable, apart, failed], idle) = (classes, self.coefficients.census.idle.min(classes[0]));
+        let ([usable, apart, failed], idle) =
+            (classes, self.coefficients.census.idle.iter().sum::<usize>().min(classes[0]));
         [usable - idle, apart + idle, failed]
     }
 
@@ -99,7 +102,7 @@ impl Report<'_> {
         let row = |(status, fits): (Status, usize)| {
             let names = Vec::from_iter(self.coefficients.examples[status as usize].iter().map(|own| &own.name));
             let names = listed(&naming.names(&names));
-            let idle = if status == Status::Collinear { self.coefficients.census.idle } else { 0 };
+            let idle = self.coefficients.census.idle[status as usize];
             let use_made = match idle {
                 0 => ["used", "kept apart", "no estimates"][self.class(status)].to_owned(),
                 _ => format!("{} kept apart", count(idle)),
