@@ -269,7 +269,7 @@ fn kept_columns_follow_their_rows_and_change_no_fit() {
 }
 
 #[test]
-fn a_robust_band_has_no_width_where_only_one_row_bears_on_it() {
+fn a_robust_band_is_empty_where_only_one_row_bears_on_it() {
     let (mut random, count) = (Random::new(1), 400);
     let data = table([
         ("g", numbers((0..count).map(|row| (row / 20) as f64))),
@@ -281,7 +281,8 @@ fn a_robust_band_has_no_width_where_only_one_row_bears_on_it() {
         let json = json!({ "by": ["g"], "se": "hc1", "interval": "confidence", "device": device });
         let lone = rows(&fitted(&data, "y ~ x + arm", json, Table::Rows), (0..count).step_by(20));
         for end in ["fitted_low", "fitted_high"] {
-            assert_eq!(floats(&lone, end), floats(&lone, "fitted"));
+            assert!(floats(&lone, end).iter().all(|end| end.is_nan()));
+            assert!(floats(&lone, "fitted").iter().all(|value| value.is_finite()));
         }
     }
 }

@@ -5,11 +5,12 @@
 
 use nalgebra::{Cholesky, DMatrix, DVector};
 
-use super::{dependences::Dependences, robust::SINGULAR};
+use super::dependences::Dependences;
 use crate::{
     base::vectors::{add_multiple, dot, length},
     numeric::{
         fits::{Covariance, Fit, Line, Status},
+        linalg::tolerances::MIN_RELATIVE_PIVOT,
         moments::ROUNDOFF,
     },
 };
@@ -212,7 +213,7 @@ fn wald(covariance: &Covariance<'_>, rows: &mut [f64], gaps: &mut [f64], largest
         let (left, mut whitened) =
             (factor.diagonal().min().powi(2) / largest, DVector::from_column_slice(&gaps[..count]));
         factor.solve_lower_triangular_mut(&mut whitened);
-        (square, least) = (if left < SINGULAR { f64::NAN } else { whitened.norm_squared() }, least.min(left));
+        (square, least) = (if left < MIN_RELATIVE_PIVOT { f64::NAN } else { whitened.norm_squared() }, least.min(left));
     }
     (Some(square / count as f64).filter(|wald| wald.is_finite()).unwrap_or(f64::NAN), least)
 }

@@ -19,7 +19,8 @@ use crate::{
     numeric::{
         batch::{Batch, Part},
         fits::{Outcome, Route, Sheet, Slot, Status},
-        inference::robust::{SCORE_ROUNDING, Scheme, rounding_of_scores},
+        inference::robust::{Scheme, rounding_of_scores},
+        linalg::tolerances::SCORE_ROUNDING,
         moments::ROUNDOFF,
         real::Double,
         spec::Spec,

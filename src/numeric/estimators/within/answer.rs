@@ -16,9 +16,8 @@ use crate::{
     numeric::{
         batch::segments,
         fits::{Outcome, Route, Slot, Status},
-        inference::robust::{
-            SCORE_ROUNDING, Sandwich, Scheme, Scores, Sink, Variances, essential::Essential, rounding_of_scores,
-        },
+        inference::robust::{Sandwich, Scheme, Scores, Sink, Variances, essential::Essential, rounding_of_scores},
+        linalg::tolerances::SCORE_ROUNDING,
         moments::ROUNDOFF,
         real::Double,
         reference::RANK_MARGIN,

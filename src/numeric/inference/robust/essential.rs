@@ -9,7 +9,7 @@
 use nalgebra::{Cholesky, DMatrix, Dyn};
 
 use super::{Feed, Scheme};
-use crate::{base::vectors::dot, numeric::reference::RANK_MARGIN};
+use crate::{base::vectors::dot, numeric::linalg::tolerances::negligible_length};
 
 /// An eigenvalue or a leverage that is further from 1 is not 1, on any route.
 pub(crate) const NEAR_ONE: f64 = 1e-6;
@@ -177,7 +177,7 @@ pub(crate) fn null_space(matrix: &DMatrix<f64>, tolerance: f64) -> DMatrix<f64> 
 pub(crate) fn tolerance(terms: &DMatrix<f64>, roundings: impl Fn(usize) -> f64) -> f64 {
     let moved = |shares: &[f64]| shares.iter().enumerate().map(|(at, share)| share.abs() * roundings(at)).sum::<f64>();
     let most = terms.as_slice().chunks(terms.nrows().max(1)).map(moved).fold(0.0, f64::max);
-    (RANK_MARGIN * most).clamp(LEAST_LENGTH, NEAR_ONE.sqrt())
+    negligible_length(most).clamp(LEAST_LENGTH, NEAR_ONE.sqrt())
 }
 
 /// The directions to which some unit is essential.

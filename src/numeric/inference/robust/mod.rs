@@ -10,7 +10,7 @@ mod variances;
 
 use clusters::Clustering;
 pub(crate) use sandwich::{Feed, Sandwich, Scores, Sink, sandwich};
-pub(crate) use variances::{SCORE_ROUNDING, SINGULAR, Variances, rounding_of_scores};
+pub(crate) use variances::{Variances, rounding_of_scores};
 
 use crate::numeric::{
     batch::{Batch, Part},

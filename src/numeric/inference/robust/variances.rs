@@ -3,13 +3,7 @@
 use nalgebra::{Cholesky, DMatrix, DVector};
 
 use super::essential::{Essential, NEAR_ONE, NEGLIGIBLE_SHARE};
-use crate::numeric::solve::TOLERANCE;
-
-/// Fewer clusters than terms leave the meat singular but for rounding, which is below this.
-pub(crate) const SINGULAR: f64 = 1e-12;
-
-/// The relative rounding of the scores, which are summed in f64.
-pub(crate) const SCORE_ROUNDING: f64 = 1e-15;
+use crate::numeric::linalg::tolerances::{MIN_RELATIVE_PIVOT, SCORE_ROUNDING, TOLERANCE};
 
 /// What a sandwich found.
 pub(crate) struct Variances {
@@ -47,7 +41,7 @@ impl Variances {
     /// Whether some unit could be essential. All sums of scores are zero in such a direction, so the meat is singular.
     pub(super) fn may_have_essential(&self) -> bool {
         let is_singular = |meat: &DMatrix<f64>| {
-            let (mut shifted, shift) = (meat.clone(), 100.0 * SINGULAR * meat.trace());
+            let (mut shifted, shift) = (meat.clone(), 100.0 * MIN_RELATIVE_PIVOT * meat.trace());
             (0..meat.nrows()).for_each(|at| shifted[(at, at)] -= shift);
             Cholesky::new(shifted).is_none()
         };
@@ -88,7 +82,7 @@ impl Variances {
         let exists = tested.len() <= self.most_rank && self.essential.is_none();
         let Some(factor) = Cholesky::new(meat.into_owned()).filter(|_| exists) else { return f64::NAN };
         let lower = factor.l_dirty();
-        if (0..tested.len()).any(|j| lower[(j, j)].powi(2) < SINGULAR * meat[(j, j)]) {
+        if (0..tested.len()).any(|j| lower[(j, j)].powi(2) < MIN_RELATIVE_PIVOT * meat[(j, j)]) {
             return f64::NAN;
         }
         let mut whitened = DVector::from_column_slice(tested);
