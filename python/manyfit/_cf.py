@@ -39,9 +39,12 @@ def without_fills(variable: Any) -> NDArray[Any]:
     # A declared fill replaces the default of integers. That of floats is never data, and xarray declares NaN beside it.
     has_default = "_FillValue" not in variable.attrs and variable.encoding.get("_FillValue") is None
     default = _default_fill(values.dtype) if has_default or values.dtype.kind == "f" else []
+    # Finding the largest value takes no memory, and rules out the default in most floats.
+    if values.dtype.kind == "f" and default and np.fmax.reduce(values, axis=None, initial=0) < default[0]:
+        default = []
     missing = _is_unpacked_default(values, variable.encoding) if has_default else None
-    for mark in {held for mark in declared + default for held in _as_held(mark, values.dtype)}:
-        missing = values == mark if missing is None else missing | (values == mark)
+    for fill in {held for mark in declared + default for held in _as_held(mark, values.dtype)}:
+        missing = values == fill if missing is None else missing | (values == fill)
     return np.where(missing, np.nan, values) if missing is not None and missing.any() else values
 
 
@@ -80,15 +83,16 @@ def counted(name: str, values: NDArray[Any]) -> tuple[NDArray[Any], str | None]:
     """
     if values.dtype != object:
         return values, STANDARD if values.dtype.kind == "M" else None
-    dates = [value if value == value else None for value in values.flat]
-    first = next((date for date in dates if date is not None), None)
-    if first is None or not hasattr(first, "calendar"):
+    # Among objects, a gap is None or NaN.
+    first: Any = next((value for value in values.flat if not isinstance(value, float | None)), None)
+    if not hasattr(first, "calendar"):
         return values, None
     epoch = first.replace(year=1970, month=1, day=1, hour=0, minute=0, second=0, microsecond=0)
     try:
-        since = np.array([None if date is None else date - epoch for date in dates], "m8[us]").reshape(values.shape)
+        spans = [None if isinstance(date, float | None) else date - epoch for date in values.flat]
     except (TypeError, ValueError) as error:
         raise ValueError(f"`{name}` must hold the dates of one calendar: {error}") from None
+    since = np.array(spans, "m8[us]").reshape(values.shape)
     if first.calendar in (STANDARD, "proleptic_gregorian"):
         return np.datetime64("1970-01-01", "us") + since, STANDARD
     return since, first.calendar

@@ -205,7 +205,7 @@ def test_a_model_calendar_counts_its_own_days(cube, calendar):
     fit = manyfit.fit(model, "sun ~ time", along="time")
     later = fit.predict(xr.Dataset(coords={"time": cftime.num2date([350, 1350], "days since 0850-01-10", calendar)}))
     assert_allclose(later.fitted.diff("time").squeeze(), 1000 * np.polyfit(days, cube.sun.T, 1)[0], rtol=1e-8)
-    with pytest.raises(ValueError, match="`time`.*holds numbers"):
+    with pytest.raises(ValueError, match=r"`time`.*holds numbers"):
         fit.predict(cube.assign_coords(time=days))
     if calendar == "standard":
         assert np.isfinite(fit.predict(real).fitted).all()
