@@ -224,7 +224,7 @@ on_every_device! {
                 assert!(lacking(&scan).iter().any(|own| own == term), "{covariates} with {kind}");
             }
         }
-        let windows = fit_on(solver, &data, "y ~ x + carrier", &json!({ "se": "hc1", "order": "time", "window": 20 }));
+        let windows = fit_on(solver, &data, "y ~ x + carrier", &json!({ "se": "hc1", "order": "time", "window": "20" }));
         let statuses = texts(&only(&table_of(&windows, Table::Coefficients), "term", |term| term == "carrier"), "status");
         assert_eq!(statuses[19..31], [["no_errors"; 11].as_slice(), &["collinear"]].concat());
     }
