@@ -45,8 +45,9 @@ class Fit:
     """The result of `fit`. Each table is made when it is first asked for, as a frame of the input's kind."""
 
     def __init__(self, data: object, formula: str, options: dict[str, Any], **internal: object) -> None:
+        source, matrices = _frames.source(data), _matrices.native(options)
+        options = _matrices.with_id(options, source.head, formula, matrices)
         encoded, threads = encode(options, OPTIONS, **internal)
-        source, matrices = _frames.source(data), _matrices.native(options.get("matrix"))
         selected = source.select(lambda names, indexes: _native.outline(names, indexes, formula, encoded, matrices)[:2])
         self._hold(_native.Model(selected, formula, encoded, threads, matrices + source.matrices), source)
         self._windowed = options.get("window") is not None

@@ -12,6 +12,11 @@ from manyfit import _native
 # among the picked whose values do not matter.
 Choose = Callable[[list[str], int], tuple[list[int], list[int]]]
 
+# The rows and columns of a frame in which the names of a matrix's samples are looked for.
+HEAD_ROWS, HEAD_COLUMNS = 1000, 100
+# What pandas calls an index without a name when it writes one to Arrow.
+BARE_INDEX = "__index_level_0__"
+
 
 class Source:
     """A path, or anything with the Arrow stream interface. Its results are pyarrow tables."""
@@ -25,6 +30,10 @@ class Source:
     def select(self, choose: Choose) -> object:
         """What the native side reads: if the kind allows it, only the columns that `choose` picks."""
         return self.data
+
+    def head(self) -> Any:
+        """The first rows and columns, if `select` would keep some of those from the native side."""
+        return None
 
     def restore(self, stream: _native.Stream, by_row: bool) -> Any:
         """A result as a frame of this kind, with the keys' types as they came. `by_row` says that it has a `row`."""
@@ -95,6 +104,9 @@ def _as_type(column: Any, wanted: Any) -> Any:
 
 
 class _Arrow(Source):
+    def head(self) -> Any:
+        return self.data.slice(0, HEAD_ROWS).select(range(min(self.data.num_columns, HEAD_COLUMNS)))
+
     def select(self, choose: Choose) -> object:
         table = self.data.select(choose(self.data.column_names, 0)[0])
         self.types = {field.name.strip(): field.type for field in table.schema}
@@ -102,6 +114,14 @@ class _Arrow(Source):
 
 
 class _Polars(Source):
+    def head(self) -> Any:
+        import polars as pl
+
+        columns = list(self.data.collect_schema().items())[:HEAD_COLUMNS]
+        flat = [at for at, (_, dtype) in enumerate(columns) if at == 0 or not (dtype.is_nested() or dtype == pl.Object)]
+        head = self.data.lazy().head(HEAD_ROWS).select(pl.nth(flat))
+        return _Polars(head).select(lambda names, _: (list(range(len(names))), []))
+
     def select(self, choose: Choose) -> object:
         import polars as pl
 

@@ -1,8 +1,9 @@
 """`matrix=`: variables that are stored as rows, on their way to the native side."""
 
+import json
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,28 @@ from numpy.typing import NDArray
 
 from manyfit import _frames, _native
 from manyfit._arrays import unmasked
+from manyfit._options import Options, encode
 
 
-def native(matrices: object) -> list[_native.Matrix]:
+def native(options: Mapping[str, Any]) -> list[_native.Matrix]:
     """The value of the option `matrix`."""
-    if matrices is None:
+    if (matrices := options.get("matrix")) is None:
         return []
     if not isinstance(matrices, Mapping):
         raise TypeError('matrix must be a mapping of names, such as {"genes": counts}')
-    return [_one(str(name), values) for name, values in matrices.items()]
+    return [_one(str(name), values, options.get("names") is not None) for name, values in matrices.items()]
+
+
+def with_id(
+    options: dict[str, Any], head: Callable[[], Any], formula: str, matrices: list[_native.Matrix]
+) -> dict[str, Any]:
+    """The options with the `id` that a frame's `head` shows, since only the columns that a fit uses are converted."""
+    if options.get("id") is not None or all(map(is_array, (options.get("matrix") or {}).values())):
+        return options
+    if (rows := head()) is None:
+        return options
+    encoded = encode(options, ["by", *Options.__annotations__])[0]
+    return options | {"id": _native.Matrix.sample_column(rows, formula, encoded, matrices)}
 
 
 def is_array(values: object) -> bool:
@@ -28,31 +42,41 @@ def is_array(values: object) -> bool:
     )
 
 
-def _one(name: str, values: Any) -> _native.Matrix:
+def _one(name: str, values: Any, has_names: bool) -> _native.Matrix:
     if is_array(values):
         array = np.asarray(unmasked(values))
         if array.ndim != 2:
             raise ValueError(f"the matrix `{name}` must have the shape (variables, rows), not {array.shape}")
         return strided(name, array)
     if "pandas" in sys.modules and isinstance(values, sys.modules["pandas"].DataFrame):
-        return _of_pandas(name, values)
+        return _of_pandas(name, values, has_names)
     return _native.Matrix.table(name, _frames.source(values).select(lambda names, _: (list(range(len(names))), [])))
 
 
-def _of_pandas(name: str, frame: Any) -> _native.Matrix:
-    """The variables' names are in the index if that has text or a name, and otherwise in the first column."""
+def _of_pandas(name: str, frame: Any, has_names: bool) -> _native.Matrix:
+    """One block of numbers whose index names the variables is read in place. Any other frame becomes a table with an
+    index, among whose columns the native side finds the names."""
     import pyarrow as pa
 
-    if frame.index.name is None and frame.index.dtype.kind in "iu" and frame.shape[1] > 0:
-        labels, frame = frame.iloc[:, 0], frame.iloc[:, 1:]
-    else:
-        labels = frame.index
-    variables = pa.table([pa.array(list(map(str, labels.tolist())), pa.string())], names=[""])
+    variables = pa.table([pa.array(list(map(str, frame.index.tolist())), pa.string())], names=[""])
     kinds = set(frame.dtypes)
-    if len(kinds) == 1 and isinstance(kind := kinds.pop(), np.dtype) and kind.kind in "fiub":
+    is_block = len(kinds) == 1 and isinstance(kind := kinds.pop(), np.dtype) and kind.kind in "fiub"
+    if is_block and not has_names and not _may_start_with_ids(frame):
         return strided(name, frame.to_numpy()).named(variables, list(map(str, frame.columns.tolist())))
     table: Any = _frames.source(frame).select(lambda *_: (list(range(frame.shape[1])), []))
-    return _native.Matrix.table(name, pa.table(variables.columns + table.columns, names=["", *table.column_names]))
+    index = _frames.BARE_INDEX if frame.index.name is None else str(frame.index.name)
+    (index,) = _frames.unique({index: None}, table.column_names)
+    about = {"pandas": json.dumps({"index_columns": [index]})}
+    table = pa.table(variables.columns + table.columns, names=[index, *table.column_names], metadata=about)
+    return _native.Matrix.table(name, table)
+
+
+def _may_start_with_ids(frame: Any) -> bool:
+    """Whether the index may only number the rows, beside a first column of whole numbers that name the variables."""
+    if frame.index.name is not None or frame.index.dtype.kind not in "iu":
+        return False
+    first = frame.iloc[:, 0]
+    return bool(first.nunique() > 0.9 * len(first) and (first % 1 == 0).all())
 
 
 def strided(name: str, array: NDArray[Any]) -> _native.Matrix:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from manyfit import _native
-from manyfit._frames import Choose, Source, unique
+from manyfit._frames import BARE_INDEX, HEAD_COLUMNS, HEAD_ROWS, Choose, Source, unique
 
 # Up to so many rows, copying a column takes less time than asking pandas for it.
 _SHORT = 4096
@@ -15,6 +15,34 @@ _SHORT = 4096
 
 class Pandas(Source):
     """Named levels of the index are columns that `.` does not take. Results by row carry the index."""
+
+    # Whether an index without a name is a column too, since it may name the samples of a matrix.
+    _offers_index = False
+
+    def head(self) -> Any:
+        import pyarrow as pa
+
+        self._offers_index, frame = True, self.data.iloc[:HEAD_ROWS]
+        levels = self._levels([str(name) for name in frame.columns.tolist()])
+        columns = [(str(name), values) for name, values in frame.iloc[:, :HEAD_COLUMNS].items()]
+        columns += [(name, frame.index.get_level_values(at)) for at, name in levels.items()]
+        self._spelled: dict[str, tuple[Any, Any]] = {}
+        arrays = []
+        for name, values in columns:
+            try:
+                arrays.append(self._to_arrow(name, values))
+            except ValueError:
+                # It is refused later if the fit uses it.
+                arrays.append(pa.nulls(len(frame)))
+        about = json.dumps({"index_columns": list(levels.values())})
+        return pa.table(arrays, names=[name for name, _ in columns], metadata={"pandas": about})
+
+    def _levels(self, columns: list[str]) -> dict[int, str]:
+        """The names of the levels of the index that count as columns, by their place."""
+        given = self.data.index.names
+        if self._offers_index and list(given) == [None]:
+            given = [BARE_INDEX]
+        return {at: str(name) for at, name in enumerate(given) if name is not None and str(name) not in columns}
 
     def select(self, choose: Choose) -> object:
         import pandas as pd
@@ -24,8 +52,8 @@ class Pandas(Source):
         frame = self.data = self.data.copy(deep=False)
         width = frame.shape[1]
         names = [str(name) for name in frame.columns.tolist()]
-        levels = [at for at, name in enumerate(frame.index.names) if name is not None and str(name) not in names]
-        names += [str(frame.index.names[at]) for at in levels]
+        named = self._levels(names)
+        levels, names = list(named), [*names, *named.values()]
         used, unread = choose(names, len(levels))
         dtypes = frame.dtypes.tolist()
         arrays = _short_columns(frame, [at for at in used if at < width], dtypes) if len(frame) <= _SHORT else {}
@@ -33,7 +61,7 @@ class Pandas(Source):
         arrays |= {at: pa.nulls(len(frame)) for at in unread}
         self._index = frame.index
         # By name: the text of labels that Arrow has no type for, and the labels.
-        self._spelled: dict[str, tuple[Any, Any]] = {}
+        self._spelled = {}
         # Holding the series makes pandas copy before it next writes to their memory.
         self._held = []
         categoricals = []

@@ -44,16 +44,31 @@ def _beside(rows: Any, results: Any) -> Any:
     return rows
 
 
+def _head(frame: DataFrame) -> Any:
+    """The first rows of the columns that may name samples, on the driver."""
+    import pyarrow as pa
+
+    kinds = ("string", "tinyint", "smallint", "int", "bigint", "float", "double", "decimal", "date")
+    columns = frame.dtypes[: _frames.HEAD_COLUMNS]
+    flat = [name for name, kind in columns if kind.split("(")[0].split(" ")[0] in kinds or name == frame.columns[0]]
+    rows = frame.select([column(name) for name in flat]).head(_frames.HEAD_ROWS)
+    return pa.table([pa.array([row[at] for row in rows]) for at in range(len(flat))], names=flat)
+
+
 class SparkFit:
     """The result of `manyfit.spark.fit`. Each table is a lazy Spark frame, in no particular order."""
 
     def __init__(self, frame: DataFrame, formula: str, partitions: int | None, options: dict[str, Any]) -> None:
         self.formula = formula
-        self._frame, self._partitions, self._options = frame, partitions, options
-        encoded = encode(options, OPTIONS)[0]
-        matrices = _matrices.native(options.get("matrix"))
+        matrices = _matrices.native(options)
         if any(map(_matrices.is_array, (options.get("matrix") or {}).values())):
             raise ValueError("Spark's rows have no order for an array to follow; give each matrix as a frame or a path")
+        if matrices and options.get("id") is None:
+            # All partitions must go by the same column.
+            found = _matrices.with_id(options, lambda: _head(frame), formula, matrices)["id"]
+            options = options | {"id": frame.columns[0] if found is None else found}
+        self._frame, self._partitions, self._options = frame, partitions, options
+        encoded = encode(options, OPTIONS)[0]
         used, _, levels, targets, measured = _native.outline(frame.columns, 0, formula, encoded, matrices)
         self._used = frame.select([column(frame.columns[index]) for index in used])
         labelled = [frame.columns[at] for at, always in targets if always or frame.dtypes[at][1].startswith("string")]
@@ -269,7 +284,7 @@ def fit(
     partitions: int | None = None,
     **options: Unpack[Options],
 ) -> SparkFit:
-    """Like `manyfit.fit` on a Spark frame. No rows come to the driver.
+    """Like `manyfit.fit` on a Spark frame. No rows come to the driver, but a few to find a matrix's `id`.
 
     Args:
         frame: The rows. Every executor needs manyfit installed, and memory for one partition's used columns.

@@ -13,7 +13,7 @@ use crate::{
         formula::{Names, Parsed},
         groups::Groups,
         hypothesis::{Stated, spellings},
-        input::{Conventions, Input, Kind},
+        input::{Conventions, Input, Kind, Marks, Role},
         labels::{Collation, Digits},
     },
     numeric::fits::Prior,
@@ -109,7 +109,7 @@ impl Options {
     #[doc(hidden)]
     pub fn outcomes_of(&self, name: &str, column: ArrayRef) -> Result<Vec<String>> {
         let collation = Collation::new(Kind::Typed, self.typed_conventions());
-        self.worded(crate::data::design::outcomes_of(name, &[column], collation))
+        self.worded(crate::data::design::outcomes_of(name, &[self.without_marks(&column)?], collation))
     }
 
     /// What the numbers in some pieces of an order spell, if they have any.
@@ -127,9 +127,13 @@ impl Options {
     #[doc(hidden)]
     pub fn has_level(&self, column: ArrayRef, name: &str) -> Result<bool> {
         let conventions = self.typed_conventions();
-        let (all, mut codes) = Collation::new(Kind::Typed, conventions).code(&[column])?;
+        let (all, mut codes) = Collation::new(Kind::Typed, conventions).code(&[self.without_marks(&column)?])?;
         let labels = all.compact(&mut codes, |code| !all.is_missing(code))?;
         Ok(self.worded(labels.find_named(&labels.names()?, name, conventions))?.is_some())
+    }
+
+    fn without_marks(&self, labels: &ArrayRef) -> Result<ArrayRef> {
+        Marks::new(&self.na, self.typed_conventions()).blank(labels, Role::Label, Kind::Typed)
     }
 
     /// Those for text in a table that has types, to which a file's decimal mark does not apply.

@@ -48,7 +48,7 @@ fn a_matrix_is_its_variables_as_columns() {
         let [sheet, wide, rows] = study(60, &variables);
         let cases = [
             ("m ~ arm + offset(age)", json!({"by": ["site"]}), Table::Coefficients),
-            ("scale(abs(m)) + age ~ arm", json!({"se": "hc1"}), Table::Models),
+            ("scale(abs(m)) + m + age ~ arm", json!({"se": "hc1"}), Table::Models),
             ("age ~ m * arm", json!({"hypothesis": ["v1 - v2"]}), Table::Tests),
             ("m ~ age", json!({"by": ["arm"]}), Table::Rows),
             ("age ~ each(m) + arm", json!({"by": ["site"]}), Table::Coefficients),
@@ -134,7 +134,7 @@ fn the_command_matches_samples_by_name_and_names_what_is_wrong() {
     assert_eq!(alike.lines().filter(|line| line.starts_with("g,")).count(), 2);
     let cases: [(&str, &str, &[&str], &str); 11] = [
         ("sheet.csv", "m ~ x", &["--matrix=m=short.tsv", "--id=sample"], "no column for the sample `007`"),
-        ("sheet.csv", "m ~ 1", &["--matrix=m=r.txt"], "--id chooses another"),
+        ("sheet.csv", "m ~ 1", &["--matrix=m=r.txt", "--id=x"], "--id chooses another"),
         ("twice.csv", "m ~ x", &["--matrix=m=r.txt"], "`8` is named twice"),
         ("sheet.csv", "m ~ x", &["--matrix=m=doubled.csv", "--id=sample"], "two of its columns are named `9`"),
         ("sheet.csv", "m ~ x", &["--matrix=m=text.csv", "--id=sample"], "text such as `low`"),

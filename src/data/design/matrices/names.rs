@@ -28,30 +28,34 @@ pub(super) struct Naming {
     headings: Vec<String>,
     /// `None` once a column is ruled out.
     cells: Vec<Option<StringBuilder>>,
-    /// Whether the caller chose the column.
-    is_given: bool,
-    /// Whether the first is a pandas index without a name, and the second is the table's first column.
-    is_bare_index: bool,
+    rule: Rule,
+}
+
+/// How the names are chosen among the columns.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Rule {
+    /// The caller chose the only one.
+    Given,
+    /// The first is the table's first column, or its pandas index.
+    First,
+    /// The first is a pandas index without a name, and the second is the table's first column.
+    BareIndex,
+    /// The table starts with a sample, so only text can be told from the samples that are not used.
+    AnyText,
 }
 
 impl Naming {
     /// The caller's choice.
     pub fn given(input: &Input, column: usize) -> Self {
-        Self { is_given: true, ..Self::of(input, vec![column]) }
+        Self { rule: Rule::Given, ..Self::of(input, vec![column]) }
     }
 
     /// Any of the columns that are not `samples`, starting with a pandas index or else the first column.
-    pub fn among(input: &Input, samples: &[usize]) -> Result<Self> {
+    pub fn among(input: &Input, samples: &[usize]) -> Self {
         let (samples, names): (HashSet<&usize>, _) = (samples.iter().collect(), Names::new(&input.names));
         // The keys of folders count as an index too, and have no type.
         let index = input.indexes().find(|&column| input.kind(column) != Kind::Untyped);
         let first = index.unwrap_or(0);
-        if samples.contains(&first) {
-            refuse!(
-                "its first column is the sample {}, and none names its variables; save it with its row names, or choose a column with --names",
-                quote(&input.names[first])
-            );
-        }
         let is_usable = |column: &usize| {
             *column != first
                 && !samples.contains(column)
@@ -63,9 +67,13 @@ impl Naming {
         if later.len() > CONSIDERED.0 + CONSIDERED.1 {
             later.drain(CONSIDERED.0..later.len() - CONSIDERED.1);
         }
+        if samples.contains(&first) {
+            return Self { rule: Rule::AnyText, ..Self::of(input, later) };
+        }
         let leftmost = usize::from(first == 0);
         let is_bare_index = index.is_some() && is_unnamed(&input.names[first]) && later.first() == Some(&leftmost);
-        Ok(Self { is_bare_index, ..Self::of(input, [vec![first], later].concat()) })
+        let rule = if is_bare_index { Rule::BareIndex } else { Rule::First };
+        Self { rule, ..Self::of(input, [vec![first], later].concat()) }
     }
 
     fn of(input: &Input, columns: Vec<usize>) -> Self {
@@ -74,8 +82,7 @@ impl Naming {
             needs: columns.iter().enumerate().map(|(at, &column)| Need { column, role: role(at) }).collect(),
             headings: columns.iter().map(|&column| input.names[column].clone()).collect(),
             cells: columns.iter().map(|_| Some(StringBuilder::new())).collect(),
-            is_given: false,
-            is_bare_index: false,
+            rule: Rule::First,
         }
     }
 
@@ -101,7 +108,16 @@ impl Naming {
     /// The chosen column, and its names.
     pub fn finish(mut self) -> Result<(usize, StringArray)> {
         let all: Vec<Option<StringArray>> = self.cells.iter_mut().map(|cells| Some(cells.as_mut()?.finish())).collect();
-        let chosen = if self.is_given { 0 } else { choose(&self.headings, &all, self.is_bare_index)? };
+        let chosen = match self.rule {
+            Rule::Given => 0,
+            Rule::First | Rule::BareIndex => choose(&self.headings, &all, self.rule == Rule::BareIndex)?,
+            Rule::AnyText => match all.iter().position(|cells| cells.as_ref().is_some_and(is_text)) {
+                Some(at) => at + choose(&self.headings[at..], &all[at..], false)?,
+                None => refuse!(
+                    "its first column is a sample, and none names its variables; save it with its row names, or choose a column with --names"
+                ),
+            },
+        };
         let names = all[chosen].clone().expect("only a column that was kept is chosen");
         if chosen > 0 && names.iter().flatten().any(|name| name.contains(char::REPLACEMENT_CHARACTER)) {
             refuse!(

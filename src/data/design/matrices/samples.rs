@@ -1,6 +1,6 @@
 //! Finds the data's rows among a matrix's columns.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use arrow_array::{ArrayRef, StringArray};
 
@@ -92,21 +92,31 @@ pub(super) struct Header {
     labels: Labels,
     /// For each label, the columns that have it.
     places: Vec<Vec<usize>>,
+    /// The same for each name without its case.
+    by_loose_name: HashMap<String, Vec<usize>>,
 }
 
 impl Header {
     pub fn new<'a>(names: impl Iterator<Item = &'a str>, conventions: Conventions) -> Result<Self> {
-        let all: ArrayRef = Arc::new(names.map(|name| Some(name.trim())).collect::<StringArray>());
-        let (labels, codes) = Collation::new(Kind::Untyped, conventions).code(&[all])?;
+        let all: StringArray = names.map(|name| Some(name.trim())).collect();
+        let mut by_loose_name: HashMap<String, Vec<usize>> = HashMap::new();
+        for (place, name) in all.iter().flatten().enumerate().filter(|(_, name)| !name.is_empty()) {
+            by_loose_name.entry(loose(name)).or_default().push(place);
+        }
+        let (labels, codes) = Collation::new(Kind::Untyped, conventions).code(&[Arc::new(all)])?;
         let mut places = vec![Vec::new(); labels.len()];
         codes[0].iter().enumerate().for_each(|(place, &code)| places[code as usize].push(place));
-        Ok(Self { labels, places })
+        Ok(Self { labels, places, by_loose_name })
     }
 
-    /// For each of some samples, the columns that have its name.
+    /// For each of some samples, the columns that have its name or, failing that, differ from it only in case.
     pub fn places(&self, samples: &Labels) -> Result<Vec<&[usize]>> {
-        let found = self.labels.find(samples)?.into_iter();
-        Ok(found.map(|found| found.map_or(&[][..], |found| &self.places[found.code as usize])).collect())
+        let found = self.labels.find(samples)?.into_iter().zip(samples.names()?);
+        let places = found.map(|(found, name)| match found {
+            Some(found) => &self.places[found.code as usize][..],
+            None => self.by_loose_name.get(&loose(&name)).map_or(&[][..], Vec::as_slice),
+        });
+        Ok(places.collect())
     }
 }
 

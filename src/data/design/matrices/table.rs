@@ -68,8 +68,7 @@ pub(super) fn read(
     let header: Vec<&str> = others.iter().map(|&column| input.names[column].as_str()).collect();
     let places = samples.find(&header, job)?;
     let columns: Vec<usize> = places.iter().map(|&place| others[place]).collect();
-    let mut naming =
-        given.map_or_else(|| Naming::among(&input, &columns), |column| Ok(Naming::given(&input, column)))?;
+    let mut naming = given.map_or_else(|| Naming::among(&input, &columns), |column| Naming::given(&input, column));
     let (all_names, labels) = (input.names.clone(), naming.needs.len());
     let values = columns.iter().map(|&column| Need { column, role: Role::Value });
     let needs: Vec<Need> = naming.needs.iter().copied().chain(values).collect();
