@@ -29,6 +29,7 @@ macro_rules! on_every_device {
 mod accuracy;
 mod baselines;
 mod bases;
+mod cancelling;
 mod command;
 mod common;
 mod devices;
@@ -44,6 +45,7 @@ mod layers;
 mod matrices;
 mod memory;
 mod models;
+mod optima;
 mod outliers;
 mod outputs;
 mod overall;

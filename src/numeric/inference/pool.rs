@@ -5,8 +5,8 @@ use crate::base::parallel::spread;
 /// Estimates that one thread sums at a time. The sums do not depend on the threads.
 const TASK: usize = 1 << 14;
 
-/// Enough to halve an interval down to the last digit, should Newton's steps never serve.
-const MOST_STEPS: usize = 400;
+/// The shortest step of the search, in ln(τ² + λ). It carries the search over a root, which a Newton step then finds.
+const LEAST_STEP: f64 = 1e-7;
 
 /// The distribution of the groups' true values.
 #[derive(Clone, Copy, Debug)]
@@ -18,21 +18,23 @@ pub(crate) struct Pool {
     pub tau: f64,
 }
 
-/// The restricted likelihood at some τ².
+/// The restricted likelihood at some τ². Twice its logarithm is -Σ ln(λ + τ²) - Σ c / (λ + τ²), summed over independent
+/// contrasts of the estimates, each with its own variance λ and its square c.
 struct Point {
     /// Of the weights.
     total: f64,
     mean: f64,
-    /// Twice the log-likelihood's first derivative, and twice its second with the sign turned.
-    slope: f64,
-    bend: f64,
+    /// Σ c / (λ + τ²) to the powers 1, 2 and 3, and Σ 1 / (λ + τ²) to the powers 1 and 2.
+    squares: [f64; 3],
+    traces: [f64; 2],
 }
 
 impl Pool {
-    /// `groups` has each one's estimate and its error, which is above zero. They are spoilt.
+    /// `groups` has each one's estimate and its error, which is above zero. They are overwritten.
     pub fn new(groups: &mut [[f64; 2]]) -> Option<Self> {
         // About the most exact estimate, and in units of the spread, nothing cancels or overflows.
-        let [centre, least] = *groups.iter().min_by(|a, b| a[1].total_cmp(&b[1]))?;
+        groups.swap(0, (0..groups.len()).min_by(|&a, &b| groups[a][1].total_cmp(&groups[b][1]))?);
+        let [centre, least] = groups[0];
         let unit = groups.iter().fold(least, |unit, [estimate, _]| unit.max((estimate - centre).abs()));
         for [estimate, error] in &mut *groups {
             (*estimate, *error) = ((*estimate - centre) / unit, (*error / unit).powi(2).clamp(1e-90, 1e90));
@@ -70,52 +72,68 @@ fn sums<const N: usize>(groups: &[[f64; 2]], between: f64, terms: impl Fn(f64, f
     }
 }
 
+/// The first group is the most exact, and its estimate is zero. It is kept out of the sums, since its weight may be so
+/// large that they would cancel.
 fn at(groups: &[[f64; 2]], between: f64) -> Point {
-    let [total, sum] = sums(groups, between, |y, w| [w, w * y]);
-    let mean = sum / total;
-    let [squares, cubes, linear, second, third] = sums(groups, between, |y, w| {
-        let pull = w * (y - mean);
-        [w * w, w * w * w, w * pull, pull * pull, w * pull * pull]
+    let (first, others) = (1.0 / (groups[0][1] + between), &groups[1..]);
+    let [rest, sum, second, third] = sums(others, between, |y, w| [w, w * y, w * w, w * w * w]);
+    let total = first + rest;
+    let (mean, share) = (sum / total, first / total);
+    let first_score = -first * mean;
+    let [residuals, scores, linear, quadratic] = sums(others, between, |y, w| {
+        let score = w * (y - mean);
+        let gap = score - first_score;
+        [score * (y - mean), score * score, w * gap, w * gap * gap]
     });
-    let expected = squares - 2.0 * cubes / total + (squares / total).powi(2);
     Point {
         total,
         mean,
-        slope: second - total + squares / total,
-        bend: 2.0 * (third - linear * linear / total) - expected,
+        squares: [residuals - first_score * mean, scores + first_score.powi(2), quadratic - linear * (linear / total)],
+        traces: [
+            share * rest + rest - second / total,
+            (share * rest).powi(2) + second * (1.0 + 2.0 * share * share) - 2.0 * third / total
+                + (second / total).powi(2),
+        ],
     }
 }
 
 /// Twice the restricted log-likelihood, but for a constant.
 fn likelihood(groups: &[[f64; 2]], between: f64) -> f64 {
-    let Point { total, mean, .. } = at(groups, between);
-    sums(groups, between, |y, w| [w.ln() - w * (y - mean).powi(2)])[0] - total.ln()
+    let Point { total, squares, .. } = at(groups, between);
+    sums(groups, between, |_, w| [w.ln()])[0] - squares[0] - total.ln()
 }
 
-/// τ²: the maximum that lies uphill from the estimates' plain variance, or zero if that is likelier.
+/// The τ² with the highest restricted likelihood.
+///
+/// That rises where g = ln Σ c / (λ + τ²)² - ln Σ 1 / (λ + τ²) is positive. Let u be at most the least λ + τ², and let both
+/// grow alike. As a function of ln u, g has a second derivative of at most 1.25 in size, and at most 4a + b, where a and b
+/// are the means of u / (λ + τ²) under the terms of the two sums. Those grow no faster than u. So g and its slope give a
+/// step that passes no root, and the search meets every maximum in turn.
 fn most_likely(groups: &[[f64; 2]]) -> f64 {
-    let [sum, squares] = sums(groups, 0.0, |y, _| [y, y * y]);
-    let (count, rises) = (groups.len() as f64, at(groups, 0.0).slope > 0.0);
-    let mut between = (squares - sum * sum / count) / (count - 1.0);
-    let floor = 1e-12 * groups.iter().fold(f64::INFINITY, |least, own| least.min(own[1]));
-    let (mut low, mut high) = (0.0, f64::INFINITY);
-    for _ in 0..MOST_STEPS {
-        if between <= floor {
-            return 0.0;
+    let (mut maxima, mut between, mut last) = (Vec::new(), 0.0, None);
+    loop {
+        let Point { squares, traces, .. } = at(groups, between);
+        let g = (squares[1] / traces[0]).ln();
+        if g <= 0.0 && between == 0.0 {
+            maxima.push(0.0);
+        } else if let Some(last) = last.filter(|_| g <= 0.0) {
+            let newton = between + (squares[1] - traces[0]) / (2.0 * squares[2] - traces[1]);
+            maxima.push(newton.max(last).min(between));
         }
-        let Point { slope, bend, .. } = at(groups, between);
-        *(if slope > 0.0 { &mut low } else { &mut high }) = between;
-        let step = slope / bend;
-        if bend > 0.0 && step.abs() <= 1e-8 * between {
-            between += step;
+        last = (g > 0.0).then_some(between);
+        let u = (groups[0][1] + between).max(traces[1].sqrt().recip());
+        // Under this condition g stays negative for all greater τ².
+        if !g.is_finite() || (g <= 0.0 && squares[0] <= u * traces[0]) {
             break;
         }
-        between = match between + step {
-            next if bend > 0.0 && low < next && next < high => next,
-            _ if high.is_infinite() => 2.0 * between,
-            _ if low == 0.0 => high / 4.0,
-            _ => low.midpoint(high),
-        };
+        let (a, b) = (u * squares[2] / squares[1], u * traces[1] / traces[0]);
+        let away = if g > 0.0 { b - 2.0 * a } else { 2.0 * a - b };
+        let safe = |curvature: f64| (away + (away * away + 2.0 * curvature * g.abs()).sqrt()) / curvature;
+        between += u * safe(1.25).max(safe(std::f64::consts::E * (4.0 * a + b)).min(1.0)).max(LEAST_STEP).exp_m1();
     }
-    if rises || likelihood(groups, between) > likelihood(groups, 0.0) { between } else { 0.0 }
+    if let [only] = maxima[..] {
+        return only;
+    }
+    let heights = maxima.into_iter().map(|between| (likelihood(groups, between), between));
+    heights.max_by(|a, b| a.0.total_cmp(&b.0)).map_or(0.0, |(_, between)| between)
 }

@@ -4,7 +4,7 @@ use pulp::Simd;
 
 use super::{
     Climber, Curve, Job,
-    pass::{Pass, Purpose},
+    pass::{Pass, Purpose, Total},
 };
 use crate::base::{
     lanes::{Lane, Mask, Vector},
@@ -15,6 +15,9 @@ use crate::base::{
 const ARRIVAL: f64 = 5e-6;
 const CREEPING_ARRIVAL: f64 = 2e-11;
 
+/// Near a maximum the objective is flat, so a step of this size leaves its value with 8 decimals.
+const HEIGHT_ARRIVAL: f64 = 1e-5;
+
 /// A larger step is the last one too if the way that the steps shrink foretells an error below this.
 const FORETOLD: f64 = 2e-10;
 
@@ -22,10 +25,19 @@ const FORETOLD: f64 = 2e-10;
 const STEADY: f64 = 4e-3;
 const STEADY_WIDTH: usize = 6;
 
-/// Firth's likelihood may have several maxima. So that its steps lead to the same one, they are mended only once they are
-/// smaller than the first of these, and never made larger than the second.
+/// Firth's likelihood may have several maxima. So that rounding does not choose the one that its steps lead to, they are
+/// mended only once they are smaller than the first of these, and never made larger than the second.
 const NEAR: f64 = 0.1;
 const STRIDE: f64 = 0.25;
+
+/// What the steps are to find.
+#[derive(Clone, Copy)]
+pub(super) enum Goal<'a, S: Simd> {
+    Estimates,
+    /// The height of the maximum that they reach from a distant start, unless this says that a lane's point has
+    /// come back to a known one.
+    Height(&'a dyn Fn(&[Vector<S>]) -> Mask<S>),
+}
 
 impl<S: Simd> Climber<'_, S> {
     /// A pass at `point`, without θ's own sums.
@@ -48,7 +60,7 @@ impl<S: Simd> Climber<'_, S> {
 
     /// Walks until each of the lanes arrives or gives up. Those that are `opening` have no start of their own.
     #[inline(never)]
-    pub(super) fn climb(&mut self, lanes: Mask<S>, opening: Mask<S>, patience: usize) {
+    pub(super) fn climb(&mut self, lanes: Mask<S>, opening: Mask<S>, patience: usize, goal: Goal<'_, S>) {
         compiled_for(
             self.zero.simd(),
             #[inline(always)]
@@ -68,6 +80,9 @@ impl<S: Simd> Climber<'_, S> {
                     let last = self.walk.last_size;
                     keeps = may_keep && !keeps && turn > 0 && last.get(0) <= STEADY;
                     let purpose = match turn {
+                        _ if matches!(goal, Goal::Height(_)) => {
+                            Purpose::Damped(last.is_zero() | last.splat(1.0).below(last))
+                        }
                         0 if opens && !glm.curve().is_binomial() => Purpose::Opening(opening, mean),
                         0 if is_level && !glm.firth => Purpose::Level(self.walk.point[0]),
                         _ if keeps => Purpose::Gradient,
@@ -86,7 +101,16 @@ impl<S: Simd> Climber<'_, S> {
                     if glm.firth {
                         way = self.hasten(turn > 0, &mut shortfall, &mut gain, &mut size);
                     }
-                    let mut is_last = way.at_most(size.splat(if glm.creeps() { CREEPING_ARRIVAL } else { ARRIVAL }));
+                    let mut is_last = way.at_most(size.splat(match goal {
+                        Goal::Height(_) => HEIGHT_ARRIVAL,
+                        Goal::Estimates if glm.creeps() => CREEPING_ARRIVAL,
+                        Goal::Estimates => ARRIVAL,
+                    }));
+                    if glm.firth {
+                        // No step resolves less than the rounding of a steep fit's linear predictors.
+                        let rounding = self.walk.point[0].abs() * self.predictor_error() * (4.0 * f64::EPSILON);
+                        is_last = is_last | size.at_most(rounding);
+                    }
                     if is_plain {
                         // A Newton step shrinks the error by the square of what the one before did.
                         let foretold = size * size / last * if keeps { size.splat(2.0) } else { size / last };
@@ -96,6 +120,9 @@ impl<S: Simd> Climber<'_, S> {
                     }
                     self.walk.advance(&self.gradient, &self.step, gain, size, is_last);
                     self.stop_at_poisson();
+                    if let Goal::Height(is_known) = goal {
+                        self.walk.going = self.walk.going & !is_known(&self.walk.point);
+                    }
                 }
             },
         );
@@ -134,12 +161,13 @@ impl<S: Simd> Climber<'_, S> {
             #[inline(always)]
             || {
                 let plain = *size;
+                let discount = plain / self.size().max(plain.splat(f64::MIN_POSITIVE));
                 self.secants.learn(
                     &self.walk.point,
                     &self.gradient,
                     plain.below(plain.splat(if has_moved { NEAR } else { 0.0 })),
                 );
-                let (own_gain, own_size) = (self.secants.solve(&self.newton, &mut self.step), self.size());
+                let (own_gain, own_size) = (self.secants.solve(&self.newton, &mut self.step), self.size() * discount);
                 let most = plain.max(plain.splat(STRIDE));
                 let share = Vector::select(most.below(own_size), most / own_size, plain.splat(1.0));
                 for step in &mut self.step {
@@ -173,13 +201,13 @@ impl<S: Simd> Climber<'_, S> {
             || {
                 let (glm, width) = (self.job.glm, self.reaches.len());
                 let is_closing = matches!(purpose, Purpose::Closing { .. });
-                self.sum(purpose);
+                self.sum(if matches!(purpose, Purpose::Damped(_)) { Purpose::Step } else { purpose });
                 self.gradient[..width].copy_from_slice(self.sums.gradient());
                 if (glm.penalty.is_none() && !matches!(purpose, Purpose::Gradient)) || (is_closing && !glm.shrinks()) {
                     self.factor();
                 }
                 if glm.firth {
-                    self.add_firth(is_closing);
+                    self.add_firth(purpose);
                 }
                 let mut gain = match glm.penalty {
                     Some(_) => self.shrink(),
@@ -189,13 +217,25 @@ impl<S: Simd> Climber<'_, S> {
                 if self.has_theta.any() {
                     gain += self.add_theta();
                 }
-                (gain, self.size())
+                let size = self.size();
+                if !glm.firth {
+                    return (gain, size);
+                }
+                // Under separation most rows lie so far out that they carry no information, however a step moves them.
+                let informative = gain.abs().sqrt() * self.predictor_error();
+                (gain, Vector::select(informative.below(size), informative, size))
             },
         )
     }
 
+    /// After one of Firth's passes, a bound on the standard errors of the linear predictors that carry information.
+    #[inline(always)]
+    pub(super) fn predictor_error(&self) -> Vector<S> {
+        (self.high_variances + 16.0).sqrt().sqrt().sqrt()
+    }
+
     #[inline(never)]
-    fn factor(&mut self) {
+    pub(super) fn factor(&mut self) {
         compiled_for(
             self.zero.simd(),
             #[inline(always)]
@@ -205,12 +245,14 @@ impl<S: Simd> Climber<'_, S> {
 
     /// Turns the gradient into Firth's, and but for the closing pass the factor too.
     #[inline(always)]
-    fn add_firth(&mut self, is_closing: bool) {
+    fn add_firth(&mut self, purpose: Purpose<'_, S>) {
         let width = self.reaches.len();
-        let plain = is_closing.then(|| self.sums.values.clone());
-        let pass = self.pass(Purpose::Firth(&self.newton.root), &self.walk.point[..width]);
+        let plain = matches!(purpose, Purpose::Closing { .. }).then(|| self.sums.values.clone());
+        let damped = if let Purpose::Damped(lanes) = purpose { lanes } else { !self.zero.is_zero() };
+        let pass = self.pass(Purpose::Firth(&self.newton.root, damped), &self.walk.point[..width]);
         self.rows.sum(&mut self.sums.values, &|tile, scratch, sums, next| pass.add(tile, scratch, sums, next));
         self.gradient[..width].copy_from_slice(self.sums.gradient());
+        self.high_variances = self.sums.total(Total::HighVariances);
         match plain {
             Some(plain) => self.sums.values = plain,
             None => self.factor(),

@@ -41,6 +41,12 @@ impl Curve {
         if matches!(self, Self::Probit | Self::Cloglog) { 4.0 } else { 1.0 }
     }
 
+    /// The same in a fit where a row with so small a share of the information, one in `odds`, may still decide a
+    /// variance. Far in a probit's or cloglog's tail, that rate is up to the logarithm of the odds.
+    pub(super) fn steepness_where(self, odds: f64) -> f64 {
+        if matches!(self, Self::Probit | Self::Cloglog) { odds.ln().max(self.steepness()) } else { self.steepness() }
+    }
+
     /// Roughly the η at which the mean is that of these weighted sums of the target and of one less it.
     pub(super) fn start(self, successes: f64, failures: f64, weight: f64) -> f64 {
         let (mean, rest) = (successes / weight, failures / weight);

@@ -4,6 +4,8 @@ use pulp::Simd;
 
 use super::{
     Family, Glm,
+    climb::Goal,
+    firth::Maximum,
     optimum::Optimum,
     pass::{Purpose, Sums},
     reference,
@@ -37,7 +39,7 @@ const SHARED_VALUES: usize = 1 << 17;
 
 /// A fit that takes more steps than the first is more often separated than steep, so that is settled before it
 /// gets the second.
-const PATIENCE: [usize; 2] = [14, 150];
+pub(super) const PATIENCE: [usize; 2] = [14, 150];
 
 /// What all threads share.
 pub(crate) struct Job<'a> {
@@ -76,6 +78,9 @@ pub(crate) struct Climber<'a, S: Simd> {
     pub(super) newton: Newton<S>,
     /// For Firth's steps.
     pub(super) secants: Secants<S>,
+    /// The total of that name at Firth's last step, and the best maximum of each lane that needed several starts.
+    pub(super) high_variances: Vector<S>,
+    pub(super) maxima: [Option<Maximum>; MOST_LANES],
     /// Its point is the centred coefficients, and then ln θ.
     pub(super) walk: Walk<S>,
     /// The objective's gradient and the next step, in the same order.
@@ -105,6 +110,8 @@ impl<'a, S: Simd> Climber<'a, S> {
             sums: Sums::new(zero, width),
             newton: Newton::new(zero, width),
             secants: Secants::new(zero, if job.glm.firth { width } else { 0 }),
+            high_variances: zero,
+            maxima: Default::default(),
             walk: Walk::new(zero, width + 1),
             gradient,
             step,
@@ -144,22 +151,33 @@ impl<'a, S: Simd> Climber<'a, S> {
             }
             self.rows.load(reader, places, is_along, None);
             let written = self.attempt(places, starts, patience, false, sheet);
-            for (&place, _) in places.iter().zip(written).filter(|(_, written)| !written) {
-                self.retry(reader, place, sheet)?;
+            let maxima = self.job.glm.firth.then(|| std::mem::take(&mut self.maxima));
+            for (lane, &place) in places.iter().enumerate().filter(|&(lane, _)| !written[lane]) {
+                self.retry(reader, place, maxima.as_ref().and_then(|all| all[lane].clone()), sheet)?;
             }
         }
         Ok(())
     }
 
-    /// The rest of the ladder for one fit.
+    /// The rest of the ladder for one fit, of which Firth's `highest` maximum may be known.
     #[cold]
-    fn retry(&mut self, reader: &mut Reader<'_>, place: Place, sheet: &mut Sheet<'_>) -> Result<()> {
+    fn retry(
+        &mut self,
+        reader: &mut Reader<'_>,
+        place: Place,
+        highest: Option<Maximum>,
+        sheet: &mut Sheet<'_>,
+    ) -> Result<()> {
         let Job { batch, spec, glm, .. } = self.job;
         let part = Part { group: place.group, targets: &[place.target], gaps: false };
         let (rows, scheme) = (Rows::new(batch, part)?, Scheme::new(spec.errors, batch, part));
         let Some(design) = reference::examine(glm, &rows, scheme.as_ref(), sheet)? else { return Ok(()) };
+        if highest.is_some() && design.kept.len() == batch.coefficients() {
+            return design.answer(highest, sheet);
+        }
         self.rows.load(reader, &[place], true, Some(&design.kept));
-        if self.attempt(&[place], &|_| None, PATIENCE[1], true, sheet)[0] { Ok(()) } else { design.answer(sheet) }
+        let is_written = self.attempt(&[place], &|_| None, PATIENCE[1], true, sheet)[0];
+        if is_written { Ok(()) } else { design.answer(self.maxima[0].take(), sheet) }
     }
 
     /// Fits the staged rows, and tells which lanes it wrote. `is_examined` says that the reference has decided
@@ -189,12 +207,7 @@ impl<'a, S: Simd> Climber<'a, S> {
                 if !self.lanes(open).any() {
                     return;
                 }
-                self.prepare();
-                self.walk.arrived = !self.zero.is_zero();
-                self.climb(self.lanes(open), !self.lanes(started), patience);
-                if self.job.glm.family == Family::NegativeBinomial {
-                    self.find_theta(patience);
-                }
+                self.maximise(self.lanes(open), !self.lanes(started), patience);
                 let mut null_deviance = self.zero;
                 // What the first turn cannot vouch for goes on in a basis that is orthonormal where it stopped.
                 let mut first: Option<Vec<_>> = None;
@@ -217,22 +230,46 @@ impl<'a, S: Simd> Climber<'a, S> {
                     }
                     first = Some(self.whiten());
                     self.walk.arrived = !self.zero.is_zero();
-                    self.climb(self.lanes(open), !self.zero.is_zero(), 3);
+                    self.climb(
+                        self.lanes(open),
+                        !self.zero.is_zero(),
+                        if self.job.glm.firth { patience } else { 3 },
+                        Goal::Estimates,
+                    );
                 }
             },
         );
         written
     }
 
+    /// Takes these lanes from their starts to a maximum. Those that are `opening` have no start of their own.
+    #[inline(never)]
+    pub(super) fn maximise(&mut self, lanes: Mask<S>, opening: Mask<S>, patience: usize) {
+        compiled_for(
+            self.zero.simd(),
+            #[inline(always)]
+            || {
+                self.prepare();
+                self.walk.arrived = !self.zero.is_zero();
+                self.climb(lanes, opening, patience, Goal::Estimates);
+                if self.job.glm.family == Family::NegativeBinomial {
+                    self.find_theta(patience);
+                } else if self.job.glm.firth {
+                    self.find_highest(lanes, patience);
+                }
+            },
+        );
+    }
+
     /// A truth value for each fit, in its lanes.
     #[inline(always)]
-    fn lanes(&self, flags: [bool; MOST_LANES]) -> Mask<S> {
+    pub(super) fn lanes(&self, flags: [bool; MOST_LANES]) -> Mask<S> {
         let spread = usize::from(!self.rows.is_along);
         !Vector::from_fn(self.zero.simd(), |lane| f64::from(flags[lane * spread])).is_zero()
     }
 
     /// Puts one fit at these coefficients, or else about at the mean of its targets.
-    fn start(&mut self, lane: usize, coefficients: Option<&[f64]>) {
+    pub(super) fn start(&mut self, lane: usize, coefficients: Option<&[f64]>) {
         let (Staged { census, centres, kept, .. }, mut level) = (&self.rows, 0.0);
         for (index, point) in self.walk.point.iter_mut().enumerate().take(kept.len()) {
             let own = coefficients.map(|all| all[index]).filter(|own| own.is_finite()).unwrap_or(0.0);

@@ -4,9 +4,11 @@
 //! fit keeps its digits, under a penalty perhaps after `polish`. Of the others, `reference` decides the rank, and
 //! whether a maximum exists at all. Those that have one get a longer climb, and last of all one in double-double.
 //! `ladder` leads a fit this way, and every route ends in an `Optimum`. With a GPU, `rough` comes first.
+//! `firth` searches among the several maxima that Firth's likelihood may have.
 
 mod climb;
 mod curves;
+mod firth;
 mod ladder;
 mod likelihood;
 mod null;
@@ -26,11 +28,12 @@ pub(crate) use curves::Curve;
 pub(crate) use ladder::{Climber, Job, Start};
 pub(crate) use rough::{EXTRAS, Quad, Rough, Stepper};
 
-use super::{Estimator, penalty::Penalty};
+use super::{Estimator, penalty::Penalty, steps::Place};
 use crate::{
     base::{
         distributions::normal_below,
         error::{Result, refuse},
+        vectors::Vectors,
     },
     numeric::{fits::Sheet, inference::robust::Scheme, reference::Rows, solve::Task, spec::Errors},
 };
@@ -220,9 +223,9 @@ impl Estimator for Glm {
     }
 
     fn reference(&self, rows: &Rows<'_>, scheme: Option<&Scheme>, sheet: &mut Sheet<'_>) -> Result<()> {
-        match reference::examine(self, rows, scheme, sheet)? {
-            Some(design) => design.answer(sheet),
-            None => Ok(()),
-        }
+        let Some(design) = reference::examine(self, rows, scheme, sheet)? else { return Ok(()) };
+        let place = Place { group: rows.part.group, target: rows.part.targets[0] };
+        let search = firth::Highest { batch: rows.batch, glm: *self, place, kept: &design.kept };
+        design.answer(self.firth.then(|| Vectors::default().dispatch(search)).flatten(), sheet)
     }
 }

@@ -51,6 +51,8 @@ pub(super) struct Optimum {
     pub root_doubt: f64,
     /// Whether the steps stopped short of 9 digits.
     pub is_rough: bool,
+    /// Whether another maximum is as high.
+    pub is_tied: bool,
 }
 
 impl Optimum {
@@ -101,15 +103,15 @@ impl Optimum {
         let mut trouble = match needs_residuals {
             true if rank == self.rows => Some(Status::Saturated),
             true if route == Route::Reference && residual <= perfect => Some(Status::PerfectFit),
-            _ => None,
+            _ => self.is_tied.then_some(Status::NotUnique),
         };
         is_rough |=
             needs_residuals && trouble.is_none() && !(2.0 * perfect).max(self.fitted_doubt / TOLERANCE).le(&residual);
         let (dispersion, scale) = match trouble {
             Some(Status::Saturated) => (if glm.has_z_tests() { 1.0 } else { f64::NAN }, f64::NAN),
-            Some(_) => (f64::from(glm.has_z_tests()), 0.0),
-            None if glm.penalty.is_some() => (if glm.has_z_tests() { 1.0 } else { f64::NAN }, f64::NAN),
-            None => (self.dispersion(glm), self.dispersion(glm).sqrt()),
+            Some(Status::PerfectFit) => (f64::from(glm.has_z_tests()), 0.0),
+            _ if glm.penalty.is_some() => (if glm.has_z_tests() { 1.0 } else { f64::NAN }, f64::NAN),
+            _ => (self.dispersion(glm), self.dispersion(glm).sqrt()),
         };
 
         for (index, &estimate) in self.estimates.iter().enumerate() {

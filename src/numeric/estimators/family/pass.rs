@@ -29,9 +29,12 @@ pub(super) enum Total {
     Excess,
     MeanSquare,
     Relative,
+    /// Of the fourth powers of the linear predictors' variances that exceed 2. Each of those is first discounted, though
+    /// not below 2, where the row lies so far out that it has next to no information.
+    HighVariances,
 }
 
-pub(super) const TOTALS: usize = Total::Relative as usize + 1;
+pub(super) const TOTALS: usize = Total::HighVariances as usize + 1;
 
 /// The totals, the gradient, its slope in ln θ, and the lower triangle of the Gram matrix, square and by column.
 pub(super) struct Sums<T> {
@@ -78,7 +81,10 @@ pub(super) enum Purpose<'a, S: Simd> {
     /// mean of all. From there, a log link's first step is close whatever the counts' range.
     Opening(Mask<S>, Vector<S>),
     /// Firth's gradient, given the information's inverse root, and the curvature with its leverages held fixed.
-    Firth(&'a [Vector<S>]),
+    /// In these lanes it is damped.
+    Firth(&'a [Vector<S>], Mask<S>),
+    /// One of Firth's steps in which, in these lanes, no row asks to move its linear predictor much past zero.
+    Damped(Mask<S>),
     /// All that is reported. The Gram matrix is the expected information, or else the curvature.
     Closing { is_expected: bool, null_means: Option<[Vector<S>; 2]> },
     /// The sums of the columns and their products under the rows' own weights.
@@ -150,7 +156,9 @@ impl<S: Simd> Pass<'_, S> {
                     Purpose::Loss => return totals[Total::Loss as usize] += self.loss(tile, work),
                     Purpose::Overdispersion => return theta::add_overdispersion(tile, work, totals),
                     Purpose::Gradient => return tile.add_pulls(work.scores, gradient),
-                    Purpose::Firth(root) => add_leverage(tile, root, work),
+                    Purpose::Firth(root, damped) => {
+                        totals[Total::HighVariances as usize] += add_leverage(tile, self.point, root, damped, work);
+                    }
                     Purpose::Closing { .. } => {
                         totals[Total::Loss as usize] += self.loss(tile, work);
                         self.add_figures(tile, work, totals);
@@ -282,11 +290,20 @@ impl<S: Simd> Pass<'_, S> {
     }
 }
 
-/// Firth's penalty adds half a row's leverage to its successes, and half to its failures.
+/// Firth's penalty adds half a row's leverage to its successes, and half to its failures. Returns the tile's share of
+/// [`Total::HighVariances`].
 #[inline(always)]
-fn add_leverage<S: Simd>(tile: &Tile<S>, root: &[Vector<S>], work: &mut Working<'_, S>) {
+fn add_leverage<S: Simd>(
+    tile: &Tile<S>,
+    point: &[Vector<S>],
+    root: &[Vector<S>],
+    damped: Mask<S>,
+    work: &mut Working<'_, S>,
+) -> Vector<S> {
     let [column, squares, ..] = work.spare else { unreachable!("four columns are spare") };
-    squares.fill(root[0].splat(0.0));
+    let (mut total, one, two) = (root[0].splat(0.0), root[0].splat(1.0), root[0].splat(2.0));
+    let mut highest = total;
+    squares.fill(total);
     for (index, factors) in root.chunks_exact(tile.width).enumerate() {
         tile.combine(None, &factors[..=index], column);
         for (square, value) in squares.iter_mut().zip(&column[..tile.length]) {
@@ -297,5 +314,15 @@ fn add_leverage<S: Simd>(tile: &Tile<S>, root: &[Vector<S>], work: &mut Working<
         let (leverage, mean, rest) = (square * work.weights[at], work.means[0][at], work.means[1][at]);
         work.scores[at] += leverage * (rest - mean) * 0.5;
         work.weights[at] += leverage * mean * rest;
+        highest = highest.max(square);
     }
+    if (two.below(highest) | damped).any() {
+        tile.combine(tile.offsets(), point, column);
+        for (at, (&square, eta)) in squares[..tile.length].iter().zip(&*column).enumerate() {
+            let variance = (square / (eta.abs() * 0.125).max(one).squared()).max(two);
+            total += variance.squared().squared().only(two.below(square));
+            work.weights[at] = work.weights[at].max((work.scores[at].abs() / (eta.abs() + two)).only(damped));
+        }
+    }
+    total
 }

@@ -71,6 +71,8 @@ struct Blur {
     own_inflation: f64,
     /// The most that a linear predictor moves with a change of unit length in the weighted ones.
     leverage: f64,
+    /// About the largest standard error of a linear predictor that carries information.
+    predictor_error: f64,
     /// How near the input's rounding comes to making a term collinear.
     magnified: f64,
 }
@@ -175,6 +177,7 @@ impl<S: Simd> Climber<'_, S> {
         (optimum.pearson, optimum.saturated) = (total(Total::Pearson), total(Total::Saturated));
         (optimum.information, optimum.alpha) = (total(Total::Information), closing.pass.alpha.get(lane));
         optimum.steps = self.walk.steps.get(lane);
+        optimum.is_tied = self.maxima[lane].as_ref().is_some_and(|own| own.is_tied);
     }
 
     /// Completes the optimum with its spreads and doubts, and tells whether its estimates and classical errors
@@ -211,7 +214,7 @@ impl<S: Simd> Climber<'_, S> {
         let (Job { batch, glm, column_epsilons, .. }, Gram { width, lane, .. }) = (self.job, gram);
         let (census, optimum, first) = (&self.rows.census, &self.optimum, usize::from(batch.intercept));
         let own_gram = Gram { entries: self.sums.gram(), ..gram };
-        let [mut inflation, mut own_inflation, mut leverage, mut magnified] = [0.0; 4];
+        let [mut inflation, mut own_inflation, mut leverage, mut magnified, mut predictor_variance] = [0.0; 5];
         let mut extent = census.offsets.size(lane);
         for (index, column) in census.columns.iter().enumerate() {
             let variance: f64 = (index..width).map(|j| optimum.root[j * width + index].powi(2)).sum();
@@ -226,12 +229,15 @@ impl<S: Simd> Climber<'_, S> {
                 false => rounding * (variance * optimum.information).sqrt(),
             };
             leverage += variance.sqrt() * reach;
+            predictor_variance += variance * reach * reach;
             extent +=
                 if index < first { optimum.level.abs() } else { (optimum.estimates[index].abs() * reach).max(0.0) };
         }
         let summing = ROUNDOFF * (6 + self.rows.additions(optimum.rows) / 4 + width / 32) as f64;
         let drift = ROUNDOFF * (4.0 + 2.0 * extent);
+        let of_firth = if glm.firth { self.predictor_error().get(lane) } else { f64::INFINITY };
         Blur {
+            predictor_error: predictor_variance.sqrt().min(of_firth),
             summing,
             drift,
             noise: drift * optimum.information.sqrt(),
@@ -286,11 +292,18 @@ impl<S: Simd> Climber<'_, S> {
     fn judge_plain(&mut self, lane: usize, closing: &Closing<'_, S>, blur: &Blur) -> bool {
         let (Job { batch, glm, .. }, optimum, size) = (self.job, &mut self.optimum, closing.size.get(lane));
         let of_columns = ROUNDOFF * (2.0 + (self.reaches.len() as f64).sqrt()) * blur.inflation.sqrt();
-        let rounding = blur.noise + of_columns * optimum.deviance.sqrt();
+        // A row that the fit gets badly wrong has a large score and little information. Its score's rounding, over the
+        // root of that information, is its part of Pearson's statistic.
+        let of_scores = optimum.pearson.sqrt().min(blur.predictor_error * (optimum.weight + optimum.deviance));
+        let of_gradient = of_columns * optimum.deviance.sqrt() + ROUNDOFF * of_scores;
+        let rounding = blur.noise + of_gradient;
         let left = 2.0 * closing.gain.get(lane).abs().sqrt();
         optimum.fitted_doubt = rounding + left;
-        optimum.root_doubt =
-            blur.summing * blur.own_inflation + 2.0 * of_columns + glm.curve().steepness() * (blur.drift + size);
+        // The information is taken at linear predictors that are off by their rounding, by the step that is left, and by
+        // what the gradient's rounding hides of that step. The last is large where the likelihood is nearly flat.
+        let moved = blur.drift + size + of_gradient * blur.predictor_error;
+        let steepness = glm.curve().steepness_where(blur.predictor_error.powi(2) * optimum.weight);
+        optimum.root_doubt = blur.summing * blur.own_inflation + 2.0 * of_columns + steepness * moved;
 
         let estimates_doubt = rounding + if glm.closes_exactly() { left * size } else { left };
         let scale = optimum.dispersion(glm).sqrt();

@@ -4,6 +4,7 @@ use pulp::Simd;
 
 use super::{
     Climber,
+    climb::Goal,
     pass::{Purpose, Total, Working},
 };
 use crate::{
@@ -78,7 +79,7 @@ impl<S: Simd> Climber<'_, S> {
         let of_lane = |lane| start(|total| self.sums.total(total).get(lane), self.rows.census.weights.sum.get(lane));
         self.walk.point[width] = Vector::from_fn(self.zero.simd(), of_lane);
         (self.has_theta, self.is_overdispersed) = (fitted, self.zero.below(self.sums.total(Total::Excess)));
-        self.climb(fitted, !self.zero.is_zero(), 2 * patience);
+        self.climb(fitted, !self.zero.is_zero(), 2 * patience, Goal::Estimates);
         let is_poisson = fitted & !self.has_theta;
         for (point, poisson) in self.walk.point.iter_mut().zip(poisson) {
             *point = Vector::select(is_poisson, poisson, *point);

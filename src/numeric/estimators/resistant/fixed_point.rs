@@ -3,6 +3,9 @@
 //! There may be several such points, and the one that is meant is where the plain steps lead from least squares. So
 //! those are taken until it is clear where they are going. Newton's method, on the point and the scale together, then
 //! leaps there, and is believed only if it lands where the steps pointed.
+//!
+//! Under the bisquare the steps may run along a ridge between two such points, as when two rows alone bear on a term and
+//! so pull equally. Only rounding then decides which way they fall, and the fit is not unique.
 
 use super::{
     Found, Loss,
@@ -35,9 +38,17 @@ const PATIENCE: usize = 100;
 const CRAWL: usize = 1_000;
 const STRIDE: f64 = 0.02;
 
-/// Two rows that alone bear on a term pull equally, so under the bisquare only rounding would pick the one that wins. A
-/// fixed nudge of so many scales picks the same on every route.
-const NUDGE: f64 = 1e-7;
+/// To find a tie, every step is pushed by so many scales in a fixed direction, and then in the opposite one. There is one
+/// if the two ends lie farther apart than the second figure.
+const NUDGE: f64 = 1e-10;
+const APART: f64 = 1e-3;
+
+/// Rounding needs more steps than this to grow into a fall from a ridge without any step being longer than the last.
+const FEW_STEPS: usize = 30;
+
+/// The bisquare's ψ′ is at least 2.5·w - 1.6. So the steps can fall from a ridge only where the rows that bear on some
+/// direction have a mean weight below this.
+const RIDGE_WEIGHT: f64 = 0.64;
 
 impl Loss {
     /// The weight of a residual of so many scales, and the slope of its pull.
@@ -73,41 +84,83 @@ struct Search<'a> {
 }
 
 /// `gram` is the factor without weights.
-pub(super) fn find(frame: &Frame<'_>, loss: Loss, point: Vec<f64>, gram: Cholesky, is_patient: bool) -> Option<Found> {
+pub(super) fn find(frame: &Frame<'_>, loss: Loss, start: &[f64], gram: &Cholesky, is_patient: bool) -> Option<Found> {
+    let reweight = |start: &[f64], nudge: f64| reweight(frame, loss, start.to_vec(), gram, is_patient, nudge);
+    let plain = reweight(start, 0.0);
+    if loss == Loss::Huber || plain.as_ref().is_some_and(|(_, end)| *end == End::Direct) {
+        return Some(plain?.0);
+    }
+    if let (Some((up, up_end)), Some((down, down_end))) = (reweight(start, NUDGE), reweight(start, -NUDGE)) {
+        let gap = length(&Vec::from_iter(up.point.iter().zip(&down.point).map(|(up, down)| up - down)));
+        let scales =
+            if [up_end, down_end].contains(&End::Unresolved) { (frame.rows as f64).sqrt() / APART } else { APART };
+        if gap > scales * up.scale.max(down.scale) + (up.doubt + down.doubt) / APART {
+            let (found, _) = reweight(&up.point, 0.0)?;
+            return Some(Found { leeway: found.leeway.max(gap), steps: up.steps + found.steps, ..found });
+        }
+    }
+    Some(plain?.0)
+}
+
+/// How the steps ended.
+#[derive(Clone, Copy, PartialEq)]
+enum End {
+    /// A few steps, each shorter than the last and far from any ridge, led to a point that attracts them from all sides.
+    Direct,
+    Indirect,
+    /// The scale became too small for this frame.
+    Unresolved,
+}
+
+/// Iteratively reweighted least squares from `point`, with each step pushed by `nudge` scales.
+fn reweight(
+    frame: &Frame<'_>,
+    loss: Loss,
+    point: Vec<f64>,
+    gram: &Cholesky,
+    is_patient: bool,
+    nudge: f64,
+) -> Option<(Found, End)> {
     let [residuals, weights, slopes, pulls] = [(); 4].map(|()| vec![0.0; frame.rows]);
     let keys = vec![0; frame.rows];
     let mut search =
         Search { frame, loss, point, residuals, middle: [0.0; 2], scale: 0.0, weights, slopes, pulls, keys, steps: 0 };
     let (mut leap, mut damping) = (LEAP[usize::from(is_patient)], 1.0);
     let (mut last, mut last_size, mut last_rate) = (Vec::new(), f64::NAN, f64::NAN);
+    let mut may_be_tied = false;
     search.evaluate();
     while search.steps < MOST_STEPS[usize::from(is_patient)] && frame.progress.proceed().is_ok() {
         if search.is_unresolved() {
-            return Some(search.found(gram, 0.0, true));
+            return Some((search.found(gram, 0.0, true), End::Unresolved));
         }
         let factor = frame.factor(Some(&search.weights));
-        let step = factor.solve(&frame.project(&search.pulls));
+        let mut pulls = frame.project(&search.pulls);
+        if nudge != 0.0 {
+            let push = (nudge.abs() * search.scale).max(16.0 * search.noise()).copysign(nudge);
+            pulls.iter_mut().enumerate().for_each(|(at, pull)| *pull += push * scatter(at));
+        }
+        let step = factor.solve(&pulls);
         let size = length(&step);
         let (rate, noise) = (size / last_size, search.noise() * factor.inflation().sqrt());
+        may_be_tied |= rate > 1.0 || !factor.is_definite || factor.inflation() * RIDGE_WEIGHT > 1.0;
         let way = if rate < 1.0 { size / (1.0 - rate) } else { f64::INFINITY };
         if way <= ARRIVED * search.scale || size <= noise {
-            return Some(search.found(gram, way.min(10.0 * size), factor.is_definite));
+            return Some((search.found(gram, way.min(10.0 * size), factor.is_definite), End::Indirect));
         } else if !size.is_finite() {
             return None;
         }
         let crawls = search.steps > CRAWL && search.steps.is_multiple_of(32) && dot(&step, &last) > 0.0;
         let stride = if crawls { (STRIDE / (1.0 - rate).abs()).clamp(1.0, 1e5) } else { 1.0 };
         add_multiple(&mut search.point, damping * stride, &step);
-        if search.steps == 1 && loss == Loss::Bisquare {
-            add_multiple(&mut search.point, NUDGE * search.scale, &Vec::from_iter((0..frame.rank).map(scatter)));
-        }
         search.evaluate();
 
         // A steady rate also shows the way where the scale shrinks with the steps, on its way to zero.
         let is_near = way <= leap * search.scale * (frame.rows as f64).sqrt();
         if rate < 1.0 && factor.is_definite && (is_near || (rate - last_rate).abs() < 0.1 * leap * (1.0 - rate)) {
             if let Some(rest) = search.leap(1.1 * way) {
-                return Some(search.found(gram, rest, true));
+                let end = if may_be_tied || search.steps > FEW_STEPS { End::Indirect } else { End::Direct };
+                let end = if search.is_unresolved() { End::Unresolved } else { end };
+                return Some((search.found(gram, rest, true), end));
             }
             leap /= 8.0;
         }
@@ -199,7 +252,7 @@ impl Search<'_> {
     }
 
     /// `rest` is the way that is left to the fixed point.
-    fn found(mut self, gram: Cholesky, rest: f64, is_unique: bool) -> Found {
+    fn found(mut self, gram: &Cholesky, rest: f64, is_unique: bool) -> Found {
         let (rows, rank) = (self.frame.rows as f64, self.frame.rank as f64);
         let mean = self.slopes.iter().sum::<f64>() / rows;
         self.slopes.iter_mut().for_each(|slope| *slope -= mean);
@@ -211,7 +264,7 @@ impl Search<'_> {
             point: self.point,
             scale: self.scale,
             sigma: if sigma > 0.0 { sigma } else { f64::NAN },
-            root: gram.root,
+            root: gram.root.clone(),
             is_rough: false,
             figure: self.scale,
             steps: self.steps,

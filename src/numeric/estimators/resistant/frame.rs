@@ -102,7 +102,7 @@ impl Frame<'_> {
                 self.band(first, rows.clone()).project(own, &mut sums[first..]);
             }
         });
-        Cholesky::new(gram, self.rank)
+        Cholesky::new(gram, self.rank, self.progress)
     }
 
     /// Adds up what `add` makes of each band, in a fixed tree, so that the number of threads changes nothing.
@@ -130,10 +130,11 @@ pub(super) struct Cholesky {
 }
 
 impl Cholesky {
-    /// From the lower triangle of a matrix whose diagonal is about 1 at most.
-    pub fn new(mut gram: Vec<f64>, width: usize) -> Self {
+    /// From the lower triangle of a matrix whose diagonal is about 1 at most. After cancelling it keeps no direction.
+    pub fn new(mut gram: Vec<f64>, width: usize, progress: &Progress) -> Self {
         let mut kept = vec![1.0; width];
-        loop {
+        // Each direction that is dropped costs another factorisation, and sums that were cut short have none to keep.
+        while progress.proceed().is_ok() {
             let (mut lower, mut root) = (gram.clone(), vec![0.0; width * width]);
             decompose(&mut lower, &mut root, &kept);
             let is_sound = |at: usize| kept[at] == 0.0 || lower[at * (width + 1)].powi(2) > LEAST_PIVOT;
@@ -143,6 +144,7 @@ impl Cholesky {
             (0..width).for_each(|other| gram[other.min(flat) * width + other.max(flat)] = f64::from(other == flat));
             kept[flat] = 0.0;
         }
+        Self { root: vec![0.0; gram.len()], lower: gram, is_definite: false, width }
     }
 
     pub fn solve(&self, right: &[f64]) -> Vec<f64> {

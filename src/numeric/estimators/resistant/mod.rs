@@ -90,7 +90,7 @@ impl Resistant {
         let gram = frame.factor(None);
         let start = if resumes { vec![0.0; frame.rank] } else { gram.solve(&frame.project(&frame.targets)) };
         match self {
-            Self::MEstimate(loss) => fixed_point::find(frame, loss, start, gram, route == Route::Reference),
+            Self::MEstimate(loss) => fixed_point::find(frame, loss, &start, &gram, route == Route::Reference),
             Self::Quantile(share) => Some(kernel::errors(frame, share, simplex::find(frame, share, &start)?, &gram)),
         }
     }

@@ -6,7 +6,10 @@ use super::{
     frame::{BAND, Cholesky, Frame},
 };
 use crate::{
-    base::vectors::{add_multiple, sift, vectorised},
+    base::{
+        progress::Progress,
+        vectors::{add_multiple, sift, vectorised},
+    },
     numeric::{
         batch::segments,
         fits::Sheet,
@@ -65,8 +68,9 @@ impl<'a> Staged<'a> {
         factors.iter_mut().for_each(|weight| *weight = estimator.factor(*weight, answer.mean_weight));
         vectorised(
             #[inline(always)]
-            || transform(&mut columns, rows, &answer, &factors),
+            || transform(&mut columns, rows, &answer, &factors, &batch.progress),
         );
+        batch.progress.proceed().ok()?;
         let blur = ROUNDOFF * (3.0 + answer.condition);
         let frame =
             Frame { rows, rank, columns, targets: Vec::new(), blur, negligible: 0.0, progress: &batch.progress };
@@ -126,7 +130,8 @@ fn whiten(estimator: Resistant, task: Task<'_>) -> Option<Answer> {
     }
     let scales = Vec::from_iter((0..rank).map(|at| 1.0 / product(at, at).sqrt()));
     let pairs = || (0..rank).flat_map(|i| (0..rank).map(move |j| (i, j)));
-    let factor = Cholesky::new(pairs().map(|(i, j)| product(i, j) * scales[i] * scales[j]).collect(), rank);
+    let factor =
+        Cholesky::new(pairs().map(|(i, j)| product(i, j) * scales[i] * scales[j]).collect(), rank, &batch.progress);
     let condition = (factor.root.iter().map(|value| value * value).sum::<f64>() - rank as f64 + 1.0).max(1.0).sqrt();
     (factor.is_definite && condition <= MOST_CONDITION).then(|| Answer {
         estimator,
@@ -146,9 +151,9 @@ fn whiten(estimator: Resistant, task: Task<'_>) -> Option<Answer> {
 
 /// Centres and weights the columns, and takes them into the answer's basis.
 #[inline(always)]
-fn transform(columns: &mut [f64], rows: usize, answer: &Answer, factors: &[f64]) {
+fn transform(columns: &mut [f64], rows: usize, answer: &Answer, factors: &[f64], progress: &Progress) {
     let rank = answer.kept.len();
-    for band in segments(0..rows, BAND) {
+    for band in segments(0..rows, BAND).take_while(|_| progress.proceed().is_ok()) {
         for (column, centre) in columns.chunks_exact_mut(rows).zip(&answer.centre) {
             let own = &mut column[band.clone()];
             own.iter_mut().for_each(|value| *value -= centre);

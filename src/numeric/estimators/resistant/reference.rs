@@ -62,8 +62,8 @@ fn stage<'a>(estimator: Resistant, rows: &Rows<'a>, design: &Qr) -> Result<(Fram
 
     let (mut columns, mut at, mut cells) = (vec![0.0; count * rank], 0, Vec::new());
     for chunk in rows.chunks() {
-        progress.proceed()?;
         for (row, &weight) in chunk.weights.iter().enumerate() {
+            progress.proceed()?;
             cells.clear();
             cells.extend(rows.row(&chunk, row, &design.kept));
             for (index, value) in design.in_basis(&cells).iter().enumerate() {
@@ -94,25 +94,30 @@ fn stage<'a>(estimator: Resistant, rows: &Rows<'a>, design: &Qr) -> Result<(Fram
 fn search(rows: &Rows<'_>, column: usize, frame: &mut Frame<'_>, answer: &mut Answer) -> Option<(Found, f64)> {
     answer.origin.fill(Double::default());
     answer.origin[0] = rows.shifts[column].into();
-    let (mut steps, mut rounding) = (0, rebase(rows, column, frame, answer));
+    let (mut steps, mut rounding) = (0, rebase(rows, column, frame, answer)?);
+    let mut tie = 0.0_f64;
     for round in 0..MOST_SEARCHES {
         // The first origin says nothing about the size of a residual's parts.
         frame.negligible = if round == 0 { 0.0 } else { NEGLIGIBLE * rounding };
         let found = answer.estimator.search(frame, round > 0, Route::Reference)?;
         answer.advance(&found.point);
-        let earlier = std::mem::replace(&mut rounding, rebase(rows, column, frame, answer));
+        let earlier = std::mem::replace(&mut rounding, rebase(rows, column, frame, answer)?);
         let moved = frame.blur * answer.condition * length(&found.point);
         let is_flat = found.scale <= rounding && found.doubt + moved <= NEGLIGIBLE * rounding;
         steps += found.steps;
+        // A later search starts beyond any tie on an M-estimate's path.
+        if matches!(answer.estimator, Resistant::MEstimate(_)) && found.leeway.is_finite() {
+            tie = tie.max(found.leeway);
+        }
         if round > 0 && earlier <= 2.0 * rounding && (is_flat || moved <= ARRIVED * found.scale) {
-            return Some((Found { steps, ..found }, rounding));
+            return Some((Found { steps, leeway: found.leeway.max(tie), ..found }, rounding));
         }
     }
     None
 }
 
 /// Gives the frame the residuals at the origin, and returns the median of what the input's rounding could leave of one.
-fn rebase(rows: &Rows<'_>, column: usize, frame: &mut Frame<'_>, answer: &Answer) -> f64 {
+fn rebase(rows: &Rows<'_>, column: usize, frame: &mut Frame<'_>, answer: &Answer) -> Option<f64> {
     let (batch, first) = (rows.batch, usize::from(answer.intercept));
     let of_target = batch.targets.0.epsilon(rows.part.targets[column - batch.coefficients()]);
     let of_term =
@@ -122,6 +127,7 @@ fn rebase(rows: &Rows<'_>, column: usize, frame: &mut Frame<'_>, answer: &Answer
     let (mut roundings, mut least) = (Vec::with_capacity(frame.rows), 1.0_f64);
     frame.targets.clear();
     for chunk in rows.chunks() {
+        batch.progress.proceed().ok()?;
         vectorised(
             #[inline(always)]
             || {
@@ -137,5 +143,5 @@ fn rebase(rows: &Rows<'_>, column: usize, frame: &mut Frame<'_>, answer: &Answer
             },
         );
     }
-    RANK_MARGIN * neighbours(&mut roundings, frame.rows / 2)[0].max(of_target * least)
+    Some(RANK_MARGIN * neighbours(&mut roundings, frame.rows / 2)[0].max(of_target * least))
 }

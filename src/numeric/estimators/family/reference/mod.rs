@@ -11,7 +11,7 @@ use libm::ldexp;
 use search::{Search, Stand};
 use survey::{Model, Point, Weighing};
 
-use super::{Curve, Family, Glm, optimum::Optimum, pass::Total, theta};
+use super::{Curve, Family, Glm, firth::Maximum, optimum::Optimum, pass::Total, theta};
 use crate::{
     base::error::Result,
     numeric::{
@@ -98,7 +98,8 @@ pub(super) fn examine<'a>(
 }
 
 impl Design<'_> {
-    pub fn answer(&self, sheet: &mut Sheet<'_>) -> Result<()> {
+    /// Under Firth's penalty the steps start from the `highest` maximum, if there may be several.
+    pub fn answer(&self, highest: Option<Maximum>, sheet: &mut Sheet<'_>) -> Result<()> {
         let Self { glm, rows, scheme, .. } = *self;
         // Poisson's information grows with the counts.
         let shrinkage = if glm.curve() == Curve::Poisson { rows.exponents[rows.batch.coefficients()] & !1 } else { 0 };
@@ -106,12 +107,17 @@ impl Design<'_> {
         let strengths = glm.penalty.map(|penalty| self.strengths(&penalty, model)).transpose()?.unwrap_or_default();
         let penalty = glm.penalty.map(|penalty| (penalty, &strengths[..]));
         let search = Search { model, firth: glm.firth, penalty, theta: None, weight: self.weight };
-        let found = match search.run(search.guess(self.mean, 0.0)?)? {
+        let mut start = search.guess(self.mean, 0.0)?;
+        if let Some(Maximum { coefficients, .. }) = &highest {
+            start.coefficients =
+                self.kept.iter().map(|&at| ldexp(coefficients[at], rows.exponents[at]).into()).collect();
+        }
+        let found = match search.run(start)? {
             Some(poisson) if glm.family == Family::NegativeBinomial => self.find_theta(search, poisson)?,
             found => found,
         };
         let is_written = match found {
-            Some(found) => self.write(search, found, sheet)?,
+            Some(found) => self.write(search, found, highest.is_some_and(|own| own.is_tied), sheet)?,
             None => false,
         };
         if !is_written {
@@ -183,7 +189,7 @@ impl Design<'_> {
     }
 
     /// Tells whether the fit is within the range of f64, and so could be written.
-    fn write(&self, search: Search<'_>, found: Stand, sheet: &mut Sheet<'_>) -> Result<bool> {
+    fn write(&self, search: Search<'_>, found: Stand, is_tied: bool, sheet: &mut Sheet<'_>) -> Result<bool> {
         let (&Self { glm, rows, scheme, .. }, kept, model) = (self, &self.kept, search.model);
         let (width, rank, first) = (rows.batch.coefficients(), kept.len(), usize::from(rows.batch.intercept));
         let point = Point { centre: search.centre(&found), ..found.point.clone() };
@@ -214,6 +220,7 @@ impl Design<'_> {
             fitted_doubt: 2.0 * ROUNDOFF * length,
             root_doubt: 4.0 * ROUNDOFF,
             is_rough: found.is_rough || is_heavy,
+            is_tied,
             ..Optimum::default()
         };
         let mut lengths = vec![0.0; width];

@@ -143,6 +143,7 @@ impl Model<'_> {
                     (target - row.mean).powi(2) - target,
                     row.mean.powi(2),
                     if target == 0.0 { 1.0 } else { (target / row.mean - 1.0).powi(2) },
+                    0.0,
                 ];
                 sums.values.iter_mut().zip(totals).for_each(|(sum, own)| *sum = add(*sum, (weight * own).into()));
             }
