@@ -173,3 +173,16 @@ pub(super) fn key(value: f64) -> i64 {
     let bits = value.to_bits() as i64;
     bits ^ ((bits >> 63) as u64 >> 1) as i64
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nothing_is_factorised_after_cancelling() {
+        let (progress, identity) = (Progress::default(), vec![1.0, 0.0, 0.0, 1.0]);
+        assert_eq!(Cholesky::new(identity.clone(), 2, &progress).root, identity);
+        progress.cancel();
+        assert_eq!(Cholesky::new(identity, 2, &progress).root, [0.0; 4]);
+    }
+}

@@ -82,6 +82,7 @@ impl<'a> Regressor<'a> {
             reference::answer(&batch, &spec, part, &mut sheet);
         } else {
             let moments = self.gram.of(&mut Reader::new(&batch, 0..all.len()), part, Wanted::All);
+            self.progress.proceed().map_err(|_| Status::NotConverged)?;
             Ladder::new(&batch, &spec).answer(part, moments, Route::Cpu, &mut sheet);
         }
         let linear = |fit: crate::numeric::fits::Fit<'_>| {
@@ -95,10 +96,18 @@ impl<'a> Regressor<'a> {
     }
 
     /// Corrects a fit on `design` once, so that the target less the `actual` terms is orthogonal to that design.
-    fn refine(&self, linear: &mut Linear, design: &[&Column], actual: &[&Column], target: &Column) {
+    fn refine(
+        &self,
+        linear: &mut Linear,
+        design: &[&Column],
+        actual: &[&Column],
+        target: &Column,
+    ) -> Result<(), Status> {
+        self.progress.proceed().map_err(|_| Status::NotConverged)?;
         let residuals = combine(target.values.clone(), -1.0, actual, &linear.slopes);
         let gaps: Vec<f64> = design.iter().map(|column| self.sample.product(&column.values, &residuals)).collect();
         linear.basis.iter().for_each(|own| f64::add_multiple(&mut linear.slopes, dot(own, &gaps), own));
+        Ok(())
     }
 
     /// What made some of the terms collinear, beside the effects.
@@ -144,7 +153,7 @@ impl<'a> Stages<'a> {
             let design: Vec<&Column> = given.iter().copied().chain(instruments).collect();
             let mut first = regressor.fit(&design, wanted)?;
             for (linear, term) in first.iter_mut().zip(wanted) {
-                regressor.refine(linear, &design, &design, term);
+                regressor.refine(linear, &design, &design, term)?;
                 let values = match linear.residual {
                     0.0 => term.values.clone(),
                     _ => combine(vec![0.0; term.values.len()], 1.0, &design, &linear.slopes),
@@ -193,7 +202,7 @@ impl<'a> Stages<'a> {
         let weakest =
             (0..design.len()).map(|term| self.actual[term].length * inflation(term)).fold(self.condition, f64::max);
         for (linear, target) in all.iter_mut().zip(targets) {
-            regressor.refine(linear, &design, &self.actual, target);
+            regressor.refine(linear, &design, &self.actual, target)?;
             let residuals = combine(target.values.clone(), -1.0, &self.actual, &linear.slopes);
             let length = regressor.sample.product(&residuals, &residuals).sqrt();
             let rounding = target.rounding + reach(&self.actual, &linear.slopes, |own| own.rounding);
