@@ -98,6 +98,9 @@ pub(super) fn find(frame: &Frame<'_>, loss: Loss, start: &[f64], gram: &Cholesky
             let (found, _) = reweight(&up.point, 0.0)?;
             return Some(Found { leeway: found.leeway.max(gap), steps: up.steps + found.steps, ..found });
         }
+    } else if !is_patient {
+        // A fall from a nearly level ridge takes more steps than this route allows.
+        return None;
     }
     Some(plain?.0)
 }
