@@ -12,7 +12,10 @@ use super::{
     stages::{Linear, Stages, reach},
 };
 use crate::{
-    base::vectors::{add_multiple, dot, vectorised},
+    base::{
+        progress::Progress,
+        vectors::{add_multiple, dot, vectorised},
+    },
     numeric::{
         batch::segments,
         fits::{Outcome, Route, Slot, Status},
@@ -34,6 +37,7 @@ pub(super) struct Answer<'a> {
     absorbed: usize,
     counted: usize,
     scheme: Option<&'a Scheme>,
+    progress: &'a Progress,
     searches: Vec<Search<'a>>,
     /// What the searches found, and the basis in which they did. Targets mostly share theirs.
     essential: Option<(Vec<Vec<f64>>, Essential)>,
@@ -47,6 +51,7 @@ impl<'a> Answer<'a> {
         spent: usize,
         scheme: Option<&'a Scheme>,
         searches: Vec<Search<'a>>,
+        progress: &'a Progress,
     ) -> Self {
         let first = usize::from(intercept);
         let (absorbed, mut counted) = (spent - first, spent - first);
@@ -55,7 +60,7 @@ impl<'a> Answer<'a> {
                 |effect: &&levels::Effect| !clusterings.iter().take(2).any(|own| effect.is_nested_in(&own.of_row));
             counted = super::rank::rank(sample.effects.iter().filter(is_apart)).clamp(1, absorbed);
         }
-        Self { sample, stages, first, absorbed, counted, scheme, searches, essential: None }
+        Self { sample, stages, first, absorbed, counted, scheme, progress, searches, essential: None }
     }
 
     /// A row for each coefficient, with the level in the intercept's place, and a column for each vector of the basis.
@@ -171,13 +176,14 @@ impl<'a> Answer<'a> {
         influence: DMatrix<f64>,
         negligible: f64,
     ) -> Result<Option<(Variances, Vec<f64>)>, Status> {
-        let (&Self { sample, stages, first, .. }, design) = (&*self, self.stages.design());
+        let (&Self { sample, stages, first, progress, .. }, design) = (&*self, self.stages.design());
         let (rank, level) = (influence.nrows(), sample.counts.weight.sqrt().recip());
         let mut sandwich = Sandwich::new(scheme, influence).beside(self.counted);
         let (mut scores, mut roots, mut projection) = (Scores::default(), Vec::new(), vec![0.0; rank - first]);
         let mut feed = |add: &mut Sink<'_>| {
             projection.fill(0.0);
             for rows in segments(0..sample.counts.rows, 512) {
+                progress.proceed().ok()?;
                 vectorised(
                     #[inline(always)]
                     || {
@@ -226,6 +232,7 @@ impl<'a> Answer<'a> {
             );
             seen += scores.residuals.len();
         });
+        progress.proceed().map_err(|_| Status::NotConverged)?;
         let Some(variances) = sandwich.finish() else { return Ok(None) };
         let (_, essential) =
             self.essential.insert(known.unwrap_or_else(|| (linear.basis.clone(), Essential::default())));

@@ -129,7 +129,7 @@ fn solve(
 
     let mut stages = Stages::new(regressor, terms, instrumented, instruments, spent)?;
     let solved = stages.solve(regressor, targets)?;
-    let mut answer = Answer::new(sample, &stages, batch.intercept, spent, scheme, searches);
+    let mut answer = Answer::new(sample, &stages, batch.intercept, spent, scheme, searches, &batch.progress);
     let (mut shared, mut kept) = (None, Vec::new());
     for ((linear, column), &target) in solved.iter().zip(targets).zip(part.targets) {
         let slopes = stages.slopes(linear);
