@@ -59,4 +59,5 @@ mod sandwiches;
 mod saved;
 mod scans;
 mod solver;
+mod time_lines;
 mod windows;
