@@ -120,6 +120,20 @@ def digits(frame: DataFrame, name: str, options: str) -> str:
     return found.pop() if len(found) == 1 else "plain"
 
 
+def first_level(frame: DataFrame, name: str, options: str) -> str | None:
+    """A category's first level, which a partition may lack. One task sees all levels, since they decide their order."""
+    import pyarrow as pa
+
+    schema = pa.schema({"level": pa.string()})
+
+    def search(labels: Any) -> Any:
+        return pa.table([[_native.first_level(labels.combine_chunks(), options)]], schema=schema)
+
+    labels = as_typed(frame.select(column(name).alias("label"))).distinct()
+    found = each(labels.repartition(1), search, schema).first()
+    return found.level if found else None
+
+
 def outcomes(frame: DataFrame, name: str, options: str) -> list[str]:
     """The levels of a binomial's target, of which a partition may see only one."""
     import pyarrow as pa

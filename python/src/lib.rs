@@ -20,7 +20,7 @@ mod _native {
     use super::{
         arrays::{Design, inference, lstsq, status_names},
         matrices::Matrix,
-        tables::{Model, Stream, digits, finish, has_level, join, outcomes, outline, prior},
+        tables::{Model, Stream, digits, finish, first_level, has_level, join, outcomes, outline, prior},
     };
 
     #[pymodule_export]

@@ -130,7 +130,7 @@ pub fn prior(source: &Bound<'_, PyAny>) -> PyResult<String> {
 pub fn join(py: Python<'_>, parts: Vec<PathBuf>, path: PathBuf) -> PyResult<()> {
     run(py, 0, &Watch::new(&Progress::default()), || {
         let destination = Destination::new(&path, &[])?;
-        manyfit::Model::join(parts.iter().map(|part| Ok(std::fs::read(part)?)), destination.file())?;
+        manyfit::Model::join(parts.iter().map(|part| Ok(std::fs::read(part)?)), destination.writer())?;
         destination.commit()
     })
 }
@@ -161,6 +161,14 @@ pub fn outcomes(source: &Bound<'_, PyAny>, options: &str) -> PyResult<Vec<String
     let Some(column) = batch.columns().first() else { return Ok(Vec::new()) };
     let name = batch.schema_ref().field(0).name();
     run(source.py(), 1, &Watch::new(&options.progress), || options.outcomes_of(name, column.clone()))
+}
+
+/// The name of a category's first level, from a table of one batch whose first column has them all.
+#[pyfunction]
+pub fn first_level(source: &Bound<'_, PyAny>, options: &str) -> PyResult<Option<String>> {
+    let (batch, options) = (batches(source)?.swap_remove(0), runtime::options(options)?);
+    let Some(column) = batch.columns().first() else { return Ok(None) };
+    run(source.py(), 1, &Watch::new(&options.progress), || options.first_level_of(column))
 }
 
 #[pyclass(frozen)]
@@ -269,6 +277,11 @@ impl Model {
     /// Whether its terms depend on the levels that its rows have.
     fn has_levels(&self) -> bool {
         self.model.get().0.has_levels()
+    }
+
+    /// The columns of the categories that have no `ref`, each with whether the names of terms depend on its first level.
+    fn categories_without_ref(&self) -> Vec<(&str, bool)> {
+        self.model.get().0.categories_without_ref()
     }
 
     fn is_in_memory(&self) -> bool {

@@ -1,6 +1,7 @@
 //! The way in for tables: [`fit`], and the [`Model`] that it returns.
 
 mod emit;
+mod first_level;
 mod fitted;
 pub(crate) mod generate;
 pub(crate) mod options;
