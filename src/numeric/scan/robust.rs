@@ -9,7 +9,7 @@ use super::{
     rows::Rows,
 };
 use crate::{
-    base::vectors::{add_multiple, dot, vectorised},
+    base::vectors::{add_multiple, vectorised},
     numeric::{
         inference::robust::{Feed, Sandwich, Scheme, Scores, essential::NEAR_ONE},
         solve::TOLERANCE,
@@ -123,20 +123,15 @@ impl Robust {
     /// it holds at least 1 - λ of the square of some combination of the candidate's residuals.
     fn may_rest_on_one_unit(&mut self, (rows, basis): (&Rows, &Basis), pairs: &Pairs, width: usize) -> Option<bool> {
         let Self { scheme, usable, whitened, least_shares, scores: Scores { slack: squares, .. }, .. } = self;
+        // By Cauchy and Schwarz, no unit holds more of a column than this root.
+        let bound = |j: usize| (self.largest * sum_of_fourth_powers(whitened.column(j))).sqrt();
+        if (0..width).map(bound).sum::<f64>() + self.most_leverage < 1.0 - NEAR_ONE {
+            return Some(false);
+        }
         squares.clear();
         squares.resize(rows.all, 0.0);
-        let fourth_powers = vectorised(
-            #[inline(always)]
-            || {
-                for j in 0..width {
-                    squares.iter_mut().zip(whitened.column(j)).for_each(|(square, value)| *square += value * value);
-                }
-                dot(squares, squares)
-            },
-        );
-        // By Cauchy and Schwarz, no unit holds more than the root.
-        if (self.largest * fourth_powers).sqrt() + self.most_leverage < 1.0 - NEAR_ONE {
-            return Some(false);
+        for j in 0..width {
+            squares.iter_mut().zip(whitened.column(j)).for_each(|(square, value)| *square += value * value);
         }
         let (units, mut shares) = (scheme.as_ref()?.units()[0], Vec::new());
         let pick = |values: &[f64]| Vec::from_iter(usable.iter().map(|&row| values[row as usize]));
@@ -187,11 +182,27 @@ impl Robust {
             scheme.units()[0].add(&mut sums, 0, &Vec::from_iter(self.usable.iter().map(|&row| value(row))));
             most(&sums)
         };
-        self.largest = if scheme.clusters().is_some() { sum(&|_| 1.0) } else { 1.0 };
-        self.most_leverage = sum(&|row| self.leverages[row as usize]) / (1.0 - pairs.gaps.leverage);
+        (self.largest, self.most_leverage) = match scheme.clusters() {
+            Some(_) => (sum(&|_| 1.0), sum(&|row| self.leverages[row as usize])),
+            None => (1.0, most(&self.leverages)),
+        };
+        self.most_leverage /= 1.0 - pairs.gaps.leverage;
         self.least_shares.clear();
         self.scheme = Some(scheme);
     }
+}
+
+fn sum_of_fourth_powers(values: &[f64]) -> f64 {
+    vectorised(
+        #[inline(always)]
+        || {
+            let ((chunks, rest), mut sums) = (values.as_chunks::<16>(), [0.0; 16]);
+            for chunk in chunks {
+                sums.iter_mut().zip(chunk).for_each(|(sum, value)| *sum += value.powi(4));
+            }
+            sums.into_iter().chain(rest.iter().map(|value| value.powi(4))).sum()
+        },
+    )
 }
 
 fn most(values: &[f64]) -> f64 {
