@@ -18,7 +18,9 @@ def worst_errors(frame, options):
         fit = manyfit.fit(frame, "y ~ x + d", by="g", weights="w", device=device, **options)
         coefficients = fit.coefficients.partition_by("g", as_dict=True)
         for model in fit.models.filter(status="ok").iter_rows(named=True):
-            rows = [[mp.mpf(value) for value in row] for row in frame.filter(g=model["g"]).select("x", "d", "y", "w").rows()]
+            rows = [
+                [mp.mpf(value) for value in row] for row in frame.filter(g=model["g"]).select("x", "d", "y", "w").rows()
+            ]
             design, y, weights = [[1, *row[:2]] for row in rows], [row[2] for row in rows], [row[3] for row in rows]
             exact = Exact(options["family"], options["link"], design, y, weights, [0] * len(rows))
             figures = coefficients[(model["g"],)].select("estimate", "std_error")
