@@ -18,6 +18,7 @@ from manyfit._partitions import (
     cores,
     digits,
     each,
+    first_level,
     identity,
     numbered,
     outcomes,
@@ -78,6 +79,7 @@ class SparkFit:
         }
         if measured is not None and not frame.dtypes[measured][1].startswith(("date", "timestamp", "interval")):
             self._known["digits"] = digits(frame, frame.columns[measured], encoded)
+        self._firsts: dict[str, str | None] = {}
         # Fitting no rows on the driver finds faults early, and gives each table's schema.
         self._keys = self._fit_empty(self._used)._model.table("coefficients").keys()[: len(names(options["by"]))]
         for index, level in levels:
@@ -87,10 +89,19 @@ class SparkFit:
         local = {**self._options, "device": "cpu", "adapter": None, "backend": None}
         return Fit(without_rows(frame), self.formula, local, partial=True, **self._known)
 
+    def _first_levels(self, every: bool) -> dict[str, str]:
+        """The baselines of the categories without a `ref`: `every` one, or those that the names of terms depend on."""
+        options, columns = encode(self._options, OPTIONS)[0], {name.strip(): name for name in self._used.columns}
+        for name, is_in_names in self._fit_empty(self._used)._model.categories_without_ref():
+            if (every or is_in_names) and name not in self._firsts:
+                self._firsts[name] = first_level(self._used, columns[name], options)
+        return {name: level for name, level in self._firsts.items() if level is not None}
+
     def _fitter(self, **internal: object) -> Callable[[Any], Fit]:
         """What fits a partition's rows. It holds no Spark frame, and so can be sent to the executors."""
         formula, options = self.formula, self._options
         internal |= self._known
+        internal.setdefault("first_levels", self._first_levels(every=False))
         if "prior" not in internal and options.get("moderate"):
             internal["prior"] = self._prior
         return lambda rows: Fit(rows, formula, {"threads": cores(), **options}, partial=True, **internal)
@@ -162,7 +173,9 @@ class SparkFit:
     @lazy
     def tests(self) -> DataFrame:
         """A row for each fit and each hypothesis that it was given. `test` takes others."""
-        return self._adjusted(self._map(self._used, lambda fit, _: fit.tests), "tests", "hypothesis")
+        names_levels = any("[" in text for text in names(self._options.get("hypothesis")))
+        tests = self._map(self._used, lambda fit, _: fit.tests, first_levels=self._first_levels(names_levels))
+        return self._adjusted(tests, "tests", "hypothesis")
 
     def test(self, *hypotheses: str | Sequence[str], **options: Unpack[Testing]) -> DataFrame:
         """A row for each fit and hypothesis."""
@@ -245,7 +258,8 @@ class SparkFit:
 
         with tempfile.TemporaryDirectory() as folder:
             parts: list[Path] = []
-            for start, some in self._map(self._used, cut, covariances=True).toLocalIterator():
+            pieces = self._map(self._used, cut, covariances=True, first_levels=self._first_levels(every=True))
+            for start, some in pieces.toLocalIterator():
                 parts += [Path(folder, str(len(parts)))] if start == 0 else []
                 with parts[-1].open("ab") as part:
                     part.write(some)

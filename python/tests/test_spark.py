@@ -52,6 +52,22 @@ def test_all_partitions_agree_on_a_binomial_success(spark, frame):
         manyfit.spark.fit(rows, "s ~ x", "g", family="binomial")
 
 
+def test_all_partitions_agree_on_the_baseline(spark, frame, tmp_path):
+    # Only one group has the first level of each category.
+    frame = frame.assign(k=(frame.t % 3 + 9).where(frame.g == "a", frame.t % 2 + 10))
+    frame.loc[(frame.g != "a") & (frame.s == "p"), "s"] = "q"
+    arguments, hypotheses = dict(formula="y ~ s + i(k)", by="g"), ["s[r]", "k[11]", "s[r] - s[q]"]
+    ours = manyfit.spark.fit(spark.createDataFrame(frame), partitions=5, **arguments)
+    local = manyfit.fit(frame, **arguments)
+    wanted = local.test(hypotheses)
+    assert list(wanted.status) == ["ok"] * 3 + ["not_estimable", "not_estimable", "ok"] * 4
+    assert_same(ours.test(hypotheses), wanted, ["g", "hypothesis"])
+    assert_same(ours.coefficients, local.coefficients, ["g", "term"])
+    ours.save(tmp_path / "model")
+    saved = manyfit.load(tmp_path / "model").test(hypotheses).to_pandas()
+    pd.testing.assert_frame_equal(saved, wanted, check_dtype=False, rtol=1e-9)
+
+
 def test_windows_and_early_errors(spark, frame):
     arguments = dict(formula="y ~ x", by="g", order="t", window=10, min_rows=5)
     rows = spark.createDataFrame(frame)
