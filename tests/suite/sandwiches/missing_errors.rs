@@ -150,6 +150,8 @@ on_every_device! {
             let mut models = vec![
                 ("y ~ x + T", json!({})),
                 ("y ~ T + x - 1", json!({ "weights": "w" })),
+                ("count ~ x + T", json!({ "family": "poisson" })),
+                ("count ~ T + x", json!({ "family": "gamma", "weights": "w" })),
             ];
             if !needs_leverage {
                 let within = ["y ~ x + T | unit + period", "y ~ T | period", "y ~ T | x ~ z", "y ~ T | unit + period | x ~ z", "y ~ x | T ~ v"];
@@ -174,7 +176,7 @@ on_every_device! {
     fn a_row_with_its_own_term_changes_no_other_error(solver) {
         let data = panel(&mut Random::new(2));
         let rest = only(&data, "carrier", |value| value.starts_with('0'));
-        for (formula, family) in [("y ~ x + v", json!({}))] {
+        for (formula, family) in [("y ~ x + v", json!({})), ("count ~ x + v", json!({ "family": "poisson" }))] {
             for kind in ["hc0", "hc2", "hc3"] {
                 let options = with(family.clone(), json!({ "se": kind, "weights": "w" }));
                 let errors = |data, formula: &str| floats(&table_of(&fit_on(solver, data, formula, &options), Table::Coefficients), "std_error");
@@ -234,7 +236,7 @@ on_every_device! {
         let y = [0.3, 0.1 + 0.2, 0.3, 0.3, 1.0, 2.5, 0.7, 1.9];
         let data = table([("y", numbers(y)), ("arm", numbers((0..8).map(|row| f64::from(row >= 4)))), ("time", numbers((0..8).map(f64::from)))]);
         for kind in [json!({ "se": "hc0" }), json!({ "se": "hc3" }), json!({ "se": "newey-west", "order": "time" }), json!({ "cluster": ["time"] })] {
-            for (formula, family) in [("y ~ arm", json!({})), ("y ~ 1 | arm ~ I(2 * arm)", json!({}))] {
+            for (formula, family) in [("y ~ arm", json!({})), ("y ~ arm", json!({ "family": "gamma" })), ("y ~ 1 | arm ~ I(2 * arm)", json!({}))] {
                 if formula.contains('|') && kind["se"] == "hc3" {
                     continue;
                 }

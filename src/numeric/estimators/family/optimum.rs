@@ -8,7 +8,7 @@ use crate::{
     numeric::{
         estimators::Estimator,
         fits::{Outcome, Route, Slot, Status},
-        inference::robust::{Sandwich, Scheme},
+        inference::robust::{Feed, Scheme, rounding_of_scores, sandwich},
         moments::Counts,
         reference::RANK_MARGIN,
         solve::TOLERANCE,
@@ -86,13 +86,14 @@ impl Optimum {
         if glm.has_z_tests() { 1.0 } else { self.pearson / (self.rows as f64 - self.kept().count() as f64) }
     }
 
-    /// Writes the fit, unless it could have under 9 digits and `route` is not the last. `feed` must add each usable
-    /// row to a sandwich: its kept coordinates in the basis without any weight, its score, and its slack.
+    /// Writes the fit, unless it could have under 9 digits and `route` is not the last. `feed` must give each usable
+    /// row's kept coordinates in the basis times its [`root_of_information`](super::robust::root_of_information), its
+    /// score over that root, and its slack.
     pub fn write(
         &self,
         glm: &Glm,
         scheme: Option<&Scheme>,
-        feed: &mut dyn FnMut(&mut Sandwich<'_>),
+        feed: &mut Feed<'_>,
         route: Route,
         mut slot: Slot<'_>,
     ) -> bool {
@@ -100,7 +101,7 @@ impl Optimum {
         let needs_residuals = glm.penalty.is_none() && (scheme.is_some() || !glm.has_z_tests());
         let (residual, perfect) = (self.pearson.sqrt(), RANK_MARGIN * self.rounding * self.information.sqrt());
         let mut is_rough = self.is_rough;
-        let mut trouble = match needs_residuals {
+        let trouble = match needs_residuals {
             true if rank == self.rows => Some(Status::Saturated),
             true if route == Route::Reference && residual <= perfect => Some(Status::PerfectFit),
             _ => self.is_tied.then_some(Status::NotUnique),
@@ -127,10 +128,8 @@ impl Optimum {
             columns.zip(self.kept()).for_each(|(out, index)| out.copy_from_slice(&self.root[index * width..][..width]));
         }
         if let Some(scheme) = scheme.filter(|_| trouble.is_none()) {
-            is_rough |= !self.write_robust(scheme, feed, scale, &mut slot);
-            if self.kept().any(|index| slot.std_errors[index].is_nan()) {
-                trouble = Some(Status::NoErrors);
-            }
+            let rounding = (route == Route::Reference).then_some(perfect);
+            is_rough |= !self.write_robust(scheme, feed, scale, rounding, &mut slot);
         }
         if is_rough && route != Route::Reference {
             return false;
@@ -138,11 +137,12 @@ impl Optimum {
 
         let is_exact = scale == 0.0 || (rank == self.rows && glm.penalty.is_none() && !glm.firth);
         self.write_figures(glm, if is_exact { 0.0 } else { self.deviance }, dispersion, slot.named);
-        let trouble = (rank < width).then_some(Status::Collinear).or(trouble);
+        let has_left_out = rank < width;
         let is_counted = |&index: &usize| glm.penalty.is_none() || index < first || self.estimates[index] != 0.0;
         let (counts, rank) = (Counts { rows: self.rows, ..Counts::default() }, self.kept().filter(is_counted).count());
         let outcome = Outcome {
             constrained: glm.penalty.is_some(),
+            has_left_out,
             has_fixed_scale: !needs_residuals,
             trouble: trouble.or(is_rough.then_some(Status::IllConditioned)),
             ..Outcome::new(counts, rank, f64::NAN, f64::NAN, self.condition)
@@ -151,33 +151,33 @@ impl Optimum {
         true
     }
 
-    /// Replaces the classical errors, and tells whether the new ones surely have their digits.
+    /// Replaces the classical errors, and tells whether the new ones surely have their digits. The last route gives the
+    /// length of the residuals that the input's `rounding` could leave.
     fn write_robust(
         &self,
         scheme: &Scheme,
-        feed: &mut dyn FnMut(&mut Sandwich<'_>),
+        feed: &mut Feed<'_>,
         scale: f64,
+        rounding: Option<f64>,
         slot: &mut Slot<'_>,
     ) -> bool {
         let kept: Vec<usize> = self.kept().collect();
         // Each column has unit length, so that no variance leaves the range of f64.
         let influence = |i: usize, j: usize| self.influence(kept[i], kept[j]) / self.spreads[kept[j]];
-        let mut sandwich = Sandwich::new(scheme, DMatrix::from_fn(kept.len(), kept.len(), influence));
-        feed(&mut sandwich);
-        let errors = sandwich.finish();
-        slot.meat(errors.as_ref().map(|errors| &errors.meat), scale);
-        let Some(errors) = errors else {
+        let influence = DMatrix::from_fn(kept.len(), kept.len(), influence);
+        let Some(mut errors) = sandwich(scheme, influence, &|_| 0.0, feed) else {
+            slot.sandwich(None, scale);
             slot.std_errors.fill(f64::NAN);
             // Whether a leverage is 1 or only near it is the reference's decision.
-            return !scheme.needs_leverage();
+            return !scheme.needs_leverage() || rounding.is_some();
         };
-        let (doubt, mut is_accurate) =
-            ((self.fitted_doubt + self.root_doubt * errors.scale) / errors.least_slack, true);
-        for ((&index, variance), magnitude) in kept.iter().zip(errors.variances).zip(errors.magnitudes) {
-            slot.std_errors[index] = self.spreads[index] * variance.sqrt();
-            is_accurate &= variance.is_normal() && doubt * magnitude.sqrt() <= TOLERANCE * variance.abs();
-        }
-        is_accurate
+        let (doubt, sigma) =
+            (self.fitted_doubt + self.root_doubt * errors.scale, (self.pearson / self.rows as f64).sqrt());
+        let floor = rounding.map_or(0.0, |input| rounding_of_scores(sigma, doubt, input));
+        let write = |at: usize, std_error: f64| slot.std_errors[kept[at]] = self.spreads[kept[at]] * std_error;
+        let is_accurate = errors.std_errors(doubt / errors.least_slack, floor, write);
+        slot.sandwich(Some(&errors), scale);
+        is_accurate && (rounding.is_some() || !errors.is_doubtful)
     }
 
     fn write_figures(&self, glm: &Glm, deviance: f64, dispersion: f64, out: &mut [f64]) {

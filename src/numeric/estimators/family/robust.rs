@@ -10,20 +10,26 @@ use crate::{
     },
     numeric::{
         estimators::steps::{Scratch, Staged, Tile},
-        inference::robust::{Sandwich, Scores},
+        inference::robust::{Scores, Sink},
     },
 };
 
-/// Adds the rows of a fit that lies along the lanes to a sandwich.
+/// The root of a row's information, by which the basis is weighted. It is never zero, since the score is divided by it.
+#[inline(always)]
+pub(super) fn root_of_information(information: f64) -> f64 {
+    information.max(1e-200).sqrt()
+}
+
+/// Hands the rows of a fit that lies along the lanes to a sandwich.
 #[inline(never)]
 pub(super) fn feed<S: Simd>(
     rows: &mut Staged<'_, S>,
     pass: &Pass<'_, S>,
     root: &[Vector<S>],
-    sandwich: &mut Sandwich<'_>,
-) {
+    add: &mut Sink<'_>,
+) -> Option<()> {
     let kept: Vec<usize> = (0..rows.kept.len()).filter(|&index| rows.kept[index].get(0) != 0.0).collect();
-    let (mut scores, mut usable) = (Scores::default(), Vec::new());
+    let (mut scores, mut usable, mut roots) = (Scores::default(), Vec::new(), Vec::new());
     rows.visit(&mut |tile: &Tile<S>, scratch: &mut Scratch<S>| {
         compiled_for(
             pass.alpha.simd(),
@@ -38,21 +44,17 @@ pub(super) fn feed<S: Simd>(
                     return;
                 }
                 [&mut scores.basis, &mut scores.residuals].into_iter().for_each(Vec::clear);
-                scores.residuals.extend(usable.iter().map(|&row| value(work.scores, row)));
+                roots.clear();
+                roots.extend(usable.iter().map(|&row| root_of_information(value(work.weights, row))));
+                scores.residuals.extend(usable.iter().zip(&roots).map(|(&row, root)| value(work.scores, row) / root));
                 for &index in &kept {
                     tile.combine(None, &root[index * tile.width..][..=index], work.eta);
-                    scores.basis.extend(usable.iter().map(|&row| value(work.eta, row)));
+                    scores.basis.extend(usable.iter().zip(&roots).map(|(&row, root)| value(work.eta, row) * root));
                 }
-                scores.slack.clear();
-                scores.slack.resize(usable.len(), 0.0);
-                for column in scores.basis.chunks_exact(usable.len()) {
-                    scores.slack.iter_mut().zip(column).for_each(|(square, value)| *square += value * value);
-                }
-                for (slack, &row) in scores.slack.iter_mut().zip(&usable) {
-                    *slack = 1.0 - *slack * value(work.weights, row);
-                }
-                sandwich.add(&mut scores);
+                scores.find_slack();
+                add(&mut scores, &[]);
             },
         );
     });
+    Some(())
 }

@@ -20,7 +20,7 @@ use crate::{
             steps::{Extent, Place, Staged},
         },
         fits::{Route, Sheet, Status},
-        inference::robust::{Sandwich, Scheme},
+        inference::robust::{Scheme, Sink},
         moments::{Counts, ROUNDOFF},
         real::Double,
         reference::RANK_MARGIN,
@@ -136,7 +136,7 @@ impl<S: Simd> Climber<'_, S> {
         let scheme =
             Scheme::new(spec.errors, batch, Part { group: place.group, targets: &[place.target], gaps: false });
         let pass = Pass { point: &self.walk.point[..width], ..closing.pass };
-        let mut feed = |sandwich: &mut Sandwich<'_>| feed(&mut self.rows, &pass, &self.newton.root, sandwich);
+        let mut feed = |add: &mut Sink<'_>| feed(&mut self.rows, &pass, &self.newton.root, add);
         self.optimum.write(glm, scheme.as_ref(), &mut feed, route, sheet.slot(place.group, place.target))
     }
 

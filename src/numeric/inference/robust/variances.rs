@@ -10,9 +10,9 @@ pub(crate) struct Variances {
     /// Column j is estimate j in the basis.
     pub(super) influence: DMatrix<f64>,
     /// For each estimate. Only a two-way variance can be negative.
-    pub variances: Vec<f64>,
+    pub(super) variances: Vec<f64>,
     /// The same with all parts added.
-    pub magnitudes: Vec<f64>,
+    pub(super) magnitudes: Vec<f64>,
     /// The root of the largest entry of the meat that was summed in the basis.
     pub scale: f64,
     /// The least 1 - h by which a score was divided.

@@ -17,7 +17,7 @@ use crate::{
     numeric::{
         estimators::penalty::Penalty,
         fits::{Route, Sheet, Status},
-        inference::robust::{Sandwich, Scheme, Scores},
+        inference::robust::{Scheme, Scores, Sink},
         moments::ROUNDOFF,
         real::Double,
         reference::{Band, Centred, FINEST, Qr, Rows},
@@ -276,7 +276,7 @@ impl Design<'_> {
         if let Some(sensitivity) = slot.sensitivities[..].first_mut().filter(|_| first == 1 && glm.penalty.is_some()) {
             *sensitivity = sensitivity.max(1.0 / (length * FINEST));
         }
-        let mut feed = |sandwich: &mut Sandwich<'_>| {
+        let mut feed = |add: &mut Sink<'_>| {
             for chunk in rows.chunks().filter(|chunk| chunk.len() > 0).take_while(|_| rows.may_proceed()) {
                 let own = model.evaluate(&chunk, &point);
                 let ((basis, squares), each) = (own.whiten(&root), own.rows.iter().zip(&own.weights));
@@ -284,12 +284,28 @@ impl Design<'_> {
                     let slack = (Double::from(1.0) - square * (weight * row.information).into()).high;
                     if slack > NO_SLACK { slack } else { 0.0 }
                 };
-                sandwich.add(&mut Scores {
-                    basis: basis.iter().flatten().map(|value| value.high).collect(),
-                    residuals: each.clone().map(|(row, weight)| ldexp(weight * row.score, half)).collect(),
-                    slack: each.zip(squares).map(slack).collect(),
-                });
+                let roots = Vec::from_iter(
+                    each.clone().map(|(row, weight)| super::robust::root_of_information(weight * row.information)),
+                );
+                add(
+                    &mut Scores {
+                        basis: basis
+                            .iter()
+                            .flatten()
+                            .zip(roots.iter().cycle())
+                            .map(|(value, root)| value.high * root)
+                            .collect(),
+                        residuals: each
+                            .clone()
+                            .zip(&roots)
+                            .map(|((row, weight), root)| ldexp(weight * row.score, half) / root)
+                            .collect(),
+                        slack: each.zip(squares).map(slack).collect(),
+                    },
+                    &[],
+                );
             }
+            rows.may_proceed().then_some(())
         };
         Ok(optimum.write(glm, scheme, &mut feed, Route::Reference, slot))
     }
