@@ -73,8 +73,8 @@ pub(super) fn skip_gct_preamble(chunks: &mut Cutter) -> Option<usize> {
 
 /// The length of `bytes` without the comments at their end, in a table of so many `columns`.
 ///
-/// A line that fills the columns is a row, whose first cell happens to be such as `#N/A`. A matrix's row must also
-/// hold a number.
+/// A line that fills the columns is a row, whose first cell happens to be such as `#N/A`, unless it is spaced like
+/// the sentence `# made in May, 2024`. A matrix's row must also hold a number.
 pub(super) fn without_trailing(bytes: &[u8], separator: u8, columns: usize, is_matrix: bool) -> Result<usize> {
     let is_value = |cell: &&[u8]| if is_matrix { cells::is_number(cell) } else { !cell.trim_ascii().is_empty() };
     let is_filler = |byte: &u8| byte.is_ascii_whitespace() || *byte == separator;
@@ -84,7 +84,11 @@ pub(super) fn without_trailing(bytes: &[u8], separator: u8, columns: usize, is_m
         let mut is_row = marker(&bytes[start..end]).is_none() || columns == 1;
         if !is_row {
             records(&bytes[start..end], separator, |_, cells| {
-                is_row = cells.len() >= columns && cells[1..].iter().any(is_value);
+                let is_prose = match separator {
+                    b' ' => cells[0].len() == 1,
+                    _ => cells[0].get(1) == Some(&b' ') && cells.get(1).is_some_and(|cell| cell.starts_with(b" ")),
+                };
+                is_row = !is_prose && cells.len() >= columns && cells[1..].iter().any(is_value);
                 Ok(false)
             })?;
         }

@@ -167,7 +167,7 @@ impl Line {
         let width = rows.map(|line| line.width).max().unwrap_or(0);
         // R leaves out the heading of the row names.
         let may_lack_one = match self.width {
-            ..=1 => self.is_quoted && next.is_quoted && separator == b' ',
+            ..=1 => self.is_quoted && next.is_quoted && b" \t".contains(&separator),
             _ => is_matrix || self.is_quoted && next.is_quoted || separator == b'\t',
         };
         let is_wide_enough = match self.marker {
