@@ -6,7 +6,10 @@ use std::{
     sync::OnceLock,
 };
 
-use crate::base::error::{Result, refuse};
+use crate::base::{
+    error::{Result, refuse},
+    message::{Spell, opt},
+};
 
 /// What the program and its buffers may take beside 1.25 times the limit.
 const BESIDE: usize = 80_000_000;
@@ -38,11 +41,12 @@ impl Limit {
     }
 
     /// Refuses to go on unless `what`, which cannot be cut into parts, leaves half of the limit for the rows.
-    pub fn require(&self, bytes: usize, what: impl FnOnce() -> String) -> Result<()> {
+    pub fn require<S: Spell>(&self, bytes: usize, what: impl FnOnce() -> S) -> Result<()> {
         let needed = bytes.saturating_sub(SPARE).saturating_mul(2);
         if !self.allows(needed) {
             let [needed, limit] = [needed, self.get()].map(|bytes| bytes.div_ceil(1_000_000));
-            refuse!("--memory allows {limit} MB, and at least {needed} MB are needed for {}", what());
+            let what = what();
+            refuse!("{} allows {limit} MB, and at least {needed} MB are needed for {}", opt("memory"), what);
         }
         Ok(())
     }

@@ -6,6 +6,7 @@ pub(crate) mod error;
 pub(crate) mod gamma;
 pub(crate) mod lanes;
 pub(crate) mod memory;
+pub(crate) mod message;
 pub(crate) mod parallel;
 pub(crate) mod progress;
 pub(crate) mod text;

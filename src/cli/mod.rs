@@ -21,7 +21,7 @@ use std::{
 use clap::{CommandFactory, Parser, Subcommand};
 use outlet::{Outlet, keep_apart, standard_output};
 
-use crate::{Error, Format, Panel, Result};
+use crate::{Error, Format, Panel, Result, base::message::Interface};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -91,7 +91,9 @@ pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> 
     };
     // A decoder's panic on a damaged file becomes an ordinary error, and must not print a trace first.
     panic::set_hook(Box::new(|panic| *LAST_PANIC.lock().unwrap_or_else(PoisonError::into_inner) = panic.to_string()));
-    let (message, code) = match panic::catch_unwind(AssertUnwindSafe(|| cli.execute())) {
+    let (message, code) = match panic::catch_unwind(AssertUnwindSafe(|| {
+        cli.execute().map_err(|error| error.spelled(Interface::Command))
+    })) {
         Ok(Ok(code)) => return code,
         Ok(Err(Error::Output(error))) if error.kind() == io::ErrorKind::BrokenPipe => return 0,
         Ok(Err(error @ Error::Input(_))) => (error.to_string(), 2),
@@ -137,6 +139,7 @@ impl Cli {
             Command::Bench(bench) => bench.run(self.quiet),
             Command::Devices(choice) => choice.run(),
             Command::Generate { panel, outlet, truth } => {
+                panel.validate()?;
                 let truth = truth.map(|path| Outlet { output: Some(path), format: None }.open(&[])).transpose()?;
                 let outlet = outlet.open(&[])?;
                 keep_apart(&[

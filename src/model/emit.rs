@@ -8,7 +8,10 @@ use super::{
     predict::{self, NewData, Visitor},
 };
 use crate::{
-    base::error::{Result, refuse},
+    base::{
+        error::{Result, refuse},
+        message::{message, opt},
+    },
     data::{design::Design, input::Data},
     results::{
         output::{Format, Writer},
@@ -42,17 +45,20 @@ impl Model {
             Output::Scores(data) => self.emit_for(data, Table::Scores, consume),
         })?;
         if let Held::Whole(fitted) = &*self.held {
-            fitted.design.values.check_matrices()?;
+            self.options.worded(fitted.design.values.check_matrices())?;
         }
         if let Some(windowing) = self.settings.windowing.filter(|_| summary.is_starved()) {
             let advice = match windowing.needs_span {
-                true => {
-                    Some("a window by time needs its whole span, and --min-rows would fit those with a shorter history")
-                }
-                false => (windowing.min_rows > 0)
-                    .then_some("most windows have too few usable rows, and a lower --min-rows would fit more of them"),
+                true => Some(message!(
+                    "a window by time needs its whole span, and {} would fit those with a shorter history",
+                    opt("min_rows")
+                )),
+                false => (windowing.min_rows > 0).then_some(message!(
+                    "most windows have too few usable rows, and a lower {} would fit more of them",
+                    opt("min_rows")
+                )),
             };
-            summary.advice = advice.map(|advice| self.options.word(advice));
+            summary.advice = advice.map(|advice| advice.text(self.options.interface()).to_owned());
         }
         if speaks_for_all {
             self.summary.get_or_init(|| summary.of_fits_alone());
@@ -88,7 +94,10 @@ impl Model {
     /// Either table of fitted values, for new data.
     fn emit_for(&self, data: Data, table: Table, consume: Consumer<'_>) -> Result<Summary> {
         if self.options.window.is_some() {
-            refuse!("predictions for new data do not combine with --window; the table `rows` has each row's forecast");
+            refuse!(
+                "predictions for new data do not combine with {}; the table `rows` has each row's forecast",
+                opt("window")
+            );
         }
         let settings = self.settings.for_table(table);
         let read = |design: &Design| NewData::read(data.clone(), design, table, &settings);

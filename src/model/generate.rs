@@ -10,6 +10,7 @@ use crate::{
     base::{
         error::{Result, refuse},
         memory::Limit,
+        message::{Interface, opt},
     },
     data::formula::MAX_TARGETS,
     numeric::batch::{MAX_TERMS, segments},
@@ -129,16 +130,22 @@ impl Panel {
         writer.finish()
     }
 
+    /// The number of rows, or an error for a caller in Rust.
     fn length(&self) -> Result<usize> {
+        self.validate().map_err(|error| error.spelled(Interface::Library))
+    }
+
+    /// Refuses sizes that are out of range, and returns the number of rows.
+    pub(crate) fn validate(&self) -> Result<usize> {
         if self.terms > MAX_TERMS || !(1..=MAX_TARGETS).contains(&self.targets) {
             refuse!("a panel has up to {MAX_TERMS} terms, and from 1 to {MAX_TARGETS} targets");
         }
         if !(0.0..f64::INFINITY).contains(&self.noise) || !(0.0..=1.0).contains(&self.missing) {
-            refuse!("--noise must be finite and not negative, and --missing from 0 to 1");
+            refuse!("{} must be finite and not negative, and {} from 0 to 1", opt("noise"), opt("missing"));
         }
         match self.groups.checked_mul(self.rows) {
             Some(rows @ 1..=0xff_ffff_ffff) => Ok(rows),
-            _ => refuse!("--groups times --rows must be from 1 to 2^40"),
+            _ => refuse!("{} times {} must be from 1 to 2^40", opt("groups"), opt("rows")),
         }
     }
 

@@ -127,7 +127,8 @@ impl Options {
     #[doc(hidden)]
     pub fn has_level(&self, column: ArrayRef, name: &str) -> Result<bool> {
         let conventions = self.typed_conventions();
-        let (all, mut codes) = Collation::new(Kind::Typed, conventions).code(&[self.without_marks(&column)?])?;
+        let (all, mut codes) =
+            self.worded(Collation::new(Kind::Typed, conventions).code(&[self.without_marks(&column)?]))?;
         let labels = all.compact(&mut codes, |code| !all.is_missing(code))?;
         Ok(self.worded(labels.find_named(&labels.names()?, name, conventions))?.is_some())
     }

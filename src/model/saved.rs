@@ -89,7 +89,11 @@ impl Model {
 
     /// Writes as one the saved models of a table's parts, of which there is at least one.
     #[doc(hidden)]
-    pub fn join(mut parts: impl Iterator<Item = Result<Vec<u8>>> + Send, mut out: impl Write + Send) -> Result<()> {
+    pub fn join(parts: impl Iterator<Item = Result<Vec<u8>>> + Send, out: impl Write + Send) -> Result<()> {
+        Options::default().worded(Self::join_parts(parts, out))
+    }
+
+    fn join_parts(mut parts: impl Iterator<Item = Result<Vec<u8>>> + Send, mut out: impl Write + Send) -> Result<()> {
         let first = Saved::new(SavedFile::of_bytes(parts.next().transpose()?.unwrap_or_default())?, Options::clone)?;
         let (schema, header) =
             (arrow_schema::Schema::new(first.file.schema().fields().clone()), first.file.header.clone());

@@ -7,7 +7,10 @@ use super::{
     options::{Options, Settings},
 };
 use crate::{
-    base::error::{Error, Result, refuse},
+    base::{
+        error::{Error, Result, refuse},
+        message::opt,
+    },
     data::{
         design::Matrix,
         formula::Parsed,
@@ -49,7 +52,7 @@ pub(super) fn with_id(
     fit: impl FnOnce(Data, Options) -> Result<Model>,
 ) -> Result<Model> {
     if options.names.is_some() && !options.matrix.iter().any(Matrix::is_table) {
-        refuse!("--names needs a --matrix that is a table");
+        refuse!("{} needs a {} that is a table", opt("names"), opt("matrix"));
     }
     if options.matrix_to_match().is_none() {
         return fit(data, options);
@@ -68,8 +71,10 @@ pub(super) fn with_id(
             };
             let stand_in = Data::from(copy.path());
             let name = stand_in.subject();
+            let rename = |why: String| why.replace(&name, &data.subject());
             settled(stand_in).map_err(|why| match why {
-                Error::Input(why) => Error::Input(why.replace(&name, &data.subject())),
+                Error::Input(why) => Error::Input(rename(why)),
+                Error::Unspelled(why) => why.map(rename).into(),
                 other => other,
             })
         }

@@ -44,6 +44,7 @@ mod lags;
 mod layers;
 mod matrices;
 mod memory;
+mod messages;
 mod models;
 mod optima;
 mod outliers;

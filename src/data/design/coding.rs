@@ -7,7 +7,11 @@ use arrow_schema::DataType;
 
 use super::levels::Levels;
 use crate::{
-    base::{error::Error, text::quote},
+    base::{
+        error::Error,
+        message::{message, opt},
+        text::quote,
+    },
     data::formula::{Formula, Origin},
     numeric::batch::MAX_TERMS,
 };
@@ -137,9 +141,10 @@ impl Coding {
 pub(crate) fn too_many_levels(formula: &Formula, seen: &Seen) -> Error {
     let (variable, levels) =
         seen.iter().map(Vec::len).enumerate().max_by_key(|(_, levels)| *levels).unwrap_or_default();
-    Error::Input(format!(
-        "the category {} has {levels} levels in one group, and every group's levels take its design past the limit of {MAX_TERMS} terms; leave it out, or fit each level alone with --by",
-        quote(&formula.variables[variable].label)
+    Error::from(message!(
+        "the category {} has {levels} levels in one group, and every group's levels take its design past the limit of {MAX_TERMS} terms; leave it out, or fit each level alone with {}",
+        quote(&formula.variables[variable].label),
+        opt("by")
     ))
 }
 

@@ -4,7 +4,10 @@ use arrow_array::ArrayRef;
 
 use super::Plan;
 use crate::{
-    base::error::{Error, Result},
+    base::{
+        error::{Error, Result},
+        message::opt,
+    },
     data::{
         formula::Names,
         groups::Groups,
@@ -23,7 +26,7 @@ impl Plan {
     pub fn keeping(mut self, wanted: &[String], input: &Input) -> Result<Self> {
         let names = (!wanted.is_empty()).then(|| Names::new(&input.names));
         for (name, names) in wanted.iter().zip(names.iter().cycle()) {
-            let column = names.find(name).map_err(|why| Error::Input(format!("--keep: {why}")))?;
+            let column = names.find(name).map_err(|why| Error::Input(why).about(opt("keep")))?;
             let order = self.order.iter().filter(|_| self.roles.windowed);
             if self.keys.iter().chain(order).chain(&self.kept).all(|&need| self.needs[need].column != column) {
                 self.kept.push(self.needs.len());

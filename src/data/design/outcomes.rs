@@ -8,6 +8,7 @@ use super::{Known, Plan, Roles, about, levels::Named, plan::is_category};
 use crate::{
     base::{
         error::{Result, refuse},
+        message::choice,
         text::quote,
     },
     data::{
@@ -69,13 +70,15 @@ impl Plan {
             _ if self.roles.is_binomial() => Ok(()),
             Some(target) if !is_cbind(target) => {
                 refuse!(
-                    "a target must be a number, not a category such as {}, except for --family binomial",
-                    quote(&target.label)
+                    "a target must be a number, not a category such as {}, except for {}",
+                    quote(&target.label),
+                    choice("family", "binomial")
                 )
             }
             Some(target) => refuse!(
-                "{} is successes and failures, and needs --family binomial; several targets are joined by `+`",
-                quote(&target.label)
+                "{} is successes and failures, and needs {}; several targets are joined by `+`",
+                quote(&target.label),
+                choice("family", "binomial")
             ),
             None => Ok(()),
         }

@@ -9,6 +9,7 @@ use super::{Known, Listed, Outcomes, coding::coded_truths, levels::Levels};
 use crate::{
     base::{
         error::{Error, Result, refuse},
+        message::{choice, opt},
         text::quote,
     },
     data::{
@@ -93,12 +94,12 @@ pub(crate) struct Plan {
 impl Plan {
     pub fn new(formula: &Parsed<'_>, roles: &Roles, input: &Input) -> Result<Self> {
         let (names, mut needs) = (Names::new(&input.names), Needs::default());
-        let mut find = |option: &str, wanted: &[String], role| {
+        let mut find = |option: &'static str, wanted: &[String], role| {
             let mut found = Vec::new();
             for name in wanted {
-                let column = names.find(name).map_err(|why| Error::Input(format!("--{option}: {why}")))?;
+                let column = names.find(name).map_err(|why| Error::Input(why).about(opt(option)))?;
                 if found.contains(&needs.index(column, role)) {
-                    refuse!("--{option} names {} twice", quote(name));
+                    refuse!("{} names {} twice", opt(option), quote(name));
                 }
                 found.push(needs.index(column, role));
             }
@@ -110,7 +111,7 @@ impl Plan {
         let order = find("order", roles.order.as_slice(), Role::Order)?.pop();
 
         let weights = roles.weights.as_ref().map(|text| needs.take(&column_or_arithmetic(text, &names)?, false));
-        let weights = weights.transpose().map_err(|why| why.about("--weights"))?;
+        let weights = weights.transpose().map_err(|why| why.about(opt("weights")))?;
 
         let id = roles.id_among(&names)?.map(|column| needs.index(column, Role::Key));
 
@@ -149,14 +150,20 @@ impl Plan {
         let (roles, has_lag) = (&self.roles, !self.lags().is_empty());
 
         if has_lag && self.order.is_none() {
-            refuse!("a lag needs --order to say which rows are earlier");
+            refuse!("a lag needs {} to say which rows are earlier", opt("order"));
         }
         if self.order.is_some() && !(has_lag || roles.windowed || roles.spoilt_by_ties.is_some()) {
-            refuse!("--order needs --window or --se newey-west or a lag in the formula");
+            refuse!(
+                "{} needs {} or {} or a lag in the formula",
+                opt("order"),
+                opt("window"),
+                choice("se", "newey-west")
+            );
         }
         if roles.windowed && self.learnt_width > 0 {
             refuse!(
-                "scale, poly and ns do not combine with --window: they are fixed by all of a group's rows, the later ones too; poly(x, 2, raw=TRUE) is not"
+                "scale, poly and ns do not combine with {}: they are fixed by all of a group's rows, the later ones too; poly(x, 2, raw=TRUE) is not",
+                opt("window")
             );
         }
         if self.formula.width() > MAX_TERMS {

@@ -197,7 +197,7 @@ impl Values {
                 refuse!(
                     "column {} must hold numbers here, but holds categories such as {}",
                     quote(name),
-                    example.unwrap_or_default()
+                    example.as_deref().unwrap_or_default()
                 );
             }
             if let Some(values) = plan.stand_in(need) {

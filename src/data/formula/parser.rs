@@ -10,7 +10,10 @@ use super::{
     words::{Name, Parser},
 };
 use crate::{
-    base::error::{Error, Result},
+    base::{
+        error::{Error, Result},
+        message::{message, opt},
+    },
     numeric::batch::MAX_TERMS,
 };
 
@@ -128,7 +131,7 @@ impl Parser<'_> {
         match self.rest().chars().next() {
             Some('<' | '>' | '=' | '!' | '&') => self.error("a comparison goes inside I(...), as in I(x > 2)"),
             Some('|') => self.error(
-                "`|` cannot stand in brackets; for one model in each group use --by, and for fixed effects `y ~ x | column`",
+                message!("`|` cannot stand in brackets; for one model in each group use {}, and for fixed effects `y ~ x | column`", opt("by")),
             ),
             None => self.error("expected `)`"),
             _ => self.error("expected `+`, `-`, `:`, `*` or `/`; a name with spaces or signs goes in back quotes"),

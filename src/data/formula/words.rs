@@ -2,7 +2,10 @@
 
 use std::ops::Range;
 
-use crate::base::error::{Error, Result};
+use crate::base::{
+    error::{Error, Result},
+    message::{Spell, message},
+};
 
 /// The deepest nesting of brackets and arithmetic; recursion must stay within any thread's stack.
 const MAX_DEPTH: usize = 200;
@@ -18,14 +21,14 @@ pub(super) struct Name {
 }
 
 /// An error that shows the formula with a mark under `span`.
-pub(super) fn error_at(text: &str, span: Range<usize>, message: impl AsRef<str>) -> Error {
+pub(super) fn error_at(text: &str, span: Range<usize>, why: impl Spell) -> Error {
     const CONTEXT: usize = 60;
     let plain = |part: &str| part.chars().map(|c| if c.is_control() { ' ' } else { c }).collect::<Vec<_>>();
     let (before, rest) = (plain(&text[..span.start]), plain(&text[span.start..]));
     let before: String = before[before.len().saturating_sub(CONTEXT)..].iter().collect();
     let rest: String = rest.iter().take(CONTEXT).collect();
     let marks = "^".repeat(text[span].chars().count().clamp(1, CONTEXT));
-    Error::Input(format!("{}\n  {before}{rest}\n  {}{marks}", message.as_ref(), " ".repeat(before.chars().count())))
+    message!("{}\n  {before}{rest}\n  {}{marks}", why, " ".repeat(before.chars().count())).into()
 }
 
 pub(super) struct Parser<'a> {
@@ -97,13 +100,13 @@ impl<'a> Parser<'a> {
         found
     }
 
-    pub fn error(&mut self, message: &str) -> Error {
+    pub fn error(&mut self, message: impl Spell) -> Error {
         let start = self.start();
         self.error_from(start, message)
     }
 
     /// An error about all that was taken since `start`.
-    pub fn error_from(&self, start: usize, message: impl AsRef<str>) -> Error {
+    pub fn error_from(&self, start: usize, message: impl Spell) -> Error {
         error_at(self.text, start..self.at, message)
     }
 

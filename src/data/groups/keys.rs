@@ -9,6 +9,7 @@ use super::{Groups, KeyColumn};
 use crate::{
     base::{
         error::{Error, Result, refuse},
+        message::opt,
         parallel::spread,
         text::quote,
         vectors::bisect,
@@ -185,7 +186,7 @@ impl Groups {
         order.par_sort_by(|&a, &b| time(a).cmp(time(b)));
         if let Some(pair) = order.windows(2).find(|pair| time(pair[0]).eq(time(pair[1]))) {
             let [first, second] = [self.label(pair[0])?, self.label(pair[1])?].map(|keys| quote(&keys.join(", ")));
-            refuse!("the groups {first} and {second} are of the same time, so --lags has no order to follow");
+            refuse!("the groups {first} and {second} are of the same time, so {} has no order to follow", opt("lags"));
         }
         let mut ranks = vec![None; self.len()];
         order.into_iter().enumerate().for_each(|(rank, group)| ranks[group] = Some(rank));

@@ -9,6 +9,7 @@ use parser::{Reference, Sum};
 use crate::{
     base::{
         error::{Error, Result, refuse},
+        message::{message, opt},
         text::{nearest, quote},
     },
     data::{
@@ -52,7 +53,7 @@ pub(crate) struct Bound<'a> {
 }
 
 fn about(text: &str) -> impl Fn(Error) -> Error {
-    move |why| why.about(format_args!("--hypothesis {}", quote(text)))
+    move |why| why.about(message!("{} {}", opt("hypothesis"), quote(text)))
 }
 
 impl<'a> Stated<'a> {

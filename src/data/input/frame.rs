@@ -5,6 +5,7 @@ use arrow_array::{Array, ArrayRef};
 use super::{Piece, Role, types::unify, value_type};
 use crate::base::{
     error::{Result, refuse},
+    message::opt,
     parallel::spread,
 };
 
@@ -53,7 +54,7 @@ impl Frame {
             }
         }
         if runs.len() > PIECE_ROWS {
-            refuse!("{rows} rows are too many to hold in memory at once; use --memory");
+            refuse!("{rows} rows are too many to hold in memory at once; use {}", opt("memory"));
         }
         if many {
             spread(&mut columns).try_for_each(|column| {

@@ -252,7 +252,7 @@ impl Members<'_> {
                     kinds.push(self.kinds[at]);
                 }
                 (_, Some(partition)) => constants.push((at, self.cell(partition, need.role))),
-                (found, None) => refuse!("{}", found.err().unwrap_or_default()),
+                (found, None) => return Err(Error::Input(found.err().unwrap_or_default())),
             }
         }
         if own.is_empty() {

@@ -3,6 +3,7 @@
 use crate::{
     base::{
         error::{Result, refuse},
+        message::opt,
         text::{first_few, quote},
     },
     data::design::{Design, Place},
@@ -52,7 +53,7 @@ pub(super) fn tested_terms(design: &Design, settings: &Settings) -> Result<Vec<b
     let mut tested: Vec<bool> =
         (0..names.len()).map(|term| term >= first && design.plan.roles.tested.is_empty()).collect();
     if labels.is_empty() {
-        refuse!("--permutations needs a term to test, and the formula has only an intercept");
+        refuse!("{} needs a term to test, and the formula has only an intercept", opt("permutations"));
     }
     for wanted in &design.plan.roles.tested {
         let is_wanted = |column: &usize| {
@@ -66,7 +67,7 @@ pub(super) fn tested_terms(design: &Design, settings: &Settings) -> Result<Vec<b
         };
         if columns.is_empty() && !labels.iter().any(of_term) {
             let known = first_few(&labels, 12);
-            refuse!("--test {} is not a term that can be tested; the terms are {known}", quote(wanted));
+            refuse!("{} {} is not a term that can be tested; the terms are {known}", opt("test"), quote(wanted));
         }
         columns.into_iter().for_each(|column| tested[first + column] = true);
     }

@@ -2,7 +2,13 @@
 
 use super::{Options, Span, StandardErrors, Window};
 use crate::{
-    base::error::{Result, refuse},
+    base::{
+        error::{Result, refuse},
+        message::{
+            Mention::{self, Words},
+            Spell, choice, message, opt,
+        },
+    },
     data::formula::Parsed,
     numeric::{device::Device, estimators::family::Family},
     results::tables::{Interval, Table},
@@ -14,26 +20,28 @@ pub const MAX_PERMUTATIONS: usize = 1_000_000_000;
 /// Less than this does not hold the buffers for reading a file.
 const LEAST_MEMORY: usize = 1_000_000;
 
-/// An option's name, and whether it is in use.
-type Flag<'a> = (&'a str, bool);
+/// An option, and whether it is in use.
+type Flag = (Mention, bool);
 
-fn first<'a>(flags: &[Flag<'a>]) -> Option<&'a str> {
+fn first(flags: &[Flag]) -> Option<Mention> {
     flags.iter().find(|(_, set)| *set).map(|(name, _)| *name)
 }
 
 /// Refuses any of `these` with any of `those`.
-fn apart(these: &[Flag<'_>], those: &[Flag<'_>], why: &str) -> Result<()> {
+fn apart(these: &[Flag], those: &[Flag], why: impl Spell) -> Result<()> {
     match (first(these), first(those)) {
-        (Some(this), Some(that)) => refuse!("{this} does not combine with {that}: {why}"),
+        (Some(this), Some(that)) => refuse!("{} does not combine with {}: {}", this, that, why),
         _ => Ok(()),
     }
 }
 
 /// Refuses any of `these` without one of `those`.
-fn needs(these: &[Flag<'_>], those: &[Flag<'_>]) -> Result<()> {
+fn needs(these: &[Flag], those: &[Flag]) -> Result<()> {
     match (first(these), first(those)) {
         (Some(this), None) => {
-            refuse!("{this} needs {}", those.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(" or "))
+            let names = those.iter().map(|&(name, _)| message!("{}", name));
+            let list = names.reduce(|list, name| message!("{} or {}", list, name)).unwrap_or_default();
+            refuse!("{} needs {}", this, list)
         }
         _ => Ok(()),
     }
@@ -57,12 +65,13 @@ impl Options {
 
     pub(super) fn check_rules(&self) -> Result<()> {
         self.validate_values()?;
-        let newey_west = ("--se newey-west", self.se == StandardErrors::NeweyWest);
-        let (se, cluster) = (("--se", self.se != StandardErrors::Classical), ("--cluster", !self.cluster.is_empty()));
-        let (order, window) = (("--order", self.order.is_some()), ("--window", self.window.is_some()));
+        let newey_west = (choice("se", "newey-west"), self.se == StandardErrors::NeweyWest);
+        let (se, cluster) =
+            ((opt("se"), self.se != StandardErrors::Classical), (opt("cluster"), !self.cluster.is_empty()));
+        let (order, window) = ((opt("order"), self.order.is_some()), (opt("window"), self.window.is_some()));
         let constraints = self.constraints();
         let (penalties, elastic_net) = (&constraints[..3], constraints[2]);
-        let permutations = ("--permutations", self.permutations.is_some());
+        let permutations = (opt("permutations"), self.permutations.is_some());
 
         apart(&[se], &[cluster], "clustered errors are a kind of their own")?;
         apart(&penalties[..1], &penalties[1..], "choose one penalty")?;
@@ -70,10 +79,10 @@ impl Options {
         apart(&constraints, &[se, cluster, permutations], "such fits have no errors or tests")?;
         apart(
             &[permutations],
-            &[se, cluster, window, ("--weights", self.weights.is_some())],
+            &[se, cluster, window, (opt("weights"), self.weights.is_some())],
             "the rows must be exchangeable",
         )?;
-        let (moderate, pool) = (("--moderate", self.moderate), ("--pool", self.pool));
+        let (moderate, pool) = ((opt("moderate"), self.moderate), (opt("pool"), self.pool));
         let ([hypothesis, adjust, max_p], [interval, diagnostics, _]) = (self.of_tests(), self.of_rows());
         apart(
             &constraints,
@@ -82,14 +91,22 @@ impl Options {
         )?;
         apart(&[moderate], &[se, cluster, permutations], "it draws together the variances behind classical errors")?;
         apart(&[moderate, pool, diagnostics], &[window], "it needs one fit for each group")?;
-        apart(&[pool], &[("--lags", self.lags.is_some() && !newey_west.1)], "pooling takes the groups as independent")?;
-        needs(&[pool], &[("--by", !self.by.is_empty())])?;
-        let (family, firth) = (("--family", self.family.is_some()), ("--firth", self.firth));
+        apart(
+            &[pool],
+            &[(opt("lags"), self.lags.is_some() && !newey_west.1)],
+            "pooling takes the groups as independent",
+        )?;
+        needs(&[pool], &[(opt("by"), !self.by.is_empty())])?;
+        let (family, firth) = ((opt("family"), self.family.is_some()), (opt("firth"), self.firth));
         apart(&[family], &[window, permutations, moderate], "that is for least squares")?;
-        let prediction = ("--interval prediction", self.interval == Some(Interval::Prediction));
-        apart(&[family], &[prediction], "a new value is not normal about its mean; use --interval confidence")?;
-        needs(&[("--link", self.link.is_some())], &[family])?;
-        needs(&[firth], &[("--family binomial", self.family == Some(Family::Binomial))])?;
+        let prediction = (choice("interval", "prediction"), self.interval == Some(Interval::Prediction));
+        apart(
+            &[family],
+            &[prediction],
+            message!("a new value is not normal about its mean; use {}", choice("interval", "confidence")),
+        )?;
+        needs(&[(opt("link"), self.link.is_some())], &[family])?;
+        needs(&[firth], &[(choice("family", "binomial"), self.family == Some(Family::Binomial))])?;
         apart(&[firth], &constraints, "it is a penalty of its own")?;
         apart(&[firth], &[se, cluster], "its tests are on the plain information")?;
         let resistant @ [loss, quantile] = self.resistant();
@@ -98,96 +115,111 @@ impl Options {
         apart(&resistant, &[se, cluster], "such fits have their own errors")?;
         apart(&resistant, &constraints, "such fits take no penalty or bound")?;
         apart(&resistant, &[window, permutations, moderate, diagnostics], "that is for least squares")?;
-        apart(&[quantile], &[prediction], "a quantile says nothing of the spread about it; use --interval confidence")?;
+        apart(
+            &[quantile],
+            &[prediction],
+            message!("a quantile says nothing of the spread about it; use {}", choice("interval", "confidence")),
+        )?;
         self.spec()?;
-        let gpu_choice = [("--adapter", self.adapter.is_some()), ("--backend", self.backend.is_some())];
-        let no_gpu =
-            [("--device cpu", self.device == Device::Cpu), ("--device reference", self.device == Device::Reference)];
+        let gpu_choice = [(opt("adapter"), self.adapter.is_some()), (opt("backend"), self.backend.is_some())];
+        let no_gpu = [
+            (choice("device", "cpu"), self.device == Device::Cpu),
+            (choice("device", "reference"), self.device == Device::Reference),
+        ];
         apart(&gpu_choice, &no_gpu, "that uses no GPU")?;
         apart(
-            &[("--check", self.check)],
+            &[(opt("check"), self.check)],
             &no_gpu[1..],
             "it would compare the reference with itself; check another device",
         )?;
 
         needs(&[newey_west, window], &[order])?;
-        needs(&[("--min-rows", self.min_rows.is_some()), ("--half-life", self.half_life.is_some())], &[window])?;
+        needs(&[(opt("min_rows"), self.min_rows.is_some()), (opt("half_life"), self.half_life.is_some())], &[window])?;
         // Over the groups, lags serve the table `average`.
-        needs(
-            &[("--lags", self.lags.is_some())],
-            &[newey_west, ("--by, without a window, for the average", !self.by.is_empty() && !window.1)],
-        )?;
-        needs(&[("--l1-ratio", self.l1_ratio.is_some())], &[elastic_net])?;
-        needs(&[("--standardize", self.standardize)], penalties)?;
-        needs(&[("--test", !self.test.is_empty()), ("--seed", self.seed.is_some())], &[permutations])
+        if self.lags.is_some() && !newey_west.1 && (self.by.is_empty() || window.1) {
+            refuse!(
+                "{} needs {} or {}, without a window, for the average",
+                opt("lags"),
+                choice("se", "newey-west"),
+                opt("by")
+            );
+        }
+        needs(&[(opt("l1_ratio"), self.l1_ratio.is_some())], &[elastic_net])?;
+        needs(&[(opt("standardize"), self.standardize)], penalties)?;
+        needs(&[(opt("test"), !self.test.is_empty()), (opt("seed"), self.seed.is_some())], &[permutations])
     }
 
     /// The three penalties, and the bound.
-    fn constraints(&self) -> [Flag<'static>; 4] {
+    fn constraints(&self) -> [Flag; 4] {
         let [ridge, lasso, elastic_net] = [self.ridge, self.lasso, self.elastic_net].map(|alpha| alpha.is_some());
-        [("--ridge", ridge), ("--lasso", lasso), ("--elastic-net", elastic_net), ("--non-negative", self.non_negative)]
+        [
+            (opt("ridge"), ridge),
+            (opt("lasso"), lasso),
+            (opt("elastic_net"), elastic_net),
+            (opt("non_negative"), self.non_negative),
+        ]
     }
 
-    pub(super) fn resistant(&self) -> [Flag<'static>; 2] {
-        [("--loss", self.loss.is_some()), ("--quantile", self.quantile.is_some())]
+    pub(super) fn resistant(&self) -> [Flag; 2] {
+        [(opt("loss"), self.loss.is_some()), (opt("quantile"), self.quantile.is_some())]
     }
 
     pub(crate) fn has_errors(&self) -> bool {
         first(&self.constraints()).is_none()
     }
 
-    fn of_tests(&self) -> [Flag<'static>; 3] {
+    fn of_tests(&self) -> [Flag; 3] {
         [
-            ("--hypothesis", !self.hypothesis.is_empty()),
-            ("--adjust", self.adjust.is_some()),
-            ("--max-p", self.max_p.is_some()),
+            (opt("hypothesis"), !self.hypothesis.is_empty()),
+            (opt("adjust"), self.adjust.is_some()),
+            (opt("max_p"), self.max_p.is_some()),
         ]
     }
 
-    fn of_rows(&self) -> [Flag<'static>; 3] {
+    fn of_rows(&self) -> [Flag; 3] {
         [
-            ("--interval", self.interval.is_some()),
-            ("--diagnostics", self.diagnostics),
-            ("--keep", !self.keep.is_empty()),
+            (opt("interval"), self.interval.is_some()),
+            (opt("diagnostics"), self.diagnostics),
+            (opt("keep"), !self.keep.is_empty()),
         ]
     }
 
     fn validate_values(&self) -> Result<()> {
         if let Some(most) = self.max_p.filter(|most| !(*most > 0.0 && *most <= 1.0)) {
-            refuse!("--max-p must be above 0 and at most 1, not {most}");
+            refuse!("{} must be above 0 and at most 1, not {most}", opt("max_p"));
         }
         if !(self.level > 0.0 && self.level < 1.0) {
-            refuse!("--level must lie between 0 and 1, such as 0.95, not {}", self.level);
+            refuse!("{} must lie between 0 and 1, such as 0.95, not {}", opt("level"), self.level);
         }
-        for (name, alpha) in [("ridge", self.ridge), ("lasso", self.lasso), ("elastic-net", self.elastic_net)] {
+        for (name, alpha) in [("ridge", self.ridge), ("lasso", self.lasso), ("elastic_net", self.elastic_net)] {
             if let Some(alpha) = alpha.filter(|alpha| !(0.0..f64::INFINITY).contains(alpha)) {
-                refuse!("--{name} must be finite and not negative, but is {alpha}");
+                refuse!("{} must be finite and not negative, but is {alpha}", opt(name));
             }
         }
         if let Some(ratio) = self.l1_ratio.filter(|ratio| !(0.0..=1.0).contains(ratio)) {
-            refuse!("--l1-ratio must be from 0 to 1, not {ratio}");
+            refuse!("{} must be from 0 to 1, not {ratio}", opt("l1_ratio"));
         }
         if let Some(share) = self.quantile.filter(|share| !(*share > 0.0 && *share < 1.0)) {
-            refuse!("--quantile must lie between 0 and 1, such as 0.5 for the median, not {share}");
+            refuse!("{} must lie between 0 and 1, such as 0.5 for the median, not {share}", opt("quantile"));
         }
         if self.cluster.len() > 2 {
-            refuse!("--cluster takes one or two columns, not {}", self.cluster.len());
+            refuse!("{} takes one or two columns, not {}", opt("cluster"), self.cluster.len());
         }
         if let Some(count) = self.permutations.filter(|count| !(1..=MAX_PERMUTATIONS).contains(count)) {
-            refuse!("--permutations must be from 1 to {MAX_PERMUTATIONS}, not {count}");
+            refuse!("{} must be from 1 to {MAX_PERMUTATIONS}, not {count}", opt("permutations"));
         }
         if let Some(memory) = self.memory.filter(|memory| memory.0 < LEAST_MEMORY) {
-            refuse!("--memory must be at least 1MB, not {} bytes", memory.0);
+            refuse!("{} must be at least 1MB, not {} bytes", opt("memory"), memory.0);
         }
         match (self.window, self.min_rows, self.half_life) {
-            (Some(Window::Rows(0)), ..) => refuse!("--window must hold at least one row"),
+            (Some(Window::Rows(0)), ..) => refuse!("{} must hold at least one row", opt("window")),
             (Some(Window::Seconds(length)), ..) | (.., Some(Span::Rows(length) | Span::Seconds(length)))
                 if length.is_nan() || length <= 0.0 =>
             {
-                refuse!("--window and --half-life must be above zero")
+                refuse!("{} and {} must be above zero", opt("window"), opt("half_life"))
             }
             (Some(Window::Rows(rows)), Some(least), _) if least > rows => {
-                refuse!("--min-rows {least} is more than a window of {rows} rows can hold")
+                refuse!("{} {least} is more than a window of {rows} rows can hold", opt("min_rows"))
             }
             _ => Ok(()),
         }
@@ -195,18 +227,21 @@ impl Options {
 
     /// Refuses a table that these options cannot give.
     pub(crate) fn validate_table(&self, table: Table) -> Result<()> {
-        let average = ("the average table", table == Table::Average);
-        apart(&[average], &[("--window", self.window.is_some())], "it needs one fit for each group")?;
+        let average = (Words("the average table"), table == Table::Average);
+        apart(&[average], &[(opt("window"), self.window.is_some())], "it needs one fit for each group")?;
         apart(
-            &[("saving a model", table == Table::Records)],
-            &[("--window", self.window.is_some())],
+            &[(Words("saving a model"), table == Table::Records)],
+            &[(opt("window"), self.window.is_some())],
             "no one fit of a group would predict for new data",
         )?;
         if table == Table::Covariance && !self.has_errors() {
-            refuse!("the covariance table does not combine with a penalty or --non-negative: such fits have no errors");
+            refuse!(
+                "the covariance table does not combine with a penalty or {}: such fits have no errors",
+                opt("non_negative")
+            );
         }
-        needs(&[("the tests table", table == Table::Tests)], &self.of_tests()[..1])?;
-        needs(&[average], &[("--by", !self.by.is_empty())])
+        needs(&[(Words("the tests table"), table == Table::Tests)], &self.of_tests()[..1])?;
+        needs(&[average], &[(opt("by"), !self.by.is_empty())])
     }
 
     /// Refuses a formula that these options do not go with.
@@ -219,32 +254,35 @@ impl Options {
 
     /// Refuses what a scan cannot do, and any table of its but `coefficients`.
     pub(crate) fn validate_scan(&self, table: Table) -> Result<()> {
-        let (scan, [hypothesis, ..]) = ([("each(...)", true)], self.of_tests());
+        let (scan, [hypothesis, ..]) = ([(Words("each(...)"), true)], self.of_tests());
         let fits = [
-            ("--window", self.window.is_some()),
-            ("--permutations", self.permutations.is_some()),
-            ("--moderate", self.moderate),
-            ("--pool", self.pool),
+            (opt("window"), self.window.is_some()),
+            (opt("permutations"), self.permutations.is_some()),
+            (opt("moderate"), self.moderate),
+            (opt("pool"), self.pool),
         ];
         apart(
             &scan,
             &[&fits[..], &self.constraints(), &self.resistant()].concat(),
             "a scan makes one plain fit for each group, candidate and target",
         )?;
-        let others = ("predictions, saved models or other tables", table != Table::Coefficients);
+        let others = (Words("predictions, saved models or other tables"), table != Table::Coefficients);
         let others = [&[hypothesis], &self.of_rows()[..], &[others]].concat();
         apart(&scan, &others, "a scan keeps only its candidates' coefficients; fit a hit alone for more")?;
-        needs(&[("--lags", self.lags.is_some())], &[("--se newey-west", self.se == StandardErrors::NeweyWest)])
+        needs(
+            &[(opt("lags"), self.lags.is_some())],
+            &[(choice("se", "newey-west"), self.se == StandardErrors::NeweyWest)],
+        )
     }
 
     /// Refuses what a formula's absorbed effects or instruments do not go with.
     pub(crate) fn validate_bars(&self, formula: &Parsed<'_>) -> Result<()> {
         let (effects, instruments) = (formula.has_effects(), formula.has_instruments());
-        let both = [("absorbing effects", effects), ("instrumenting", instruments)];
+        let both = [(Words("absorbing effects"), effects), (Words("instrumenting"), instruments)];
         let fits = [
-            ("--family", self.family.is_some()),
-            ("--window", self.window.is_some()),
-            ("--permutations", self.permutations.is_some()),
+            (opt("family"), self.family.is_some()),
+            (opt("window"), self.window.is_some()),
+            (opt("permutations"), self.permutations.is_some()),
         ];
         apart(
             &both,
@@ -252,14 +290,17 @@ impl Options {
             "it is for one least-squares fit of each group",
         )?;
         let [interval, diagnostics, _] = self.of_rows();
-        let (hc2, hc3) = (("--se hc2", self.se == StandardErrors::Hc2), ("--se hc3", self.se == StandardErrors::Hc3));
+        let (hc2, hc3) = (
+            (choice("se", "hc2"), self.se == StandardErrors::Hc2),
+            (choice("se", "hc3"), self.se == StandardErrors::Hc3),
+        );
         apart(&both, &[hc2, hc3, diagnostics], "that needs each row's leverage")?;
         apart(
             &both[..1],
             &[interval],
             "absorbed effects have no errors; for a band, give them as terms with C(column)",
         )?;
-        apart(&both[1..], &[("--moderate", self.moderate)], "that is for plain least squares")
+        apart(&both[1..], &[(opt("moderate"), self.moderate)], "that is for plain least squares")
     }
 
     /// For a run that makes only `table`, also refuses options that would not show in it.
@@ -272,12 +313,16 @@ impl Options {
     pub(crate) fn validate_outputs(&self, outputs: Outputs, formula: &Parsed<'_>) -> Result<()> {
         let Outputs { table, predict, save } = outputs;
         if predict && !table.reads_rows() {
-            refuse!("--predict prints the table `rows` or `scores`, and does not combine with another --table");
+            refuse!(
+                "{} prints the table `rows` or `scores`, and does not combine with another {}",
+                opt("predict"),
+                opt("table")
+            );
         }
-        let (predict, window) = ([("--predict", predict)], [("--window", self.window.is_some())]);
-        apart(&predict, &[("--diagnostics", self.diagnostics)], "those are of the rows that were fitted")?;
-        apart(&[("--save", save)], &window, "no one fit of a group would predict for new data")?;
-        apart(&predict, &window, "--table rows has each row's forecast")?;
+        let (predict, window) = ([(opt("predict"), predict)], [(opt("window"), self.window.is_some())]);
+        apart(&predict, &[(opt("diagnostics"), self.diagnostics)], "those are of the rows that were fitted")?;
+        apart(&[(opt("save"), save)], &window, "no one fit of a group would predict for new data")?;
+        apart(&predict, &window, message!("{} has each row's forecast", choice("table", "rows")))?;
         if formula.is_scan() {
             self.validate_scan(if save { Table::Records } else { table })?;
         }
@@ -287,21 +332,26 @@ impl Options {
     fn check_rules_for(&self, table: Table) -> Result<()> {
         self.check_rules()?;
         self.validate_table(table)?;
-        let average = ("--table average", table == Table::Average);
-        let newey_west = ("--se newey-west", self.se == StandardErrors::NeweyWest);
-        let robust = [("--se", self.se != StandardErrors::Classical), ("--cluster", !self.cluster.is_empty())];
-        let (coefficients, tests) =
-            (("--table coefficients", table == Table::Coefficients), ("--table tests", table == Table::Tests));
+        let average = (choice("table", "average"), table == Table::Average);
+        let newey_west = (choice("se", "newey-west"), self.se == StandardErrors::NeweyWest);
+        let robust = [(opt("se"), self.se != StandardErrors::Classical), (opt("cluster"), !self.cluster.is_empty())];
+        let (coefficients, tests) = (
+            (choice("table", "coefficients"), table == Table::Coefficients),
+            (choice("table", "tests"), table == Table::Tests),
+        );
         needs(&self.of_tests()[..1], &[tests])?;
         needs(&self.of_tests()[1..], &[coefficients, tests, average])?;
-        needs(&[("--pool", self.pool)], &[coefficients, average])?;
-        needs(&self.of_rows(), &[("--table rows", table == Table::Rows)])?;
+        needs(&[(opt("pool"), self.pool)], &[coefficients, average])?;
+        needs(&self.of_rows(), &[(choice("table", "rows"), table == Table::Rows)])?;
         apart(
-            &[robust[0], robust[1], ("--moderate", self.moderate)],
+            &[robust[0], robust[1], (opt("moderate"), self.moderate)],
             &[(average.0, average.1 && !self.pool)],
-            "its errors come from the spread over the groups; for Newey-West there, give only --lags",
+            message!(
+                "its errors come from the spread over the groups; for Newey-West there, give only {}",
+                opt("lags")
+            ),
         )?;
-        needs(&[("--lags", self.lags.is_some())], &[newey_west, average])?;
-        needs(&[("--permutations", self.permutations.is_some())], &[coefficients])
+        needs(&[(opt("lags"), self.lags.is_some())], &[newey_west, average])?;
+        needs(&[(opt("permutations"), self.permutations.is_some())], &[coefficients])
     }
 }

@@ -12,6 +12,7 @@ use crate::{
     base::{
         error::{Result, refuse},
         memory::SPARE,
+        message::{Message, message, opt},
     },
     data::{
         design::{Context, Gather, NEVER, Order, Plan, Reach, Values},
@@ -118,20 +119,22 @@ pub(super) fn values(
     let first = in_memory(buckets.piece(&bucket.stored[..1])?.slice(0..1))?;
     let tally = &bucket.tally;
     let obstacles = [
-        (needs_rows, "the table `rows`"),
-        (settings.windowing.is_some(), "--window"),
-        (settings.spec.is_robust(), "robust errors"),
-        (plan.formula.is_within(), "absorbed effects or instruments"),
-        (settings.spec.resampling.is_some(), "--permutations"),
-        (settings.spec.misfit().is_some(), "--loss or --quantile"),
-        (first.levels.iter().flatten().any(|levels| !levels.truth), "categories"),
+        (needs_rows, message!("the table `rows`")),
+        (settings.windowing.is_some(), message!("{}", opt("window"))),
+        (settings.spec.is_robust(), message!("robust errors")),
+        (plan.formula.is_within(), message!("absorbed effects or instruments")),
+        (settings.spec.resampling.is_some(), message!("{}", opt("permutations"))),
+        (settings.spec.misfit().is_some(), message!("{} or {}", opt("loss"), opt("quantile"))),
+        (first.levels.iter().flatten().any(|levels| !levels.truth), message!("categories")),
     ];
-    let refusal = |obstacle: &str| {
+    let refusal = |obstacle: Message| {
         refuse!(
-            "the {} rows{} need about {} MB, more than --memory allows; a group that large can have a plain or weighted fit, but not {obstacle}",
+            "the {} rows{} need about {} MB, more than {} allows; a group that large can have a plain or weighted fit, but not {}",
             tally.rows,
             first.groups.describe(0)?,
             (costs.of(tally) + room.limit.get() - room.bytes).div_ceil(1_000_000),
+            opt("memory"),
+            obstacle
         )
     };
     if let Some((_, obstacle)) = obstacles.into_iter().find(|(applies, _)| *applies) {
@@ -157,9 +160,9 @@ pub(super) fn values(
         if let Some(order) = &values.order
             && !instants.push(order)?
         {
-            return refusal(
-                "a lag, unless its rows come in the strictly rising order of whole numbers, periods or times",
-            );
+            return refusal(message!(
+                "a lag, unless its rows come in the strictly rising order of whole numbers, periods or times"
+            ));
         }
         settings.progress.proceed()?;
     }

@@ -9,6 +9,7 @@ use crate::{
     base::{
         error::{Result, refuse},
         memory::SPARE,
+        message::opt,
     },
     data::{
         design::{Loading, Matrix, Plan, Samples},
@@ -67,7 +68,8 @@ pub(crate) fn load_with_matrices(
     if !buffer.fits(&plan, &costs, |bytes| limit.allows(bytes.saturating_add(beside))) {
         let [needed, limit] = [costs.of(&buffer.tally) + beside, limit.get()].map(|bytes| bytes.div_ceil(1_000_000));
         refuse!(
-            "--memory allows {limit} MB, and the fits of a matrix or grid, which are held at once, need about {needed} MB"
+            "{} allows {limit} MB, and the fits of a matrix or grid, which are held at once, need about {needed} MB",
+            opt("memory")
         );
     }
     Ok(Whole { plan, pieces: buffer.pieces, notes })

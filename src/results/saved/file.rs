@@ -31,6 +31,7 @@ use super::{
 use crate::{
     base::{
         error::{Error, Result, refuse},
+        message::{message, opt},
         parallel::spread,
         text::printable,
     },
@@ -67,9 +68,9 @@ impl SavedFile {
     }
 
     fn new(source: Source) -> Result<Self> {
-        const FOREIGN: &str = "it is not a saved model; --save writes those";
+        let foreign = || Error::from(message!("it is not a saved model; {} writes those", opt("save")));
         if source.read(0..4).is_ok_and(|start| start != b"PAR1"[..]) {
-            refuse!("{FOREIGN}");
+            return Err(foreign());
         }
         let (footer, checksums) = decode(FORMAT, || read_footer(source.length(), &|range| source.read(range)))?;
         let metadata = decode(FORMAT, || {
@@ -78,7 +79,7 @@ impl SavedFile {
         let entries = metadata.metadata().file_metadata().key_value_metadata().map_or(&[][..], Vec::as_slice);
         let entry = |key: &str| entries.iter().find(|entry| entry.key == key).and_then(|entry| entry.value.as_deref());
         let header = match entry(VERSION_KEY).map(|version| (version, version.parse())) {
-            None => refuse!("{FOREIGN}"),
+            None => return Err(foreign()),
             Some((_, Ok(version @ 1..=VERSION))) => {
                 Header { version, ..decode(FORMAT, || serde_json::from_str(entry(HEADER_KEY).unwrap_or_default()))? }
             }

@@ -12,7 +12,12 @@ use super::{
     builder::{fill, read_floats, read_words},
 };
 use crate::{
-    base::{error::Result, memory::Limit, parallel::pipeline},
+    base::{
+        error::Result,
+        memory::Limit,
+        message::{message, opt},
+        parallel::pipeline,
+    },
     data::store::{Shape, Store, Stored},
     numeric::inference::adjust::Adjust,
 };
@@ -127,7 +132,7 @@ impl<'a> Adjusting<'a> {
         }
         (self.rows, self.bytes) = (self.rows + batch.num_rows(), self.bytes + batch.get_array_memory_size());
         self.limit.require(TEST_BYTES * self.rows, || {
-            format!("adjusting {} or more p-values; --max-p keeps fewer", self.rows)
+            message!("adjusting {} or more p-values; {} keeps fewer", self.rows, opt("max_p"))
         })?;
         let starts = self.families[..tests.len()].iter().map(|(listed, _)| listed.len()).collect();
         for (&family, &p) in

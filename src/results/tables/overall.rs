@@ -5,7 +5,11 @@ use arrow_array::RecordBatch;
 
 use super::{AllSeries, Chunks, Consumer, Reporting, Solved, Table, adjusted::adjusted};
 use crate::{
-    base::{error::Result, memory::Limit},
+    base::{
+        error::Result,
+        memory::Limit,
+        message::{message, opt},
+    },
     data::groups::Groups,
     results::summary::Summary,
 };
@@ -37,9 +41,9 @@ impl<'a> Overall<'a> {
     /// Keeps what it has seen of so many groups within the limit, or refuses.
     pub fn economise(&mut self, groups: usize) -> Result<()> {
         let what = match () {
-            _ if self.reporting.pool => format!("--pool, over {groups} or more groups"),
-            _ if self.is_lagged() => format!("the table `average` with --lags, over {groups} or more groups"),
-            _ => "a mean of each target and term".to_owned(),
+            _ if self.reporting.pool => message!("{}, over {groups} or more groups", opt("pool")),
+            _ if self.is_lagged() => message!("the table `average` with {}, over {groups} or more groups", opt("lags")),
+            _ => message!("a mean of each target and term"),
         };
         let Some(series) = &mut self.series else { return Ok(()) };
         series.set_aside().and_then(|()| self.limit.require(series.bytes(), || what))

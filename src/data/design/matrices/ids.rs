@@ -12,6 +12,7 @@ use super::{
 use crate::{
     base::{
         error::{Result, refuse},
+        message::opt,
         text::quote,
     },
     data::{
@@ -122,8 +123,9 @@ fn choose(candidates: &[Candidate]) -> Result<Option<&Candidate>> {
     };
     if let Some(rival) = named().find(is_rival) {
         refuse!(
-            "both the data's row names and its column {} hold names from the matrix's header, in different ways; --id chooses the column that names the samples",
-            quote(&rival.name)
+            "both the data's row names and its column {} hold names from the matrix's header, in different ways; {} chooses the column that names the samples",
+            quote(&rival.name),
+            opt("id")
         );
     }
     Ok(Some(numbers))

@@ -8,6 +8,7 @@ use super::Loaded;
 use crate::{
     base::{
         error::{Result, refuse},
+        message::opt,
         text::quote,
     },
     data::{
@@ -48,17 +49,17 @@ impl Roles {
     pub(in crate::data::design) fn id_among(&self, names: &Names<'_>) -> Result<Option<usize>> {
         for (at, Listed { name, .. }) in self.matrices.iter().enumerate().filter(|(_, own)| !own.is_column) {
             if self.matrices[..at].iter().any(|earlier| earlier.name == *name) {
-                refuse!("--matrix names {} twice", quote(name));
+                refuse!("{} names {} twice", opt("matrix"), quote(name));
             } else if names.all.iter().any(|column| column.trim() == name) {
                 refuse!("{} is both a matrix and a column of the data; give the matrix another name", quote(name));
             }
         }
         match (&self.id, self.matrices.iter().any(|matrix| matrix.by_id)) {
             (None, false) => Ok(None),
-            (Some(_), false) => refuse!("--id needs a --matrix that names its samples"),
+            (Some(_), false) => refuse!("{} needs a {} that names its samples", opt("id"), opt("matrix")),
             (None, true) if names.all.is_empty() => refuse!("the data has no column to name a matrix's samples"),
             (None, true) => Ok(Some(0)),
-            (Some(id), true) => names.find(id).map(Some).or_else(|why| refuse!("--id: {why}")),
+            (Some(id), true) => names.find(id).map(Some).or_else(|why| refuse!("{}: {why}", opt("id"))),
         }
     }
 

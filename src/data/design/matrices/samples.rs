@@ -8,6 +8,7 @@ use super::{Loading, names::is_unnamed};
 use crate::{
     base::{
         error::{Result, refuse},
+        message::opt,
         text::{first_few, quote},
     },
     data::{
@@ -59,10 +60,11 @@ impl Samples {
         if let Some(name) = lacking.first() {
             places.iter().copied().flatten().for_each(|&place| is_used[place] = true);
             refuse!(
-                "it has no column for the sample {}, and lacks {} of the {} in the data's {source} (--id chooses another){}",
+                "it has no column for the sample {}, and lacks {} of the {} in the data's {source} ({} chooses another){}",
                 quote(name),
                 lacking.len(),
                 codes.len(),
+                opt("id"),
                 suggestion(&lacking, header, &is_used)
             );
         }
@@ -164,11 +166,16 @@ impl Ids {
         let mut seen = vec![false; names.len()];
         for (row, &code) in codes.iter().enumerate() {
             if names[code as usize].is_empty() {
-                refuse!("row {} names no sample for the matrix to match; --id chooses the column that does", row + 1);
+                refuse!(
+                    "row {} names no sample for the matrix to match; {} chooses the column that does",
+                    row + 1,
+                    opt("id")
+                );
             } else if std::mem::replace(&mut seen[code as usize], true) {
                 refuse!(
-                    "the sample {} is named twice, and a matrix has one column for each row; --id chooses the column that names the samples",
-                    quote(&names[code as usize])
+                    "the sample {} is named twice, and a matrix has one column for each row; {} chooses the column that names the samples",
+                    quote(&names[code as usize]),
+                    opt("id")
                 );
             }
         }

@@ -15,6 +15,7 @@ use super::{
 use crate::{
     base::{
         error::{Result, refuse},
+        message::opt,
         parallel::spread,
         text::quote,
     },
@@ -101,7 +102,7 @@ fn given_names(input: &Input, job: &mut Loading<'_>) -> Result<Option<usize>> {
     if !names.has(name) && left != Some(0) {
         return Ok(None);
     }
-    names.find(name).map(Some).or_else(|why| refuse!("--names: {why}"))
+    names.find(name).map(Some).or_else(|why| refuse!("{}: {why}", opt("names")))
 }
 
 impl Blocks {

@@ -19,6 +19,7 @@ use crate::{
     base::{
         error::{Error, Result, refuse},
         memory::Limit,
+        message::opt,
         text::quote,
     },
     data::{
@@ -101,8 +102,9 @@ impl<'a> Large<'a> {
     pub fn new(batch: arrow_ipc::RecordBatch<'_>, columns: Vec<Column<'a>>, mut body: &mut dyn Read) -> Result<Self> {
         if let Some((field, ..)) = columns.iter().find(|(field, ..)| !children(field.data_type()).is_empty()) {
             refuse!(
-                "a batch of {} rows is too large for --memory, and the type of column {} cannot be read in parts; write smaller batches",
+                "a batch of {} rows is too large for {}, and the type of column {} cannot be read in parts; write smaller batches",
                 batch.length(),
+                opt("memory"),
                 quote(field.name())
             );
         }

@@ -3,7 +3,10 @@
 use chrono::{DateTime, Datelike, NaiveDate, NaiveTime};
 
 use crate::{
-    base::text::quote,
+    base::{
+        message::{Mention, Message, choice, message},
+        text::quote,
+    },
     data::input::{DateOrder, Decimal},
 };
 
@@ -41,20 +44,24 @@ pub(crate) enum Unread {
     Contrary,
 }
 
-/// What a cell may leave open, and the option that settles it.
-pub(crate) struct Doubt(&'static str, &'static str);
+/// What a cell may leave open, and the two choices of an option that decide it.
+pub(crate) struct Doubt(&'static str, [Mention; 2]);
 
 impl Doubt {
-    pub const DATE_ORDER: Self = Self("has the day or the month first", "--dates dmy or --dates mdy");
-    pub const DECIMAL: Self = Self("has a decimal mark or a thousands separator", "--decimal point or --decimal comma");
+    pub const DATE_ORDER: Self =
+        Self("has the day or the month first", [choice("dates", "dmy"), choice("dates", "mdy")]);
+    pub const DECIMAL: Self =
+        Self("has a decimal mark or a thousands separator", [choice("decimal", "point"), choice("decimal", "comma")]);
 
-    pub fn refusal(self, cell: &str, why: Unread) -> String {
-        let (Self(question, option), cell) = (self, quote(cell));
+    pub fn refusal(self, cell: &str, why: Unread) -> Message {
+        let (Self(question, [first, second]), cell) = (self, quote(cell));
+        let choices = message!("{} or {}", first, second);
         match why {
-            Unread::Contrary => format!(
-                "{cell} is not spelled like the other cells or as the options say; if that is wrong, use {option}"
+            Unread::Contrary => message!(
+                "{cell} is not spelled like the other cells or as the options say; if that is wrong, use {}",
+                choices
             ),
-            _ => format!("it is not clear whether {cell} {question}; use {option}"),
+            _ => message!("it is not clear whether {cell} {question}; use {}", choices),
         }
     }
 }

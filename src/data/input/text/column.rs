@@ -9,7 +9,10 @@ use arrow_array::{
 
 use super::cells::{self, ShortYears, Unread};
 use crate::{
-    base::text::quote,
+    base::{
+        message::{Message, choice, message},
+        text::quote,
+    },
     data::input::{Decimal, Marks, Role},
 };
 
@@ -45,7 +48,7 @@ pub(super) struct Witness {
 /// Why a cell was refused.
 pub(super) enum Fault {
     Mixed(Witness),
-    Other(String),
+    Other(Message),
 }
 
 pub(super) struct Builder<'a> {
@@ -127,7 +130,7 @@ impl<'a> Builder<'a> {
         Ok(())
     }
 
-    fn read(&self, cell: &str) -> Result<Value, String> {
+    fn read(&self, cell: &str) -> Result<Value, Message> {
         if let Some(number) = quick_number(cell.as_bytes(), self.plain, self.spelling) {
             return Ok(Value::Number(number));
         }
@@ -148,7 +151,7 @@ impl<'a> Builder<'a> {
         let decimal = self.spelling.decimal.or((self.plain && !open).then_some(Decimal::Point as usize));
         match readings.value(decimal) {
             Ok(number) => Ok(Value::Number(number)),
-            Err(Unread::Other) if cells::is_decorated_number(cell) => Err(format!(
+            Err(Unread::Other) if cells::is_decorated_number(cell) => Err(message!(
                 "{} is a number with a sign or brackets around it; save the column as plain numbers, or write C(column) for categories",
                 quote(cell)
             )),
@@ -232,8 +235,12 @@ fn quick_number(cell: &[u8], plain: bool, spelling: Spelling) -> Option<f64> {
     fast_float2::parse(copy).ok()
 }
 
-pub(super) fn not_utf8(cell: &[u8]) -> String {
-    format!("{} is not UTF-8; name its encoding, as in --encoding windows-1252", quote(&String::from_utf8_lossy(cell)))
+pub(super) fn not_utf8(cell: &[u8]) -> Message {
+    message!(
+        "{} is not UTF-8; name its encoding, as in {}",
+        quote(&String::from_utf8_lossy(cell)),
+        choice("encoding", "windows-1252")
+    )
 }
 
 /// A cell without the spaces around it, and in a padded file without the quotes that those hid.

@@ -9,7 +9,10 @@ use super::{
     comments::{self, marker, without_trailing},
 };
 use crate::{
-    base::error::{Result, refuse},
+    base::{
+        error::{Result, refuse},
+        message::choice,
+    },
     data::formula::loose,
 };
 
@@ -34,7 +37,7 @@ pub(super) fn read(chunks: &mut Cutter, wanted: &[&str]) -> Result<Header> {
     // A header of thousands of names may be longer than a chunk.
     while line_ends(&chunks.pending.bytes) < 3 && chunks.read_more()? {}
     if chunks.pending.bytes.iter().take_while(|byte| !matches!(byte, b'\n' | b'\r')).any(|&byte| byte == 0) {
-        refuse!("it is not CSV, Parquet or Arrow; if it is text in UTF-16, use --encoding utf-16");
+        refuse!("it is not CSV, Parquet or Arrow; if it is text in UTF-16, use {}", choice("encoding", "utf-16"));
     }
     let annotations = if chunks.is_matrix { comments::skip_gct_preamble(chunks) } else { None };
     if annotations.is_none() {

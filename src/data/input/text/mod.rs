@@ -205,7 +205,7 @@ impl Parser<'_> {
                 match builder.push(cells.get(need.column).copied().unwrap_or_default(), offset) {
                     Ok(()) => {}
                     Err(Fault::Other(why)) => {
-                        refuse!("line {}, column {}: {why}", chunk.line_at(offset), quote(&self.names[need.column]))
+                        refuse!("line {}, column {}: {}", chunk.line_at(offset), quote(&self.names[need.column]), why)
                     }
                     Err(Fault::Mixed(odd)) => {
                         let first = builder.witness.clone().unwrap_or_else(|| odd.clone());
