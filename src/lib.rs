@@ -57,6 +57,8 @@ pub use model::{
 pub use nalgebra;
 #[doc(hidden)]
 pub use numeric::fits::Prior;
+#[doc(hidden)]
+pub use numeric::linalg::cholesky::factorise_in_lanes;
 pub use numeric::{
     batch::{Batch, Columns, Float, MAX_TERMS},
     device::{

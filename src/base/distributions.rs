@@ -1,11 +1,12 @@
 //! Tails of Student's t and of F, taken straight from the incomplete beta function so that tiny
 //! p-values keep their digits. With infinite degrees of freedom they are the normal and chi-squared tails.
 
-use std::f64::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E, TAU};
+use std::f64::consts::{FRAC_1_SQRT_2, TAU};
 
 use libm::lgamma;
+use pulp::{Arch, Simd, WithSimd};
 
-use super::vectors::vectorised;
+use super::lanes::{Lane, MOST_LANES, Vector};
 
 /// So many degrees of freedom stand for infinitely many: no tail that f64 can hold differs.
 const COUNTLESS: f64 = 1e22;
@@ -16,7 +17,7 @@ pub(crate) struct StudentT {
     df: f64,
     /// ln B(df/2, 1/2).
     ln_beta: f64,
-    /// What multiplies the sum in [`expansion`].
+    /// What multiplies the sum in [`Expansion`].
     scale: f64,
 }
 
@@ -37,38 +38,6 @@ const SERIES: [f64; 16] = {
     series
 };
 
-/// (1 + 2x)·√π·exp(x²)·erfc(x) for x up to 30, in powers of (x - 3.75) / (x + 3.75): a Chebyshev fit that is off by 2e-16.
-#[rustfmt::skip]
-pub(crate) const SCALED_ERFC: [f64; 22] = [
-    2.193434028072724, -0.24856998901624563, 0.0063549834842566615, 0.14583172197660674, -0.1928499449708326,
-    0.16360514950278648, -0.10403134040249103, 0.050270827719551575, -0.017275361990851987, 0.003111766827868511,
-    0.0005205913074077964, -0.0005142903908092244, 9.155391228527736e-05, 3.969482217478082e-05,
-    -2.0298819557840556e-05, -1.7693076649244492e-06, 3.1154262643762684e-06, -4.200199116724432e-08,
-    -4.523245161825487e-07, -4.381496259767105e-09, 5.195215757984657e-08, 8.99054895200231e-09,
-];
-
-/// The power series of atanh(z) / z in z², and of exp.
-pub(super) const ATANH: [f64; 11] = {
-    let (mut series, mut n) = ([1.0; 11], 1);
-    while n < 11 {
-        (series[n], n) = (1.0 / (2 * n + 1) as f64, n + 1);
-    }
-    series
-};
-pub(super) const EXP: [f64; 14] = {
-    let (mut series, mut n) = ([1.0; 14], 1);
-    while n < 14 {
-        (series[n], n) = (series[n - 1] / n as f64, n + 1);
-    }
-    series
-};
-
-/// Adding this rounds to a whole number, which it leaves in the lowest bits.
-pub(super) const ROUNDING: f64 = (3_u64 << 51) as f64;
-
-/// ln 2 in two parts, of which the first has exact multiples.
-pub(super) const LN_2_PARTS: [f64; 2] = [0.693_147_180_369_123_8, 1.908_214_929_270_587_7e-10];
-
 /// Tails that are found together: several vectors, so that one's latency hides another's.
 const TOGETHER: usize = 16;
 
@@ -77,7 +46,7 @@ const TOGETHER: usize = 16;
 pub(crate) struct Tails {
     found: Vec<f64>,
     waiting: usize,
-    /// Of those that wait: their places in `found`, and the arguments of [`expansion`].
+    /// Of those that wait: their places in `found`, and the arguments of [`Expansion`].
     places: [usize; TOGETHER],
     arguments: [[f64; TOGETHER]; 3],
 }
@@ -109,95 +78,48 @@ impl Tails {
     }
 
     fn flush(&mut self) {
-        let [odds, df, scale] = self.arguments;
-        let tails = vectorised(
-            #[inline(always)]
-            || expansion(odds, df, scale),
-        );
-        let places = &self.places[..std::mem::take(&mut self.waiting)];
+        let (places, [odds, df, scale]) = (&self.places[..std::mem::take(&mut self.waiting)], &self.arguments);
+        let mut tails = [0.0; TOGETHER];
+        Arch::new().dispatch(Expansion { odds, df, scale, tails: &mut tails });
         places.iter().zip(tails).for_each(|(&place, tail)| self.found[place] = tail);
     }
 }
 
-/// DiDonato and Morris's expansion of Iₓ(df/2, 1/2) in incomplete gamma functions, at x = 1 / (1 + odds).
-/// The continued fraction would need ever more terms as df grows. Each loop over the lanes vectorises.
-#[inline(always)]
-fn expansion<const N: usize>(odds: [f64; N], df: [f64; N], scale: [f64; N]) -> [f64; N] {
-    let [mut s, mut u, mut shrink, mut edge, mut bent] = [ln_1p(odds); 5];
-    for lane in 0..N {
-        let rate = df[lane] / 2.0 - 0.25;
-        // From here on the tail underflows.
-        u[lane] = if rate * s[lane] < 800.0 { rate * s[lane] } else { 800.0 };
-        (s[lane], shrink[lane], edge[lane]) = (s[lane] * s[lane], 1.0 / (rate * rate), u[lane].sqrt());
-        bent[lane] = (edge[lane] - 3.75) / (edge[lane] + 3.75);
-    }
-    // Every term has the factor exp(-u), which comes last.
-    let mut gamma = polynomial(&SCALED_ERFC, bent);
-    for lane in 0..N {
-        gamma[lane] /= 1.0 + 2.0 * edge[lane];
-    }
-    let (mut sum, mut order) = (gamma, 0.5);
-    for coefficient in &SERIES[1..] {
-        for lane in 0..N {
-            gamma[lane] = (order * (order + 1.0) * gamma[lane] + (u[lane] + (order + 1.0)) * edge[lane]) * shrink[lane];
-            sum[lane] += coefficient * gamma[lane];
-            edge[lane] *= s[lane];
-        }
-        order += 2.0;
-    }
-    let decay = exp_of_negative(u);
-    for lane in 0..N {
-        let tail = sum[lane] * scale[lane] * decay[lane];
-        sum[lane] = if tail < 1.0 && u[lane] > 0.0 { tail } else { 1.0 };
-    }
-    sum
+/// DiDonato and Morris's (1992) expansion of Iₓ(df/2, 1/2) in incomplete gamma functions, at x = 1 / (1 + odds).
+/// The continued fraction would need ever more terms as df grows. The slices hold a whole number of vectors.
+struct Expansion<'a> {
+    odds: &'a [f64],
+    df: &'a [f64],
+    scale: &'a [f64],
+    tails: &'a mut [f64],
 }
 
-#[inline(always)]
-fn polynomial<const N: usize>(coefficients: &[f64], x: [f64; N]) -> [f64; N] {
-    let mut sum = [0.0; N];
-    for coefficient in coefficients.iter().rev() {
-        for lane in 0..N {
-            sum[lane] = sum[lane] * x[lane] + coefficient;
+impl WithSimd for Expansion<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let one = Vector::new(simd, simd.splat_f64s(1.0));
+        for (index, out) in S::as_mut_simd_f64s(self.tails).0.iter_mut().enumerate() {
+            let at = index * S::F64_LANES;
+            let (s, rate) = (one.with_lanes(&self.odds[at..]).ln_1p(), one.with_lanes(&self.df[at..]) * 0.5 + -0.25);
+            // From 800 on the tail underflows.
+            let (u, shrink) = ((rate * s).min(one.splat(800.0)), rate.squared().recip());
+            // Every term has the factor exp(-u), which comes last.
+            let mut edge = u.sqrt();
+            let mut gamma = edge.scaled_erfc();
+            let (mut sum, mut order) = (gamma, 0.5);
+            for &coefficient in &SERIES[1..] {
+                gamma = gamma.mul_add(shrink * (order * (order + 1.0)), (u + (order + 1.0)) * edge * shrink);
+                sum = gamma.mul_add(one.splat(coefficient), sum);
+                (edge, order) = (edge * s.squared(), order + 2.0);
+            }
+            // A quarter of u is within the exponential's range.
+            let half_decay = (u * -0.25).exp().squared();
+            let tail = sum * one.with_lanes(&self.scale[at..]) * half_decay * half_decay;
+            *out = Vector::select(tail.below(one) & one.splat(0.0).below(u), tail, one).raw();
         }
     }
-    sum
-}
-
-/// ln(1 + x) for x from 0 to 4.6.
-#[inline(always)]
-fn ln_1p<const N: usize>(x: [f64; N]) -> [f64; N] {
-    let [mut whole, mut z, mut square] = [x; 3];
-    for lane in 0..N {
-        // The power of two that is nearest to 1 + x.
-        let (one, two) = (if x[lane] > 0.414 { 1.0 } else { 0.0 }, if x[lane] > 1.828 { 1.0 } else { 0.0 });
-        let power = 1.0 + one + 2.0 * two;
-        (whole[lane], z[lane]) = (one + two, (x[lane] - (power - 1.0)) / (x[lane] + (power + 1.0)));
-        square[lane] = z[lane] * z[lane];
-    }
-    let mut logarithm = polynomial(&ATANH, square);
-    for lane in 0..N {
-        logarithm[lane] = whole[lane] * LN_2 + 2.0 * z[lane] * logarithm[lane];
-    }
-    logarithm
-}
-
-/// exp(-x) for x from 0 to 800.
-#[inline(always)]
-fn exp_of_negative<const N: usize>(x: [f64; N]) -> [f64; N] {
-    // The power of two is made 2²⁰⁰ too large, so that it is never subnormal.
-    const LIFT: u64 = 200;
-    let [mut power, mut rest] = [x; 2];
-    for lane in 0..N {
-        let rounded = x[lane] * LOG2_E + ROUNDING;
-        rest[lane] = ((rounded - ROUNDING) * LN_2_PARTS[0] - x[lane]) + (rounded - ROUNDING) * LN_2_PARTS[1];
-        power[lane] = f64::from_bits((1023 + LIFT).wrapping_sub(rounded.to_bits()) << 52);
-    }
-    let mut value = polynomial(&EXP, rest);
-    for lane in 0..N {
-        value[lane] = value[lane] * power[lane] * f64::from_bits((1023 - LIFT) << 52);
-    }
-    value
 }
 
 impl StudentT {
@@ -211,7 +133,9 @@ impl StudentT {
     pub fn two_sided(&self, t: f64) -> f64 {
         let odds = t * t / self.df;
         if self.expands(t) {
-            expansion([odds], [self.df], [self.scale])[0]
+            let [odds, df, scale, mut tails] = [odds, self.df, self.scale, 0.0].map(|value| [value; MOST_LANES]);
+            Arch::new().dispatch(Expansion { odds: &odds, df: &df, scale: &scale, tails: &mut tails });
+            tails[0]
         } else if odds.is_infinite() {
             // Only the first term is left, and t² has overflowed.
             (-self.df * (t.abs() / self.df.sqrt()).ln() - self.ln_beta).exp() * 2.0 / self.df
@@ -220,7 +144,7 @@ impl StudentT {
         }
     }
 
-    /// Whether [`expansion`] keeps its digits at `t`.
+    /// Whether [`Expansion`] keeps its digits at `t`.
     #[inline]
     fn expands(&self, t: f64) -> bool {
         self.df >= 16.0 && t * t < 4.5 * self.df

@@ -6,7 +6,6 @@ use std::f64::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
 use pulp::Simd;
 
 use super::{
-    distributions::{ATANH, EXP, LN_2_PARTS, ROUNDING, SCALED_ERFC},
     gamma::BERNOULLI,
     lanes::{Lane, Vector},
 };
@@ -16,6 +15,38 @@ pub(crate) const REACH: f64 = 300.0;
 
 /// From here on Stirling's series have all their digits.
 const LARGE: usize = 12;
+
+/// (1 + 2x)·√π·exp(x²)·erfc(x) for x up to 30, in powers of (x - 3.75) / (x + 3.75): a Chebyshev fit that is off by 2e-16.
+#[rustfmt::skip]
+pub(crate) const SCALED_ERFC: [f64; 22] = [
+    2.193434028072724, -0.24856998901624563, 0.0063549834842566615, 0.14583172197660674, -0.1928499449708326,
+    0.16360514950278648, -0.10403134040249103, 0.050270827719551575, -0.017275361990851987, 0.003111766827868511,
+    0.0005205913074077964, -0.0005142903908092244, 9.155391228527736e-05, 3.969482217478082e-05,
+    -2.0298819557840556e-05, -1.7693076649244492e-06, 3.1154262643762684e-06, -4.200199116724432e-08,
+    -4.523245161825487e-07, -4.381496259767105e-09, 5.195215757984657e-08, 8.99054895200231e-09,
+];
+
+/// The power series of atanh(z) / z in z², and of exp.
+const ATANH: [f64; 11] = {
+    let (mut series, mut n) = ([1.0; 11], 1);
+    while n < 11 {
+        (series[n], n) = (1.0 / (2 * n + 1) as f64, n + 1);
+    }
+    series
+};
+const EXP: [f64; 14] = {
+    let (mut series, mut n) = ([1.0; 14], 1);
+    while n < 14 {
+        (series[n], n) = (series[n - 1] / n as f64, n + 1);
+    }
+    series
+};
+
+/// Adding this rounds to a whole number, which it leaves in the lowest bits.
+const ROUNDING: f64 = (3_u64 << 51) as f64;
+
+/// ln 2 in two parts, of which the first has exact multiples.
+const LN_2_PARTS: [f64; 2] = [0.693_147_180_369_123_8, 1.908_214_929_270_587_7e-10];
 
 impl<S: Simd> Vector<S> {
     /// Each four powers are summed apart, which shortens the wait for the result.
@@ -75,6 +106,19 @@ impl<S: Simd> Vector<S> {
         whole.mul_add(z.splat(LN_2), z + z + tail)
     }
 
+    /// ln(1 + self), with all its digits also near zero.
+    #[inline(always)]
+    pub fn ln_1p(self) -> Self {
+        let [whole, z, tail] = (self + 1.0).ratio_parts(self.splat(1.0), self);
+        whole.mul_add(z.splat(LN_2), z + z + tail)
+    }
+
+    /// √π·exp(x²)·erfc(x), for x from 0 to 30.
+    #[inline(always)]
+    pub fn scaled_erfc(self) -> Self {
+        ((self + -3.75) / (self + 3.75)).polynomial(&SCALED_ERFC) / (self * 2.0 + 1.0)
+    }
+
     /// a·ln(a / b) - (a - b), of which every deviance is made, with `self` as a. It keeps its digits
     /// where the two are close, if their `difference` does. Only a may be zero.
     #[inline(always)]
@@ -88,7 +132,7 @@ impl<S: Simd> Vector<S> {
     #[inline(always)]
     pub fn mills(self) -> Self {
         let x = self * FRAC_1_SQRT_2;
-        let near = ((x + -3.75) / (x + 3.75)).polynomial(&SCALED_ERFC) / (x * 2.0 + 1.0) * FRAC_1_SQRT_2;
+        let near = x.scaled_erfc() * FRAC_1_SQRT_2;
         let is_far = x.splat(30.0).below(x);
         if !is_far.any() {
             return near;

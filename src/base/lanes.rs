@@ -45,6 +45,12 @@ pub(crate) trait Lane:
 
     fn select(mask: Self::Mask, yes: Self, no: Self) -> Self;
 
+    /// The same values, if this type is a single number.
+    #[inline(always)]
+    fn as_scalars(_: &mut [Self]) -> Option<&mut [f64]> {
+        None
+    }
+
     /// This where the mask is true, and zero elsewhere.
     #[inline(always)]
     fn only(self, mask: Self::Mask) -> Self {
@@ -98,6 +104,11 @@ impl Lane for f64 {
     #[inline(always)]
     fn select(mask: bool, yes: Self, no: Self) -> Self {
         if mask { yes } else { no }
+    }
+
+    #[inline(always)]
+    fn as_scalars(values: &mut [Self]) -> Option<&mut [f64]> {
+        Some(values)
     }
 }
 

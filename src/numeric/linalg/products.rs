@@ -78,7 +78,7 @@ pub(crate) fn dot_product_error(rows: usize) -> f64 {
     ROUNDOFF * (12.0 + (rows as f64 / SEGMENT as f64).sqrt())
 }
 
-/// Makes `out` the matrix AᵀB, by column: aᵢ·bⱼ is at `j * a.count + i`.
+/// Makes `out` the matrix AᵀB, by column: aᵢ·bⱼ is at `j * a.count + i`. Any rows of B beyond A's are ignored.
 pub(crate) fn dot_products(a: ColumnView<'_>, b: ColumnView<'_>, out: &mut Vec<f64>) {
     out.clear();
     out.resize(a.count * b.count, 0.0);
@@ -234,8 +234,9 @@ impl DotProducts<'_, '_, '_, '_> {
     }
 }
 
-/// Adds `factor`·X·`coefficients` to `out`, which has a value for each row of X.
+/// Adds `factor`·X·`coefficients` to `out`, on as many rows as that has.
 pub(crate) fn add_combination(out: &mut [f64], factor: f64, columns: ColumnView<'_>, coefficients: &[f64]) {
+    let columns = columns.on_rows(0..out.len());
     Arch::new().dispatch(Combination { out, factor, columns, coefficients });
 }
 

@@ -5,12 +5,15 @@ use std::ops::Range;
 use pulp::{Simd, WithSimd};
 
 use super::{
-    Column, Moments, Tile, Wanted, products,
+    Column, Moments, Tile, Wanted,
     tile::{is_sound, median},
 };
 use crate::numeric::{
     batch::{Part, Reader, prefetch},
-    linalg::tolerances::summation_error,
+    linalg::{
+        products::{DotProducts, Entries},
+        tolerances::summation_error,
+    },
 };
 
 /// Rows whose shifted values stay in registers while every term multiplies them.
@@ -111,7 +114,9 @@ impl WithSimd for Across<'_, '_> {
         };
         out.begin(terms, tile.counts, tile.columns.iter().copied().chain((0..targets.count).map(column)));
         let sound = out.columns[terms..].iter().all(|column| is_sound(column.shift, column.square));
-        products::multiply(simd, tile, terms, Wanted::All, &mut out.cross, &reader.ahead, 0);
+        let (design, entries, ahead) = (tile.view::<S>(0..terms), Entries::AboveDiagonal, &reader.ahead);
+        DotProducts { a: design, b: design, entries, out: &mut out.cross, accumulates: false, ahead, pace: 0 }
+            .with_simd(simd);
         for target in 0..targets.count {
             let products = &mut out.cross[(terms + target) * terms..][..terms];
             products.iter_mut().enumerate().for_each(|(term, product)| *product = sum(target, 3 + term));

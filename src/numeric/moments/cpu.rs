@@ -8,11 +8,17 @@ use super::{
     Moments, Pairwise, Tile, Wanted,
     across::{Across, Targets},
     narrow::{self, Narrow},
-    products,
 };
 use crate::{
-    base::{lanes::MOST_LANES, parallel::join, vectors::Vectors},
-    numeric::batch::{Block, Part, Reader, segments},
+    base::{
+        lanes::MOST_LANES,
+        parallel::reduce_in_order,
+        vectors::{Vectors, vectorised},
+    },
+    numeric::{
+        batch::{Block, Part, Reader, segments},
+        linalg::products::{DotProducts, Entries, block_side},
+    },
 };
 
 /// Rows in a tile. Longer tiles spend less on horizontal sums; shorter ones keep more digits and
@@ -102,21 +108,22 @@ impl Gram {
     /// Like [`Self::of`], on some rows of the group.
     pub fn over(&mut self, rows: Range<usize>, reader: &mut Reader<'_>, part: Part<'_>, wanted: Wanted) -> &Moments {
         let width = reader.batch.terms.width() + part.targets.len();
-        if rows.len() * width > SPLIT_VALUES && rows.len() > 4 * TILE_ROWS {
-            if self.stops && reader.batch.progress.proceed().is_err() {
-                return self.over(rows.start..rows.start, reader, part, wanted);
-            }
-            let middle = rows.start + (rows.len() / 2).next_multiple_of(TILE_ROWS);
+        let max_rows = (SPLIT_VALUES / width.max(1)).max(4 * TILE_ROWS);
+        if rows.len() > max_rows {
             let (batch, targets, vectors, stops) = (reader.batch, reader.targets(), self.vectors, self.stops);
-            let half = |rows| {
+            let sum = |rows: Range<usize>| {
+                let rows = if stops && batch.progress.proceed().is_err() { rows.start..rows.start } else { rows };
                 let mut reader = Reader::new(batch, targets.clone());
-                Self { vectors, stops, ..Self::default() }.over(rows, &mut reader, part, wanted).clone()
+                Self { vectors, ..Self::default() }.over(rows, &mut reader, part, wanted).clone()
             };
-            let (first, second) = join(|| half(rows.start..middle), || half(middle..rows.end));
-            for moments in [first, second] {
-                *self.sum.next() = moments;
-                self.sum.push();
-            }
+            *self.sum.next() = reduce_in_order(rows, max_rows, TILE_ROWS, &sum, &|mut first, second| {
+                vectorised(
+                    #[inline(always)]
+                    || first.merge(&second),
+                );
+                first
+            });
+            self.sum.push();
         } else {
             let tile_rows = if width > WIDE_COLUMNS && rows.len() > TILE_ROWS { TILE_ROWS / 2 } else { TILE_ROWS };
             for rows in segments(rows, tile_rows) {
@@ -157,20 +164,30 @@ impl WithSimd for OneTile<'_, '_> {
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
         let terms = self.reader.batch.terms.width();
-        // The squares fetch what they can of the next tile, up to a column each, and staging the rest.
+        // The blocks of products prefetch what they can of the next tile, up to a column each, and staging the rest.
         let (rows, width) = (self.rows.len(), terms + self.part.targets.len());
-        let squares = products::squares::<S>(terms, width, self.wanted);
+        let first = self.wanted.first_column(terms);
+        let blocks = (terms * (2 * width - first - terms) / (2 * block_side::<S>().pow(2))).max(1);
         let (early, late) = if rows <= SHORT_ROWS {
             self.reader.ahead.fetch(rows * width + 8);
             (0, 0)
-        } else if squares >= width {
-            (0, (rows * width).div_ceil(squares) + 8)
+        } else if blocks >= width {
+            (0, (rows * width).div_ceil(blocks) + 8)
         } else {
-            ((rows * (width - squares)).div_ceil(width) + 8, rows)
+            ((rows * (width - blocks)).div_ceil(width) + 8, rows)
         };
         self.tile.stage(simd, self.reader, self.part, self.rows, early);
         self.out.begin(terms, self.tile.counts, self.tile.columns.iter().copied());
-        products::multiply(simd, self.tile, terms, self.wanted, &mut self.out.cross, &self.reader.ahead, late);
+        let products = DotProducts {
+            a: self.tile.view::<S>(0..terms),
+            b: self.tile.view::<S>(first..width),
+            entries: if self.wanted == Wanted::All { Entries::AboveDiagonal } else { Entries::All },
+            out: &mut self.out.cross[first * terms..],
+            accumulates: false,
+            ahead: &self.reader.ahead,
+            pace: late,
+        };
+        products.with_simd(simd);
         self.out.centre(self.wanted);
     }
 }

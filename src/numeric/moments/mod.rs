@@ -3,12 +3,10 @@
 mod across;
 mod cpu;
 mod narrow;
-mod products;
 mod tile;
 mod update;
 
 pub(crate) use cpu::Gram;
-pub(crate) use products::Wanted;
 pub(crate) use tile::{Tile, median};
 pub(crate) use update::Row;
 
@@ -18,6 +16,26 @@ use crate::base::{
 };
 
 pub(crate) use crate::numeric::linalg::tolerances::{ROUNDOFF, TINY};
+
+/// Which cross products to form.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Wanted {
+    /// XᵀX and XᵀY.
+    All,
+    /// Only XᵀY, for a design that is already factorised.
+    Targets,
+}
+
+impl Wanted {
+    /// The first column whose products with the terms are needed.
+    #[inline]
+    pub fn first_column(self, terms: usize) -> usize {
+        match self {
+            Self::All => 0,
+            Self::Targets => terms,
+        }
+    }
+}
 
 /// The weighted means and centred cross products of some rows, with an estimate of their error.
 ///

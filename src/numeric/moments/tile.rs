@@ -8,7 +8,10 @@ use pulp::Simd;
 use super::{Column, Counts};
 use crate::numeric::{
     batch::{Part, Reader},
-    linalg::tolerances::{TINY, summation_error},
+    linalg::{
+        products::ColumnView,
+        tolerances::{TINY, summation_error},
+    },
 };
 
 /// One cache line, and the widest SIMD vector.
@@ -46,6 +49,14 @@ impl Tile {
             bytemuck::cast_slice(&self.lines[first * self.stride..][..count * self.stride]),
             self.stride * (LINE / S::F64_LANES),
         )
+    }
+
+    /// Some staged columns, padded to whole vectors.
+    #[inline(always)]
+    pub fn view<S: Simd>(&self, columns: Range<usize>) -> ColumnView<'_> {
+        let values = bytemuck::cast_slice(&self.lines[columns.start * self.stride..]);
+        ColumnView::contiguous(values, self.stride * LINE, columns.len())
+            .on_rows(0..self.rows.next_multiple_of(S::F64_LANES))
     }
 
     /// Each row's √weight, zero where it is left out and in the padding; `None` where all are 1.

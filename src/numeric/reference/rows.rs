@@ -5,7 +5,7 @@ use std::{borrow::Cow, ops::Range};
 use libm::{frexp, ldexp};
 
 use crate::{
-    base::{error::Result, parallel::join},
+    base::{error::Result, parallel::reduce_in_order},
     numeric::{
         batch::{Batch, Part, Reader, TEXT_EPSILON, segments},
         linalg::double_double::Double,
@@ -233,23 +233,12 @@ impl<'a> Rows<'a> {
     /// Maps the chunks and combines the results in a fixed tree, so that neither the length of a
     /// group nor the number of threads costs digits. Fails if the batch is cancelled.
     pub fn reduce<T: Send>(&self, map: impl Fn(&Band) -> T + Sync, combine: impl Fn(T, T) -> T + Sync) -> Result<T> {
-        self.tree(0..self.ranges.len(), &map, &combine)
-    }
-
-    fn tree<T: Send>(
-        &self,
-        chunks: Range<usize>,
-        map: &(dyn Fn(&Band) -> T + Sync),
-        combine: &(dyn Fn(T, T) -> T + Sync),
-    ) -> Result<T> {
-        self.batch.progress.proceed()?;
-        let value = if chunks.len() == 1 {
-            map(&self.chunk(chunks.start))
-        } else {
-            let (middle, half) = (chunks.start.midpoint(chunks.end), |chunks| self.tree(chunks, map, combine));
-            let (first, second) = join(|| half(chunks.start..middle), || half(middle..chunks.end));
-            combine(first?, second?)
-        };
-        self.batch.progress.proceed().map(|()| value)
+        let progress = &self.batch.progress;
+        let map = |chunks: Range<usize>| progress.proceed().map(|()| map(&self.chunk(chunks.start)));
+        let value = reduce_in_order(0..self.ranges.len(), 1, 1, &map, &|first, second| {
+            progress.proceed()?;
+            Ok(combine(first?, second?))
+        });
+        progress.proceed().and(value)
     }
 }

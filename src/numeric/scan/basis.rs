@@ -1,7 +1,7 @@
 //! An orthonormal basis Q of a group's covariates, and the same without a few rows.
 
 use super::{
-    panel::{Panel, product_error, products},
+    panel::Panel,
     rows::{Rows, Staged},
 };
 use crate::{
@@ -11,7 +11,12 @@ use crate::{
     },
     numeric::{
         batch::TEXT_EPSILON,
-        linalg::tolerances::{ROUNDOFF, is_surely_full_rank, surely_negligible_length},
+        linalg::{
+            cholesky,
+            products::{ColumnView, add_combination, dot_product_error, dot_products},
+            qr::orthogonalise,
+            tolerances::{ROUNDOFF, is_surely_full_rank, surely_negligible_length},
+        },
     },
 };
 
@@ -30,23 +35,24 @@ pub(super) struct Basis {
 }
 
 impl Basis {
-    /// Gram and Schmidt's method, twice over, on staged `columns`. `None` if the rank is in doubt, or after cancelling.
+    /// The QR factorisation of staged `columns`. `None` if the rank is in doubt, or after cancelling.
     pub fn new(mut axes: Panel, columns: &[Staged], progress: &Progress) -> Option<Self> {
         // The columns that are kept, and for each a column of R⁻¹.
-        let (mut kept, mut inverse, mut shares) = (Vec::<Staged>::new(), Vec::<Vec<f64>>::new(), Vec::new());
+        let (mut kept, mut inverse) = (Vec::<Staged>::new(), Vec::<Vec<f64>>::new());
         let height = axes.height();
         for (index, column) in columns.iter().enumerate() {
             progress.proceed().ok()?;
             let rank = kept.len();
             axes.values_mut().copy_within(index * height..(index + 1) * height, rank * height);
             let (earlier, own) = axes.values_mut().split_at_mut(rank * height);
-            let (own, axis) = (&mut own[..height], |axis: usize| &earlier[axis * height..][..height]);
-            let (mut explanation, mut square) = (vec![0.0; rank], column.square);
-            for _ in 0..2 * usize::from(rank > 0) {
-                products((1, &|_| own), (rank, &axis), &mut shares);
-                square = subtract(own, &shares, &axis, &[]);
-                shares.iter().zip(&inverse).for_each(|(&share, column)| add_multiple(&mut explanation, share, column));
-            }
+            let own = &mut own[..height];
+            let coordinates = orthogonalise(own, ColumnView::contiguous(earlier, height, rank));
+            // The coefficients of the earlier covariates in this one: R⁻¹ times its coordinates.
+            let (mut explanation, square) = (vec![0.0; rank], sum_of_squares(own));
+            coordinates
+                .iter()
+                .zip(&inverse)
+                .for_each(|(&factor, column)| add_multiple(&mut explanation, factor, column));
             let moved = explanation.iter().zip(&kept).map(|(share, earlier)| share.abs() * earlier.rounding);
             // Half the limit on collinearity, so that the reference would surely agree.
             if square.sqrt() <= surely_negligible_length(column.rounding + moved.sum::<f64>()) {
@@ -64,7 +70,7 @@ impl Basis {
             magnified += 2.0 * column.rounding * variance.sqrt();
             inflation += column.square * variance;
         }
-        let blur = product_error(height) + 2.0 * ROUNDOFF * inflation.sqrt();
+        let blur = dot_product_error(height) + 2.0 * ROUNDOFF * inflation.sqrt();
         let (rank, is_collinear) = (kept.len(), kept.len() < columns.len());
         (is_surely_full_rank(magnified)).then_some(Self { axes, rank, is_collinear, blur, magnified })
     }
@@ -80,32 +86,37 @@ impl Basis {
         self.axes.column(axis)
     }
 
+    pub fn axes(&self) -> ColumnView<'_> {
+        self.axes.view(0, self.rank)
+    }
+
     /// Leaves what the covariates do not explain of a staged column, on the rows outside `gaps`.
     /// Returns the sum of its squares.
     pub fn residualise(&self, values: &mut [f64], gaps: &Gaps, shares: &mut Vec<f64>) -> f64 {
-        products((1, &|_| values), (self.rank, &|axis| self.axis(axis)), shares);
+        dot_products(self.axes(), ColumnView::single(values), shares);
         gaps.whiten(shares);
         gaps.unwhiten(shares);
-        subtract(values, shares, &|axis| self.axis(axis), &gaps.rows)
+        subtract(values, shares, &|axis| self.axis(axis), &gaps.rows);
+        sum_of_squares(values)
     }
 }
 
-/// Takes multiples of some axes from `values`, clears its `gaps`, and returns the sum of its squares.
-pub(super) fn subtract<'a>(values: &mut [f64], shares: &[f64], axis: &dyn Fn(usize) -> &'a [f64], gaps: &[u32]) -> f64 {
+/// Takes multiples of some axes from `values`, and clears its `gaps`.
+pub(super) fn subtract<'a>(
+    values: &mut [f64],
+    coordinates: &[f64],
+    axis: &'a (dyn Fn(usize) -> &'a [f64] + Sync),
+    gaps: &[u32],
+) {
+    add_combination(values, -1.0, ColumnView::from_fn(coordinates.len(), axis), coordinates);
+    gaps.iter().for_each(|&row| values[row as usize] = 0.0);
+}
+
+/// In short running sums, so that a long column keeps its digits.
+pub(super) fn sum_of_squares(values: &[f64]) -> f64 {
     vectorised(
         #[inline(always)]
-        || {
-            let (threes, rest) = shares.as_chunks::<3>();
-            for (first, [a, b, c]) in (0..).step_by(3).zip(threes) {
-                let axes = axis(first).iter().zip(axis(first + 1)).zip(axis(first + 2));
-                values.iter_mut().zip(axes).for_each(|(value, ((x, y), z))| *value -= (a * x + b * y) + c * z);
-            }
-            for (index, share) in (3 * threes.len()..).zip(rest) {
-                add_multiple(values, -share, axis(index));
-            }
-            gaps.iter().for_each(|&row| values[row as usize] = 0.0);
-            values.chunks(4096).map(|values| dot(values, values)).sum()
-        },
+        || values.chunks(4096).map(|values| dot(values, values)).sum(),
     )
 }
 
@@ -115,8 +126,9 @@ pub(super) struct Gaps {
     pub rows: Vec<u32>,
     /// Qₛ.
     axes: Panel,
-    /// L by rows, with the reciprocals on its diagonal. Empty without gaps.
+    /// L and L⁻ᵀ, by column. Both are empty without gaps.
     lower: Vec<f64>,
+    inverse_root: Vec<f64>,
     /// At least the largest eigenvalue of QₛᵀQₛ.
     pub leverage: f64,
 }
@@ -133,20 +145,20 @@ impl Gaps {
     }
 
     fn factorise(&mut self, basis: &Basis, rank: usize) {
-        let Self { rows, axes, lower, leverage } = self;
+        let Self { rows, axes, lower, inverse_root, leverage } = self;
         axes.reset(rows.len(), rank);
         (0..rank).for_each(|axis| gather(basis.axis(axis), rows, axes.column_mut(axis)));
-        products((rank, &|axis| axes.column(axis)), (rank, &|axis| axes.column(axis)), lower);
+        dot_products(axes.view(0, rank), axes.view(0, rank), lower);
         // Frobenius's bound is the closer for a few rows, and Gershgorin's for many.
         let sums = lower.chunks(rank.max(1)).map(|row| row.iter().map(|entry| entry.abs()).sum());
         *leverage = dot(lower, lower).sqrt().min(sums.fold(0.0, f64::max));
-        for i in 0..rank {
-            for j in 0..=i {
-                let known = dot(&lower[i * rank..][..j], &lower[j * rank..][..j]);
-                let rest = f64::from(i == j) - lower[i * rank + j] - known;
-                lower[i * rank + j] = if i == j { 1.0 / rest.sqrt() } else { rest * lower[j * rank + j] };
-            }
-        }
+        lower.iter_mut().for_each(|entry| *entry = -*entry);
+        lower.iter_mut().step_by(rank + 1).for_each(|diagonal| *diagonal += 1.0);
+        inverse_root.resize(rank * rank, 0.0);
+        vectorised(
+            #[inline(always)]
+            || cholesky::factorise(lower, inverse_root, rank, |_| 1.0),
+        );
     }
 
     /// Replaces a column's products with Q by its coordinates in the basis of the other rows. `own` are
@@ -162,17 +174,15 @@ impl Gaps {
     /// Multiplies by L⁻¹.
     #[inline(always)]
     pub fn whiten(&self, shares: &mut [f64]) {
-        for (i, row) in self.lower.chunks_exact(shares.len().max(1)).enumerate() {
-            shares[i] = (shares[i] - dot(&row[..i], shares)) * row[i];
+        if !self.lower.is_empty() {
+            cholesky::whiten(&self.inverse_root, shares);
         }
     }
 
     /// Multiplies by L⁻ᵀ.
     pub fn unwhiten(&self, shares: &mut [f64]) {
-        for (i, row) in self.lower.chunks_exact(shares.len().max(1)).enumerate().rev() {
-            shares[i] *= row[i];
-            let share = shares[i];
-            add_multiple(&mut shares[..i], -share, row);
+        if !self.lower.is_empty() {
+            cholesky::unwhiten(&self.inverse_root, shares);
         }
     }
 }

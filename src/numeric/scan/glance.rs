@@ -7,13 +7,16 @@
 use super::{
     basis::Basis,
     candidates::Candidates,
-    panel::{LINE, Panel, products},
+    panel::{LINE, Panel},
     rows::Staged,
     shared::Shared,
 };
-use crate::base::{
-    progress::Progress,
-    vectors::{dot, vectorised},
+use crate::{
+    base::{
+        progress::Progress,
+        vectors::{dot, vectorised},
+    },
+    numeric::linalg::products::{ColumnView, dot_products},
 };
 
 /// Taken off both bounds, relative to the candidate's length. It is far above their rounding.
@@ -58,8 +61,9 @@ impl Glance {
         let whole: Vec<usize> = open.extract_if(.., |&mut at| staged.gaps(at).is_empty()).collect();
         let ([with_targets, shares], rank, targets) = (scratch, self.basis.rank, self.needs.len());
         let column = |at: usize| staged.panel.column(whole[at]);
-        products((whole.len(), &column), (targets, &|at| shared.residuals.column(at)), with_targets);
-        products((whole.len(), &|at| &column(at)[..self.rows]), (rank, &|axis| self.basis.axis(axis)), shares);
+        let columns = ColumnView::from_fn(whole.len(), &column);
+        dot_products(shared.residuals.view(0, targets), columns, with_targets);
+        dot_products(self.basis.axes(), columns, shares);
         for (at, &place) in whole.iter().enumerate() {
             let (head, shares, own) = (&column(at)[..self.rows], &shares[at * rank..][..rank], staged.staged[place]);
             let left = vectorised(

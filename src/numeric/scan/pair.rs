@@ -12,7 +12,10 @@ use crate::{
     base::vectors::dot,
     numeric::{
         fits::Status,
-        linalg::tolerances::{TOLERANCE, VARIANCE_TOLERANCE, is_surely_full_rank, negligible_length},
+        linalg::{
+            cholesky,
+            tolerances::{TOLERANCE, VARIANCE_TOLERANCE, is_surely_full_rank, negligible_length},
+        },
     },
 };
 
@@ -72,7 +75,8 @@ pub(super) struct Pairs {
     lacking: Panel,
     /// By column, the candidate's a, and then the target's b.
     pub shares: Vec<f64>,
-    /// By rows, the lower triangle that turns the candidate's residuals into an orthonormal basis.
+    /// The Cholesky factor L of the Gram matrix of the candidate's residuals, and L⁻ᵀ, both by column.
+    lower: Vec<f64>,
     pub whitener: Vec<f64>,
     /// Each term's classical error over sigma.
     pub spreads: Vec<f64>,
@@ -134,9 +138,7 @@ impl Pairs {
                 *product -= dot(self.lacking.column(j), own) + dot(&earlier[j * rank..], shares);
             }
         }
-        for j in (0..width).rev() {
-            self.projection[j] = (0..=j).map(|i| self.whitener[j * width + i] * self.projection[i]).sum();
-        }
+        cholesky::whiten(&self.whitener, &mut self.projection);
         let explained: f64 = self.projection.iter().map(|value| value * value).sum();
         rss -= explained;
 
@@ -168,37 +170,29 @@ impl Pairs {
         (self.blur, self.magnified) = (basis.blur * inflation, basis.magnified * inflation.sqrt());
         self.factors += 1;
         self.lacking.reset(self.gaps.rows.len(), width + 1);
-        let sizes = [width * rank + rank, width * width, width, width, width, width];
-        let Self { shares, whitener, spreads, projection, estimates, std_errors, lacking, gaps, .. } = self;
+        let sizes = [width * rank + rank, width * width, width * width, width, width, width, width];
+        let Self { shares, lower, whitener, spreads, projection, estimates, std_errors, lacking, gaps, .. } = self;
         for (vector, size) in
-            [&mut *shares, whitener, spreads, projection, estimates, std_errors].into_iter().zip(sizes)
+            [&mut *shares, lower, whitener, spreads, projection, estimates, std_errors].into_iter().zip(sizes)
         {
             vector.clear();
             vector.resize(size, 0.0);
         }
-        // Gram and Schmidt's method on the products, with `projection` as a row of the Cholesky factor.
         for j in 0..width {
             gather(x.panel.column(x.first + j), &gaps.rows, lacking.column_mut(j));
             shares[j * rank..][..rank].copy_from_slice(&x.products(j)[..rank]);
             gaps.take_out(lacking.column(j), &mut shares[j * rank..][..rank]);
-            let reduced = |i: usize| {
-                let whole = if i == j { x.staged[j].square } else { x.cross[j * width + i] };
-                whole
-                    - dot(lacking.column(i), lacking.column(j))
-                    - dot(&shares[i * rank..][..rank], &shares[j * rank..])
-            };
-            (0..j).for_each(|i| estimates[i] = reduced(i));
-            (0..j).for_each(|i| projection[i] = dot(&whitener[i * width..][..=i], estimates));
-            let scale = 1.0 / (reduced(j) - dot(&projection[..j], projection)).sqrt();
             for i in 0..=j {
-                let earlier: f64 = (i..j).map(|l| projection[l] * whitener[l * width + i]).sum();
-                whitener[j * width + i] = (f64::from(i == j) - earlier) * scale;
-                spreads[i] += whitener[j * width + i].powi(2);
+                let whole = if i == j { x.staged[j].square } else { x.cross[j * width + i] };
+                lower[i * width + j] = whole
+                    - dot(lacking.column(i), lacking.column(j))
+                    - dot(&shares[i * rank..][..rank], &shares[j * rank..]);
             }
         }
+        cholesky::factorise(lower, whitener, width, |_| 1.0);
         (self.amplified, self.rounding) = (0.0, 0.0);
-        for (spread, column) in self.spreads.iter_mut().zip(x.staged) {
-            *spread = spread.sqrt();
+        for (i, (spread, column)) in self.spreads.iter_mut().zip(x.staged).enumerate() {
+            *spread = (i..width).map(|j| self.whitener[j * width + i].powi(2)).sum::<f64>().sqrt();
             self.amplified += column.length * *spread;
             self.rounding += (2.0 * column.rounding + self.magnified * column.length) * *spread;
         }

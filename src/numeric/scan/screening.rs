@@ -2,15 +2,17 @@
 
 use super::{
     Request,
-    basis::{Gaps, subtract},
+    basis::{Gaps, sum_of_squares},
     candidates::Candidates,
-    panel::products,
     rows::Staged,
     shared::{Shared, TASK_VALUES},
 };
 use crate::{
     base::{error::Result, parallel::spread, progress::Progress},
-    numeric::device::screen::{PANEL, Pack, Profile, QUAD, Screen, Strip, excess},
+    numeric::{
+        device::screen::{PANEL, Pack, Profile, QUAD, Screen, Strip, excess},
+        linalg::products::{ColumnView, add_combination, dot_products},
+    },
 };
 
 /// A column whose residuals are less sure than this passes with every partner. So each pair that is ruled out
@@ -92,12 +94,13 @@ impl Shared {
         let (mut profiles, is_usable) = (Vec::new(), gaps.set(&self.basis, staged.gaps(0)));
         for j in 0..width * usize::from(is_usable) {
             let (earlier, own) = staged.panel.values_mut().split_at_mut(j * height);
-            let (own, axis) = (&mut own[..height], |i: usize| &earlier[i * height..][..height]);
+            let (own, earlier) = (&mut own[..height], ColumnView::contiguous(earlier, height, j));
             let mut square = self.basis.residualise(own, gaps, &mut shares);
             if j > 0 {
-                products((1, &|_| own), (j, &axis), &mut shares);
+                dot_products(earlier, ColumnView::single(own), &mut shares);
                 shares.iter_mut().zip(&staged.staged).for_each(|(share, earlier)| *share /= earlier.square);
-                square = subtract(own, &shares, &axis, &[]);
+                add_combination(own, -1.0, earlier, &shares);
+                square = sum_of_squares(own);
             }
             staged.staged[j].square = square;
             profiles.extend(self.profile(own, staged.staged[j], gaps.rows.len(), gaps.leverage));

@@ -7,13 +7,17 @@ use super::{
     candidates::Candidates,
     glance::Glance,
     pair::{Candidate, Pairs, Solved},
-    panel::products,
     robust::Robust,
     shared::Shared,
 };
 use crate::{
     base::{error::Result, vectors::vectorised},
-    numeric::{batch::Part, fits::Estimate, inference::robust::Scheme},
+    numeric::{
+        batch::Part,
+        fits::Estimate,
+        inference::robust::Scheme,
+        linalg::products::{ColumnView, dot_products},
+    },
 };
 
 /// Takes a candidate and those of the targets whose pairs with it need the plain fit.
@@ -57,7 +61,7 @@ impl Work<'_, '_> {
         let is_void = staged.staged.iter().all(|column| column.length == 0.0) && width == 1;
         let stride = if is_void { 0 } else { basis.rank + places.len() };
         let left = |at: usize| staged.panel.column(open[at / width] * width + at % width);
-        products((open.len() * width, &left), (stride, &right), all);
+        dot_products(ColumnView::from_fn(stride, &right), ColumnView::from_fn(open.len() * width, &left), all);
 
         for (at, number) in block.enumerate() {
             let listed = self.found.tests.len();
@@ -87,8 +91,7 @@ impl Work<'_, '_> {
         let Scratch { products: [all, cross], doubtful, pairs, robust } = &mut self.scratch;
         let (Shared { rows, basis, .. }, width, found) = (shared, shared.multipliers.len(), &mut *self.found);
         let (panel, first, gaps) = (&self.staged.panel, at * width, self.staged.gaps(at));
-        let own = |j: usize| panel.column(first + j);
-        products((if width > 1 { width } else { 0 }, &own), (width, &own), cross);
+        dot_products(panel.view(first, width), panel.view(first, if width > 1 { width } else { 0 }), cross);
         let staged = &self.staged.staged[first..][..width];
         let x = Candidate { number, panel, first, staged, gaps, products: &all[own_products], cross };
         let (group, candidate) = (problem.group as u32, number as u32);

@@ -10,7 +10,7 @@ use crate::{
     numeric::{
         batch::TEXT_EPSILON,
         linalg::{
-            cholesky::{add_multiple, decompose},
+            cholesky,
             tolerances::{HUGE, MAX_CORRECTABLE_ERROR, RANK_MARGIN, ROUNDOFF, TOLERANCE, surely_negligible_length},
         },
         moments::{Column, Moments, Summed},
@@ -132,7 +132,7 @@ where
             }
         }
         // Cholesky's rounding does not depend on the columns' units, so they need no scaling.
-        decompose(factor.lower.as_mut_slice(), factor.inverse.as_mut_slice(), kept.as_slice());
+        cholesky::factorise(factor.lower.as_mut_slice(), factor.inverse.as_mut_slice(), terms, |j| kept[j]);
         factor.measure();
 
         // A term is collinear only if the columns' rounding, magnified by the inverse, reaches
@@ -194,26 +194,18 @@ where
         self.doubt.at_most(self.doubt.splat(TOLERANCE))
     }
 
-    /// Replaces `right` with L⁻¹·`right`. Substitution is backward stable where a product with
-    /// the inverse is not.
+    /// Replaces `right` with L⁻¹·`right`.
     #[inline(always)]
     pub fn substitute(&self, right: &mut OVector<V, D>) {
-        let (terms, right) = (right.len(), right.as_mut_slice());
-        for j in 0..terms {
-            let value = right[j] * self.inverse[(j, j)];
-            right[j] = value;
-            add_multiple(&mut right[j + 1..], value * -1.0, &self.lower.as_slice()[j * terms + j + 1..]);
-        }
+        cholesky::substitute(self.lower.as_slice(), self.inverse.as_slice(), right.as_mut_slice());
     }
 
     /// U·`right`.
     #[inline(always)]
     pub fn unwhiten(&self, right: &OVector<V, D>) -> OVector<V, D> {
-        let (terms, mut out) = (right.len(), filled(right.shape_generic().0, U1, self.weight.splat(0.0)));
-        for j in 0..terms {
-            add_multiple(&mut out.as_mut_slice()[..=j], right[j], &self.inverse.as_slice()[j * terms..]);
-        }
-        out
+        let mut product = right.clone();
+        cholesky::unwhiten(self.inverse.as_slice(), product.as_mut_slice());
+        product
     }
 }
 

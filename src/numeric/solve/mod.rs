@@ -25,10 +25,11 @@ use crate::{
     },
 };
 
-pub(crate) use crate::numeric::linalg::{
-    cholesky::decompose,
-    tolerances::{TOLERANCE, VARIANCE_TOLERANCE},
-};
+pub(crate) use crate::numeric::linalg::tolerances::{TOLERANCE, VARIANCE_TOLERANCE};
+
+pub(crate) fn decompose(lower: &mut [f64], inverse_root: &mut [f64], kept: &[f64]) {
+    crate::numeric::linalg::cholesky::factorise(lower, inverse_root, kept.len(), |j| kept[j]);
+}
 
 /// Answers the parts of one batch from their moments.
 pub(crate) struct Ladder<'a> {

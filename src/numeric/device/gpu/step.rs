@@ -6,7 +6,7 @@ use bytemuck::cast_slice;
 
 use super::{Gpu, ring::Port};
 use crate::{
-    base::{distributions::SCALED_ERFC, error::Result, parallel::spread, progress::Progress},
+    base::{elementary::SCALED_ERFC, error::Result, parallel::spread, progress::Progress},
     numeric::{
         batch::segments,
         estimators::family::{Curve, EXTRAS, Quad, Rough, Stepper},

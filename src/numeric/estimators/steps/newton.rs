@@ -5,9 +5,9 @@ use pulp::Simd;
 use crate::{
     base::{
         lanes::{Lane, Vector},
-        vectors::vectorised,
+        vectors::compiled_for,
     },
-    numeric::linalg::cholesky::decompose,
+    numeric::linalg::cholesky,
 };
 
 /// From this width on, one fit's factor is made faster with vectors along its columns.
@@ -39,8 +39,7 @@ impl<S: Simd> Newton<S> {
                 (self.lower[at], self.root[at]) = (kept[0].splat(lower), kept[0].splat(root));
             }
         } else {
-            self.root.fill(kept[0].splat(0.0));
-            decompose(&mut self.lower, &mut self.root, kept);
+            cholesky::factorise(&mut self.lower, &mut self.root, self.width, |j| kept[j]);
         }
     }
 
@@ -59,35 +58,28 @@ impl<S: Simd> Newton<S> {
     /// Writes the solution for `right`, and returns its product with that.
     #[inline(always)]
     pub fn solve(&self, right: &[Vector<S>], out: &mut [Vector<S>]) -> Vector<S> {
-        let zero = right[0].splat(0.0);
-        let mut gain = zero;
-        out.fill(zero);
-        for (index, column) in self.root.chunks_exact(self.width).enumerate() {
-            let (column, mut share) = (&column[..=index], zero);
-            for (entry, &right) in column.iter().zip(right) {
-                share = entry.mul_add(right, share);
-            }
-            for (out, entry) in out.iter_mut().zip(column) {
-                *out = entry.mul_add(share, *out);
-            }
-            gain = share.mul_add(share, gain);
+        out.fill(right[0].splat(0.0));
+        let out = &mut out[..self.width];
+        out.copy_from_slice(&right[..self.width]);
+        cholesky::whiten(&self.root, out);
+        let mut decrement = right[0].splat(0.0);
+        for &coordinate in &*out {
+            decrement = coordinate.mul_add(coordinate, decrement);
         }
-        gain
+        cholesky::unwhiten(&self.root, out);
+        decrement
     }
 }
 
+/// L and U of the first lane's matrix.
 #[inline(never)]
-fn factor_one<S: Simd>(lower: &[Vector<S>], kept: &[Vector<S>]) -> [Vec<f64>; 2] {
-    let [mut lower, kept] = [lower, kept].map(|vectors| Vec::from_iter(vectors.iter().map(|vector| vector.get(0))));
-    let mut root = vec![0.0; lower.len()];
-    decompose_wide(&mut lower, &mut root, &kept);
-    [lower, root]
-}
-
-#[inline(never)]
-fn decompose_wide(lower: &mut [f64], root: &mut [f64], kept: &[f64]) {
-    vectorised(
+fn factor_one<S: Simd>(gram: &[Vector<S>], kept: &[Vector<S>]) -> [Vec<f64>; 2] {
+    let mut lower = Vec::from_iter(gram.iter().map(|vector| vector.get(0)));
+    let mut inverse_root = vec![0.0; lower.len()];
+    compiled_for(
+        gram[0].simd(),
         #[inline(always)]
-        || decompose(lower, root, kept),
+        || cholesky::factorise(&mut lower, &mut inverse_root, kept.len(), |j| kept[j].get(0)),
     );
+    [lower, inverse_root]
 }

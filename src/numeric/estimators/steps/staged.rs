@@ -235,15 +235,12 @@ impl<'a, S: Simd> Staged<'a, S> {
         add: &(impl Fn(&mut T, &mut Tile<S>, &mut Scratch<S>, Next<'_, '_>) + Sync),
         join: &(impl Fn(T, T) -> T + Sync),
     ) -> T {
-        if rows.len() <= SHARE * TILE * S::F64_LANES {
+        let sum = |rows| {
             let mut total = empty.clone();
             self.stream(place, rows, |tile, scratch, next| add(&mut total, tile, scratch, next));
-            return total;
-        }
-        let middle = rows.start + (rows.len() / 2).next_multiple_of(TILE * S::F64_LANES);
-        let half = |rows| self.share(place, rows, empty, add, join);
-        let (first, second) = parallel::join(|| half(rows.start..middle), || half(middle..rows.end));
-        join(first, second)
+            total
+        };
+        parallel::reduce_in_order(rows, SHARE * TILE * S::F64_LANES, TILE * S::F64_LANES, &sum, join)
     }
 
     /// Reads some rows a tile at a time, until the batch is cancelled.

@@ -14,6 +14,7 @@ use crate::{
         batch::Batch,
         device::tally::{Shuffle, Shuffles},
         fits::Fits,
+        linalg::{products::ColumnView, qr::orthogonalise},
     },
 };
 
@@ -151,15 +152,8 @@ fn residuals(mut values: Vec<f64>, missing: &[usize], intercept: bool, basis: &[
         let mean = sums.iter().chain(rest).sum::<f64>() / values.len() as f64;
         values.iter_mut().for_each(|value| *value -= mean);
     }
-    let mut coordinates = vec![0.0; basis.len() / values.len()];
-    // Twice, so that the residuals of a close fit are orthogonal to their own precision.
-    for _ in 0..2 {
-        for (coordinate, axis) in coordinates.iter_mut().zip(basis.chunks_exact(values.len())) {
-            let along = dot(axis, &values);
-            add_multiple(&mut values, -along, axis);
-            *coordinate += along;
-        }
-    }
+    let basis = ColumnView::contiguous(basis, values.len(), basis.len() / values.len());
+    let coordinates = orthogonalise(&mut values, basis);
     Vector { values, coordinates }
 }
 
@@ -184,7 +178,7 @@ impl Model {
             ))
         };
 
-        // Gram and Schmidt's QR, which unlike a library's can be cancelled at any column.
+        // Q, and for each column of R the entries above the diagonal and the one on it.
         let (mut basis, mut triangle) = (Vec::with_capacity(rows * rank), Vec::new());
         for term in terms {
             let Vector { values, coordinates } = residuals(term.to_vec(), &basis)?;
