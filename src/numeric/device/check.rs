@@ -10,13 +10,10 @@ use crate::{
     numeric::{
         batch::Batch,
         estimators::within,
-        fits::{Estimate, Fit, Fits, ILL_CONDITIONED, Route, Status},
-        reference::FINEST,
+        fits::{Estimate, Fit, Fits, Route, Status},
+        linalg::tolerances::{MAX_CONDITION, MIN_SENSITIVITY_FRACTION, PROMISED_ERROR},
     },
 };
-
-/// The promise: 9 digits.
-const PROMISE: f64 = 1e-9;
 
 /// How some fits compare with the reference's fits of the same rows.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -69,7 +66,7 @@ impl Check {
     /// `difference` is `None` for a fit that is skipped.
     pub(crate) fn of_one(difference: Option<f64>, worst_at: (usize, usize)) -> Self {
         match difference {
-            Some(worst) => Self { fits: 1, skipped: 0, failures: usize::from(worst > PROMISE), worst, worst_at },
+            Some(worst) => Self { fits: 1, skipped: 0, failures: usize::from(worst > PROMISED_ERROR), worst, worst_at },
             None => Self { skipped: 1, ..Self::default() },
         }
     }
@@ -103,16 +100,16 @@ fn difference(ours: Fit<'_>, theirs: Fit<'_>, sensitivities: &[f64]) -> Option<f
     if !same_status || (ours.n(), ours.df_resid()) != (theirs.n(), theirs.df_resid()) {
         return Some(f64::INFINITY);
     }
-    if ours.condition() > ILL_CONDITIONED || theirs.status() == Status::IllConditioned {
+    if ours.condition() > MAX_CONDITION || theirs.status() == Status::IllConditioned {
         return None;
     }
     let mut worst = 0.0_f64;
     for (term, (&estimate, &std_error)) in theirs.estimates().iter().zip(theirs.std_errors()).enumerate() {
-        let scale = estimate.abs().max(std_error).max(FINEST * sensitivities[term]);
+        let scale = estimate.abs().max(std_error).max(MIN_SENSITIVITY_FRACTION * sensitivities[term]);
         worst = worst.max(relative(ours.estimates()[term], estimate, scale));
         worst = worst.max(relative(ours.std_errors()[term], std_error, std_error));
     }
-    (ours.route() != Route::Reference || worst > PROMISE).then_some(worst)
+    (ours.route() != Route::Reference || worst > PROMISED_ERROR).then_some(worst)
 }
 
 fn relative(ours: f64, theirs: f64, scale: f64) -> f64 {

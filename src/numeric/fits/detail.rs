@@ -11,7 +11,8 @@ use crate::{
     base::vectors::dot,
     numeric::{
         inference::robust::{Variances, essential::NEGLIGIBLE_SHARE},
-        moments::{Column, ROUNDOFF},
+        linalg::tolerances::ROUNDOFF,
+        moments::Column,
     },
 };
 

@@ -21,8 +21,6 @@ pub use status::{Route, Status};
 
 use crate::numeric::{batch::Batch, estimators::within::Absorbed, spec::Spec};
 
-pub(crate) use crate::numeric::linalg::tolerances::MAX_CONDITION as ILL_CONDITIONED;
-
 /// What a fit without residual degrees of freedom has spent.
 const UNKNOWN: u32 = u32::MAX;
 

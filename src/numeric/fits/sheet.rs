@@ -1,9 +1,10 @@
 //! The places to which solvers write their results.
 
-use super::{Extra, Figures, Fits, ILL_CONDITIONED, Lengths, Route, Status, UNKNOWN};
+use super::{Extra, Figures, Fits, Lengths, Route, Status, UNKNOWN};
 use crate::numeric::{
     batch::{Block, Part},
     inference::robust::Scheme,
+    linalg::tolerances::MAX_CONDITION,
     moments::Counts,
 };
 
@@ -199,7 +200,7 @@ impl Outcome {
             (Some(trouble), _) if !trouble.has_estimates() => trouble,
             (_, Some(exact)) if !is_collinear => exact,
             (Some(trouble @ (Status::NotUnique | Status::IllConditioned)), _) => trouble,
-            _ if self.condition > ILL_CONDITIONED => Status::IllConditioned,
+            _ if self.condition > MAX_CONDITION => Status::IllConditioned,
             (trouble, None) if lacks_errors || trouble == Some(Status::NoErrors) => Status::NoErrors,
             _ if is_collinear => Status::Collinear,
             _ => Status::Ok,

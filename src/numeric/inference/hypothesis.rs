@@ -10,13 +10,16 @@ use crate::{
     base::vectors::{add_multiple, dot, length},
     numeric::{
         fits::{Covariance, Fit, Line, Status},
-        linalg::tolerances::MIN_RELATIVE_PIVOT,
-        moments::ROUNDOFF,
+        linalg::{
+            products::ColumnView,
+            qr::orthogonalise,
+            tolerances::{MIN_RELATIVE_PIVOT, PROMISED_ERROR, ROUNDOFF},
+        },
     },
 };
 
 /// What is left of a figure may be so small a share of the terms that made it, and still have 9 digits.
-const LEAST_SHARE: f64 = 4.0 * ROUNDOFF / 1e-9;
+const LEAST_SHARE: f64 = 4.0 * ROUNDOFF / PROMISED_ERROR;
 
 /// Says that a combination of the coefficients, plus a constant, is zero.
 #[derive(Clone, Debug)]
@@ -191,15 +194,10 @@ fn wald(covariance: &Covariance<'_>, rows: &mut [f64], gaps: &mut [f64], largest
     let width = rows.len() / count;
     for index in 0..count {
         let (earlier, rest) = rows.split_at_mut(index * width);
-        let (row, mut gap) = (&mut rest[..width], gaps[2 * index] / gaps[2 * index + 1] / covariance.scale);
-        // Gram-Schmidt leaves them orthogonal if it is done twice.
-        for (other, theirs) in earlier.chunks_exact(width).zip(&*gaps).cycle().take(2 * index) {
-            let share = dot(row, other);
-            add_multiple(row, -share, other);
-            gap -= share * theirs;
-        }
+        let (row, gap) = (&mut rest[..width], gaps[2 * index] / gaps[2 * index + 1] / covariance.scale);
+        let coordinates = orthogonalise(row, ColumnView::contiguous(earlier, width, index));
         let length = normalise(row);
-        (gaps[index], least) = (gap / length, least.min(length));
+        (gaps[index], least) = ((gap - dot(&coordinates, gaps)) / length, least.min(length));
     }
     let mut square = dot(&gaps[..count], &gaps[..count]);
     if covariance.is_robust() {

@@ -1,6 +1,7 @@
 //! Dense linear algebra and its error limits. It knows nothing of regressions, and imports only `base`.
 
 pub(crate) mod cholesky;
+pub(crate) mod cholesky_update;
 pub(crate) mod double_double;
 pub(crate) mod gram;
 pub(crate) mod prefetch;

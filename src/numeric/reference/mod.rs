@@ -20,20 +20,12 @@ use crate::{
         batch::{Batch, Part},
         fits::{Outcome, Route, Sheet, Slot, Status},
         inference::robust::{Scheme, rounding_of_scores},
-        linalg::tolerances::SCORE_ROUNDING,
-        moments::ROUNDOFF,
-        real::Double,
+        linalg::{double_double::Double, tolerances::SCORE_ROUNDING},
         spec::Spec,
     },
 };
 
-/// A residual within this many roundings of the input is no residual: the term is collinear, or
-/// the fit perfect.
-pub(crate) const RANK_MARGIN: f64 = 4.0;
-
-/// An estimate is measured against no less than this share of its sensitivity, since the rounding of
-/// the target moves it by 9 digits of that.
-pub(crate) const FINEST: f64 = 8.0 * ROUNDOFF / 1e-9;
+pub(crate) use crate::numeric::linalg::tolerances::{MIN_SENSITIVITY_FRACTION as FINEST, RANK_MARGIN};
 
 /// Writes the part's fits. If the batch is cancelled it stops short, so whoever hands out the fits
 /// must ask the batch's progress afterwards.

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::numeric::{
     inference::robust::{Scheme, Scores, Sink, Variances, sandwich},
-    real::Double,
+    linalg::double_double::Double,
 };
 
 /// Below this, one less a leverage has lost digits to the subtraction.

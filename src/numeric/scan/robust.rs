@@ -12,7 +12,7 @@ use crate::{
     base::vectors::{add_multiple, vectorised},
     numeric::{
         inference::robust::{Feed, Sandwich, Scheme, Scores, essential::NEAR_ONE},
-        solve::TOLERANCE,
+        linalg::tolerances::TOLERANCE,
     },
 };
 

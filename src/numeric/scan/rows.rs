@@ -1,10 +1,17 @@
 //! Shifts and weighs a column, and finds its gaps.
 
 use super::panel::{Panel, rewrite};
-use crate::{base::vectors::vectorised, numeric::moments::median};
+use crate::{
+    base::vectors::vectorised,
+    numeric::{
+        linalg::tolerances::{is_safe_factor, max_magnitude},
+        moments::median,
+    },
+};
 
-/// Lengths and shifts beyond this, or its reciprocal, are left to the plain fit, which scales them.
-const RANGE: f64 = 1e50;
+/// A pair's fit multiplies up to so many lengths. Columns that could then overflow are left to the plain fit, which
+/// scales them.
+const DEGREE: u64 = 6;
 
 /// The rows of a group that some fits can use.
 pub(super) struct Rows {
@@ -93,8 +100,8 @@ impl Rows {
                 rewrite(values, roots, |value, _| value)
             },
         );
-        let is_sound = (1.0 / RANGE..RANGE).contains(&square.sqrt()) || values.iter().all(|value| *value == 0.0);
-        let length = if is_sound && shift.abs() < RANGE { square.sqrt() } else { f64::NAN };
+        let is_sound = is_safe_factor(square.sqrt(), DEGREE) || values.iter().all(|value| *value == 0.0);
+        let length = if is_sound && shift.abs() < max_magnitude(DEGREE) { square.sqrt() } else { f64::NAN };
         Staged { square, length, rounding: epsilon * (length + shift.abs() * self.root_weight) }
     }
 }

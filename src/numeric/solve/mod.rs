@@ -27,10 +27,6 @@ use crate::{
 
 pub(crate) use crate::numeric::linalg::tolerances::{TOLERANCE, VARIANCE_TOLERANCE};
 
-pub(crate) fn decompose(lower: &mut [f64], inverse_root: &mut [f64], kept: &[f64]) {
-    crate::numeric::linalg::cholesky::factorise(lower, inverse_root, kept.len(), |j| kept[j]);
-}
-
 /// Answers the parts of one batch from their moments.
 pub(crate) struct Ladder<'a> {
     pub batch: &'a Batch<'a>,

@@ -5,7 +5,6 @@ mod first_step;
 mod precise;
 mod search;
 mod step;
-mod triangle;
 
 use first_step::System;
 pub(crate) use step::{Quadratic, Shrunk};
@@ -17,9 +16,9 @@ use crate::{
         batch::Part,
         fits::{Outcome, Route, Sheet, Slot, Status},
         inference::robust::Scheme,
+        linalg::{double_double::Real, tolerances::negligible_length},
         moments::Counts,
-        real::Real,
-        reference::{Centred, RANK_MARGIN, Rows},
+        reference::{Centred, Rows},
         solve::Task,
     },
 };
@@ -121,7 +120,7 @@ impl Estimator for Penalty {
 
 /// The centred length up to which a column is constant, given how far rounding may have moved it.
 fn constant_limit(rounding: f64) -> f64 {
-    2.0 * RANK_MARGIN * rounding
+    2.0 * negligible_length(rounding)
 }
 
 fn outcome(counts: Counts, residual: f64, explained: f64, condition: f64) -> Outcome {

@@ -5,10 +5,9 @@
 //! zero, and drops it. Each change lowers the objective, so the search ends on the exact optimum,
 //! however correlated the terms are.
 
-use super::triangle::Triangle;
 use crate::{
     base::{error::Result, progress::Progress},
-    numeric::linalg::{double_double::Real, tolerances::TOLERANCE},
+    numeric::linalg::{cholesky_update::UpdatableCholesky, double_double::Real, tolerances::TOLERANCE},
 };
 
 /// How many roundings of its terms a pull must exceed for its term to join. A twin of an active term
@@ -49,7 +48,7 @@ pub(super) struct Point<T> {
 pub(super) struct Found<T> {
     pub point: Point<T>,
     /// Of the active terms.
-    pub factor: Triangle<T>,
+    pub factor: UpdatableCholesky<T>,
     /// The roots of the diagonal of its inverse, and zero for the other terms.
     pub spreads: Vec<f64>,
     pub converged: bool,
@@ -60,13 +59,13 @@ impl<T: Real> Objective<'_, T> {
     pub fn search(&self, gram: &[T], cross: &[T]) -> Result<Found<T>> {
         let count = self.terms.len();
         let column = |term: usize| &gram[term * count..][..count];
-        let join = |factor: &mut Triangle<T>, term: usize| {
+        let join = |factor: &mut UpdatableCholesky<T>, term: usize| {
             factor.push(term, column(term), column(term)[term] + self.terms[term].l2);
             self.progress.proceed()
         };
         let mut point =
             Point { coefficients: vec![T::default(); count], signs: vec![0.0; count], pulls: cross.to_vec() };
-        let mut factor = Triangle::with_room(count);
+        let mut factor = UpdatableCholesky::with_capacity(count);
         self.free().filter(|&term| !self.is_signed(term)).try_for_each(|term| join(&mut factor, term))?;
 
         let (mut downhill, mut candidates, mut change) = (Vec::new(), Vec::new(), Vec::new());
@@ -87,7 +86,7 @@ impl<T: Real> Objective<'_, T> {
                 break;
             }
             if candidates.is_empty() && std::mem::take(&mut worn) {
-                let terms = std::mem::replace(&mut factor, Triangle::with_room(count)).terms;
+                let terms = std::mem::replace(&mut factor, UpdatableCholesky::with_capacity(count)).terms;
                 terms.into_iter().try_for_each(|term| join(&mut factor, term))?;
             }
             downhill.clear();
@@ -115,7 +114,7 @@ impl<T: Real> Objective<'_, T> {
             }
             polished = false;
         }
-        let spreads = factor.spreads(count, || self.progress.proceed().is_ok());
+        let spreads = factor.unit_errors(count, || self.progress.proceed().is_ok());
         self.progress.proceed().map(|()| Found { point, factor, spreads, converged })
     }
 
@@ -184,7 +183,7 @@ impl<T: Real> Objective<'_, T> {
 /// whether any term left on the way.
 fn descend<T: Real>(
     point: &mut Point<T>,
-    factor: &mut Triangle<T>,
+    factor: &mut UpdatableCholesky<T>,
     downhill: &mut Vec<T>,
     change: &mut Vec<T>,
 ) -> bool {

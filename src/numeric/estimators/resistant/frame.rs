@@ -2,23 +2,17 @@
 //!
 //! There a step's length is what it does to the fitted values, and a standard error is about one residual.
 
-use std::ops::Range;
-
-use super::products::Band;
 use crate::{
-    base::{
-        parallel::{join, spread},
-        progress::Progress,
-        vectors::{add_multiple, dot},
+    base::{progress::Progress, vectors::dot},
+    numeric::linalg::{
+        cholesky,
+        gram::{gram_matrix, transpose_times, write_combination},
+        products::{ColumnView, SEGMENT},
     },
-    numeric::{batch::segments, solve::decompose},
 };
 
 /// The rows that stay in the L1 cache while all their columns are used.
-pub(super) const BAND: usize = 512;
-
-/// The rows that one thread takes at a time.
-const SHARE: usize = 32 * BAND;
+pub(super) const BAND: usize = SEGMENT;
 
 /// With weights of at most 1, a direction that keeps less than this of its square is only rounding.
 const LEAST_PIVOT: f64 = 1e-13;
@@ -63,19 +57,13 @@ impl Frame<'_> {
         lengths
     }
 
-    /// Some rows of the columns from `first` on.
-    fn band(&self, first: usize, rows: Range<usize>) -> Band<'_> {
-        Band { columns: &self.columns[first * self.rows..], stride: self.rows, rows }
+    fn design(&self) -> ColumnView<'_> {
+        ColumnView::contiguous(&self.columns, self.rows, self.rank)
     }
 
     /// Writes the design times `point`.
     pub fn combine(&self, point: &[f64], out: &mut [f64]) {
-        let share = |(index, out): (usize, &mut [f64])| {
-            for (first, out) in (index * SHARE..).step_by(BAND).zip(out.chunks_mut(BAND)) {
-                self.band(0, first..first + out.len()).combine(point, out);
-            }
-        };
-        if self.rows <= SHARE { share((0, out)) } else { spread(out.chunks_mut(SHARE).enumerate()).for_each(share) }
+        write_combination(self.design(), point, out);
     }
 
     pub fn write_residuals(&self, point: &[f64], out: &mut [f64]) {
@@ -85,38 +73,12 @@ impl Frame<'_> {
 
     /// Each column's product with `scores`.
     pub fn project(&self, scores: &[f64]) -> Vec<f64> {
-        self.sum(0..self.rows, self.rank, &|rows, sums| self.band(0, rows.clone()).project(&scores[rows], sums))
+        transpose_times(self.design(), &scores[..self.rows], self.progress)
     }
 
     /// The factor of the Gram matrix under these weights.
     pub fn factor(&self, weights: Option<&[f64]>) -> Cholesky {
-        let gram = self.sum(0..self.rows, self.rank * self.rank, &|rows, sums| {
-            let mut weighted = Vec::new();
-            for (first, sums) in sums.chunks_exact_mut(self.rank).enumerate() {
-                let mut own = &self.column(first)[rows.clone()];
-                if let Some(weights) = weights {
-                    weighted.clear();
-                    weighted.extend(own.iter().zip(&weights[rows.clone()]).map(|(value, weight)| value * weight));
-                    own = &weighted;
-                }
-                self.band(first, rows.clone()).project(own, &mut sums[first..]);
-            }
-        });
-        Cholesky::new(gram, self.rank, self.progress)
-    }
-
-    /// Adds up what `add` makes of each band, in a fixed tree, so that the number of threads changes nothing.
-    fn sum(&self, rows: Range<usize>, length: usize, add: &(dyn Fn(Range<usize>, &mut [f64]) + Sync)) -> Vec<f64> {
-        if rows.len() <= SHARE {
-            let mut sums = vec![0.0; length];
-            segments(rows, BAND).take_while(|_| self.progress.proceed().is_ok()).for_each(|rows| add(rows, &mut sums));
-            return sums;
-        }
-        let middle = rows.start.midpoint(rows.end);
-        let (mut first, second) =
-            join(|| self.sum(rows.start..middle, length, add), || self.sum(middle..rows.end, length, add));
-        add_multiple(&mut first, 1.0, &second);
-        first
+        Cholesky::new(gram_matrix(self.design(), weights, self.progress).data.into(), self.rank, self.progress)
     }
 }
 
@@ -136,7 +98,7 @@ impl Cholesky {
         // Each direction that is dropped costs another factorisation, and sums that were cut short have none to keep.
         while progress.proceed().is_ok() {
             let (mut lower, mut root) = (gram.clone(), vec![0.0; width * width]);
-            decompose(&mut lower, &mut root, &kept);
+            cholesky::factorise(&mut lower, &mut root, width, |at| kept[at]);
             let is_sound = |at: usize| kept[at] == 0.0 || lower[at * (width + 1)].powi(2) > LEAST_PIVOT;
             let Some(flat) = (0..width).find(|&at| !is_sound(at)) else {
                 return Self { lower, root, is_definite: !kept.contains(&0.0), width };
@@ -148,10 +110,9 @@ impl Cholesky {
     }
 
     pub fn solve(&self, right: &[f64]) -> Vec<f64> {
-        let mut solution = vec![0.0; self.width];
-        for column in self.root.chunks_exact(self.width) {
-            add_multiple(&mut solution, dot(column, right), column);
-        }
+        let mut solution = right[..self.width].to_vec();
+        cholesky::whiten(&self.root, &mut solution);
+        cholesky::unwhiten(&self.root, &mut solution);
         solution
     }
 

@@ -9,7 +9,6 @@ mod fixed_point;
 mod frame;
 mod kernel;
 mod narrow;
-mod products;
 mod quick;
 mod reference;
 mod simplex;

@@ -13,18 +13,17 @@ use crate::{
     numeric::{
         batch::segments,
         fits::Sheet,
-        moments::{Column, ROUNDOFF},
-        real::Double,
-        reference::RANK_MARGIN,
+        linalg::{
+            double_double::Double,
+            tolerances::{ROUNDOFF, is_safe_factor, negligible_length},
+        },
+        moments::Column,
         solve::Task,
     },
 };
 
 /// Above this condition number, the frame's rounding would turn most fits away after their search.
 const MOST_CONDITION: f64 = 1e4;
-
-/// Within this of 1, no product of sums of squares and weights leaves the range of f64.
-const RANGE: f64 = 1e80;
 
 /// The rows that a part's targets share.
 pub(super) struct Staged<'a> {
@@ -103,13 +102,14 @@ impl<'a> Staged<'a> {
         let slopes = answer.kept.iter().zip(&answer.origin).skip(usize::from(answer.intercept));
         let of_terms: f64 =
             slopes.map(|(column, slope)| size(column - usize::from(answer.intercept)) * slope.high.abs()).sum();
-        let rounding = RANK_MARGIN * (size(moments.terms + position) + of_terms) * answer.mean_weight.sqrt();
+        let rounding = negligible_length(size(moments.terms + position) + of_terms) * answer.mean_weight.sqrt();
         answer.write(&found, rounding, task.route, sheet.slot(task.part.group, target))
     }
 }
 
+/// A fit multiplies up to four sums of squares and of weights.
 fn is_in_range(value: f64) -> bool {
-    (1.0 / RANGE..RANGE).contains(&value)
+    is_safe_factor(value, 4)
 }
 
 /// The basis that the moments give, unless the rank or the digits are in doubt.

@@ -14,9 +14,11 @@ use crate::{
     numeric::{
         batch::Part,
         fits::{Route, Sheet, Status},
-        moments::ROUNDOFF,
-        real::Double,
-        reference::{Qr, RANK_MARGIN, Rows, least_squares},
+        linalg::{
+            double_double::Double,
+            tolerances::{RANK_MARGIN, ROUNDOFF},
+        },
+        reference::{Qr, Rows, least_squares},
     },
 };
 

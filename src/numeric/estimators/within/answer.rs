@@ -20,10 +20,10 @@ use crate::{
         batch::segments,
         fits::{Outcome, Route, Slot, Status},
         inference::robust::{Sandwich, Scheme, Scores, Sink, Variances, essential::Essential, rounding_of_scores},
-        linalg::tolerances::SCORE_ROUNDING,
-        moments::ROUNDOFF,
-        real::Double,
-        reference::RANK_MARGIN,
+        linalg::{
+            double_double::Double,
+            tolerances::{RANK_MARGIN, ROUNDOFF, SCORE_ROUNDING},
+        },
     },
 };
 

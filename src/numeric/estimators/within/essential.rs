@@ -24,7 +24,7 @@ use crate::{
             Feed, Scheme, Scores,
             essential::{Essential, NEAR_ONE, Units, null_space, tolerance},
         },
-        reference::RANK_MARGIN,
+        linalg::tolerances::RANK_MARGIN,
     },
 };
 

@@ -17,8 +17,8 @@ use crate::{
         batch::Reader,
         fits::{Outcome, Slot},
         inference::robust::default_lags,
-        moments::{Moments, TINY},
-        solve::TOLERANCE,
+        linalg::tolerances::{TINY, TOLERANCE},
+        moments::Moments,
         spec::Errors,
     },
 };

@@ -1,6 +1,6 @@
 //! The reference's Newton steps, each halved until it lowers the objective.
 
-use super::survey::{Model, Point, Weighing, inverse_root};
+use super::survey::{Model, Point, Weighing};
 use crate::{
     base::error::Result,
     numeric::{
@@ -12,7 +12,10 @@ use crate::{
             },
             penalty::{Penalty, Quadratic, Shrunk},
         },
-        linalg::double_double::{Double, Real},
+        linalg::{
+            cholesky_update::inverse_root,
+            double_double::{Double, Real},
+        },
     },
 };
 

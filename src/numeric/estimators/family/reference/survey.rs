@@ -11,7 +11,7 @@ use crate::{
             likelihood::saturated,
             pass::{Sums, TOTALS, Total},
         },
-        real::{Double, Real},
+        linalg::double_double::{Double, Real},
         reference::{Band, Rows},
     },
 };
@@ -185,24 +185,4 @@ impl Model<'_> {
 /// A sum in which infinity stays itself.
 fn add(a: Double, b: Double) -> Double {
     if (a.high + b.high).is_finite() { a + b } else { (a.high + b.high).into() }
-}
-
-/// The upper triangular U with U·Uᵀ the inverse of a Gram matrix, by Gram and Schmidt. A column that rounding alone
-/// keeps apart from the earlier ones gets a length of that size.
-pub(super) fn inverse_root(gram: &[Double], width: usize, proceed: impl Fn() -> bool) -> Vec<Double> {
-    let mut root = vec![Double::default(); width * width];
-    for j in (0..width).take_while(|_| proceed()) {
-        let ((earlier, own), diagonal) = (root.split_at_mut(j * width), gram[j * (width + 1)]);
-        let (products, mut square) = (Vec::from_iter((0..j).map(|i| gram[i * width + j])), diagonal);
-        own[j] = 1.0.into();
-        for (i, column) in earlier.chunks_exact(width).enumerate() {
-            let share = Double::dot(&column[..=i], &products);
-            Double::add_multiple(&mut own[..=i], -share, column);
-            square = square - share * share;
-        }
-        let least = 4.0 * Double::ROUNDOFF * diagonal.high;
-        let length = if square.high > least { square } else { least.into() }.sqrt();
-        own[..=j].iter_mut().for_each(|entry| *entry = *entry / length);
-    }
-    root
 }

@@ -1,10 +1,13 @@
 //! A Cholesky factor that takes and drops one term at a time, each in quadratic time.
+//!
+//! It is written by hand because it must also work in double-double, and because nalgebra's updates allocate a new
+//! matrix each time.
 
 use crate::numeric::linalg::double_double::Real;
 
 /// L, with L·Lᵀ the system of `terms`.
 #[derive(Default)]
-pub(super) struct Triangle<T> {
+pub(crate) struct UpdatableCholesky<T> {
     pub terms: Vec<usize>,
     /// Row after row, each as far as the diagonal.
     entries: Vec<T>,
@@ -14,8 +17,8 @@ fn start(row: usize) -> usize {
     row * (row + 1) / 2
 }
 
-impl<T: Real> Triangle<T> {
-    pub fn with_room(terms: usize) -> Self {
+impl<T: Real> UpdatableCholesky<T> {
+    pub fn with_capacity(terms: usize) -> Self {
         Self { terms: Vec::with_capacity(terms), entries: Vec::with_capacity(start(terms)) }
     }
 
@@ -25,14 +28,14 @@ impl<T: Real> Triangle<T> {
         self.entries.extend(self.terms.iter().map(|&other| products[other]));
         let (earlier, row) = self.entries.split_at_mut(known);
         substitute(earlier, row);
-        // A term that the others explain keeps a pivot of the size of its rounding. Newton's step
-        // then runs along the dependence, until one of its terms reaches zero and leaves.
+        // A term that the others explain keeps a pivot of the size of its rounding error, which is a few
+        // roundoffs of the diagonal (Higham 2002, theorem 10.3). A solution then runs along the dependence.
         let (pivot, least) = (diagonal - T::dot(row, row), 4.0 * T::ROUNDOFF * diagonal.rough());
         self.entries.push(if pivot.rough() > least { pivot } else { least.into() }.sqrt());
         self.terms.push(term);
     }
 
-    /// Drops the term at a position. Givens rotations restore the later rows.
+    /// Drops the term at a position. Givens rotations restore the later rows (Golub and Van Loan 2013, section 6.5).
     pub fn remove(&mut self, at: usize) {
         self.terms.remove(at);
         let mut rotations: Vec<(T, T)> = Vec::with_capacity(self.terms.len() - at);
@@ -59,21 +62,45 @@ impl<T: Real> Triangle<T> {
         }
     }
 
-    /// The root of the inverse's diagonal, for each of `count` terms; zero for those that are not here.
-    pub fn spreads(&self, count: usize, mut proceed: impl FnMut() -> bool) -> Vec<f64> {
-        let (mut inverse, mut spreads) = (vec![T::default(); self.entries.len()], vec![0.0; count]);
-        for row in (0..self.terms.len()).take_while(|_| proceed()) {
-            let (entries, (earlier, own)) = (&self.entries[start(row)..][..=row], inverse.split_at_mut(start(row)));
-            own[row] = T::from(1.0) / entries[row];
-            for (other, &entry) in entries[..row].iter().enumerate() {
-                let factor = -entry * own[row];
-                T::add_multiple(&mut own[..=other], factor, &earlier[start(other)..]);
+    /// U = L⁻ᵀ, column after column, each as far as the diagonal. It stops short once `proceed` is false.
+    fn packed_inverse_root(&self, mut proceed: impl FnMut() -> bool) -> Vec<T> {
+        let mut root = vec![T::default(); self.entries.len()];
+        for j in (0..self.terms.len()).take_while(|_| proceed()) {
+            let (row, (earlier, column)) = (&self.entries[start(j)..][..=j], root.split_at_mut(start(j)));
+            column[j] = T::from(1.0) / row[j];
+            for (i, &entry) in row[..j].iter().enumerate() {
+                let factor = -entry * column[j];
+                T::add_multiple(&mut column[..=i], factor, &earlier[start(i)..]);
             }
-            self.terms.iter().zip(&own[..=row]).for_each(|(&term, entry)| spreads[term] += entry.rough().powi(2));
         }
-        spreads.iter_mut().for_each(|variance| *variance = variance.sqrt());
-        spreads
+        root
     }
+
+    /// The square roots of the inverse's diagonal, for each of `count` terms; zero for those that are not here.
+    pub fn unit_errors(&self, count: usize, proceed: impl FnMut() -> bool) -> Vec<f64> {
+        let (root, mut variances) = (self.packed_inverse_root(proceed), vec![0.0; count]);
+        for j in 0..self.terms.len() {
+            for (&term, entry) in self.terms.iter().zip(&root[start(j)..][..=j]) {
+                variances[term] += entry.rough().powi(2);
+            }
+        }
+        variances.into_iter().map(f64::sqrt).collect()
+    }
+}
+
+/// The upper triangular U with U·Uᵀ = C⁻¹, from the lower triangle of C. Both are square and by column. It stops short
+/// once `proceed` is false.
+pub(crate) fn inverse_root<T: Real>(gram: &[T], width: usize, proceed: impl Fn() -> bool) -> Vec<T> {
+    let mut factor = UpdatableCholesky::with_capacity(width);
+    for j in (0..width).take_while(|_| proceed()) {
+        let row = Vec::from_iter((0..=j).map(|i| gram[i * width + j]));
+        factor.push(j, &row, row[j]);
+    }
+    let (packed, mut root) = (factor.packed_inverse_root(proceed), vec![T::default(); width * width]);
+    for j in 0..factor.terms.len() {
+        root[j * width..][..=j].copy_from_slice(&packed[start(j)..][..=j]);
+    }
+    root
 }
 
 /// Replaces `right` with L⁻¹·`right`. Leading zeros cost nothing.
