@@ -62,9 +62,10 @@ pub use numeric::linalg::cholesky::factorise_in_lanes;
 pub use numeric::{
     batch::{Batch, Columns, Float, MAX_TERMS},
     device::{
-        Check, Device, Resident, Solver,
+        Device,
         gpu::{Adapter, AdapterChoice, Backend, Stages},
     },
+    drivers::{Check, Resident, Solver},
     estimators::{
         family::{Family, Glm, Link},
         penalty::Penalty,

@@ -39,7 +39,7 @@ use crate::{
         options::{Options, Settings},
         spill::{Large, Read, Whole, load, load_with_matrices},
     },
-    numeric::device::Solver,
+    numeric::drivers::Solver,
     results::{output::Format, summary::Summary, tables::Table},
 };
 
@@ -72,7 +72,7 @@ pub fn columns_used(names: &[String], formula: &str, options: &Options) -> Resul
 impl Solver {
     /// Like [`fit`] on this solver's device, whatever the options name. A GPU then stays open between calls.
     pub fn fit_table(&self, data: impl Into<Data>, formula: &str, options: &Options) -> Result<Model> {
-        let own = Options { device: self.device, ..options.clone() };
+        let own = Options { device: self.device(), ..options.clone() };
         options.worded(sheet::with_id(data.into(), formula, own, |data, own| self.model(data, formula, own)))
     }
 

@@ -17,7 +17,7 @@ use crate::{
     data::design::Design,
     numeric::{
         batch::segments,
-        device::Solver,
+        drivers::Solver,
         scan::{Cohort, Found, Problem, Request, Test, cohorts},
     },
     results::{
@@ -81,7 +81,7 @@ struct Run<'a> {
 
 impl Scan {
     pub fn new(solver: &Solver, design: &Design, settings: &Settings) -> Result<Self> {
-        solver.require_device()?;
+        solver.executor.require_device()?;
         let mut scan = Self { solver: solver.clone(), families: Families::default(), kept: None };
         let (run, limit) = (scan.run(design, settings), settings.reading.limit());
         // A quarter of the limit, for a vector that doubles as it grows.

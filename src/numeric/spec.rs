@@ -12,8 +12,7 @@ use crate::{
             resistant::{Loss, Resistant},
             within,
         },
-        fits::{Depth, Status},
-        moments::Counts,
+        fits::{Declaration, Depth},
     },
 };
 
@@ -129,11 +128,10 @@ impl Spec {
     #[inline]
     pub(crate) fn estimator(&self) -> &dyn Estimator {
         match &self.kind {
-            Kind::LeastSquares => &LeastSquares,
+            Kind::LeastSquares | Kind::Within => &LeastSquares,
             Kind::Penalised(penalty) => penalty,
             Kind::Family(glm) => glm,
             Kind::Resistant(resistant) => resistant,
-            Kind::Within => &within::Within,
         }
     }
 
@@ -144,7 +142,7 @@ impl Spec {
 
     /// For a fit that resists outliers, the name of the figure that says how large its residuals are.
     pub(crate) fn misfit(&self) -> Option<&'static str> {
-        if let Kind::Resistant(resistant) = self.kind { Some(resistant.figures()[0]) } else { None }
+        if let Kind::Resistant(resistant) = self.kind { Some(resistant.declaration().figures[0]) } else { None }
     }
 
     #[inline]
@@ -189,13 +187,12 @@ impl Spec {
         }
     }
 
-    /// Why rows with these counts can have no fit of so many coefficients, if so.
-    #[inline]
-    pub(crate) fn refusal(&self, counts: Counts, coefficients: usize) -> Option<Status> {
-        if counts.negative_weight {
-            Some(Status::NegativeWeight)
-        } else {
-            (counts.rows < self.estimator().least_rows(coefficients).max(1)).then_some(Status::TooFewRows)
-        }
+    pub(crate) fn declaration(&self) -> Declaration {
+        if self.is_within() { within::declaration() } else { self.estimator().declaration() }
+    }
+
+    /// The fewest usable rows that a fit of so many coefficients needs.
+    pub(crate) fn min_rows(&self, coefficients: usize) -> usize {
+        if self.declaration().allows_few_rows { 1 } else { coefficients.max(1) }
     }
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use crate::{
     base::text::quote,
     data::design::Design,
-    numeric::{device::Check, fits::Status, scan::Found},
+    numeric::{drivers::Check, fits::Status, scan::Found},
     results::tables::{Entry, RowStatus},
 };
 

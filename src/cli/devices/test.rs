@@ -36,7 +36,7 @@ const CASES: [(Case, &str); 5] = [
 /// Prints a line for each test as it ends, and returns the exit code.
 pub(super) fn run(adapters: &Adapters) -> Result<u8> {
     let solver = Solver::with_adapter(Device::GpuPortable, adapters.choice());
-    solver.require_device()?;
+    solver.executor.require_device()?;
     let mut kernels = vec![("integer", solver.clone())];
     for adapter in adapters.choice().adapters().iter().take(1) {
         print(&format!("{} on {} ({}; {})\n\n", adapter.name, adapter.backend, adapter.kind, adapter.driver))?;

@@ -16,7 +16,8 @@ use crate::{
     },
     numeric::{
         batch::Batch,
-        device::{Check, Device, Solver},
+        device::Device,
+        drivers::{Check, Solver},
         fits::{Depth, Fits, Prior},
         inference::permutation::{self, PValues},
         spec::Shuffling,
@@ -55,7 +56,7 @@ impl Fitted {
         scan.iter().filter_map(Scan::summary).for_each(|summary| notes.absorb(summary.clone()));
         let batches = if settings.windowing.is_some() || scan.is_some() { Vec::new() } else { design.batches() };
         if settings.windowing.is_some() {
-            solver.require_device()?;
+            solver.executor.require_device()?;
         }
         for (index, batch) in batches.iter().enumerate() {
             let count = batch.group_count() * design.targets();
@@ -92,7 +93,7 @@ impl Fitted {
             _ => fitted.prior,
         };
         fitted.prior.inspect(|&prior| fitted.fits.iter_mut().for_each(|fits| fits.moderate(prior)));
-        Ok(Self { device: Some(solver.device), scan, summary: notes.and(fitted.summary), ..fitted })
+        Ok(Self { device: Some(solver.device()), scan, summary: notes.and(fitted.summary), ..fitted })
     }
 
     /// Fits that are made already.

@@ -21,9 +21,10 @@ use crate::{
     },
     numeric::{
         device::{
-            Device, Solver,
+            Device,
             gpu::{AdapterChoice, Backend},
         },
+        drivers::Solver,
         estimators::{
             family::{Family, Link},
             resistant::Loss,

@@ -132,7 +132,7 @@ impl Costs {
             coefficient: targets * (16 + only(settings.check, 24) + only(spec.resampling.is_some(), 32) + 40),
             group: 96
                 + 16 * plan.learnt_width
-                + targets * ((64 + 8 * spec.estimator().figures().len()) * (1 + usize::from(settings.check)) + 80),
+                + targets * ((64 + 8 * spec.declaration().figures.len()) * (1 + usize::from(settings.check)) + 80),
             pair: only(spec.depth == Depth::Covariance, targets * (8 + only(spec.is_robust(), 8))),
             coefficients,
             // A family's sums and factor are vectors.

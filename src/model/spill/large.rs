@@ -32,7 +32,7 @@ use crate::{
         Fitted,
         options::{Moderation, Settings},
     },
-    numeric::{device::Solver, fits::Prior},
+    numeric::{drivers::Solver, fits::Prior},
     results::{
         summary::Summary,
         tables::{Chunks, Consumer, Overall, Table},

@@ -37,7 +37,7 @@ use crate::{
         sizes::key_bytes,
     },
     model::options::Settings,
-    numeric::device::Solver,
+    numeric::drivers::Solver,
     results::tables::{CHUNK_CELLS, Table},
 };
 

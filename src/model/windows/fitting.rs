@@ -6,14 +6,16 @@ use super::{
     Run, Windows, clock::Decayed, history::History, judge::Judge, rebased::Rebased, rows::Rows, slider::Slider,
 };
 use crate::{
-    base::{error::Result, lanes::MOST_LANES},
+    base::{
+        error::{Result, refuse},
+        lanes::MOST_LANES,
+    },
     numeric::{
         batch::{Batch, Block, Columns, Part, Parts, Reader},
-        device::Check,
+        drivers::Check,
         fits::{Depth, Fits, Route, Sheet, Status},
         inference::{dependences::Dependences, robust::Scheme},
         moments::{Gram, Moments, Wanted},
-        reference,
         solve::Ladder,
     },
     results::tables::Dependent,
@@ -53,7 +55,10 @@ impl Windows<'_> {
                     continue;
                 }
                 let batch: &Batch<'_> = batches.entry(layout).or_insert_with(|| design.batch_of(layout));
-                let ladder = &Ladder::new(batch, &self.settings.spec);
+                let Some(estimator) = self.settings.spec.estimator().on_moments() else {
+                    refuse!("windows are for estimators that start from moments");
+                };
+                let ladder = &Ladder::new(batch, &self.settings.spec, estimator);
                 let job = Job { windows: self, run: &run, ladder, by_reference: self.by_reference };
                 let fits = job.fit(layout, &mut parts, &mut scratch, &mut dependent)?;
                 if self.settings.check {
@@ -150,7 +155,7 @@ impl Job<'_> {
                 if (moments.counts.rows == 0 || is_short((window, moments))) && !moments.counts.negative_weight {
                     self.refuse(part, window, moments.counts.rows, sheet);
                 } else if by_reference {
-                    reference::answer(&self.alone(window), spec, part, sheet);
+                    Ladder::new(&self.alone(window), spec, ladder.estimator).by_reference(part, sheet);
                 } else if !(written[lane]
                     || ladder.answer_without_rows(part, moments, sheet)
                     || (rebases && answer_rebased(window, moments, sheet)?))
@@ -177,7 +182,7 @@ impl Job<'_> {
     fn answer_from_rows(&self, part: Part<'_>, window: &Range<usize>, gram: &mut Gram, sheet: &mut Sheet<'_>) {
         let (alone, targets) = (self.alone(window), part.targets[0]..part.targets[part.targets.len() - 1] + 1);
         let moments = gram.of(&mut Reader::new(&alone, targets), part, Wanted::All);
-        Ladder::new(&alone, self.ladder.spec).answer(part, moments, Route::Cpu, sheet);
+        Ladder::new(&alone, self.ladder.spec, self.ladder.estimator).answer(part, moments, Route::Cpu, sheet);
     }
 
     /// For each collinear fit of the window that ends at `row`.

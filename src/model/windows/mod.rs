@@ -24,7 +24,7 @@ use crate::{
     data::{design::Design, sizes::key_bytes},
     model::options::{Settings, Windowing},
     numeric::{
-        device::Check,
+        drivers::Check,
         fits::{Depth, Fit, Fits, Status},
     },
     results::tables::Entry,

@@ -5,7 +5,7 @@
 
 use std::{sync::Arc, thread, time::Instant};
 
-use super::{Device, Opened, Solver, link::State};
+use super::{Device, Executor, Opened, link::State};
 use crate::base::error::{Error, Result};
 
 /// The least that sending one value can take: of one core's time, and of the bus's (PCIe 5).
@@ -64,8 +64,8 @@ pub(crate) trait Contest {
     fn finish(&mut self, gpu: Option<&Arc<Opened>>) -> Result<()>;
 }
 
-impl Solver {
-    /// Does a job on this solver's device. Under `auto`, a GPU's failure is the warning that it returns.
+impl Executor {
+    /// Does a job on this device. Under `auto`, a GPU's failure is the warning that it returns.
     pub(crate) fn perform(&self, job: &mut dyn Contest) -> Result<Option<String>> {
         match self.device {
             Device::Cpu | Device::Reference => job.finish(None).map(|()| None),

@@ -2,14 +2,13 @@
 
 use std::time::{Duration, Instant};
 
+use super::{NewSink, sink_of};
 use crate::{
     base::parallel::spread,
     numeric::{
         batch::{Batch, Part, Parts, Reader},
         fits::{Fits, Route, Sheet},
-        moments::{Gram, Wanted},
-        solve::{Ladder, Lanes},
-        spec::PLAIN,
+        moments::Gram,
     },
 };
 
@@ -20,66 +19,42 @@ pub(crate) fn each_part(
     sheets: &mut [Sheet<'_>],
     visit: impl Fn(&mut Reader<'_>, &mut Gram, Part<'_>, &mut Sheet<'_>) + Sync,
 ) {
-    each_block(batch, sheets, |Scratch { reader, parts, gram, .. }, sheet| {
-        sheet.block.open(reader);
-        parts.find(&sheet.block, reader);
-        parts.iter().for_each(|part| visit(reader, gram, part, sheet));
-    });
-}
-
-/// Fits the sheets' blocks from sums that the CPU forms.
-pub(super) fn on_cpu(batch: &Batch<'_>, ladder: &Ladder<'_>, sheets: &mut [Sheet<'_>]) {
-    each_block(batch, sheets, |Scratch { reader, parts, gram, lanes }, sheet| {
-        if let Some(moments) = gram.across(reader, &sheet.block) {
-            let (group, targets) = (sheet.block.groups.start, Vec::from_iter(sheet.block.targets.clone()));
-            let part = Part::new(group, &targets);
-            if !ladder.spec.is_robust() {
-                return ladder.answer(part, moments, Route::Cpu, sheet);
-            }
-            lanes.next().copy(moments);
-            sheet.block.open(reader);
-            lanes.answer(ladder, reader, part, Route::Cpu, sheet);
-        } else {
+    let scratch = || (Reader::new(batch, 0..0), Parts::default(), Gram::cancellable());
+    spread(sheets).map_with(scratch, |(reader, parts, gram), sheet| {
+        if batch.progress.advance(sheet.block.fits()).is_ok() {
             sheet.block.open(reader);
             parts.find(&sheet.block, reader);
-            for part in parts.iter() {
-                gram.write(reader, part, lanes.next());
-                lanes.answer(ladder, reader, part, Route::Cpu, sheet);
-            }
+            parts.iter().for_each(|part| visit(reader, gram, part, sheet));
         }
-        lanes.finish(ladder, reader, Route::Cpu, sheet);
     });
 }
 
-/// What a thread keeps from one block to the next.
-struct Scratch<'a> {
-    reader: Reader<'a>,
-    parts: Parts,
-    gram: Gram,
-    lanes: Lanes,
-}
-
-/// Visits the sheets until the batch is cancelled.
-fn each_block(batch: &Batch<'_>, sheets: &mut [Sheet<'_>], visit: impl Fn(&mut Scratch<'_>, &mut Sheet<'_>) + Sync) {
-    let scratch = || Scratch {
-        reader: Reader::new(batch, 0..0),
-        parts: Parts::default(),
-        gram: Gram::cancellable(),
-        lanes: Lanes::default(),
-    };
-    spread(sheets).map_with(scratch, |scratch, sheet| {
-        if batch.progress.advance(sheet.block.fits()).is_ok() {
-            visit(scratch, sheet);
+/// Hands the moments of every part of the sheets' blocks to a sink, until the batch is cancelled.
+pub(crate) fn moments(batch: &Batch<'_>, sheets: &mut [Sheet<'_>], new_sink: NewSink<'_>) {
+    let scratch = || (Reader::new(batch, 0..0), Parts::default(), Gram::cancellable(), new_sink());
+    spread(sheets).map_with(scratch, |(reader, parts, gram, sink), sheet| {
+        if batch.progress.advance(sheet.block.fits()).is_err() {
+            return;
         }
+        let in_place = gram.across(reader, &sheet.block).map(|moments| sink.buffer().copy(moments));
+        sheet.block.open(reader);
+        if in_place.is_some() {
+            let (group, targets) = (sheet.block.groups.start, Vec::from_iter(sheet.block.targets.clone()));
+            sink.accept(reader, Part::new(group, &targets), Route::Cpu, sheet);
+        } else {
+            parts.find(&sheet.block, reader);
+            for part in parts.iter() {
+                gram.write(reader, part, sink.buffer());
+                sink.accept(reader, part, Route::Cpu, sheet);
+            }
+        }
+        sink.flush(reader, Route::Cpu, sheet);
     });
 }
 
 /// How long the batch's moments take, with nothing solved.
-pub(super) fn time_moments(batch: &Batch<'_>, wanted: Wanted) -> Duration {
-    let mut fits = Fits::new(batch, &PLAIN);
-    let start = Instant::now();
-    each_part(batch, &mut fits.sheets(batch.blocks()), |reader, gram, part, _| {
-        std::hint::black_box(gram.of(reader, part, wanted));
-    });
+pub(crate) fn time_moments(batch: &Batch<'_>) -> Duration {
+    let (mut fits, start) = (Fits::placeholder(batch), Instant::now());
+    moments(batch, &mut fits.sheets(batch.blocks()), &|| sink_of(|_, _, _| {}));
     start.elapsed()
 }

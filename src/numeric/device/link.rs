@@ -1,22 +1,21 @@
-//! The solver's hold on a GPU: opened once, and tested against the reference before it is used.
+//! An executor's hold on a GPU, which is opened once and tested before it is used.
 
 use std::{
     ops::Deref,
     sync::{
         Arc, Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicUsize, Ordering},
     },
 };
 
-use super::{Check, auto::Policy, on_gpu};
+use super::{auto::Policy, sink_of};
 use crate::{
     base::error::Result,
     numeric::{
-        batch::{Batch, Columns},
+        batch::{Batch, Columns, Reader},
         device::gpu::{AdapterChoice, Feed, Found, Gpu, Kernel},
-        fits::{Fits, Route},
-        solve::Ladder,
-        spec::PLAIN,
+        fits::Fits,
+        moments::{Gram, Moments, Wanted},
     },
 };
 
@@ -112,7 +111,7 @@ impl Deref for Opened {
 }
 
 impl Opened {
-    /// Once for each kernel, fits a few awkward groups and compares them with the reference.
+    /// Once for each kernel, sums a few awkward groups and compares their moments with the CPU's.
     pub fn self_test(&self, kernel: Kernel) -> Result<()> {
         if self.tested[kernel as usize].load(Ordering::Relaxed) {
             return Ok(());
@@ -124,17 +123,17 @@ impl Opened {
         let terms = [column(0.7, 0.0, 1.0), column(1.9, 1.7e9, 1e3), column(2.3, -5e-20, 1e-20)];
         let targets = [column(0.3, 0.0, 1e12), column(2.9, 4.0, 1.0)];
         let batch = Batch::new(terms.each_ref(), Columns::from(targets.each_ref()))?.groups(lengths)?;
-        let mut fits = Fits::new(&batch, &PLAIN);
-        on_gpu(
-            self,
-            &batch,
-            Feed::Everything(kernel),
-            &Ladder::new(&batch, &PLAIN),
-            &mut fits.sheets(batch.blocks()),
-            false,
-        )?;
-        if !(fits.iter().all(|fit| fit.route() == Route::Gpu) && Check::new(&batch, &fits)?.passed()) {
-            return Err(self.fail("its answers to a small test differ from the reference's"));
+        let agreeing = AtomicUsize::new(0);
+        let new_sink = || {
+            sink_of(|part, moments, _| {
+                let agrees = agree(moments, Gram::default().of(&mut Reader::new(&batch, 0..2), part, Wanted::All));
+                agreeing.fetch_add(usize::from(agrees), Ordering::Relaxed);
+            })
+        };
+        let mut fits = Fits::placeholder(&batch);
+        self.moments(&batch, Feed::Everything(kernel), &mut fits.sheets(batch.blocks()), false, &new_sink)?;
+        if agreeing.into_inner() != lengths.len() {
+            return Err(self.fail("its sums in a small test differ from the CPU's"));
         }
         self.tested[kernel as usize].store(true, Ordering::Relaxed);
         Ok(())
@@ -144,4 +143,17 @@ impl Opened {
     pub fn skip_self_test(&self) {
         self.tested.iter().for_each(|tested| tested.store(true, Ordering::Relaxed));
     }
+}
+
+/// Whether all means and products agree to 12 digits of the columns' own spreads.
+fn agree(found: &Moments, wanted: &Moments) -> bool {
+    let length = |column: usize| wanted.columns[column].square.sqrt();
+    let is_near = |difference: f64, scale: f64| difference.abs() <= 1e-12 * scale;
+    found.counts.rows == wanted.counts.rows
+        && found.columns.iter().zip(&wanted.columns).enumerate().all(|(j, (column, exact))| {
+            let has_product =
+                |i: usize| is_near(found.gram(i, j, true) - wanted.gram(i, j, true), length(i) * length(j));
+            is_near(exact.beyond_mean(column.shift) + column.offset, length(j))
+                && (0..j.min(wanted.terms)).chain([j]).all(has_product)
+        })
 }

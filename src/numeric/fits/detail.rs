@@ -154,7 +154,7 @@ impl Fit<'_> {
     /// What turns its linear predictor into the target's mean, if those differ.
     #[inline]
     pub(crate) fn inverse_link(&self) -> Option<fn(f64) -> f64> {
-        self.fits.spec.estimator().inverse_link()
+        self.fits.declaration.inverse_link
     }
 }
 

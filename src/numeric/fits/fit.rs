@@ -223,7 +223,7 @@ impl<'a> Fit<'a> {
     #[inline]
     pub fn freedom(&self) -> f64 {
         let df = match (self.df_tests(), self.fits.prior) {
-            (Some(_), _) if self.clusters().is_none() && self.fits.spec.estimator().has_z_tests() => f64::INFINITY,
+            (Some(_), _) if self.clusters().is_none() && self.fits.declaration.has_z_tests => f64::INFINITY,
             (Some(df), Some(prior)) => prior.freedom(df as f64),
             (df, _) => real(df),
         };
@@ -253,7 +253,7 @@ impl<'a> Fit<'a> {
 
     /// One of the estimator's own figures, if it has such.
     fn figure(&self, name: &str) -> Option<f64> {
-        let index = self.fits.spec.estimator().figures().iter().position(|known| *known == name)?;
+        let index = self.fits.declaration.figures.iter().position(|known| *known == name)?;
         Some(if self.status().has_estimates() { self.named()[index] } else { f64::NAN })
     }
 

@@ -1,5 +1,6 @@
 //! The results of a batch, held by column.
 
+mod declaration;
 mod detail;
 mod fit;
 mod inference;
@@ -9,6 +10,7 @@ mod sheet;
 mod status;
 
 use bytemuck::Zeroable;
+pub(crate) use declaration::Declaration;
 pub(crate) use detail::{Covariance, Depth, Line};
 pub use fit::Fit;
 pub use inference::Inference;
@@ -57,6 +59,7 @@ pub struct Fits {
     lengths: Lengths,
     intercept: bool,
     pub(crate) spec: Spec,
+    pub(crate) declaration: Declaration,
     estimates: Vec<f64>,
     std_errors: Vec<f64>,
     /// How far each estimate would move if the centred target moved by its own length. Only the
@@ -92,13 +95,19 @@ impl Fits {
         Self::with_groups(batch, spec, batch.group_count(), batch.weights.is_some())
     }
 
+    /// Fits whose output blocks only serve to cut a batch into pieces.
+    pub(crate) fn placeholder(batch: &Batch<'_>) -> Self {
+        Self::new(batch, &Spec::default())
+    }
+
     /// Room for `groups` groups of the batch's model.
     pub(crate) fn with_groups(batch: &Batch<'_>, spec: &Spec, groups: usize, weighted: bool) -> Self {
         Self::of_shape([groups, batch.targets.width(), batch.terms.width()], batch.intercept, spec, weighted)
     }
 
     pub(crate) fn of_shape([groups, targets, terms]: [usize; 3], intercept: bool, spec: &Spec, weighted: bool) -> Self {
-        let (width, named) = (terms + usize::from(intercept), spec.estimator().figures().len());
+        let declaration = spec.declaration();
+        let (width, named) = (terms + usize::from(intercept), declaration.figures.len());
         let [line, covariance] = spec.depth.lengths(terms, width, spec.is_robust());
         Self {
             groups,
@@ -109,6 +118,7 @@ impl Fits {
             lines: vec![0.0; groups * targets * line],
             covariances: vec![0.0; groups * targets * covariance],
             spec: *spec,
+            declaration,
             estimates: vec![0.0; groups * targets * width],
             std_errors: vec![0.0; groups * targets * width],
             sensitivities: Vec::new(),

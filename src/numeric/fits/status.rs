@@ -2,6 +2,8 @@
 
 use bytemuck::Zeroable;
 
+use crate::numeric::moments::Counts;
+
 /// What became of a fit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Zeroable)]
 #[repr(u8)]
@@ -65,6 +67,16 @@ impl Status {
         Self::NotUnique,
         Self::NotIdentified,
     ];
+
+    /// Why rows with these counts can have no fit, if so.
+    #[inline]
+    pub(crate) fn of_counts(counts: Counts, min_rows: usize) -> Option<Self> {
+        if counts.negative_weight {
+            Some(Self::NegativeWeight)
+        } else {
+            (counts.rows < min_rows).then_some(Self::TooFewRows)
+        }
+    }
 
     /// Whether the fit has estimates, though perhaps not of every term.
     pub fn has_estimates(self) -> bool {

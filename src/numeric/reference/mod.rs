@@ -21,24 +21,29 @@ use crate::{
         fits::{Outcome, Route, Sheet, Slot, Status},
         inference::robust::{Scheme, rounding_of_scores},
         linalg::{double_double::Double, tolerances::SCORE_ROUNDING},
-        spec::Spec,
+        spec::Errors,
     },
 };
 
 pub(crate) use crate::numeric::linalg::tolerances::{MIN_SENSITIVITY_FRACTION as FINEST, RANK_MARGIN};
 
-/// Writes the part's fits. If the batch is cancelled it stops short, so whoever hands out the fits
-/// must ask the batch's progress afterwards.
-pub(crate) fn answer(batch: &Batch<'_>, spec: &Spec, part: Part<'_>, sheet: &mut Sheet<'_>) {
-    // A family's targets have their own weights at each step, and so share nothing.
-    if spec.family().is_some() && part.targets.len() > 1 {
-        return part.targets.chunks(1).for_each(|targets| answer(batch, spec, Part { targets, ..part }, sheet));
-    }
+/// An estimator's reference: it writes the fits of all the rows' targets.
+type Fitter<'a> = &'a dyn Fn(&Rows<'_>, Option<&Scheme>, &mut Sheet<'_>) -> Result<()>;
+
+/// Reads the part's rows, and has `fit` write their fits unless they have a negative weight or are fewer than `min_rows`.
+/// If the batch is cancelled it stops short, so whoever hands out the fits must ask the batch's progress afterwards.
+pub(crate) fn fit_part(
+    batch: &Batch<'_>,
+    part: Part<'_>,
+    (errors, min_rows): (Errors, usize),
+    sheet: &mut Sheet<'_>,
+    fit: Fitter<'_>,
+) {
     let Ok(rows) = Rows::new(batch, part) else { return };
-    let scheme = Scheme::new(spec.errors, batch, part);
-    match spec.refusal(rows.counts, batch.coefficients()) {
+    let scheme = Scheme::new(errors, batch, part);
+    match Status::of_counts(rows.counts, min_rows) {
         Some(status) => sheet.refuse(part, status, rows.counts.rows, Route::Reference, scheme.as_ref()),
-        None => spec.estimator().reference(&rows, scheme.as_ref(), sheet).unwrap_or(()),
+        None => fit(&rows, scheme.as_ref(), sheet).unwrap_or(()),
     }
 }
 

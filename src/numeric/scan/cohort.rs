@@ -43,7 +43,7 @@ impl Cohort {
     /// `weights` are zero on the rows that none of the targets can use.
     pub(super) fn new(problem: &Problem<'_>, request: Request<'_>, weights: &[f64], targets: Vec<u32>) -> Result<Self> {
         let (shared, progress) = (Shared::new(problem, request, weights, &targets), &problem.batch.progress);
-        let pays = (request.solver.device.needs_gpu() || targets.len() >= SCREENED_TARGETS)
+        let pays = (request.solver.device().needs_gpu() || targets.len() >= SCREENED_TARGETS)
             && problem.multipliers.len() <= SCREENED_COLUMNS
             && request.max_p.is_some_and(|max_p| max_p <= SCREENED_P)
             && !request.spec.is_robust();
@@ -114,7 +114,7 @@ impl Cohort {
             shared.pack(&mut work.staged, &mut gaps, &mut strips, at * width);
         }
         work.found.warning = work.found.warning.take().or(screening.screen.warning.clone());
-        let passed = screening.screen.run(request.solver, &pack, progress, &mut work.found.warning)?;
+        let passed = screening.screen.run(&request.solver.executor, &pack, progress, &mut work.found.warning)?;
         let mut partners = Vec::new();
         for (at, candidate) in candidates.enumerate() {
             passed.partners(at * width..(at + 1) * width, &mut partners);

@@ -1,7 +1,7 @@
 //! What some pairs of a scan have shown.
 
 use crate::numeric::{
-    device::Check,
+    drivers::Check,
     fits::{Estimate, Inference, Status},
 };
 

@@ -27,7 +27,7 @@ pub(crate) use found::{Found, Test};
 pub(crate) use problem::Problem;
 pub(crate) use split::cohorts;
 
-use super::{device::Solver, spec::Spec};
+use super::{drivers::Solver, spec::Spec};
 
 /// What is asked of a scan.
 #[derive(Clone, Copy)]

@@ -7,7 +7,8 @@ use crate::{
     base::error::Result,
     numeric::{
         batch::{Batch, Columns, Source},
-        device::{Check, Device, Solver},
+        device::Device,
+        drivers::{Check, Solver},
         fits::{Estimate, Fit, Status},
     },
 };
@@ -69,7 +70,7 @@ impl Problem<'_> {
 
     /// Adds the tests of [`Self::plain`]. One candidate is too little work for a GPU.
     pub fn fit(&self, request: Request<'_>, candidate: usize, targets: &[u32], found: &mut Found) -> Result<()> {
-        let device = request.solver.device.without_gpu();
+        let device = request.solver.device().without_gpu();
         let width = self.batch.coefficients();
         let start = self.start.as_ref().map(|all| {
             targets.iter().flat_map(|&target| &all[target as usize * width..][..width]).copied().collect::<Vec<_>>()

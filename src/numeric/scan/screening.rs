@@ -82,7 +82,7 @@ impl Shared {
             dropped_rows += 1;
         }
         Ok(Screening {
-            screen: Screen::new(request.solver, pack, candidates * width, progress)?,
+            screen: Screen::new(&request.solver.executor, pack, candidates * width, progress)?,
             lacking,
             dropped_rows,
         })

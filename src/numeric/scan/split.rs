@@ -18,7 +18,7 @@ pub(crate) fn cohorts(problem: &Problem<'_>, request: Request<'_>, targets: Vec<
     // Clusters in two ways need the plain fit, which handles negative variances.
     let is_two_way = batch.clusters.as_ref().is_some_and(|codes| codes.width() > 1);
     let is_linear = request.spec.is_least_squares() && !is_two_way && problem.overruled.is_none();
-    if !is_linear || request.solver.device == Device::Reference || rows.is_empty() {
+    if !is_linear || request.solver.device() == Device::Reference || rows.is_empty() {
         return Ok(vec![Cohort::plain(targets)]);
     }
     let (mut weights, mut values) = (vec![1.0; rows.len()], vec![0.0; rows.len()]);

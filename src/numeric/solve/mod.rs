@@ -9,28 +9,43 @@ mod second_gram;
 mod solution;
 
 use factor::{Factor, Level};
-pub(crate) use lanes::Lanes;
 use nalgebra::{Const, DefaultAllocator, Dim, Dyn, allocator::Allocator};
 use solution::Solution;
 
 use crate::{
-    base::vectors::{Vectors, vectorised},
+    base::{
+        error::Result,
+        vectors::{Vectors, vectorised},
+    },
     numeric::{
         batch::{Batch, Part},
-        fits::{Depth, Route, Sheet, Status},
+        device::{Device, Executor, cpu::each_part, gpu::Stages},
+        fits::{Depth, Fits, Route, Sheet, Status},
         inference::robust::Scheme,
         moments::Moments,
-        reference,
+        reference::{self, Rows},
         spec::Spec,
     },
 };
 
 pub(crate) use crate::numeric::linalg::tolerances::{TOLERANCE, VARIANCE_TOLERANCE};
 
+/// An estimator whose fits start from a part's moments.
+pub(crate) trait MomentEstimator: Sync {
+    /// Writes the fits that surely have 9 digits, from the task's moments and, if the task allows
+    /// it, further passes over the rows. Returns the positions in the part of the other targets.
+    fn try_fit(&self, task: Task<'_>, sheet: &mut Sheet<'_>) -> Vec<usize>;
+
+    /// Writes the fits of all the rows' targets, in extra precision. Only cancelling makes it fail.
+    fn fit_by_reference(&self, rows: &Rows<'_>, scheme: Option<&Scheme>, sheet: &mut Sheet<'_>) -> Result<()>;
+}
+
 /// Answers the parts of one batch from their moments.
 pub(crate) struct Ladder<'a> {
     pub batch: &'a Batch<'a>,
     pub spec: &'a Spec,
+    pub estimator: &'a dyn MomentEstimator,
+    min_rows: usize,
     term_epsilons: Vec<f64>,
     target_epsilons: Vec<f64>,
     takes_lanes: bool,
@@ -98,10 +113,38 @@ macro_rules! sized {
 }
 
 impl<'a> Ladder<'a> {
-    pub fn new(batch: &'a Batch<'a>, spec: &'a Spec) -> Self {
+    pub fn new(batch: &'a Batch<'a>, spec: &'a Spec, estimator: &'a dyn MomentEstimator) -> Self {
         let (term_epsilons, target_epsilons) = (batch.terms.epsilons(), batch.targets.epsilons());
         let takes_lanes = lanes::can_serve(spec, term_epsilons.len());
-        Self { batch, spec, term_epsilons, target_epsilons, takes_lanes, vectors: Vectors::default() }
+        let min_rows = spec.min_rows(batch.coefficients());
+        Self {
+            batch,
+            spec,
+            estimator,
+            min_rows,
+            term_epsilons,
+            target_epsilons,
+            takes_lanes,
+            vectors: Vectors::default(),
+        }
+    }
+
+    /// Writes all the batch's fits, from moments that the executor sums. Returns the stages' times if a GPU did that.
+    pub fn fit_batch(&self, executor: &Executor, fits: &mut Fits, timed: bool) -> Result<Option<Stages>> {
+        if executor.device == Device::Reference {
+            let mut sheets = fits.sheets(self.batch.blocks());
+            each_part(self.batch, &mut sheets, |_, _, part, sheet| self.by_reference(part, sheet));
+            return Ok(None);
+        }
+        executor.moments(self.batch, fits, &|| self.sink(), timed)
+    }
+
+    /// Writes the part's fits by the estimator's reference. If the batch is cancelled it stops short.
+    pub fn by_reference(&self, part: Part<'_>, sheet: &mut Sheet<'_>) {
+        let fit = |rows: &Rows<'_>, scheme: Option<&Scheme>, sheet: &mut Sheet<'_>| {
+            self.estimator.fit_by_reference(rows, scheme, sheet)
+        };
+        reference::fit_part(self.batch, part, (self.spec.errors, self.min_rows), sheet, &fit);
     }
 
     /// Writes the part's fits. `route` says where its moments came from.
@@ -112,10 +155,10 @@ impl<'a> Ladder<'a> {
         if let Some(status) = self.refusal(moments) {
             return sheet.refuse(part, status, moments.counts.rows, route, task.scheme);
         }
-        let rest = self.spec.estimator().attempt(task, sheet);
+        let rest = self.estimator.try_fit(task, sheet);
         if !rest.is_empty() {
             let targets: Vec<usize> = rest.into_iter().map(|position| part.targets[position]).collect();
-            reference::answer(self.batch, self.spec, Part { targets: &targets, ..part }, sheet);
+            self.by_reference(Part { targets: &targets, ..part }, sheet);
         }
     }
 
@@ -126,14 +169,14 @@ impl<'a> Ladder<'a> {
         match self.refusal(moments) {
             _ if self.spec.is_robust() => return false,
             Some(status) => sheet.refuse(part, status, moments.counts.rows, task.route, None),
-            None => return self.spec.estimator().attempt(task, sheet).is_empty(),
+            None => return self.estimator.try_fit(task, sheet).is_empty(),
         }
         true
     }
 
     #[inline]
     fn refusal(&self, moments: &Moments) -> Option<Status> {
-        self.spec.refusal(moments.counts, self.batch.coefficients())
+        Status::of_counts(moments.counts, self.min_rows)
     }
 
     /// The design's factor, unless it needs more than step 1.

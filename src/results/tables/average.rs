@@ -10,7 +10,8 @@ use crate::{
     data::store::{Extent, Failure, Store},
     numeric::{
         batch::{Batch, Columns, Source},
-        device::{Device, Solver},
+        device::Device,
+        drivers::Solver,
         fits::{Estimate, Fits, Status},
         spec::{Errors, Spec},
     },

@@ -38,7 +38,6 @@ pub(crate) use resident::Uploaded;
 pub(crate) use ring::RING;
 pub(crate) use screen::Screener;
 pub(crate) use step::MOST_WIDTH;
-pub(crate) use stream::Answer;
 pub use stream::Stages;
 
 use crate::{

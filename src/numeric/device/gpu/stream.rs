@@ -27,10 +27,10 @@ use crate::{
         parallel::{join, spread},
     },
     numeric::{
-        batch::{Batch, Part, Reader},
+        batch::{Batch, Reader},
+        device::NewSink,
         fits::{Route, Sheet},
-        moments::{Moments, Pairwise},
-        solve::{Ladder, Lanes},
+        moments::Pairwise,
     },
 };
 
@@ -64,14 +64,6 @@ impl Clock {
     }
 }
 
-/// What writes a part's fits from its moments.
-#[derive(Clone, Copy)]
-pub(crate) enum Answer<'a> {
-    /// A ladder, which takes small fits a lane each.
-    Ladder(&'a Ladder<'a>),
-    Other(&'a (dyn Fn(Part<'_>, &Moments, &mut Sheet<'_>) + Sync)),
-}
-
 /// A packet that has come back.
 struct Arrival<'a> {
     placed: &'a Placed<'a>,
@@ -87,15 +79,15 @@ struct Landing<'a, 'b> {
     sum: Pairwise,
 }
 
-struct Run<'a> {
+struct Run<'a, 'b> {
     work: Work<'a>,
     batch: &'a Batch<'a>,
-    answer: Answer<'a>,
+    new_sink: NewSink<'b>,
     solving: Clock,
 }
 
 impl Gpu {
-    /// Hands the moments of every part in the sheets' blocks to `answer`. The batch must have a
+    /// Hands the moments of every part in the sheets' blocks to a sink. The batch must have a
     /// term. After an error, or if it is cancelled, some sheets are unfinished.
     pub fn moments(
         &self,
@@ -103,12 +95,12 @@ impl Gpu {
         feed: Feed<'_>,
         sheets: &mut [Sheet<'_>],
         timed: bool,
-        answer: Answer<'_>,
+        new_sink: NewSink<'_>,
     ) -> Result<Stages> {
         self.healthy()?;
         let (start, packing, mut kernel) = (Instant::now(), Clock::default(), None);
         let work = Work { gpu: self, feed, terms: batch.terms.width(), timed };
-        let run = &Run { work, batch, answer, solving: Clock::default() };
+        let run = &Run { work, batch, new_sink, solving: Clock::default() };
         let sent = feed.design().map_or_else(|| batch.clone(), |design| design.stand_in(batch));
         let plans = work.plan(&sent, sheets.iter().map(|sheet| sheet.block.clone()).collect());
         let submissions = submissions(&plans);
@@ -168,7 +160,7 @@ impl Gpu {
     }
 }
 
-impl<'a> Run<'a> {
+impl<'a> Run<'a, '_> {
     /// Copies each packet's products out of a submission, so that its buffers can take their next turn.
     fn land(
         &self,
@@ -196,7 +188,7 @@ impl<'a> Run<'a> {
     fn absorb(&self, block: &mut Landing<'_, '_>) {
         let Work { gpu, feed, terms, .. } = self.work;
         let (tiling, mut records) = (feed.tiling(terms), Vec::<Record>::new());
-        let (mut lanes, mut reader) = (Lanes::default(), Reader::new(self.batch, block.sheet.block.targets.clone()));
+        let (mut sink, mut reader) = ((self.new_sink)(), Reader::new(self.batch, block.sheet.block.targets.clone()));
         self.solving.time(|| {
             for Arrival { placed, receipts, entries } in block.arrivals.drain(..).take_while(|_| gpu.healthy().is_ok())
             {
@@ -218,19 +210,12 @@ impl<'a> Run<'a> {
                     }
                     block.sum.push();
                     if piece.rows.end == self.batch.rows_of(part.group).end {
-                        match self.answer {
-                            Answer::Ladder(ladder) => {
-                                lanes.next().copy(block.sum.total());
-                                lanes.answer(ladder, &mut reader, part, Route::Gpu, block.sheet);
-                            }
-                            Answer::Other(answer) => answer(part, block.sum.total(), block.sheet),
-                        }
+                        sink.buffer().copy(block.sum.total());
+                        sink.accept(&mut reader, part, Route::Gpu, block.sheet);
                     }
                 }
             }
-            if let Answer::Ladder(ladder) = self.answer {
-                lanes.finish(ladder, &mut reader, Route::Gpu, block.sheet);
-            }
+            sink.flush(&mut reader, Route::Gpu, block.sheet);
         });
         block.sum.release();
     }

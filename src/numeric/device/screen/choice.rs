@@ -1,4 +1,4 @@
-//! Puts a screen on the device that the solver's policy picks.
+//! Puts a screen on the device that the executor's policy picks.
 
 use std::{sync::Arc, time::Instant};
 
@@ -8,7 +8,7 @@ use crate::{
         error::{Error, Result},
         progress::Progress,
     },
-    numeric::device::{Contest, Device, Opened, Solver, Workload, gpu::Screener},
+    numeric::device::{Contest, Device, Executor, Opened, Workload, gpu::Screener},
 };
 
 /// What one multiplication and addition of 16-bit integers takes of a core with AVX2.
@@ -32,9 +32,9 @@ pub(crate) struct Screen {
 
 impl Screen {
     /// `columns` is how many it will be shown in all.
-    pub fn new(solver: &Solver, targets: Pack<PANEL>, columns: usize, progress: &Progress) -> Result<Self> {
+    pub fn new(executor: &Executor, targets: Pack<PANEL>, columns: usize, progress: &Progress) -> Result<Self> {
         let mut choice = Choice { screen: Self { targets, gpu: None, warning: None }, columns, progress };
-        let warning = solver.perform(&mut choice)?;
+        let warning = executor.perform(&mut choice)?;
         Ok(Self { warning, ..choice.screen })
     }
 
@@ -49,15 +49,15 @@ impl Screen {
     /// Any thread may call this, and the GPU takes their work in turn. Under `auto`, its failure is the `warning`.
     pub fn run(
         &self,
-        solver: &Solver,
+        executor: &Executor,
         candidates: &Pack<QUAD>,
         progress: &Progress,
         warning: &mut Option<String>,
     ) -> Result<Passed> {
         if let Some((gpu, screener)) = &self.gpu {
             match gpu.healthy().and_then(|()| screener.run(gpu, candidates, &self.targets, progress)) {
-                Err(error @ Error::Gpu(_)) if solver.device == Device::Auto => {
-                    *warning = Some(solver.link.give_up(&error));
+                Err(error @ Error::Gpu(_)) if executor.device == Device::Auto => {
+                    *warning = Some(executor.give_up(&error));
                 }
                 outcome => return outcome,
             }

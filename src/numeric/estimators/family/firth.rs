@@ -257,7 +257,8 @@ impl WithSimd for Highest<'_> {
 
     fn with_simd<S: Simd>(self, simd: S) -> Option<Maximum> {
         let Self { batch, glm, place, kept } = self;
-        let job = Job { batch, spec: &PLAIN, glm, column_epsilons: Vec::new(), target_epsilons: Vec::new() };
+        let job =
+            Job { batch, spec: &PLAIN, glm, min_rows: 1, column_epsilons: Vec::new(), target_epsilons: Vec::new() };
         let mut climber = Climber::new(simd, &job);
         climber.rows.load(&mut Reader::new(batch, place.target..place.target + 1), &[place], true, Some(kept));
         if climber.is_in_range(0) {

@@ -46,6 +46,7 @@ pub(crate) struct Job<'a> {
     pub batch: &'a Batch<'a>,
     pub spec: &'a Spec,
     pub glm: Glm,
+    pub min_rows: usize,
     /// The relative rounding of each coefficient's column, and of each target.
     pub(super) column_epsilons: Vec<f64>,
     pub(super) target_epsilons: Vec<f64>,
@@ -55,7 +56,14 @@ impl<'a> Job<'a> {
     pub fn new(batch: &'a Batch<'a>, spec: &'a Spec, glm: Glm) -> Self {
         let level = batch.intercept.then_some(TEXT_EPSILON);
         let column_epsilons = level.into_iter().chain(batch.terms.epsilons()).collect();
-        Self { batch, spec, glm, column_epsilons, target_epsilons: batch.targets.epsilons() }
+        Self {
+            batch,
+            spec,
+            glm,
+            min_rows: spec.min_rows(batch.coefficients()),
+            column_epsilons,
+            target_epsilons: batch.targets.epsilons(),
+        }
     }
 }
 

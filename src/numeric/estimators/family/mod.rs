@@ -8,6 +8,7 @@
 
 mod climb;
 mod curves;
+mod dispatch;
 mod firth;
 mod ladder;
 mod likelihood;
@@ -25,17 +26,21 @@ mod theta;
 use std::fmt;
 
 pub(crate) use curves::Curve;
-pub(crate) use ladder::{Climber, Job, Start};
+use ladder::{Climber, Job, Start};
 pub(crate) use rough::{EXTRAS, Quad, Rough, Stepper};
 
-use super::{Estimator, penalty::Penalty, steps::Place};
+use super::{Estimator, penalty::Penalty};
 use crate::{
     base::{
         distributions::normal_below,
         error::{Result, refuse},
-        vectors::Vectors,
     },
-    numeric::{fits::Sheet, inference::robust::Scheme, reference::Rows, solve::Task, spec::Errors},
+    numeric::{
+        batch::Batch,
+        device::Executor,
+        fits::{Declaration, Fits},
+        spec::Errors,
+    },
 };
 
 /// How a target varies about its mean.
@@ -170,6 +175,11 @@ impl Glm {
         (row.information, [(2.0 * row.loss).abs().sqrt().copysign(row.score), pearson])
     }
 
+    /// Whether the dispersion is fixed at 1.
+    fn has_z_tests(&self) -> bool {
+        matches!(self.family, Family::Binomial | Family::Poisson | Family::NegativeBinomial)
+    }
+
     fn shrinks(&self) -> bool {
         self.penalty.is_some_and(|penalty| penalty.shrinks())
     }
@@ -196,36 +206,21 @@ impl Glm {
 }
 
 impl Estimator for Glm {
-    fn least_rows(&self, coefficients: usize) -> usize {
-        self.penalty.map_or(coefficients, |penalty| penalty.least_rows(coefficients))
+    fn declaration(&self) -> Declaration {
+        Declaration {
+            figures: &optimum::FIGURES[..optimum::FIGURES.len() - usize::from(self.family != Family::NegativeBinomial)],
+            has_z_tests: self.has_z_tests(),
+            inverse_link: Some(match self.link {
+                Link::Logit => |eta| 1.0 / (1.0 + (-eta).exp()),
+                Link::Probit => normal_below,
+                Link::Cloglog => |eta| -(-eta.exp()).exp_m1(),
+                Link::Log => f64::exp,
+            }),
+            allows_few_rows: self.shrinks(),
+        }
     }
 
-    fn figures(&self) -> &'static [&'static str] {
-        &optimum::FIGURES[..optimum::FIGURES.len() - usize::from(self.family != Family::NegativeBinomial)]
-    }
-
-    fn has_z_tests(&self) -> bool {
-        matches!(self.family, Family::Binomial | Family::Poisson | Family::NegativeBinomial)
-    }
-
-    fn inverse_link(&self) -> Option<fn(f64) -> f64> {
-        Some(match self.link {
-            Link::Logit => |eta| 1.0 / (1.0 + (-eta).exp()),
-            Link::Probit => normal_below,
-            Link::Cloglog => |eta| -(-eta.exp()).exp_m1(),
-            Link::Log => f64::exp,
-        })
-    }
-
-    /// Least squares' moments say nothing of these fits. A solver gives them to a [`Climber`] instead.
-    fn attempt(&self, task: Task<'_>, _: &mut Sheet<'_>) -> Vec<usize> {
-        task.positions().collect()
-    }
-
-    fn reference(&self, rows: &Rows<'_>, scheme: Option<&Scheme>, sheet: &mut Sheet<'_>) -> Result<()> {
-        let Some(design) = reference::examine(self, rows, scheme, sheet)? else { return Ok(()) };
-        let place = Place { group: rows.part.group, target: rows.part.targets[0] };
-        let search = firth::Highest { batch: rows.batch, glm: *self, place, kept: &design.kept };
-        design.answer(self.firth.then(|| Vectors::default().dispatch(search)).flatten(), sheet)
+    fn fit(&self, executor: &Executor, batch: &Batch<'_>, fits: &mut Fits) -> Result<()> {
+        dispatch::fit(executor, &Job::new(batch, &fits.spec.clone(), *self), fits)
     }
 }

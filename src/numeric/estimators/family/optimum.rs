@@ -6,7 +6,6 @@ use super::{Family, Glm, likelihood};
 use crate::{
     base::vectors::dot,
     numeric::{
-        estimators::Estimator,
         fits::{Outcome, Route, Slot, Status},
         inference::robust::{Feed, Scheme, rounding_of_scores, sandwich},
         moments::Counts,

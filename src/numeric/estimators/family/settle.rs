@@ -80,10 +80,10 @@ struct Blur {
 impl<S: Simd> Climber<'_, S> {
     /// The status of a fit whose census shows that it has no estimates.
     pub(super) fn refusal(&self, lane: usize) -> Option<Status> {
-        let (Job { batch, spec, glm, .. }, census) = (self.job, &self.rows.census);
+        let (Job { batch, min_rows, glm, .. }, census) = (self.job, &self.rows.census);
         let (rows, negative_weight) = (census.rows.get(lane) as usize, census.weights.low.get(lane) < 0.0);
         let (low, high) = (census.targets.low.get(lane), census.targets.high.get(lane));
-        match spec.refusal(Counts { rows, negative_weight, ..Counts::default() }, batch.coefficients()) {
+        match Status::of_counts(Counts { rows, negative_weight, ..Counts::default() }, *min_rows) {
             None if !glm.admits(low, high) => Some(Status::InvalidTarget),
             None if batch.intercept && !glm.firth && glm.is_at_bound(low, high) => Some(Status::Separated),
             status => status,

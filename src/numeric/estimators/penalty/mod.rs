@@ -13,13 +13,14 @@ use super::Estimator;
 use crate::{
     base::error::{Result, refuse},
     numeric::{
-        batch::Part,
-        fits::{Outcome, Route, Sheet, Slot, Status},
+        batch::{Batch, Part},
+        device::Executor,
+        fits::{Declaration, Fits, Outcome, Route, Sheet, Slot, Status},
         inference::robust::Scheme,
         linalg::{double_double::Real, tolerances::negligible_length},
         moments::Counts,
         reference::{Centred, Rows},
-        solve::Task,
+        solve::{Ladder, MomentEstimator, Task},
     },
 };
 
@@ -93,11 +94,21 @@ impl Penalty {
 }
 
 impl Estimator for Penalty {
-    fn least_rows(&self, coefficients: usize) -> usize {
-        if self.shrinks() { 1 } else { coefficients }
+    fn declaration(&self) -> Declaration {
+        Declaration { allows_few_rows: self.shrinks(), ..Declaration::default() }
     }
 
-    fn attempt(&self, task: Task<'_>, sheet: &mut Sheet<'_>) -> Vec<usize> {
+    fn fit(&self, executor: &Executor, batch: &Batch<'_>, fits: &mut Fits) -> Result<()> {
+        Ladder::new(batch, &fits.spec.clone(), self).fit_batch(executor, fits, false).map(drop)
+    }
+
+    fn on_moments(&self) -> Option<&dyn MomentEstimator> {
+        Some(self)
+    }
+}
+
+impl MomentEstimator for Penalty {
+    fn try_fit(&self, task: Task<'_>, sheet: &mut Sheet<'_>) -> Vec<usize> {
         let Some(system) = System::new(self, task) else { return task.positions().collect() };
         let (part, terms) = (task.part, task.moments.terms);
         let mut answer = |position: usize| {
@@ -113,7 +124,7 @@ impl Estimator for Penalty {
         task.positions().filter(|&position| answer(position) != Some(true)).collect()
     }
 
-    fn reference(&self, rows: &Rows<'_>, _: Option<&Scheme>, sheet: &mut Sheet<'_>) -> Result<()> {
+    fn fit_by_reference(&self, rows: &Rows<'_>, _: Option<&Scheme>, sheet: &mut Sheet<'_>) -> Result<()> {
         precise::reference(self, rows, sheet)
     }
 }

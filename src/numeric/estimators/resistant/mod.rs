@@ -19,10 +19,12 @@ use super::Estimator;
 use crate::{
     base::error::Result,
     numeric::{
-        fits::{Route, Sheet},
+        batch::Batch,
+        device::Executor,
+        fits::{Declaration, Fits, Route, Sheet},
         inference::robust::Scheme,
         reference::Rows,
-        solve::Task,
+        solve::{Ladder, MomentEstimator, Task},
     },
 };
 
@@ -96,21 +98,32 @@ impl Resistant {
 }
 
 impl Estimator for Resistant {
-    fn figures(&self) -> &'static [&'static str] {
-        match self {
+    fn declaration(&self) -> Declaration {
+        let figures: &[&str] = match self {
             Self::MEstimate(_) => &["scale", "iterations"],
             Self::Quantile(_) => &["objective", "iterations"],
-        }
+        };
+        Declaration { figures, ..Declaration::default() }
     }
 
-    fn attempt(&self, task: Task<'_>, sheet: &mut Sheet<'_>) -> Vec<usize> {
+    fn fit(&self, executor: &Executor, batch: &Batch<'_>, fits: &mut Fits) -> Result<()> {
+        Ladder::new(batch, &fits.spec.clone(), self).fit_batch(executor, fits, false).map(drop)
+    }
+
+    fn on_moments(&self) -> Option<&dyn MomentEstimator> {
+        Some(self)
+    }
+}
+
+impl MomentEstimator for Resistant {
+    fn try_fit(&self, task: Task<'_>, sheet: &mut Sheet<'_>) -> Vec<usize> {
         match quick::Staged::new(*self, task) {
             Some(mut staged) => task.positions().filter(|&position| !staged.answer(position, sheet)).collect(),
             None => task.positions().collect(),
         }
     }
 
-    fn reference(&self, rows: &Rows<'_>, _: Option<&Scheme>, sheet: &mut Sheet<'_>) -> Result<()> {
+    fn fit_by_reference(&self, rows: &Rows<'_>, _: Option<&Scheme>, sheet: &mut Sheet<'_>) -> Result<()> {
         reference::answer(*self, rows, sheet)
     }
 }

@@ -153,7 +153,7 @@ impl<'a> Answer<'a> {
         Ok(())
     }
 
-    /// As [`Within`](super::Within) names them.
+    /// In the order of the [declaration](super::declaration).
     fn figures(&self, target: &Column, residual: f64, df: f64) -> [f64; 6] {
         let Sample { counts, effects, root_unit, .. } = self.sample;
         let (rows, has_level) = (counts.rows as f64, !effects.is_empty());

@@ -23,7 +23,6 @@ pub(crate) use kept::Absorbed;
 pub(crate) use sample::Sample;
 use stages::{Regressor, Stages};
 
-use super::Estimator;
 use crate::{
     base::{
         error::{Result, refuse},
@@ -32,10 +31,8 @@ use crate::{
     numeric::{
         batch::{Batch, Part},
         device::cpu::each_part,
-        fits::{Depth, Fits, Route, Sheet, Status},
+        fits::{Declaration, Depth, Fits, Route, Sheet, Status},
         inference::robust::Scheme,
-        reference::Rows,
-        solve::Task,
         spec::{Errors, Spec},
     },
 };
@@ -43,26 +40,9 @@ use crate::{
 /// From so many rows on, a part's columns are shared out over the threads.
 const LONG: usize = 1 << 14;
 
-/// Least squares on a batch that has effects or instruments.
-pub(crate) struct Within;
-
-impl Estimator for Within {
-    fn least_rows(&self, _: usize) -> usize {
-        0
-    }
-
-    fn figures(&self) -> &'static [&'static str] {
-        &["r_squared", "adj_r_squared", "aic", "bic", "within_r_squared", "first_stage_f"]
-    }
-
-    /// The moments of the columns as they are say nothing about these fits, which [`fit`] makes without them.
-    fn attempt(&self, task: Task<'_>, _: &mut Sheet<'_>) -> Vec<usize> {
-        task.positions().collect()
-    }
-
-    fn reference(&self, _: &Rows<'_>, _: Option<&Scheme>, _: &mut Sheet<'_>) -> Result<()> {
-        unreachable!("the solver hands a batch with effects or instruments to `fit`")
-    }
+pub(crate) fn declaration() -> Declaration {
+    let figures = &["r_squared", "adj_r_squared", "aic", "bic", "within_r_squared", "first_stage_f"];
+    Declaration { figures, ..Declaration::default() }
 }
 
 /// Refuses what does not go with effects or instruments.

@@ -7,6 +7,7 @@ use crate::{
     base::{progress::Progress, vectors::dot},
     numeric::{
         batch::{Batch, Block, Columns, Part, Reader, Slices, TEXT_EPSILON},
+        estimators::least_squares::LeastSquares,
         fits::{Depth, Fits, Route, Status},
         inference::dependences::Dependences,
         linalg::{
@@ -14,7 +15,6 @@ use crate::{
             tolerances::{RANK_MARGIN, ROUNDOFF},
         },
         moments::{Gram, Wanted},
-        reference,
         solve::Ladder,
         spec::PLAIN,
     },
@@ -81,12 +81,13 @@ impl<'a> Regressor<'a> {
         spec.depth = Depth::Covariance;
         let (mut fits, part) = (Fits::new(&batch, &spec), Part::new(0, &all));
         let mut sheet = fits.sheet(Block { groups: 0..1, targets: 0..all.len() });
+        let ladder = Ladder::new(&batch, &spec, &LeastSquares);
         if self.reference {
-            reference::answer(&batch, &spec, part, &mut sheet);
+            ladder.by_reference(part, &mut sheet);
         } else {
             let moments = self.gram.of(&mut Reader::new(&batch, 0..all.len()), part, Wanted::All);
             self.progress.proceed().map_err(|_| Status::NotConverged)?;
-            Ladder::new(&batch, &spec).answer(part, moments, Route::Cpu, &mut sheet);
+            ladder.answer(part, moments, Route::Cpu, &mut sheet);
         }
         let linear = |fit: crate::numeric::fits::Fit<'_>| {
             let [residual, explained, condition, ..] = fit.record().figures;

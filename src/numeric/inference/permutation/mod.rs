@@ -17,7 +17,8 @@ use crate::{
     base::{error::Result, parallel::spread},
     numeric::{
         batch::Batch,
-        device::{Contest, Device, Opened, Solver, Workload, gpu::Gpu},
+        device::{Contest, Device, Opened, Workload, gpu::Gpu},
+        drivers::Solver,
         fits::Fits,
     },
 };
@@ -64,12 +65,12 @@ impl Request<'_> {
     pub fn run(&self, solver: &Solver) -> Result<PValues> {
         let tests: usize = (0..self.fits.groups()).map(|group| (self.tested)(group).len()).sum();
         self.batch.progress.begin("shuffling", Some((tests * self.fits.targets()).saturating_mul(self.shuffles)));
-        if solver.device == Device::Reference {
+        if solver.device() == Device::Reference {
             return self.on(Engine::Exact);
         }
         let values = self.batch.rows() as f64 * (tests * self.fits.targets()) as f64 / self.fits.groups().max(1) as f64;
         let mut job = Shuffling { request: self, values, first_wave: None, p_values: PValues::default() };
-        let warning = solver.perform(&mut job)?;
+        let warning = solver.executor.perform(&mut job)?;
         Ok(PValues { warning, ..job.p_values })
     }
 

@@ -14,6 +14,7 @@ use crate::{
     },
     numeric::{
         batch::{Part, Reader},
+        device::MomentSink,
         fits::{Depth, Outcome, Route, Sheet},
         moments::{Column, Moments, Summed},
         spec::{Errors, Spec},
@@ -24,8 +25,8 @@ use crate::{
 const MOST_TERMS: usize = 32;
 
 /// Parts that wait for a vector to fill. It allocates only while it grows.
-#[derive(Default)]
-pub(crate) struct Lanes {
+struct Lanes<'a> {
+    ladder: &'a Ladder<'a>,
     moments: [Moments; MOST_LANES],
     places: [Place; MOST_LANES],
     waiting: usize,
@@ -42,24 +43,13 @@ struct Place {
     gaps: bool,
 }
 
-impl Lanes {
-    /// The place to write the next part's moments, before [`Self::answer`].
-    #[inline]
-    pub fn next(&mut self) -> &mut Moments {
+impl MomentSink for Lanes<'_> {
+    fn buffer(&mut self) -> &mut Moments {
         &mut self.moments[self.waiting]
     }
 
-    /// Like [`Ladder::answer`], but the fits may not be written until [`Self::finish`], which must follow
-    /// with the same ladder, route and sheet. `reader` must point at the sheet's block.
-    #[inline]
-    pub fn answer(
-        &mut self,
-        ladder: &Ladder<'_>,
-        reader: &mut Reader<'_>,
-        part: Part<'_>,
-        route: Route,
-        sheet: &mut Sheet<'_>,
-    ) {
+    fn accept(&mut self, reader: &mut Reader<'_>, part: Part<'_>, route: Route, sheet: &mut Sheet<'_>) {
+        let ladder = self.ladder;
         let (moments, Part { group, targets, gaps }) = (&self.moments[self.waiting], part);
         // Several targets share one factor as it is, which leaves only robust errors to gain.
         let gains = match ladder.spec.is_robust() {
@@ -79,13 +69,14 @@ impl Lanes {
             self.places[self.waiting] = Place { group, target, gaps };
             self.waiting += 1;
             if self.waiting == MOST_LANES {
-                self.finish(ladder, reader, route, sheet);
+                self.flush(reader, route, sheet);
             }
         }
     }
 
     /// Writes the fits that still wait. One that fails its check climbs the ladder alone.
-    pub fn finish(&mut self, ladder: &Ladder<'_>, reader: &mut Reader<'_>, route: Route, sheet: &mut Sheet<'_>) {
+    fn flush(&mut self, reader: &mut Reader<'_>, route: Route, sheet: &mut Sheet<'_>) {
+        let ladder = self.ladder;
         let (waiting, mut written) = (std::mem::take(&mut self.waiting), [false; MOST_LANES]);
         if waiting > 1 {
             let (used, spare) = self.moments.split_at_mut(waiting);
@@ -113,6 +104,12 @@ impl Lanes {
 }
 
 impl Ladder<'_> {
+    /// A sink that fits the parts whose moments it is given.
+    pub fn sink(&self) -> Box<dyn MomentSink + '_> {
+        let (moments, places, scratch, whole) = Default::default();
+        Box::new(Lanes { ladder: self, moments, places, waiting: 0, scratch, whole })
+    }
+
     /// How many moments of a part with these targets [`Self::answer_together`] takes.
     pub fn lanes(&self, targets: &[usize]) -> usize {
         if self.takes_lanes && !self.spec.is_robust() && targets.len() == 1 { MOST_LANES } else { 1 }

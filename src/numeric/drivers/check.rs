@@ -4,12 +4,12 @@ use std::fmt;
 
 use rayon::prelude::*;
 
-use super::on_reference;
 use crate::{
     base::error::{Result, refuse},
     numeric::{
         batch::Batch,
-        estimators::within,
+        device::{Device, Executor},
+        estimators,
         fits::{Estimate, Fit, Fits, Route, Status},
         linalg::tolerances::{MAX_CONDITION, MIN_SENSITIVITY_FRACTION, PROMISED_ERROR},
     },
@@ -45,11 +45,7 @@ impl Check {
     /// Like [`Self::new`], where `fits` may go on to more groups than `batch` has.
     pub(crate) fn of_first_groups(batch: &Batch<'_>, fits: &Fits) -> Result<Self> {
         let mut reference = Fits::new(batch, &fits.spec).with_sensitivities();
-        match fits.spec.is_within() {
-            true => within::fit(batch, &mut reference, true),
-            false => on_reference(batch, &fits.spec, &mut reference.sheets(batch.blocks())),
-        }
-        batch.progress.proceed()?;
+        estimators::fit(&Executor::default().on(Device::Reference), batch, &mut reference)?;
         Ok(Self::between(fits, &reference))
     }
 

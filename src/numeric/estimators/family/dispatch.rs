@@ -1,15 +1,8 @@
 //! A family's fits, as a job for either device. A GPU brings each near its optimum, and the CPU takes the last steps.
 
-use std::{sync::Arc, time::Instant};
-
 use pulp::{Simd, WithSimd};
 
-use super::{
-    Contest, Opened, Workload,
-    backlog::{Backlog, TRIALS, cells, foretell},
-    fitting::PRODUCT_SECONDS,
-    gpu::MOST_WIDTH,
-};
+use super::{Climber, EXTRAS, Job, Rough, Start, firth, reference::examine};
 use crate::{
     base::{
         error::Result,
@@ -18,12 +11,11 @@ use crate::{
         vectors::Vectors,
     },
     numeric::{
-        batch::{Batch, Block, Reader, segments},
-        estimators::{
-            family::{Climber, EXTRAS, Job, Rough, Start},
-            steps::Place,
-        },
+        batch::{Batch, Block, Part, Reader, segments},
+        device::{BlockWork, Device, Executor, Opened, PRODUCT_SECONDS, cpu::each_part, gpu::MOST_WIDTH},
+        estimators::steps::Place,
         fits::{Fits, Route, Sheet},
+        reference::fit_part,
     },
 };
 
@@ -41,7 +33,7 @@ const MOST_BYTES: usize = 256 << 20;
 const BLOCK_VALUES: usize = 1 << 16;
 
 /// The batch's blocks, cut finer: a family's targets share no sums, so those of a long group can go to several threads.
-pub(super) fn blocks(batch: &Batch<'_>) -> Vec<Block> {
+fn blocks(batch: &Batch<'_>) -> Vec<Block> {
     let cut = |block: Block| {
         let of_target = (block.rows(batch).len() * batch.coefficients()).max(1);
         let most =
@@ -51,59 +43,53 @@ pub(super) fn blocks(batch: &Batch<'_>) -> Vec<Block> {
     batch.blocks().into_iter().flat_map(cut).collect()
 }
 
-pub(super) struct Stepping<'a, 'b> {
-    job: &'a Job<'a>,
-    backlog: Backlog<'a, 'b>,
+/// Writes the job's fits.
+pub(super) fn fit(executor: &Executor, job: &Job<'_>, fits: &mut Fits) -> Result<()> {
+    let mut sheets = fits.sheets(blocks(job.batch));
+    if executor.device == Device::Reference {
+        // Each target has its own weights at each step, so those of a part share nothing.
+        each_part(job.batch, &mut sheets, |_, _, part, sheet| {
+            for targets in part.targets.chunks(1) {
+                fit_part(
+                    job.batch,
+                    Part { targets, ..part },
+                    (job.spec.errors, job.min_rows),
+                    sheet,
+                    &|rows, scheme, sheet| {
+                        let Some(design) = examine(&job.glm, rows, scheme, sheet)? else { return Ok(()) };
+                        let place = Place { group: part.group, target: targets[0] };
+                        let search = firth::Highest { batch: job.batch, glm: job.glm, place, kept: &design.kept };
+                        design.answer(job.glm.firth.then(|| Vectors::default().dispatch(search)).flatten(), sheet)
+                    },
+                );
+            }
+        });
+    } else {
+        fits.warning = executor.fill(job.batch, &mut sheets, &mut &*job)?;
+    }
+    Ok(())
 }
 
-impl<'a, 'b> Stepping<'a, 'b> {
-    pub fn new(job: &'a Job<'a>, sheets: &'a mut [Sheet<'b>]) -> Self {
-        Self { job, backlog: Backlog::new(sheets) }
-    }
-
-    /// Whether plain steps lead to the job's optimum, and the shader can take them.
+impl Job<'_> {
+    /// Whether plain Newton steps lead to the optimum, and the shader can take them.
     fn suits_gpu(&self) -> bool {
-        let Job { batch, glm, .. } = self.job;
-        !glm.firth && glm.penalty.is_none() && batch.coefficients() <= MOST_WIDTH
-    }
-
-    /// Fills the next `count` sheets.
-    fn fill(&mut self, gpu: Option<&Arc<Opened>>, count: usize) -> Result<()> {
-        let (job, gpu) = (self.job, gpu.filter(|_| self.suits_gpu()).map(|gpu| &**gpu));
-        self.backlog.fill(count, |sheets| Vectors::default().dispatch(Fill { job, gpu, sheets }))
+        !self.glm.firth && self.glm.penalty.is_none() && self.batch.coefficients() <= MOST_WIDTH
     }
 }
 
-impl Contest for Stepping<'_, '_> {
-    fn workload(&self) -> Workload {
-        let batch = self.job.batch;
-        let (cells, width) = ((batch.rows() * batch.targets.width()) as f64, batch.coefficients() as f64);
-        let of_row = STEPS * (ROW_SECONDS + PRODUCT_SECONDS * width * (width / 2.0 + 2.0));
-        let core_seconds = if self.suits_gpu() { cells * of_row } else { 0.0 };
-        Workload { core_seconds, values: cells * (width + EXTRAS as f64), divisible: self.backlog.trial.is_some() }
+impl BlockWork for &Job<'_> {
+    fn row_cost(&self) -> (f64, f64) {
+        let (targets, width) = (self.batch.targets.width() as f64, self.batch.coefficients() as f64);
+        let seconds = STEPS * (ROW_SECONDS + PRODUCT_SECONDS * width * (width / 2.0 + 2.0));
+        (if self.suits_gpu() { targets * seconds } else { 0.0 }, targets * (width + EXTRAS as f64))
     }
 
-    /// Whole fits are timed, and kept. Of a few long groups, fits of the first rows are timed.
-    fn time(&mut self, gpu: Option<&Arc<Opened>>) -> Result<f64> {
-        let (Job { batch, spec, glm, .. }, start) = (self.job, Instant::now());
-        let timed = if let Some(count) = self.backlog.trial {
-            let timed = self.backlog.cells(batch, count);
-            self.fill(gpu, count).map(|()| timed)?
-        } else {
-            let sample = batch.head(batch.rows().div_ceil(TRIALS));
-            let mut fits = Fits::new(&sample, spec);
-            Stepping::new(&Job::new(&sample, spec, *glm), &mut fits.sheets(blocks(&sample))).finish(gpu)?;
-            sample.rows() * batch.targets.width()
-        };
-        Ok(foretell(batch, timed, start))
+    fn fill(&mut self, gpu: Option<&Opened>, sheets: &mut [Sheet<'_>]) -> Result<()> {
+        Vectors::default().dispatch(Fill { job: self, gpu: gpu.filter(|_| self.suits_gpu()), sheets })
     }
 
-    fn advance(&mut self) -> bool {
-        self.backlog.next_trial().is_some_and(|count| self.fill(None, count).is_ok())
-    }
-
-    fn finish(&mut self, gpu: Option<&Arc<Opened>>) -> Result<()> {
-        self.fill(gpu, usize::MAX)
+    fn try_on(&self, gpu: Option<&Opened>, batch: &Batch<'_>) -> Result<()> {
+        (&Job::new(batch, self.spec, self.glm)).fill(gpu, &mut Fits::new(batch, self.spec).sheets(blocks(batch)))
     }
 }
 
@@ -143,7 +129,8 @@ fn most_bytes(job: &Job<'_>) -> usize {
 
 /// What a sheet's fits take on their way through a GPU.
 fn bytes(batch: &Batch<'_>, sheet: &Sheet<'_>) -> usize {
-    4 * (cells(batch, sheet) + 32 * sheet.block.fits()) * (batch.coefficients() + EXTRAS)
+    4 * (sheet.block.rows(batch).len() * sheet.block.targets.len() + 32 * sheet.block.fits())
+        * (batch.coefficients() + EXTRAS)
 }
 
 /// For each sheet and each of its fits, where a GPU's steps have brought it.

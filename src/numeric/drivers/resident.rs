@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc, time::Instant};
 
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
-use super::{Contest, Device, Opened, Solver, Workload, cpu, gpu::Answer, on_cpu, on_gpu};
+use super::Solver;
 use crate::{
     base::{
         error::{Result, refuse},
@@ -13,7 +13,12 @@ use crate::{
     },
     numeric::{
         batch::{Batch, Columns, Part, Reader, segments},
-        device::gpu::{Feed, Stages, Uploaded},
+        device::{
+            Contest, Device, Opened, Workload, cpu,
+            gpu::{Feed, Stages, Uploaded},
+            sink_of,
+        },
+        estimators::least_squares::LeastSquares,
         fits::{Fits, Route, Sheet},
         moments::{Gram, Moments, Wanted},
         solve::{Factorised, Ladder},
@@ -69,7 +74,7 @@ impl Solver {
         }
         let (solver, factors) = (self.clone(), factorise(batch));
         let mut design = Resident { solver, batch: batch.clone(), factors, gpu: None, warning: None };
-        design.warning = self.perform(&mut design)?;
+        design.warning = self.executor.perform(&mut design)?;
         Ok(design)
     }
 }
@@ -96,7 +101,9 @@ impl Contest for Resident<'_> {
     fn finish(&mut self, gpu: Option<&Arc<Opened>>) -> Result<()> {
         match gpu.filter(|_| self.batch.terms.width() > 0) {
             Some(_) if self.gpu.is_some() => {}
-            Some(gpu) => self.gpu = Some((Arc::clone(gpu), gpu.upload(&self.batch, self.solver.kernel(gpu, true)?)?)),
+            Some(gpu) => {
+                self.gpu = Some((Arc::clone(gpu), gpu.upload(&self.batch, self.solver.executor.kernel(gpu, true)?)?))
+            }
             None => self.gpu = None,
         }
         Ok(())
@@ -105,7 +112,7 @@ impl Contest for Resident<'_> {
 
 fn factorise(batch: &Batch<'_>) -> Vec<Option<Box<dyn Factorised>>> {
     let design = Batch { targets: Columns::none(), weights: None, ..batch.clone() };
-    let ladder = Ladder::new(&design, &PLAIN);
+    let ladder = Ladder::new(&design, &PLAIN, &LeastSquares);
     let scratch = || (Reader::new(&design, 0..0), Gram::default());
     let by_block = spread(design.blocks()).map_with(scratch, |(reader, gram), block| {
         block.open(reader);
@@ -158,32 +165,31 @@ impl<'a> Resident<'a> {
         self.warning.as_deref()
     }
 
-    pub(super) fn run(&self, batch: &Batch<'_>, spec: &Spec, timed: bool) -> Result<(Fits, Option<Stages>)> {
-        // A family sends its own design, in f32.
-        if self.solver.device == Device::Reference || spec.family().is_some() {
-            return self.solver.run(batch, spec, timed);
-        }
+    fn run(&self, batch: &Batch<'_>, spec: &Spec, timed: bool) -> Result<(Fits, Option<Stages>)> {
+        let Some(estimator) = spec.estimator().on_moments().filter(|_| self.solver.device() != Device::Reference)
+        else {
+            return Ok((self.solver.fit_with(batch, spec)?, None));
+        };
         spec.accept(batch)?;
-        let (mut fits, ladder) = (Fits::new(batch, spec), Ladder::new(batch, spec));
+        let (mut fits, ladder) = (Fits::new(batch, spec), Ladder::new(batch, spec, estimator));
         let mut sheets = fits.sheets(batch.blocks());
-        let (required, mut warning) = (self.solver.device != Device::Auto, None);
+        let (required, mut warning) = (self.solver.device() != Device::Auto, None);
         if let Some((gpu, design)) = self.gpu.as_ref().filter(|_| required || self.is_on_gpu()) {
             let outcome = if batch.weights.is_some() || has_gaps(batch) {
-                on_gpu(gpu, batch, Feed::Weights(design), &ladder, &mut sheets, timed)
+                gpu.moments(batch, Feed::Weights(design), &mut sheets, timed, &|| ladder.sink())
             } else {
-                let answer = |part: Part<'_>, moments: &Moments, sheet: &mut Sheet<'_>| {
-                    self.answer(&ladder, part, moments, Route::Gpu, sheet);
-                };
-                gpu.moments(batch, Feed::Targets(design), &mut sheets, timed, Answer::Other(&answer)).map(Some)
+                let new_sink =
+                    || sink_of(|part, moments, sheet| self.answer(&ladder, part, moments, Route::Gpu, sheet));
+                gpu.moments(batch, Feed::Targets(design), &mut sheets, timed, &new_sink)
             };
             match outcome {
-                Ok(stages) => return batch.progress.proceed().map(|()| (fits, stages)),
+                Ok(stages) => return batch.progress.proceed().map(|()| (fits, Some(stages))),
                 Err(error) if required => return Err(error),
-                Err(error) => warning = Some(self.solver.link.give_up(&error)),
+                Err(error) => warning = Some(self.solver.executor.give_up(&error)),
             }
         }
         if batch.weights.is_some() {
-            on_cpu(batch, &ladder, &mut sheets);
+            cpu::moments(batch, &mut sheets, &|| ladder.sink());
         } else {
             cpu::each_part(batch, &mut sheets, |reader, gram, part, sheet| {
                 self.answer(&ladder, part, gram.of(reader, part, Wanted::Targets), Route::Cpu, sheet);
