@@ -99,7 +99,7 @@ impl Naming {
                     1 => is_text(&so_far) || is_whole(&so_far),
                     _ => is_text(&so_far) && distinct_share(&so_far) > 0.05,
                 };
-                own.take_if(|_| !is_of_use);
+                own.take_if(|_| !is_of_use && !is_identifier(&self.headings[at]));
             }
         }
         Ok(())
@@ -136,6 +136,10 @@ fn choose(headings: &[String], all: &[Option<StringArray>], is_bare_index: bool)
     let is_chromosome = ["chr", "chrom", "chromosome"].contains(&loose(heading).trim_start_matches('#').trim());
     if all[1..].iter().all(Option::is_none) && !is_chromosome {
         return Ok(0);
+    }
+    // After a chromosome, identifiers may be numbers, and the only text a variant's alleles.
+    if let Some(at) = headings.iter().position(|heading| is_chromosome && is_identifier(heading)) {
+        return Ok(at);
     }
     let texts = all.iter().enumerate().skip(1).filter_map(|(at, cells)| Some((at, cells.as_ref()?)));
     let texts = texts.filter(|(_, cells)| is_text(cells)).map(|(at, cells)| (at, distinct_share(cells)));
@@ -175,6 +179,11 @@ fn choose(headings: &[String], all: &[Option<StringArray>], is_bare_index: bool)
 /// Whether a heading is what R, readr or pandas give to row names that had none.
 pub(super) fn is_unnamed(heading: &str) -> bool {
     ["", "X", "...1", "Unnamed: 0", "index", "__index_level_0__"].contains(&heading.trim())
+}
+
+/// Whether a heading is one that BED, VCF or PLINK files give to their identifiers.
+fn is_identifier(heading: &str) -> bool {
+    ["snp", "id", "pid", "phenotype_id", "gene_id", "gene"].contains(&loose(heading).as_str())
 }
 
 fn whole(cell: &str) -> Option<i64> {
