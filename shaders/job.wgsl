@@ -1,4 +1,4 @@
-// What one submission works on. The host's twins of these types are in `device/gpu/job.rs`.
+// What one submission works on. The host declares the same types in `device/gpu/job.rs`.
 
 // Some rows of one group. Its columns follow one another: the held terms, then the targets.
 struct Segment {
@@ -17,7 +17,7 @@ struct Segment {
     narrow: u32,
 }
 
-struct Job {
+struct GramHeader {
     segment_count: u32,
     tile_count: u32,
     // At least 1.
@@ -29,4 +29,4 @@ struct Job {
     segments: array<Segment>,
 }
 
-@group(0) @binding(0) var<storage, read> job: Job;
+@group(0) @binding(0) var<storage, read> job: GramHeader;

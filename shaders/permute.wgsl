@@ -1,5 +1,5 @@
 // Permutation tests in f32, with bounds that say which comparisons f32 cannot decide.
-// `device/tally/mod.rs` gives the layout and the bounds, and `cpu.rs` beside it is the twin.
+// `device/permute/mod.rs` gives the layout and the error bounds, and `cpu.rs` beside it is the CPU version.
 //
 // A test has unit residuals e, an orthonormal basis Q, and in its span the tested direction d.
 // Under a shuffle P, its partial r² is (dᵀPe)² / (1 - |QᵀPe|² + (dᵀPe)²).
@@ -9,40 +9,40 @@
 // The sums have names and no index, since Metal and FXC would leave an array in memory.
 // The host gives COLUMNS, from 1 to 6, and SHARED, which says that a plane's tests have one basis.
 
-struct Launch {
+struct Parameters {
+    // Copied to `results`, to show that they come from this launch.
+    nonce: u32,
     rows: u32,
     passes: u32,
     shuffles: u32,
-    // Whether d stands apart; if not, it is the first column of Q.
+    // Whether d is stored separately; if not, it is the first column of Q.
     directed: u32,
     keeps_maxima: u32,
-    // How far an entry of QᵀPe, and a sum of squares of them, may be off.
-    entry_doubt: f32,
-    square_doubt: f32,
-    // Comes back in `tally`, to show that the results are this submission's.
-    nonce: u32,
-    most_doubtful: u32,
-    // Where the thresholds begin in `quads`, and two parts of `tally`.
+    // Error bounds of an entry of QᵀPe, and of a sum of their squares.
+    entry_error: f32,
+    square_error: f32,
+    max_undecided: u32,
+    // Where the thresholds begin in `quads`, and where the maxima and the undecided list begin in `results`.
     thresholds_start: u32,
     maxima_start: u32,
-    doubtful_start: u32,
+    undecided_start: u32,
     // Four shuffles to an element, and row by row for each four.
     table: array<vec4<u32>>,
 }
 
-@group(0) @binding(0) var<storage, read> launch: Launch;
+@group(0) @binding(0) var<storage, read> parameters: Parameters;
 // One buffer, seen in two ways. It starts with an element for each plane: its tile's number, and
 // where its residuals, its tile's own columns and any shared basis begin.
 @group(0) @binding(1) var<storage, read> quads: array<vec4<u32>>;
 @group(0) @binding(2) var<storage, read> singles: array<f32>;
-// The nonce; the number of doubtful comparisons; for each test, shuffles surely at least as
-// extreme plus 2^16 times those surely less so; maxima; then doubtful tests with their shuffles.
-@group(0) @binding(3) var<storage, read_write> tally: array<atomic<u32>>;
+// The nonce; the number of undecided comparisons; for each test, the shuffles certainly at least as extreme plus 2^16
+// times those certainly less so; the maxima; then each undecided test with its shuffle.
+@group(0) @binding(3) var<storage, read_write> results: array<atomic<u32>>;
 
 const COUNTS_START = 2u;
 
 // WGSL lets a quotient be 2.5 units in the last place off, so that even x / x may fall short of 1.
-const DIVISION_DOUBT = 0x1p-20f;
+const DIVISION_ERROR = 0x1p-20f;
 
 // Four tests in the rows, and four shuffles in the columns.
 alias Block = mat4x4<f32>;
@@ -52,7 +52,7 @@ fn four(at: u32) -> vec4<f32> {
 }
 
 fn shuffled(residuals: u32, entry: u32) -> Block {
-    let sources = residuals + 4u * launch.table[entry];
+    let sources = residuals + 4u * parameters.table[entry];
     return Block(four(sources.x), four(sources.y), four(sources.z), four(sources.w));
 }
 
@@ -76,41 +76,41 @@ fn quotient(above: vec4<f32>, below: vec4<f32>) -> vec4<f32> {
     return above / below;
 }
 
-// Lists one comparison if it is in doubt, and raises its strand's maxima.
-fn note(low: f32, high: f32, threshold: f32, test: u32, tile: u32, shuffle: u32) {
+// Lists one comparison if it is undecided, and updates its lane's maxima.
+fn record(low: f32, high: f32, threshold: f32, test: u32, tile: u32, shuffle: u32) {
     if low < threshold && high >= threshold {
-        let at = atomicAdd(&tally[1], 1u);
-        if at < launch.most_doubtful {
-            atomicStore(&tally[launch.doubtful_start + 2u * at], test);
-            atomicStore(&tally[launch.doubtful_start + 2u * at + 1u], shuffle);
+        let at = atomicAdd(&results[1], 1u);
+        if at < parameters.max_undecided {
+            atomicStore(&results[parameters.undecided_start + 2u * at], test);
+            atomicStore(&results[parameters.undecided_start + 2u * at + 1u], shuffle);
         }
     }
-    if launch.keeps_maxima != 0u {
+    if parameters.keeps_maxima != 0u {
         // Floats that are not negative sort as their bits do.
-        let at = launch.maxima_start + 32u * (tile * launch.shuffles + shuffle) + test % 16u;
-        if bitcast<u32>(low) > atomicLoad(&tally[at]) {
-            atomicMax(&tally[at], bitcast<u32>(low));
+        let at = parameters.maxima_start + 32u * (tile * parameters.shuffles + shuffle) + test % 16u;
+        if bitcast<u32>(low) > atomicLoad(&results[at]) {
+            atomicMax(&results[at], bitcast<u32>(low));
         }
-        if bitcast<u32>(high) > atomicLoad(&tally[at + 16u]) {
-            atomicMax(&tally[at + 16u], bitcast<u32>(high));
+        if bitcast<u32>(high) > atomicLoad(&results[at + 16u]) {
+            atomicMax(&results[at + 16u], bitcast<u32>(high));
         }
     }
 }
 
 // What one shuffle adds to the counts of four tests, from `test` on.
-fn judge(along: vec4<f32>, other_squares: vec4<f32>, test: u32, tile: u32, shuffle: u32) -> vec4<u32> {
-    if shuffle >= launch.shuffles {
+fn compare(along: vec4<f32>, other_squares: vec4<f32>, test: u32, tile: u32, shuffle: u32) -> vec4<u32> {
+    if shuffle >= parameters.shuffles {
         return vec4(0u);
     }
     let size = abs(along);
     let rest = 1.0 - other_squares;
-    let least = max(size - launch.entry_doubt, vec4(0.0));
-    let most = size + launch.entry_doubt;
-    let low = quotient(least * least, max(rest + launch.square_doubt, vec4(launch.square_doubt))) * (1.0 - DIVISION_DOUBT);
-    let high = quotient(most * most, max(rest - launch.square_doubt, most * most)) * (1.0 + DIVISION_DOUBT);
-    let threshold = four(launch.thresholds_start + test / 4u);
+    let lower = max(size - parameters.entry_error, vec4(0.0));
+    let upper = size + parameters.entry_error;
+    let low = quotient(lower * lower, max(rest + parameters.square_error, vec4(parameters.square_error))) * (1.0 - DIVISION_ERROR);
+    let high = quotient(upper * upper, max(rest - parameters.square_error, upper * upper)) * (1.0 + DIVISION_ERROR);
+    let threshold = four(parameters.thresholds_start + test / 4u);
     for (var lane = 0u; lane < 4u; lane++) {
-        note(low[lane], high[lane], threshold[lane], test + lane, tile, shuffle);
+        record(low[lane], high[lane], threshold[lane], test + lane, tile, shuffle);
     }
     return select(vec4(0u), vec4(1u), low >= threshold) + select(vec4(0u), vec4(0x10000u), high < threshold);
 }
@@ -119,33 +119,33 @@ fn judge(along: vec4<f32>, other_squares: vec4<f32>, test: u32, tile: u32, shuff
 fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_id) thread: vec3<u32>) {
     let test = 16u * workgroup.y + 4u * thread.x;
     let shuffle = 64u * workgroup.x + 4u * thread.y;
-    if shuffle >= launch.shuffles {
+    if shuffle >= parameters.shuffles {
         return;
     }
     let plane = quads[workgroup.y];
     let residuals = plane.y + thread.x;
-    let own = plane.z + thread.x;
-    let basis = select(own, plane.w, SHARED);
-    let entries = shuffle / 4u * launch.rows;
+    let lane_columns = plane.z + thread.x;
+    let basis = select(lane_columns, plane.w, SHARED);
+    let entries = shuffle / 4u * parameters.rows;
 
-    let directed = SHARED && launch.directed != 0u;
+    let directed = SHARED && parameters.directed != 0u;
     var along = Block();
     if directed {
-        for (var row = 0u; row < launch.rows; row++) {
-            along += times(shuffled(residuals, entries + row), four(own + 4u * row));
+        for (var row = 0u; row < parameters.rows; row++) {
+            along += times(shuffled(residuals, entries + row), four(lane_columns + 4u * row));
         }
     }
     var other_squares = Block() - squared(along);
-    for (var sweep = 0u; sweep < launch.passes; sweep++) {
+    for (var sweep = 0u; sweep < parameters.passes; sweep++) {
         var c0 = Block();
         var c1 = Block();
         var c2 = Block();
         var c3 = Block();
         var c4 = Block();
         var c5 = Block();
-        for (var row = 0u; row < launch.rows; row++) {
+        for (var row = 0u; row < parameters.rows; row++) {
             let e = shuffled(residuals, entries + row);
-            let at = (sweep * launch.rows + row) * COLUMNS;
+            let at = (sweep * parameters.rows + row) * COLUMNS;
             c0 += times(e, axis(basis, at));
             if COLUMNS > 1u { c1 += times(e, axis(basis, at + 1u)); }
             if COLUMNS > 2u { c2 += times(e, axis(basis, at + 2u)); }
@@ -161,15 +161,15 @@ fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_i
         other_squares += squared(c1) + squared(c2) + squared(c3) + squared(c4) + squared(c5);
     }
 
-    let counts = judge(along[0], other_squares[0], test, plane.x, shuffle)
-        + judge(along[1], other_squares[1], test, plane.x, shuffle + 1u)
-        + judge(along[2], other_squares[2], test, plane.x, shuffle + 2u)
-        + judge(along[3], other_squares[3], test, plane.x, shuffle + 3u);
-    atomicAdd(&tally[COUNTS_START + test], counts.x);
-    atomicAdd(&tally[COUNTS_START + test + 1u], counts.y);
-    atomicAdd(&tally[COUNTS_START + test + 2u], counts.z);
-    atomicAdd(&tally[COUNTS_START + test + 3u], counts.w);
+    let counts = compare(along[0], other_squares[0], test, plane.x, shuffle)
+        + compare(along[1], other_squares[1], test, plane.x, shuffle + 1u)
+        + compare(along[2], other_squares[2], test, plane.x, shuffle + 2u)
+        + compare(along[3], other_squares[3], test, plane.x, shuffle + 3u);
+    atomicAdd(&results[COUNTS_START + test], counts.x);
+    atomicAdd(&results[COUNTS_START + test + 1u], counts.y);
+    atomicAdd(&results[COUNTS_START + test + 2u], counts.z);
+    atomicAdd(&results[COUNTS_START + test + 3u], counts.w);
     if test == 0u && shuffle == 0u {
-        atomicStore(&tally[0], launch.nonce);
+        atomicStore(&results[0], parameters.nonce);
     }
 }

@@ -1,7 +1,7 @@
 // Moves the columns that were sent to where the other shaders look for them, and turns f32 and
 // small integers, which cross the bus as they are, into whole values.
 //
-// A column of workgroups takes one segment of `job.wgsl`. A narrow segment starts with a `Form` for
+// A column of workgroups takes one segment of `job.wgsl`. A narrow segment starts with a `ColumnFormat` for
 // each column. Only integers are used on the way, so no GPU's rounding or flushing comes into it.
 
 // One buffer, seen in two ways.
@@ -9,8 +9,8 @@
 @group(0) @binding(2) var<storage, read> sent: array<Value>;
 @group(0) @binding(3) var<storage, read_write> columns: array<Value>;
 
-// The host's twin is in `device/gpu/narrow.rs`.
-struct Form {
+// The host declares the same type in `device/gpu/narrow.rs`.
+struct ColumnFormat {
     // Values from the segment's start to the column's.
     start: u32,
     // 8 or 16 for integers that are already shifted, 32 for f32, and 64 for whole values.
@@ -47,17 +47,17 @@ fn scaled_float(bits: u32, power: i32) -> vec2<u32> {
 
 fn narrow_value(start: u32, column: u32, row: u32) -> Value {
     let at = 2u * start + 4u * column;
-    let form = Form(words[at], words[at + 1u], bitcast<i32>(words[at + 2u]), words[at + 3u]);
-    if form.bits == 64u {
-        return sent[start + form.start + row];
+    let format = ColumnFormat(words[at], words[at + 1u], bitcast<i32>(words[at + 2u]), words[at + 3u]);
+    if format.bits == 64u {
+        return sent[start + format.start + row];
     }
-    let word = words[2u * (start + form.start) + row * form.bits / 32u];
-    if form.bits == 32u {
+    let word = words[2u * (start + format.start) + row * format.bits / 32u];
+    if format.bits == 32u {
         // A value far from zero may wrap around, but its distance from the shift does not.
-        return from_integer(subtract(scaled_float(word, form.power), scaled_float(form.shift, form.power)));
+        return from_integer(subtract(scaled_float(word, format.power), scaled_float(format.shift, format.power)));
     }
-    let integer = bitcast<i32>(word << (32u - form.bits - row * form.bits % 32u)) >> (32u - form.bits);
-    return from_integer(scaled(u32(abs(integer)), integer < 0, form.power));
+    let integer = bitcast<i32>(word << (32u - format.bits - row * format.bits % 32u)) >> (32u - format.bits);
+    return from_integer(scaled(u32(abs(integer)), integer < 0, format.power));
 }
 
 @compute @workgroup_size(1, WORKGROUP)

@@ -6,7 +6,7 @@ use super::{Adapters, print};
 use crate::{
     Batch, Check, Columns, Device, Error, Errors, Family, Fits, Glm, Link, Result, Route, Solver, Spec,
     numeric::{
-        device::tally::MOST_COLUMNS,
+        device::permute::MAX_COLUMNS,
         inference::permutation::Request,
         scan::{self, Problem},
     },
@@ -58,7 +58,7 @@ pub(super) fn run(adapters: &Adapters) -> Result<u8> {
         }
     }
     // Each number of columns is a shader of its own, and so is a basis that the targets share.
-    let few = |targets| (1..=MOST_COLUMNS).map(move |terms| (terms, targets));
+    let few = |targets| (1..=MAX_COLUMNS).map(move |terms| (terms, targets));
     report("permutations", "few targets", compare_counts(&solver, few(3)))?;
     report("permutations", "many targets", compare_counts(&solver, few(40)))?;
     report("permutations", "many terms", compare_counts(&solver, [(11, 1), (20, 17)]))?;

@@ -8,8 +8,8 @@ mod faults;
 pub(crate) mod gpu;
 mod link;
 mod moments;
+pub(crate) mod permute;
 pub(crate) mod screen;
-pub(crate) mod tally;
 
 use std::{
     fmt,

@@ -2,6 +2,8 @@
 //! an estimator and a device.
 
 mod check;
+#[cfg(all(test, feature = "faults"))]
+pub(crate) mod faults;
 mod resident;
 mod solver;
 

@@ -165,7 +165,7 @@ impl<'a> Resident<'a> {
         self.warning.as_deref()
     }
 
-    fn run(&self, batch: &Batch<'_>, spec: &Spec, timed: bool) -> Result<(Fits, Option<Stages>)> {
+    pub(super) fn run(&self, batch: &Batch<'_>, spec: &Spec, timed: bool) -> Result<(Fits, Option<Stages>)> {
         let Some(estimator) = spec.estimator().on_moments().filter(|_| self.solver.device() != Device::Reference)
         else {
             return Ok((self.solver.fit_with(batch, spec)?, None));

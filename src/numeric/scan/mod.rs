@@ -10,6 +10,8 @@ mod alone;
 mod basis;
 mod candidates;
 mod cohort;
+#[cfg(all(test, feature = "faults"))]
+mod faults;
 mod found;
 mod glance;
 mod pair;

@@ -8,7 +8,7 @@ use crate::numeric::moments::Wanted;
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Job {
+pub(super) struct GramHeader {
     pub segment_count: u32,
     pub tile_count: u32,
     pub terms: u32,
@@ -45,7 +45,7 @@ pub(super) struct Tiling {
 }
 
 impl Tiling {
-    /// The terms that are on the right of a product too.
+    /// The number of terms that are also right factors of a product: all for XᵀX, and none for XᵀY alone.
     #[inline]
     pub fn held_terms(self) -> usize {
         self.terms - self.wanted.first_column(self.terms)
@@ -78,13 +78,13 @@ pub(super) fn segment_rows(terms: usize) -> usize {
     if terms > 512 { 512 } else { (16 * terms).clamp(256, 1024) }
 }
 
-/// What some segments take up in a submission.
+/// What some segments need of each limited resource of a submission.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Load {
     pub segments: usize,
     /// Values sent, if none is narrow.
     pub sent: usize,
-    /// The same with those of a resident design that are weighted anew.
+    /// Values that the shaders read: those sent, and the reweighted copy of a resident design.
     pub held: usize,
     pub tiles: usize,
     pub products: usize,
@@ -105,8 +105,8 @@ impl Load {
     }
 
     pub fn plus(self, other: Self) -> Self {
-        let (ours, theirs) = (self.amounts(), other.amounts());
-        let [segments, sent, held, tiles, products] = std::array::from_fn(|at| ours[at] + theirs[at]);
+        let (first, second) = (self.amounts(), other.amounts());
+        let [segments, sent, held, tiles, products] = std::array::from_fn(|at| first[at] + second[at]);
         Self { segments, sent, held, tiles, products }
     }
 }

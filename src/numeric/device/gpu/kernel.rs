@@ -1,4 +1,4 @@
-//! The two kinds of arithmetic that the shaders come in, and how numbers travel to and from each.
+//! The two kinds of arithmetic of the Gram shaders, and the encoding of the numbers that each takes and returns.
 
 use pulp::Simd;
 
@@ -47,11 +47,11 @@ impl Kernel {
         }
     }
 
-    /// What its sums lose, relative to the lengths of the two columns.
+    /// ε in |computed xᵀy − xᵀy| ≤ ε·‖x‖·‖y‖, for values that are already rounded to whole units.
     pub(super) fn relative_error(self) -> f64 {
         match self {
             Self::Integer => ROUNDOFF,
-            // A quarter of a roundoff for each addition in a block, and for each block.
+            // A quarter of a roundoff for each of the 64 additions in a block and for each of up to 16 blocks.
             Self::Float64 => 20.0 * ROUNDOFF,
         }
     }

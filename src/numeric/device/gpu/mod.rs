@@ -1,68 +1,63 @@
-//! Moments, permutation counts, screens and steps from a GPU. wgpu's types go no further than this folder.
+//! Cross products, permutation counts, screens and IRLS steps on a GPU. No wgpu type leaves this folder.
 //!
-//! `stream` drives a batch through the `ring` of buffers: `plan` cuts it into submissions, `send`
-//! and `pack` fill them, and `unpack` checks what comes back. `permute`, `screen` and `step` use the same ring.
+//! `submission` holds the staging buffers and the readback that all kernels use. For cross products, `stream` runs the
+//! pipeline: `plan` cuts a batch into submissions, `send` and `pack` fill them, and `unpack` checks the results.
+//! `permute`, `screen` and `step` upload their data once, and run on it through `launch`.
 
 mod adapter;
+#[cfg(all(test, feature = "faults"))]
+pub(crate) mod fault_injection;
 mod job;
 mod kernel;
+mod kernel_choice;
+mod launch;
 mod narrow;
 mod pack;
 mod permute;
 mod plan;
-mod race;
 mod resident;
-mod ring;
-#[cfg(all(test, feature = "faults"))]
-pub(crate) mod sabotage;
 mod screen;
 mod send;
 mod step;
 mod stream;
+mod submission;
 #[cfg(test)]
 pub(crate) mod tests;
 mod unpack;
 
 use std::{
-    sync::{Arc, Mutex, OnceLock, atomic::AtomicU32},
+    collections::HashMap,
+    sync::{Arc, Mutex, OnceLock, PoisonError, atomic::AtomicU32},
     time::{Duration, Instant},
 };
 
 pub(crate) use adapter::Found;
 pub use adapter::{Adapter, AdapterChoice, Backend};
 pub(crate) use kernel::Kernel;
-use kernel::Shader;
-pub(crate) use permute::{Launched, Permuter};
+pub(crate) use permute::{PendingCounts, PermutationKernel};
 pub(crate) use plan::Feed;
 pub(crate) use resident::Uploaded;
-pub(crate) use ring::RING;
-pub(crate) use screen::Screener;
+pub(crate) use screen::ScreenKernel;
 pub(crate) use step::MOST_WIDTH;
 pub use stream::Stages;
+pub(crate) use submission::MAX_IN_FLIGHT;
 
-use crate::{
-    base::error::{Error, Result},
-    numeric::device::tally::MOST_COLUMNS,
-};
+use crate::base::error::{Error, Result};
 
-/// A submission takes a fraction of a second; a device that is silent for this long is gone.
-const PATIENCE: Duration = Duration::from_secs(120);
+/// A submission takes a fraction of a second, so a device that does not answer for this long counts as lost.
+const TIMEOUT: Duration = Duration::from_secs(120);
 
-/// An open device with its pipelines and spare buffers. After one fault it refuses all work.
+/// An open device with its pipelines and buffer pool. After one fault, every operation returns an error.
 pub(crate) struct Gpu {
     pub adapter: Adapter,
     device: wgpu::Device,
     queue: wgpu::Queue,
-    /// By kernel and shader.
-    pipelines: [[OnceLock<wgpu::ComputePipeline>; 3]; 2],
-    /// By the number of columns less one, and by whether the basis is shared.
-    permuters: [[OnceLock<wgpu::ComputePipeline>; 2]; MOST_COLUMNS],
-    screener: OnceLock<wgpu::ComputePipeline>,
-    stepper: OnceLock<wgpu::ComputePipeline>,
-    spare_ports: Mutex<Vec<ring::Port>>,
-    /// Launches so far of the kernels that stamp their results.
+    /// Compiled shaders, by their WGSL source.
+    pipelines: Mutex<HashMap<String, wgpu::ComputePipeline>>,
+    pool: Arc<submission::BufferPool>,
+    /// The number of launches so far, which is the latest one's nonce.
     launches: AtomicU32,
-    patience: Duration,
+    timeout: Duration,
     fault: Arc<OnceLock<String>>,
     faster_kernel: OnceLock<Kernel>,
 }
@@ -86,7 +81,7 @@ impl Found {
         let (device, queue) = pollster::block_on(handle.request_device(&descriptor))
             .map_err(|error| Error::Gpu(format!("the GPU {} did not open: {error}", adapter.name)))?;
 
-        // wgpu's own handlers panic.
+        // wgpu's default handlers panic, so these record the fault instead.
         let fault = Arc::new(OnceLock::new());
         let (on_error, on_loss) = (Arc::clone(&fault), Arc::clone(&fault));
         device.on_uncaptured_error(Arc::new(move |error: wgpu::Error| _ = on_error.set(error.to_string())));
@@ -96,12 +91,9 @@ impl Found {
             device,
             queue,
             pipelines: Default::default(),
-            permuters: Default::default(),
-            screener: OnceLock::new(),
-            stepper: OnceLock::new(),
-            spare_ports: Mutex::default(),
+            pool: Arc::default(),
             launches: AtomicU32::new(0),
-            patience: PATIENCE,
+            timeout: TIMEOUT,
             fault,
             faster_kernel: OnceLock::new(),
         })
@@ -119,8 +111,10 @@ impl Gpu {
         self.fault.get().map_or(Ok(()), |fault| Err(self.fail(fault)))
     }
 
-    fn pipeline(&self, kernel: Kernel, shader: Shader) -> &wgpu::ComputePipeline {
-        self.pipelines[kernel as usize][shader as usize].get_or_init(|| self.compile(&kernel.source(shader)))
+    /// The pipeline of a shader, which is compiled on its first use.
+    fn pipeline(&self, source: &str) -> wgpu::ComputePipeline {
+        let mut pipelines = self.pipelines.lock().unwrap_or_else(PoisonError::into_inner);
+        pipelines.entry(source.to_owned()).or_insert_with(|| self.compile(source)).clone()
     }
 
     fn compile(&self, source: &str) -> wgpu::ComputePipeline {
@@ -144,19 +138,19 @@ impl Gpu {
         self.healthy().map(|()| buffer)
     }
 
-    /// Runs wgpu's callbacks until `done`, an error or the end of our patience.
+    /// Polls the device, which runs wgpu's callbacks, until `done` returns true, an error occurs or the timeout passes.
     fn wait_until(&self, mut done: impl FnMut() -> Result<bool>) -> Result<()> {
         // `wgpu::Device::poll` panics on a lost device; the layer below returns an error.
         let core = self.device.as_core().ok_or_else(|| self.fail("it is not a native device"))?;
         let start = Instant::now();
         loop {
-            // Read before the poll, so that time which `done` spends on other work is not held against the GPU.
+            // Measured before the poll, so that time which `done` spends on other work does not cause a timeout.
             let waited = start.elapsed();
             core.poll(wgpu::wgt::PollType::Poll).map_err(|error| self.fail(error))?;
             self.healthy()?;
             if done()? {
                 return Ok(());
-            } else if waited > self.patience {
+            } else if waited > self.timeout {
                 // Dropping a queue waits without limit for it to go idle, so this one is never dropped.
                 std::mem::forget((self.device.clone(), self.queue.clone()));
                 return Err(self.fail("it stopped answering"));

@@ -1,7 +1,7 @@
 //! Columns that cross the bus in fewer than 8 bytes a value: f32 and small integers.
 //!
-//! The values tell, not the column's type, so dummies and counts that came as f64 are narrow too.
-//! `shaders/widen.wgsl` makes whole values of them, and nothing is lost.
+//! The values decide the format, not the column's type, so dummies and counts that came as f64 are narrow too.
+//! `shaders/widen.wgsl` expands them to 8 bytes without loss.
 
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 
@@ -13,18 +13,18 @@ const ROUND: f64 = (3_u64 << 51) as f64;
 /// How one column of a narrow segment was sent. `shaders/widen.wgsl` describes the fields.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Form {
+pub(super) struct ColumnFormat {
     pub start: u32,
     pub bits: u32,
     pub power: i32,
     pub shift: f32,
 }
 
-impl Form {
+impl ColumnFormat {
     /// Its own size, in values of 8 bytes.
     pub const VALUES: usize = size_of::<Self>() / 8;
 
-    /// The narrowest form that holds these shifted values exactly. Other data fails at once.
+    /// The narrowest format that holds these shifted values exactly. General f64 data is rejected at its first values.
     #[inline(always)]
     pub fn of(values: &[f64], sums: Column) -> Self {
         let shift = sums.shift;
@@ -49,7 +49,7 @@ impl Form {
         (rows.next_multiple_of(2) * self.bits as usize).div_ceil(64)
     }
 
-    /// Writes a column of fewer than 64 bits, and fills the rest of `out` with what stands for zero.
+    /// Writes a column of fewer than 64 bits a value, and pads `out` with the encoding of zero.
     #[inline(always)]
     pub fn write(self, values: &[f64], out: &mut [f64]) {
         match self.bits {
@@ -62,8 +62,8 @@ impl Form {
 
 #[inline(always)]
 fn all(values: &[f64], holds: impl Fn(f64) -> bool) -> bool {
-    for some in values.chunks(64) {
-        if !some.iter().fold(true, |all, &value| all & holds(value)) {
+    for chunk in values.chunks(64) {
+        if !chunk.iter().fold(true, |all, &value| all & holds(value)) {
             return false;
         }
     }

@@ -1,13 +1,13 @@
-//! Scales a segment's columns for the GPU, and works out a checksum of what must come back.
+//! Scales a segment's columns for the GPU, and computes the checksum that its products must match.
 //!
-//! With fixed pseudo-random coefficients v, the host forms Xv and Zv, where Z is X beside the
-//! targets. Their dot product must equal vᵀ(XᵀZ)v, and costs two operations for each value.
+//! This is the check of Freivalds (1977). With fixed pseudo-random coefficients v, the host forms the probes Xv and Zv,
+//! where Z is X beside the targets. Their dot product must equal vᵀ(XᵀZ)v, and costs two operations for each value.
 
 use std::ops::Range;
 
 use pulp::{Arch, Simd, WithSimd};
 
-use super::{Feed, Kernel, job::stride, kernel::FULL_SCALE, narrow::Form};
+use super::{Feed, Kernel, job::stride, kernel::FULL_SCALE, narrow::ColumnFormat};
 use crate::numeric::{
     batch::{Part, Reader},
     moments::{Column, Counts, Tile},
@@ -15,16 +15,16 @@ use crate::numeric::{
 
 /// What the host keeps of a column that it has sent.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Record {
+pub(super) struct ColumnRecord {
     pub sums: Column,
     /// The size of one unit of the scaled values. Zero where they were sent as zeros: the column
     /// is constant, or out of range.
     pub unit: f64,
 }
 
-/// What the host keeps of a segment, beside the records of its columns.
+/// A segment's row counts, and the checksum that its products must match.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Receipt {
+pub(super) struct SegmentChecksum {
     pub counts: Counts,
     pub checksum: f64,
     /// The sum of the magnitudes that make up the checksum.
@@ -32,10 +32,10 @@ pub(super) struct Receipt {
 }
 
 #[derive(Default)]
-pub(super) struct Receipts {
-    pub segments: Vec<Receipt>,
-    pub records: Vec<Record>,
-    /// Of a design that is to stay: each row's Xv, NaN where the row is left out.
+pub(super) struct PacketChecksums {
+    pub segments: Vec<SegmentChecksum>,
+    pub records: Vec<ColumnRecord>,
+    /// Only when a resident design is uploaded: each row's Xv, NaN where the row is left out.
     pub probe: Vec<f64>,
 }
 
@@ -57,23 +57,23 @@ pub(super) struct Packer {
     left: Vec<f64>,
     right: Vec<f64>,
     ones: Vec<f64>,
-    forms: Vec<Form>,
+    formats: Vec<ColumnFormat>,
 }
 
 impl Packer {
-    /// Packs `rows` of `part`, adds its receipt to `receipts`, and returns the bytes to send.
-    /// The segment is narrow if those are fewer than its load. For a resident design, `reader`'s only term is the design's Xv.
+    /// Packs `rows` of `part`, appends its checksum to `checksums`, and returns the bytes to send. They are fewer than
+    /// planned if the segment is narrow. For a resident design, `reader`'s only term is the design's Xv.
     pub fn pack(
         &mut self,
         reader: &mut Reader<'_>,
         part: Part<'_>,
         rows: Range<usize>,
         feed: Feed<'_>,
-        receipts: &mut Receipts,
+        checksums: &mut PacketChecksums,
     ) -> &[u8] {
         reader.load(rows.clone());
         let arch = self.arch;
-        let words = arch.dispatch(OneSegment { packer: self, reader, part, rows, feed, receipts });
+        let words = arch.dispatch(OneSegment { packer: self, reader, part, rows, feed, checksums });
         bytemuck::cast_slice(&self.words[..words])
     }
 }
@@ -84,7 +84,7 @@ struct OneSegment<'a, 'b> {
     part: Part<'a>,
     rows: Range<usize>,
     feed: Feed<'a>,
-    receipts: &'a mut Receipts,
+    checksums: &'a mut PacketChecksums,
 }
 
 impl WithSimd for OneSegment<'_, '_> {
@@ -92,8 +92,14 @@ impl WithSimd for OneSegment<'_, '_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) -> usize {
-        let Self { packer: Packer { tile, words, left, right, ones, forms, .. }, reader, part, rows, feed, receipts } =
-            self;
+        let Self {
+            packer: Packer { tile, words, left, right, ones, formats, .. },
+            reader,
+            part,
+            rows,
+            feed,
+            checksums,
+        } = self;
         tile.stage(simd, reader, part, rows.clone(), rows.len());
         let (staged_terms, length) = (reader.batch.terms.width(), rows.len());
         let (padded, stride) = (length.next_multiple_of(S::F64_LANES), stride(length));
@@ -107,7 +113,7 @@ impl WithSimd for OneSegment<'_, '_> {
             ones.extend((0..padded).map(|row| f64::from(row < length)));
         }
 
-        // The columns to send are the last of those that the shader sees, which end with any roots.
+        // The shader sees the terms, the targets and any square roots of weights. Resident terms are not sent again.
         let terms = feed.design().map_or(staged_terms, |design| design.terms);
         let sent = feed.design().map_or(0, |_| terms)..terms + feed.right_columns(part.targets.len());
         let column = |index: usize| {
@@ -119,43 +125,45 @@ impl WithSimd for OneSegment<'_, '_> {
                     Column { square: tile.counts.weight, ..Column::default() },
                 ),
             };
-            Outgoing::<S> { vectors, sums, length }
+            StagedColumn::<S> { vectors, sums, length }
         };
-        forms.clear();
-        let mut end = sent.len() * Form::VALUES;
+        formats.clear();
+        let mut end = sent.len() * ColumnFormat::VALUES;
         for index in sent.clone() {
-            let form = Form { start: end as u32, ..Form::of(column(index).values(), column(index).sums) };
-            end += form.values(length);
-            forms.push(form);
+            let format =
+                ColumnFormat { start: end as u32, ..ColumnFormat::of(column(index).values(), column(index).sums) };
+            end += format.values(length);
+            formats.push(format);
         }
         // A small saving would not pay for the GPU's extra pass.
         let narrow = 4 * end < 3 * sent.len() * stride;
         let (kernel, mut unit) = (feed.kernel(), 0.0);
-        for (at, (index, form)) in sent.clone().zip(forms.iter_mut()).enumerate() {
+        for (at, (index, format)) in sent.clone().zip(formats.iter_mut()).enumerate() {
             let (column, probe) = (column(index), if index < terms { &mut *left } else { &mut *right });
             unit = column.unit(simd);
-            receipts.records.push(Record { sums: column.sums, unit });
-            form.power = if unit == 0.0 { 0 } else { 1023 - (unit.to_bits() >> 52) as i32 };
-            let out = &mut words[if narrow { form.start as usize } else { at * stride }..];
-            if narrow && form.bits < 64 {
+            checksums.records.push(ColumnRecord { sums: column.sums, unit });
+            format.power = if unit == 0.0 { 0 } else { 1023 - (unit.to_bits() >> 52) as i32 };
+            let out = &mut words[if narrow { format.start as usize } else { at * stride }..];
+            if narrow && format.bits < 64 {
                 column.scale(simd, unit, coefficient(index), probe, None);
-                form.write(column.values(), &mut out[..form.values(length)]);
+                format.write(column.values(), &mut out[..format.values(length)]);
             } else {
                 column.scale(simd, unit, coefficient(index), probe, Some((kernel, out)));
                 out[column.values().len()..stride].fill(kernel.encode::<pulp::Scalar>(0.0));
             }
         }
         if narrow {
-            bytemuck::cast_slice_mut(&mut words[..forms.len() * Form::VALUES]).copy_from_slice(forms);
+            bytemuck::cast_slice_mut(&mut words[..formats.len() * ColumnFormat::VALUES]).copy_from_slice(formats);
         }
 
         if let Feed::Design(_) = feed {
             let is_used = |row: usize| tile.roots().is_none_or(|roots| roots[row] > 0.0);
-            receipts.probe.extend((0..length).map(|row| if is_used(row) { left[row] } else { f64::NAN }));
+            checksums.probe.extend((0..length).map(|row| if is_used(row) { left[row] } else { f64::NAN }));
         }
         let scale = match feed {
             Feed::Weights(_) if unit == 0.0 => 0.0,
-            // The roots came last, and the shader halves the product of two values at full scale.
+            // `unit` is that of the weights' roots, which were sent last. The shader divides a product of two values by
+            // 2^60, which is twice `FULL_SCALE`.
             Feed::Weights(_) => 0.5 / (unit * FULL_SCALE),
             _ => 1.0,
         };
@@ -167,36 +175,36 @@ impl WithSimd for OneSegment<'_, '_> {
             }
         }
 
-        let own = simd.splat_f64s(if let Feed::Targets(_) = feed { 0.0 } else { 1.0 });
+        let design_weight = simd.splat_f64s(if let Feed::Targets(_) = feed { 0.0 } else { 1.0 });
         let (mut checksum, mut magnitude) = (simd.splat_f64s(0.0), simd.splat_f64s(0.0));
         for (&left, &right) in S::as_simd_f64s(left).0.iter().zip(S::as_simd_f64s(right).0) {
-            let product = simd.mul_f64s(left, simd.mul_add_e_f64s(own, left, right));
+            let product = simd.mul_f64s(left, simd.mul_add_e_f64s(design_weight, left, right));
             checksum = simd.add_f64s(checksum, product);
             magnitude = simd.add_f64s(magnitude, simd.abs_f64s(product));
         }
         let (checksum, magnitude) = (simd.reduce_sum_f64s(checksum), simd.reduce_sum_f64s(magnitude));
-        receipts.segments.push(Receipt { counts: tile.counts, checksum, magnitude });
+        checksums.segments.push(SegmentChecksum { counts: tile.counts, checksum, magnitude });
         if narrow { end } else { sent.len() * stride }
     }
 }
 
-/// A staged column on its way out.
-struct Outgoing<'a, S: Simd> {
+/// A staged column that is about to be sent.
+struct StagedColumn<'a, S: Simd> {
     /// `length` values, padded with zeros.
     vectors: &'a [S::f64s],
     sums: Column,
     length: usize,
 }
 
-impl<S: Simd> Outgoing<'_, S> {
-    /// None if the column is sent as zeros: it is constant, or out of range.
+impl<S: Simd> StagedColumn<'_, S> {
+    /// Its values, or an empty slice if it is sent as zeros because it is constant or out of range.
     #[inline(always)]
     fn values(&self) -> &[f64] {
         let in_range = self.sums.square > 0.0 && self.sums.square.is_finite();
         &bytemuck::cast_slice(self.vectors)[..if in_range { self.length } else { 0 }]
     }
 
-    /// The power of two that stands for 1 among the scaled values, or zero if there are none.
+    /// The smallest power of two u with 1.001·max|x| / u < `FULL_SCALE`, or zero if the column is sent as zeros.
     #[inline(always)]
     fn unit(&self, simd: S) -> f64 {
         if self.values().is_empty() {
@@ -210,17 +218,18 @@ impl<S: Simd> Outgoing<'_, S> {
         2.0 * power_below / FULL_SCALE
     }
 
-    /// Adds the column's share to `probe`, and perhaps writes it as whole values for a kernel.
+    /// Adds `coefficient` times the scaled column to `probe`. With `out`, also writes the column in the kernel's
+    /// encoding.
     #[inline(always)]
     fn scale(&self, simd: S, unit: f64, coefficient: f64, probe: &mut [f64], out: Option<(Kernel, &mut [f64])>) {
         if unit == 0.0 {
             return;
         }
-        let (scale, share) = (simd.splat_f64s(1.0 / unit), simd.splat_f64s(coefficient / FULL_SCALE));
+        let (scale, weight) = (simd.splat_f64s(1.0 / unit), simd.splat_f64s(coefficient / FULL_SCALE));
         let mut out = out.map(|(kernel, out)| (kernel, &mut S::as_mut_simd_f64s(out).0[..self.vectors.len()]));
         for (at, (&values, probe)) in self.vectors.iter().zip(S::as_mut_simd_f64s(probe).0).enumerate() {
             let scaled = simd.mul_f64s(values, scale);
-            *probe = simd.mul_add_e_f64s(scaled, share, *probe);
+            *probe = simd.mul_add_e_f64s(scaled, weight, *probe);
             if let Some((kernel, out)) = &mut out {
                 out[at] = kernel.encode::<S>(scaled);
             }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::{
     Kernel, Uploaded,
     job::{Load, Tiling, segment_rows, stride},
-    resident::Place,
+    resident::DesignOffset,
 };
 use crate::numeric::{
     batch::{Block, Parts, Reader, segments},
@@ -20,11 +20,11 @@ const PACKETS: usize = 64;
 pub(crate) enum Feed<'a> {
     /// Terms and targets.
     Everything(Kernel),
-    /// Only terms, which stay there, and nothing comes back.
+    /// Only terms, which stay in the GPU's memory. Nothing is read back.
     Design(Kernel),
-    /// Only targets, which miss no row, and only XᵀY comes back.
+    /// Only targets, which have no missing values. Only XᵀY is read back.
     Targets(&'a Uploaded),
-    /// Targets, and the roots of weights by which the GPU multiplies the design.
+    /// Targets, and the square roots of the weights, by which the GPU multiplies the resident design.
     Weights(&'a Uploaded),
 }
 
@@ -66,7 +66,7 @@ impl<'a> Feed<'a> {
 }
 
 /// Some rows of one part.
-pub(super) struct Stretch {
+pub(super) struct SegmentRows {
     pub part: usize,
     pub rows: Range<usize>,
 }
@@ -74,7 +74,7 @@ pub(super) struct Stretch {
 /// Consecutive segments of one block.
 #[derive(Default)]
 pub(super) struct Packet {
-    pub pieces: Vec<Stretch>,
+    pub pieces: Vec<SegmentRows>,
     pub load: Load,
     /// The buffer of a resident design that holds their terms.
     pub buffer: usize,
@@ -98,7 +98,7 @@ impl BlockPlan {
         for (index, part) in parts.iter().enumerate() {
             for rows in segments(reader.batch.rows_of(part.group), segment_rows(terms)) {
                 let load = feed.load(terms, part.targets.len(), rows.len());
-                let Place { buffer, .. } =
+                let DesignOffset { buffer, .. } =
                     feed.design().map(|design| design.place(part.group, rows.start)).unwrap_or_default();
                 let last = packets.len() - 1;
                 let open = &packets[last];
@@ -108,7 +108,7 @@ impl BlockPlan {
                     packets.push(Packet::default());
                 }
                 let last = packets.len() - 1;
-                packets[last].pieces.push(Stretch { part: index, rows });
+                packets[last].pieces.push(SegmentRows { part: index, rows });
                 packets[last].load += load;
                 packets[last].buffer = buffer;
             }
@@ -118,7 +118,7 @@ impl BlockPlan {
 }
 
 /// A packet and its place in a submission.
-pub(super) struct Placed<'a> {
+pub(super) struct PlacedPacket<'a> {
     pub plan: &'a BlockPlan,
     pub packet: &'a Packet,
     pub ends_block: bool,
@@ -126,23 +126,23 @@ pub(super) struct Placed<'a> {
     pub start: Load,
 }
 
-pub(super) struct Submission<'a> {
-    pub packets: Vec<Placed<'a>>,
+pub(super) struct SubmissionPlan<'a> {
+    pub packets: Vec<PlacedPacket<'a>>,
     pub load: Load,
     pub buffer: usize,
 }
 
-pub(super) fn submissions(plans: &[BlockPlan]) -> Vec<Submission<'_>> {
-    let mut submissions: Vec<Submission<'_>> = Vec::new();
+pub(super) fn submissions(plans: &[BlockPlan]) -> Vec<SubmissionPlan<'_>> {
+    let mut submissions: Vec<SubmissionPlan<'_>> = Vec::new();
     for plan in plans {
         for (index, packet) in plan.packets.iter().enumerate() {
-            let placed = |start| Placed { plan, packet, ends_block: index + 1 == plan.packets.len(), start };
+            let placed = |start| PlacedPacket { plan, packet, ends_block: index + 1 == plan.packets.len(), start };
             match submissions.last_mut() {
                 Some(open) if open.buffer == packet.buffer && open.load.plus(packet.load).fits(1, Load::LIMIT) => {
                     open.packets.push(placed(open.load));
                     open.load += packet.load;
                 }
-                _ => submissions.push(Submission {
+                _ => submissions.push(SubmissionPlan {
                     packets: vec![placed(Load::default())],
                     load: packet.load,
                     buffer: packet.buffer,

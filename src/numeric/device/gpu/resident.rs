@@ -5,11 +5,11 @@ use std::{collections::VecDeque, sync::Arc};
 use super::{
     Feed, Gpu, Kernel,
     job::{Load, segment_rows},
-    pack::Record,
+    pack::ColumnRecord,
     plan::submissions,
-    ring::{Flight, RING},
-    send::Work,
-    stream::Clock,
+    send::GramRun,
+    stream::StageTimer,
+    submission::{MAX_IN_FLIGHT, Readback},
 };
 use crate::{
     base::error::Result,
@@ -21,7 +21,7 @@ const BUFFER_VALUES: usize = 16 << 20;
 
 /// Where a segment's terms lie.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Place {
+pub(super) struct DesignOffset {
     pub buffer: usize,
     pub start: usize,
 }
@@ -34,9 +34,9 @@ pub(crate) struct Uploaded {
     offsets: Arc<[usize]>,
     /// Each group's first segment.
     first_segments: Vec<usize>,
-    places: Vec<Place>,
+    places: Vec<DesignOffset>,
     /// `terms` for each segment.
-    records: Vec<Record>,
+    records: Vec<ColumnRecord>,
     /// Each row's Xv, so that a checksum need not read the design again. NaN where a term is missing.
     probe: Vec<f64>,
 }
@@ -47,16 +47,16 @@ impl Uploaded {
     }
 
     /// The place of the segment that starts at `row`.
-    pub(super) fn place(&self, group: usize, row: usize) -> Place {
+    pub(super) fn place(&self, group: usize, row: usize) -> DesignOffset {
         self.places[self.segment(group, row)]
     }
 
-    pub(super) fn records(&self, group: usize, row: usize) -> &[Record] {
+    pub(super) fn records(&self, group: usize, row: usize) -> &[ColumnRecord] {
         &self.records[self.segment(group, row) * self.terms..][..self.terms]
     }
 
-    /// `batch` with the probe in place of its terms, which leaves out the same rows.
-    pub(super) fn stand_in<'a>(&'a self, batch: &Batch<'a>) -> Batch<'a> {
+    /// `batch` with the probe Xv as its only term. The probe is missing in the same rows as the terms.
+    pub(super) fn probe_batch<'a>(&'a self, batch: &Batch<'a>) -> Batch<'a> {
         Batch { terms: (&self.probe).into(), ..batch.clone() }
     }
 }
@@ -65,7 +65,7 @@ impl Gpu {
     /// Copies the terms of `batch`, which must have one, to the GPU.
     pub fn upload(&self, batch: &Batch<'_>, kernel: Kernel) -> Result<Uploaded> {
         let batch = Batch { targets: Columns::none(), weights: None, ..batch.clone() };
-        let work = Work { gpu: self, feed: Feed::Design(kernel), terms: batch.terms.width(), timed: false };
+        let work = GramRun { gpu: self, feed: Feed::Design(kernel), terms: batch.terms.width(), timed: false };
         let plans = work.plan(&batch, batch.blocks());
         let submissions = submissions(&plans);
         let mut design = Uploaded {
@@ -84,25 +84,25 @@ impl Gpu {
             next += batch.rows_of(group).len().div_ceil(segment_rows(work.terms)).max(1);
         }
 
-        let mut running = VecDeque::<Flight<'_>>::new();
+        let mut running = VecDeque::<Readback<'_>>::new();
         for together in submissions.chunks(BUFFER_VALUES / Load::LIMIT.sent) {
             let values: usize = together.iter().map(|submission| submission.load.held).sum();
             let (buffer, mut base) = (self.buffer(8 * values, wgpu::BufferUsages::STORAGE)?, 0);
             for submission in together {
                 batch.progress.proceed()?;
-                running.drain(..usize::from(running.len() == RING)).try_for_each(Flight::finish)?;
-                let (filled, receipts) = work.fill(&batch, submission, base, &Clock::default())?;
-                let starts = filled.segments.iter().flatten().map(|segment| segment.start as usize);
-                design.places.extend(starts.map(|start| Place { buffer: design.buffers.len(), start }));
-                running.push_back(work.submit(filled, Some(&buffer))?);
-                for receipts in receipts {
-                    design.records.extend(receipts.records);
-                    design.probe.extend(receipts.probe);
+                running.drain(..usize::from(running.len() == MAX_IN_FLIGHT)).try_for_each(Readback::wait)?;
+                let (staged, checksums) = work.fill(&batch, submission, base, &StageTimer::default())?;
+                let starts = staged.segments.iter().flatten().map(|segment| segment.start as usize);
+                design.places.extend(starts.map(|start| DesignOffset { buffer: design.buffers.len(), start }));
+                running.push_back(work.submit(staged, Some(&buffer))?);
+                for checksums in checksums {
+                    design.records.extend(checksums.records);
+                    design.probe.extend(checksums.probe);
                 }
                 base += submission.load.held;
             }
             design.buffers.push(buffer);
         }
-        running.into_iter().try_for_each(Flight::finish).map(|()| design)
+        running.into_iter().try_for_each(Readback::wait).map(|()| design)
     }
 }

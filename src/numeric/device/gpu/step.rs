@@ -1,10 +1,15 @@
-//! Runs `shaders/step.wgsl` on fits whose rows are sent once. For each step only coefficients go, and sums come back.
+//! Runs `shaders/step.wgsl` on fits whose rows are uploaded once. Each IRLS step uploads only the coefficients, and
+//! reads back the Hessians and gradients.
 
-use std::{ops::Range, sync::atomic::Ordering};
+use std::ops::Range;
 
 use bytemuck::cast_slice;
 
-use super::{Gpu, ring::Port};
+use super::{
+    Gpu,
+    launch::{Binding, Launch},
+    submission::DeviceBuffer,
+};
 use crate::{
     base::{elementary::SCALED_ERFC, error::Result, parallel::spread, progress::Progress},
     numeric::{
@@ -23,8 +28,8 @@ const QUADS: usize = 256;
 const SLAB_BYTES: usize = 32 << 20;
 const SLAB_CHUNKS: usize = 65_535;
 
-/// A fit that has not arrived by then is left to the CPU.
-const MOST_STEPS: usize = 24;
+/// A fit that has not converged after this many steps is left to the CPU.
+const MAX_STEPS: usize = 24;
 
 pub(super) fn source() -> String {
     let curves =
@@ -47,7 +52,7 @@ struct Chunk {
 
 /// Chunks in the GPU's memory, in the order of their fits.
 struct Slab {
-    port: Port,
+    data: DeviceBuffer,
     chunks: Vec<Chunk>,
 }
 
@@ -79,10 +84,10 @@ impl Layout {
 }
 
 impl Gpu {
-    /// Takes the fits' steps until each has arrived or given up. They have `width` coefficients.
+    /// Takes IRLS steps until each fit has converged or failed. The fits have `width` coefficients.
     pub fn step(&self, fits: &mut [&mut Rough], curve: Curve, width: usize, progress: &Progress) -> Result<()> {
         let (slabs, layout) = (self.send_rows(fits, width)?, Layout { width });
-        for _ in 0..MOST_STEPS {
+        for _ in 0..MAX_STEPS {
             let going: Vec<Vec<&Chunk>> = slabs
                 .iter()
                 .map(|slab| slab.chunks.iter().filter(|chunk| fits[chunk.fit].is_going()).collect())
@@ -106,7 +111,6 @@ impl Gpu {
                 },
             );
         }
-        self.keep(slabs.into_iter().map(|slab| slab.port));
         Ok(())
     }
 
@@ -127,11 +131,7 @@ impl Gpu {
         let send = |chunks: Vec<Chunk>| {
             let parts: Vec<&[u8]> =
                 chunks.iter().map(|chunk| cast_slice(&fits[chunk.fit].quads[chunk.quads.clone()])).collect();
-            let bytes = parts.iter().map(|part| part.len()).sum();
-            let (port, mut trip) = (self.borrow(bytes)?, self.trip());
-            let sent = trip.send_parts(&parts)?;
-            trip.encoder.copy_buffer_to_buffer(&sent, 0, &port.device, 0, bytes as u64);
-            trip.submit(&[], false)?.finish().map(|()| Slab { port, chunks })
+            Ok(Slab { data: self.upload_parts(&parts)?, chunks })
         };
         slabs.into_iter().map(send).collect()
     }
@@ -145,32 +145,41 @@ impl Gpu {
         (curve, layout): (Curve, Layout),
         progress: &Progress,
     ) -> Result<Vec<f32>> {
-        let (nonce, width) = (self.launches.fetch_add(1, Ordering::Relaxed).wrapping_add(1), layout.width);
-        let mut table = vec![[width as u32, curve as u32, nonce, 4 * (1 + chunks.len()) as u32]];
+        let width = layout.width;
+        let (header, mut table) = ([width as u32, curve as u32, 4 * (1 + chunks.len()) as u32], Vec::new());
         let mut coefficients = Vec::with_capacity(width * chunks.len());
         for chunk in chunks {
-            table
-                .push([chunk.start, chunk.quads.len() / (width + EXTRAS), coefficients.len(), 0].map(|own| own as u32));
+            table.push(
+                [chunk.start, chunk.quads.len() / (width + EXTRAS), coefficients.len(), 0].map(|word| word as u32),
+            );
             coefficients.extend(fits[chunk.fit].coefficients());
         }
-        let mut trip = self.trip();
-        let sent = trip.send_parts(&[cast_slice(&table), cast_slice(&coefficients)])?;
-        let result = trip.result(4 * layout.length() * chunks.len())?;
-        let pipeline = self.stepper.get_or_init(|| self.compile(&source()));
-        let flight =
-            trip.submit(&[(pipeline, vec![&sent, &sent, &slab.port.device, &result], [chunks.len(), 1])], false)?;
+        let result_words = layout.length() * chunks.len();
+        let launch = self.launch(Launch {
+            shader: &source(),
+            bindings: &[Binding::Parameters, Binding::Parameters, Binding::Data, Binding::Results],
+            workgroups: [chunks.len(), 1],
+            parameters: &[cast_slice(&header), cast_slice(&table), cast_slice(&coefficients)],
+            data: &slab.data,
+            result_words,
+            zeroed_words: 0,
+            nonce_words: (0..result_words).step_by(layout.length()),
+        })?;
 
-        // While it runs, the CPU sums one chunk, another for each submission.
-        let (sampled, mut found) = (nonce as usize * 7919 % chunks.len(), Stepper::new(width));
+        // The spot check: while the GPU runs, the CPU sums one chunk, a different one for each launch.
+        let (sampled, mut found) = (launch.nonce.sample(chunks.len()), Stepper::new(width));
         let (fit, quads) = (&fits[chunks[sampled].fit], chunks[sampled].quads.clone());
         let checksums = fit.checksums(curve, &fit.quads[quads]);
-        let (sums, _) = flight.land(|| progress.proceed(), bytemuck::pod_collect_to_vec::<u8, f32>)?;
+        let sums = launch.read(progress, bytemuck::pod_collect_to_vec::<u8, f32>)?;
         layout.add(&sums[sampled * layout.length()..], &mut found);
         let diagonal: f64 = found.gram.iter().step_by(width + 1).sum();
         let totals = [2.0 * found.gram.iter().sum::<f64>() - diagonal, found.gradient.iter().sum()];
-        let agrees =
-            checksums.iter().flatten().zip(totals).all(|([exact, doubt], total)| (total - exact).abs() <= *doubt);
-        if !(agrees && sums.iter().step_by(layout.length()).all(|stamp| stamp.to_bits() == nonce)) {
+        let agrees = checksums
+            .iter()
+            .flatten()
+            .zip(totals)
+            .all(|([exact, error_bound], total)| (total - exact).abs() <= *error_bound);
+        if !agrees {
             return Err(self.fail("the sums of a family's step do not pass their checksum"));
         }
         Ok(sums)

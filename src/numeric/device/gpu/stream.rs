@@ -1,8 +1,8 @@
-//! Drives a batch through the GPU.
+//! Forms the moments of a batch on the GPU, in a pipeline of submissions.
 //!
-//! One thread keeps the ring turning, and all of them pack. Each block that has come back whole
-//! becomes a task of its own, which is solved while later submissions are packed and run. So a
-//! submission with three wide groups still keeps every core busy.
+//! One thread submits and reads back, and all threads pack. Each block whose products have all been read back becomes a
+//! task, which is solved while later submissions are packed and run. So a submission with three wide groups still keeps
+//! every core busy.
 
 use std::{
     collections::VecDeque,
@@ -15,11 +15,11 @@ use std::{
 
 use super::{
     Feed, Gpu,
-    pack::{Receipts, Record},
-    plan::{Placed, submissions},
-    ring::{Flight, RING},
-    send::Work,
-    unpack::Returned,
+    pack::{ColumnRecord, PacketChecksums},
+    plan::{PlacedPacket, submissions},
+    send::GramRun,
+    submission::{MAX_IN_FLIGHT, Readback},
+    unpack::SegmentProducts,
 };
 use crate::{
     base::{
@@ -50,9 +50,9 @@ pub struct Stages {
 
 /// Adds up the nanoseconds that threads spend on one stage.
 #[derive(Default)]
-pub(super) struct Clock(AtomicU64);
+pub(super) struct StageTimer(AtomicU64);
 
-impl Clock {
+impl StageTimer {
     pub fn time<T>(&self, work: impl FnOnce() -> T) -> T {
         let (start, result) = (Instant::now(), work());
         self.0.fetch_add(start.elapsed().as_nanos() as u64, Ordering::Relaxed);
@@ -64,26 +64,26 @@ impl Clock {
     }
 }
 
-/// A packet that has come back.
-struct Arrival<'a> {
-    placed: &'a Placed<'a>,
-    receipts: Receipts,
+/// The products of one packet, and the checksums that they must match.
+struct PacketProducts<'a> {
+    placed: &'a PlacedPacket<'a>,
+    checksums: PacketChecksums,
     entries: Vec<u8>,
 }
 
-/// A block of which some packets have come back.
-struct Landing<'a, 'b> {
+/// A block of which some packets have been read back.
+struct PendingBlock<'a, 'b> {
     sheet: &'a mut Sheet<'b>,
-    /// Those that are not yet in `sum`.
-    arrivals: Vec<Arrival<'a>>,
+    /// The packets that are not yet in `sum`.
+    received: Vec<PacketProducts<'a>>,
     sum: Pairwise,
 }
 
 struct Run<'a, 'b> {
-    work: Work<'a>,
+    work: GramRun<'a>,
     batch: &'a Batch<'a>,
     new_sink: NewSink<'b>,
-    solving: Clock,
+    solving: StageTimer,
 }
 
 impl Gpu {
@@ -98,20 +98,20 @@ impl Gpu {
         new_sink: NewSink<'_>,
     ) -> Result<Stages> {
         self.healthy()?;
-        let (start, packing, mut kernel) = (Instant::now(), Clock::default(), None);
-        let work = Work { gpu: self, feed, terms: batch.terms.width(), timed };
-        let run = &Run { work, batch, new_sink, solving: Clock::default() };
-        let sent = feed.design().map_or_else(|| batch.clone(), |design| design.stand_in(batch));
+        let (start, packing, mut kernel) = (Instant::now(), StageTimer::default(), None);
+        let work = GramRun { gpu: self, feed, terms: batch.terms.width(), timed };
+        let run = &Run { work, batch, new_sink, solving: StageTimer::default() };
+        let sent = feed.design().map_or_else(|| batch.clone(), |design| design.probe_batch(batch));
         let plans = work.plan(&sent, sheets.iter().map(|sheet| sheet.block.clone()).collect());
         let submissions = submissions(&plans);
 
         let mut blocks =
-            sheets.iter_mut().map(|sheet| Landing { sheet, arrivals: Vec::new(), sum: Pairwise::default() });
+            sheets.iter_mut().map(|sheet| PendingBlock { sheet, received: Vec::new(), sum: Pairwise::default() });
         let (mut open, mut waiting, mut running) = (blocks.next(), submissions.iter(), VecDeque::new());
-        // Blocks that have come back whole. This thread helps with these alone: were it to take up any
-        // of the pool's tasks, a caller's other fits would pile up on its stack.
-        let landed = Mutex::new(VecDeque::<Landing<'_, '_>>::new());
-        let queue = || landed.lock().unwrap_or_else(PoisonError::into_inner);
+        // Blocks whose packets have all been read back. This thread solves only these: if it took any of the pool's
+        // tasks, a caller's other fits would pile up on its stack.
+        let complete = Mutex::new(VecDeque::<PendingBlock<'_, '_>>::new());
+        let queue = || complete.lock().unwrap_or_else(PoisonError::into_inner);
         let solve_one = || {
             let next = queue().pop_front();
             next.into_iter()
@@ -120,36 +120,36 @@ impl Gpu {
         };
         rayon::in_place_scope(|scope| {
             while (waiting.len() > 0 || !running.is_empty()) && batch.progress.proceed().is_ok() {
-                let mut arrivals = Vec::new();
-                if (running.len() == RING || waiting.len() == 0)
-                    && let Some((flight, packets, receipts)) = running.pop_front()
+                let mut received = Vec::new();
+                if (running.len() == MAX_IN_FLIGHT || waiting.len() == 0)
+                    && let Some((readback, packets, checksums)) = running.pop_front()
                 {
                     let time;
-                    (arrivals, time) = run.land(flight, packets, receipts, &solve_one)?;
+                    (received, time) = run.read(readback, packets, checksums, &solve_one)?;
                     kernel = time.map(|time| time + kernel.unwrap_or_default());
                 }
                 let next = waiting.next();
-                let (filled, ()) = join(
+                let (staged, ()) = join(
                     || next.map(|submission| work.fill(&sent, submission, 0, &packing)).transpose(),
                     // A long group is summed as it comes, so that its products do not pile up.
                     || open.iter_mut().for_each(|block| run.absorb(block)),
                 );
-                // Nor may those of many blocks, where solving is the slowest stage.
+                // Where solving is the slowest stage, this bounds the memory of the blocks that wait.
                 while queue().len() > rayon::current_num_threads() {
                     solve_one();
                 }
                 // These tasks keep the other threads busy while this one submits and waits.
-                for arrival in arrivals {
-                    let whole = arrival.placed.ends_block;
-                    open.as_mut().expect("each packet has its block").arrivals.push(arrival);
+                for products in received {
+                    let whole = products.placed.ends_block;
+                    open.as_mut().expect("each packet has its block").received.push(products);
                     if whole && let Some(block) = std::mem::replace(&mut open, blocks.next()) {
                         queue().push_back(block);
                         scope.spawn(|_| solve_one());
                     }
                 }
-                if let Some((submission, (filled, receipts))) = next.zip(filled?) {
+                if let Some((submission, (staged, checksums))) = next.zip(staged?) {
                     let design = feed.design().map(|design| &design.buffers[submission.buffer]);
-                    running.push_back((work.submit(filled, design)?, &submission.packets[..], receipts));
+                    running.push_back((work.submit(staged, design)?, &submission.packets[..], checksums));
                 }
             }
             Ok::<_, crate::base::error::Error>(())
@@ -161,39 +161,40 @@ impl Gpu {
 }
 
 impl<'a> Run<'a, '_> {
-    /// Copies each packet's products out of a submission, so that its buffers can take their next turn.
-    fn land(
+    /// Copies each packet's products out of a submission, so that its buffers can be reused.
+    fn read(
         &self,
-        flight: Flight<'_>,
-        packets: &'a [Placed<'a>],
-        receipts: Vec<Receipts>,
+        readback: Readback<'_>,
+        packets: &'a [PlacedPacket<'a>],
+        checksums: Vec<PacketChecksums>,
         solve_one: &dyn Fn(),
-    ) -> Result<(Vec<Arrival<'a>>, Option<Duration>)> {
+    ) -> Result<(Vec<PacketProducts<'a>>, Option<Duration>)> {
         let tile_bytes = 4 * self.work.feed.kernel().entry_bytes();
         let meanwhile = || {
             solve_one();
             Ok(())
         };
-        flight.land(meanwhile, |entries| {
-            let arrival = |(placed, receipts): (&'a Placed<'a>, Receipts)| {
+        readback.read(meanwhile, |entries| {
+            let products = |(placed, checksums): (&'a PlacedPacket<'a>, PacketChecksums)| {
                 let entries = &entries[placed.start.tiles * tile_bytes..][..placed.packet.load.tiles * tile_bytes];
-                Arrival { placed, receipts, entries: entries.to_vec() }
+                PacketProducts { placed, checksums, entries: entries.to_vec() }
             };
-            spread(packets.iter().zip(receipts)).map(arrival)
+            spread(packets.iter().zip(checksums)).map(products)
         })
     }
 
-    /// Adds a block's arrivals to its sum, and answers each part that is complete. A wrong
-    /// checksum becomes the GPU's fault.
-    fn absorb(&self, block: &mut Landing<'_, '_>) {
-        let Work { gpu, feed, terms, .. } = self.work;
-        let (tiling, mut records) = (feed.tiling(terms), Vec::<Record>::new());
+    /// Adds the packets that a block has received to its sum, and passes on each part that is complete. A wrong
+    /// checksum is recorded as the GPU's fault.
+    fn absorb(&self, block: &mut PendingBlock<'_, '_>) {
+        let GramRun { gpu, feed, terms, .. } = self.work;
+        let (tiling, mut records) = (feed.tiling(terms), Vec::<ColumnRecord>::new());
         let (mut sink, mut reader) = ((self.new_sink)(), Reader::new(self.batch, block.sheet.block.targets.clone()));
         self.solving.time(|| {
-            for Arrival { placed, receipts, entries } in block.arrivals.drain(..).take_while(|_| gpu.healthy().is_ok())
+            for PacketProducts { placed, checksums, entries } in
+                block.received.drain(..).take_while(|_| gpu.healthy().is_ok())
             {
-                let (mut tile, mut sent) = (0, receipts.records.iter().copied());
-                for (piece, receipt) in placed.packet.pieces.iter().zip(&receipts.segments) {
+                let (mut tile, mut sent) = (0, checksums.records.iter().copied());
+                for (piece, expected) in placed.packet.pieces.iter().zip(&checksums.segments) {
                     let (part, rows) = (placed.plan.parts.get(piece.part), piece.rows.len());
                     let right = feed.right_columns(part.targets.len());
                     records.clear();
@@ -203,7 +204,7 @@ impl<'a> Run<'a, '_> {
                     let entries = &entries[4 * tile * feed.kernel().entry_bytes()..];
                     tile += tiling.tiles(right);
 
-                    if !(Returned { feed, tiling, rows, receipt, records: &mut records, entries })
+                    if !(SegmentProducts { feed, tiling, rows, expected, records: &mut records, entries })
                         .unpack(block.sum.next())
                     {
                         return drop(gpu.fail("a result does not match its checksum"));

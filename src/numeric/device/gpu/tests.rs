@@ -10,14 +10,14 @@ use super::{
     AdapterChoice, Feed, Gpu, Kernel,
     job::{Load, segment_rows, stride},
     kernel::{FULL_SCALE, Shader},
-    pack::{Packer, Receipts},
+    pack::{Packer, PacketChecksums},
     permute, screen,
-    send::Work,
+    send::GramRun,
     step,
 };
 use crate::numeric::{
     batch::{Batch, MAX_TERMS, Part, Reader},
-    device::tally::MOST_COLUMNS,
+    device::permute::MAX_COLUMNS,
 };
 
 pub(crate) fn open() -> Gpu {
@@ -25,7 +25,7 @@ pub(crate) fn open() -> Gpu {
 }
 
 fn permuter_sources() -> impl Iterator<Item = String> {
-    (1..=MOST_COLUMNS).flat_map(|columns| [false, true].map(|shared| permute::source(columns, shared)))
+    (1..=MAX_COLUMNS).flat_map(|columns| [false, true].map(|shared| permute::source(columns, shared)))
 }
 
 #[test]
@@ -33,8 +33,8 @@ fn every_shader_translates_for_its_backends() {
     let both = |kernel: Kernel| {
         [Shader::Gram, Shader::Weigh, Shader::Widen].map(|shader| (kernel.source(shader), kernel == Kernel::Integer))
     };
-    let permuters = permuter_sources().chain([screen::source(), step::source()]).map(|source| (source, true));
-    for (source, portable) in both(Kernel::Integer).into_iter().chain(both(Kernel::Float64)).chain(permuters) {
+    let kernels = permuter_sources().chain([screen::source(), step::source()]).map(|source| (source, true));
+    for (source, portable) in both(Kernel::Integer).into_iter().chain(both(Kernel::Float64)).chain(kernels) {
         let module =
             naga::front::wgsl::parse_str(&source).unwrap_or_else(|error| panic!("{}", error.emit_to_string(&source)));
         // A portable shader may use no optional capability at all.
@@ -68,7 +68,7 @@ fn f32_and_small_integers_are_sent_as_they_are() {
         let batch = Batch::new([&column; 3], &column).unwrap();
         let (part, feed) = (Part::ONLY, Feed::Everything(Kernel::Integer));
         let (mut reader, mut packer) = (Reader::new(&batch, 0..1), Packer::default());
-        packer.pack(&mut reader, part, 0..256, feed, &mut Receipts::default()).len() / (4 * 256)
+        packer.pack(&mut reader, part, 0..256, feed, &mut PacketChecksums::default()).len() / (4 * 256)
     };
     assert_eq!(bytes(|value| f64::from(value > 0.0)), 1);
     assert_eq!(bytes(|value| 1e12 + (value * 1e4).round()), 2);
@@ -81,7 +81,7 @@ fn f32_and_small_integers_are_sent_as_they_are() {
 fn a_device_that_has_timed_out_is_never_dropped() {
     // wgpu's callbacks hold shares of the fault for as long as the device lives.
     let outlives_its_drop = |timed_out: bool| {
-        let gpu = Gpu { patience: std::time::Duration::ZERO, ..open() };
+        let gpu = Gpu { timeout: std::time::Duration::ZERO, ..open() };
         assert_eq!(
             gpu.wait_until(|| Ok(!timed_out)).is_err_and(|error| error.to_string().contains("stopped")),
             timed_out
@@ -121,7 +121,7 @@ fn assert_exact(gpu: &Gpu, columns: &[Vec<i64>]) {
         (0..stride(rows)).map(|row| word(column.get(row).copied().unwrap_or(0))).collect::<Vec<_>>()
     };
     let words: Vec<u64> = columns.iter().flat_map(padded).collect();
-    let flight = Work { gpu, feed, terms, timed: false }.submit_copies(&words, rows, 1).unwrap();
+    let readback = GramRun { gpu, feed, terms, timed: false }.submit_copies(&words, rows, 1).unwrap();
     let compare = |entries: &[u8]| {
         for (i, j) in (0..=terms).flat_map(|j| (0..terms.min(j + 1)).map(move |i| (i, j))) {
             let entry: [i32; 3] = bytemuck::pod_read_unaligned(&entries[12 * feed.tiling(terms).entry(i, j)..][..12]);
@@ -132,7 +132,7 @@ fn assert_exact(gpu: &Gpu, columns: &[Vec<i64>]) {
             );
         }
     };
-    flight.land(|| Ok(()), compare).unwrap();
+    readback.read(|| Ok(()), compare).unwrap();
 }
 
 const LARGEST: i64 = (FULL_SCALE / 1.001) as i64;

@@ -8,42 +8,42 @@ use crate::{
         error::{Error, Result},
         progress::Progress,
     },
-    numeric::device::{Contest, Device, Executor, Opened, Workload, gpu::Screener},
+    numeric::device::{Contest, Device, Executor, Opened, Workload, gpu::ScreenKernel},
 };
 
 /// What one multiplication and addition of 16-bit integers takes of a core with AVX2.
 const PRODUCT_SECONDS: f64 = 0.015e-9;
 
-/// Products in one call: about 10 ms of a core, and of a slow GPU.
+/// Products in one call: about 10 ms on one core, or on a slow GPU.
 const CPU_PRODUCTS: usize = 1 << 30;
 const GPU_PRODUCTS: usize = 1 << 33;
 
-/// The candidates' values in one call. On the CPU they stay in the second cache.
+/// The candidates' values in one call. On the CPU they stay in the L2 cache.
 const CPU_VALUES: usize = 128 << 10;
 const GPU_VALUES: usize = 2 << 20;
 
-/// Targets that wait for candidates.
+/// Packed targets, on the device that will screen candidates against them.
 pub(crate) struct Screen {
     targets: Pack<PANEL>,
-    gpu: Option<(Arc<Opened>, Screener)>,
+    gpu: Option<(Arc<Opened>, ScreenKernel)>,
     /// Why `auto` gave up on a GPU while it was choosing.
     pub warning: Option<String>,
 }
 
 impl Screen {
-    /// `columns` is how many it will be shown in all.
+    /// `columns` is the total number of candidate columns that will be screened.
     pub fn new(executor: &Executor, targets: Pack<PANEL>, columns: usize, progress: &Progress) -> Result<Self> {
-        let mut choice = Choice { screen: Self { targets, gpu: None, warning: None }, columns, progress };
+        let mut choice = ScreenJob { screen: Self { targets, gpu: None, warning: None }, columns, progress };
         let warning = executor.perform(&mut choice)?;
         Ok(Self { warning, ..choice.screen })
     }
 
-    /// How many columns it would best be shown at once.
+    /// The best number of candidate columns for one call of [`Self::run`].
     pub fn appetite(&self) -> usize {
-        let (products, values, least) =
+        let (products, values, multiple) =
             if self.gpu.is_some() { (GPU_PRODUCTS, GPU_VALUES, 128) } else { (CPU_PRODUCTS, CPU_VALUES, 32) };
         let rows = 2 * self.targets.pairs;
-        (products / (rows * self.targets.columns)).min(values / rows).max(1).next_multiple_of(least)
+        (products / (rows * self.targets.columns)).min(values / rows).max(1).next_multiple_of(multiple)
     }
 
     /// Any thread may call this, and the GPU takes their work in turn. Under `auto`, its failure is the `warning`.
@@ -54,8 +54,8 @@ impl Screen {
         progress: &Progress,
         warning: &mut Option<String>,
     ) -> Result<Passed> {
-        if let Some((gpu, screener)) = &self.gpu {
-            match gpu.healthy().and_then(|()| screener.run(gpu, candidates, &self.targets, progress)) {
+        if let Some((gpu, kernel)) = &self.gpu {
+            match gpu.healthy().and_then(|()| kernel.run(gpu, candidates, &self.targets, progress)) {
                 Err(error @ Error::Gpu(_)) if executor.device == Device::Auto => {
                     *warning = Some(executor.give_up(&error));
                 }
@@ -66,18 +66,19 @@ impl Screen {
     }
 }
 
-/// The job is only to settle on a device, since a scan is made as its rows are wanted.
-struct Choice<'a> {
+/// A job for `auto` that only chooses the device and uploads the targets. The screening runs later, as results are
+/// read.
+struct ScreenJob<'a> {
     screen: Screen,
     columns: usize,
     progress: &'a Progress,
 }
 
-impl Contest for Choice<'_> {
+impl Contest for ScreenJob<'_> {
     fn workload(&self) -> Workload {
         let (rows, columns) = (2.0 * self.screen.targets.pairs as f64, self.columns as f64);
         let targets = self.screen.targets.columns as f64;
-        // Four values here take the room of one elsewhere, and what comes back is a bit for each pair.
+        // In units of 8 bytes: a value takes 2 bytes, and each pair's result takes a bit.
         let values = rows * (columns + targets) / 4.0 + columns * targets / 64.0;
         Workload { core_seconds: rows * columns * targets * PRODUCT_SECONDS, values, divisible: false }
     }
@@ -88,7 +89,7 @@ impl Contest for Choice<'_> {
         let Screen { targets, gpu, .. } = &self.screen;
         let (blank, start) = (Pack::new(2 * targets.pairs, self.screen.appetite()), Instant::now());
         let side_by_side = match gpu {
-            Some((gpu, screener)) => screener.run(gpu, &blank, targets, self.progress).map(|_| 1)?,
+            Some((gpu, kernel)) => kernel.run(gpu, &blank, targets, self.progress).map(|_| 1)?,
             None => cpu::screen(&blank, 0..blank.strips(), targets, 0.0, self.progress)
                 .map(|_| rayon::current_num_threads())?,
         };
@@ -99,7 +100,7 @@ impl Contest for Choice<'_> {
         self.screen.gpu = match (gpu, self.screen.gpu.take()) {
             (None, _) => None,
             (Some(_), Some(held)) => Some(held),
-            (Some(gpu), None) => Screener::new(gpu, &self.screen.targets)?.map(|own| (Arc::clone(gpu), own)),
+            (Some(gpu), None) => ScreenKernel::new(gpu, &self.screen.targets)?.map(|kernel| (Arc::clone(gpu), kernel)),
         };
         Ok(())
     }

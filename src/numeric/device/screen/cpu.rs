@@ -1,4 +1,5 @@
-//! The CPU's twin of `shaders/screen.wgsl`. It multiplies 16-bit integers, of which a vector holds twice as many as of f32.
+//! The CPU version of `shaders/screen.wgsl`. It multiplies 16-bit integers, of which a vector holds twice as many as of
+//! f32.
 
 use std::ops::Range;
 
@@ -10,15 +11,16 @@ use crate::base::{error::Result, progress::Progress};
 /// The products of one strip of candidates with one of targets.
 type Sums<T> = [[T; PANEL]; QUAD];
 
-/// Screens some strips of candidates. `doubt` widens the test beyond what this kernel needs.
+/// Screens some strips of candidates. `extra_error` is added to the error bound of each product; only spot checks need
+/// one.
 pub(crate) fn screen(
     candidates: &Pack<QUAD>,
     quads: Range<usize>,
     targets: &Pack<PANEL>,
-    doubt: f32,
+    extra_error: f32,
     progress: &Progress,
 ) -> Result<Passed> {
-    let task = Task { candidates, quads, targets, doubt, progress };
+    let task = Task { candidates, quads, targets, extra_error, progress };
     match Arch::new() {
         #[cfg(target_arch = "x86_64")]
         Arch::V4(simd) => x86::with_avx512(simd, task),
@@ -32,7 +34,7 @@ struct Task<'a> {
     candidates: &'a Pack<QUAD>,
     quads: Range<usize>,
     targets: &'a Pack<PANEL>,
-    doubt: f32,
+    extra_error: f32,
     progress: &'a Progress,
 }
 
@@ -40,7 +42,7 @@ impl Task<'_> {
     /// A segment of one strip of targets stays in the first cache while all candidates pass by.
     #[inline(always)]
     fn run(self, simd: impl Simd, multiply: impl Fn(&[[u32; QUAD]], &[[u32; PANEL]]) -> Sums<i32>) -> Result<Passed> {
-        let Self { candidates, quads, targets, doubt, progress } = self;
+        let Self { candidates, quads, targets, extra_error, progress } = self;
         let (mut passed, pairs, panels) = (Passed::none(candidates, targets), targets.pairs, targets.strips());
         let mut earlier = vec![[[0.0; PANEL]; QUAD]; if pairs > SEGMENT / 2 { quads.len() } else { 0 }];
         for panel in 0..panels {
@@ -58,7 +60,8 @@ impl Task<'_> {
                     if rows.end < pairs {
                         earlier[quad - quads.start] = sums;
                     } else {
-                        passed.tiles[quad * panels + panel] = judge(simd, &sums, fields, target_fields, doubt);
+                        passed.tiles[quad * panels + panel] =
+                            passing_pairs(simd, &sums, fields, target_fields, extra_error);
                     }
                 }
             }
@@ -67,43 +70,51 @@ impl Task<'_> {
     }
 }
 
-/// The test that the module's head derives.
+/// For each candidate, a bit for each target with which it passes the inequality that `screen/mod.rs` derives.
 #[inline(always)]
-fn judge<S: Simd>(simd: S, sums: &Sums<f32>, x: &[[f32; QUAD]], y: &[[f32; PANEL]], doubt: f32) -> [u16; QUAD] {
-    use field::{COUNT, DOUBT, EXCESS, LEVERAGE, REACH, SCALE, THRESHOLD};
+fn passing_pairs<S: Simd>(
+    simd: S,
+    sums: &Sums<f32>,
+    x: &[[f32; QUAD]],
+    y: &[[f32; PANEL]],
+    extra_error: f32,
+) -> [u16; QUAD] {
+    use field::{COUNT, ERROR, EXCESS, GAP_BOUND, LEVERAGE, SCALE, THRESHOLD};
     let (x, y, zero) = (&x[..COUNT], &y[..COUNT], simd.splat_f32s(0.0));
-    let (mut spare, mut greatest) = ([[0.0; PANEL]; QUAD], simd.splat_f32s(-1.0));
+    let (mut surplus, mut greatest) = ([[0.0; PANEL]; QUAD], simd.splat_f32s(-1.0));
     for i in 0..QUAD {
         for j in 0..PANEL / S::F32_LANES {
-            let (mut own, mut other) = ([zero; COUNT], [zero; COUNT]);
+            let (mut candidate, mut target) = ([zero; COUNT], [zero; COUNT]);
             for field in 0..COUNT {
-                (own[field], other[field]) = (simd.splat_f32s(x[field][i]), S::as_simd_f32s(&y[field]).0[j]);
+                (candidate[field], target[field]) = (simd.splat_f32s(x[field][i]), S::as_simd_f32s(&y[field]).0[j]);
             }
-            let (x, y, product) = (own, other, simd.abs_f32s(S::as_simd_f32s(&sums[i]).0[j]));
-            let doubt = simd.add_f32s(simd.add_f32s(x[DOUBT], simd.splat_f32s(doubt)), y[DOUBT]);
-            let size = simd.mul_add_e_f32s(product, simd.mul_f32s(x[SCALE], y[SCALE]), doubt);
+            let (x, y, product) = (candidate, target, simd.abs_f32s(S::as_simd_f32s(&sums[i]).0[j]));
+            let error = simd.add_f32s(simd.add_f32s(x[ERROR], simd.splat_f32s(extra_error)), y[ERROR]);
+            let size = simd.mul_add_e_f32s(product, simd.mul_f32s(x[SCALE], y[SCALE]), error);
             let leverage = simd.add_f32s(x[LEVERAGE], y[LEVERAGE]);
-            let p = simd.select_f32s(simd.less_than_f32s(zero, y[REACH]), simd.add_f32s(y[REACH], x[EXCESS]), zero);
-            let q = simd.select_f32s(simd.less_than_f32s(zero, x[REACH]), simd.add_f32s(x[REACH], y[EXCESS]), zero);
-            let most = simd.mul_add_e_f32s(leverage, simd.sub_f32s(simd.sqrt_f32s(simd.mul_f32s(p, q)), size), size);
+            let p =
+                simd.select_f32s(simd.less_than_f32s(zero, y[GAP_BOUND]), simd.add_f32s(y[GAP_BOUND], x[EXCESS]), zero);
+            let q =
+                simd.select_f32s(simd.less_than_f32s(zero, x[GAP_BOUND]), simd.add_f32s(x[GAP_BOUND], y[EXCESS]), zero);
+            let upper = simd.mul_add_e_f32s(leverage, simd.sub_f32s(simd.sqrt_f32s(simd.mul_f32s(p, q)), size), size);
             let room = simd.sub_f32s(simd.splat_f32s(1.0 - MARGIN), leverage);
             let (left, right) =
                 (simd.max_f32s(simd.sub_f32s(room, p), zero), simd.max_f32s(simd.sub_f32s(room, q), zero));
-            let least = simd.mul_f32s(simd.max_f32s(x[THRESHOLD], y[THRESHOLD]), simd.mul_f32s(left, right));
-            let own = simd.sub_f32s(simd.mul_f32s(most, most), least);
-            (S::as_mut_simd_f32s(&mut spare[i]).0[j], greatest) = (own, simd.max_f32s(own, greatest));
+            let lower = simd.mul_f32s(simd.max_f32s(x[THRESHOLD], y[THRESHOLD]), simd.mul_f32s(left, right));
+            let difference = simd.sub_f32s(simd.mul_f32s(upper, upper), lower);
+            (S::as_mut_simd_f32s(&mut surplus[i]).0[j], greatest) = (difference, simd.max_f32s(difference, greatest));
         }
     }
     let mut bits = [0; QUAD];
     if simd.reduce_max_f32s(greatest) >= 0.0 {
-        for (bits, spare) in bits.iter_mut().zip(&spare) {
-            *bits = spare.iter().zip(0..).fold(0, |bits, (spare, j)| bits | u16::from(*spare >= 0.0) << j);
+        for (bits, surplus) in bits.iter_mut().zip(&surplus) {
+            *bits = surplus.iter().zip(0..).fold(0, |bits, (surplus, j)| bits | u16::from(*surplus >= 0.0) << j);
         }
     }
     bits
 }
 
-/// For any processor; compilers know the pattern.
+/// The integer products on any processor. Compilers vectorise this pattern.
 #[inline(always)]
 fn portable(left: &[[u32; QUAD]], right: &[[u32; PANEL]]) -> Sums<i32> {
     let mut sums = [[0; PANEL]; QUAD];
@@ -128,14 +139,14 @@ mod x86 {
 
     use super::{PANEL, Passed, QUAD, Result, Sums, Task};
 
-    /// One kernel for both widths of vector, of which so many make a strip of targets.
+    /// The kernel for AVX2 or AVX-512. `$vectors` of their vectors hold one strip of targets.
     macro_rules! kernel {
         ($name:ident, $simd:ty, $vectors:literal, $lanes:ty, $splat:ident, $multiply:ident, $add:ident) => {
             pub(super) fn $name(simd: $simd, task: Task<'_>) -> Result<Passed> {
                 #[inline(always)]
                 fn multiply(simd: $simd, left: &[[u32; QUAD]], right: &[[u32; PANEL]]) -> Sums<i32> {
                     let mut sums = [[simd.$splat(0); $vectors]; QUAD];
-                    // With more pairs to a turn, the compiler regroups the sums and runs out of registers.
+                    // Unrolled further, the compiler regroups the sums and runs out of registers.
                     for (left, right) in left.as_chunks::<2>().0.iter().zip(right.as_chunks::<2>().0) {
                         for pair in 0..2 {
                             let right: [$lanes; $vectors] = cast(right[pair]);
@@ -201,14 +212,16 @@ mod tests {
             let passed = screen(candidates, 0..2, targets, 0.0, progress).unwrap();
             assert_eq!(
                 passed,
-                Task { candidates, quads: 0..2, targets, doubt: 0.0, progress }.run(pulp::Scalar, portable).unwrap()
+                Task { candidates, quads: 0..2, targets, extra_error: 0.0, progress }
+                    .run(pulp::Scalar, portable)
+                    .unwrap()
             );
             let mut partners = Vec::new();
             for (column, x) in xs.iter().enumerate() {
                 passed.partners(column..column + 1, &mut partners);
                 for (target, y) in (0..).zip(&ys) {
-                    let share = crate::base::vectors::dot(x, y).powi(2) / threshold;
-                    assert!(if partners.contains(&target) { share > 0.8 } else { share < 1.0 }, "{rows}: {share}");
+                    let ratio = crate::base::vectors::dot(x, y).powi(2) / threshold;
+                    assert!(if partners.contains(&target) { ratio > 0.8 } else { ratio < 1.0 }, "{rows}: {ratio}");
                 }
             }
         }

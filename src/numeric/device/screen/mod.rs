@@ -1,12 +1,12 @@
-//! The screen of a scan, as the CPU's and the GPU's kernel see it: one product of unit residuals in 16-bit
-//! integers, and a test that passes every pair that could be a hit.
+//! The screen of a scan, as the CPU's and the GPU's kernels share it: the dot products of unit residual vectors in
+//! 16-bit integers, and a test that passes every pair that could be a hit.
 //!
-//! A candidate x and a target y are each residualised on their own rows, and are zero in their gaps. Their fit lacks
-//! the rows S that either lacks. Let those have the joint leverage λ = 1 − h, and hold the shares p of x's squares and
-//! q of y's. Taking them out leaves at least 1 − p/h and 1 − q/h of the squares. It moves xᵀy by at most λ√(pq)/h,
-//! since x or y is zero in each such row. So a pair whose partial r² reaches θ has
+//! A candidate x and a target y are each residualised on their own rows, and are zero in their missing rows. Their
+//! joint fit omits the rows S that either misses. Let S have the leverage λ = 1 − h, and hold the fractions p of x's
+//! sum of squares and q of y's. Removing S leaves at least 1 − p/h and 1 − q/h of those sums. It moves xᵀy by at most
+//! λ√(pq)/h, since x or y is zero in each row of S. So a pair whose partial r² reaches θ has
 //!
-//! (h·(|xᵀy| + doubt) + λ√(pq))² ≥ θ·(h − p)·(h − q).
+//! (h·(|xᵀy| + error) + λ√(pq))² ≥ θ·(h − p)·(h − q).
 //!
 //! Any m rows hold at most m·τ + Σ max(xᵢ² − τ, 0) of the squares, whatever τ is. That bounds p and q.
 
@@ -19,51 +19,53 @@ pub(crate) use choice::Screen;
 
 use crate::base::vectors::{dot, vectorised};
 
-/// Candidates and targets that lie side by side, and so make one tile.
+/// The columns in a strip of candidates and in a strip of targets. One of each makes a tile of products.
 pub(crate) const QUAD: usize = 4;
 pub(crate) const PANEL: usize = 16;
 
-/// Rows whose products cannot overflow 32 bits, since no column is longer there than [`LENGTH`].
+/// Rows that are summed in 32-bit integers. Over these, each column's norm is at most about [`MAX_NORM`], so |xᵀy| ≤
+/// ‖x‖·‖y‖ < 2³¹.
 pub(crate) const SEGMENT: usize = 512;
-const LENGTH: f64 = 32_000.0;
+const MAX_NORM: f64 = 32_000.0;
 
-/// τ times the rows. It gives the least bound where normal values lack one row in 40.
-const LEVEL: f64 = 5.0;
+/// τ times the number of rows. It gives the tightest bound for normal values with one row in 40 missing.
+const CUTOFF: f64 = 5.0;
 
-/// Taken from h − p and h − q. It covers the test's own rounding, and keeps any pair that is near to losing its rank.
+/// Subtracted from h − p and h − q. It covers the test's own rounding, and passes any pair that is nearly rank
+/// deficient.
 pub(crate) const MARGIN: f32 = 0.01;
 
 /// What the test knows of a column: the places of its fields in a [`Pack`]. `shaders/screen.wgsl` gets them as constants.
 pub(crate) mod field {
-    /// What turns its integers into a unit vector.
+    /// The factor that turns its integers into a unit vector.
     pub const SCALE: usize = 0;
-    /// How far that vector may be off.
-    pub const DOUBT: usize = 1;
+    /// A bound on the error that this column causes in a product of unit vectors.
+    pub const ERROR: usize = 1;
     /// θ, for its own degrees of freedom.
     pub const THRESHOLD: usize = 2;
-    /// Its gaps' part of λ.
+    /// The leverage of its missing rows, which is its part of λ.
     pub const LEVERAGE: usize = 3;
-    /// Its gaps' m·τ.
-    pub const REACH: usize = 4;
+    /// m·τ for its m missing rows.
+    pub const GAP_BOUND: usize = 4;
     /// Its Σ max(xᵢ² − τ, 0).
     pub const EXCESS: usize = 5;
     pub const COUNT: usize = 6;
 }
 
-/// What a column's owner says of it.
+/// The inputs of the test for one column. [`field`] describes them.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Profile {
     pub threshold: f64,
     pub leverage: f64,
-    /// Its gaps, as a share of the rows.
+    /// The fraction of its rows that are missing.
     pub gaps: f64,
     pub excess: f64,
 }
 
-/// So that no vector is loaded from two cache lines.
+/// Aligned storage, so that no vector load spans two cache lines.
 #[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C, align(64))]
-struct Line([u32; PANEL]);
+struct CacheLine([u32; PANEL]);
 
 /// Columns in strips of `WIDTH`. A strip has each pair of rows of all its columns together, and then their fields.
 #[derive(Clone, Debug, Default)]
@@ -71,7 +73,7 @@ pub(crate) struct Pack<const WIDTH: usize> {
     /// Pairs of rows, padded to a multiple of four.
     pub pairs: usize,
     pub columns: usize,
-    lines: Vec<Line>,
+    lines: Vec<CacheLine>,
 }
 
 /// One strip of a [`Pack`].
@@ -119,7 +121,7 @@ impl<const WIDTH: usize> Strip<'_, WIDTH> {
             #[inline(always)]
             || {
                 let longest = values.chunks(SEGMENT).map(|values| dot(values, values)).fold(0.0, f64::max);
-                let (scale, mut whole) = (LENGTH / longest.sqrt(), [[0_u16; 2]; SEGMENT / 2]);
+                let (scale, mut whole) = (MAX_NORM / longest.sqrt(), [[0_u16; 2]; SEGMENT / 2]);
                 for (pairs, values) in pairs.chunks_mut(SEGMENT / 2).zip(values.chunks(SEGMENT)) {
                     for (whole, value) in whole.as_flattened_mut().iter_mut().zip(values) {
                         *whole = (value * scale + ROUNDING).to_bits() as u16;
@@ -129,12 +131,13 @@ impl<const WIDTH: usize> Strip<'_, WIDTH> {
                 1.0 / (scale * square.sqrt())
             },
         );
-        // Half a unit in each row, its product with the partner's, and the rounding of the segments' sums in f32.
+        // Rounding to integers moves the unit vector by d ≤ scale·√n / 2, and so xᵀy by at most dx + dy + dx·dy ≤ dx·(1
+        // + dx) + dy·(1 + dy). Adding the segments in f32 costs one more ε for each.
         let moved = 0.5 * scale * (values.len() as f64).sqrt();
         let rounding = (values.len().div_ceil(SEGMENT) + 8) as f64 * f64::from(f32::EPSILON);
-        let doubt = moved * (1.0 + moved) + rounding;
+        let error_bound = moved * (1.0 + moved) + rounding;
         let Profile { threshold, leverage, gaps, excess } = profile;
-        for (field, value) in fields.iter_mut().zip([scale, doubt, threshold, leverage, gaps * LEVEL, excess]) {
+        for (field, value) in fields.iter_mut().zip([scale, error_bound, threshold, leverage, gaps * CUTOFF, excess]) {
             field[lane] = (value as f32).to_bits();
         }
     }
@@ -147,14 +150,14 @@ impl<const WIDTH: usize> Strip<'_, WIDTH> {
 
 /// [`Profile::excess`] of padded residuals on so many `rows`, whose squares sum to `square`.
 pub(crate) fn excess(values: &[f64], square: f64, rows: usize) -> f64 {
-    let level = LEVEL * square / rows as f64;
+    let cutoff = CUTOFF * square / rows as f64;
     let sums = vectorised(
         #[inline(always)]
         || {
             let mut sums = [0.0; 16];
             for line in values.as_chunks::<16>().0 {
                 for (sum, value) in sums.iter_mut().zip(line) {
-                    *sum += if value * value > level { value * value - level } else { 0.0 };
+                    *sum += if value * value > cutoff { value * value - cutoff } else { 0.0 };
                 }
             }
             sums

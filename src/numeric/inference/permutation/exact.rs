@@ -12,7 +12,7 @@ use crate::{
     },
     numeric::{
         batch::Batch,
-        device::tally::{Shuffle, Shuffles},
+        device::permute::{Shuffle, Shuffles},
         fits::Fits,
         linalg::{products::ColumnView, qr::orthogonalise},
     },
@@ -25,7 +25,7 @@ const TIE: f64 = 2e-9;
 const NEGLIGIBLE: f64 = 1e-18;
 
 /// Multiplications between two looks at whether the job was cancelled.
-const UNWATCHED_PRODUCTS: usize = 1 << 20;
+const PRODUCTS_PER_CANCEL_CHECK: usize = 1 << 20;
 
 /// One target's test of one term.
 pub(super) struct Test {
@@ -251,7 +251,7 @@ impl<'a> Judge<'a> {
     pub fn statistic(&mut self, model: &Model, test: &Test, shuffle: Shuffle<'_>) -> Result<f64> {
         self.credit = match self.credit.checked_sub(model.basis.len()) {
             Some(credit) => credit,
-            None => self.progress.proceed().map(|()| UNWATCHED_PRODUCTS)?,
+            None => self.progress.proceed().map(|()| PRODUCTS_PER_CANCEL_CHECK)?,
         };
         let Self { residuals, shuffled, .. } = self;
         Ok(vectorised(

@@ -1,4 +1,4 @@
-//! Cuts tests into strands, tiles and packs, and writes them in f32 for the kernels.
+//! Arranges tests in lanes, tiles and packs, and writes them in f32 for the kernels.
 
 use super::exact::{Model, Test, combine};
 use crate::{
@@ -8,49 +8,49 @@ use crate::{
         progress::Progress,
         vectors::{dot, vectorised},
     },
-    numeric::device::tally::{LANES, Lanes, Layout, Line, MOST_COLUMNS, Pack, Tile},
+    numeric::device::permute::{BasisLayout, LANES, LaneRow, LaneValues, MAX_COLUMNS, TestPack, TestTile},
 };
 
-/// Beyond this many rows, f32 leaves so many comparisons in doubt that f64 alone is as fast.
-const MOST_F32_ROWS: usize = 16_384;
+/// Beyond this many rows, f32 leaves so many comparisons undecided that f64 alone is as fast.
+const MAX_F32_ROWS: usize = 16_384;
 
-/// The most tests in a strand. Longer ones send back fewer maxima; shorter ones are cheaper to
-/// redo when a maximum is in doubt.
-const STRAND_TESTS: usize = 128;
+/// The most tests in one lane. Longer runs return fewer maxima; shorter ones are cheaper to recompute when a maximum is
+/// undecided.
+const MAX_RUN_TESTS: usize = 128;
 
 /// The most values in a pack of several tiles, and in one tile's residuals.
 const PACK_VALUES: usize = 4 << 20;
 
 /// The most values in one tile's own bases: half of WebGPU's default limit on a binding.
-const MOST_OWN_VALUES: usize = 16 << 20;
+const MAX_PER_LANE_VALUES: usize = 16 << 20;
 
 /// A threshold that no test reaches, for a lane that holds none.
 const UNREACHABLE: f32 = 2.0;
 
-/// Consecutive tests of one family that have one model.
+/// Consecutive tests of one family that share a design. A lane holds one such run.
 #[derive(Clone, Copy)]
-pub(super) struct Strand<'a> {
+pub(super) struct TestRun<'a> {
     pub model: &'a Model,
     /// The family's number in the round, and the first test's number in the family.
     pub family: usize,
     pub first: usize,
     pub tests: &'a [Test],
     /// Whether the family has other tests, so that maxima matter.
-    pub has_kin: bool,
+    pub needs_maxima: bool,
 }
 
-/// A tile before it is written.
-pub(super) struct Draft<'a> {
-    layout: Layout,
-    pub strands: Vec<Strand<'a>>,
+/// The runs that will fill the lanes of one tile.
+pub(super) struct TilePlan<'a> {
+    layout: BasisLayout,
+    pub runs: Vec<TestRun<'a>>,
 }
 
-impl<'a> Strand<'a> {
+impl<'a> TestRun<'a> {
     fn rank(&self) -> usize {
         self.model.axes().len()
     }
 
-    /// Cuts it into strands of at most `depth` tests.
+    /// Cuts it into runs of at most `depth` tests.
     fn cut(self, depth: usize) -> impl Iterator<Item = Self> {
         let starts = (self.first..).step_by(depth);
         self.tests.chunks(depth).zip(starts).map(move |(tests, first)| Self { first, tests, ..self })
@@ -58,35 +58,36 @@ impl<'a> Strand<'a> {
 
     /// What the tiles of a pack must have in common.
     fn kind(&self) -> (usize, bool, bool) {
-        (self.rank(), self.model.places.is_some(), self.has_kin)
+        (self.rank(), self.model.places.is_some(), self.needs_maxima)
     }
 }
 
 /// Gathers whole `runs` of tests into packs of tiles, each of which takes at most `products`
 /// multiplications a shuffle if it can. Also returns the runs that no kernel takes.
 pub(super) fn arrange<'a>(
-    mut runs: Vec<Strand<'a>>,
+    mut runs: Vec<TestRun<'a>>,
     rows: usize,
     products: usize,
-) -> (Vec<Vec<Draft<'a>>>, Vec<Strand<'a>>) {
-    let (mut drafts, mut loose, mut rest) = (Vec::new(), Vec::new(), Vec::new());
-    let tiles = |layout, strands: &[Strand<'a>]| -> Vec<Draft<'a>> {
-        strands.chunks(LANES).map(|strands| Draft { layout, strands: strands.to_vec() }).collect()
+) -> (Vec<Vec<TilePlan<'a>>>, Vec<TestRun<'a>>) {
+    let (mut plans, mut loose, mut rest) = (Vec::new(), Vec::new(), Vec::new());
+    let tiles = |layout, runs: &[TestRun<'a>]| -> Vec<TilePlan<'a>> {
+        runs.chunks(LANES).map(|runs| TilePlan { layout, runs: runs.to_vec() }).collect()
     };
     runs.sort_by_key(|run| std::ptr::from_ref(run.model));
     for alike in runs.chunk_by(|a, b| std::ptr::eq(a.model, b.model)) {
         let (model, rank, targets) = (alike[0].model, alike[0].rank(), alike[0].tests.len());
-        let deepest = (PACK_VALUES.min(products / rank) / (LANES * rows)).clamp(1, STRAND_TESTS);
+        let deepest = (PACK_VALUES.min(products / rank) / (LANES * rows)).clamp(1, MAX_RUN_TESTS);
         let even = |planes: usize| planes.div_ceil(planes.div_ceil(deepest));
         let depth = even(targets.div_ceil(LANES));
         // The kernels also go over the rows that a target misses.
-        if rows > MOST_F32_ROWS || 2 * model.rows < rows {
+        if rows > MAX_F32_ROWS || 2 * model.rows < rows {
             rest.extend(alike);
-        } else if rank > MOST_COLUMNS && alike.len() > 1 && alike.len() * targets >= LANES / 2 {
-            drafts.extend(tiles(Layout::Directed, &alike.iter().flat_map(|run| run.cut(depth)).collect::<Vec<_>>()));
+        } else if rank > MAX_COLUMNS && alike.len() > 1 && alike.len() * targets >= LANES / 2 {
+            plans
+                .extend(tiles(BasisLayout::Directed, &alike.iter().flat_map(|run| run.cut(depth)).collect::<Vec<_>>()));
         } else if targets >= LANES {
-            drafts.extend(alike.iter().flat_map(|run| tiles(Layout::Shared, &run.cut(depth).collect::<Vec<_>>())));
-        } else if LANES * rows * rank.next_multiple_of(MOST_COLUMNS) > MOST_OWN_VALUES {
+            plans.extend(alike.iter().flat_map(|run| tiles(BasisLayout::Shared, &run.cut(depth).collect::<Vec<_>>())));
+        } else if LANES * rows * rank.next_multiple_of(MAX_COLUMNS) > MAX_PER_LANE_VALUES {
             rest.extend(alike);
         } else {
             // A few runs still have to fill the lanes.
@@ -94,63 +95,64 @@ pub(super) fn arrange<'a>(
             loose.extend(alike.iter().flat_map(|run| run.cut(depth)));
         }
     }
-    loose.sort_by_key(|strand| (strand.kind(), usize::MAX - strand.tests.len()));
-    drafts.extend(loose.chunk_by(|a, b| a.kind() == b.kind()).flat_map(|strands| tiles(Layout::Own, strands)));
-    drafts.sort_by_key(Draft::kind);
+    loose.sort_by_key(|run| (run.kind(), usize::MAX - run.tests.len()));
+    plans.extend(loose.chunk_by(|a, b| a.kind() == b.kind()).flat_map(|runs| tiles(BasisLayout::PerLane, runs)));
+    plans.sort_by_key(TilePlan::kind);
 
-    let (mut packs, mut values, mut planes) = (Vec::<Vec<Draft<'_>>>::new(), 0, 0);
-    for draft in drafts {
-        let (depth, rank) = (draft.depth(), draft.strands[0].rank());
+    let (mut packs, mut values, mut planes) = (Vec::<Vec<TilePlan<'_>>>::new(), 0, 0);
+    for plan in plans {
+        let (depth, rank) = (plan.depth(), plan.runs[0].rank());
         // Few rows must not make more planes than one dispatch can take.
-        let size =
-            rows.max(16) * (LANES * depth + if draft.layout == Layout::Own { LANES * rank } else { LANES + rank });
+        let size = rows.max(16)
+            * (LANES * depth + if plan.layout == BasisLayout::PerLane { LANES * rank } else { LANES + rank });
         (values, planes) = (values + size, planes + depth);
         let fits = values <= PACK_VALUES && planes * LANES * rows * rank <= products;
         match packs.last_mut() {
-            Some(pack) if fits && pack[0].kind() == draft.kind() => pack.push(draft),
+            Some(pack) if fits && pack[0].kind() == plan.kind() => pack.push(plan),
             _ => {
                 (values, planes) = (size, depth);
-                packs.push(vec![draft]);
+                packs.push(vec![plan]);
             }
         }
     }
     (packs, rest)
 }
 
-impl Draft<'_> {
-    fn kind(&self) -> (Layout, usize, bool, bool) {
-        let (rank, has_gaps, _) = self.strands[0].kind();
-        (self.layout, rank, has_gaps, self.strands.iter().any(|strand| strand.has_kin))
+impl TilePlan<'_> {
+    fn kind(&self) -> (BasisLayout, usize, bool, bool) {
+        let (rank, has_gaps, _) = self.runs[0].kind();
+        (self.layout, rank, has_gaps, self.runs.iter().any(|run| run.needs_maxima))
     }
 
     fn depth(&self) -> usize {
-        self.strands.iter().map(|strand| strand.tests.len()).max().unwrap_or_default()
+        self.runs.iter().map(|run| run.tests.len()).max().unwrap_or_default()
     }
 
     fn shares_basis_with(&self, other: &Self) -> bool {
-        let (ours, theirs) = (&self.strands[0], &other.strands[0]);
-        std::ptr::eq(ours.model, theirs.model) && (self.layout == Layout::Directed || ours.family == theirs.family)
+        let (first, second) = (&self.runs[0], &other.runs[0]);
+        std::ptr::eq(first.model, second.model)
+            && (self.layout == BasisLayout::Directed || first.family == second.family)
     }
 }
 
 /// Writes one of the packs that [`arrange`] gathered.
-pub(super) fn pack(drafts: &[Draft<'_>], rows: usize, progress: &Progress) -> Result<Pack> {
-    let (layout, rank, _, keeps_maxima) = drafts[0].kind();
-    let passes = rank.div_ceil(MOST_COLUMNS);
+pub(super) fn pack(plans: &[TilePlan<'_>], rows: usize, progress: &Progress) -> Result<TestPack> {
+    let (layout, rank, _, keeps_maxima) = plans[0].kind();
+    let passes = rank.div_ceil(MAX_COLUMNS);
     let shape = Shape { rows, passes, columns: rank.div_ceil(passes) };
-    let written = spread(drafts).try_map(|draft| shape.tile(draft, progress))?;
+    let written = spread(plans).try_map(|plan| shape.tile(plan, progress))?;
     let (mut tiles, mut bases, mut thresholds) = (Vec::new(), Vec::new(), Vec::new());
-    for (at, (draft, (tile, more))) in drafts.iter().zip(written).enumerate() {
-        if layout != Layout::Own && (at == 0 || !draft.shares_basis_with(&drafts[at - 1])) {
+    for (at, (plan, (tile, more))) in plans.iter().zip(written).enumerate() {
+        if layout != BasisLayout::PerLane && (at == 0 || !plan.shares_basis_with(&plans[at - 1])) {
             let mut basis = vec![0.0; passes * rows * shape.columns];
-            shape.write_basis(&draft.strands[0], layout == Layout::Shared, |at, value| basis[at] = value);
+            shape.write_basis(&plan.runs[0], layout == BasisLayout::Shared, |at, value| basis[at] = value);
             bases.push(basis);
         }
         let planes = thresholds.len()..thresholds.len() + more.len();
-        tiles.push(Tile { planes, basis: bases.len().saturating_sub(1), ..tile });
+        tiles.push(TestTile { planes, basis: bases.len().saturating_sub(1), ..tile });
         thresholds.extend(more);
     }
-    Ok(Pack { rows, passes, columns: shape.columns, layout, keeps_maxima, tiles, bases, thresholds })
+    Ok(TestPack { rows, passes, columns: shape.columns, layout, keeps_maxima, tiles, bases, thresholds })
 }
 
 #[derive(Clone, Copy)]
@@ -162,22 +164,22 @@ struct Shape {
 
 impl Shape {
     /// A tile that does not yet know its place in the pack, and its planes' thresholds.
-    fn tile(self, draft: &Draft<'_>, progress: &Progress) -> Result<(Tile, Vec<Lanes>)> {
-        let (Draft { layout, strands }, rows) = (draft, self.rows);
-        let own_columns = match layout {
-            Layout::Own => self.passes * self.columns,
-            Layout::Shared => 0,
-            Layout::Directed => 1,
+    fn tile(self, plan: &TilePlan<'_>, progress: &Progress) -> Result<(TestTile, Vec<LaneValues>)> {
+        let (TilePlan { layout, runs }, rows) = (plan, self.rows);
+        let column_count = match layout {
+            BasisLayout::PerLane => self.passes * self.columns,
+            BasisLayout::Shared => 0,
+            BasisLayout::Directed => 1,
         };
-        let (mut own, mut gaps) = (vec![Line::default(); own_columns * rows], Vec::new());
-        for (lane, strand) in strands.iter().enumerate() {
-            let model = strand.model;
+        let (mut lane_columns, mut gaps) = (vec![LaneRow::default(); column_count * rows], Vec::new());
+        for (lane, run) in runs.iter().enumerate() {
+            let model = run.model;
             match layout {
-                Layout::Own => self.write_basis(strand, true, |at, value| own[at].0[lane] = value),
-                Layout::Shared => {}
-                Layout::Directed => {
-                    let direction = &model.directions[strand.tests[0].direction].values;
-                    lay_out(model, direction, |row, value| own[row].0[lane] = value as f32);
+                BasisLayout::PerLane => self.write_basis(run, true, |at, value| lane_columns[at].0[lane] = value),
+                BasisLayout::Shared => {}
+                BasisLayout::Directed => {
+                    let direction = &model.directions[run.tests[0].direction].values;
+                    lay_out(model, direction, |row, value| lane_columns[row].0[lane] = value as f32);
                 }
             }
             if let Some(places) = &model.places {
@@ -185,12 +187,12 @@ impl Shape {
                 gaps.iter_mut().zip(places).for_each(|(gaps, place)| *gaps |= u16::from(place.is_none()) << lane);
             }
         }
-        let mut residuals = Vec::with_capacity(draft.depth() * rows);
-        let (mut thresholds, mut values) = (vec![[UNREACHABLE; LANES]; draft.depth()], Vec::new());
+        let mut residuals = Vec::with_capacity(plan.depth() * rows);
+        let (mut thresholds, mut values) = (vec![[UNREACHABLE; LANES]; plan.depth()], Vec::new());
         for (plane, thresholds) in thresholds.iter_mut().enumerate() {
-            residuals.resize((plane + 1) * rows, Line::default());
+            residuals.resize((plane + 1) * rows, LaneRow::default());
             let out = &mut residuals[plane * rows..];
-            for (lane, Strand { model, tests, .. }) in strands.iter().enumerate() {
+            for (lane, TestRun { model, tests, .. }) in runs.iter().enumerate() {
                 let Some(test) = tests.get(plane) else { continue };
                 let square = vectorised(
                     #[inline(always)]
@@ -204,20 +206,20 @@ impl Shape {
                 thresholds[lane] = (test.threshold / (test.threshold + model.df)) as f32;
             }
         }
-        progress.proceed().map(|()| (Tile { planes: 0..0, residuals, own, basis: 0, gaps }, thresholds))
+        progress.proceed().map(|()| (TestTile { planes: 0..0, residuals, lane_columns, basis: 0, gaps }, thresholds))
     }
 
-    /// Gives `put` each entry of a strand's basis with its place. If `turned`, a reflection first
-    /// makes the tested direction its first column.
-    fn write_basis(self, strand: &Strand<'_>, turned: bool, mut put: impl FnMut(usize, f32)) {
-        let (Self { rows, columns, .. }, model) = (self, strand.model);
-        let mut mirror = model.directions[strand.tests[0].direction].coordinates.clone();
-        mirror[0] += 1.0_f64.copysign(mirror[0]);
-        let scale = if turned { 2.0 / dot(&mirror, &mirror) } else { 0.0 };
-        let (image, mut values) = (combine(model.axes(), &mirror), Vec::new());
+    /// Passes each entry of a run's basis to `put`, with its index. If `reflect`, a Householder reflection first makes
+    /// the tested direction its first column.
+    fn write_basis(self, run: &TestRun<'_>, reflect: bool, mut put: impl FnMut(usize, f32)) {
+        let (Self { rows, columns, .. }, model) = (self, run.model);
+        let mut reflector = model.directions[run.tests[0].direction].coordinates.clone();
+        reflector[0] += 1.0_f64.copysign(reflector[0]);
+        let scale = if reflect { 2.0 / dot(&reflector, &reflector) } else { 0.0 };
+        let (image, mut values) = (combine(model.axes(), &reflector), Vec::new());
         for (column, axis) in model.axes().enumerate() {
             values.clear();
-            values.extend(axis.iter().zip(&image).map(|(value, image)| value - image * (scale * mirror[column])));
+            values.extend(axis.iter().zip(&image).map(|(value, image)| value - image * (scale * reflector[column])));
             let start = column / columns * rows * columns + column % columns;
             lay_out(model, &values, |row, value| put(start + row * columns, value as f32));
         }

@@ -1,9 +1,12 @@
-//! Freedman-Lane permutation tests, with the family-wise p-value over a group's targets.
+//! Permutation tests by Freedman and Lane (1983), with the max-T family-wise p-value of Westfall and Young (1993) over
+//! a group's targets.
 //!
-//! The kernels work in f32 and bound their own error. Whatever that leaves open is settled in f64
-//! by one routine on the host, so every device gives the same counts.
+//! The kernels work in f32 and bound their own error. One f64 routine on the host decides each comparison that those
+//! bounds leave open, so every device gives the same counts.
 
 mod exact;
+#[cfg(all(test, feature = "faults"))]
+mod faults;
 mod layout;
 mod round;
 mod rows;
@@ -11,7 +14,7 @@ mod rows;
 use std::{sync::Arc, time::Instant};
 
 use exact::{Group, Test};
-use round::{Counts, Round};
+use round::{Exceedances, Round};
 
 use crate::{
     base::{error::Result, parallel::spread},
@@ -24,7 +27,7 @@ use crate::{
 };
 
 /// Values of the groups that are prepared at one time.
-const WAVE_VALUES: usize = 8 << 20;
+const CHUNK_VALUES: usize = 8 << 20;
 
 /// Residuals in the packs of one round, unless one family has more.
 const ROUND_VALUES: usize = 8 << 20;
@@ -43,7 +46,7 @@ enum Engine<'a> {
     Gpu(&'a Gpu),
 }
 
-/// For each estimate of some fits; NaN where there is no test.
+/// The permutation and family-wise p-values of each estimate of some fits; NaN where there is no test.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct PValues {
     pub own: Vec<f64>,
@@ -55,7 +58,7 @@ pub(crate) struct PValues {
 pub(crate) struct Request<'a> {
     pub batch: &'a Batch<'a>,
     pub fits: &'a Fits,
-    /// A group's tested places among its coefficients.
+    /// For a group, the indices of its tested coefficients.
     pub tested: &'a (dyn Fn(usize) -> Vec<usize> + Sync),
     pub shuffles: usize,
     pub seed: u64,
@@ -69,13 +72,13 @@ impl Request<'_> {
             return self.on(Engine::Exact);
         }
         let values = self.batch.rows() as f64 * (tests * self.fits.targets()) as f64 / self.fits.groups().max(1) as f64;
-        let mut job = Shuffling { request: self, values, first_wave: None, p_values: PValues::default() };
+        let mut job = PermutationJob { request: self, values, first_chunk: None, p_values: PValues::default() };
         let warning = solver.executor.perform(&mut job)?;
         Ok(PValues { warning, ..job.p_values })
     }
 
-    /// The groups, those of equal length together, in waves that bound the memory.
-    fn waves(&self) -> impl Iterator<Item = Result<Vec<Group>>> {
+    /// Prepares the groups in order of length, in chunks that bound the memory.
+    fn chunks(&self) -> impl Iterator<Item = Result<Vec<Group>>> {
         let (batch, width) = (self.batch, self.batch.terms.width() + self.batch.targets.width());
         let mut order: Vec<usize> = (0..self.fits.groups()).collect();
         order.sort_by_key(|&group| self.fits.get(group, 0).n());
@@ -85,17 +88,17 @@ impl Request<'_> {
             let fits = |&&group: &&usize| {
                 let size = (batch.rows_of(group).len() + 16) * width * (self.tested)(group).len().max(1);
                 values += size;
-                values - size < WAVE_VALUES
+                values - size < CHUNK_VALUES
             };
-            let wave = &order[start..][..order[start..].iter().take_while(fits).count()];
-            start += wave.len();
-            let prepared = spread(wave).try_map(|&group| Group::new(batch, self.fits, group, &(self.tested)(group)));
+            let chunk = &order[start..][..order[start..].iter().take_while(fits).count()];
+            start += chunk.len();
+            let prepared = spread(chunk).try_map(|&group| Group::new(batch, self.fits, group, &(self.tested)(group)));
             let ready = |mut groups: Vec<Group>| {
                 groups.retain(|group| !group.families.is_empty());
                 groups.sort_by_key(|group| group.rows);
                 groups
             };
-            (!wave.is_empty()).then(|| prepared.map(ready))
+            (!chunk.is_empty()).then(|| prepared.map(ready))
         })
     }
 
@@ -113,9 +116,9 @@ impl Request<'_> {
             }
             Ok(all)
         };
-        for wave in self.waves() {
-            let counts = spread(wave?.chunk_by(|a, b| a.rows == b.rows)).try_map(count)?;
-            for (estimate, Counts { own, family }) in counts.into_iter().flatten() {
+        for chunk in self.chunks() {
+            let counts = spread(chunk?.chunk_by(|a, b| a.rows == b.rows)).try_map(count)?;
+            for (estimate, Exceedances { own, family }) in counts.into_iter().flatten() {
                 (p_values.own[estimate], p_values.family[estimate]) = (p_value(own), p_value(family));
             }
         }
@@ -144,27 +147,27 @@ fn rounds(groups: &[Group]) -> Vec<Vec<(&Group, &[Test])>> {
 }
 
 /// A request, as a job for either device.
-struct Shuffling<'a> {
+struct PermutationJob<'a> {
     request: &'a Request<'a>,
-    /// About how many residuals all tests have.
+    /// The approximate number of residuals over all tests.
     values: f64,
-    first_wave: Option<Vec<Group>>,
+    first_chunk: Option<Vec<Group>>,
     p_values: PValues,
 }
 
-impl Contest for Shuffling<'_> {
+impl Contest for PermutationJob<'_> {
     fn workload(&self) -> Workload {
         let products = self.values * self.request.batch.terms.width() as f64 * self.request.shuffles as f64;
         Workload { core_seconds: products * PRODUCT_SECONDS, values: self.values, divisible: false }
     }
 
-    /// Times a few shuffles of the first groups, apart from what any run costs to start.
+    /// Times two small numbers of shuffles on the first groups, and extrapolates the fixed and the marginal cost.
     fn time(&mut self, gpu: Option<&Arc<Opened>>) -> Result<f64> {
         let Request { batch, shuffles, seed, .. } = *self.request;
-        if self.first_wave.is_none() {
-            self.first_wave = self.request.waves().next().transpose()?;
+        if self.first_chunk.is_none() {
+            self.first_chunk = self.request.chunks().next().transpose()?;
         }
-        let alike = self.first_wave.as_deref().unwrap_or_default().chunk_by(|a, b| a.rows == b.rows);
+        let alike = self.first_chunk.as_deref().unwrap_or_default().chunk_by(|a, b| a.rows == b.rows);
         let Some(groups) = alike.max_by_key(|groups| groups.len()) else { return Ok(0.0) };
         let round = Round::new(&rounds(groups)[0], gpu.map_or(Engine::Cpu, |gpu| Engine::Gpu(gpu)), &batch.progress)?;
         let time = |shuffles| {
@@ -178,7 +181,7 @@ impl Contest for Shuffling<'_> {
     }
 
     fn finish(&mut self, gpu: Option<&Arc<Opened>>) -> Result<()> {
-        self.first_wave = None;
+        self.first_chunk = None;
         self.p_values = self.request.on(gpu.map_or(Engine::Cpu, |gpu| Engine::Gpu(gpu)))?;
         Ok(())
     }

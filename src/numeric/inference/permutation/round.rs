@@ -1,19 +1,19 @@
-//! Counts for families that have equally many rows, and so share their shuffles.
+//! Permutation counts for families of tests that have the same number of rows, and so share their shuffles.
 
 use std::{collections::VecDeque, ops::Range, sync::Arc};
 
 use super::{
     Engine,
     exact::{Group, Judge, Test},
-    layout::{self, Draft, Strand},
+    layout::{self, TestRun, TilePlan},
 };
 use crate::{
     base::{error::Result, parallel::spread, progress::Progress},
     numeric::{
         batch::segments,
         device::{
-            gpu::{Launched, Permuter, RING},
-            tally::{LANES, Pack, Shuffles, Tally, cpu},
+            gpu::{MAX_IN_FLIGHT, PendingCounts, PermutationKernel},
+            permute::{LANES, PermutationCounts, Shuffles, TestPack, cpu},
         },
     },
 };
@@ -29,7 +29,7 @@ const FULL_STEP: usize = 64;
 
 /// For one test: shuffles in which its own statistic, and its family's largest, is at least the observed one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Counts {
+pub(super) struct Exceedances {
     pub own: u32,
     pub family: u32,
 }
@@ -37,15 +37,15 @@ pub(super) struct Counts {
 struct Family<'a> {
     group: &'a Group,
     tests: &'a [Test],
-    /// The tests that no kernel takes.
+    /// The tests that are computed in f64 alone.
     exact: Vec<usize>,
-    /// The others.
-    seats: Vec<Seat>,
+    /// The lanes that hold its other tests.
+    positions: Vec<LanePosition>,
     sorted_thresholds: Vec<f64>,
 }
 
-/// Where a strand lies, and its degrees of freedom.
-struct Seat {
+/// Where a run of tests lies in the packs, and its residual degrees of freedom.
+struct LanePosition {
     pack: usize,
     tile: usize,
     lane: usize,
@@ -57,7 +57,7 @@ pub(super) struct Round<'a> {
     progress: &'a Progress,
     rows: usize,
     families: Vec<Family<'a>>,
-    packs: Vec<(Pack, Vec<Draft<'a>>)>,
+    packs: Vec<(TestPack, Vec<TilePlan<'a>>)>,
 }
 
 impl Engine<'_> {
@@ -72,33 +72,33 @@ impl<'a> Round<'a> {
         let family = |(family, &(group, tests)): (usize, &(&'a Group, &'a [Test]))| {
             let mut first = 0;
             for same in tests.chunk_by(|a, b| a.model == b.model) {
-                runs.push(Strand {
+                runs.push(TestRun {
                     model: &group.models[same[0].model],
                     family,
                     first,
                     tests: same,
-                    has_kin: tests.len() > 1,
+                    needs_maxima: tests.len() > 1,
                 });
                 first += same.len();
             }
             let mut sorted_thresholds: Vec<f64> = tests.iter().map(|test| test.threshold).collect();
             sorted_thresholds.sort_unstable_by(f64::total_cmp);
-            Family { group, tests, exact: Vec::new(), seats: Vec::new(), sorted_thresholds }
+            Family { group, tests, exact: Vec::new(), positions: Vec::new(), sorted_thresholds }
         };
         let mut families: Vec<Family<'_>> = families.iter().enumerate().map(family).collect();
-        let (drafts, exact) = match engine {
+        let (plans, exact) = match engine {
             Engine::Exact => (Vec::new(), runs),
             _ => layout::arrange(runs, rows, engine.step_products() / FULL_STEP),
         };
         exact.iter().for_each(|run| families[run.family].exact.extend(run.first..run.first + run.tests.len()));
-        for (pack, drafts) in drafts.iter().enumerate() {
-            for (tile, draft) in drafts.iter().enumerate() {
-                for (lane, strand) in draft.strands.iter().enumerate() {
-                    families[strand.family].seats.push(Seat { pack, tile, lane, df: strand.model.df });
+        for (pack, plans) in plans.iter().enumerate() {
+            for (tile, plan) in plans.iter().enumerate() {
+                for (lane, run) in plan.runs.iter().enumerate() {
+                    families[run.family].positions.push(LanePosition { pack, tile, lane, df: run.model.df });
                 }
             }
         }
-        let packs = spread(drafts).try_map(|drafts| Ok((layout::pack(&drafts, rows, progress)?, drafts)));
+        let packs = spread(plans).try_map(|plans| Ok((layout::pack(&plans, rows, progress)?, plans)));
         Ok(Self { engine, progress, rows, families, packs: packs? })
     }
 
@@ -106,47 +106,48 @@ impl<'a> Round<'a> {
         self.families.iter().flat_map(|family| family.tests)
     }
 
-    /// The counts of each of [`Self::tests`], and `done` is told of each step's shuffles.
-    pub fn count(&self, seed: u64, shuffles: usize, done: impl Fn(usize) -> Result<()>) -> Result<Vec<Counts>> {
-        let mut permuters = Vec::new();
+    /// The counts of each of [`Self::tests`]. After each step, `done` is called with its number of shuffles.
+    pub fn count(&self, seed: u64, shuffles: usize, done: impl Fn(usize) -> Result<()>) -> Result<Vec<Exceedances>> {
+        let mut kernels = Vec::new();
         for (pack, _) in &self.packs {
             self.progress.proceed()?;
-            permuters.push(if let Engine::Gpu(gpu) = self.engine { Permuter::new(gpu, pack)? } else { None });
+            kernels.push(if let Engine::Gpu(gpu) = self.engine { PermutationKernel::new(gpu, pack)? } else { None });
         }
-        // Each step has a turn for each pack, and a last one in which their tallies are added up.
-        let turns = segments(0..shuffles, self.step()).flat_map(|numbers| {
+        // Each step has a task for each pack, and a last task that adds up their counts.
+        let tasks = segments(0..shuffles, self.step()).flat_map(|numbers| {
             let shuffles = Arc::new(Shuffles::new(seed, self.rows, numbers));
             (0..=self.packs.len()).map(move |pack| (Arc::clone(&shuffles), pack))
         });
-        let mut begun = turns.map(|(shuffles, pack)| {
-            let launched = permuters.get(pack).and_then(Option::as_ref).map(|permuter| permuter.launch(&shuffles));
-            launched.transpose().map(|launched| (shuffles, pack, launched))
+        let mut begun = tasks.map(|(shuffles, pack)| {
+            let pending = kernels.get(pack).and_then(Option::as_ref).map(|kernel| kernel.launch(&shuffles));
+            pending.transpose().map(|pending| (shuffles, pack, pending))
         });
-        // The GPU runs the next turns while the host settles this one.
-        let (mut ahead, lead) = (VecDeque::new(), if permuters.iter().any(Option::is_some) { RING + 1 } else { 1 });
+        // Launch ahead, so that the GPU runs the next tasks while the host finishes this one.
+        let (mut ahead, lead) =
+            (VecDeque::new(), if kernels.iter().any(Option::is_some) { MAX_IN_FLIGHT + 1 } else { 1 });
 
-        // For each test its own count; and at `i`, the shuffles whose largest statistic reaches exactly
-        // the `i + 1` lowest thresholds.
-        let mut counts: Vec<Vec<Counts>> =
-            self.families.iter().map(|family| vec![Counts::default(); family.tests.len()]).collect();
-        let mut tallies = Vec::new();
+        // `own` is by test. `family` at `i` counts the shuffles whose largest statistic reaches exactly the `i + 1`
+        // lowest thresholds: a histogram of the null distribution of the maximum.
+        let mut counts: Vec<Vec<Exceedances>> =
+            self.families.iter().map(|family| vec![Exceedances::default(); family.tests.len()]).collect();
+        let mut pack_counts = Vec::new();
         loop {
             ahead.extend(begun.by_ref().take(lead - ahead.len()));
-            let Some((shuffles, pack, launched)) = ahead.pop_front().transpose()? else { break };
+            let Some((shuffles, pack, pending)) = ahead.pop_front().transpose()? else { break };
             if pack < self.packs.len() {
-                tallies.push(self.tally(pack, &shuffles, launched)?);
+                pack_counts.push(self.counts(pack, &shuffles, pending)?);
             } else {
                 let families = spread(self.families.iter().zip(&mut counts));
-                families.try_for_each(|(family, counts)| self.add(family, &tallies, &shuffles, counts))?;
-                tallies.clear();
+                families.try_for_each(|(family, counts)| self.add(family, &pack_counts, &shuffles, counts))?;
+                pack_counts.clear();
                 done(shuffles.len())?;
             }
         }
-        let finish = |(family, counts): (&Family<'_>, Vec<Counts>)| {
+        let finish = |(family, counts): (&Family<'_>, Vec<Exceedances>)| {
             let mut reaching = vec![0; counts.len() + 1];
             (0..counts.len()).rev().for_each(|rank| reaching[rank] = reaching[rank + 1] + counts[rank].family);
             let rank = |test: &Test| family.sorted_thresholds.partition_point(|&threshold| threshold < test.threshold);
-            let total = |(test, Counts { own, .. })| Counts {
+            let total = |(test, Exceedances { own, .. })| Exceedances {
                 own,
                 family: if family.tests.len() == 1 { own } else { reaching[rank(test)] },
             };
@@ -167,43 +168,54 @@ impl<'a> Round<'a> {
         }
     }
 
-    /// A pack's tally, with the doubtful comparisons decided in f64.
-    fn tally(&self, pack: usize, shuffles: &Shuffles, launched: Option<Launched<'_>>) -> Result<Tally> {
-        let (pack, drafts) = &self.packs[pack];
-        let mut tally = match launched.map(|launched| launched.tally(shuffles, self.progress)).transpose()? {
-            Some(Some(tally)) => tally,
-            _ => cpu::tally(pack, shuffles, self.progress)?,
+    /// A pack's counts, after the comparisons that f32 left undecided have been decided in f64.
+    fn counts(
+        &self,
+        pack: usize,
+        shuffles: &Shuffles,
+        pending: Option<PendingCounts<'_>>,
+    ) -> Result<PermutationCounts> {
+        let (pack, plans) = &self.packs[pack];
+        let mut results = match pending.map(|pending| pending.counts(shuffles, self.progress)).transpose()? {
+            Some(Some(results)) => results,
+            _ => cpu::counts(pack, shuffles, self.progress)?,
         };
         let holds = |judge: &mut Judge<'_>, &[index, shuffle]: &[u32; 2]| {
             let (plane, lane) = (index as usize / LANES, index as usize % LANES);
             let tile = pack.tile_of(plane);
-            let strand = &drafts[tile].strands[lane];
-            let test = &strand.tests[plane - pack.tiles[tile].planes.start];
-            Ok(judge.statistic(strand.model, test, shuffles.get(shuffle as usize))? >= test.threshold)
+            let run = &plans[tile].runs[lane];
+            let test = &run.tests[plane - pack.tiles[tile].planes.start];
+            Ok(judge.statistic(run.model, test, shuffles.get(shuffle as usize))? >= test.threshold)
         };
-        let outcomes = spread(&tally.doubtful).at_least(16).try_map_with(|| Judge::new(self.progress), holds);
-        for (&[index, _], holds) in tally.doubtful.iter().zip(outcomes?) {
-            tally.counts[index as usize] += u32::from(holds);
+        let outcomes = spread(&results.undecided).at_least(16).try_map_with(|| Judge::new(self.progress), holds);
+        for (&[index, _], holds) in results.undecided.iter().zip(outcomes?) {
+            results.counts[index as usize] += u32::from(holds);
         }
-        Ok(tally)
+        Ok(results)
     }
 
-    fn strand(&self, seat: &Seat) -> &Strand<'a> {
-        &self.packs[seat.pack].1[seat.tile].strands[seat.lane]
+    fn run(&self, position: &LanePosition) -> &TestRun<'a> {
+        &self.packs[position.pack].1[position.tile].runs[position.lane]
     }
 
-    fn add(&self, family: &Family<'_>, tallies: &[Tally], shuffles: &Shuffles, counts: &mut [Counts]) -> Result<()> {
-        for seat in &family.seats {
-            let (strand, planes) = (self.strand(seat), self.packs[seat.pack].0.tiles[seat.tile].planes.clone());
-            for (counts, plane) in counts[strand.first..][..strand.tests.len()].iter_mut().zip(planes) {
-                counts.own += tallies[seat.pack].counts[plane * LANES + seat.lane];
+    fn add(
+        &self,
+        family: &Family<'_>,
+        pack_counts: &[PermutationCounts],
+        shuffles: &Shuffles,
+        counts: &mut [Exceedances],
+    ) -> Result<()> {
+        for position in &family.positions {
+            let (run, planes) = (self.run(position), self.packs[position.pack].0.tiles[position.tile].planes.clone());
+            for (counts, plane) in counts[run.first..][..run.tests.len()].iter_mut().zip(planes) {
+                counts.own += pack_counts[position.pack].counts[plane * LANES + position.lane];
             }
         }
         if family.tests.len() == 1 && family.exact.is_empty() {
             return Ok(());
         }
         let some = |range: Range<usize>| {
-            let (mut counts, mut judge) = (vec![Counts::default(); family.tests.len()], Judge::new(self.progress));
+            let (mut counts, mut judge) = (vec![Exceedances::default(); family.tests.len()], Judge::new(self.progress));
             for shuffle in range {
                 let mut largest = f64::NEG_INFINITY;
                 for &number in &family.exact {
@@ -213,7 +225,7 @@ impl<'a> Round<'a> {
                     largest = largest.max(statistic);
                 }
                 if let Some(rank) =
-                    self.reached(family, largest, tallies, shuffles, shuffle, &mut judge)?.checked_sub(1)
+                    self.reached(family, largest, pack_counts, shuffles, shuffle, &mut judge)?.checked_sub(1)
                 {
                     counts[rank].family += 1;
                 }
@@ -223,38 +235,43 @@ impl<'a> Round<'a> {
         let ranges: Vec<_> =
             segments(0..shuffles.len(), shuffles.len().div_ceil(rayon::current_num_threads())).collect();
         for more in spread(ranges).try_map(some)? {
-            counts
-                .iter_mut()
-                .zip(more)
-                .for_each(|(sum, more)| *sum = Counts { own: sum.own + more.own, family: sum.family + more.family });
+            counts.iter_mut().zip(more).for_each(|(sum, more)| {
+                *sum = Exceedances { own: sum.own + more.own, family: sum.family + more.family }
+            });
         }
         Ok(())
     }
 
-    /// How many of the family's thresholds its largest statistic reaches, given that of its exact tests.
+    /// How many of the family's thresholds its largest statistic reaches under one shuffle. `exact` is the largest
+    /// statistic of its f64 tests. Other tests are recomputed in f64 only if their bounds straddle a threshold.
     fn reached(
         &self,
         family: &Family<'_>,
         exact: f64,
-        tallies: &[Tally],
+        pack_counts: &[PermutationCounts],
         shuffles: &Shuffles,
         shuffle: usize,
         judge: &mut Judge<'_>,
     ) -> Result<usize> {
         let reached = |statistic: f64| family.sorted_thresholds.partition_point(|&threshold| threshold <= statistic);
-        // The least and the most that a strand's largest t² can be.
-        let bounds = |seat: &Seat| {
-            let [lows, highs] = &tallies[seat.pack].maxima[seat.tile * shuffles.len() + shuffle];
-            [lows[seat.lane], highs[seat.lane]]
-                .map(|share| seat.df * f64::from(share) / (1.0 - f64::from(share)).max(0.0))
+        // Bounds on a lane's largest t² = df·r² / (1 − r²).
+        let bounds = |position: &LanePosition| {
+            let [lows, highs] = &pack_counts[position.pack].maxima[position.tile * shuffles.len() + shuffle];
+            [lows[position.lane], highs[position.lane]]
+                .map(|r_squared| position.df * f64::from(r_squared) / (1.0 - f64::from(r_squared)).max(0.0))
         };
-        let widest = |[low, high]: [f64; 2], [least, most]: [f64; 2]| [low.max(least), high.max(most)];
-        let [low, high] = family.seats.iter().map(bounds).fold([exact; 2], widest);
+        let larger = |[low, high]: [f64; 2], [least, most]: [f64; 2]| [low.max(least), high.max(most)];
+        let [low, high] = family.positions.iter().map(bounds).fold([exact; 2], larger);
         let mut least = reached(low);
         if let Some(&next) = family.sorted_thresholds.get(least).filter(|&&next| next <= high) {
-            for strand in family.seats.iter().filter(|seat| bounds(seat)[1] >= next).map(|seat| self.strand(seat)) {
-                for test in strand.tests {
-                    least = least.max(reached(judge.statistic(strand.model, test, shuffles.get(shuffle))?));
+            for run in family
+                .positions
+                .iter()
+                .filter(|position| bounds(position)[1] >= next)
+                .map(|position| self.run(position))
+            {
+                for test in run.tests {
+                    least = least.max(reached(judge.statistic(run.model, test, shuffles.get(shuffle))?));
                 }
             }
         }

@@ -1,4 +1,4 @@
-//! A group's rows in an order of their own, so that their order in the input cannot matter.
+//! A group's rows in a canonical order, so that their order in the input cannot change a count.
 
 use std::cmp::Ordering;
 

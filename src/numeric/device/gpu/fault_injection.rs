@@ -1,9 +1,9 @@
-//! Ways for tests to harm a GPU, and to watch it.
+//! Lets tests inject faults into a GPU, and inspect its state.
 
 use super::{AdapterChoice, Gpu, Kernel, job::Tiling, kernel::Shader, pack::coefficient, permute, screen, step};
 use crate::numeric::moments::Wanted;
 
-/// One that copies its buffers as a discrete GPU does, whatever it is.
+/// A GPU that copies through staging buffers as a discrete one does, even if it has unified memory.
 pub(crate) fn open_as_discrete() -> Gpu {
     AdapterChoice::default().best().and_then(|found| found.open_with(false)).expect("this test needs a GPU")
 }
@@ -20,24 +20,26 @@ pub(crate) fn fault_that_passes_the_checksum() -> String {
 }
 
 impl Gpu {
-    /// Makes the integer Gram kernel, the screen, the step and the permutation kernels of two columns run with one piece of their source replaced.
-    pub(crate) fn sabotage(&self, original: &str, faulty: &str) {
-        let gram =
-            (&self.pipelines[Kernel::Integer as usize][Shader::Gram as usize], Kernel::Integer.source(Shader::Gram));
-        let permuters = self.permuters[1].iter().zip([false, true].map(|shared| permute::source(2, shared)));
-        let targets: Vec<_> = permuters
-            .chain([gram, (&self.screener, screen::source()), (&self.stepper, step::source())])
-            .filter(|(_, source)| source.contains(original))
-            .collect();
-        assert!(!targets.is_empty(), "no shader holds {original}");
-        for (pipeline, source) in targets {
-            pipeline.set(self.compile(&source.replace(original, faulty))).expect("it has not run yet");
+    /// Replaces a piece of source in the integer Gram shader, the screen, the step and the permutation shaders of two
+    /// columns. It must be called before they first run.
+    pub(crate) fn inject_fault(&self, original: &str, faulty: &str) {
+        let sources = [
+            Kernel::Integer.source(Shader::Gram),
+            permute::source(2, false),
+            permute::source(2, true),
+            screen::source(),
+            step::source(),
+        ];
+        assert!(sources.iter().any(|source| source.contains(original)), "no shader holds {original}");
+        for source in sources.into_iter().filter(|source| source.contains(original)) {
+            let pipeline = self.compile(&source.replace(original, faulty));
+            assert!(self.pipelines.lock().unwrap().insert(source, pipeline).is_none(), "the shader has already run");
         }
     }
 
-    /// Buffers that are idle, and so have been made and can be used again.
-    pub(crate) fn spare_buffers(&self) -> usize {
-        self.spare_ports.lock().unwrap().len()
+    /// The number of idle buffers in the pool.
+    pub(crate) fn idle_buffers(&self) -> usize {
+        self.pool.idle_count()
     }
 
     pub(crate) fn launches(&self) -> u32 {
@@ -45,7 +47,7 @@ impl Gpu {
     }
 
     pub(crate) fn lose(&self) {
-        // Like a real loss, this goes behind the back of wgpu's own bookkeeping.
+        // Destroys the device below wgpu's top layer, which like a real loss leaves that layer unaware.
         self.device.as_core().unwrap().destroy();
     }
 

@@ -3,14 +3,14 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Feed, Gpu, Kernel, job::stride, send::Work};
+use super::{Feed, Gpu, Kernel, job::stride, send::GramRun};
 use crate::base::error::Result;
 
 const TERMS: usize = 64;
 const ROWS: usize = 256;
 
-/// A run this long outweighs the round trip.
-const LONG_ENOUGH: Duration = Duration::from_millis(2);
+/// In a run this long, the latency of a submission is negligible.
+const MIN_DURATION: Duration = Duration::from_millis(2);
 
 impl Gpu {
     /// The kernel that multiplies faster on this GPU.
@@ -25,7 +25,7 @@ impl Gpu {
         self.time(Kernel::Integer, 1)?;
         self.time(Kernel::Float64, 1)?;
         let mut segments = 4;
-        while segments < 256 && self.time(Kernel::Integer, segments)? < LONG_ENOUGH {
+        while segments < 256 && self.time(Kernel::Integer, segments)? < MIN_DURATION {
             segments *= 4;
         }
         // The integer kernel is the more exact, so f64 has to win clearly.
@@ -33,11 +33,11 @@ impl Gpu {
         Ok(*self.faster_kernel.get_or_init(|| if wins { Kernel::Float64 } else { Kernel::Integer }))
     }
 
-    /// Multiplies one segment many times over.
+    /// The time that `kernel` takes for so many copies of one segment.
     fn time(&self, kernel: Kernel, segments: usize) -> Result<Duration> {
-        let work = Work { gpu: self, feed: Feed::Everything(kernel), terms: TERMS, timed: false };
-        let flight = work.submit_copies(&vec![0; (TERMS + 1) * stride(ROWS)], ROWS, segments)?;
+        let work = GramRun { gpu: self, feed: Feed::Everything(kernel), terms: TERMS, timed: false };
+        let readback = work.submit_copies(&vec![0; (TERMS + 1) * stride(ROWS)], ROWS, segments)?;
         let start = Instant::now();
-        flight.finish().map(|()| start.elapsed())
+        readback.wait().map(|()| start.elapsed())
     }
 }

@@ -14,7 +14,7 @@ pub(crate) struct Shuffles {
     count: usize,
 }
 
-/// One of them.
+/// One shuffle of a [`Shuffles`].
 #[derive(Clone, Copy)]
 pub(crate) struct Shuffle<'a> {
     four: &'a [[u32; 4]],
@@ -29,7 +29,7 @@ impl Shuffles {
             let number = |which: usize| (numbers.start + 4 * index + which) as u64;
             let mut randoms =
                 [0, 1, 2, 3].map(|which| Xoshiro256PlusPlus::seed_from_u64(base.wrapping_add(number(which))));
-            // Fisher and Yates's, written out so that no library's upgrade changes a seed's results.
+            // The inside-out Fisher-Yates shuffle, written out so that no library's upgrade changes a seed's results.
             for row in 0..rows {
                 for (which, random) in randoms.iter_mut().enumerate() {
                     let other = ((u128::from(random.next_u64()) * (row as u128 + 1)) >> 64) as usize;
@@ -41,7 +41,7 @@ impl Shuffles {
         Self { rows, table, count: numbers.len() }
     }
 
-    /// The one that moves nothing.
+    /// The identity permutation alone.
     pub fn identity(rows: usize) -> Self {
         Self { rows, table: (0..rows as u32).map(|row| [row; 4]).collect(), count: 1 }
     }
@@ -50,7 +50,7 @@ impl Shuffles {
         self.count
     }
 
-    /// The four shuffles among which `index` is.
+    /// The table of the four shuffles that include number `index`.
     #[inline(always)]
     pub fn four(&self, index: usize) -> &[[u32; 4]] {
         &self.table[index / 4 * self.rows..][..self.rows]
@@ -69,9 +69,9 @@ impl Shuffle<'_> {
         self.four[row][self.which % 4] as usize
     }
 
-    /// The same for a target with gaps. Following the shuffle on past the rows that it misses gives
-    /// a uniform shuffle of its own rows, which mostly agrees with the other targets'. A missing
-    /// row that leads to no usable one is its own source.
+    /// [`Self::source`] for a target with missing rows, by cycle walking (Black and Rogaway, 2002): follow the
+    /// permutation until it reaches a usable row. That gives a uniform permutation of the usable rows, which mostly
+    /// agrees with the other targets'. A missing row whose cycle has no usable row is its own source.
     #[inline(always)]
     pub fn usable_source(self, row: usize, is_missing: impl Fn(usize) -> bool) -> usize {
         let mut source = self.source(row);
