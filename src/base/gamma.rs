@@ -8,7 +8,7 @@ pub(crate) const BERNOULLI: [f64; 7] =
     [1.0 / 6.0, -1.0 / 30.0, 1.0 / 42.0, -1.0 / 30.0, 5.0 / 66.0, -691.0 / 2730.0, 7.0 / 6.0];
 
 /// The sum of `term` at x, x + 1, ... up to where the series hold, and the argument there.
-fn climb(mut x: f64, term: impl Fn(f64) -> f64) -> (f64, f64) {
+fn shift_up(mut x: f64, term: impl Fn(f64) -> f64) -> (f64, f64) {
     let mut sum = 0.0;
     while x > 0.0 && x < LARGE {
         (sum, x) = (sum + term(x), x + 1.0);
@@ -23,17 +23,17 @@ pub(crate) fn bernoulli_series(x: f64, factor: impl Fn(f64) -> f64) -> f64 {
 }
 
 pub(crate) fn digamma(x: f64) -> f64 {
-    let (below, x) = climb(x, f64::recip);
+    let (below, x) = shift_up(x, f64::recip);
     x.ln() - 0.5 / x - bernoulli_series(x, f64::recip) - below
 }
 
 pub(crate) fn trigamma(x: f64) -> f64 {
-    let (below, x) = climb(x, |x| 1.0 / (x * x));
+    let (below, x) = shift_up(x, |x| 1.0 / (x * x));
     (1.0 + 0.5 / x + bernoulli_series(x, |_| 1.0)) / x + below
 }
 
 fn tetragamma(x: f64) -> f64 {
-    let (below, x) = climb(x, |x| 2.0 / (x * x * x));
+    let (below, x) = shift_up(x, |x| 2.0 / (x * x * x));
     -(1.0 + 1.0 / x + bernoulli_series(x, |order| order + 1.0)) / (x * x) - below
 }
 

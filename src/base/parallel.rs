@@ -16,17 +16,17 @@ use rayon::prelude::*;
 use crate::base::error::Result;
 
 /// Items that the threads are to share. Each costs a lock, so it should be worth more work than that.
-pub(crate) struct Spread<A> {
+pub(crate) struct ParallelItems<A> {
     items: Vec<A>,
     /// The fewest and the most items that one thread takes in a row.
     grain: [usize; 2],
 }
 
-pub(crate) fn spread<A: Send>(items: impl IntoIterator<Item = A>) -> Spread<A> {
-    Spread { items: items.into_iter().collect(), grain: [1, usize::MAX] }
+pub(crate) fn spread<A: Send>(items: impl IntoIterator<Item = A>) -> ParallelItems<A> {
+    ParallelItems { items: items.into_iter().collect(), grain: [1, usize::MAX] }
 }
 
-impl<A: Send> Spread<A> {
+impl<A: Send> ParallelItems<A> {
     /// For light items: a thread takes no fewer than so many.
     pub fn at_least(self, items: usize) -> Self {
         Self { grain: [items, usize::MAX], ..self }

@@ -7,9 +7,9 @@ use std::{
 
 use super::{
     drafts::{commit, destination},
-    outlet::{Outlet, keep_apart, was_read},
+    output::{OutputArgs, ignore_closed_pipe, refuse_same_file},
+    progress_bar::with_progress_bar,
     say, warn,
-    watch::watched,
 };
 use crate::{Data, Error, Options, Output, Result, Summary, Table, data::formula::Parsed, model::options::Outputs};
 
@@ -24,7 +24,7 @@ Examples:
   manyfit fit exports/ 'y ~ x | firm + year' --by region --cluster firm --memory 2GB --report fit.html";
 
 #[derive(clap::Args)]
-pub(super) struct Fit {
+pub(super) struct FitCommand {
     /// A CSV, TSV, Parquet or Arrow file, a folder or glob of them, or - for standard input
     data: PathBuf,
     /// The model, as in R: 'y ~ a + log(b)', or 'y1 + y2 ~ .' for several targets
@@ -39,7 +39,7 @@ pub(super) struct Fit {
     #[arg(long, value_name = "T", value_enum)]
     table: Option<Table>,
     #[command(flatten)]
-    outlet: Outlet,
+    table_output: OutputArgs,
     /// Also write a page of charts that sums up the fits
     #[arg(long, value_name = "FILE.html")]
     report: Option<PathBuf>,
@@ -53,9 +53,9 @@ pub(super) struct Fit {
     save: Option<PathBuf>,
 }
 
-impl Fit {
+impl FitCommand {
     pub fn run(self, quiet: bool) -> Result<u8> {
-        let Self { data, formula, table, predict, outlet, save, report, mut options } = self;
+        let Self { data, formula, table, predict, table_output, save, report, mut options } = self;
         let table = table.unwrap_or(match () {
             _ if predict.is_some() => Table::Rows,
             _ if options.hypothesis.is_empty() => Table::Coefficients,
@@ -67,28 +67,28 @@ impl Fit {
         let (data, new) = (Data::Path(data), predict.map(Data::Path));
         let inputs = [options.files(&data)?, new.as_ref().map(Data::paths).transpose()?.unwrap_or_default()].concat();
         let open = |path: Option<PathBuf>| path.map(|path| destination(&path, &inputs)).transpose();
-        let (outlet, save, report) = (outlet.open(&inputs)?, open(save)?, open(report)?);
-        keep_apart(&[("-o", &outlet.destination), ("--save", &save), ("--report", &report)])?;
+        let (table_output, save, report) = (table_output.open(&inputs)?, open(save)?, open(report)?);
+        refuse_same_file(&[("-o", &table_output.destination), ("--save", &save), ("--report", &report)])?;
 
         let shown = !quiet && io::stderr().is_terminal();
         // With new data, it is that whose columns are kept.
         let fitting =
             Options { keep: if new.is_some() { Vec::new() } else { options.keep.clone() }, ..options.clone() };
-        let model = watched(&options.progress, shown, || crate::fit(data, &formula, &fitting))?;
+        let model = with_progress_bar(&options.progress, shown, || crate::fit(data, &formula, &fitting))?;
         if let Some(report) = &report {
-            let page = watched(&options.progress, shown, || model.report())?;
-            was_read(report.writer().write_all(page.as_bytes()).map_err(Error::Output))?;
+            let page = with_progress_bar(&options.progress, shown, || model.report())?;
+            ignore_closed_pipe(report.writer().write_all(page.as_bytes()).map_err(Error::Output))?;
         }
         if let Some(save) = &save {
-            was_read(watched(&options.progress, shown, || model.save_to(save.writer())))?;
+            ignore_closed_pipe(with_progress_bar(&options.progress, shown, || model.save_to(save.writer())))?;
         }
         let model = model.reporting(&options)?;
         let of_new = if table == Table::Rows { Output::Predictions } else { Output::Scores };
         // A bar must not run through a table on the same terminal.
-        let (output, shown) = (new.map_or(table.into(), of_new), shown && !outlet.is_terminal());
+        let (output, shown) = (new.map_or(table.into(), of_new), shown && !table_output.is_terminal());
         let mut summary = None;
-        let read = watched(&options.progress, shown, || {
-            outlet.write(|format, out| model.write_summarised(output, format, out).map(|own| summary = Some(own)))
+        let read = with_progress_bar(&options.progress, shown, || {
+            table_output.write(|format, out| model.write_summarised(output, format, out).map(|own| summary = Some(own)))
         })?;
 
         // Once a pipe has closed, only a check is worth the fits that are still to be made.
@@ -97,15 +97,15 @@ impl Fit {
             written => written.as_ref().or(model.known_summary()),
         };
         summary.map_or(model.known_notes(), |summary| &summary.notes).iter().for_each(warn);
-        if summary.is_some_and(|summary| !tell(summary, quiet || !read)) {
+        if summary.is_some_and(|summary| !print_summary(summary, quiet || !read)) {
             return Ok(3);
         }
-        commit(outlet.destination.into_iter().chain(save).chain(report)).map(|()| 0)
+        commit(table_output.destination.into_iter().chain(save).chain(report)).map(|()| 0)
     }
 }
 
 /// Says what became of the fits, and tells whether they passed any check.
-fn tell(summary: &Summary, quiet: bool) -> bool {
+fn print_summary(summary: &Summary, quiet: bool) -> bool {
     summary.warning.iter().for_each(warn);
     if !quiet {
         say(summary);

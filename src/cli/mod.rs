@@ -3,11 +3,11 @@
 mod bench;
 mod devices;
 mod drafts;
-mod economy;
 mod fit;
-mod outlet;
+mod memory;
+mod output;
 mod predict;
-mod watch;
+mod progress_bar;
 
 use std::{
     ffi::OsString,
@@ -19,7 +19,7 @@ use std::{
 };
 
 use clap::{CommandFactory, Parser, Subcommand};
-use outlet::{Outlet, keep_apart, standard_output};
+use output::{OutputArgs, refuse_same_file, standard_output};
 
 use crate::{Error, Format, Panel, Result, base::message::Interface};
 
@@ -49,7 +49,7 @@ struct Cli {
 enum Command {
     /// Fit one model to each group of a table
     #[command(after_help = fit::EXAMPLES)]
-    Fit(Box<fit::Fit>),
+    Fit(Box<fit::FitCommand>),
     /// Apply a saved model to new rows
     #[command(after_help = predict::EXAMPLES)]
     Predict(predict::Predict),
@@ -64,7 +64,7 @@ enum Command {
         #[command(flatten)]
         panel: Panel,
         #[command(flatten)]
-        outlet: Outlet,
+        output: OutputArgs,
         /// Also write each group's true coefficients to this file
         #[arg(long, value_name = "FILE")]
         truth: Option<PathBuf>,
@@ -77,7 +77,7 @@ enum Command {
 }
 
 /// The most threads that `--threads` starts.
-const MOST_THREADS: usize = 4096;
+const MAX_THREADS: usize = 4096;
 
 /// Runs the command with these arguments, the program's name first, and returns its exit code.
 pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
@@ -122,12 +122,12 @@ fn print(text: &str) -> Result<u8> {
 impl Cli {
     fn execute(self) -> Result<u8> {
         let mut threads = self.threads.map(NonZeroUsize::get);
-        if threads > Some(MOST_THREADS) {
-            return Err(Error::Input(format!("--threads must be from 1 to {MOST_THREADS}")));
+        if threads > Some(MAX_THREADS) {
+            return Err(Error::Input(format!("--threads must be from 1 to {MAX_THREADS}")));
         }
         match &self.command {
-            Command::Fit(fit) => threads = economy::economise(fit.options.memory, threads),
-            Command::Predict(predict) => threads = economy::economise(predict.memory, threads),
+            Command::Fit(fit) => threads = memory::apply_limit(fit.options.memory, threads),
+            Command::Predict(predict) => threads = memory::apply_limit(predict.memory, threads),
             _ => {}
         }
         if let Some(threads) = threads {
@@ -138,17 +138,17 @@ impl Cli {
             Command::Predict(predict) => predict.run(self.quiet),
             Command::Bench(bench) => bench.run(self.quiet),
             Command::Devices(choice) => choice.run(),
-            Command::Generate { panel, outlet, truth } => {
+            Command::Generate { panel, output, truth } => {
                 panel.validate()?;
-                let truth = truth.map(|path| Outlet { output: Some(path), format: None }.open(&[])).transpose()?;
-                let outlet = outlet.open(&[])?;
-                keep_apart(&[
-                    ("-o", &outlet.destination),
+                let truth = truth.map(|path| OutputArgs { output: Some(path), format: None }.open(&[])).transpose()?;
+                let output = output.open(&[])?;
+                refuse_same_file(&[
+                    ("-o", &output.destination),
                     ("--truth", truth.as_ref().map_or(&None, |truth| &truth.destination)),
                 ])?;
-                outlet.write(|format: Format, out| panel.write(format, out))?;
+                output.write(|format: Format, out| panel.write(format, out))?;
                 truth.as_ref().map(|truth| truth.write(|format, out| panel.write_truth(format, out))).transpose()?;
-                drafts::commit([outlet].into_iter().chain(truth).filter_map(|opened| opened.destination)).map(|()| 0)
+                drafts::commit([output].into_iter().chain(truth).filter_map(|opened| opened.destination)).map(|()| 0)
             }
             Command::Completions { shell } => {
                 let mut script = Vec::new();

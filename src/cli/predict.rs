@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::{drafts::commit, outlet::Outlet, say, warn};
+use super::{drafts::commit, output::OutputArgs, say, warn};
 use crate::{
     Bytes, Data, DateOrder, Decimal, Interval, Options, Result, Table, base::error::refuse, model::predict_saved,
 };
@@ -23,7 +23,7 @@ pub(super) struct Predict {
     #[arg(long, value_name = "T", value_enum, default_value = "rows", hide_possible_values = true)]
     table: Table,
     #[command(flatten)]
-    outlet: Outlet,
+    output: OutputArgs,
     /// Give each fitted value a band
     #[arg(long, value_name = "KIND", value_enum)]
     interval: Option<Interval>,
@@ -52,14 +52,14 @@ pub(super) struct Predict {
 
 impl Predict {
     pub fn run(self, quiet: bool) -> Result<u8> {
-        let Self { model, data, table, outlet, interval, level, keep, na, decimal, dates, encoding, memory } = self;
+        let Self { model, data, table, output, interval, level, keep, na, decimal, dates, encoding, memory } = self;
         if !table.reads_rows() {
             refuse!("`manyfit predict` prints the table `rows` or `scores`; `manyfit fit` prints the others");
         }
         let given = Options { interval, keep, na, decimal, dates, encoding, flags: true, ..Options::default() };
         given.validate_for(table)?;
         let data = Data::Path(data);
-        let outlet = outlet.open(&[data.paths()?, vec![model.clone()]].concat())?;
+        let output = output.open(&[data.paths()?, vec![model.clone()]].concat())?;
         let adapt = |stored: &Options| Options {
             level: level.unwrap_or(stored.level),
             memory,
@@ -67,11 +67,11 @@ impl Predict {
             ..stored.reported_as(&given)
         };
         let mut summary = None;
-        outlet.write(|format, out| {
+        output.write(|format, out| {
             predict_saved(&model, adapt, data, table, format, out).map(|own| summary = Some(own))
         })?;
         summary.iter().flat_map(|summary| &summary.notes).for_each(warn);
         summary.filter(|_| !quiet).into_iter().for_each(say);
-        commit(outlet.destination).map(|()| 0)
+        commit(output.destination).map(|()| 0)
     }
 }

@@ -22,19 +22,19 @@ const STACKED: usize = 1024;
 
 /// Where some bytes lie in a store.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Extent {
+pub(crate) struct ByteRange {
     pub start: u64,
     pub bytes: usize,
 }
 
 /// How some columns are stored. Numbers of one type go end to end in a stack, since a table of
 /// thousands of short columns would otherwise be mostly headers.
-pub(crate) struct Shape {
+pub(crate) struct StoredSchema {
     pub types: Vec<DataType>,
     stacks: Vec<Vec<usize>>,
 }
 
-impl Shape {
+impl StoredSchema {
     pub fn new(types: Vec<DataType>) -> Arc<Self> {
         let (mut stacks, mut open) = (Vec::<Vec<usize>>::new(), HashMap::new());
         for (column, own) in types.iter().enumerate() {
@@ -62,13 +62,13 @@ impl Shape {
 
 /// Some rows in a store.
 #[derive(Clone)]
-pub(crate) struct Stored {
-    pub shape: Arc<Shape>,
+pub(crate) struct StoredBatch {
+    pub shape: Arc<StoredSchema>,
     pub rows: usize,
-    stacks: Box<[Extent]>,
+    stacks: Box<[ByteRange]>,
 }
 
-impl Stored {
+impl StoredBatch {
     pub fn bytes(&self) -> usize {
         self.stacks.iter().map(|stack| stack.bytes).sum()
     }
@@ -115,18 +115,18 @@ impl Store {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn write(&self, place: SeekFrom, bytes: &[u8]) -> Result<Extent> {
+    pub fn write(&self, place: SeekFrom, bytes: &[u8]) -> Result<ByteRange> {
         let mut file = self.file();
         let start = file.seek(place).map_err(failed)?;
-        file.write_all(bytes).map_err(failed).map(|()| Extent { start, bytes: bytes.len() })
+        file.write_all(bytes).map_err(failed).map(|()| ByteRange { start, bytes: bytes.len() })
     }
 
-    pub fn append(&self, bytes: &[u8]) -> Result<Extent> {
+    pub fn append(&self, bytes: &[u8]) -> Result<ByteRange> {
         self.write(SeekFrom::End(0), bytes)
     }
 
     /// Appends all that `reader` has, while nothing else is appended. `unreadable` words the reader's failure.
-    pub fn append_all(&self, reader: impl Read, unreadable: impl Fn(io::Error) -> Error) -> Result<Extent> {
+    pub fn append_all(&self, reader: impl Read, unreadable: impl Fn(io::Error) -> Error) -> Result<ByteRange> {
         let (mut reader, mut all, mut some) = (reader.take(0), self.append(&[])?, Vec::new());
         while reader.limit() == 0 {
             reader.set_limit(1 << 18);
@@ -143,7 +143,12 @@ impl Store {
     }
 
     /// Stores the array of so many rows that `column` gives for each of the shape's.
-    pub fn put(&self, shape: &Arc<Shape>, rows: usize, column: impl Fn(usize) -> Result<ArrayRef>) -> Result<Stored> {
+    pub fn put(
+        &self,
+        shape: &Arc<StoredSchema>,
+        rows: usize,
+        column: impl Fn(usize) -> Result<ArrayRef>,
+    ) -> Result<StoredBatch> {
         let put = |columns: &Vec<usize>| {
             let stack = concat(columns.iter().map(|&index| column(index)).collect::<Result<_>>()?)?;
             // A view would take along all the text that it was cut from.
@@ -157,19 +162,19 @@ impl Store {
             writer.write(&batch)?;
             self.append(&writer.into_inner()?)
         };
-        Ok(Stored { shape: Arc::clone(shape), rows, stacks: shape.stacks.iter().map(put).collect::<Result<_>>()? })
+        Ok(StoredBatch { shape: Arc::clone(shape), rows, stacks: shape.stacks.iter().map(put).collect::<Result<_>>()? })
     }
 
-    pub fn put_columns(&self, shape: &Arc<Shape>, rows: usize, columns: &[ArrayRef]) -> Result<Stored> {
+    pub fn put_columns(&self, shape: &Arc<StoredSchema>, rows: usize, columns: &[ArrayRef]) -> Result<StoredBatch> {
         self.put(shape, rows, |index| Ok(Arc::clone(&columns[index])))
     }
 
-    pub fn get(&self, stored: &Stored) -> Result<Vec<ArrayRef>> {
+    pub fn get(&self, stored: &StoredBatch) -> Result<Vec<ArrayRef>> {
         self.get_joined(std::slice::from_ref(stored))
     }
 
     /// The columns of several, which have one shape, end to end.
-    pub fn get_joined(&self, all: &[Stored]) -> Result<Vec<ArrayRef>> {
+    pub fn get_joined(&self, all: &[StoredBatch]) -> Result<Vec<ArrayRef>> {
         let mut columns = all[0].shape.empty();
         for (index, members) in all[0].shape.stacks.iter().enumerate() {
             let stacks = all.iter().map(|stored| self.stack(stored.stacks[index])).collect::<Result<Vec<_>>>()?;
@@ -181,7 +186,7 @@ impl Store {
         Ok(columns)
     }
 
-    fn stack(&self, extent: Extent) -> Result<ArrayRef> {
+    fn stack(&self, extent: ByteRange) -> Result<ArrayRef> {
         let mut bytes = vec![0; extent.bytes];
         self.read(extent.start, &mut bytes)?;
         let batch = StreamDecoder::new().decode(&mut Buffer::from_vec(bytes))?;

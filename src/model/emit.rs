@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use super::{
-    Held, Model, Output,
+    Model, Output, Storage,
     options::Settings,
     predict::{self, NewData, Visitor},
 };
@@ -23,13 +23,13 @@ use crate::{
 impl Model {
     /// Visits the fits of each part, with `None` wherever all that came before is to be forgotten. Returns the notes
     /// that no part has.
-    pub(super) fn tour(&self, settings: &Settings, visit: Visitor<'_>) -> Result<Vec<String>> {
+    pub(super) fn for_each_part(&self, settings: &Settings, visit: Visitor<'_>) -> Result<Vec<String>> {
         if self.is_scan() {
             self.options.validate_scan(Table::Rows)?;
         }
-        match &*self.held {
-            Held::Whole(fitted) => visit(Some(fitted)).map(|()| Vec::new()),
-            Held::Large(large) => {
+        match &*self.storage {
+            Storage::InMemory(fitted) => visit(Some(fitted)).map(|()| Vec::new()),
+            Storage::Spilled(large) => {
                 Ok(large.each_part(settings, false, &mut |part| visit(part.map(|part| part.fitted)))?.notes)
             }
         }
@@ -39,15 +39,15 @@ impl Model {
         // Forecasts come from other windows than the fits.
         let speaks_for_all =
             matches!(output, Output::Table(table) if !table.reads_rows() || self.settings.windowing.is_none());
-        let mut summary = self.options.worded(match output {
+        let mut summary = self.options.spelled(match output {
             Output::Table(table) => self.emit_table(table, consume),
             Output::Predictions(data) => self.emit_for(data, Table::Rows, consume),
             Output::Scores(data) => self.emit_for(data, Table::Scores, consume),
         })?;
-        if let Held::Whole(fitted) = &*self.held {
-            self.options.worded(fitted.design.values.check_matrices())?;
+        if let Storage::InMemory(fitted) = &*self.storage {
+            self.options.spelled(fitted.design.values.check_matrices())?;
         }
-        if let Some(windowing) = self.settings.windowing.filter(|_| summary.is_starved()) {
+        if let Some(windowing) = self.settings.windowing.filter(|_| summary.mostly_too_few_rows()) {
             let advice = match windowing.needs_span {
                 true => Some(message!(
                     "a window by time needs its whole span, and {} would fit those with a shorter history",
@@ -72,9 +72,9 @@ impl Model {
         }
         self.options.validate_table(table)?;
         let (settings, limit) = (self.settings.for_table(table), self.settings.reading.limit());
-        let fitted = match &*self.held {
-            Held::Large(large) => return large.emit(table, &settings, consume),
-            Held::Whole(fitted) => fitted,
+        let fitted = match &*self.storage {
+            Storage::Spilled(large) => return large.emit(table, &settings, consume),
+            Storage::InMemory(fitted) => fitted,
         };
         let design = &fitted.design;
         if table.reads_rows() && design.plan.roles.matrices.iter().any(|matrix| !matrix.is_column) {
@@ -101,7 +101,7 @@ impl Model {
         }
         let settings = self.settings.for_table(table);
         let read = |design: &Design| NewData::read(data.clone(), design, table, &settings);
-        predict::emit(&|visit| self.tour(&settings, visit), &read, table, &settings, consume)
+        predict::emit(&|visit| self.for_each_part(&settings, visit), &read, table, &settings, consume)
     }
 }
 

@@ -17,7 +17,7 @@ impl Options {
     pub fn first_level_of(&self, column: &ArrayRef) -> Result<Option<String>> {
         let conventions = Conventions { decimal: None, dates: self.dates };
         let column = Marks::new(&self.na, conventions).blank(column, Role::Label, Kind::Typed)?;
-        let (all, mut codes) = self.worded(Collation::new(Kind::Typed, conventions).code(&[column]))?;
+        let (all, mut codes) = self.spelled(Collation::new(Kind::Typed, conventions).code(&[column]))?;
         Ok(all.compact(&mut codes, |code| !all.is_missing(code))?.names()?.into_iter().next())
     }
 }

@@ -8,9 +8,9 @@ pub(crate) mod options;
 mod outline;
 mod predict;
 mod report;
+mod sample_id;
 mod saved;
 mod scan;
-mod sheet;
 pub(crate) mod spill;
 mod windows;
 
@@ -32,12 +32,12 @@ use crate::{
     data::{
         design::{Context, Plan, Values},
         formula::Parsed,
-        hypothesis::Stated,
+        hypothesis::ParsedHypothesis,
         input::{Data, Input},
     },
     model::{
         options::{Options, Settings},
-        spill::{Large, Read, Whole, load, load_with_matrices},
+        spill::{InMemoryTable, LoadedTable, SpilledTable, load, load_with_matrices},
     },
     numeric::drivers::Solver,
     results::{output::Format, summary::Summary, tables::Table},
@@ -73,7 +73,7 @@ impl Solver {
     /// Like [`fit`] on this solver's device, whatever the options name. A GPU then stays open between calls.
     pub fn fit_table(&self, data: impl Into<Data>, formula: &str, options: &Options) -> Result<Model> {
         let own = Options { device: self.device(), ..options.clone() };
-        options.worded(sheet::with_id(data.into(), formula, own, |data, own| self.model(data, formula, own)))
+        options.spelled(sample_id::with_id(data.into(), formula, own, |data, own| self.model(data, formula, own)))
     }
 
     fn model(&self, data: Data, formula: &str, options: Options) -> Result<Model> {
@@ -92,24 +92,29 @@ impl Solver {
         let plan = plan.keeping(&options.keep, &input)?;
 
         // A hypothesis is checked before any row is read, unless it may name the variables of a matrix.
-        let check_hypotheses =
-            |plan: &Plan| options.hypothesis.iter().try_for_each(|text| Stated::new(text, &plan.formula).map(drop));
+        let check_hypotheses = |plan: &Plan| {
+            options.hypothesis.iter().try_for_each(|text| ParsedHypothesis::new(text, &plan.formula).map(drop))
+        };
         let read = if options.matrix.is_empty() {
             check_hypotheses(&plan)?;
             load(self, data, input, &plan, &settings)?
         } else {
             let whole = load_with_matrices(&data, input, &parsed, &plan, &options.matrix, &settings)?;
             check_hypotheses(&whole.plan)?;
-            Read::Whole(whole.into())
+            LoadedTable::InMemory(whole.into())
         };
-        let held = match read {
-            Read::Whole(whole) => Held::Whole(self.fit_whole(*whole, &settings)?.into()),
-            Read::Large(large) => Held::Large(large),
+        let storage = match read {
+            LoadedTable::InMemory(whole) => Storage::InMemory(self.fit_whole(*whole, &settings)?.into()),
+            LoadedTable::Spilled(large) => Storage::Spilled(large),
         };
-        Ok(Model::new(origin, options, settings, held))
+        Ok(Model::new(origin, options, settings, storage))
     }
 
-    fn fit_whole(&self, Whole { plan, pieces, notes }: Whole, settings: &Arc<Settings>) -> Result<Fitted> {
+    fn fit_whole(
+        &self,
+        InMemoryTable { plan, pieces, notes }: InMemoryTable,
+        settings: &Arc<Settings>,
+    ) -> Result<Fitted> {
         settings.progress.begin("grouping", None);
         let values = Values::new(&plan, pieces, Context::Alone)?;
         let mut fitted = Fitted::new(self, plan, values, settings)?;
@@ -128,7 +133,7 @@ pub struct Model {
     origin: Arc<Origin>,
     options: Options,
     settings: Arc<Settings>,
-    held: Arc<Held>,
+    storage: Arc<Storage>,
     summary: Arc<OnceLock<Summary>>,
 }
 
@@ -143,9 +148,9 @@ struct Origin {
     grid: Option<serde_json::Value>,
 }
 
-enum Held {
-    Whole(Box<Fitted>),
-    Large(Box<Large>),
+enum Storage {
+    InMemory(Box<Fitted>),
+    Spilled(Box<SpilledTable>),
 }
 
 /// A table of a model's own, or its predictions for new data.
@@ -173,12 +178,12 @@ impl fmt::Debug for Model {
 }
 
 impl Model {
-    fn new(origin: Origin, options: Options, settings: Arc<Settings>, held: Held) -> Self {
-        let summary = match &held {
-            Held::Whole(fitted) if fitted.is_made() => fitted.summary.clone().into(),
+    fn new(origin: Origin, options: Options, settings: Arc<Settings>, storage: Storage) -> Self {
+        let summary = match &storage {
+            Storage::InMemory(fitted) if fitted.is_made() => fitted.summary.clone().into(),
             _ => OnceLock::new(),
         };
-        Self { origin: origin.into(), options, settings, held: held.into(), summary: summary.into() }
+        Self { origin: origin.into(), options, settings, storage: storage.into(), summary: summary.into() }
     }
 
     /// The formula, as it was given.
@@ -218,8 +223,8 @@ impl Model {
     /// ```
     pub fn reporting(&self, options: &Options) -> Result<Self> {
         let options = self.options.reported_as(options);
-        options.worded(options.validate_bars(&Parsed::new(self.formula())?))?;
-        let settings = options.worded(options.resolve())?.into();
+        options.spelled(options.validate_bars(&Parsed::new(self.formula())?))?;
+        let settings = options.spelled(options.resolve())?.into();
         Ok(Self { options, settings, ..self.clone() })
     }
 
@@ -264,20 +269,20 @@ impl Model {
     /// Whether its terms may depend on the levels that its rows have.
     #[doc(hidden)]
     pub fn has_levels(&self) -> bool {
-        !matches!(&*self.held, Held::Whole(fitted) if fitted.design.values.levels.iter().all(Option::is_none))
+        !matches!(&*self.storage, Storage::InMemory(fitted) if fitted.design.values.levels.iter().all(Option::is_none))
     }
 
     /// The columns of the categories whose baseline is their first level, each with whether the names of terms depend
     /// on which that is. It knows none if the table did not fit in memory.
     #[doc(hidden)]
     pub fn categories_without_ref(&self) -> Vec<(&str, bool)> {
-        let Held::Whole(fitted) = &*self.held else { return Vec::new() };
+        let Storage::InMemory(fitted) = &*self.storage else { return Vec::new() };
         fitted.design.categories_without_ref()
     }
 
     /// Whether the table fitted in memory. If not, the model holds temporary files and a device.
     pub fn is_in_memory(&self) -> bool {
-        matches!(*self.held, Held::Whole(_))
+        matches!(*self.storage, Storage::InMemory(_))
     }
 
     /// Statuses, dropped rows, and the outcome of a check.
@@ -290,9 +295,9 @@ impl Model {
     }
 
     fn plan(&self) -> &Plan {
-        match &*self.held {
-            Held::Whole(fitted) => &fitted.design.plan,
-            Held::Large(large) => &large.plan,
+        match &*self.storage {
+            Storage::InMemory(fitted) => &fitted.design.plan,
+            Storage::Spilled(large) => &large.plan,
         }
     }
 
@@ -307,10 +312,10 @@ impl Model {
 
     /// The summary's notes, as far as they are known without fitting anything.
     pub fn known_notes(&self) -> &[String] {
-        match (self.known_summary(), &*self.held) {
+        match (self.known_summary(), &*self.storage) {
             (Some(summary), _) => &summary.notes,
-            (None, Held::Whole(fitted)) => &fitted.summary.notes,
-            (None, Held::Large(_)) => &[],
+            (None, Storage::InMemory(fitted)) => &fitted.summary.notes,
+            (None, Storage::Spilled(_)) => &[],
         }
     }
 }

@@ -12,7 +12,7 @@ use crate::{
         design::Plan,
         formula::{Names, Parsed},
         groups::Groups,
-        hypothesis::{Stated, spellings},
+        hypothesis::{ParsedHypothesis, spellings},
         input::{Conventions, Input, Kind, Marks, Role},
         labels::{Collation, Digits},
     },
@@ -47,12 +47,12 @@ impl Options {
     /// The last so many `names` are those of the table's index.
     #[doc(hidden)]
     pub fn outline(&self, names: &[String], indexes: usize, formula: &str) -> Result<Outline> {
-        let parsed = self.worded(Parsed::new(formula))?;
+        let parsed = self.spelled(Parsed::new(formula))?;
         let input = Input::of_names(names, indexes);
         let plan = self
             .resolve()
             .and_then(|settings| Plan::new(&parsed, &settings.roles, &input)?.keeping(&self.keep, &input));
-        let plan = self.worded(plan)?;
+        let plan = self.spelled(plan)?;
         let (columns, read) =
             (columns(&plan, &parsed, names), BTreeSet::from_iter(plan.needs.iter().map(|need| need.column)));
         let unread = columns.iter().copied().filter(|column| !read.contains(column)).collect();
@@ -69,7 +69,7 @@ impl Options {
         // A matrix's variables have no names until it is read.
         let are_named = plan.formula.variables.iter().all(|variable| variable.expression.matrix().is_none());
         for text in self.hypothesis.iter().filter(|_| are_named) {
-            let stated = self.worded(Stated::new(text, &plan.formula))?;
+            let stated = self.spelled(ParsedHypothesis::new(text, &plan.formula))?;
             for (variable, pick) in stated.picks(&plan.formula) {
                 let need = plan.formula.variables[variable].expression.unchanged();
                 let levels = pick.splitn(2, " vs ").filter_map(|level| spellings(level).last());
@@ -85,9 +85,9 @@ impl Options {
     /// Does the work over all fits for some batches of `table`, which were made in parts.
     #[doc(hidden)]
     pub fn finish(&self, table: Table, batches: Vec<RecordBatch>) -> Result<Vec<RecordBatch>> {
-        let (reporting, limit) = (self.worded(self.resolve())?.reporting, Limit::new(Some(usize::MAX)));
+        let (reporting, limit) = (self.spelled(self.resolve())?.reporting, Limit::new(Some(usize::MAX)));
         let keys = self.by.iter().map(|key| (key.as_str(), Collation::new(Kind::Typed, self.typed_conventions())));
-        self.worded(
+        self.spelled(
             Overall::new(table, &reporting, &limit)
                 .finish_batches(batches, |batches| Groups::of_leading(batches, keys)),
         )
@@ -109,7 +109,7 @@ impl Options {
     #[doc(hidden)]
     pub fn outcomes_of(&self, name: &str, column: ArrayRef) -> Result<Vec<String>> {
         let collation = Collation::new(Kind::Typed, self.typed_conventions());
-        self.worded(crate::data::design::outcomes_of(name, &[self.without_marks(&column)?], collation))
+        self.spelled(crate::data::design::outcomes_of(name, &[self.without_marks(&column)?], collation))
     }
 
     /// What the numbers in some pieces of an order spell, if they have any.
@@ -118,7 +118,7 @@ impl Options {
         let mut collation = Collation::new(Kind::Typed, self.typed_conventions());
         for piece in pieces {
             collation.note(piece);
-            self.worded(collation.note_digits(piece))?;
+            self.spelled(collation.note_digits(piece))?;
         }
         Ok(collation.digits)
     }
@@ -128,9 +128,9 @@ impl Options {
     pub fn has_level(&self, column: ArrayRef, name: &str) -> Result<bool> {
         let conventions = self.typed_conventions();
         let (all, mut codes) =
-            self.worded(Collation::new(Kind::Typed, conventions).code(&[self.without_marks(&column)?]))?;
+            self.spelled(Collation::new(Kind::Typed, conventions).code(&[self.without_marks(&column)?]))?;
         let labels = all.compact(&mut codes, |code| !all.is_missing(code))?;
-        Ok(self.worded(labels.find_named(&labels.names()?, name, conventions))?.is_some())
+        Ok(self.spelled(labels.find_named(&labels.names()?, name, conventions))?.is_some())
     }
 
     fn without_marks(&self, labels: &ArrayRef) -> Result<ArrayRef> {

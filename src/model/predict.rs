@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use super::{
     Fitted,
     options::Settings,
-    spill::{Whole, load_new},
+    spill::{InMemoryTable, load_new},
 };
 use crate::{
     base::{
@@ -27,7 +27,7 @@ pub(super) type Visitor<'a> = &'a mut (dyn FnMut(Option<&Fitted>) -> Result<()> 
 
 /// The columns of new data that a design's fits need.
 #[derive(Clone)]
-pub(super) struct NewData(Whole);
+pub(super) struct NewData(InMemoryTable);
 
 impl NewData {
     pub fn read(data: Data, design: &Design, table: Table, settings: &Settings) -> Result<Self> {
@@ -49,15 +49,15 @@ impl NewData {
     /// Its groups, whatever levels the fits know.
     #[cfg(feature = "cli")]
     pub fn groups(&self) -> Result<crate::data::groups::Groups> {
-        let Whole { plan, pieces, .. } = &self.0;
-        let mut frame = crate::data::input::Frame::new(pieces.clone(), &plan.uses())?;
+        let InMemoryTable { plan, pieces, .. } = &self.0;
+        let mut frame = crate::data::input::ChunkedColumns::new(pieces.clone(), &plan.uses())?;
         plan.groups(&mut frame.columns, frame.starts, &Default::default())
     }
 }
 
-/// Hands on a table of fitted values for the data that `read` gives, by the fits that `tour` visits.
+/// Hands on a table of fitted values for the data that `read` gives, by the fits that `for_each_part` visits.
 pub(super) fn emit(
-    tour: &dyn Fn(Visitor<'_>) -> Result<Vec<String>>,
+    for_each_part: &dyn Fn(Visitor<'_>) -> Result<Vec<String>>,
     read: &(dyn Fn(&Design) -> Result<NewData> + Sync),
     table: Table,
     settings: &Settings,
@@ -65,7 +65,7 @@ pub(super) fn emit(
 ) -> Result<Summary> {
     let new: OnceLock<(Plan, Values, Vec<String>)> = OnceLock::new();
     let (mut rows, mut summary): (Option<RowValues<'_>>, _) = (None, Summary::default());
-    let notes = tour(&mut |fitted| {
+    let notes = for_each_part(&mut |fitted| {
         let Some(fitted @ Fitted { design, .. }) = fitted else {
             (rows, summary) = (None, Summary::default());
             return Ok(());
@@ -74,7 +74,7 @@ pub(super) fn emit(
         let (plan, values, _) = match new.get() {
             Some(new) => new,
             None => {
-                let NewData(Whole { plan, pieces, notes }) = read(design)?;
+                let NewData(InMemoryTable { plan, pieces, notes }) = read(design)?;
                 let values = Values::new(&plan, pieces, Context::New(design))?;
                 new.get_or_init(|| (plan, values, notes))
             }
@@ -84,7 +84,7 @@ pub(super) fn emit(
         let rows = rows.get_or_insert_with(|| RowValues::new(RowRequest::new(plan, values, reporting)));
         let found = rows.better(design.values.groups.find(&values.groups)?);
         if design.plan.learnt_width > 0 {
-            values.teach(design.values.learnt(found.iter().map(|found| found.map(|found| found.code as usize))));
+            values.set_learnt(design.values.learnt(found.iter().map(|found| found.map(|found| found.code as usize))));
         }
         summary.absorb(fitted.summary.clone());
         fitted.solved_to(settings.spec.depth)?.score(rows, &found)

@@ -3,7 +3,7 @@
 use std::{io::Write, path::Path, sync::Arc};
 
 use super::{
-    Fitted, Held, Model, Origin, Output,
+    Fitted, Model, Origin, Output, Storage,
     options::{Options, Settings},
 };
 use crate::{
@@ -42,13 +42,15 @@ impl Model {
     /// Writes what [`Self::save`] would. `out` needs no buffer.
     pub fn save_to(&self, mut out: impl Write + Send) -> Result<()> {
         let mut save = |chunks: Chunks<'_>| {
-            let (plan, prior, outcomes) = match &*self.held {
-                Held::Whole(fitted) => (&fitted.design.plan, fitted.prior, fitted.design.plan.roles.outcomes.clone()),
-                Held::Large(large) => (&large.plan, large.prior()?, large.outcomes()?),
+            let (plan, prior, outcomes) = match &*self.storage {
+                Storage::InMemory(fitted) => {
+                    (&fitted.design.plan, fitted.prior, fitted.design.plan.roles.outcomes.clone())
+                }
+                Storage::Spilled(large) => (&large.plan, large.prior()?, large.outcomes()?),
             };
-            let quantities = match &*self.held {
-                Held::Whole(fitted) => fitted.design.values.quantities.clone(),
-                Held::Large(large) => large.quantities(),
+            let quantities = match &*self.storage {
+                Storage::InMemory(fitted) => fitted.design.values.quantities.clone(),
+                Storage::Spilled(large) => large.quantities(),
             };
             let mut header = Header::new(
                 self.formula(),
@@ -79,18 +81,19 @@ impl Model {
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let (path, defaults) = (path.as_ref(), Options::default());
         let model = SavedFile::open(path).and_then(|file| Saved::new(file, Options::clone)?.model());
-        defaults.worded(model.map_err(within(path)))
+        defaults.spelled(model.map_err(within(path)))
     }
 
     /// The same for what [`Self::save_to`] wrote.
     pub fn from_bytes(bytes: Vec<u8>) -> Result<Self> {
-        Options::default().worded(SavedFile::of_bytes(bytes).and_then(|file| Saved::new(file, Options::clone)?.model()))
+        Options::default()
+            .spelled(SavedFile::of_bytes(bytes).and_then(|file| Saved::new(file, Options::clone)?.model()))
     }
 
     /// Writes as one the saved models of a table's parts, of which there is at least one.
     #[doc(hidden)]
     pub fn join(parts: impl Iterator<Item = Result<Vec<u8>>> + Send, out: impl Write + Send) -> Result<()> {
-        Options::default().worded(Self::join_parts(parts, out))
+        Options::default().spelled(Self::join_parts(parts, out))
     }
 
     fn join_parts(mut parts: impl Iterator<Item = Result<Vec<u8>>> + Send, mut out: impl Write + Send) -> Result<()> {
@@ -143,7 +146,7 @@ impl Saved {
         let parsed = Parsed::new(&header.formula)?;
         options.validate_bars(&parsed)?;
         let mut plan = Plan::new(&parsed, &roles, &Input::of_names(&header.columns, 0))?;
-        header.inform(&mut plan);
+        header.apply_to(&mut plan);
         // Its fits need not have every level that is named.
         plan.roles.partial = true;
         Ok(Self { file, options, settings, plan })
@@ -168,9 +171,9 @@ impl Saved {
 
     fn model(self) -> Result<Model> {
         let all = self.file.groups(&self.plan, true)?;
-        let held = Held::Whole(self.fitted(&all, &Vec::from_iter(0..all.len()))?.into());
+        let storage = Storage::InMemory(self.fitted(&all, &Vec::from_iter(0..all.len()))?.into());
         let Header { formula, columns, grid, .. } = self.file.header;
-        Ok(Model::new(Origin { formula, columns, files: Vec::new(), grid }, self.options, self.settings, held))
+        Ok(Model::new(Origin { formula, columns, files: Vec::new(), grid }, self.options, self.settings, storage))
     }
 }
 
@@ -199,8 +202,8 @@ pub(crate) fn predict_saved(
     wanted.dedup();
     let mut fitted = saved.fitted(&all, &wanted).map_err(within(path))?;
     fitted.summary = Default::default();
-    let tour = |visit: predict::Visitor<'_>| visit(Some(&fitted)).map(|()| Vec::new());
-    predict::emit(&tour, &|_| Ok(new.clone()), table, &settings, &mut |chunks| {
+    let for_each_part = |visit: predict::Visitor<'_>| visit(Some(&fitted)).map(|()| Vec::new());
+    predict::emit(&for_each_part, &|_| Ok(new.clone()), table, &settings, &mut |chunks| {
         super::write(chunks, format, out, &settings)
     })
 }

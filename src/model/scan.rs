@@ -12,6 +12,7 @@ use super::options::Settings;
 use crate::{
     base::{
         error::{Result, refuse},
+        message::opt,
         parallel::pipeline,
     },
     data::design::Design,
@@ -101,7 +102,7 @@ impl Scan {
             count.store(all.tests.len(), Relaxed);
             Ok(())
         };
-        pipeline(jobs, |job| run.perform(job?), keep)?;
+        pipeline(jobs, |job| run.run_job(job?), keep)?;
         scan.kept = (all.tests.len() <= room).then_some(Kept { found: all, summary, max_p });
         Ok(scan)
     }
@@ -114,12 +115,12 @@ impl Scan {
     fn run<'a>(&'a self, design: &'a Design, settings: &'a Settings) -> Run<'a> {
         let (Settings { spec, check, .. }, max_p) = (settings, settings.reporting.max_p);
         // Only a limit that was asked for is held to even if every pair is a hit.
-        let share = max_p.map_or(1.0, |max_p| (4.0 * max_p).clamp(1.0 / 64.0, 1.0));
-        let sure_share = if settings.reading.memory.is_some() { 1.0 } else { share };
-        let wanted = (CHUNK_ROWS.max(6 * design.targets()) as f64 / share.powi(2)) as usize;
+        let hit_fraction = max_p.map_or(1.0, |max_p| (4.0 * max_p).clamp(1.0 / 64.0, 1.0));
+        let reserved_fraction = if settings.reading.memory.is_some() { 1.0 } else { hit_fraction };
+        let wanted = (CHUNK_ROWS.max(6 * design.targets()) as f64 / hit_fraction.powi(2)) as usize;
         let candidates = design.candidates().width();
         let wanted = wanted.min(design.values.groups.len().saturating_mul(candidates * design.targets()));
-        let bytes = (design.candidate_width() as f64 * ROW_BYTES as f64 * sure_share) as usize;
+        let bytes = (design.candidate_width() as f64 * ROW_BYTES as f64 * reserved_fraction) as usize;
         Run {
             design,
             request: Request { solver: &self.solver, spec, max_p, check: *check },
@@ -136,7 +137,8 @@ impl Scan {
             // A lower limit is applied later, as to any table.
             if let Some(own) = max_p.filter(|own| settings.reporting.max_p.is_none_or(|most| most > *own)) {
                 refuse!(
-                    "this scan has kept only the rows with a p-value up to {own}; for a higher --max-p, scan again"
+                    "this scan has kept only the rows with a p-value up to {own}; for a higher {}, scan again",
+                    opt("max_p")
                 );
             }
             let rows = settings.reading.limit().in_chunk(CHUNK_ROWS.min(found.tests.len()), ROW_BYTES).max(1);
@@ -148,7 +150,7 @@ impl Scan {
         design.values.verify(None)?;
         let (run, summary) = (self.run(design, settings), Mutex::new(Summary::default()));
         let make = |job: Result<Job<'_>>| {
-            let (last, found) = job.and_then(|job| Ok((job.last_group(), run.perform(job)?)))?;
+            let (last, found) = job.and_then(|job| Ok((job.last_group(), run.run_job(job)?)))?;
             let own = Summary::of_scan(design, &found);
             summary.lock().unwrap_or_else(PoisonError::into_inner).absorb(own);
             table.chunk(&found.tests, &found.unlisted, last)
@@ -204,7 +206,7 @@ impl<'a> Run<'a> {
         self.design.problems(group, &|name| self.families.number(name)).into_iter().map(ready).collect()
     }
 
-    fn perform(self, job: Job<'_>) -> Result<Found> {
+    fn run_job(self, job: Job<'_>) -> Result<Found> {
         let mut found = Found::default();
         match job {
             Job::Candidates(ready, block) => self.scan(&ready, block, &mut found)?,

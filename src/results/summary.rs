@@ -96,7 +96,7 @@ impl Summary {
     }
 
     /// Whether most of the fits have too few rows.
-    pub(crate) fn is_starved(&self) -> bool {
+    pub(crate) fn mostly_too_few_rows(&self) -> bool {
         2 * self.statuses[Status::TooFewRows as usize] > self.fits()
     }
 

@@ -16,7 +16,7 @@ use crate::{
 pub(super) const CHECKED_PRODUCTS: usize = 1 << 26;
 
 #[derive(Clone, Copy, Debug, Serialize)]
-pub(super) struct Shape {
+pub(super) struct Benchmark {
     pub name: &'static str,
     pub groups: usize,
     pub rows: usize,
@@ -31,7 +31,7 @@ pub(super) struct Shape {
     pub logit: bool,
 }
 
-impl Shape {
+impl Benchmark {
     pub const fn fits(name: &'static str, groups: usize, rows: usize, columns: usize) -> Self {
         Self { name, groups, rows, columns, targets: 1, shuffles: 0, candidates: 0, logit: false }
     }
@@ -67,8 +67,8 @@ pub(super) struct Measurement {
 }
 
 /// A shape's columns in memory.
-pub(super) struct Workload {
-    shape: Shape,
+pub(super) struct BenchmarkData {
+    shape: Benchmark,
     columns: Vec<arrow_buffer::ScalarBuffer<f64>>,
     runs: usize,
 }
@@ -88,11 +88,11 @@ pub(super) fn median<T>(runs: usize, mut run: impl FnMut() -> Result<T>) -> Resu
     Ok(times[runs / 2])
 }
 
-impl Workload {
-    pub fn new(shape: Shape, runs: usize) -> Result<Self> {
+impl BenchmarkData {
+    pub fn new(shape: Benchmark, runs: usize) -> Result<Self> {
         // Against the generator's rising coefficients, this much noise keeps R squared ordinary.
         let noise = ((shape.terms() + 1) as f64).powf(1.5) / 4.0;
-        let Shape { groups, rows, targets, .. } = shape;
+        let Benchmark { groups, rows, targets, .. } = shape;
         let table = Panel { groups, rows, terms: shape.terms(), targets, noise, ..Panel::default() }.batch()?;
         let mut columns: Vec<arrow_buffer::ScalarBuffer<f64>> =
             table.columns()[1..].iter().map(|column| column.as_primitive::<Float64Type>().values().clone()).collect();
@@ -172,7 +172,7 @@ impl Workload {
 
     /// Times the tests alone, after the fits, and compares the first few p-values with the reference's.
     fn measure_shuffling(&self, device: Device, choice: &AdapterChoice) -> Result<Vec<Measurement>> {
-        let Shape { groups, rows, targets, shuffles, .. } = self.shape;
+        let Benchmark { groups, rows, targets, shuffles, .. } = self.shape;
         let run = |solver: &Solver, batch: &Batch<'_>, fits: &Fits| {
             Request { batch, fits, tested: &|_| vec![1], shuffles, seed: 0 }.run(solver)
         };
@@ -198,7 +198,7 @@ impl Workload {
         fits: &Fits,
         stages: Option<Stages>,
     ) -> Result<Measurement> {
-        let Shape { groups, rows, columns, .. } = self.shape;
+        let Benchmark { groups, rows, columns, .. } = self.shape;
         let checked = (CHECKED_PRODUCTS / (rows * columns * (columns + 64))).clamp(1, groups);
         let check = Check::of_first_groups(&self.batch()?.head(checked * rows), fits)?;
         Ok(measurement(self.shape, device, mode, time, stages, (check.worst, check.fits)))
@@ -206,14 +206,14 @@ impl Workload {
 }
 
 pub(super) fn measurement(
-    shape: Shape,
+    shape: Benchmark,
     device: Device,
     mode: &'static str,
     time: Duration,
     stages: Option<Stages>,
     (worst_difference, checked_fits): (f64, usize),
 ) -> Measurement {
-    let Shape { groups, targets, shuffles, candidates, .. } = shape;
+    let Benchmark { groups, targets, shuffles, candidates, .. } = shape;
     Measurement {
         device: device.to_string(),
         mode,

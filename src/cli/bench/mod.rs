@@ -8,7 +8,7 @@ use std::{
     num::NonZeroUsize,
 };
 
-use measure::{Measurement, Shape, Workload};
+use measure::{Benchmark, BenchmarkData, Measurement};
 use serde::Serialize;
 
 use super::{devices, print, say};
@@ -24,16 +24,16 @@ Examples:
   manyfit bench --shape 20000x250x8 --device cpu,gpu,auto --format json
   manyfit bench --shape many-targets --permutations 1000";
 
-const SHAPES: [Shape; 9] = [
-    Shape::fits("tiny", 1_000_000, 24, 4),
-    Shape::fits("panel", 100_000, 252, 8),
-    Shape::fits("medium", 5_000, 1_000, 32),
-    Shape::fits("wide", 1_000, 2_500, 64),
-    Shape::fits("very-wide", 250, 5_000, 128),
-    Shape { targets: 20_000, shuffles: 10_000, ..Shape::fits("many-targets", 1, 500, 20_005) },
-    Shape { shuffles: 2_000, ..Shape::fits("many-groups", 5_000, 100, 4) },
-    Shape { targets: 10_000, candidates: 50_000, ..Shape::fits("scan", 1, 500, 60_008) },
-    Shape { logit: true, ..Shape::fits("logit", 5_000, 1_000, 32) },
+const SHAPES: [Benchmark; 9] = [
+    Benchmark::fits("tiny", 1_000_000, 24, 4),
+    Benchmark::fits("panel", 100_000, 252, 8),
+    Benchmark::fits("medium", 5_000, 1_000, 32),
+    Benchmark::fits("wide", 1_000, 2_500, 64),
+    Benchmark::fits("very-wide", 250, 5_000, 128),
+    Benchmark { targets: 20_000, shuffles: 10_000, ..Benchmark::fits("many-targets", 1, 500, 20_005) },
+    Benchmark { shuffles: 2_000, ..Benchmark::fits("many-groups", 5_000, 100, 4) },
+    Benchmark { targets: 10_000, candidates: 50_000, ..Benchmark::fits("scan", 1, 500, 60_008) },
+    Benchmark { logit: true, ..Benchmark::fits("logit", 5_000, 1_000, 32) },
 ];
 
 /// With fewer threads than this, permutation tests get fewer shuffles.
@@ -49,7 +49,7 @@ pub(super) struct Bench {
     /// Fits: tiny, panel, medium, wide, very-wide, or GROUPSxROWSxCOLUMNS with the target among the columns.
     /// Permutation tests: many-targets, many-groups. A scan with a limit on the p-value: scan. A family: logit. By default all nine, cut down to fit this machine
     #[arg(long, value_name = "SHAPE", value_delimiter = ',', value_parser = parse_shape)]
-    shape: Vec<Shape>,
+    shape: Vec<Benchmark>,
     /// Time a permutation test of the first term on each shape, with this many shuffles
     #[arg(long, value_name = "N", requires = "shape", value_parser = clap::value_parser!(u32).range(1..))]
     permutations: Option<u32>,
@@ -69,13 +69,13 @@ pub(super) struct Bench {
     choice: devices::Adapters,
 }
 
-fn parse_shape(text: &str) -> Result<Shape> {
+fn parse_shape(text: &str) -> Result<Benchmark> {
     if let Some(shape) = SHAPES.into_iter().find(|shape| shape.name == text) {
         return Ok(shape);
     }
     match text.split('x').map(|size| size.trim().parse()).collect::<Result<Vec<usize>, _>>().as_deref() {
         Ok(&[groups @ 1..=usize::MAX, rows @ 1..=usize::MAX, columns]) if (2..=MAX_TERMS + 1).contains(&columns) => {
-            Ok(Shape::fits("given", groups, rows, columns))
+            Ok(Benchmark::fits("given", groups, rows, columns))
         }
         _ => refuse!(
             "expected a shape's name, or GROUPSxROWSxCOLUMNS such as 20000x250x8 with 2 to {} columns",
@@ -96,7 +96,7 @@ struct Report {
 #[derive(Serialize)]
 struct Outcome {
     #[serde(flatten)]
-    shape: Shape,
+    shape: Benchmark,
     read_limit_gb_per_second: Option<f64>,
     measurements: Vec<Measurement>,
 }
@@ -128,31 +128,32 @@ impl Bench {
                 room / 1_000_000
             );
         }
-        let cut_down = |shape: Shape| {
+        let cut_down = |shape: Benchmark| {
             let divisor = shape.bytes().div_ceil(room).max(if slow { SOFTWARE_SLOWDOWN } else { 1 });
             match shape.shuffles {
                 _ if shape.candidates > 0 => {
                     // Software is further behind a GPU here than anywhere.
                     let candidates = shape.candidates.div_ceil(divisor.pow(1 + u32::from(slow)));
-                    Shape { candidates, columns: shape.columns - shape.candidates + candidates, ..shape }
+                    Benchmark { candidates, columns: shape.columns - shape.candidates + candidates, ..shape }
                 }
-                0 => Shape { groups: shape.groups.div_ceil(divisor), ..shape },
+                0 => Benchmark { groups: shape.groups.div_ceil(divisor), ..shape },
                 all => {
                     let shuffles = all * rayon::current_num_threads().min(FULL_THREADS) / FULL_THREADS;
-                    Shape { shuffles: shuffles.div_ceil(divisor), ..shape }
+                    Benchmark { shuffles: shuffles.div_ceil(divisor), ..shape }
                 }
             }
         };
         let gpu = adapter.map(|adapter| format!("{} on {}", adapter.name, adapter.backend));
         let mut report = Report { cpu: devices::cpu(), gpu, software_gpu, shapes: Vec::new() };
         for shape in if self.shape.is_empty() { SHAPES.map(cut_down).to_vec() } else { self.shape } {
-            let shape = Shape { shuffles: self.permutations.map_or(shape.shuffles, |count| count as usize), ..shape };
-            let shape = Shape { logit: shape.logit || self.logit, ..shape };
+            let shape =
+                Benchmark { shuffles: self.permutations.map_or(shape.shuffles, |count| count as usize), ..shape };
+            let shape = Benchmark { logit: shape.logit || self.logit, ..shape };
             if !quiet && io::stderr().is_terminal() {
                 say(format_args!("timing {} …", shape.name));
             }
-            let workload = (shape.candidates == 0).then(|| Workload::new(shape, self.runs.get())).transpose()?;
-            let read_limit_gb_per_second = workload.as_ref().map(Workload::read_limit).transpose()?;
+            let workload = (shape.candidates == 0).then(|| BenchmarkData::new(shape, self.runs.get())).transpose()?;
+            let read_limit_gb_per_second = workload.as_ref().map(BenchmarkData::read_limit).transpose()?;
             let mut outcome = Outcome { shape, read_limit_gb_per_second, measurements: Vec::new() };
             for &device in &devices {
                 outcome.measurements.extend(match &workload {
@@ -183,7 +184,7 @@ impl Report {
 
 impl Outcome {
     fn render(&self) -> String {
-        let Shape { name, groups, rows, columns, targets, shuffles, candidates, logit } = self.shape;
+        let Benchmark { name, groups, rows, columns, targets, shuffles, candidates, logit } = self.shape;
         let tests = match (shuffles, candidates) {
             (0, 0) if logit => ", a logit".to_owned(),
             (0, 0) => String::new(),

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
-use super::measure::{CHECKED_PRODUCTS, Measurement, Shape, measurement, median};
+use super::measure::{Benchmark, CHECKED_PRODUCTS, Measurement, measurement, median};
 use crate::{
     AdapterChoice, Batch, Columns, Device, Result, Solver, Spec,
     base::parallel::spread,
@@ -24,8 +24,13 @@ fn noise(columns: usize, rows: usize) -> Vec<f32> {
 }
 
 /// Times the whole scan, and compares the first candidates' pairs with the reference's.
-pub(super) fn measure(shape: Shape, runs: usize, device: Device, choice: &AdapterChoice) -> Result<Vec<Measurement>> {
-    let Shape { rows, targets, candidates, .. } = shape;
+pub(super) fn measure(
+    shape: Benchmark,
+    runs: usize,
+    device: Device,
+    choice: &AdapterChoice,
+) -> Result<Vec<Measurement>> {
+    let Benchmark { rows, targets, candidates, .. } = shape;
     let (values, ones) = (noise(shape.columns, rows), vec![1.0; rows]);
     let columns: Vec<&[f32]> = values.chunks(rows).collect();
     let (targets, rest) = columns.split_at(targets);

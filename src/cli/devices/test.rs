@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// What was compared, or how it differs.
-type Verdict = std::result::Result<String, String>;
+type Comparison = std::result::Result<String, String>;
 
 /// One way to the shaders that form sums.
 #[derive(Clone, Copy, PartialEq)]
@@ -43,7 +43,7 @@ pub(super) fn run(adapters: &Adapters) -> Result<u8> {
         kernels.extend(adapter.float64.then(|| ("f64", solver.with_float64())));
     }
     let mut failures = 0;
-    let mut report = |kernel: &str, name: &str, outcome: Result<Verdict>| {
+    let mut report = |kernel: &str, name: &str, outcome: Result<Comparison>| {
         let (mark, text) = match outcome {
             Ok(Ok(text)) => ("ok", text),
             Ok(Err(text)) | Err(Error::Gpu(text)) => ("FAILED", text),
@@ -83,7 +83,7 @@ fn view(columns: &[Vec<f64>]) -> Columns<'_> {
 }
 
 impl Case {
-    fn compare(self, solver: &Solver) -> Result<Verdict> {
+    fn compare(self, solver: &Solver) -> Result<Comparison> {
         let mut whole = Check::default();
         for terms in [1, 4, 37] {
             let (check, fits) = self.fit(solver, terms)?;
@@ -92,7 +92,7 @@ impl Case {
             }
             whole = whole.join(check);
         }
-        Ok(verdict(whole))
+        Ok(describe_check(whole))
     }
 
     fn fit(self, solver: &Solver, terms: usize) -> Result<(Check, Fits)> {
@@ -126,7 +126,7 @@ impl Case {
 }
 
 /// Fits each curve, with few terms and with many.
-fn compare_families(solver: &Solver) -> Result<Verdict> {
+fn compare_families(solver: &Solver) -> Result<Comparison> {
     let (lengths, mut whole) = ([250, 1300], Check::default());
     let binomials = [Link::Logit, Link::Probit, Link::Cloglog].map(|link| Glm::new(Family::Binomial).link(link));
     let others = [Family::Poisson, Family::Gamma].map(Glm::new);
@@ -141,10 +141,10 @@ fn compare_families(solver: &Solver) -> Result<Verdict> {
         }
         whole = whole.join(Check::new(&batch, &fits)?);
     }
-    Ok(verdict(whole))
+    Ok(describe_check(whole))
 }
 
-fn verdict(check: Check) -> Verdict {
+fn describe_check(check: Check) -> Comparison {
     match check.passed() {
         true => Ok(format!("{} fits, off by at most {:.0e}", check.fits, check.worst)),
         false => Err(check.to_string()),
@@ -152,7 +152,7 @@ fn verdict(check: Check) -> Verdict {
 }
 
 /// Tests every term of some numbers of terms and targets.
-fn compare_counts(solver: &Solver, shapes: impl IntoIterator<Item = (usize, usize)>) -> Result<Verdict> {
+fn compare_counts(solver: &Solver, shapes: impl IntoIterator<Item = (usize, usize)>) -> Result<Comparison> {
     let (lengths, reference, mut tests) = ([45, 45, 70], Solver::new(Device::Reference), 0);
     for (terms, targets) in shapes {
         let columns = noise(terms + targets, lengths.iter().sum());
@@ -172,7 +172,7 @@ fn compare_counts(solver: &Solver, shapes: impl IntoIterator<Item = (usize, usiz
 }
 
 /// Scans with gaps on both sides, in shapes that end inside a workgroup and inside a strip.
-fn compare_hits(solver: &Solver) -> Result<Verdict> {
+fn compare_hits(solver: &Solver) -> Result<Comparison> {
     let (cpu, mut hits) = (Solver::new(Device::Cpu), 0);
     for (rows, candidates, targets) in [(21, 3, 1), (150, 131, 141), (700, 40, 20)] {
         let mut columns = noise(targets + candidates + 2, rows);

@@ -3,7 +3,7 @@
 use std::{ops::Range, sync::Arc};
 
 use super::{
-    Bucket, Design, Terms, Values,
+    Bucket, CodedTerms, Design, Values,
     sources::{Plain, Stacked},
 };
 use crate::{
@@ -20,8 +20,8 @@ impl Design {
     }
 
     /// A layout's columns over the rows of `values`, which are the design's own or new ones.
-    pub fn terms<'a>(&'a self, values: &'a Values, formula: &'a Formula, layout: usize) -> Terms<'a> {
-        Terms { coding: &self.coding, formula, values, columns: &self.coding.layouts[layout].columns }
+    pub fn terms<'a>(&'a self, values: &'a Values, formula: &'a Formula, layout: usize) -> CodedTerms<'a> {
+        CodedTerms { coding: &self.coding, formula, values, columns: &self.coding.layouts[layout].columns }
     }
 
     /// Each variable as a term. It has the rows that any layout would have.
@@ -67,7 +67,7 @@ impl Design {
     fn stack_layouts<'a>(
         &'a self,
         bucket: &'a Bucket,
-        of_layout: impl Fn(usize) -> Terms<'a> + Send + Sync + 'a,
+        of_layout: impl Fn(usize) -> CodedTerms<'a> + Send + Sync + 'a,
     ) -> Columns<'a> {
         let terms = move |problem: usize| of_layout(bucket.problems[problem].layout as usize);
         // Layouts of one width may still differ in which column is which.

@@ -3,7 +3,10 @@
 use arrow_array::ArrayRef;
 use unicode_normalization::UnicodeNormalization;
 
-use super::{Design, Known, Levels, Plan, Values, about, coding::coded_truths, levels::Named, plan::is_category};
+use super::{
+    CategoryLevels, Design, KnownLabels, Plan, Values, about, coding::coded_truths, levels::CodedLabels,
+    plan::is_category,
+};
 use crate::{
     base::error::{Result, refuse},
     data::{
@@ -17,7 +20,7 @@ pub(super) struct Coder<'a> {
     pub plan: &'a Plan,
     /// By need, in pieces.
     pub columns: &'a [Vec<ArrayRef>],
-    pub known: &'a Known,
+    pub known: &'a KnownLabels,
     /// If the table is new data, the design whose codes it takes on.
     pub fitted: Option<&'a Design>,
 }
@@ -51,7 +54,7 @@ impl Coder<'_> {
         let (plan, known, pieces) = (self.plan, self.known, &self.columns[need]);
         let name = &plan.names[need];
         let all = known.with_distinct(plan, need, pieces).map_err(about(name))?;
-        let mut named = Named::new(&all, pieces.len(), known.collation(plan, need)).map_err(about(name))?;
+        let mut named = CodedLabels::new(&all, pieces.len(), known.collation(plan, need)).map_err(about(name))?;
         match fitted {
             Some(fitted) => named.adopt(fitted).map_err(about(name))?,
             None => self.values.warnings.extend(named.labels.warning(name)),
@@ -101,7 +104,7 @@ impl Coder<'_> {
             if has_missing || variable.expression != Expression::Column(need) {
                 self.values.required.push(variable.expression.clone());
             }
-            let levels = fitted.cloned().map_or_else(|| Levels::of(labels, variable, plan), Ok);
+            let levels = fitted.cloned().map_or_else(|| CategoryLevels::of(labels, variable, plan), Ok);
             let mut levels = levels.map_err(about(&plan.names[need]))?;
             if plan.roles.partial && self.fitted.is_none() {
                 // Another part may have only another encoding of a level, and must give its terms the same names.
@@ -115,7 +118,7 @@ impl Coder<'_> {
     fn truths(&mut self) -> Result<()> {
         let Self { values, columns, plan: Plan { formula, .. }, .. } = self;
         for index in coded_truths(formula, &|index| values.levels[index].is_some(), &|need| &columns[need][0]) {
-            values.levels[index] = Some(Levels::truth()?);
+            values.levels[index] = Some(CategoryLevels::truth()?);
             values.required.push(formula.variables[index].expression.clone());
         }
         Ok(())
@@ -133,7 +136,7 @@ impl Coder<'_> {
                 Some(levels) => levels,
                 None => {
                     let labels = self.column(need, None)?.labels;
-                    self.require_dates(need, &labels).and_then(|()| Levels::new(labels)).map_err(&about)?
+                    self.require_dates(need, &labels).and_then(|()| CategoryLevels::new(labels)).map_err(&about)?
                 }
             };
             let code = |label: &str| Ok((label.to_owned(), levels.find(label, plan, self.fitted.is_none())?));

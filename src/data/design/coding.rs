@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use arrow_array::{Array, ArrayRef};
 use arrow_schema::DataType;
 
-use super::levels::Levels;
+use super::levels::CategoryLevels;
 use crate::{
     base::{
         error::Error,
@@ -45,7 +45,7 @@ impl TermColumn {
         formula.terms[self.term].iter().copied().zip(self.factors.iter().rev().copied())
     }
 
-    pub fn name(&self, formula: &Formula, levels: &[Option<Levels>]) -> String {
+    pub fn name(&self, formula: &Formula, levels: &[Option<CategoryLevels>]) -> String {
         let part = |(variable, factor): (usize, Multiplier)| {
             let label = &formula.variables[variable].label;
             let name = |level: u32| levels[variable].as_ref().map_or("", |levels| &levels.names[level as usize]);
@@ -69,12 +69,12 @@ impl TermColumn {
 }
 
 /// For each variable, the levels that some rows have, in order; none for a number.
-pub(crate) type Seen = Vec<Vec<u32>>;
+pub(crate) type ObservedLevels = Vec<Vec<u32>>;
 
 /// The design of the fits that have seen the same levels.
 #[derive(Clone, Debug)]
-pub(crate) struct Layout {
-    pub seen: Seen,
+pub(crate) struct ColumnLayout {
+    pub seen: ObservedLevels,
     /// Indices into [`Coding::columns`].
     pub columns: Vec<usize>,
     /// Whether the levels would take it past the limit on terms. It then has none, not even an intercept.
@@ -85,13 +85,13 @@ pub(crate) struct Layout {
 #[derive(Default)]
 pub(crate) struct Coding {
     pub columns: Vec<TermColumn>,
-    pub layouts: Vec<Layout>,
+    pub layouts: Vec<ColumnLayout>,
     /// For each term and each of its variables, whether it is a category with a baseline there.
     pub contrasts: Vec<Vec<bool>>,
 }
 
 impl Coding {
-    pub fn new(formula: &Formula, levels: &[Option<Levels>], seen: Vec<Seen>) -> Self {
+    pub fn new(formula: &Formula, levels: &[Option<CategoryLevels>], seen: Vec<ObservedLevels>) -> Self {
         let contrasts = contrasts(formula, &|variable| levels[variable].is_some());
         let mut indices: HashMap<TermColumn, usize> = HashMap::new();
         let mut layouts = Vec::new();
@@ -125,7 +125,7 @@ impl Coding {
                     columns.push(*indices.entry(TermColumn { term, factors }).or_insert(next));
                 }
             }
-            layouts.push(Layout { seen, columns, overfull });
+            layouts.push(ColumnLayout { seen, columns, overfull });
         }
 
         let mut columns: Vec<(TermColumn, usize)> = indices.into_iter().collect();
@@ -138,7 +138,7 @@ impl Coding {
 }
 
 /// The refusal of a table in which every fit has too many levels, as this one has.
-pub(crate) fn too_many_levels(formula: &Formula, seen: &Seen) -> Error {
+pub(crate) fn too_many_levels(formula: &Formula, seen: &ObservedLevels) -> Error {
     let (variable, levels) =
         seen.iter().map(Vec::len).enumerate().max_by_key(|(_, levels)| *levels).unwrap_or_default();
     Error::from(message!(
@@ -150,7 +150,13 @@ pub(crate) fn too_many_levels(formula: &Formula, seen: &Seen) -> Error {
 
 /// A category's columns in one term. Of collinear columns a fit leaves out the last, so that is where a `ref` goes
 /// that has a column. `i(...)` gives it none.
-fn factors(formula: &Formula, variable: usize, seen: &[u32], levels: &Levels, contrast: bool) -> Vec<Multiplier> {
+fn factors(
+    formula: &Formula,
+    variable: usize,
+    seen: &[u32],
+    levels: &CategoryLevels,
+    contrast: bool,
+) -> Vec<Multiplier> {
     let Some(baseline) = levels.baseline_among(seen) else { return vec![Multiplier::Unseen; usize::from(!contrast)] };
     let mut coded: Vec<u32> = seen.iter().copied().filter(|&level| level != baseline).collect();
     match () {

@@ -15,13 +15,13 @@ use crate::{
 
 /// Both are by need.
 #[derive(Clone, Default)]
-pub(crate) struct Known {
+pub(crate) struct KnownLabels {
     collations: BTreeMap<usize, Collation>,
     /// The distinct values of each category, and of each column that is compared with a label.
     distinct: BTreeMap<usize, ArrayRef>,
 }
 
-impl Known {
+impl KnownLabels {
     pub fn collation(&self, plan: &Plan, need: usize) -> Collation {
         let fresh = || {
             let mut fresh = Collation::new(plan.kinds[need], plan.learning.conventions());

@@ -8,7 +8,7 @@ use crate::{
         error::{Result, refuse},
         parallel::split_mut,
     },
-    data::{formula::Lag, groups::Groups, labels::Units},
+    data::{formula::Lag, groups::Groups, labels::TimeUnits},
 };
 
 /// A lag in the units of one order.
@@ -20,7 +20,7 @@ pub(crate) enum Reach {
 }
 
 impl Reach {
-    pub fn new(lag: Lag, Units { per_second, per_step, .. }: Units) -> Result<Self> {
+    pub fn new(lag: Lag, TimeUnits { per_second, per_step, .. }: TimeUnits) -> Result<Self> {
         Ok(match (lag, per_step, per_second) {
             (Lag::Rows(rows), ..) => Self::Rows(rows.into()),
             (Lag::Steps(steps), Some(per_step), _) => Self::Instants(per_step.checked_mul(steps.into())),
@@ -73,8 +73,8 @@ impl Order {
             return Ok(distances);
         }
         let reach = Reach::new(lag, self.units)?;
-        let shares = split_mut(&mut distances, (0..groups.len()).map(|group| groups.rows_of(group).len()));
-        shares.into_par_iter().enumerate().for_each(|(group, out)| {
+        let chunks = split_mut(&mut distances, (0..groups.len()).map(|group| groups.rows_of(group).len()));
+        chunks.into_par_iter().enumerate().for_each(|(group, out)| {
             let found = reach.distances(self.instants[groups.rows_of(group)].iter().copied());
             out.iter_mut().zip(found).for_each(|(out, distance)| *out = distance);
         });

@@ -21,14 +21,14 @@ use crate::{
 };
 
 /// A column as codes among the labels that it has.
-pub(super) struct Named {
+pub(super) struct CodedLabels {
     pub labels: Labels,
     codes: Vec<Vec<u32>>,
 }
 
 /// A category's levels in order; its column holds their indices.
 #[derive(Clone, Debug)]
-pub(crate) struct Levels {
+pub(crate) struct CategoryLevels {
     pub labels: Labels,
     pub names: Vec<String>,
     /// The baseline that the formula asks for.
@@ -46,7 +46,7 @@ pub(crate) struct Levels {
 const UNKNOWN: u32 = u32::MAX - 1;
 const MISSING: u32 = u32::MAX;
 
-impl Named {
+impl CodedLabels {
     /// The first so many `pieces` are the column's. Any others hold labels from other parts of the same table.
     pub fn new(pieces: &[ArrayRef], count: usize, collation: Collation) -> Result<Self> {
         let (all, mut codes) = collation.code(pieces)?;
@@ -76,7 +76,7 @@ impl Named {
 impl Design {
     /// The columns of the categories that have no `ref`, each with whether `i(...)` leaves out its first level.
     pub fn categories_without_ref(&self) -> Vec<(&str, bool)> {
-        let column = |(variable, levels): (&Variable, &Option<Levels>)| {
+        let column = |(variable, levels): (&Variable, &Option<CategoryLevels>)| {
             levels.as_ref().filter(|levels| !levels.truth && variable.reference().is_none())?;
             let name = self.plan.names[*variable.expression.unchanged()?].as_str();
             Some((name, variable.origin == Origin::Indicators { multiplied: false }))
@@ -85,7 +85,7 @@ impl Design {
     }
 }
 
-impl Levels {
+impl CategoryLevels {
     pub fn new(labels: Labels) -> Result<Self> {
         Ok(Self { names: labels.names()?, labels, baseline: None, table_baseline: None, first: None, truth: false })
     }

@@ -5,6 +5,7 @@
 
 mod bases;
 mod batches;
+mod change_detector;
 mod coder;
 mod coding;
 mod evaluate;
@@ -14,32 +15,31 @@ mod lags;
 mod levels;
 mod matrices;
 mod numbers;
+mod observed_levels;
 mod order;
 mod outcomes;
 mod plan;
 mod quantities;
 mod scan;
-mod seal;
 mod sources;
-mod survey;
 mod values;
 mod within;
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use coding::{Coding, Seen};
+use coding::{Coding, ObservedLevels};
 pub(crate) use coding::{Multiplier, TermColumn};
-pub(crate) use known::Known;
+pub(crate) use known::KnownLabels;
 pub(crate) use lags::Reach;
-pub(crate) use levels::Levels;
+pub(crate) use levels::CategoryLevels;
 pub use matrices::Matrix;
-pub(crate) use matrices::{Listed, Loading, Samples};
+pub(crate) use matrices::{Loading, PlannedMatrix, Samples};
 pub(crate) use numbers::Gather;
 pub(crate) use order::{NEVER, Order};
 pub(crate) use outcomes::{Outcomes, outcomes_of};
 pub(crate) use plan::{Plan, Roles};
 pub(crate) use quantities::{NamedQuantities, Quantities};
-pub(crate) use sources::Terms;
+pub(crate) use sources::CodedTerms;
 pub(crate) use values::{Context, Values, about};
 
 use crate::{
@@ -66,7 +66,7 @@ struct Bucket {
 
 /// Where a fit is found among the batches.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Place {
+pub(crate) struct FitLocation {
     pub batch: usize,
     pub problem: usize,
     pub layout: usize,
@@ -96,15 +96,25 @@ impl Design {
         let design = Self::uncoded(plan, values, progress);
         design.require_instruments()?;
         let (seen, layouts) = match design.values.levels.iter().any(Option::is_some) {
-            true => survey::survey(&design.batch_over(design.variables()), &design.plan.formula, &design.values),
+            true => observed_levels::observed_levels(
+                &design.batch_over(design.variables()),
+                &design.plan.formula,
+                &design.values,
+            ),
             false => Default::default(),
         };
         let design = design.coded(seen, &layouts);
-        design.hopeless().filter(|_| !design.plan.roles.partial).map_or(Ok(design), Err)
+        design.too_many_terms().filter(|_| !design.plan.roles.partial).map_or(Ok(design), Err)
     }
 
     /// A design that has no rows, of fits that have these layouts, which have seen these levels.
-    pub fn restored(plan: Plan, values: Values, seen: Vec<Seen>, layouts: &[u32], progress: Progress) -> Self {
+    pub fn restored(
+        plan: Plan,
+        values: Values,
+        seen: Vec<ObservedLevels>,
+        layouts: &[u32],
+        progress: Progress,
+    ) -> Self {
         Self::uncoded(plan, values, progress).coded(seen, layouts)
     }
 
@@ -134,7 +144,7 @@ impl Design {
         }
     }
 
-    fn coded(mut self, mut seen: Vec<Seen>, layouts: &[u32]) -> Self {
+    fn coded(mut self, mut seen: Vec<ObservedLevels>, layouts: &[u32]) -> Self {
         if seen.is_empty() {
             seen.push(vec![Vec::new(); self.plan.formula.variables.len()]);
         }
@@ -188,7 +198,7 @@ impl Design {
     }
 
     /// The refusal, if every fit has too many terms.
-    pub fn hopeless(&self) -> Option<Error> {
+    pub fn too_many_terms(&self) -> Option<Error> {
         let layouts = &self.coding.layouts;
         layouts
             .iter()
@@ -205,12 +215,12 @@ impl Design {
     }
 
     #[inline]
-    pub fn place(&self, group: usize, target: usize) -> Place {
+    pub fn place(&self, group: usize, target: usize) -> FitLocation {
         let Some(&(batch, problem)) = self.places.get(group * self.targets() + target) else {
-            return Place { batch: 0, problem: group, layout: 0 };
+            return FitLocation { batch: 0, problem: group, layout: 0 };
         };
         let (batch, problem) = (batch as usize, problem as usize);
-        Place { batch, problem, layout: self.buckets[batch].problems[problem].layout as usize }
+        FitLocation { batch, problem, layout: self.buckets[batch].problems[problem].layout as usize }
     }
 
     /// The group behind a batch's problem.

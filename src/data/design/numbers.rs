@@ -6,7 +6,7 @@ use arrow_array::{Array, ArrayRef, ArrowPrimitiveType, cast::AsArray, types};
 use arrow_buffer::{ArrowNativeType, Buffer, ScalarBuffer};
 use arrow_schema::DataType;
 
-use super::seal::Seal;
+use super::change_detector::ChangeDetector;
 use crate::{
     base::{
         error::{Result, refuse},
@@ -27,7 +27,7 @@ pub(crate) struct Numbers {
     /// The relative rounding of its values.
     pub epsilon: f64,
     /// If its owner can still write to it.
-    pub seal: Option<Seal>,
+    pub change_detector: Option<ChangeDetector>,
 }
 
 impl Numbers {
@@ -38,7 +38,7 @@ impl Numbers {
         let data_type = value_type(pieces[0].data_type()).clone();
         let epsilon = epsilon_of(&data_type);
         let plain = pieces.iter().all(|piece| piece.null_count() == 0 && *piece.data_type() == data_type);
-        let (pieces, seal) = match data_type {
+        let (pieces, change_detector) = match data_type {
             DataType::Float32 if plain => lender.lend::<types::Float32Type>(pieces, f64::from),
             DataType::Int64 if plain => lender.lend::<types::Int64Type>(pieces, |value| value as f64),
             DataType::Int32 if plain => lender.lend::<types::Int32Type>(pieces, f64::from),
@@ -46,23 +46,23 @@ impl Numbers {
             DataType::Int8 if plain => lender.lend::<types::Int8Type>(pieces, f64::from),
             DataType::UInt8 if plain => lender.lend::<types::UInt8Type>(pieces, f64::from),
             _ => {
-                let (pieces, seal) = lender.arranged(all_floats(pieces)?);
-                (Box::new(Floats(pieces)) as Box<dyn Gather>, seal)
+                let (pieces, change_detector) = lender.arranged(all_floats(pieces)?);
+                (Box::new(Floats(pieces)) as Box<dyn Gather>, change_detector)
             }
         };
-        Ok(Self { pieces, epsilon, seal })
+        Ok(Self { pieces, epsilon, change_detector })
     }
 
     /// The codes of a category, of which `null` is missing.
     pub fn of_codes(codes: Vec<Vec<u32>>, null: u32, groups: &Groups) -> Self {
         let convert = move |code: u32| if code == null { f64::NAN } else { code.into() };
         let pieces = groups.arranged(codes.into_iter().map(ScalarBuffer::from).collect());
-        Self { pieces: Box::new(Converted { pieces, convert }), epsilon: TEXT_EPSILON, seal: None }
+        Self { pieces: Box::new(Converted { pieces, convert }), epsilon: TEXT_EPSILON, change_detector: None }
     }
 
     /// Counts that are in the grouped order already.
     pub fn of_grouped(counts: Vec<u32>) -> Self {
-        Self { pieces: Box::new(Grouped(counts)), epsilon: TEXT_EPSILON, seal: None }
+        Self { pieces: Box::new(Grouped(counts)), epsilon: TEXT_EPSILON, change_detector: None }
     }
 
     /// For a column of times, what [`Self::new`] rounds off each count of days: up to a third of a microsecond.
@@ -71,8 +71,8 @@ impl Numbers {
             return Ok(None);
         };
         let remainder = |count: i64| {
-            let (days, rough) = (count as f64 / units as f64, count as f64);
-            (days.mul_add(-units as f64, rough) + (i128::from(count) - rough as i128) as f64) / units as f64
+            let (days, rounded) = (count as f64 / units as f64, count as f64);
+            (days.mul_add(-units as f64, rounded) + (i128::from(count) - rounded as i128) as f64) / units as f64
         };
         let of_piece = |piece: &ArrayRef| {
             let counts = arrow_cast::cast(piece, &DataType::Int64)?;
@@ -84,13 +84,17 @@ impl Numbers {
                 .collect())
         };
         let pieces = groups.arranged::<f32>(spread(pieces).try_map(of_piece)?);
-        Ok(Some(Self { pieces: Box::new(Converted { pieces, convert: f64::from }), epsilon: TEXT_EPSILON, seal: None }))
+        Ok(Some(Self {
+            pieces: Box::new(Converted { pieces, convert: f64::from }),
+            epsilon: TEXT_EPSILON,
+            change_detector: None,
+        }))
     }
 
     pub fn read(&self, groups: &Groups, rows: Range<usize>, out: &mut [f64]) {
-        if let (Some(seal), None) = (&self.seal, &groups.positions) {
+        if let (Some(change_detector), None) = (&self.change_detector, &groups.positions) {
             let (piece, start) = groups.piece_of(rows.start);
-            seal.take(piece, start..start + rows.len());
+            change_detector.record_behind(piece, start..start + rows.len());
         }
         self.pieces.read(groups, rows, out);
     }
@@ -99,7 +103,9 @@ impl Numbers {
     pub fn borrow(&self, groups: &Groups, rows: Range<usize>) -> Option<&[f64]> {
         let pieces = self.pieces.floats().filter(|_| groups.positions.is_none())?;
         let (piece, start) = groups.piece_of(rows.start);
-        self.seal.iter().for_each(|seal| seal.take(piece, start..start + rows.len()));
+        self.change_detector
+            .iter()
+            .for_each(|change_detector| change_detector.record_behind(piece, start..start + rows.len()));
         pieces[piece].get(start..start + rows.len())
     }
 }
@@ -112,7 +118,10 @@ struct Lender<'a> {
 }
 
 impl Lender<'_> {
-    fn arranged<T: ArrowNativeType>(&self, pieces: Vec<ScalarBuffer<T>>) -> (Vec<ScalarBuffer<T>>, Option<Seal>) {
+    fn arranged<T: ArrowNativeType>(
+        &self,
+        pieces: Vec<ScalarBuffer<T>>,
+    ) -> (Vec<ScalarBuffer<T>>, Option<ChangeDetector>) {
         let pieces = self.groups.arranged(pieces);
         let lent = pieces.iter().map(ScalarBuffer::inner).zip(&self.addresses);
         let lent = lent.map(
@@ -120,18 +129,18 @@ impl Lender<'_> {
                 if Some(bytes.data_ptr().addr()) == address { bytes.clone() } else { Buffer::default() }
             },
         );
-        let seal = (!self.addresses.is_empty()).then(|| Seal::new(lent, size_of::<T>()));
-        (pieces, seal)
+        let change_detector = (!self.addresses.is_empty()).then(|| ChangeDetector::new(lent, size_of::<T>()));
+        (pieces, change_detector)
     }
 
     fn lend<T: ArrowPrimitiveType>(
         &self,
         pieces: Vec<ArrayRef>,
         convert: impl Fn(T::Native) -> f64 + Send + Sync + 'static,
-    ) -> (Box<dyn Gather>, Option<Seal>) {
-        let (pieces, seal) =
+    ) -> (Box<dyn Gather>, Option<ChangeDetector>) {
+        let (pieces, change_detector) =
             self.arranged(pieces.into_iter().map(|piece| piece.as_primitive::<T>().values().clone()).collect());
-        (Box::new(Converted { pieces, convert }), seal)
+        (Box::new(Converted { pieces, convert }), change_detector)
     }
 }
 

@@ -18,7 +18,7 @@ use crate::{
     data::{
         groups::Groups,
         input::PIECE_ROWS,
-        labels::{Collation, Units, display, instants},
+        labels::{Collation, TimeUnits, display, instants},
     },
 };
 
@@ -28,7 +28,7 @@ pub(crate) const NEVER: i64 = i64::MAX;
 pub(crate) struct Order {
     /// For each grouped row, an integer that rises with time.
     pub instants: Vec<i64>,
-    pub units: Units,
+    pub units: TimeUnits,
     /// The column as typed, in pieces.
     typed: Vec<ArrayRef>,
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use arrow_array::ArrayRef;
 
-use super::{Known, Plan, Roles, about, levels::Named, plan::is_category};
+use super::{KnownLabels, Plan, Roles, about, levels::CodedLabels, plan::is_category};
 use crate::{
     base::{
         error::{Result, refuse},
@@ -56,7 +56,7 @@ impl Plan {
     /// Each target's trials, if any is `cbind(successes, failures)`.
     pub(super) fn trials(&self) -> Vec<Variable> {
         let of_target = |target: &Variable| match &target.expression {
-            Expression::Binary(Operator::Share, successes, failures) => {
+            Expression::Binary(Operator::Proportion, successes, failures) => {
                 Expression::Binary(Operator::Trials, successes.clone(), failures.clone())
             }
             _ => Expression::Number(1.0),
@@ -86,15 +86,15 @@ impl Plan {
 }
 
 fn is_cbind(target: &Variable) -> bool {
-    matches!(target.expression, Expression::Binary(Operator::Share, ..))
+    matches!(target.expression, Expression::Binary(Operator::Proportion, ..))
 }
 
 /// The levels of a target that has these pieces.
 pub(crate) fn outcomes_of(name: &str, pieces: &[ArrayRef], collation: Collation) -> Result<Vec<String>> {
-    levels(name, &Named::new(pieces, 0, collation).map_err(about(name))?)
+    levels(name, &CodedLabels::new(pieces, 0, collation).map_err(about(name))?)
 }
 
-fn levels(name: &str, named: &Named) -> Result<Vec<String>> {
+fn levels(name: &str, named: &CodedLabels) -> Result<Vec<String>> {
     let levels = named.labels.names()?;
     if levels.len() > 2 {
         refuse!(
@@ -109,11 +109,16 @@ fn levels(name: &str, named: &Named) -> Result<Vec<String>> {
     Ok(levels)
 }
 
-impl Known {
+impl KnownLabels {
     /// A target's pieces as the codes 0 and 1 among the whole table's levels, and those levels.
-    pub(super) fn code_outcomes(&self, plan: &Plan, need: usize, pieces: &[ArrayRef]) -> Result<(Named, Vec<String>)> {
+    pub(super) fn code_outcomes(
+        &self,
+        plan: &Plan,
+        need: usize,
+        pieces: &[ArrayRef],
+    ) -> Result<(CodedLabels, Vec<String>)> {
         let (all, name) = (self.with_distinct(plan, need, pieces)?, &plan.names[need]);
-        let named = Named::new(&all, pieces.len(), self.collation(plan, need)).map_err(about(name))?;
+        let named = CodedLabels::new(&all, pieces.len(), self.collation(plan, need)).map_err(about(name))?;
         levels(name, &named).map(|levels| (named, levels))
     }
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use arrow_array::{Array, ArrayRef};
 use arrow_schema::DataType;
 
-use super::{Known, Listed, Outcomes, coding::coded_truths, levels::Levels};
+use super::{KnownLabels, Outcomes, PlannedMatrix, coding::coded_truths, levels::CategoryLevels};
 use crate::{
     base::{
         error::{Error, Result, refuse},
@@ -36,14 +36,14 @@ pub(crate) struct Roles {
     /// What the order's numbers spell, where that was found from more rows than this table's.
     pub digits: Option<Digits>,
     /// What would depend on the file's order if two rows of a group had the same instant.
-    pub spoilt_by_ties: Option<&'static str>,
+    pub needs_distinct_times: Option<&'static str>,
     /// The terms that get tests of their own, whose names may hold levels.
     pub tested: Vec<String>,
     /// Whether the table's owner may write to its memory after the fit.
     pub guarded: bool,
     /// Whether the table is one part of a larger one, so that a level that is named may be absent.
     pub partial: bool,
-    pub matrices: Vec<Listed>,
+    pub matrices: Vec<PlannedMatrix>,
     /// The column that names their samples, if it is not the first.
     pub id: Option<String>,
     /// With one, the offset is a column of its own.
@@ -115,7 +115,7 @@ impl Plan {
 
         let id = roles.id_among(&names)?.map(|column| needs.index(column, Role::Key));
 
-        let matrices: Vec<_> = roles.matrices.iter().map(Listed::names).collect();
+        let matrices: Vec<_> = roles.matrices.iter().map(PlannedMatrix::names).collect();
         let mut formula =
             formula.resolve(&names, &matrices, needs.list.iter().map(|need| need.column).chain(input.indexes()))?;
         roles.require_matrices(&formula)?;
@@ -152,7 +152,7 @@ impl Plan {
         if has_lag && self.order.is_none() {
             refuse!("a lag needs {} to say which rows are earlier", opt("order"));
         }
-        if self.order.is_some() && !(has_lag || roles.windowed || roles.spoilt_by_ties.is_some()) {
+        if self.order.is_some() && !(has_lag || roles.windowed || roles.needs_distinct_times.is_some()) {
             refuse!(
                 "{} needs {} or {} or a lag in the formula",
                 opt("order"),
@@ -174,7 +174,7 @@ impl Plan {
 
     /// The same keys and terms in new data, with the targets that it has. Each variable that has
     /// `levels` stays a category, whatever its new values look like.
-    pub fn for_new_data(&self, levels: &[Option<Levels>], input: &Input) -> Result<Self> {
+    pub fn for_new_data(&self, levels: &[Option<CategoryLevels>], input: &Input) -> Result<Self> {
         let (names, mut needs) = (Names::new(&input.names), Needs::default());
         let column = |need: usize| names.find(&self.names[need]).map_err(Error::Input);
         let keys = self.keys.iter().map(|&key| Ok(needs.index(column(key)?, Role::Key))).collect::<Result<_>>()?;
@@ -217,8 +217,13 @@ impl Plan {
         if needs.list.is_empty() && !input.names.is_empty() {
             needs.index(0, Role::Key);
         }
-        let roles =
-            Roles { guarded: false, spoilt_by_ties: None, digits: None, matrices: Vec::new(), ..self.roles.clone() };
+        let roles = Roles {
+            guarded: false,
+            needs_distinct_times: None,
+            digits: None,
+            matrices: Vec::new(),
+            ..self.roles.clone()
+        };
         Ok(Self { order, learnt_width: self.learnt_width, ..needs.plan(&roles, input, formula, keys)? })
     }
 
@@ -248,7 +253,7 @@ impl Plan {
     }
 
     /// Groups rows by the keys among `columns`, which it takes.
-    pub fn groups(&self, columns: &mut [Vec<ArrayRef>], starts: Vec<usize>, known: &Known) -> Result<Groups> {
+    pub fn groups(&self, columns: &mut [Vec<ArrayRef>], starts: Vec<usize>, known: &KnownLabels) -> Result<Groups> {
         let key = |&need: &usize| KeyColumn {
             name: &self.names[need],
             pieces: std::mem::take(&mut columns[need]),

@@ -3,7 +3,9 @@
 //! In the design, `each(...)` is a variable whose value is 1. The columns that hold it are then just what a
 //! candidate must be multiplied by, and they are coded as in the plain fit.
 
-use super::{Coding, Design, TermColumn, Terms, matrices::Whole, sources::Plain, survey::survey};
+use super::{
+    CodedTerms, Coding, Design, TermColumn, matrices::MatrixSource, observed_levels::observed_levels, sources::Plain,
+};
 use crate::{
     base::error::Result,
     data::formula::Each,
@@ -24,7 +26,7 @@ impl Design {
 
     pub fn candidates(&self) -> Columns<'_> {
         match self.each().matrix {
-            Some(matrix) => Columns::new(Whole::new(&self.values.matrices[matrix], &self.values.groups)),
+            Some(matrix) => Columns::new(MatrixSource::new(&self.values.matrices[matrix], &self.values.groups)),
             None => Columns::new(Plain { values: &self.values, variables: &self.each().members, targets: false }),
         }
     }
@@ -68,7 +70,7 @@ impl Design {
         let (multipliers, covariates): (Vec<usize>, _) =
             (0..columns.len()).partition(|&at| self.holds_candidate(column(at)));
         let terms = multipliers.iter().map(|&at| number(column(at).name(formula, &values.levels))).collect();
-        let batch = self.of_group(group, Columns::new(Terms { coding, formula, values, columns }));
+        let batch = self.of_group(group, Columns::new(CodedTerms { coding, formula, values, columns }));
         Problem {
             group,
             batch,
@@ -115,7 +117,7 @@ impl Design {
             return problem.fit(request, candidate, targets, found);
         }
         let (seen, layouts) =
-            survey(&self.over_variables(problem.group).plain(candidate, targets), formula, &self.values);
+            observed_levels(&self.over_variables(problem.group).plain(candidate, targets), formula, &self.values);
         let coding = Coding::new(formula, levels, seen);
         for (layout, targets) in
             by_layout(layouts.into_iter().map(|layout| layout as usize).zip(targets.iter().copied()))

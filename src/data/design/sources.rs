@@ -54,14 +54,14 @@ impl Source for Plain<'_> {
 
 /// The term columns of one layout, over all groups' rows.
 #[derive(Clone, Copy)]
-pub(crate) struct Terms<'a> {
+pub(crate) struct CodedTerms<'a> {
     pub(super) coding: &'a Coding,
     pub(super) formula: &'a Formula,
     pub(super) values: &'a Values,
     pub(super) columns: &'a [usize],
 }
 
-impl<'a> Terms<'a> {
+impl<'a> CodedTerms<'a> {
     fn parts(self, column: usize) -> impl Iterator<Item = (usize, Multiplier)> + 'a {
         self.coding.columns[self.columns[column]].parts(self.formula)
     }
@@ -80,7 +80,7 @@ impl<'a> Terms<'a> {
     }
 }
 
-impl Source for Terms<'_> {
+impl Source for CodedTerms<'_> {
     fn width(&self) -> usize {
         self.columns.len()
     }

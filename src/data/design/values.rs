@@ -9,16 +9,16 @@ use arrow_array::{Array, ArrayRef};
 use rayon::prelude::*;
 
 use super::{
-    Known, NEVER, Quantities,
+    KnownLabels, NEVER, Quantities,
     bases::Learnt,
+    change_detector::ChangeDetector,
     coder::Coder,
     kept::Kept,
-    levels::Levels,
+    levels::CategoryLevels,
     matrices::Loaded,
     numbers::{Gather, Numbers},
     order::Order,
     plan::{Plan, is_category, is_text},
-    seal::Seal,
 };
 use crate::{
     base::{
@@ -28,7 +28,7 @@ use crate::{
     data::{
         formula::{Expression, Lag},
         groups::Groups,
-        input::{Frame, Piece},
+        input::{ChunkedColumns, Piece},
         labels::{Collation, Labels, Quantity, display},
     },
 };
@@ -38,7 +38,7 @@ use crate::{
 pub(crate) enum Context<'a> {
     Alone,
     /// It is part of a larger table.
-    Part(&'a Known),
+    Part(&'a KnownLabels),
     /// It is new data for these fits.
     New(&'a super::Design),
 }
@@ -53,7 +53,7 @@ pub(crate) struct Values {
     /// By need, and then those that `lags` and `remainders` name. Keys have none.
     pub(super) columns: Vec<Option<Numbers>>,
     /// For each variable, if it is a category.
-    pub levels: Vec<Option<Levels>>,
+    pub levels: Vec<Option<CategoryLevels>>,
     /// By need, the labels that absorbed effects are made of.
     pub absorbed: BTreeMap<usize, Labels>,
     /// What misses some rows, which must be left out though no term may show it.
@@ -75,10 +75,10 @@ pub(crate) struct Values {
 
 impl Values {
     pub fn new(plan: &Plan, pieces: Vec<Piece>, context: Context<'_>) -> Result<Self> {
-        let mut own = Known::default();
+        let mut own = KnownLabels::default();
         own.note_declared(plan, &pieces);
         let known = if let Context::Part(known) = context { known } else { &own };
-        let Frame { mut columns, starts } = Frame::new(pieces, &plan.uses())?;
+        let ChunkedColumns { mut columns, starts } = ChunkedColumns::new(pieces, &plan.uses())?;
         let groups = plan.groups(&mut columns, starts, known)?;
         let mut values = Self::of_columns(groups, plan.needs.iter().map(|_| None).collect(), Vec::new());
         (values.offset, values.offset_apart) = (plan.formula.offset.clone(), plan.roles.family.is_some());
@@ -102,7 +102,7 @@ impl Values {
     }
 
     /// A table whose columns are numbers already.
-    pub fn of_columns(groups: Groups, columns: Vec<Option<Numbers>>, levels: Vec<Option<Levels>>) -> Self {
+    pub fn of_columns(groups: Groups, columns: Vec<Option<Numbers>>, levels: Vec<Option<CategoryLevels>>) -> Self {
         let (warnings, required, lags, compared, remainders, learnt, outcomes) = Default::default();
         let (order, offset, offset_apart) = (None, None, false);
         Self {
@@ -148,7 +148,7 @@ impl Values {
                 "a window or half-life in time needs dates or times to order by, and these are not; give a number of rows"
             );
         }
-        if let Some(what) = roles.spoilt_by_ties.or((!lags.is_empty()).then_some("a lag")) {
+        if let Some(what) = roles.needs_distinct_times.or((!lags.is_empty()).then_some("a lag")) {
             order.refuse_ties(&self.groups, what)?;
         }
         if instants.iter().any(|piece| piece.null_count() > 0) {
@@ -201,8 +201,11 @@ impl Values {
                 );
             }
             if let Some(values) = plan.stand_in(need) {
-                self.columns[need] =
-                    Some(Numbers { pieces: Box::new(Arc::clone(values)), epsilon: values.epsilon(), seal: None });
+                self.columns[need] = Some(Numbers {
+                    pieces: Box::new(Arc::clone(values)),
+                    epsilon: values.epsilon(),
+                    change_detector: None,
+                });
                 self.quantities.set(need, Some(Quantity::Numbers));
             } else if let Some(first) = pieces.first() {
                 self.quantities.set(need, Quantity::of_type(first.data_type()));
@@ -231,21 +234,21 @@ impl Values {
     ) -> Self {
         for (index, column) in self.columns.iter_mut().enumerate() {
             let epsilon = column.as_ref().map_or(0.0, |column| column.epsilon);
-            *column = elsewhere(index).map(|pieces| Numbers { pieces, epsilon, seal: None });
+            *column = elsewhere(index).map(|pieces| Numbers { pieces, epsilon, change_detector: None });
         }
         self.required.extend(plan.order.map(Expression::Column));
         let groups = Groups { offsets: [0, rows].into(), starts: vec![0, rows], ..self.groups };
         Self { groups, order: None, ..self }
     }
 
-    fn seals(&self) -> impl ParallelIterator<Item = &Seal> {
-        self.columns.par_iter().filter_map(|column| column.as_ref()?.seal.as_ref())
+    fn change_detectors(&self) -> impl ParallelIterator<Item = &ChangeDetector> {
+        self.columns.par_iter().filter_map(|column| column.as_ref()?.change_detector.as_ref())
     }
 
     /// Ends the time in which the owner of a guarded table is trusted not to change it.
-    pub fn seal(&self) {
-        self.seals().for_each(Seal::complete);
-        self.matrices.iter().flat_map(|matrix| &matrix.seal).for_each(Seal::complete);
+    pub fn record_checksums(&self) {
+        self.change_detectors().for_each(ChangeDetector::complete);
+        self.matrices.iter().flat_map(|matrix| &matrix.change_detector).for_each(ChangeDetector::complete);
     }
 
     /// Fails if reading a matrix from its temporary file has.
@@ -259,11 +262,13 @@ impl Values {
         let rows =
             |groups: &'_ [usize]| groups.iter().flat_map(|&group| self.groups.rows_of(group)).collect::<Vec<_>>();
         let rows = few.map(rows);
-        let holds = |seal: &Seal| match &rows {
-            Some(rows) => seal.holds_at(self.groups.arranged_places(rows.iter().copied())),
-            None => seal.holds(),
+        let holds = |change_detector: &ChangeDetector| match &rows {
+            Some(rows) => change_detector.is_unchanged_at(self.groups.arranged_places(rows.iter().copied())),
+            None => change_detector.is_unchanged(),
         };
-        if !self.seals().all(holds) || !self.matrices.iter().flat_map(|matrix| &matrix.seal).all(Seal::holds) {
+        if !self.change_detectors().all(holds)
+            || !self.matrices.iter().flat_map(|matrix| &matrix.change_detector).all(ChangeDetector::is_unchanged)
+        {
             refuse!("the data has changed since it was fitted, and this needs its rows; fit it again, or fit a copy");
         }
         Ok(())

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use super::{
     Design, Plan,
-    coding::{Coding, Layout},
-    sources::Terms,
+    coding::{Coding, ColumnLayout},
+    sources::CodedTerms,
 };
 use crate::{
     base::error::{Result, refuse},
@@ -50,7 +50,7 @@ impl Design {
         let formula = Formula { terms, targets: Vec::new(), ..self.plan.formula.clone() };
         let seen = self.coding.layouts.iter().map(|layout| layout.seen.clone()).collect();
         let mut coding = Coding::new(&formula, &self.values.levels, seen);
-        for (Layout { columns, overfull, .. }, main) in coding.layouts.iter_mut().zip(&mut self.coding.layouts) {
+        for (ColumnLayout { columns, overfull, .. }, main) in coding.layouts.iter_mut().zip(&mut self.coding.layouts) {
             columns.retain(|&column| instruments.contains(&formula.terms[coding.columns[column].term]));
             if *overfull {
                 (main.overfull, main.columns) = (true, Vec::new());
@@ -60,9 +60,9 @@ impl Design {
     }
 
     /// A layout's instruments, unless it has too many terms to be fitted.
-    pub(super) fn instruments(&self, layout: usize) -> Option<Terms<'_>> {
+    pub(super) fn instruments(&self, layout: usize) -> Option<CodedTerms<'_>> {
         let FirstStage { formula, coding } = self.first_stage.as_ref().filter(|_| !self.is_overfull(layout))?;
-        Some(Terms { coding, formula, values: &self.values, columns: &coding.layouts[layout].columns })
+        Some(CodedTerms { coding, formula, values: &self.values, columns: &coding.layouts[layout].columns })
     }
 
     /// The places of the instrumented ones among a layout's columns.

@@ -3,8 +3,8 @@
 use std::f64::consts::PI;
 
 use super::{
-    expression::{Basis, Expression, Function, Lag, Operator},
-    words::{Name, Parser},
+    expression::{Expansion, Expression, Function, Lag, Operator},
+    lexer::{Name, Parser},
 };
 use crate::{
     base::{
@@ -62,10 +62,10 @@ impl Parser<'_> {
     /// Operators that bind at least as tightly as `binding`, by precedence climbing.
     pub fn arithmetic(&mut self, binding: u8) -> Result<Syntax> {
         let (depth, start) = (self.depth, self.start());
-        self.deeper()?;
+        self.enter_nesting()?;
         let (mut left, mut compared) = (self.operand()?, false);
         while let Some((operator, right)) = self.operator(binding) {
-            self.deeper()?;
+            self.enter_nesting()?;
             if std::mem::replace(&mut compared, operator.compares()) && operator.compares() {
                 return Err(self.error_from(start, "comparisons do not chain; join them with `&`, as in 1 < x & x < 2"));
             }
@@ -162,7 +162,7 @@ impl Parser<'_> {
     fn extreme(&mut self, operator: Operator, mut all: Syntax) -> Result<Syntax> {
         self.expect(",", "expected a second value, as in pmax(x, 0)")?;
         loop {
-            self.deeper()?;
+            self.enter_nesting()?;
             all = all.binary(operator, self.arithmetic(0)?);
             if !self.eat(",") {
                 return self.expect(")", CLOSE).map(|()| all);
@@ -206,7 +206,7 @@ impl Parser<'_> {
         let (centre, scale) = (self.switch("center"), self.switch("scale").unwrap_or(true));
         let centre = centre.or_else(|| self.switch("center")).unwrap_or(true);
         self.expect(")", "expected scale(x), perhaps with center=FALSE or scale=FALSE")?;
-        Ok(Expression::Basis(Basis::Scale { centre, scale }, 0, x.into()))
+        Ok(Expression::Basis(Expansion::Scale { centre, scale }, 0, x.into()))
     }
 
     fn poly(&mut self, x: Syntax) -> Result<Syntax> {
@@ -214,7 +214,7 @@ impl Parser<'_> {
         self.expect(",", usage)?;
         self.eat_before("degree", "=");
         let degree = self.count(MAX_DEGREE, "the degree")?;
-        let basis = if self.switch("raw") == Some(true) { Basis::Powers(degree) } else { Basis::Poly(degree) };
+        let basis = if self.switch("raw") == Some(true) { Expansion::Powers(degree) } else { Expansion::Poly(degree) };
         self.expect(")", usage).map(|()| Expression::Basis(basis, 0, x.into()))
     }
 
@@ -225,7 +225,7 @@ impl Parser<'_> {
             return Err(self.error(usage));
         }
         let columns = self.count(MAX_TERMS, "df")?;
-        self.expect(")", usage).map(|()| Expression::Basis(Basis::Spline(columns), 0, x.into()))
+        self.expect(")", usage).map(|()| Expression::Basis(Expansion::Spline(columns), 0, x.into()))
     }
 }
 

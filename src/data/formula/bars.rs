@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use super::{
     Expression,
+    lexer::{Parser, error_at},
     parser::{Atom, Node},
     resolver::Resolver,
-    words::{Parser, error_at},
 };
 use crate::base::error::Result;
 

@@ -4,9 +4,9 @@ use std::{collections::HashSet, ops::Range};
 
 use super::{
     Expression, Variable,
+    lexer::{Parser, error_at},
     parser::{Atom, Node},
     resolver::Resolver,
-    words::{Parser, error_at},
 };
 use crate::base::error::Result;
 
@@ -22,13 +22,13 @@ pub(crate) struct Each {
 
 /// What stands between the brackets.
 #[derive(Clone, Debug)]
-pub(super) struct Listing {
+pub(super) struct CandidateList {
     pub span: Range<usize>,
     /// Each part, and whether it is added or taken away. `None` is `.`.
     parts: Vec<(bool, Option<Atom>)>,
 }
 
-impl Listing {
+impl CandidateList {
     pub fn atoms(&self) -> impl Iterator<Item = &Atom> {
         self.parts.iter().filter_map(|(_, atom)| atom.as_ref())
     }
@@ -72,13 +72,13 @@ impl Parser<'_> {
                 "a formula can have only one each(...); to scan more columns, list them in it, as in each(a* + b*)";
             return Err(self.error_from(start, why));
         }
-        self.listing.get_or_insert(Listing { span: start..self.at, parts });
+        self.listing.get_or_insert(CandidateList { span: start..self.at, parts });
         Ok(Node::Each)
     }
 }
 
 impl Resolver<'_> {
-    pub(super) fn scanned_matrix(&self, listing: &Listing) -> Option<usize> {
+    pub(super) fn scanned_matrix(&self, listing: &CandidateList) -> Option<usize> {
         let [(true, Some(atom))] = &listing.parts[..] else { return None };
         self.bare_matrix(atom).map(|(matrix, _)| matrix)
     }
@@ -87,7 +87,7 @@ impl Resolver<'_> {
     /// `.` stands for nothing unless `with_dot`.
     pub(super) fn members(
         &self,
-        listing: &Listing,
+        listing: &CandidateList,
         passed: &HashSet<usize>,
         with_dot: bool,
     ) -> Result<(Vec<Variable>, Vec<usize>)> {

@@ -14,7 +14,7 @@ pub(crate) enum Expression<C> {
     /// The value in an earlier row of the group.
     Lag(Lag, Box<Self>),
     /// The number says where its share starts among the figures that are learnt from a group.
-    Basis(Basis, usize, Box<Self>),
+    Basis(Expansion, usize, Box<Self>),
 }
 
 /// How much earlier a row is.
@@ -28,7 +28,7 @@ pub(crate) enum Lag {
 
 /// A transform that has several columns, or depends on all of a group's rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Basis {
+pub(crate) enum Expansion {
     Scale {
         centre: bool,
         scale: bool,
@@ -41,7 +41,7 @@ pub(crate) enum Basis {
     Spline(usize),
 }
 
-impl Basis {
+impl Expansion {
     /// The number of its columns, if they are numbered.
     pub fn columns(self) -> Option<usize> {
         match self {
@@ -128,7 +128,7 @@ pub(crate) enum Operator {
     And,
     Or,
     /// Of `cbind(successes, failures)`: the share of successes, which is -1 if either is negative, and the trials.
-    Share,
+    Proportion,
     Trials,
 }
 
@@ -154,7 +154,7 @@ impl Operator {
             Self::Unequal => zip_present(left, right, |a, b| a != b),
             Self::And => zip_present(left, right, |a, b| a != 0.0 && b != 0.0),
             Self::Or => zip_present(left, right, |a, b| a != 0.0 || b != 0.0),
-            Self::Share => zip(left, right, |a, b| if a.min(b) < 0.0 { 0.0 * (a + b) - 1.0 } else { a / (a + b) }),
+            Self::Proportion => zip(left, right, |a, b| if a.min(b) < 0.0 { 0.0 * (a + b) - 1.0 } else { a / (a + b) }),
             Self::Trials => zip(left, right, |a, b| a.abs() + b.abs()),
         }
     }

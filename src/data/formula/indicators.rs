@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Variable, expression::Function, parser::Atom, resolver::Resolver, words::Parser};
+use super::{Variable, expression::Function, lexer::Parser, parser::Atom, resolver::Resolver};
 use crate::base::error::Result;
 
 const USAGE: &str = "expected i(column), i(column, number) or i(column, number, ref=level)";

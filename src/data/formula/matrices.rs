@@ -4,9 +4,9 @@ use arrow_array::{Array, StringArray};
 
 use super::{
     Expression, Variable,
+    lexer::{Name, error_at},
     parser::Atom,
-    resolver::{Resolver, Stand},
-    words::{Name, error_at},
+    resolver::{Resolver, Substitution},
 };
 use crate::base::error::Result;
 
@@ -47,7 +47,7 @@ impl<'a> Resolver<'a> {
         let is_bare = self.bare_matrix(atom).is_some();
         let variable = |at: usize| match is_bare {
             true => Ok(Variable::plain(variables.value(at), Expression::Matrix(matrix, at))),
-            false => self.variable(atom, Some((Stand::Variable(matrix, at), variables.value(at)))),
+            false => self.variable(atom, Some((Substitution::Variable(matrix, at), variables.value(at)))),
         };
         (0..variables.len()).map(variable).collect::<Result<_>>().map(Some)
     }

@@ -5,24 +5,24 @@ mod bars;
 mod each;
 mod expression;
 mod indicators;
+mod lexer;
 mod matrices;
 mod names;
 mod parser;
 mod resolver;
-mod words;
 
 use std::collections::HashSet;
 
 pub(crate) use arithmetic::MAX_DEGREE;
 pub(crate) use bars::Instrumenting;
 pub(crate) use each::Each;
-pub(crate) use expression::{Basis, Expression, Lag, Operator};
+pub(crate) use expression::{Expansion, Expression, Lag, Operator};
 pub(crate) use indicators::Origin;
+pub(crate) use lexer::is_name_part;
 pub(crate) use matrices::MatrixNames;
 pub(crate) use names::{Names, loose};
 use parser::Syntax;
 use resolver::Resolver;
-pub(crate) use words::is_name_part;
 
 use crate::base::error::{Error, Result};
 
@@ -88,7 +88,7 @@ impl<'a> Parsed<'a> {
     /// The columns that it names outright.
     pub fn mentioned(&self) -> impl Iterator<Item = &str> {
         let atoms = self.syntax.targets.iter().chain(self.syntax.terms.atoms(true)).chain(self.syntax.bars.atoms(true));
-        let atoms = atoms.chain(self.syntax.listing.iter().flat_map(each::Listing::atoms));
+        let atoms = atoms.chain(self.syntax.listing.iter().flat_map(each::CandidateList::atoms));
         atoms.flat_map(|atom| atom.expression.columns()).filter(|name| !name.pattern).map(|name| name.text.as_str())
     }
 

@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use super::{
     bars::Bars,
-    each::Listing,
+    each::CandidateList,
     expression::{Expression, Operator},
     indicators::Indicators,
-    words::{Name, Parser},
+    lexer::{Name, Parser},
 };
 use crate::{
     base::{
@@ -60,7 +60,7 @@ pub(super) struct Syntax {
     pub targets: Vec<Atom>,
     pub terms: Node,
     pub bars: Bars,
-    pub listing: Option<Listing>,
+    pub listing: Option<CandidateList>,
 }
 
 impl Node {
@@ -185,7 +185,7 @@ impl Parser<'_> {
             "0" | "1" if self.eat(word) => Node::Intercept(word == "1"),
             "" if self.eat("(") => {
                 // A bracket holds a sum of products, and takes the stack of two operations.
-                self.deeper().and_then(|()| self.deeper())?;
+                self.enter_nesting().and_then(|()| self.enter_nesting())?;
                 let inner = self.sum()?;
                 self.depth -= 2;
                 if !self.eat(")") {
@@ -218,7 +218,7 @@ impl Parser<'_> {
                 self.expect(",", "expected cbind(successes, failures)")?;
                 let failures = self.arithmetic(0)?;
                 self.expect(")", "expected cbind(successes, failures); several targets are joined by `+`")?;
-                let expression = successes.binary(Operator::Share, failures);
+                let expression = successes.binary(Operator::Proportion, failures);
                 Atom { span: start..self.at, expression, category: None, shortened: false }
             }
             None => {
@@ -237,7 +237,7 @@ impl Parser<'_> {
         if !(["C", "factor", "as.factor", "relevel"].contains(&word) && self.eat_before(word, "(")) {
             return Ok(None);
         }
-        self.deeper()?;
+        self.enter_nesting()?;
         let inside = self.start();
         let (expression, mut baseline) = match self.category()? {
             Some(inner) => (inner.expression, inner.category.flatten()),

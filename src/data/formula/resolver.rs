@@ -4,8 +4,8 @@ use std::collections::HashSet;
 
 use super::{
     Each, Expression, Formula, MAX_TARGETS, MatrixNames, Names, Operator, Origin, Variable,
+    lexer::{Name, error_at},
     parser::{Atom, Join, Node, Syntax},
-    words::{Name, error_at},
 };
 use crate::{
     base::{
@@ -20,7 +20,7 @@ const MAX_PRODUCTS: usize = 100 * MAX_TERMS;
 
 /// What a pattern or a matrix's name stands for.
 #[derive(Clone, Copy)]
-pub(super) enum Stand {
+pub(super) enum Substitution {
     Column(usize),
     Variable(usize, usize),
 }
@@ -181,14 +181,15 @@ impl<'a> Resolver<'a> {
         }
         match self.matches(atom, passed)? {
             None => Ok(vec![self.variable(atom, None)?]),
-            Some(all) => {
-                all.into_iter().map(|(column, name)| self.variable(atom, Some((Stand::Column(column), name)))).collect()
-            }
+            Some(all) => all
+                .into_iter()
+                .map(|(column, name)| self.variable(atom, Some((Substitution::Column(column), name))))
+                .collect(),
         }
     }
 
     /// An atom as a variable, with any pattern or matrix in it standing for `matched`.
-    pub fn variable(&self, atom: &Atom, matched: Option<(Stand, &str)>) -> Result<Variable> {
+    pub fn variable(&self, atom: &Atom, matched: Option<(Substitution, &str)>) -> Result<Variable> {
         let matched = |name: &Name| matched.filter(|_| name.pattern || self.matrix(name).is_some());
         let label = match &atom.expression {
             Expression::Column(name) if atom.shortened || name.span == atom.span => {
@@ -214,14 +215,14 @@ impl<'a> Resolver<'a> {
         let mut expression = atom.expression.clone();
         expression.rewrite(&mut |part| {
             let Expression::Column(name) = part else { return };
-            if let Some((Stand::Variable(matrix, variable), _)) = matched(name) {
+            if let Some((Substitution::Variable(matrix, variable), _)) = matched(name) {
                 *part = Expression::Matrix(matrix, variable);
             } else if let Some(constant) = self.constant(name) {
                 *part = Expression::Number(constant);
             }
         });
         let expression = expression.try_map(&mut |name, _| match matched(name) {
-            Some((Stand::Column(column), _)) => Ok(column),
+            Some((Substitution::Column(column), _)) => Ok(column),
             _ => self.find(name),
         })?;
         Ok(Variable { label, expression, category: atom.category.clone(), origin: Origin::Written, aliases })

@@ -15,7 +15,7 @@ use crate::{
         vectors::bisect,
     },
     data::{
-        input::{Frame, Piece, Role},
+        input::{ChunkedColumns, Piece, Role},
         labels::{Coded, Collation, Labels, Match, Timeline, display},
     },
 };
@@ -35,7 +35,7 @@ impl Key {
         Ok(arrow_select::take::take(&self.labels.values, &codes, None)?)
     }
 
-    fn blamed(&self, why: Error) -> Error {
+    fn name_key_in(&self, why: Error) -> Error {
         why.about(format_args!("key {}", quote(&self.name)))
     }
 }
@@ -93,7 +93,7 @@ impl Groups {
         let piece =
             |batch: &RecordBatch| Piece { rows: batch.num_rows(), columns: batch.columns()[..keys.len()].to_vec() };
         let uses: Vec<(&str, Role)> = keys.iter().map(|(name, _)| (*name, Role::Key)).collect();
-        let Frame { columns, starts } = Frame::new(batches.iter().map(piece).collect(), &uses)?;
+        let ChunkedColumns { columns, starts } = ChunkedColumns::new(batches.iter().map(piece).collect(), &uses)?;
         let keys =
             keys.into_iter().zip(columns).map(|((name, collation), pieces)| KeyColumn { name, pieces, collation });
         Self::new(keys.collect(), starts)
@@ -142,7 +142,7 @@ impl Groups {
     /// For each of the `new` groups, the one with the same keys.
     pub fn find(&self, new: &Self) -> Result<Vec<Option<Match>>> {
         let pairs = || self.keys.iter().zip(&new.keys);
-        let found = pairs().map(|(own, new)| own.labels.find(&new.labels).map_err(|why| new.blamed(why)));
+        let found = pairs().map(|(own, new)| own.labels.find(&new.labels).map_err(|why| new.name_key_in(why)));
         let found = found.collect::<Result<Vec<_>>>()?;
         let find = |group: usize| {
             // A lone key has a group for each label, unless some were selected.
@@ -165,7 +165,7 @@ impl Groups {
     }
 
     fn timelines(&self) -> Result<Vec<Timeline>> {
-        self.keys.iter().map(|key| key.labels.timeline(false).map_err(|why| key.blamed(why))).collect()
+        self.keys.iter().map(|key| key.labels.timeline(false).map_err(|why| key.name_key_in(why))).collect()
     }
 
     /// Whether the keys are times, and some group misses one.

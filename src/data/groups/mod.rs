@@ -11,7 +11,7 @@ use arrow_select::take::take_arrays;
 use keys::Combined;
 pub(crate) use keys::Key;
 use rayon::prelude::*;
-use sort::{Entries, arrange, permute, permuted, sort};
+use sort::{GroupCodes, arrange, permute, permuted, sort};
 
 use crate::{
     base::{
@@ -73,8 +73,8 @@ impl Groups {
             arrange(piece, codes, &mut runs.ends, count, rows)
         };
         let arrangements = spread(codes.iter_mut().zip(&mut runs).enumerate()).map(arrangement);
-        let pieces: Vec<Entries<'_>> =
-            codes.iter().zip(&runs).map(|(codes, runs)| Entries { codes, ends: runs.ends.as_deref() }).collect();
+        let pieces: Vec<GroupCodes<'_>> =
+            codes.iter().zip(&runs).map(|(codes, runs)| GroupCodes { codes, ends: runs.ends.as_deref() }).collect();
         let (used, offsets, positions) = sort(&pieces, count, rows);
         Ok(Self { keys: combined.keys(&used)?, offsets: offsets.into(), starts, positions, arrangements })
     }

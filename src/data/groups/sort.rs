@@ -78,12 +78,12 @@ pub(super) fn permuted<T: Copy>(values: &[T], rows: &[u16]) -> Vec<T> {
 
 /// A piece's group codes: one for each row, or for each run that `ends` gives.
 #[derive(Clone, Copy)]
-pub(super) struct Entries<'a> {
+pub(super) struct GroupCodes<'a> {
     pub codes: &'a [u32],
     pub ends: Option<&'a [u32]>,
 }
 
-impl Entries<'_> {
+impl GroupCodes<'_> {
     #[inline]
     fn for_each(self, mut visit: impl FnMut(usize, Range<u32>)) {
         let mut start = 0;
@@ -99,16 +99,16 @@ impl Entries<'_> {
 }
 
 /// A stable counting sort. Returns the codes that occur, their offsets, and the rows' positions.
-pub(super) fn sort(pieces: &[Entries<'_>], codes: usize, rows: usize) -> (Vec<u32>, Vec<usize>, Option<Vec<u32>>) {
+pub(super) fn sort(pieces: &[GroupCodes<'_>], codes: usize, rows: usize) -> (Vec<u32>, Vec<usize>, Option<Vec<u32>>) {
     // Each share has a count for every code, and together those should not outgrow the rows.
-    let shares = rayon::current_num_threads().min(rows / codes.max(1)).max(1);
-    let share = pieces.len().div_ceil(shares);
-    let count = |pieces: &[Entries<'_>]| {
+    let chunks = rayon::current_num_threads().min(rows / codes.max(1)).max(1);
+    let chunk_length = pieces.len().div_ceil(chunks);
+    let count = |pieces: &[GroupCodes<'_>]| {
         let mut counts = vec![0; codes];
         pieces.iter().for_each(|piece| piece.for_each(|code, rows| counts[code] += rows.end - rows.start));
         counts
     };
-    let mut cursors: Vec<Vec<u32>> = spread(pieces.chunks(share)).map(count);
+    let mut cursors: Vec<Vec<u32>> = spread(pieces.chunks(chunk_length)).map(count);
     let (mut used, mut offsets, mut end) = (Vec::new(), vec![0], 0);
     for code in 0..codes {
         let start = end;
@@ -126,8 +126,8 @@ pub(super) fn sort(pieces: &[Entries<'_>], codes: usize, rows: usize) -> (Vec<u3
 
     // Every row has a place of its own; the atomics only say so to the compiler.
     let positions: Vec<AtomicU32> = vec![0; rows].into_iter().map(AtomicU32::new).collect();
-    spread(pieces.chunks(share).zip(cursors).enumerate()).for_each(|(index, (pieces, mut cursors))| {
-        for (piece, number) in pieces.iter().zip(index * share..) {
+    spread(pieces.chunks(chunk_length).zip(cursors).enumerate()).for_each(|(index, (pieces, mut cursors))| {
+        for (piece, number) in pieces.iter().zip(index * chunk_length..) {
             piece.for_each(|code, rows| {
                 // The codes rise, and their places lie too far apart for the processor to guess.
                 let later = cursors.get(code + CODES_AHEAD).map_or(0, |&place| place as usize);

@@ -4,7 +4,7 @@
 
 mod parser;
 
-use parser::{Reference, Sum};
+use parser::{LinearCombination, Reference};
 
 use crate::{
     base::{
@@ -13,7 +13,7 @@ use crate::{
         text::{nearest, quote},
     },
     data::{
-        design::{Design, Levels, Multiplier, TermColumn},
+        design::{CategoryLevels, Design, Multiplier, TermColumn},
         formula::Formula,
     },
     numeric::inference::hypothesis::{Constraint, Hypothesis},
@@ -23,9 +23,9 @@ use crate::{
 const CANCELLED: f64 = 1e-12;
 
 /// A hypothesis whose terms are the formula's, but which has not yet met the data's levels.
-pub(crate) struct Stated<'a> {
+pub(crate) struct ParsedHypothesis<'a> {
     text: &'a str,
-    sums: Vec<Sum>,
+    sums: Vec<LinearCombination>,
 }
 
 /// What a reference takes of one variable.
@@ -46,7 +46,7 @@ struct Part {
 }
 
 /// A hypothesis on a design's levels.
-pub(crate) struct Bound<'a> {
+pub(crate) struct BoundHypothesis<'a> {
     design: &'a Design,
     /// Each with its constant.
     sums: Vec<(Vec<Part>, f64)>,
@@ -56,7 +56,7 @@ fn about(text: &str) -> impl Fn(Error) -> Error {
     move |why| why.about(message!("{} {}", opt("hypothesis"), quote(text)))
 }
 
-impl<'a> Stated<'a> {
+impl<'a> ParsedHypothesis<'a> {
     pub fn new(text: &'a str, formula: &Formula) -> Result<Self> {
         Ok(Self { text, sums: parser::parse(text, formula).map_err(about(text))? })
     }
@@ -69,8 +69,8 @@ impl<'a> Stated<'a> {
     }
 
     /// In a `partial` table, a level that it names may be absent.
-    pub fn bind<'b>(&self, design: &'b Design, partial: bool) -> Result<Bound<'b>> {
-        let bind = |sum: &Sum| {
+    pub fn bind<'b>(&self, design: &'b Design, partial: bool) -> Result<BoundHypothesis<'b>> {
+        let bind = |sum: &LinearCombination| {
             let mut parts = Vec::new();
             for (factor, reference) in &sum.parts {
                 parts.extend(expand(*factor, reference, design, partial)?);
@@ -84,7 +84,10 @@ impl<'a> Stated<'a> {
             }
             Ok((parts, sum.constant))
         };
-        Ok(Bound { design, sums: self.sums.iter().map(bind).collect::<Result<_>>().map_err(about(self.text))? })
+        Ok(BoundHypothesis {
+            design,
+            sums: self.sums.iter().map(bind).collect::<Result<_>>().map_err(about(self.text))?,
+        })
     }
 }
 
@@ -156,7 +159,7 @@ pub(crate) fn spellings(wanted: &str) -> impl Iterator<Item = &str> {
     [wanted, wanted.trim().trim_matches(['"', '\'', '`'])].into_iter()
 }
 
-impl Bound<'_> {
+impl BoundHypothesis<'_> {
     /// Whether a sum depends on the table's baseline of a category whose levels it names, in fits that have another.
     ///
     /// A level's effect is its mean less the baseline's, and a term without the category is taken at the baseline. So
@@ -195,8 +198,9 @@ impl Bound<'_> {
             is_named && weights.iter().any(remains)
         };
         values.levels.iter().enumerate().any(|(variable, levels)| {
-            let is_lost =
-                |levels: &Levels| !levels.truth && levels.baseline_among(&seen[variable]) != levels.table_baseline;
+            let is_lost = |levels: &CategoryLevels| {
+                !levels.truth && levels.baseline_among(&seen[variable]) != levels.table_baseline
+            };
             levels.as_ref().is_some_and(is_lost) && depends_on(variable)
         })
     }

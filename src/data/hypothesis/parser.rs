@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// Brackets within brackets.
-const MOST_DEPTH: usize = 64;
+const MAX_DEPTH: usize = 64;
 
 const INTERCEPT: [&str; 2] = ["Intercept", "(Intercept)"];
 
@@ -24,12 +24,12 @@ pub(super) struct Reference {
 
 /// Multiples of references, and a constant.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Sum {
+pub(super) struct LinearCombination {
     pub parts: Vec<(f64, Reference)>,
     pub constant: f64,
 }
 
-impl Sum {
+impl LinearCombination {
     fn times(mut self, factor: f64) -> Self {
         self.parts.iter_mut().for_each(|(own, _)| *own *= factor);
         Self { constant: self.constant * factor, ..self }
@@ -42,7 +42,7 @@ impl Sum {
 }
 
 /// The sums that the hypothesis says are zero.
-pub(super) fn parse(text: &str, formula: &Formula) -> Result<Vec<Sum>> {
+pub(super) fn parse(text: &str, formula: &Formula) -> Result<Vec<LinearCombination>> {
     let (mut parser, mut sums) = (Parser { rest: text, formula, depth: 0 }, Vec::new());
     loop {
         let mut sides = vec![parser.sum()?];
@@ -50,14 +50,15 @@ pub(super) fn parse(text: &str, formula: &Formula) -> Result<Vec<Sum>> {
             sides.push(parser.sum()?);
         }
         if sides.len() == 1 {
-            sides.push(Sum::default());
+            sides.push(LinearCombination::default());
         }
         sums.extend(sides.windows(2).map(|pair| pair[0].clone().plus(pair[1].clone().times(-1.0))));
         if !parser.take(",") {
             break;
         }
     }
-    let is_finite = |sum: &Sum| sum.constant.is_finite() && sum.parts.iter().all(|(factor, _)| factor.is_finite());
+    let is_finite =
+        |sum: &LinearCombination| sum.constant.is_finite() && sum.parts.iter().all(|(factor, _)| factor.is_finite());
     match parser.rest {
         rest if rest.starts_with(['<', '>', '!']) => fault("only an equality can be tested; its test is two-sided"),
         rest if !rest.is_empty() => fault(format!("expected +, -, *, /, = or a comma before {}", quote(rest))),
@@ -91,7 +92,7 @@ impl<'a> Parser<'a> {
         if self.take("+") { Some(1.0) } else { (self.take("-") || self.take("−")).then_some(-1.0) }
     }
 
-    fn sum(&mut self) -> Result<Sum> {
+    fn sum(&mut self) -> Result<LinearCombination> {
         let mut sum = self.product()?;
         while let Some(sign) = self.sign() {
             sum = sum.plus(self.product()?.times(sign));
@@ -99,7 +100,7 @@ impl<'a> Parser<'a> {
         Ok(sum)
     }
 
-    fn product(&mut self) -> Result<Sum> {
+    fn product(&mut self) -> Result<LinearCombination> {
         let mut product = self.factor()?;
         loop {
             let divides = match () {
@@ -109,7 +110,7 @@ impl<'a> Parser<'a> {
                 _ => return Ok(product),
             };
             product = match self.factor()? {
-                Sum { parts, constant } if parts.is_empty() => {
+                LinearCombination { parts, constant } if parts.is_empty() => {
                     product.times(if divides { 1.0 / constant } else { constant })
                 }
                 factor if product.parts.is_empty() && !divides => factor.times(product.constant),
@@ -118,7 +119,7 @@ impl<'a> Parser<'a> {
         }
     }
 
-    fn factor(&mut self) -> Result<Sum> {
+    fn factor(&mut self) -> Result<LinearCombination> {
         let sign = self.sign().unwrap_or(1.0);
         self.rest = self.rest.trim_start();
         let starts_number = self.rest.starts_with(|c: char| c.is_ascii_digit() || c == '.');
@@ -127,15 +128,15 @@ impl<'a> Parser<'a> {
         let sum = match number {
             Some((constant, length)) if length >= named => {
                 self.rest = &self.rest[length..];
-                Sum { constant, ..Sum::default() }
+                LinearCombination { constant, ..LinearCombination::default() }
             }
             _ if named == 0 && self.take("(") => {
                 self.depth += 1;
-                let sum = if self.depth > MOST_DEPTH { fault("its brackets go too deep") } else { self.sum() }?;
+                let sum = if self.depth > MAX_DEPTH { fault("its brackets go too deep") } else { self.sum() }?;
                 self.depth -= 1;
                 if self.take(")") { sum } else { return fault("a bracket is not closed") }
             }
-            _ => Sum { parts: vec![(1.0, self.reference()?)], constant: 0.0 },
+            _ => LinearCombination { parts: vec![(1.0, self.reference()?)], constant: 0.0 },
         };
         Ok(sum.times(sign))
     }

@@ -10,7 +10,7 @@ use std::{
 use arrow_schema::Schema;
 
 use super::{
-    Findings, Kind, Need, Sink,
+    Findings, Kind, Need, PieceSink,
     columnar::{Copied, Ipc, Parquet, Seekable},
     hints::{Hint, hints},
     text::Text,
@@ -58,7 +58,7 @@ impl File {
                 let store = Arc::new(Store::new(limit.get() / 16));
                 store
                     .append_all(&mut reader, unreadable)
-                    .map(|all| Seekable::Stored(Copied { store, bytes: all.bytes }))
+                    .map(|all| Seekable::StoredBatch(Copied { store, bytes: all.bytes }))
             }
         };
         let unpacked = |reader| Self::from_stream(reader, None, false, wanted, reading);
@@ -107,7 +107,7 @@ impl File {
     }
 
     /// A `frugal` scan holds less in memory, and uses fewer threads.
-    pub fn scan(self, needs: &[Need], frugal: bool, findings: &mut Findings, sink: Sink<'_>) -> Result<()> {
+    pub fn scan(self, needs: &[Need], frugal: bool, findings: &mut Findings, sink: PieceSink<'_>) -> Result<()> {
         match self {
             Self::Text(text) => text.scan(needs, findings, sink),
             Self::Parquet(parquet) => parquet.scan(needs, frugal, sink),

@@ -17,7 +17,7 @@ pub(crate) const PIECE_ROWS: usize = 1 << 16;
 const SHORT_ROWS: usize = 1 << 14;
 const MANY_PIECES: usize = 1 << 12;
 
-pub(crate) struct Frame {
+pub(crate) struct ChunkedColumns {
     /// For each need, its array in each piece. Those of one need have one type, but for being
     /// dictionary-coded or not.
     pub columns: Vec<Vec<ArrayRef>>,
@@ -25,7 +25,7 @@ pub(crate) struct Frame {
     pub starts: Vec<usize>,
 }
 
-impl Frame {
+impl ChunkedColumns {
     /// Joins at least one piece. `uses` has each column's name and role.
     pub fn new(pieces: Vec<Piece>, uses: &[(&str, Role)]) -> Result<Self> {
         let mut columns: Vec<Vec<ArrayRef>> = vec![Vec::new(); uses.len()];

@@ -19,7 +19,7 @@ use std::{
 use arrow_array::{ArrayRef, RecordBatch};
 use arrow_schema::SchemaRef;
 pub(crate) use columnar::decode;
-pub(crate) use frame::{Frame, PIECE_ROWS, join};
+pub(crate) use frame::{ChunkedColumns, PIECE_ROWS, join};
 pub(crate) use marks::Marks;
 pub(crate) use reading::{Conventions, Reading};
 pub use reading::{DateOrder, Decimal};
@@ -197,7 +197,7 @@ impl Piece {
 }
 
 /// Takes a table's pieces in order.
-pub(crate) type Sink<'a> = &'a mut (dyn FnMut(Piece) -> Result<()> + Send);
+pub(crate) type PieceSink<'a> = &'a mut (dyn FnMut(Piece) -> Result<()> + Send);
 
 /// Puts the file's name before a message about its content.
 pub(crate) fn within(path: &Path) -> impl Fn(Error) -> Error {

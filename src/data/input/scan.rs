@@ -11,7 +11,7 @@ use arrow_array::{ArrayRef, Float64Array, RecordBatch, StringArray, UInt32Array}
 use arrow_schema::{Schema, SchemaRef};
 
 use super::{
-    Conventions, Data, Kind, Marks, Need, Piece, Reading, Role, Sink, cells,
+    Conventions, Data, Kind, Marks, Need, Piece, PieceSink, Reading, Role, cells,
     file::{self, File},
     hints::{Hint, hints},
     paths::{self, Member, Partition},
@@ -155,7 +155,7 @@ impl Input {
     }
 
     /// Hands the table to `sink`, in at least one piece, and returns what its owner should hear of it.
-    pub fn scan(self, needs: &[Need], sink: Sink<'_>) -> Result<Vec<String>> {
+    pub fn scan(self, needs: &[Need], sink: PieceSink<'_>) -> Result<Vec<String>> {
         let kinds: Vec<Kind> = needs.iter().map(|need| self.kind(need.column)).collect();
         let sink = &mut |mut piece: Piece| {
             for ((column, need), &kind) in piece.columns.iter_mut().zip(needs).zip(&kinds) {
@@ -238,7 +238,7 @@ struct Members<'a> {
 
 impl Members<'_> {
     /// Scans the columns wherever this file has them, or takes them from its folders.
-    fn scan(&self, file: File, member: &Member, findings: &mut Findings, sink: Sink<'_>) -> Result<()> {
+    fn scan(&self, file: File, member: &Member, findings: &mut Findings, sink: PieceSink<'_>) -> Result<()> {
         let (names, all_hints) = (file.names(), file.hints());
         let names = Names::new(&names);
         let (mut own, mut kinds, mut constants) = (Vec::new(), Vec::new(), Vec::new());

@@ -248,14 +248,14 @@ fn number<K: Copy + Ord + Hash + Send + Sync>(
 ) -> Result<Coded> {
     struct Distinct<K> {
         key: K,
-        share: u32,
+        chunk: u32,
         code: u32,
         source: u32,
         row: u32,
     }
     let indices: Vec<usize> = (0..sources.len()).collect();
-    let shares = spread(indices.chunks(sources.len().div_ceil(rayon::current_num_threads())).enumerate());
-    let numbered = shares.try_map(|(share, indices)| {
+    let chunks = spread(indices.chunks(sources.len().div_ceil(rayon::current_num_threads())).enumerate());
+    let numbered = chunks.try_map(|(chunk, indices)| {
         let mut known = HashMap::<K, u32, foldhash::fast::RandomState>::default();
         let (mut distinct, mut codes) = (Vec::new(), Vec::<Vec<u32>>::new());
         for &source in indices {
@@ -263,7 +263,7 @@ fn number<K: Copy + Ord + Hash + Send + Sync>(
                 Some(&code) => code,
                 None => {
                     let code = distinct.len() as u32;
-                    distinct.push(Distinct { key, share: share as u32, code, source: source as u32, row });
+                    distinct.push(Distinct { key, chunk: chunk as u32, code, source: source as u32, row });
                     known.insert(key, code);
                     code
                 }
@@ -276,10 +276,10 @@ fn number<K: Copy + Ord + Hash + Send + Sync>(
 
     let mut ranks: Vec<Vec<u32>> = distinct.iter().map(|distinct| vec![0; distinct.len()]).collect();
     let mut distinct: Vec<Distinct<K>> = distinct.into_iter().flatten().collect();
-    distinct.par_sort_unstable_by_key(|distinct| (distinct.key, distinct.share));
+    distinct.par_sort_unstable_by_key(|distinct| (distinct.key, distinct.chunk));
     let mut firsts = Vec::new();
     for same in distinct.chunk_by(|a, b| a.key == b.key) {
-        same.iter().for_each(|one| ranks[one.share as usize][one.code as usize] = firsts.len() as u32);
+        same.iter().for_each(|one| ranks[one.chunk as usize][one.code as usize] = firsts.len() as u32);
         firsts.push((same[0].source as usize, same[0].row as usize));
     }
     spread(codes.iter_mut().zip(ranks)).for_each(|(codes, ranks)| {

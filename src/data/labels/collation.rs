@@ -122,14 +122,14 @@ impl Collation {
 
     /// Whether labels are ordered as under `other`.
     pub fn orders_like(&self, other: &Self) -> bool {
-        (self.notations.first(), self.short_years.verdict().is_ok(), self.lists.len())
-            == (other.notations.first(), other.short_years.verdict().is_ok(), other.lists.len())
+        (self.notations.first(), self.short_years.validate().is_ok(), self.lists.len())
+            == (other.notations.first(), other.short_years.validate().is_ok(), other.lists.len())
     }
 
     /// How text is read, where it has no type of its own and stands for values of one.
     pub(super) fn by_value(&self) -> Option<Notation> {
         let first = self.notations.first().filter(|notation| !matches!(notation, Notation::Period(_)));
-        first.copied().filter(|_| self.kind == Kind::Untyped && self.short_years.verdict().is_ok())
+        first.copied().filter(|_| self.kind == Kind::Untyped && self.short_years.validate().is_ok())
     }
 
     pub(super) fn is_declared(&self) -> bool {

@@ -8,11 +8,11 @@ mod codes;
 mod collation;
 mod digits;
 mod matching;
+mod near_duplicates;
 mod notation;
 mod quantity;
 mod spelling;
 mod time;
-mod twins;
 mod value;
 
 use arrow_array::{Array, ArrayRef, UInt32Array};
@@ -22,7 +22,7 @@ pub use digits::Digits;
 pub(crate) use matching::Match;
 pub(crate) use quantity::Quantity;
 pub(crate) use spelling::display;
-pub(crate) use time::{Timeline, Units, instants};
+pub(crate) use time::{TimeUnits, Timeline, instants};
 pub(crate) use value::hash_rows;
 use value::{Value, text};
 

@@ -22,7 +22,7 @@ use crate::{
     },
     data::input::{
         Kind,
-        cells::{Doubt, Unread},
+        cells::{Ambiguity, Unread},
         units_per_day, value_type,
     },
 };
@@ -30,12 +30,12 @@ use crate::{
 /// For each label, an integer that rises with time, or none if it is missing.
 pub(crate) struct Timeline {
     pub instants: Vec<Option<i64>>,
-    pub units: Units,
+    pub units: TimeUnits,
 }
 
 /// What the differences of instants measure, if anything.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(crate) struct Units {
+pub(crate) struct TimeUnits {
     /// If the labels are times.
     pub per_second: Option<f64>,
     /// If each has a next one, as whole numbers, periods and the levels of an ordered category do.
@@ -44,7 +44,7 @@ pub(crate) struct Units {
     pub quantity: Option<Quantity>,
 }
 
-impl Units {
+impl TimeUnits {
     const STEPS: Self = Self { per_second: None, per_step: Some(1), quantity: None };
 
     /// Those of whole numbers that spell months, dates or only themselves.
@@ -67,7 +67,7 @@ pub(crate) fn instants(
     pieces: &[ArrayRef],
     mut collation: Collation,
     measured: bool,
-) -> Result<(Vec<Int64Array>, Units)> {
+) -> Result<(Vec<Int64Array>, TimeUnits)> {
     let data_type = value_type(pieces[0].data_type());
     let per_day = units_per_day(data_type);
     let is_own_instant =
@@ -89,12 +89,12 @@ pub(crate) fn instants(
         let per_second = per_day.map(|units| units as f64 / 86_400.0);
         let instants = spread(pieces.iter().enumerate()).try_map(integers)?;
         if !whole || per_day.is_some() {
-            return Ok((instants, Units { per_second, per_step: None, quantity: Quantity::of_type(data_type) }));
+            return Ok((instants, TimeUnits { per_second, per_step: None, quantity: Quantity::of_type(data_type) }));
         }
         collation.digits = Digits::of(collation.digits, instants.iter().flatten().flatten().map(Some));
         return Ok(match collation.digits.unwrap_or(Digits::Plain) {
-            Digits::Plain => (instants, Units::of(Digits::Plain)),
-            digits => (spread(instants).map(|piece| piece.unary_opt(|own| digits.instant(own))), Units::of(digits)),
+            Digits::Plain => (instants, TimeUnits::of(Digits::Plain)),
+            digits => (spread(instants).map(|piece| piece.unary_opt(|own| digits.instant(own))), TimeUnits::of(digits)),
         });
     }
     let (labels, codes) = collation.code(pieces)?;
@@ -115,7 +115,7 @@ impl Labels {
         };
         Ok(measured.then(|| self.timeline_by_value(true).ok()).flatten().filter(is_true).unwrap_or_else(|| Timeline {
             instants: (0..self.len()).map(|code| (!self.is_missing(code)).then_some(code as i64)).collect(),
-            units: Units::STEPS,
+            units: TimeUnits::STEPS,
         }))
     }
 
@@ -151,15 +151,17 @@ impl Labels {
                 cell(odd)
             );
         };
-        self.collation.short_years.verdict().map_err(crate::base::error::Error::Input)?;
+        self.collation.short_years.validate().map_err(crate::base::error::Error::Input)?;
         let mut timeline = under(first);
         let rival = notations.next().filter(|second| std::mem::discriminant(*second) == std::mem::discriminant(first));
         if let Some(second) = rival.filter(|second| under(second).instants != timeline.instants) {
             let code = (0..self.len()).find(|&code| read(*first, code) != read(*second, code)).unwrap_or_default();
-            let unclear = |doubt: Doubt| doubt.refusal(text(&self.values, code).unwrap_or_default(), Unread::Ambiguous);
+            let unclear = |ambiguity: Ambiguity| {
+                ambiguity.refusal(text(&self.values, code).unwrap_or_default(), Unread::Ambiguous)
+            };
             match first {
-                Notation::Date(_) => refuse!("{}", unclear(Doubt::DATE_ORDER)),
-                Notation::Number(_) => refuse!("{}", unclear(Doubt::DECIMAL)),
+                Notation::Date(_) => refuse!("{}", unclear(Ambiguity::DATE_ORDER)),
+                Notation::Number(_) => refuse!("{}", unclear(Ambiguity::DECIMAL)),
                 // 2011-12 may be a month or a season, and both put it in the same place.
                 _ => {}
             }
@@ -181,11 +183,11 @@ impl Timeline {
     /// `known` ones in other parts of the table.
     fn standing_for(mut self, quantity: Option<Quantity>, known: Option<Digits>) -> Self {
         self.units.quantity = quantity;
-        if self.units == Units::of(Digits::Plain)
+        if self.units == TimeUnits::of(Digits::Plain)
             && let Some(digits) = Digits::of(known, self.instants.iter().flatten().map(|&own| Some(own)))
         {
             self.instants.iter_mut().for_each(|own| *own = own.and_then(|number| digits.instant(number)));
-            self.units = Units::of(digits);
+            self.units = TimeUnits::of(digits);
         }
         self
     }
@@ -197,12 +199,12 @@ impl Timeline {
             // 64 bits hold nanoseconds only from 1677 to 2262.
             let unit = if values.iter().filter_map(nanos).all(|nanos| i64::try_from(nanos).is_ok()) { 1 } else { 1000 };
             let instants = values.iter().map(|value| nanos(value).map(|nanos| (nanos / unit) as i64)).collect();
-            return Self { instants, units: Units { per_second: Some(1e9 / unit as f64), ..Units::default() } };
+            return Self { instants, units: TimeUnits { per_second: Some(1e9 / unit as f64), ..TimeUnits::default() } };
         }
         let stepped =
             |value: &Value<'_>| if value.is_finite() { step(value.as_whole()?).map(Some) } else { Some(None) };
         if measured && let Some(instants) = values.iter().map(stepped).collect() {
-            return Self { instants, units: Units::STEPS };
+            return Self { instants, units: TimeUnits::STEPS };
         }
         let mut order: Vec<usize> = (0..values.len()).filter(|&code| values[code].is_finite()).collect();
         order.par_sort_by_key(|&code| &values[code]);
@@ -210,6 +212,6 @@ impl Timeline {
         for (same, rank) in order.chunk_by(|&a, &b| values[a] == values[b]).zip(0..) {
             same.iter().for_each(|&code| instants[code] = Some(rank));
         }
-        Self { instants, units: Units::default() }
+        Self { instants, units: TimeUnits::default() }
     }
 }

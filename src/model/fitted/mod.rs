@@ -5,7 +5,7 @@ mod tables;
 
 use std::sync::{Arc, OnceLock};
 
-use statuses::{overrule, tested_terms};
+use statuses::{set_level_statuses, tested_terms};
 
 use crate::{
     base::error::{Result, refuse},
@@ -25,7 +25,7 @@ use crate::{
     results::{
         saved::Restored,
         summary::Summary,
-        tables::{Collinear, Solved},
+        tables::{Collinear, SolvedDesign},
     },
 };
 
@@ -37,7 +37,7 @@ pub(crate) struct Fitted {
     /// For each of the design's batches. Windows and scans have none: they are fitted as a table is made.
     fits: Vec<Fits>,
     /// The same again with their covariances, if those were wanted only later.
-    deeper: OnceLock<Vec<Fits>>,
+    refitted: OnceLock<Vec<Fits>>,
     scan: Option<Scan>,
     collinear: Collinear,
     p_values: Vec<PValues>,
@@ -83,9 +83,9 @@ impl Fitted {
         drop(batches);
         // A scan that is kept never reads its rows again.
         if scan.as_ref().and_then(Scan::summary).is_none() {
-            design.values.seal();
+            design.values.record_checksums();
         }
-        overrule(&design, &mut fits, &mut p_values);
+        set_level_statuses(&design, &mut fits, &mut p_values);
         design.values.warnings.iter().for_each(|warning| notes.warn(warning.clone()));
         let mut fitted = Self::of(Restored { design, fits, p_values, dependent: Default::default() }, settings);
         fitted.prior = match settings.moderation {
@@ -99,9 +99,9 @@ impl Fitted {
     /// Fits that are made already.
     pub fn of(Restored { design, fits, p_values, dependent }: Restored, settings: &Arc<Settings>) -> Self {
         let collinear = dependent.into();
-        let summary = Summary::of(&design, Solved { design: &design, fits: &fits, collinear: &collinear }.all());
-        let (prior, settings, deeper) = (settings.moderation.given(), Arc::clone(settings), OnceLock::new());
-        Self { design, settings, device: None, fits, deeper, scan: None, collinear, p_values, prior, summary }
+        let summary = Summary::of(&design, SolvedDesign { design: &design, fits: &fits, collinear: &collinear }.all());
+        let (prior, settings, refitted) = (settings.moderation.given(), Arc::clone(settings), OnceLock::new());
+        Self { design, settings, device: None, fits, refitted, scan: None, collinear, p_values, prior, summary }
     }
 
     /// Whether its fits exist before any table is asked for.
@@ -115,20 +115,20 @@ impl Fitted {
     }
 
     /// The fits as they were first made.
-    pub fn solved(&self) -> Solved<'_> {
-        Solved { design: &self.design, fits: &self.fits, collinear: &self.collinear }
+    pub fn solved(&self) -> SolvedDesign<'_> {
+        SolvedDesign { design: &self.design, fits: &self.fits, collinear: &self.collinear }
     }
 
     /// The fits with at least so much of each, for which they may have to be made again.
-    pub fn solved_to(&self, depth: Depth) -> Result<Solved<'_>> {
+    pub fn solved_to(&self, depth: Depth) -> Result<SolvedDesign<'_>> {
         if depth <= self.settings.spec.depth {
             return Ok(self.solved());
         }
-        let fits = match self.deeper.get() {
+        let fits = match self.refitted.get() {
             Some(fits) => fits,
-            None => self.fit_again(depth).map(|fits| self.deeper.get_or_init(|| fits))?,
+            None => self.fit_again(depth).map(|fits| self.refitted.get_or_init(|| fits))?,
         };
-        Ok(Solved { fits, ..self.solved() })
+        Ok(SolvedDesign { fits, ..self.solved() })
     }
 
     fn fit_again(&self, depth: Depth) -> Result<Vec<Fits>> {
@@ -147,7 +147,7 @@ impl Fitted {
         let solver = Solver::new(self.device.map_or(Device::Cpu, Device::without_gpu));
         design.progress.begin("fitting", Some(self.solved().len()));
         let mut fits = batches.iter().map(|batch| solver.fit_with(batch, &spec)).collect::<Result<Vec<_>>>()?;
-        overrule(design, &mut fits, &mut []);
+        set_level_statuses(design, &mut fits, &mut []);
         Ok(fits)
     }
 

@@ -6,7 +6,7 @@ use crate::{
         message::opt,
         text::{first_few, quote},
     },
-    data::design::{Design, Place},
+    data::design::{Design, FitLocation},
     model::options::Settings,
     numeric::{
         fits::{Fits, Status},
@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// Gives the statuses that follow from a group's levels.
-pub(super) fn overrule(design: &Design, fits: &mut [Fits], p_values: &mut [PValues]) {
+pub(super) fn set_level_statuses(design: &Design, fits: &mut [Fits], p_values: &mut [PValues]) {
     let layouts = &design.coding.layouts;
     if fits.is_empty() || (layouts.iter().all(|layout| !layout.overfull) && (p_values.is_empty() || layouts.len() == 1))
     {
@@ -27,7 +27,7 @@ pub(super) fn overrule(design: &Design, fits: &mut [Fits], p_values: &mut [PValu
         let mut tested =
             places().filter(|(target, place)| fits[place.batch].get(place.problem, *target).status().has_estimates());
         let is_split = tested.next().is_some_and(|(_, first)| tested.any(|(_, place)| place.layout != first.layout));
-        for (target, Place { batch, problem, layout }) in places() {
+        for (target, FitLocation { batch, problem, layout }) in places() {
             let fit = fits[batch].get(problem, target);
             let (status, width) = (fit.status(), fit.estimates().len());
             if design.is_overfull(layout) {

@@ -1,9 +1,9 @@
 //! The one set of options behind Rust, the command line and Python.
 
+mod interface;
 mod rules;
 mod settings;
 mod values;
-mod wording;
 
 use std::path::PathBuf;
 
@@ -332,7 +332,7 @@ impl Options {
     }
 
     /// `l1_ratio`, or its default.
-    pub(crate) fn lasso_share(&self) -> f64 {
+    pub(crate) fn l1_ratio_or_default(&self) -> f64 {
         self.l1_ratio.unwrap_or(0.5)
     }
 

@@ -18,7 +18,7 @@ use crate::{
 pub const MAX_PERMUTATIONS: usize = 1_000_000_000;
 
 /// Less than this does not hold the buffers for reading a file.
-const LEAST_MEMORY: usize = 1_000_000;
+const MIN_MEMORY: usize = 1_000_000;
 
 /// An option, and whether it is in use.
 type Flag = (Mention, bool);
@@ -60,7 +60,7 @@ pub(crate) struct Outputs {
 impl Options {
     /// Refuses values that are out of range, and options that make no sense together.
     pub fn validate(&self) -> Result<()> {
-        self.worded(self.check_rules())
+        self.spelled(self.check_rules())
     }
 
     pub(super) fn check_rules(&self) -> Result<()> {
@@ -199,8 +199,8 @@ impl Options {
         if let Some(ratio) = self.l1_ratio.filter(|ratio| !(0.0..=1.0).contains(ratio)) {
             refuse!("{} must be from 0 to 1, not {ratio}", opt("l1_ratio"));
         }
-        if let Some(share) = self.quantile.filter(|share| !(*share > 0.0 && *share < 1.0)) {
-            refuse!("{} must lie between 0 and 1, such as 0.5 for the median, not {share}", opt("quantile"));
+        if let Some(quantile) = self.quantile.filter(|quantile| !(*quantile > 0.0 && *quantile < 1.0)) {
+            refuse!("{} must lie between 0 and 1, such as 0.5 for the median, not {quantile}", opt("quantile"));
         }
         if self.cluster.len() > 2 {
             refuse!("{} takes one or two columns, not {}", opt("cluster"), self.cluster.len());
@@ -208,7 +208,7 @@ impl Options {
         if let Some(count) = self.permutations.filter(|count| !(1..=MAX_PERMUTATIONS).contains(count)) {
             refuse!("{} must be from 1 to {MAX_PERMUTATIONS}, not {count}", opt("permutations"));
         }
-        if let Some(memory) = self.memory.filter(|memory| memory.0 < LEAST_MEMORY) {
+        if let Some(memory) = self.memory.filter(|memory| memory.0 < MIN_MEMORY) {
             refuse!("{} must be at least 1MB, not {} bytes", opt("memory"), memory.0);
         }
         match (self.window, self.min_rows, self.half_life) {
@@ -305,7 +305,7 @@ impl Options {
 
     /// For a run that makes only `table`, also refuses options that would not show in it.
     pub fn validate_for(&self, table: Table) -> Result<()> {
-        self.worded(self.check_rules_for(table))
+        self.spelled(self.check_rules_for(table))
     }
 
     /// The same for all that a run of the command makes, so that it is refused before any work.

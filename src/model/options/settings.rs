@@ -120,7 +120,7 @@ impl Options {
                 interval: self.interval,
                 diagnostics: self.diagnostics,
                 keep: self.keep.clone(),
-                misfit: self.spec()?.misfit(),
+                loss_column: self.spec()?.misfit(),
                 partial: self.partial,
                 families: false,
             },
@@ -139,7 +139,7 @@ impl Options {
     pub fn spec_for_slices(&self) -> Result<Spec> {
         let order = (self.se == StandardErrors::NeweyWest).then(String::new);
         let checked = Self { order, ..self.clone() };
-        checked.validate_for(Table::Coefficients).and_then(|()| self.worded(self.spec()))
+        checked.validate_for(Table::Coefficients).and_then(|()| self.spelled(self.spec()))
     }
 
     fn roles(&self) -> Roles {
@@ -151,7 +151,7 @@ impl Options {
             windowed: self.window.is_some(),
             timed: matches!((self.window, self.half_life), (Some(Window::Seconds(_)), _) | (_, Some(Span::Seconds(_)))),
             digits: self.digits,
-            spoilt_by_ties: match (self.se, self.window, self.half_life) {
+            needs_distinct_times: match (self.se, self.window, self.half_life) {
                 (StandardErrors::NeweyWest, ..) => Some("Newey-West errors"),
                 (_, Some(Window::Rows(_)), _) => Some("a window by rows"),
                 (.., Some(Span::Rows(_))) => Some("a half-life in rows"),
@@ -188,7 +188,7 @@ impl Options {
         let penalty = match (self.ridge, self.lasso, self.elastic_net) {
             (Some(alpha), ..) => Penalty::ridge(alpha),
             (_, Some(alpha), _) => Penalty::lasso(alpha),
-            (.., Some(alpha)) => Penalty::elastic_net(alpha, self.lasso_share()),
+            (.., Some(alpha)) => Penalty::elastic_net(alpha, self.l1_ratio_or_default()),
             _ if self.non_negative => Penalty::none(),
             _ => return None,
         };

@@ -70,7 +70,7 @@ fn kind(options: &Options) -> String {
         }
         (_, Some(Loss::Huber), _) => "M-estimate with Huber’s loss".to_owned(),
         (_, Some(Loss::Bisquare), _) => "M-estimate with the bisquare loss".to_owned(),
-        (.., Some(share)) => format!("quantile regression at {}", figure(share)),
+        (.., Some(quantile)) => format!("quantile regression at {}", figure(quantile)),
         _ => "least squares".to_owned(),
     }
 }
@@ -79,7 +79,7 @@ fn penalty(options: &Options) -> Option<String> {
     let alphas = [("ridge", options.ridge), ("lasso", options.lasso), ("elastic net", options.elastic_net)];
     let alphas = alphas.into_iter().filter_map(|(name, alpha)| Some(format!("{name} with alpha {}", figure(alpha?))));
     let more = [
-        options.elastic_net.map(|_| format!("L1 ratio {}", figure(options.lasso_share()))),
+        options.elastic_net.map(|_| format!("L1 ratio {}", figure(options.l1_ratio_or_default()))),
         options.standardize.then(|| "on standardised terms".to_owned()),
         options.non_negative.then(|| "no slope below zero".to_owned()),
     ];

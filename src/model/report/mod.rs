@@ -4,7 +4,7 @@ mod method;
 
 use std::{io::Write, path::Path, sync::Arc};
 
-use super::{Held, Model, Options};
+use super::{Model, Options, Storage};
 use crate::{
     base::{
         error::{Error, Result},
@@ -12,7 +12,7 @@ use crate::{
     },
     results::{
         output::Destination,
-        report::{About, Estimates, Quality, Report, Sample},
+        report::{About, Estimates, ExampleFit, Quality, Report},
         tables::{Chunks, Table},
     },
 };
@@ -35,12 +35,12 @@ impl Model {
         let average = (self.is_about_average() && coefficients.are_targets_apart())
             .then(|| self.reporting(&Options { max_p: None, adjust: None, ..options.clone() })?.table(Table::Average));
 
-        let is_saved = matches!(&*self.held, Held::Whole(fitted) if fitted.is_saved());
+        let is_saved = matches!(&*self.storage, Storage::InMemory(fitted) if fitted.is_saved());
         // A scan has no table `models`, and for windows it would take fitting them all again.
         let (mut quality, mut samples) = (Quality::default(), Vec::new());
         if !about.is_scan && about.time.is_none() {
             samples.extend(coefficients.samples().into_iter().filter(|_| !is_saved));
-            options.worded(self.inspect(about, &mut quality, &mut samples))?;
+            options.spelled(self.inspect(about, &mut quality, &mut samples))?;
         }
         let (average, samples) = (average.transpose()?, (!is_saved).then_some(samples));
         Report { about, summary, coefficients, tests, average, quality, samples }.page()
@@ -55,10 +55,10 @@ impl Model {
     }
 
     /// Reads the table `models` part by part, so that the same tour serves to find the rows of `samples`.
-    fn inspect(&self, about: &About, quality: &mut Quality, samples: &mut [Sample]) -> Result<()> {
+    fn inspect(&self, about: &About, quality: &mut Quality, samples: &mut [ExampleFit]) -> Result<()> {
         let mut settings = (*self.settings.for_table(Table::Scores)).clone();
         settings.check = false;
-        let toured = self.tour(&settings, &mut |part| {
+        let result = self.for_each_part(&settings, &mut |part| {
             let Some(fitted) = part else {
                 *quality = Quality::default();
                 return Ok(());
@@ -72,13 +72,13 @@ impl Model {
                     |job| job(),
                     |models| {
                         quality.add(&models.batch, about)?;
-                        Sample::find(samples, &models, fitted.solved(), about)
+                        ExampleFit::find(samples, &models, fitted.solved(), about)
                     },
                 )
             };
             fitted.emit(Table::Models, &self.settings.for_table(Table::Models), &|row| row, &mut read).map(drop)
         });
-        toured.map(drop)
+        result.map(drop)
     }
 
     /// Whether an option is there for the mean over the groups.

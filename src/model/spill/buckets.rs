@@ -5,17 +5,17 @@ use std::sync::Arc;
 use arrow_array::{Array, ArrayRef};
 
 use super::{
-    Room,
+    MemoryBudget,
     buffer::{Buffer, numbered},
-    costs::{Tally, hashes},
+    costs::{RowStatistics, hashes},
 };
 use crate::{
     base::{error::Result, parallel::spread, text::quote},
     data::{
-        design::{Known, Plan},
-        input::{Frame, PIECE_ROWS, Piece, Role, value_type},
+        design::{KnownLabels, Plan},
+        input::{ChunkedColumns, PIECE_ROWS, Piece, Role, value_type},
         sizes::{ARRAY_BYTES, plain_bytes},
-        store::{Shape, Store, Stored},
+        store::{Store, StoredBatch, StoredSchema},
     },
 };
 
@@ -27,8 +27,8 @@ const LEVEL_BYTES: usize = 120;
 
 #[derive(Clone, Default)]
 pub(super) struct Bucket {
-    pub stored: Vec<Stored>,
-    pub tally: Tally,
+    pub stored: Vec<StoredBatch>,
+    pub statistics: RowStatistics,
 }
 
 /// Its pieces have one more column than the plan: each row's place in the input.
@@ -37,8 +37,8 @@ pub(super) struct Buckets {
     seed: u64,
     pub buckets: Vec<Bucket>,
     /// Each combination of types that the columns have had.
-    shapes: Vec<Arc<Shape>>,
-    pub known: Known,
+    shapes: Vec<Arc<StoredSchema>>,
+    pub known: KnownLabels,
     /// What reading the table showed, for its owner.
     pub notes: Vec<String>,
 }
@@ -47,19 +47,27 @@ impl Buckets {
     /// Each `seed` spreads the keys in another way.
     pub fn new(seed: u64) -> Self {
         let buckets = vec![Bucket::default(); BUCKETS];
-        Self { store: Store::new(0), seed, buckets, shapes: Vec::new(), known: Known::default(), notes: Vec::new() }
+        Self {
+            store: Store::new(0),
+            seed,
+            buckets,
+            shapes: Vec::new(),
+            known: KnownLabels::default(),
+            notes: Vec::new(),
+        }
     }
 
-    fn add(&mut self, plan: &Plan, Buffer { pieces, tally, .. }: Buffer, room: &Room) -> Result<()> {
-        if tally.rows == 0 {
+    fn add(&mut self, plan: &Plan, Buffer { pieces, statistics, .. }: Buffer, budget: &MemoryBudget) -> Result<()> {
+        if statistics.rows == 0 {
             return Ok(());
         }
         let hashes = spread(&pieces).map(|piece| hashes(plan, piece, self.seed));
         self.known.note_declared(plan, &pieces);
         self.known.note_text(plan, &pieces)?;
-        let Frame { mut columns, starts } = Frame::new(pieces, &[plan.uses(), vec![("row", Role::Value)]].concat())?;
+        let ChunkedColumns { mut columns, starts } =
+            ChunkedColumns::new(pieces, &[plan.uses(), vec![("row", Role::Value)]].concat())?;
         self.known.note_levels(plan, &columns)?;
-        self.weigh_levels(plan, room)?;
+        self.weigh_levels(plan, budget)?;
         let flatten = |array: &mut ArrayRef| {
             let plain = value_type(array.data_type());
             if plain != array.data_type() {
@@ -68,7 +76,7 @@ impl Buckets {
             Ok(())
         };
         spread(columns.iter_mut().flatten()).try_for_each(flatten)?;
-        let shape = self.shape(Shape::new(columns.iter().map(|column| column[0].data_type().clone()).collect()));
+        let shape = self.shape(StoredSchema::new(columns.iter().map(|column| column[0].data_type().clone()).collect()));
 
         let mut places: Vec<Vec<(u32, u32)>> = vec![Vec::new(); BUCKETS];
         let mut all = starts
@@ -78,12 +86,12 @@ impl Buckets {
         for [groups, cells] in hashes {
             for (row, (hash, place)) in groups.into_iter().zip(all.by_ref()).enumerate() {
                 let index = (hash >> 16) as usize % BUCKETS;
-                self.buckets[index].tally.groups.note(hash);
-                cells.get(row).inspect(|&&cell| self.buckets[index].tally.cells.note(cell));
+                self.buckets[index].statistics.groups.note(hash);
+                cells.get(row).inspect(|&&cell| self.buckets[index].statistics.cells.note(cell));
                 places[index].push(place);
             }
         }
-        let length = (room.piece_bytes / tally.bytes.div_ceil(tally.rows).max(1)).clamp(1, PIECE_ROWS);
+        let length = (budget.piece_bytes / statistics.bytes.div_ceil(statistics.rows).max(1)).clamp(1, PIECE_ROWS);
         spread(self.buckets.iter_mut().zip(places)).try_for_each(|(bucket, places)| {
             for places in places.chunks(length) {
                 let places: Vec<(usize, usize)> =
@@ -92,20 +100,20 @@ impl Buckets {
                     let arrays: Vec<&dyn Array> = columns[need].iter().map(AsRef::as_ref).collect();
                     Ok(arrow_select::interleave::interleave(&arrays, &places)?)
                 })?;
-                bucket.tally.bytes += stored.bytes();
+                bucket.statistics.bytes += stored.bytes();
                 bucket.stored.push(stored);
             }
-            bucket.tally.rows += places.len();
-            bucket.tally.key_bytes += places.len() * tally.key_bytes.div_ceil(tally.rows);
-            bucket.tally.coded_terms = bucket.tally.coded_terms.max(tally.coded_terms);
+            bucket.statistics.rows += places.len();
+            bucket.statistics.key_bytes += places.len() * statistics.key_bytes.div_ceil(statistics.rows);
+            bucket.statistics.coded_terms = bucket.statistics.coded_terms.max(statistics.coded_terms);
             Ok(())
         })
     }
 
-    fn weigh_levels(&self, plan: &Plan, room: &Room) -> Result<()> {
+    fn weigh_levels(&self, plan: &Plan, budget: &MemoryBudget) -> Result<()> {
         let categories = || (0..plan.needs.len()).filter_map(|need| Some((need, self.known.distinct(need)?)));
         let bytes = categories().map(|(_, levels)| LEVEL_BYTES * levels.len() + 4 * plain_bytes(levels)).sum();
-        room.limit.require(bytes, || {
+        budget.limit.require(bytes, || {
             let (need, levels) =
                 categories().map(|(need, levels)| (need, levels.len())).max_by_key(|own| own.1).unwrap_or_default();
             format!("the {levels} or more levels of {}", quote(&plan.names[need]))
@@ -113,7 +121,7 @@ impl Buckets {
     }
 
     /// The known shape that has these types.
-    fn shape(&mut self, new: Arc<Shape>) -> Arc<Shape> {
+    fn shape(&mut self, new: Arc<StoredSchema>) -> Arc<StoredSchema> {
         self.shapes.iter().find(|known| known.types == new.types).cloned().unwrap_or_else(|| {
             self.shapes.push(Arc::clone(&new));
             new
@@ -125,23 +133,23 @@ impl Buckets {
         self.shapes.iter().map(|shape| Piece { rows: 0, columns: shape.empty() })
     }
 
-    pub fn piece(&self, run: &[Stored]) -> Result<Piece> {
+    pub fn piece(&self, run: &[StoredBatch]) -> Result<Piece> {
         Ok(Piece { rows: run.iter().map(|stored| stored.rows).sum(), columns: self.store.get_joined(run)? })
     }
 
     /// The same rows as `bucket`, spread over new buckets.
-    pub fn split(&self, plan: &Plan, bucket: &Bucket, room: &Room) -> Result<Self> {
+    pub fn split(&self, plan: &Plan, bucket: &Bucket, budget: &MemoryBudget) -> Result<Self> {
         let finer = Self { shapes: self.shapes.clone(), ..Self::new(self.seed + 1) };
-        let mut feeder = Feeder { buckets: finer, ..Feeder::new(plan, room) };
-        runs(&bucket.stored).into_iter().try_for_each(|run| feeder.push_numbered(self.piece(run)?))?;
-        Ok(Self { known: self.known.clone(), ..feeder.finish(Vec::new())? })
+        let mut partitioner = Partitioner { buckets: finer, ..Partitioner::new(plan, budget) };
+        runs(&bucket.stored).into_iter().try_for_each(|run| partitioner.push_numbered(self.piece(run)?))?;
+        Ok(Self { known: self.known.clone(), ..partitioner.finish(Vec::new())? })
     }
 }
 
 /// Cuts `all` into runs to read as one piece each, so that no piece's arrays outweigh its values.
-pub(super) fn runs(all: &[Stored]) -> Vec<&[Stored]> {
+pub(super) fn runs(all: &[StoredBatch]) -> Vec<&[StoredBatch]> {
     let mut rows = 0;
-    let joins = |last: &Stored, next: &Stored| {
+    let joins = |last: &StoredBatch, next: &StoredBatch| {
         rows += last.rows;
         let joins = Arc::ptr_eq(&last.shape, &next.shape) && rows + next.rows <= ARRAY_BYTES / 2;
         rows *= usize::from(joins);
@@ -151,35 +159,35 @@ pub(super) fn runs(all: &[Stored]) -> Vec<&[Stored]> {
 }
 
 /// Takes a table's pieces to buckets.
-pub(super) struct Feeder<'a> {
+pub(super) struct Partitioner<'a> {
     plan: &'a Plan,
-    room: Room,
+    budget: MemoryBudget,
     buckets: Buckets,
     buffer: Buffer,
     rows: usize,
 }
 
-impl<'a> Feeder<'a> {
-    pub fn new(plan: &'a Plan, room: &Room) -> Self {
-        Self { plan, room: room.clone(), buckets: Buckets::new(1), buffer: Buffer::default(), rows: 0 }
+impl<'a> Partitioner<'a> {
+    pub fn new(plan: &'a Plan, budget: &MemoryBudget) -> Self {
+        Self { plan, budget: budget.clone(), buckets: Buckets::new(1), buffer: Buffer::default(), rows: 0 }
     }
 
     pub fn push(&mut self, piece: Piece) -> Result<()> {
         let first = self.rows;
         self.rows += piece.rows;
-        numbered(&piece, &mut { first }, self.room.bytes).try_for_each(|piece| self.push_numbered(piece))
+        numbered(&piece, &mut { first }, self.budget.bytes).try_for_each(|piece| self.push_numbered(piece))
     }
 
     fn push_numbered(&mut self, piece: Piece) -> Result<()> {
         self.buffer.push(self.plan, piece);
-        let Tally { rows, bytes, .. } = self.buffer.tally;
-        if bytes + 32 * rows > self.room.bytes / 4 {
-            self.buckets.add(self.plan, std::mem::take(&mut self.buffer), &self.room)?;
+        let RowStatistics { rows, bytes, .. } = self.buffer.statistics;
+        if bytes + 32 * rows > self.budget.bytes / 4 {
+            self.buckets.add(self.plan, std::mem::take(&mut self.buffer), &self.budget)?;
         }
         Ok(())
     }
 
     pub fn finish(mut self, notes: Vec<String>) -> Result<Buckets> {
-        self.buckets.add(self.plan, self.buffer, &self.room).map(|()| Buckets { notes, ..self.buckets })
+        self.buckets.add(self.plan, self.buffer, &self.budget).map(|()| Buckets { notes, ..self.buckets })
     }
 }

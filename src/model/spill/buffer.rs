@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow_array::UInt64Array;
 
-use super::costs::{Costs, Tally, hashes, rows_in};
+use super::costs::{Costs, RowStatistics, hashes, rows_in};
 use crate::{
     base::parallel::spread,
     data::{
@@ -17,7 +17,7 @@ use crate::{
 #[derive(Default)]
 pub(super) struct Buffer {
     pub pieces: Vec<Piece>,
-    pub tally: Tally,
+    pub statistics: RowStatistics,
     /// The pieces whose groups are in the tally.
     counted: usize,
 }
@@ -25,30 +25,30 @@ pub(super) struct Buffer {
 impl Buffer {
     /// Adds a piece whose values may yet be written out in every row.
     pub fn push(&mut self, plan: &Plan, piece: Piece) {
-        self.tally.add(plan, &piece, |need| plain_bytes(&piece.columns[need]));
+        self.statistics.add(plan, &piece, |need| plain_bytes(&piece.columns[need]));
         self.pieces.push(piece);
     }
 
     /// Adds a piece that keeps its dictionaries.
     pub fn hold(&mut self, plan: &Plan, piece: Piece) {
         let last = |need: usize| self.pieces.last().map(|last| &last.columns[need]);
-        self.tally.add(plan, &piece, |need| held_bytes(&piece.columns[need], last(need)));
+        self.statistics.add(plan, &piece, |need| held_bytes(&piece.columns[need], last(need)));
         self.pieces.push(piece);
     }
 
     /// Whether fitting the pieces takes an amount that `allows` accepts. Groups are counted only if that decides it.
     pub fn fits(&mut self, plan: &Plan, costs: &Costs, allows: impl Fn(usize) -> bool) -> bool {
-        if allows(costs.at_most(&self.tally)) {
+        if allows(costs.at_most(&self.statistics)) {
             return true;
         }
         let new = &self.pieces[std::mem::replace(&mut self.counted, self.pieces.len())..];
         for some in new.chunks(rayon::current_num_threads()) {
             for [groups, cells] in spread(some).map(|piece| hashes(plan, piece, 0)) {
-                groups.into_iter().for_each(|hash| self.tally.groups.note(hash));
-                cells.into_iter().for_each(|hash| self.tally.cells.note(hash));
+                groups.into_iter().for_each(|hash| self.statistics.groups.note(hash));
+                cells.into_iter().for_each(|hash| self.statistics.cells.note(hash));
             }
         }
-        allows(costs.of(&self.tally))
+        allows(costs.of(&self.statistics))
     }
 }
 

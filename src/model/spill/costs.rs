@@ -23,9 +23,9 @@ const PAIR_BYTES: usize = 128;
 
 /// Counts distinct hashes by how small the `SKETCH` smallest are, to within about one part in its root.
 #[derive(Clone, Default)]
-pub(super) struct Distinct<const SKETCH: usize>(Vec<u64>);
+pub(super) struct DistinctSketch<const SKETCH: usize>(Vec<u64>);
 
-impl<const SKETCH: usize> Distinct<SKETCH> {
+impl<const SKETCH: usize> DistinctSketch<SKETCH> {
     #[inline]
     pub fn note(&mut self, hash: u64) {
         if self.0.get(SKETCH - 1).is_none_or(|&largest| hash < largest)
@@ -46,19 +46,19 @@ impl<const SKETCH: usize> Distinct<SKETCH> {
 
 /// What is known of some rows.
 #[derive(Clone, Default)]
-pub(super) struct Tally {
+pub(super) struct RowStatistics {
     pub rows: usize,
     /// Of their columns, and of the keys among those.
     pub bytes: usize,
     pub key_bytes: usize,
-    pub groups: Distinct<128>,
+    pub groups: DistinctSketch<128>,
     /// The combinations of keys and levels, exactly as far as one fit can have them.
-    pub cells: Distinct<{ MAX_TERMS + 128 }>,
+    pub cells: DistinctSketch<{ MAX_TERMS + 128 }>,
     /// The columns that each level of a category has.
     pub coded_terms: usize,
 }
 
-impl Tally {
+impl RowStatistics {
     /// Counts a piece's rows and bytes, but not its groups. `size` measures the column of each need.
     pub fn add(&mut self, plan: &Plan, piece: &Piece, size: impl Fn(usize) -> usize) {
         self.rows += piece.rows;
@@ -166,32 +166,33 @@ impl Costs {
         costs
     }
 
-    pub fn of(&self, tally: &Tally) -> usize {
-        let [groups, cells] = [tally.groups.count(), tally.cells.count()].map(|count| count.min(tally.rows));
-        self.of_rows(tally).saturating_add(self.of_fits(tally, groups, cells))
+    pub fn of(&self, statistics: &RowStatistics) -> usize {
+        let [groups, cells] =
+            [statistics.groups.count(), statistics.cells.count()].map(|count| count.min(statistics.rows));
+        self.of_rows(statistics).saturating_add(self.of_fits(statistics, groups, cells))
     }
 
     /// The most that rows can cost whose groups have not been counted.
-    pub fn at_most(&self, tally: &Tally) -> usize {
+    pub fn at_most(&self, statistics: &RowStatistics) -> usize {
         let [apart, together] = [
-            self.of_fits(tally, tally.rows, tally.rows),
-            self.solving(MAX_TERMS.min(self.coefficients + tally.coded_terms * tally.rows), tally.rows),
+            self.of_fits(statistics, statistics.rows, statistics.rows),
+            self.solving(MAX_TERMS.min(self.coefficients + statistics.coded_terms * statistics.rows), statistics.rows),
         ];
-        self.of_rows(tally).saturating_add(apart).saturating_add(together)
+        self.of_rows(statistics).saturating_add(apart).saturating_add(together)
     }
 
-    fn of_rows(&self, tally: &Tally) -> usize {
-        2 * tally.bytes + tally.rows * self.row
+    fn of_rows(&self, statistics: &RowStatistics) -> usize {
+        2 * statistics.bytes + statistics.rows * self.row
     }
 
     /// What the fits take even if their rows stay on disk.
-    pub fn of_fits(&self, tally: &Tally, groups: usize, cells: usize) -> usize {
-        let (groups, levels) = (groups.max(1), tally.coded_terms * cells);
-        let keys = 3 * tally.key_bytes / tally.rows.max(1);
+    pub fn of_fits(&self, statistics: &RowStatistics, groups: usize, cells: usize) -> usize {
+        let (groups, levels) = (groups.max(1), statistics.coded_terms * cells);
+        let keys = 3 * statistics.key_bytes / statistics.rows.max(1);
         // Each group may have levels, and so a coding and names, of its own.
         let codings = if levels == 0 { 0 } else { 400 * groups + 120 * levels };
         // A group with too many levels gets only a status.
-        let is_overfull = cells / groups > MAX_TERMS && tally.coded_terms == 1;
+        let is_overfull = cells / groups > MAX_TERMS && statistics.coded_terms == 1;
         let width = if is_overfull { 0 } else { MAX_TERMS.min(self.coefficients + levels / groups) };
         let results = self.coefficient.saturating_mul(groups * self.coefficients + levels);
         let results = results.saturating_add(self.pair.saturating_mul(width * (groups * self.coefficients + levels)));

@@ -9,8 +9,8 @@ use std::{
 use arrow_array::{cast::AsArray, types::UInt64Type};
 
 use super::{
-    Room,
-    buckets::{self, Buckets, Feeder},
+    MemoryBudget,
+    buckets::{self, Buckets, Partitioner},
     buffer::{Buffer, numbered},
     costs::Costs,
     keys::{has_categories, runs},
@@ -22,10 +22,11 @@ use crate::{
     base::{
         error::{Error, Result, refuse},
         memory::SPARE,
+        message::{message, opt},
         parallel::spread,
     },
     data::{
-        design::{Context, Known, Plan, Quantities, Values},
+        design::{Context, KnownLabels, Plan, Quantities, Values},
         input::{Data, Input, Piece, Stamp, join},
     },
     model::{
@@ -43,13 +44,13 @@ use crate::{
 const SEEN_BYTES: usize = 32;
 
 /// A table that is fitted part by part whenever results are wanted.
-pub(crate) struct Large {
+pub(crate) struct SpilledTable {
     pub(super) solver: Solver,
     pub(super) data: Data,
     pub(super) stamp: Stamp,
     pub plan: Plan,
     pub(super) settings: Arc<Settings>,
-    pub(super) room: Room,
+    pub(super) budget: MemoryBudget,
     /// Empty as long as the input seems grouped.
     pub(super) buckets: OnceLock<Buckets>,
     pub(super) prior: OnceLock<Prior>,
@@ -58,7 +59,7 @@ pub(crate) struct Large {
 }
 
 /// The fits of some whole groups.
-pub(crate) struct Part<'a> {
+pub(crate) struct FittedPart<'a> {
     pub fitted: &'a Fitted,
     /// The number of groups in earlier parts.
     first_group: usize,
@@ -67,11 +68,11 @@ pub(crate) struct Part<'a> {
 }
 
 /// Sees each part, and `None` wherever all that came before is to be forgotten.
-type Visitor<'a> = &'a mut (dyn FnMut(Option<Part<'_>>) -> Result<()> + Send);
+type Visitor<'a> = &'a mut (dyn FnMut(Option<FittedPart<'_>>) -> Result<()> + Send);
 
 /// Fits parts and shows them to a visitor.
-struct Tour<'a> {
-    large: &'a Large,
+struct Pass<'a> {
+    large: &'a SpilledTable,
     settings: &'a Arc<Settings>,
     visit: Visitor<'a>,
     needs_rows: bool,
@@ -79,20 +80,20 @@ struct Tour<'a> {
     keys: Keys,
     quantities: Quantities,
     /// The refusal, as long as every fit has had too many terms.
-    hopeless: Option<Error>,
+    too_many_terms: Option<Error>,
 }
 
 /// What is left when all parts have been fitted.
-pub(crate) struct Toured {
+pub(crate) struct PassResult {
     ranks: Ranks,
     /// What reading the table showed, for its owner.
     pub notes: Vec<String>,
 }
 
-impl Large {
+impl SpilledTable {
     /// Those of the targets that are categories, once its parts have been fitted.
     pub fn outcomes(&self) -> Result<crate::data::design::Outcomes> {
-        self.buckets.get().map_or(&Known::default(), |buckets| &buckets.known).outcomes(&self.plan)
+        self.buckets.get().map_or(&KnownLabels::default(), |buckets| &buckets.known).outcomes(&self.plan)
     }
 
     /// What its columns hold, once its parts have been fitted.
@@ -108,15 +109,15 @@ impl Large {
     }
 
     /// Fits each part as deeply as `settings` ask.
-    pub fn each_part(&self, settings: &Settings, needs_rows: bool, visit: Visitor<'_>) -> Result<Toured> {
+    pub fn each_part(&self, settings: &Settings, needs_rows: bool, visit: Visitor<'_>) -> Result<PassResult> {
         let mut settings = settings.clone();
         settings.moderation = self.prior()?.map_or(Moderation::None, Moderation::Given);
-        self.tour(&Arc::new(settings), needs_rows, visit)
+        self.run_pass(&Arc::new(settings), needs_rows, visit)
     }
 
-    fn tour(&self, settings: &Arc<Settings>, needs_rows: bool, visit: Visitor<'_>) -> Result<Toured> {
-        let (costs, keys) = (Costs::new(&self.plan, settings, needs_rows), Keys::new(&self.room));
-        let mut tour = Tour {
+    fn run_pass(&self, settings: &Arc<Settings>, needs_rows: bool, visit: Visitor<'_>) -> Result<PassResult> {
+        let (costs, keys) = (Costs::new(&self.plan, settings, needs_rows), Keys::new(&self.budget));
+        let mut pass = Pass {
             large: self,
             settings,
             visit,
@@ -124,30 +125,30 @@ impl Large {
             costs,
             keys,
             quantities: Quantities::default(),
-            hopeless: None,
+            too_many_terms: None,
         };
         if self.buckets.get().is_none() {
-            let streamed = tour.stream()?.map(|(known, notes)| tour.finish(&known, notes)).transpose()?;
-            if let Some(toured) = streamed.filter(|toured| !toured.ranks.repeats) {
-                return Ok(toured);
+            let streamed = pass.stream()?.map(|(known, notes)| pass.finish(&known, notes)).transpose()?;
+            if let Some(result) = streamed.filter(|result| !result.ranks.repeats) {
+                return Ok(result);
             }
-            (tour.keys, tour.quantities, tour.hopeless) = (Keys::new(&self.room), Quantities::default(), None);
-            (tour.visit)(None)?;
+            (pass.keys, pass.quantities, pass.too_many_terms) = (Keys::new(&self.budget), Quantities::default(), None);
+            (pass.visit)(None)?;
         }
         let buckets = match self.buckets.get() {
             Some(buckets) => buckets,
             None => {
-                let mut feeder = Feeder::new(&self.plan, &self.room);
+                let mut partitioner = Partitioner::new(&self.plan, &self.budget);
                 let notes = self.open()?.scan(&self.plan.needs, &mut |piece| {
-                    self.settings.progress.proceed().and_then(|()| feeder.push(piece))
+                    self.settings.progress.proceed().and_then(|()| partitioner.push(piece))
                 })?;
-                feeder.finish(notes).map(|buckets| self.buckets.get_or_init(|| buckets))?
+                partitioner.finish(notes).map(|buckets| self.buckets.get_or_init(|| buckets))?
             }
         };
-        tour.buckets(buckets)?;
-        match tour.hopeless.take().filter(|_| !self.plan.roles.partial) {
+        pass.buckets(buckets)?;
+        match pass.too_many_terms.take().filter(|_| !self.plan.roles.partial) {
             Some(refusal) => Err(refusal),
-            None => tour.finish(&buckets.known, buckets.notes.clone()),
+            None => pass.finish(&buckets.known, buckets.notes.clone()),
         }
     }
 
@@ -159,12 +160,14 @@ impl Large {
         if self.prior.get().is_none() {
             let (mut plain, mut all) = (Settings::clone(&self.settings), Vec::new());
             (plain.moderation, plain.check) = (Moderation::None, false);
-            self.tour(&plain.for_table(Table::Models), false, &mut |part| {
+            self.run_pass(&plain.for_table(Table::Models), false, &mut |part| {
                 match part {
                     Some(part) => all.extend(part.fitted.variances()),
                     None => all.clear(),
                 }
-                self.room.limit.require(40 * all.len(), || format!("--moderate, over {} or more fits", all.len()))
+                self.budget
+                    .limit
+                    .require(40 * all.len(), || message!("{}, over {} or more fits", opt("moderate"), all.len()))
             })?;
             self.prior.get_or_init(|| Prior::of(all));
         }
@@ -174,12 +177,16 @@ impl Large {
     /// The settings must be [for the table](Settings::for_table).
     pub fn emit(&self, table: Table, settings: &Arc<Settings>, consume: Consumer<'_>) -> Result<Summary> {
         let fresh = || {
-            (Results::new(&self.room), Overall::new(table, &settings.reporting, &self.room.limit), Summary::default())
+            (
+                Results::new(&self.budget),
+                Overall::new(table, &settings.reporting, &self.budget.limit),
+                Summary::default(),
+            )
         };
         let (mut results, mut overall, mut summary) = fresh();
-        let Toured { ranks, notes } =
+        let PassResult { ranks, notes } =
             self.each_part(settings, table.reads_rows() || table == Table::WideByRow, &mut |part| {
-                let Some(Part { fitted, first_group, numbers }) = part else {
+                let Some(FittedPart { fitted, first_group, numbers }) = part else {
                     (results, overall, summary) = fresh();
                     return Ok(());
                 };
@@ -189,7 +196,7 @@ impl Large {
                     _ => fitted.emit(table, settings, &|row| numbers[row] as usize, &mut keep)?,
                 });
                 overall.add(fitted.solved(), first_group);
-                overall.economise(first_group + fitted.design.values.groups.len())
+                overall.enforce_memory_limit(first_group + fitted.design.values.groups.len())
             })?;
 
         settings.progress.begin("writing", None);
@@ -200,30 +207,34 @@ impl Large {
                 let in_time = groups.ranks_in_time()?;
                 ranks.of(0..groups.rows())?.iter().map(|&place| in_time[place]).collect()
             }
-            None => refuse!("the keys are too many for --memory, and `average` with --lags needs them all at once"),
+            None => refuse!(
+                "the keys are too many for {}, and `average` with {} needs them all at once",
+                opt("memory"),
+                opt("lags")
+            ),
         };
         let chunks = (table != Table::Average).then(|| results.merged(&ranks)).transpose()?;
         Ok(summary.and(overall.finish(chunks, &in_time, consume)?))
     }
 }
 
-impl Tour<'_> {
-    fn finish(&mut self, known: &Known, mut notes: Vec<String>) -> Result<Toured> {
-        let mut ranks = std::mem::replace(&mut self.keys, Keys::new(&self.large.room)).rank(self.large, known)?;
+impl Pass<'_> {
+    fn finish(&mut self, known: &KnownLabels, mut notes: Vec<String>) -> Result<PassResult> {
+        let mut ranks = std::mem::replace(&mut self.keys, Keys::new(&self.large.budget)).rank(self.large, known)?;
         notes.append(&mut ranks.warnings);
         *self.large.quantities.lock().unwrap_or_else(PoisonError::into_inner) = self.quantities.clone();
-        Ok(Toured { ranks, notes })
+        Ok(PassResult { ranks, notes })
     }
 
     /// Fits the input as it is read. If it seemed grouped to the end, returns what reading it showed.
-    fn stream(&mut self) -> Result<Option<(Known, Vec<String>)>> {
-        let (Large { plan, room, .. }, costs) = (self.large, self.costs);
+    fn stream(&mut self) -> Result<Option<(KnownLabels, Vec<String>)>> {
+        let (SpilledTable { plan, budget, .. }, costs) = (self.large, self.costs);
         let input = self.large.open()?;
         let (mut buffer, mut rows) = (Buffer::default(), 0);
         // A key that comes back is mostly one of the first. Any other shows when all are ranked.
         let mut seen = HashSet::<u64, foldhash::fast::FixedState>::default();
-        let most_seen = (room.bytes / 16 + SPARE / 4) / SEEN_BYTES;
-        let mut known = Known::default();
+        let most_seen = (budget.bytes / 16 + SPARE / 4) / SEEN_BYTES;
+        let mut known = KnownLabels::default();
         // Fits all groups in the buffer but the last, which may go on.
         let mut flush = |buffer: &mut Buffer, last: bool| {
             let (mut heads, last_start) = runs(plan, &buffer.pieces);
@@ -233,14 +244,14 @@ impl Tour<'_> {
             known.note_text(plan, &buffer.pieces)?;
             let agrees = self.keys.groups == 0 || known.orders_like(&earlier, plan);
             heads.truncate(heads.len().saturating_sub(usize::from(!last)));
-            let (end, too_long) = (if last { buffer.tally.rows } else { last_start }, heads.is_empty() && !last);
+            let (end, too_long) = (if last { buffer.statistics.rows } else { last_start }, heads.is_empty() && !last);
             let grouped = agrees
                 && !too_long
                 && !known.may_have_calendar_digits(plan)
                 && heads
                     .into_iter()
                     .all(|head| if seen.len() < most_seen { seen.insert(head) } else { !seen.contains(&head) })
-                && buffer.fits(plan, &costs, |bytes| bytes <= room.bytes)
+                && buffer.fits(plan, &costs, |bytes| bytes <= budget.bytes)
                 && !has_categories(plan, &buffer.pieces);
             if !grouped {
                 return Ok(Break(()));
@@ -257,9 +268,9 @@ impl Tour<'_> {
             self.fit(whole, &known).map(Continue)
         };
         let scanned = input.scan_while(&plan.needs, &mut |piece| {
-            for piece in numbered(&piece, &mut rows, room.part()) {
+            for piece in numbered(&piece, &mut rows, budget.part()) {
                 buffer.push(plan, piece);
-                if !buffer.fits(plan, &costs, |bytes| bytes <= room.part()) && flush(&mut buffer, false)?.is_break() {
+                if !buffer.fits(plan, &costs, |bytes| bytes <= budget.part()) && flush(&mut buffer, false)?.is_break() {
                     return Ok(Break(()));
                 }
             }
@@ -270,18 +281,18 @@ impl Tour<'_> {
     }
 
     fn buckets(&mut self, all: &Buckets) -> Result<()> {
-        let (Large { plan, settings, room, .. }, costs) = (self.large, self.costs);
-        let filled = all.buckets.iter().filter(|bucket| bucket.tally.rows > 0);
-        let mut waiting = filled.map(|bucket| (bucket, costs.of(&bucket.tally))).peekable();
+        let (SpilledTable { plan, settings, budget, .. }, costs) = (self.large, self.costs);
+        let filled = all.buckets.iter().filter(|bucket| bucket.statistics.rows > 0);
+        let mut waiting = filled.map(|bucket| (bucket, costs.of(&bucket.statistics))).peekable();
         while let Some((first, mut cost)) = waiting.next() {
-            if cost > room.part() && first.tally.groups.count() > 1 {
-                self.buckets(&all.split(plan, first, room)?)?;
-            } else if cost > room.alone {
-                let (values, disk) = long_group::values(plan, settings, all, first, &costs, room, self.needs_rows)?;
-                self.show(values, &[]).and_then(|()| disk.check())?;
+            if cost > budget.part() && first.statistics.groups.count() > 1 {
+                self.buckets(&all.split(plan, first, budget)?)?;
+            } else if cost > budget.alone {
+                let (values, disk) = long_group::values(plan, settings, all, first, &costs, budget, self.needs_rows)?;
+                self.fit_and_visit(values, &[]).and_then(|()| disk.check())?;
             } else {
                 let mut stored = first.stored.clone();
-                while let Some((next, more)) = waiting.next_if(|(_, more)| cost + more <= room.part()) {
+                while let Some((next, more)) = waiting.next_if(|(_, more)| cost + more <= budget.part()) {
                     stored.extend_from_slice(&next.stored);
                     cost += more;
                 }
@@ -293,24 +304,24 @@ impl Tour<'_> {
     }
 
     /// Fits numbered pieces that hold whole groups.
-    fn fit(&mut self, mut pieces: Vec<Piece>, known: &Known) -> Result<()> {
-        let Large { plan, .. } = self.large;
+    fn fit(&mut self, mut pieces: Vec<Piece>, known: &KnownLabels) -> Result<()> {
+        let SpilledTable { plan, .. } = self.large;
         let numbers = join(&pieces.iter_mut().filter_map(|piece| piece.columns.pop()).collect::<Vec<_>>())?;
         let values = Values::new(plan, pieces, Context::Part(known))?;
-        self.show(values, numbers.as_primitive::<UInt64Type>().values())
+        self.fit_and_visit(values, numbers.as_primitive::<UInt64Type>().values())
     }
 
-    fn show(&mut self, values: Values, numbers: &[u64]) -> Result<()> {
-        let (Large { solver, plan, .. }, settings) = (self.large, self.settings);
+    fn fit_and_visit(&mut self, values: Values, numbers: &[u64]) -> Result<()> {
+        let (SpilledTable { solver, plan, .. }, settings) = (self.large, self.settings);
         let mut plan = plan.clone();
         plan.roles.partial = true;
         let fitted = Fitted::new(solver, plan, values, settings)?;
         self.quantities.absorb(&fitted.design.values.quantities);
         let first_group = self.keys.groups;
-        self.keys.add(&fitted.design.values.groups, &self.large.room)?;
-        if first_group == 0 || self.hopeless.is_some() {
-            self.hopeless = fitted.design.hopeless();
+        self.keys.add(&fitted.design.values.groups, &self.large.budget)?;
+        if first_group == 0 || self.too_many_terms.is_some() {
+            self.too_many_terms = fitted.design.too_many_terms();
         }
-        (self.visit)(Some(Part { fitted: &fitted, first_group, numbers }))
+        (self.visit)(Some(FittedPart { fitted: &fitted, first_group, numbers }))
     }
 }

@@ -4,7 +4,7 @@
 use std::{collections::HashMap, ops::Range, sync::Arc};
 
 use super::{
-    Room,
+    MemoryBudget,
     buckets::{Bucket, Buckets, runs},
     costs::Costs,
 };
@@ -19,7 +19,7 @@ use crate::{
         formula::{Expression, Lag},
         groups::Groups,
         input::Piece,
-        labels::Units,
+        labels::TimeUnits,
         store::{Failure, Store},
     },
     model::options::Settings,
@@ -73,7 +73,7 @@ impl Gather for Column {
 struct Instants {
     /// As the bits of one column.
     disk: OnDisk,
-    units: Option<Units>,
+    units: Option<TimeUnits>,
     latest: Option<i64>,
 }
 
@@ -109,7 +109,7 @@ pub(super) fn values(
     buckets: &Buckets,
     bucket: &Bucket,
     costs: &Costs,
-    room: &Room,
+    budget: &MemoryBudget,
     needs_rows: bool,
 ) -> Result<(Values, Failure)> {
     let in_memory = |piece: Piece| {
@@ -117,7 +117,7 @@ pub(super) fn values(
         Values::new(plan, pieces, Context::Part(&buckets.known))
     };
     let first = in_memory(buckets.piece(&bucket.stored[..1])?.slice(0..1))?;
-    let tally = &bucket.tally;
+    let statistics = &bucket.statistics;
     let obstacles = [
         (needs_rows, message!("the table `rows`")),
         (settings.windowing.is_some(), message!("{}", opt("window"))),
@@ -130,9 +130,9 @@ pub(super) fn values(
     let refusal = |obstacle: Message| {
         refuse!(
             "the {} rows{} need about {} MB, more than {} allows; a group that large can have a plain or weighted fit, but not {}",
-            tally.rows,
+            statistics.rows,
             first.groups.describe(0)?,
-            (costs.of(tally) + room.limit.get() - room.bytes).div_ceil(1_000_000),
+            (costs.of(statistics) + budget.limit.get() - budget.bytes).div_ceil(1_000_000),
             opt("memory"),
             obstacle
         )
@@ -140,7 +140,7 @@ pub(super) fn values(
     if let Some((_, obstacle)) = obstacles.into_iter().find(|(applies, _)| *applies) {
         return refusal(obstacle);
     }
-    room.limit.require(costs.of_fits(tally, 1, 0) / 2 + SPARE, || "the fits of one group".to_owned())?;
+    budget.limit.require(costs.of_fits(statistics, 1, 0) / 2 + SPARE, || "the fits of one group".to_owned())?;
 
     let is_copied = |column: &usize| plan.order != Some(*column) && first.lags.iter().all(|(_, own)| own != column);
     let copied: Vec<usize> = first.held_columns().filter(is_copied).chain(plan.order).collect();
@@ -173,5 +173,5 @@ pub(super) fn values(
         places.insert(column, (Arc::new(instants.distances(lag)?), 0));
     }
     let elsewhere = |column| places.get(&column).map(|(disk, at)| Box::new(Column(Arc::clone(disk), *at)) as _);
-    Ok((first.lengthened(plan, tally.rows, elsewhere), failure))
+    Ok((first.lengthened(plan, statistics.rows, elsewhere), failure))
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow_array::Float64Array;
 
-use super::{Buffer, Costs, Whole};
+use super::{Buffer, Costs, InMemoryTable};
 use crate::{
     base::{
         error::{Result, refuse},
@@ -27,22 +27,22 @@ pub(crate) fn load_with_matrices(
     plan: &Plan,
     matrices: &[Matrix],
     settings: &Settings,
-) -> Result<Whole> {
+) -> Result<InMemoryTable> {
     let (reading, progress, names) = (&settings.reading, &settings.progress, input.without_rows());
     let (limit, mut buffer) = (reading.limit_on(data), Buffer::default());
     progress.begin("reading", None);
     let mut notes = input.scan(&plan.needs, &mut |piece| {
         progress.proceed()?;
         buffer.hold(plan, piece);
-        limit.require(buffer.tally.bytes, || format!("the {} or more samples of a matrix", buffer.tally.rows))
+        limit.require(buffer.statistics.bytes, || format!("the {} or more samples of a matrix", buffer.statistics.rows))
     })?;
 
     let tables = matrices.iter().filter(|matrix| matrix.is_table()).count();
-    let room = if tables > 0 { reading.limit().get() / 4 } else { 0 };
+    let budget = if tables > 0 { reading.limit().get() / 4 } else { 0 };
     let mut job = Loading {
         reading,
         progress,
-        room,
+        room: budget,
         guarded: plan.roles.guarded,
         notes: Vec::new(),
         unnamed_tables: Some(tables),
@@ -64,13 +64,14 @@ pub(crate) fn load_with_matrices(
         }
     }
     let costs = Costs::new(&plan, settings, false);
-    let beside = costs.fixed.saturating_sub(SPARE) + (room - job.room);
+    let beside = costs.fixed.saturating_sub(SPARE) + (budget - job.room);
     if !buffer.fits(&plan, &costs, |bytes| limit.allows(bytes.saturating_add(beside))) {
-        let [needed, limit] = [costs.of(&buffer.tally) + beside, limit.get()].map(|bytes| bytes.div_ceil(1_000_000));
+        let [needed, limit] =
+            [costs.of(&buffer.statistics) + beside, limit.get()].map(|bytes| bytes.div_ceil(1_000_000));
         refuse!(
             "{} allows {limit} MB, and the fits of a matrix or grid, which are held at once, need about {needed} MB",
             opt("memory")
         );
     }
-    Ok(Whole { plan, pieces: buffer.pieces, notes })
+    Ok(InMemoryTable { plan, pieces: buffer.pieces, notes })
 }

@@ -9,13 +9,13 @@ use std::{
 use arrow_array::{ArrayRef, RecordBatch, UInt64Array, cast::AsArray, new_null_array, types::UInt64Type};
 use arrow_schema::{DataType, FieldRef, Schema, SchemaRef};
 
-use super::{Room, ranks::Ranks, wide_rows};
+use super::{MemoryBudget, ranks::Ranks, wide_rows};
 use crate::{
     base::{error::Result, memory::SPARE, parallel::pipeline},
     data::{
         design::{Design, TermColumn},
         sizes::{ARRAY_BYTES, plain_bytes},
-        store::{Shape, Store, Stored},
+        store::{Store, StoredBatch, StoredSchema},
     },
     numeric::batch::segments,
     results::tables::{CHUNK_CELLS, Chunk, Chunks, Maker, Table},
@@ -27,15 +27,15 @@ const STORED_BYTES: usize = 1 << 17;
 /// Rows in order, such as one part's.
 struct Run {
     schema: SchemaRef,
-    shape: Arc<Shape>,
+    shape: Arc<StoredSchema>,
     /// They end in a column of ranks.
-    batches: Vec<Stored>,
+    batches: Vec<StoredBatch>,
     /// Whether those are the whole table's already, and not the numbers of groups.
     is_ranked: bool,
 }
 
 pub(super) struct Results {
-    room: Room,
+    budget: MemoryBudget,
     store: Store,
     runs: Vec<Run>,
     /// The columns before and after those of the terms, which only `wide` has.
@@ -44,10 +44,10 @@ pub(super) struct Results {
 }
 
 impl Results {
-    pub fn new(room: &Room) -> Self {
+    pub fn new(budget: &MemoryBudget) -> Self {
         Self {
-            room: room.clone(),
-            store: Store::new(room.bytes / 16),
+            budget: budget.clone(),
+            store: Store::new(budget.bytes / 16),
             runs: Vec::new(),
             around: None,
             terms: BTreeMap::new(),
@@ -65,7 +65,7 @@ impl Results {
         let (before, own) = before.split_at(before.len() - terms.len());
         self.terms.extend(terms.into_iter().zip(own.iter().cloned()));
         self.around = Some((before.to_vec(), after.to_vec()));
-        wide_rows(&self.room.limit, self.terms.len())?;
+        wide_rows(&self.budget.limit, self.terms.len())?;
         let run = self.put(chunks, (table != Table::Rows).then_some(first_group))?;
         self.runs.push(run);
         Ok(())
@@ -73,7 +73,7 @@ impl Results {
 
     fn put(&self, Chunks { schema, jobs }: Chunks<'_>, first_group: Option<usize>) -> Result<Run> {
         let types = schema.fields().iter().map(|field| field.data_type().clone());
-        let (shape, mut batches) = (Shape::new(types.chain([DataType::UInt64]).collect()), Vec::new());
+        let (shape, mut batches) = (StoredSchema::new(types.chain([DataType::UInt64]).collect()), Vec::new());
         let store = |job: Maker<'_>| {
             let Chunk { batch, ranks } = job()?;
             let ranks =
@@ -105,9 +105,9 @@ impl Results {
             // Where there is no room for a batch of each run, some become one first.
             let mut held = 0;
             let fits = |run: &&Run| {
-                let largest = run.batches.iter().map(Stored::bytes).max().unwrap_or(0);
+                let largest = run.batches.iter().map(StoredBatch::bytes).max().unwrap_or(0);
                 held += 3 * (largest + ARRAY_BYTES * run.shape.types.len() + 16 * schema.fields().len());
-                held <= self.room.bytes / 2 + SPARE / 2
+                held <= self.budget.bytes / 2 + SPARE / 2
             };
             let count = self.runs.iter().take_while(fits).count().max(2);
             if count >= self.runs.len() {
@@ -130,12 +130,12 @@ impl Results {
             next: 0,
         };
         let in_run = |run: &Run| {
-            let [bytes, rows] =
-                [Stored::bytes, |stored: &Stored| stored.rows].map(|size| run.batches.iter().map(size).sum::<usize>());
+            let [bytes, rows] = [StoredBatch::bytes, |stored: &StoredBatch| stored.rows]
+                .map(|size| run.batches.iter().map(size).sum::<usize>());
             bytes / rows.max(1)
         };
         let row_bytes = runs.iter().map(in_run).max().unwrap_or(0).max(8 * schema.fields().len());
-        let least = if self.terms.is_empty() { 1 } else { wide_rows(&self.room.limit, row_bytes / 8)? };
+        let least = if self.terms.is_empty() { 1 } else { wide_rows(&self.budget.limit, row_bytes / 8)? };
         let (chunk_rows, cursors) = ((4 * CHUNK_CELLS / row_bytes).max(least), runs.iter().map(cursor).collect());
         let mut merge = Merge {
             store: &self.store,

@@ -19,17 +19,18 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use buckets::Feeder;
+use buckets::Partitioner;
 use buffer::Buffer;
 use costs::Costs;
 use keys::is_grouped;
-pub(crate) use large::Large;
+pub(crate) use large::SpilledTable;
 pub(crate) use matrices::load_with_matrices;
 
 use crate::{
     base::{
         error::{Result, refuse},
         memory::{Limit, SPARE},
+        message::opt,
     },
     data::{
         design::{Design, Plan},
@@ -43,7 +44,7 @@ use crate::{
 
 /// What a limit leaves for the rows of one model.
 #[derive(Clone)]
-struct Room {
+struct MemoryBudget {
     limit: Limit,
     bytes: usize,
     piece_bytes: usize,
@@ -51,7 +52,7 @@ struct Room {
     alone: usize,
 }
 
-impl Room {
+impl MemoryBudget {
     fn new(limit: &Limit, plan: &Plan, settings: &Settings, costs: &Costs) -> Self {
         let bytes = limit.get() - costs.fixed.saturating_sub(SPARE).min(limit.get() / 2);
         // The default is only half of what is free, which is no reason to refuse a group.
@@ -89,15 +90,15 @@ pub(crate) fn fits_in_chunk(
 }
 
 /// Reads new data, which stays in memory with its predictions.
-pub(crate) fn load_new(input: Input, plan: Plan, limit: &Limit) -> Result<Whole> {
+pub(crate) fn load_new(input: Input, plan: Plan, limit: &Limit) -> Result<InMemoryTable> {
     let mut buffer = Buffer::default();
     let notes = input.scan(&plan.needs, &mut |piece| {
         buffer.hold(&plan, piece);
-        let (rows, bytes) = (buffer.tally.rows, buffer.tally.bytes);
+        let (rows, bytes) = (buffer.statistics.rows, buffer.statistics.bytes);
         let cost = 2 * bytes + rows * (48 + 48 * plan.formula.targets.len());
         limit.require(cost, || format!("the {rows} or more rows to predict; predict fewer at a time"))
     })?;
-    Ok(Whole { plan, pieces: buffer.pieces, notes })
+    Ok(InMemoryTable { plan, pieces: buffer.pieces, notes })
 }
 
 /// The fewest rows in a chunk of the table `wide`. With fewer, making its columns would take longer than filling them.
@@ -106,8 +107,9 @@ fn wide_rows(limit: &Limit, columns: usize) -> Result<usize> {
     const OVERHEAD: usize = 16;
     match limit.in_chunk(256 + OVERHEAD, CELL_BYTES * columns).saturating_sub(OVERHEAD) {
         ..4 => refuse!(
-            "the table `wide` would have {columns} or more columns, too many for the {} MB that --memory allows; `coefficients` has the same estimates",
-            limit.get().div_ceil(1_000_000)
+            "the table `wide` would have {columns} or more columns, too many for the {} MB that {} allows; `coefficients` has the same estimates",
+            limit.get().div_ceil(1_000_000),
+            opt("memory")
         ),
         rows => Ok(rows),
     }
@@ -117,14 +119,14 @@ fn wide_rows(limit: &Limit, columns: usize) -> Result<usize> {
 const CELL_BYTES: usize = 24;
 
 /// A table that has been read.
-pub(crate) enum Read {
-    Whole(Box<Whole>),
-    Large(Box<Large>),
+pub(crate) enum LoadedTable {
+    InMemory(Box<InMemoryTable>),
+    Spilled(Box<SpilledTable>),
 }
 
 /// A table in memory.
 #[derive(Clone)]
-pub(crate) struct Whole {
+pub(crate) struct InMemoryTable {
     pub plan: Plan,
     pub pieces: Vec<Piece>,
     /// What reading it showed, for its owner.
@@ -132,18 +134,24 @@ pub(crate) struct Whole {
 }
 
 /// Reads `input`, which is `data` opened, into memory if it fits there.
-pub(crate) fn load(solver: &Solver, data: Data, input: Input, plan: &Plan, settings: &Arc<Settings>) -> Result<Read> {
+pub(crate) fn load(
+    solver: &Solver,
+    data: Data,
+    input: Input,
+    plan: &Plan,
+    settings: &Arc<Settings>,
+) -> Result<LoadedTable> {
     let (limit, unlimited) = (settings.reading.limit_on(&data), data.is_held() && settings.reading.memory.is_none());
     // Any table may be asked of a model that is in memory.
     let costs = Costs::new(plan, settings, true);
     limit.require(costs.fixed, || format!("a model of {} columns, whatever its rows", plan.needs.len()))?;
-    let room = || Room::new(&limit, plan, settings, &costs);
-    let (mut buffer, mut spilling) = (Buffer::default(), None::<Feeder<'_>>);
+    let budget = || MemoryBudget::new(&limit, plan, settings, &costs);
+    let (mut buffer, mut spilling) = (Buffer::default(), None::<Partitioner<'_>>);
     settings.progress.begin("reading", None);
     let scanned = input.scan_while(&plan.needs, &mut |piece| {
         settings.progress.advance(piece.rows)?;
-        if let Some(feeder) = &mut spilling {
-            return feeder.push(piece).map(Continue);
+        if let Some(partitioner) = &mut spilling {
+            return partitioner.push(piece).map(Continue);
         }
         if unlimited {
             buffer.pieces.push(piece);
@@ -158,25 +166,27 @@ pub(crate) fn load(solver: &Solver, data: Data, input: Input, plan: &Plan, setti
         if lasts && data.is_rereadable() && is_grouped(plan, &buffer.pieces) {
             return Ok(Break(()));
         }
-        let feeder = spilling.insert(Feeder::new(plan, &room()));
-        std::mem::take(&mut buffer).pieces.into_iter().try_for_each(|piece| feeder.push(piece)).map(Continue)
+        let partitioner = spilling.insert(Partitioner::new(plan, &budget()));
+        std::mem::take(&mut buffer).pieces.into_iter().try_for_each(|piece| partitioner.push(piece)).map(Continue)
     })?;
     let buckets = match (scanned, spilling) {
         // Grouped input is fitted as it is read again.
         (Break(()), _) => OnceLock::new(),
-        (Continue(notes), Some(feeder)) => OnceLock::from(feeder.finish(notes)?),
+        (Continue(notes), Some(partitioner)) => OnceLock::from(partitioner.finish(notes)?),
         (Continue(notes), None) => {
-            return Ok(Read::Whole(Whole { plan: plan.clone(), pieces: buffer.pieces, notes }.into()));
+            return Ok(LoadedTable::InMemory(
+                InMemoryTable { plan: plan.clone(), pieces: buffer.pieces, notes }.into(),
+            ));
         }
     };
-    Ok(Read::Large(
-        Large {
+    Ok(LoadedTable::Spilled(
+        SpilledTable {
             solver: solver.clone(),
             stamp: data.stamp(),
             data: data.clone(),
             plan: plan.clone(),
             settings: Arc::clone(settings),
-            room: room(),
+            budget: budget(),
             buckets,
             prior: OnceLock::new(),
             quantities: Default::default(),

@@ -8,15 +8,15 @@ use std::{io::SeekFrom, ops::Range};
 
 use arrow_schema::DataType;
 
-use super::{Large, Room};
+use super::{MemoryBudget, SpilledTable};
 use crate::{
     base::{error::Result, memory::SPARE},
     data::{
-        design::{Known, Plan},
+        design::{KnownLabels, Plan},
         groups::Groups,
-        input::{Frame, Piece, Role},
+        input::{ChunkedColumns, Piece, Role},
         sizes::key_bytes,
-        store::{Shape, Store, Stored},
+        store::{Store, StoredBatch, StoredSchema},
     },
     numeric::batch::segments,
 };
@@ -24,7 +24,7 @@ use crate::{
 /// What sorting takes for a block's keys. One block of each part may be left over from a round.
 const BLOCK_BYTES: usize = 1 << 17;
 /// Every round may have its own, and so many say enough.
-const MOST_WARNINGS: usize = 64;
+const MAX_WARNINGS: usize = 64;
 
 /// The keys of the groups, which are numbered as they are added.
 pub(super) struct Keys {
@@ -38,7 +38,7 @@ pub(super) struct Keys {
 
 struct Block {
     first_group: usize,
-    stored: Stored,
+    stored: StoredBatch,
     /// What sorting takes for each of its keys.
     cost: usize,
 }
@@ -66,16 +66,22 @@ impl Ranks {
 }
 
 impl Keys {
-    pub fn new(room: &Room) -> Self {
-        Self { store: Store::new(room.bytes / 32), blocks: Vec::new(), firsts: Vec::new(), firsts_bytes: 0, groups: 0 }
+    pub fn new(budget: &MemoryBudget) -> Self {
+        Self {
+            store: Store::new(budget.bytes / 32),
+            blocks: Vec::new(),
+            firsts: Vec::new(),
+            firsts_bytes: 0,
+            groups: 0,
+        }
     }
 
-    pub fn add(&mut self, groups: &Groups, room: &Room) -> Result<()> {
+    pub fn add(&mut self, groups: &Groups, budget: &MemoryBudget) -> Result<()> {
         let cost = 64 + 48 * groups.keys.len() + 3 * key_bytes(groups);
         let length = BLOCK_BYTES.div_ceil(cost);
         let firsts = (0..groups.len()).step_by(length);
         let columns = groups.keys.iter().map(|key| key.values(firsts.clone())).collect::<Result<Vec<_>>>()?;
-        let shape = Shape::of(&columns);
+        let shape = StoredSchema::of(&columns);
         for own in segments(0..groups.len(), length).filter(|own| !own.is_empty()) {
             let stored = self.store.put(&shape, own.len(), |key| groups.keys[key].values(own.clone()))?;
             self.blocks.push(Block { first_group: self.groups + own.start, stored, cost });
@@ -85,14 +91,18 @@ impl Keys {
         self.firsts.push(Piece { rows: firsts.len(), columns });
         self.firsts_bytes += firsts.len() * cost;
         self.groups += groups.len();
-        room.limit.require(self.firsts_bytes, || format!("sorting the keys of {} or more groups", self.groups))
+        budget.limit.require(self.firsts_bytes, || format!("sorting the keys of {} or more groups", self.groups))
     }
 
-    pub fn rank(self, Large { plan, settings, room, .. }: &Large, known: &Known) -> Result<Ranks> {
+    pub fn rank(
+        self,
+        SpilledTable { plan, settings, budget, .. }: &SpilledTable,
+        known: &KnownLabels,
+    ) -> Result<Ranks> {
         let (firsts, order) = sorted(plan, self.firsts, known)?;
         let types = firsts.keys.iter().map(|key| key.labels.values.data_type().clone()).collect();
         let mut ranks =
-            Ranks { store: Store::new(room.bytes / 32), types, repeats: false, warnings: Vec::new(), whole: None };
+            Ranks { store: Store::new(budget.bytes / 32), types, repeats: false, warnings: Vec::new(), whole: None };
         let mut waiting: Vec<(usize, &Block)> = order.into_iter().zip(&self.blocks).collect();
         waiting.sort_unstable_by_key(|&(place, _)| std::cmp::Reverse(place));
         let prototype = firsts.keys.iter().map(|key| key.labels.values.slice(0, 0)).collect();
@@ -104,7 +114,7 @@ impl Keys {
         let (mut open, mut done) = (Vec::<(usize, Piece)>::new(), 0);
         while !waiting.is_empty() {
             let (mut cost, is_first) = (0, waiting.len() == self.blocks.len());
-            while let Some((_, block)) = waiting.pop_if(|_| cost < room.bytes / 2 + SPARE / 2) {
+            while let Some((_, block)) = waiting.pop_if(|_| cost < budget.bytes / 2 + SPARE / 2) {
                 open.push((block.first_group, load(block)?));
                 cost += block.cost * block.stored.rows;
             }
@@ -126,7 +136,7 @@ impl Keys {
             open.retain(|(_, piece)| piece.rows > 0);
             done += bound;
             ranks.repeats |= groups.len() < groups.rows();
-            if ranks.warnings.len() < MOST_WARNINGS {
+            if ranks.warnings.len() < MAX_WARNINGS {
                 ranks.warnings.extend(settings.notes_on(&groups));
             }
             ranks.whole = (is_first && waiting.is_empty()).then_some(groups);
@@ -136,9 +146,9 @@ impl Keys {
 }
 
 /// Groups rows of keys, and gives each row's place in their order.
-fn sorted(plan: &Plan, keys: Vec<Piece>, known: &Known) -> Result<(Groups, Vec<usize>)> {
+fn sorted(plan: &Plan, keys: Vec<Piece>, known: &KnownLabels) -> Result<(Groups, Vec<usize>)> {
     let uses: Vec<_> = plan.keys.iter().map(|&key| (plan.names[key].as_str(), Role::Key)).collect();
-    let Frame { columns, starts } = Frame::new(keys, &uses)?;
+    let ChunkedColumns { columns, starts } = ChunkedColumns::new(keys, &uses)?;
     let mut by_need = vec![Vec::new(); plan.keys.iter().max().map_or(0, |last| last + 1)];
     plan.keys.iter().zip(columns).for_each(|(&need, column)| by_need[need] = column);
     let groups = plan.groups(&mut by_need, starts, known)?;

@@ -5,7 +5,7 @@ use crate::{
     data::design::{Design, Multiplier},
     model::windows::{Run, Windows},
     numeric::inference::dependences::Dependences,
-    results::tables::{RowRequest, RowStatus, RowValues, Scorer},
+    results::tables::{RowRequest, RowScorer, RowStatus, RowValues},
 };
 
 impl<'a> Windows<'a> {
@@ -13,8 +13,8 @@ impl<'a> Windows<'a> {
     pub fn forecasts(&self, source: RowRequest<'a>, note: impl Fn(&[Run]) + Sync) -> Result<RowValues<'a>> {
         let (design, mut forecasts) = (self.design, RowValues::new(source));
         forecasts.match_own();
-        spread(forecasts.shares(&self.chunks).into_iter().zip(&self.chunks)).try_for_each(|(mut out, chunk)| {
-            let ((runs, dependent), mut scorer) = (self.fit(chunk.clone())?, Scorer::new(design, source));
+        spread(forecasts.split(&self.chunks).into_iter().zip(&self.chunks)).try_for_each(|(mut out, chunk)| {
+            let ((runs, dependent), mut scorer) = (self.fit(chunk.clone())?, RowScorer::new(design, source));
             for entry in self.entries(&runs) {
                 let (row, dependences) = (entry.origin as usize, dependent.get(&entry));
                 scorer.score(&entry, dependences, row..row + 1, chunk.end.min(row + 64), &mut out);

@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// The longest chain of links, as on Linux.
-const MOST_LINKS: usize = 40;
+const MAX_LINKS: usize = 40;
 
 /// A file that is being written. Dropped before [`Self::commit`], it leaves the old one as it was.
 #[derive(Debug)]
@@ -32,9 +32,9 @@ pub struct Destination {
 }
 
 /// A writer whose failures name it.
-pub(crate) struct Named<'a, W>(pub &'a str, pub W);
+pub(crate) struct NamedWriter<'a, W>(pub &'a str, pub W);
 
-impl<W: Write> Write for Named<'_, W> {
+impl<W: Write> Write for NamedWriter<'_, W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.1.write(bytes).map_err(naming(self.0))
     }
@@ -87,7 +87,7 @@ impl Destination {
         let is_stream = fs::metadata(given).is_ok_and(|existing| !existing.is_file());
         let mut path = std::path::absolute(given)?;
         // A link stays, and its file is replaced or made.
-        for _ in 0..MOST_LINKS {
+        for _ in 0..MAX_LINKS {
             if let Some(file) = system::descriptor(&path) {
                 return Ok((path, Target::Stream(file?)));
             }
@@ -107,7 +107,7 @@ impl Destination {
             Err(error) => return Err(error),
             Ok(old) if old.metadata()?.permissions().readonly() => return Err(io::ErrorKind::PermissionDenied.into()),
             Ok(old) => match draft(&folder, true) {
-                Ok(draft) if system::impersonate(draft.as_file(), &old)? => Target::Renamed(draft),
+                Ok(draft) if system::copy_owner_and_mode(draft.as_file(), &old)? => Target::Renamed(draft),
                 Ok(draft) => Target::Copied(draft, old),
                 Err(_) => Target::Copied(draft(&std::env::temp_dir(), true)?, old),
             },
@@ -117,7 +117,7 @@ impl Destination {
 
     /// Where to write. Its failures name the path.
     pub fn writer(&self) -> impl Write + Send {
-        Named(&self.shown, self.file())
+        NamedWriter(&self.shown, self.file())
     }
 
     /// The file behind [`Self::writer`].

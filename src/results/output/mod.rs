@@ -16,7 +16,7 @@ use arrow_array::RecordBatch;
 use arrow_schema::SchemaRef;
 pub use file::Destination;
 #[cfg(feature = "cli")]
-pub(crate) use file::Named;
+pub(crate) use file::NamedWriter;
 use terminal::Preview;
 #[cfg(feature = "cli")]
 pub(crate) use terminal::aligned;

@@ -16,7 +16,7 @@ const HEAD_ROWS: usize = 30;
 const TAIL_ROWS: usize = 10;
 const HEAD_COLUMNS: usize = 16;
 const TAIL_COLUMNS: usize = 4;
-const MOST_CHARACTERS: usize = 48;
+const MAX_CHARACTERS: usize = 48;
 
 /// The first and last rows of a table.
 pub(crate) struct Preview {
@@ -49,7 +49,7 @@ impl Preview {
                 Ok(match cell.data_type() {
                     _ if cell.is_null(0) => String::new(),
                     DataType::Float64 if !is_key => significant(cell.as_primitive::<Float64Type>().value(0), 6),
-                    _ => printable(display(&cell)?.value(0), MOST_CHARACTERS),
+                    _ => printable(display(&cell)?.value(0), MAX_CHARACTERS),
                 })
             };
             self.shown.push(self.columns().into_iter().map(cell).collect::<Result<_>>()?);
@@ -69,7 +69,7 @@ impl Preview {
             self.shown.insert(HEAD_ROWS, vec!["…".to_owned(); columns.len()]);
         }
         let names =
-            fields.iter().map(|field| field.map_or("…".to_owned(), |field| printable(field.name(), MOST_CHARACTERS)));
+            fields.iter().map(|field| field.map_or("…".to_owned(), |field| printable(field.name(), MAX_CHARACTERS)));
         let numeric = fields.iter().map(|field| field.is_some_and(|field| field.data_type().is_numeric()));
         let mut text = aligned(names.collect(), self.shown, numeric);
         if shortened || columns.contains(&None) {

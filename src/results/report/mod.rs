@@ -1,13 +1,13 @@
 //! One page that sums up a model. It has no scripts, and loads nothing.
 //!
-//! It knows no model. `digest` reads the result tables in bounded memory, `page` says what they hold, and `draw` has
+//! It knows no model. `aggregate` reads the result tables in bounded memory, `page` says what they hold, and `draw` has
 //! the charts and the type.
 
-mod digest;
+mod aggregate;
 mod draw;
 mod page;
 
-pub(crate) use digest::{Estimates, Quality, Sample};
+pub(crate) use aggregate::{Estimates, ExampleFit, Quality};
 
 use arrow_array::RecordBatch;
 
@@ -44,5 +44,5 @@ pub(crate) struct Report<'a> {
     pub average: Option<RecordBatch>,
     pub quality: Quality,
     /// `None` if the rows that were fitted are not at hand.
-    pub samples: Option<Vec<Sample>>,
+    pub samples: Option<Vec<ExampleFit>>,
 }

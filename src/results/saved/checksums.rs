@@ -95,7 +95,7 @@ fn footer_start(length: u64, end: &[u8]) -> Option<u64> {
 }
 
 /// Gives some bytes of a file, and fails for any beyond its end.
-pub(super) type Read<'a> = &'a dyn Fn(Range<u64>) -> Result<Bytes, ParquetError>;
+pub(super) type ReadRange<'a> = &'a dyn Fn(Range<u64>) -> Result<Bytes, ParquetError>;
 
 /// The sums of a file's pages.
 pub(super) struct Checksums {
@@ -105,7 +105,7 @@ pub(super) struct Checksums {
 }
 
 /// The Parquet metadata of a file of this `length`, and its checksums. If it has any, the metadata has passed its own.
-pub(super) fn read_footer(length: u64, read: Read<'_>) -> Result<(Bytes, Option<Checksums>), ParquetError> {
+pub(super) fn read_footer(length: u64, read: ReadRange<'_>) -> Result<(Bytes, Option<Checksums>), ParquetError> {
     let start = footer_start(length, &read(length.saturating_sub(END_BYTES as u64)..length)?)
         .ok_or_else(|| ParquetError::EOF("it has no footer".to_owned()))?;
     let (before, footer) = (start.saturating_sub(24), read(start..length)?);
@@ -122,7 +122,7 @@ pub(super) fn read_footer(length: u64, read: Read<'_>) -> Result<(Bytes, Option<
 
 impl Checksums {
     /// Some bytes of the pages, if the blocks that hold them match their sums.
-    pub fn read(&self, range: Range<u64>, read: Read<'_>) -> Result<Bytes, ParquetError> {
+    pub fn read(&self, range: Range<u64>, read: ReadRange<'_>) -> Result<Bytes, ParquetError> {
         if range.start > range.end || range.end > self.covered {
             return Err(ParquetError::EOF("a column lies beyond its pages".to_owned()));
         }

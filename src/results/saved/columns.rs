@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// A batch's columns, each of the type that it should have.
-pub(super) struct Columns {
+pub(super) struct SavedColumns {
     pub target: StringArray,
     status: StringArray,
     route: StringArray,
@@ -62,7 +62,7 @@ impl Lists {
     }
 }
 
-impl Columns {
+impl SavedColumns {
     pub fn new(batch: &RecordBatch) -> Result<Self> {
         let words = |name| read_words(batch, name).map_err(damaged);
         let counts =

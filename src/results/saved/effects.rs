@@ -46,14 +46,14 @@ pub(super) fn write(frame: &mut TableBuilder, design: &Design, entries: &[Entry<
 type Listed = (ListArray, Vec<u32>);
 
 /// The levels of the effects in some batches of a saved model.
-pub(super) struct Coded {
+pub(super) struct SavedEffects {
     /// By need.
     pub labels: BTreeMap<usize, Labels>,
     /// By effect, category and batch.
     codes: Vec<Vec<Vec<Listed>>>,
 }
 
-impl Coded {
+impl SavedEffects {
     pub fn new(plan: &Plan, batches: &[RecordBatch]) -> Result<Self> {
         let effects = &plan.formula.effects;
         let codes = effects.iter().map(|needs| vec![Vec::new(); needs.len()]).collect();

@@ -14,7 +14,7 @@ pub(super) use write::records;
 pub(crate) use write::save;
 
 use crate::data::{
-    design::{Listed, NamedQuantities, Plan, Quantities},
+    design::{NamedQuantities, Plan, PlannedMatrix, Quantities},
     input::{Conventions, Kind},
 };
 
@@ -88,7 +88,7 @@ impl Header {
             .filter(|&&need| plan.kinds[need] != Kind::Typed);
         let kinds = labels.map(|&need| (plan.names[need].clone(), plan.kinds[need]));
         let (formula, columns) = (formula.to_owned(), columns.to_vec());
-        let saved = |Listed { name, by_id, variables, .. }: &Listed| SavedMatrix {
+        let saved = |PlannedMatrix { name, by_id, variables, .. }: &PlannedMatrix| SavedMatrix {
             name: name.clone(),
             by_id: *by_id,
             bare_targets: plan.names_targets_by_variable(),
@@ -109,12 +109,12 @@ impl Header {
     }
 
     /// The matrices that its formula names, without their values.
-    pub fn matrices(&self) -> Vec<Listed> {
-        self.matrices.iter().map(|own| Listed::new(&own.name, own.by_id, &own.variables)).collect()
+    pub fn matrices(&self) -> Vec<PlannedMatrix> {
+        self.matrices.iter().map(|own| PlannedMatrix::new(&own.name, own.by_id, &own.variables)).collect()
     }
 
     /// Tells a plan that was made from the columns' names what their values were like.
-    pub fn inform(&self, plan: &mut Plan) {
+    pub fn apply_to(&self, plan: &mut Plan) {
         let kinds: std::collections::HashMap<_, _> = self.kinds.iter().cloned().collect();
         plan.kinds = plan.names.iter().map(|name| kinds.get(name).copied().unwrap_or_default()).collect();
         plan.learning.learn(self.conventions);

@@ -6,11 +6,11 @@ use arrow_array::{Array, ArrayRef, ListArray, RecordBatch, UInt32Array, cast::As
 use arrow_schema::FieldRef;
 use hashbrown::HashMap;
 
-use super::{FIRST_LEVEL_KEY, LEVELS_KEY, SavedFile, TRUTH_KEY, columns::Columns, effects, file::damaged};
+use super::{FIRST_LEVEL_KEY, LEVELS_KEY, SavedFile, TRUTH_KEY, columns::SavedColumns, effects, file::damaged};
 use crate::{
     base::{error::Result, progress::Progress},
     data::{
-        design::{Design, Levels, Plan, Values},
+        design::{CategoryLevels, Design, Plan, Values},
         groups::Groups,
         input::join,
         labels::{Collation, Labels},
@@ -96,7 +96,7 @@ impl SavedFile {
         let mut rows = in_file.clone();
         rows.sort_unstable();
         let batches = self.batches(self.schema().fields().len(), (rows.len() < self.rows()).then_some(&rows))?;
-        let columns = batches.iter().map(Columns::new).collect::<Result<Vec<_>>>()?;
+        let columns = batches.iter().map(SavedColumns::new).collect::<Result<Vec<_>>>()?;
         let decoded =
             batches.iter().enumerate().flat_map(|(index, batch)| (0..batch.num_rows()).map(move |row| (index, row)));
         // Each fit's batch and row.
@@ -119,10 +119,10 @@ impl SavedFile {
         plan.roles.first_levels = self.first_levels(&plan);
         let Coded { levels, seen, layouts } = Coded::new(&plan, &batches, &places)?;
         let (mut values, mut effects) =
-            (Values::of_columns(groups, Vec::new(), levels), effects::Coded::new(&plan, &batches)?);
+            (Values::of_columns(groups, Vec::new(), levels), effects::SavedEffects::new(&plan, &batches)?);
         values.absorbed = std::mem::take(&mut effects.labels);
         let (spec, absorbs) = (&spec.within(plan.formula.is_within()), !plan.formula.effects.is_empty());
-        values.teach(learnt);
+        values.set_learnt(learnt);
         values.quantities = self.header.quantities.by_need(&plan);
         let design = Design::restored(plan, values, seen, &layouts, progress.clone());
 
@@ -175,7 +175,7 @@ impl SavedFile {
 /// The levels that the fits have seen.
 struct Coded {
     /// By variable.
-    levels: Vec<Option<Levels>>,
+    levels: Vec<Option<CategoryLevels>>,
     /// By layout, then by variable.
     seen: Vec<Vec<Vec<u32>>>,
     /// By fit.
@@ -192,7 +192,7 @@ impl Coded {
             let (levels, lists, of_fit) = match (marked(LEVELS_KEY).zip(need), marked(TRUTH_KEY)) {
                 (Some((column, need)), _) => {
                     let (labels, lists, of_fit) = distinct_lists(batches, column, places, collation(plan, need))?;
-                    (Levels::of(labels, variable, plan)?, lists, of_fit)
+                    (CategoryLevels::of(labels, variable, plan)?, lists, of_fit)
                 }
                 (None, Some(column)) => {
                     let (labels, mut lists, of_fit) = distinct_lists(
@@ -203,7 +203,7 @@ impl Coded {
                     )?;
                     let truths = labels.values.as_boolean_opt().ok_or_else(|| damaged("its truth values are none"))?;
                     lists.iter_mut().flatten().for_each(|code| *code = truths.value(*code as usize).into());
-                    (Levels::truth()?, lists, of_fit)
+                    (CategoryLevels::truth()?, lists, of_fit)
                 }
                 (None, None) => {
                     coded.levels.push(None);

@@ -18,7 +18,7 @@ use crate::{
         message::{message, opt},
         parallel::pipeline,
     },
-    data::store::{Shape, Store, Stored},
+    data::store::{Store, StoredBatch, StoredSchema},
     numeric::inference::adjust::Adjust,
 };
 
@@ -116,7 +116,7 @@ pub(crate) struct Adjusting<'a> {
 
 enum Waiting {
     Held(RecordBatch),
-    Stored(Stored),
+    StoredBatch(StoredBatch),
 }
 
 impl<'a> Adjusting<'a> {
@@ -142,8 +142,8 @@ impl<'a> Adjusting<'a> {
         }
         let waiting = match self.limit.allows(self.bytes.saturating_mul(8)) {
             true => Waiting::Held(batch),
-            false => Waiting::Stored(self.store.put_columns(
-                &Shape::of(batch.columns()),
+            false => Waiting::StoredBatch(self.store.put_columns(
+                &StoredSchema::of(batch.columns()),
                 batch.num_rows(),
                 batch.columns(),
             )?),
@@ -160,7 +160,7 @@ impl<'a> Adjusting<'a> {
             Box::new(move || {
                 let batch = match waiting {
                     Waiting::Held(batch) => batch,
-                    Waiting::Stored(stored) => RecordBatch::try_new(schema, this.store.get(&stored)?)?,
+                    Waiting::StoredBatch(stored) => RecordBatch::try_new(schema, this.store.get(&stored)?)?,
                 };
                 let value = |family: u32| {
                     let Some(next) = next.get_mut(family as usize) else { return f64::NAN };

@@ -7,7 +7,7 @@ use arrow_array::RecordBatch;
 use super::{AllSeries, builder::TableBuilder};
 use crate::{
     base::error::Result,
-    data::store::{Extent, Failure, Store},
+    data::store::{ByteRange, Failure, Store},
     numeric::{
         batch::{Batch, Columns, Source},
         device::Device,
@@ -21,7 +21,7 @@ use crate::{
 struct Aside<'a> {
     store: &'a Store,
     /// Each with the row at which it ends.
-    extents: Vec<(Extent, usize)>,
+    extents: Vec<(ByteRange, usize)>,
     failure: &'a Failure,
 }
 
@@ -49,7 +49,7 @@ impl AllSeries<'_> {
     /// The table, and what its owner should hear. With lags, `in_time` gives each numbered group's place in time;
     /// those that have none are left out.
     pub fn average(mut self, in_time: &[Option<usize>]) -> Result<(RecordBatch, Option<String>)> {
-        let (comparable, pool) = (self.settle(), self.reporting.pool);
+        let (comparable, pool) = (self.reconcile_terms(), self.reporting.pool);
         let mut taus = Vec::new();
         // Each series' mean, the groups behind it, and its status.
         let mut means: Vec<(Estimate, usize, Option<Status>)> = Vec::new();
@@ -94,7 +94,7 @@ impl AllSeries<'_> {
         };
         if let Some(store) = &self.store {
             let (failure, mut end) = (Failure::default(), 0);
-            let with_end = |&extent: &Extent| {
+            let with_end = |&extent: &ByteRange| {
                 end += extent.bytes / 8;
                 (extent, end)
             };

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use hashbrown::HashMap;
 use rayon::prelude::*;
 
-use super::{Entry, Solved};
+use super::{Entry, SolvedDesign};
 use crate::{
     base::{error::Result, parallel::spread},
     numeric::{
@@ -44,7 +44,7 @@ impl From<Dependent> for Collinear {
     }
 }
 
-impl Solved<'_> {
+impl SolvedDesign<'_> {
     /// The dependences of at least these groups' fits. Only the rows of collinear ones are read, and only once.
     pub fn dependent(&self, groups: impl IndexedParallelIterator<Item = Option<usize>>) -> Result<Arc<Dependent>> {
         let (design, lock) = (self.design, || self.collinear.0.lock().unwrap_or_else(PoisonError::into_inner));
@@ -64,8 +64,8 @@ impl Solved<'_> {
         }
         drop(known);
         design.values.verify(Some(&blocks.iter().map(|block| block.groups.start).collect::<Vec<_>>()))?;
-        let share = blocks.len().div_ceil(8 * rayon::current_num_threads()).clamp(1, 256);
-        let found: Vec<Dependent> = spread(blocks.chunks(share)).map(|blocks| self.find(blocks));
+        let chunk_length = blocks.len().div_ceil(8 * rayon::current_num_threads()).clamp(1, 256);
+        let found: Vec<Dependent> = spread(blocks.chunks(chunk_length)).map(|blocks| self.find(blocks));
         design.progress.proceed()?;
         let mut all = lock();
         Arc::make_mut(&mut all).0.extend(found.into_iter().flat_map(|found| found.0));

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::{Collinear, Entry, RowRequest, RowStatus, RowValues, Scorer, score::ScoreSheet};
+use super::{Collinear, Entry, RowRequest, RowScorer, RowStatus, RowValues, score::ScoreSheet};
 use crate::{
     base::{error::Result, parallel::spread},
     data::{design::Design, labels::Match},
@@ -16,13 +16,13 @@ const TASK_VALUES: usize = 1 << 15;
 
 /// A design with the fits of its batches.
 #[derive(Clone, Copy)]
-pub(crate) struct Solved<'a> {
+pub(crate) struct SolvedDesign<'a> {
     pub design: &'a Design,
     pub fits: &'a [Fits],
     pub collinear: &'a Collinear,
 }
 
-impl<'a> Solved<'a> {
+impl<'a> SolvedDesign<'a> {
     /// The number of fits.
     pub fn len(&self) -> usize {
         if self.fits.is_empty() { 0 } else { self.design.values.groups.len() * self.design.targets() }
@@ -60,8 +60,8 @@ impl<'a> Solved<'a> {
         let dependent = self.dependent(found.par_iter().map(|found| found.map(|found| found.code as usize)))?;
         let task_rows = (TASK_VALUES / (targets + design.coding.columns.len())).max(16);
         let tasks: Vec<Range<usize>> = segments(0..groups.rows(), task_rows).collect();
-        spread(rows.shares(&tasks).into_iter().zip(tasks)).try_for_each(|(mut out, task)| {
-            let mut scorer = Scorer::new(design, source);
+        spread(rows.split(&tasks).into_iter().zip(tasks)).try_for_each(|(mut out, task)| {
+            let mut scorer = RowScorer::new(design, source);
             for group in
                 (groups.group_of(task.start)..groups.len()).take_while(|&group| groups.offsets[group] < task.end)
             {
@@ -79,7 +79,7 @@ impl<'a> Solved<'a> {
 
 /// A row of data beside its fit.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Point {
+pub(crate) struct FittedPoint {
     /// The term that was asked for, or zero.
     pub term: f64,
     pub fitted: f64,
@@ -91,9 +91,9 @@ pub(crate) fn points(
     design: &Design,
     entry: &Entry<'_>,
     term: Option<usize>,
-    visit: &mut dyn FnMut(Point),
+    visit: &mut dyn FnMut(FittedPoint),
 ) -> Result<()> {
-    let (mut scorer, targets) = (Scorer::new(design, RowRequest::own(design, None)), design.targets());
+    let (mut scorer, targets) = (RowScorer::new(design, RowRequest::own(design, None)), design.targets());
     let length = (TASK_VALUES / (targets + design.coding.columns.len())).max(1);
     let mut scores = vec![RowStatus::NoFit.into(); length * targets];
     for rows in segments(design.values.groups.rows_of(entry.group as usize), length) {
@@ -102,7 +102,7 @@ pub(crate) fn points(
         for (row, score) in rows.zip(scores[entry.target as usize..].iter().step_by(targets)) {
             let (fitted, residual) = (score.fitted, score.residual);
             if residual.is_finite() {
-                visit(Point { term: term.map_or(0.0, |term| scorer.term(term, row)), fitted, residual });
+                visit(FittedPoint { term: term.map_or(0.0, |term| scorer.term(term, row)), fitted, residual });
             }
         }
         design.progress.proceed()?;

@@ -9,7 +9,7 @@ use crate::{
     base::{distributions::f_tail, error::Result},
     data::{
         design::Design,
-        hypothesis::{Bound, Stated},
+        hypothesis::{BoundHypothesis, ParsedHypothesis},
     },
     numeric::{
         fits::{Estimate, Inference, Status},
@@ -19,12 +19,12 @@ use crate::{
 
 pub(super) struct Hypotheses<'a> {
     texts: &'a [String],
-    bound: Vec<Bound<'a>>,
+    bound: Vec<BoundHypothesis<'a>>,
 }
 
 impl<'a> Hypotheses<'a> {
     pub fn new(texts: &'a [String], design: &'a Design, partial: bool) -> Result<Self> {
-        let bound = texts.iter().map(|text| Stated::new(text, &design.plan.formula)?.bind(design, partial));
+        let bound = texts.iter().map(|text| ParsedHypothesis::new(text, &design.plan.formula)?.bind(design, partial));
         Ok(Self { texts, bound: bound.collect::<Result<_>>()? })
     }
 

@@ -22,13 +22,13 @@ use arrow_array::RecordBatch;
 use arrow_schema::SchemaRef;
 pub(crate) use builder::{TableBuilder, floats, read, read_floats, read_words};
 pub(crate) use collinear::{Collinear, Dependent};
-pub(crate) use fitted::{Point, Solved, points};
+pub(crate) use fitted::{FittedPoint, SolvedDesign, points};
 pub(crate) use overall::Overall;
 pub(crate) use per_fit::{Entry, PerFit};
 pub(crate) use rows::RowValues;
 pub(crate) use scan::{Families, ScanTable};
 pub(crate) use score::{RowRequest, RowStatus};
-pub(crate) use scoring::Scorer;
+pub(crate) use scoring::RowScorer;
 use series::AllSeries;
 
 use crate::{
@@ -111,7 +111,7 @@ pub(crate) struct Reporting {
     /// The columns of new data that its predictions keep.
     pub keep: Vec<String>,
     /// What a fit that resists outliers lists in place of least squares' figures.
-    pub misfit: Option<&'static str>,
+    pub loss_column: Option<&'static str>,
     /// The table is one part of a larger one, so the columns that depend on all fits are left empty.
     pub partial: bool,
     /// A scan lists each row's `family`: its term, with `each(...)` in place of the candidate.

@@ -44,7 +44,7 @@ impl PerFit<'_> {
         let add = |frame: &mut TableBuilder, figures: &[(&str, Figure)]| {
             figures.iter().for_each(|(name, figure)| frame.floats(name, fits().map(|fit| figure(&fit)).collect()));
         };
-        match (self.design.plan.roles.family, self.reporting.misfit) {
+        match (self.design.plan.roles.family, self.reporting.loss_column) {
             (_, Some(name)) => {
                 add(frame, &[(name, |fit| fit.named()[0])]);
                 frame.counts("iterations", fits().map(|fit| fit.iterations()));

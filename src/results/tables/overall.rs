@@ -3,7 +3,7 @@
 
 use arrow_array::RecordBatch;
 
-use super::{AllSeries, Chunks, Consumer, Reporting, Solved, Table, adjusted::adjusted};
+use super::{AllSeries, Chunks, Consumer, Reporting, SolvedDesign, Table, adjusted::adjusted};
 use crate::{
     base::{
         error::Result,
@@ -34,12 +34,12 @@ impl<'a> Overall<'a> {
     }
 
     /// Sees some fits, whose groups are numbered from `first_group`.
-    pub fn add(&mut self, solved: Solved<'_>, first_group: usize) {
+    pub fn add(&mut self, solved: SolvedDesign<'_>, first_group: usize) {
         self.series.iter_mut().for_each(|series| series.add(solved.design, solved.all(), first_group));
     }
 
     /// Keeps what it has seen of so many groups within the limit, or refuses.
-    pub fn economise(&mut self, groups: usize) -> Result<()> {
+    pub fn enforce_memory_limit(&mut self, groups: usize) -> Result<()> {
         let what = match () {
             _ if self.reporting.pool => message!("{}, over {groups} or more groups", opt("pool")),
             _ if self.is_lagged() => message!("the table `average` with {}, over {groups} or more groups", opt("lags")),

@@ -25,7 +25,7 @@ impl AllSeries<'_> {
 
     /// The pools, and what their owner should hear.
     pub fn pools(mut self) -> (Pools, Option<String>) {
-        let (comparable, mut pools) = (self.settle(), Pools(HashMap::default()));
+        let (comparable, mut pools) = (self.reconcile_terms(), Pools(HashMap::default()));
         for ((pool, series), _) in
             self.fit_pools().into_iter().zip(&self.series).zip(&comparable).filter(|(_, own)| **own)
         {

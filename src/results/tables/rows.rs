@@ -77,13 +77,13 @@ impl<'a> RowValues<'a> {
     }
 
     /// The places for consecutive ranges of grouped rows, from the first on.
-    pub fn shares(&mut self, tasks: &[Range<usize>]) -> Vec<ScoreSheet<'_>> {
+    pub fn split(&mut self, tasks: &[Range<usize>]) -> Vec<ScoreSheet<'_>> {
         let (targets, more) = (self.targets(), self.source.more().count());
         let scores = split_mut(&mut self.scores, tasks.iter().map(|rows| rows.len() * targets));
         let more = split_mut(&mut self.more, tasks.iter().map(|rows| rows.len() * targets * more));
-        let share =
+        let block =
             |((scores, more), rows): (_, &Range<usize>)| ScoreSheet { first_row: rows.start, targets, scores, more };
-        scores.into_iter().zip(more).zip(tasks).map(share).collect()
+        scores.into_iter().zip(more).zip(tasks).map(block).collect()
     }
 
     /// Hands either table to `consume`. `number` gives each input row's place in the whole input, from zero.

@@ -23,7 +23,7 @@ use crate::{
 const NO_SLACK: f64 = 1e-10;
 
 /// Holds a few rows' terms under one layout, and applies fits to them.
-pub(crate) struct Scorer<'a> {
+pub(crate) struct RowScorer<'a> {
     design: &'a Design,
     source: RowRequest<'a>,
     /// Whether the rows are those that the fits were made from.
@@ -49,7 +49,7 @@ pub(crate) struct Scorer<'a> {
     column: Vec<f64>,
 }
 
-impl<'a> Scorer<'a> {
+impl<'a> RowScorer<'a> {
     pub fn new(design: &'a Design, source: RowRequest<'a>) -> Self {
         let [terms, targets, offsets, weights, rises, centred, whitened, column] = Default::default();
         let own = std::ptr::eq(source.values, &design.values) && !design.plan.roles.windowed;

@@ -12,7 +12,7 @@ use crate::{
     base::error::Result,
     data::{
         design::{Design, TermColumn},
-        store::{Extent, Store},
+        store::{ByteRange, Store},
     },
 };
 
@@ -109,7 +109,7 @@ pub(super) struct Series {
     /// Each that counts with its error or, with lags, its group's number.
     pub estimates: Vec<[f64; 2]>,
     /// Estimates that were moved to the store.
-    pub aside: Vec<Extent>,
+    pub aside: Vec<ByteRange>,
     /// Groups that list the coefficient, but do not count.
     pub dropped: usize,
 }
@@ -227,7 +227,7 @@ impl<'a> AllSeries<'a> {
     }
 
     /// Puts the series in the table's order. For each, tells whether its groups all measure from the same baselines.
-    pub(super) fn settle(&mut self) -> Vec<bool> {
+    pub(super) fn reconcile_terms(&mut self) -> Vec<bool> {
         let mut all = std::mem::take(&mut self.series);
         self.series =
             std::mem::take(&mut self.places).into_values().map(|place| std::mem::take(&mut all[place])).collect();

@@ -17,12 +17,12 @@ use std::{
 };
 
 use rayon::prelude::*;
-use sample::Sample;
+use sample::GroupValues;
 
 use super::{Plan, Values};
 use crate::{
     base::{error::Result, progress::Progress},
-    data::formula::{Basis, Expression},
+    data::formula::{Expansion, Expression},
 };
 
 const STRETCH: usize = 512;
@@ -45,24 +45,24 @@ impl Values {
         });
         for (basis, at, inner) in lessons {
             if inner.parts().any(|part| matches!(part, Expression::Basis(..))) {
-                self.teach(table.clone());
+                self.set_learnt(table.clone());
             }
             let learn = |held: &mut Vec<f64>, (group, figures): (usize, &mut [f64])| {
-                if let Some(sample) = Sample::new(self, inner, self.groups.rows_of(group), held, progress) {
+                if let Some(sample) = GroupValues::new(self, inner, self.groups.rows_of(group), held, progress) {
                     figures[at] = sample.origin;
                     let figures = &mut figures[at + 1..at + basis.figures()];
                     match basis {
-                        Basis::Scale { centre, scale } => scale::learn(&sample, centre, scale, figures),
-                        Basis::Poly(_) => poly::learn(&sample, figures),
-                        Basis::Spline(_) => spline::learn(&sample, figures),
-                        Basis::Powers(_) => {}
+                        Expansion::Scale { centre, scale } => scale::learn(&sample, centre, scale, figures),
+                        Expansion::Poly(_) => poly::learn(&sample, figures),
+                        Expansion::Spline(_) => spline::learn(&sample, figures),
+                        Expansion::Powers(_) => {}
                     }
                 }
             };
             table.par_chunks_mut(width).enumerate().for_each_init(Vec::new, learn);
             progress.proceed()?;
         }
-        self.teach(table);
+        self.set_learnt(table);
         Ok(())
     }
 
@@ -83,7 +83,7 @@ impl Values {
     }
 
     /// Takes what was [learnt](Self::learnt) elsewhere, for each of its own groups.
-    pub fn teach(&self, table: Vec<f64>) {
+    pub fn set_learnt(&self, table: Vec<f64>) {
         *self.learnt.0.write().unwrap_or_else(PoisonError::into_inner) = table;
     }
 
@@ -96,7 +96,7 @@ impl Values {
     /// Writes as many of a basis's columns as `out` has room for.
     pub(super) fn read_basis(
         &self,
-        basis: Basis,
+        basis: Expansion,
         at: usize,
         inner: &Expression<usize>,
         rows: Range<usize>,
@@ -104,7 +104,7 @@ impl Values {
     ) {
         let mut values =
             self.borrow(inner, rows.clone()).map_or_else(|| self.collect(inner, rows.clone()), <[f64]>::to_vec);
-        if let Basis::Powers(_) = basis {
+        if let Expansion::Powers(_) = basis {
             for (out, power) in out.chunks_exact_mut(rows.len()).zip(1..) {
                 out.iter_mut().zip(&values).for_each(|(out, value)| *out = value.powi(power));
             }
@@ -118,17 +118,17 @@ impl Values {
             let own = offsets[group].max(rows.start) - rows.start..offsets[group + 1].min(rows.end) - rows.start;
             let (figures, values) = (&table[group * width + at..][..basis.figures()], &mut values[own.clone()]);
             measure_from(figures[0], values, remainders.as_ref().map(|all| &all[own.clone()]));
-            if let Basis::Spline(_) = basis {
+            if let Expansion::Spline(_) = basis {
                 scratch.1.make(&figures[1..]);
             }
             // A few rows at a time, what they need on their way stays in the first level of cache.
             for (start, values) in own.step_by(STRETCH).zip(values.chunks(STRETCH)) {
                 let mut out = Out { cells: &mut out[start..], stride: rows.len(), rows: values.len() };
                 match basis {
-                    Basis::Scale { .. } => scale::write(&figures[1..], values, out.column(0)),
-                    Basis::Poly(_) => poly::write(&figures[1..], values, &mut out, &mut scratch.0),
-                    Basis::Spline(_) => scratch.1.write(&figures[1..], values, &mut out),
-                    Basis::Powers(_) => {}
+                    Expansion::Scale { .. } => scale::write(&figures[1..], values, out.column(0)),
+                    Expansion::Poly(_) => poly::write(&figures[1..], values, &mut out, &mut scratch.0),
+                    Expansion::Spline(_) => scratch.1.write(&figures[1..], values, &mut out),
+                    Expansion::Powers(_) => {}
                 }
             }
         }

@@ -7,7 +7,7 @@
 //!
 //! The figures are those of [`Head`], then aₖ and bₖ₊₁ for each degree, each as a high and a low part.
 
-use super::{Out, Sample, snapped};
+use super::{GroupValues, Out, snapped};
 use crate::{
     base::vectors::vectorised,
     data::formula::MAX_DEGREE,
@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// The magnification that leaves 12 digits in f64, and in double-double.
-const MOST_GROWTH: [f64; 2] = [1e4, 1e20];
+const MAX_GROWTH: [f64; 2] = [1e4, 1e20];
 
 /// Rows that go through the recurrence together, in registers.
 const LANES: usize = 8;
@@ -73,7 +73,7 @@ impl<T: Figure> Step<T> {
     }
 }
 
-pub(super) fn learn(sample: &Sample<'_>, figures: &mut [f64]) {
+pub(super) fn learn(sample: &GroupValues<'_>, figures: &mut [f64]) {
     let (head, steps) = figures.split_at_mut(HEAD);
     let learnt = match steps.len() / 4 {
         ..=4 => learn_from_powers::<8>(sample, steps),
@@ -86,7 +86,7 @@ pub(super) fn learn(sample: &Sample<'_>, figures: &mut [f64]) {
 }
 
 /// From the means of the first `POWERS` powers about the mean, unless those would cancel.
-fn learn_from_powers<const POWERS: usize>(sample: &Sample<'_>, figures: &mut [f64]) -> Option<Head> {
+fn learn_from_powers<const POWERS: usize>(sample: &GroupValues<'_>, figures: &mut [f64]) -> Option<Head> {
     let (count, unit, degree) = (sample.extent.count as f64, sample.unit(), figures.len() / 4);
     let mean = sample.extent.sum / count * unit;
     let join = |a: [f64; POWERS], b: [f64; POWERS]| std::array::from_fn(|at| a[at] + b[at]);
@@ -96,7 +96,8 @@ fn learn_from_powers<const POWERS: usize>(sample: &Sample<'_>, figures: &mut [f6
     let (mut last, mut this, mut square, mut back) = ([0.0; POWERS], [0.0; POWERS], 1.0, 0.0);
     this[0] = 1.0;
     for k in 0..degree {
-        let along = |own: &[f64]| own.iter().zip(k + 1..).map(|(share, power)| share * moment(power)).sum::<f64>();
+        let along =
+            |own: &[f64]| own.iter().zip(k + 1..).map(|(coefficient, power)| coefficient * moment(power)).sum::<f64>();
         let centre = along(&this[..=k]) / square + k.checked_sub(1).map_or(0.0, |below| this[below]);
         let next: [f64; POWERS] = std::array::from_fn(|at| {
             at.checked_sub(1).map_or(0.0, |below| this[below]) - centre * this[at] - back * last[at]
@@ -105,7 +106,7 @@ fn learn_from_powers<const POWERS: usize>(sample: &Sample<'_>, figures: &mut [f6
         let parts = (k + 2) as f64 * (0..=k + 1).map(|at| next[at] * next[at] * moment(2 * at)).sum::<f64>();
         (last, this, square, back) = (this, next, own, own / square);
         let (norm, rounding) = (back.sqrt(), sample.rounding() * unit);
-        if !(parts <= MOST_GROWTH[0] * square && square * MOST_GROWTH[0].powi(2) >= 1.0 && norm > rounding) {
+        if !(parts <= MAX_GROWTH[0] * square && square * MAX_GROWTH[0].powi(2) >= 1.0 && norm > rounding) {
             return None;
         }
         figures[4 * k..][..4].copy_from_slice(&[mean + centre, 0.0, norm, 0.0]);
@@ -145,7 +146,7 @@ fn add_powers<const POWERS: usize>(sums: &mut [[f64; 4]; POWERS], u: [f64; 4]) {
 }
 
 /// `None` if it is not `precise`, and needs to be.
-fn learn_in<T: Figure>(sample: &Sample<'_>, figures: &mut [f64], precise: bool) -> Option<Head> {
+fn learn_in<T: Figure>(sample: &GroupValues<'_>, figures: &mut [f64], precise: bool) -> Option<Head> {
     let (count, unit, degree) = (sample.extent.count as f64, sample.unit(), figures.len() / 4);
     let mut head = Head { unit, factor: count.sqrt().recip(), degree: 0.0, tolerance: 0.0, precise: precise.into() };
     let (zero, one) = (T::default(), T::from(1.0));
@@ -159,7 +160,7 @@ fn learn_in<T: Figure>(sample: &Sample<'_>, figures: &mut [f64], precise: bool) 
             let norm = (square / count.into()).sqrt();
             growth /= norm.rough();
             figures[4 * k - 4..4 * k].copy_from_slice([steps[k - 1].centre.pair(), norm.pair()].as_flattened());
-            if !(growth <= MOST_GROWTH[usize::from(precise)] && norm.rough() > sample.rounding() * unit / 2.0) {
+            if !(growth <= MAX_GROWTH[usize::from(precise)] && norm.rough() > sample.rounding() * unit / 2.0) {
                 head.tolerance = 2.0 * (square.rough().sqrt() + sample.rounding() * unit);
                 return precise.then_some(head);
             }

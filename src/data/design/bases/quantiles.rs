@@ -1,13 +1,13 @@
 //! The values at some ranks of a sample, from a few passes over it and little memory.
 
 use super::{
-    Sample,
-    sample::{Extent, HELD_ROWS},
+    GroupValues,
+    sample::{HELD_ROWS, ValueRange},
 };
 use crate::base::vectors::vectorised;
 
 /// With more, the counts would leave the first level of cache.
-const MOST_BINS: usize = 4096;
+const MAX_BINS: usize = 4096;
 
 /// So few values are sorted sooner than searched.
 const SORTED: usize = 64;
@@ -15,20 +15,21 @@ const SORTED: usize = 64;
 /// Cuts an extent into equal bins. What lies outside is in one more.
 #[derive(Clone, Copy)]
 struct Bins {
-    extent: Extent,
+    extent: ValueRange,
     count: usize,
 }
 
 impl Bins {
-    fn new(extent: Extent) -> Self {
-        Self { extent, count: (extent.count / 2).clamp(2, MOST_BINS) }
+    fn new(extent: ValueRange) -> Self {
+        Self { extent, count: (extent.count / 2).clamp(2, MAX_BINS) }
     }
 
     /// The bin of each value. The highest is never with the lowest, so that every pass narrows the search.
     fn of(self, values: &[f64]) -> Vec<u32> {
         // Adding this leaves a small number, rounded, in the lowest bits.
         const WHOLE: f64 = (1_u64 << 52) as f64;
-        let (Extent { low, high, .. }, last, mut bins) = (self.extent, (self.count - 1) as f64, vec![0; values.len()]);
+        let (ValueRange { low, high, .. }, last, mut bins) =
+            (self.extent, (self.count - 1) as f64, vec![0; values.len()]);
         // The whole range may be too large for a number.
         let per_half = (last / (high / 2.0 - low / 2.0)).min(f64::MAX);
         vectorised(
@@ -60,7 +61,7 @@ impl Bins {
 }
 
 /// Appends the value at each of the `ranks`, which rise and count from zero among the sample's values in `extent`.
-pub(super) fn select(sample: &Sample<'_>, extent: Extent, ranks: &[usize], out: &mut Vec<f64>) {
+pub(super) fn select(sample: &GroupValues<'_>, extent: ValueRange, ranks: &[usize], out: &mut Vec<f64>) {
     if extent.low >= extent.high {
         return out.extend(ranks.iter().map(|_| extent.low));
     }
@@ -94,7 +95,8 @@ pub(super) fn select(sample: &Sample<'_>, extent: Extent, ranks: &[usize], out: 
     for same in places.chunk_by(|a, b| a.0 == b.0) {
         let (bin, ranks) = (same[0].0, same.iter().map(|&(_, rank)| rank));
         if !pooled[bin] {
-            let inner = sample.fold(&|values| Extent::of(&bins.members(values, |own| own == bin)), &Extent::join);
+            let inner =
+                sample.fold(&|values| ValueRange::of(&bins.members(values, |own| own == bin)), &ValueRange::join);
             select(sample, inner, &ranks.collect::<Vec<_>>(), out);
             continue;
         }

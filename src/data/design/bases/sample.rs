@@ -13,10 +13,10 @@ use crate::{
 pub(super) const HELD_ROWS: usize = 1 << 14;
 
 /// A longer group is cut into so many shares, whatever the threads, so that its sums round alike on every run.
-const SHARES: usize = 32;
+const CHUNKS: usize = 32;
 
 /// It gives its values as distances from `origin`.
-pub(super) struct Sample<'a> {
+pub(super) struct GroupValues<'a> {
     values: &'a Values,
     expression: &'a Expression<usize>,
     rows: Range<usize>,
@@ -25,11 +25,11 @@ pub(super) struct Sample<'a> {
     progress: &'a Progress,
     /// The point of its range that is nearest to zero, so that no distance is larger, or coarser, than its value.
     pub origin: f64,
-    pub extent: Extent,
+    pub extent: ValueRange,
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Extent {
+pub(super) struct ValueRange {
     pub count: usize,
     pub low: f64,
     pub high: f64,
@@ -37,7 +37,7 @@ pub(super) struct Extent {
     pub sum: f64,
 }
 
-impl Extent {
+impl ValueRange {
     const NONE: Self = Self { count: 0, low: f64::INFINITY, high: f64::NEG_INFINITY, sum: 0.0 };
 
     pub fn of(values: &[f64]) -> Self {
@@ -82,7 +82,7 @@ impl Extent {
     }
 }
 
-impl<'a> Sample<'a> {
+impl<'a> GroupValues<'a> {
     /// `None` if no value is finite.
     pub fn new(
         values: &'a Values,
@@ -91,25 +91,25 @@ impl<'a> Sample<'a> {
         room: &'a mut Vec<f64>,
         progress: &'a Progress,
     ) -> Option<Self> {
-        let mut sample = Self { values, expression, rows, held: None, progress, origin: 0.0, extent: Extent::NONE };
+        let mut sample = Self { values, expression, rows, held: None, progress, origin: 0.0, extent: ValueRange::NONE };
         let (rows, mut lent) = (sample.rows.clone(), None);
-        let Extent { count, low, high, sum } = if rows.len() <= HELD_ROWS {
+        let ValueRange { count, low, high, sum } = if rows.len() <= HELD_ROWS {
             lent = sample.load(rows.clone(), room);
-            Extent::of_finite(lent.unwrap_or(room))
+            ValueRange::of_finite(lent.unwrap_or(room))
         } else {
-            sample.fold(&Extent::of_finite, &Extent::join)
+            sample.fold(&ValueRange::of_finite, &ValueRange::join)
         };
         if count == 0 {
             return None;
         }
         let origin = 0.0_f64.clamp(low, high);
         (sample.origin, sample.extent) =
-            (origin, Extent { count, low: low - origin, high: high - origin, sum: sum - origin * count as f64 });
+            (origin, ValueRange { count, low: low - origin, high: high - origin, sum: sum - origin * count as f64 });
         if rows.len() <= HELD_ROWS {
             sample.held = Some(sample.measure(rows, lent, room));
         }
         if values.remainders(expression, 0..0).is_some() {
-            sample.extent = sample.fold(&Extent::of, &Extent::join);
+            sample.extent = sample.fold(&ValueRange::of, &ValueRange::join);
         }
         Some(sample)
     }
@@ -144,14 +144,14 @@ impl<'a> Sample<'a> {
         if let Some(held) = self.held {
             return map(held);
         }
-        let of_share = |share: Range<usize>| {
+        let of_chunk = |chunk: Range<usize>| {
             let mut room = Vec::new();
             let of_rows = |rows: Range<usize>| map(self.measure(rows.clone(), self.load(rows, &mut room), &mut room));
-            segments(share, HELD_ROWS).take_while(|_| self.progress.proceed().is_ok()).map(of_rows).reduce(join)
+            segments(chunk, HELD_ROWS).take_while(|_| self.progress.proceed().is_ok()).map(of_rows).reduce(join)
         };
-        let shares: Vec<_> = segments(self.rows.clone(), self.rows.len().div_ceil(SHARES)).collect();
-        let shares: Vec<Option<T>> = spread(shares).map(of_share);
-        shares.into_iter().flatten().reduce(join).unwrap_or_else(|| map(&[]))
+        let chunks: Vec<_> = segments(self.rows.clone(), self.rows.len().div_ceil(CHUNKS)).collect();
+        let chunks: Vec<Option<T>> = spread(chunks).map(of_chunk);
+        chunks.into_iter().flatten().reduce(join).unwrap_or_else(|| map(&[]))
     }
 
     /// A power of two that brings the largest distance to between a half and one.

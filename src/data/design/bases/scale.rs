@@ -1,9 +1,9 @@
 //! R's `scale`. Its figures are the centre, the factor, and the distance from the centre that counts as none.
 
-use super::{Sample, snapped};
+use super::{GroupValues, snapped};
 use crate::base::vectors::vectorised;
 
-pub(super) fn learn(sample: &Sample<'_>, centred: bool, scaled: bool, figures: &mut [f64]) {
+pub(super) fn learn(sample: &GroupValues<'_>, centred: bool, scaled: bool, figures: &mut [f64]) {
     let (count, unit) = (sample.extent.count as f64, sample.unit());
     let mean = sample.fold(&|values| sum(values, |value| value * unit), &|a, b| a + b) / count;
     let squares = sample.fold(&|values| sum(values, |value| (value * unit - mean).powi(2)), &|a, b| a + b);

@@ -3,10 +3,10 @@
 //! R takes the cubic B-splines but the first, and reflects them twice, so that all but two combinations
 //! have no curvature at the ends. Here that is done to their polynomials, once for each group.
 
-use super::{Out, Sample, quantiles::select, snapped};
+use super::{GroupValues, Out, quantiles::select, snapped};
 use crate::base::vectors::vectorised;
 
-pub(super) fn learn(sample: &Sample<'_>, knots: &mut [f64]) {
+pub(super) fn learn(sample: &GroupValues<'_>, knots: &mut [f64]) {
     let (extent, columns) = (sample.extent, knots.len() - 1);
     let (low, high) = (extent.low, extent.high);
     if high - low <= sample.rounding() {
@@ -136,8 +136,9 @@ fn b_splines(knots: &[f64], at: usize) -> [Cubic; 4] {
         let mut next = [[0.0; 4]; 4];
         for r in 0..degree {
             let (left, right) = (knots[(at + 1 + r).saturating_sub(degree)], knots[(at + 1 + r).min(knots.len() - 1)]);
-            let share = (right - left).recip();
-            let (rising, falling, slope) = ((start - left) * share, (right - start) * share, length * share);
+            let inverse_span = (right - left).recip();
+            let (rising, falling, slope) =
+                ((start - left) * inverse_span, (right - start) * inverse_span, length * inverse_span);
             let [c0, c1, c2, _] = splines[r];
             for (power, raised) in [0.0, c0, c1, c2].into_iter().enumerate() {
                 next[r][power] += falling * splines[r][power] - slope * raised;

@@ -6,8 +6,8 @@ use arrow_array::{ArrayRef, StringArray};
 
 use super::{
     Matrix,
-    names::{counts_rows, distinct_share, is_unnamed, is_whole},
-    samples::Header,
+    names::{counts_rows, distinct_fraction, is_unnamed, is_whole},
+    samples::SampleNames,
 };
 use crate::{
     base::{
@@ -23,8 +23,8 @@ use crate::{
 };
 
 /// The choice is made from the data's index and first so many columns, in its first so many rows.
-const MOST_COLUMNS: usize = 100;
-const MOST_ROWS: usize = 1000;
+const MAX_COLUMNS: usize = 100;
+const MAX_ROWS: usize = 1000;
 
 /// A column of the data whose first cells all differ.
 struct Candidate {
@@ -56,7 +56,7 @@ impl Matrix {
         let mut candidates = candidates(data, reading.conventions)?;
         let wanted: Vec<&str> = candidates.iter().flat_map(|own| own.cells.iter().flatten()).collect();
         let names = self.header(&wanted, reading)?;
-        let header = Header::new(names.iter().map(String::as_str), reading.conventions)?;
+        let header = SampleNames::new(names.iter().map(String::as_str), reading.conventions)?;
         for candidate in &mut candidates {
             let (labels, codes) = candidate.collation.clone().code(std::slice::from_ref(&candidate.values))?;
             // Labels that cannot be compared with the header, such as ambiguous dates, match nothing.
@@ -73,7 +73,7 @@ fn candidates(data: Input, conventions: Conventions) -> Result<Vec<Candidate>> {
     // The keys of folders count as an index too, but come last.
     let own_indexes = indexes.iter().copied().filter(|&column| data.kind(column) != Kind::Untyped);
     let mut columns: Vec<usize> = own_indexes.collect();
-    let others: Vec<usize> = (0..all.len().min(MOST_COLUMNS)).filter(|column| !columns.contains(column)).collect();
+    let others: Vec<usize> = (0..all.len().min(MAX_COLUMNS)).filter(|column| !columns.contains(column)).collect();
     columns.extend(others);
     columns.retain(|&column| !data.is_nested(column) && (column == 0 || names.find(&all[column]).is_ok()));
 
@@ -81,8 +81,8 @@ fn candidates(data: Input, conventions: Conventions) -> Result<Vec<Candidate>> {
     let (kinds, mut head): (Vec<Kind>, _) = (columns.iter().map(|&column| data.kind(column)).collect(), Vec::new());
     let _ = data.scan_while(&needs, &mut |piece: Piece| {
         let rows = head.iter().map(|piece: &Piece| piece.rows).sum::<usize>();
-        head.push(piece.slice(0..piece.rows.min(MOST_ROWS - rows)));
-        Ok(if rows + piece.rows < MOST_ROWS { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
+        head.push(piece.slice(0..piece.rows.min(MAX_ROWS - rows)));
+        Ok(if rows + piece.rows < MAX_ROWS { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
     })?;
     let candidate = |(at, &column): (usize, &usize)| {
         let mut pieces: Vec<ArrayRef> = head.iter().map(|piece| piece.columns[at].clone()).collect();
@@ -91,7 +91,7 @@ fn candidates(data: Input, conventions: Conventions) -> Result<Vec<Candidate>> {
         let (cells, collation) = (display(&values).ok()?, Collation::new(kinds[at], conventions));
         let (name, is_index) = (all[column].clone(), indexes.contains(&column));
         // A sample that is named twice is reported later, under its own column's name.
-        (distinct_share(&cells) > 0.5 && collation.clone().code(&pieces).is_ok()).then_some(Candidate {
+        (distinct_fraction(&cells) > 0.5 && collation.clone().code(&pieces).is_ok()).then_some(Candidate {
             name,
             values,
             collation,
@@ -104,7 +104,7 @@ fn candidates(data: Input, conventions: Conventions) -> Result<Vec<Candidate>> {
 }
 
 fn choose(candidates: &[Candidate]) -> Result<Option<&Candidate>> {
-    let is_held = |own: &&Candidate| own.matches() == own.places.len() && distinct_share(&own.cells) == 1.0;
+    let is_held = |own: &&Candidate| own.matches() == own.places.len() && distinct_fraction(&own.cells) == 1.0;
     let named = || candidates.iter().filter(|own| !own.may_number_rows());
     let Some(numbers) = candidates.iter().filter(|own| own.may_number_rows()).find(is_held) else {
         let nearest = || candidates.iter().rev().max_by_key(|own| (!own.may_number_rows(), nearness(own)));

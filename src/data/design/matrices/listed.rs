@@ -18,7 +18,7 @@ use crate::{
 };
 
 #[derive(Clone, Debug)]
-pub(crate) struct Listed {
+pub(crate) struct PlannedMatrix {
     pub name: String,
     /// Whether it finds the data's rows by their names.
     pub by_id: bool,
@@ -29,7 +29,7 @@ pub(crate) struct Listed {
     pub values: Option<Arc<Loaded>>,
 }
 
-impl Listed {
+impl PlannedMatrix {
     pub fn new<'a>(name: &str, by_id: bool, variables: impl IntoIterator<Item = &'a String>) -> Self {
         let variables = variables.into_iter().map(Some).collect();
         Self { name: name.to_owned(), by_id, is_column: false, variables, values: None }
@@ -47,7 +47,7 @@ impl Listed {
 impl Roles {
     /// The column that names the samples, if a matrix needs one.
     pub(in crate::data::design) fn id_among(&self, names: &Names<'_>) -> Result<Option<usize>> {
-        for (at, Listed { name, .. }) in self.matrices.iter().enumerate().filter(|(_, own)| !own.is_column) {
+        for (at, PlannedMatrix { name, .. }) in self.matrices.iter().enumerate().filter(|(_, own)| !own.is_column) {
             if self.matrices[..at].iter().any(|earlier| earlier.name == *name) {
                 refuse!("{} names {} twice", opt("matrix"), quote(name));
             } else if names.all.iter().any(|column| column.trim() == name) {

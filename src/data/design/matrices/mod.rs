@@ -19,13 +19,13 @@ use std::{
 };
 
 use arrow_array::{Array, ArrayRef, StringArray};
-pub(crate) use listed::Listed;
+pub(crate) use listed::PlannedMatrix;
 pub(crate) use samples::Samples;
 use serde::Deserialize;
-use strided::Strided;
+use strided::StridedArray;
 use table::Blocks;
 
-use super::{Gather, seal::Seal};
+use super::{Gather, change_detector::ChangeDetector};
 use crate::{
     base::{
         error::{Error, Result, refuse},
@@ -68,9 +68,9 @@ enum Origin {
     /// A pipe can be opened only once, so it waits here between the reading of its header and that of its rows.
     Table(Data, Arc<Mutex<Option<Input>>>),
     /// With the names of its variables and its samples, or else with the data's rows in their order.
-    Array(Strided, Option<Box<[StringArray; 2]>>),
+    Array(StridedArray, Option<Box<[StringArray; 2]>>),
     /// One variable, which has the values of the data's column of the same name.
-    Column(Strided),
+    Column(StridedArray),
 }
 
 impl Matrix {
@@ -92,7 +92,7 @@ impl Matrix {
     /// a stride. The first runs over the variables, and the others over the rows.
     #[doc(hidden)]
     pub fn strided(name: impl Into<String>, values: &ArrayRef, origin: usize, axes: &[(usize, isize)]) -> Result<Self> {
-        Ok(Self { name: name.into(), origin: Origin::Array(Strided::new(values, origin, axes)?, None) })
+        Ok(Self { name: name.into(), origin: Origin::Array(StridedArray::new(values, origin, axes)?, None) })
     }
 
     /// An array as a [table](Self::table) with these names.
@@ -158,8 +158,11 @@ impl Matrix {
     }
 
     /// What a plan knows of it before it is read: as if it had one variable.
-    pub(crate) fn listed(&self) -> Listed {
-        Listed { is_column: self.name().is_none(), ..Listed::new(&self.name, self.names_its_samples(), [&self.name]) }
+    pub(crate) fn listed(&self) -> PlannedMatrix {
+        PlannedMatrix {
+            is_column: self.name().is_none(),
+            ..PlannedMatrix::new(&self.name, self.names_its_samples(), [&self.name])
+        }
     }
 
     /// Reads it for some `samples`. A table stays in memory as far as `room` goes, and takes from that.
@@ -176,18 +179,22 @@ impl Matrix {
         if variables.is_empty() {
             return Err(about(Error::Input("it has no variables".to_owned())));
         }
-        let seal = if let (Cells::Array(values, _), true) = (&cells, job.guarded) { Some(values.seal()) } else { None };
+        let change_detector = if let (Cells::Array(values, _), true) = (&cells, job.guarded) {
+            Some(values.change_detector())
+        } else {
+            None
+        };
         let marks = if let Cells::Array(values, _) = &cells {
             job.reading.marks.numbers_in(&values.data_type)?
         } else {
             Vec::new()
         };
-        Ok(Arc::new(Loaded { variables, cells, marks, seal }))
+        Ok(Arc::new(Loaded { variables, cells, marks, change_detector }))
     }
 
     fn place(
         &self,
-        values: &Strided,
+        values: &StridedArray,
         names: Option<&[StringArray; 2]>,
         samples: &Samples,
         job: &mut Loading<'_>,
@@ -265,12 +272,12 @@ pub(crate) struct Loaded {
     cells: Cells,
     /// The numbers that stand for gaps in an array. A table's became gaps as it was read.
     marks: Vec<f64>,
-    pub(super) seal: Option<Seal>,
+    pub(super) change_detector: Option<ChangeDetector>,
 }
 
 enum Cells {
     /// With each row's place among its samples, unless that is the row's own.
-    Array(Strided, Option<Vec<usize>>),
+    Array(StridedArray, Option<Vec<usize>>),
     Blocks(Blocks),
 }
 
@@ -345,20 +352,20 @@ impl Gather for Arc<Loaded> {
 }
 
 /// All variables over the grouped rows.
-pub(super) struct Whole<'a> {
+pub(super) struct MatrixSource<'a> {
     matrix: &'a Loaded,
     groups: &'a Groups,
     /// The rows that were read first. A scan reads the same for one variable after another.
     first: OnceLock<(Range<usize>, Picked)>,
 }
 
-impl<'a> Whole<'a> {
+impl<'a> MatrixSource<'a> {
     pub fn new(matrix: &'a Loaded, groups: &'a Groups) -> Self {
         Self { matrix, groups, first: OnceLock::new() }
     }
 }
 
-impl Source for Whole<'_> {
+impl Source for MatrixSource<'_> {
     fn width(&self) -> usize {
         self.matrix.variables.len()
     }

@@ -7,6 +7,7 @@ use arrow_array::{Array, ArrayRef, StringArray, builder::StringBuilder};
 use crate::{
     base::{
         error::{Result, refuse},
+        message::{choice, opt},
         text::quote,
     },
     data::{
@@ -97,7 +98,7 @@ impl Naming {
                 // The second column may also be the first one after the row numbers.
                 let is_of_use = match at {
                     1 => is_text(&so_far) || is_whole(&so_far),
-                    _ => is_text(&so_far) && distinct_share(&so_far) > 0.05,
+                    _ => is_text(&so_far) && distinct_fraction(&so_far) > 0.05,
                 };
                 own.take_if(|_| !is_of_use && !is_identifier(&self.headings[at]));
             }
@@ -114,15 +115,17 @@ impl Naming {
             Rule::AnyText => match all.iter().position(|cells| cells.as_ref().is_some_and(is_text)) {
                 Some(at) => at + choose(&self.headings[at..], &all[at..], false)?,
                 None => refuse!(
-                    "its first column is a sample, and none names its variables; save it with its row names, or choose a column with --names"
+                    "its first column is a sample, and none names its variables; save it with its row names, or choose a column with {}",
+                    opt("names")
                 ),
             },
         };
         let names = all[chosen].clone().expect("only a column that was kept is chosen");
         if chosen > 0 && names.iter().flatten().any(|name| name.contains(char::REPLACEMENT_CHARACTER)) {
             refuse!(
-                "column {} is not UTF-8; name its encoding, as in --encoding windows-1252",
-                quote(&self.headings[chosen])
+                "column {} is not UTF-8; name its encoding, as in {}",
+                quote(&self.headings[chosen]),
+                choice("encoding", "windows-1252")
             );
         }
         Ok((self.needs[chosen].column, names))
@@ -142,11 +145,11 @@ fn choose(headings: &[String], all: &[Option<StringArray>], is_bare_index: bool)
         return Ok(at);
     }
     let texts = all.iter().enumerate().skip(1).filter_map(|(at, cells)| Some((at, cells.as_ref()?)));
-    let texts = texts.filter(|(_, cells)| is_text(cells)).map(|(at, cells)| (at, distinct_share(cells)));
+    let texts = texts.filter(|(_, cells)| is_text(cells)).map(|(at, cells)| (at, distinct_fraction(cells)));
     // Of equally distinct columns, the earliest.
     let text = texts.reduce(|best, other| if other.1 > best.1 { other } else { best });
     let second = all.get(1).and_then(Option::as_ref);
-    let has_numeric_ids = second.is_some_and(|cells| is_whole(cells) && distinct_share(cells) > 0.9);
+    let has_numeric_ids = second.is_some_and(|cells| is_whole(cells) && distinct_fraction(cells) > 0.9);
 
     if is_bare_index && is_whole(first) {
         // Filtering or sorting a frame leaves its old row numbers in the index.
@@ -156,21 +159,23 @@ fn choose(headings: &[String], all: &[Option<StringArray>], is_bare_index: bool)
             (true, ..) => return Ok(1 + choose(&headings[1..], &all[1..], false)?),
             (_, true, true) => return Ok(1),
             (_, true, false) => refuse!(
-                "either its index or its column {} may name its variables; give the index a name, or choose with --names",
-                quote(&headings[1])
+                "either its index or its column {} may name its variables; give the index a name, or choose with {}",
+                quote(&headings[1]),
+                opt("names")
             ),
             _ => {}
         }
     }
-    let (share, counts) = (distinct_share(first), counts_rows(first));
+    let (fraction, counts) = (distinct_fraction(first), counts_rows(first));
     Ok(match text {
         _ if counts && is_unnamed(heading) && has_numeric_ids => 1,
-        Some((at, 1.0)) if share < 1.0 || counts || is_chromosome => at,
+        Some((at, 1.0)) if fraction < 1.0 || counts || is_chromosome => at,
         // A few names may repeat, such as `.` for the variants without one.
-        Some((at, own)) if own > 0.5 && (share <= 0.5 || counts || is_chromosome) => at,
-        _ if is_chromosome && share < 1.0 => refuse!(
-            "its first column {} repeats itself, and no other column of text names its variables; choose one with --names",
-            quote(heading)
+        Some((at, own)) if own > 0.5 && (fraction <= 0.5 || counts || is_chromosome) => at,
+        _ if is_chromosome && fraction < 1.0 => refuse!(
+            "its first column {} repeats itself, and no other column of text names its variables; choose one with {}",
+            quote(heading),
+            opt("names")
         ),
         _ => 0,
     })
@@ -208,7 +213,7 @@ fn is_text(cells: &StringArray) -> bool {
 }
 
 /// The number of different cells over the number of cells.
-pub(super) fn distinct_share(cells: &StringArray) -> f64 {
+pub(super) fn distinct_fraction(cells: &StringArray) -> f64 {
     let distinct: HashSet<Option<&str>, foldhash::fast::RandomState> = cells.iter().collect();
     distinct.len() as f64 / cells.len().max(1) as f64
 }

@@ -12,7 +12,7 @@ use crate::{
         text::{first_few, quote},
     },
     data::{
-        design::{Known, Plan, about},
+        design::{KnownLabels, Plan, about},
         formula::loose,
         input::{Conventions, Kind, Piece, Role, cells, unify},
         labels::{Collation, Labels},
@@ -46,7 +46,7 @@ impl Samples {
     /// Each row's place in a matrix's `header`.
     pub(super) fn find(&self, header: &[&str], job: &Loading<'_>) -> Result<Vec<usize>> {
         let Ids { column, labels, names, codes } = self.ids.as_ref().expect("a plan has ids if a matrix needs them");
-        let known = Header::new(header.iter().copied(), job.reading.conventions)?;
+        let known = SampleNames::new(header.iter().copied(), job.reading.conventions)?;
         let (places, mut is_used) = (known.places(labels)?, vec![false; header.len()]);
         let source = match is_unnamed(column) {
             true => "row names".to_owned(),
@@ -90,7 +90,7 @@ impl Samples {
 }
 
 /// The names of a matrix's columns, as labels.
-pub(super) struct Header {
+pub(super) struct SampleNames {
     labels: Labels,
     /// For each label, the columns that have it.
     places: Vec<Vec<usize>>,
@@ -98,7 +98,7 @@ pub(super) struct Header {
     by_loose_name: HashMap<String, Vec<usize>>,
 }
 
-impl Header {
+impl SampleNames {
     pub fn new<'a>(names: impl Iterator<Item = &'a str>, conventions: Conventions) -> Result<Self> {
         let all: StringArray = names.map(|name| Some(name.trim())).collect();
         let mut by_loose_name: HashMap<String, Vec<usize>> = HashMap::new();
@@ -160,7 +160,7 @@ impl Ids {
         let column = plan.names[need].clone();
         let mut pieces: Vec<ArrayRef> = pieces.iter().map(|piece| Arc::clone(&piece.columns[need])).collect();
         unify(&mut pieces, &column, Role::Key)?;
-        let (all, mut codes) = Known::default().collation(plan, need).code(&pieces)?;
+        let (all, mut codes) = KnownLabels::default().collation(plan, need).code(&pieces)?;
         let labels = all.compact(&mut codes, |_| true)?;
         let (names, codes) = (labels.names()?, codes.concat());
         let mut seen = vec![false; names.len()];

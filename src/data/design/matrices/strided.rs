@@ -6,7 +6,7 @@ use arrow_array::{Array, ArrayRef, ArrowPrimitiveType, types::Float16Type};
 use arrow_buffer::{ArrowNativeType, Buffer};
 use arrow_schema::DataType;
 
-use super::{Picked, Seal};
+use super::{ChangeDetector, Picked};
 use crate::{
     base::{
         error::{Result, refuse},
@@ -21,7 +21,7 @@ pub(super) const BYTE_GAP: u8 = u8::MAX;
 pub(super) const SHORT_GAP: i16 = i16::MIN;
 
 #[derive(Clone)]
-pub(super) struct Strided {
+pub(super) struct StridedArray {
     pub bytes: Buffer,
     pub data_type: DataType,
     /// Whether [`BYTE_GAP`] or [`SHORT_GAP`] is a gap.
@@ -40,7 +40,7 @@ enum Walk {
     Each(Vec<isize>),
 }
 
-impl Strided {
+impl StridedArray {
     pub fn new(values: &ArrayRef, origin: usize, axes: &[(usize, isize)]) -> Result<Self> {
         let (data, data_type) = (values.to_data(), values.data_type().clone());
         let size = data_type.primitive_width().filter(|_| data_type.is_integer() || data_type.is_floating());
@@ -71,10 +71,10 @@ impl Strided {
         epsilon_of(&self.data_type)
     }
 
-    pub fn seal(&self) -> Seal {
+    pub fn change_detector(&self) -> ChangeDetector {
         const PIECE: usize = 1 << 20;
         let piece = |start: usize| self.bytes.slice_with_length(start, PIECE.min(self.bytes.len() - start));
-        Seal::new((0..self.bytes.len()).step_by(PIECE).map(piece), PIECE >> 10)
+        ChangeDetector::new((0..self.bytes.len()).step_by(PIECE).map(piece), PIECE >> 10)
     }
 
     #[inline]
@@ -132,7 +132,7 @@ impl Strided {
 }
 
 struct Widening<'a> {
-    array: &'a Strided,
+    array: &'a StridedArray,
     walk: Walk,
     variables: Range<usize>,
     out: &'a mut [f64],

@@ -10,7 +10,7 @@ use super::{
     Loading, Picked, Samples,
     names::Naming,
     samples::note_unused,
-    strided::{BYTE_GAP, SHORT_GAP, Strided},
+    strided::{BYTE_GAP, SHORT_GAP, StridedArray},
 };
 use crate::{
     base::{
@@ -37,7 +37,7 @@ use crate::{
 const BLOCK_VALUES: usize = 1 << 20;
 
 /// Variables that are turned together, so that each sample gives whole cache lines.
-const TURNED: usize = 32;
+const TRANSPOSED_AT_ONCE: usize = 32;
 
 /// Reading so many bytes that are not wanted takes about as long as one more call to the system.
 const READ_BYTES: usize = 16 << 10;
@@ -46,7 +46,7 @@ pub(super) struct Blocks {
     /// Each block's first variable, then the number of variables.
     starts: Vec<usize>,
     /// With its place in the store, if its bytes are there.
-    blocks: Vec<(Strided, Option<u64>)>,
+    blocks: Vec<(StridedArray, Option<u64>)>,
     store: Store,
     pub epsilon: f64,
     pub failure: Failure,
@@ -79,7 +79,7 @@ pub(super) fn read(
     let mut all = Blocks { starts: vec![0], blocks, store: Store::new(0), epsilon: TEXT_EPSILON, failure };
     let notes = input.scan(&needs, &mut |piece| {
         for Piece { rows, columns } in
-            piece.slices((BLOCK_VALUES / needs.len()).max(TURNED)).filter(|piece| piece.rows > 0)
+            piece.slices((BLOCK_VALUES / needs.len()).max(TRANSPOSED_AT_ONCE)).filter(|piece| piece.rows > 0)
         {
             naming.push(&columns[..labels])?;
             all.push(rows, &columns[labels..], &headings, &mut job.room)?;
@@ -127,14 +127,14 @@ impl Blocks {
         let (data_type, mut bytes) = match widths.into_iter().max().unwrap_or(Width::Byte) {
             Width::Byte => (
                 DataType::UInt8,
-                turned(variables, &values, |value| if value.is_nan() { BYTE_GAP } else { value as u8 }),
+                transposed(variables, &values, |value| if value.is_nan() { BYTE_GAP } else { value as u8 }),
             ),
             Width::Short => (
                 DataType::Int16,
-                turned(variables, &values, |value| if value.is_nan() { SHORT_GAP } else { value as i16 }),
+                transposed(variables, &values, |value| if value.is_nan() { SHORT_GAP } else { value as i16 }),
             ),
-            Width::Single => (DataType::Float32, turned(variables, &values, |value| value as f32)),
-            Width::Double => (DataType::Float64, turned(variables, &values, |value| value)),
+            Width::Single => (DataType::Float32, transposed(variables, &values, |value| value as f32)),
+            Width::Double => (DataType::Float64, transposed(variables, &values, |value| value)),
         };
         let place = match room.checked_sub(bytes.len()) {
             Some(left) => {
@@ -144,8 +144,10 @@ impl Blocks {
             None => Some(self.store.append(&std::mem::take(&mut bytes))?.start),
         };
         let (variable_stride, axes) = (columns.len() as isize, vec![(columns.len(), 1)]);
-        self.blocks
-            .push((Strided { bytes, data_type, marks_gaps: true, origin: 0, variables, variable_stride, axes }, place));
+        self.blocks.push((
+            StridedArray { bytes, data_type, marks_gaps: true, origin: 0, variables, variable_stride, axes },
+            place,
+        ));
         self.starts.push(self.starts[self.starts.len() - 1] + variables);
         Ok(())
     }
@@ -165,7 +167,7 @@ impl Blocks {
         }
     }
 
-    fn read_stored(&self, block: &Strided, place: u64, variables: Range<usize>, picked: &Picked, out: &mut [f64]) {
+    fn read_stored(&self, block: &StridedArray, place: u64, variables: Range<usize>, picked: &Picked, out: &mut [f64]) {
         let span = match picked {
             Picked::Run(run) => run.clone(),
             Picked::Each(all) => all.iter().copied().min().unwrap_or(0)..all.iter().max().map_or(0, |last| last + 1),
@@ -178,7 +180,8 @@ impl Blocks {
             let values = own.start * samples + span.start..(own.end - 1) * samples + span.end;
             let mut bytes = MutableBuffer::from_len_zeroed(values.len() * size);
             self.failure.note(self.store.read(place + (values.start * size) as u64, &mut bytes));
-            Strided { bytes: bytes.into(), origin: -(values.start as isize), ..block.clone() }.read(own, picked, out);
+            StridedArray { bytes: bytes.into(), origin: -(values.start as isize), ..block.clone() }
+                .read(own, picked, out);
         }
     }
 }
@@ -205,16 +208,16 @@ impl Width {
 }
 
 /// The samples' columns as one variable after another.
-fn turned<T: ArrowNativeType>(
+fn transposed<T: ArrowNativeType>(
     variables: usize,
     columns: &[ScalarBuffer<f64>],
     narrow: impl Fn(f64) -> T + Sync,
 ) -> Buffer {
     let mut all = vec![T::default(); variables * columns.len()];
-    spread(all.chunks_mut((TURNED * columns.len()).max(1)).enumerate()).for_each(|(index, out)| {
+    spread(all.chunks_mut((TRANSPOSED_AT_ONCE * columns.len()).max(1)).enumerate()).for_each(|(index, out)| {
         for (sample, column) in columns.iter().enumerate() {
             let cells = out[sample..].iter_mut().step_by(columns.len());
-            cells.zip(&column[index * TURNED..]).for_each(|(cell, &value)| *cell = narrow(value));
+            cells.zip(&column[index * TRANSPOSED_AT_ONCE..]).for_each(|(cell, &value)| *cell = narrow(value));
         }
     });
     all.into()

@@ -17,7 +17,7 @@ use super::{Seekable, Used, decode, slices};
 use crate::{
     base::{error::Result, memory::Limit},
     data::{
-        input::{Need, Sink},
+        input::{Need, PieceSink},
         store::Tape,
     },
 };
@@ -90,7 +90,7 @@ impl Ipc {
         decode("Arrow", || {
             let mut reader: Box<dyn Blocks> = match bytes {
                 Seekable::File(path) => Box::new(BufReader::new(File::open(path)?)),
-                Seekable::Stored(copy) => Box::new(Tape::new(&copy.store, 0)),
+                Seekable::StoredBatch(copy) => Box::new(Tape::new(&copy.store, 0)),
             };
             let mut tail = [0; 10];
             reader.seek(SeekFrom::End(-10)).and_then(|_| reader.read_exact(&mut tail))?;
@@ -113,7 +113,7 @@ impl Ipc {
         })
     }
 
-    pub fn scan(self, needs: &[Need], sink: Sink<'_>) -> Result<()> {
+    pub fn scan(self, needs: &[Need], sink: PieceSink<'_>) -> Result<()> {
         let Self { schema, ids, mut messages, limit } = self;
         let (used, mut dictionaries) = (Used::new(needs), HashMap::<i64, ArrayRef>::new());
         let is_unused = |id: i64| ids.contains(&Some(id)) && used.0.iter().all(|&column| ids[column] != Some(id));
@@ -153,8 +153,8 @@ impl Ipc {
                     };
                     let columns = used.0.iter().map(column).collect();
                     let large = match body {
-                        Some(body) => slices::Large::new(batch, columns, &mut body.as_slice())?,
-                        None => slices::Large::new(batch, columns, &mut rest)?,
+                        Some(body) => slices::LargeBatch::new(batch, columns, &mut body.as_slice())?,
+                        None => slices::LargeBatch::new(batch, columns, &mut rest)?,
                     };
                     large.scan(&limit, &mut |rows, columns| sink(used.piece(needs, rows, columns)))?;
                 }

@@ -32,20 +32,20 @@ use parquet::{
     },
 };
 
-use super::{Need, PIECE_ROWS, Piece, Sink};
+use super::{Need, PIECE_ROWS, Piece, PieceSink};
 use crate::{
     base::{
         error::{Error, Result},
         memory::{Limit, SPARE},
         parallel::{items_held, pipeline, spread},
     },
-    data::store::{Shape, Store, Tape},
+    data::store::{Store, StoredSchema, Tape},
 };
 
 /// Bytes that can be read at any place, by several threads.
 pub(super) enum Seekable {
     File(PathBuf),
-    Stored(Copied),
+    StoredBatch(Copied),
 }
 
 /// All that a pipe or a packed file held.
@@ -119,7 +119,7 @@ fn guarded<'a>(
 const LARGE_ROW_GROUP: i64 = 1 << 20;
 
 /// Readers for one row group. Making one takes time for every column of the file, used or not.
-const MOST_READERS: usize = 16;
+const MAX_READERS: usize = 16;
 
 /// What a column's reader holds: a dictionary page and a data page as writers make them, and its own state.
 const PAGE_BYTES: usize = 2 << 20;
@@ -136,13 +136,13 @@ impl Parquet {
         let footer = || "its list of row groups and columns".to_owned();
         let length = decode("Parquet", || match &bytes {
             Seekable::File(path) => footer_length(&File::open(path)?),
-            Seekable::Stored(copy) => footer_length(copy),
+            Seekable::StoredBatch(copy) => footer_length(copy),
         })?;
         limit.require(2 * length, footer)?;
         let metadata = decode("Parquet", || {
             let load = |options| match &bytes {
                 Seekable::File(path) => ArrowReaderMetadata::load(&File::open(path)?, options),
-                Seekable::Stored(copy) => ArrowReaderMetadata::load(copy, options),
+                Seekable::StoredBatch(copy) => ArrowReaderMetadata::load(copy, options),
             };
             // Some writers embed an Arrow schema that does not parse; Parquet's own types are enough.
             let options = ArrowReaderOptions::new();
@@ -192,7 +192,7 @@ impl Parquet {
         decode("Parquet", || match &self.bytes {
             // Clones of one `File` would share its position.
             Seekable::File(path) => build(File::open(path)?, &self.metadata, row_group, columns, length),
-            Seekable::Stored(copy) => build(copy.clone(), &self.metadata, row_group, columns, length),
+            Seekable::StoredBatch(copy) => build(copy.clone(), &self.metadata, row_group, columns, length),
         })
     }
 
@@ -212,7 +212,7 @@ impl Parquet {
         }
         let in_page = decode("Parquet", || match &self.bytes {
             Seekable::File(path) => first_page(File::open(path)?, chunk),
-            Seekable::Stored(copy) => first_page(copy.clone(), chunk),
+            Seekable::StoredBatch(copy) => first_page(copy.clone(), chunk),
         });
         // Damage shows when the page is read.
         (stored / values.div_ceil(in_page.ok().flatten().unwrap_or(1).max(1))).max(PAGE_BYTES)
@@ -240,9 +240,9 @@ impl Parquet {
         sizes
     }
 
-    pub fn scan(self, needs: &[Need], frugal: bool, sink: Sink<'_>) -> Result<()> {
+    pub fn scan(self, needs: &[Need], frugal: bool, sink: PieceSink<'_>) -> Result<()> {
         let (row_groups, used) = (self.metadata.metadata().row_groups(), Used::new(needs));
-        let shares: Vec<&[usize]> = used.0.chunks(used.0.len().div_ceil(MOST_READERS)).collect();
+        let chunks: Vec<&[usize]> = used.0.chunks(used.0.len().div_ceil(MAX_READERS)).collect();
         let open = |row_group: usize, columns: &[usize], length: usize| {
             self.reader(row_group, columns, length).map(|reader| guarded("Parquet", reader))
         };
@@ -259,7 +259,7 @@ impl Parquet {
         self.limit.require(long_pages, || {
             "its pages, which are decoded whole; write it with smaller pages or row groups".to_owned()
         })?;
-        let held = (items_held().div_ceil(shares.len()) + 1).min(sizes.len());
+        let held = (items_held().div_ceil(chunks.len()) + 1).min(sizes.len());
         let is_large = |(row_group, [decoded, ..]): (&parquet::file::metadata::RowGroupMetaData, &[usize; 3])| {
             row_group.num_rows() > LARGE_ROW_GROUP || !self.limit.allows(decoded.saturating_mul(4 * held))
         };
@@ -268,8 +268,8 @@ impl Parquet {
                 let row_bytes = decoded / row_groups[row_group].num_rows().max(1) as usize;
                 let length = (self.limit.piece_bytes(used.0.len()) / row_bytes.max(1)).clamp(1, PIECE_ROWS);
                 let turns = pages.div_ceil(self.limit.get() / 8 + SPARE / 2);
-                if turns <= 1 || used.0.len() <= MOST_READERS {
-                    let mut readers = spread(&shares).try_map(|columns| open(row_group, columns, length))?;
+                if turns <= 1 || used.0.len() <= MAX_READERS {
+                    let mut readers = spread(&chunks).try_map(|columns| open(row_group, columns, length))?;
 
                     loop {
                         let next = spread(&mut readers).singly().map(|reader| reader.next().map(columns_of));
@@ -287,7 +287,7 @@ impl Parquet {
                     let put = |batch: Result<RecordBatch>| {
                         let batch = batch?;
                         store.put_columns(
-                            shape.get_or_insert_with(|| Shape::of(batch.columns())),
+                            shape.get_or_insert_with(|| StoredSchema::of(batch.columns())),
                             batch.num_rows(),
                             batch.columns(),
                         )
@@ -308,14 +308,14 @@ impl Parquet {
             }
             return Ok(());
         }
-        let tasks = (0..row_groups.len()).flat_map(|row_group| shares.iter().map(move |columns| (row_group, columns)));
+        let tasks = (0..row_groups.len()).flat_map(|row_group| chunks.iter().map(move |columns| (row_group, columns)));
         let mut decoded = Vec::new();
         pipeline(
             tasks,
             |(row_group, columns)| open(row_group, columns, PIECE_ROWS)?.map(columns_of).collect::<Result<Vec<_>>>(),
             |batches| {
                 decoded.push(batches.into_iter());
-                while decoded.len() == shares.len() {
+                while decoded.len() == chunks.len() {
                     match decoded.iter_mut().filter_map(Iterator::next).collect::<Vec<_>>() {
                         next if next.is_empty() => decoded.clear(),
                         next => emit(next)?,

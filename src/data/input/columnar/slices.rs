@@ -24,13 +24,13 @@ use crate::{
     },
     data::{
         input::PIECE_ROWS,
-        store::{Extent, Store, Tape},
+        store::{ByteRange, Store, Tape},
     },
     numeric::batch::segments,
 };
 
 /// Where one column, with any that are nested in it, lies in a batch's body.
-pub(super) struct Node {
+pub(super) struct FieldBuffers {
     has_nulls: bool,
     pub buffers: Vec<arrow_ipc::Buffer>,
 }
@@ -40,7 +40,7 @@ pub(super) fn nodes(
     schema: &Schema,
     batch: arrow_ipc::RecordBatch<'_>,
     version: MetadataVersion,
-) -> Result<Vec<Node>, ArrowError> {
+) -> Result<Vec<FieldBuffers>, ArrowError> {
     let (mut nodes, mut buffers) = (batch.nodes().into_iter().flatten(), batch.buffers().into_iter().flatten());
     let mut counts = batch.variadicBufferCounts().into_iter().flatten();
     let node = |field: &Field| {
@@ -56,7 +56,7 @@ pub(super) fn nodes(
             nulls.get_or_insert(count);
             open.extend(children(data_type).into_iter().rev().map(Field::data_type));
         }
-        Some(Node { has_nulls: nulls? > 0, buffers: own })
+        Some(FieldBuffers { has_nulls: nulls? > 0, buffers: own })
     };
     let all = schema.fields().iter().map(AsRef::as_ref).map(node).collect::<Option<_>>();
     all.ok_or_else(|| damaged("a batch has fewer columns than the schema"))
@@ -87,17 +87,17 @@ pub(super) fn skip(bytes: u64, reader: &mut impl Read) -> io::Result<()> {
 }
 
 /// A used column, with its dictionary if it has one.
-type Column<'a> = (&'a Field, &'a Node, Option<&'a ArrayRef>);
+type Column<'a> = (&'a Field, &'a FieldBuffers, Option<&'a ArrayRef>);
 
-pub(super) struct Large<'a> {
+pub(super) struct LargeBatch<'a> {
     rows: usize,
     columns: Vec<Column<'a>>,
     store: Arc<Store>,
     /// For each column and each of its buffers.
-    extents: Vec<Vec<Extent>>,
+    extents: Vec<Vec<ByteRange>>,
 }
 
-impl<'a> Large<'a> {
+impl<'a> LargeBatch<'a> {
     /// Reads `body` as far as the columns lie in it.
     pub fn new(batch: arrow_ipc::RecordBatch<'_>, columns: Vec<Column<'a>>, mut body: &mut dyn Read) -> Result<Self> {
         if let Some((field, ..)) = columns.iter().find(|(field, ..)| !children(field.data_type()).is_empty()) {
@@ -108,8 +108,8 @@ impl<'a> Large<'a> {
                 quote(field.name())
             );
         }
-        let mut extents: Vec<Vec<Extent>> =
-            columns.iter().map(|(_, node, _)| vec![Extent::default(); node.buffers.len()]).collect();
+        let mut extents: Vec<Vec<ByteRange>> =
+            columns.iter().map(|(_, node, _)| vec![ByteRange::default(); node.buffers.len()]).collect();
         let buffers = columns.iter().zip(&mut extents).flat_map(|((_, node, _), own)| node.buffers.iter().zip(own));
         let mut buffers: Vec<_> = buffers.filter(|(buffer, _)| buffer.length() > 0).collect();
         buffers.sort_by_key(|(buffer, _)| buffer.offset());
@@ -138,7 +138,7 @@ impl<'a> Large<'a> {
         Ok(())
     }
 
-    fn read(&self, extent: Extent, bytes: Range<usize>) -> Result<Buffer> {
+    fn read(&self, extent: ByteRange, bytes: Range<usize>) -> Result<Buffer> {
         if bytes.start > bytes.end || bytes.end > extent.bytes {
             return Err(too_short());
         }
@@ -146,7 +146,12 @@ impl<'a> Large<'a> {
         self.store.read(extent.start + bytes.start as u64, &mut buffer).map(|()| buffer.into())
     }
 
-    fn slice(&self, (field, node, dictionary): Column<'_>, extents: &[Extent], rows: Range<usize>) -> Result<ArrayRef> {
+    fn slice(
+        &self,
+        (field, node, dictionary): Column<'_>,
+        extents: &[ByteRange],
+        rows: Range<usize>,
+    ) -> Result<ArrayRef> {
         let (layout, bits) =
             (layout(field.data_type()), |extent| self.read(extent, rows.start / 8..rows.end.div_ceil(8)));
         let fixed = |width: usize, more: usize| self.read(extents[1], rows.start * width..(rows.end + more) * width);
@@ -171,7 +176,7 @@ impl<'a> Large<'a> {
     }
 
     /// The offsets of some texts from zero, and their bytes.
-    fn texts<O: ArrowNativeType>(&self, offsets: Buffer, text: Extent) -> Result<Vec<Buffer>> {
+    fn texts<O: ArrowNativeType>(&self, offsets: Buffer, text: ByteRange) -> Result<Vec<Buffer>> {
         let offsets = ScalarBuffer::<O>::from(offsets);
         let (first, last) = (offsets[0].as_usize(), offsets[offsets.len() - 1].as_usize());
         let moved: Vec<O> = offsets.iter().map(|offset| O::usize_as(offset.as_usize().wrapping_sub(first))).collect();
@@ -179,7 +184,7 @@ impl<'a> Large<'a> {
     }
 
     /// Some views and the texts that they point to, each only once.
-    fn views(&self, views: Buffer, texts: &[Extent]) -> Result<Vec<Buffer>> {
+    fn views(&self, views: Buffer, texts: &[ByteRange]) -> Result<Vec<Buffer>> {
         let (mut views, mut text, mut copied) =
             (ScalarBuffer::<u128>::from(views).to_vec(), Vec::new(), HashMap::new());
         let (mut reader, mut position) = (BufReader::new(Tape::new(&self.store, 0)), 0);
@@ -187,7 +192,7 @@ impl<'a> Large<'a> {
             let (old, start) = (ByteView::from(*view), text.len());
             let offset = *copied.entry(*view).or_insert(start);
             if offset == start {
-                let holds = |extent: &&Extent| old.offset as usize + old.length as usize <= extent.bytes;
+                let holds = |extent: &&ByteRange| old.offset as usize + old.length as usize <= extent.bytes;
                 let place = texts.get(old.buffer_index as usize).filter(holds).ok_or_else(too_short)?.start
                     + u64::from(old.offset);
                 text.resize(start + old.length as usize, 0);

@@ -45,9 +45,9 @@ pub(crate) enum Unread {
 }
 
 /// What a cell may leave open, and the two choices of an option that decide it.
-pub(crate) struct Doubt(&'static str, [Mention; 2]);
+pub(crate) struct Ambiguity(&'static str, [Mention; 2]);
 
-impl Doubt {
+impl Ambiguity {
     pub const DATE_ORDER: Self =
         Self("has the day or the month first", [choice("dates", "dmy"), choice("dates", "mdy")]);
     pub const DECIMAL: Self =
@@ -87,7 +87,7 @@ impl<T: Copy + PartialEq> Readings<T> {
 }
 
 /// The convention that some cells show and none contradicts.
-pub(crate) fn settle<T: Copy + PartialEq>(cells: impl Iterator<Item = Readings<T>>) -> Option<usize> {
+pub(crate) fn infer_convention<T: Copy + PartialEq>(cells: impl Iterator<Item = Readings<T>>) -> Option<usize> {
     let mut shown = cells.filter_map(Readings::evidence);
     shown.next().filter(|first| shown.all(|other| other == *first))
 }
@@ -144,7 +144,7 @@ impl ShortYears {
         self.0.iter_mut().zip(other.0).for_each(|(own, other)| *own = own.take().or(other));
     }
 
-    pub fn verdict(&self) -> Result<(), String> {
+    pub fn validate(&self) -> Result<(), String> {
         let [Some(sixties), Some(seventies)] = &self.0 else { return Ok(()) };
         Err(format!(
             "it is not clear which centuries {} and {} are in; write the years with four digits",

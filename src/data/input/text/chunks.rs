@@ -42,7 +42,7 @@ pub(super) fn line_ends(bytes: &[u8]) -> usize {
     memchr_iter(b'\n', bytes).count() + lone_returns
 }
 
-pub(super) struct Cutter {
+pub(super) struct Chunker {
     /// `None` once it has ended or failed.
     pub reader: Option<Box<dyn Read + Send>>,
     /// Read, but not yet handed out; it starts at a record.
@@ -53,7 +53,7 @@ pub(super) struct Cutter {
     pub is_matrix: bool,
 }
 
-impl Cutter {
+impl Chunker {
     fn size(&self) -> usize {
         match (self.columns * COLUMN_BYTES).min(MAX_LINE_BYTES / 2) {
             ..=CHUNK_BYTES => CHUNK_BYTES,
@@ -123,7 +123,7 @@ impl Cutter {
     }
 }
 
-impl Iterator for Cutter {
+impl Iterator for Chunker {
     type Item = Result<Records>;
 
     fn next(&mut self) -> Option<Self::Item> {

@@ -24,7 +24,7 @@ pub(super) struct Spelling {
     /// Whether the header has spaces around its names, so that those around keys are padding too.
     pub padded: bool,
     /// Whether `1.234` could be a thousand, as in files with semicolons.
-    pub doubts_points: bool,
+    pub point_may_group_digits: bool,
 }
 
 enum Values {
@@ -38,7 +38,7 @@ enum Values {
 
 /// A cell that shows what kind a column is.
 #[derive(Clone, Debug)]
-pub(super) struct Witness {
+pub(super) struct ExampleCell {
     pub kind: &'static str,
     pub cell: String,
     /// Its record's offset in the chunk, and later its line.
@@ -47,7 +47,7 @@ pub(super) struct Witness {
 
 /// Why a cell was refused.
 pub(super) enum Fault {
-    Mixed(Witness),
+    Mixed(ExampleCell),
     Other(Message),
 }
 
@@ -59,15 +59,15 @@ pub(super) struct Builder<'a> {
     /// Whether a plain parse of a cell is its only reading.
     plain: bool,
     values: Values,
-    pub witness: Option<Witness>,
+    pub example: Option<ExampleCell>,
     pub short_years: ShortYears,
 }
 
 impl<'a> Builder<'a> {
     pub fn new(role: Role, marks: &'a Marks, spelling: Spelling, most_rows: usize) -> Self {
         let values = if role == Role::Value { Values::Unknown(0) } else { Values::Text(StringBuilder::new()) };
-        let plain = spelling.decimal.map_or(!spelling.doubts_points, |mark| mark == Decimal::Point as usize);
-        Self { role, marks, spelling, most_rows, plain, values, witness: None, short_years: ShortYears::default() }
+        let plain = spelling.decimal.map_or(!spelling.point_may_group_digits, |mark| mark == Decimal::Point as usize);
+        Self { role, marks, spelling, most_rows, plain, values, example: None, short_years: ShortYears::default() }
     }
 
     #[inline]
@@ -109,9 +109,9 @@ impl<'a> Builder<'a> {
     /// `label` is the cell as typed, in case it is text.
     fn push_value(&mut self, cell: &str, label: &str, offset: usize) -> Result<(), Fault> {
         let value = self.read(cell).map_err(Fault::Other)?;
-        let witness = || Witness { kind: value.kind(), cell: cell.to_owned(), at: offset };
+        let example = || ExampleCell { kind: value.kind(), cell: cell.to_owned(), at: offset };
         if let Values::Unknown(missing) = self.values {
-            self.witness = Some(witness());
+            self.example = Some(example());
             self.values = value.column(missing);
             if let Values::Numbers(numbers) = &mut self.values {
                 numbers.reserve_exact(self.most_rows.saturating_sub(missing));
@@ -125,7 +125,7 @@ impl<'a> Builder<'a> {
             }
             (Values::Booleans(booleans), Value::Boolean(boolean)) => booleans.append_value(boolean),
             (Values::Text(text), Value::Text) => text.append_value(label),
-            _ => return Err(Fault::Mixed(witness())),
+            _ => return Err(Fault::Mixed(example())),
         }
         Ok(())
     }
@@ -143,7 +143,7 @@ impl<'a> Builder<'a> {
         match cells::instant(cell).value(self.spelling.date_order) {
             Ok(instant) => return Ok(Value::Instant(instant)),
             Err(Unread::Other) => {}
-            Err(why) => return Err(cells::Doubt::DATE_ORDER.refusal(cell, why)),
+            Err(why) => return Err(cells::Ambiguity::DATE_ORDER.refusal(cell, why)),
         }
         // Once `1.234` has been taken as it stands, a decimal comma would contradict it.
         let readings = cells::number(cell);
@@ -156,7 +156,7 @@ impl<'a> Builder<'a> {
                 quote(cell)
             )),
             Err(Unread::Other) => Ok(Value::Text),
-            Err(why) => Err(cells::Doubt::DECIMAL.refusal(cell, why)),
+            Err(why) => Err(cells::Ambiguity::DECIMAL.refusal(cell, why)),
         }
     }
 

@@ -6,7 +6,7 @@ use memchr::{memchr_iter, memchr2, memrchr2};
 
 use super::{
     cells,
-    chunks::{Cutter, line_ends, records, scan},
+    chunks::{Chunker, line_ends, records, scan},
 };
 use crate::{base::error::Result, data::formula::loose};
 
@@ -32,7 +32,7 @@ fn split(line: &[u8]) -> impl Iterator<Item = String> {
 
 /// Takes the comments off the start of a file, however many there are. The last one stays, since it may be the header,
 /// as in a BED file.
-pub(super) fn skip_leading(chunks: &mut Cutter, wanted: &HashSet<String>) -> Result<()> {
+pub(super) fn skip_leading(chunks: &mut Chunker, wanted: &HashSet<String>) -> Result<()> {
     // Under a header such as `#tag,x,y`, rows may start with `#` too.
     if let [(_, first), (_, second)] = whole_lines(&chunks.pending.bytes).take(2).collect::<Vec<_>>()[..]
         && !chunks.is_matrix
@@ -56,7 +56,7 @@ pub(super) fn skip_leading(chunks: &mut Cutter, wanted: &HashSet<String>) -> Res
 
 /// If a file is in the format GCT 1.2 or 1.3, takes off its version and dimensions, and returns the number of rows
 /// below the header that annotate the samples.
-pub(super) fn skip_gct_preamble(chunks: &mut Cutter) -> Option<usize> {
+pub(super) fn skip_gct_preamble(chunks: &mut Chunker) -> Option<usize> {
     let lines: Vec<_> = whole_lines(&chunks.pending.bytes).take(3).collect();
     let [(_, version), (_, dimensions), (header, _)] = lines[..] else { return None };
     let version = split(version).next().filter(|version| ["#1.2", "#1.3"].contains(&version.as_str()))?;
@@ -101,7 +101,7 @@ pub(super) fn without_trailing(bytes: &[u8], separator: u8, columns: usize, is_m
     Ok(if end < bytes.len() && scan(&bytes[..end], separator).1.is_none() { end } else { bytes.len() })
 }
 
-impl Cutter {
+impl Chunker {
     /// Drops the first so many of the pending bytes.
     pub fn skip(&mut self, length: usize) {
         self.pending.line += line_ends(&self.pending.bytes[..length]);

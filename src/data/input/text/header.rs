@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::{
     cells,
-    chunks::{Cutter, line_ends, records, scan},
+    chunks::{Chunker, line_ends, records, scan},
     column::{not_utf8, unpad},
     comments::{self, marker, without_trailing},
 };
@@ -20,9 +20,9 @@ use crate::{
 const SEPARATORS: [u8; 5] = *b",;\t| ";
 
 /// Records that may stand above the header, beside comments.
-const MOST_TITLES: usize = 100;
+const MAX_TITLES: usize = 100;
 
-pub(super) struct Header {
+pub(super) struct TextHeader {
     pub names: Vec<String>,
     pub padded: bool,
 }
@@ -31,7 +31,7 @@ pub(super) struct Header {
 ///
 /// The header is the early record that, under some separator, holds the most of the `wanted`
 /// names; then the one with the most words. That passes over titles, however they are padded.
-pub(super) fn read(chunks: &mut Cutter, wanted: &[&str]) -> Result<Header> {
+pub(super) fn read(chunks: &mut Chunker, wanted: &[&str]) -> Result<TextHeader> {
     let wanted: HashSet<String> = wanted.iter().map(|name| loose(name)).collect();
     chunks.read_more()?;
     // A header of thousands of names may be longer than a chunk.
@@ -51,9 +51,9 @@ pub(super) fn read(chunks: &mut Cutter, wanted: &[&str]) -> Result<Header> {
         if separator == b' ' && best.is_some_and(|(line, _)| line.found > 0 || line.words > 1) {
             break;
         }
-        let most = if annotations.is_some() { 0 } else { MOST_TITLES };
+        let most = if annotations.is_some() { 0 } else { MAX_TITLES };
         let lines = Line::first(&chunks.pending.bytes, separator, &wanted, most)?;
-        if let Some(line) = likeliest(&lines, separator, chunks.is_matrix)
+        if let Some(line) = likeliest_header(&lines, separator, chunks.is_matrix)
             && best.is_none_or(|(best, _)| line.score() > best.score())
         {
             best = Some((line, separator));
@@ -89,11 +89,11 @@ pub(super) fn read(chunks: &mut Cutter, wanted: &[&str]) -> Result<Header> {
         }
     }
     (chunks.separator, chunks.columns) = (separator, names.len());
-    Ok(Header { names, padded })
+    Ok(TextHeader { names, padded })
 }
 
 /// Takes the next record off `chunks`. It has no cells if the file has ended.
-fn take_record(chunks: &mut Cutter, separator: u8) -> Result<Vec<Vec<u8>>> {
+fn take_record(chunks: &mut Chunker, separator: u8) -> Result<Vec<Vec<u8>>> {
     loop {
         let (bytes, mut cells, mut end) = (&chunks.pending.bytes, None::<Vec<Vec<u8>>>, None);
         records(bytes, separator, |offset, record| {
@@ -183,7 +183,7 @@ impl Line {
 
 /// The likeliest header. Once a line spans the table, those below it are taken as rows unless they hold more of the
 /// wanted names; and in a matrix, one that has a number is a row in any case.
-fn likeliest(lines: &[Line], separator: u8, is_matrix: bool) -> Option<Line> {
+fn likeliest_header(lines: &[Line], separator: u8, is_matrix: bool) -> Option<Line> {
     let (mut best, mut has_begun) = (None::<Line>, false);
     for (at, line) in lines.iter().enumerate().filter(|(_, line)| !(is_matrix && line.marker == Some(b'!'))) {
         let is_first_to_span = !has_begun && line.spans(&lines[at + 1..], separator, is_matrix);
@@ -207,7 +207,7 @@ fn likeliest(lines: &[Line], separator: u8, is_matrix: bool) -> Option<Line> {
 
 /// Whether the first rows each start with a name of their own that the header has no cell for, as R's
 /// `write.table` leaves them.
-fn has_row_names(chunks: &Cutter, separator: u8, header_cells: usize) -> Result<bool> {
+fn has_row_names(chunks: &Chunker, separator: u8, header_cells: usize) -> Result<bool> {
     let bytes = &chunks.pending.bytes;
     let rows = &bytes[..if chunks.reader.is_some() { scan(bytes, separator).0 } else { bytes.len() }];
     let rows = &rows[..without_trailing(rows, separator, header_cells + 1, chunks.is_matrix)?];
@@ -228,7 +228,7 @@ fn has_row_names(chunks: &Cutter, separator: u8, header_cells: usize) -> Result<
         let is_new = names.insert(cells[0].to_vec()) || chunks.is_matrix;
         alike &= cells.len() == header_cells + 1 && may_be_name && is_new;
         last_filled |= !cells[cells.len() - 1].trim_ascii().is_empty();
-        Ok(alike && count < MOST_TITLES)
+        Ok(alike && count < MAX_TITLES)
     })?;
     Ok(alike && last_filled && count > usize::from(!chunks.is_matrix))
 }

@@ -10,11 +10,11 @@ mod totals;
 use std::{collections::HashMap, io::Read};
 
 use cells::ShortYears;
-use chunks::{Cutter, Records, records};
-use column::{Builder, Fault, Spelling, Witness};
-use totals::Candidate;
+use chunks::{Chunker, Records, records};
+use column::{Builder, ExampleCell, Fault, Spelling};
+use totals::TotalsRow;
 
-use super::{Conventions, DateOrder, Decimal, Findings, Marks, Need, Piece, Role, Sink};
+use super::{Conventions, DateOrder, Decimal, Findings, Marks, Need, Piece, PieceSink, Role};
 use crate::{
     base::{
         error::{Error, Result, refuse},
@@ -29,7 +29,7 @@ const SAMPLE_RECORDS: usize = 10_000;
 const SAMPLE_CELLS: usize = 100_000;
 
 pub(super) struct Text {
-    chunks: Cutter,
+    chunks: Chunker,
     pub names: Vec<String>,
     spelling: Spelling,
     marks: Marks,
@@ -49,7 +49,7 @@ impl Text {
             .bom_override(true)
             .build(reader);
         let pending = Records { bytes: Vec::new(), line: 1, lines: 0 };
-        let mut chunks = Cutter {
+        let mut chunks = Chunker {
             reader: Some(Box::new(decoded)),
             pending,
             separator: b',',
@@ -62,12 +62,12 @@ impl Text {
             decimal: reading.conventions.decimal.map(|mark| mark as usize),
             date_order: reading.conventions.dates.map(|order| order as usize),
             padded: header.padded,
-            doubts_points: chunks.separator == b';',
+            point_may_group_digits: chunks.separator == b';',
         };
         Ok(Self { chunks, names: header.names, spelling, marks: reading.marks.clone() })
     }
 
-    pub fn scan(mut self, needs: &[Need], findings: &mut Findings, sink: Sink<'_>) -> Result<()> {
+    pub fn scan(mut self, needs: &[Need], findings: &mut Findings, sink: PieceSink<'_>) -> Result<()> {
         let Some(first) = self.chunks.next().transpose()? else { return Ok(()) };
         let mut parser = Parser {
             names: &self.names,
@@ -78,7 +78,7 @@ impl Text {
         };
         let conventions = parser.learn_spelling(&first)?;
         findings.learning.learn(conventions);
-        let (mut learnt, mut held) = (vec![Learnt::default(); needs.len()], None::<Candidate>);
+        let (mut learnt, mut held) = (vec![Learnt::default(); needs.len()], None::<TotalsRow>);
         let mut take = |learnt: &mut [Learnt], (columns, piece): (Vec<Learnt>, Result<Piece>)| {
             for ((known, new), need) in learnt.iter_mut().zip(columns).zip(needs) {
                 parser.join(need, known, new, findings)?;
@@ -87,7 +87,7 @@ impl Text {
         };
         let parse = |chunk: Result<Records>| {
             let mut chunk = chunk?;
-            let last = Candidate::split_off(&mut chunk, parser.separator);
+            let last = TotalsRow::split_off(&mut chunk, parser.separator);
             Ok((parser.parse(&chunk), last))
         };
         narrow_pipeline(
@@ -118,7 +118,7 @@ impl Text {
 #[derive(Clone, Default)]
 struct Learnt {
     /// The cell that showed its kind.
-    witness: Option<Witness>,
+    example: Option<ExampleCell>,
     short_years: ShortYears,
     /// Of its numbers, and their count.
     sum: (f64, usize),
@@ -144,13 +144,13 @@ impl Parser<'_> {
             seen += 1;
             Ok(seen < SAMPLE_RECORDS && sample.len() < SAMPLE_CELLS)
         })?;
-        let Spelling { decimal, date_order, doubts_points, .. } = &mut self.spelling;
-        let is_open = *doubts_points || sample.iter().any(|cell| cell.contains(','));
+        let Spelling { decimal, date_order, point_may_group_digits, .. } = &mut self.spelling;
+        let is_open = *point_may_group_digits || sample.iter().any(|cell| cell.contains(','));
         if is_open {
-            *decimal = decimal.or_else(|| cells::settle(sample.iter().map(|cell| cells::number(cell))));
+            *decimal = decimal.or_else(|| cells::infer_convention(sample.iter().map(|cell| cells::number(cell))));
         }
         let dates = sample.iter().filter(|cell| fast_float2::parse::<f64, _>(cell).is_err());
-        *date_order = date_order.or_else(|| cells::settle(dates.map(|cell| cells::instant(cell))));
+        *date_order = date_order.or_else(|| cells::infer_convention(dates.map(|cell| cells::instant(cell))));
         Ok(Conventions {
             decimal: decimal.map(|mark| Decimal::ALL[mark]).or((!is_open).then_some(Decimal::Point)),
             dates: date_order.map(|order| DateOrder::ALL[order]),
@@ -159,9 +159,9 @@ impl Parser<'_> {
 
     /// Adds what a later chunk showed of a column, unless that is at odds with the earlier ones.
     fn join(&self, need: &Need, known: &mut Learnt, new: Learnt, findings: &mut Findings) -> Result<()> {
-        match (&known.witness, new.witness) {
+        match (&known.example, new.example) {
             (Some(first), Some(other)) if first.kind != other.kind => return Err(self.mixed(need, first, &other)),
-            (None, witness) => known.witness = witness,
+            (None, example) => known.example = example,
             _ => {}
         }
         known.sum = (known.sum.0 + new.sum.0, known.sum.1 + new.sum.1);
@@ -171,7 +171,7 @@ impl Parser<'_> {
         let name = self.names[need.column].trim();
         let short_years = findings.short_years.entry(name.to_owned()).or_default();
         short_years.absorb(new.short_years);
-        short_years.verdict().map_err(|why| Error::Input(format!("column {}: {why}", quote(name))))
+        short_years.validate().map_err(|why| Error::Input(format!("column {}: {why}", quote(name))))
     }
 
     /// What the chunk showed of each column, even after an error, and its rows.
@@ -181,9 +181,9 @@ impl Parser<'_> {
         let named = self.names.iter().rposition(|name| !name.trim().is_empty()).map_or(0, |last| last + 1);
         let blank = |cells: &[&[u8]]| cells.iter().all(|cell| cell.trim_ascii().is_empty());
         let mut lines = HashMap::new();
-        let mut located = |witness: Witness| Witness {
-            at: *lines.entry(witness.at).or_insert_with(|| chunk.line_at(witness.at)),
-            ..witness
+        let mut located = |example: ExampleCell| ExampleCell {
+            at: *lines.entry(example.at).or_insert_with(|| chunk.line_at(example.at)),
+            ..example
         };
         let mut rows = 0;
         let parsed = records(&chunk.bytes, self.separator, |offset, cells| {
@@ -208,7 +208,7 @@ impl Parser<'_> {
                         refuse!("line {}, column {}: {}", chunk.line_at(offset), quote(&self.names[need.column]), why)
                     }
                     Err(Fault::Mixed(odd)) => {
-                        let first = builder.witness.clone().unwrap_or_else(|| odd.clone());
+                        let first = builder.example.clone().unwrap_or_else(|| odd.clone());
                         return Err(self.mixed(need, &located(first), &located(odd)));
                     }
                 }
@@ -217,7 +217,7 @@ impl Parser<'_> {
             Ok(true)
         });
         let learnt = |builder: &mut Builder<'_>| Learnt {
-            witness: builder.witness.take().map(&mut located),
+            example: builder.example.take().map(&mut located),
             short_years: std::mem::take(&mut builder.short_years),
             sum: builder.sum(),
         };
@@ -227,7 +227,7 @@ impl Parser<'_> {
         )
     }
 
-    fn mixed(&self, need: &Need, first: &Witness, second: &Witness) -> Error {
+    fn mixed(&self, need: &Need, first: &ExampleCell, second: &ExampleCell) -> Error {
         let (usual, odd) = if first.kind == "text" { (second, first) } else { (first, second) };
         let name = self.names[need.column].trim();
         Error::Input(format!(

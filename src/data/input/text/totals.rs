@@ -22,13 +22,13 @@ const NAMES: [&str; 12] = [
 ];
 
 /// A last record that has a cell such as `Total`.
-pub(super) struct Candidate {
+pub(super) struct TotalsRow {
     pub name: String,
     pub cells: Vec<String>,
     pub record: Records,
 }
 
-impl Candidate {
+impl TotalsRow {
     /// Takes it off the end of `chunk`, if there is one.
     pub fn split_off(chunk: &mut Records, separator: u8) -> Option<Self> {
         let is_filler = |byte: &u8| byte.is_ascii_whitespace() || [separator, b'"'].contains(byte);
@@ -62,7 +62,7 @@ impl Candidate {
             let rounding = if whole { 0.0 } else { step * (count as f64).sqrt() };
             (count > 1).then_some((plain.parse::<f64>().ok()? - sum).abs() <= rounding + 1e-9 * sum.abs())
         };
-        let verdicts: Vec<bool> = sums.filter_map(is_sum).collect();
-        verdicts.contains(&true) && 2 * verdicts.iter().filter(|is_sum| **is_sum).count() >= verdicts.len()
+        let matches_sum: Vec<bool> = sums.filter_map(is_sum).collect();
+        matches_sum.contains(&true) && 2 * matches_sum.iter().filter(|is_sum| **is_sum).count() >= matches_sum.len()
     }
 }

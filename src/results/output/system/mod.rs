@@ -6,6 +6,6 @@ mod other;
 mod unix;
 
 #[cfg(not(unix))]
-pub(super) use other::{create, descriptor, impersonate};
+pub(super) use other::{copy_owner_and_mode, create, descriptor};
 #[cfg(unix)]
-pub(super) use unix::{create, descriptor, impersonate};
+pub(super) use unix::{copy_owner_and_mode, create, descriptor};

@@ -17,6 +17,6 @@ pub fn create(path: &Path, _private: bool) -> io::Result<File> {
     File::create_new(path)
 }
 
-pub fn impersonate(draft: &File, old: &File) -> io::Result<bool> {
+pub fn copy_owner_and_mode(draft: &File, old: &File) -> io::Result<bool> {
     draft.set_permissions(old.metadata()?.permissions()).map(|()| true)
 }

@@ -37,7 +37,7 @@ pub fn create(path: &Path, private: bool) -> io::Result<File> {
 }
 
 /// Gives `draft` the owner, group and mode of `old`, and tells whether it can then take its place.
-pub fn impersonate(draft: &File, old: &File) -> io::Result<bool> {
+pub fn copy_owner_and_mode(draft: &File, old: &File) -> io::Result<bool> {
     let wanted = old.metadata()?;
     Ok(wanted.nlink() <= 1
         && !has_access_list(old)

@@ -11,10 +11,10 @@ use crate::{
     base::error::Result,
     results::{
         report::{
-            About, Sample,
-            digest::{Distribution, Dot, Kind, Path, Spread, Tally, spelled},
+            About, ExampleFit,
+            aggregate::{Distribution, Dot, Histogram, PValueKind, Path, TopicStatistics, spelled},
         },
-        tables::Point,
+        tables::FittedPoint,
     },
 };
 
@@ -42,12 +42,12 @@ impl Frame {
     }
 
     /// A line across the chart at a height, if that is in it.
-    fn level(self, class: &str, y: f64) -> String {
+    fn horizontal(self, class: &str, y: f64) -> String {
         if self.1.holds(y) { path(class, &self.through([[self.0.low, y], [self.0.high, y]])) } else { String::new() }
     }
 
     /// The same up the chart.
-    fn upright(self, class: &str, x: f64) -> String {
+    fn vertical(self, class: &str, x: f64) -> String {
         if self.0.holds(x) { path(class, &self.through([[x, self.1.low], [x, self.1.high]])) } else { String::new() }
     }
 }
@@ -89,27 +89,27 @@ pub(crate) fn histogram(values: &Distribution, title: &str, [across, noun]: [&st
     let [low, high] = values.ends.map(|end| measure(end, Rounding::between(bulk)));
     let note = format!("The outer bars include {} beyond the axis; all lie from {low} to {high}.", count(beyond));
     let ((marks, y), x) = (bars(&counts, noun), if are_whole { Axis::whole } else { Axis::new }(scale, across));
-    let zero = if values.ends[0] < 0.0 { Frame(scale, y.scale).upright("zero", 0.0) } else { String::new() };
+    let zero = if values.ends[0] < 0.0 { Frame(scale, y.scale).vertical("zero", 0.0) } else { String::new() };
     figure(title, [&x, &y], &(marks + &zero), if beyond > 0 { &note } else { "" })
 }
 
-pub(crate) fn p_values(spread: &Spread, about: &About) -> String {
+pub(crate) fn p_values(spread: &TopicStatistics, about: &About) -> String {
     let ((marks, y), most) = (bars(&spread.p_values, "tests"), about.max_p.unwrap_or(1.0));
     let x = Axis::new(Scale { low: 0.0, high: most }, "p-value, not adjusted");
     let even = spread.p_values.iter().sum::<usize>() as f64 / spread.p_values.len() as f64;
-    let marks = marks + &Frame(x.scale, y.scale).level("guide", even);
+    let marks = marks + &Frame(x.scale, y.scale).horizontal("guide", even);
     figure("p-values", [&x, &y], &marks, "With no effects, all would be near the dashes.")
 }
 
 /// Its points are coloured by whether they pass by one `kind` of p-value.
-pub(crate) fn volcano(spread: &Spread, values: &Distribution, kind: Kind, alpha: f64) -> String {
+pub(crate) fn volcano(spread: &TopicStatistics, values: &Distribution, kind: PValueKind, alpha: f64) -> String {
     let mut dots: Vec<Dot> = spread.volcano.iter().flat_map(|layer| &layer.kept).copied().collect();
     let is_thinned = dots.len() < spread.rows;
     let listed = spread.hits.iter().chain(spread.lowest.iter()).chain(spread.highest.iter());
     dots.extend(listed.map(|own| Dot { estimate: own.figures.estimate, p_values: own.figures.p_values }));
     dots.retain(|dot| dot.estimate.is_finite());
     let passes = |dot: &Dot| dot.p_values[kind as usize] <= alpha;
-    let point = |dot: &Dot| [dot.estimate, -dot.p_values[Kind::Plain as usize].max(1e-300).log10()];
+    let point = |dot: &Dot| [dot.estimate, -dot.p_values[PValueKind::Plain as usize].max(1e-300).log10()];
     let hits = spread.hits.iter().map(|own| own.figures).filter(|own| own.p_values[kind as usize] <= alpha);
     let x = Axis::new(Scale::over(values.bulk().into_iter().chain(hits.map(|own| own.estimate))), "estimate");
     let y = Axis::new(
@@ -119,12 +119,12 @@ pub(crate) fn volcano(spread: &Spread, values: &Distribution, kind: Kind, alpha:
     let frame = Frame(x.scale, y.scale);
     let layer = |class, pick: &dyn Fn(&Dot) -> bool| frame.dots(class, dots.iter().filter(|dot| pick(dot)).map(point));
     let marks = [
-        frame.upright("zero", 0.0),
+        frame.vertical("zero", 0.0),
         layer("rest", &|dot| !passes(dot)),
         layer("below", &|dot| passes(dot) && dot.estimate < 0.0),
         layer("above", &|dot| passes(dot) && dot.estimate >= 0.0),
     ];
-    let is_cut = |dot: &Dot| !x.scale.holds(dot.estimate) || dot.p_values[Kind::Plain as usize] < 1e-300;
+    let is_cut = |dot: &Dot| !x.scale.holds(dot.estimate) || dot.p_values[PValueKind::Plain as usize] < 1e-300;
     let notes = [
         (true, "The significant ones are in colour."),
         (is_thinned, "Where points crowd, a sample is drawn."),
@@ -138,16 +138,16 @@ fn sentences(all: &[(bool, &str)]) -> String {
 }
 
 /// How far pooling moves each estimate, towards their `mean`.
-pub(crate) fn shrinkage(spread: &Spread, mean: f64) -> String {
+pub(crate) fn shrinkage(spread: &TopicStatistics, mean: f64) -> String {
     let fits = &spread.shrunk.kept;
-    let bulk = |at: usize| Tally::from_iter(fits.iter().map(|fit| fit[at])).distribution().map(|own| own.bulk());
+    let bulk = |at: usize| Histogram::from_iter(fits.iter().map(|fit| fit[at])).distribution().map(|own| own.bulk());
     let x = Axis::new(Scale::over(bulk(0).into_iter().flatten()), "standard error");
     let y = Axis::new(Scale::over(bulk(1).into_iter().chain(bulk(2)).flatten()), "estimate");
     let frame = Frame(x.scale, y.scale);
     let moves: String =
         fits.iter().map(|&[error, own, pooled]| frame.through([[error, own], [error, pooled]])).collect();
     let dots = |class, at: usize| frame.dots(class, fits.iter().map(|fit| [fit[0], fit[at]]));
-    let marks = [frame.level("guide", mean), path("move", &moves), dots("rest", 1), dots("pooled", 2)];
+    let marks = [frame.horizontal("guide", mean), path("move", &moves), dots("rest", 1), dots("pooled", 2)];
     let sampled = format!("These are {} at random.", counted(fits.len(), "fit"));
     let notes = [
         (true, "Each moves from its own estimate, in grey, to the pooled one, in green."),
@@ -166,13 +166,13 @@ pub(crate) fn history(own: &Path, title: &str, about: &About) -> Result<String> 
     let (x, places) = timeline(&times, about.time.as_deref().unwrap_or_default(), about.conventions)?;
     // The first few windows of an expanding fit would flatten the rest.
     let latest = windows[windows.len() - 1].estimate;
-    let bulk = |values: Tally| values.distribution().map_or([f64::NAN; 2], |values| values.bulk());
+    let bulk = |values: Histogram| values.distribution().map_or([f64::NAN; 2], |values| values.bulk());
     let [low, high] = bulk(windows.iter().map(|window| window.estimate).collect());
-    let margins: Tally = windows.iter().map(|window| window.interval[1] - window.estimate).collect();
+    let margins: Histogram = windows.iter().map(|window| window.interval[1] - window.estimate).collect();
     let margin = margins.distribution().map_or(0.0, |margins| margins.quantile(0.75));
     let y = Axis::new(Scale::over([low - margin, high + margin, latest]), "estimate");
 
-    let steps: Tally = places.windows(2).map(|pair| pair[1] - pair[0]).filter(|step| *step > 0.0).collect();
+    let steps: Histogram = places.windows(2).map(|pair| pair[1] - pair[0]).filter(|step| *step > 0.0).collect();
     let gap =
         steps.distribution().map_or(0.0, |steps| 8.0 * steps.quantile(0.5)).max(0.02 * (x.scale.high - x.scale.low));
     let (frame, points) = (Frame(x.scale, y.scale), Vec::from_iter(places.iter().copied().zip(windows)));
@@ -184,7 +184,7 @@ pub(crate) fn history(own: &Path, title: &str, about: &About) -> Result<String> 
         runs += 1;
     }
     let last = frame.dots("last", [[places[places.len() - 1], latest]].into_iter());
-    let marks = [path("band", &band), frame.level("zero", 0.0), path("line", &line), last];
+    let marks = [path("band", &band), frame.horizontal("zero", 0.0), path("line", &line), last];
 
     let time = |row: usize| spelled(&times, row).map(|time| label(&time.unwrap_or_default()));
     let (first, last, latest) = (time(0)?, time(times.len() - 1)?, Rounding::between([low, high]).show(latest));
@@ -203,10 +203,10 @@ pub(crate) fn history(own: &Path, title: &str, about: &About) -> Result<String> 
 }
 
 /// A fit's rows beside its line, and its residuals.
-pub(crate) fn rows(sample: &Sample) -> String {
+pub(crate) fn rows(sample: &ExampleFit) -> String {
     let (name, slope) = (&sample.listed.name, sample.listed.figures.estimate);
     let (term, target) = (label(&name.term), label(&name.target));
-    let chart = |title: &str, [across, up]: [&str; 2], line: &dyn Fn(&Point) -> [f64; 2]| {
+    let chart = |title: &str, [across, up]: [&str; 2], line: &dyn Fn(&FittedPoint) -> [f64; 2]| {
         let mut lines: Vec<[f64; 2]> = sample.points.iter().map(line).collect();
         let dots: Vec<[f64; 2]> =
             lines.iter().zip(&sample.points).map(|([x, y], own)| [*x, y + own.residual]).collect();

@@ -3,7 +3,7 @@
 use crate::base::text::{printable, significant};
 
 /// Longer labels are cut, to their ends and the places where they differ from each other.
-const MOST_CHARACTERS: usize = 48;
+const MAX_CHARACTERS: usize = 48;
 
 /// Any text, safe inside an element or an attribute.
 pub(crate) fn escaped(text: &str) -> String {
@@ -33,7 +33,7 @@ pub(crate) fn label(text: &str) -> String {
 
 fn shortened(text: &str, all: &[Option<&str>]) -> String {
     let length = text.chars().count();
-    if length <= MOST_CHARACTERS {
+    if length <= MAX_CHARACTERS {
         return text.to_owned();
     }
     let fork = |other: &&str| text.chars().zip(other.chars()).take_while(|(a, b)| a == b).count();
@@ -120,7 +120,7 @@ pub(crate) fn percent(part: usize, whole: usize) -> String {
         _ if part == whole => "100%".to_owned(),
         ..0.1 => "&lt;0.1%".to_owned(),
         99.9.. => "&gt;99.9%".to_owned(),
-        share => format!("{share:.1}%"),
+        percentage => format!("{percentage:.1}%"),
     }
 }
 

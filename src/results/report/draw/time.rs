@@ -15,7 +15,7 @@ use crate::{
         input::{Conventions, DateOrder, Kind, value_type},
         labels::{Collation, instants},
     },
-    results::report::digest::spelled,
+    results::report::aggregate::spelled,
 };
 
 const DAY: f64 = 86_400.0;
@@ -55,7 +55,7 @@ const SECONDS: [f64; 30] = [
 ];
 const MONTHS: [i32; 14] = [1, 2, 3, 6, 12, 24, 60, 120, 240, 600, 1200, 2400, 6000, 12_000];
 
-const MOST_TICKS: f64 = 12.0;
+const MAX_TICKS: f64 = 12.0;
 
 /// What the places of labels measure.
 enum Unit {
@@ -149,7 +149,7 @@ fn calendar(scale: Scale, zone: Option<Tz>) -> Option<Vec<Vec<Tick>>> {
         let utc = zone.map_or(Some(local), |zone| Some(zone.from_local_datetime(&local).earliest()?.naive_utc()))?;
         scale.holds(seconds(utc)).then(|| (seconds(utc), local.format(format).to_string()))
     };
-    let (span, indices) = (scale.high - scale.low, || 0..=MOST_TICKS as i32 + 1);
+    let (span, indices) = (scale.high - scale.low, || 0..=MAX_TICKS as i32 + 1);
     let by_seconds = |step: f64| {
         let own = |index: i32| {
             let local = clock(((seconds(start) / step).floor() + f64::from(index)) * step)?;
@@ -180,7 +180,7 @@ fn calendar(scale: Scale, zone: Option<Tz>) -> Option<Vec<Vec<Tick>>> {
         };
         indices().filter_map(own).collect()
     };
-    let is_sparse = |step: f64| span / step <= MOST_TICKS;
+    let is_sparse = |step: f64| span / step <= MAX_TICKS;
     let months = MONTHS.into_iter().filter(|step| is_sparse(f64::from(*step) * 30.5 * DAY)).map(by_months);
     Some(SECONDS.into_iter().filter(|step| is_sparse(*step)).map(by_seconds).chain(months).collect())
 }

@@ -1,11 +1,11 @@
 //! The fits themselves: which can be used, how good they are, and what some look like.
 
-use super::{names::Naming, paragraph};
+use super::{names::NameParts, paragraph};
 use crate::{
     numeric::fits::Status,
     results::report::{
-        Report, Sample,
-        digest::{FEW, Tally},
+        ExampleFit, Report,
+        aggregate::{FEW, Histogram},
         draw::{
             charts,
             text::{Rounding, count, counted, label, listed, measure, percent},
@@ -39,7 +39,7 @@ fn meaning(status: Status) -> &'static str {
 impl Report<'_> {
     /// Each status with its number of fits, less the windows of the warm-up.
     fn counts(&self) -> impl Iterator<Item = (Status, usize)> {
-        let warm_up = |status| if status == Status::TooFewRows { self.coefficients.census.warm_up } else { 0 };
+        let warm_up = |status| if status == Status::TooFewRows { self.coefficients.unusable.warm_up } else { 0 };
         self.summary.statuses().map(move |(status, fits)| (status, fits - warm_up(status))).filter(|own| own.1 > 0)
     }
 
@@ -48,7 +48,7 @@ impl Report<'_> {
         let mut classes = [0; 3];
         self.counts().for_each(|(status, fits)| classes[self.class(status)] += fits);
         let ([usable, apart, failed], idle) =
-            (classes, self.coefficients.census.idle.iter().sum::<usize>().min(classes[0]));
+            (classes, self.coefficients.unusable.idle.iter().sum::<usize>().min(classes[0]));
         [usable - idle, apart + idle, failed]
     }
 
@@ -66,7 +66,7 @@ impl Report<'_> {
     }
 
     pub(super) fn headline(&self) -> String {
-        let ([usable, apart, failed], warm_up) = (self.classes(), self.coefficients.census.warm_up);
+        let ([usable, apart, failed], warm_up) = (self.classes(), self.coefficients.unusable.warm_up);
         let all = usable + apart + failed;
         let mut text = format!("<strong>{}</strong>", counted(all, self.noun()));
         text.extend((warm_up > 0).then(|| format!(" after a warm-up of {}", count(warm_up))));
@@ -96,13 +96,13 @@ impl Report<'_> {
     }
 
     pub(super) fn statuses(&self) -> String {
-        let (all, naming) = (self.classes().iter().sum(), Naming::of_rows(self.about, false));
+        let (all, naming) = (self.classes().iter().sum(), NameParts::of_rows(self.about, false));
         let mut counts = Vec::from_iter(self.counts());
         counts.sort_by_key(|(status, _)| self.class(*status));
         let row = |(status, fits): (Status, usize)| {
             let names = Vec::from_iter(self.coefficients.examples[status as usize].iter().map(|own| &own.name));
             let names = listed(&naming.names(&names));
-            let idle = self.coefficients.census.idle[status as usize];
+            let idle = self.coefficients.unusable.idle[status as usize];
             let use_made = match idle {
                 0 => ["used", "kept apart", "no estimates"][self.class(status)].to_owned(),
                 _ => format!("{} kept apart", count(idle)),
@@ -117,7 +117,7 @@ impl Report<'_> {
                 meaning(status),
             )
         };
-        let (warm_up, dropped) = (self.coefficients.census.warm_up, self.summary.dropped_rows);
+        let (warm_up, dropped) = (self.coefficients.unusable.warm_up, self.summary.dropped_rows);
         let is_shared = self.about.targets > 1 || self.about.time.is_some() || self.about.is_scan;
         let notes = [
             (warm_up > 0).then(|| {
@@ -150,7 +150,7 @@ impl Report<'_> {
 
     pub(super) fn quality(&self) -> String {
         let (mut facts, mut figures) = (String::new(), Vec::new());
-        let distribution = |(title, tally): (_, &Tally)| Some((title, tally.distribution()?));
+        let distribution = |(title, histogram): (_, &Histogram)| Some((title, histogram.distribution()?));
         for (title, values) in self.quality.measures().filter_map(distribution) {
             let [low, high] = values.ends;
             let shown = |value: f64| measure(value, Rounding { size: value.abs(), ..Rounding::between(values.ends) });
@@ -183,10 +183,10 @@ impl Report<'_> {
         };
         let samples = Vec::from_iter(samples.iter().filter(|sample| sample.rows > 0));
         let Some(first) = samples.first() else { return String::new() };
-        let naming = Naming::of_fits(self.about, false);
+        let naming = NameParts::of_fits(self.about, false);
         let names = naming.names(&Vec::from_iter(samples.iter().map(|sample| &sample.listed.name)));
         let heading = naming.heading();
-        let one = |(sample, name): (&&Sample, String)| {
+        let one = |(sample, name): (&&ExampleFit, String)| {
             let rows = match sample.points.len() {
                 drawn if drawn == sample.rows => counted(drawn, "row"),
                 drawn => {

@@ -1,11 +1,11 @@
 //! Some rows of a result table, each with its interval drawn on one scale.
 
-use super::{names::Naming, paragraph};
+use super::{names::NameParts, paragraph};
 use crate::{
     numeric::fits::Status,
     results::report::{
         About,
-        digest::{Figures, Kind, Listed, Tally},
+        aggregate::{EstimateRow, Histogram, ListedRow, PValueKind},
         draw::{
             axis::{SIDE, Scale, svg},
             charts::path,
@@ -24,23 +24,23 @@ struct Column {
     cells: Vec<String>,
 }
 
-impl Kind {
+impl PValueKind {
     pub(super) fn name(self) -> &'static str {
         ["adjusted p", "family p", "permutation p", "p"][self as usize]
     }
 }
 
-pub(super) struct Listing<'a> {
+pub(super) struct RowListing<'a> {
     pub about: &'a About,
-    pub naming: Naming<'a>,
-    pub rows: Vec<&'a Listed>,
+    pub naming: NameParts<'a>,
+    pub rows: Vec<&'a ListedRow>,
     /// Whether the estimates are of one thing, and so can share a scale.
     pub are_alike: bool,
     /// The row before which others are left out.
     pub gap: Option<usize>,
 }
 
-impl Listing<'_> {
+impl RowListing<'_> {
     pub fn table(&self) -> String {
         let (columns, scale) = (self.columns(), self.scale());
         let (ticks, grid) = scale.map(|scale| scale.labels(&scale.ticks(7.0, 0.0), WHISKER_WIDTH, "")).unzip();
@@ -52,7 +52,7 @@ impl Listing<'_> {
         let mut table =
             format!(r#"<thead><tr><th class="name">{first}</th>{others}{}</tr></thead>"#, drawn("th", ticks));
         let names = self.naming.names(&Vec::from_iter(self.rows.iter().map(|row| &row.name)));
-        for (index, (Listed { figures, .. }, name)) in self.rows.iter().zip(names).enumerate() {
+        for (index, (ListedRow { figures, .. }, name)) in self.rows.iter().zip(names).enumerate() {
             let status = match figures.status {
                 Some(Status::Ok) => String::new(),
                 status => format!(r#" <span class="status">{}</span>"#, status.map_or("not_estimable", Status::name)),
@@ -65,7 +65,7 @@ impl Listing<'_> {
                 drawn("td", scale.zip(grid.as_ref()).map(|(scale, grid)| self.whisker(figures, scale, grid))),
             );
         }
-        let has = |pick: &dyn Fn(&Figures) -> bool| self.rows.iter().any(|row| pick(&row.figures));
+        let has = |pick: &dyn Fn(&EstimateRow) -> bool| self.rows.iter().any(|row| pick(&row.figures));
         let is_cut = |end: &f64| scale.is_some_and(|scale| !end.is_nan() && !scale.holds(*end));
         let level = setting(100.0 * self.about.level);
         let notes = [
@@ -80,11 +80,11 @@ impl Listing<'_> {
     /// Those that any row has a value in.
     fn columns(&self) -> Vec<Column> {
         let all = || self.rows.iter().map(|row| row.figures.estimate);
-        let (ends, sizes) = (Scale::over(all()), Tally::from_iter(all().map(f64::abs)).distribution());
+        let (ends, sizes) = (Scale::over(all()), Histogram::from_iter(all().map(f64::abs)).distribution());
         let digits = Rounding::between([ends.low, ends.high]).digits.max(4);
         let rounding = sizes.filter(|_| self.are_alike).map(|sizes| Rounding { size: sizes.quantile(0.5), digits });
         let shown = |value: f64| rounding.map_or_else(|| number(value, 4), |rounding| rounding.show(value));
-        let column = |heading: &str, class, cell: &dyn Fn(&Figures) -> String| Column {
+        let column = |heading: &str, class, cell: &dyn Fn(&EstimateRow) -> String| Column {
             heading: heading.to_owned(),
             class,
             cells: self.rows.iter().map(|row| cell(&row.figures)).collect(),
@@ -100,7 +100,7 @@ impl Listing<'_> {
             }),
         ];
         columns.extend(
-            Kind::ALL
+            PValueKind::ALL
                 .into_iter()
                 .rev()
                 .map(|kind| column(kind.name(), "", &|own| p_value(own.p_values[kind as usize]))),
@@ -128,14 +128,14 @@ impl Listing<'_> {
     }
 
     /// An estimate that cannot be judged would set the scale for those that can.
-    fn is_drawn(&self, figures: &Figures) -> bool {
+    fn is_drawn(&self, figures: &EstimateRow) -> bool {
         figures.estimate.is_finite() && (figures.is_usable || self.rows.iter().all(|row| !row.figures.is_usable))
     }
 
-    fn whisker(&self, figures: &Figures, scale: Scale, grid: &[f64]) -> String {
-        let upright = |value: &f64| format!("M{} 0V{SIDE}", scale.at(*value));
-        let mut marks = path("grid", &grid.iter().map(upright).collect::<String>());
-        marks.extend(scale.holds(0.0).then(|| path("zero", &upright(&0.0))));
+    fn whisker(&self, figures: &EstimateRow, scale: Scale, grid: &[f64]) -> String {
+        let vertical = |value: &f64| format!("M{} 0V{SIDE}", scale.at(*value));
+        let mut marks = path("grid", &grid.iter().map(vertical).collect::<String>());
+        marks.extend(scale.holds(0.0).then(|| path("zero", &vertical(&0.0))));
         if !self.is_drawn(figures) {
             return svg(&marks);
         }

@@ -2,12 +2,12 @@
 
 use crate::results::report::{
     About,
-    digest::Name,
+    aggregate::RowName,
     draw::text::{label, labels},
 };
 
 /// The parts of a name that are shown.
-pub(super) struct Naming<'a>(Vec<(&'a str, Part)>);
+pub(super) struct NameParts<'a>(Vec<(&'a str, Part)>);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Part {
@@ -17,7 +17,7 @@ enum Part {
     Time,
 }
 
-impl<'a> Naming<'a> {
+impl<'a> NameParts<'a> {
     /// Of a group's fit or all its windows. The target is left out if it is `known`, unless nothing else is left.
     pub fn of_fits(about: &'a About, known: bool) -> Self {
         let mut parts = Vec::from_iter(about.is_scan.then_some(("candidate", Part::Term)));
@@ -43,7 +43,7 @@ impl<'a> Naming<'a> {
     }
 
     /// Names that are shown together.
-    pub fn names(&self, names: &[&Name]) -> Vec<String> {
+    pub fn names(&self, names: &[&RowName]) -> Vec<String> {
         let column = |&(_, part): &(&str, Part)| labels(&Vec::from_iter(names.iter().map(|name| part.of(name))));
         let columns: Vec<Vec<String>> = self.0.iter().map(column).collect();
         (0..names.len()).map(|row| joined(columns.iter().map(|column| column[row].clone()))).collect()
@@ -51,7 +51,7 @@ impl<'a> Naming<'a> {
 }
 
 impl Part {
-    fn of(self, name: &Name) -> Option<&str> {
+    fn of(self, name: &RowName) -> Option<&str> {
         match self {
             Self::Term => Some(&name.term),
             Self::Key(index) => name.keys[index].as_deref(),

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use super::{listing::Listing, names::Naming, paragraph};
+use super::{listing::RowListing, names::NameParts, paragraph};
 use crate::results::report::{
     Estimates, Report,
-    digest::{FEW, Kind, Outcome, Topic},
+    aggregate::{FEW, PValueKind, TestCounts, Topic},
     draw::text::{Rounding, count, label, labels, listed, setting},
 };
 
@@ -32,9 +32,10 @@ impl Report<'_> {
         for (noun, table) in self.tables().filter(|(_, table)| !table.topics.is_empty()) {
             inside += &if self.is_single() {
                 let rows = table.topics.iter().flat_map(|topic| &topic.first).collect();
-                Listing { about: self.about, naming: Naming::of_terms(noun), rows, are_alike: false, gap: None }.table()
+                RowListing { about: self.about, naming: NameParts::of_terms(noun), rows, are_alike: false, gap: None }
+                    .table()
             } else {
-                glance(noun, table, self.about.max_p.is_some(), self.kinds().len() > 1)
+                overview_table(noun, table, self.about.max_p.is_some(), self.kinds().len() > 1)
             };
             inside += &paragraph("note", [left_out(table)]);
         }
@@ -48,9 +49,9 @@ impl Report<'_> {
     }
 
     /// The kinds of p-value that decide for some topic.
-    fn kinds(&self) -> Vec<Kind> {
+    fn kinds(&self) -> Vec<PValueKind> {
         let topics = self.tables().flat_map(|(_, table)| &table.topics);
-        let kinds: BTreeSet<Kind> = topics.filter_map(|topic| Some(topic.usable.tests().next()?.0)).collect();
+        let kinds: BTreeSet<PValueKind> = topics.filter_map(|topic| Some(topic.usable.tests().next()?.0)).collect();
         kinds.into_iter().collect()
     }
 
@@ -58,7 +59,7 @@ impl Report<'_> {
     fn passing(&self) -> Option<String> {
         let kinds = self.kinds();
         let (first, name) = (kinds.first()?, if let [only] = kinds[..] { only.name() } else { "p-value" });
-        let plain = if *first == Kind::Plain { " That does not allow for the number of tests." } else { "" };
+        let plain = if *first == PValueKind::Plain { " That does not allow for the number of tests." } else { "" };
         let overlap =
             if self.about.time.is_some() { " Windows overlap, so their tests are not independent." } else { "" };
         Some(format!(
@@ -83,13 +84,13 @@ fn title(subject: String, target: Option<String>) -> String {
 }
 
 /// It is `sifted` if only some rows are listed, and `mixed` if its topics differ in the p-value that decides.
-fn glance(noun: &str, table: &Estimates<'_>, is_sifted: bool, is_mixed: bool) -> String {
+fn overview_table(noun: &str, table: &Estimates<'_>, is_sifted: bool, is_mixed: bool) -> String {
     let is_few = table.topics.iter().all(|topic| topic.shown().rows <= FEW);
-    let (range, shares) = if is_few { ("range", [0.0, 0.5, 1.0]) } else { ("middle 90%", [0.05, 0.5, 0.95]) };
+    let (range, probabilities) = if is_few { ("range", [0.0, 0.5, 1.0]) } else { ("middle 90%", [0.05, 0.5, 0.95]) };
     let is_tested = table.topics.iter().any(|topic| topic.usable.tests().next().is_some());
     let row = |(index, (topic, title)): (usize, (&Topic, String))| {
         let figures = topic.shown().estimates.distribution().map(|values| {
-            let [low, median, high] = shares.map(|share| values.quantile(share));
+            let [low, median, high] = probabilities.map(|probability| values.quantile(probability));
             let [low, median, high] = [low, median, high].map(|value| Rounding::between([low, high]).show(value));
             (median, format!("{low} to {high}"))
         });
@@ -119,7 +120,7 @@ fn glance(noun: &str, table: &Estimates<'_>, is_sifted: bool, is_mixed: bool) ->
 }
 
 /// The shares of the tests that pass: below zero on the left, and above on the right.
-fn bar(Outcome { tests, passed, signs: [below, above] }: Outcome) -> String {
+fn bar(TestCounts { tests, passed, signs: [below, above] }: TestCounts) -> String {
     let parts = [("below", below), ("data", passed - below - above), ("none", tests - passed), ("above", above)];
     let part = |(class, count): (&str, usize)| {
         format!(r#"<span class="{class}" style="flex:{:.4}"></span>"#, 100.0 * count as f64 / tests as f64)

@@ -1,12 +1,12 @@
 //! A section for each term and hypothesis: what its fits found, in words, charts and lists.
 
-use super::{listing::Listing, names::Naming, overview::titles, paragraph};
+use super::{listing::RowListing, names::NameParts, overview::titles, paragraph};
 use crate::{
     base::error::Result,
     results::{
         report::{
             About, Report,
-            digest::{Distribution, FEW, Kind, Listed, Outcome, Spread, Topic},
+            aggregate::{Distribution, FEW, ListedRow, PValueKind, TestCounts, Topic, TopicStatistics},
             draw::{
                 charts,
                 text::{Rounding, count, counted, listed, number, p_value, setting},
@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// Later sections are folded.
-const MOST_OPEN: usize = 4;
+const MAX_OPEN: usize = 4;
 
 /// So many hits are listed, or all that pass if those are kept.
 const HITS: usize = 10;
@@ -32,7 +32,7 @@ impl Report<'_> {
                 let section =
                     Section { about: self.about, topic, is_test, knows_target: table.are_targets_apart(), mean };
                 let is_open =
-                    index < MOST_OPEN && (is_test || self.tests.is_none()) && (index == 0 || !topic.is_intercept());
+                    index < MAX_OPEN && (is_test || self.tests.is_none()) && (index == 0 || !topic.is_intercept());
                 sections += &format!(
                     "<details class=\"card\" id=\"{noun}-{index}\"{}><summary><h2>{title}</h2></summary>{}</details>\n",
                     if is_open { " open" } else { "" },
@@ -108,7 +108,7 @@ impl Section<'_> {
 
     fn outcome(&self) -> Option<String> {
         let mut tests = self.topic.usable.tests();
-        let ((kind, Outcome { tests: all, passed, signs }), alpha) = (tests.next()?, self.about.alpha());
+        let ((kind, TestCounts { tests: all, passed, signs }), alpha) = (tests.next()?, self.about.alpha());
         let side = |(own, side): (usize, &str)| match own {
             0 => None,
             1 if passed == 1 => Some(format!("{side} zero")),
@@ -127,7 +127,7 @@ impl Section<'_> {
         );
         // Of those that are listed, nothing follows about chance.
         if self.about.max_p.is_none() {
-            let name = |kind: Kind| if kind == Kind::Plain { "plain p" } else { kind.name() };
+            let name = |kind: PValueKind| if kind == PValueKind::Plain { "plain p" } else { kind.name() };
             let others =
                 listed(&Vec::from_iter(tests.map(|(kind, own)| format!("{} by {}", count(own.passed), name(kind)))));
             text += &match (others.is_empty(), (alpha * all as f64).round() as usize) {
@@ -164,7 +164,7 @@ impl Section<'_> {
         }
         paths.sort_by_key(|path| path.place);
         let names = Vec::from_iter(paths.iter().map(|path| &path.first.name));
-        let (naming, mut figures) = (Naming::of_fits(self.about, self.knows_target), String::new());
+        let (naming, mut figures) = (NameParts::of_fits(self.about, self.knows_target), String::new());
         for (path, name) in paths.iter().zip(naming.names(&names)) {
             figures += &charts::history(path, &name, self.about)?;
         }
@@ -196,20 +196,20 @@ impl Section<'_> {
         if count == 0 { figures } else { format!(r#"<div class="charts of-{count}">{figures}</div>"#) }
     }
 
-    fn shrinkage(&self, spread: &Spread) -> Option<String> {
+    fn shrinkage(&self, spread: &TopicStatistics) -> Option<String> {
         (spread.shrunk.seen > 0).then(|| charts::shrinkage(spread, self.mean.as_ref().map_or(f64::NAN, |mean| mean.0)))
     }
 
     /// Whether its owner is looking for hits, and not for the size of each estimate.
     fn is_screen(&self) -> bool {
         let kind = self.topic.usable.tests().next().map(|own| own.0);
-        kind.is_some_and(|kind| kind != Kind::Plain || self.is_test || self.about.is_scan || !self.knows_target)
+        kind.is_some_and(|kind| kind != PValueKind::Plain || self.is_test || self.about.is_scan || !self.knows_target)
     }
 
-    fn listing(&self, rows: Vec<&Listed>, gap: Option<usize>) -> String {
-        Listing {
+    fn listing(&self, rows: Vec<&ListedRow>, gap: Option<usize>) -> String {
+        RowListing {
             about: self.about,
-            naming: Naming::of_rows(self.about, self.knows_target),
+            naming: NameParts::of_rows(self.about, self.knows_target),
             rows,
             are_alike: true,
             gap,
@@ -220,7 +220,7 @@ impl Section<'_> {
     fn all(&self) -> String {
         let (mut rows, is_screen) = (Vec::from_iter(&self.topic.first), self.is_screen());
         let rank =
-            |row: &Listed| (!row.figures.is_usable, if is_screen { row.figures.significance() } else { [0.0; 5] });
+            |row: &ListedRow| (!row.figures.is_usable, if is_screen { row.figures.significance() } else { [0.0; 5] });
         rows.sort_by(|a, b| rank(a).partial_cmp(&rank(b)).unwrap_or(std::cmp::Ordering::Equal));
         self.listing(rows, None)
     }
@@ -232,7 +232,7 @@ impl Section<'_> {
         let once = if is_windowed { " (one window of each series)" } else { "" };
         let mut extremes = Vec::from_iter(spread.highest.iter());
         let gap = Some(extremes.len()).filter(|highest| is_windowed || spread.rows > 2 * highest);
-        let is_new = |row: &&Listed| {
+        let is_new = |row: &&ListedRow| {
             spread
                 .highest
                 .iter()
@@ -240,7 +240,7 @@ impl Section<'_> {
         };
         extremes.extend(spread.lowest.iter().rev().filter(is_new));
         let mut lists = vec![(format!("Highest and lowest{once}"), extremes, gap)];
-        if let Some((kind, Outcome { passed, .. })) = spread.tests().next() {
+        if let Some((kind, TestCounts { passed, .. })) = spread.tests().next() {
             let mut hits = Vec::from_iter(spread.hits.iter());
             hits.truncate(if passed <= hits.len() { passed.max(HITS) } else { HITS });
             let title = format!("Most significant, by {}{once}", kind.name());
@@ -257,7 +257,7 @@ impl Section<'_> {
 
 /// Those of the middle 90%, or of a few values their own.
 fn ends(values: &Distribution) -> [f64; 2] {
-    if values.total > FEW { [0.05, 0.95].map(|share| values.quantile(share)) } else { values.ends }
+    if values.total > FEW { [0.05, 0.95].map(|probability| values.quantile(probability)) } else { values.ends }
 }
 
 fn median(values: &Distribution) -> String {

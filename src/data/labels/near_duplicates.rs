@@ -36,7 +36,7 @@ impl Labels {
                 quote(name)
             ));
         }
-        let (first, second) = self.twins()?;
+        let (first, second) = self.near_duplicates()?;
         Some(format!(
             "column {}: {} and {} differ only in case, spaces or the spelling of a number, and are kept apart",
             quote(name),
@@ -46,7 +46,7 @@ impl Labels {
     }
 
     /// The first such pair.
-    fn twins(&self) -> Option<(&str, &str)> {
+    fn near_duplicates(&self) -> Option<(&str, &str)> {
         let (state, label) = (foldhash::quality::FixedState::default(), |code: usize| text(&self.values, code));
         let codes =
             (0..if self.values.data_type().is_string() { self.len() } else { 0 }).into_par_iter().with_min_len(4096);

@@ -3,7 +3,7 @@
 use arrow_array::RecordBatch;
 
 use super::{
-    Tally,
+    Histogram,
     rows::{figures, statuses},
 };
 use crate::{base::error::Result, numeric::fits::Status, results::report::About};
@@ -22,7 +22,7 @@ const MEASURES: [(&str, &str); 9] = [
 ];
 
 #[derive(Default)]
-pub(crate) struct Quality([Tally; MEASURES.len()]);
+pub(crate) struct Quality([Histogram; MEASURES.len()]);
 
 impl Quality {
     pub fn add(&mut self, models: &RecordBatch, about: &About) -> Result<()> {
@@ -33,16 +33,16 @@ impl Quality {
             Some(Status::Collinear | Status::IllConditioned) => tests.get(row).is_none_or(|p| !p.is_nan()),
             status => status.is_some_and(|status| about.is_usable(status)),
         };
-        for (tally, (column, _)) in self.0.iter_mut().zip(MEASURES) {
+        for (histogram, (column, _)) in self.0.iter_mut().zip(MEASURES) {
             for (row, &value) in figures(models, column)?.iter().enumerate().filter(|own| is_usable(own.0)) {
-                tally.push(if column == "deviance" { 1.0 - value / null_deviances[row] } else { value });
+                histogram.push(if column == "deviance" { 1.0 - value / null_deviances[row] } else { value });
             }
         }
         Ok(())
     }
 
     /// Each with its title.
-    pub(in crate::results::report) fn measures(&self) -> impl Iterator<Item = (&'static str, &Tally)> {
+    pub(in crate::results::report) fn measures(&self) -> impl Iterator<Item = (&'static str, &Histogram)> {
         MEASURES.iter().map(|measure| measure.1).zip(&self.0)
     }
 }

@@ -4,10 +4,10 @@
 use hashbrown::HashMap;
 
 /// Up to so many distinct values are kept exactly. More keep about three digits, or three of their differences.
-const MOST_DISTINCT: usize = 1 << 14;
+const MAX_DISTINCT: usize = 1 << 14;
 
 #[derive(Default)]
-pub(crate) struct Tally {
+pub(crate) struct Histogram {
     /// By a value's bits, without the last `dropped`.
     counts: HashMap<u64, usize, foldhash::fast::FixedState>,
     dropped: u32,
@@ -15,7 +15,7 @@ pub(crate) struct Tally {
     ends: Option<[f64; 2]>,
 }
 
-impl Tally {
+impl Histogram {
     /// Counts a value, if it is finite.
     #[inline]
     pub fn push(&mut self, value: f64) {
@@ -26,7 +26,7 @@ impl Tally {
         self.ends = Some([low.min(value), high.max(value)]);
         // Adding zero takes the sign from a zero.
         *self.counts.entry((value + 0.0).to_bits() >> self.dropped).or_default() += 1;
-        if self.counts.len() > 3 * MOST_DISTINCT / 2 {
+        if self.counts.len() > 3 * MAX_DISTINCT / 2 {
             let (counts, dropped) = self.rounded();
             self.counts.clear();
             self.counts.extend(counts);
@@ -39,7 +39,7 @@ impl Tally {
         let mut counts: Vec<(u64, usize)> = self.counts.iter().map(|(&bits, &count)| (bits, count)).collect();
         counts.sort_unstable();
         let mut dropped = self.dropped;
-        while counts.len() > MOST_DISTINCT {
+        while counts.len() > MAX_DISTINCT {
             counts.iter_mut().for_each(|(bits, _)| *bits >>= 1);
             counts.dedup_by(|next, kept| {
                 kept.1 += if next.0 == kept.0 { next.1 } else { 0 };
@@ -61,11 +61,11 @@ impl Tally {
     }
 }
 
-impl FromIterator<f64> for Tally {
+impl FromIterator<f64> for Histogram {
     fn from_iter<I: IntoIterator<Item = f64>>(values: I) -> Self {
-        let mut tally = Self::default();
-        values.into_iter().for_each(|value| tally.push(value));
-        tally
+        let mut histogram = Self::default();
+        values.into_iter().for_each(|value| histogram.push(value));
+        histogram
     }
 }
 
@@ -79,7 +79,7 @@ pub(crate) struct Distribution {
 
 impl Distribution {
     /// As R's default.
-    pub fn quantile(&self, share: f64) -> f64 {
+    pub fn quantile(&self, probability: f64) -> f64 {
         let value = |place: f64| {
             let mut seen = 0;
             let found = self.counts.iter().find(|(_, count)| {
@@ -88,7 +88,7 @@ impl Distribution {
             });
             found.map_or(self.ends[1], |own| own.0)
         };
-        let place = share * (self.total - 1) as f64;
+        let place = probability * (self.total - 1) as f64;
         value(place) * (1.0 - place.fract()) + value(place.ceil()) * place.fract()
     }
 
@@ -105,18 +105,18 @@ impl Distribution {
 
 #[cfg(test)]
 mod tests {
-    use super::Tally;
+    use super::Histogram;
     use crate::base::vectors::scattered;
 
     #[test]
     fn many_values_keep_their_quantiles_in_any_order() {
         for (middle, width) in [(0.0, 2.0), (1000.0, 1e-6), (-3e300, 1e300)] {
             let values = || (0..60_000).map(|index| middle + width * (scattered(index) - 0.5));
-            let [forth, back] =
-                [Tally::from_iter(values()), Tally::from_iter(values().rev())].map(|own| own.distribution().unwrap());
+            let [forth, back] = [Histogram::from_iter(values()), Histogram::from_iter(values().rev())]
+                .map(|own| own.distribution().unwrap());
             assert!(forth.is_rounded && forth.total == 60_000 && forth.counts == back.counts);
-            for share in [0.05, 0.5, 0.7] {
-                assert!((forth.quantile(share) - (middle + width * (share - 0.5))).abs() < 3e-4 * width);
+            for probability in [0.05, 0.5, 0.7] {
+                assert!((forth.quantile(probability) - (middle + width * (probability - 0.5))).abs() < 3e-4 * width);
             }
         }
     }

@@ -2,14 +2,14 @@
 
 use arrow_array::{Array, ArrayRef};
 
-use super::{Figures, Listed, rows::Rows};
+use super::{EstimateRow, ListedRow, rows::EstimateBatch};
 use crate::base::error::Result;
 
 /// A longer path keeps only the lowest and highest of each of its stretches.
-const MOST_POINTS: usize = 400;
+const MAX_POINTS: usize = 400;
 
 #[derive(Clone)]
-pub(crate) struct Window {
+pub(crate) struct PathPoint {
     pub estimate: f64,
     pub interval: [f64; 2],
     /// The windows before it that were not usable. Where this rises, the path breaks.
@@ -27,25 +27,25 @@ enum Time {
 
 /// From a fit's first usable window on.
 pub(crate) struct Path {
-    pub first: Listed,
+    pub first: ListedRow,
     /// Its place among the table's rows.
     pub place: usize,
-    pub windows: Vec<Window>,
+    pub windows: Vec<PathPoint>,
     /// The usable windows.
     pub seen: usize,
     missed: usize,
 }
 
 impl Path {
-    pub(super) fn new(first: Listed, place: usize) -> Self {
+    pub(super) fn new(first: ListedRow, place: usize) -> Self {
         Self { first, place, windows: Vec::new(), seen: 0, missed: 0 }
     }
 
-    pub(super) fn add(&mut self, &Figures { estimate, interval, is_usable, .. }: &Figures, row: usize) {
+    pub(super) fn add(&mut self, &EstimateRow { estimate, interval, is_usable, .. }: &EstimateRow, row: usize) {
         if !(is_usable && estimate.is_finite()) {
             return self.missed += 1;
         }
-        self.windows.push(Window {
+        self.windows.push(PathPoint {
             estimate,
             interval,
             missed: self.missed,
@@ -53,30 +53,30 @@ impl Path {
             time: Time::InRow(row),
         });
         self.seen += 1;
-        if self.windows.len() > 2 * MOST_POINTS {
+        if self.windows.len() > 2 * MAX_POINTS {
             self.thin();
         }
     }
 
     /// The stretches only ever double, so the ends of each are among those of its halves.
     pub(super) fn thin(&mut self) {
-        if self.seen <= MOST_POINTS {
+        if self.seen <= MAX_POINTS {
             return;
         }
-        let (length, last) = (self.seen.div_ceil(MOST_POINTS / 2).next_power_of_two(), self.seen - 1);
+        let (length, last) = (self.seen.div_ceil(MAX_POINTS / 2).next_power_of_two(), self.seen - 1);
         let mut kept = Vec::new();
         for stretch in self.windows.chunk_by(|a, b| a.number / length == b.number / length) {
-            let by_estimate = |a: &&Window, b: &&Window| a.estimate.total_cmp(&b.estimate);
+            let by_estimate = |a: &&PathPoint, b: &&PathPoint| a.estimate.total_cmp(&b.estimate);
             let ends = [stretch.iter().min_by(by_estimate), stretch.iter().max_by(by_estimate)];
             let numbers = ends.map(|end| end.map_or(0, |end| end.number));
-            let is_kept = |own: &&Window| numbers.contains(&own.number) || [0, last].contains(&own.number);
+            let is_kept = |own: &&PathPoint| numbers.contains(&own.number) || [0, last].contains(&own.number);
             kept.extend(stretch.iter().filter(is_kept).cloned());
         }
         self.windows = kept;
     }
 
     /// Reads what it needs of a batch that ends.
-    pub(super) fn read(&mut self, rows: &Rows<'_>) -> Result<()> {
+    pub(super) fn read(&mut self, rows: &EstimateBatch<'_>) -> Result<()> {
         for window in self.windows.iter_mut().rev() {
             let Time::InRow(row) = window.time else { break };
             window.time = Time::Read(rows.time(row)?);

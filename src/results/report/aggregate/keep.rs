@@ -3,15 +3,15 @@
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
 /// The `MOST` items of the lowest rank, in that order, with at most one of each owner. Of equals, the first stays.
-pub(crate) struct Best<R, T, const MOST: usize>(Vec<(R, u64, T)>);
+pub(crate) struct TopK<R, T, const MOST: usize>(Vec<(R, u64, T)>);
 
-impl<R, T, const MOST: usize> Default for Best<R, T, MOST> {
+impl<R, T, const MOST: usize> Default for TopK<R, T, MOST> {
     fn default() -> Self {
         Self(Vec::new())
     }
 }
 
-impl<R: PartialOrd, T, const MOST: usize> Best<R, T, MOST> {
+impl<R: PartialOrd, T, const MOST: usize> TopK<R, T, MOST> {
     #[inline]
     pub fn offer(&mut self, rank: R, owner: u64, item: impl FnOnce() -> T) {
         if self.0.get(MOST - 1).is_some_and(|worst| worst.0 <= rank)
@@ -39,19 +39,19 @@ impl<R: PartialOrd, T, const MOST: usize> Best<R, T, MOST> {
 
 /// At most `MOST` of some items, each as likely as any other (Waterman's reservoir). Taking every so many would fall
 /// in step with a key that repeats its levels. The seed is fixed, so a report is the same each time.
-pub(crate) struct Thinned<T, const MOST: usize> {
+pub(crate) struct Reservoir<T, const MOST: usize> {
     pub kept: Vec<T>,
     pub seen: usize,
     random: Xoshiro256PlusPlus,
 }
 
-impl<T, const MOST: usize> Default for Thinned<T, MOST> {
+impl<T, const MOST: usize> Default for Reservoir<T, MOST> {
     fn default() -> Self {
         Self { kept: Vec::new(), seen: 0, random: Xoshiro256PlusPlus::seed_from_u64(1) }
     }
 }
 
-impl<T, const MOST: usize> Thinned<T, MOST> {
+impl<T, const MOST: usize> Reservoir<T, MOST> {
     #[inline]
     pub fn push(&mut self, item: T) {
         self.seen += 1;

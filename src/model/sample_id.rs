@@ -40,7 +40,7 @@ impl Options {
             let input = Input::open(data, &self.wanted(&parsed, &settings), &settings.reading)?;
             matrix.sample_column(input, &settings.reading)
         };
-        self.worded(find())
+        self.spelled(find())
     }
 }
 

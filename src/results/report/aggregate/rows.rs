@@ -20,14 +20,14 @@ use crate::{
 
 /// A kind of p-value. The first that a term has decides whether its tests pass.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Kind {
+pub(crate) enum PValueKind {
     Adjusted,
     Family,
     Permutation,
     Plain,
 }
 
-impl Kind {
+impl PValueKind {
     pub const ALL: [Self; 4] = [Self::Adjusted, Self::Family, Self::Permutation, Self::Plain];
 
     fn column(self) -> &'static str {
@@ -37,14 +37,14 @@ impl Kind {
 
 /// One row. What its table lacks is NaN.
 #[derive(Clone, Copy)]
-pub(crate) struct Figures {
+pub(crate) struct EstimateRow {
     /// The [identity](identities) of its fit, which all of a group's windows share.
     pub fit: u64,
     pub estimate: f64,
     pub std_error: f64,
     pub statistic: f64,
     pub interval: [f64; 2],
-    /// By [`Kind`].
+    /// By [`PValueKind`].
     pub p_values: [f64; 4],
     pub pooled: f64,
     pub n: f64,
@@ -54,7 +54,7 @@ pub(crate) struct Figures {
     pub is_usable: bool,
 }
 
-impl Figures {
+impl EstimateRow {
     /// Lowest for the most significant. Later p-values break the ties of earlier ones, and the statistic those at zero.
     #[inline]
     pub fn significance(&self) -> [f64; 5] {
@@ -65,7 +65,7 @@ impl Figures {
 
 /// What a row is of.
 #[derive(Clone, Default)]
-pub(crate) struct Name {
+pub(crate) struct RowName {
     /// `None` for a missing one.
     pub keys: Vec<Option<String>>,
     /// Where its window ends.
@@ -76,19 +76,19 @@ pub(crate) struct Name {
 
 /// A row that the page may list. Most are soon outdone, so they are named only at the end of their batch.
 #[derive(Clone)]
-pub(crate) struct Listed {
-    pub figures: Figures,
-    pub name: Name,
+pub(crate) struct ListedRow {
+    pub figures: EstimateRow,
+    pub name: RowName,
     unnamed: Option<usize>,
 }
 
-impl Listed {
-    pub fn new(figures: Figures, row: usize) -> Self {
-        Self { figures, name: Name::default(), unnamed: Some(row) }
+impl ListedRow {
+    pub fn new(figures: EstimateRow, row: usize) -> Self {
+        Self { figures, name: RowName::default(), unnamed: Some(row) }
     }
 }
 
-pub(super) struct Rows<'a> {
+pub(super) struct EstimateBatch<'a> {
     about: &'a About,
     batch: RecordBatch,
     pub targets: StringArray,
@@ -144,7 +144,7 @@ pub(super) fn figures(batch: &RecordBatch, name: &str) -> Result<ScalarBuffer<f6
     if place(name) > place("target") { read_floats(batch, name) } else { Ok(Vec::new().into()) }
 }
 
-impl<'a> Rows<'a> {
+impl<'a> EstimateBatch<'a> {
     /// The column `subject` says what each row estimates. If the targets are `apart`, so does the target.
     pub fn new(batch: RecordBatch, about: &'a About, subject: &str, apart: bool) -> Result<Self> {
         let (targets, subjects) = (read_words(&batch, "target")?, read_words(&batch, subject)?);
@@ -158,9 +158,9 @@ impl<'a> Rows<'a> {
         for name in ["estimate", "std_error", "statistic", "conf_low", "conf_high", "pooled_estimate", "n"] {
             own.push(figures(&batch, name)?);
         }
-        for kind in Kind::ALL {
+        for kind in PValueKind::ALL {
             // The family of one target says no more than its own test.
-            let is_idle = kind == Kind::Family && about.targets == 1;
+            let is_idle = kind == PValueKind::Family && about.targets == 1;
             p_values.push(if is_idle { Vec::new().into() } else { figures(&batch, kind.column())? });
         }
         Ok(Self {
@@ -180,16 +180,16 @@ impl<'a> Rows<'a> {
     }
 
     #[inline]
-    pub fn get(&self, row: usize) -> Figures {
+    pub fn get(&self, row: usize) -> EstimateRow {
         let cell = |column: &ScalarBuffer<f64>| column.get(row).copied().unwrap_or(f64::NAN);
         let [estimate, std_error, statistic, low, high, pooled, n] = self.figures.each_ref().map(cell);
         let (p_values, status) = (self.p_values.each_ref().map(cell), self.statuses[row]);
         let is_usable = match self.about.has_errors {
-            true => !p_values[Kind::Plain as usize].is_nan(),
+            true => !p_values[PValueKind::Plain as usize].is_nan(),
             false => estimate.is_finite() && status.is_some_and(|status| self.about.is_usable(status)),
         };
         let (fit, interval) = (self.candidates.as_ref().unwrap_or(&self.fits)[row], [low, high]);
-        Figures { fit, estimate, std_error, statistic, interval, p_values, pooled, n, status, is_usable }
+        EstimateRow { fit, estimate, std_error, statistic, interval, p_values, pooled, n, status, is_usable }
     }
 
     /// The end of a row's window, as a column of its own.
@@ -202,9 +202,9 @@ impl<'a> Rows<'a> {
     }
 
     /// Names a row of this batch. One of an earlier batch has its name.
-    pub fn name(&self, listed: &mut Listed) -> Result<()> {
+    pub fn name(&self, listed: &mut ListedRow) -> Result<()> {
         let Some(row) = listed.unnamed.take() else { return Ok(()) };
-        listed.name = Name {
+        listed.name = RowName {
             keys: (0..self.about.keys.len()).map(|key| spelled(&self.cell(key, row)?, 0)).collect::<Result<_>>()?,
             time: if self.about.time.is_some() { spelled(&self.time(row)?, 0)? } else { None },
             target: self.targets.value(row).to_owned(),

@@ -3,27 +3,27 @@
 use std::collections::BTreeMap;
 
 use super::{
-    Estimates, Listed,
-    keep::{Best, Thinned},
+    Estimates, ListedRow,
+    keep::{Reservoir, TopK},
     rows::identities,
 };
 use crate::{
     base::error::Result,
     results::{
         report::About,
-        tables::{Chunk, Point, Solved, points},
+        tables::{Chunk, FittedPoint, SolvedDesign, points},
     },
 };
 
-const MOST_SAMPLES: usize = 6;
+const MAX_SAMPLES: usize = 6;
 
-pub(crate) struct Sample {
+pub(crate) struct ExampleFit {
     /// Its row for the term that the page begins with.
-    pub(in crate::results::report) listed: Listed,
+    pub(in crate::results::report) listed: ListedRow,
     /// Why it is shown.
     pub reason: &'static str,
     /// Some of its usable rows at random, and those that lie furthest out.
-    pub points: Vec<Point>,
+    pub points: Vec<FittedPoint>,
     pub rows: usize,
     /// The means of the term and of the fitted values, if the fit is a straight line in that term.
     pub centre: Option<[f64; 2]>,
@@ -33,10 +33,10 @@ pub(crate) struct Sample {
 
 impl Estimates<'_> {
     /// The fits to show, as yet without their rows.
-    pub fn samples(&self) -> Vec<Sample> {
+    pub fn samples(&self) -> Vec<ExampleFit> {
         let Some(topic) = self.topics.iter().find(|topic| topic.usable.rows > 0) else { return Vec::new() };
         let (spread, mut picks) = (&topic.usable, Vec::new());
-        if spread.rows > MOST_SAMPLES {
+        if spread.rows > MAX_SAMPLES {
             picks.extend(spread.hits.iter().take(1).map(|own| (own, "the most significant")));
             picks.extend(spread.highest.iter().take(1).map(|own| (own, "the highest")));
             picks.extend(spread.lowest.iter().take(1).map(|own| (own, "the lowest")));
@@ -45,20 +45,20 @@ impl Estimates<'_> {
             let all = topic.first.iter().chain(spread.typical.iter());
             picks.extend(all.filter(|own| own.figures.is_usable).map(|own| (own, "")));
         }
-        let mut samples: Vec<Sample> = Vec::new();
+        let mut samples: Vec<ExampleFit> = Vec::new();
         for (listed, reason) in picks {
-            if samples.len() < MOST_SAMPLES && samples.iter().all(|own| own.listed.figures.fit != listed.figures.fit) {
+            if samples.len() < MAX_SAMPLES && samples.iter().all(|own| own.listed.figures.fit != listed.figures.fit) {
                 let (listed, points) = (listed.clone(), Vec::new());
-                samples.push(Sample { listed, reason, points, rows: 0, centre: None, has_one_term: false });
+                samples.push(ExampleFit { listed, reason, points, rows: 0, centre: None, has_one_term: false });
             }
         }
         samples
     }
 }
 
-impl Sample {
+impl ExampleFit {
     /// Gives their rows to those among `samples` that are in a chunk of the table `models` of some fits.
-    pub fn find(samples: &mut [Self], models: &Chunk, solved: Solved<'_>, about: &About) -> Result<()> {
+    pub fn find(samples: &mut [Self], models: &Chunk, solved: SolvedDesign<'_>, about: &About) -> Result<()> {
         let [_, fits] = identities(&models.batch, about.keys.len())?;
         for sample in samples {
             if let Some(row) = fits.iter().position(|fit| *fit == sample.listed.figures.fit) {
@@ -68,15 +68,15 @@ impl Sample {
         Ok(())
     }
 
-    fn read(&mut self, solved: Solved<'_>, group: usize) -> Result<()> {
+    fn read(&mut self, solved: SolvedDesign<'_>, group: usize) -> Result<()> {
         let (design, name) = (solved.design, &self.listed.name);
         let (formula, names) = (&design.plan.formula, design.term_names());
         let entry = solved.entry(group, formula.targets.iter().position(|own| own.label == name.target).unwrap_or(0));
         let terms: Vec<usize> = design.coefficients(entry.layout as usize).skip(formula.intercept.into()).collect();
         let term = terms.iter().position(|&term| names[term] == name.term);
 
-        let (mut some, mut means) = (Thinned::<_, 300>::default(), [0.0; 2]);
-        let mut furthest: [Best<f64, (usize, Point), 10>; 6] = Default::default();
+        let (mut some, mut means) = (Reservoir::<_, 300>::default(), [0.0; 2]);
+        let mut furthest: [TopK<f64, (usize, FittedPoint), 10>; 6] = Default::default();
         points(design, &entry, term, &mut |point| {
             let own = (some.seen, point);
             some.push(own);
@@ -88,8 +88,8 @@ impl Sample {
                 ends[1].offer(-value, own.0 as u64, || own);
             }
         })?;
-        let kept: BTreeMap<usize, Point> =
-            some.kept.iter().chain(furthest.iter().flat_map(Best::iter)).copied().collect();
+        let kept: BTreeMap<usize, FittedPoint> =
+            some.kept.iter().chain(furthest.iter().flat_map(TopK::iter)).copied().collect();
         (self.points, self.rows) = (kept.into_values().collect(), some.seen);
         self.centre = term.filter(|_| design.plan.roles.family.is_none()).map(|_| means);
         self.has_one_term =

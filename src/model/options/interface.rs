@@ -10,7 +10,7 @@ impl Options {
     }
 
     /// Spells an error for the caller. Every public function must pass its errors through here.
-    pub(crate) fn worded<T>(&self, result: Result<T>) -> Result<T> {
+    pub(crate) fn spelled<T>(&self, result: Result<T>) -> Result<T> {
         result.map_err(|error| error.spelled(self.interface()))
     }
 }

@@ -3,11 +3,11 @@
 use foldhash::fast::FixedState;
 use hashbrown::HashMap;
 
-use super::{Figures, rows::Rows};
+use super::{EstimateRow, rows::EstimateBatch};
 use crate::numeric::fits::Status;
 
 #[derive(Default)]
-pub(crate) struct Census {
+pub(crate) struct UnusableFits {
     /// The windows that had too few rows only because their series had not yet filled one.
     pub warm_up: usize,
     /// For `collinear` and `ill_conditioned`, the fits with no usable estimate, such as those that are perfect too.
@@ -19,10 +19,16 @@ pub(crate) struct Census {
     waiting: HashMap<u64, Option<usize>, FixedState>,
 }
 
-impl Census {
+impl UnusableFits {
     /// Sees the next row, and tells whether it is of a window that may belong to the warm-up.
     #[inline]
-    pub(super) fn add(&mut self, rows: &Rows<'_>, row: usize, figures: &Figures, is_windowed: bool) -> bool {
+    pub(super) fn add(
+        &mut self,
+        rows: &EstimateBatch<'_>,
+        row: usize,
+        figures: &EstimateRow,
+        is_windowed: bool,
+    ) -> bool {
         // The fits of a series or a scan share an identity, and each begins with the same topic.
         let is_first = rows.fits[row] != self.current.0 || rows.topics[row] == self.current.1;
         if is_first {

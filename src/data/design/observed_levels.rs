@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, ops::Range};
 
-use super::{coding::Seen, values::Values};
+use super::{coding::ObservedLevels, values::Values};
 use crate::{
     base::parallel::spread,
     data::formula::Formula,
@@ -13,20 +13,24 @@ use crate::{
 };
 
 /// The distinct sets of levels, and for each fit the index of its own. `batch` has each variable as a term.
-pub(super) fn survey(batch: &Batch<'_>, formula: &Formula, values: &Values) -> (Vec<Seen>, Vec<u32>) {
+pub(super) fn observed_levels(
+    batch: &Batch<'_>,
+    formula: &Formula,
+    values: &Values,
+) -> (Vec<ObservedLevels>, Vec<u32>) {
     let scratch = || {
         let met =
             values.levels.iter().map(|levels| vec![false; levels.as_ref().map_or(0, |levels| levels.names.len())]);
-        let surveyor =
-            Surveyor { met: met.collect(), seen: vec![Vec::new(); formula.variables.len()], usable: Vec::new() };
-        (Reader::new(batch, 0..0), Parts::default(), surveyor)
+        let finder =
+            LevelFinder { met: met.collect(), seen: vec![Vec::new(); formula.variables.len()], usable: Vec::new() };
+        (Reader::new(batch, 0..0), Parts::default(), finder)
     };
-    let blocks = spread(batch.blocks()).map_with(scratch, |(reader, parts, surveyor), block| {
+    let blocks = spread(batch.blocks()).map_with(scratch, |(reader, parts, finder), block| {
         block.open(reader);
         parts.find(&block, reader);
         let (mut distinct, mut indices) = (Distinct::default(), vec![0; block.fits()]);
         for part in parts.iter() {
-            let index = distinct.index(surveyor.levels(reader, part));
+            let index = distinct.index(finder.levels(reader, part));
             part.targets.iter().for_each(|&target| indices[block.index(part.group, target)] = index);
         }
         (distinct.list, indices)
@@ -42,12 +46,12 @@ pub(super) fn survey(batch: &Batch<'_>, formula: &Formula, values: &Values) -> (
 
 #[derive(Default)]
 struct Distinct {
-    list: Vec<Seen>,
-    indices: HashMap<Seen, u32, foldhash::fast::RandomState>,
+    list: Vec<ObservedLevels>,
+    indices: HashMap<ObservedLevels, u32, foldhash::fast::RandomState>,
 }
 
 impl Distinct {
-    fn index(&mut self, seen: &Seen) -> u32 {
+    fn index(&mut self, seen: &ObservedLevels) -> u32 {
         self.indices.get(seen).copied().unwrap_or_else(|| {
             self.indices.insert(seen.clone(), self.list.len() as u32);
             self.list.push(seen.clone());
@@ -56,15 +60,15 @@ impl Distinct {
     }
 }
 
-struct Surveyor {
+struct LevelFinder {
     /// For each variable and level, whether it is in `seen`.
     met: Vec<Vec<bool>>,
-    seen: Seen,
+    seen: ObservedLevels,
     usable: Vec<bool>,
 }
 
-impl Surveyor {
-    fn levels(&mut self, reader: &mut Reader<'_>, part: Part<'_>) -> &Seen {
+impl LevelFinder {
+    fn levels(&mut self, reader: &mut Reader<'_>, part: Part<'_>) -> &ObservedLevels {
         for (seen, met) in self.seen.iter_mut().zip(&mut self.met) {
             seen.drain(..).for_each(|level| met[level as usize] = false);
         }

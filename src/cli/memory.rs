@@ -3,17 +3,17 @@
 use crate::{Bytes, base::memory::Limit};
 
 /// Below this limit, the memory that the allocator keeps for reuse could pass its margin.
-const AMPLE_MEMORY: usize = 4 << 30;
+const MIN_BYTES_FOR_DEFAULT_PURGE: usize = 4 << 30;
 
 /// From this limit on, freed memory is kept for a millisecond. That halves the time of a spilled run, and
 /// adds some tens of MB to its peak.
-const ROOMY_MEMORY: usize = 256_000_000;
+const MIN_BYTES_FOR_DELAYED_PURGE: usize = 256_000_000;
 
 /// Suits the allocator to the limit on memory, and returns the threads that it leaves of those `wanted`.
-pub(super) fn economise(memory: Option<Bytes>, wanted: Option<usize>) -> Option<usize> {
+pub(super) fn apply_limit(memory: Option<Bytes>, wanted: Option<usize>) -> Option<usize> {
     let limit = Limit::new(memory.map(|memory| memory.0));
-    if memory.is_some() || limit.get() < AMPLE_MEMORY {
-        let delay = (limit.get() >= ROOMY_MEMORY).into();
+    if memory.is_some() || limit.get() < MIN_BYTES_FOR_DEFAULT_PURGE {
+        let delay = (limit.get() >= MIN_BYTES_FOR_DELAYED_PURGE).into();
         // SAFETY: the option is only a number, and no other thread runs yet.
         unsafe { libmimalloc_sys::mi_option_set_default(libmimalloc_sys::mi_option_purge_delay, delay) };
     }

@@ -11,7 +11,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use crate::Progress;
 
 /// Runs `work`, and if it is `shown` and takes a while, draws its progress on standard error.
-pub(super) fn watched<T>(progress: &Progress, shown: bool, work: impl FnOnce() -> T) -> T {
+pub(super) fn with_progress_bar<T>(progress: &Progress, shown: bool, work: impl FnOnce() -> T) -> T {
     if !shown {
         return work();
     }

@@ -1,8 +1,8 @@
 //! One term or hypothesis over many fits: how its estimates lie, and how its tests came out.
 
 use super::{
-    Figures, Kind, Listed, Tally,
-    keep::{Best, Thinned},
+    EstimateRow, Histogram, ListedRow, PValueKind,
+    keep::{Reservoir, TopK},
 };
 
 /// Up to so many rows are listed one by one. More get charts.
@@ -10,7 +10,7 @@ pub(crate) const FEW: usize = 20;
 
 /// The tests that have one kind of p-value.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Outcome {
+pub(crate) struct TestCounts {
     pub tests: usize,
     pub passed: usize,
     /// Those that passed with an estimate below zero, and above.
@@ -25,31 +25,32 @@ pub(crate) struct Dot {
 }
 
 #[derive(Default)]
-pub(crate) struct Spread {
+pub(crate) struct TopicStatistics {
     pub rows: usize,
-    pub estimates: Tally,
+    pub estimates: Histogram,
     pub zeros: usize,
-    pub lowest: Best<f64, Listed, 5>,
-    pub highest: Best<f64, Listed, 5>,
+    pub lowest: TopK<f64, ListedRow, 5>,
+    pub highest: TopK<f64, ListedRow, 5>,
     /// Some fits at random.
-    pub typical: Best<u64, Listed, 6>,
-    pub hits: Best<[f64; 5], Listed, 25>,
-    /// By [`Kind`].
-    pub outcomes: [Outcome; 4],
+    pub typical: TopK<u64, ListedRow, 6>,
+    pub hits: TopK<[f64; 5], ListedRow, 25>,
+    /// By [`PValueKind`].
+    pub outcomes: [TestCounts; 4],
     /// The plain p-values, in equal steps from zero to the most that is listed.
     pub p_values: [usize; 20],
     /// By the size of the p-value, so that only the crowd near 1 is thinned.
-    pub volcano: Vec<Thinned<Dot, 400>>,
-    pub pooled: Tally,
+    pub volcano: Vec<Reservoir<Dot, 400>>,
+    pub pooled: Histogram,
     /// Errors, estimates and pooled estimates.
-    pub shrunk: Thinned<[f64; 3], 150>,
+    pub shrunk: Reservoir<[f64; 3], 150>,
 }
 
-impl Spread {
+impl TopicStatistics {
     /// A test passes with a p-value up to `alpha`, and none is over `most`.
     #[inline]
-    pub fn add(&mut self, figures: &Figures, row: usize, [alpha, most]: [f64; 2]) {
-        let (&Figures { fit, estimate, p_values, pooled, .. }, listed) = (figures, || Listed::new(*figures, row));
+    pub fn add(&mut self, figures: &EstimateRow, row: usize, [alpha, most]: [f64; 2]) {
+        let (&EstimateRow { fit, estimate, p_values, pooled, .. }, listed) =
+            (figures, || ListedRow::new(*figures, row));
         self.rows += 1;
         if estimate.is_finite() {
             self.estimates.push(estimate);
@@ -62,7 +63,7 @@ impl Spread {
             self.pooled.push(pooled);
             self.shrunk.push([figures.std_error, estimate, pooled]);
         }
-        let plain = p_values[Kind::Plain as usize];
+        let plain = p_values[PValueKind::Plain as usize];
         if plain.is_nan() {
             return;
         }
@@ -81,13 +82,13 @@ impl Spread {
         self.volcano[layer].push(Dot { estimate, p_values });
     }
 
-    pub fn listed(&mut self) -> impl Iterator<Item = &mut Listed> {
+    pub fn listed(&mut self) -> impl Iterator<Item = &mut ListedRow> {
         let extremes = self.lowest.iter_mut().chain(self.highest.iter_mut());
         extremes.chain(self.typical.iter_mut()).chain(self.hits.iter_mut())
     }
 
     /// The kinds of p-value that it has, each with its outcome. The first decides.
-    pub fn tests(&self) -> impl Iterator<Item = (Kind, Outcome)> {
-        Kind::ALL.into_iter().zip(self.outcomes).filter(|(_, outcome)| outcome.tests > 0)
+    pub fn tests(&self) -> impl Iterator<Item = (PValueKind, TestCounts)> {
+        PValueKind::ALL.into_iter().zip(self.outcomes).filter(|(_, outcome)| outcome.tests > 0)
     }
 }

@@ -6,11 +6,11 @@ use std::{
 };
 
 use super::drafts::destination;
-use crate::{Destination, Error, Format, Result, base::error::refuse, results::output::Named};
+use crate::{Destination, Error, Format, Result, base::error::refuse, results::output::NamedWriter};
 
 #[derive(clap::Args)]
 #[command(about = None, long_about = None)]
-pub(super) struct Outlet {
+pub(super) struct OutputArgs {
     /// Write to this file, which is replaced only on success
     #[arg(short, long, value_name = "FILE")]
     pub output: Option<PathBuf>,
@@ -19,14 +19,14 @@ pub(super) struct Outlet {
     pub format: Option<Format>,
 }
 
-pub(super) struct Opened {
+pub(super) struct OpenOutput {
     format: Format,
     pub destination: Option<Destination>,
 }
 
-impl Outlet {
+impl OutputArgs {
     /// Makes sure, before any work, that the results can be written without harm to `inputs`.
-    pub fn open(self, inputs: &[PathBuf]) -> Result<Opened> {
+    pub fn open(self, inputs: &[PathBuf]) -> Result<OpenOutput> {
         let path = self.output.filter(|path| path != Path::new("-"));
         let on_terminal = path.is_none() && io::stdout().is_terminal();
         let ending = path.as_deref().and_then(Path::extension).map(|ending| ending.to_string_lossy().to_lowercase());
@@ -41,11 +41,11 @@ impl Outlet {
             (None, _) if on_terminal => Format::Table,
             (None, _) => Format::Csv,
         };
-        Ok(Opened { format, destination: path.map(|path| destination(&path, inputs)).transpose()? })
+        Ok(OpenOutput { format, destination: path.map(|path| destination(&path, inputs)).transpose()? })
     }
 }
 
-impl Opened {
+impl OpenOutput {
     pub fn is_terminal(&self) -> bool {
         self.destination.as_ref().map_or_else(|| io::stdout().is_terminal(), |named| named.file().is_terminal())
     }
@@ -53,7 +53,7 @@ impl Opened {
     /// Lets `write` write the table, and tells whether it was read to the end. A file is replaced
     /// only once the destination is committed.
     pub fn write(&self, write: impl FnOnce(Format, &mut (dyn Write + Send)) -> Result<()>) -> Result<bool> {
-        was_read(match &self.destination {
+        ignore_closed_pipe(match &self.destination {
             Some(destination) => write(self.format, &mut destination.writer()),
             None => write(self.format, &mut standard_output()),
         })
@@ -61,11 +61,11 @@ impl Opened {
 }
 
 pub(super) fn standard_output() -> impl Write + Send {
-    Named("standard output", io::stdout())
+    NamedWriter("standard output", io::stdout())
 }
 
 /// A reader that closes its pipe has all that it wants, which is no reason to give up other outputs.
-pub(super) fn was_read(written: Result<()>) -> Result<bool> {
+pub(super) fn ignore_closed_pipe(written: Result<()>) -> Result<bool> {
     match written {
         Err(Error::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
         other => other.map(|()| true),
@@ -73,7 +73,7 @@ pub(super) fn was_read(written: Result<()>) -> Result<bool> {
 }
 
 /// Refuses outputs, each after its flag, of which one would undo another.
-pub(super) fn keep_apart(outputs: &[(&str, &Option<Destination>)]) -> Result<()> {
+pub(super) fn refuse_same_file(outputs: &[(&str, &Option<Destination>)]) -> Result<()> {
     let named = || outputs.iter().filter_map(|(flag, output)| Some((flag, output.as_ref()?)));
     for (count, (flag, output)) in named().enumerate() {
         if let Some((earlier, _)) = named().take(count).find(|(_, earlier)| earlier.clashes_with(output)) {

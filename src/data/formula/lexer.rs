@@ -37,7 +37,7 @@ pub(super) struct Parser<'a> {
     pub depth: usize,
     pub in_targets: bool,
     /// That of the first `each(...)`.
-    pub listing: Option<super::each::Listing>,
+    pub listing: Option<super::each::CandidateList>,
 }
 
 pub(crate) fn is_name_part(c: char) -> bool {
@@ -114,7 +114,7 @@ impl<'a> Parser<'a> {
         if self.eat(token) { Ok(()) } else { Err(self.error(message)) }
     }
 
-    pub fn deeper(&mut self) -> Result<()> {
+    pub fn enter_nesting(&mut self) -> Result<()> {
         self.depth += 1;
         self.allow(self.depth)
     }
