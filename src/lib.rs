@@ -66,14 +66,9 @@ pub use numeric::{
         gpu::{Adapter, AdapterChoice, Backend, Stages},
     },
     drivers::{Check, Resident, Solver},
-    estimators::{
-        family::{Family, Glm, Link},
-        penalty::Penalty,
-        resistant::Loss,
-    },
     fits::{Fit, Fits, Inference, Route, Status},
     inference::adjust::Adjust,
-    spec::{Errors, Spec},
+    spec::{Errors, Family, Glm, Link, Loss, Penalty, Spec},
 };
 #[doc(hidden)]
 pub use results::output::KEY_MARK;

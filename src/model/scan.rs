@@ -18,8 +18,10 @@ use crate::{
     data::design::Design,
     numeric::{
         batch::segments,
-        drivers::Solver,
-        scan::{Cohort, Found, Problem, Request, Test, cohorts},
+        drivers::{
+            Solver,
+            scans::{Cohort, Found, Problem, Request, Test, cohorts},
+        },
     },
     results::{
         summary::Summary,

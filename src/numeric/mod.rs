@@ -1,4 +1,6 @@
 //! Slices in, [`Fits`](fits::Fits) out. This layer knows no Arrow, file or formula.
+//!
+//! Its parts import in one direction, in the order that `docs/architecture.md` lists.
 
 pub(crate) mod batch;
 pub(crate) mod device;
@@ -9,8 +11,4 @@ pub(crate) mod inference;
 pub(crate) mod linalg;
 pub(crate) mod moments;
 pub(crate) mod reference;
-pub(crate) mod scan;
-pub(crate) mod solve;
 pub(crate) mod spec;
-
-pub(crate) use linalg::double_double as real;

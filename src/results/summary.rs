@@ -5,7 +5,10 @@ use std::fmt;
 use crate::{
     base::text::quote,
     data::design::Design,
-    numeric::{drivers::Check, fits::Status, scan::Found},
+    numeric::{
+        drivers::{Check, scans::Found},
+        fits::Status,
+    },
     results::tables::{Entry, RowStatus},
 };
 

@@ -9,7 +9,7 @@ use serde::Serialize;
 use crate::{
     AdapterChoice, Batch, Check, Device, Errors, Family, Fits, Glm, Panel, Result, Solver, Spec, Stages,
     base::{parallel::spread, vectors},
-    numeric::inference::permutation::{PValues, Request},
+    numeric::drivers::permutations::{PValues, Request},
 };
 
 /// Multiplications that the comparison with the reference may take; it checks the first groups.

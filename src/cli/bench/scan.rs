@@ -8,7 +8,7 @@ use super::measure::{Benchmark, CHECKED_PRODUCTS, Measurement, measurement, medi
 use crate::{
     AdapterChoice, Batch, Columns, Device, Result, Solver, Spec,
     base::parallel::spread,
-    numeric::scan::{Problem, Request},
+    numeric::drivers::scans::{Problem, Request},
 };
 
 /// The limit on the p-value.

@@ -7,8 +7,10 @@ use crate::{
     Batch, Check, Columns, Device, Error, Errors, Family, Fits, Glm, Link, Result, Route, Solver, Spec,
     numeric::{
         device::permute::MAX_COLUMNS,
-        inference::permutation::Request,
-        scan::{self, Problem},
+        drivers::{
+            permutations::Request,
+            scans::{self, Problem},
+        },
     },
 };
 
@@ -182,7 +184,7 @@ fn compare_hits(solver: &Solver) -> Result<Comparison> {
         let problem = Problem::alone(batch, view(&columns[targets..][..candidates]));
         let scan = |solver| {
             let found =
-                problem.scan(scan::Request { solver, spec: &Spec::default(), max_p: Some(0.05), check: false })?;
+                problem.scan(scans::Request { solver, spec: &Spec::default(), max_p: Some(0.05), check: false })?;
             Ok::<_, Error>(found.tests.iter().map(|test| (test.candidate, test.target)).collect::<Vec<_>>())
         };
         let ours = scan(solver)?;

@@ -16,7 +16,7 @@ use crate::{
         groups::Groups,
         input::{PIECE_ROWS, units_per_day, value_type, with_nans},
     },
-    numeric::batch::{TEXT_EPSILON, prefetch},
+    numeric::{batch::TEXT_EPSILON, linalg::prefetch::prefetch},
 };
 
 /// Three cache lines.

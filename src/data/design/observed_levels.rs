@@ -8,7 +8,7 @@ use crate::{
     data::formula::Formula,
     numeric::{
         batch::{Batch, Part, Parts, Reader, segments},
-        estimators::within::Sample,
+        estimators::projected::Sample,
     },
 };
 

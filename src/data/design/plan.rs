@@ -18,7 +18,7 @@ use crate::{
         input::{Input, Kind, Learning, Need, Role, is_bytes, value_type},
         labels::Digits,
     },
-    numeric::{batch::MAX_TERMS, estimators::family::Family},
+    numeric::{batch::MAX_TERMS, spec::Family},
 };
 
 /// The columns that a fit uses beside the formula's, and what it asks of them.

@@ -11,8 +11,8 @@ use crate::{
     data::formula::Each,
     numeric::{
         batch::{Batch, Columns},
+        drivers::scans::{Found, Problem, Request},
         fits::Status,
-        scan::{Found, Problem, Request},
     },
 };
 

@@ -8,7 +8,7 @@ use std::{
 use crate::{
     base::{parallel::spread, vectors::scattered},
     data::input::PIECE_ROWS,
-    numeric::batch::prefetch,
+    numeric::linalg::prefetch::prefetch,
 };
 
 /// The most bins in a piece's own order. Their counts and the sort's output stay in the L2 cache.

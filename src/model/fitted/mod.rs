@@ -17,10 +17,12 @@ use crate::{
     numeric::{
         batch::Batch,
         device::Device,
-        drivers::{Check, Solver},
-        fits::{Depth, Fits, Prior},
-        inference::permutation::{self, PValues},
-        spec::Shuffling,
+        drivers::{
+            Check, Solver,
+            permutations::{self, PValues},
+        },
+        fits::{Fits, Prior},
+        spec::{Depth, Shuffling},
     },
     results::{
         saved::Restored,
@@ -74,7 +76,7 @@ impl Fitted {
                     let terms = design.coefficients(design.layout_of(index, problem));
                     terms.enumerate().filter(|&(_, term)| tested[term]).map(|(place, _)| place).collect()
                 };
-                let request = permutation::Request { batch, fits: &own, tested: &places, shuffles, seed };
+                let request = permutations::Request { batch, fits: &own, tested: &places, shuffles, seed };
                 p_values.push(request.run(solver)?);
                 notes.warning = notes.warning.or(p_values[index].warning.clone());
             }

@@ -9,8 +9,8 @@ use crate::{
     data::design::{Design, FitLocation},
     model::options::Settings,
     numeric::{
+        drivers::permutations::PValues,
         fits::{Fits, Status},
-        inference::permutation::PValues,
     },
 };
 

@@ -25,12 +25,9 @@ use crate::{
             gpu::{AdapterChoice, Backend},
         },
         drivers::Solver,
-        estimators::{
-            family::{Family, Link},
-            resistant::Loss,
-        },
         fits::Prior,
         inference::adjust::Adjust,
+        spec::{Family, Link, Loss},
     },
     results::tables::Interval,
 };

@@ -10,7 +10,7 @@ use crate::{
         },
     },
     data::formula::Parsed,
-    numeric::{device::Device, estimators::family::Family},
+    numeric::{device::Device, spec::Family},
     results::tables::{Interval, Table},
 };
 

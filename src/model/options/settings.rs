@@ -11,9 +11,8 @@ use crate::{
         input::{Conventions, Marks, Reading},
     },
     numeric::{
-        estimators::{family::Glm, penalty::Penalty},
-        fits::{Depth, Prior},
-        spec::{Errors, Shuffling, Spec},
+        fits::Prior,
+        spec::{Depth, Errors, Glm, Penalty, Shuffling, Spec},
     },
     results::tables::{Reporting, Table},
 };

@@ -7,8 +7,8 @@ use crate::{
         options::{Options, Span, StandardErrors, Window},
     },
     numeric::{
-        estimators::{family::Glm, resistant::Loss},
         inference::adjust::Adjust,
+        spec::{Glm, Loss},
     },
 };
 

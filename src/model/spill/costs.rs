@@ -9,7 +9,7 @@ use crate::{
         sizes::{ARRAY_BYTES, plain_bytes},
     },
     model::options::{Settings, Window},
-    numeric::{batch::MAX_TERMS, fits::Depth},
+    numeric::{batch::MAX_TERMS, spec::Depth},
 };
 
 /// What a column takes whatever its rows: its names, its part in the formula, its array in a piece or two.

@@ -12,7 +12,7 @@ use crate::{
     numeric::{
         batch::{Batch, TEXT_EPSILON},
         linalg::{
-            double_double::Double,
+            double_double::DoubleDouble,
             tolerances::{ROUNDOFF, negligible_length},
         },
         moments::Moments,
@@ -147,9 +147,9 @@ impl Basis {
                     out.values.push(row.weight);
                     out.values.extend_from_slice(&row.values[..rows.terms]);
                     for line in &self.lines {
-                        let mut residual = Double::sum(row.values[line.column], -line.level);
+                        let mut residual = DoubleDouble::sum(row.values[line.column], -line.level);
                         for (&slope, &value) in line.slopes.iter().zip(row.values) {
-                            residual = residual - Double::from(slope) * value.into();
+                            residual = residual - DoubleDouble::from(slope) * value.into();
                         }
                         out.values.push(residual.high);
                     }

@@ -13,10 +13,11 @@ use crate::{
     numeric::{
         batch::{Batch, Block, Columns, Part, Parts, Reader},
         drivers::Check,
-        fits::{Depth, Fits, Route, Sheet, Status},
-        inference::{dependences::Dependences, robust::Scheme},
-        moments::{Gram, Moments, Wanted},
-        solve::Ladder,
+        estimators::ols::MomentSolver,
+        fits::{Dependences, Fits, OutputBlock, Route, Status},
+        inference::sandwich::Scheme,
+        moments::{Accumulator, Moments, Wanted},
+        spec::Depth,
     },
     results::tables::Dependent,
 };
@@ -27,7 +28,7 @@ struct Scratch {
     /// The moments of the windows that are solved together.
     ahead: [Moments; MOST_LANES],
     rows: Rows,
-    gram: Gram,
+    gram: Accumulator,
 }
 
 /// The windows of one run under one layout.
@@ -35,7 +36,7 @@ struct Scratch {
 struct Job<'a> {
     windows: &'a Windows<'a>,
     run: &'a Run,
-    ladder: &'a Ladder<'a>,
+    solver: &'a MomentSolver<'a>,
     by_reference: bool,
 }
 
@@ -43,7 +44,7 @@ impl Windows<'_> {
     /// Fits one of the chunks. If more than their estimates is kept, also finds why any are collinear.
     pub fn fit(&self, chunk: Range<usize>) -> Result<(Vec<Run>, Dependent)> {
         let (design, groups, mut dependent) = (self.design, &self.design.values.groups, Dependent::default());
-        let mut scratch = Scratch { gram: Gram::cancellable(), ..Scratch::default() };
+        let mut scratch = Scratch { gram: Accumulator::cancellable(), ..Scratch::default() };
         let (mut batches, mut parts) = (HashMap::new(), Parts::default());
         let run = |group: usize| {
             let all = groups.rows_of(group);
@@ -58,8 +59,8 @@ impl Windows<'_> {
                 let Some(estimator) = self.settings.spec.estimator().on_moments() else {
                     refuse!("windows are for estimators that start from moments");
                 };
-                let ladder = &Ladder::new(batch, &self.settings.spec, estimator);
-                let job = Job { windows: self, run: &run, ladder, by_reference: self.by_reference };
+                let solver = &MomentSolver::new(batch, &self.settings.spec, estimator);
+                let job = Job { windows: self, run: &run, solver, by_reference: self.by_reference };
                 let fits = job.fit(layout, &mut parts, &mut scratch, &mut dependent)?;
                 if self.settings.check {
                     let reference = Job { by_reference: true, ..job };
@@ -82,7 +83,7 @@ impl Windows<'_> {
 impl Job<'_> {
     /// The fits of the targets that have this `layout`, with a "group" for each window.
     fn fit(&self, layout: usize, parts: &mut Parts, scratch: &mut Scratch, dependent: &mut Dependent) -> Result<Fits> {
-        let (Self { windows, run, .. }, Ladder { batch, spec, .. }) = (*self, self.ladder);
+        let (Self { windows, run, .. }, MomentSolver { batch, spec, .. }) = (*self, self.solver);
         let Windows { design, clock, .. } = *windows;
         let mut fits = Fits::with_groups(batch, spec, run.rows.len(), batch.weights.is_some() || clock.decays());
         if self.by_reference {
@@ -104,7 +105,7 @@ impl Job<'_> {
                 scratch.rows.load(batch, targets, span.clone());
                 scratch.slider.restart(&scratch.rows, history.before(first));
                 let part = Part { group: 0, targets, gaps: true };
-                self.slide(part, &history, scratch, fits.sheet(self.one_window()), dependent)?;
+                self.slide(part, &history, scratch, fits.output(self.one_window()), dependent)?;
             }
         }
         Ok(fits)
@@ -120,24 +121,24 @@ impl Job<'_> {
         part: Part<'_>,
         history: &History<'_>,
         Scratch { slider, ahead, rows, gram }: &mut Scratch,
-        mut rest: Sheet<'_>,
+        mut rest: OutputBlock<'_>,
         dependent: &mut Dependent,
     ) -> Result<()> {
-        let Self { windows: &Windows { clock, windowing, design, .. }, run, ladder, by_reference } = *self;
+        let Self { windows: &Windows { clock, windowing, design, .. }, run, solver, by_reference } = *self;
         let group_start = design.values.groups.rows_of(run.group).start;
         let is_short = |(window, moments): (&Range<usize>, &Moments)| {
             moments.counts.rows < windowing.min_rows || (windowing.needs_span && window.start == group_start)
         };
-        let (spec, one_window, mut rebased) = (ladder.spec, self.one_window(), None);
+        let (spec, one_window, mut rebased) = (solver.spec, self.one_window(), None);
         let rebases = spec.is_least_squares() && !spec.is_robust();
-        let mut answer_rebased = |window: &Range<usize>, moments: &Moments, sheet: &mut Sheet<'_>| {
+        let mut answer_rebased = |window: &Range<usize>, moments: &Moments, output: &mut OutputBlock<'_>| {
             let rebased = match &mut rebased {
                 Some(rebased) => rebased,
-                None => rebased.insert(Rebased::new(Judge::new(ladder, part), history, rows, sheet)?),
+                None => rebased.insert(Rebased::new(Judge::new(solver, part), history, rows, output)?),
             };
-            rebased.answer(window, moments, sheet)
+            rebased.answer(window, moments, output)
         };
-        let lanes = if by_reference { 1 } else { ladder.lanes(part.targets) };
+        let lanes = if by_reference { 1 } else { solver.lanes(part.targets) };
         for (first_row, next) in run.rows.clone().step_by(lanes).zip(run.windows.chunks(lanes)) {
             for (window, moments) in next.iter().zip(&mut *ahead) {
                 match window.is_empty() {
@@ -147,24 +148,24 @@ impl Job<'_> {
             }
             let ahead = &ahead[..next.len()];
             let written = match next.iter().zip(ahead).any(is_short) {
-                false => ladder.answer_together(part.targets[0], ahead, &mut rest),
+                false => solver.answer_together(part.targets[0], ahead, &mut rest),
                 true => [false; MOST_LANES],
             };
             for (lane, (window, moments)) in next.iter().zip(ahead).enumerate() {
-                let sheet = &mut rest.split_off(one_window.clone());
+                let output = &mut rest.split_off(one_window.clone());
                 if (moments.counts.rows == 0 || is_short((window, moments))) && !moments.counts.negative_weight {
-                    self.refuse(part, window, moments.counts.rows, sheet);
+                    self.refuse(part, window, moments.counts.rows, output);
                 } else if by_reference {
-                    Ladder::new(&self.alone(window), spec, ladder.estimator).by_reference(part, sheet);
+                    MomentSolver::new(&self.alone(window), spec, solver.estimator).by_reference(part, output);
                 } else if !(written[lane]
-                    || ladder.answer_without_rows(part, moments, sheet)
-                    || (rebases && answer_rebased(window, moments, sheet)?))
+                    || solver.answer_without_rows(part, moments, output)
+                    || (rebases && answer_rebased(window, moments, output)?))
                 {
-                    self.answer_from_rows(part, window, gram, sheet);
+                    self.answer_from_rows(part, window, gram, output);
                 }
                 clock.progress.proceed()?;
                 if spec.depth > Depth::Estimates {
-                    self.note_dependences(part, first_row + lane, moments, sheet, dependent);
+                    self.note_dependences(part, first_row + lane, moments, output, dependent);
                 }
             }
         }
@@ -172,17 +173,23 @@ impl Job<'_> {
     }
 
     /// For a window with too few usable `rows`.
-    fn refuse(&self, part: Part<'_>, window: &Range<usize>, rows: usize, sheet: &mut Sheet<'_>) {
-        let Ladder { batch, spec, .. } = self.ladder;
+    fn refuse(&self, part: Part<'_>, window: &Range<usize>, rows: usize, output: &mut OutputBlock<'_>) {
+        let MomentSolver { batch, spec, .. } = self.solver;
         let scheme = batch.clusters.as_ref().and_then(|_| Scheme::new(spec.errors, &self.alone(window), part));
         let route = if self.by_reference { Route::Reference } else { Route::Cpu };
-        sheet.refuse(part, Status::TooFewRows, rows, route, scheme.as_ref());
+        output.refuse(part, Status::TooFewRows, rows, route, scheme.as_ref());
     }
 
-    fn answer_from_rows(&self, part: Part<'_>, window: &Range<usize>, gram: &mut Gram, sheet: &mut Sheet<'_>) {
+    fn answer_from_rows(
+        &self,
+        part: Part<'_>,
+        window: &Range<usize>,
+        gram: &mut Accumulator,
+        output: &mut OutputBlock<'_>,
+    ) {
         let (alone, targets) = (self.alone(window), part.targets[0]..part.targets[part.targets.len() - 1] + 1);
         let moments = gram.of(&mut Reader::new(&alone, targets), part, Wanted::All);
-        Ladder::new(&alone, self.ladder.spec, self.ladder.estimator).answer(part, moments, Route::Cpu, sheet);
+        MomentSolver::new(&alone, self.solver.spec, self.solver.estimator).answer(part, moments, Route::Cpu, output);
     }
 
     /// For each collinear fit of the window that ends at `row`.
@@ -192,13 +199,13 @@ impl Job<'_> {
         part: Part<'_>,
         row: usize,
         moments: &Moments,
-        sheet: &mut Sheet<'_>,
+        output: &mut OutputBlock<'_>,
         dependent: &mut Dependent,
     ) {
         for &target in part.targets {
-            let slot = sheet.slot(0, target);
+            let slot = output.slot(0, target);
             if !slot.line[0].is_nan() && slot.estimates.iter().any(|own| own.is_nan()) {
-                let own = Dependences::new(slot.estimates, moments, |term| self.ladder.batch.terms.0.epsilon(term));
+                let own = Dependences::new(slot.estimates, moments, |term| self.solver.batch.terms.0.epsilon(term));
                 dependent.insert([self.run.group, row, target], own.into());
             }
         }
@@ -206,7 +213,7 @@ impl Job<'_> {
 
     /// A batch whose only group is one window, for a fit that needs its rows.
     fn alone(&self, window: &Range<usize>) -> Batch<'_> {
-        let mut alone = Batch { offsets: [window.start, window.end].into(), ..self.ladder.batch.clone() };
+        let mut alone = Batch { offsets: [window.start, window.end].into(), ..self.solver.batch.clone() };
         let (clock, last) = (self.windows.clock, window.end.saturating_sub(1));
         if clock.decays() {
             alone.weights = Some(Columns::new(Decayed { clock, last, weights: alone.weights }));

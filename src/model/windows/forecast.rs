@@ -4,7 +4,7 @@ use crate::{
     base::{error::Result, parallel::spread},
     data::design::{Design, Multiplier},
     model::windows::{Run, Windows},
-    numeric::inference::dependences::Dependences,
+    numeric::fits::Dependences,
     results::tables::{RowRequest, RowScorer, RowStatus, RowValues},
 };
 

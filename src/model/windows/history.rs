@@ -16,7 +16,7 @@ use crate::{
     },
     numeric::{
         batch::{Batch, segments},
-        fits::Sheet,
+        fits::OutputBlock,
     },
 };
 
@@ -70,31 +70,31 @@ impl<'a> History<'a> {
         self.checkpoints.and_then(|own| own.sums.get(own.ending_at(end)?))
     }
 
-    /// Like [`Self::before`], in a basis that `judge` accepts. `sheet` is written over.
+    /// Like [`Self::before`], in a basis that `judge` accepts. `output` is written over.
     pub fn rebased(
         &self,
         end: usize,
         judge: &mut Judge<'_>,
-        sheet: &mut Sheet<'_>,
+        output: &mut OutputBlock<'_>,
     ) -> Result<Option<&'a (Basis, Stamped)>> {
         let Some((own, index)) = self.checkpoints.and_then(|own| Some((own, own.ending_at(end)?))) else {
             return Ok(None);
         };
-        let all = own.rebased.get_or_init(|| self.rebase(own, judge, sheet).ok());
+        let all = own.rebased.get_or_init(|| self.rebase(own, judge, output).ok());
         Ok(all.as_ref().ok_or(Error::Cancelled)?[index].as_ref())
     }
 
     /// A basis is kept as long as it answers. A longer window's line moves less, so new ones get ever rarer.
-    fn rebase(&self, own: &Checkpoints, judge: &mut Judge<'_>, sheet: &mut Sheet<'_>) -> Result<Vec<InBasis>> {
+    fn rebase(&self, own: &Checkpoints, judge: &mut Judge<'_>, output: &mut OutputBlock<'_>) -> Result<Vec<InBasis>> {
         let (mut all, targets) = (Vec::<InBasis>::new(), judge.part.targets);
         for (ends, Stamped { moments, .. }) in own.ends.windows(2).zip(&own.sums) {
             let mut kept = all.last().cloned().flatten();
             if let Some((basis, sum)) = &mut kept {
                 sum.absorb(&self.clock, &self.sum(targets, Some(basis), ends[0]..ends[1])?);
             }
-            if !kept.as_ref().is_some_and(|(basis, sum)| judge.answer(moments, basis, &sum.moments, sheet)) {
+            if !kept.as_ref().is_some_and(|(basis, sum)| judge.answer(moments, basis, &sum.moments, output)) {
                 let mut sum = Stamped::default();
-                let found = judge.search(moments, sheet, |basis| {
+                let found = judge.search(moments, output, |basis| {
                     sum = self.sum(targets, Some(basis), own.ends[0]..ends[1])?;
                     Ok(sum.moments.clone())
                 })?;

@@ -5,10 +5,10 @@ use crate::{
     base::error::Result,
     numeric::{
         batch::{Block, Part},
-        fits::{Fit, Fits, Outcome, Route, Sheet, Slot},
+        estimators::ols::MomentSolver,
+        fits::{Fit, Fits, Outcome, OutputBlock, Route, Slot},
         linalg::tolerances::{HUGE, ROUNDOFF, TINY, TOLERANCE},
-        moments::{Column, Moments},
-        solve::Ladder,
+        moments::{ColumnMoments, Moments},
     },
 };
 
@@ -17,7 +17,7 @@ const MOST_TURNS: usize = 3;
 
 /// Answers the windows of one part.
 pub(super) struct Judge<'a> {
-    ladder: &'a Ladder<'a>,
+    solver: &'a MomentSolver<'a>,
     pub part: Part<'a>,
     ruler: Ruler,
     /// The window's moments with dependent terms as zeros, and with residuals in place of targets.
@@ -28,22 +28,22 @@ pub(super) struct Judge<'a> {
 }
 
 impl<'a> Judge<'a> {
-    pub fn new(ladder: &'a Ladder<'a>, part: Part<'a>) -> Self {
-        let (ruler, (reduced, corrections, best)) = (Ruler::new(ladder.batch, part.targets), Default::default());
-        Self { ladder, part, ruler, reduced, corrections, best }
+    pub fn new(solver: &'a MomentSolver<'a>, part: Part<'a>) -> Self {
+        let (ruler, (reduced, corrections, best)) = (Ruler::new(solver.batch, part.targets), Default::default());
+        Self { solver, part, ruler, reduced, corrections, best }
     }
 
     /// Looks for a basis that answers a window. `sum` gives the window's moments in a basis.
     pub fn search(
         &mut self,
         moments: &Moments,
-        sheet: &mut Sheet<'_>,
+        output: &mut OutputBlock<'_>,
         mut sum: impl FnMut(&Basis) -> Result<Moments>,
     ) -> Result<Option<Basis>> {
         let Some(mut basis) = Basis::guess(moments, &self.ruler) else { return Ok(None) };
         for _ in 0..MOST_TURNS {
             let sums = sum(&basis)?;
-            if self.answer(moments, &basis, &sums, sheet) {
+            if self.answer(moments, &basis, &sums, output) {
                 return Ok(Some(basis));
             }
             basis.refine(&sums, &self.ruler);
@@ -53,8 +53,8 @@ impl<'a> Judge<'a> {
 
     /// Writes a window's fits, and tells whether they keep their digits and have the reference's
     /// statuses. `sums` are its moments in `basis`.
-    pub fn answer(&mut self, moments: &Moments, basis: &Basis, sums: &Moments, sheet: &mut Sheet<'_>) -> bool {
-        let (ladder, part, terms) = (self.ladder, self.part, moments.terms);
+    pub fn answer(&mut self, moments: &Moments, basis: &Basis, sums: &Moments, output: &mut OutputBlock<'_>) -> bool {
+        let (solver, part, terms) = (self.solver, self.part, moments.terms);
         let dependent = basis.lines.partition_point(|line| line.column < terms);
         if !self.reduce(moments, basis, sums) {
             return false;
@@ -62,8 +62,8 @@ impl<'a> Judge<'a> {
         // The lines' bounds hold only if step 1 leaves out no term of its own.
         let keeps_the_rest = |estimates: &[f64]| estimates.iter().filter(|value| value.is_nan()).count() == dependent;
         if basis.lines.len() - dependent < part.targets.len()
-            && !(ladder.answer_without_rows(part, &self.reduced, sheet)
-                && keeps_the_rest(sheet.slot(0, part.targets[0]).estimates))
+            && !(solver.answer_without_rows(part, &self.reduced, output)
+                && keeps_the_rest(output.slot(0, part.targets[0]).estimates))
         {
             return false;
         }
@@ -71,14 +71,14 @@ impl<'a> Judge<'a> {
             return true;
         }
         let mut fits =
-            self.corrections.take().unwrap_or_else(|| Fits::with_groups(ladder.batch, ladder.spec, 1, false));
+            self.corrections.take().unwrap_or_else(|| Fits::with_groups(solver.batch, solver.spec, 1, false));
         let block = Block { groups: 0..1, targets: 0..fits.targets() };
-        let answered = ladder.answer_without_rows(part, &self.reduced, &mut fits.sheet(block))
+        let answered = solver.answer_without_rows(part, &self.reduced, &mut fits.output(block))
             && basis.lines.iter().zip(terms..).skip(dependent).all(|(line, residual)| {
                 let target = part.targets[line.column - terms];
                 let (correction, sum) = (fits.get(0, target), (sums, residual));
                 keeps_the_rest(correction.estimates())
-                    && self.correct(moments, line, sum, correction, sheet.slot(0, target)).is_some()
+                    && self.correct(moments, line, sum, correction, output.slot(0, target)).is_some()
             });
         self.corrections = Some(fits);
         answered
@@ -103,7 +103,7 @@ impl<'a> Judge<'a> {
                     own.square = 2.0 * own.square + ROUNDOFF.powi(2) * self.ruler.product(moments, column, column);
                 }
             } else if is_rounding && is_in_range(moments, column) {
-                *own = Column::default();
+                *own = ColumnMoments::default();
                 cross[column * terms..][..terms].fill(0.0);
                 cross.iter_mut().skip(column).step_by(terms).for_each(|product| *product = 0.0);
             } else {

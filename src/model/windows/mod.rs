@@ -25,7 +25,8 @@ use crate::{
     model::options::{Settings, Windowing},
     numeric::{
         drivers::Check,
-        fits::{Depth, Fit, Fits, Status},
+        fits::{Fit, Fits, Status},
+        spec::Depth,
     },
     results::tables::Entry,
 };

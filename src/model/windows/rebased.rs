@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     base::error::Result,
-    numeric::{fits::Sheet, moments::Moments},
+    numeric::{fits::OutputBlock, moments::Moments},
 };
 
 /// Rows that are brought into the basis before a window needs them.
@@ -57,18 +57,23 @@ impl Sums<'_> {
 
 impl<'a> Rebased<'a> {
     /// `real` holds the part's rows, from the first that no checkpoint of `history` has summed.
-    pub fn new(mut judge: Judge<'a>, history: &'a History<'a>, real: &'a Rows, sheet: &mut Sheet<'_>) -> Result<Self> {
+    pub fn new(
+        mut judge: Judge<'a>,
+        history: &'a History<'a>,
+        real: &'a Rows,
+        output: &mut OutputBlock<'_>,
+    ) -> Result<Self> {
         let mut sums = Sums { history, real, rows: Rows::default(), slider: Slider::default() };
-        let inherited = history.rebased(real.span.start, &mut judge, sheet)?;
+        let inherited = history.rebased(real.span.start, &mut judge, output)?;
         inherited.inspect(|(basis, earlier)| sums.restart(basis, &real.span, Some(earlier)));
         Ok(Self { judge, basis: inherited.map(|(basis, _)| basis.clone()), sums, waiting: 0, pause: 0 })
     }
 
     /// Answers a window that has these `moments`, and tells whether it could.
-    pub fn answer(&mut self, window: &Range<usize>, moments: &Moments, sheet: &mut Sheet<'_>) -> Result<bool> {
+    pub fn answer(&mut self, window: &Range<usize>, moments: &Moments, output: &mut OutputBlock<'_>) -> Result<bool> {
         let Self { judge, sums, .. } = self;
         if let Some(basis) = &self.basis
-            && judge.answer(moments, basis, sums.of(basis, window)?, sheet)
+            && judge.answer(moments, basis, sums.of(basis, window)?, output)
         {
             return Ok(true);
         }
@@ -77,7 +82,7 @@ impl<'a> Rebased<'a> {
             return Ok(false);
         }
         let (unloaded, targets) = (window.start..window.start.max(sums.real.span.start), judge.part.targets);
-        self.basis = judge.search(moments, sheet, |basis| {
+        self.basis = judge.search(moments, output, |basis| {
             let earlier = (!unloaded.is_empty()).then(|| sums.history.sum(targets, Some(basis), unloaded.clone()));
             sums.restart(basis, window, earlier.transpose()?.as_ref());
             sums.of(basis, window).cloned()

@@ -4,13 +4,13 @@ use std::{fmt, ops::Range, sync::Arc};
 
 use nalgebra::{Dim, IsContiguous, Matrix, RawStorage};
 
-use super::{
-    Ahead,
-    layouts::{RowMajor, Slices, Stored, Strided},
-};
-use crate::base::{
-    error::{Result, refuse},
-    parallel::spread,
+use super::layouts::{RowMajor, Slices, Stored, Strided};
+use crate::{
+    base::{
+        error::{Result, refuse},
+        parallel::spread,
+    },
+    numeric::linalg::prefetch::Ahead,
 };
 
 /// The least relative rounding assumed of any column: spreadsheets write 15 digits.

@@ -5,7 +5,8 @@ use std::{
     ops::{Deref, Range},
 };
 
-use super::{Ahead, Float, Source, TEXT_EPSILON, transpose::Transposition};
+use super::{Float, Source, TEXT_EPSILON, transpose::Transposition};
+use crate::numeric::linalg::prefetch::Ahead;
 
 /// A type in which a caller's columns may be stored.
 pub trait Stored: bytemuck::Pod + Into<f64> + Send + Sync {

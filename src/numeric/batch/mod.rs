@@ -4,17 +4,18 @@ mod block;
 mod columns;
 mod layouts;
 mod reader;
+mod sample;
 mod transpose;
 mod within;
 
 use std::{ops::Range, sync::Arc};
 
-pub(crate) use crate::numeric::linalg::prefetch::{Ahead, prefetch};
 pub(crate) use block::{Block, Part, Parts};
 pub use columns::{Columns, Float};
 pub(crate) use columns::{Source, TEXT_EPSILON, lies_within};
 pub(crate) use layouts::Slices;
 pub(crate) use reader::Reader;
+pub(crate) use sample::{Sample, map_columns};
 pub(crate) use within::{Effects, Instruments};
 
 use crate::base::{

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use super::{Ahead, Batch, Columns};
+use super::{Batch, Columns};
+use crate::numeric::linalg::prefetch::Ahead;
 
 /// Holds some rows of a batch's terms, of a range of its targets and of its weights, as f64 columns.
 pub(crate) struct Reader<'a> {

@@ -2,7 +2,8 @@
 
 use std::{array::from_fn, ops::Range};
 
-use super::{Float, prefetch};
+use super::Float;
+use crate::numeric::linalg::prefetch::prefetch;
 
 type Square<const SIDE: usize> = [[f64; SIDE]; SIDE];
 

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Instant};
 use super::{Contest, Executor, Opened, Workload};
 use crate::{
     base::error::Result,
-    numeric::{batch::Batch, fits::Sheet},
+    numeric::{batch::Batch, fits::OutputBlock},
 };
 
 /// A trial takes about one part in this many of the job.
@@ -17,31 +17,31 @@ pub(crate) trait BlockWork {
     fn row_cost(&self) -> (f64, f64);
 
     /// Writes the fits of some blocks. If a GPU fails, the CPU must be able to write them again.
-    fn fill(&mut self, gpu: Option<&Opened>, sheets: &mut [Sheet<'_>]) -> Result<()>;
+    fn fill(&mut self, gpu: Option<&Opened>, outputs: &mut [OutputBlock<'_>]) -> Result<()>;
 
     /// Does the same work on the batch's first rows, and keeps nothing. This is the trial for a few long groups.
     fn try_on(&self, gpu: Option<&Opened>, first_rows: &Batch<'_>) -> Result<()>;
 }
 
 impl Executor {
-    /// Fills all `sheets` on this device. Under `auto`, a GPU's failure is the warning that it returns.
+    /// Fills all `outputs` on this device. Under `auto`, a GPU's failure is the warning that it returns.
     pub fn fill(
         &self,
         batch: &Batch<'_>,
-        sheets: &mut [Sheet<'_>],
+        outputs: &mut [OutputBlock<'_>],
         work: &mut dyn BlockWork,
     ) -> Result<Option<String>> {
         let threads = rayon::current_num_threads();
         let trial =
-            (sheets.len() >= 8 * threads).then(|| (sheets.len() / TRIALS).next_multiple_of(threads).max(threads));
-        self.perform(&mut Backlog { batch, sheets, trial, work })
+            (outputs.len() >= 8 * threads).then(|| (outputs.len() / TRIALS).next_multiple_of(threads).max(threads));
+        self.perform(&mut Backlog { batch, outputs, trial, work })
     }
 }
 
 /// The blocks that are still to be filled.
 struct Backlog<'a, 'b> {
     batch: &'a Batch<'a>,
-    sheets: &'a mut [Sheet<'b>],
+    outputs: &'a mut [OutputBlock<'b>],
     /// The blocks in a trial; none if they are too few to share out among the threads.
     trial: Option<usize>,
     work: &'a mut dyn BlockWork,
@@ -50,10 +50,10 @@ struct Backlog<'a, 'b> {
 impl Backlog<'_, '_> {
     /// Fills up to `count` blocks, and returns their rows times their targets. If that fails, they stay in the backlog.
     fn fill(&mut self, gpu: Option<&Arc<Opened>>, count: usize) -> Result<usize> {
-        let count = count.min(self.sheets.len());
-        self.work.fill(gpu.map(Arc::as_ref), &mut self.sheets[..count])?;
-        let filled = self.sheets.split_off_mut(..count).unwrap_or_default();
-        Ok(filled.iter().map(|sheet| sheet.block.rows(self.batch).len() * sheet.block.targets.len()).sum())
+        let count = count.min(self.outputs.len());
+        self.work.fill(gpu.map(Arc::as_ref), &mut self.outputs[..count])?;
+        let filled = self.outputs.split_off_mut(..count).unwrap_or_default();
+        Ok(filled.iter().map(|output| output.block.rows(self.batch).len() * output.block.targets.len()).sum())
     }
 }
 
@@ -78,7 +78,7 @@ impl Contest for Backlog<'_, '_> {
     }
 
     fn advance(&mut self) -> bool {
-        self.trial.filter(|_| !self.sheets.is_empty()).is_some_and(|count| self.fill(None, count).is_ok())
+        self.trial.filter(|_| !self.outputs.is_empty()).is_some_and(|count| self.fill(None, count).is_ok())
     }
 
     fn finish(&mut self, gpu: Option<&Arc<Opened>>) -> Result<()> {

@@ -15,7 +15,7 @@ use crate::{
         batch::{Batch, Columns, Reader},
         device::gpu::{AdapterChoice, Feed, Found, Gpu, Kernel},
         fits::Fits,
-        moments::{Gram, Moments, Wanted},
+        moments::{Accumulator, Moments, Wanted},
     },
 };
 
@@ -126,12 +126,13 @@ impl Opened {
         let agreeing = AtomicUsize::new(0);
         let new_sink = || {
             sink_of(|part, moments, _| {
-                let agrees = agree(moments, Gram::default().of(&mut Reader::new(&batch, 0..2), part, Wanted::All));
+                let agrees =
+                    agree(moments, Accumulator::default().of(&mut Reader::new(&batch, 0..2), part, Wanted::All));
                 agreeing.fetch_add(usize::from(agrees), Ordering::Relaxed);
             })
         };
         let mut fits = Fits::placeholder(&batch);
-        self.moments(&batch, Feed::Everything(kernel), &mut fits.sheets(batch.blocks()), false, &new_sink)?;
+        self.moments(&batch, Feed::Everything(kernel), &mut fits.outputs(batch.blocks()), false, &new_sink)?;
         if agreeing.into_inner() != lengths.len() {
             return Err(self.fail("its sums in a small test differ from the CPU's"));
         }

@@ -8,7 +8,7 @@ use crate::{
     base::error::Result,
     numeric::{
         batch::{Batch, Part, Reader},
-        fits::{Fits, Route, Sheet},
+        fits::{Fits, OutputBlock, Route},
         moments::Moments,
     },
 };
@@ -23,27 +23,27 @@ pub(crate) trait MomentSink {
     /// The place to write the next part's moments.
     fn buffer(&mut self) -> &mut Moments;
 
-    /// Takes the moments in the buffer. `reader` points at the sheet's block, and `route` says where they were summed.
-    fn accept(&mut self, reader: &mut Reader<'_>, part: Part<'_>, route: Route, sheet: &mut Sheet<'_>);
+    /// Takes the moments in the buffer. `reader` points at the output block, and `route` says where they were summed.
+    fn accept(&mut self, reader: &mut Reader<'_>, part: Part<'_>, route: Route, output: &mut OutputBlock<'_>);
 
     /// Writes the block's fits that it has held back.
-    fn flush(&mut self, _: &mut Reader<'_>, _: Route, _: &mut Sheet<'_>) {}
+    fn flush(&mut self, _: &mut Reader<'_>, _: Route, _: &mut OutputBlock<'_>) {}
 }
 
 /// Makes a sink for one thread.
 pub(crate) type NewSink<'a> = &'a (dyn Fn() -> Box<dyn MomentSink + 'a> + Sync);
 
 /// A sink that calls a function for each part.
-pub(crate) fn sink_of<'a>(visit: impl Fn(Part<'_>, &Moments, &mut Sheet<'_>) + 'a) -> Box<dyn MomentSink + 'a> {
+pub(crate) fn sink_of<'a>(visit: impl Fn(Part<'_>, &Moments, &mut OutputBlock<'_>) + 'a) -> Box<dyn MomentSink + 'a> {
     struct Visitor<F>(Moments, F);
 
-    impl<F: Fn(Part<'_>, &Moments, &mut Sheet<'_>)> MomentSink for Visitor<F> {
+    impl<F: Fn(Part<'_>, &Moments, &mut OutputBlock<'_>)> MomentSink for Visitor<F> {
         fn buffer(&mut self) -> &mut Moments {
             &mut self.0
         }
 
-        fn accept(&mut self, _: &mut Reader<'_>, part: Part<'_>, _: Route, sheet: &mut Sheet<'_>) {
-            self.1(part, &self.0, sheet);
+        fn accept(&mut self, _: &mut Reader<'_>, part: Part<'_>, _: Route, output: &mut OutputBlock<'_>) {
+            self.1(part, &self.0, output);
         }
     }
     Box::new(Visitor(Moments::default(), visit))
@@ -60,7 +60,7 @@ impl Executor {
         timed: bool,
     ) -> Result<Option<Stages>> {
         let mut work = Summation { executor: self, batch, new_sink, timed, stages: None };
-        fits.warning = self.fill(batch, &mut fits.sheets(batch.blocks()), &mut work)?;
+        fits.warning = self.fill(batch, &mut fits.outputs(batch.blocks()), &mut work)?;
         Ok(work.stages)
     }
 }
@@ -84,15 +84,15 @@ impl BlockWork for Summation<'_, '_> {
         row_cost(self.batch.terms.width(), self.batch.targets.width())
     }
 
-    fn fill(&mut self, gpu: Option<&Opened>, sheets: &mut [Sheet<'_>]) -> Result<()> {
+    fn fill(&mut self, gpu: Option<&Opened>, outputs: &mut [OutputBlock<'_>]) -> Result<()> {
         let terms = self.batch.terms.width();
         // A mean has no products for a GPU to form.
         match gpu.filter(|_| terms > 0) {
             Some(gpu) => {
                 let feed = Feed::Everything(self.executor.kernel(gpu, terms >= WIDE)?);
-                self.stages = Some(gpu.moments(self.batch, feed, sheets, self.timed, self.new_sink)?);
+                self.stages = Some(gpu.moments(self.batch, feed, outputs, self.timed, self.new_sink)?);
             }
-            None => cpu::moments(self.batch, sheets, self.new_sink),
+            None => cpu::moments(self.batch, outputs, self.new_sink),
         }
         Ok(())
     }
@@ -106,7 +106,7 @@ impl BlockWork for Summation<'_, '_> {
             timed: false,
             stages: None,
         };
-        trial.fill(gpu, &mut Fits::placeholder(batch).sheets(batch.blocks()))
+        trial.fill(gpu, &mut Fits::placeholder(batch).outputs(batch.blocks()))
     }
 }
 

@@ -63,8 +63,8 @@ fn assert_caught(trusted: bool, cause: &str, inject: impl Fn(&Opened)) {
     let (batch, mut fits) = (batch(&columns), Fits::new(&batch(&columns), &PLAIN));
     // Not through `fit`, which would open a device that has already failed anew.
     let outcome = required.executor.kernel(&gpu, false).and_then(|kernel: Kernel| {
-        let sheets = &mut fits.sheets(batch.blocks());
-        gpu.moments(&batch, Feed::Everything(kernel), sheets, false, &|| sink_of(|_, _, _| {}))
+        let outputs = &mut fits.outputs(batch.blocks());
+        gpu.moments(&batch, Feed::Everything(kernel), outputs, false, &|| sink_of(|_, _, _| {}))
     });
     assert!(matches!(&outcome, Err(Error::Gpu(message)) if message.contains(cause)), "{outcome:?}");
 

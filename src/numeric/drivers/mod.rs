@@ -4,7 +4,9 @@
 mod check;
 #[cfg(all(test, feature = "faults"))]
 pub(crate) mod faults;
+pub(crate) mod permutations;
 mod resident;
+pub(crate) mod scans;
 mod solver;
 
 pub use check::Check;

@@ -18,10 +18,9 @@ use crate::{
             gpu::{Feed, Stages, Uploaded},
             sink_of,
         },
-        estimators::least_squares::LeastSquares,
-        fits::{Fits, Route, Sheet},
-        moments::{Gram, Moments, Wanted},
-        solve::{Factorised, Ladder},
+        estimators::ols::{Factorised, LeastSquares, MomentSolver},
+        fits::{Fits, OutputBlock, Route},
+        moments::{Accumulator, Moments, Wanted},
         spec::{PLAIN, Spec},
     },
 };
@@ -112,12 +111,12 @@ impl Contest for Resident<'_> {
 
 fn factorise(batch: &Batch<'_>) -> Vec<Option<Box<dyn Factorised>>> {
     let design = Batch { targets: Columns::none(), weights: None, ..batch.clone() };
-    let ladder = Ladder::new(&design, &PLAIN, &LeastSquares);
-    let scratch = || (Reader::new(&design, 0..0), Gram::default());
+    let solver = MomentSolver::new(&design, &PLAIN, &LeastSquares);
+    let scratch = || (Reader::new(&design, 0..0), Accumulator::default());
     let by_block = spread(design.blocks()).map_with(scratch, |(reader, gram), block| {
         block.open(reader);
         let part = |group| Part::new(group, &[]);
-        block.groups.map(|group| ladder.factorise(gram.of(reader, part(group), Wanted::All))).collect::<Vec<_>>()
+        block.groups.map(|group| solver.factorise(gram.of(reader, part(group), Wanted::All))).collect::<Vec<_>>()
     });
     by_block.into_iter().flatten().collect()
 }
@@ -171,16 +170,16 @@ impl<'a> Resident<'a> {
             return Ok((self.solver.fit_with(batch, spec)?, None));
         };
         spec.accept(batch)?;
-        let (mut fits, ladder) = (Fits::new(batch, spec), Ladder::new(batch, spec, estimator));
-        let mut sheets = fits.sheets(batch.blocks());
+        let (mut fits, solver) = (Fits::new(batch, spec), MomentSolver::new(batch, spec, estimator));
+        let mut outputs = fits.outputs(batch.blocks());
         let (required, mut warning) = (self.solver.device() != Device::Auto, None);
         if let Some((gpu, design)) = self.gpu.as_ref().filter(|_| required || self.is_on_gpu()) {
             let outcome = if batch.weights.is_some() || has_gaps(batch) {
-                gpu.moments(batch, Feed::Weights(design), &mut sheets, timed, &|| ladder.sink())
+                gpu.moments(batch, Feed::Weights(design), &mut outputs, timed, &|| solver.sink())
             } else {
                 let new_sink =
-                    || sink_of(|part, moments, sheet| self.answer(&ladder, part, moments, Route::Gpu, sheet));
-                gpu.moments(batch, Feed::Targets(design), &mut sheets, timed, &new_sink)
+                    || sink_of(|part, moments, output| self.answer(&solver, part, moments, Route::Gpu, output));
+                gpu.moments(batch, Feed::Targets(design), &mut outputs, timed, &new_sink)
             };
             match outcome {
                 Ok(stages) => return batch.progress.proceed().map(|()| (fits, Some(stages))),
@@ -189,10 +188,10 @@ impl<'a> Resident<'a> {
             }
         }
         if batch.weights.is_some() {
-            cpu::moments(batch, &mut sheets, &|| ladder.sink());
+            cpu::moments(batch, &mut outputs, &|| solver.sink());
         } else {
-            cpu::each_part(batch, &mut sheets, |reader, gram, part, sheet| {
-                self.answer(&ladder, part, gram.of(reader, part, Wanted::Targets), Route::Cpu, sheet);
+            cpu::each_part(batch, &mut outputs, |reader, gram, part, output| {
+                self.answer(&solver, part, gram.of(reader, part, Wanted::Targets), Route::Cpu, output);
             });
         }
         fits.warning = warning;
@@ -200,11 +199,18 @@ impl<'a> Resident<'a> {
     }
 
     /// Answers from XᵀY and the stored factor where that is enough, and from the rows where not.
-    fn answer(&self, ladder: &Ladder<'_>, part: Part<'_>, moments: &Moments, route: Route, sheet: &mut Sheet<'_>) {
+    fn answer(
+        &self,
+        solver: &MomentSolver<'_>,
+        part: Part<'_>,
+        moments: &Moments,
+        route: Route,
+        output: &mut OutputBlock<'_>,
+    ) {
         let factor = self.factors[part.group].as_deref();
-        if !factor.is_some_and(|factor| ladder.reuse(factor, part, moments, route, sheet)) {
-            let mut reader = Reader::new(ladder.batch, sheet.block.targets.clone());
-            ladder.answer(part, Gram::default().of(&mut reader, part, Wanted::All), Route::Cpu, sheet);
+        if !factor.is_some_and(|factor| solver.reuse(factor, part, moments, route, output)) {
+            let mut reader = Reader::new(solver.batch, output.block.targets.clone());
+            solver.answer(part, Accumulator::default().of(&mut reader, part, Wanted::All), Route::Cpu, output);
         }
     }
 }

@@ -10,9 +10,11 @@ use crate::{
             Device, Executor, cpu,
             gpu::{AdapterChoice, Stages},
         },
-        estimators::{self, least_squares::LeastSquares},
+        estimators::{
+            self,
+            ols::{LeastSquares, MomentSolver},
+        },
         fits::Fits,
-        solve::Ladder,
         spec::{PLAIN, Spec},
     },
 };
@@ -90,7 +92,7 @@ impl Solver {
             (self.fit(batch)?, None)
         } else {
             let mut fits = PLAIN.accept(batch).map(|()| Fits::new(batch, &PLAIN))?;
-            let stages = Ladder::new(batch, &PLAIN, &LeastSquares).fit_batch(&self.executor, &mut fits, true)?;
+            let stages = MomentSolver::new(batch, &PLAIN, &LeastSquares).fit_batch(&self.executor, &mut fits, true)?;
             (batch.progress.proceed().map(|()| fits)?, stages)
         };
         let whole = start.elapsed();

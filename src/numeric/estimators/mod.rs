@@ -1,19 +1,22 @@
 //! The kinds of model: one file or folder each, behind one trait.
 
-pub(crate) mod family;
-pub(crate) mod least_squares;
+pub(crate) mod glm;
+pub(crate) mod irls;
+pub(crate) mod ols;
 pub(crate) mod penalty;
+pub(crate) mod projected;
 pub(crate) mod resistant;
-pub(crate) mod steps;
-pub(crate) mod within;
+
+use ols::LeastSquares;
 
 use crate::{
-    base::error::Result,
+    base::error::{Result, refuse},
     numeric::{
         batch::Batch,
         device::{Device, Executor},
+        estimators::ols::MomentEstimator,
         fits::{Declaration, Fits},
-        solve::MomentEstimator,
+        spec::{Errors, Kind, Spec},
     },
 };
 
@@ -38,9 +41,74 @@ pub(crate) fn fit(executor: &Executor, batch: &Batch<'_>, fits: &mut Fits) -> Re
     let spec = fits.spec;
     if spec.is_within() {
         executor.require_device()?;
-        within::fit(batch, fits, executor.device == Device::Reference);
+        projected::fit(batch, fits, executor.device == Device::Reference);
     } else {
         spec.estimator().fit(executor, batch, fits)?;
     }
     batch.progress.proceed()
+}
+
+impl Spec {
+    /// The one place that tells the kinds of model apart.
+    #[inline]
+    pub(crate) fn estimator(&self) -> &dyn Estimator {
+        match &self.kind {
+            Kind::LeastSquares | Kind::Within => &LeastSquares,
+            Kind::Penalised(penalty) => penalty,
+            Kind::Family(glm) => glm,
+            Kind::Resistant(resistant) => resistant,
+        }
+    }
+
+    /// For a fit that resists outliers, the name of the figure that says how large its residuals are.
+    pub(crate) fn misfit(&self) -> Option<&'static str> {
+        if let Kind::Resistant(resistant) = self.kind { Some(resistant.declaration().figures[0]) } else { None }
+    }
+
+    /// Refuses a batch that lacks what this needs, or has what it would ignore.
+    pub(crate) fn accept(&self, batch: &Batch<'_>) -> Result<()> {
+        let (glm, targets) = (self.family(), batch.targets.width());
+        if batch.is_within() {
+            projected::accept(self)?;
+        }
+        if glm.is_none() && (batch.offset.is_some() || batch.start.is_some()) {
+            refuse!("only a Glm takes an offset or a start; for least squares, take the offset from the targets");
+        } else if batch.trials.is_some() && !glm.is_some_and(|glm| glm.family.is_binomial()) {
+            refuse!("the batch has trials, which only the binomial families use");
+        } else if batch.trials.as_ref().is_some_and(|trials| trials.width() != targets) {
+            refuse!("each of the {targets} targets needs its column of trials");
+        } else if let Some(start) = batch.start.filter(|start| start.len() != targets * batch.coefficients()) {
+            refuse!("the start has {} values, but needs {} for each target", start.len(), batch.coefficients());
+        }
+        match (self.errors == Errors::Clustered, batch.clusters.is_some()) {
+            _ if batch.targets.width() == 0 => refuse!("the batch has no target"),
+            (true, false) => refuse!("Errors::Clustered needs a batch with clusters"),
+            (false, true) => refuse!("the batch has clusters, which only Errors::Clustered uses"),
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn declaration(&self) -> Declaration {
+        if self.is_within() { projected::declaration() } else { self.estimator().declaration() }
+    }
+
+    /// The fewest usable rows that a fit of so many coefficients needs.
+    pub(crate) fn min_rows(&self, coefficients: usize) -> usize {
+        if self.declaration().allows_few_rows { 1 } else { coefficients.max(1) }
+    }
+}
+
+impl Fits {
+    pub(crate) fn new(batch: &Batch<'_>, spec: &Spec) -> Self {
+        Self::with_groups(batch, spec, batch.group_count(), batch.weights.is_some())
+    }
+
+    /// Room for `groups` groups of the batch's model.
+    pub(crate) fn with_groups(batch: &Batch<'_>, spec: &Spec, groups: usize, weighted: bool) -> Self {
+        Self::of_shape([groups, batch.targets.width(), batch.terms.width()], batch.intercept, spec, weighted)
+    }
+
+    pub(crate) fn of_shape(shape: [usize; 3], intercept: bool, spec: &Spec, weighted: bool) -> Self {
+        Self::declared(shape, intercept, (spec, spec.declaration()), weighted)
+    }
 }

@@ -10,32 +10,15 @@ use super::{Fit, Slot};
 use crate::{
     base::vectors::dot,
     numeric::{
-        inference::robust::{Variances, essential::NEGLIGIBLE_SHARE},
+        inference::sandwich::{Variances, essential::NEGLIGIBLE_SHARE},
         linalg::tolerances::ROUNDOFF,
-        moments::Column,
+        moments::ColumnMoments,
     },
 };
 
-/// How much is kept of each fit. Each includes those before it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Depth {
-    #[default]
-    Estimates,
-    Line,
-    Covariance,
-}
-
-impl Depth {
-    /// The values that it takes for each fit's line, and for its covariance.
-    pub fn lengths(self, terms: usize, width: usize, robust: bool) -> [usize; 2] {
-        let covariance = 1 + width * width * (1 + usize::from(robust));
-        [usize::from(self >= Self::Line) * (2 + terms), usize::from(self >= Self::Covariance) * covariance]
-    }
-}
-
 /// A fit's linear predictor: the level, plus each slope times its term's distance from the centre.
 #[derive(Clone, Copy)]
-pub(crate) struct Line<'a> {
+pub(crate) struct LinearPredictor<'a> {
     /// In two parts, the larger first, so that residuals keep their digits under a large target.
     pub level: [f64; 2],
     pub centre: &'a [f64],
@@ -43,7 +26,7 @@ pub(crate) struct Line<'a> {
     pub slopes: &'a [f64],
 }
 
-impl<'a> Line<'a> {
+impl<'a> LinearPredictor<'a> {
     /// `values` are a [`Slot`]'s `line`.
     #[inline]
     pub fn new(values: &'a [f64], estimates: &'a [f64]) -> Self {
@@ -161,7 +144,7 @@ impl Fit<'_> {
 impl Slot<'_> {
     /// Writes the line of a fit whose slopes are written, and which with an intercept passes through the means.
     #[inline]
-    pub fn pass_through(&mut self, terms: &[Column], target: &Column) {
+    pub fn pass_through(&mut self, terms: &[ColumnMoments], target: &ColumnMoments) {
         let Some(([shift, offset], centre)) = self.line.split_first_chunk_mut() else { return };
         if self.estimates.len() == terms.len() {
             return self.line.fill(0.0);

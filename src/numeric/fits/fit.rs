@@ -1,6 +1,6 @@
 //! One fit and the figures that follow from it, as R's `lm` defines them.
 
-use super::{Covariance, Extra, Figures, Fits, Inference, Line, Route, Status, UNKNOWN};
+use super::{Covariance, Extra, Figures, Fits, Inference, LinearPredictor, Route, Status, UNKNOWN};
 use crate::base::{distributions::f_tail, error::Result};
 
 /// One target's fit in one group. What cannot be known is NaN.
@@ -51,9 +51,9 @@ impl<'a> Fit<'a> {
 
     /// `None` without estimates, or if the spec's depth did not keep it.
     #[inline]
-    pub(crate) fn line(&self) -> Option<Line<'a>> {
+    pub(crate) fn line(&self) -> Option<LinearPredictor<'a>> {
         let [values, _] = self.details();
-        (self.status().has_estimates() && !values.is_empty()).then(|| Line::new(values, self.estimates()))
+        (self.status().has_estimates() && !values.is_empty()).then(|| LinearPredictor::new(values, self.estimates()))
     }
 
     /// `None` without estimates, or if the spec's depth did not keep it.
@@ -65,7 +65,7 @@ impl<'a> Fit<'a> {
 
     /// Its absorbed effects, which it keeps with its line.
     #[inline]
-    pub(crate) fn absorbed(&self) -> Option<&'a crate::numeric::estimators::within::Absorbed> {
+    pub(crate) fn absorbed(&self) -> Option<&'a crate::numeric::estimators::projected::Absorbed> {
         self.fits.absorbed.get(self.index)?.as_ref().filter(|_| self.status().has_estimates())
     }
 
@@ -247,7 +247,7 @@ impl<'a> Fit<'a> {
         f_tail(self.f_statistic(), real(self.df_model()), self.freedom())
     }
 
-    pub(crate) fn family(&self) -> Option<crate::numeric::estimators::family::Glm> {
+    pub(crate) fn family(&self) -> Option<crate::numeric::spec::Glm> {
         self.fits.spec.family()
     }
 

@@ -1,27 +1,29 @@
 //! The results of a batch, held by column.
 
 mod declaration;
+mod dependences;
 mod detail;
 mod fit;
 mod inference;
 mod moderation;
+mod output;
 mod record;
-mod sheet;
 mod status;
 
 use bytemuck::Zeroable;
 pub(crate) use declaration::Declaration;
-pub(crate) use detail::{Covariance, Depth, Line};
+pub(crate) use dependences::Dependences;
+pub(crate) use detail::{Covariance, LinearPredictor};
 pub use fit::Fit;
 pub use inference::Inference;
 pub(crate) use inference::{Estimate, Students};
 pub use moderation::Prior;
 use nalgebra::DMatrixView;
+pub(crate) use output::{Outcome, OutputBlock, Slot};
 pub(crate) use record::Record;
-pub(crate) use sheet::{Outcome, Sheet, Slot};
 pub use status::{Route, Status};
 
-use crate::numeric::{batch::Batch, estimators::within::Absorbed, spec::Spec};
+use crate::numeric::{batch::Batch, estimators::projected::Absorbed, spec::Spec};
 
 /// What a fit without residual degrees of freedom has spent.
 const UNKNOWN: u32 = u32::MAX;
@@ -91,22 +93,18 @@ struct Lengths {
 }
 
 impl Fits {
-    pub(crate) fn new(batch: &Batch<'_>, spec: &Spec) -> Self {
-        Self::with_groups(batch, spec, batch.group_count(), batch.weights.is_some())
-    }
-
     /// Fits whose output blocks only serve to cut a batch into pieces.
     pub(crate) fn placeholder(batch: &Batch<'_>) -> Self {
-        Self::new(batch, &Spec::default())
+        let shape = [batch.group_count(), batch.targets.width(), batch.terms.width()];
+        Self::declared(shape, batch.intercept, (&Spec::default(), Declaration::default()), false)
     }
 
-    /// Room for `groups` groups of the batch's model.
-    pub(crate) fn with_groups(batch: &Batch<'_>, spec: &Spec, groups: usize, weighted: bool) -> Self {
-        Self::of_shape([groups, batch.targets.width(), batch.terms.width()], batch.intercept, spec, weighted)
-    }
-
-    pub(crate) fn of_shape([groups, targets, terms]: [usize; 3], intercept: bool, spec: &Spec, weighted: bool) -> Self {
-        let declaration = spec.declaration();
+    pub(crate) fn declared(
+        [groups, targets, terms]: [usize; 3],
+        intercept: bool,
+        (spec, declaration): (&Spec, Declaration),
+        weighted: bool,
+    ) -> Self {
         let (width, named) = (terms + usize::from(intercept), declaration.figures.len());
         let [line, covariance] = spec.depth.lengths(terms, width, spec.is_robust());
         Self {

@@ -5,11 +5,10 @@
 
 use nalgebra::{Cholesky, DMatrix, DVector};
 
-use super::dependences::Dependences;
 use crate::{
     base::vectors::{add_multiple, dot, length},
     numeric::{
-        fits::{Covariance, Fit, Line, Status},
+        fits::{Covariance, Dependences, Fit, LinearPredictor, Status},
         linalg::{
             products::ColumnView,
             qr::orthogonalise,
@@ -173,7 +172,7 @@ fn sum(terms: impl Iterator<Item = f64>, constant: f64) -> (f64, f64) {
 }
 
 /// [`sum`] for a combination of the level and the slopes.
-fn about_centre(line: &Line<'_>, weights: &[f64], constant: f64) -> (f64, f64) {
+fn about_centre(line: &LinearPredictor<'_>, weights: &[f64], constant: f64) -> (f64, f64) {
     let (level, slopes) = weights.split_at(weights.len() - line.slopes.len());
     let level = level.first().copied().unwrap_or(0.0);
     let slopes = slopes.iter().zip(line.slopes).map(|(weight, slope)| weight * slope);

@@ -2,8 +2,6 @@
 
 pub(crate) mod adjust;
 mod covariance;
-pub(crate) mod dependences;
 pub(crate) mod hypothesis;
-pub(crate) mod permutation;
 pub(crate) mod pool;
-pub(crate) mod robust;
+pub(crate) mod sandwich;

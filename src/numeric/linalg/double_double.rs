@@ -71,7 +71,7 @@ impl Real for f64 {
     }
 }
 
-impl Real for Double {
+impl Real for DoubleDouble {
     /// The operations are those of Dekker (1971), with errors of a few u² of their operands' sizes.
     const ROUNDOFF: f64 = 4.0 * ROUNDOFF * ROUNDOFF;
 
@@ -124,12 +124,12 @@ impl Real for Double {
 
 /// The unevaluated sum `high + low`, with `low` below the last bit of `high`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Double {
+pub(crate) struct DoubleDouble {
     pub high: f64,
     pub low: f64,
 }
 
-impl Double {
+impl DoubleDouble {
     /// `a + b`, exactly: Knuth's TwoSum.
     #[inline(always)]
     pub fn sum(a: f64, b: f64) -> Self {
@@ -154,14 +154,14 @@ impl Double {
     }
 }
 
-impl From<f64> for Double {
+impl From<f64> for DoubleDouble {
     #[inline(always)]
     fn from(high: f64) -> Self {
         Self { high, low: 0.0 }
     }
 }
 
-impl Add for Double {
+impl Add for DoubleDouble {
     type Output = Self;
 
     #[inline(always)]
@@ -171,7 +171,7 @@ impl Add for Double {
     }
 }
 
-impl Neg for Double {
+impl Neg for DoubleDouble {
     type Output = Self;
 
     #[inline(always)]
@@ -180,7 +180,7 @@ impl Neg for Double {
     }
 }
 
-impl Sub for Double {
+impl Sub for DoubleDouble {
     type Output = Self;
 
     #[inline(always)]
@@ -189,7 +189,7 @@ impl Sub for Double {
     }
 }
 
-impl Mul for Double {
+impl Mul for DoubleDouble {
     type Output = Self;
 
     #[inline(always)]
@@ -200,7 +200,7 @@ impl Mul for Double {
     }
 }
 
-impl Div for Double {
+impl Div for DoubleDouble {
     type Output = Self;
 
     #[inline(always)]

@@ -5,12 +5,13 @@ use std::ops::Range;
 use pulp::{Simd, WithSimd};
 
 use super::{
-    Column, Moments, Tile, Wanted,
+    ColumnMoments, Moments, Tile, Wanted,
     tile::{is_sound, median},
 };
 use crate::numeric::{
-    batch::{Part, Reader, prefetch},
+    batch::{Part, Reader},
     linalg::{
+        prefetch::prefetch,
         products::{DotProducts, Entries},
         tolerances::summation_error,
     },
@@ -110,7 +111,7 @@ impl WithSimd for Across<'_, '_> {
         let error = summation_error(length / BAND + 2 * BAND, terms);
         let column = |target: usize| {
             let [shift, offset, square] = [0, 1, 2].map(|which| sum(target, which));
-            Column { shift, offset, square, error: error * square }
+            ColumnMoments { shift, offset, square, error: error * square }
         };
         out.begin(terms, tile.counts, tile.columns.iter().copied().chain((0..targets.count).map(column)));
         let sound = out.columns[terms..].iter().all(|column| is_sound(column.shift, column.square));

@@ -40,14 +40,14 @@ const SPLIT_VALUES: usize = 1 << 20;
 
 /// One thread's scratch space for forming moments. It allocates only while it grows.
 #[derive(Default)]
-pub(crate) struct Gram {
+pub(crate) struct Accumulator {
     vectors: Vectors,
     tile: Tile,
     sum: Pairwise,
     stops: bool,
 }
 
-impl Gram {
+impl Accumulator {
     /// One that leaves out the rest of a long group once its batch is cancelled. Its caller must ask the
     /// batch's progress before any result is used.
     pub fn cancellable() -> Self {

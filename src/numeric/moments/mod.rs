@@ -6,7 +6,7 @@ mod narrow;
 mod tile;
 mod update;
 
-pub(crate) use cpu::Gram;
+pub(crate) use cpu::Accumulator;
 pub(crate) use tile::{Tile, median};
 pub(crate) use update::Row;
 
@@ -14,8 +14,6 @@ use crate::base::{
     lanes::Lane,
     vectors::{add_multiple, vectorised},
 };
-
-pub(crate) use crate::numeric::linalg::tolerances::{ROUNDOFF, TINY};
 
 /// Which cross products to form.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,7 +42,7 @@ impl Wanted {
 pub(crate) struct Moments {
     pub terms: usize,
     pub counts: Counts,
-    pub columns: Vec<Column>,
+    pub columns: Vec<ColumnMoments>,
     /// Column `j` with term `i` is at `j * terms + i`. Only `i < j` has a meaning.
     pub cross: Vec<f64>,
     /// One value for each column side by side, where vector instructions can reach them.
@@ -63,7 +61,7 @@ pub(crate) struct Counts {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Column<V = f64> {
+pub(crate) struct ColumnMoments<V = f64> {
     /// A value of the column. The mean is `shift + offset`, which one f64 could not hold exactly
     /// enough to merge timestamps.
     pub shift: V,
@@ -74,14 +72,14 @@ pub(crate) struct Column<V = f64> {
     pub error: V,
 }
 
-impl<V: Lane> Column<V> {
+impl<V: Lane> ColumnMoments<V> {
     #[inline(always)]
     pub fn mean(&self) -> V {
         self.shift + self.offset
     }
 }
 
-impl Column {
+impl ColumnMoments {
     /// How far a value lies above the mean, with more digits than [`Self::mean`] has.
     #[inline(always)]
     pub fn beyond_mean(&self, value: f64) -> f64 {
@@ -95,7 +93,7 @@ pub(crate) trait Summed<V> {
 
     fn weight(&self) -> V;
 
-    fn column(&self, column: usize) -> Column<V>;
+    fn column(&self, column: usize) -> ColumnMoments<V>;
 
     /// As [`Moments::product`].
     fn product(&self, i: usize, j: usize) -> V;
@@ -114,7 +112,7 @@ impl Summed<f64> for Moments {
     }
 
     #[inline(always)]
-    fn column(&self, column: usize) -> Column {
+    fn column(&self, column: usize) -> ColumnMoments {
         self.columns[column]
     }
 
@@ -142,7 +140,7 @@ impl Moments {
     /// Starts over from a tile's sums. The caller then writes the tile's products to `cross` and
     /// calls [`Self::centre`].
     #[inline(always)]
-    pub fn begin(&mut self, terms: usize, counts: Counts, columns: impl Iterator<Item = Column>) {
+    pub fn begin(&mut self, terms: usize, counts: Counts, columns: impl Iterator<Item = ColumnMoments>) {
         (self.terms, self.counts) = (terms, counts);
         self.columns.clear();
         self.columns.extend(columns);

@@ -5,12 +5,12 @@ use std::ops::Range;
 use pulp::{Simd, WithSimd};
 
 use super::{
-    Column, Counts, Moments,
+    ColumnMoments, Counts, Moments,
     tile::{is_sound, last_vector, median},
 };
 use crate::numeric::{
-    batch::{Reader, prefetch},
-    linalg::tolerances::summation_error,
+    batch::Reader,
+    linalg::{prefetch::prefetch, tolerances::summation_error},
 };
 
 /// The terms and one target on some rows, which `reader` holds.
@@ -77,15 +77,19 @@ impl Narrow<'_, '_> {
         }
 
         let (weight, summation_error) = (rows as f64, summation_error(whole, terms));
-        let (mut found, mut sound) = ([Column::default(); WIDTH], true);
+        let (mut found, mut sound) = ([ColumnMoments::default(); WIDTH], true);
         self.out.cross.resize(terms * WIDTH, 0.0);
         let cross = &mut self.out.cross[..terms * WIDTH];
         for j in 0..WIDTH {
             let (sum, square) = (simd.reduce_sum_f64s(sums.plain[j]), simd.reduce_sum_f64s(sums.products[j][j]));
             sound &= is_sound(shifts[j], square);
             let offset = sum * (1.0 / weight);
-            found[j] =
-                Column { shift: shifts[j], offset, square: square - sum * offset, error: summation_error * square };
+            found[j] = ColumnMoments {
+                shift: shifts[j],
+                offset,
+                square: square - sum * offset,
+                error: summation_error * square,
+            };
             for i in 0..j {
                 cross[j * terms + i] = simd.reduce_sum_f64s(sums.products[j][i]) - sum * found[i].offset;
             }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 use pulp::Simd;
 
-use super::{Column, Counts};
+use super::{ColumnMoments, Counts};
 use crate::numeric::{
     batch::{Part, Reader},
     linalg::{
@@ -31,7 +31,7 @@ pub(crate) struct Tile {
     roots: Vec<f64>,
     pub counts: Counts,
     /// `offset` and `square` hold the weighted sums of value − shift and of its square.
-    pub columns: Vec<Column>,
+    pub columns: Vec<ColumnMoments>,
 }
 
 impl Tile {
@@ -76,7 +76,7 @@ impl Tile {
         if self.lines.len() < width * self.stride {
             self.lines.resize(width * self.stride, Line::zeroed());
         }
-        self.columns.resize(width, Column::default());
+        self.columns.resize(width, ColumnMoments::default());
         let column = |index: usize| match index.checked_sub(terms) {
             None => reader.term(index, rows.start),
             Some(target) => reader.target(part.targets[target], rows.start),
@@ -179,7 +179,7 @@ impl Tile {
                     square = f64::NAN;
                 }
             }
-            *sums = Column { shift, offset: sum, square, error: summation_error * square };
+            *sums = ColumnMoments { shift, offset: sum, square, error: summation_error * square };
         }
         complete
     }

@@ -1,6 +1,6 @@
 //! Changes to moments that read no rows again: merging two, adding one row, and decay.
 
-use super::{Column, Counts, Moments};
+use super::{ColumnMoments, Counts, Moments};
 use crate::numeric::linalg::tolerances::{ROUNDOFF, TINY};
 
 /// One row of the terms and the targets.
@@ -13,7 +13,7 @@ pub(crate) struct Row<'a> {
     pub values: &'a [f64],
 }
 
-impl Column {
+impl ColumnMoments {
     /// How far `other`'s mean lies above this one's.
     #[inline(always)]
     fn distance_to(&self, other: &Self) -> f64 {
@@ -98,7 +98,7 @@ macro_rules! unrolled {
 impl Moments {
     /// Becomes the moments of no rows.
     pub fn clear(&mut self, terms: usize, width: usize) {
-        self.begin(terms, Counts::default(), std::iter::repeat_n(Column::default(), width));
+        self.begin(terms, Counts::default(), std::iter::repeat_n(ColumnMoments::default(), width));
         self.cross.fill(0.0);
     }
 
@@ -106,7 +106,7 @@ impl Moments {
     #[inline]
     pub fn copy(&mut self, other: &Self) {
         (self.terms, self.counts) = (other.terms, other.counts);
-        self.columns.resize(other.columns.len(), Column::default());
+        self.columns.resize(other.columns.len(), ColumnMoments::default());
         self.cross.resize(other.cross.len(), 0.0);
         unrolled!(self, |terms, width| {
             self.columns[..width].copy_from_slice(&other.columns[..width]);
@@ -128,7 +128,7 @@ impl Moments {
     /// Adds one row.
     #[inline]
     pub fn push(&mut self, Row { weight, decay, values }: Row<'_>) {
-        let column = |column: usize| Column { shift: values[column], ..Column::default() };
+        let column = |column: usize| ColumnMoments { shift: values[column], ..ColumnMoments::default() };
         if weight == 0.0 {
             return;
         }
@@ -147,7 +147,7 @@ impl Moments {
     }
 
     #[inline(always)]
-    fn combine(&mut self, blend: Blend, column: impl Fn(usize) -> Column, cross: Option<&[f64]>) {
+    fn combine(&mut self, blend: Blend, column: impl Fn(usize) -> ColumnMoments, cross: Option<&[f64]>) {
         self.scratch.resize(self.columns.len(), 0.0);
         unrolled!(self, |terms, width| {
             let (own, distances) = (&mut self.columns[..width], &mut self.scratch[..width]);

@@ -12,23 +12,21 @@ pub(crate) use moments::Centred;
 pub(crate) use qr::Qr;
 pub(crate) use refine::RESOLUTION;
 use refine::{Refined, refine};
-pub(crate) use rows::{Band, Rows};
+pub(crate) use rows::{RowChunk, ScaledRows};
 
 use crate::{
     base::error::Result,
     numeric::{
         batch::{Batch, Part},
-        fits::{Outcome, Route, Sheet, Slot, Status},
-        inference::robust::{Scheme, rounding_of_scores},
-        linalg::{double_double::Double, tolerances::SCORE_ROUNDING},
+        fits::{Outcome, OutputBlock, Route, Slot, Status},
+        inference::sandwich::{Scheme, rounding_of_scores},
+        linalg::{double_double::DoubleDouble, tolerances::SCORE_ROUNDING},
         spec::Errors,
     },
 };
 
-pub(crate) use crate::numeric::linalg::tolerances::{MIN_SENSITIVITY_FRACTION as FINEST, RANK_MARGIN};
-
 /// An estimator's reference: it writes the fits of all the rows' targets.
-type Fitter<'a> = &'a dyn Fn(&Rows<'_>, Option<&Scheme>, &mut Sheet<'_>) -> Result<()>;
+type Fitter<'a> = &'a dyn Fn(&ScaledRows<'_>, Option<&Scheme>, &mut OutputBlock<'_>) -> Result<()>;
 
 /// Reads the part's rows, and has `fit` write their fits unless they have a negative weight or are fewer than `min_rows`.
 /// If the batch is cancelled it stops short, so whoever hands out the fits must ask the batch's progress afterwards.
@@ -36,22 +34,26 @@ pub(crate) fn fit_part(
     batch: &Batch<'_>,
     part: Part<'_>,
     (errors, min_rows): (Errors, usize),
-    sheet: &mut Sheet<'_>,
+    output: &mut OutputBlock<'_>,
     fit: Fitter<'_>,
 ) {
-    let Ok(rows) = Rows::new(batch, part) else { return };
+    let Ok(rows) = ScaledRows::new(batch, part) else { return };
     let scheme = Scheme::new(errors, batch, part);
     match Status::of_counts(rows.counts, min_rows) {
-        Some(status) => sheet.refuse(part, status, rows.counts.rows, Route::Reference, scheme.as_ref()),
-        None => fit(&rows, scheme.as_ref(), sheet).unwrap_or(()),
+        Some(status) => output.refuse(part, status, rows.counts.rows, Route::Reference, scheme.as_ref()),
+        None => fit(&rows, scheme.as_ref(), output).unwrap_or(()),
     }
 }
 
 /// Writes the least-squares fits of the rows' targets.
-pub(crate) fn least_squares(rows: &Rows<'_>, scheme: Option<&Scheme>, sheet: &mut Sheet<'_>) -> Result<()> {
+pub(crate) fn least_squares(
+    rows: &ScaledRows<'_>,
+    scheme: Option<&Scheme>,
+    output: &mut OutputBlock<'_>,
+) -> Result<()> {
     let design = Qr::new(rows)?;
     for (column, &target) in (rows.batch.coefficients()..).zip(rows.part.targets) {
-        let mut slot = sheet.slot(rows.part.group, target);
+        let mut slot = output.slot(rows.part.group, target);
         let outcome = fit(rows, &design, column, scheme, &mut slot)?;
         slot.finish(outcome, Route::Reference, scheme);
     }
@@ -59,9 +61,9 @@ pub(crate) fn least_squares(rows: &Rows<'_>, scheme: Option<&Scheme>, sheet: &mu
 }
 
 /// Writes a line about the rows' shifts, at which the shifted column `target` is fitted by `level`.
-pub(crate) fn write_line(rows: &Rows<'_>, target: usize, level: Double, slot: &mut Slot<'_>) {
+pub(crate) fn write_line(rows: &ScaledRows<'_>, target: usize, level: DoubleDouble, slot: &mut Slot<'_>) {
     let Some((own, centre)) = slot.line.split_first_chunk_mut() else { return };
-    let level = if rows.batch.intercept { level + rows.shifts[target].into() } else { Double::default() };
+    let level = if rows.batch.intercept { level + rows.shifts[target].into() } else { DoubleDouble::default() };
     *own = [level.high, level.low].map(|part| ldexp(part, rows.exponents[target]));
     for (centre, term) in centre.iter_mut().zip(usize::from(rows.batch.intercept)..) {
         *centre = ldexp(rows.shifts[term], rows.exponents[term]);
@@ -69,7 +71,13 @@ pub(crate) fn write_line(rows: &Rows<'_>, target: usize, level: Double, slot: &m
 }
 
 /// Writes the estimates and errors for column `target`, and returns the rest.
-fn fit(rows: &Rows<'_>, design: &Qr, target: usize, scheme: Option<&Scheme>, slot: &mut Slot<'_>) -> Result<Outcome> {
+fn fit(
+    rows: &ScaledRows<'_>,
+    design: &Qr,
+    target: usize,
+    scheme: Option<&Scheme>,
+    slot: &mut Slot<'_>,
+) -> Result<Outcome> {
     let Refined { coefficients, rss, total } = refine(rows, design, |chunk, row| rows.cell(chunk, row, target))?;
     let (count, rank) = (rows.counts.rows, design.kept.len());
     let mut residual = rss.high.max(0.0).sqrt();

@@ -2,7 +2,7 @@
 
 use nalgebra::{DMatrix, DVector, linalg::givens::GivensRotation};
 
-use super::rows::{Band, Rows};
+use super::rows::{RowChunk, ScaledRows};
 use crate::{
     base::{
         error::Result,
@@ -11,7 +11,7 @@ use crate::{
     numeric::{
         fits::Slot,
         linalg::{
-            double_double::Double,
+            double_double::DoubleDouble,
             tolerances::{RANK_MARGIN, negligible_length},
         },
     },
@@ -36,7 +36,7 @@ pub(crate) struct Qr {
 
 impl Qr {
     /// Factorises the rows' design.
-    pub fn new(rows: &Rows<'_>) -> Result<Self> {
+    pub fn new(rows: &ScaledRows<'_>) -> Result<Self> {
         let (width, intercept) = (rows.batch.coefficients(), rows.batch.intercept);
         let kept: Vec<usize> = (0..width).collect();
         let first =
@@ -54,7 +54,7 @@ impl Qr {
         design.measure(rows);
         if design.condition > SECOND_QR {
             // X·R⁻¹, formed in double-double, is nearly orthonormal, and its own R is the error.
-            let whitened = |chunk: &Band, row, out: &mut Vec<f64>| {
+            let whitened = |chunk: &RowChunk, row, out: &mut Vec<f64>| {
                 out.extend(&design.in_basis(&rows.row(chunk, row, &design.kept).collect::<Vec<_>>()))
             };
             design.second = Some(triangle(rows, rank, whitened)?);
@@ -64,12 +64,12 @@ impl Qr {
     }
 
     /// Leaves out, in order, each column that the kept ones before it explain to within rounding.
-    fn drop_collinear(&mut self, rows: &Rows<'_>) {
+    fn drop_collinear(&mut self, rows: &ScaledRows<'_>) {
         let mut at = usize::from(self.intercept);
         while at < self.kept.len() && rows.may_proceed() {
             let mut explanation = self.triangle.column(at).rows(0, at).into_owned();
             self.triangle.view((0, 0), (at, at)).solve_upper_triangular_mut(&mut explanation);
-            let explanation: Vec<Double> = explanation.iter().map(|&value| value.into()).collect();
+            let explanation: Vec<DoubleDouble> = explanation.iter().map(|&value| value.into()).collect();
             if self.triangle[(at, at)].abs() > self.rounding(rows, self.kept[at], &explanation) {
                 at += 1;
             } else {
@@ -81,41 +81,41 @@ impl Qr {
 
     /// The longest residual that the input's rounding could leave, where the first kept columns
     /// explain `column` with these coefficients.
-    pub fn rounding(&self, rows: &Rows<'_>, column: usize, coefficients: &[Double]) -> f64 {
+    pub fn rounding(&self, rows: &ScaledRows<'_>, column: usize, coefficients: &[DoubleDouble]) -> f64 {
         negligible_length(rows.roundings[column]) + self.rounding_of_terms(rows, rows.shifts[column], coefficients)
     }
 
     /// The same for an exact column with this shift.
-    pub fn rounding_of_terms(&self, rows: &Rows<'_>, shift: f64, coefficients: &[Double]) -> f64 {
+    pub fn rounding_of_terms(&self, rows: &ScaledRows<'_>, shift: f64, coefficients: &[DoubleDouble]) -> f64 {
         let unshifted = self.unshift(rows, shift, coefficients);
         RANK_MARGIN
             * unshifted.iter().zip(&self.kept).map(|(value, &term)| value.abs() * rows.roundings[term]).sum::<f64>()
     }
 
     /// Turns coefficients between shifted columns into those between the input's, given the target's shift.
-    pub fn unshift(&self, rows: &Rows<'_>, shift: f64, coefficients: &[Double]) -> Vec<f64> {
+    pub fn unshift(&self, rows: &ScaledRows<'_>, shift: f64, coefficients: &[DoubleDouble]) -> Vec<f64> {
         let mut unshifted: Vec<f64> = coefficients.iter().map(|value| value.high).collect();
         if self.intercept {
-            unshifted[0] = (Double::dot_of(self.level(rows), coefficients.iter().copied()) + shift.into()).high;
+            unshifted[0] = (DoubleDouble::dot_of(self.level(rows), coefficients.iter().copied()) + shift.into()).high;
         }
         unshifted
     }
 
     /// The row whose fitted value is the intercept: all terms zero, before the shift.
-    fn level(&self, rows: &Rows<'_>) -> impl Iterator<Item = Double> {
+    fn level(&self, rows: &ScaledRows<'_>) -> impl Iterator<Item = DoubleDouble> {
         let shifts = self.kept[1..].iter().map(|&term| -rows.shifts[term]);
-        std::iter::once(1.0).chain(shifts).map(Double::from)
+        std::iter::once(1.0).chain(shifts).map(DoubleDouble::from)
     }
 
     /// A row of the kept columns in the orthonormal basis. Its product with R⁻¹ is rounded once.
-    pub fn in_basis(&self, row: &[Double]) -> DVector<f64> {
+    pub fn in_basis(&self, row: &[DoubleDouble]) -> DVector<f64> {
         let column = |j: usize| self.inverse.as_slice()[j * row.len()..][..=j].iter().map(|&value| value.into());
         let mut whitened = DVector::zeros(row.len());
         vectorised(
             #[inline(always)]
             || {
                 for (j, value) in whitened.iter_mut().enumerate() {
-                    *value = Double::dot_of(row.iter().copied(), column(j)).high;
+                    *value = DoubleDouble::dot_of(row.iter().copied(), column(j)).high;
                 }
             },
         );
@@ -126,9 +126,9 @@ impl Qr {
     }
 
     /// Writes the root of a covariance about the rows' shifts, if the slot keeps one.
-    pub fn write_root(&self, rows: &Rows<'_>, scale: f64, slot: &mut Slot<'_>) {
+    pub fn write_root(&self, rows: &ScaledRows<'_>, scale: f64, slot: &mut Slot<'_>) {
         let Some(root) = slot.root(scale) else { return };
-        let centre: Vec<Double> = (0..self.kept.len()).map(|at| f64::from(at == 0).into()).collect();
+        let centre: Vec<DoubleDouble> = (0..self.kept.len()).map(|at| f64::from(at == 0).into()).collect();
         let level = self.in_basis(&centre);
         for (basis, out) in root.enumerate().take(self.kept.len()) {
             for (at, &term) in self.kept.iter().enumerate() {
@@ -138,7 +138,7 @@ impl Qr {
         }
     }
 
-    fn measure(&mut self, rows: &Rows<'_>) {
+    fn measure(&mut self, rows: &ScaledRows<'_>) {
         let mut influence = self.inverse.transpose();
         if let Some(second) = &self.second {
             for mut column in influence.column_iter_mut().take_while(|_| rows.may_proceed()) {
@@ -157,7 +157,11 @@ impl Qr {
 }
 
 /// R of the weighted rows that `row` appends to a vector.
-fn triangle(rows: &Rows<'_>, width: usize, row: impl Fn(&Band, usize, &mut Vec<f64>) + Sync) -> Result<DMatrix<f64>> {
+fn triangle(
+    rows: &ScaledRows<'_>,
+    width: usize,
+    row: impl Fn(&RowChunk, usize, &mut Vec<f64>) + Sync,
+) -> Result<DMatrix<f64>> {
     rows.reduce(
         |chunk| {
             // Rows of zeros keep R square.
@@ -178,7 +182,7 @@ fn triangle(rows: &Rows<'_>, width: usize, row: impl Fn(&Band, usize, &mut Vec<f
 }
 
 /// R of a matrix that is no wider than it is tall. Unlike nalgebra's, it can stop between columns.
-fn householder(rows: &Rows<'_>, mut matrix: DMatrix<f64>) -> DMatrix<f64> {
+fn householder(rows: &ScaledRows<'_>, mut matrix: DMatrix<f64>) -> DMatrix<f64> {
     let (height, width) = matrix.shape();
     for j in (0..width).take_while(|_| rows.may_proceed()) {
         let (own, later) = matrix.as_mut_slice()[j * height..].split_at_mut(height);

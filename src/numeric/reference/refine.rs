@@ -6,11 +6,11 @@ use nalgebra::DVector;
 
 use super::{
     qr::Qr,
-    rows::{Band, Rows, each},
+    rows::{RowChunk, ScaledRows, each},
 };
 use crate::{
     base::{error::Result, vectors::vectorised},
-    numeric::linalg::double_double::Double,
+    numeric::linalg::double_double::DoubleDouble,
 };
 
 /// Enough for a design at the very limit of collinearity, which gains two digits a turn.
@@ -21,15 +21,19 @@ pub(crate) const RESOLUTION: f64 = 1e-29;
 
 pub(super) struct Refined {
     /// Between the shifted columns.
-    pub coefficients: Vec<Double>,
-    pub rss: Double,
+    pub coefficients: Vec<DoubleDouble>,
+    pub rss: DoubleDouble,
     /// The target's sum of squares, centred if there is an intercept.
-    pub total: Double,
+    pub total: DoubleDouble,
 }
 
 /// Fits the target whose value in each row is given.
-pub(super) fn refine(rows: &Rows<'_>, design: &Qr, target: impl Fn(&Band, usize) -> Double + Sync) -> Result<Refined> {
-    let (rank, zero) = (design.kept.len(), Double::default());
+pub(super) fn refine(
+    rows: &ScaledRows<'_>,
+    design: &Qr,
+    target: impl Fn(&RowChunk, usize) -> DoubleDouble + Sync,
+) -> Result<Refined> {
+    let (rank, zero) = (design.kept.len(), DoubleDouble::default());
     let mut refined = Refined { coefficients: vec![zero; rank], rss: zero, total: zero };
     for turn in 0..MOST_TURNS {
         let (gradient, rss) = gradient(rows, &design.kept, &target, &refined.coefficients)?;
@@ -54,23 +58,23 @@ pub(super) fn refine(rows: &Rows<'_>, design: &Qr, target: impl Fn(&Band, usize)
 
 /// XᵀWr and rᵀWr.
 pub(super) fn gradient(
-    rows: &Rows<'_>,
+    rows: &ScaledRows<'_>,
     kept: &[usize],
-    target: &(impl Fn(&Band, usize) -> Double + Sync),
-    coefficients: &[Double],
-) -> Result<(Vec<Double>, Double)> {
+    target: &(impl Fn(&RowChunk, usize) -> DoubleDouble + Sync),
+    coefficients: &[DoubleDouble],
+) -> Result<(Vec<DoubleDouble>, DoubleDouble)> {
     let used = kept.iter().zip(coefficients).filter(|(_, coefficient)| coefficient.high != 0.0);
-    let (used, coefficients): (Vec<usize>, Vec<Double>) = used.unzip();
+    let (used, coefficients): (Vec<usize>, Vec<DoubleDouble>) = used.unzip();
     rows.reduce(
         |chunk| {
-            let (mut gradient, mut rss) = (vec![Double::default(); kept.len()], Double::default());
+            let (mut gradient, mut rss) = (vec![DoubleDouble::default(); kept.len()], DoubleDouble::default());
             // This makes `mul_add` one instruction where the processor has it.
             vectorised(
                 #[inline(always)]
                 || {
                     for row in 0..chunk.len() {
                         let residual = target(chunk, row)
-                            - Double::dot_of(rows.row(chunk, row, &used), coefficients.iter().copied());
+                            - DoubleDouble::dot_of(rows.row(chunk, row, &used), coefficients.iter().copied());
                         let weighted = residual * chunk.weights[row].into();
                         rss = rss + weighted * residual;
                         for (sum, cell) in gradient.iter_mut().zip(rows.row(chunk, row, kept)) {
@@ -81,6 +85,8 @@ pub(super) fn gradient(
             );
             (gradient, rss)
         },
-        |(first, first_rss), (second, second_rss)| (each(|a: Double, b| a + b)(first, second), first_rss + second_rss),
+        |(first, first_rss), (second, second_rss)| {
+            (each(|a: DoubleDouble, b| a + b)(first, second), first_rss + second_rss)
+        },
     )
 }

@@ -7,11 +7,11 @@ use nalgebra::DVector;
 use super::{
     qr::Qr,
     refine::refine,
-    rows::{Band, Rows},
+    rows::{RowChunk, ScaledRows},
 };
 use crate::numeric::{
-    inference::robust::{Scheme, Scores, Sink, Variances, sandwich},
-    linalg::double_double::Double,
+    inference::sandwich::{Scheme, Scores, Sink, Variances, sandwich},
+    linalg::double_double::DoubleDouble,
 };
 
 /// Below this, one less a leverage has lost digits to the subtraction.
@@ -20,10 +20,10 @@ const LITTLE_SLACK: f64 = 1e-3;
 /// The variances of the fit of column `target`, in the scaled units, and its fitted values in the basis. `None` if
 /// there are no errors at all, or if the batch is cancelled.
 pub(super) fn variances(
-    rows: &Rows<'_>,
+    rows: &ScaledRows<'_>,
     design: &Qr,
     target: usize,
-    coefficients: &[Double],
+    coefficients: &[DoubleDouble],
     scheme: &Scheme,
 ) -> Option<(Variances, DVector<f64>)> {
     let (rank, mut scores) = (design.kept.len(), Scores::default());
@@ -39,7 +39,7 @@ pub(super) fn variances(
                 let (root, cells) =
                     (chunk.weights[row].sqrt(), rows.row(&chunk, row, &design.kept).collect::<Vec<_>>());
                 let (basis, fitted) =
-                    (design.in_basis(&cells) * root, Double::dot_of(cells, coefficients.iter().copied()));
+                    (design.in_basis(&cells) * root, DoubleDouble::dot_of(cells, coefficients.iter().copied()));
                 basis.iter().enumerate().for_each(|(column, &value)| scores.basis[column * chunk.len() + row] = value);
                 scores.residuals.push(root * (rows.cell(&chunk, row, target) - fitted).high);
                 projection.axpy(root * fitted.high, &basis, 1.0);
@@ -63,7 +63,7 @@ pub(super) fn variances(
 
 /// One less a row's leverage, and how its weighted target moves each estimate. Both come from
 /// fitting the row's indicator. `None` if that leaves only the rounding of the input.
-fn leverage(rows: &Rows<'_>, design: &Qr, chunk: &Band, row: usize) -> Option<(f64, Vec<f64>)> {
+fn leverage(rows: &ScaledRows<'_>, design: &Qr, chunk: &RowChunk, row: usize) -> Option<(f64, Vec<f64>)> {
     let fit = refine(rows, design, |own, other| f64::from((own.index, other) == (chunk.index, row)).into()).ok()?;
     let weight = chunk.weights[row];
     let effects = design.unshift(rows, 0.0, &fit.coefficients).into_iter().map(|effect| effect / weight.sqrt());

@@ -8,7 +8,7 @@ use crate::{
     base::{error::Result, parallel::reduce_in_order},
     numeric::{
         batch::{Batch, Part, Reader, TEXT_EPSILON, segments},
-        linalg::double_double::Double,
+        linalg::double_double::DoubleDouble,
         moments::Counts,
     },
 };
@@ -17,12 +17,12 @@ use crate::{
 const KEPT_VALUES: usize = 1 << 20;
 
 /// The columns are a column of ones if there is an intercept, the terms, then the targets.
-pub(crate) struct Rows<'a> {
+pub(crate) struct ScaledRows<'a> {
     pub batch: &'a Batch<'a>,
     pub part: Part<'a>,
     ranges: Vec<Range<usize>>,
     /// A chunk for each range, or none.
-    kept: Vec<Band>,
+    kept: Vec<RowChunk>,
     pub counts: Counts,
     /// Column `j` is the input over 2^`exponents[j]`, and the weights are over 4^`root_exponent`.
     pub exponents: Vec<i32>,
@@ -35,7 +35,7 @@ pub(crate) struct Rows<'a> {
 
 /// The usable ones among some rows.
 #[derive(Clone)]
-pub(crate) struct Band {
+pub(crate) struct RowChunk {
     pub index: usize,
     width: usize,
     /// Row after row.
@@ -46,7 +46,7 @@ pub(crate) struct Band {
     pub trials: Vec<f64>,
 }
 
-impl Band {
+impl RowChunk {
     pub fn len(&self) -> usize {
         self.weights.len()
     }
@@ -84,7 +84,7 @@ pub(super) fn each<T: Copy>(combine: impl Fn(T, T) -> T) -> impl Fn(Vec<T>, Vec<
     move |first, second| first.into_iter().zip(second).map(|(a, b)| combine(a, b)).collect()
 }
 
-impl<'a> Rows<'a> {
+impl<'a> ScaledRows<'a> {
     pub fn new(batch: &'a Batch<'a>, part: Part<'a>) -> Result<Self> {
         let (width, all) = (batch.coefficients() + part.targets.len(), batch.rows_of(part.group));
         let targets = part.targets.iter().map(|&target| batch.targets.0.epsilon(target));
@@ -114,7 +114,7 @@ impl<'a> Rows<'a> {
         Ok(rows)
     }
 
-    fn read(&self, index: usize) -> Band {
+    fn read(&self, index: usize) -> RowChunk {
         let (batch, targets, range) = (self.batch, self.part.targets, self.ranges[index].clone());
         let mut reader = Reader::new(batch, targets[0]..targets[targets.len() - 1] + 1);
         reader.load(range.clone());
@@ -135,11 +135,11 @@ impl<'a> Rows<'a> {
         }
         let pick = |all: Option<&[f64]>| all.map_or(Vec::new(), |all| own.iter().map(|&row| all[row]).collect());
         let (offsets, trials) = (pick(reader.offsets(range.start)), pick(reader.trials(targets[0], range.start)));
-        Band { index, width, values, weights, offsets, trials }
+        RowChunk { index, width, values, weights, offsets, trials }
     }
 
     fn count(&mut self) -> Result<()> {
-        let count = |chunk: &Band| Counts {
+        let count = |chunk: &RowChunk| Counts {
             rows: chunk.len(),
             weight: chunk.weights.iter().sum(),
             log_weight: chunk.weights.iter().filter(|weight| **weight != 1.0).map(|weight| weight.ln()).sum(),
@@ -150,7 +150,7 @@ impl<'a> Rows<'a> {
     }
 
     fn scale(&mut self) -> Result<()> {
-        let largest = |chunk: &Band| {
+        let largest = |chunk: &RowChunk| {
             let mut largest = vec![0.0; chunk.width + 1];
             for (values, weight) in chunk.rows() {
                 largest.iter_mut().zip(values).for_each(|(largest, value)| *largest = value.abs().max(*largest));
@@ -171,7 +171,7 @@ impl<'a> Rows<'a> {
         else {
             return Ok(());
         };
-        let sums = |chunk: &Band| {
+        let sums = |chunk: &RowChunk| {
             let mut sums = vec![[0.0; 3]; chunk.width];
             for (values, weight) in chunk.rows() {
                 for (([total, sum, square], value), first) in sums.iter_mut().zip(values).zip(&first) {
@@ -192,7 +192,7 @@ impl<'a> Rows<'a> {
         Ok(())
     }
 
-    fn chunk(&self, index: usize) -> Cow<'_, Band> {
+    fn chunk(&self, index: usize) -> Cow<'_, RowChunk> {
         self.kept.get(index).map(Cow::Borrowed).unwrap_or_else(|| {
             let mut chunk = self.read(index);
             chunk.scale(&self.exponents, self.root_exponent);
@@ -200,26 +200,26 @@ impl<'a> Rows<'a> {
         })
     }
 
-    pub fn chunks(&self) -> impl Iterator<Item = Cow<'_, Band>> {
+    pub fn chunks(&self) -> impl Iterator<Item = Cow<'_, RowChunk>> {
         (0..self.ranges.len()).map(|index| self.chunk(index))
     }
 
     /// One shifted value, without rounding.
     #[inline(always)]
-    pub fn cell(&self, chunk: &Band, row: usize, column: usize) -> Double {
-        Double::sum(chunk.values[row * chunk.width + column], -self.shifts[column])
+    pub fn cell(&self, chunk: &RowChunk, row: usize, column: usize) -> DoubleDouble {
+        DoubleDouble::sum(chunk.values[row * chunk.width + column], -self.shifts[column])
     }
 
     /// The first target as it is in the input.
     #[inline]
-    pub fn target(&self, chunk: &Band, row: usize) -> f64 {
+    pub fn target(&self, chunk: &RowChunk, row: usize) -> f64 {
         let column = self.batch.coefficients();
         ldexp(chunk.value(row, column), self.exponents[column])
     }
 
     /// A row's shifted values in `columns`.
     #[inline(always)]
-    pub fn row(&self, chunk: &Band, row: usize, columns: &[usize]) -> impl Iterator<Item = Double> {
+    pub fn row(&self, chunk: &RowChunk, row: usize, columns: &[usize]) -> impl Iterator<Item = DoubleDouble> {
         columns.iter().map(move |&column| self.cell(chunk, row, column))
     }
 
@@ -232,7 +232,11 @@ impl<'a> Rows<'a> {
 
     /// Maps the chunks and combines the results in a fixed tree, so that neither the length of a
     /// group nor the number of threads costs digits. Fails if the batch is cancelled.
-    pub fn reduce<T: Send>(&self, map: impl Fn(&Band) -> T + Sync, combine: impl Fn(T, T) -> T + Sync) -> Result<T> {
+    pub fn reduce<T: Send>(
+        &self,
+        map: impl Fn(&RowChunk) -> T + Sync,
+        combine: impl Fn(T, T) -> T + Sync,
+    ) -> Result<T> {
         let progress = &self.batch.progress;
         let map = |chunks: Range<usize>| progress.proceed().map(|()| map(&self.chunk(chunks.start)));
         let value = reduce_in_order(0..self.ranges.len(), 1, 1, &map, &|first, second| {

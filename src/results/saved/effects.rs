@@ -15,7 +15,7 @@ use crate::{
         design::{Design, Plan},
         labels::Labels,
     },
-    numeric::estimators::within::Absorbed,
+    numeric::estimators::projected::Absorbed,
     results::tables::{Entry, TableBuilder},
 };
 

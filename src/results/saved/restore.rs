@@ -16,8 +16,8 @@ use crate::{
         labels::{Collation, Labels},
     },
     numeric::{
-        fits::{Fits, Prior, Status},
-        inference::{dependences::Dependences, permutation::PValues},
+        drivers::permutations::PValues,
+        fits::{Dependences, Fits, Prior, Status},
         spec::Spec,
     },
     results::tables::Dependent,

@@ -10,8 +10,8 @@ use crate::{
     base::{error::Result, parallel::spread},
     numeric::{
         batch::{Batch, Block, Parts, Reader, segments},
-        inference::dependences::Dependences,
-        moments::{Gram, Wanted},
+        fits::Dependences,
+        moments::{Accumulator, Wanted},
     },
 };
 
@@ -79,7 +79,7 @@ impl SolvedDesign<'_> {
         for own in blocks.iter().flat_map(|block| block.targets.clone().map(|target| layout(block, target))) {
             batches.entry(own).or_insert_with(|| design.batch_of(own));
         }
-        let (mut parts, mut gram) = (Parts::default(), Gram::default());
+        let (mut parts, mut gram) = (Parts::default(), Accumulator::default());
         for (&own, batch) in batches.iter().filter(|_| design.progress.proceed().is_ok()) {
             let mut reader = Reader::new(batch, 0..0);
             for block in blocks.iter().filter(|block| block.targets.clone().any(|target| layout(block, target) == own))

@@ -33,7 +33,7 @@ use series::AllSeries;
 
 use crate::{
     base::{error::Result, parallel::pipeline},
-    numeric::{fits::Depth, inference::adjust::Adjust},
+    numeric::{inference::adjust::Adjust, spec::Depth},
 };
 
 /// A table of results. Each begins with the keys, then for windows the order column, then `target`.

@@ -2,8 +2,8 @@
 
 use super::{Entry, PerFit, builder::TableBuilder};
 use crate::numeric::{
-    estimators::family::Family,
     fits::{Fit, Route},
+    spec::Family,
 };
 
 type Figure = fn(&Fit<'_>) -> f64;

@@ -7,8 +7,8 @@ use crate::{
     base::error::Result,
     data::design::Design,
     numeric::{
+        drivers::permutations::PValues,
         fits::{Estimate, Fit, Status},
-        inference::permutation::PValues,
     },
     results::saved,
 };

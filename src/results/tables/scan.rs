@@ -7,8 +7,8 @@ use crate::{
     base::error::Result,
     data::design::Design,
     numeric::{
+        drivers::scans::Test,
         fits::{Estimate, Status},
-        scan::Test,
     },
 };
 

@@ -14,8 +14,7 @@ use crate::{
     },
     numeric::{
         batch::Source as _,
-        fits::{Fit, Line, Students},
-        inference::dependences::Dependences,
+        fits::{Dependences, Fit, LinearPredictor, Students},
     },
 };
 
@@ -227,7 +226,7 @@ impl<'a> RowScorer<'a> {
     fn explain(
         &mut self,
         fit: &Fit<'_>,
-        line: &Line<'_>,
+        line: &LinearPredictor<'_>,
         row: usize,
         [predictor, value, residual, weight]: [f64; 4],
         mut out: &mut [f64],

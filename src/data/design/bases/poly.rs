@@ -11,7 +11,7 @@ use super::{GroupValues, Out, snapped};
 use crate::{
     base::vectors::vectorised,
     data::formula::MAX_DEGREE,
-    numeric::real::{Double, Real},
+    numeric::linalg::double_double::{DoubleDouble, Real},
 };
 
 /// The magnification that leaves 12 digits in f64, and in double-double.
@@ -60,7 +60,7 @@ impl Figure for f64 {
     }
 }
 
-impl Figure for Double {
+impl Figure for DoubleDouble {
     fn pair(self) -> [f64; 2] {
         [self.high, self.low]
     }
@@ -80,8 +80,9 @@ pub(super) fn learn(sample: &GroupValues<'_>, figures: &mut [f64]) {
         5..=8 => learn_from_powers::<16>(sample, steps),
         _ => None,
     };
-    let learnt =
-        learnt.or_else(|| learn_in::<f64>(sample, steps, false)).or_else(|| learn_in::<Double>(sample, steps, true));
+    let learnt = learnt
+        .or_else(|| learn_in::<f64>(sample, steps, false))
+        .or_else(|| learn_in::<DoubleDouble>(sample, steps, true));
     head.copy_from_slice(bytemuck::cast_slice(learnt.as_slice()));
 }
 
@@ -207,7 +208,7 @@ pub(super) fn write(figures: &[f64], values: &[f64], out: &mut Out<'_>, scratch:
     if head.precise == 0.0 {
         write_in(head, steps, values, out, scratch)
     } else {
-        write_in::<Double>(head, steps, values, out, &mut Vec::new())
+        write_in::<DoubleDouble>(head, steps, values, out, &mut Vec::new())
     }
 }
 

@@ -2,7 +2,7 @@
 
 use pulp::Simd;
 
-use crate::numeric::moments::ROUNDOFF;
+use crate::numeric::linalg::tolerances::ROUNDOFF;
 
 /// Threads in a workgroup; the fastest on an NVIDIA H100.
 pub(super) const WORKGROUP: usize = 64;

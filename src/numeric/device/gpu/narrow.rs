@@ -5,7 +5,7 @@
 
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 
-use crate::numeric::moments::Column;
+use crate::numeric::moments::ColumnMoments;
 
 /// Adding this leaves a small number's nearest integer in the low bits.
 const ROUND: f64 = (3_u64 << 51) as f64;
@@ -26,7 +26,7 @@ impl ColumnFormat {
 
     /// The narrowest format that holds these shifted values exactly. General f64 data is rejected at its first values.
     #[inline(always)]
-    pub fn of(values: &[f64], sums: Column) -> Self {
+    pub fn of(values: &[f64], sums: ColumnMoments) -> Self {
         let shift = sums.shift;
         let is_whole = |value: f64| (value + ROUND) - ROUND == value;
         let is_single = |value: f64| f64::from((value + shift) as f32) - shift == value;

@@ -10,13 +10,13 @@ use pulp::{Arch, Simd, WithSimd};
 use super::{Feed, Kernel, job::stride, kernel::FULL_SCALE, narrow::ColumnFormat};
 use crate::numeric::{
     batch::{Part, Reader},
-    moments::{Column, Counts, Tile},
+    moments::{ColumnMoments, Counts, Tile},
 };
 
 /// What the host keeps of a column that it has sent.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct ColumnRecord {
-    pub sums: Column,
+    pub sums: ColumnMoments,
     /// The size of one unit of the scaled values. Zero where they were sent as zeros: the column
     /// is constant, or out of range.
     pub unit: f64,
@@ -122,7 +122,7 @@ impl WithSimd for OneSegment<'_, '_> {
                 Some(&sums) => (tile.vectors::<S>(staged), sums),
                 None => (
                     S::as_simd_f64s(&tile.roots().unwrap_or(ones)[..padded]).0,
-                    Column { square: tile.counts.weight, ..Column::default() },
+                    ColumnMoments { square: tile.counts.weight, ..ColumnMoments::default() },
                 ),
             };
             StagedColumn::<S> { vectors, sums, length }
@@ -192,7 +192,7 @@ impl WithSimd for OneSegment<'_, '_> {
 struct StagedColumn<'a, S: Simd> {
     /// `length` values, padded with zeros.
     vectors: &'a [S::f64s],
-    sums: Column,
+    sums: ColumnMoments,
     length: usize,
 }
 

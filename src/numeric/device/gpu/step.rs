@@ -14,7 +14,7 @@ use crate::{
     base::{elementary::SCALED_ERFC, error::Result, parallel::spread, progress::Progress},
     numeric::{
         batch::segments,
-        estimators::family::{Curve, EXTRAS, Quad, Rough, Stepper},
+        estimators::glm::{Curve, EXTRAS, Quad, Rough, Stepper},
     },
 };
 

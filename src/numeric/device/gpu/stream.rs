@@ -29,7 +29,7 @@ use crate::{
     numeric::{
         batch::{Batch, Reader},
         device::NewSink,
-        fits::{Route, Sheet},
+        fits::{OutputBlock, Route},
         moments::Pairwise,
     },
 };
@@ -73,7 +73,7 @@ struct PacketProducts<'a> {
 
 /// A block of which some packets have been read back.
 struct PendingBlock<'a, 'b> {
-    sheet: &'a mut Sheet<'b>,
+    output: &'a mut OutputBlock<'b>,
     /// The packets that are not yet in `sum`.
     received: Vec<PacketProducts<'a>>,
     sum: Pairwise,
@@ -87,13 +87,13 @@ struct Run<'a, 'b> {
 }
 
 impl Gpu {
-    /// Hands the moments of every part in the sheets' blocks to a sink. The batch must have a
-    /// term. After an error, or if it is cancelled, some sheets are unfinished.
+    /// Hands the moments of every part in the output blocks to a sink. The batch must have a
+    /// term. After an error, or if it is cancelled, some output blocks are unfinished.
     pub fn moments(
         &self,
         batch: &Batch<'_>,
         feed: Feed<'_>,
-        sheets: &mut [Sheet<'_>],
+        outputs: &mut [OutputBlock<'_>],
         timed: bool,
         new_sink: NewSink<'_>,
     ) -> Result<Stages> {
@@ -102,11 +102,11 @@ impl Gpu {
         let work = GramRun { gpu: self, feed, terms: batch.terms.width(), timed };
         let run = &Run { work, batch, new_sink, solving: StageTimer::default() };
         let sent = feed.design().map_or_else(|| batch.clone(), |design| design.probe_batch(batch));
-        let plans = work.plan(&sent, sheets.iter().map(|sheet| sheet.block.clone()).collect());
+        let plans = work.plan(&sent, outputs.iter().map(|output| output.block.clone()).collect());
         let submissions = submissions(&plans);
 
         let mut blocks =
-            sheets.iter_mut().map(|sheet| PendingBlock { sheet, received: Vec::new(), sum: Pairwise::default() });
+            outputs.iter_mut().map(|output| PendingBlock { output, received: Vec::new(), sum: Pairwise::default() });
         let (mut open, mut waiting, mut running) = (blocks.next(), submissions.iter(), VecDeque::new());
         // Blocks whose packets have all been read back. This thread solves only these: if it took any of the pool's
         // tasks, a caller's other fits would pile up on its stack.
@@ -115,7 +115,7 @@ impl Gpu {
         let solve_one = || {
             let next = queue().pop_front();
             next.into_iter()
-                .filter(|block| batch.progress.advance(block.sheet.block.fits()).is_ok())
+                .filter(|block| batch.progress.advance(block.output.block.fits()).is_ok())
                 .for_each(|mut block| run.absorb(&mut block));
         };
         rayon::in_place_scope(|scope| {
@@ -188,7 +188,7 @@ impl<'a> Run<'a, '_> {
     fn absorb(&self, block: &mut PendingBlock<'_, '_>) {
         let GramRun { gpu, feed, terms, .. } = self.work;
         let (tiling, mut records) = (feed.tiling(terms), Vec::<ColumnRecord>::new());
-        let (mut sink, mut reader) = ((self.new_sink)(), Reader::new(self.batch, block.sheet.block.targets.clone()));
+        let (mut sink, mut reader) = ((self.new_sink)(), Reader::new(self.batch, block.output.block.targets.clone()));
         self.solving.time(|| {
             for PacketProducts { placed, checksums, entries } in
                 block.received.drain(..).take_while(|_| gpu.healthy().is_ok())
@@ -212,11 +212,11 @@ impl<'a> Run<'a, '_> {
                     block.sum.push();
                     if piece.rows.end == self.batch.rows_of(part.group).end {
                         sink.buffer().copy(block.sum.total());
-                        sink.accept(&mut reader, part, Route::Gpu, block.sheet);
+                        sink.accept(&mut reader, part, Route::Gpu, block.output);
                     }
                 }
             }
-            sink.flush(&mut reader, Route::Gpu, block.sheet);
+            sink.flush(&mut reader, Route::Gpu, block.output);
         });
         block.sum.release();
     }

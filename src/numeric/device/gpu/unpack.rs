@@ -6,7 +6,10 @@ use super::{
     kernel::FULL_SCALE,
     pack::{ColumnRecord, SegmentChecksum, coefficient},
 };
-use crate::numeric::moments::{Column, Moments, ROUNDOFF, TINY, Wanted};
+use crate::numeric::{
+    linalg::tolerances::{ROUNDOFF, TINY},
+    moments::{ColumnMoments, Moments, Wanted},
+};
 
 /// The products of one segment, as they were read back.
 pub(super) struct SegmentProducts<'a> {
@@ -33,7 +36,7 @@ impl SegmentProducts<'_> {
             // Rounding to whole units moves a value by at most u/2, and the integer kernel drops the lowest orders of
             // each product. Both are covered by `ROUNDOFF`·n·(u·`FULL_SCALE`/64)², for n rows and the unit u.
             let rounding = ROUNDOFF * rows * (unit * FULL_SCALE / 64.0).powi(2);
-            Column { error: sums.error + kernel.relative_error() * sums.square + rounding, ..*sums }
+            ColumnMoments { error: sums.error + kernel.relative_error() * sums.square + rounding, ..*sums }
         });
         out.begin(terms, self.expected.counts, columns);
 

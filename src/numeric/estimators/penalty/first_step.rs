@@ -6,9 +6,9 @@ use super::{
 };
 use crate::numeric::{
     batch::TEXT_EPSILON,
+    estimators::ols::Task,
     fits::Slot,
     linalg::tolerances::{HUGE, MAX_CORRECTABLE_ERROR, ROUNDOFF, TOLERANCE, VARIANCE_TOLERANCE, negligible_length},
-    solve::Task,
 };
 
 /// One of the moments' columns, centred only if there is an intercept.

@@ -11,78 +11,24 @@ pub(crate) use step::{Quadratic, Shrunk};
 
 use super::Estimator;
 use crate::{
-    base::error::{Result, refuse},
+    base::error::Result,
     numeric::{
         batch::{Batch, Part},
         device::Executor,
-        fits::{Declaration, Fits, Outcome, Route, Sheet, Slot, Status},
-        inference::robust::Scheme,
+        estimators::ols::{MomentEstimator, MomentSolver, Task},
+        fits::{Declaration, Fits, Outcome, OutputBlock, Route, Slot, Status},
+        inference::sandwich::Scheme,
         linalg::{double_double::Real, tolerances::negligible_length},
         moments::Counts,
-        reference::{Centred, Rows},
-        solve::{Ladder, MomentEstimator, Task},
+        reference::{Centred, ScaledRows},
+        spec::Penalty,
     },
 };
 
-/// A penalty on the slopes, or a bound. The objectives are scikit-learn's, and the intercept is free.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Penalty {
-    /// The objective is ½·Σ w·r² + l1·Σ|b| + ½·l2·Σb².
-    pub(crate) l1: f64,
-    pub(crate) l2: f64,
-    /// Whether both are multiplied by the sum of the weights, as in scikit-learn's lasso but not its ridge.
-    pub(crate) per_weight: bool,
-    pub(crate) non_negative: bool,
-    /// Whether they apply to the coefficients of terms scaled to unit variance.
-    pub(crate) standardize: bool,
-}
-
 impl Penalty {
-    /// No penalty: least squares, for use with [`Self::non_negative`].
-    pub fn none() -> Self {
-        Self::default()
-    }
-
-    /// Minimises Σ w·r² + `alpha`·Σ b².
-    pub fn ridge(alpha: f64) -> Self {
-        Self { l2: alpha, ..Self::none() }
-    }
-
-    /// Minimises Σ w·r² / 2W + `alpha`·Σ |b|, where W is the sum of the weights.
-    pub fn lasso(alpha: f64) -> Self {
-        Self::elastic_net(alpha, 1.0)
-    }
-
-    /// Minimises Σ w·r² / 2W + `alpha`·(`l1_ratio`·Σ |b| + (1 - `l1_ratio`)·Σ b² / 2).
-    pub fn elastic_net(alpha: f64, l1_ratio: f64) -> Self {
-        Self { l1: alpha * l1_ratio, l2: alpha * (1.0 - l1_ratio), per_weight: true, ..Self::none() }
-    }
-
-    /// Keeps every slope at or above zero.
-    pub fn non_negative(self) -> Self {
-        Self { non_negative: true, ..self }
-    }
-
-    /// Penalises the terms scaled to unit variance. The estimates stay in their own units.
-    pub fn standardized(self) -> Self {
-        Self { standardize: true, ..self }
-    }
-
-    pub(crate) fn check(&self) -> Result<()> {
-        if !(0.0..f64::INFINITY).contains(&self.l1) || !(0.0..f64::INFINITY).contains(&self.l2) {
-            refuse!("a penalty's alpha must be finite and not negative, and its l1_ratio from 0 to 1");
-        }
-        Ok(())
-    }
-
     /// Whether a column varies by more than its rounding.
     pub(crate) fn varies(centred: &Centred<'_>, column: usize) -> bool {
         centred.squares[column].high.sqrt() > constant_limit(centred.rounding(column))
-    }
-
-    /// Whether there is a penalty, and not only a bound.
-    pub(crate) fn shrinks(&self) -> bool {
-        self.l1 > 0.0 || self.l2 > 0.0
     }
 
     /// A term's l1 and l2, given the sum of the weights and, unless it is constant, its centred sum of squares.
@@ -99,7 +45,7 @@ impl Estimator for Penalty {
     }
 
     fn fit(&self, executor: &Executor, batch: &Batch<'_>, fits: &mut Fits) -> Result<()> {
-        Ladder::new(batch, &fits.spec.clone(), self).fit_batch(executor, fits, false).map(drop)
+        MomentSolver::new(batch, &fits.spec.clone(), self).fit_batch(executor, fits, false).map(drop)
     }
 
     fn on_moments(&self) -> Option<&dyn MomentEstimator> {
@@ -108,24 +54,24 @@ impl Estimator for Penalty {
 }
 
 impl MomentEstimator for Penalty {
-    fn try_fit(&self, task: Task<'_>, sheet: &mut Sheet<'_>) -> Vec<usize> {
+    fn try_fit(&self, task: Task<'_>, output: &mut OutputBlock<'_>) -> Vec<usize> {
         let Some(system) = System::new(self, task) else { return task.positions().collect() };
         let (part, terms) = (task.part, task.moments.terms);
         let mut answer = |position: usize| {
             let (candidate, target) = (system.search(terms + position)?, part.targets[position]);
-            if system.settle(&candidate, terms + position, sheet.slot(part.group, target)) {
+            if system.settle(&candidate, terms + position, output.slot(part.group, target)) {
                 return Some(true);
             }
             let own = Part { targets: &part.targets[position..=position], ..part };
-            let rows = task.reads_rows.then(|| Rows::new(task.batch(), own))?.ok()?;
-            let (centred, slot) = (Centred::new(&rows).ok()?, sheet.slot(part.group, target));
+            let rows = task.reads_rows.then(|| ScaledRows::new(task.batch(), own))?.ok()?;
+            let (centred, slot) = (Centred::new(&rows).ok()?, output.slot(part.group, target));
             precise::confirm(self, &centred, terms, &system.left_out, candidate.found, slot).ok()
         };
         task.positions().filter(|&position| answer(position) != Some(true)).collect()
     }
 
-    fn fit_by_reference(&self, rows: &Rows<'_>, _: Option<&Scheme>, sheet: &mut Sheet<'_>) -> Result<()> {
-        precise::reference(self, rows, sheet)
+    fn fit_by_reference(&self, rows: &ScaledRows<'_>, _: Option<&Scheme>, output: &mut OutputBlock<'_>) -> Result<()> {
+        precise::reference(self, rows, output)
     }
 }
 

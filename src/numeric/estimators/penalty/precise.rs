@@ -13,13 +13,13 @@ use crate::{
     base::error::Result,
     numeric::{
         batch::TEXT_EPSILON,
-        fits::{Route, Sheet, Slot, Status},
+        fits::{OutputBlock, Route, Slot, Status},
         linalg::{
-            double_double::Double,
+            double_double::DoubleDouble,
             tolerances::{MIN_SENSITIVITY_FRACTION, ROUNDOFF, TOLERANCE, negligible_length},
         },
-        moments::Column,
-        reference::{Centred, Qr, RESOLUTION, Rows},
+        moments::ColumnMoments,
+        reference::{Centred, Qr, RESOLUTION, ScaledRows},
     },
 };
 
@@ -37,26 +37,26 @@ struct Problem<'a> {
     /// The target's column in `centred`.
     column: usize,
     left_out: &'a [usize],
-    objective: Objective<'a, Double>,
+    objective: Objective<'a, DoubleDouble>,
     /// For each term, the power of two that gives its estimate the input's units.
     exponents: Vec<i32>,
 }
 
 /// Step 3: writes the fits of all the rows' targets.
-pub(super) fn reference(penalty: &Penalty, rows: &Rows<'_>, sheet: &mut Sheet<'_>) -> Result<()> {
+pub(super) fn reference(penalty: &Penalty, rows: &ScaledRows<'_>, output: &mut OutputBlock<'_>) -> Result<()> {
     let (centred, terms, first) = (Centred::new(rows)?, rows.batch.terms.width(), usize::from(rows.batch.intercept));
     let design = (!penalty.shrinks()).then(|| Qr::new(rows)).transpose()?;
     let is_left_out = |term: &usize| design.as_ref().is_some_and(|design| !design.kept.contains(&(first + term)));
     let (left_out, products) = ((0..terms).filter(is_left_out).collect::<Vec<_>>(), centred.products()?);
     for (column, &target) in (terms..).zip(rows.part.targets) {
         let problem = Problem::new(penalty, &centred, column, &left_out);
-        let (objective, slot) = (&problem.objective, sheet.slot(rows.part.group, target));
+        let (objective, slot) = (&problem.objective, output.slot(rows.part.group, target));
         let cross =
             if objective.length > 0.0 { &products[column * terms..][..terms] } else { &vec![0.0.into(); terms] };
         let Found { mut point, spreads, converged, .. } = objective.search(&products[..terms * terms], cross)?;
         for ((slope, term), spread) in point.coefficients.iter_mut().zip(&objective.terms).zip(&spreads) {
             if slope.high.abs() <= RESOLUTION * objective.length * spread * (term.length * spread).min(1.0) {
-                *slope = Double::default();
+                *slope = DoubleDouble::default();
             }
         }
         let rss = centred.residuals(column, &point.coefficients)?.1;
@@ -117,7 +117,7 @@ pub(super) fn confirm(
             && (fitted_doubt <= TOLERANCE * residual || (!penalty.shrinks() && residual < perfect))
             && (!rows.batch.intercept || fitted_doubt * objective.level_spread(&spreads) <= TOLERANCE * level_scale);
         // A fit that leaves only rounding cannot be bettered, whichever terms that rounding pulls.
-        let in_bounds = |(slope, term): (&Double, &Term<Double>)| slope.high * term.length >= -trace;
+        let in_bounds = |(slope, term): (&DoubleDouble, &Term<DoubleDouble>)| slope.high * term.length >= -trace;
         let is_exact = !penalty.shrinks()
             && residual <= trace
             && fitted_doubt <= 1e-3 * trace
@@ -163,18 +163,18 @@ impl<'a> Problem<'a> {
         Self { penalty, centred, column, left_out, objective, exponents }
     }
 
-    fn level(&self, point: &Point<Double>) -> f64 {
+    fn level(&self, point: &Point<DoubleDouble>) -> f64 {
         let means = (0..point.coefficients.len()).map(|term| self.centred.mean(term));
-        (self.centred.mean(self.column) - Double::dot_of(means, point.coefficients.iter().copied())).high
+        (self.centred.mean(self.column) - DoubleDouble::dot_of(means, point.coefficients.iter().copied())).high
     }
 
     /// The standard error of the residuals' mean. The intercept is measured against no less.
-    fn level_error(&self, rss: Double) -> f64 {
+    fn level_error(&self, rss: DoubleDouble) -> f64 {
         (rss.high / self.centred.rows.counts.rows as f64 / self.centred.weight.high).sqrt()
     }
 
     /// The longest residual that the input's rounding could leave.
-    fn perfect(&self, point: &Point<Double>) -> f64 {
+    fn perfect(&self, point: &Point<DoubleDouble>) -> f64 {
         let Self { centred, column, .. } = *self;
         let of_terms = point.coefficients.iter().enumerate().map(|(term, b)| b.high.abs() * centred.rounding(term));
         let of_level =
@@ -189,15 +189,15 @@ impl<'a> Problem<'a> {
     }
 
     /// Whether there is only a bound, and the fit within it is perfect.
-    fn is_perfect(&self, point: &Point<Double>, rss: Double) -> bool {
+    fn is_perfect(&self, point: &Point<DoubleDouble>, rss: DoubleDouble) -> bool {
         !self.penalty.shrinks() && rss.high.sqrt() <= self.perfect(point)
     }
 
     fn write(
         &self,
-        mut point: Point<Double>,
+        mut point: Point<DoubleDouble>,
         spreads: &[f64],
-        mut rss: Double,
+        mut rss: DoubleDouble,
         mut trouble: Option<Status>,
         route: Route,
         mut slot: Slot<'_>,
@@ -209,7 +209,7 @@ impl<'a> Problem<'a> {
             slopes.filter(|(slope, term)| slope.high * term.length <= self.trace()).for_each(|own| *own.0 = 0.0.into());
             let rank = first + point.coefficients.iter().filter(|slope| slope.high != 0.0).count();
             trouble = Some(if rank == rows.counts.rows { Status::Saturated } else { Status::PerfectFit });
-            rss = Double::default();
+            rss = DoubleDouble::default();
         }
         let exponent = self.centred.exponent(self.column);
         slot.estimates[..first].fill(ldexp(self.level(&point), exponent));
@@ -217,7 +217,7 @@ impl<'a> Problem<'a> {
         {
             *out = ldexp(slope.high, exponent);
         }
-        let terms: Vec<Column> = (0..self.exponents.len()).map(|term| self.centred.column(term)).collect();
+        let terms: Vec<ColumnMoments> = (0..self.exponents.len()).map(|term| self.centred.column(term)).collect();
         slot.pass_through(&terms, &self.centred.column(self.column));
         let [residual, explained] = [rss, self.centred.total(self.column) - rss].map(|square| match objective.length {
             0.0 => 0.0,
@@ -231,9 +231,9 @@ impl<'a> Problem<'a> {
     /// Slopes are measured against themselves alone, unless the fit is perfect and so rounding picks its terms.
     fn write_sensitivities(
         &self,
-        point: &Point<Double>,
+        point: &Point<DoubleDouble>,
         spreads: &[f64],
-        rss: Double,
+        rss: DoubleDouble,
         design: Option<&Qr>,
         out: &mut [f64],
     ) {

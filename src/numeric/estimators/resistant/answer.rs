@@ -8,7 +8,7 @@ use crate::{
     numeric::{
         fits::{Outcome, Route, Slot, Status},
         linalg::{
-            double_double::Double,
+            double_double::DoubleDouble,
             tolerances::{ROUNDOFF, TOLERANCE},
         },
         moments::Counts,
@@ -25,7 +25,7 @@ pub(super) struct Answer {
     pub kept: Vec<usize>,
     pub centre: Vec<f64>,
     /// The frame's origin: the level at the centre, if there is an intercept, and the slopes.
-    pub origin: Vec<Double>,
+    pub origin: Vec<DoubleDouble>,
     /// For each of those, what the frame's coordinates add to it.
     pub influence: Vec<f64>,
     /// The powers of two by which the columns, the target and the roots of the weights were divided.
@@ -49,7 +49,7 @@ impl Answer {
     pub fn estimates(&self) -> Vec<f64> {
         let mut estimates = Vec::from_iter(self.origin.iter().map(|own| own.high));
         if self.intercept {
-            let rise = Double::dot_of(self.origin.iter().copied(), self.centre.iter().map(|&own| own.into()));
+            let rise = DoubleDouble::dot_of(self.origin.iter().copied(), self.centre.iter().map(|&own| own.into()));
             estimates[0] = (self.origin[0] - rise).high;
         }
         estimates
@@ -89,7 +89,8 @@ impl Answer {
         }
 
         if let Some((level, centre)) = slot.line.split_first_chunk_mut() {
-            let own = if self.intercept { self.origin[0].scaled(self.target_exponent) } else { Double::default() };
+            let own =
+                if self.intercept { self.origin[0].scaled(self.target_exponent) } else { DoubleDouble::default() };
             *level = [own.high, own.low];
             centre.fill(0.0);
             (first..rank).for_each(|at| centre[self.kept[at] - first] = ldexp(self.centre[at], self.exponents[at]));

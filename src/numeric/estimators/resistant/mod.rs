@@ -21,42 +21,13 @@ use crate::{
     numeric::{
         batch::Batch,
         device::Executor,
-        fits::{Declaration, Fits, Route, Sheet},
-        inference::robust::Scheme,
-        reference::Rows,
-        solve::{Ladder, MomentEstimator, Task},
+        estimators::ols::{MomentEstimator, MomentSolver, Task},
+        fits::{Declaration, Fits, OutputBlock, Route},
+        inference::sandwich::Scheme,
+        reference::ScaledRows,
+        spec::{Loss, Resistant},
     },
 };
-
-/// How an M-estimate discounts a large residual, for [`Spec::m_estimate`](crate::Spec::m_estimate).
-///
-/// ```
-/// use manyfit::{Batch, Loss, Solver, Spec};
-///
-/// let x = [0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0];
-/// let y = [0.1, 1.9, 4.2, 5.9, 8.0, 99.0, 11.8, 14.1, 16.0];
-/// let (batch, solver) = (Batch::new(&x, &y)?, Solver::default());
-/// for spec in [Spec::m_estimate(Loss::Bisquare), Spec::quantile(0.5)?] {
-///     assert!((solver.fit_with(&batch, &spec)?.get(0, 0).estimates()[1] - 2.0).abs() < 0.05);
-/// }
-/// # Ok::<(), manyfit::Error>(())
-/// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize, serde::Serialize)]
-#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
-#[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
-pub enum Loss {
-    /// A residual pulls no harder than one of 1.345 scales
-    Huber,
-    /// A residual beyond 4.685 scales does not pull at all
-    Bisquare,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Resistant {
-    MEstimate(Loss),
-    Quantile(f64),
-}
 
 /// Where a search in a frame ended.
 struct Found {
@@ -107,7 +78,7 @@ impl Estimator for Resistant {
     }
 
     fn fit(&self, executor: &Executor, batch: &Batch<'_>, fits: &mut Fits) -> Result<()> {
-        Ladder::new(batch, &fits.spec.clone(), self).fit_batch(executor, fits, false).map(drop)
+        MomentSolver::new(batch, &fits.spec.clone(), self).fit_batch(executor, fits, false).map(drop)
     }
 
     fn on_moments(&self) -> Option<&dyn MomentEstimator> {
@@ -116,14 +87,14 @@ impl Estimator for Resistant {
 }
 
 impl MomentEstimator for Resistant {
-    fn try_fit(&self, task: Task<'_>, sheet: &mut Sheet<'_>) -> Vec<usize> {
+    fn try_fit(&self, task: Task<'_>, output: &mut OutputBlock<'_>) -> Vec<usize> {
         match quick::Staged::new(*self, task) {
-            Some(mut staged) => task.positions().filter(|&position| !staged.answer(position, sheet)).collect(),
+            Some(mut staged) => task.positions().filter(|&position| !staged.answer(position, output)).collect(),
             None => task.positions().collect(),
         }
     }
 
-    fn fit_by_reference(&self, rows: &Rows<'_>, _: Option<&Scheme>, sheet: &mut Sheet<'_>) -> Result<()> {
-        reference::answer(*self, rows, sheet)
+    fn fit_by_reference(&self, rows: &ScaledRows<'_>, _: Option<&Scheme>, output: &mut OutputBlock<'_>) -> Result<()> {
+        reference::answer(*self, rows, output)
     }
 }

@@ -12,13 +12,13 @@ use crate::{
     },
     numeric::{
         batch::segments,
-        fits::Sheet,
+        estimators::ols::Task,
+        fits::OutputBlock,
         linalg::{
-            double_double::Double,
+            double_double::DoubleDouble,
             tolerances::{ROUNDOFF, is_safe_factor, negligible_length},
         },
-        moments::Column,
-        solve::Task,
+        moments::ColumnMoments,
     },
 };
 
@@ -77,7 +77,7 @@ impl<'a> Staged<'a> {
     }
 
     /// Writes the fit of the target at this position in the part if it surely has 9 digits, and tells whether it does.
-    pub fn answer(&mut self, position: usize, sheet: &mut Sheet<'_>) -> bool {
+    pub fn answer(&mut self, position: usize, output: &mut OutputBlock<'_>) -> bool {
         let Self { task, frame, answer, .. } = self;
         let (batch, moments, target) = (task.batch(), task.moments, task.part.targets[position]);
         let (own, all) = (&moments.columns[moments.terms + position], batch.rows_of(task.part.group));
@@ -92,18 +92,18 @@ impl<'a> Staged<'a> {
         frame.targets.iter_mut().zip(&self.factors).for_each(|(value, factor)| *value *= factor);
 
         let Some(found) = answer.estimator.search(frame, false, task.route) else { return false };
-        answer.origin.fill(Double::default());
+        answer.origin.fill(DoubleDouble::default());
         answer.origin[0] = level.into();
         answer.advance(&found.point);
         let size = |column: usize| {
-            let own: &Column = &moments.columns[column];
+            let own: &ColumnMoments = &moments.columns[column];
             task.epsilon(column) * (own.mean().abs() + (own.square / moments.counts.weight).sqrt())
         };
         let slopes = answer.kept.iter().zip(&answer.origin).skip(usize::from(answer.intercept));
         let of_terms: f64 =
             slopes.map(|(column, slope)| size(column - usize::from(answer.intercept)) * slope.high.abs()).sum();
         let rounding = negligible_length(size(moments.terms + position) + of_terms) * answer.mean_weight.sqrt();
-        answer.write(&found, rounding, task.route, sheet.slot(task.part.group, target))
+        answer.write(&found, rounding, task.route, output.slot(task.part.group, target))
     }
 }
 
@@ -137,7 +137,7 @@ fn whiten(estimator: Resistant, task: Task<'_>) -> Option<Answer> {
         estimator,
         intercept: batch.intercept,
         centre: (0..rank).map(|at| if batch.intercept && at > 0 { mean(at) } else { 0.0 }).collect(),
-        origin: vec![Double::default(); rank],
+        origin: vec![DoubleDouble::default(); rank],
         influence: pairs().map(|(i, j)| scales[i] * factor.root[j * rank + i]).collect(),
         exponents: vec![0; rank],
         target_exponent: 0,

@@ -13,12 +13,12 @@ use crate::{
     },
     numeric::{
         batch::Part,
-        fits::{Route, Sheet, Status},
+        fits::{OutputBlock, Route, Status},
         linalg::{
-            double_double::Double,
+            double_double::DoubleDouble,
             tolerances::{RANK_MARGIN, ROUNDOFF},
         },
-        reference::{Qr, Rows, least_squares},
+        reference::{Qr, ScaledRows, least_squares},
     },
 };
 
@@ -28,12 +28,12 @@ const MOST_SEARCHES: usize = 64;
 /// The origin has arrived when the rounding of its last move is within this share of the scale.
 const ARRIVED: f64 = 1e-12;
 
-pub(super) fn answer(estimator: Resistant, rows: &Rows<'_>, sheet: &mut Sheet<'_>) -> Result<()> {
+pub(super) fn answer(estimator: Resistant, rows: &ScaledRows<'_>, output: &mut OutputBlock<'_>) -> Result<()> {
     let (design, Part { group, targets, .. }) = (Qr::new(rows)?, rows.part);
     if design.kept.is_empty() || design.kept.len() == rows.counts.rows {
         // No loss has a say where there is nothing to fit, or every row is fitted.
-        least_squares(rows, None, sheet)?;
-        targets.iter().for_each(|&target| sheet.slot(group, target).named.fill(f64::NAN));
+        least_squares(rows, None, output)?;
+        targets.iter().for_each(|&target| output.slot(group, target).named.fill(f64::NAN));
         return Ok(());
     }
     let (mut frame, mut answer) = stage(estimator, rows, &design)?;
@@ -42,16 +42,16 @@ pub(super) fn answer(estimator: Resistant, rows: &Rows<'_>, sheet: &mut Sheet<'_
         let found = search(rows, column, &mut frame, &mut answer);
         rows.batch.progress.proceed()?;
         if let Some((found, rounding)) = found {
-            answer.write(&found, rounding, Route::Reference, sheet.slot(group, target));
+            answer.write(&found, rounding, Route::Reference, output.slot(group, target));
         } else {
             let part = Part { targets: &[target], ..rows.part };
-            sheet.refuse(part, Status::NotConverged, frame.rows, Route::Reference, None);
+            output.refuse(part, Status::NotConverged, frame.rows, Route::Reference, None);
         }
     }
     Ok(())
 }
 
-fn stage<'a>(estimator: Resistant, rows: &Rows<'a>, design: &Qr) -> Result<(Frame<'a>, Answer)> {
+fn stage<'a>(estimator: Resistant, rows: &ScaledRows<'a>, design: &Qr) -> Result<(Frame<'a>, Answer)> {
     let (count, rank, progress) = (rows.counts.rows, design.kept.len(), &rows.batch.progress);
     let mean_weight = rows.reduce(|chunk| chunk.weights.iter().sum::<f64>(), |a, b| a + b)? / count as f64;
     let mut influence = design.influence.clone();
@@ -79,7 +79,7 @@ fn stage<'a>(estimator: Resistant, rows: &Rows<'a>, design: &Qr) -> Result<(Fram
         intercept: design.intercept,
         kept: design.kept.clone(),
         centre: design.kept.iter().map(|&column| rows.shifts[column]).collect(),
-        origin: vec![Double::default(); rank],
+        origin: vec![DoubleDouble::default(); rank],
         influence: influence.as_slice().to_vec(),
         exponents: design.kept.iter().map(|&column| rows.exponents[column]).collect(),
         target_exponent: 0,
@@ -93,8 +93,8 @@ fn stage<'a>(estimator: Resistant, rows: &Rows<'a>, design: &Qr) -> Result<(Fram
 }
 
 /// Moves the origin to the fit of `column`, and returns that with the input's rounding there.
-fn search(rows: &Rows<'_>, column: usize, frame: &mut Frame<'_>, answer: &mut Answer) -> Option<(Found, f64)> {
-    answer.origin.fill(Double::default());
+fn search(rows: &ScaledRows<'_>, column: usize, frame: &mut Frame<'_>, answer: &mut Answer) -> Option<(Found, f64)> {
+    answer.origin.fill(DoubleDouble::default());
     answer.origin[0] = rows.shifts[column].into();
     let (mut steps, mut rounding) = (0, rebase(rows, column, frame, answer)?);
     let mut tie = 0.0_f64;
@@ -119,7 +119,7 @@ fn search(rows: &Rows<'_>, column: usize, frame: &mut Frame<'_>, answer: &mut An
 }
 
 /// Gives the frame the residuals at the origin, and returns the median of what the input's rounding could leave of one.
-fn rebase(rows: &Rows<'_>, column: usize, frame: &mut Frame<'_>, answer: &Answer) -> Option<f64> {
+fn rebase(rows: &ScaledRows<'_>, column: usize, frame: &mut Frame<'_>, answer: &Answer) -> Option<f64> {
     let (batch, first) = (rows.batch, usize::from(answer.intercept));
     let of_target = batch.targets.0.epsilon(rows.part.targets[column - batch.coefficients()]);
     let of_term =
@@ -136,8 +136,9 @@ fn rebase(rows: &Rows<'_>, column: usize, frame: &mut Frame<'_>, answer: &Answer
                 for (row, &weight) in chunk.weights.iter().enumerate() {
                     let (target, factor) =
                         (chunk.value(row, column), answer.estimator.factor(weight, answer.mean_weight));
-                    let fitted = Double::dot_of(rows.row(&chunk, row, &answer.kept), answer.origin.iter().copied());
-                    frame.targets.push(factor * (Double::from(target) - fitted).high);
+                    let fitted =
+                        DoubleDouble::dot_of(rows.row(&chunk, row, &answer.kept), answer.origin.iter().copied());
+                    frame.targets.push(factor * (DoubleDouble::from(target) - fitted).high);
                     let parts: f64 = of_terms.iter().map(|&(term, share)| (share * chunk.value(row, term)).abs()).sum();
                     roundings.push(key(factor * (of_target * target.abs() + parts)));
                     least = if target == 0.0 { least } else { least.min(factor * target.abs()) };

@@ -1,0 +1,221 @@
+//! Robust errors for a candidate's terms. By Frisch and Waugh's theorem, those need only the residuals of its columns.
+
+use nalgebra::DMatrix;
+
+use super::{
+    basis::{Basis, subtract},
+    pair::{Candidate, Pairs, Solved, Target},
+    panel::Panel,
+    rows::Rows,
+};
+use crate::{
+    base::vectors::{add_multiple, vectorised},
+    numeric::{
+        inference::sandwich::{Feed, Sandwich, Scheme, Scores, essential::NEAR_ONE},
+        linalg::tolerances::TOLERANCE,
+    },
+};
+
+/// Keeps what depends only on the fit's rows, or only on those and the candidate.
+#[derive(Default)]
+pub(super) struct Robust {
+    /// The gaps for which `scheme`, `usable` and `slack` hold.
+    gaps: Vec<u32>,
+    scheme: Option<Scheme>,
+    usable: Vec<u32>,
+    /// One less each row's leverage under the covariates, if the scheme needs it.
+    slack: Vec<f64>,
+    /// Each row's leverage under the covariates, with no gaps.
+    leverages: Vec<f64>,
+    /// The number of rows in the largest unit, and a bound on the sum of any unit's leverages under the covariates.
+    largest: f64,
+    most_leverage: f64,
+    /// Empty until it is needed: for each unit, the least share of a candidate that it holds if it is essential to it.
+    least_shares: Vec<f64>,
+    /// Whether a unit may be essential to the candidate in `whitened`.
+    is_suspect: bool,
+    /// Which of the pairs' factors `whitened` comes from.
+    factor: usize,
+    /// The candidate's orthonormal residuals.
+    whitened: Panel,
+    residuals: Vec<f64>,
+    shares: Vec<f64>,
+    scores: Scores,
+}
+
+impl Robust {
+    /// Replaces the errors of the pair that has just been solved, unless the new ones could have under 9 digits.
+    pub fn apply(
+        &mut self,
+        (rows, basis): (&Rows, &Basis),
+        pairs: &mut Pairs,
+        (x, y): (&Candidate<'_>, Target<'_>),
+        solved: Solved,
+        scheme: impl FnOnce() -> Option<Scheme>,
+    ) -> Option<Solved> {
+        let (width, rank, axis) = (x.staged.len(), basis.rank, |axis| basis.axis(axis));
+        if self.scheme.is_none() || self.gaps != pairs.gaps.rows {
+            self.turn_to(rows, basis, pairs, scheme()?);
+        }
+        let Self { whitened, residuals, shares, .. } = self;
+        let mut residualise = |values: &[f64], column: usize, out: &mut [f64]| {
+            out.copy_from_slice(values);
+            // A target is a residual already, unless the candidate brings more gaps.
+            if column < width || y.gaps != pairs.gaps.rows {
+                shares.clear();
+                shares.extend_from_slice(&pairs.shares[column * rank..][..rank]);
+                pairs.gaps.unwhiten(shares);
+                subtract(out, shares, &axis, &pairs.gaps.rows);
+            }
+        };
+        residuals.resize(y.values.len(), 0.0);
+        let is_new = std::mem::replace(&mut self.factor, pairs.factors) != pairs.factors;
+        if is_new {
+            whitened.reset(rows.all, width);
+            for i in 0..width {
+                residualise(x.panel.column(x.first + i), i, residuals);
+                (i..width).for_each(|j| add_multiple(whitened.column_mut(j), pairs.whitener[j * width + i], residuals));
+            }
+        }
+        residualise(y.values, width, residuals);
+
+        if is_new {
+            self.is_suspect = self.may_rest_on_one_unit((rows, basis), pairs, width)?;
+        }
+        // The plain fit decides which of such a candidate's terms have errors.
+        (!self.is_suspect).then_some(())?;
+
+        let Self { scheme, usable, slack, whitened, residuals, scores, .. } = self;
+        let scheme = scheme.as_ref()?;
+        let mut sandwich = Sandwich::new(scheme, DMatrix::from_row_slice(width, width, &pairs.whitener));
+        let pick = |values: &[f64], out: &mut Vec<f64>| match usable.len() == rows.all {
+            true => out.extend_from_slice(&values[..rows.all]),
+            false => out.extend(usable.iter().map(|&row| values[row as usize])),
+        };
+        [&mut scores.basis, &mut scores.residuals].into_iter().for_each(Vec::clear);
+        vectorised(
+            #[inline(always)]
+            || {
+                for (j, share) in pairs.projection.iter().enumerate() {
+                    add_multiple(residuals, -share, whitened.column(j));
+                    pick(whitened.column(j), &mut scores.basis);
+                }
+                pick(residuals, &mut scores.residuals);
+                if scheme.needs_leverage() {
+                    scores.find_slack();
+                    scores.slack.iter_mut().zip(&*usable).for_each(|(own, &row)| *own += slack[row as usize] - 1.0);
+                }
+                sandwich.add(scores);
+            },
+        );
+        let mut errors = sandwich.beside(rank).finish().filter(|errors| errors.least_slack > 0.0)?;
+        let doubt = (solved.fitted_doubt + pairs.doubt() * errors.scale) / errors.least_slack;
+        errors.std_errors(doubt, 0.0, |j, std_error| pairs.std_errors[j] = std_error).then_some(())?;
+        for ((spread, estimate), &std_error) in pairs.spreads.iter().zip(&pairs.estimates).zip(&pairs.std_errors) {
+            (spread * solved.fitted_doubt <= TOLERANCE * estimate.abs().max(std_error)).then_some(())?;
+        }
+        Some(Solved { df: scheme.clusters().map_or(solved.df, |clusters| clusters as f64 - 1.0), ..solved })
+    }
+
+    /// Whether the candidate might not be estimable without one of the rows or clusters.
+    ///
+    /// Let λ be the largest eigenvalue below 1 of the covariates' hat matrix within a unit. If that unit is essential,
+    /// it holds at least 1 - λ of the square of some combination of the candidate's residuals.
+    fn may_rest_on_one_unit(&mut self, (rows, basis): (&Rows, &Basis), pairs: &Pairs, width: usize) -> Option<bool> {
+        let Self { scheme, usable, whitened, least_shares, scores: Scores { slack: squares, .. }, .. } = self;
+        // By Cauchy and Schwarz, no unit holds more of a column than this root.
+        let bound = |j: usize| (self.largest * sum_of_fourth_powers(whitened.column(j))).sqrt();
+        if (0..width).map(bound).sum::<f64>() + self.most_leverage < 1.0 - NEAR_ONE {
+            return Some(false);
+        }
+        squares.clear();
+        squares.resize(rows.all, 0.0);
+        for j in 0..width {
+            squares.iter_mut().zip(whitened.column(j)).for_each(|(square, value)| *square += value * value);
+        }
+        let (units, mut shares) = (scheme.as_ref()?.units()[0], Vec::new());
+        let pick = |values: &[f64]| Vec::from_iter(usable.iter().map(|&row| values[row as usize]));
+        units.add(&mut shares, 0, &pick(squares));
+        if most(&shares) + self.most_leverage < 1.0 - NEAR_ONE {
+            return Some(false);
+        }
+        if least_shares.is_empty() {
+            let axes: Vec<Vec<f64>> = covariates(rows, basis, pairs).map(|axis| pick(&axis)).collect();
+            let mut all = Scores { basis: axes.concat(), residuals: vec![0.0; usable.len()], ..Scores::default() };
+            all.find_slack();
+            units.add(least_shares, 0, &Vec::from_iter(all.slack.iter().map(|slack| 1.0 - slack)));
+            // The sum of a unit's leverages bounds λ, and where that says little the eigenvalues are found.
+            let heavy: Vec<usize> = (0..least_shares.len()).filter(|&unit| least_shares[unit] > 0.5).collect();
+            let feed: &mut Feed<'_> = &mut |add| {
+                add(&mut all, &[]);
+                Some(())
+            };
+            for (&unit, block) in heavy.iter().zip(units.blocks(&heavy, basis.rank, feed)?) {
+                let eigenvalues = block.gram.symmetric_eigenvalues();
+                least_shares[unit] = eigenvalues.iter().copied().filter(|own| *own < 1.0 - 1e-12).fold(0.0, f64::max);
+            }
+            least_shares.iter_mut().for_each(|share| *share = 1.0 - *share - NEAR_ONE);
+        }
+        Some(shares.iter().zip(least_shares).any(|(share, least)| share >= least))
+    }
+
+    fn turn_to(&mut self, rows: &Rows, basis: &Basis, pairs: &Pairs, scheme: Scheme) {
+        self.gaps.clone_from(&pairs.gaps.rows);
+        let mut gaps = self.gaps.iter().peekable();
+        self.usable.clear();
+        let all = (0..rows.all as u32).filter(|&row| rows.roots()[row as usize] > 0.0);
+        self.usable.extend(all.filter(|row| gaps.next_if_eq(&row).is_none()));
+        if scheme.needs_leverage() {
+            self.slack = vec![1.0; rows.all];
+            for axis in covariates(rows, basis, pairs) {
+                self.slack.iter_mut().zip(axis).for_each(|(slack, value)| *slack -= value * value);
+            }
+        }
+        if self.leverages.is_empty() {
+            self.leverages.resize(rows.all, 0.0);
+            for axis in (0..basis.rank).map(|axis| basis.axis(axis)) {
+                self.leverages.iter_mut().zip(axis).for_each(|(leverage, value)| *leverage += value * value);
+            }
+        }
+        let sum = |value: &dyn Fn(u32) -> f64| {
+            let mut sums = Vec::new();
+            scheme.units()[0].add(&mut sums, 0, &Vec::from_iter(self.usable.iter().map(|&row| value(row))));
+            most(&sums)
+        };
+        (self.largest, self.most_leverage) = match scheme.clusters() {
+            Some(_) => (sum(&|_| 1.0), sum(&|row| self.leverages[row as usize])),
+            None => (1.0, most(&self.leverages)),
+        };
+        self.most_leverage /= 1.0 - pairs.gaps.leverage;
+        self.least_shares.clear();
+        self.scheme = Some(scheme);
+    }
+}
+
+fn sum_of_fourth_powers(values: &[f64]) -> f64 {
+    vectorised(
+        #[inline(always)]
+        || {
+            let ((chunks, rest), mut sums) = (values.as_chunks::<16>(), [0.0; 16]);
+            for chunk in chunks {
+                sums.iter_mut().zip(chunk).for_each(|(sum, value)| *sum += value.powi(4));
+            }
+            sums.into_iter().chain(rest.iter().map(|value| value.powi(4))).sum()
+        },
+    )
+}
+
+fn most(values: &[f64]) -> f64 {
+    values.iter().fold(0.0, |most, &own| if own > most { own } else { most })
+}
+
+/// The covariates, made orthonormal on the rows that the pair has.
+fn covariates(rows: &Rows, basis: &Basis, pairs: &Pairs) -> impl Iterator<Item = Vec<f64>> {
+    (0..basis.rank).map(move |axis| {
+        let mut shares: Vec<f64> = (0..basis.rank).map(|other| f64::from(other == axis)).collect();
+        let mut whitened = vec![0.0; rows.all];
+        pairs.gaps.unwhiten(&mut shares);
+        subtract(&mut whitened, &shares[..=axis], &|axis| basis.axis(axis), &[]);
+        whitened
+    })
+}

@@ -1,0 +1,270 @@
+//! Firth's penalised likelihood, ℓ(β) + ½·ln det I(β), and the search for the highest of its maxima.
+//!
+//! **When one start is enough.** At a stationary point b, let qᵢ = xᵢᵀI(b)⁻¹xᵢ be the variance of row i's linear
+//! predictor. Since ln det is concave, it lies below its tangent, so but for a constant the objective is at most
+//! ℓ(β) + ½·Σ qᵢwᵢ(β), where wᵢ is the row's information. That bound touches the objective at b. In row i's linear
+//! predictor its second derivative is -wᵢ + ½·qᵢwᵢ(1 - 6pᵢ(1 - pᵢ)). So if no qᵢ exceeds 2, the bound is concave, and b is
+//! the global maximum.
+//!
+//! **Otherwise** the steps start again from points along the profile of each poorly determined coefficient.
+
+use pulp::{Simd, WithSimd};
+
+use super::{
+    Climber, Glm, Job,
+    climb::Goal,
+    pass::{Purpose, Total},
+};
+use crate::{
+    base::{
+        lanes::{Lane, MOST_LANES, Mask, Vector},
+        vectors::compiled_for,
+    },
+    numeric::{
+        batch::{Batch, Reader},
+        estimators::irls::Place,
+        spec::PLAIN,
+    },
+};
+
+/// Each round starts from a multiple of the best coefficients so far, moved either way by so many standard errors.
+const ROUNDS: [[f64; 2]; 2] = [[1.0, 4.0], [3.0, 16.0]];
+
+/// A coefficient is moved if its standard error changes some linear predictor by this much, but no more than so many are.
+const LEAST_EFFECT: f64 = 0.7;
+const MOST_MOVED: usize = 8;
+
+/// A start is brought nearer while its variance inflation is so high that the leverages are mostly rounding, or its
+/// objective so far below the best that the way back would take many steps.
+const MOST_INFLATION: f64 = 1e12;
+const MOST_DROP: f64 = 300.0;
+const MOST_HALVINGS: usize = 12;
+
+/// Steps that come within so many standard errors of the best maximum are taken to lead there.
+const RETURNED: f64 = 0.5;
+
+/// Two maxima are distinct if a coefficient differs by so many standard errors, and tied if their heights are this near.
+const DISTINCT: f64 = 0.05;
+const TIED: f64 = 1e-7;
+
+/// The highest point that one fit has reached.
+#[derive(Clone)]
+pub(super) struct Maximum {
+    /// Of the centred columns while the search runs, and of the input's once it has ended.
+    pub coefficients: Vec<f64>,
+    /// Whether another maximum is as high.
+    pub is_tied: bool,
+    height: f64,
+    /// The information's lower triangle, and the upper triangular root of its inverse, both square and by column.
+    information: Vec<f64>,
+    root: Vec<f64>,
+    steps: f64,
+}
+
+impl Maximum {
+    fn covariance(&self, i: usize, j: usize) -> f64 {
+        self.root.chunks_exact(self.coefficients.len()).map(|column| column[i] * column[j]).sum()
+    }
+
+    /// The sum of the variance inflation factors.
+    fn inflation(&self) -> f64 {
+        let width = self.coefficients.len();
+        (0..width).map(|j| self.information[j * (width + 1)] * self.covariance(j, j)).sum()
+    }
+
+    /// The square of a point's distance, in standard errors.
+    fn squared_distance(&self, point: impl Fn(usize) -> f64) -> f64 {
+        let (width, gap) = (self.coefficients.len(), |j: usize| point(j) - self.coefficients[j]);
+        let of_column = |(j, column): (usize, &[f64])| {
+            gap(j) * (column[j] * gap(j) + 2.0 * (j + 1..width).map(|i| column[i] * gap(i)).sum::<f64>())
+        };
+        self.information.chunks_exact(width).enumerate().map(of_column).sum()
+    }
+
+    /// Keeps the higher of the two. Of tied ones it keeps that with the greater coefficient, where they first differ.
+    fn keep_higher(&mut self, other: Self) {
+        let difference = |j: usize| other.coefficients[j] - self.coefficients[j];
+        let is_distinct = |&j: &usize| difference(j).abs() > DISTINCT * self.covariance(j, j).sqrt();
+        let (rise, margin) = (other.height - self.height, TIED + 1e-13 * other.height.abs());
+        if rise > margin {
+            *self = other;
+        } else if rise >= -margin
+            && let Some(first) = (0..self.coefficients.len()).find(is_distinct)
+        {
+            if difference(first) > 0.0 {
+                *self = other;
+            }
+            self.is_tied = true;
+        }
+    }
+
+    /// For each start, its difference from this point. `reach` gives the farthest that a column lies from its centre.
+    fn jumps(&self, [multiple, distance]: [f64; 2], reach: impl Fn(usize) -> f64) -> Vec<Vec<f64>> {
+        let width = self.coefficients.len();
+        // The last factor keeps rounding from choosing among equal effects.
+        let effect = |j: usize| (j, self.covariance(j, j).sqrt() * reach(j) * (1.0 + 1e-6 * j as f64));
+        let mut moved = Vec::from_iter((0..width).map(effect).filter(|own| own.1 >= LEAST_EFFECT));
+        moved.sort_by(|a, b| b.1.total_cmp(&a.1));
+        let jump = |j: usize, sign: f64| {
+            let factor = sign * distance / self.covariance(j, j).sqrt();
+            (0..width).map(|i| (multiple - 1.0) * self.coefficients[i] + factor * self.covariance(i, j)).collect()
+        };
+        moved.iter().take(MOST_MOVED).flat_map(|&(j, _)| [jump(j, 1.0), jump(j, -1.0)]).collect()
+    }
+}
+
+/// One lane's next start, and the greatest height that it has reached.
+struct Jump<'a> {
+    lane: usize,
+    origin: &'a [f64],
+    jump: &'a [f64],
+    height: f64,
+}
+
+impl<S: Simd> Climber<'_, S> {
+    /// After the first steps of these lanes, moves each that may not be at the global maximum to the highest that the
+    /// further starts find, and records that in `maxima`.
+    #[inline(never)]
+    pub(super) fn find_highest(&mut self, lanes: Mask<S>, patience: usize) {
+        let is_open = |lane: usize| lanes.get(lane) && self.high_variances.get(lane) != 0.0;
+        self.maxima = Default::default();
+        let open = Vec::from_iter((0..if self.rows.is_along { 1 } else { S::F64_LANES }).filter(|&lane| is_open(lane)));
+        if open.is_empty() {
+            return;
+        }
+        let first = self.maxima_here(&open);
+        let (open, mut best): (Vec<_>, Vec<_>) =
+            open.into_iter().zip(first).filter(|own| own.1.height.is_finite()).unzip();
+        for round in ROUNDS {
+            let origins = Vec::from_iter(best.iter().map(|own| own.coefficients.clone()));
+            let of_lane = |(own, &lane): (&Maximum, &usize)| own.jumps(round, |j| self.reaches[j].get(lane));
+            let jumps = Vec::from_iter(best.iter().zip(&open).map(of_lane));
+            for turn in 0..jumps.iter().map(Vec::len).max().unwrap_or(0) {
+                if self.job.batch.progress.proceed().is_err() {
+                    break;
+                }
+                let taking = Vec::from_iter((0..open.len()).filter(|&at| turn < jumps[at].len()));
+                let lanes = Vec::from_iter(taking.iter().map(|&at| open[at]));
+                let start = |&at: &usize| Jump {
+                    lane: open[at],
+                    origin: &origins[at],
+                    jump: &jumps[at][turn],
+                    height: best[at].height,
+                };
+                self.jump(taking.iter().map(start).collect());
+                let simd = self.zero.simd();
+                let has_returned = |point: &[Vector<S>], at: usize| {
+                    best[at].squared_distance(|j| point[j].get(open[at])) < RETURNED * RETURNED
+                };
+                let is_along = self.rows.is_along;
+                let returned = |point: &[Vector<S>]| {
+                    let of_lane = |lane: usize| {
+                        taking.iter().any(|&at| (is_along || open[at] == lane) && has_returned(point, at))
+                    };
+                    !Vector::from_fn(simd, |lane| f64::from(of_lane(lane))).is_zero()
+                };
+                self.climb(self.mask_of(&lanes), self.mask_of(&[]), patience, Goal::Height(&returned));
+                if taking.iter().all(|&at| has_returned(&self.walk.point, at)) {
+                    continue;
+                }
+                taking.iter().zip(self.maxima_here(&lanes)).for_each(|(&at, found)| best[at].keep_higher(found));
+            }
+        }
+        for (&lane, mut own) in open.iter().zip(best) {
+            self.place(lane, own.coefficients.iter().copied(), own.steps);
+            let centres = self.rows.centres.iter().map(|centre| centre.get(lane));
+            own.coefficients[0] -= own.coefficients.iter().zip(centres).map(|(own, centre)| own * centre).sum::<f64>();
+            self.maxima[lane] = Some(own);
+        }
+        self.climb(self.mask_of(&open), self.mask_of(&[]), patience, Goal::Estimates);
+    }
+
+    /// Puts each lane at its start. The jump is halved while the information there is nearly singular, or the objective
+    /// hopelessly low.
+    fn jump(&mut self, mut starts: Vec<Jump<'_>>) {
+        for halvings in 0..MOST_HALVINGS {
+            for &Jump { lane, origin, jump, .. } in &starts {
+                self.place(lane, origin.iter().zip(jump).map(|(own, jump)| own + jump / f64::from(1 << halvings)), 0.0);
+            }
+            let mut there = self.maxima_here(&Vec::from_iter(starts.iter().map(|start| start.lane))).into_iter();
+            let is_usable = |own: Maximum, start: &Jump<'_>| {
+                own.inflation() < MOST_INFLATION && start.height - own.height < MOST_DROP
+            };
+            starts.retain(|start| !there.next().is_some_and(|own| is_usable(own, start)));
+            if starts.is_empty() {
+                break;
+            }
+        }
+    }
+
+    /// The point at which each of these lanes stands.
+    fn maxima_here(&mut self, lanes: &[usize]) -> Vec<Maximum> {
+        self.factor_information();
+        let information = self.sums.gram().to_vec();
+        compiled_for(
+            self.zero.simd(),
+            #[inline(always)]
+            || self.sum(Purpose::Loss),
+        );
+        let width = self.reaches.len();
+        let of_lane = |&lane: &usize| {
+            let [coefficients, information, root] =
+                [&self.walk.point[..width], &information[..], &self.newton.root[..]]
+                    .map(|vectors| Vec::from_iter(vectors.iter().map(|vector| vector.get(lane))));
+            let kept = (0..width).filter(|&j| self.rows.kept[j].get(lane) != 0.0);
+            let penalty: f64 = kept.map(|j| -root[j * (width + 1)].ln()).sum();
+            let height = penalty - self.sums.total(Total::Loss).get(lane);
+            let height = if height.is_finite() { height } else { f64::NAN };
+            Maximum { coefficients, is_tied: false, height, information, root, steps: self.walk.steps.get(lane) }
+        };
+        lanes.iter().map(of_lane).collect()
+    }
+
+    #[inline(never)]
+    fn factor_information(&mut self) {
+        compiled_for(
+            self.zero.simd(),
+            #[inline(always)]
+            || self.sum(Purpose::Step),
+        );
+        self.factor();
+    }
+
+    /// Sets one fit's centred coefficients, and the count of its steps.
+    fn place(&mut self, lane: usize, coefficients: impl Iterator<Item = f64>, steps: f64) {
+        let lanes = if self.rows.is_along { 0..S::F64_LANES } else { lane..lane + 1 };
+        let set = |out: &mut Vector<S>, value: f64| lanes.clone().for_each(|lane| out.set(lane, value));
+        self.walk.point.iter_mut().zip(coefficients).for_each(|(out, value)| set(out, value));
+        set(&mut self.walk.steps, steps);
+    }
+
+    fn mask_of(&self, lanes: &[usize]) -> Mask<S> {
+        self.lanes(std::array::from_fn::<_, MOST_LANES, _>(|lane| lanes.contains(&lane)))
+    }
+}
+
+/// The same search for the reference, so that every route ends at the same maximum. It finds nothing where the fit has
+/// only one.
+pub(super) struct Highest<'a> {
+    pub batch: &'a Batch<'a>,
+    pub glm: Glm,
+    pub place: Place,
+    pub kept: &'a [usize],
+}
+
+impl WithSimd for Highest<'_> {
+    type Output = Option<Maximum>;
+
+    fn with_simd<S: Simd>(self, simd: S) -> Option<Maximum> {
+        let Self { batch, glm, place, kept } = self;
+        let job =
+            Job { batch, spec: &PLAIN, glm, min_rows: 1, column_epsilons: Vec::new(), target_epsilons: Vec::new() };
+        let mut climber = Climber::new(simd, &job);
+        climber.rows.load(&mut Reader::new(batch, place.target..place.target + 1), &[place], true, Some(kept));
+        if climber.is_in_range(0) {
+            climber.start(0, None);
+            climber.maximise(climber.mask_of(&[0]), climber.mask_of(&[0]), super::ladder::PATIENCE[1]);
+        }
+        climber.maxima[0].take()
+    }
+}

@@ -1,0 +1,315 @@
+//! Takes the fits of one block up the ladder: in lanes or alone, then examined, then by the reference.
+
+use pulp::Simd;
+
+use super::{
+    Family, Glm,
+    climb::Goal,
+    firth::Maximum,
+    optimum::Optimum,
+    pass::{Purpose, Sums},
+    reference,
+    settle::Closing,
+};
+use crate::{
+    base::{
+        error::Result,
+        lanes::{Lane, MOST_LANES, Mask, Vector},
+        vectors::compiled_for,
+    },
+    numeric::{
+        batch::{Batch, Part, Reader, TEXT_EPSILON},
+        estimators::{
+            irls::{Newton, Place, Secants, Staged, Walk},
+            penalty::Shrunk,
+        },
+        fits::{OutputBlock, Route},
+        inference::sandwich::Scheme,
+        reference::ScaledRows,
+        spec::Spec,
+    },
+};
+
+/// Up to this many rows and coefficients, a fit's solves and sums over lanes would cost as much as its rows.
+const ACROSS_ROWS: usize = 128;
+const ACROSS_WIDTH: usize = 16;
+
+/// A lone group with up to this many values is read once for all its targets.
+const SHARED_VALUES: usize = 1 << 17;
+
+/// A fit that takes more steps than the first is more often separated than steep, so that is settled before it
+/// gets the second.
+pub(super) const PATIENCE: [usize; 2] = [14, 150];
+
+/// What all threads share.
+pub(crate) struct Job<'a> {
+    pub batch: &'a Batch<'a>,
+    pub spec: &'a Spec,
+    pub glm: Glm,
+    pub min_rows: usize,
+    /// The relative rounding of each coefficient's column, and of each target.
+    pub(super) column_epsilons: Vec<f64>,
+    pub(super) target_epsilons: Vec<f64>,
+}
+
+impl<'a> Job<'a> {
+    pub fn new(batch: &'a Batch<'a>, spec: &'a Spec, glm: Glm) -> Self {
+        let level = batch.intercept.then_some(TEXT_EPSILON);
+        let column_epsilons = level.into_iter().chain(batch.terms.epsilons()).collect();
+        Self {
+            batch,
+            spec,
+            glm,
+            min_rows: spec.min_rows(batch.coefficients()),
+            column_epsilons,
+            target_epsilons: batch.targets.epsilons(),
+        }
+    }
+}
+
+/// Coefficients from which a fit may start, the steps that they took, and the route that they make it.
+#[derive(Clone)]
+pub(crate) struct Start {
+    pub coefficients: Vec<f64>,
+    pub steps: f64,
+    pub route: Route,
+}
+
+type Starts<'a> = &'a dyn Fn(Place) -> Option<Start>;
+
+/// One thread's state. It allocates only while it grows.
+pub(crate) struct Climber<'a, S: Simd> {
+    pub(super) job: &'a Job<'a>,
+    pub(super) zero: Vector<S>,
+    pub(super) rows: Staged<'a, S>,
+    pub(super) sums: Sums<Vector<S>>,
+    pub(super) newton: Newton<S>,
+    /// For Firth's steps.
+    pub(super) secants: Secants<S>,
+    /// The total of that name at Firth's last step, and the best maximum of each lane that needed several starts.
+    pub(super) high_variances: Vector<S>,
+    pub(super) maxima: [Option<Maximum>; MOST_LANES],
+    /// Its point is the centred coefficients, and then ln θ.
+    pub(super) walk: Walk<S>,
+    /// The objective's gradient and the next step, in the same order.
+    pub(super) gradient: Vec<Vector<S>>,
+    pub(super) step: Vec<Vector<S>>,
+    pub(super) spare: Vec<Vector<S>>,
+    /// The farthest that each column lies from its centre.
+    pub(super) reaches: Vec<Vector<S>>,
+    /// The lanes that have a finite θ.
+    pub(super) has_theta: Mask<S>,
+    /// Those whose likelihood rises as θ falls from infinity.
+    pub(super) is_overdispersed: Mask<S>,
+    /// Under a penalty, each lane's l1 and l2 for each coefficient, and its last step.
+    pub(super) strengths: [Vec<(f64, f64)>; MOST_LANES],
+    pub(super) shrunk: [Option<Shrunk<'a, f64>>; MOST_LANES],
+    pub(super) optimum: Optimum,
+}
+
+impl<'a, S: Simd> Climber<'a, S> {
+    pub fn new(simd: S, job: &'a Job<'a>) -> Self {
+        let (zero, width) = (Vector::from_fn(simd, |_| 0.0), job.batch.coefficients());
+        let [gradient, step, spare, reaches] = [width + 1, width + 1, width, width].map(|length| vec![zero; length]);
+        Self {
+            job,
+            zero,
+            rows: Staged::new(simd, job.batch),
+            sums: Sums::new(zero, width),
+            newton: Newton::new(zero, width),
+            secants: Secants::new(zero, if job.glm.firth { width } else { 0 }),
+            high_variances: zero,
+            maxima: Default::default(),
+            walk: Walk::new(zero, width + 1),
+            gradient,
+            step,
+            spare,
+            reaches,
+            has_theta: !zero.is_zero(),
+            is_overdispersed: !zero.is_zero(),
+            strengths: Default::default(),
+            shrunk: Default::default(),
+            optimum: Optimum::default(),
+        }
+    }
+
+    /// Writes all the output block's fits, unless the batch is cancelled.
+    pub fn fill(&mut self, reader: &mut Reader<'a>, output: &mut OutputBlock<'_>, starts: Starts<'_>) -> Result<()> {
+        let (Job { batch, spec, .. }, block) = (self.job, output.block.clone());
+        let (length, width) = (|place: &Place| batch.rows_of(place.group).len(), batch.coefficients());
+        let is_shared =
+            block.groups.len() > 1 || block.rows(batch).len() * (width + block.targets.len()) <= SHARED_VALUES;
+        if is_shared {
+            reader.select(block.targets.clone());
+            reader.load(block.rows(batch));
+            self.rows.expect(reader);
+        }
+        let mut places: Vec<Place> = Place::all(&block).collect();
+        places.sort_by_key(length);
+        let takes_lanes = is_shared && width <= ACROSS_WIDTH && !spec.is_robust();
+        let (short, long) =
+            places.split_at(places.partition_point(|place| takes_lanes && length(place) <= ACROSS_ROWS));
+        let turns =
+            short.chunks(S::F64_LANES).map(|places| (places, false)).chain(long.chunks(1).map(|place| (place, true)));
+        let patience = PATIENCE[usize::from(self.job.glm.creeps())];
+        for (places, is_along) in turns {
+            batch.progress.proceed()?;
+            if !is_shared {
+                reader.select(places[0].target..places[0].target + 1);
+            }
+            self.rows.load(reader, places, is_along, None);
+            let written = self.attempt(places, starts, patience, false, output);
+            let maxima = self.job.glm.firth.then(|| std::mem::take(&mut self.maxima));
+            for (lane, &place) in places.iter().enumerate().filter(|&(lane, _)| !written[lane]) {
+                self.retry(reader, place, maxima.as_ref().and_then(|all| all[lane].clone()), output)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The rest of the ladder for one fit, of which Firth's `highest` maximum may be known.
+    #[cold]
+    fn retry(
+        &mut self,
+        reader: &mut Reader<'_>,
+        place: Place,
+        highest: Option<Maximum>,
+        output: &mut OutputBlock<'_>,
+    ) -> Result<()> {
+        let Job { batch, spec, glm, .. } = self.job;
+        let part = Part { group: place.group, targets: &[place.target], gaps: false };
+        let (rows, scheme) = (ScaledRows::new(batch, part)?, Scheme::new(spec.errors, batch, part));
+        let Some(design) = reference::examine(glm, &rows, scheme.as_ref(), output)? else { return Ok(()) };
+        if highest.is_some() && design.kept.len() == batch.coefficients() {
+            return design.answer(highest, output);
+        }
+        self.rows.load(reader, &[place], true, Some(&design.kept));
+        let is_written = self.attempt(&[place], &|_| None, PATIENCE[1], true, output)[0];
+        if is_written { Ok(()) } else { design.answer(self.maxima[0].take(), output) }
+    }
+
+    /// Fits the staged rows, and tells which lanes it wrote. `is_examined` says that the reference has decided
+    /// their rank, and found that they have a maximum.
+    #[inline(never)]
+    fn attempt(
+        &mut self,
+        places: &[Place],
+        starts: Starts<'_>,
+        patience: usize,
+        is_examined: bool,
+        output: &mut OutputBlock<'_>,
+    ) -> [bool; MOST_LANES] {
+        let ([mut written, mut open, mut started], mut routes) = ([[false; MOST_LANES]; 3], [Route::Cpu; MOST_LANES]);
+        for (lane, &place) in places.iter().enumerate() {
+            written[lane] = self.refuse(lane, place, output);
+            open[lane] = !written[lane] && self.is_in_range(lane);
+            let start = starts(place).filter(|_| open[lane]);
+            (started[lane], routes[lane]) = (start.is_some(), start.as_ref().map_or(Route::Cpu, |start| start.route));
+            self.walk.steps.set(lane, start.as_ref().map_or(0.0, |start| start.steps));
+            self.start(lane, start.as_ref().map(|start| &start.coefficients[..]));
+        }
+        compiled_for(
+            self.zero.simd(),
+            #[inline(always)]
+            || {
+                if !self.lanes(open).any() {
+                    return;
+                }
+                self.maximise(self.lanes(open), !self.lanes(started), patience);
+                let mut null_deviance = self.zero;
+                // What the first turn cannot vouch for goes on in a basis that is orthonormal where it stopped.
+                let mut first: Option<Vec<_>> = None;
+                while self.walk.arrived.any() {
+                    let purpose =
+                        Purpose::Closing { is_expected: self.job.glm.penalty.is_none(), null_means: self.null_means() };
+                    let ((gain, size), pass) = (self.survey(purpose), self.pass(purpose, &[]));
+                    if first.is_none() {
+                        null_deviance = self.null_deviance();
+                    }
+                    let closing =
+                        Closing { gain, size, null_deviance, is_examined, pass, first_gram: first.as_deref() };
+                    for (lane, &place) in places.iter().enumerate() {
+                        open[lane] &= self.walk.arrived.get(lane);
+                        written[lane] |= open[lane] && self.settle(lane, place, &closing, routes[lane], output);
+                        open[lane] &= !written[lane];
+                    }
+                    if first.is_some() || !self.lanes(open).any() {
+                        return;
+                    }
+                    first = Some(self.whiten());
+                    self.walk.arrived = !self.zero.is_zero();
+                    self.climb(
+                        self.lanes(open),
+                        !self.zero.is_zero(),
+                        if self.job.glm.firth { patience } else { 3 },
+                        Goal::Estimates,
+                    );
+                }
+            },
+        );
+        written
+    }
+
+    /// Takes these lanes from their starts to a maximum. Those that are `opening` have no start of their own.
+    #[inline(never)]
+    pub(super) fn maximise(&mut self, lanes: Mask<S>, opening: Mask<S>, patience: usize) {
+        compiled_for(
+            self.zero.simd(),
+            #[inline(always)]
+            || {
+                self.prepare();
+                self.walk.arrived = !self.zero.is_zero();
+                self.climb(lanes, opening, patience, Goal::Estimates);
+                if self.job.glm.family == Family::NegativeBinomial {
+                    self.find_theta(patience);
+                } else if self.job.glm.firth {
+                    self.find_highest(lanes, patience);
+                }
+            },
+        );
+    }
+
+    /// A truth value for each fit, in its lanes.
+    #[inline(always)]
+    pub(super) fn lanes(&self, flags: [bool; MOST_LANES]) -> Mask<S> {
+        let spread = usize::from(!self.rows.is_along);
+        !Vector::from_fn(self.zero.simd(), |lane| f64::from(flags[lane * spread])).is_zero()
+    }
+
+    /// Puts one fit at these coefficients, or else about at the mean of its targets.
+    pub(super) fn start(&mut self, lane: usize, coefficients: Option<&[f64]>) {
+        let (Staged { census, centres, kept, .. }, mut level) = (&self.rows, 0.0);
+        for (index, point) in self.walk.point.iter_mut().enumerate().take(kept.len()) {
+            let own = coefficients.map(|all| all[index]).filter(|own| own.is_finite()).unwrap_or(0.0);
+            level += own * if index == 0 { 1.0 } else { centres[index].get(lane) };
+            point.set(lane, own * kept[index].get(lane));
+        }
+        if coefficients.is_none() {
+            level = self.null_start(lane);
+        }
+        if self.job.batch.intercept && census.rows.get(lane) > 0.0 {
+            self.walk.point[0].set(lane, level);
+        }
+    }
+
+    #[inline(always)]
+    fn prepare(&mut self) {
+        if self.rows.is_along {
+            for point in &mut self.walk.point {
+                *point = point.splat(point.get(0));
+            }
+        }
+        for (index, reach) in self.reaches.iter_mut().enumerate() {
+            let (extent, centre) = (self.rows.census.columns[index], self.rows.centres[index]);
+            *reach = (extent.high - centre).max(centre - extent.low) * self.rows.kept[index];
+        }
+        self.has_theta = !self.zero.is_zero();
+        self.walk.point[self.reaches.len()] = self.zero;
+        if let Some(penalty) = self.job.glm.penalty {
+            if penalty.standardize {
+                self.sum(Purpose::Spread);
+            }
+            self.find_strengths(&penalty);
+        }
+    }
+}

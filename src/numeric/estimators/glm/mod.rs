@@ -1,0 +1,108 @@
+//! Generalised linear models, by Newton's method.
+//!
+//! `climb` takes the steps in f64, with the formulas of `curves` summed by `pass`, and `settle` decides whether a
+//! fit keeps its digits, under a penalty perhaps after `polish`. Of the others, `reference` decides the rank, and
+//! whether a maximum exists at all. Those that have one get a longer climb, and last of all one in double-double.
+//! `ladder` leads a fit this way, and every route ends in an `Optimum`. With a GPU, `rough` comes first.
+//! `firth` searches among the several maxima that Firth's likelihood may have.
+
+mod climb;
+mod curves;
+mod dispatch;
+mod firth;
+mod ladder;
+mod likelihood;
+mod null;
+mod optimum;
+mod pass;
+mod polish;
+mod reference;
+mod robust;
+mod rough;
+mod settle;
+mod shrink;
+mod theta;
+
+pub(crate) use curves::Curve;
+use ladder::{Climber, Job, Start};
+pub(crate) use rough::{EXTRAS, Quad, Rough, Stepper};
+
+use super::Estimator;
+use crate::{
+    base::{distributions::normal_below, error::Result},
+    numeric::{
+        batch::Batch,
+        device::Executor,
+        fits::{Declaration, Fits},
+        spec::{Family, Glm, Link},
+    },
+};
+
+impl Glm {
+    pub(crate) fn curve(&self) -> Curve {
+        match (self.family, self.link) {
+            (Family::NegativeBinomial, _) => Curve::NegativeBinomial,
+            (Family::Gamma, _) => Curve::Gamma,
+            (_, Link::Log) => Curve::Poisson,
+            (_, Link::Logit) => Curve::Logit,
+            (_, Link::Probit) => Curve::Probit,
+            (_, Link::Cloglog) => Curve::Cloglog,
+        }
+    }
+
+    /// For a row with a weight of 1: its expected information, and its deviance and Pearson residuals.
+    pub(crate) fn diagnose(&self, predictor: f64, target: f64, theta: f64) -> (f64, [f64; 2]) {
+        let row = reference::Row::new(self.curve(), predictor.into(), target, (1.0 / theta).max(0.0));
+        let pearson = if row.score == 0.0 { 0.0 } else { row.score / row.information.sqrt() };
+        (row.information, [(2.0 * row.loss).abs().sqrt().copysign(row.score), pearson])
+    }
+
+    /// Whether the dispersion is fixed at 1.
+    fn has_z_tests(&self) -> bool {
+        matches!(self.family, Family::Binomial | Family::Poisson | Family::NegativeBinomial)
+    }
+
+    fn shrinks(&self) -> bool {
+        self.penalty.is_some_and(|penalty| penalty.shrinks())
+    }
+
+    /// Whether the closing pass has the true curvature, so that its step is worth taking.
+    fn closes_exactly(&self) -> bool {
+        self.penalty.is_some() || (!self.firth && matches!(self.curve(), Curve::Logit | Curve::Poisson))
+    }
+
+    /// Whether its steps leave out some curvature, so that a small one does not show that the end is near.
+    fn creeps(&self) -> bool {
+        self.firth || (self.penalty.is_some() && self.family == Family::NegativeBinomial)
+    }
+
+    /// Whether targets from `low` to `high` are all one that no finite linear predictor reaches.
+    fn is_at_bound(&self, low: f64, high: f64) -> bool {
+        high == 0.0 || (low == 1.0 && self.family.is_binomial())
+    }
+
+    /// Whether targets from `low` to `high` are within the family's range.
+    fn admits(&self, low: f64, high: f64) -> bool {
+        (low > 0.0 || (low == 0.0 && self.family != Family::Gamma)) && (high <= 1.0 || !self.family.is_binomial())
+    }
+}
+
+impl Estimator for Glm {
+    fn declaration(&self) -> Declaration {
+        Declaration {
+            figures: &optimum::FIGURES[..optimum::FIGURES.len() - usize::from(self.family != Family::NegativeBinomial)],
+            has_z_tests: self.has_z_tests(),
+            inverse_link: Some(match self.link {
+                Link::Logit => |eta| 1.0 / (1.0 + (-eta).exp()),
+                Link::Probit => normal_below,
+                Link::Cloglog => |eta| -(-eta.exp()).exp_m1(),
+                Link::Log => f64::exp,
+            }),
+            allows_few_rows: self.shrinks(),
+        }
+    }
+
+    fn fit(&self, executor: &Executor, batch: &Batch<'_>, fits: &mut Fits) -> Result<()> {
+        dispatch::fit(executor, &Job::new(batch, &fits.spec.clone(), *self), fits)
+    }
+}

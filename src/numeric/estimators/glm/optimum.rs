@@ -1,0 +1,200 @@
+//! A fit that has converged, on whichever route, and its way into the results.
+
+use nalgebra::DMatrix;
+
+use super::{Family, Glm, likelihood};
+use crate::{
+    base::vectors::dot,
+    numeric::{
+        fits::{Outcome, Route, Slot, Status},
+        inference::sandwich::{Feed, Scheme, rounding_of_scores, sandwich},
+        linalg::tolerances::{RANK_MARGIN, TOLERANCE},
+        moments::Counts,
+    },
+};
+
+/// Only the negative binomial has the last.
+pub(super) const FIGURES: [&str; 8] =
+    ["deviance", "null_deviance", "dispersion", "log_likelihood", "aic", "bic", "iterations", "theta"];
+
+/// All in the input's units, with a dispersion of 1. Each vector has an entry for each coefficient.
+#[derive(Default)]
+pub(super) struct Optimum {
+    pub intercept: bool,
+    /// NaN for a term that is left out.
+    pub estimates: Vec<f64>,
+    /// Where the columns are centred, and the linear predictor there.
+    pub centre: Vec<f64>,
+    pub level: f64,
+    /// The upper triangular root of the centred information's inverse, square and by column.
+    pub root: Vec<f64>,
+    /// The standard errors that it gives, and zero for a term that is left out.
+    pub spreads: Vec<f64>,
+    pub condition: f64,
+    pub rows: usize,
+    /// The sums of the rows' weights, and of their information.
+    pub weight: f64,
+    pub information: f64,
+    pub deviance: f64,
+    pub null_deviance: f64,
+    pub pearson: f64,
+    pub saturated: f64,
+    /// 1 / θ.
+    pub alpha: f64,
+    pub steps: f64,
+    /// How far rounding in the input may have moved a linear predictor.
+    pub rounding: f64,
+    /// How far the weighted linear predictor may be off, as a length, and the relative error of the root.
+    pub fitted_doubt: f64,
+    pub root_doubt: f64,
+    /// Whether the steps stopped short of 9 digits.
+    pub is_rough: bool,
+    /// Whether another maximum is as high.
+    pub is_tied: bool,
+}
+
+impl Optimum {
+    /// How far a coordinate of the orthonormal basis moves a coefficient.
+    #[inline]
+    fn influence(&self, coordinate: usize, coefficient: usize) -> f64 {
+        let column = &self.root[coordinate * self.estimates.len()..][..self.estimates.len()];
+        if self.intercept && coefficient == 0 { column[0] - dot(column, &self.centre) } else { column[coefficient] }
+    }
+
+    /// Derives the spreads and the condition number from the root and the centred columns' weighted lengths.
+    pub fn measure(&mut self, length: impl Fn(usize) -> f64) {
+        let (width, mut inflation) = (self.estimates.len(), 1.0);
+        self.spreads.clear();
+        for index in 0..width {
+            let parts = (index..width).map(|coordinate| self.influence(coordinate, index));
+            let square: f64 = parts.clone().map(|part| part * part).sum();
+            let spread = if (1e-290..1e290).contains(&square) { square.sqrt() } else { parts.fold(0.0, f64::hypot) };
+            inflation += ((spread * length(index)).powi(2) - 1.0).max(0.0);
+            self.spreads.push(spread);
+        }
+        self.condition = inflation.sqrt();
+    }
+
+    fn kept(&self) -> impl Iterator<Item = usize> + Clone {
+        (0..self.estimates.len()).filter(|&index| !self.estimates[index].is_nan())
+    }
+
+    /// What multiplies the variances.
+    pub fn dispersion(&self, glm: &Glm) -> f64 {
+        if glm.has_z_tests() { 1.0 } else { self.pearson / (self.rows as f64 - self.kept().count() as f64) }
+    }
+
+    /// Writes the fit, unless it could have under 9 digits and `route` is not the last. `feed` must give each usable
+    /// row's kept coordinates in the basis times its [`root_of_information`](super::robust::root_of_information), its
+    /// score over that root, and its slack.
+    pub fn write(
+        &self,
+        glm: &Glm,
+        scheme: Option<&Scheme>,
+        feed: &mut Feed<'_>,
+        route: Route,
+        mut slot: Slot<'_>,
+    ) -> bool {
+        let (width, first, rank) = (self.estimates.len(), usize::from(self.intercept), self.kept().count());
+        let needs_residuals = glm.penalty.is_none() && (scheme.is_some() || !glm.has_z_tests());
+        let (residual, perfect) = (self.pearson.sqrt(), RANK_MARGIN * self.rounding * self.information.sqrt());
+        let mut is_rough = self.is_rough;
+        let trouble = match needs_residuals {
+            true if rank == self.rows => Some(Status::Saturated),
+            true if route == Route::Reference && residual <= perfect => Some(Status::PerfectFit),
+            _ => self.is_tied.then_some(Status::NotUnique),
+        };
+        is_rough |=
+            needs_residuals && trouble.is_none() && !(2.0 * perfect).max(self.fitted_doubt / TOLERANCE).le(&residual);
+        let (dispersion, scale) = match trouble {
+            Some(Status::Saturated) => (if glm.has_z_tests() { 1.0 } else { f64::NAN }, f64::NAN),
+            Some(Status::PerfectFit) => (f64::from(glm.has_z_tests()), 0.0),
+            _ if glm.penalty.is_some() => (if glm.has_z_tests() { 1.0 } else { f64::NAN }, f64::NAN),
+            _ => (self.dispersion(glm), self.dispersion(glm).sqrt()),
+        };
+
+        for (index, &estimate) in self.estimates.iter().enumerate() {
+            // Adding zero turns -0 into 0, and keeps NaN.
+            (slot.estimates[index], slot.std_errors[index]) =
+                (estimate + 0.0, scale * self.spreads[index] + 0.0 * estimate.abs());
+        }
+        if let Some(([level, rest], centre)) = slot.line.split_first_chunk_mut() {
+            (*level, *rest) = (self.level, 0.0);
+            centre.copy_from_slice(&self.centre[first..]);
+        }
+        if let Some(columns) = slot.root(scale).filter(|_| glm.penalty.is_none()) {
+            columns.zip(self.kept()).for_each(|(out, index)| out.copy_from_slice(&self.root[index * width..][..width]));
+        }
+        if let Some(scheme) = scheme.filter(|_| trouble.is_none()) {
+            let rounding = (route == Route::Reference).then_some(perfect);
+            is_rough |= !self.write_robust(scheme, feed, scale, rounding, &mut slot);
+        }
+        if is_rough && route != Route::Reference {
+            return false;
+        }
+
+        let is_exact = scale == 0.0 || (rank == self.rows && glm.penalty.is_none() && !glm.firth);
+        self.write_figures(glm, if is_exact { 0.0 } else { self.deviance }, dispersion, slot.named);
+        let has_left_out = rank < width;
+        let is_counted = |&index: &usize| glm.penalty.is_none() || index < first || self.estimates[index] != 0.0;
+        let (counts, rank) = (Counts { rows: self.rows, ..Counts::default() }, self.kept().filter(is_counted).count());
+        let outcome = Outcome {
+            constrained: glm.penalty.is_some(),
+            has_left_out,
+            has_fixed_scale: !needs_residuals,
+            trouble: trouble.or(is_rough.then_some(Status::IllConditioned)),
+            ..Outcome::new(counts, rank, f64::NAN, f64::NAN, self.condition)
+        };
+        slot.finish(outcome, route, scheme);
+        true
+    }
+
+    /// Replaces the classical errors, and tells whether the new ones surely have their digits. The last route gives the
+    /// length of the residuals that the input's `rounding` could leave.
+    fn write_robust(
+        &self,
+        scheme: &Scheme,
+        feed: &mut Feed<'_>,
+        scale: f64,
+        rounding: Option<f64>,
+        slot: &mut Slot<'_>,
+    ) -> bool {
+        let kept: Vec<usize> = self.kept().collect();
+        // Each column has unit length, so that no variance leaves the range of f64.
+        let influence = |i: usize, j: usize| self.influence(kept[i], kept[j]) / self.spreads[kept[j]];
+        let influence = DMatrix::from_fn(kept.len(), kept.len(), influence);
+        let Some(mut errors) = sandwich(scheme, influence, &|_| 0.0, feed) else {
+            slot.sandwich(None, scale);
+            slot.std_errors.fill(f64::NAN);
+            // Whether a leverage is 1 or only near it is the reference's decision.
+            return !scheme.needs_leverage() || rounding.is_some();
+        };
+        let (doubt, sigma) =
+            (self.fitted_doubt + self.root_doubt * errors.scale, (self.pearson / self.rows as f64).sqrt());
+        let floor = rounding.map_or(0.0, |input| rounding_of_scores(sigma, doubt, input));
+        let write = |at: usize, std_error: f64| slot.std_errors[kept[at]] = self.spreads[kept[at]] * std_error;
+        let is_accurate = errors.std_errors(doubt / errors.least_slack, floor, write);
+        slot.sandwich(Some(&errors), scale);
+        is_accurate && (rounding.is_some() || !errors.is_doubtful)
+    }
+
+    fn write_figures(&self, glm: &Glm, deviance: f64, dispersion: f64, out: &mut [f64]) {
+        let (likelihood, more_parameters) = match glm.family {
+            _ if glm.penalty.is_some() => (f64::NAN, 0),
+            Family::Quasibinomial | Family::Quasipoisson => (f64::NAN, 0),
+            Family::Binomial | Family::Poisson => (self.saturated - deviance / 2.0, 0),
+            Family::NegativeBinomial => {
+                (self.saturated + self.weight * likelihood::of_theta(self.alpha) - deviance / 2.0, 1)
+            }
+            // As in R, the dispersion here is the mean deviance.
+            Family::Gamma => {
+                let shape = self.weight / deviance;
+                (self.saturated + self.weight * (shape.ln() - likelihood::rest_of_factorial(shape) - 0.5), 1)
+            }
+        };
+        let parameters = (self.kept().count() + more_parameters) as f64;
+        let [aic, bic] = [2.0, (self.rows as f64).ln()].map(|cost| cost * parameters - 2.0 * likelihood);
+        let figures = [deviance, self.null_deviance, dispersion, likelihood, aic, bic, self.steps, 1.0 / self.alpha];
+        out.copy_from_slice(&figures[..out.len()]);
+    }
+}

@@ -1,0 +1,328 @@
+//! One pass over a fit's rows at some coefficients, and the sums that it leaves.
+
+use pulp::Simd;
+
+use super::{Curve, curves::Local, likelihood::saturated, theta};
+use crate::{
+    base::{
+        lanes::{Lane, Mask, Vector},
+        vectors::compiled_for,
+    },
+    numeric::estimators::irls::{Next, Scratch, TILE, Tile, add_products},
+};
+
+/// The sums that are single numbers.
+#[derive(Clone, Copy)]
+pub(super) enum Total {
+    /// Half the deviance.
+    Loss,
+    /// The same where all rows have the targets' mean.
+    NullLoss,
+    Pearson,
+    Saturated,
+    /// Of the rows' expected information.
+    Information,
+    /// The log-likelihood's slope in ln θ, and by how much that falls.
+    ThetaSlope,
+    ThetaBend,
+    /// Of (y - μ)² - y, μ² and (y / μ - 1)², from which θ starts.
+    Excess,
+    MeanSquare,
+    Relative,
+    /// Of the fourth powers of the linear predictors' variances that exceed 2. Each of those is first discounted, though
+    /// not below 2, where the row lies so far out that it has next to no information.
+    HighVariances,
+}
+
+pub(super) const TOTALS: usize = Total::HighVariances as usize + 1;
+
+/// The totals, the gradient, its slope in ln θ, and the lower triangle of the Gram matrix, square and by column.
+pub(super) struct Sums<T> {
+    pub values: Vec<T>,
+    pub width: usize,
+}
+
+impl<T: Copy> Sums<T> {
+    #[inline(always)]
+    pub fn new(zero: T, width: usize) -> Self {
+        Self { values: vec![zero; TOTALS + width * (2 + width)], width }
+    }
+
+    #[inline(always)]
+    pub fn total(&self, total: Total) -> T {
+        self.values[total as usize]
+    }
+
+    #[inline(always)]
+    pub fn gradient(&self) -> &[T] {
+        &self.values[TOTALS..][..self.width]
+    }
+
+    #[inline(always)]
+    pub fn cross(&self) -> &[T] {
+        &self.values[TOTALS + self.width..][..self.width]
+    }
+
+    #[inline(always)]
+    pub fn gram(&self) -> &[T] {
+        &self.values[TOTALS + 2 * self.width..]
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Purpose<'a, S: Simd> {
+    /// The gradient and the curvature.
+    Step,
+    /// Only the gradient, where the curvature has hardly changed.
+    Gradient,
+    /// A step's sums where every row of a binomial has the same linear predictor, which is given.
+    Level(Vector<S>),
+    /// A step's sums, but in these lanes the likelihood is expanded about a guess from each row's own target and the
+    /// mean of all. From there, a log link's first step is close whatever the counts' range.
+    Opening(Mask<S>, Vector<S>),
+    /// Firth's gradient, given the information's inverse root, and the curvature with its leverages held fixed.
+    /// In these lanes it is damped.
+    Firth(&'a [Vector<S>], Mask<S>),
+    /// One of Firth's steps in which, in these lanes, no row asks to move its linear predictor much past zero.
+    Damped(Mask<S>),
+    /// All that is reported. The Gram matrix is the expected information, or else the curvature.
+    Closing { is_expected: bool, null_means: Option<[Vector<S>; 2]> },
+    /// The sums of the columns and their products under the rows' own weights.
+    Spread,
+    /// The totals from which θ starts.
+    Overdispersion,
+    /// Only the loss.
+    Loss,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Pass<'a, S: Simd> {
+    pub curve: Curve,
+    pub purpose: Purpose<'a, S>,
+    /// The coefficients of the first columns.
+    pub point: &'a [Vector<S>],
+    /// 1 / θ, and whether its own sums are wanted.
+    pub alpha: Vector<S>,
+    pub finds_theta: bool,
+    /// Whether every target is 0 or 1.
+    pub is_binary: bool,
+}
+
+/// What a pass makes of each row of a tile. Scores and weights include the rows' own weights.
+pub(super) struct Working<'a, S: Simd> {
+    pub eta: &'a mut [Vector<S>],
+    pub scores: &'a mut [Vector<S>],
+    pub weights: &'a mut [Vector<S>],
+    pub means: [&'a mut [Vector<S>]; 2],
+    pub spare: &'a mut [[Vector<S>; TILE]],
+}
+
+impl<'a, S: Simd> Working<'a, S> {
+    #[inline(always)]
+    pub fn new(scratch: &'a mut Scratch<S>, length: usize) -> Self {
+        let [eta, scores, weights, mean, rest, spare @ ..] = scratch;
+        let means = [&mut mean[..length], &mut rest[..length]];
+        Self { eta: &mut eta[..length], scores: &mut scores[..length], weights: &mut weights[..length], means, spare }
+    }
+}
+
+impl<S: Simd> Pass<'_, S> {
+    /// Adds a tile to the values of some [`Sums`].
+    #[inline(never)]
+    pub fn add(&self, tile: &Tile<S>, scratch: &mut Scratch<S>, sums: &mut [Vector<S>], next: Next<'_, '_>) {
+        compiled_for(
+            self.alpha.simd(),
+            #[inline(always)]
+            || {
+                let (totals, rest) = sums.split_at_mut(TOTALS);
+                let (gradient, rest) = rest.split_at_mut(self.point.len());
+                let (cross, gram) = rest.split_at_mut(self.point.len());
+                let work = &mut Working::new(scratch, tile.length);
+                match self.purpose {
+                    Purpose::Spread => {
+                        return add_products(tile, [tile.weights(); 2], gradient, gram, work.spare, next);
+                    }
+
+                    Purpose::Level(eta) => {
+                        let [success, failure] = [self.at_level(eta, 1.0), self.at_level(eta, 0.0)];
+                        for (at, (target, &prior)) in tile.targets().iter().zip(tile.weights()).enumerate() {
+                            work.scores[at] = prior * target.mul_add(success.score - failure.score, failure.score);
+                            work.weights[at] = prior * success.information;
+                        }
+                    }
+                    _ => self.evaluate(tile, work),
+                }
+                match self.purpose {
+                    Purpose::Loss => return totals[Total::Loss as usize] += self.loss(tile, work),
+                    Purpose::Overdispersion => return theta::add_overdispersion(tile, work, totals),
+                    Purpose::Gradient => return tile.add_pulls(work.scores, gradient),
+                    Purpose::Firth(root, damped) => {
+                        totals[Total::HighVariances as usize] += add_leverage(tile, self.point, root, damped, work);
+                    }
+                    Purpose::Closing { .. } => {
+                        totals[Total::Loss as usize] += self.loss(tile, work);
+                        self.add_figures(tile, work, totals);
+                    }
+                    _ => {}
+                }
+                if self.finds_theta {
+                    theta::add_slopes(tile, self.alpha, work, totals, cross);
+                }
+                if let Purpose::Closing { null_means: Some(means), .. } = self.purpose {
+                    work.means.iter_mut().zip(means).for_each(|(all, own)| all.fill(own));
+                    totals[Total::NullLoss as usize] += self.loss(tile, work);
+                }
+                add_products(tile, [work.weights, work.scores], gradient, gram, work.spare, next);
+            },
+        );
+    }
+
+    #[inline(always)]
+    fn at_level(&self, eta: Vector<S>, target: f64) -> Local<Vector<S>> {
+        self.curve.at([eta, self.curve.power(eta)], eta.splat(target), self.alpha)
+    }
+
+    /// Fills `work`. Unless only a step is wanted, its `eta` then holds the expected information.
+    #[inline(never)]
+    pub fn evaluate(&self, tile: &Tile<S>, work: &mut Working<'_, S>) {
+        compiled_for(
+            self.alpha.simd(),
+            #[inline(always)]
+            || {
+                tile.combine(tile.offsets(), self.point, work.eta);
+                if let Purpose::Opening(lanes, mean) = self.purpose {
+                    // Small counts say little one by one.
+                    let trust = if self.curve == Curve::Gamma { mean.splat(1.0) } else { mean / (mean + 2.0) };
+                    let (least, one) = (mean * (mean.splat(1.0) - trust), mean.splat(1.0));
+                    for ((eta, target), shift) in work.eta.iter_mut().zip(tile.targets()).zip(&mut work.spare[0]) {
+                        *shift = (target.mul_add(trust, least).ln_over(one) - *eta).only(lanes);
+                        *eta += *shift;
+                    }
+                }
+                // Each arm is a loop without branches.
+                match self.curve {
+                    Curve::Logit => self.each_row(Curve::Logit, tile, work),
+                    Curve::Probit => self.each_row(Curve::Probit, tile, work),
+                    Curve::Cloglog => self.each_row(Curve::Cloglog, tile, work),
+                    Curve::Poisson => self.each_row(Curve::Poisson, tile, work),
+                    Curve::Gamma => self.each_row(Curve::Gamma, tile, work),
+                    Curve::NegativeBinomial => self.each_row(Curve::NegativeBinomial, tile, work),
+                }
+                match self.purpose {
+                    Purpose::Closing { is_expected: true, .. } => work.weights.copy_from_slice(work.eta),
+                    Purpose::Opening(..) => {
+                        for ((score, weight), &shift) in work.scores.iter_mut().zip(&*work.weights).zip(&work.spare[0])
+                        {
+                            *score = weight.mul_add(shift, *score);
+                        }
+                    }
+                    _ => {}
+                }
+            },
+        );
+    }
+
+    #[inline(always)]
+    fn each_row(&self, curve: Curve, tile: &Tile<S>, work: &mut Working<'_, S>) {
+        let (Working { eta, scores, weights, means: [mean, rest], .. }, length, alpha) =
+            (work, tile.length, self.alpha);
+        let (targets, priors) = (&tile.targets()[..length], &tile.weights()[..length]);
+        let (eta, scores, weights) = (&mut eta[..length], &mut scores[..length], &mut weights[..length]);
+        let (mean, rest) = (&mut mean[..length], &mut rest[..length]);
+        for at in 0..length {
+            scores[at] = curve.power(eta[at]);
+        }
+        if matches!(self.purpose, Purpose::Step | Purpose::Gradient) && curve != Curve::NegativeBinomial {
+            for at in 0..length {
+                let (local, prior) = (curve.at([eta[at], scores[at]], targets[at], alpha), priors[at]);
+                (scores[at], weights[at]) = (prior * local.score, prior * local.curvature);
+            }
+            return;
+        }
+        for at in 0..length {
+            let (local, prior) = (curve.at([eta[at], scores[at]], targets[at], alpha), priors[at]);
+            (scores[at], weights[at]) = (prior * local.score, prior * local.curvature);
+            (eta[at], [mean[at], rest[at]]) = (prior * local.information, local.means);
+        }
+    }
+
+    #[inline(always)]
+    fn loss(&self, tile: &Tile<S>, work: &Working<'_, S>) -> Vector<S> {
+        let mut sum = self.alpha.splat(0.0);
+        for (((&target, weight), &mean), &rest) in
+            tile.targets().iter().zip(tile.weights()).zip(&*work.means[0]).zip(&*work.means[1])
+        {
+            sum = weight.mul_add(self.curve.loss(target, [mean, rest], self.alpha, self.is_binary), sum);
+        }
+        sum
+    }
+
+    #[inline(always)]
+    fn add_figures(&self, tile: &Tile<S>, work: &mut Working<'_, S>, totals: &mut [Vector<S>]) {
+        let [mut pearson, mut information, mut likelihood] = [self.alpha.splat(0.0); 3];
+        for (&score, &weight) in work.scores.iter().zip(&*work.eta) {
+            pearson += (score * score / weight).only(!weight.is_zero());
+            information += weight;
+        }
+        if !(self.curve.is_binomial() && self.is_binary) {
+            self.find_saturated(tile, &mut work.spare[0]);
+            for (weight, &own) in tile.weights().iter().zip(&work.spare[0]) {
+                likelihood = weight.mul_add(own, likelihood);
+            }
+        }
+        totals[Total::Pearson as usize] += pearson;
+        totals[Total::Information as usize] += information;
+        totals[Total::Saturated as usize] += likelihood;
+    }
+
+    /// This looks values up one by one, and gains nothing from vectors.
+    #[inline(never)]
+    fn find_saturated(&self, tile: &Tile<S>, out: &mut [Vector<S>]) {
+        let trials = tile.trials().unwrap_or(tile.weights());
+        for (((out, target), trials), weight) in out.iter_mut().zip(tile.targets()).zip(trials).zip(tile.weights()) {
+            for lane in 0..S::F64_LANES {
+                out.set(
+                    lane,
+                    saturated(self.curve, target.get(lane), [trials.get(lane), weight.get(lane)], self.alpha.get(lane)),
+                );
+            }
+        }
+    }
+}
+
+/// Firth's penalty adds half a row's leverage to its successes, and half to its failures. Returns the tile's share of
+/// [`Total::HighVariances`].
+#[inline(always)]
+fn add_leverage<S: Simd>(
+    tile: &Tile<S>,
+    point: &[Vector<S>],
+    root: &[Vector<S>],
+    damped: Mask<S>,
+    work: &mut Working<'_, S>,
+) -> Vector<S> {
+    let [column, squares, ..] = work.spare else { unreachable!("four columns are spare") };
+    let (mut total, one, two) = (root[0].splat(0.0), root[0].splat(1.0), root[0].splat(2.0));
+    let mut highest = total;
+    squares.fill(total);
+    for (index, factors) in root.chunks_exact(tile.width).enumerate() {
+        tile.combine(None, &factors[..=index], column);
+        for (square, value) in squares.iter_mut().zip(&column[..tile.length]) {
+            *square = value.mul_add(*value, *square);
+        }
+    }
+    for (at, &square) in squares[..tile.length].iter().enumerate() {
+        let (leverage, mean, rest) = (square * work.weights[at], work.means[0][at], work.means[1][at]);
+        work.scores[at] += leverage * (rest - mean) * 0.5;
+        work.weights[at] += leverage * mean * rest;
+        highest = highest.max(square);
+    }
+    if (two.below(highest) | damped).any() {
+        tile.combine(tile.offsets(), point, column);
+        for (at, (&square, eta)) in squares[..tile.length].iter().zip(&*column).enumerate() {
+            let variance = (square / (eta.abs() * 0.125).max(one).squared()).max(two);
+            total += variance.squared().squared().only(two.below(square));
+            work.weights[at] = work.weights[at].max((work.scores[at].abs() / (eta.abs() + two)).only(damped));
+        }
+    }
+    total
+}

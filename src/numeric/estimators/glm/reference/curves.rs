@@ -1,0 +1,131 @@
+//! The reference's own formulas for one row, from the standard library's functions and for any linear predictor.
+
+use std::f64::consts::{FRAC_1_SQRT_2, TAU};
+
+use crate::{
+    base::gamma::bernoulli_series,
+    numeric::{estimators::glm::Curve, linalg::double_double::DoubleDouble},
+};
+
+/// For a weight of 1.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Row {
+    pub mean: f64,
+    /// The log-likelihood's slope in the linear predictor, by how much that falls, and by how much on average.
+    pub score: f64,
+    pub curvature: f64,
+    pub information: f64,
+    /// Half the deviance.
+    pub loss: f64,
+}
+
+/// A success or a failure.
+struct Outcome {
+    chance: f64,
+    log_chance: f64,
+    /// The size of its score.
+    pull: f64,
+    curvature: f64,
+}
+
+impl Row {
+    /// `alpha` is the negative binomial's 1 / θ.
+    pub fn new(curve: Curve, DoubleDouble { high: eta, low }: DoubleDouble, target: f64, alpha: f64) -> Self {
+        let row = match curve {
+            Curve::Logit => Self::binomial(target, logit(eta), logit(-eta)),
+            Curve::Probit => Self::binomial(target, probit(eta), probit(-eta)),
+            Curve::Cloglog => {
+                let hazard = eta.min(700.0).exp();
+                let (chance, rest) = (-(-hazard).exp_m1(), (-hazard).exp());
+                let (log_chance, pull) = match hazard {
+                    ..1e-17 => (eta, 1.0),
+                    ..1.0 => (chance.ln(), hazard * rest / chance),
+                    _ => ((-rest).ln_1p(), hazard * rest / chance),
+                };
+                let curvature = pull * if hazard < 1e-5 { hazard / 2.0 } else { pull + hazard - 1.0 };
+                let failure = Outcome { chance: rest, log_chance: -hazard, pull: hazard, curvature: hazard };
+                Self::binomial(target, Outcome { chance, log_chance, pull, curvature }, failure)
+            }
+            Curve::Gamma => {
+                let (mean, ratio) = (eta.exp(), target / eta.exp());
+                let score = (target - mean) / mean;
+                let loss = divergence(1.0, -score, || target.ln() - eta);
+                Self { mean, score, curvature: ratio, information: 1.0, loss }
+            }
+            Curve::Poisson | Curve::NegativeBinomial => {
+                let mean = eta.exp();
+                let damping = 1.0 / (1.0 + alpha * mean);
+                let (score, ratio) = ((target - mean) * damping, (1.0 + alpha * target) * damping);
+                let of_theta = if alpha > 0.0 { divergence(1.0, -alpha * score, || ratio.ln()) / alpha } else { 0.0 };
+                let loss = divergence(target, score, || eta + ratio.ln()) + of_theta;
+                Self { mean, score, curvature: mean * damping * ratio, information: mean * damping, loss }
+            }
+        };
+        Self { score: row.score - row.curvature * low, loss: row.loss - row.score * low, ..row }
+    }
+
+    fn binomial(target: f64, success: Outcome, failure: Outcome) -> Self {
+        let (misses, excess) = (1.0 - target, target * failure.chance - (1.0 - target) * success.chance);
+        Self {
+            mean: success.chance,
+            score: target * success.pull - misses * failure.pull,
+            curvature: target * success.curvature + misses * failure.curvature,
+            information: success.pull * failure.pull,
+            loss: divergence(target, excess, || success.log_chance)
+                + divergence(misses, -excess, || failure.log_chance),
+        }
+    }
+
+    /// The log-likelihood's slope in ln θ, by how much that falls, and the score's slope in ln θ.
+    pub(super) fn in_theta(&self, target: f64, alpha: f64) -> [f64; 3] {
+        let (theta, damping) = (1.0 / alpha, 1.0 / (1.0 + alpha * self.mean));
+        let (excess, half) = (alpha * self.score, target * alpha / (2.0 * (target + theta)));
+        let (own, raised) = (stirling_rests(theta), stirling_rests(theta + target));
+        let slope = half - divergence(1.0, -excess, || ((1.0 + alpha * target) * damping).ln()) + (own[0] - raised[0]);
+        let bend = half * (alpha + 1.0 / (target + theta)) - excess * excess / (target + theta) + (own[1] - raised[1]);
+        [theta * slope, theta * (theta * bend - slope), excess * self.mean * damping]
+    }
+}
+
+fn logit(eta: f64) -> Outcome {
+    let odds = (-eta.abs()).exp();
+    let (likely, unlikely) = (1.0 / (1.0 + odds), odds / (1.0 + odds));
+    let (chance, pull) = if eta < 0.0 { (unlikely, likely) } else { (likely, unlikely) };
+    Outcome { chance, log_chance: eta.min(0.0) - odds.ln_1p(), pull, curvature: chance * pull }
+}
+
+fn probit(eta: f64) -> Outcome {
+    let (log_density, tail) = (-(eta * eta + TAU.ln()) / 2.0, libm::erfc(eta.abs() * FRAC_1_SQRT_2) / 2.0);
+    if eta < -10.0 {
+        // Laplace's continued fraction.
+        let excess = (1..=24).rev().fold(0.0, |rest, order| f64::from(order) / (rest - eta));
+        let pull = excess - eta;
+        return Outcome { chance: tail, log_chance: log_density - pull.ln(), pull, curvature: pull * excess };
+    }
+    let (chance, log_chance) = if eta < 0.0 { (tail, tail.ln()) } else { (1.0 - tail, (-tail).ln_1p()) };
+    let pull = log_density.exp() / chance;
+    Outcome { chance, log_chance, pull, curvature: pull * (pull + eta) }
+}
+
+/// a·ln(a / b) - (a - b), from a, a - b and ln b.
+fn divergence(a: f64, difference: f64, log_b: impl Fn() -> f64) -> f64 {
+    let z = difference / (2.0 * a - difference);
+    if a == 0.0 {
+        -difference
+    } else if z.abs() < 0.2 {
+        let series = (1..=12).rev().fold(0.0, |sum, order| (sum + 1.0 / f64::from(2 * order + 1)) * z * z);
+        z * (difference + 2.0 * a * series)
+    } else {
+        a * (a.ln() - log_b()) - difference
+    }
+}
+
+/// ln x - 1/2x - ψ(x), and ψ′(x) - 1/x - 1/2x².
+fn stirling_rests(x: f64) -> [f64; 2] {
+    if x < 16.0 {
+        let ([first, second], next) = (stirling_rests(x + 1.0), x + 1.0);
+        let product = x * next;
+        return [first + (x + 0.5) / product - (1.0 / x).ln_1p(), second + 0.5 / (product * product)];
+    }
+    [bernoulli_series(x, f64::recip), bernoulli_series(x, |_| 1.0) / x]
+}

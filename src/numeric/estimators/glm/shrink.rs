@@ -1,0 +1,94 @@
+//! A family's steps in f64 under a penalty, which are found one lane at a time.
+
+use pulp::Simd;
+
+use super::{Climber, Job, polish};
+use crate::{
+    base::lanes::{Lane, Vector},
+    numeric::{
+        estimators::{
+            irls::Place,
+            penalty::{Quadratic, Shrunk},
+        },
+        linalg::double_double::DoubleDouble,
+        spec::Penalty,
+    },
+};
+
+impl<'a, S: Simd> Climber<'a, S> {
+    /// If the terms are standardised, the sums must be those of their spread. What is in doubt becomes NaN.
+    #[inline(never)]
+    pub(super) fn find_strengths(&mut self, penalty: &Penalty) {
+        let width = self.reaches.len();
+        for (lane, strengths) in self.strengths.iter_mut().enumerate().take(S::F64_LANES) {
+            let weight = self.rows.census.weights.sum.get(lane);
+            let of_column = |index: usize| {
+                let (sum, square) =
+                    (self.sums.gradient()[index].get(lane), self.sums.gram()[index * (width + 1)].get(lane));
+                let centred = square - sum * sum / weight;
+                match self.rows.kept[index].get(lane) == 0.0 || (index == 0 && self.job.batch.intercept) {
+                    true => (0.0, 0.0),
+                    false => penalty.strengths(weight, Some(if centred > 1e-3 * square { centred } else { f64::NAN })),
+                }
+            };
+            strengths.clear();
+            strengths.extend((0..width).map(of_column));
+        }
+    }
+
+    /// Finds each lane's penalised step, and takes the penalty's slope out of the gradient.
+    #[inline(never)]
+    pub(super) fn shrink(&mut self) -> Vector<S> {
+        let (Job { batch, glm, .. }, width, mut gain) = (self.job, self.reaches.len(), self.zero);
+        for lane in 0..if self.rows.is_along { 1 } else { S::F64_LANES } {
+            let own = |vectors: &[Vector<S>]| Vec::from_iter(vectors.iter().map(|vector| vector.get(lane)));
+            let (gram, gradient, point) =
+                (own(self.sums.gram()), own(self.sums.gradient()), own(&self.walk.point[..width]));
+            let strengths = &self.strengths[lane];
+            let loss =
+                Quadratic { gram: &gram, gradient: &gradient, point: &point, strengths, intercept: batch.intercept };
+            let is_sound =
+                gram.iter().chain(&gradient).chain(strengths.iter().map(|(l1, _)| l1)).all(|sum| sum.is_finite());
+            let is_wanted = is_sound && (self.walk.going.get(lane) || self.walk.arrived.get(lane));
+            self.shrunk[lane] =
+                glm.penalty.filter(|_| is_wanted).and_then(|penalty| penalty.step(&loss, &batch.progress).ok());
+            let step = |index: usize| self.shrunk[lane].as_ref().map_or(f64::NAN, |shrunk| shrunk.step[index]);
+            let mut own_gain = 0.0;
+            let lanes = if self.rows.is_along { 0..S::F64_LANES } else { lane..lane + 1 };
+            for (index, (l1, l2)) in strengths.iter().enumerate() {
+                let below: f64 = (index + 1..width).map(|other| gram[index * width + other] * step(other)).sum();
+                own_gain += step(index) * ((gram[index * (width + 1)] + l2) * step(index) + 2.0 * below);
+                let slope = gradient[index] - l2 * point[index] - l1.copysign(point[index]);
+                for lane in lanes.clone() {
+                    self.step[index].set(lane, step(index));
+                    self.gradient[index].set(lane, if point[index] == 0.0 { 0.0 } else { slope });
+                }
+            }
+            lanes.for_each(|lane| gain.set(lane, own_gain));
+        }
+        gain
+    }
+
+    /// After a closing pass, replaces one lane's step with the [polished](polish) one.
+    #[cold]
+    pub(super) fn polish(&mut self, lane: usize, place: Place) -> Option<Shrunk<'a, DoubleDouble>> {
+        let (Job { batch, glm, .. }, width) = (self.job, self.reaches.len());
+        let own = |vectors: &[Vector<S>]| Vec::from_iter(vectors.iter().map(|vector| vector.get(lane)));
+        let point = own(&self.walk.point[..width]);
+        let mut gradient = polish::gradient(batch, place, glm.curve(), &own(&self.rows.centres), &point);
+        gradient.iter_mut().zip(own(&self.rows.kept)).for_each(|(slope, kept)| *slope = *slope * kept.into());
+        let [gram, point] =
+            [own(self.sums.gram()), point].map(|own| Vec::from_iter(own.into_iter().map(DoubleDouble::from)));
+        let strengths = Vec::from_iter(self.strengths[lane].iter().map(|&(l1, l2)| (l1.into(), l2.into())));
+        let loss = Quadratic {
+            gram: &gram,
+            gradient: &gradient,
+            point: &point,
+            strengths: &strengths,
+            intercept: batch.intercept,
+        };
+        let shrunk = glm.penalty?.step(&loss, &batch.progress).ok()?;
+        self.step.iter_mut().zip(&shrunk.step).for_each(|(step, own)| step.set(lane, own.high));
+        Some(shrunk)
+    }
+}

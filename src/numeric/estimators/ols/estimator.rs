@@ -1,0 +1,51 @@
+//! Least squares: one turn of moments, solve and, for robust errors, scores.
+
+use crate::{
+    base::error::Result,
+    numeric::{
+        batch::Batch,
+        device::Executor,
+        estimators::{
+            Estimator,
+            ols::{MomentEstimator, MomentSolver, Task},
+        },
+        fits::{Declaration, Fits, OutputBlock},
+        inference::sandwich::Scheme,
+        reference::{ScaledRows, least_squares},
+    },
+};
+
+pub(crate) struct LeastSquares;
+
+impl Estimator for LeastSquares {
+    fn declaration(&self) -> Declaration {
+        Declaration::default()
+    }
+
+    fn fit(&self, executor: &Executor, batch: &Batch<'_>, fits: &mut Fits) -> Result<()> {
+        MomentSolver::new(batch, &fits.spec.clone(), self).fit_batch(executor, fits, false).map(drop)
+    }
+
+    fn on_moments(&self) -> Option<&dyn MomentEstimator> {
+        Some(self)
+    }
+}
+
+impl MomentEstimator for LeastSquares {
+    fn try_fit(&self, task: Task<'_>, output: &mut OutputBlock<'_>) -> Vec<usize> {
+        match task.first_step(output) {
+            None => task.positions().collect(),
+            Some(doubtful) if doubtful.is_empty() || !task.reads_rows => doubtful,
+            Some(doubtful) => task.second_step(doubtful, output),
+        }
+    }
+
+    fn fit_by_reference(
+        &self,
+        rows: &ScaledRows<'_>,
+        scheme: Option<&Scheme>,
+        output: &mut OutputBlock<'_>,
+    ) -> Result<()> {
+        least_squares(rows, scheme, output)
+    }
+}

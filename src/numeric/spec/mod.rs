@@ -1,0 +1,162 @@
+//! How a batch is to be fitted, apart from its data.
+
+mod glm;
+mod loss;
+mod penalty;
+
+pub use glm::{Family, Glm, Link};
+pub use loss::Loss;
+pub(crate) use loss::Resistant;
+pub use penalty::Penalty;
+
+use crate::base::error::{Result, refuse};
+
+/// An estimator and a kind of standard error. Only those that go together can be made.
+///
+/// ```
+/// use manyfit::{Batch, Errors, Penalty, Solver, Spec};
+///
+/// let (x, y) = ([0.0, 1.0, 2.0, 3.0, 4.0], [1.0, 3.0, 2.0, 6.0, 5.0]);
+/// let (batch, solver) = (Batch::new(&x, &y)?, Solver::default());
+///
+/// let robust = solver.fit_with(&batch, &Spec::least_squares(Errors::Hc3))?;
+/// assert!((robust.get(0, 0).estimates()[1] - 1.1).abs() < 1e-12);
+///
+/// let shrunk = solver.fit_with(&batch, &Spec::penalised(Penalty::ridge(1.0))?)?;
+/// assert!((shrunk.get(0, 0).estimates()[1] - 1.0).abs() < 1e-12);
+/// # Ok::<(), manyfit::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Spec {
+    pub(crate) kind: Kind,
+    pub(crate) errors: Errors,
+    pub(crate) resampling: Option<Shuffling>,
+    pub(crate) depth: Depth,
+    /// The limit on memory, if one was given.
+    pub(crate) memory: Option<usize>,
+}
+
+/// Least squares with classical errors.
+pub(crate) const PLAIN: Spec = Spec {
+    kind: Kind::LeastSquares,
+    errors: Errors::Classical,
+    resampling: None,
+    depth: Depth::Estimates,
+    memory: None,
+};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) enum Kind {
+    #[default]
+    LeastSquares,
+    Penalised(Penalty),
+    Family(Glm),
+    Resistant(Resistant),
+    /// Least squares on a batch that has absorbed effects or instruments.
+    Within,
+}
+
+/// The standard errors of a fit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Errors {
+    /// Equal variances.
+    #[default]
+    Classical,
+    /// White's.
+    Hc0,
+    /// White's, times n/(n-k).
+    Hc1,
+    /// Residuals over the root of one less the leverage.
+    Hc2,
+    /// Residuals over one less the leverage.
+    Hc3,
+    /// By the batch's [clusters](Batch::clusters).
+    Clustered,
+    /// With Bartlett's weights over so many lags, or by default floor(4 (n/100)^(2/9)). Each group's
+    /// rows must be in time order.
+    NeweyWest(Option<usize>),
+}
+
+/// Freedman-Lane permutation tests.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Shuffling {
+    pub shuffles: usize,
+    pub seed: u64,
+}
+
+impl Spec {
+    /// Least squares with these errors.
+    pub fn least_squares(errors: Errors) -> Self {
+        Self { errors, ..Self::default() }
+    }
+
+    /// A penalised or bounded fit, which has no errors or tests.
+    pub fn penalised(penalty: Penalty) -> Result<Self> {
+        penalty.check().map(|()| Self { kind: Kind::Penalised(penalty), ..Self::default() })
+    }
+
+    /// A generalised linear model with these errors.
+    pub fn glm(glm: Glm, errors: Errors) -> Result<Self> {
+        glm.check(errors).map(|()| Self { kind: Kind::Family(glm), errors, ..Self::default() })
+    }
+
+    /// An M-estimate, as MASS's `rlm` makes it.
+    pub fn m_estimate(loss: Loss) -> Self {
+        Self { kind: Kind::Resistant(Resistant::MEstimate(loss)), ..Self::default() }
+    }
+
+    /// A quantile fit, below which lies this `share` of the targets, with kernel errors.
+    pub fn quantile(share: f64) -> Result<Self> {
+        if !(share > 0.0 && share < 1.0) {
+            refuse!("a quantile must lie between 0 and 1, such as 0.5 for the median, not {share}");
+        }
+        Ok(Self { kind: Kind::Resistant(Resistant::Quantile(share)), ..Self::default() })
+    }
+
+    /// Classical least squares, with permutation tests.
+    pub(crate) fn permuted(shuffling: Shuffling) -> Self {
+        Self { resampling: Some(shuffling), ..Self::default() }
+    }
+
+    #[inline]
+    pub(crate) fn family(&self) -> Option<Glm> {
+        if let Kind::Family(glm) = self.kind { Some(glm) } else { None }
+    }
+
+    #[inline]
+    pub(crate) fn is_least_squares(&self) -> bool {
+        matches!(self.kind, Kind::LeastSquares)
+    }
+
+    /// The same for data that has absorbed effects or instruments, or neither.
+    pub(crate) fn within(self, has_some: bool) -> Self {
+        if has_some && self.is_least_squares() { Self { kind: Kind::Within, ..self } } else { self }
+    }
+
+    pub(crate) fn is_within(&self) -> bool {
+        matches!(self.kind, Kind::Within)
+    }
+
+    #[inline]
+    pub(crate) fn is_robust(&self) -> bool {
+        self.errors != Errors::Classical
+    }
+}
+
+/// How much is kept of each fit. Each includes those before it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Depth {
+    #[default]
+    Estimates,
+    Line,
+    Covariance,
+}
+
+impl Depth {
+    /// The values that it takes for each fit's line, and for its covariance.
+    pub fn lengths(self, terms: usize, width: usize, robust: bool) -> [usize; 2] {
+        let covariance = 1 + width * width * (1 + usize::from(robust));
+        [usize::from(self >= Self::Line) * (2 + terms), usize::from(self >= Self::Covariance) * covariance]
+    }
+}
