@@ -104,7 +104,7 @@ fn a_stale_buffer_fails_the_checksum() {
 fn a_miscompiled_kernel_fails_the_self_test() {
     let last = "entries[4u * tile + 3u] = entry(sums, 3u);";
     let inject = |gpu: &Opened| gpu.inject_fault(last, &format!("{last} {}", fault_that_passes_the_checksum()));
-    assert_caught(false, "differ from the reference's", inject);
+    assert_caught(false, "differ from the CPU's", inject);
 
     // Nothing else would have seen it.
     let (columns, (untested, gpu)) = (columns(), solver(Device::Gpu, true));
