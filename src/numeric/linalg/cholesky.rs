@@ -89,8 +89,13 @@ fn factorise_in_blocks(lower: &mut [f64], inverse_root: &mut [f64], terms: usize
             column.iter_mut().for_each(|value| *value *= reciprocal);
         }
 
-        // U₂₂ = L₂₂⁻ᵀ and U₁₂ = −U₁₁·L₂₁ᵀ·U₂₂. Bands of rows skip most of the zeros in U₁₁.
-        let diagonal_root = diagonal.tr_solve_lower_triangular_unchecked(&DMatrix::identity(width, width));
+        // U₂₂ = L₂₂⁻ᵀ and U₁₂ = −U₁₁·L₂₁ᵀ·U₂₂. Both skip most of the zeros in their triangles.
+        let mut diagonal_root = DMatrix::identity(width, width);
+        for j in 0..width {
+            let mut column = diagonal_root.view_range_mut(j.., j);
+            diagonal.view_range(j.., j..).solve_lower_triangular_unchecked_mut(&mut column);
+        }
+        diagonal_root.transpose_mut();
         let mut product = DMatrix::zeros(start, width);
         for first in (0..start).step_by(4 * BLOCK) {
             let band = first..start.min(first + 4 * BLOCK);

@@ -70,6 +70,28 @@ impl<'a> ColumnView<'a> {
         };
         &values[self.first_row..][..self.rows]
     }
+
+    /// The addresses of `N` columns from `first` on, each of which is followed by `rows` values. The column `last`
+    /// stands in for any later ones.
+    #[inline(always)]
+    fn addresses<const N: usize>(&self, first: usize, last: usize) -> [*const f64; N] {
+        let mut addresses = [std::ptr::null(); N];
+        if let Storage::Strided(values, stride) = self.storage {
+            // One check of the bounds covers all the columns.
+            let start = values[self.first_row..][..last * stride + self.rows].as_ptr();
+            for (at, address) in addresses.iter_mut().enumerate() {
+                *address = start.wrapping_add((first + at).min(last) * stride);
+            }
+        } else {
+            self.look_up(first, last, &mut addresses);
+        }
+        addresses
+    }
+
+    #[inline(never)]
+    fn look_up(&self, first: usize, last: usize, addresses: &mut [*const f64]) {
+        addresses.iter_mut().zip(first..).for_each(|(address, index)| *address = self.column(index.min(last)).as_ptr());
+    }
 }
 
 /// The error of an entry of [`dot_products`], relative to the product of its columns' lengths: 12u for the sums
@@ -134,11 +156,7 @@ impl WithSimd for DotProducts<'_, '_, '_, '_> {
         while j < self.b.count {
             let columns = next_width(self.b.count - j, if self.entries == Entries::All { side.max(4) } else { side });
             // The columns of A before `end` meet all of these columns of B.
-            let end = match self.entries {
-                Entries::All => self.a.count,
-                Entries::UpperTriangle => self.a.count.min(j + 1),
-                Entries::AboveDiagonal => self.a.count.min(j),
-            };
+            let end = self.partners(j);
             let mut i = 0;
             while i < end {
                 let width = next_width(end - i, if columns <= 2 { 5 } else { side });
@@ -160,10 +178,34 @@ impl WithSimd for DotProducts<'_, '_, '_, '_> {
             }
             j += columns;
         }
+        if !self.a.rows.is_multiple_of(S::F64_LANES) {
+            self.add_last_rows(self.a.rows - self.a.rows % S::F64_LANES);
+        }
     }
 }
 
 impl DotProducts<'_, '_, '_, '_> {
+    /// The number of columns of A that are multiplied with column `j` of B.
+    #[inline(always)]
+    fn partners(&self, j: usize) -> usize {
+        match self.entries {
+            Entries::All => self.a.count,
+            Entries::UpperTriangle => self.a.count.min(j + 1),
+            Entries::AboveDiagonal => self.a.count.min(j),
+        }
+    }
+
+    /// Adds the products on the rows from `first` on, which do not fill a vector.
+    fn add_last_rows(&mut self, first: usize) {
+        for j in 0..self.b.count {
+            let right = &self.b.column(j)[first..];
+            for i in 0..self.partners(j) {
+                let products = self.a.column(i)[first..].iter().zip(right).map(|(left, right)| left * right);
+                self.out[j * self.a.count + i] += products.sum::<f64>();
+            }
+        }
+    }
+
     #[inline(always)]
     fn rectangle<S: Simd, const I: usize>(&mut self, simd: S, i: usize, j: usize, columns: usize) {
         match columns {
@@ -186,22 +228,16 @@ impl DotProducts<'_, '_, '_, '_> {
             || {
                 // A triangle may reach past A's last column. It then repeats that one, and stores nothing for it.
                 let stored = if TRIANGLE { I.min(self.a.count - i) } else { I };
-                let (mut lefts, mut rights) = ([&[][..]; I], [&[][..]; J]);
-                for a in 0..I {
-                    lefts[a] = self.a.column(i + a.min(stored - 1));
-                }
-                for b in 0..J {
-                    rights[b] = self.b.column(j + b);
-                }
+                let (lefts, rights) = (self.a.addresses::<I>(i, i + stored - 1), self.b.addresses::<J>(j, j + J - 1));
                 let length = self.a.rows / S::F64_LANES;
                 let (mut address, step) = self.ahead.spread(self.pace, length);
                 let mut sums = [[simd.splat_f64s(0.0); I]; J];
                 for at in 0..length {
                     prefetch(address);
                     address = address.wrapping_add(step);
-                    // SAFETY: `column` gives `rows` values, which are as many in A as in B and make `length` vectors.
+                    // SAFETY: each column has `rows` values, which are as many in A as in B and make `length` vectors.
                     // Checking these indices takes a quarter of the kernel's time.
-                    let load = |column: &[f64]| unsafe { column.as_ptr().cast::<S::f64s>().add(at).read_unaligned() };
+                    let load = |column: *const f64| unsafe { column.cast::<S::f64s>().add(at).read_unaligned() };
                     let left: [S::f64s; I] = from_fn(|a| load(lefts[a]));
                     for b in 0..J {
                         let right = load(rights[b]);
@@ -212,21 +248,19 @@ impl DotProducts<'_, '_, '_, '_> {
                         }
                     }
                 }
+                // Storing comes in a loop of its own, whose checks would otherwise push the sums out of their registers.
+                let mut totals = [[0.0; I]; J];
                 for b in 0..J {
-                    let out = &mut self.out[(j + b) * self.a.count + i..][..stored];
                     for a in 0..I {
-                        if !TRIANGLE || (a < b && a < stored) {
-                            let sum = simd.reduce_sum_f64s(sums[b][a]);
-                            out[a] = if self.accumulates { out[a] + sum } else { sum };
-                        }
+                        totals[b][a] = simd.reduce_sum_f64s(sums[b][a]);
                     }
                 }
-                for row in length * S::F64_LANES..self.a.rows {
-                    for b in 0..J {
-                        let out = &mut self.out[(j + b) * self.a.count + i..];
-                        for a in 0..if TRIANGLE { b.min(stored) } else { I } {
-                            out[a] += lefts[a][row] * rights[b][row];
-                        }
+                let (stride, accumulates) = (self.a.count, self.accumulates);
+                for b in 0..J {
+                    let count = if TRIANGLE { b.min(stored) } else { I };
+                    let out = &mut self.out[(j + b) * stride + i..][..count];
+                    for a in 0..count {
+                        out[a] = if accumulates { out[a] + totals[b][a] } else { totals[b][a] };
                     }
                 }
             },
