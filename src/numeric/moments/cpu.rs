@@ -111,18 +111,25 @@ impl Accumulator {
         let max_rows = (SPLIT_VALUES / width.max(1)).max(4 * TILE_ROWS);
         if rows.len() > max_rows {
             let (batch, targets, vectors, stops) = (reader.batch, reader.targets(), self.vectors, self.stops);
-            let sum = |rows: Range<usize>| {
-                let rows = if stops && batch.progress.proceed().is_err() { rows.start..rows.start } else { rows };
-                let mut reader = Reader::new(batch, targets.clone());
-                Self { vectors, ..Self::default() }.over(rows, &mut reader, part, wanted).clone()
+            let sum = |rows| {
+                let is_cancelled = stops && batch.progress.proceed().is_err();
+                (!is_cancelled).then(|| {
+                    let mut reader = Reader::new(batch, targets.clone());
+                    Self { vectors, ..Self::default() }.over(rows, &mut reader, part, wanted).clone()
+                })
             };
-            *self.sum.next() = reduce_in_order(rows, max_rows, TILE_ROWS, &sum, &|mut first, second| {
+            let merge = |first: Option<Moments>, second: Option<Moments>| {
+                let (mut first, second) = first.zip(second)?;
                 vectorised(
                     #[inline(always)]
                     || first.merge(&second),
                 );
-                first
-            });
+                Some(first)
+            };
+            let Some(total) = reduce_in_order(rows.clone(), max_rows, TILE_ROWS, &sum, &merge) else {
+                return self.over(rows.start..rows.start, reader, part, wanted);
+            };
+            *self.sum.next() = total;
             self.sum.push();
         } else {
             let tile_rows = if width > WIDE_COLUMNS && rows.len() > TILE_ROWS { TILE_ROWS / 2 } else { TILE_ROWS };
