@@ -48,6 +48,17 @@ pub(crate) fn significant(value: f64, digits: usize) -> String {
     }
 }
 
+/// A count and its noun, which is in the plural unless the count prints as `1`.
+pub(crate) fn with_noun(count: impl std::fmt::Display, noun: &str) -> String {
+    let count = count.to_string();
+    format!("{count} {noun}{}", if count == "1" { "" } else { "s" })
+}
+
+/// An option's value as the user would have typed it, without the rounding error of arithmetic on it.
+pub(crate) fn option_value(value: f64) -> String {
+    significant(value, 10)
+}
+
 /// Splits `90d` into 90 and `d`.
 pub(crate) fn quantity(text: &str) -> Option<(f64, String)> {
     let (number, length) = fast_float2::parse_partial::<f64, _>(text.trim()).ok()?;

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::{
-    base::text::quote,
+    base::text::{quote, with_noun},
     data::design::Design,
     numeric::{
         drivers::{Check, scans::Found},
@@ -123,29 +123,28 @@ impl Summary {
 
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let counted = |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
         let scored = |skipped: usize| {
             let all = RowStatus::NAMES.iter().zip(self.scored).skip(skipped).filter(|(_, rows)| *rows > 0);
             all.map(|(status, rows)| format!("{rows} {status}")).collect::<Vec<_>>().join(", ")
         };
         // A saved model predicts without reading all its fits.
         if self.fits() == 0 && self.scored.iter().any(|rows| *rows > 0) {
-            return write!(f, "{} ({})", counted(self.scored.iter().sum(), "row"), scored(0));
+            return write!(f, "{} ({})", with_noun(self.scored.iter().sum(), "row"), scored(0));
         }
         let statuses: Vec<String> = self.statuses().map(|(status, fits)| format!("{fits} {}", status.name())).collect();
         write!(
             f,
             "{} ({}); {} dropped",
-            counted(self.fits(), "fit"),
+            with_noun(self.fits(), "fit"),
             statuses.join(", "),
-            counted(self.dropped_rows, "row")
+            with_noun(self.dropped_rows, "row")
         )?;
         f.write_str(if self.overlapping && self.dropped_rows > 0 { ", summed over the fits" } else { "" })?;
         if let rows @ 1.. = self.scored[1..].iter().sum() {
-            write!(f, "; {} without a fitted value ({})", counted(rows, "row"), scored(1))?;
+            write!(f, "; {} without a fitted value ({})", with_noun(rows, "row"), scored(1))?;
         }
         if self.left_out > 0 {
-            write!(f, "; {} left out of the average", counted(self.left_out, "group"))?;
+            write!(f, "; {} left out of the average", with_noun(self.left_out, "group"))?;
         }
         self.advice.iter().try_for_each(|advice| write!(f, "; {advice}"))
     }

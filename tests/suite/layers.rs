@@ -1,6 +1,10 @@
 //! The folders of `src/` are layers, and each uses only those before it.
 
-use std::{fs, path::Path};
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+};
 
 const LAYERS: [&str; 6] = ["base", "numeric", "data", "results", "model", "cli"];
 
@@ -55,4 +59,41 @@ fn no_layer_uses_a_later_one() {
             assert!(index > 1 || foreign.is_none(), "{} uses {foreign:?}", file.display());
         }
     }
+}
+
+/// The name of the type that a line declares, if that is visible outside its module.
+fn visible_type(line: &str) -> Option<&str> {
+    let rest = line.trim_start().strip_prefix("pub")?;
+    let rest = if rest.starts_with('(') { rest.split_once(')')?.1 } else { rest };
+    let rest = rest.strip_prefix(" unsafe").unwrap_or(rest);
+    let rest =
+        [" struct ", " enum ", " trait ", " type ", " union "].iter().find_map(|kind| rest.strip_prefix(kind))?;
+    rest.split(|c: char| !c.is_alphanumeric() && c != '_').next()
+}
+
+#[test]
+fn types_are_read_from_their_declarations() {
+    let lines = [
+        "pub struct A<'a>(u8);",
+        "  pub(in crate::x) type B = A;",
+        "pub(super) trait C: D {",
+        "struct E;",
+        "pub fn f() {",
+    ];
+    assert_eq!(lines.map(visible_type), [Some("A"), Some("B"), Some("C"), None, None]);
+}
+
+#[test]
+fn no_two_visible_types_share_a_name() {
+    let mut files_by_name = BTreeMap::<String, Vec<PathBuf>>::new();
+    for file in glob::glob("src/**/*.rs").unwrap().map(Result::unwrap) {
+        for name in fs::read_to_string(&file).unwrap().lines().filter_map(visible_type) {
+            files_by_name.entry(name.to_owned()).or_default().push(file.clone());
+        }
+    }
+    assert!(files_by_name.contains_key("Options"));
+    files_by_name.retain(|_, files| files.len() > 1);
+    files_by_name
+        .retain(|_, files| !files.iter().all(|f| f.starts_with("src/numeric") || f.starts_with("src/model/windows")));
+    assert!(files_by_name.is_empty(), "{files_by_name:#?}");
 }

@@ -1,7 +1,7 @@
 //! Says in words how a model was fitted.
 
 use crate::{
-    base::text::significant,
+    base::text::{option_value, significant, with_noun},
     model::{
         Model,
         options::{Options, Span, StandardErrors, Window},
@@ -33,7 +33,7 @@ impl Model {
             ("Penalty", penalty(options)),
             ("Window", window(options)),
             ("Errors", Some(errors(options))),
-            ("Intervals", options.has_errors().then(|| format!("{}%", figure(100.0 * options.level)))),
+            ("Intervals", options.has_errors().then(|| format!("{}%", option_value(100.0 * options.level)))),
             ("Adjusted p", options.adjust.map(|method| adjustment(method).to_owned())),
             ("Permutations", permutations(options, formula.targets.len())),
             ("Pooling", options.pool.then(|| "over the groups, by REML".to_owned())),
@@ -42,19 +42,11 @@ impl Model {
                 options
                     .lags
                     .filter(|_| self.is_about_average() && !options.pool)
-                    .map(|lags| format!("Fama-MacBeth, Newey-West with {}", counted(lags as f64, "lag"))),
+                    .map(|lags| format!("Fama-MacBeth, Newey-West with {}", with_noun(lags, "lag"))),
             ),
         ];
         method.into_iter().filter_map(|(subject, text)| Some((subject, text?))).collect()
     }
-}
-
-fn figure(value: f64) -> String {
-    significant(value, 10)
-}
-
-fn counted(count: f64, noun: &str) -> String {
-    format!("{} {noun}{}", figure(count), if count == 1.0 { "" } else { "s" })
 }
 
 fn list(items: impl IntoIterator<Item = impl Into<String>>) -> Option<String> {
@@ -70,16 +62,17 @@ fn kind(options: &Options) -> String {
         }
         (_, Some(Loss::Huber), _) => "M-estimate with Huber’s loss".to_owned(),
         (_, Some(Loss::Bisquare), _) => "M-estimate with the bisquare loss".to_owned(),
-        (.., Some(quantile)) => format!("quantile regression at {}", figure(quantile)),
+        (.., Some(quantile)) => format!("quantile regression at {}", option_value(quantile)),
         _ => "least squares".to_owned(),
     }
 }
 
 fn penalty(options: &Options) -> Option<String> {
     let alphas = [("ridge", options.ridge), ("lasso", options.lasso), ("elastic net", options.elastic_net)];
-    let alphas = alphas.into_iter().filter_map(|(name, alpha)| Some(format!("{name} with alpha {}", figure(alpha?))));
+    let alphas =
+        alphas.into_iter().filter_map(|(name, alpha)| Some(format!("{name} with alpha {}", option_value(alpha?))));
     let more = [
-        options.elastic_net.map(|_| format!("L1 ratio {}", figure(options.l1_ratio_or_default()))),
+        options.elastic_net.map(|_| format!("L1 ratio {}", option_value(options.l1_ratio_or_default()))),
         options.standardize.then(|| "on standardised terms".to_owned()),
         options.non_negative.then(|| "no slope below zero".to_owned()),
     ];
@@ -88,11 +81,11 @@ fn penalty(options: &Options) -> Option<String> {
 
 fn window(options: &Options) -> Option<String> {
     let span = |span: Span| match span {
-        Span::Rows(rows) => counted(rows, "row"),
+        Span::Rows(rows) => with_noun(option_value(rows), "row"),
         Span::Seconds(seconds) => {
             let units = [(86_400.0, "day"), (3600.0, "hour"), (60.0, "minute")];
             let (size, unit) = units.into_iter().find(|(size, _)| seconds % size == 0.0).unwrap_or((1.0, "second"));
-            counted(seconds / size, unit)
+            with_noun(option_value(seconds / size), unit)
         }
     };
     let length = match options.window? {
@@ -119,7 +112,7 @@ fn errors(options: &Options) -> String {
         StandardErrors::NeweyWest => {
             format!(
                 "Newey-West{}",
-                options.lags.map_or(String::new(), |lags| format!(" with {}", counted(lags as f64, "lag")))
+                options.lags.map_or(String::new(), |lags| format!(" with {}", with_noun(lags, "lag")))
             )
         }
         kind => format!("robust ({})", format!("{kind:?}").to_uppercase()),
@@ -139,5 +132,5 @@ fn permutations(options: &Options, targets: usize) -> Option<String> {
     let shuffles = options.permutations?;
     let least = significant(1.0 / (shuffles + 1) as f64, 2);
     let family = if targets > 1 { "; family p allows for a group’s targets" } else { "" };
-    Some(format!("{}, so p is at least {least}{family}", counted(shuffles as f64, "shuffle")))
+    Some(format!("{}, so p is at least {least}{family}", with_noun(shuffles, "shuffle")))
 }

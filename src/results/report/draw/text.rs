@@ -1,6 +1,6 @@
 //! Users' text and numbers, as they stand in the page.
 
-use crate::base::text::{printable, significant};
+use crate::base::text::{option_value, printable, significant, with_noun};
 
 /// Longer labels are cut, to their ends and the places where they differ from each other.
 const MAX_CHARACTERS: usize = 48;
@@ -89,9 +89,9 @@ pub(crate) fn measure(value: f64, rounding: Rounding) -> String {
     if value.fract() == 0.0 && (0.0..1e9).contains(&value) { count(value as usize) } else { rounding.show(value) }
 }
 
-/// An option's value, with no more digits than it has.
+/// An option's value, with a typographic minus sign.
 pub(crate) fn setting(value: f64) -> String {
-    significant(value, 10).replace('-', "−")
+    option_value(value).replace('-', "−")
 }
 
 pub(crate) fn p_value(p: f64) -> String {
@@ -110,7 +110,7 @@ pub(crate) fn count(count: usize) -> String {
 
 /// A count and its noun, in the plural where it must be.
 pub(crate) fn counted(number: usize, noun: &str) -> String {
-    format!("{} {noun}{}", count(number), if number == 1 { "" } else { "s" })
+    with_noun(count(number), noun)
 }
 
 /// Only none is 0%, and only all is 100%.
