@@ -177,15 +177,15 @@ pub(crate) fn normal_below(at: f64) -> f64 {
 }
 
 /// The inverse of [`normal_below`].
-pub(crate) fn normal_quantile(share: f64) -> f64 {
-    if share > 0.5 {
-        return -normal_quantile(1.0 - share);
+pub(crate) fn normal_quantile(probability: f64) -> f64 {
+    if probability > 0.5 {
+        return -normal_quantile(1.0 - probability);
     }
     // The tail's logarithm is concave, so Newton's steps from below rise to the root and never pass it.
-    let mut at = -(-2.0 * (2.0 * share).ln()).sqrt();
+    let mut at = -(-2.0 * (2.0 * probability).ln()).sqrt();
     for _ in 0..50 {
         let tail = normal_below(at);
-        let step = (share / tail).ln() * tail / normal_density(at);
+        let step = (probability / tail).ln() * tail / normal_density(at);
         at += step;
         if !step.abs().gt(&1e-8) {
             break;

@@ -11,16 +11,16 @@ use crate::base::{
     message::{Spell, opt},
 };
 
-/// What the program and its buffers may take beside 1.25 times the limit.
-const BESIDE: usize = 80_000_000;
+/// The fixed part of the allowed peak: a job may take 1.25 times its limit plus this many bytes.
+const FIXED_MARGIN: usize = 80_000_000;
 
-/// The part of that which goes to whatever does not grow with the rows.
+/// The part of [`FIXED_MARGIN`] that is reserved for data whose size does not depend on the number of rows.
 pub(crate) const SPARE: usize = 24 << 20;
 
-/// The least default. Below this, the free memory is not worth looking up.
-const SURELY_FREE: usize = 16 << 20;
+/// This many bytes are assumed to be free, so that small jobs need not query the operating system.
+const ASSUMED_FREE: usize = 16 << 20;
 
-/// About what each thread holds of a table on its way in or out.
+/// The approximate size of one thread's buffers while a table is read or written.
 const THREAD_BYTES: usize = 24 << 20;
 
 /// The bytes that a job may hold. The default is looked up only once it matters.
@@ -37,7 +37,7 @@ impl Limit {
     }
 
     pub fn allows(&self, bytes: usize) -> bool {
-        (self.0.get().is_none() && bytes <= SURELY_FREE) || bytes <= self.get()
+        (self.0.get().is_none() && bytes <= ASSUMED_FREE) || bytes <= self.get()
     }
 
     /// Refuses to go on unless `what`, which cannot be cut into parts, leaves half of the limit for the rows.
@@ -51,12 +51,14 @@ impl Limit {
         Ok(())
     }
 
-    /// The size in which to read a table of so many columns. Each array has some weight of its own.
+    /// The bytes to read at a time from a table with `columns` columns. It grows with them, since each array has a
+    /// fixed overhead.
     pub fn piece_bytes(&self, columns: usize) -> usize {
         (self.get() / 16).clamp(1 << 20, 32 << 20).max(512 * columns)
     }
 
-    /// How many of `wanted` items of so many bytes can be in one of the chunks that a pipeline holds at once.
+    /// The number of items, of `bytes` each and at most `wanted`, that one chunk of a pipeline may hold within the
+    /// limit.
     pub fn in_chunk(&self, wanted: usize, bytes: usize) -> usize {
         let held = super::parallel::items_held().saturating_mul(bytes).max(1);
         match self.allows(wanted.saturating_mul(held).saturating_sub(SPARE).saturating_mul(4)) {
@@ -76,9 +78,9 @@ impl Limit {
 pub(crate) fn half_of_free_memory() -> usize {
     let mut system = sysinfo::System::new();
     system.refresh_memory_specifics(sysinfo::MemoryRefreshKind::nothing().with_ram());
-    let rooms = [Some(system.available_memory() as usize), room_in_cgroups(Path::new("/")), room_in_rlimits()];
+    let rooms = [Some(system.available_memory() as usize), cgroup_headroom(Path::new("/")), rlimit_headroom()];
     let free = rooms.into_iter().flatten().min().unwrap_or_default();
-    (free / 2).min(free.saturating_sub(BESIDE) / 5 * 4).max(SURELY_FREE)
+    (free / 2).min(free.saturating_sub(FIXED_MARGIN) / 5 * 4).max(ASSUMED_FREE)
 }
 
 /// The number that follows `name` at the start of a line.
@@ -87,9 +89,9 @@ fn field(text: &str, name: &str) -> Option<usize> {
     lines.find_map(|mut words| (words.next()? == name).then(|| words.next()?.parse().ok())?)
 }
 
-/// The least room in the process's own control groups and all that enclose them. Cached files do
-/// not count as used, since the kernel drops those first.
-fn room_in_cgroups(root: &Path) -> Option<usize> {
+/// The smallest headroom among the process's control groups and their ancestors. The page cache does not count as used,
+/// since the kernel drops it first.
+fn cgroup_headroom(root: &Path) -> Option<usize> {
     let read = |path: PathBuf| fs::read_to_string(path).ok();
     let (groups, mounts) = (read(root.join("proc/self/cgroup"))?, read(root.join("proc/self/mountinfo"))?);
     let in_mount = |mount: &str| {
@@ -119,9 +121,9 @@ fn room_in_cgroups(root: &Path) -> Option<usize> {
     mounts.lines().filter_map(in_mount).min()
 }
 
-/// The room under `ulimit -v` and `-d`. What the allocator has mapped and not used is room too.
+/// The headroom under `ulimit -v` and `-d`. Memory that the allocator has mapped but not used counts as free.
 #[cfg(unix)]
-fn room_in_rlimits() -> Option<usize> {
+fn rlimit_headroom() -> Option<usize> {
     let limits = [libc::RLIMIT_AS, libc::RLIMIT_DATA].map(|resource| {
         let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
         // SAFETY: the call writes one `rlimit`.
@@ -136,7 +138,7 @@ fn room_in_rlimits() -> Option<usize> {
 }
 
 #[cfg(not(unix))]
-fn room_in_rlimits() -> Option<usize> {
+fn rlimit_headroom() -> Option<usize> {
     None
 }
 
@@ -148,7 +150,7 @@ mod tests {
             let path = root.path().join(name);
             std::fs::create_dir_all(path.parent().unwrap()).and_then(|()| std::fs::write(path, content)).unwrap();
         }
-        super::room_in_cgroups(root.path())
+        super::cgroup_headroom(root.path())
     }
 
     #[test]

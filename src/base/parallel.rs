@@ -15,7 +15,7 @@ use rayon::prelude::*;
 
 use crate::base::error::Result;
 
-/// Items that the threads are to share. Each costs a lock, so it should be worth more work than that.
+/// Items to process in parallel. Taking an item costs a lock, so each should be more work than that.
 pub(crate) struct ParallelItems<A> {
     items: Vec<A>,
     /// The fewest and the most items that one thread takes in a row.
@@ -27,12 +27,12 @@ pub(crate) fn spread<A: Send>(items: impl IntoIterator<Item = A>) -> ParallelIte
 }
 
 impl<A: Send> ParallelItems<A> {
-    /// For light items: a thread takes no fewer than so many.
+    /// Makes a thread take at least `items` items at a time, which suits cheap items.
     pub fn at_least(self, items: usize) -> Self {
         Self { grain: [items, usize::MAX], ..self }
     }
 
-    /// For heavy items of unlike size: a thread takes one at a time.
+    /// Makes a thread take one item at a time, which balances expensive items of unequal size.
     pub fn singly(self) -> Self {
         Self { grain: [1, 1], ..self }
     }
@@ -53,7 +53,7 @@ impl<A: Send> ParallelItems<A> {
         self.try_map_with(|| (), |(), item| work(item))
     }
 
-    /// A run of items shares one `scratch`.
+    /// Maps the items in order. `scratch` is called once for each consecutive run that a thread takes.
     pub fn map_with<S, B: Send>(self, scratch: impl Fn() -> S + Sync, work: impl Fn(&mut S, A) -> B + Sync) -> Vec<B> {
         self.map_until(|_| false, scratch, work)
     }
@@ -67,7 +67,7 @@ impl<A: Send> ParallelItems<A> {
         self.map_until(Result::is_err, scratch, work).into_iter().collect()
     }
 
-    /// No item after one that `fails` is begun.
+    /// Maps the items in order, and starts no item that comes after one whose result `fails`.
     fn map_until<S, B: Send>(
         self,
         fails: impl Fn(&B) -> bool + Sync,
@@ -125,7 +125,7 @@ pub(crate) fn reduce_in_order<T: Send>(
     combine(first, second)
 }
 
-/// The items in a wave.
+/// The number of items that a [`pipeline`] transforms in parallel at a time (a wave).
 fn wave() -> usize {
     3 * rayon::current_num_threads()
 }

@@ -1,4 +1,4 @@
-//! Drafts that go when a signal ends the program.
+//! Deletes unfinished output files (drafts) when a signal ends the program.
 
 use std::{
     path::{Path, PathBuf},
@@ -7,7 +7,7 @@ use std::{
 
 use crate::{Destination, Result};
 
-/// Whoever holds them keeps a signal waiting.
+/// Locks the list of drafts. The signal handler waits for this lock before it deletes them and exits.
 fn drafts() -> MutexGuard<'static, Vec<PathBuf>> {
     static DRAFTS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
     DRAFTS.lock().unwrap_or_else(PoisonError::into_inner)
@@ -15,7 +15,7 @@ fn drafts() -> MutexGuard<'static, Vec<PathBuf>> {
 
 pub(super) fn destination(path: &Path, inputs: &[PathBuf]) -> Result<Destination> {
     static HANDLER: Once = Once::new();
-    // Opening a pipe waits for its reader, which must not keep a signal waiting.
+    // Opening a named pipe blocks until it has a reader, so do it without the lock that the signal handler needs.
     if path.metadata().is_ok_and(|existing| !existing.is_file()) {
         return Destination::new(path, inputs);
     }
@@ -24,7 +24,7 @@ pub(super) fn destination(path: &Path, inputs: &[PathBuf]) -> Result<Destination
     Destination::new(path, inputs).inspect(|destination| drafts.extend(destination.draft().map(Path::to_owned)))
 }
 
-/// No signal comes between these, or in the middle of one.
+/// Moves all drafts into place while holding the lock, so that a signal cannot interrupt the sequence.
 pub(super) fn commit(destinations: impl IntoIterator<Item = Destination>) -> Result<()> {
     let _drafts = drafts();
     destinations.into_iter().try_for_each(Destination::commit)
@@ -41,7 +41,7 @@ fn remove_all() -> MutexGuard<'static, Vec<PathBuf>> {
 fn handle_signals() {
     use libc::{SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU, SIGXFSZ};
 
-    // One that is ignored, as under `nohup`, stays so.
+    // Handle only the signals whose action is the default. One that is ignored, as under `nohup`, stays ignored.
     let is_fatal = |&signal: &i32| {
         // SAFETY: zeros are a valid `sigaction`, and without a new action the call only reads the present one.
         unsafe {
@@ -56,7 +56,7 @@ fn handle_signals() {
     std::thread::spawn(move || {
         let Some(signal) = signals.forever().next() else { return };
         let _drafts = remove_all();
-        // Dying of the signal tells a shell to stop its script too. A container's first process cannot.
+        // Re-raise the signal, so that a calling shell stops its script too. Process 1 ignores that, and exits below.
         if std::process::id() != 1 {
             _ = signal_hook::low_level::emulate_default_handler(signal);
         }

@@ -2,14 +2,15 @@
 
 use crate::{Bytes, base::memory::Limit};
 
-/// Below this limit, the memory that the allocator keeps for reuse could pass its margin.
+/// Below this memory limit, the freed pages that mimalloc keeps for reuse could take the process over the limit.
 const MIN_BYTES_FOR_DEFAULT_PURGE: usize = 4 << 30;
 
 /// From this limit on, freed memory is kept for a millisecond. That halves the time of a spilled run, and
 /// adds some tens of MB to its peak.
 const MIN_BYTES_FOR_DELAYED_PURGE: usize = 256_000_000;
 
-/// Suits the allocator to the limit on memory, and returns the threads that it leaves of those `wanted`.
+/// Sets how soon the allocator returns freed memory, and returns the thread count: `wanted`, or fewer if their buffers
+/// would exceed the memory limit.
 pub(super) fn apply_limit(memory: Option<Bytes>, wanted: Option<usize>) -> Option<usize> {
     let limit = Limit::new(memory.map(|memory| memory.0));
     if memory.is_some() || limit.get() < MIN_BYTES_FOR_DEFAULT_PURGE {

@@ -50,8 +50,8 @@ impl OpenOutput {
         self.destination.as_ref().map_or_else(|| io::stdout().is_terminal(), |named| named.file().is_terminal())
     }
 
-    /// Lets `write` write the table, and tells whether it was read to the end. A file is replaced
-    /// only once the destination is committed.
+    /// Calls `write` on the destination, and returns `false` if the reader closed the pipe early. A file is replaced
+    /// only when the destination is committed.
     pub fn write(&self, write: impl FnOnce(Format, &mut (dyn Write + Send)) -> Result<()>) -> Result<bool> {
         ignore_closed_pipe(match &self.destination {
             Some(destination) => write(self.format, &mut destination.writer()),
@@ -64,7 +64,7 @@ pub(super) fn standard_output() -> impl Write + Send {
     NamedWriter("standard output", io::stdout())
 }
 
-/// A reader that closes its pipe has all that it wants, which is no reason to give up other outputs.
+/// Turns a broken pipe into `Ok(false)` and success into `Ok(true)`, so that the run's other outputs are still written.
 pub(super) fn ignore_closed_pipe(written: Result<()>) -> Result<bool> {
     match written {
         Err(Error::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
@@ -72,7 +72,7 @@ pub(super) fn ignore_closed_pipe(written: Result<()>) -> Result<bool> {
     }
 }
 
-/// Refuses outputs, each after its flag, of which one would undo another.
+/// Refuses two outputs that name the same file. Each output is paired with the flag that named it.
 pub(super) fn refuse_same_file(outputs: &[(&str, &Option<Destination>)]) -> Result<()> {
     let named = || outputs.iter().filter_map(|(flag, output)| Some((flag, output.as_ref()?)));
     for (count, (flag, output)) in named().enumerate() {

@@ -125,7 +125,7 @@ impl Store {
         self.write(SeekFrom::End(0), bytes)
     }
 
-    /// Appends all that `reader` has, while nothing else is appended. `unreadable` words the reader's failure.
+    /// Appends all of `reader` as one range. `unreadable` turns a read error into the error to return.
     pub fn append_all(&self, reader: impl Read, unreadable: impl Fn(io::Error) -> Error) -> Result<ByteRange> {
         let (mut reader, mut all, mut some) = (reader.take(0), self.append(&[])?, Vec::new());
         while reader.limit() == 0 {
@@ -151,7 +151,7 @@ impl Store {
     ) -> Result<StoredBatch> {
         let put = |columns: &Vec<usize>| {
             let stack = concat(columns.iter().map(|&index| column(index)).collect::<Result<_>>()?)?;
-            // A view would take along all the text that it was cut from.
+            // Copy string views, or the whole buffer that they point into would be written.
             let stack: ArrayRef = match stack.data_type() {
                 DataType::Utf8View => Arc::new(stack.as_string_view().gc()),
                 DataType::BinaryView => Arc::new(stack.as_binary_view().gc()),

@@ -21,8 +21,8 @@ use crate::{
 };
 
 impl Model {
-    /// Visits the fits of each part, with `None` wherever all that came before is to be forgotten. Returns the notes
-    /// that no part has.
+    /// Calls `visit` with the fits of each part, or with `None` if the pass restarts and earlier parts must be
+    /// discarded. Returns the notes on the table as a whole.
     pub(super) fn for_each_part(&self, settings: &Settings, visit: Visitor<'_>) -> Result<Vec<String>> {
         if self.is_scan() {
             self.options.validate_scan(Table::Rows)?;
@@ -36,8 +36,8 @@ impl Model {
     }
 
     pub(super) fn emit(&self, output: Output, consume: Consumer<'_>) -> Result<Summary> {
-        // Forecasts come from other windows than the fits.
-        let speaks_for_all =
+        // Forecasts use different windows from the fits, so their summary does not describe the model.
+        let describes_model =
             matches!(output, Output::Table(table) if !table.reads_rows() || self.settings.windowing.is_none());
         let mut summary = self.options.spelled(match output {
             Output::Table(table) => self.emit_table(table, consume),
@@ -60,7 +60,7 @@ impl Model {
             };
             summary.advice = advice.map(|advice| advice.text(self.options.interface()).to_owned());
         }
-        if speaks_for_all {
+        if describes_model {
             self.summary.get_or_init(|| summary.of_fits_alone());
         }
         Ok(summary)
@@ -91,7 +91,7 @@ impl Model {
         Ok(fitted.emit(table, &settings, &|row| row, &mut finish)?.and(notes))
     }
 
-    /// Either table of fitted values, for new data.
+    /// Makes the table `rows` or `scores` for new data.
     fn emit_for(&self, data: Data, table: Table, consume: Consumer<'_>) -> Result<Summary> {
         if self.options.window.is_some() {
             refuse!(

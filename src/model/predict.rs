@@ -22,7 +22,7 @@ use crate::{
     },
 };
 
-/// Sees the fits of each part, and `None` wherever all that came before is to be forgotten.
+/// Is called with the fits of each part. `None` means that the pass restarts, and all earlier parts must be discarded.
 pub(super) type Visitor<'a> = &'a mut (dyn FnMut(Option<&Fitted>) -> Result<()> + Send);
 
 /// The columns of new data that a design's fits need.
@@ -46,7 +46,7 @@ impl NewData {
         load_new(input, plan, &limit).map(Self)
     }
 
-    /// Its groups, whatever levels the fits know.
+    /// Groups the new data by its keys, without coding its categories.
     #[cfg(feature = "cli")]
     pub fn groups(&self) -> Result<crate::data::groups::Groups> {
         let InMemoryTable { plan, pieces, .. } = &self.0;
@@ -55,7 +55,7 @@ impl NewData {
     }
 }
 
-/// Hands on a table of fitted values for the data that `read` gives, by the fits that `for_each_part` visits.
+/// Passes `consume` a table of predictions for the data that `read` returns, from the fits that `for_each_part` visits.
 pub(super) fn emit(
     for_each_part: &dyn Fn(Visitor<'_>) -> Result<Vec<String>>,
     read: &(dyn Fn(&Design) -> Result<NewData> + Sync),

@@ -1,4 +1,4 @@
-//! Prepares a fit whose data is the sample sheet of a matrix.
+//! Chooses the column of the data that names the samples of a matrix.
 
 use std::{fs::File, io, path::Path};
 
@@ -26,7 +26,7 @@ impl Options {
         parsed.mentioned().filter(is_column).chain(settings.roles.columns()).chain(kept).collect()
     }
 
-    /// The matrix whose header decides which column names the samples, unless that is settled or does not matter.
+    /// The matrix whose header decides which column names the samples, unless `id` is given or no matrix has a header.
     fn matrix_to_match(&self) -> Option<&Matrix> {
         self.matrix.iter().find(|matrix| self.id.is_none() && matrix.names_its_samples())
     }
@@ -44,7 +44,7 @@ impl Options {
     }
 }
 
-/// Calls `fit` with options whose `id` is settled. That reads the data once more, so a pipe is copied to a file first.
+/// Chooses `id`, and calls `fit` with it. Choosing reads the data an extra time, so a pipe is first copied to a file.
 pub(super) fn with_id(
     data: Data,
     formula: &str,

@@ -32,7 +32,7 @@ use crate::{
 /// A scan with no more rows than this is made at once and kept. A longer one is made as it is written.
 const KEPT_ROWS: usize = 1 << 20;
 
-/// What a row takes on its way out: as a test, as Arrow and as text.
+/// The bytes that a row takes while it is written: as a test, as Arrow and as text.
 pub(super) const ROW_BYTES: usize = 400;
 
 /// The rows in a chunk of the table.
@@ -54,7 +54,7 @@ struct Kept {
     max_p: Option<f64>,
 }
 
-/// A group's problems, each with its cohorts.
+/// A group's problems, each with its missingness patterns.
 type Ready<'a> = Vec<(Problem<'a>, Vec<Cohort>)>;
 
 enum Job<'a> {
@@ -109,14 +109,14 @@ impl Scan {
         Ok(scan)
     }
 
-    /// Known only if the scan is kept.
+    /// The summary, if the scan's results were kept in memory.
     pub fn summary(&self) -> Option<&Summary> {
         self.kept.as_ref().map(|kept| &kept.summary)
     }
 
     fn run<'a>(&'a self, design: &'a Design, settings: &'a Settings) -> Run<'a> {
         let (Settings { spec, check, .. }, max_p) = (settings, settings.reporting.max_p);
-        // Only a limit that was asked for is held to even if every pair is a hit.
+        // Size jobs by the expected fraction of hits. Under an explicit memory limit, assume that every pair is a hit.
         let hit_fraction = max_p.map_or(1.0, |max_p| (4.0 * max_p).clamp(1.0 / 64.0, 1.0));
         let reserved_fraction = if settings.reading.memory.is_some() { 1.0 } else { hit_fraction };
         let wanted = (CHUNK_ROWS.max(6 * design.targets()) as f64 / hit_fraction.powi(2)) as usize;
@@ -167,7 +167,7 @@ impl<'a> Run<'a> {
         self.design.values.groups.len().saturating_mul(self.candidates).saturating_mul(self.design.targets())
     }
 
-    /// A large group is made ready when its first job is wanted, and dropped with its last.
+    /// A large group is prepared when its first job is taken, and freed with its last.
     fn jobs(self) -> impl Iterator<Item = Result<Job<'a>>> + Send {
         let (groups, targets) = (&self.design.values.groups, self.design.targets());
         let (pairs, width) = (self.candidates * targets, self.design.plan.formula.terms.len() + 1);

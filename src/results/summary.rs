@@ -1,4 +1,4 @@
-//! What became of all fits, in a line.
+//! A one-line summary of all fits.
 
 use std::fmt;
 
@@ -31,7 +31,7 @@ pub struct Summary {
     scored: [usize; RowStatus::NAMES.len()],
     /// The groups that an average which was made with these fits leaves out, for some target or term.
     pub(crate) left_out: usize,
-    /// What might get more of the fits made.
+    /// A suggestion for getting more of the fits to succeed.
     pub(crate) advice: Option<String>,
     /// Whether one row can be dropped from several fits.
     overlapping: bool,
@@ -72,12 +72,12 @@ impl Summary {
         summary
     }
 
-    /// The same without what it says of any one table.
+    /// A copy without the counts that describe one particular table.
     pub(crate) fn of_fits_alone(&self) -> Self {
         Self { scored: Default::default(), left_out: 0, ..self.clone() }
     }
 
-    /// Adds a note, unless there is one on its subject: what stands before its colon.
+    /// Adds a note, unless an earlier note has the same subject (the text before the first colon).
     pub(crate) fn warn(&mut self, note: String) {
         if !self.notes.iter().any(|known| known.split(": ").next() == note.split(": ").next()) {
             self.notes.push(note);
@@ -129,7 +129,7 @@ impl fmt::Display for Summary {
         };
         // A saved model predicts without reading all its fits.
         if self.fits() == 0 && self.scored.iter().any(|rows| *rows > 0) {
-            return write!(f, "{} ({})", with_noun(self.scored.iter().sum(), "row"), scored(0));
+            return write!(f, "{} ({})", with_noun(self.scored.iter().sum::<usize>(), "row"), scored(0));
         }
         let statuses: Vec<String> = self.statuses().map(|(status, fits)| format!("{fits} {}", status.name())).collect();
         write!(
@@ -140,7 +140,7 @@ impl fmt::Display for Summary {
             with_noun(self.dropped_rows, "row")
         )?;
         f.write_str(if self.overlapping && self.dropped_rows > 0 { ", summed over the fits" } else { "" })?;
-        if let rows @ 1.. = self.scored[1..].iter().sum() {
+        if let rows @ 1.. = self.scored[1..].iter().sum::<usize>() {
             write!(f, "; {} without a fitted value ({})", with_noun(rows, "row"), scored(1))?;
         }
         if self.left_out > 0 {

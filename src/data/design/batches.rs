@@ -24,12 +24,12 @@ impl Design {
         CodedTerms { coding: &self.coding, formula, values, columns: &self.coding.layouts[layout].columns }
     }
 
-    /// Each variable as a term. It has the rows that any layout would have.
+    /// One column for each variable. Its missing rows are those of any layout.
     pub(super) fn variables(&self) -> Columns<'_> {
         Columns::new(Plain { values: &self.values, variables: &self.plan.formula.variables, targets: false })
     }
 
-    /// All groups under one layout. An overfull one's fits serve only to count their rows.
+    /// A batch of all groups under one layout. If the layout has too many terms, its fits only count the usable rows.
     pub fn batch_of(&self, layout: usize) -> Batch<'_> {
         if self.is_overfull(layout) {
             return self.batch_over(self.variables());
@@ -89,8 +89,8 @@ impl Design {
         let (bucket, values) = (&self.buckets[index], &self.values);
         let layout = bucket.problems[0].layout as usize;
         let whole = self.batch_over(Columns::none());
-        // A target that belongs to another of its group's problems has no rows in this one.
-        let disown = move |problem: usize, targets: Range<usize>, out: &mut [f64]| {
+        // Mark a target's rows as missing if it is fitted in another of the group's problems.
+        let mask_other_targets = move |problem: usize, targets: Range<usize>, out: &mut [f64]| {
             let (group, rows) = (bucket.problems[problem].group as usize, out.len() / targets.len());
             for (target, out) in targets.zip(out.chunks_exact_mut(rows)) {
                 if self.places[group * self.targets() + target] != (index as u32, problem as u32) {
@@ -101,7 +101,7 @@ impl Design {
         let targets = whole.targets.clone();
         let read_targets = move |problem, columns: Range<usize>, rows, out: &mut [f64]| {
             targets.0.read(columns.clone(), rows, out);
-            disown(problem, columns, out);
+            mask_other_targets(problem, columns, out);
         };
         Batch {
             terms: match self.is_overfull(layout) {

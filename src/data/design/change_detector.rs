@@ -1,4 +1,4 @@
-//! Digests of a column that its owner can still write to, which tell whether it has changed.
+//! Detects whether the caller has changed a borrowed column since the fit, by a checksum of each block of its values.
 
 use std::{
     ops::Range,
@@ -9,16 +9,16 @@ use arrow_buffer::Buffer;
 
 use crate::base::parallel::spread;
 
-/// Values under one digest. Checking one group reads up to twice so many more than it has.
+/// The number of values under one checksum. Checking a group reads up to two blocks beyond its own rows.
 const BLOCK_VALUES: usize = 1024;
 
 pub(crate) struct ChangeDetector {
-    /// The bytes of each piece; none for one that is a copy.
+    /// For each piece, its bytes and the checksum of each block. A piece that we copied has no bytes here.
     pieces: Vec<(Buffer, Vec<AtomicU64>)>,
     block_bytes: usize,
 }
 
-/// A digest is odd, so zero stands for none yet.
+/// The result is always odd, so that zero can mean that no checksum has been recorded.
 fn checksum(bytes: &[u8]) -> u64 {
     twox_hash::XxHash3_64::oneshot(bytes) | 1
 }
@@ -33,7 +33,8 @@ impl ChangeDetector {
         Self { pieces: pieces.map(blank).collect(), block_bytes }
     }
 
-    /// Whether a cell is as it was when this first saw it. With `again`, one that it has seen is read anew.
+    /// Records a block's checksum if it has none, and returns `false` if the block has changed. A block that has a
+    /// checksum is read only if `again` is set.
     fn check(&self, piece: usize, block: usize, again: bool) -> bool {
         let (bytes, checksums) = &self.pieces[piece];
         let Some(known) = checksums.get(block).filter(|known| again || known.load(Relaxed) == 0) else { return true };
@@ -41,8 +42,8 @@ impl ChangeDetector {
         known.compare_exchange(0, now, Relaxed, Relaxed).unwrap_or_else(|first| first ^ now) == 0
     }
 
-    /// Hears that some places of a piece are wanted, and takes the digests of as many before them. Those
-    /// are in the cache by now, so sealing costs no pass over memory of its own.
+    /// Call this when `places` are about to be read. It records the checksums of the equally long range before them,
+    /// which was just read and is still in the cache.
     #[inline]
     pub fn record_behind(&self, piece: usize, places: Range<usize>) {
         for block in places.start.saturating_sub(places.len()) / BLOCK_VALUES..places.start / BLOCK_VALUES {
@@ -55,7 +56,7 @@ impl ChangeDetector {
         !spread(0..self.pieces.len()).map(blocks).contains(&false)
     }
 
-    /// Takes the digests that are still missing.
+    /// Records the checksums that are still missing.
     pub fn complete(&self) {
         self.all(false);
     }
@@ -64,7 +65,7 @@ impl ChangeDetector {
         self.all(true)
     }
 
-    /// Like [`Self::is_unchanged`], for some places, each with its piece.
+    /// Like [`Self::is_unchanged`], but checks only the blocks that hold these (piece, index) pairs.
     pub fn is_unchanged_at(&self, places: impl Iterator<Item = (usize, usize)>) -> bool {
         let mut blocks: Vec<(usize, usize)> = places.map(|(piece, place)| (piece, place / BLOCK_VALUES)).collect();
         blocks.sort_unstable();

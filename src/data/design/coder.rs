@@ -27,7 +27,7 @@ pub(super) struct Coder<'a> {
 
 /// A column that has been coded.
 struct Coded {
-    /// Its own, also where it has taken on the codes of others.
+    /// The column's own labels, even if its codes are those of the fitted labels.
     labels: Labels,
     has_missing: bool,
 }
@@ -56,7 +56,7 @@ impl Coder<'_> {
         let all = known.with_distinct(plan, need, pieces).map_err(about(name))?;
         let mut named = CodedLabels::new(&all, pieces.len(), known.collation(plan, need)).map_err(about(name))?;
         match fitted {
-            Some(fitted) => named.adopt(fitted).map_err(about(name))?,
+            Some(fitted) => named.recode_as(fitted).map_err(about(name))?,
             None => self.values.warnings.extend(named.labels.warning(name)),
         }
         self.values.quantities.set(need, named.labels.quantity());
@@ -107,7 +107,8 @@ impl Coder<'_> {
             let levels = fitted.cloned().map_or_else(|| CategoryLevels::of(labels, variable, plan), Ok);
             let mut levels = levels.map_err(about(&plan.names[need]))?;
             if plan.roles.partial && self.fitted.is_none() {
-                // Another part may have only another encoding of a level, and must give its terms the same names.
+                // Normalise the names to NFC: another part may hold the same level in another Unicode form, and must
+                // name its terms alike.
                 levels.names.iter_mut().for_each(|name| *name = name.nfc().collect());
             }
             self.values.levels.push(Some(levels));
@@ -159,7 +160,7 @@ impl Coder<'_> {
         Ok(())
     }
 
-    /// Makes 0 and 1 of a binomial's targets that are categories.
+    /// Codes a binomial's categorical targets as 0 and 1.
     fn outcomes(self) -> Result<()> {
         let Self { values, plan, columns, known, .. } = self;
         let labelled = plan.labelled_targets(|need| &columns[need][0]);

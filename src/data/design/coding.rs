@@ -20,7 +20,7 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) enum Multiplier {
     Number,
-    /// This one among several columns, from zero.
+    /// The column with this index, from zero, of a variable that has several.
     Numbered(u32),
     /// 1 where the category has this level.
     Level {
@@ -71,13 +71,13 @@ impl TermColumn {
 /// For each variable, the levels that some rows have, in order; none for a number.
 pub(crate) type ObservedLevels = Vec<Vec<u32>>;
 
-/// The design of the fits that have seen the same levels.
+/// The design columns of all fits that have the same observed levels.
 #[derive(Clone, Debug)]
 pub(crate) struct ColumnLayout {
     pub seen: ObservedLevels,
     /// Indices into [`Coding::columns`].
     pub columns: Vec<usize>,
-    /// Whether the levels would take it past the limit on terms. It then has none, not even an intercept.
+    /// Whether the levels would exceed the limit on terms. The layout then has no columns, not even an intercept.
     pub overfull: bool,
 }
 
@@ -137,7 +137,7 @@ impl Coding {
     }
 }
 
-/// The refusal of a table in which every fit has too many levels, as this one has.
+/// The error for a table in which every fit has too many terms. `seen` has the observed levels of one of them.
 pub(crate) fn too_many_levels(formula: &Formula, seen: &ObservedLevels) -> Error {
     let (variable, levels) =
         seen.iter().map(Vec::len).enumerate().max_by_key(|(_, levels)| *levels).unwrap_or_default();
@@ -148,8 +148,8 @@ pub(crate) fn too_many_levels(formula: &Formula, seen: &ObservedLevels) -> Error
     ))
 }
 
-/// A category's columns in one term. Of collinear columns a fit leaves out the last, so that is where a `ref` goes
-/// that has a column. `i(...)` gives it none.
+/// A category's dummy columns in one term. A fit drops the last of collinear columns, so a `ref` level that has a
+/// column comes last. In `i(...)` it has none.
 fn factors(
     formula: &Formula,
     variable: usize,

@@ -1,4 +1,4 @@
-//! What a table's pieces have shown of its labels, so that all its parts agree on them.
+//! The labels seen so far in a table that is read in parts, so that all parts code and order them alike.
 
 use std::collections::BTreeMap;
 
@@ -13,7 +13,7 @@ use crate::{
     },
 };
 
-/// Both are by need.
+/// Both fields are indexed by the plan's needs.
 #[derive(Clone, Default)]
 pub(crate) struct KnownLabels {
     collations: BTreeMap<usize, Collation>,
@@ -72,7 +72,8 @@ impl KnownLabels {
         Ok(())
     }
 
-    /// Whether the order's numbers spell months or dates so far, and that matters. Any later row could disprove it.
+    /// Whether the order column's numbers all read as YYYYMM or YYYYMMDD so far, and the fit depends on that. A later
+    /// row could still disprove it.
     pub fn may_have_calendar_digits(&self, plan: &Plan) -> bool {
         plan.order.is_some_and(|need| self.collation(plan, need).digits != Some(Digits::Plain)) && plan.measures_order()
     }
@@ -94,7 +95,7 @@ impl KnownLabels {
         Ok(())
     }
 
-    /// Some pieces of a column and then, if it is a category, all its known levels, in one type.
+    /// Returns `pieces`, followed by all known levels if the column is a category, cast to one type.
     pub fn with_distinct(&self, plan: &Plan, need: usize, pieces: &[ArrayRef]) -> Result<Vec<ArrayRef>> {
         let mut pieces: Vec<ArrayRef> = pieces.iter().chain(self.distinct(need)).cloned().collect();
         crate::data::input::unify(&mut pieces, &plan.names[need], Role::Label).map(|()| pieces)

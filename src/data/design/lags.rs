@@ -68,7 +68,7 @@ impl Order {
     /// [`Reach::distances`] for all grouped rows.
     pub(super) fn distances(&self, lag: Lag, groups: &Groups) -> Result<Vec<u32>> {
         let mut distances = vec![0; groups.rows()];
-        // Text without a label does not show what it would stand for.
+        // A text column that is all missing has no known time unit, and has no lagged rows to find.
         if !self.is_of_times() && self.instants.iter().all(|&instant| instant == NEVER) {
             return Ok(distances);
         }

@@ -47,7 +47,7 @@ const UNKNOWN: u32 = u32::MAX - 1;
 const MISSING: u32 = u32::MAX;
 
 impl CodedLabels {
-    /// The first so many `pieces` are the column's. Any others hold labels from other parts of the same table.
+    /// The first `count` of `pieces` are the column's rows. The others only add labels from other parts of the table.
     pub fn new(pieces: &[ArrayRef], count: usize, collation: Collation) -> Result<Self> {
         let (all, mut codes) = collation.code(pieces)?;
         let labels = all.compact(&mut codes, |code| !all.is_missing(code))?;
@@ -55,8 +55,8 @@ impl CodedLabels {
         Ok(Self { labels, codes })
     }
 
-    /// Takes on the codes that the fits know.
-    pub fn adopt(&mut self, known: &Labels) -> Result<()> {
+    /// Recodes the rows as indices into `known`, the labels that were fitted.
+    pub fn recode_as(&mut self, known: &Labels) -> Result<()> {
         let found = known.find(&self.labels)?;
         let code =
             |own: u32| found.get(own as usize).map_or(MISSING, |found| found.map_or(UNKNOWN, |found| found.code));
@@ -96,7 +96,8 @@ impl CategoryLevels {
         Ok(Self { truth: true, ..Self::new(labels.keep(vec![0, 1])?)? })
     }
 
-    /// Those of a variable, with the baseline that the formula asks for. Any level that is named must be there.
+    /// A variable's levels, with the baseline that the formula asks for. It is an error if a level that is named is
+    /// absent.
     pub fn of(labels: Labels, variable: &Variable, plan: &Plan) -> Result<Self> {
         let (levels, named) = (Self::new(labels)?, plan.named_levels(variable));
         let found = named.iter().map(|wanted| levels.find(wanted, plan, true)).collect::<Result<Vec<_>>>()?;
@@ -110,7 +111,8 @@ impl CategoryLevels {
         Ok(Self { baseline, table_baseline, first, ..levels })
     }
 
-    /// The level that another part of the table spells so. Unlike a typed name, the text `01` does not find `1`.
+    /// Finds a level by the name that another part of the table gave it. Unlike in a name that the user typed, `01`
+    /// does not match `1`.
     fn find_spelled(&self, name: &str, plan: &Plan) -> Result<Option<u32>> {
         match self.labels.values.data_type().is_string() {
             true => Ok(self.names.iter().position(|own| own.nfc().eq(name.nfc())).map(|level| level as u32)),

@@ -51,7 +51,8 @@ use crate::{
     numeric::batch::Source,
 };
 
-/// A group under one layout. It has more than one only if its targets' gaps hide different levels.
+/// One group under one column layout. A group has several problems only if its targets' missing values leave them
+/// different levels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Problem {
     group: u32,
@@ -84,7 +85,7 @@ pub(crate) struct Design {
     trials: Vec<Variable>,
     effects: Vec<Variable>,
     first_stage: Option<within::FirstStage>,
-    /// Both are empty where all fits have the same layout, and one batch holds every group.
+    /// This and `places` are empty if all fits have the same layout, so that one batch holds every group.
     buckets: Vec<Bucket>,
     /// For each fit, its bucket and problem.
     places: Vec<(u32, u32)>,
@@ -107,7 +108,7 @@ impl Design {
         design.too_many_terms().filter(|_| !design.plan.roles.partial).map_or(Ok(design), Err)
     }
 
-    /// A design that has no rows, of fits that have these layouts, which have seen these levels.
+    /// Rebuilds the design of a saved model, without rows, from each layout's observed levels and each fit's layout.
     pub fn restored(
         plan: Plan,
         values: Values,
@@ -197,7 +198,7 @@ impl Design {
         self.buckets = buckets.into_iter().map(bucket).collect();
     }
 
-    /// The refusal, if every fit has too many terms.
+    /// The error to return if every fit has too many terms.
     pub fn too_many_terms(&self) -> Option<Error> {
         let layouts = &self.coding.layouts;
         layouts

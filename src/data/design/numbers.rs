@@ -26,7 +26,7 @@ pub(crate) struct Numbers {
     pub pieces: Box<dyn Gather>,
     /// The relative rounding of its values.
     pub epsilon: f64,
-    /// If its owner can still write to it.
+    /// Present if the column is borrowed from memory that the caller can still write to.
     pub change_detector: Option<ChangeDetector>,
 }
 
@@ -34,19 +34,19 @@ impl Numbers {
     /// Missing values become NaN, truth values 0 and 1, and times days since 1970.
     pub fn new(pieces: Vec<ArrayRef>, groups: &Groups, guarded: bool) -> Result<Self> {
         let address = |piece: &ArrayRef| piece.to_data().buffers().first().map(|values| values.data_ptr().addr());
-        let lender = Lender { groups, addresses: pieces.iter().filter(|_| guarded).map(address).collect() };
+        let arranger = Arranger { groups, addresses: pieces.iter().filter(|_| guarded).map(address).collect() };
         let data_type = value_type(pieces[0].data_type()).clone();
         let epsilon = epsilon_of(&data_type);
         let plain = pieces.iter().all(|piece| piece.null_count() == 0 && *piece.data_type() == data_type);
         let (pieces, change_detector) = match data_type {
-            DataType::Float32 if plain => lender.lend::<types::Float32Type>(pieces, f64::from),
-            DataType::Int64 if plain => lender.lend::<types::Int64Type>(pieces, |value| value as f64),
-            DataType::Int32 if plain => lender.lend::<types::Int32Type>(pieces, f64::from),
-            DataType::Int16 if plain => lender.lend::<types::Int16Type>(pieces, f64::from),
-            DataType::Int8 if plain => lender.lend::<types::Int8Type>(pieces, f64::from),
-            DataType::UInt8 if plain => lender.lend::<types::UInt8Type>(pieces, f64::from),
+            DataType::Float32 if plain => arranger.converted::<types::Float32Type>(pieces, f64::from),
+            DataType::Int64 if plain => arranger.converted::<types::Int64Type>(pieces, |value| value as f64),
+            DataType::Int32 if plain => arranger.converted::<types::Int32Type>(pieces, f64::from),
+            DataType::Int16 if plain => arranger.converted::<types::Int16Type>(pieces, f64::from),
+            DataType::Int8 if plain => arranger.converted::<types::Int8Type>(pieces, f64::from),
+            DataType::UInt8 if plain => arranger.converted::<types::UInt8Type>(pieces, f64::from),
             _ => {
-                let (pieces, change_detector) = lender.arranged(all_floats(pieces)?);
+                let (pieces, change_detector) = arranger.arranged(all_floats(pieces)?);
                 (Box::new(Floats(pieces)) as Box<dyn Gather>, change_detector)
             }
         };
@@ -65,7 +65,8 @@ impl Numbers {
         Self { pieces: Box::new(Grouped(counts)), epsilon: TEXT_EPSILON, change_detector: None }
     }
 
-    /// For a column of times, what [`Self::new`] rounds off each count of days: up to a third of a microsecond.
+    /// For a column of times, the rounding error of each day count that [`Self::new`] gives. It is at most a third of a
+    /// microsecond.
     pub fn remainders(pieces: &[ArrayRef], groups: &Groups) -> Result<Option<Self>> {
         let Some(units) = units_per_day(value_type(pieces[0].data_type())).filter(|&units| units > 1) else {
             return Ok(None);
@@ -110,14 +111,15 @@ impl Numbers {
     }
 }
 
-/// Arranges a column's pieces, and seals those that are still their owner's.
-struct Lender<'a> {
+/// Reorders a column's pieces by group, and makes a [`ChangeDetector`] for those that remain in the caller's memory.
+struct Arranger<'a> {
     groups: &'a Groups,
-    /// Where each piece's values lay as it came; empty if they need no seal.
+    /// The original address of each piece's values, which shows whether it was copied. Empty if changes need not be
+    /// detected.
     addresses: Vec<Option<NonZeroUsize>>,
 }
 
-impl Lender<'_> {
+impl Arranger<'_> {
     fn arranged<T: ArrowNativeType>(
         &self,
         pieces: Vec<ScalarBuffer<T>>,
@@ -133,7 +135,7 @@ impl Lender<'_> {
         (pieces, change_detector)
     }
 
-    fn lend<T: ArrowPrimitiveType>(
+    fn converted<T: ArrowPrimitiveType>(
         &self,
         pieces: Vec<ArrayRef>,
         convert: impl Fn(T::Native) -> f64 + Send + Sync + 'static,
@@ -153,7 +155,8 @@ pub(super) fn epsilon_of(data_type: &DataType) -> f64 {
     }
 }
 
-/// A piece that only repeats the one before it, as a grid's times do, shares its copy too.
+/// Converts each piece to f64. A piece that is the same array as the one before it, as in a grid's time column, is
+/// converted once.
 fn all_floats(pieces: Vec<ArrayRef>) -> Result<Vec<ScalarBuffer<f64>>> {
     let mut runs: Vec<(ArrayRef, usize)> = Vec::new();
     for piece in pieces {
@@ -232,7 +235,7 @@ pub(crate) fn gather<T: ArrowNativeType, U>(
     if let Some(positions) = &groups.positions {
         for (out, &position) in out.iter_mut().zip(&positions[rows]) {
             let value = &pieces[position as usize / PIECE_ROWS][position as usize % PIECE_ROWS];
-            // The next groups follow in each piece, but there are more pieces than the processor can watch.
+            // Prefetch the next group's values: there are more pieces than the hardware prefetcher can track.
             prefetch(std::ptr::from_ref(value).cast::<u8>().wrapping_add(AHEAD_BYTES));
             *out = convert(*value);
         }

@@ -12,7 +12,8 @@ use crate::{
     },
 };
 
-/// The distinct sets of levels, and for each fit the index of its own. `batch` has each variable as a term.
+/// Returns the distinct sets of observed levels, and for each fit the index of its set. `batch` must have one term for
+/// each variable of the formula.
 pub(super) fn observed_levels(
     batch: &Batch<'_>,
     formula: &Formula,
@@ -73,7 +74,7 @@ impl LevelFinder {
             seen.drain(..).for_each(|level| met[level as usize] = false);
         }
         let (batch, all) = (reader.batch, reader.batch.rows_of(part.group));
-        // A level that only singletons have is in no fit.
+        // With fixed effects, singleton rows are dropped, so a level that occurs only in them is not observed.
         let kept = batch
             .effects
             .as_ref()

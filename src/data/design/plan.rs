@@ -21,7 +21,7 @@ use crate::{
     numeric::{batch::MAX_TERMS, spec::Family},
 };
 
-/// The columns that a fit uses beside the formula's, and what it asks of them.
+/// The columns that the options name, and the properties of the fit that decide how columns are read.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Roles {
     pub by: Vec<String>,
@@ -33,22 +33,23 @@ pub(crate) struct Roles {
     pub windowed: bool,
     /// Whether lengths of time are measured along the order.
     pub timed: bool,
-    /// What the order's numbers spell, where that was found from more rows than this table's.
+    /// Whether the order column's numbers are YYYYMM, YYYYMMDD or plain, if that was decided from a larger table than
+    /// this one.
     pub digits: Option<Digits>,
-    /// What would depend on the file's order if two rows of a group had the same instant.
+    /// The feature, if any, that requires distinct times within a group, as an error message names it.
     pub needs_distinct_times: Option<&'static str>,
     /// The terms that get tests of their own, whose names may hold levels.
     pub tested: Vec<String>,
-    /// Whether the table's owner may write to its memory after the fit.
+    /// Whether the caller may write to the table's memory after the fit, so that changes must be detected.
     pub guarded: bool,
     /// Whether the table is one part of a larger one, so that a level that is named may be absent.
     pub partial: bool,
     pub matrices: Vec<PlannedMatrix>,
-    /// The column that names their samples, if it is not the first.
+    /// The column that names the samples of the matrices, if it is not the first.
     pub id: Option<String>,
-    /// With one, the offset is a column of its own.
+    /// The family of a GLM. A GLM takes the offset as a column, and other models subtract it from the targets.
     pub family: Option<Family>,
-    /// Those of the targets that are categories, as far as they are known.
+    /// The levels of the targets that are categories, as far as they are known.
     pub outcomes: Outcomes,
     /// By column, the first level of the whole table, where these rows may lack it.
     pub first_levels: BTreeMap<String, String>,
@@ -69,12 +70,13 @@ impl Roles {
     }
 }
 
-/// Everything here numbers columns by their place in `needs`.
+/// Which input columns a fit reads. A *need* is one column in one role, and every column index here is an index into
+/// `needs`.
 #[derive(Clone, Debug)]
 pub(crate) struct Plan {
     pub roles: Roles,
     pub needs: Vec<Need>,
-    /// For each need.
+    /// The column name of each need.
     pub names: Vec<String>,
     pub kinds: Vec<Kind>,
     pub learning: Learning,
@@ -83,11 +85,11 @@ pub(crate) struct Plan {
     pub weights: Option<Expression<usize>>,
     pub clusters: Vec<usize>,
     pub order: Option<usize>,
-    /// What names the samples of the matrices.
+    /// The need that names the samples of the matrices.
     pub id: Option<usize>,
-    /// Those that are only listed beside the fitted values.
+    /// The needs that are only copied to the table of fitted values.
     pub kept: Vec<usize>,
-    /// How many figures `scale`, `poly` and `ns` learn from each group.
+    /// The number of parameters that `scale`, `poly` and `ns` estimate from each group.
     pub learnt_width: usize,
 }
 
@@ -130,7 +132,7 @@ impl Plan {
         }
         formula.offset = formula.offset.map(|offset| needs.take(&offset, false)).transpose()?;
         needs.absorb(&mut formula.effects, &clusters);
-        // Beside an array, only the number of rows may matter.
+        // If all variables come from matrices, read one column anyway to count the rows.
         if needs.list.is_empty() && !matrices.is_empty() && !input.names.is_empty() {
             needs.index(0, Role::Key);
         }
@@ -213,7 +215,7 @@ impl Plan {
         needs.absorb(&mut formula.effects, &[]);
         let order = self.order.filter(|_| !lags(formula.expressions()).is_empty());
         let order = order.map(|need| column(need).map(|column| needs.index(column, Role::Order))).transpose()?;
-        // Under `y ~ 1`, only the number of rows matters.
+        // If the formula uses no column of the new data, read one anyway to count the rows.
         if needs.list.is_empty() && !input.names.is_empty() {
             needs.index(0, Role::Key);
         }
@@ -227,7 +229,7 @@ impl Plan {
         Ok(Self { order, learnt_width: self.learnt_width, ..needs.plan(&roles, input, formula, keys)? })
     }
 
-    /// Those of the variables, and then all others.
+    /// All expressions that the fit evaluates, starting with the formula's variables.
     pub fn expressions(&self) -> impl Iterator<Item = &Expression<usize>> {
         self.formula.expressions().chain(&self.weights)
     }
@@ -331,7 +333,7 @@ pub(super) fn is_category(variable: &Variable, piece: &ArrayRef) -> bool {
 struct Needs {
     list: Vec<Need>,
     indices: HashMap<Need, usize>,
-    /// Those that expressions read.
+    /// The needs that some expression reads.
     taken: HashSet<usize>,
 }
 
@@ -343,7 +345,8 @@ impl Needs {
         })
     }
 
-    /// Turns the columns of effects into needs. They share none with a category, whose codes a saved model makes anew.
+    /// Replaces the column indices of fixed effects with needs. These are separate from a category's need of the same
+    /// column, which a saved model recodes.
     fn absorb(&mut self, effects: &mut [Vec<usize>], clusters: &[usize]) {
         let mut own: HashMap<usize, usize> = HashMap::new();
         own.extend(
@@ -357,7 +360,7 @@ impl Needs {
         }
     }
 
-    /// An expression over the table's columns, as one over needs.
+    /// Rewrites an expression's column indices as needs, and adds the needs that are new.
     fn take(&mut self, expression: &Expression<usize>, is_category: bool) -> Result<Expression<usize>> {
         let role = |compared: bool| if is_category || compared { Role::Label } else { Role::Value };
         let taken = expression.try_map(&mut |&column, compared| Ok(self.index(column, role(compared))));

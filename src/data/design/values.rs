@@ -33,30 +33,31 @@ use crate::{
     },
 };
 
-/// What is known of a table's labels from outside it.
+/// Where the coding of a table's labels comes from.
 #[derive(Clone, Copy)]
 pub(crate) enum Context<'a> {
     Alone,
-    /// It is part of a larger table.
+    /// The table is one part of a larger one, whose labels are known.
     Part(&'a KnownLabels),
-    /// It is new data for these fits.
+    /// The table is new data, and takes the coding of this fitted design.
     New(&'a super::Design),
 }
 
 pub(crate) struct Values {
-    /// What the owner should hear about the labels of categories and clusters.
+    /// Warnings about the labels of categories and clusters.
     pub warnings: Vec<String>,
     pub groups: Groups,
     pub order: Option<Order>,
     pub kept: Kept,
     pub quantities: Quantities,
-    /// By need, and then those that `lags` and `remainders` name. Keys have none.
+    /// One entry for each of the plan's needs, then the extra columns that `lags` and `remainders` refer to. Keys have
+    /// `None`.
     pub(super) columns: Vec<Option<Numbers>>,
-    /// For each variable, if it is a category.
+    /// The levels of each variable, or `None` if it is numeric.
     pub levels: Vec<Option<CategoryLevels>>,
     /// By need, the labels that absorbed effects are made of.
     pub absorbed: BTreeMap<usize, Labels>,
-    /// What misses some rows, which must be left out though no term may show it.
+    /// Expressions whose missing values exclude a row from the fit, even if no term uses them.
     pub(super) required: Vec<Expression<usize>>,
     pub(super) offset: Option<Expression<usize>>,
     /// Whether the estimator takes the offset as a column of its own. Otherwise it is taken from the targets.
@@ -65,7 +66,7 @@ pub(crate) struct Values {
     pub(super) compared: BTreeMap<usize, HashMap<String, Option<u32>>>,
     /// Each lag, and the column that says how many rows earlier it lies.
     pub lags: Vec<(Lag, usize)>,
-    /// By need of times that a basis takes, the column of what their count of days lacks.
+    /// For each time column that a basis uses, the index of the column with the rounding errors of its day counts.
     pub(super) remainders: BTreeMap<usize, usize>,
     pub(super) learnt: Learnt,
     pub(super) matrices: Vec<Arc<Loaded>>,
@@ -137,7 +138,7 @@ impl Values {
     ) -> Result<()> {
         let (roles, lags) = (&plan.roles, plan.lags());
         let (order, instants) = Order::new(pieces, collation, &mut self.groups, plan.measures_order(), roles.guarded)?;
-        // Numbers without a value do not show what they would spell.
+        // An order column that is all missing cannot show whether its numbers are YYYYMM or YYYYMMDD.
         let has_values = order.instants.iter().any(|&instant| instant != NEVER);
         if let Some((own, fitted)) = order.units.quantity.zip(fitted).filter(|_| has_values) {
             own.require(fitted)?;
@@ -180,7 +181,7 @@ impl Values {
                 self.columns.push(Some(remainders));
             }
         }
-        // Alone as a term such a column would be a category, which a candidate cannot be.
+        // A text column would be a category as an ordinary term, and the candidates of a scan must be numeric.
         let members = plan.formula.each.iter().flat_map(|each| &each.members);
         let mut bare = members.filter_map(|member| Some((member, *member.expression.unchanged()?)));
         let category = bare.find(|(member, need)| columns[*need].first().is_some_and(|own| is_category(member, own)));
@@ -224,8 +225,8 @@ impl Values {
         (0..self.columns.len()).filter(|&index| self.columns[index].is_some())
     }
 
-    /// These values of one group's first rows, as those of all its `rows`. `elsewhere` has each held
-    /// column, and the order's, which is missing where the order is.
+    /// Extends values that were built from one group's first rows to all its `rows`. `elsewhere` supplies the
+    /// full-length version of each held column and of the order column.
     pub fn lengthened(
         mut self,
         plan: &Plan,
@@ -245,18 +246,19 @@ impl Values {
         self.columns.par_iter().filter_map(|column| column.as_ref()?.change_detector.as_ref())
     }
 
-    /// Ends the time in which the owner of a guarded table is trusted not to change it.
+    /// Records the remaining checksums of the borrowed columns. [`Self::verify`] detects any change after this call.
     pub fn record_checksums(&self) {
         self.change_detectors().for_each(ChangeDetector::complete);
         self.matrices.iter().flat_map(|matrix| &matrix.change_detector).for_each(ChangeDetector::complete);
     }
 
-    /// Fails if reading a matrix from its temporary file has.
+    /// Returns the error, if any, that occurred while a matrix was read from its temporary file.
     pub fn check_matrices(&self) -> Result<()> {
         self.matrices.iter().try_for_each(|matrix| matrix.check())
     }
 
-    /// Refuses to go on if a guarded table has changed since then, in these groups or else in any.
+    /// Returns an error if a borrowed column has changed since its checksums were recorded. It checks only `groups`, if
+    /// they are given.
     pub fn verify(&self, groups: Option<&[usize]>) -> Result<()> {
         let few = groups.filter(|groups| groups.len() * 64 < self.groups.len());
         let rows =

@@ -43,7 +43,7 @@ impl Key {
 /// Several keys as one code.
 #[derive(Default)]
 pub(super) struct Combined {
-    /// Each with its label under each combined code.
+    /// For each key, its label at each combined code.
     keys: Vec<Key>,
     /// For each piece.
     pub codes: Vec<Vec<u32>>,
@@ -99,7 +99,7 @@ impl Groups {
         Self::new(keys.collect(), starts)
     }
 
-    /// Only the keys of some groups, in rising order, which once had so many rows each.
+    /// Keeps only the keys of `groups`, which must be in rising order. `lengths` are their numbers of rows.
     pub fn select(&self, groups: &[usize], lengths: impl Iterator<Item = usize>) -> Self {
         let own = |key: &Key| Key {
             name: key.name.clone(),
@@ -134,7 +134,7 @@ impl Groups {
         Ok(if keys.is_empty() { String::new() } else { format!(" of the group {}", keys.join(", ")) })
     }
 
-    /// What the keys' owner should hear about their labels.
+    /// Warnings about the keys' labels, such as two that differ only in case.
     pub fn warnings(&self) -> impl Iterator<Item = String> {
         self.keys.iter().filter_map(|key| key.labels.warning(&key.name))
     }

@@ -44,7 +44,7 @@ pub(crate) struct Groups {
 }
 
 impl Groups {
-    /// `starts` are the frame's. Rows keep their order within a group.
+    /// `starts` has each piece's first row, then the number of rows. Rows keep their order within a group.
     pub fn new(keys: Vec<KeyColumn<'_>>, starts: Vec<usize>) -> Result<Self> {
         if keys.is_empty() {
             return Ok(Self {
@@ -98,7 +98,7 @@ impl Groups {
         }
         let arrange = |scratch: &mut Vec<T>, (piece, arrangement): (ScalarBuffer<T>, &Option<Vec<u16>>)| {
             let Some(rows) = arrangement else { return piece };
-            // Memory that is ours alone is used again, so that the copy adds nothing.
+            // Permute in place if nothing else refers to the buffer, and otherwise copy.
             match piece.into_inner().into_vec::<T>() {
                 Ok(mut own) => {
                     permute(&mut own, rows, scratch);
@@ -168,7 +168,7 @@ impl Groups {
     }
 }
 
-/// A piece's keys, only once for each run of equal ones if they come in runs.
+/// A piece's keys, run-length encoded if equal keys come in runs.
 struct Runs {
     heads: Vec<ArrayRef>,
     ends: Option<Vec<u32>>,

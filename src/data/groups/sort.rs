@@ -17,7 +17,7 @@ const BINS: usize = 1 << 15;
 /// From this mean length on, runs are quicker to sort than their rows.
 const LONG_RUN: usize = 8;
 
-/// About as many misses as a core can have under way.
+/// The prefetch distance: about the number of cache misses that a core can have outstanding.
 const CODES_AHEAD: usize = 24;
 
 /// Up to this many rows, the columns stay in cache however they are read.
@@ -69,9 +69,9 @@ pub(super) fn permute<T: Copy>(values: &mut [T], rows: &[u16], scratch: &mut Vec
     values.iter_mut().zip(rows).for_each(|(value, &row)| *value = scratch[usize::from(row)]);
 }
 
-/// The same for values that must stay as they are.
+/// Like [`permute`], but returns a copy.
 pub(super) fn permuted<T: Copy>(values: &[T], rows: &[u16]) -> Vec<T> {
-    // Memory is fetched far faster in order than at random.
+    // Touch each cache line in order first, which is much faster than missing on them at random.
     values.iter().step_by(64 / size_of::<T>()).for_each(|value| _ = std::hint::black_box(*value));
     rows.iter().map(|&row| values[usize::from(row)]).collect()
 }
@@ -100,7 +100,7 @@ impl GroupCodes<'_> {
 
 /// A stable counting sort. Returns the codes that occur, their offsets, and the rows' positions.
 pub(super) fn sort(pieces: &[GroupCodes<'_>], codes: usize, rows: usize) -> (Vec<u32>, Vec<usize>, Option<Vec<u32>>) {
-    // Each share has a count for every code, and together those should not outgrow the rows.
+    // Each chunk has a counter for every code, so limit the chunks to keep the counters fewer than the rows.
     let chunks = rayon::current_num_threads().min(rows / codes.max(1)).max(1);
     let chunk_length = pieces.len().div_ceil(chunks);
     let count = |pieces: &[GroupCodes<'_>]| {
@@ -124,12 +124,12 @@ pub(super) fn sort(pieces: &[GroupCodes<'_>], codes: usize, rows: usize) -> (Vec
         return (used, offsets, None);
     }
 
-    // Every row has a place of its own; the atomics only say so to the compiler.
+    // Threads write to disjoint places. The atomics only make that safe without `unsafe`.
     let positions: Vec<AtomicU32> = vec![0; rows].into_iter().map(AtomicU32::new).collect();
     spread(pieces.chunks(chunk_length).zip(cursors).enumerate()).for_each(|(index, (pieces, mut cursors))| {
         for (piece, number) in pieces.iter().zip(index * chunk_length..) {
             piece.for_each(|code, rows| {
-                // The codes rise, and their places lie too far apart for the processor to guess.
+                // Prefetch for a later code, since the output positions are too far apart for the hardware prefetcher.
                 let later = cursors.get(code + CODES_AHEAD).map_or(0, |&place| place as usize);
                 prefetch(positions.as_ptr().wrapping_add(later).cast());
                 let start = cursors[code] as usize;

@@ -19,16 +19,16 @@ use crate::{
     numeric::inference::hypothesis::{Constraint, Hypothesis},
 };
 
-/// Weights such as thirds sum to zero only to within this share of their sizes.
-const CANCELLED: f64 = 1e-12;
+/// A sum of weights counts as zero if |Σw| ≤ this × Σ|w|, since weights such as thirds do not cancel exactly.
+const ZERO_SUM_TOLERANCE: f64 = 1e-12;
 
-/// A hypothesis whose terms are the formula's, but which has not yet met the data's levels.
+/// A hypothesis whose terms have been found in the formula, but whose levels have not been looked up in the data.
 pub(crate) struct ParsedHypothesis<'a> {
     text: &'a str,
     sums: Vec<LinearCombination>,
 }
 
-/// What a reference takes of one variable.
+/// Which columns of one variable a reference to a term selects.
 #[derive(Clone, Copy, PartialEq)]
 enum Choice {
     /// Each of its columns.
@@ -45,10 +45,10 @@ struct Part {
     choices: Vec<Choice>,
 }
 
-/// A hypothesis on a design's levels.
+/// A hypothesis whose levels have been looked up in a design.
 pub(crate) struct BoundHypothesis<'a> {
     design: &'a Design,
-    /// Each with its constant.
+    /// The linear combinations that are tested, each with its constant.
     sums: Vec<(Vec<Part>, f64)>,
 }
 
@@ -175,7 +175,8 @@ impl BoundHypothesis<'_> {
         };
         let depends_on = |variable: usize| {
             // For each choice of the other variables, the weights on the baseline.
-            let (mut weights, mut is_named): (Vec<(Vec<(usize, Choice)>, f64)>, _) = (Vec::new(), false);
+            let mut weights: Vec<(Vec<(usize, Choice)>, f64)> = Vec::new();
+            let mut is_named = false;
             for part in parts {
                 let (own, others): (Vec<_>, Vec<_>) = choices(part).into_iter().partition(|own| own.0 == variable);
                 let is_wider = |term: usize| {
@@ -193,7 +194,7 @@ impl BoundHypothesis<'_> {
             }
             let remains = |(others, _): &(Vec<_>, f64)| {
                 let alike = || weights.iter().filter(|own| own.0 == *others).map(|own| own.1);
-                alike().sum::<f64>().abs() > CANCELLED * alike().map(f64::abs).sum::<f64>()
+                alike().sum::<f64>().abs() > ZERO_SUM_TOLERANCE * alike().map(f64::abs).sum::<f64>()
             };
             is_named && weights.iter().any(remains)
         };
@@ -205,8 +206,8 @@ impl BoundHypothesis<'_> {
         })
     }
 
-    /// What it says of the fits with one layout; `None` if they lack a level that it names or measures from, or a term
-    /// that it tests.
+    /// The linear constraints on the coefficients of one layout, or `None` if the layout lacks a level or a term that
+    /// they need.
     pub fn of_layout(&self, layout: usize) -> Option<Hypothesis> {
         let (formula, coding) = (&self.design.plan.formula, &self.design.coding);
         let (layout, first) = (&coding.layouts[layout], usize::from(formula.intercept));
@@ -221,7 +222,8 @@ impl BoundHypothesis<'_> {
             if self.needs_lost_baseline(parts, &layout.seen) {
                 return None;
             }
-            // A whole term has a constraint for each way to fill in what it leaves open.
+            // A reference to a whole term gives one constraint for each combination of the levels that it does not
+            // name.
             let mut own: Vec<(Vec<Multiplier>, Constraint)> = Vec::new();
             let is_whole = parts[0].choices.contains(&Choice::All);
             own.extend((!is_whole).then(|| (Vec::new(), blank(*constant, false))));
@@ -253,7 +255,8 @@ impl BoundHypothesis<'_> {
 }
 
 impl Part {
-    /// If a column is among its own, the column's factors for the variables that it leaves open.
+    /// If this part selects `column`, returns the column's factors for the variables whose levels the part does not
+    /// name.
     fn open(&self, column: &TermColumn, formula: &Formula) -> Option<Vec<Multiplier>> {
         (Some(column.term) == self.term).then_some(())?;
         let mut open = Vec::new();

@@ -58,7 +58,7 @@ impl File {
                 let store = Arc::new(Store::new(limit.get() / 16));
                 store
                     .append_all(&mut reader, unreadable)
-                    .map(|all| Seekable::StoredBatch(Copied { store, bytes: all.bytes }))
+                    .map(|all| Seekable::Stored(Copied { store, bytes: all.bytes }))
             }
         };
         let unpacked = |reader| Self::from_stream(reader, None, false, wanted, reading);
@@ -106,11 +106,11 @@ impl File {
         }
     }
 
-    /// A `frugal` scan holds less in memory, and uses fewer threads.
-    pub fn scan(self, needs: &[Need], frugal: bool, findings: &mut Findings, sink: PieceSink<'_>) -> Result<()> {
+    /// A `low_memory` scan holds less in memory, and uses fewer threads.
+    pub fn scan(self, needs: &[Need], low_memory: bool, findings: &mut Findings, sink: PieceSink<'_>) -> Result<()> {
         match self {
             Self::Text(text) => text.scan(needs, findings, sink),
-            Self::Parquet(parquet) => parquet.scan(needs, frugal, sink),
+            Self::Parquet(parquet) => parquet.scan(needs, low_memory, sink),
             Self::Ipc(ipc) => ipc.scan(needs, sink),
         }
     }

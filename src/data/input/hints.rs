@@ -21,14 +21,14 @@ use crate::base::{
 #[derive(Clone, Debug, Default)]
 pub(super) struct Hint {
     pub kind: Kind,
-    /// Whether it says where a row is, as the index of a pandas frame does.
+    /// Whether it is the index of a pandas frame.
     pub is_index: bool,
     /// Whether it holds lists or structs that stand for no labels.
     pub is_nested: bool,
     coding: Option<Coding>,
 }
 
-/// A way of storing labels that only their owner can read.
+/// An encoding of labels that is specific to pandas or polars.
 #[derive(Clone, Debug)]
 enum Coding {
     /// Counts from 1970, with pandas' name for the frequency.
@@ -98,9 +98,8 @@ impl Hint {
         Self { is_index, ..self }
     }
 
-    /// The column as any other of its kind: periods as their text, and a declared order as a dictionary
-    /// in that order. If the whole table's column is of a `kind` with such an order, and this part of it
-    /// is not, it has no dictionary.
+    /// Decodes the column: periods become text, and a declared order becomes a dictionary in that order. If the table's
+    /// `kind` has a declared order and this piece does not, the result has no dictionary.
     pub fn plain(&self, column: &ArrayRef, kind: Kind) -> Result<ArrayRef> {
         let flat = || cast(column, super::value_type(column.data_type()));
         match &self.coding {

@@ -49,7 +49,7 @@ pub enum Data {
 pub(crate) type Stamp = Vec<(PathBuf, Option<(u64, std::time::SystemTime)>)>;
 
 impl Data {
-    /// What a message calls it, as new data.
+    /// How an error message names this data when it is used for prediction.
     pub(crate) fn subject(&self) -> String {
         match self {
             Self::Path(path) => subject(path),
@@ -67,7 +67,7 @@ impl Data {
         self.files().is_ok_and(|files| files.iter().all(|file| file.is_file() && file != Path::new("-")))
     }
 
-    /// Changes when one of its files does.
+    /// The size and modification time of each file, by which a change is detected.
     pub(crate) fn stamp(&self) -> Stamp {
         let stamp = |file: &Path| file.metadata().and_then(|about| Ok((about.len(), about.modified()?))).ok();
         self.files().unwrap_or_default().into_iter().map(|file| (file.clone(), stamp(&file))).collect()
@@ -122,7 +122,7 @@ impl From<&str> for Data {
 pub(crate) enum Role {
     /// Text stays as typed.
     Key,
-    /// The same, and its cells help to settle how the file writes numbers and dates.
+    /// Text stays as typed, and the cells count when the file's decimal mark and date order are inferred.
     Order,
     /// Like a key, in a column that may turn out to be unused: text that is not UTF-8 is no fault.
     Annotation,
@@ -139,7 +139,7 @@ impl Role {
     }
 }
 
-/// What a column's source says of its values.
+/// What a column's source declares about its values.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize, serde::Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Kind {
@@ -149,7 +149,7 @@ pub(crate) enum Kind {
     Untyped,
     /// Its dictionary lists its labels in the order that their owner wants.
     Listed,
-    /// The same, and the order has a meaning.
+    /// Like `Listed`, and the order is meaningful, as in an ordered factor.
     Ordered,
 }
 

@@ -122,7 +122,7 @@ fn input(error: impl ToString) -> Error {
     Error::Input(error.to_string())
 }
 
-/// Refuses the folder of a table whose log says which of its files count.
+/// Refuses a folder with a transaction log, such as a Delta table, since only the log says which files are current.
 fn refuse_logged(folder: &Path) -> Result<()> {
     let is_snapshot = |entry: std::fs::DirEntry| entry.file_name().to_string_lossy().contains(".metadata.json");
     let (format, example) = if folder.join("_delta_log").is_dir() {
@@ -152,7 +152,7 @@ fn has_table_name(path: &Path) -> bool {
     ending.is_none_or(|ending| ENDINGS.contains(&ending)) && !name.starts_with("readme")
 }
 
-/// `entered` are the real folders on the way here, to one of which a link may lead back.
+/// Lists a folder recursively. `entered` has the canonical paths of its ancestors, to detect a cycle of links.
 fn walk(folder: &Path, entered: &mut Vec<PathBuf>, listing: &mut Listing) -> Result<()> {
     let real = folder.canonicalize().map_err(input)?;
     if entered.contains(&real) {

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::{Data, Marks};
 use crate::base::memory::Limit;
 
-/// What is left open is `None`.
+/// The options for reading a table. `None` means that a setting is inferred.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Reading {
     pub conventions: Conventions,

@@ -53,7 +53,7 @@ impl Learning {
     }
 }
 
-/// What reading a table shows beside its rows.
+/// What is found out about a table while its rows are read.
 #[derive(Default)]
 pub(super) struct Findings {
     pub learning: Learning,
@@ -131,9 +131,9 @@ impl Input {
         self.hints[column].kind
     }
 
-    /// The columns that say where a row is, and not what: they are used only if they are named.
+    /// The columns that are a pandas index. They are used only if the formula or an option names them.
     pub fn indexes(&self) -> impl Iterator<Item = usize> {
-        // pandas stores an index that has no name under such a one.
+        // pandas stores an unnamed index under a generated column name.
         let is_index =
             |column: &usize| self.hints[*column].is_index || self.names[*column].starts_with("__index_level_");
         (0..self.names.len()).filter(is_index)
@@ -145,7 +145,7 @@ impl Input {
         needs: &[Need],
         sink: &mut (dyn FnMut(Piece) -> Result<ControlFlow<()>> + Send),
     ) -> Result<ControlFlow<(), Vec<String>>> {
-        // Readers stop only at an error, so one stands in on the way out of them.
+        // Readers stop only on an error, so return a placeholder error and discard it afterwards.
         let mut flow = ControlFlow::Continue(());
         let scanned = self.scan(needs, &mut |piece| {
             flow = sink(piece)?;
@@ -154,7 +154,7 @@ impl Input {
         if flow.is_break() { Ok(ControlFlow::Break(())) } else { scanned.map(ControlFlow::Continue) }
     }
 
-    /// Hands the table to `sink`, in at least one piece, and returns what its owner should hear of it.
+    /// Passes the table to `sink` in at least one piece, and returns notes for the user.
     pub fn scan(self, needs: &[Need], sink: PieceSink<'_>) -> Result<Vec<String>> {
         let kinds: Vec<Kind> = needs.iter().map(|need| self.kind(need.column)).collect();
         let sink = &mut |mut piece: Piece| {
@@ -180,14 +180,14 @@ impl Input {
             names: &names,
             needs,
             kinds: &kinds,
-            frugal: reading.memory.is_some(),
+            low_memory: reading.memory.is_some(),
             text_keys: text_keys(&members, &self.marks),
         };
         let (mut first, mut rows, mut findings) =
             (Some(*first), 0, Findings { learning: self.learning, ..Findings::default() });
         for member in &members {
             let file = first.take().map_or_else(|| File::open(&member.path, &names, &reading), Ok);
-            // Only the file's own faults are named after it.
+            // Keep the sink's error apart, so that it is not prefixed with the file's name.
             let mut sunk = Ok(());
             let scanned = file.and_then(|file| {
                 table.scan(file, member, &mut findings, &mut |piece| {
@@ -202,7 +202,7 @@ impl Input {
         if rows == 0 {
             return Err(within(&path)(Error::Input("it has a header but no rows".to_owned())));
         }
-        // One file speaks for all that have a row of totals.
+        // Report a row of totals once, however many files have one.
         findings.notes.truncate(1);
         Ok(findings.notes)
     }
@@ -226,13 +226,13 @@ fn text_keys<'a>(members: &'a [Member], marks: &Marks) -> HashSet<&'a str> {
         .collect()
 }
 
-/// What is wanted of each file of a table.
+/// The columns to read from each file of a table.
 struct Members<'a> {
     /// By need.
     names: &'a [&'a str],
     needs: &'a [Need],
     kinds: &'a [Kind],
-    frugal: bool,
+    low_memory: bool,
     text_keys: HashSet<&'a str>,
 }
 
@@ -259,7 +259,7 @@ impl Members<'_> {
             refuse!("none of its own columns is used");
         }
         let hints: Vec<&Hint> = own.iter().map(|need| &all_hints[need.column]).collect();
-        file.scan(&own, self.frugal, findings, &mut |piece| {
+        file.scan(&own, self.low_memory, findings, &mut |piece| {
             let mut piece = plain(piece, &hints, &kinds)?;
             for (at, cell) in &constants {
                 piece

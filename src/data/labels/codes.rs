@@ -88,7 +88,7 @@ impl Coded {
         Ok(())
     }
 
-    /// Makes one level of the encodings of one text. It is spelled in the composed one, if that occurs.
+    /// Merges levels that are the same text in different Unicode forms, and keeps the NFC spelling if it occurs.
     fn composed(mut self) -> Result<Self> {
         let levels = Arc::clone(&self.levels);
         let is_composed = |code: usize| text(&levels, code).is_none_or(is_composed);
@@ -118,7 +118,7 @@ fn with_nulls<T: Copy>(array: &dyn Array, mut values: Vec<T>, null: T) -> Vec<T>
     values
 }
 
-/// Integers in a narrow range are their own codes, less the smallest.
+/// Codes integers in a narrow range by subtracting the smallest.
 fn dense(sources: &[ArrayRef], data_type: &DataType) -> Result<Option<Coded>> {
     if !data_type.is_integer() || *data_type == DataType::UInt64 {
         return Ok(None);
@@ -149,7 +149,7 @@ fn dense(sources: &[ArrayRef], data_type: &DataType) -> Result<Option<Coded>> {
     Ok(Some(Coded { codes: spread(sources).try_map(code)?, levels }))
 }
 
-/// Sixteen bytes that sort as a value does. Two words, since a `u128` would pad the hash table.
+/// A 16-byte sort key. It is two words, since the alignment of a `u128` would pad the hash table.
 type Short = (u64, u64);
 const NULL: Short = (u64::MAX, u64::MAX);
 
@@ -192,7 +192,8 @@ fn hashed(sources: &[ArrayRef], data_type: &DataType) -> Result<Coded> {
     }
 }
 
-/// Numbers text by its [`Short`] keys. Where it leaves room, half of each is enough, and keeps the hash table nearer the core.
+/// Numbers text by its [`Short`] keys. If all values are short enough it uses 8-byte keys, whose hash table fits a
+/// faster cache.
 fn number_short(sources: &[ArrayRef], longest: usize, keys: impl Fn(usize) -> Vec<Short> + Sync) -> Result<Coded> {
     match longest {
         ..8 => number(sources, &|index| Ok(keys(index).into_iter().map(|(text, length)| text | length).collect())),

@@ -12,26 +12,25 @@ use crate::{
     data::input::{Conventions, Decimal, Kind, cells, value_type},
 };
 
-/// What has been seen of a column that bears on its order. The parts of a large table share one, so
-/// that they agree.
+/// How a column's labels are ordered, as far as its values so far show. All parts of a large table use the same one.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Collation {
     pub(super) kind: Kind,
     conventions: Conventions,
-    /// The ways of reading that suit all its text so far.
+    /// The notations that can parse all of the column's text so far.
     pub(super) notations: Vec<Notation>,
     pub(super) short_years: cells::ShortYears,
-    /// What its numbers spell, if it is a time line and has shown any.
+    /// Whether its numbers are YYYYMM, YYYYMMDD or plain. It is `None` unless this is an order column with numbers.
     pub digits: Option<Digits>,
     /// Each list of its labels in a declared order.
     lists: Vec<ArrayRef>,
-    /// Whether those contradict each other, so that they are set aside.
+    /// Whether the declared orders contradict each other, and are therefore ignored.
     pub(super) contradictory: bool,
 }
 
 impl Collation {
     pub fn new(kind: Kind, conventions: Conventions) -> Self {
-        // Text that has a type did not come from the file whose conventions these are.
+        // The decimal mark of text files does not apply to the string columns of a typed table.
         let decimal = if kind == Kind::Untyped { conventions.decimal } else { Some(Decimal::Point) };
         let conventions = Conventions { decimal, ..conventions };
         Self {
@@ -85,7 +84,7 @@ impl Collation {
         }
     }
 
-    /// Takes note of what the numbers in a piece of a time line spell. Text must have been [noted](Self::note).
+    /// Updates `digits` from a piece of an order column. If the piece is text, call [`Self::note`] first.
     pub fn note_digits(&mut self, piece: &ArrayRef) -> Result<()> {
         let data_type = value_type(piece.data_type());
         self.digits = match self.notations.first() {
@@ -126,7 +125,7 @@ impl Collation {
             == (other.notations.first(), other.short_years.validate().is_ok(), other.lists.len())
     }
 
-    /// How text is read, where it has no type of its own and stands for values of one.
+    /// The notation by which untyped text is ordered, if all of it parses as numbers, times or truth values.
     pub(super) fn by_value(&self) -> Option<Notation> {
         let first = self.notations.first().filter(|notation| !matches!(notation, Notation::Period(_)));
         first.copied().filter(|_| self.kind == Kind::Untyped && self.short_years.validate().is_ok())
@@ -163,8 +162,8 @@ impl Collation {
     }
 }
 
-/// An order of `count` codes that agrees with every list, and otherwise with the codes. The last,
-/// which is the null's, stays last.
+/// A topological sort of `count` codes that agrees with every list, with ties in code order. The last code, which is
+/// the null's, stays last.
 fn merged(lists: &[Vec<u32>], count: usize) -> Option<Vec<u32>> {
     let (mut followers, mut waiting_for) = (vec![Vec::new(); count], vec![0_usize; count]);
     let mut last_list = vec![usize::MAX; count];

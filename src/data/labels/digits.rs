@@ -6,12 +6,12 @@ use serde::{Deserialize, Serialize};
 /// Numbers that would have other years, such as 300001 or 90000101, are taken as they are.
 const YEARS: std::ops::Range<i64> = 1000..3000;
 
-/// What all the numbers of a time line spell.
+/// How all the numbers of an order column are read.
 #[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Digits {
-    /// Only themselves.
+    /// As plain numbers.
     Plain,
     /// YYYYMM.
     Months,
@@ -20,8 +20,8 @@ pub enum Digits {
 }
 
 impl Digits {
-    /// What some numbers spell, together with the earlier ones that are `known`; `None` as long as there are none.
-    /// Among the `numbers`, `None` is a fraction. This stops at the first that shows them to be plain.
+    /// The reading that suits `numbers` and the earlier ones, whose reading is `known`. It is `None` while there are no
+    /// numbers. A `None` in `numbers` stands for one that is not whole.
     pub(super) fn of(mut known: Option<Self>, mut numbers: impl Iterator<Item = Option<i64>>) -> Option<Self> {
         while known != Some(Self::Plain)
             && let Some(number) = numbers.next()

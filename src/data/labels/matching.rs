@@ -97,7 +97,8 @@ impl Labels {
         copies.into_par_iter().enumerate().with_min_len(1024).map(|(code, copy)| copy.or_else(|| find(code))).collect()
     }
 
-    /// For each of many `new` labels, the one that is held in the very same way, as far as one walk along both finds it.
+    /// For each `new` label, the known label with the identical representation, as far as one merge pass over both
+    /// finds it.
     fn copies(&self, new: &Self) -> Result<Vec<Option<Match>>> {
         let is_alike = self.values.data_type() == new.values.data_type() || (self.is_text() && new.is_text());
         if !is_alike || new.len() * BISECTION_STEPS < self.len() || self.values.data_type().is_null() {
@@ -138,7 +139,7 @@ impl Labels {
         read.unwrap_or_else(|| Value::of(&self.values, code))
     }
 
-    /// How this text is read beside labels that have a type: in the way that suits all of it, or else most.
+    /// The notation in which to compare this text with typed labels: the one that parses all of it, or else the most.
     fn reading_for(&self, typed: &Self, settled: Option<Notation>) -> Result<Option<Notation>> {
         let suits = |notation: &Notation| match (notation, typed.values.data_type()) {
             (Notation::Truth, data_type) => *data_type == DataType::Boolean,
@@ -168,7 +169,7 @@ impl Labels {
         Ok(Some(first))
     }
 
-    /// Whether two labels of one value are also held alike.
+    /// Whether two labels of equal value also have the same representation.
     fn is_same(&self, known: usize, new: &Self, code: usize) -> bool {
         match (text(&self.values, known), text(&new.values, code)) {
             (Some(known), Some(new)) => Value::text(known) == Value::text(new),
@@ -177,7 +178,7 @@ impl Labels {
         }
     }
 
-    /// Whether two labels of one value may be taken as one, though they are held differently.
+    /// Whether two labels of equal value but different representations may be matched.
     fn may_be(&self, known: usize, new: &Self, code: usize) -> bool {
         match (text(&self.values, known), text(&new.values, code)) {
             (Some(known), Some(new)) if matches!(self.collation.by_value(), Some(Notation::Number(_))) => {

@@ -1,4 +1,5 @@
-//! Labels that stay apart, though they may be meant as one.
+//! Finds labels that differ only in case, surrounding spaces or the spelling of a number. They stay distinct, with a
+//! warning.
 
 use std::hash::BuildHasher;
 
@@ -28,7 +29,7 @@ fn loose(label: &str) -> Loose {
 }
 
 impl Labels {
-    /// What the owner of the column `name` should hear about its labels.
+    /// The warning for the column `name`, if it has near duplicates.
     pub fn warning(&self, name: &str) -> Option<String> {
         if self.collation.contradictory {
             return Some(format!(
@@ -45,7 +46,7 @@ impl Labels {
         ))
     }
 
-    /// The first such pair.
+    /// The first two labels that are equal once they are normalised.
     fn near_duplicates(&self) -> Option<(&str, &str)> {
         let (state, label) = (foldhash::quality::FixedState::default(), |code: usize| text(&self.values, code));
         let codes =

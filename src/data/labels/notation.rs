@@ -69,7 +69,7 @@ impl Notation {
         }
     }
 
-    /// A whole number that it has read, as one that is one more for the next number or period.
+    /// Maps a whole value in this notation to an integer that rises by one from each number or period to the next.
     pub fn step(self, whole: i64) -> Option<i64> {
         if self != Self::Period(WEEKS) {
             return Some(whole);

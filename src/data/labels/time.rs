@@ -33,12 +33,13 @@ pub(crate) struct Timeline {
     pub units: TimeUnits,
 }
 
-/// What the differences of instants measure, if anything.
+/// The units of the differences between instants, if they have any.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) struct TimeUnits {
-    /// If the labels are times.
+    /// The instants in one second, if the labels are times.
     pub per_second: Option<f64>,
-    /// If each has a next one, as whole numbers, periods and the levels of an ordered category do.
+    /// The instants in one step, if the labels are discrete: whole numbers, periods or the levels of an ordered
+    /// category.
     pub per_step: Option<i64>,
     /// What the labels stand for, unless they are levels that only have an order.
     pub quantity: Option<Quantity>,
@@ -47,7 +48,7 @@ pub(crate) struct TimeUnits {
 impl TimeUnits {
     const STEPS: Self = Self { per_second: None, per_step: Some(1), quantity: None };
 
-    /// Those of whole numbers that spell months, dates or only themselves.
+    /// The units of whole numbers that are read as YYYYMM, YYYYMMDD or plain.
     fn of(digits: Digits) -> Self {
         match digits {
             Digits::Plain => Self { quantity: Some(Quantity::Numbers), ..Self::STEPS },
@@ -62,7 +63,8 @@ impl TimeUnits {
     }
 }
 
-/// The same for each row of a column's pieces. If they are `measured`, the integers have units if they can.
+/// The instant of each row of a column's pieces. If `measured` is set, the instants keep their true distances where the
+/// labels have any.
 pub(crate) fn instants(
     pieces: &[ArrayRef],
     mut collation: Collation,
@@ -144,7 +146,7 @@ impl Labels {
             let unread = |&notation: &Notation| {
                 (0..self.len()).find(|&code| text(&self.values, code).is_some() && read(notation, code).is_none())
             };
-            // The way of reading that goes furthest shows the odd one out.
+            // Report the first label that fails under the notation that parses the most labels.
             let odd = self.collation.allowed().iter().filter(is_time).filter_map(unread).max().unwrap_or_default();
             refuse!(
                 "text such as {} gives no order in time; use numbers, dates, periods of one kind such as 2024-03 or 2024Q1, or an ordered category",
@@ -179,8 +181,8 @@ impl Labels {
 }
 
 impl Timeline {
-    /// Says what its labels stand for. Whole numbers become months or dates if they all spell those, as do the
-    /// `known` ones in other parts of the table.
+    /// Sets the labels' quantity. Whole numbers become months or dates if all of them, and the `known` ones in other
+    /// parts of the table, read as YYYYMM or YYYYMMDD.
     fn standing_for(mut self, quantity: Option<Quantity>, known: Option<Digits>) -> Self {
         self.units.quantity = quantity;
         if self.units == TimeUnits::of(Digits::Plain)

@@ -34,16 +34,16 @@ use crate::{
 pub(crate) struct Fitted {
     pub design: Design,
     settings: Arc<Settings>,
-    /// `None` if they were saved, and so have no rows.
+    /// The device that made the fits, or `None` if they were loaded from a saved model and have no rows.
     device: Option<Device>,
     /// For each of the design's batches. Windows and scans have none: they are fitted as a table is made.
     fits: Vec<Fits>,
-    /// The same again with their covariances, if those were wanted only later.
+    /// The fits made again with their covariances, if a later table needed those.
     refitted: OnceLock<Vec<Fits>>,
     scan: Option<Scan>,
     collinear: Collinear,
     p_values: Vec<PValues>,
-    /// If the errors are moderated.
+    /// The prior, if the errors are moderated.
     pub prior: Option<Prior>,
     /// Without its fits, unless they [are made](Self::is_made).
     pub summary: Summary,
@@ -98,7 +98,7 @@ impl Fitted {
         Ok(Self { device: Some(solver.device()), scan, summary: notes.and(fitted.summary), ..fitted })
     }
 
-    /// Fits that are made already.
+    /// Wraps the fits of a saved model.
     pub fn of(Restored { design, fits, p_values, dependent }: Restored, settings: &Arc<Settings>) -> Self {
         let collinear = dependent.into();
         let summary = Summary::of(&design, SolvedDesign { design: &design, fits: &fits, collinear: &collinear }.all());
@@ -121,7 +121,7 @@ impl Fitted {
         SolvedDesign { design: &self.design, fits: &self.fits, collinear: &self.collinear }
     }
 
-    /// The fits with at least so much of each, for which they may have to be made again.
+    /// The fits with at least the detail that `depth` asks for. They are fitted again if they lack it.
     pub fn solved_to(&self, depth: Depth) -> Result<SolvedDesign<'_>> {
         if depth <= self.settings.spec.depth {
             return Ok(self.solved());

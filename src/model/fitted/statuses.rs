@@ -14,7 +14,7 @@ use crate::{
     },
 };
 
-/// Gives the statuses that follow from a group's levels.
+/// Sets the statuses that depend on a group's levels, such as `too_many_terms`.
 pub(super) fn set_level_statuses(design: &Design, fits: &mut [Fits], p_values: &mut [PValues]) {
     let layouts = &design.coding.layouts;
     if fits.is_empty() || (layouts.iter().all(|layout| !layout.overfull) && (p_values.is_empty() || layouts.len() == 1))
@@ -23,7 +23,7 @@ pub(super) fn set_level_statuses(design: &Design, fits: &mut [Fits], p_values: &
     }
     for group in 0..design.values.groups.len() {
         let places = || (0..design.targets()).map(|target| (target, design.place(group, target)));
-        // A target without a fit has no tests, and takes nothing from the others' family.
+        // A target without a fit has no tests, and does not affect the other targets' family of tests.
         let mut tested =
             places().filter(|(target, place)| fits[place.batch].get(place.problem, *target).status().has_estimates());
         let is_split = tested.next().is_some_and(|(_, first)| tested.any(|(_, place)| place.layout != first.layout));

@@ -58,7 +58,7 @@ pub(crate) struct Windowing {
 }
 
 impl Settings {
-    /// The same, with as much kept of each fit as `table` needs.
+    /// A copy of the settings whose fits keep the detail that `table` needs.
     pub fn for_table(&self, table: Table) -> Arc<Self> {
         let mut own = self.clone();
         own.deepen(self.reporting.depth(table));
@@ -71,7 +71,7 @@ impl Settings {
         self.spec.depth = wanted.max(least).min(most);
     }
 
-    /// What the owner of a table should hear about all its groups.
+    /// Notes for the user that depend on all the table's groups.
     pub fn notes_on(&self, groups: &Groups) -> Vec<String> {
         let lagged = self.reporting.lags.is_some() && !self.spec.is_robust();
         let timeless = lagged && groups.has_timeless();
@@ -133,7 +133,7 @@ impl Options {
         Ok(settings)
     }
 
-    /// How slices are fitted, whose rows are in order already.
+    /// The spec for data given as slices, whose rows are already in time order.
     #[doc(hidden)]
     pub fn spec_for_slices(&self) -> Result<Spec> {
         let order = (self.se == StandardErrors::NeweyWest).then(String::new);

@@ -54,7 +54,7 @@ impl Model {
         destination.commit().map(|()| page)
     }
 
-    /// Reads the table `models` part by part, so that the same tour serves to find the rows of `samples`.
+    /// Reads the table `models` part by part, and finds the rows of `samples` in the same pass.
     fn inspect(&self, about: &About, quality: &mut Quality, samples: &mut [ExampleFit]) -> Result<()> {
         let mut settings = (*self.settings.for_table(Table::Scores)).clone();
         settings.check = false;

@@ -19,10 +19,10 @@ use crate::{
     },
 };
 
-/// With this many, a bucket is seldom too large for memory, and each write is still long.
+/// The number of hash partitions. With this many a bucket seldom exceeds memory, and each write is still large.
 const BUCKETS: usize = 256;
 
-/// What every part holds for each level of a category, beside a few copies of its text.
+/// The bytes that every part holds for each level of a category, not counting copies of its text.
 const LEVEL_BYTES: usize = 120;
 
 #[derive(Clone, Default)]
@@ -39,12 +39,12 @@ pub(super) struct Buckets {
     /// Each combination of types that the columns have had.
     shapes: Vec<Arc<StoredSchema>>,
     pub known: KnownLabels,
-    /// What reading the table showed, for its owner.
+    /// Notes for the user from reading the table.
     pub notes: Vec<String>,
 }
 
 impl Buckets {
-    /// Each `seed` spreads the keys in another way.
+    /// Each `seed` gives a different hash function, so that a bucket can be split again.
     pub fn new(seed: u64) -> Self {
         let buckets = vec![Bucket::default(); BUCKETS];
         Self {
@@ -120,7 +120,7 @@ impl Buckets {
         })
     }
 
-    /// The known shape that has these types.
+    /// Interns a schema: returns the known one with the same types, or else adds this one.
     fn shape(&mut self, new: Arc<StoredSchema>) -> Arc<StoredSchema> {
         self.shapes.iter().find(|known| known.types == new.types).cloned().unwrap_or_else(|| {
             self.shapes.push(Arc::clone(&new));
@@ -146,7 +146,8 @@ impl Buckets {
     }
 }
 
-/// Cuts `all` into runs to read as one piece each, so that no piece's arrays outweigh its values.
+/// Splits `all` into runs that are each read as one piece, so that the arrays' overhead stays small beside their
+/// values.
 pub(super) fn runs(all: &[StoredBatch]) -> Vec<&[StoredBatch]> {
     let mut rows = 0;
     let joins = |last: &StoredBatch, next: &StoredBatch| {
@@ -158,7 +159,7 @@ pub(super) fn runs(all: &[StoredBatch]) -> Vec<&[StoredBatch]> {
     all.chunk_by(joins).collect()
 }
 
-/// Takes a table's pieces to buckets.
+/// Distributes a table's rows over the buckets.
 pub(super) struct Partitioner<'a> {
     plan: &'a Plan,
     budget: MemoryBudget,

@@ -1,4 +1,4 @@
-//! Pieces in memory, and what they cost.
+//! Buffers pieces in memory, and tracks the memory that fitting them would take.
 
 use std::sync::Arc;
 
@@ -18,25 +18,26 @@ use crate::{
 pub(super) struct Buffer {
     pub pieces: Vec<Piece>,
     pub statistics: RowStatistics,
-    /// The pieces whose groups are in the tally.
+    /// The number of pieces whose groups have been counted in `statistics`.
     counted: usize,
 }
 
 impl Buffer {
-    /// Adds a piece whose values may yet be written out in every row.
+    /// Adds a piece, at the size that it would have with its dictionaries expanded.
     pub fn push(&mut self, plan: &Plan, piece: Piece) {
         self.statistics.add(plan, &piece, |need| plain_bytes(&piece.columns[need]));
         self.pieces.push(piece);
     }
 
-    /// Adds a piece that keeps its dictionaries.
+    /// Adds a piece at its present size, since its dictionaries will not be expanded.
     pub fn hold(&mut self, plan: &Plan, piece: Piece) {
         let last = |need: usize| self.pieces.last().map(|last| &last.columns[need]);
         self.statistics.add(plan, &piece, |need| held_bytes(&piece.columns[need], last(need)));
         self.pieces.push(piece);
     }
 
-    /// Whether fitting the pieces takes an amount that `allows` accepts. Groups are counted only if that decides it.
+    /// Whether `allows` accepts the bytes that fitting the pieces would take. The groups are counted only if the upper
+    /// bound is too large.
     pub fn fits(&mut self, plan: &Plan, costs: &Costs, allows: impl Fn(usize) -> bool) -> bool {
         if allows(costs.at_most(&self.statistics)) {
             return true;

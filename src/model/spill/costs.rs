@@ -12,16 +12,17 @@ use crate::{
     numeric::{batch::MAX_TERMS, spec::Depth},
 };
 
-/// What a column takes whatever its rows: its names, its part in the formula, its array in a piece or two.
+/// The fixed bytes for each column: its names, its entry in the formula and its array headers.
 const COLUMN_BYTES: usize = 1200;
 
-/// The same for a variable of a matrix that the formula lists.
+/// The fixed bytes for each variable of a matrix that the formula lists.
 const VARIABLE_BYTES: usize = 400;
 
-/// What solving takes on one thread for each pair of terms, on the reference's route.
+/// The bytes that the reference solver takes on one thread for each pair of terms.
 const PAIR_BYTES: usize = 128;
 
-/// Counts distinct hashes by how small the `SKETCH` smallest are, to within about one part in its root.
+/// Estimates the number of distinct hashes from the `SKETCH` smallest (a k-minimum-values sketch; Bar-Yossef et al.,
+/// 2002). The relative error is about 1/√`SKETCH`.
 #[derive(Clone, Default)]
 pub(super) struct DistinctSketch<const SKETCH: usize>(Vec<u64>);
 
@@ -36,7 +37,7 @@ impl<const SKETCH: usize> DistinctSketch<SKETCH> {
         }
     }
 
-    /// Exact while there are few.
+    /// The count is exact while it is below `SKETCH`.
     pub fn count(&self) -> usize {
         self.0
             .get(SKETCH - 1)
@@ -44,15 +45,15 @@ impl<const SKETCH: usize> DistinctSketch<SKETCH> {
     }
 }
 
-/// What is known of some rows.
+/// The size of some rows, and their numbers of groups and levels.
 #[derive(Clone, Default)]
 pub(super) struct RowStatistics {
     pub rows: usize,
-    /// Of their columns, and of the keys among those.
+    /// The bytes of all columns. `key_bytes` is the part of those in the keys.
     pub bytes: usize,
     pub key_bytes: usize,
     pub groups: DistinctSketch<128>,
-    /// The combinations of keys and levels, exactly as far as one fit can have them.
+    /// The distinct combinations of keys and levels. The count is exact up to the most terms that a fit can have.
     pub cells: DistinctSketch<{ MAX_TERMS + 128 }>,
     /// The columns that each level of a category has.
     pub coded_terms: usize,
@@ -98,16 +99,16 @@ pub(super) fn rows_in(piece: &Piece, bytes: usize) -> usize {
 /// The bytes that a model takes at its peak, beside the columns themselves.
 #[derive(Clone, Copy)]
 pub(super) struct Costs {
-    /// Whatever the rows.
+    /// The bytes that do not depend on the number of rows.
     pub fixed: usize,
     row: usize,
     group: usize,
-    /// For one coefficient of every target in a group.
+    /// The bytes for one coefficient of every target in a group.
     coefficient: usize,
-    /// For one pair of them.
+    /// The bytes for one pair of coefficients.
     pair: usize,
     coefficients: usize,
-    /// For one pair on each thread, while a fit is solved.
+    /// The bytes for one pair of coefficients on each thread, while a fit is solved.
     solving_pair: usize,
 }
 
@@ -149,7 +150,8 @@ impl Costs {
             costs.group += only(absorbed > 0, 256 + 64 * targets) + 48 * targets;
         }
         if plan.formula.each.is_some() {
-            // A cohort's basis and residuals, and each thread's candidates. A chunk holds at least one candidate's rows.
+            // The basis and residuals of a missingness pattern, and each thread's candidates. A chunk holds at least
+            // one candidate's rows.
             let threads = rayon::current_num_threads();
             costs.row += 16 + 11 * targets + 16 * coefficients + threads * (96 + 16 * coefficients);
             costs.fixed += crate::base::parallel::items_held() * targets * crate::model::scan::ROW_BYTES;
@@ -172,7 +174,7 @@ impl Costs {
         self.of_rows(statistics).saturating_add(self.of_fits(statistics, groups, cells))
     }
 
-    /// The most that rows can cost whose groups have not been counted.
+    /// An upper bound on the bytes for rows whose groups have not been counted.
     pub fn at_most(&self, statistics: &RowStatistics) -> usize {
         let [apart, together] = [
             self.of_fits(statistics, statistics.rows, statistics.rows),
@@ -185,7 +187,7 @@ impl Costs {
         2 * statistics.bytes + statistics.rows * self.row
     }
 
-    /// What the fits take even if their rows stay on disk.
+    /// The bytes that the fits take even if their rows stay on disk.
     pub fn of_fits(&self, statistics: &RowStatistics, groups: usize, cells: usize) -> usize {
         let (groups, levels) = (groups.max(1), statistics.coded_terms * cells);
         let keys = 3 * statistics.key_bytes / statistics.rows.max(1);
@@ -199,7 +201,7 @@ impl Costs {
         results.saturating_add(groups * (self.group + keys) + codings + self.solving(width, groups))
     }
 
-    /// What the threads' matrices take beyond the margin beside the limit.
+    /// The bytes of the threads' work matrices, beyond the fixed margin that the limit allows.
     fn solving(&self, width: usize, groups: usize) -> usize {
         (self.solving_pair * width * width * groups.min(rayon::current_num_threads())).saturating_sub(SPARE)
     }

@@ -40,7 +40,7 @@ use crate::{
     },
 };
 
-/// What a hash set takes for each hash, as it grows.
+/// The bytes that a growing hash set takes for each entry.
 const SEEN_BYTES: usize = 32;
 
 /// A table that is fitted part by part whenever results are wanted.
@@ -51,10 +51,10 @@ pub(crate) struct SpilledTable {
     pub plan: Plan,
     pub(super) settings: Arc<Settings>,
     pub(super) budget: MemoryBudget,
-    /// Empty as long as the input seems grouped.
+    /// Unset as long as each group's rows have been contiguous in the input.
     pub(super) buckets: OnceLock<Buckets>,
     pub(super) prior: OnceLock<Prior>,
-    /// Those that the last tour of its parts found.
+    /// The columns' quantities, as the last pass over the parts found them.
     pub(super) quantities: Mutex<Quantities>,
 }
 
@@ -67,10 +67,10 @@ pub(crate) struct FittedPart<'a> {
     numbers: &'a [u64],
 }
 
-/// Sees each part, and `None` wherever all that came before is to be forgotten.
+/// Is called with each part. `None` means that the pass restarts, and all earlier parts must be discarded.
 type Visitor<'a> = &'a mut (dyn FnMut(Option<FittedPart<'_>>) -> Result<()> + Send);
 
-/// Fits parts and shows them to a visitor.
+/// One pass over the table, which fits each part and gives it to a visitor.
 struct Pass<'a> {
     large: &'a SpilledTable,
     settings: &'a Arc<Settings>,
@@ -79,24 +79,24 @@ struct Pass<'a> {
     costs: Costs,
     keys: Keys,
     quantities: Quantities,
-    /// The refusal, as long as every fit has had too many terms.
+    /// The error to return if every fit turns out to have too many terms. It is `None` once one has not.
     too_many_terms: Option<Error>,
 }
 
-/// What is left when all parts have been fitted.
+/// The groups' order and the notes, which are known once all parts have been fitted.
 pub(crate) struct PassResult {
     ranks: Ranks,
-    /// What reading the table showed, for its owner.
+    /// Notes for the user from reading the table.
     pub notes: Vec<String>,
 }
 
 impl SpilledTable {
-    /// Those of the targets that are categories, once its parts have been fitted.
+    /// The levels of the categorical targets. They are known once the parts have been fitted.
     pub fn outcomes(&self) -> Result<crate::data::design::Outcomes> {
         self.buckets.get().map_or(&KnownLabels::default(), |buckets| &buckets.known).outcomes(&self.plan)
     }
 
-    /// What its columns hold, once its parts have been fitted.
+    /// The columns' quantities. They are known once the parts have been fitted.
     pub fn quantities(&self) -> Quantities {
         self.quantities.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
@@ -108,7 +108,7 @@ impl SpilledTable {
         Input::open(self.data.clone(), &self.plan.name_list(), &self.settings.reading)
     }
 
-    /// Fits each part as deeply as `settings` ask.
+    /// Fits each part with `settings`, and calls `visit` with it.
     pub fn each_part(&self, settings: &Settings, needs_rows: bool, visit: Visitor<'_>) -> Result<PassResult> {
         let mut settings = settings.clone();
         settings.moderation = self.prior()?.map_or(Moderation::None, Moderation::Given);
@@ -152,7 +152,7 @@ impl SpilledTable {
         }
     }
 
-    /// The prior of moderated errors, which takes a tour of its own.
+    /// The prior of moderated errors. Estimating it takes a separate pass over the table.
     pub fn prior(&self) -> Result<Option<Prior>> {
         if self.settings.moderation != Moderation::Own {
             return Ok(self.settings.moderation.given());
@@ -226,16 +226,18 @@ impl Pass<'_> {
         Ok(PassResult { ranks, notes })
     }
 
-    /// Fits the input as it is read. If it seemed grouped to the end, returns what reading it showed.
+    /// Fits the input as it is read, and returns its labels and notes. Returns `None` if it has to be partitioned on
+    /// disk first.
     fn stream(&mut self) -> Result<Option<(KnownLabels, Vec<String>)>> {
         let (SpilledTable { plan, budget, .. }, costs) = (self.large, self.costs);
         let input = self.large.open()?;
         let (mut buffer, mut rows) = (Buffer::default(), 0);
-        // A key that comes back is mostly one of the first. Any other shows when all are ranked.
+        // Remember only the first keys, since ungrouped input usually repeats one of them. Other repeats are found when
+        // all keys are ranked.
         let mut seen = HashSet::<u64, foldhash::fast::FixedState>::default();
         let most_seen = (budget.bytes / 16 + SPARE / 4) / SEEN_BYTES;
         let mut known = KnownLabels::default();
-        // Fits all groups in the buffer but the last, which may go on.
+        // Fits all groups in the buffer except the last, whose rows may continue in the next piece.
         let mut flush = |buffer: &mut Buffer, last: bool| {
             let (mut heads, last_start) = runs(plan, &buffer.pieces);
             // The parts can be merged only if all put their labels in the same order.

@@ -71,14 +71,15 @@ impl Gather for Column {
 
 /// The group's instants, for its lags. They cannot be sorted here, so they must come in order.
 struct Instants {
-    /// As the bits of one column.
+    /// The instants, stored as the bit patterns of one f64 column.
     disk: OnDisk,
     units: Option<TimeUnits>,
     latest: Option<i64>,
 }
 
 impl Instants {
-    /// Adds those of a piece that has been sorted, and tells whether they follow the others in the same units.
+    /// Appends the instants of a sorted piece. Returns whether they come after the earlier ones and have the same
+    /// units.
     fn push(&mut self, Order { instants, units, .. }: &Order) -> Result<bool> {
         self.disk.push(instants.len(), |_, out| out.copy_from_slice(bytemuck::cast_slice(instants)))?;
         let present = &instants[..instants.partition_point(|&instant| instant != NEVER)];

@@ -1,4 +1,4 @@
-//! A table that has matrices beside it. Its rows are their samples, so it stays whole, and they go to disk.
+//! Reads a table with matrices. The table has a row for each sample and stays in memory; the matrices may go to disk.
 
 use std::sync::Arc;
 
@@ -19,7 +19,7 @@ use crate::{
     model::options::Settings,
 };
 
-/// Reads `input` by a `plan` that does not yet know the matrices' variables, and then those.
+/// Reads `input` by a `plan` that does not yet list the matrices' variables, and then reads the matrices.
 pub(crate) fn load_with_matrices(
     data: &Data,
     input: Input,

@@ -18,19 +18,19 @@ use crate::{
         store::{Store, StoredBatch, StoredSchema},
     },
     numeric::batch::segments,
-    results::tables::{CHUNK_CELLS, Chunk, Chunks, Maker, Table},
+    results::tables::{CHUNK_CELLS, Chunk, ChunkJob, Chunks, Table},
 };
 
 /// Bytes in a stored batch. The merge holds one or two for each run.
 const STORED_BYTES: usize = 1 << 17;
 
-/// Rows in order, such as one part's.
+/// A sorted run of the external merge sort, such as the table of one part.
 struct Run {
     schema: SchemaRef,
     shape: Arc<StoredSchema>,
-    /// They end in a column of ranks.
+    /// The last column of each batch is the rows' sort key.
     batches: Vec<StoredBatch>,
-    /// Whether those are the whole table's already, and not the numbers of groups.
+    /// Whether the sort keys are already ranks in the whole table, and not group numbers.
     is_ranked: bool,
 }
 
@@ -74,7 +74,7 @@ impl Results {
     fn put(&self, Chunks { schema, jobs }: Chunks<'_>, first_group: Option<usize>) -> Result<Run> {
         let types = schema.fields().iter().map(|field| field.data_type().clone());
         let (shape, mut batches) = (StoredSchema::new(types.chain([DataType::UInt64]).collect()), Vec::new());
-        let store = |job: Maker<'_>| {
+        let store = |job: ChunkJob<'_>| {
             let Chunk { batch, ranks } = job()?;
             let ranks =
                 UInt64Array::from_iter_values(ranks.into_iter().map(|rank| (first_group.unwrap_or(0) + rank) as u64));
@@ -102,7 +102,7 @@ impl Results {
         let fields = before.into_iter().chain(self.terms.values().cloned()).chain(after);
         let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
         loop {
-            // Where there is no room for a batch of each run, some become one first.
+            // If one batch of every run does not fit in memory, merge some runs first.
             let mut held = 0;
             let fits = |run: &&Run| {
                 let largest = run.batches.iter().map(StoredBatch::bytes).max().unwrap_or(0);
@@ -201,7 +201,7 @@ impl<'a> Merge<'a> {
         Ok(())
     }
 
-    fn next_job(&mut self) -> Result<Option<Maker<'a>>> {
+    fn next_job(&mut self) -> Result<Option<ChunkJob<'a>>> {
         let (mut batches, mut places, mut ranks) = (Vec::new(), Vec::new(), Vec::new());
         // For each run, which of its batches is held, and where.
         let mut held: Vec<Option<(usize, usize)>> = vec![None; self.cursors.len()];
@@ -224,7 +224,7 @@ impl<'a> Merge<'a> {
                 let batch =
                     arrow_select::interleave::interleave_record_batch(&batches.iter().collect::<Vec<_>>(), &places)?;
                 Ok(Chunk { batch, ranks })
-            }) as Maker<'a>
+            }) as ChunkJob<'a>
         }))
     }
 }

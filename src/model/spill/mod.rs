@@ -42,20 +42,20 @@ use crate::{
     results::tables::{CHUNK_CELLS, Table},
 };
 
-/// What a limit leaves for the rows of one model.
+/// The bytes that the memory limit leaves for the rows of one model.
 #[derive(Clone)]
 struct MemoryBudget {
     limit: Limit,
     bytes: usize,
     piece_bytes: usize,
-    /// For a group that can only be fitted whole.
+    /// The budget for a single group, which cannot be split into parts.
     alone: usize,
 }
 
 impl MemoryBudget {
     fn new(limit: &Limit, plan: &Plan, settings: &Settings, costs: &Costs) -> Self {
         let bytes = limit.get() - costs.fixed.saturating_sub(SPARE).min(limit.get() / 2);
-        // The default is only half of what is free, which is no reason to refuse a group.
+        // The default limit is only half of the free memory, so a single group may exceed it.
         let alone = if settings.reading.memory.is_some() {
             bytes
         } else {
@@ -64,13 +64,13 @@ impl MemoryBudget {
         Self { limit: limit.clone(), bytes, alone, piece_bytes: limit.piece_bytes(plan.needs.len()) / 2 }
     }
 
-    /// For a part of several groups. Reading and writing need the rest.
+    /// The budget for a part of several groups. The rest is left for reading and writing.
     fn part(&self) -> usize {
         self.bytes / 2
     }
 }
 
-/// The fits in a chunk of a table in which each has so many rows, and so many cells beside their keys.
+/// The number of fits in one chunk of a result table, given each fit's rows and its cells other than the keys.
 pub(crate) fn fits_in_chunk(
     design: &Design,
     settings: &Settings,
@@ -103,7 +103,7 @@ pub(crate) fn load_new(input: Input, plan: Plan, limit: &Limit) -> Result<InMemo
 
 /// The fewest rows in a chunk of the table `wide`. With fewer, making its columns would take longer than filling them.
 fn wide_rows(limit: &Limit, columns: usize) -> Result<usize> {
-    // Each column's array and name weigh as much as so many cells.
+    // A column's array header and name take as much memory as this many cells.
     const OVERHEAD: usize = 16;
     match limit.in_chunk(256 + OVERHEAD, CELL_BYTES * columns).saturating_sub(OVERHEAD) {
         ..4 => refuse!(
@@ -115,10 +115,10 @@ fn wide_rows(limit: &Limit, columns: usize) -> Result<usize> {
     }
 }
 
-/// What a cell takes on its way out, as a number and as text.
+/// The bytes that a cell takes while it is written, as a number and as text.
 const CELL_BYTES: usize = 24;
 
-/// A table that has been read.
+/// A table that was read into memory, or is too large for that.
 pub(crate) enum LoadedTable {
     InMemory(Box<InMemoryTable>),
     Spilled(Box<SpilledTable>),
@@ -129,7 +129,7 @@ pub(crate) enum LoadedTable {
 pub(crate) struct InMemoryTable {
     pub plan: Plan,
     pub pieces: Vec<Piece>,
-    /// What reading it showed, for its owner.
+    /// Notes for the user from reading the table.
     pub notes: Vec<String>,
 }
 
@@ -142,7 +142,7 @@ pub(crate) fn load(
     settings: &Arc<Settings>,
 ) -> Result<LoadedTable> {
     let (limit, unlimited) = (settings.reading.limit_on(&data), data.is_held() && settings.reading.memory.is_none());
-    // Any table may be asked of a model that is in memory.
+    // A model in memory must be able to make any table, so count the costs of the table `rows` too.
     let costs = Costs::new(plan, settings, true);
     limit.require(costs.fixed, || format!("a model of {} columns, whatever its rows", plan.needs.len()))?;
     let budget = || MemoryBudget::new(&limit, plan, settings, &costs);

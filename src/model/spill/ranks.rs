@@ -21,9 +21,9 @@ use crate::{
     numeric::batch::segments,
 };
 
-/// What sorting takes for a block's keys. One block of each part may be left over from a round.
+/// The bytes for sorting one block of keys. After a round of the merge, one block of each part may remain in memory.
 const BLOCK_BYTES: usize = 1 << 17;
-/// Every round may have its own, and so many say enough.
+/// The most warnings that are kept, since every round of the merge may add some.
 const MAX_WARNINGS: usize = 64;
 
 /// The keys of the groups, which are numbered as they are added.
@@ -39,18 +39,18 @@ pub(super) struct Keys {
 struct Block {
     first_group: usize,
     stored: StoredBatch,
-    /// What sorting takes for each of its keys.
+    /// The bytes that sorting takes for each key.
     cost: usize,
 }
 
 /// Each group's place in key order.
 pub(super) struct Ranks {
     store: Store,
-    /// Of the keys.
+    /// The types of the key columns.
     pub types: Vec<DataType>,
     /// Whether two parts have the same key.
     pub repeats: bool,
-    /// Of the labels that met in a round.
+    /// Warnings about similar labels that were sorted in the same round.
     pub warnings: Vec<String>,
     /// The groups, if one round held them all.
     pub whole: Option<Groups>,
@@ -86,7 +86,7 @@ impl Keys {
             let stored = self.store.put(&shape, own.len(), |key| groups.keys[key].values(own.clone()))?;
             self.blocks.push(Block { first_group: self.groups + own.start, stored, cost });
         }
-        // A copy lets go of the labels that views would point to.
+        // Copy through the store, so that string views do not keep all the part's labels alive.
         let columns = self.store.get(&self.store.put_columns(&shape, firsts.len(), &columns)?)?;
         self.firsts.push(Piece { rows: firsts.len(), columns });
         self.firsts_bytes += firsts.len() * cost;
@@ -110,7 +110,7 @@ impl Keys {
         let load =
             |block: &Block| self.store.get(&block.stored).map(|columns| Piece { rows: block.stored.rows, columns });
 
-        // Each with its first group.
+        // `open` has the blocks in memory, each with the number of its first group.
         let (mut open, mut done) = (Vec::<(usize, Piece)>::new(), 0);
         while !waiting.is_empty() {
             let (mut cost, is_first) = (0, waiting.len() == self.blocks.len());

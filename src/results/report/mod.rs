@@ -1,7 +1,7 @@
 //! One page that sums up a model. It has no scripts, and loads nothing.
 //!
-//! It knows no model. `aggregate` reads the result tables in bounded memory, `page` says what they hold, and `draw` has
-//! the charts and the type.
+//! It reads only tables, never a model. `aggregate` summarises the result tables in bounded memory, `page` writes the
+//! text, and `draw` has the charts and the number formats.
 
 mod aggregate;
 mod draw;
@@ -13,10 +13,10 @@ use arrow_array::RecordBatch;
 
 use crate::{data::input::Conventions, results::summary::Summary};
 
-/// What the tables do not say of a model.
+/// The facts about a model that its tables do not contain.
 pub(crate) struct About {
     pub formula: String,
-    /// How it was fitted: subjects, each with what there is to say of it.
+    /// How it was fitted, as pairs of a heading and a description.
     pub method: Vec<(&'static str, String)>,
     /// The names of the keys, and for windows of the order.
     pub keys: Vec<String>,
@@ -28,7 +28,7 @@ pub(crate) struct About {
     pub has_errors: bool,
     /// Whether fits without residuals get errors from the others.
     pub is_moderated: bool,
-    /// Of the intervals. A test passes with a p-value up to one less this.
+    /// The confidence level of the intervals. A test is significant if its p-value is at most 1 - `level`.
     pub level: f64,
     /// The tables list only the rows with a p-value up to this.
     pub max_p: Option<f64>,

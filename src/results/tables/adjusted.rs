@@ -8,7 +8,7 @@ use arrow_select::filter::filter_record_batch;
 use hashbrown::HashMap;
 
 use super::{
-    Chunk, Chunks, Consumer, Maker, Reporting,
+    Chunk, ChunkJob, Chunks, Consumer, Reporting,
     builder::{fill, read_floats, read_words},
 };
 use crate::{
@@ -29,7 +29,7 @@ pub(super) const COLUMN: &str = "adjusted_p_value";
 pub(super) const FAMILY: &str = "__family";
 pub(super) const UNLISTED: &str = "__unlisted";
 
-/// What a listed test takes while all are adjusted: its p-value and family, and its place in the sort.
+/// The bytes for each listed test during the adjustment: its p-value, its family and its index in the sort.
 const TEST_BYTES: usize = 36;
 
 /// The family of a row that has no test.
@@ -44,14 +44,14 @@ pub(crate) fn adjusted(
     consume: Consumer<'_>,
 ) -> Result<()> {
     let Some(method) = reporting.adjust else {
-        return consume(chunks.map(&|batch| Ok(Sifted::new(batch, &[], reporting.max_p)?.batch))?);
+        return consume(chunks.map(&|batch| Ok(FilteredBatch::new(batch, &[], reporting.max_p)?.batch))?);
     };
     let is_scan = chunks.schema.fields().last().is_some_and(|field| field.name() == UNLISTED);
     let (column, shown) =
         (if is_scan { FAMILY } else { column }, chunks.schema.fields().len() - 2 * usize::from(is_scan));
     let shown: Vec<usize> = (0..shown).collect();
     let names: Mutex<HashMap<String, u32, foldhash::fast::FixedState>> = Mutex::default();
-    let sift = |job: Maker<'_>| {
+    let filter = |job: ChunkJob<'_>| {
         let batch = job()?.batch;
         let (words, mut known) =
             (read_words(&batch, column)?, HashMap::with_hasher(foldhash::fast::FixedState::default()));
@@ -62,29 +62,29 @@ pub(crate) fn adjusted(
         };
         let family = |name| *known.entry(name).or_insert_with(|| look_up(name));
         let families: Vec<u32> = words.iter().map(Option::unwrap_or_default).map(family).collect();
-        let mut sifted = Sifted::new(batch.project(&shown)?, &families, reporting.max_p)?;
+        let mut filtered = FilteredBatch::new(batch.project(&shown)?, &families, reporting.max_p)?;
         if is_scan {
             for (&family, &tests) in families.iter().zip(&read_floats(&batch, UNLISTED)?) {
-                sifted.tests[family as usize] += tests as usize;
+                filtered.tests[family as usize] += tests as usize;
             }
         }
-        Ok(sifted)
+        Ok(filtered)
     };
     let mut adjusting = Adjusting::new(limit);
-    pipeline(chunks.jobs, sift, |sifted| adjusting.add(sifted))?;
+    pipeline(chunks.jobs, filter, |filtered| adjusting.add(filtered))?;
     consume(adjusting.finish(method, chunks.schema.project(&shown)?.into()))
 }
 
-/// The rows of a batch that are listed, and all its tests.
-pub(crate) struct Sifted {
+/// The rows of a batch that pass `max_p`, and the counts of all its tests.
+pub(crate) struct FilteredBatch {
     batch: RecordBatch,
-    /// For each listed row.
+    /// The family of each listed row.
     families: Vec<u32>,
-    /// By family, listed or not.
+    /// The number of tests in each family, including those that are not listed.
     pub tests: Vec<usize>,
 }
 
-impl Sifted {
+impl FilteredBatch {
     /// `families` numbers each row's from zero, unless nothing is to be adjusted.
     pub fn new(batch: RecordBatch, families: &[u32], max_p: Option<f64>) -> Result<Self> {
         let (p_values, mut tests) =
@@ -104,19 +104,19 @@ impl Sifted {
 /// Holds a table back until all its p-values are known.
 pub(crate) struct Adjusting<'a> {
     limit: &'a Limit,
-    /// Each with how many listed p-values its families had before it.
+    /// Each batch, with its rows' families and the number of listed p-values that each family had before it.
     batches: Vec<(Waiting, Vec<u32>, Vec<usize>)>,
-    /// Each one's listed p-values, and its number of tests.
+    /// For each family, its listed p-values and its number of tests.
     families: Vec<(Vec<f64>, usize)>,
     rows: usize,
-    /// Of all batches so far. Those beyond a share of the limit go to the store.
+    /// The bytes of all batches so far. Beyond a fraction of the memory limit, further batches go to disk.
     bytes: usize,
     store: Store,
 }
 
 enum Waiting {
     Held(RecordBatch),
-    StoredBatch(StoredBatch),
+    Stored(StoredBatch),
 }
 
 impl<'a> Adjusting<'a> {
@@ -124,7 +124,7 @@ impl<'a> Adjusting<'a> {
         Self { limit, batches: Vec::new(), families: Vec::new(), rows: 0, bytes: 0, store: Store::new(0) }
     }
 
-    pub fn add(&mut self, Sifted { batch, families, tests }: Sifted) -> Result<()> {
+    pub fn add(&mut self, FilteredBatch { batch, families, tests }: FilteredBatch) -> Result<()> {
         self.families.resize_with(self.families.len().max(tests.len()), Default::default);
         self.families.iter_mut().zip(&tests).for_each(|((_, all), more)| *all += more);
         if batch.num_rows() == 0 {
@@ -142,7 +142,7 @@ impl<'a> Adjusting<'a> {
         }
         let waiting = match self.limit.allows(self.bytes.saturating_mul(8)) {
             true => Waiting::Held(batch),
-            false => Waiting::StoredBatch(self.store.put_columns(
+            false => Waiting::Stored(self.store.put_columns(
                 &StoredSchema::of(batch.columns()),
                 batch.num_rows(),
                 batch.columns(),
@@ -160,14 +160,14 @@ impl<'a> Adjusting<'a> {
             Box::new(move || {
                 let batch = match waiting {
                     Waiting::Held(batch) => batch,
-                    Waiting::StoredBatch(stored) => RecordBatch::try_new(schema, this.store.get(&stored)?)?,
+                    Waiting::Stored(stored) => RecordBatch::try_new(schema, this.store.get(&stored)?)?,
                 };
                 let value = |family: u32| {
                     let Some(next) = next.get_mut(family as usize) else { return f64::NAN };
                     this.families[family as usize].0[std::mem::replace(next, *next + 1)]
                 };
                 Ok(Chunk { batch: fill(batch, COLUMN, families.into_iter().map(value).collect())?, ranks: Vec::new() })
-            }) as Maker<'_>
+            }) as ChunkJob<'_>
         });
         Chunks { schema, jobs: Box::new(jobs) }
     }

@@ -17,15 +17,15 @@ use crate::{
     },
 };
 
-/// The estimates that were set aside, series after series, as one column.
-struct Aside<'a> {
+/// The estimates that were moved to disk, read as one column with one series after another.
+struct SpilledEstimates<'a> {
     store: &'a Store,
-    /// Each with the row at which it ends.
+    /// The stored ranges, each with the row of the column at which it ends.
     extents: Vec<(ByteRange, usize)>,
     failure: &'a Failure,
 }
 
-impl Source for Aside<'_> {
+impl Source for SpilledEstimates<'_> {
     fn width(&self) -> usize {
         1
     }
@@ -46,8 +46,8 @@ impl Source for Aside<'_> {
 }
 
 impl AllSeries<'_> {
-    /// The table, and what its owner should hear. With lags, `in_time` gives each numbered group's place in time;
-    /// those that have none are left out.
+    /// Returns the table `average` and notes for the user. With lags, `in_time` has each group's rank in time, and
+    /// groups without one are left out.
     pub fn average(mut self, in_time: &[Option<usize>]) -> Result<(RecordBatch, Option<String>)> {
         let (comparable, pool) = (self.reconcile_terms(), self.reporting.pool);
         let mut taus = Vec::new();
@@ -85,7 +85,7 @@ impl AllSeries<'_> {
         Ok((frame.finish()?, self.note(&comparable)))
     }
 
-    /// Each series as a group, fitted on a constant.
+    /// Regresses each series on a constant, which gives its mean and the mean's standard error.
     fn fit_means(&mut self, in_time: &[Option<usize>]) -> Result<Fits> {
         let lags = self.reporting.lags;
         let spec = Spec::least_squares(if lags.is_some() { Errors::NeweyWest(lags) } else { Errors::Classical });
@@ -98,9 +98,9 @@ impl AllSeries<'_> {
                 end += extent.bytes / 8;
                 (extent, end)
             };
-            let extents = self.series.iter().flat_map(|series| &series.aside).map(with_end).collect();
-            let lengths = self.series.iter().map(|series| series.aside.iter().map(|extent| extent.bytes / 8).sum());
-            let fits = fit(Columns::new(Aside { store, extents, failure: &failure }), lengths.collect());
+            let extents = self.series.iter().flat_map(|series| &series.spilled).map(with_end).collect();
+            let lengths = self.series.iter().map(|series| series.spilled.iter().map(|extent| extent.bytes / 8).sum());
+            let fits = fit(Columns::new(SpilledEstimates { store, extents, failure: &failure }), lengths.collect());
             return failure.check().and(fits);
         }
         for series in self.series.iter_mut().filter(|_| lags.is_some()) {

@@ -18,7 +18,7 @@ use crate::{
 /// The most targets whose moments are formed together.
 const TARGETS_AT_ONCE: usize = 128;
 
-/// Those of some fits, each under its group, origin and target.
+/// The linear dependences of some fits, keyed by group, origin and target.
 #[derive(Clone, Default)]
 pub(crate) struct Dependent(HashMap<[u32; 3], Arc<Dependences>, foldhash::fast::FixedState>);
 
@@ -34,7 +34,7 @@ impl Dependent {
     }
 }
 
-/// Those that have been found so far.
+/// A cache of the dependences that have been computed.
 #[derive(Default)]
 pub(crate) struct Collinear(Mutex<Arc<Dependent>>);
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::{Collinear, Entry, RowRequest, RowScorer, RowStatus, RowValues, score::ScoreSheet};
+use super::{Collinear, Entry, RowRequest, RowScorer, RowStatus, RowValues, score::ScoreBlock};
 use crate::{
     base::{error::Result, parallel::spread},
     data::{design::Design, labels::Match},
@@ -53,7 +53,7 @@ impl<'a> SolvedDesign<'a> {
         self.entries(0..self.len())
     }
 
-    /// Scores the rows of each group that is `found` among the design's by that one's fits.
+    /// Scores the rows of each group with the fits of its matching fitted group in `found`.
     pub fn score(&self, rows: &mut RowValues<'_>, found: &[Option<Match>]) -> Result<()> {
         let (design, source) = (self.design, rows.source);
         let (groups, targets) = (&source.values.groups, design.targets());
@@ -77,7 +77,7 @@ impl<'a> SolvedDesign<'a> {
     }
 }
 
-/// A row of data beside its fit.
+/// One row's term, fitted value and residual, for a chart.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct FittedPoint {
     /// The term that was asked for, or zero.
@@ -97,7 +97,7 @@ pub(crate) fn points(
     let length = (TASK_VALUES / (targets + design.coding.columns.len())).max(1);
     let mut scores = vec![RowStatus::NoFit.into(); length * targets];
     for rows in segments(design.values.groups.rows_of(entry.group as usize), length) {
-        let mut out = ScoreSheet { first_row: rows.start, targets, scores: &mut scores, more: &mut [] };
+        let mut out = ScoreBlock { first_row: rows.start, targets, scores: &mut scores, more: &mut [] };
         scorer.score(entry, None, rows.clone(), rows.end, &mut out);
         for (row, score) in rows.zip(scores[entry.target as usize..].iter().step_by(targets)) {
             let (fitted, residual) = (score.fitted, score.residual);

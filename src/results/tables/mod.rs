@@ -95,10 +95,10 @@ pub enum Interval {
     Prediction,
 }
 
-/// What the tables say of the fits. None of it changes a fit.
+/// The options that decide what the tables show. None of them changes a fit.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Reporting {
-    /// Of the intervals.
+    /// The confidence level of the intervals.
     pub level: f64,
     /// For Newey-West errors over the groups, in the table `average`.
     pub lags: Option<usize>,
@@ -110,7 +110,8 @@ pub(crate) struct Reporting {
     pub diagnostics: bool,
     /// The columns of new data that its predictions keep.
     pub keep: Vec<String>,
-    /// What a fit that resists outliers lists in place of least squares' figures.
+    /// The name of the column with the minimised loss of an M-estimate or a quantile regression, which replaces R² and
+    /// the like.
     pub loss_column: Option<&'static str>,
     /// The table is one part of a larger one, so the columns that depend on all fits are left empty.
     pub partial: bool,
@@ -119,7 +120,7 @@ pub(crate) struct Reporting {
 }
 
 impl Reporting {
-    /// How much of each fit a table reads.
+    /// The detail that each fit must keep for `table` to be made.
     pub fn depth(&self, table: Table) -> Depth {
         match table {
             Table::Tests | Table::Covariance | Table::Records => Depth::Covariance,
@@ -138,22 +139,22 @@ pub(crate) struct Chunk {
 }
 
 /// Makes one chunk of a table, on any thread.
-pub(crate) type Maker<'a> = Box<dyn FnOnce() -> Result<Chunk> + Send + 'a>;
+pub(crate) type ChunkJob<'a> = Box<dyn FnOnce() -> Result<Chunk> + Send + 'a>;
 
 /// A table's chunks, in order.
 pub(crate) struct Chunks<'a> {
     pub schema: SchemaRef,
-    pub jobs: Box<dyn Iterator<Item = Maker<'a>> + Send + 'a>,
+    pub jobs: Box<dyn Iterator<Item = ChunkJob<'a>> + Send + 'a>,
 }
 
 impl<'a> Chunks<'a> {
-    /// The chunks that `make` gives for each of `items`, and whose schema it gives for `nothing`.
+    /// One chunk for each of `items`, made by `make`. The schema is that of `make(nothing)`.
     pub fn new<T: Send + 'a>(
         nothing: T,
         items: impl Iterator<Item = T> + Send + 'a,
         make: &'a (impl Fn(T) -> Result<Chunk> + Sync),
     ) -> Result<Self> {
-        let jobs = items.map(move |item| Box::new(move || make(item)) as Maker<'a>);
+        let jobs = items.map(move |item| Box::new(move || make(item)) as ChunkJob<'a>);
         Ok(Self { schema: make(nothing)?.batch.schema(), jobs: Box::new(jobs) })
     }
 
@@ -162,9 +163,9 @@ impl<'a> Chunks<'a> {
     where
         'a: 'b,
     {
-        let changed = move |job: Maker<'a>| {
+        let changed = move |job: ChunkJob<'a>| {
             Box::new(move || job().and_then(|Chunk { batch, ranks }| Ok(Chunk { batch: change(batch)?, ranks })))
-                as Maker<'b>
+                as ChunkJob<'b>
         };
         Ok(Chunks {
             schema: change(RecordBatch::new_empty(self.schema))?.schema(),
@@ -189,7 +190,7 @@ impl<'a> Chunks<'a> {
 
     /// A table whose batches are made already, and in order.
     pub fn of(schema: SchemaRef, batches: impl Iterator<Item = Result<RecordBatch>> + Send + 'a) -> Self {
-        let jobs = batches.map(|batch| Box::new(|| Ok(Chunk { batch: batch?, ranks: Vec::new() })) as Maker<'a>);
+        let jobs = batches.map(|batch| Box::new(|| Ok(Chunk { batch: batch?, ranks: Vec::new() })) as ChunkJob<'a>);
         Self { schema, jobs: Box::new(jobs) }
     }
 }

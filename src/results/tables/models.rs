@@ -21,7 +21,7 @@ const FIGURES: [(&str, Figure); 10] = [
     ("bic", |fit| fit.bic()),
 ];
 
-/// A family's come before its count of steps.
+/// The statistics of a GLM. Its count of iterations follows them.
 const OF_FAMILY: [(&str, Figure); 6] = [
     ("deviance", |fit| fit.deviance()),
     ("null_deviance", |fit| fit.null_deviance()),

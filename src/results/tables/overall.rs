@@ -18,7 +18,7 @@ pub(crate) struct Overall<'a> {
     table: Table,
     reporting: &'a Reporting,
     limit: &'a Limit,
-    /// If the table averages or pools.
+    /// The estimates of all groups, if the table averages or pools them.
     series: Option<AllSeries<'a>>,
 }
 
@@ -33,12 +33,12 @@ impl<'a> Overall<'a> {
         self.table == Table::Average && self.reporting.lags.is_some()
     }
 
-    /// Sees some fits, whose groups are numbered from `first_group`.
+    /// Adds the estimates of some fits, whose groups are numbered from `first_group`.
     pub fn add(&mut self, solved: SolvedDesign<'_>, first_group: usize) {
         self.series.iter_mut().for_each(|series| series.add(solved.design, solved.all(), first_group));
     }
 
-    /// Keeps what it has seen of so many groups within the limit, or refuses.
+    /// Moves the estimates of `groups` groups to disk where possible, and fails if the rest exceeds the memory limit.
     pub fn enforce_memory_limit(&mut self, groups: usize) -> Result<()> {
         let what = match () {
             _ if self.reporting.pool => message!("{}, over {groups} or more groups", opt("pool")),
@@ -46,11 +46,11 @@ impl<'a> Overall<'a> {
             _ => message!("a mean of each target and term"),
         };
         let Some(series) = &mut self.series else { return Ok(()) };
-        series.set_aside().and_then(|()| self.limit.require(series.bytes(), || what))
+        series.spill().and_then(|()| self.limit.require(series.bytes(), || what))
     }
 
-    /// Hands on the table: `chunks` completed, or else the average. If that [is lagged](Self::is_lagged), `in_time`
-    /// has each numbered group's place in time. Returns what the owner should hear.
+    /// Passes `consume` the completed `chunks`, or the table `average` if there are none. If that [is
+    /// lagged](Self::is_lagged), `in_time` has each group's rank in time. Returns notes for the user.
     pub fn finish(
         &mut self,
         chunks: Option<Chunks<'_>>,

@@ -13,7 +13,7 @@ use crate::{
     results::saved,
 };
 
-/// One fit and what it is of.
+/// One fit, with its group and target.
 #[derive(Clone, Copy)]
 pub(crate) struct Entry<'a> {
     pub fit: Fit<'a>,
@@ -22,7 +22,7 @@ pub(crate) struct Entry<'a> {
     pub layout: u32,
     /// The batch that `fit` came from or, for a window, the grouped row at which it ends.
     pub origin: u32,
-    /// Its rows, usable or not.
+    /// The number of its rows, including those that were dropped.
     pub rows: usize,
 }
 
@@ -104,7 +104,7 @@ impl<'a> PerFit<'a> {
         Ok(Chunk { batch: frame.finish()?, ranks: rows.iter().map(|entry| entry.group as usize).collect() })
     }
 
-    /// A fit's terms, as indices into their names. One with too many, or with none, has one row, which names none.
+    /// A fit's terms, as indices into the term names. A fit with no terms or too many gets one row, without a term.
     pub(super) fn terms_of(&self, entry: &Entry<'_>) -> impl Iterator<Item = usize> + use<'a> {
         let (design, layout) = (self.design, entry.layout as usize);
         design.coefficients(layout).chain(design.coefficients(layout).next().is_none().then_some(self.terms.len()))

@@ -15,7 +15,7 @@ use crate::{
 
 pub(super) const COLUMNS: [&str; 2] = ["pooled_estimate", "pooled_std_error"];
 
-/// For each target and term that has one, by their names.
+/// The pooled estimates, by the name of the target and then of the term.
 pub(crate) struct Pools(HashMap<String, HashMap<String, Pool, foldhash::fast::FixedState>, foldhash::fast::FixedState>);
 
 impl AllSeries<'_> {
@@ -23,7 +23,7 @@ impl AllSeries<'_> {
         spread(&mut self.series).map(|series| Pool::new(&mut series.estimates))
     }
 
-    /// The pools, and what their owner should hear.
+    /// Returns the pooled estimates, and a note for the user if there is one.
     pub fn pools(mut self) -> (Pools, Option<String>) {
         let (comparable, mut pools) = (self.reconcile_terms(), Pools(HashMap::default()));
         for ((pool, series), _) in

@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use super::{
     CHUNK_CELLS, Chunk, Chunks, Consumer, RowStatus, Table,
     builder::TableBuilder,
-    score::{RowRequest, Score, ScoreSheet},
+    score::{RowRequest, Score, ScoreBlock},
 };
 use crate::{
     base::{
@@ -26,7 +26,7 @@ use crate::{
 pub(crate) struct RowValues<'a> {
     pub source: RowRequest<'a>,
     scores: Vec<Score>,
-    /// What the source asks for beside them.
+    /// The intervals and diagnostics that `source` asks for.
     more: Vec<f64>,
     /// For each group, the fitted one that it is scored by.
     found: Vec<Option<Match>>,
@@ -51,12 +51,13 @@ impl<'a> RowValues<'a> {
         self.source.plan.formula.targets.len()
     }
 
-    /// Each group as its own match.
+    /// Matches each group with itself, for scoring the rows that were fitted.
     pub fn match_own(&mut self) -> Vec<Option<Match>> {
         self.better((0..self.groups().len() as u32).map(|code| Some(Match { code, exact: true })).collect())
     }
 
-    /// Those among the groups' matches with some fits that are better than any before, and are to be scored.
+    /// Keeps only the matches in `found` that are better than those with earlier parts. Only those groups are scored
+    /// again.
     pub fn better(&mut self, mut found: Vec<Option<Match>>) -> Vec<Option<Match>> {
         let (groups, targets, more) = (self.groups(), self.targets(), self.source.more().count());
         for (group, (known, new)) in self.found.iter_mut().zip(&mut found).enumerate() {
@@ -68,7 +69,7 @@ impl<'a> RowValues<'a> {
                     let cells = groups.offsets[group] * targets..groups.offsets[group + 1] * targets;
                     self.more[cells.start * more..cells.end * more].fill(f64::NAN);
                     self.scores[cells].fill(RowStatus::UnseenGroup.into());
-                    // A label of the same value as two others is neither of them.
+                    // A label that matches two fitted labels by value alone is ambiguous, and gets neither.
                     (*known, *new) = (*new, new.filter(|_| exact));
                 }
             }
@@ -76,13 +77,14 @@ impl<'a> RowValues<'a> {
         found
     }
 
-    /// The places for consecutive ranges of grouped rows, from the first on.
-    pub fn split(&mut self, tasks: &[Range<usize>]) -> Vec<ScoreSheet<'_>> {
+    /// Splits the output into one mutable block for each of `tasks`, which are consecutive ranges of grouped rows from
+    /// row 0.
+    pub fn split(&mut self, tasks: &[Range<usize>]) -> Vec<ScoreBlock<'_>> {
         let (targets, more) = (self.targets(), self.source.more().count());
         let scores = split_mut(&mut self.scores, tasks.iter().map(|rows| rows.len() * targets));
         let more = split_mut(&mut self.more, tasks.iter().map(|rows| rows.len() * targets * more));
         let block =
-            |((scores, more), rows): (_, &Range<usize>)| ScoreSheet { first_row: rows.start, targets, scores, more };
+            |((scores, more), rows): (_, &Range<usize>)| ScoreBlock { first_row: rows.start, targets, scores, more };
         scores.into_iter().zip(more).zip(tasks).map(block).collect()
     }
 
@@ -154,7 +156,7 @@ impl<'a> RowValues<'a> {
                     .map(|row| self.scores[row * targets + target].residual.abs())
                     .filter(|size| !size.is_nan())
             };
-            // In units of the largest, no square overflows.
+            // Divide by the largest residual, so that no square overflows.
             let (count, unit) = sizes().fold((0, f64::MIN_POSITIVE), |(count, unit), size| (count + 1, size.max(unit)));
             let (sum, squares) = sizes()
                 .map(|size| size / unit)
@@ -173,7 +175,7 @@ impl<'a> RowValues<'a> {
 
 /// For each input row: its group in the upper half, and its grouped row in the lower.
 fn places(groups: &Groups) -> Vec<u64> {
-    // Every row has a place of its own; the atomics only say so to the compiler.
+    // Threads write to disjoint places. The atomics only make that safe without `unsafe`.
     let places: Vec<AtomicU64> = vec![0; groups.rows()].into_iter().map(AtomicU64::new).collect();
     spread(segments(0..groups.rows(), 1 << 16).filter(|rows| !rows.is_empty())).for_each(|rows| {
         let mut group = groups.group_of(rows.start);

@@ -47,7 +47,8 @@ impl<'a> ScanTable<'a> {
     /// The rows of some tests. `unlisted` counts by family those up to the end of `group` that have no row.
     pub fn chunk(&self, tests: &[Test], unlisted: &[usize], group: usize) -> Result<Chunk> {
         let (design, reporting, families) = (self.design, self.reporting, self.families.names().clone());
-        // For adjusting, the counts travel as rows without a p-value, wherever the table goes before that.
+        // The counts of unlisted tests are added as rows without a p-value, so that they survive spilling and merging
+        // until the adjustment.
         let counts = (0..).zip(unlisted).filter(|(_, count)| **count > 0 && reporting.adjust.is_some());
         let estimate = Estimate { value: f64::NAN, std_error: f64::NAN, df: f64::NAN };
         let blank = Test { estimate, n: 0, group: group as u32, candidate: 0, target: 0, term: 0, status: Status::Ok };

@@ -1,4 +1,4 @@
-//! What is asked of some rows, and the place for what a fit says of each.
+//! A request for the fitted values of some rows, and the buffers for the results.
 
 use super::{Interval, Reporting};
 use crate::data::design::{Design, Plan, Values};
@@ -40,7 +40,7 @@ impl From<RowStatus> for Score {
 pub(crate) struct RowRequest<'a> {
     pub plan: &'a Plan,
     pub values: &'a Values,
-    /// With its level.
+    /// The kind of interval, and its confidence level.
     pub(super) interval: Option<(Interval, f64)>,
     pub(super) diagnostics: bool,
     /// Whether a row that a fit would leave out gets no residual.
@@ -54,21 +54,21 @@ impl<'a> RowRequest<'a> {
         Self { plan, values, interval, diagnostics: false, only_usable: false }
     }
 
-    /// The same for the rows that were fitted.
+    /// A request for the rows that were fitted.
     pub fn own(design: &'a Design, reporting: Option<&Reporting>) -> Self {
         let diagnostics = reporting.is_some_and(|reporting| reporting.diagnostics);
         Self { diagnostics, only_usable: reporting.is_none(), ..Self::new(&design.plan, &design.values, reporting) }
     }
 
-    /// The figures that each row gets beside its [`Score`].
+    /// The names of the columns that each row gets beside its [`Score`].
     pub fn more(&self) -> impl Iterator<Item = &'static str> {
         let bands = self.interval.iter().flat_map(|_| ["fitted_low", "fitted_high"]);
         bands.chain(["leverage", "std_residual", "cooks_distance"].into_iter().filter(|_| self.diagnostics))
     }
 }
 
-/// The place for the scores of some grouped rows, by row and then by target.
-pub(crate) struct ScoreSheet<'a> {
+/// The output for some grouped rows, indexed by row and then by target.
+pub(crate) struct ScoreBlock<'a> {
     pub first_row: usize,
     pub targets: usize,
     pub scores: &'a mut [Score],
@@ -76,7 +76,7 @@ pub(crate) struct ScoreSheet<'a> {
     pub more: &'a mut [f64],
 }
 
-impl ScoreSheet<'_> {
+impl ScoreBlock<'_> {
     pub fn status(&mut self, row: usize, target: usize) -> &mut RowStatus {
         &mut self.scores[(row - self.first_row) * self.targets + target].status
     }

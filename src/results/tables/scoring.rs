@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::{
     Entry, Interval,
-    score::{RowRequest, RowStatus, Score, ScoreSheet},
+    score::{RowRequest, RowStatus, Score, ScoreBlock},
 };
 use crate::{
     base::vectors::dot,
@@ -18,8 +18,8 @@ use crate::{
     },
 };
 
-/// A leverage within this of 1 is 1 but for rounding, and leaves no residual to judge.
-const NO_SLACK: f64 = 1e-10;
+/// A leverage h with 1 - h up to this counts as 1. Such a row is fitted exactly, and has no studentised residual.
+const MIN_ONE_MINUS_LEVERAGE: f64 = 1e-10;
 
 /// Holds a few rows' terms under one layout, and applies fits to them.
 pub(crate) struct RowScorer<'a> {
@@ -30,7 +30,7 @@ pub(crate) struct RowScorer<'a> {
     students: Students,
     layout: usize,
     rows: Range<usize>,
-    /// These two are by column.
+    /// This buffer and the next are stored column by column.
     terms: Vec<f64>,
     targets: Vec<f64>,
     offsets: Vec<f64>,
@@ -38,19 +38,20 @@ pub(crate) struct RowScorer<'a> {
     weights: Vec<f64>,
     /// By row, the codes of its absorbed effects.
     codes: Vec<u32>,
-    /// What the row's categories say.
+    /// Each row's status as far as its categories decide it, such as `unseen_level`.
     statuses: Vec<RowStatus>,
-    /// How far the fit lies above its level in each row, and one row about the centre and in the fit's basis.
-    rises: Vec<f64>,
+    /// Each row's linear predictor less its value at the centre. The next two buffers hold one row, centred and in the
+    /// fit's basis.
+    centred_predictors: Vec<f64>,
     centred: Vec<f64>,
     whitened: Vec<f64>,
-    /// Whatever is being read.
+    /// Scratch space for reading one column.
     column: Vec<f64>,
 }
 
 impl<'a> RowScorer<'a> {
     pub fn new(design: &'a Design, source: RowRequest<'a>) -> Self {
-        let [terms, targets, offsets, weights, rises, centred, whitened, column] = Default::default();
+        let [terms, targets, offsets, weights, centred_predictors, centred, whitened, column] = Default::default();
         let own = std::ptr::eq(source.values, &design.values) && !design.plan.roles.windowed;
         let (students, statuses) = (Students::new(source.interval.map_or(0.5, |(_, level)| level)), Vec::new());
         Self {
@@ -66,7 +67,7 @@ impl<'a> RowScorer<'a> {
             weights,
             codes: Vec::new(),
             statuses,
-            rises,
+            centred_predictors,
             centred,
             whitened,
             column,
@@ -93,7 +94,7 @@ impl<'a> RowScorer<'a> {
         (self.layout, self.rows) = (layout, rows);
     }
 
-    /// Finds what the rows' categories say, and the codes of their effects.
+    /// Sets the rows' statuses from their categories, and finds the codes of their fixed effects.
     fn load_levels(&mut self, layout: usize, rows: Range<usize>) {
         let (formula, values, column) = (&self.source.plan.formula, self.source.values, &mut self.column);
         column.resize(rows.len(), 0.0);
@@ -124,7 +125,7 @@ impl<'a> RowScorer<'a> {
         }
     }
 
-    /// Only for the rows that were fitted.
+    /// Reads the weights. Call it only for the rows that were fitted.
     fn load_weights(&mut self, layout: usize, rows: Range<usize>) {
         let (batch, targets, column) = (self.design.batch_of(layout), 0..self.design.targets(), &mut self.column);
         self.weights.resize(self.targets.len(), 0.0);
@@ -148,7 +149,7 @@ impl<'a> RowScorer<'a> {
         self.terms[term * self.rows.len() + row - self.rows.start]
     }
 
-    /// Scores some rows by a fit. If they are not at hand, those up to `ahead` are read with them.
+    /// Scores `rows` with one fit. If they are not loaded yet, it loads all rows up to `ahead` at once.
     #[inline]
     pub fn score(
         &mut self,
@@ -156,7 +157,7 @@ impl<'a> RowScorer<'a> {
         dependences: Option<&Dependences>,
         rows: Range<usize>,
         ahead: usize,
-        out: &mut ScoreSheet<'_>,
+        out: &mut ScoreBlock<'_>,
     ) {
         if self.layout != entry.layout as usize || rows.start < self.rows.start || self.rows.end < rows.end {
             self.load(entry.layout as usize, rows.start..ahead);
@@ -164,14 +165,14 @@ impl<'a> RowScorer<'a> {
         let (Entry { fit, .. }, target, length) = (entry, entry.target as usize, self.rows.len());
         let (line, inverse_link, absorbed, ways) =
             (fit.line(), fit.inverse_link(), fit.absorbed(), self.codes.len() / length);
-        self.rises.clear();
-        self.rises.resize(rows.len(), 0.0);
+        self.centred_predictors.clear();
+        self.centred_predictors.resize(rows.len(), 0.0);
         for (term, values) in self.terms.chunks_exact(length).enumerate() {
-            // A term without an estimate still shows whether it is missing.
+            // A term without an estimate gets a zero slope, so that a missing value in it still makes the row missing.
             let (slope, centre) = line
                 .filter(|line| !line.slopes[term].is_nan())
                 .map_or((0.0, 0.0), |line| (line.slopes[term], line.centre[term]));
-            self.rises
+            self.centred_predictors
                 .iter_mut()
                 .zip(&values[rows.start - self.rows.start..])
                 .for_each(|(rise, value)| *rise += slope * (value - centre));
@@ -180,7 +181,7 @@ impl<'a> RowScorer<'a> {
         for row in rows.clone() {
             let (at, place) = (row - self.rows.start, (row - out.first_row) * out.targets + target);
             let (rise, offset, value) =
-                (self.rises[row - rows.start], self.offsets[at], self.targets[target * length + at]);
+                (self.centred_predictors[row - rows.start], self.offsets[at], self.targets[target * length + at]);
             let is_complete = (rise + offset).is_finite() && self.statuses[at] != RowStatus::MissingTerm;
             let Some(line) = line else {
                 out.scores[place] = if is_complete { RowStatus::NoFit } else { RowStatus::MissingTerm }.into();
@@ -196,7 +197,7 @@ impl<'a> RowScorer<'a> {
             };
             let residual =
                 if residual.is_finite() && !(self.source.only_usable && weight.is_nan()) { residual } else { f64::NAN };
-            // The rows that were fitted keep their own dependences.
+            // The rows that were fitted satisfy the fit's linear dependences by construction.
             let holds = || match absorbed.zip(levels.flatten()) {
                 Some((own, levels)) => own.determines(levels, |term| self.term(term, row) - line.centre[term]),
                 None => dependences.map_or(Some(true), |own| own.hold_for_row(|term| self.term(term, row))),
@@ -208,7 +209,7 @@ impl<'a> RowScorer<'a> {
                 _ if !holds().unwrap_or(self.own && !residual.is_nan()) => RowStatus::NotEstimable.into(),
                 status => {
                     if more > 0 {
-                        self.explain(
+                        self.write_diagnostics(
                             fit,
                             &line,
                             row,
@@ -223,7 +224,7 @@ impl<'a> RowScorer<'a> {
     }
 
     /// Writes what [`RowRequest::more`] names, for a row that has a fitted value.
-    fn explain(
+    fn write_diagnostics(
         &mut self,
         fit: &Fit<'_>,
         line: &LinearPredictor<'_>,
@@ -261,10 +262,15 @@ impl<'a> RowScorer<'a> {
                 None => (1.0, [residual; 2], fit.sigma()),
             };
             let own = weight * information * dot(&self.whitened, &self.whitened);
-            let slack = if 1.0 - own < NO_SLACK { 0.0 } else { 1.0 - own };
-            let scale = if slack > 0.0 && sigma > 0.0 { weight.sqrt() / sigma / slack.sqrt() } else { f64::NAN };
-            (*leverage, *std_residual) = (if slack == 0.0 { 1.0 } else { own }, scale * by_deviance);
-            *cooks_distance = (scale * by_pearson).powi(2) * *leverage / (slack * fit.rank().unwrap_or(0) as f64);
+            let one_minus_leverage = if 1.0 - own < MIN_ONE_MINUS_LEVERAGE { 0.0 } else { 1.0 - own };
+            let scale = if one_minus_leverage > 0.0 && sigma > 0.0 {
+                weight.sqrt() / sigma / one_minus_leverage.sqrt()
+            } else {
+                f64::NAN
+            };
+            (*leverage, *std_residual) = (if one_minus_leverage == 0.0 { 1.0 } else { own }, scale * by_deviance);
+            *cooks_distance =
+                (scale * by_pearson).powi(2) * *leverage / (one_minus_leverage * fit.rank().unwrap_or(0) as f64);
         }
     }
 }

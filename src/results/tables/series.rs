@@ -21,12 +21,12 @@ type Hasher = foldhash::fast::FixedState;
 /// What a series takes beside its estimates, here and in the table.
 const SERIES_BYTES: usize = 500;
 
-/// What says whether two groups' estimates of a coefficient are of the same thing.
+/// Identifies what a coefficient measures. Two groups' estimates are comparable only if their tags are equal.
 #[derive(Clone, Copy)]
 struct Tag {
     /// The formula's term, from 1; zero for the intercept.
     source: usize,
-    /// A digest of the baselines that it is measured from, or at.
+    /// A hash of the baseline levels that the coefficient is measured from or at.
     baselines: usize,
 }
 
@@ -48,7 +48,7 @@ impl<'a> Tags<'a> {
         let Design { plan, coding, values, .. } = self.design;
         self.by_layout.entry(layout).or_insert_with(|| {
             let (formula, own) = (&plan.formula, &coding.layouts[layout as usize]);
-            // `x` beside `x:arm` is the slope at the baseline of `arm`, and the intercept is the level there.
+            // `x` beside `x:arm` is the slope at the baseline of `arm`, and the intercept is the value there.
             let tag = |term: Option<usize>| {
                 let inner = term.map_or(&[][..], |term| &formula.terms[term]);
                 let mut names = BTreeMap::new();
@@ -104,24 +104,24 @@ pub(super) struct Series {
     pub target: usize,
     pub name: String,
     source: usize,
-    /// Each that its estimates have had, but no more than two.
+    /// The distinct baseline hashes among its estimates. Two are enough to show a conflict.
     baselines: Vec<usize>,
-    /// Each that counts with its error or, with lags, its group's number.
+    /// Each usable estimate with its standard error or, with lags, its group's number.
     pub estimates: Vec<[f64; 2]>,
     /// Estimates that were moved to the store.
-    pub aside: Vec<ByteRange>,
-    /// Groups that list the coefficient, but do not count.
+    pub spilled: Vec<ByteRange>,
+    /// The number of groups that have the coefficient but no usable estimate.
     pub dropped: usize,
 }
 
 pub(crate) struct AllSeries<'a> {
     pub(super) reporting: &'a Reporting,
     pub(super) targets: Vec<String>,
-    /// Each one's place in `series`, in the order of the table: by target, then by column or else by name.
+    /// The index in `series` of each coefficient, in the table's order: by target, then by column or else by name.
     places: BTreeMap<(usize, Option<TermColumn>, String), usize>,
     pub(super) series: Vec<Series>,
     pub(super) store: Option<Store>,
-    /// The groups so far in which some fit does not count.
+    /// The number of groups so far with a fit that is left out.
     pub left_out: usize,
 }
 
@@ -137,7 +137,7 @@ impl<'a> AllSeries<'a> {
         })
     }
 
-    /// Adds an estimate to a series, and tells whether it counts.
+    /// Adds an estimate to a series, and returns whether it is usable.
     #[inline]
     fn push(
         &mut self,
@@ -148,7 +148,7 @@ impl<'a> AllSeries<'a> {
         [estimate, std_error]: [f64; 2],
     ) -> bool {
         let (series, pool) = (&mut self.series[place], self.reporting.pool);
-        // An error of zero would outweigh all other groups together.
+        // A standard error of zero would give this group an infinite weight in the pooled mean.
         let counts = if pool { std_error > 0.0 && std_error.is_finite() } else { is_full_rank };
         if counts && series.baselines.len() < 2 && !series.baselines.contains(&tag.baselines) {
             series.baselines.push(tag.baselines);
@@ -211,16 +211,16 @@ impl<'a> AllSeries<'a> {
 
     /// The memory that it takes to finish.
     pub fn bytes(&self) -> usize {
-        self.series.iter().map(|own| SERIES_BYTES + 48 * own.estimates.len() + 56 * own.aside.len()).sum()
+        self.series.iter().map(|own| SERIES_BYTES + 48 * own.estimates.len() + 56 * own.spilled.len()).sum()
     }
 
     /// Moves the estimates so far to a temporary file, if a plain mean is all that is wanted of them.
-    pub fn set_aside(&mut self) -> Result<()> {
+    pub fn spill(&mut self) -> Result<()> {
         let is_plain = self.reporting.lags.is_none() && !self.reporting.pool;
         for series in self.series.iter_mut().filter(|series| is_plain && !series.estimates.is_empty()) {
             let values: Vec<f64> = std::mem::take(&mut series.estimates).into_iter().map(|[value, _]| value).collect();
             series
-                .aside
+                .spilled
                 .push(self.store.get_or_insert_with(|| Store::new(1 << 20)).append(bytemuck::cast_slice(&values))?);
         }
         Ok(())
@@ -239,7 +239,7 @@ impl<'a> AllSeries<'a> {
         self.series.iter().map(|own| !mixed.contains(&(own.target, own.source))).collect()
     }
 
-    /// What the owner should hear about the series that are not `comparable`.
+    /// A note for the user about the series that are not `comparable`.
     pub(super) fn note(&self, comparable: &[bool]) -> Option<String> {
         let (series, _) = self.series.iter().zip(comparable).rfind(|(_, comparable)| !**comparable)?;
         Some(format!(

@@ -90,7 +90,7 @@ impl Ipc {
         decode("Arrow", || {
             let mut reader: Box<dyn Blocks> = match bytes {
                 Seekable::File(path) => Box::new(BufReader::new(File::open(path)?)),
-                Seekable::StoredBatch(copy) => Box::new(Tape::new(&copy.store, 0)),
+                Seekable::Stored(copy) => Box::new(Tape::new(&copy.store, 0)),
             };
             let mut tail = [0; 10];
             reader.seek(SeekFrom::End(-10)).and_then(|_| reader.read_exact(&mut tail))?;

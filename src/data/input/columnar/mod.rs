@@ -45,7 +45,7 @@ use crate::{
 /// Bytes that can be read at any place, by several threads.
 pub(super) enum Seekable {
     File(PathBuf),
-    StoredBatch(Copied),
+    Stored(Copied),
 }
 
 /// All that a pipe or a packed file held.
@@ -136,13 +136,13 @@ impl Parquet {
         let footer = || "its list of row groups and columns".to_owned();
         let length = decode("Parquet", || match &bytes {
             Seekable::File(path) => footer_length(&File::open(path)?),
-            Seekable::StoredBatch(copy) => footer_length(copy),
+            Seekable::Stored(copy) => footer_length(copy),
         })?;
         limit.require(2 * length, footer)?;
         let metadata = decode("Parquet", || {
             let load = |options| match &bytes {
                 Seekable::File(path) => ArrowReaderMetadata::load(&File::open(path)?, options),
-                Seekable::StoredBatch(copy) => ArrowReaderMetadata::load(copy, options),
+                Seekable::Stored(copy) => ArrowReaderMetadata::load(copy, options),
             };
             // Some writers embed an Arrow schema that does not parse; Parquet's own types are enough.
             let options = ArrowReaderOptions::new();
@@ -192,7 +192,7 @@ impl Parquet {
         decode("Parquet", || match &self.bytes {
             // Clones of one `File` would share its position.
             Seekable::File(path) => build(File::open(path)?, &self.metadata, row_group, columns, length),
-            Seekable::StoredBatch(copy) => build(copy.clone(), &self.metadata, row_group, columns, length),
+            Seekable::Stored(copy) => build(copy.clone(), &self.metadata, row_group, columns, length),
         })
     }
 
@@ -212,7 +212,7 @@ impl Parquet {
         }
         let in_page = decode("Parquet", || match &self.bytes {
             Seekable::File(path) => first_page(File::open(path)?, chunk),
-            Seekable::StoredBatch(copy) => first_page(copy.clone(), chunk),
+            Seekable::Stored(copy) => first_page(copy.clone(), chunk),
         });
         // Damage shows when the page is read.
         (stored / values.div_ceil(in_page.ok().flatten().unwrap_or(1).max(1))).max(PAGE_BYTES)
@@ -240,7 +240,7 @@ impl Parquet {
         sizes
     }
 
-    pub fn scan(self, needs: &[Need], frugal: bool, sink: PieceSink<'_>) -> Result<()> {
+    pub fn scan(self, needs: &[Need], low_memory: bool, sink: PieceSink<'_>) -> Result<()> {
         let (row_groups, used) = (self.metadata.metadata().row_groups(), Used::new(needs));
         let chunks: Vec<&[usize]> = used.0.chunks(used.0.len().div_ceil(MAX_READERS)).collect();
         let open = |row_group: usize, columns: &[usize], length: usize| {
@@ -263,7 +263,7 @@ impl Parquet {
         let is_large = |(row_group, [decoded, ..]): (&parquet::file::metadata::RowGroupMetaData, &[usize; 3])| {
             row_group.num_rows() > LARGE_ROW_GROUP || !self.limit.allows(decoded.saturating_mul(4 * held))
         };
-        if frugal || row_groups.iter().zip(&sizes).any(is_large) {
+        if low_memory || row_groups.iter().zip(&sizes).any(is_large) {
             for (row_group, [decoded, pages, _]) in sizes.into_iter().enumerate() {
                 let row_bytes = decoded / row_groups[row_group].num_rows().max(1) as usize;
                 let length = (self.limit.piece_bytes(used.0.len()) / row_bytes.max(1)).clamp(1, PIECE_ROWS);

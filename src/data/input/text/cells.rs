@@ -29,7 +29,7 @@ pub(crate) fn boolean(cell: &str) -> Option<bool> {
     [false, true].into_iter().find(|value| cell.eq_ignore_ascii_case(if *value { "true" } else { "false" }))
 }
 
-/// A cell's value under each of two conventions.
+/// A cell's value under each of two conventions: the two decimal marks, or the two orders of day and month.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Readings<T>([Option<T>; 2]);
 
@@ -38,13 +38,13 @@ pub(crate) struct Readings<T>([Option<T>; 2]);
 pub(crate) enum Unread {
     /// Neither convention reads it.
     Other,
-    /// The two differ, and none is settled.
+    /// The two conventions give different values, and neither has been chosen.
     Ambiguous,
     /// Only the other convention reads it.
     Contrary,
 }
 
-/// What a cell may leave open, and the two choices of an option that decide it.
+/// A way in which a cell can be ambiguous: its description, and the two option values that resolve it.
 pub(crate) struct Ambiguity(&'static str, [Mention; 2]);
 
 impl Ambiguity {
@@ -86,7 +86,7 @@ impl<T: Copy + PartialEq> Readings<T> {
     }
 }
 
-/// The convention that some cells show and none contradicts.
+/// The convention that at least one cell requires and no cell contradicts.
 pub(crate) fn infer_convention<T: Copy + PartialEq>(cells: impl Iterator<Item = Readings<T>>) -> Option<usize> {
     let mut shown = cells.filter_map(Readings::evidence);
     shown.next().filter(|first| shown.all(|other| other == *first))
@@ -129,7 +129,8 @@ pub(crate) struct Instant {
     pub short_year: Option<u8>,
 }
 
-/// A column's dates with two-digit years in the 60s and in the 70s, between which the century would turn.
+/// An example of a column's two-digit years in the 60s and of those in the 70s. If it has both, they would fall in
+/// different centuries.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct ShortYears([Option<String>; 2]);
 

@@ -56,7 +56,7 @@ pub(super) struct Builder<'a> {
     marks: &'a Marks,
     spelling: Spelling,
     most_rows: usize,
-    /// Whether a plain parse of a cell is its only reading.
+    /// Whether a cell that parses as an ordinary float can have no other meaning.
     plain: bool,
     values: Values,
     pub example: Option<ExampleCell>,
@@ -220,7 +220,7 @@ impl Value {
     }
 }
 
-/// The usual numbers, without weighing conventions.
+/// The fast path for numbers without grouping marks. `None` leaves the cell to the full parser.
 #[inline]
 fn quick_number(cell: &[u8], plain: bool, spelling: Spelling) -> Option<f64> {
     if plain {

@@ -110,7 +110,7 @@ fn take_record(chunks: &mut Chunker, separator: u8) -> Result<Vec<Vec<u8>>> {
     }
 }
 
-/// What an early record is like under one separator.
+/// The properties of one of the first records, when it is split at one separator.
 #[derive(Clone, Copy)]
 struct Line {
     offset: usize,

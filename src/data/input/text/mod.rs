@@ -96,7 +96,7 @@ impl Text {
             parse,
             |(parsed, last)| {
                 if last.is_some() || !matches!(parsed.1, Ok(Piece { rows: 0, .. })) {
-                    // What was held back was not the last row after all.
+                    // The row that was held back as possible totals was not the last, so it is data.
                     std::mem::replace(&mut held, last)
                         .map_or(Ok(()), |row| take(&mut learnt, parser.parse(&row.record)))?;
                 }
@@ -114,13 +114,13 @@ impl Text {
     }
 }
 
-/// What some of a column's cells showed.
+/// What was inferred about a column from some of its cells.
 #[derive(Clone, Default)]
 struct Learnt {
     /// The cell that showed its kind.
     example: Option<ExampleCell>,
     short_years: ShortYears,
-    /// Of its numbers, and their count.
+    /// The sum and the count of its numbers, for recognising a row of totals.
     sum: (f64, usize),
 }
 
@@ -133,7 +133,7 @@ struct Parser<'a> {
 }
 
 impl Parser<'_> {
-    /// Settles the conventions that no option has, if the first cells allow only one.
+    /// Infers the decimal mark and the date order from the first cells, unless an option gives them.
     fn learn_spelling(&mut self, chunk: &Records) -> Result<Conventions> {
         let (mut sample, mut seen) = (Vec::new(), 0);
         records(&chunk.bytes, self.separator, |_, record| {
@@ -157,7 +157,8 @@ impl Parser<'_> {
         })
     }
 
-    /// Adds what a later chunk showed of a column, unless that is at odds with the earlier ones.
+    /// Merges what a later chunk showed about a column, and fails if the column's kind differs from the earlier
+    /// chunks'.
     fn join(&self, need: &Need, known: &mut Learnt, new: Learnt, findings: &mut Findings) -> Result<()> {
         match (&known.example, new.example) {
             (Some(first), Some(other)) if first.kind != other.kind => return Err(self.mixed(need, first, &other)),
@@ -174,7 +175,7 @@ impl Parser<'_> {
         short_years.validate().map_err(|why| Error::Input(format!("column {}: {why}", quote(name))))
     }
 
-    /// What the chunk showed of each column, even after an error, and its rows.
+    /// Parses a chunk. Returns what was inferred about each column, even after an error, and the rows.
     fn parse(&self, chunk: &Records) -> (Vec<Learnt>, Result<Piece>) {
         let mut builders: Vec<Builder<'_>> =
             self.needs.iter().map(|need| Builder::new(need.role, self.marks, self.spelling, chunk.lines + 1)).collect();

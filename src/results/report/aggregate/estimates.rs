@@ -12,7 +12,7 @@ use crate::{
     numeric::fits::Status,
     results::{
         report::About,
-        tables::{Chunks, Maker},
+        tables::{ChunkJob, Chunks},
     },
 };
 
@@ -20,20 +20,20 @@ use crate::{
 const MAX_TARGETS_APART: usize = 4;
 const MAX_TOPICS: usize = 36;
 
-/// Of the topics beyond those, so many are counted.
+/// The most topics that are counted among those left off the page.
 const MAX_COUNTED: usize = 100_000;
 
 /// A term or hypothesis, of one target or of all.
 #[derive(Default)]
 pub(crate) struct Topic {
     pub subject: String,
-    /// If there are several, and they are shown apart.
+    /// The target's name, if several targets are shown separately.
     pub target: Option<String>,
     pub rows: usize,
     /// Its first few rows, usable or not.
     pub first: Vec<ListedRow>,
     pub usable: TopicStatistics,
-    /// The estimates that cannot be judged.
+    /// The estimates without a usable standard error or test.
     pub apart: TopicStatistics,
     /// The windows of some fits at random.
     pub paths: TopK<u64, Path, 6>,
@@ -84,7 +84,7 @@ impl<'a> Estimates<'a> {
         let (about, apart) = (self.about, self.are_targets_apart());
         pipeline(
             chunks.jobs,
-            |job: Maker<'_>| EstimateBatch::new(job()?.batch, about, subject, apart),
+            |job: ChunkJob<'_>| EstimateBatch::new(job()?.batch, about, subject, apart),
             |rows| self.add(&rows),
         )?;
         self.topics.iter_mut().flat_map(|topic| topic.paths.iter_mut()).for_each(Path::thin);
@@ -135,7 +135,7 @@ impl<'a> Estimates<'a> {
         self.topics.get_mut(place)
     }
 
-    /// Gives a place to a topic that is new, if its target has room for another.
+    /// Adds a new topic and returns its index, unless its target already has the most topics allowed.
     fn open(&mut self, rows: &EstimateBatch<'_>, row: usize) -> Option<usize> {
         if rows.subjects.is_null(row) || self.places.len() == MAX_COUNTED {
             return None;

@@ -1,5 +1,5 @@
-//! The distribution of any number of values. Each is counted, and they are rounded only as far as memory needs, so
-//! their order changes nothing.
+//! A histogram of any number of values in bounded memory. Values are rounded only as far as needed, and the result does
+//! not depend on their order.
 
 use hashbrown::HashMap;
 
@@ -8,7 +8,7 @@ const MAX_DISTINCT: usize = 1 << 14;
 
 #[derive(Default)]
 pub(crate) struct Histogram {
-    /// By a value's bits, without the last `dropped`.
+    /// The counts, keyed by a value's bit pattern without its last `dropped` bits.
     counts: HashMap<u64, usize, foldhash::fast::FixedState>,
     dropped: u32,
     /// The lowest and highest, exactly.
@@ -24,7 +24,7 @@ impl Histogram {
         }
         let [low, high] = self.ends.unwrap_or([value; 2]);
         self.ends = Some([low.min(value), high.max(value)]);
-        // Adding zero takes the sign from a zero.
+        // Adding zero turns -0.0 into 0.0.
         *self.counts.entry((value + 0.0).to_bits() >> self.dropped).or_default() += 1;
         if self.counts.len() > 3 * MAX_DISTINCT / 2 {
             let (counts, dropped) = self.rounded();
@@ -34,7 +34,8 @@ impl Histogram {
         }
     }
 
-    /// The counts with as few bits dropped as leave few enough, and that number of bits.
+    /// Drops the fewest low bits that leave at most [`MAX_DISTINCT`] bins. Returns the bins and the number of bits
+    /// dropped.
     fn rounded(&self) -> (Vec<(u64, usize)>, u32) {
         let mut counts: Vec<(u64, usize)> = self.counts.iter().map(|(&bits, &count)| (bits, count)).collect();
         counts.sort_unstable();
@@ -78,7 +79,7 @@ pub(crate) struct Distribution {
 }
 
 impl Distribution {
-    /// As R's default.
+    /// The quantile by linear interpolation, as R's default (type 7).
     pub fn quantile(&self, probability: f64) -> f64 {
         let value = |place: f64| {
             let mut seen = 0;

@@ -2,26 +2,27 @@
 
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
-/// The `MOST` items of the lowest rank, in that order, with at most one of each owner. Of equals, the first stays.
-pub(crate) struct TopK<R, T, const MOST: usize>(Vec<(R, u64, T)>);
+/// The `MAX` items with the lowest rank, in rising order, and at most one for each owner. A tie keeps the earlier
+/// item.
+pub(crate) struct TopK<R, T, const MAX: usize>(Vec<(R, u64, T)>);
 
-impl<R, T, const MOST: usize> Default for TopK<R, T, MOST> {
+impl<R, T, const MAX: usize> Default for TopK<R, T, MAX> {
     fn default() -> Self {
         Self(Vec::new())
     }
 }
 
-impl<R: PartialOrd, T, const MOST: usize> TopK<R, T, MOST> {
+impl<R: PartialOrd, T, const MAX: usize> TopK<R, T, MAX> {
     #[inline]
     pub fn offer(&mut self, rank: R, owner: u64, item: impl FnOnce() -> T) {
-        if self.0.get(MOST - 1).is_some_and(|worst| worst.0 <= rank)
+        if self.0.get(MAX - 1).is_some_and(|worst| worst.0 <= rank)
             || self.0.iter().any(|kept| kept.1 == owner && kept.0 <= rank)
         {
             return;
         }
         self.0.retain(|kept| kept.1 != owner);
         self.0.insert(self.0.partition_point(|kept| kept.0 <= rank), (rank, owner, item()));
-        self.0.truncate(MOST);
+        self.0.truncate(MAX);
     }
 
     pub fn of(&mut self, owner: u64) -> Option<&mut T> {
@@ -37,25 +38,25 @@ impl<R: PartialOrd, T, const MOST: usize> TopK<R, T, MOST> {
     }
 }
 
-/// At most `MOST` of some items, each as likely as any other (Waterman's reservoir). Taking every so many would fall
-/// in step with a key that repeats its levels. The seed is fixed, so a report is the same each time.
-pub(crate) struct Reservoir<T, const MOST: usize> {
+/// A uniform random sample of at most `MAX` items (reservoir sampling, Waterman's Algorithm R). Taking every n-th item
+/// could alias with a periodic key. The seed is fixed, so a report is the same each time.
+pub(crate) struct Reservoir<T, const MAX: usize> {
     pub kept: Vec<T>,
     pub seen: usize,
     random: Xoshiro256PlusPlus,
 }
 
-impl<T, const MOST: usize> Default for Reservoir<T, MOST> {
+impl<T, const MAX: usize> Default for Reservoir<T, MAX> {
     fn default() -> Self {
         Self { kept: Vec::new(), seen: 0, random: Xoshiro256PlusPlus::seed_from_u64(1) }
     }
 }
 
-impl<T, const MOST: usize> Reservoir<T, MOST> {
+impl<T, const MAX: usize> Reservoir<T, MAX> {
     #[inline]
     pub fn push(&mut self, item: T) {
         self.seen += 1;
-        if self.seen <= MOST {
+        if self.seen <= MAX {
             self.kept.push(item);
         } else if let Some(kept) = self.kept.get_mut(self.random.random_range(0..self.seen)) {
             *kept = item;

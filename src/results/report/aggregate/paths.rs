@@ -5,7 +5,7 @@ use arrow_array::{Array, ArrayRef};
 use super::{EstimateRow, ListedRow, rows::EstimateBatch};
 use crate::base::error::Result;
 
-/// A longer path keeps only the lowest and highest of each of its stretches.
+/// A path with more points is split into intervals, and keeps only the lowest and highest point of each.
 const MAX_POINTS: usize = 400;
 
 #[derive(Clone)]
@@ -25,7 +25,7 @@ enum Time {
     Read(ArrayRef),
 }
 
-/// From a fit's first usable window on.
+/// The estimates of one series, from its first usable window on.
 pub(crate) struct Path {
     pub first: ListedRow,
     /// Its place among the table's rows.
@@ -58,7 +58,8 @@ impl Path {
         }
     }
 
-    /// The stretches only ever double, so the ends of each are among those of its halves.
+    /// Thins the path. The intervals only ever double in length, so each one's extremes are among those kept for its
+    /// halves.
     pub(super) fn thin(&mut self) {
         if self.seen <= MAX_POINTS {
             return;
@@ -75,7 +76,7 @@ impl Path {
         self.windows = kept;
     }
 
-    /// Reads what it needs of a batch that ends.
+    /// Reads the times of the points that were kept from this batch, before the batch is dropped.
     pub(super) fn read(&mut self, rows: &EstimateBatch<'_>) -> Result<()> {
         for window in self.windows.iter_mut().rev() {
             let Time::InRow(row) = window.time else { break };

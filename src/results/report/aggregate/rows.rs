@@ -35,7 +35,7 @@ impl PValueKind {
     }
 }
 
-/// One row. What its table lacks is NaN.
+/// One row of the table `coefficients` or `tests`. A column that the table lacks is NaN.
 #[derive(Clone, Copy)]
 pub(crate) struct EstimateRow {
     /// The [identity](identities) of its fit, which all of a group's windows share.
@@ -50,7 +50,7 @@ pub(crate) struct EstimateRow {
     pub n: f64,
     /// `None` if the fit cannot estimate this.
     pub status: Option<Status>,
-    /// Whether it can be judged, unlike a line through two points.
+    /// Whether the estimate has a meaningful error, which a line through two points does not.
     pub is_usable: bool,
 }
 
@@ -63,7 +63,7 @@ impl EstimateRow {
     }
 }
 
-/// What a row is of.
+/// The keys, target and time that identify a row.
 #[derive(Clone, Default)]
 pub(crate) struct RowName {
     /// `None` for a missing one.
@@ -74,7 +74,8 @@ pub(crate) struct RowName {
     pub term: String,
 }
 
-/// A row that the page may list. Most are soon outdone, so they are named only at the end of their batch.
+/// A row that the page may list. Most are soon displaced by better ones, so names are looked up only at the end of each
+/// batch.
 #[derive(Clone)]
 pub(crate) struct ListedRow {
     pub figures: EstimateRow,
@@ -159,7 +160,7 @@ impl<'a> EstimateBatch<'a> {
             own.push(figures(&batch, name)?);
         }
         for kind in PValueKind::ALL {
-            // The family of one target says no more than its own test.
+            // With one target, the family-wise p-value equals the plain one, and is not shown.
             let is_idle = kind == PValueKind::Family && about.targets == 1;
             p_values.push(if is_idle { Vec::new().into() } else { figures(&batch, kind.column())? });
         }
@@ -201,7 +202,7 @@ impl<'a> EstimateBatch<'a> {
         Ok(take(self.batch.column(column), &UInt32Array::from(vec![row as u32]), None)?)
     }
 
-    /// Names a row of this batch. One of an earlier batch has its name.
+    /// Looks up the name of a row of this batch. A row of an earlier batch already has one.
     pub fn name(&self, listed: &mut ListedRow) -> Result<()> {
         let Some(row) = listed.unnamed.take() else { return Ok(()) };
         listed.name = RowName {
@@ -224,7 +225,7 @@ pub(crate) fn spelled(column: &ArrayRef, row: usize) -> Result<Option<String>> {
 }
 
 impl About {
-    /// Whether fits with this status have estimates that can be judged.
+    /// Whether fits with this status have estimates with meaningful errors.
     pub(in crate::results::report) fn is_usable(&self, status: Status) -> bool {
         let is_exact = matches!(status, Status::Saturated | Status::PerfectFit) && !self.is_moderated;
         status.has_estimates() && !is_exact && status != Status::NoErrors

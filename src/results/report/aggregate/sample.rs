@@ -1,4 +1,4 @@
-//! A few fits with their rows, which no table has: it would take all fits' rows to find them there.
+//! The example fits that the report draws with their rows. Only their rows are scored, not the whole table `rows`.
 
 use std::collections::BTreeMap;
 
@@ -27,7 +27,7 @@ pub(crate) struct ExampleFit {
     pub rows: usize,
     /// The means of the term and of the fitted values, if the fit is a straight line in that term.
     pub centre: Option<[f64; 2]>,
-    /// Whether nothing else moves its fitted values.
+    /// Whether that term is the only one beside the intercept.
     pub has_one_term: bool,
 }
 
@@ -57,7 +57,7 @@ impl Estimates<'_> {
 }
 
 impl ExampleFit {
-    /// Gives their rows to those among `samples` that are in a chunk of the table `models` of some fits.
+    /// Fills in the points of each of `samples` whose fit is in `models`, a chunk of that table.
     pub fn find(samples: &mut [Self], models: &Chunk, solved: SolvedDesign<'_>, about: &About) -> Result<()> {
         let [_, fits] = identities(&models.batch, about.keys.len())?;
         for sample in samples {

@@ -1,4 +1,4 @@
-//! One term or hypothesis over many fits: how its estimates lie, and how its tests came out.
+//! The distribution of one term's or hypothesis's estimates over many fits, and the counts of its significant tests.
 
 use super::{
     EstimateRow, Histogram, ListedRow, PValueKind,
@@ -13,7 +13,7 @@ pub(crate) const FEW: usize = 20;
 pub(crate) struct TestCounts {
     pub tests: usize,
     pub passed: usize,
-    /// Those that passed with an estimate below zero, and above.
+    /// The numbers of significant tests with a negative and with a positive estimate.
     pub signs: [usize; 2],
 }
 
@@ -36,9 +36,9 @@ pub(crate) struct TopicStatistics {
     pub hits: TopK<[f64; 5], ListedRow, 25>,
     /// By [`PValueKind`].
     pub outcomes: [TestCounts; 4],
-    /// The plain p-values, in equal steps from zero to the most that is listed.
+    /// A histogram of the unadjusted p-values, in equal bins from zero to the largest that is listed.
     pub p_values: [usize; 20],
-    /// By the size of the p-value, so that only the crowd near 1 is thinned.
+    /// One sample for each order of magnitude of the p-value, so that only the many points near 1 are thinned.
     pub volcano: Vec<Reservoir<Dot, 400>>,
     pub pooled: Histogram,
     /// Errors, estimates and pooled estimates.

@@ -1,4 +1,4 @@
-//! Counts the fits that their status alone would misrepresent.
+//! Counts the fits that have no usable estimate although their status allows one, and the warm-up windows of a series.
 
 use foldhash::fast::FixedState;
 use hashbrown::HashMap;
@@ -12,7 +12,8 @@ pub(crate) struct UnusableFits {
     pub warm_up: usize,
     /// For `collinear` and `ill_conditioned`, the fits with no usable estimate, such as those that are perfect too.
     pub idle: [usize; Status::ALL.len()],
-    /// The fit that is being read, the topic of its first row, and its status if it counts as idle so far.
+    /// The identity of the fit that is being read, the topic of its first row, and its status if it has had no usable
+    /// estimate so far.
     current: (u64, u64, Option<Status>),
     group: u64,
     /// For each of that group's series, its windows so far; `None` once one has had enough rows.
@@ -20,7 +21,7 @@ pub(crate) struct UnusableFits {
 }
 
 impl UnusableFits {
-    /// Sees the next row, and tells whether it is of a window that may belong to the warm-up.
+    /// Adds the next row, and returns whether its window may belong to the warm-up.
     #[inline]
     pub(super) fn add(
         &mut self,
