@@ -1,13 +1,14 @@
 //! Derivatives of the logarithm of the gamma function, for arguments above zero.
 
-/// From here on the asymptotic series have all their digits.
+/// From this argument on, the asymptotic series are accurate to double precision.
 const LARGE: f64 = 16.0;
 
 /// The Bernoulli numbers B₂, B₄, and so on.
 pub(crate) const BERNOULLI: [f64; 7] =
     [1.0 / 6.0, -1.0 / 30.0, 1.0 / 42.0, -1.0 / 30.0, 5.0 / 66.0, -691.0 / 2730.0, 7.0 / 6.0];
 
-/// The sum of `term` at x, x + 1, ... up to where the series hold, and the argument there.
+/// Applies the recurrence: returns the sum of `term` at x, x + 1, ... below [`LARGE`], and the first argument that is
+/// not.
 fn shift_up(mut x: f64, term: impl Fn(f64) -> f64) -> (f64, f64) {
     let mut sum = 0.0;
     while x > 0.0 && x < LARGE {

@@ -48,7 +48,7 @@ pub(crate) fn sift<T: Copy>(columns: &mut Vec<T>, keep: &[bool]) {
     columns.truncate(kept);
 }
 
-/// Runs `work` compiled for the processor's widest vectors. Only what it inlines gains from that.
+/// Runs `work` compiled for the processor's widest vectors. Only code that is inlined into it benefits.
 #[inline(always)]
 pub(crate) fn vectorised<T>(work: impl FnOnce() -> T) -> T {
     Arch::new().dispatch(work)
@@ -131,7 +131,7 @@ pub(crate) fn scattered(index: usize) -> f64 {
     (index as f64 * 0.618_033_988_749_895).fract()
 }
 
-/// The first of `range` that is not `before`, where all that are come first.
+/// The first index in `range` for which `before` is false. `before` must be true on a prefix of the range only.
 pub(crate) fn bisect(mut range: std::ops::Range<usize>, before: impl Fn(usize) -> bool) -> usize {
     while !range.is_empty() {
         let middle = range.start.midpoint(range.end);

@@ -71,7 +71,7 @@ impl FitCommand {
         refuse_same_file(&[("-o", &table_output.destination), ("--save", &save), ("--report", &report)])?;
 
         let shown = !quiet && io::stderr().is_terminal();
-        // With new data, it is that whose columns are kept.
+        // With `--predict`, `--keep` names columns of the new data, so the fit does not read them.
         let fitting =
             Options { keep: if new.is_some() { Vec::new() } else { options.keep.clone() }, ..options.clone() };
         let model = with_progress_bar(&options.progress, shown, || crate::fit(data, &formula, &fitting))?;
@@ -84,14 +84,14 @@ impl FitCommand {
         }
         let model = model.reporting(&options)?;
         let of_new = if table == Table::Rows { Output::Predictions } else { Output::Scores };
-        // A bar must not run through a table on the same terminal.
+        // Hide the progress bar if the table is printed to the same terminal.
         let (output, shown) = (new.map_or(table.into(), of_new), shown && !table_output.is_terminal());
         let mut summary = None;
         let read = with_progress_bar(&options.progress, shown, || {
             table_output.write(|format, out| model.write_summarised(output, format, out).map(|own| summary = Some(own)))
         })?;
 
-        // Once a pipe has closed, only a check is worth the fits that are still to be made.
+        // If the reader has closed the pipe, finish the remaining fits only for `--check`.
         let summary = match &summary {
             None if options.check => Some(model.summary()?),
             written => written.as_ref().or(model.known_summary()),
@@ -104,7 +104,7 @@ impl FitCommand {
     }
 }
 
-/// Says what became of the fits, and tells whether they passed any check.
+/// Prints the summary of the fits, and returns whether they passed any check.
 fn print_summary(summary: &Summary, quiet: bool) -> bool {
     summary.warning.iter().for_each(warn);
     if !quiet {

@@ -5,7 +5,7 @@ use arrow_schema::DataType;
 
 use super::groups::Groups;
 
-/// What an array takes beside its values.
+/// The bytes that an array takes beside its values.
 pub(crate) const ARRAY_BYTES: usize = 256;
 
 /// A column's bytes with each row's value written out, as it is once no dictionary or view shares them.
@@ -33,7 +33,7 @@ fn typical_bytes(column: &ArrayRef) -> usize {
     plain_bytes(column).div_ceil(column.len().max(1))
 }
 
-/// A dictionary's bytes as they lie: its codes, and its values unless the `last` piece has the same.
+/// A dictionary's actual bytes: its codes, and its values unless they are those of the `last` piece.
 pub(crate) fn held_bytes(column: &ArrayRef, last: Option<&ArrayRef>) -> usize {
     let Some(coded) = column.as_any_dictionary_opt() else { return plain_bytes(column) };
     let is_shared = last
@@ -42,7 +42,7 @@ pub(crate) fn held_bytes(column: &ArrayRef, last: Option<&ArrayRef>) -> usize {
     4 * column.len() + if is_shared { 0 } else { plain_bytes(coded.values()) }
 }
 
-/// What the keys take in a typical row of results.
+/// The bytes of the keys in a typical row of results.
 pub(crate) fn key_bytes(groups: &Groups) -> usize {
     groups.keys.iter().map(|key| typical_bytes(&key.labels.values)).sum()
 }

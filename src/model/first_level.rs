@@ -1,4 +1,4 @@
-//! For callers that share a table out themselves: the baseline that all parts must agree on.
+//! For callers that partition a table themselves, such as Spark: the baseline that all partitions must use.
 
 use arrow_array::ArrayRef;
 

@@ -154,7 +154,8 @@ impl Panel {
         Xoshiro256PlusPlus::seed_from_u64(self.seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ (2 * index as u64 + stream))
     }
 
-    /// The row that stands at `place`: a bijection, followed until it lands inside the table.
+    /// The row at position `place` of the shuffled table. It applies a bijection repeatedly until the result is in
+    /// range (cycle walking).
     fn shuffled(&self, mut place: usize) -> usize {
         let length = self.groups * self.rows;
         let (mask, half) = (length.next_power_of_two() - 1, length.ilog2() / 2 + 1);

@@ -1,5 +1,5 @@
-//! For callers that share a table out themselves: what a fit needs of it, going by its columns' names alone, and
-//! the work that no one part can do.
+//! For callers that partition a table themselves, such as Spark: which columns a fit needs, and the steps that need all
+//! partitions.
 
 use std::collections::BTreeSet;
 
@@ -112,7 +112,7 @@ impl Options {
         self.spelled(crate::data::design::outcomes_of(name, &[self.without_marks(&column)?], collation))
     }
 
-    /// What the numbers in some pieces of an order spell, if they have any.
+    /// Whether the numbers in some pieces of an order column are YYYYMM, YYYYMMDD or plain. `None` if there are none.
     #[doc(hidden)]
     pub fn digits_of(&self, pieces: &[ArrayRef]) -> Result<Option<Digits>> {
         let mut collation = Collation::new(Kind::Typed, self.typed_conventions());
@@ -137,7 +137,7 @@ impl Options {
         Marks::new(&self.na, self.typed_conventions()).blank(labels, Role::Label, Kind::Typed)
     }
 
-    /// Those for text in a table that has types, to which a file's decimal mark does not apply.
+    /// The conventions for the string columns of a typed table, to which a file's decimal mark does not apply.
     fn typed_conventions(&self) -> Conventions {
         Conventions { decimal: None, dates: self.dates }
     }

@@ -48,7 +48,7 @@ impl Values {
             rows.clone().zip(&*out).filter(|(_, back)| **back > 0.0).map(|(row, &back)| row - back as usize);
         let Some(first) = sources.next() else { return out.fill(f64::NAN) };
         let span = first..sources.next_back().unwrap_or(first) + 1;
-        // Where rows were denser in the past, those between the wanted ones could be any number.
+        // The span of the lagged rows can be far longer than `rows`, so do not read it whole in that case.
         if span.len() > 4 * rows.len() {
             let (middle, (early, late)) = (rows.start + rows.len() / 2, out.split_at_mut(rows.len() / 2));
             self.read_earlier(lag, inner, rows.start..middle, early);
@@ -124,7 +124,7 @@ impl Values {
         }
     }
 
-    /// The same for a target as it is fitted.
+    /// Like [`Self::epsilon`], for a target after any offset is subtracted.
     pub fn target_epsilon(&self, target: &Variable) -> f64 {
         let offset = self.offset.iter().filter(|_| !self.offset_apart);
         offset.chain([&target.expression]).map(|part| self.epsilon(part)).fold(0.0, f64::max)

@@ -21,8 +21,8 @@ use crate::{
 pub(crate) struct Kept(Vec<(String, Vec<ArrayRef>)>);
 
 impl Plan {
-    /// Also reads these columns as they are typed, but for those that the results list anyway. It changes no fit, not
-    /// even what `.` stands for.
+    /// Adds the `wanted` columns, read as typed, except those that the results list anyway. This changes no fit, nor
+    /// what `.` stands for.
     pub fn keeping(mut self, wanted: &[String], input: &Input) -> Result<Self> {
         let names = (!wanted.is_empty()).then(|| Names::new(&input.names));
         for (name, names) in wanted.iter().zip(names.iter().cycle()) {
@@ -40,7 +40,7 @@ impl Plan {
 }
 
 impl Kept {
-    /// Takes them from among a frame's `columns`.
+    /// Moves the kept columns out of `columns`.
     pub(super) fn new(plan: &Plan, columns: &mut [Vec<ArrayRef>]) -> Result<Self> {
         let own = |&need: &usize| {
             let pieces =
@@ -50,7 +50,7 @@ impl Kept {
         plan.kept.iter().map(own).collect::<Result<_>>().map(Self)
     }
 
-    /// What they take in a typical row.
+    /// Their bytes in a typical row.
     pub fn row_bytes(&self) -> usize {
         self.0.iter().map(|(_, pieces)| plain_bytes(&pieces[0]) / pieces[0].len().max(1)).sum()
     }
@@ -69,7 +69,7 @@ pub(super) fn listable(piece: &ArrayRef, guarded: bool) -> Result<ArrayRef> {
     Ok(if guarded { arrow_select::concat::concat(&[&plain, &plain.slice(0, 0)])? } else { plain })
 }
 
-/// The values at some places, each after its piece.
+/// The values at some (piece, index) pairs.
 pub(super) fn listed(pieces: &[ArrayRef], places: &[(usize, usize)]) -> Result<ArrayRef> {
     Ok(arrow_select::interleave::interleave(&pieces.iter().map(AsRef::as_ref).collect::<Vec<_>>(), places)?)
 }

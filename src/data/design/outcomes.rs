@@ -48,7 +48,7 @@ impl Plan {
         )
     }
 
-    /// Those among them that hold labels, going by a piece of each need.
+    /// The [plain targets](Self::plain_targets) that hold labels, judged from one piece of each need.
     pub(super) fn labelled_targets<'a>(&self, piece: impl Fn(usize) -> &'a ArrayRef) -> BTreeSet<usize> {
         self.plain_targets().filter(|(need, target)| is_category(target, piece(*need))).map(|(need, _)| need).collect()
     }
@@ -122,7 +122,7 @@ impl KnownLabels {
         levels(name, &named).map(|levels| (named, levels))
     }
 
-    /// Those of the whole table.
+    /// The levels of the categorical targets over the whole table.
     pub fn outcomes(&self, plan: &Plan) -> Result<Outcomes> {
         let known = plan.plain_targets().filter(|(need, _)| self.distinct(*need).is_some());
         let found = known.map(|(need, _)| Ok((plan.names[need].clone(), self.code_outcomes(plan, need, &[])?.1)));

@@ -10,7 +10,8 @@ use crate::{
     data::{formula::Names, labels::Quantity},
 };
 
-/// By need, as far as it is known. The order's is that of its time line, on which 202403 may be a month.
+/// The quantity of each need, where it is known. For the order column it is that of its time line, where 202403 may be
+/// a month.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Quantities(Vec<Option<Quantity>>);
 
@@ -32,7 +33,8 @@ impl Quantities {
         self.0[need] = quantity.or(self.0[need]);
     }
 
-    /// Adds those of another part of the same table, which may have values in a column that had none so far.
+    /// Merges the quantities of another part of the table, which may have values in a column that was all missing so
+    /// far.
     pub fn absorb(&mut self, other: &Self) {
         other.0.iter().enumerate().for_each(|(need, &quantity)| self.set(need, quantity));
     }

@@ -23,7 +23,8 @@ const NOT: u8 = 3;
 const SUM: u8 = 4;
 const SIGN: u8 = 6;
 
-/// Each with its own binding and that of its right side. One that starts like another comes before it.
+/// Each operator with its precedence and that of its right operand. An operator comes before any that is a prefix of
+/// it.
 const OPERATORS: [(&str, Operator, u8, u8); 14] = [
     ("**", Operator::Power, 7, SIGN),
     ("^", Operator::Power, 7, SIGN),
@@ -75,7 +76,7 @@ impl Parser<'_> {
             };
         }
         self.depth = depth;
-        // Each operator has pushed all that came before it one step down, brackets and all.
+        // A chain of operators deepens the tree without any recursion here, so check its height too.
         self.allow(left.height()).map(|()| left)
     }
 
@@ -241,7 +242,7 @@ fn with_text(left: Syntax, operator: Operator, text: &str) -> Result<Syntax, &'s
         (left, _) => {
             let instant = cells::instant(text.trim()).value(None).ok().filter(|instant| instant.short_year.is_none());
             let nanos = instant.ok_or(r#"text has no order here, unless it is a date such as "2024-03-01""#)?.nanos;
-            // As a column of times gives it, so that equal times are equal numbers.
+            // Convert to days exactly as a column of times is converted, so that equal times compare as equal.
             Ok(left.binary(operator, Expression::Number(nanos as f64 / NANOS_PER_DAY as f64)))
         }
     }

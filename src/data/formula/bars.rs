@@ -48,7 +48,7 @@ impl Parser<'_> {
         let inside = self.at;
         match self.effects() {
             Ok(effects) if self.rest().is_empty() || self.rest().starts_with('|') => bars.effects = effects,
-            // Only a `~` further on tells that these were instrumented terms.
+            // A later `~` shows that these were instrumented terms, and not fixed effects.
             _ if self.text[inside..].split(" | ").next().is_some_and(|own| own.contains('~')) => self.at = start,
             Ok(_) => return Err(self.error(EFFECTS)),
             Err(error) => return Err(error),
@@ -74,7 +74,7 @@ impl Parser<'_> {
         Ok((self.sum()?, start..self.at))
     }
 
-    /// `0` stands for none.
+    /// Parses the fixed effects. `0` means that there are none.
     fn effects(&mut self) -> Result<Vec<Vec<Atom>>> {
         if self.word() == "0" && self.eat("0") {
             return Ok(Vec::new());

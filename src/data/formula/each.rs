@@ -97,7 +97,7 @@ impl Resolver<'_> {
         }
         for (added, atom) in &listing.parts {
             let own = match atom {
-                // What is taken from `.` may be the targets, so it waits for them too.
+                // Columns that are removed from `.` may be the targets, so they are resolved in the same pass as `.`.
                 Some(_) if !added && with_dot != listing.has_dot() => continue,
                 Some(atom) if !added => self.expand(atom, &HashSet::new())?,
                 Some(atom) => self.expand(atom, passed)?,

@@ -13,7 +13,7 @@ pub(crate) enum Expression<C> {
     Is(C, String),
     /// The value in an earlier row of the group.
     Lag(Lag, Box<Self>),
-    /// The number says where its share starts among the figures that are learnt from a group.
+    /// A basis expansion, the offset of its parameters among those of a group, and its argument.
     Basis(Expansion, usize, Box<Self>),
 }
 
@@ -50,7 +50,7 @@ impl Expansion {
         }
     }
 
-    /// How many figures it learns from a group. Saved models depend on their order and meaning.
+    /// The number of parameters that it estimates from a group. Saved models depend on their order and meaning.
     pub fn figures(self) -> usize {
         match self {
             Self::Scale { .. } => 4,
@@ -127,7 +127,8 @@ pub(crate) enum Operator {
     Unequal,
     And,
     Or,
-    /// Of `cbind(successes, failures)`: the share of successes, which is -1 if either is negative, and the trials.
+    /// For `cbind(successes, failures)`: the proportion of successes, which is -1 if either is negative. The next gives
+    /// the trials.
     Proportion,
     Trials,
 }
@@ -168,7 +169,7 @@ fn zip(left: &mut [f64], right: &[f64], function: impl Fn(f64, f64) -> f64) {
     left.iter_mut().zip(right).for_each(|(left, &right)| *left = function(*left, right));
 }
 
-/// For a function that would revive a missing value, as `powf` makes 1 of NaN⁰.
+/// Applies a function but keeps NaN as NaN, which `powf` would not do for NaN⁰.
 fn zip_present<T: Into<f64>>(left: &mut [f64], right: &[f64], function: impl Fn(f64, f64) -> T) {
     zip(left, right, |a, b| if a.is_nan() || b.is_nan() { f64::NAN } else { function(a, b).into() });
 }
@@ -182,7 +183,7 @@ impl<C> Expression<C> {
         Self::Binary(operator, self.into(), right.into())
     }
 
-    /// All its parts and then itself, each after its own parts.
+    /// All its subexpressions in post-order, ending with itself.
     pub fn parts(&self) -> impl Iterator<Item = &Self> {
         // Most are plain columns, and then nothing is allocated.
         let mut inner = Vec::new();
@@ -202,7 +203,7 @@ impl<C> Expression<C> {
         }
     }
 
-    /// The longest chain of its parts, each inside the one before.
+    /// The height of the expression tree.
     pub fn height(&self) -> usize {
         1 + match self {
             Self::Column(_) | Self::Matrix(..) | Self::Number(_) | Self::Is(..) => 0,
@@ -264,7 +265,7 @@ impl<C> Expression<C> {
         if let Self::Basis(basis, ..) = self { basis.columns() } else { None }
     }
 
-    /// The same expression over other columns. `map` also hears whether a column is compared with a label.
+    /// The same expression with each column mapped. `map` is also told whether the column is compared with a label.
     pub fn try_map<D, E>(&self, map: &mut impl FnMut(&C, bool) -> Result<D, E>) -> Result<Expression<D>, E> {
         Ok(match self {
             Self::Column(column) => Expression::Column(map(column, false)?),

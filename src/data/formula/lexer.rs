@@ -1,4 +1,4 @@
-//! The signs, names and quotes in a formula's text. Every error points at its place.
+//! The tokens of a formula: operators, names and quoted text. Every error points at its position.
 
 use std::ops::Range;
 
@@ -36,7 +36,7 @@ pub(super) struct Parser<'a> {
     pub at: usize,
     pub depth: usize,
     pub in_targets: bool,
-    /// That of the first `each(...)`.
+    /// The candidates of the first `each(...)`.
     pub listing: Option<super::each::CandidateList>,
 }
 
@@ -71,13 +71,13 @@ impl<'a> Parser<'a> {
         rest
     }
 
-    /// Skips spaces, and returns the place.
+    /// Skips spaces, and returns the offset of the next token.
     pub fn start(&mut self) -> usize {
         self.rest();
         self.at
     }
 
-    /// The letters and digits that come next. They are not taken.
+    /// Peeks at the letters and digits that come next, without consuming them.
     pub fn word(&mut self) -> &'a str {
         leading(self.rest(), is_name_part)
     }
@@ -177,7 +177,7 @@ impl<'a> Parser<'a> {
             let end = first + leading(&rest[first..], |c| is_name_part(c) || c == '?').len();
             &rest[..end + usize::from(end > 0 && rest[end..].strip_prefix('*').is_some_and(ends_pattern))]
         };
-        // A lone star on the right is a slip more often than a pattern, for which there is `.`.
+        // A lone `*` on the right is more often a typing error than a pattern, since `.` already means all columns.
         if text.is_empty() || (text == "*" && !whole && !self.in_targets) {
             return Err(self.error("expected a column's name; one with spaces or signs goes in back quotes"));
         }

@@ -29,7 +29,7 @@ use crate::base::error::{Error, Result};
 /// The most targets in one formula.
 pub const MAX_TARGETS: usize = 1_000_000;
 
-/// A formula that has parsed, but has not yet met the data.
+/// A formula that has been parsed, but whose columns have not been looked up.
 pub(crate) struct Parsed<'a> {
     text: &'a str,
     syntax: Syntax,
@@ -85,7 +85,7 @@ impl<'a> Parsed<'a> {
         self.syntax.bars.stages.is_some()
     }
 
-    /// The columns that it names outright.
+    /// The columns that it names explicitly, and not by a pattern or `.`.
     pub fn mentioned(&self) -> impl Iterator<Item = &str> {
         let atoms = self.syntax.targets.iter().chain(self.syntax.terms.atoms(true)).chain(self.syntax.bars.atoms(true));
         let atoms = atoms.chain(self.syntax.listing.iter().flat_map(each::CandidateList::atoms));
@@ -123,7 +123,7 @@ impl Variable {
 }
 
 impl Formula {
-    /// Those of the variables, the offset, the targets and any candidates.
+    /// The expressions of the variables, the offset, the targets and any candidates.
     pub fn expressions(&self) -> impl Iterator<Item = &Expression<usize>> {
         let [variables, targets] = [&self.variables, &self.targets].map(|all| all.iter().map(|own| &own.expression));
         let members = self.each.iter().flat_map(|each| &each.members).map(|own| &own.expression);
@@ -168,7 +168,7 @@ impl Formula {
         term.iter().map(own).fold(1, usize::saturating_mul)
     }
 
-    /// The same for all terms.
+    /// The number of columns of all terms, with one for each category.
     pub fn width(&self) -> usize {
         self.terms.iter().map(|term| self.width_of(term)).fold(0, usize::saturating_add)
     }

@@ -64,7 +64,7 @@ pub(super) struct Syntax {
 }
 
 impl Node {
-    /// Its atoms, in order. `taken` says whether to look into the products that are taken away.
+    /// Its atoms, in order. With `taken`, this includes those in products that are subtracted.
     pub fn atoms(&self, taken: bool) -> Vec<&Atom> {
         match self {
             Self::Atom(atom) | Self::Offset(atom) => vec![atom],
@@ -184,7 +184,7 @@ impl Parser<'_> {
             "." if self.eat(".") => Node::Dot,
             "0" | "1" if self.eat(word) => Node::Intercept(word == "1"),
             "" if self.eat("(") => {
-                // A bracket holds a sum of products, and takes the stack of two operations.
+                // A bracket recurses through a sum and a product, so it counts as two levels of nesting.
                 self.enter_nesting().and_then(|()| self.enter_nesting())?;
                 let inner = self.sum()?;
                 self.depth -= 2;

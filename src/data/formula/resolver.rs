@@ -15,7 +15,8 @@ use crate::{
     numeric::batch::MAX_TERMS,
 };
 
-/// The most products of two terms on the way to a formula's own. Only those that repeat each other come near it.
+/// A limit on the products of terms that are formed while a formula is expanded. Only a formula full of duplicates
+/// comes near it.
 const MAX_PRODUCTS: usize = 100 * MAX_TERMS;
 
 /// What a pattern or a matrix's name stands for.
@@ -29,9 +30,9 @@ pub(super) struct Resolver<'a> {
     pub text: &'a str,
     names: &'a Names<'a>,
     pub matrices: &'a [MatrixNames<'a>],
-    /// The columns that are no terms: the targets', the options' and an index.
+    /// The columns that `.` and patterns skip: the targets, those that options name, and any index.
     reserved: HashSet<usize>,
-    /// Those, and all that the formula names.
+    /// The reserved columns, and all that the formula names.
     used: HashSet<usize>,
     pub variables: Vec<Variable>,
     offsets: Vec<Expression<usize>>,
@@ -62,11 +63,11 @@ impl<'a> Resolver<'a> {
             self.reserved.extend(self.named(atom)?);
         }
         self.used.clone_from(&self.reserved);
-        // What a product takes away leaves its columns to `.`, as in `.^2 - a:b`.
+        // The columns of a subtracted product still belong to `.`, as in `.^2 - a:b`.
         for atom in syntax.terms.atoms(false).into_iter().chain(syntax.bars.atoms(false)) {
             self.used.extend(self.named(atom)?);
         }
-        // Patterns on the right choose before those on the left, which are mostly the wider.
+        // Patterns on the right take their columns before those on the left, which are usually broader.
         let (mut passed, mut matched) = (self.used.clone(), Vec::new());
         for atom in syntax.terms.atoms(true).into_iter().chain(syntax.bars.atoms(true)) {
             passed.extend(self.named(atom)?);
@@ -74,7 +75,7 @@ impl<'a> Resolver<'a> {
             matched.extend(matches.iter().map(|(column, _)| *column));
         }
         passed.extend(&matched);
-        // So do those in `each(...)`, but its `.` takes only what the targets leave.
+        // Patterns in `each(...)` also come first, but its `.` gets only the columns that are not targets.
         let mut scanned = syntax.listing.as_ref().map(|listing| self.members(listing, &passed, false)).transpose()?;
         let mut taken = passed.clone();
         taken.extend(scanned.iter().flat_map(|(_, touched)| touched));
@@ -317,7 +318,7 @@ impl<'a> Resolver<'a> {
     }
 }
 
-/// Their sum, as a tree that is shallow however many they are.
+/// The sum of `parts`, as a balanced tree.
 fn total(parts: &[Expression<usize>]) -> Option<Expression<usize>> {
     match parts.split_at(parts.len() / 2) {
         ([], only) => only.first().cloned(),

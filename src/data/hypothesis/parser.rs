@@ -8,7 +8,7 @@ use crate::{
     data::formula::{Formula, Origin},
 };
 
-/// Brackets within brackets.
+/// The deepest nesting of brackets.
 const MAX_DEPTH: usize = 64;
 
 const INTERCEPT: [&str; 2] = ["Intercept", "(Intercept)"];
@@ -16,7 +16,7 @@ const INTERCEPT: [&str; 2] = ["Intercept", "(Intercept)"];
 /// One coefficient, or all those of a term.
 #[derive(Clone, Debug)]
 pub(super) struct Reference {
-    /// Among the formula's; `None` for the intercept.
+    /// The index of the term in the formula, or `None` for the intercept.
     pub term: Option<usize>,
     /// For each of the term's variables, what stands in its square brackets.
     pub picks: Vec<Option<String>>,
@@ -41,7 +41,7 @@ impl LinearCombination {
     }
 }
 
-/// The sums that the hypothesis says are zero.
+/// Parses a hypothesis into the linear combinations that it sets to zero.
 pub(super) fn parse(text: &str, formula: &Formula) -> Result<Vec<LinearCombination>> {
     let (mut parser, mut sums) = (Parser { rest: text, formula, depth: 0 }, Vec::new());
     loop {
@@ -141,7 +141,7 @@ impl<'a> Parser<'a> {
         Ok(sum.times(sign))
     }
 
-    /// The variable, or else the intercept, whose name takes up the most of what comes next; and what is then left.
+    /// The variable (`None` for the intercept) whose name is the longest match of the next text, and the text after it.
     fn name(&self) -> Option<(Option<usize>, &'a str)> {
         let variables = || self.formula.variables.iter().enumerate().filter(|(_, own)| own.origin.is_named());
         let labels = variables().map(|(index, own)| (Some(index), own.label.as_str(), false));

@@ -24,14 +24,14 @@ const MAX_LINKS: usize = 40;
 /// A file that is being written. Dropped before [`Self::commit`], it leaves the old one as it was.
 #[derive(Debug)]
 pub struct Destination {
-    /// With all links followed.
+    /// The path with all symbolic links resolved.
     path: PathBuf,
     /// The path as it was given, for messages.
     shown: String,
     target: Target,
 }
 
-/// A writer whose failures name it.
+/// A writer whose errors are prefixed with its name.
 pub(crate) struct NamedWriter<'a, W>(pub &'a str, pub W);
 
 impl<W: Write> Write for NamedWriter<'_, W> {
@@ -53,7 +53,8 @@ enum Target {
     /// A draft that takes the name of the old file, if there is one. That is not held open, since Windows would then
     /// refuse the rename.
     Renamed(NamedTempFile),
-    /// A draft that is copied into the old file, for which no new one could pass.
+    /// A draft that is copied into the old file, because a new file could not have the same owner, links or access
+    /// list.
     Copied(NamedTempFile, File),
     /// A pipe, a device or a descriptor that is open already, which can only be written in place.
     Stream(File),
@@ -86,7 +87,7 @@ impl Destination {
     fn open(given: &Path) -> io::Result<(PathBuf, Target)> {
         let is_stream = fs::metadata(given).is_ok_and(|existing| !existing.is_file());
         let mut path = std::path::absolute(given)?;
-        // A link stays, and its file is replaced or made.
+        // Follow symbolic links, so that the link is kept and its target is replaced or created.
         for _ in 0..MAX_LINKS {
             if let Some(file) = system::descriptor(&path) {
                 return Ok((path, Target::Stream(file?)));
@@ -184,7 +185,7 @@ fn are_one_name(first: &Path, second: &Path) -> bool {
     probe.is_ok_and(is_found)
 }
 
-/// Opening anything but a regular file could wait for ever.
+/// A handle for the file's identity, if it is a regular file. Opening anything else could block for ever.
 fn regular(path: &Path) -> Option<Handle> {
     path.is_file().then(|| Handle::from_path(path).ok())?
 }
@@ -197,7 +198,8 @@ fn draft(folder: &Path, private: bool) -> io::Result<NamedTempFile> {
     tempfile::Builder::new().prefix(".manyfit-").make_in(folder, |path| system::create(path, private))
 }
 
-/// What goes past the old end is written first, so that a full disk leaves the old content whole.
+/// Copies `new` over `old`. The bytes past the old end are written first, so that a full disk leaves the old content
+/// intact.
 fn overwrite(mut old: &File, mut new: &File) -> io::Result<()> {
     let (before, after) = (old.metadata()?.len(), new.metadata()?.len());
     let mut copy = |start: u64, end: u64| {

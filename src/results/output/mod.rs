@@ -55,11 +55,11 @@ impl Format {
     }
 }
 
-/// One table on its way out.
+/// Writes one table.
 pub(crate) enum Writer<W: Write + Send> {
     Table(W, Preview),
     Csv(W),
-    /// With whether a row has been written.
+    /// JSON, and whether a row has been written yet.
     Json(W, bool),
     Parquet(Box<SerializedFileWriter<W>>, ArrowRowGroupWriterFactory),
     Arrow(Box<arrow_ipc::writer::FileWriter<W>>),

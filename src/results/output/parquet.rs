@@ -23,7 +23,7 @@ use crate::base::{
     memory::Limit,
 };
 
-/// What a writer holds, until it is closed, for each column of each row group.
+/// The bytes of metadata that a writer holds, until it is closed, for each column of each row group.
 const CHUNK_BYTES: usize = 1500;
 
 impl From<ParquetError> for Error {
@@ -60,7 +60,7 @@ pub(crate) fn open<W: Write + Send>(
         // Only keys are sorted, so only their ranges help a reader to skip anything.
         properties = properties.set_column_statistics_enabled(path(), EnabledStatistics::None);
         if *data_type == DataType::Float64 {
-            // Estimates neither repeat nor compress.
+            // Dictionaries and compression gain nothing on floating-point estimates.
             properties = properties
                 .set_column_dictionary_enabled(path(), false)
                 .set_column_compression(path(), Compression::UNCOMPRESSED);

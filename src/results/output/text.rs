@@ -31,7 +31,7 @@ impl<'a> Cells<'a> {
         batch.columns().iter().map(cells).collect()
     }
 
-    /// Appends a cell, and tells whether there was one. `text` appends text, and what is not finite.
+    /// Appends a cell, and returns `false` if it is null. Text and non-finite numbers are written by `text`.
     #[inline]
     fn write(&self, row: usize, out: &mut Vec<u8>, text: impl Fn(&str, &mut Vec<u8>)) -> bool {
         match self {

@@ -18,7 +18,8 @@ use bytes::Bytes;
 use parquet::errors::ParquetError;
 use twox_hash::XxHash3_64;
 
-/// Smaller blocks would take more sums, and larger ones more reading beside the keys. The format fixes this size.
+/// The bytes under one checksum, which the format fixes. Smaller blocks would need more sums, and larger ones more
+/// reading around the keys.
 const BLOCK_BYTES: usize = 1 << 12;
 
 const MARK: [u8; 8] = *b"MFSUMS01";
@@ -30,13 +31,13 @@ pub(super) const WRITER: &str = "manyfit version 1 (build with-checksums)";
 /// A Parquet file ends in the length of its metadata and in `PAR1`. Here they count as part of the footer.
 const END_BYTES: usize = 8;
 
-/// Passes a Parquet file on, and puts the checksums before its footer.
+/// A writer that inserts the checksums before a Parquet file's footer.
 pub(super) struct Checksummed<W> {
     out: W,
     written: usize,
     sums: Vec<u64>,
     block: XxHash3_64,
-    /// All that has come since [`Self::expect_footer`].
+    /// The bytes that have been buffered since [`Self::expect_footer`].
     held: Option<Vec<u8>>,
 }
 
@@ -45,7 +46,7 @@ impl<W: Write> Checksummed<W> {
         Self { out, written: 0, sums: Vec::new(), block: XxHash3_64::new(), held: None }
     }
 
-    /// Holds back what comes from now on, since only its last bytes tell where the footer starts.
+    /// Buffers all further bytes, since only the last of them tell where the footer starts.
     pub fn expect_footer(&mut self) {
         self.held = Some(Vec::new());
     }
@@ -104,7 +105,7 @@ pub(super) struct Checksums {
     covered: u64,
 }
 
-/// The Parquet metadata of a file of this `length`, and its checksums. If it has any, the metadata has passed its own.
+/// Reads the Parquet metadata of a file of this `length`, and its checksums. If it has any, the metadata is verified.
 pub(super) fn read_footer(length: u64, read: ReadRange<'_>) -> Result<(Bytes, Option<Checksums>), ParquetError> {
     let start = footer_start(length, &read(length.saturating_sub(END_BYTES as u64)..length)?)
         .ok_or_else(|| ParquetError::EOF("it has no footer".to_owned()))?;

@@ -26,7 +26,7 @@ pub(super) struct SavedColumns {
     lists: Vec<Lists>,
     pub dependences: Lists,
     pub learnt: Lists,
-    /// Only some models have these.
+    /// The permutation p-values, which only some models have.
     pub permuted: [Lists; 2],
     pub effects: [Lists; 2],
 }
@@ -36,7 +36,7 @@ struct Counts(Int64Array);
 impl Counts {
     fn get(&self, row: usize) -> Option<usize> {
         let count = self.0.is_valid(row).then(|| self.0.value(row))?;
-        // No table has so many rows that sums of them could overflow.
+        // Refuse an implausible count, so that sums of counts cannot overflow.
         (0..1 << 40).contains(&count).then_some(count as usize)
     }
 }

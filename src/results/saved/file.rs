@@ -41,7 +41,7 @@ use crate::{
 const FORMAT: &str = "a saved model";
 
 pub(crate) struct SavedFile {
-    /// It stays open, so that a model that replaces it meanwhile does no harm.
+    /// The file stays open, so that replacing it on disk meanwhile does no harm.
     source: Source,
     /// A file from an earlier release has none.
     checksums: Option<Checksums>,
@@ -106,14 +106,14 @@ impl SavedFile {
         self.metadata.metadata().row_groups().iter().map(|own| own.num_rows().clamp(0, u32::MAX.into()) as usize)
     }
 
-    /// About what one row takes once it is decoded.
+    /// The approximate bytes of one decoded row.
     pub fn row_bytes(&self) -> usize {
         let columns = self.metadata.metadata().row_groups().iter().flat_map(|own| own.columns());
         columns.fold(0, |bytes: usize, own| bytes.saturating_add(12 * own.num_values().clamp(0, 1 << 40) as usize))
             / self.rows().max(1)
     }
 
-    /// About what it takes to group all rows by their first so many columns.
+    /// The approximate bytes needed to group all rows by their first `keys` columns.
     #[cfg(feature = "cli")]
     pub fn key_bytes(&self, keys: usize) -> usize {
         let columns = self.metadata.metadata().row_groups().iter().flat_map(|own| own.columns().iter().take(keys));
@@ -121,7 +121,7 @@ impl SavedFile {
             + 32 * keys * self.rows()
     }
 
-    /// The first so many columns of these rows, which rise, or else of all. There is at least one batch.
+    /// Decodes the first `columns` columns of `rows`, which must rise, or of all rows. There is at least one batch.
     pub fn batches(&self, columns: usize, rows: Option<&[usize]>) -> Result<Vec<RecordBatch>> {
         let mut start = 0;
         let ranges: Vec<Range<usize>> = self
@@ -203,7 +203,7 @@ impl Source {
     }
 
     fn read(&self, range: Range<u64>) -> Result<Bytes, ParquetError> {
-        // A damaged length must not be taken for memory to reserve.
+        // Check the range against the file's length first, so that a damaged length cannot cause a huge allocation.
         fn within(all: &impl ChunkReader, range: Range<u64>) -> Result<Bytes, ParquetError> {
             match range.start <= range.end && range.end <= Length::len(all) {
                 true => all.get_bytes(range.start, (range.end - range.start) as usize),

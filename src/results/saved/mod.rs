@@ -37,16 +37,16 @@ const FIRST_LEVEL_KEY: &str = "manyfit.first";
 /// The columns of a fit's permutation p-values.
 const PERMUTED: [&str; 2] = ["permutation_p_values", "family_p_values"];
 
-/// What all the fits of a file share.
+/// The metadata that applies to all fits in a file.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct Header {
-    /// That of the format, which has an entry of its own in the metadata.
+    /// The format's version, which is stored under its own metadata key.
     #[serde(skip)]
     version: u32,
     pub formula: String,
     /// The input's columns that the formula and the options use, in its order.
     pub columns: Vec<String>,
-    /// Those that are not at their defaults.
+    /// The options that differ from their defaults.
     pub options: serde_json::Map<String, serde_json::Value>,
     /// How the input wrote its labels.
     conventions: Conventions,
@@ -113,7 +113,7 @@ impl Header {
         self.matrices.iter().map(|own| PlannedMatrix::new(&own.name, own.by_id, &own.variables)).collect()
     }
 
-    /// Tells a plan that was made from the columns' names what their values were like.
+    /// Adds the saved facts about the columns' values to a plan that was made from their names alone.
     pub fn apply_to(&self, plan: &mut Plan) {
         let kinds: std::collections::HashMap<_, _> = self.kinds.iter().cloned().collect();
         plan.kinds = plan.names.iter().map(|name| kinds.get(name).copied().unwrap_or_default()).collect();

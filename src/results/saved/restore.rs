@@ -42,8 +42,8 @@ pub(super) fn levels(labels: &Labels, codes: &mut [Vec<u32>]) -> Result<Labels> 
 }
 
 impl SavedFile {
-    /// All its groups, each with a row for each target. Finding a declared order again takes time, and only listing
-    /// them `in_order` needs it.
+    /// All saved groups, each with a row for each target. A declared order of labels is restored only if `in_order` is
+    /// set, since that takes time.
     pub fn groups(&self, plan: &Plan, in_order: bool) -> Result<Groups> {
         if self.schema().fields().len() <= plan.keys.len() {
             return Err(damaged("it lacks columns"));
@@ -55,7 +55,7 @@ impl SavedFile {
                 |key: usize| join(&batches.iter().map(|batch| Arc::clone(batch.column(key))).collect::<Vec<_>>());
             let keys = (0..plan.keys.len()).map(whole).collect::<Result<Vec<_>>>()?;
             for key in (0..keys.len()).filter(|&key| plan.kinds[plan.keys[key]].is_declared()) {
-                // Its labels are in order wherever the keys before it are the same.
+                // A key's labels are sorted within each run of rows in which the earlier keys are equal.
                 let runs = if key == 0 {
                     Vec::from_iter(Some(0..self.rows()))
                 } else {
@@ -82,7 +82,7 @@ impl SavedFile {
         self.schema().fields().iter().filter_map(of_field).collect()
     }
 
-    /// The fits of those among `all` its groups that are `wanted`, in rising order.
+    /// Restores the fits of the `wanted` groups, which are rising indices into `all`.
     pub fn restore(
         &self,
         mut plan: Plan,

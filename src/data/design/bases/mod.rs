@@ -1,9 +1,9 @@
 //! `scale`, `poly` and `ns`: the transforms that are fixed by a group's rows.
 //!
-//! Each learns a few figures from the rows where its argument is finite, and makes its columns from
-//! those alone. So new data needs only the figures. All work on the distance from an origin near the
-//! rows, which keeps the digits of a timestamp. A column that the rows leave no room for, as they
-//! have too few distinct values, is zero on them and so `collinear`.
+//! Each estimates a few parameters from the rows where its argument is finite, and computes its columns from those
+//! alone, so new data needs only the parameters. All work on the distance from an origin near the rows, which keeps the
+//! digits of a timestamp. If the rows have too few distinct values for a column, it is zero on them, and the fit is
+//! `collinear`.
 
 mod poly;
 mod quantiles;
@@ -27,12 +27,12 @@ use crate::{
 
 const STRETCH: usize = 512;
 
-/// The figures of one group after another. The first of each basis is its origin.
+/// The parameters of each group in turn. The first parameter of each basis is its origin.
 #[derive(Default)]
 pub(super) struct Learnt(RwLock<Vec<f64>>);
 
 impl Values {
-    /// Learns from its own rows.
+    /// Estimates each group's parameters from its rows.
     pub(super) fn learn(&self, plan: &Plan, progress: &Progress) -> Result<()> {
         let width = plan.learnt_width;
         let mut table = vec![0.0; width * self.groups.len()];
@@ -66,14 +66,14 @@ impl Values {
         Ok(())
     }
 
-    /// The learnt figures, and how many each group has.
+    /// The parameters, and how many each group has.
     fn figures(&self) -> (RwLockReadGuard<'_, Vec<f64>>, usize) {
         let table = self.learnt.0.read().unwrap_or_else(PoisonError::into_inner);
         let width = table.len() / self.groups.len().max(1);
         (table, width)
     }
 
-    /// What was learnt from some groups, end to end. `None` stands for a group that it lacks.
+    /// The parameters of some groups, concatenated. `None` stands for a group that this table lacks.
     pub fn learnt(&self, groups: impl Iterator<Item = Option<usize>>) -> Vec<f64> {
         let (table, width) = self.figures();
         let table = &table;
@@ -82,12 +82,12 @@ impl Values {
             .collect()
     }
 
-    /// Takes what was [learnt](Self::learnt) elsewhere, for each of its own groups.
+    /// Sets each group's parameters to those that [`Self::learnt`] returned for another table.
     pub fn set_learnt(&self, table: Vec<f64>) {
         *self.learnt.0.write().unwrap_or_else(PoisonError::into_inner) = table;
     }
 
-    /// What rounding took from an expression's values, if it is a column of times.
+    /// The rounding errors of an expression's values, if it is a column of times.
     fn remainders(&self, expression: &Expression<usize>, rows: Range<usize>) -> Option<Vec<f64>> {
         let Expression::Column(need) = expression else { return None };
         Some(self.collect(&Expression::Column(*self.remainders.get(need)?), rows))
@@ -121,7 +121,7 @@ impl Values {
             if let Expansion::Spline(_) = basis {
                 scratch.1.make(&figures[1..]);
             }
-            // A few rows at a time, what they need on their way stays in the first level of cache.
+            // Work on a few rows at a time, so that the intermediate values stay in the L1 cache.
             for (start, values) in own.step_by(STRETCH).zip(values.chunks(STRETCH)) {
                 let mut out = Out { cells: &mut out[start..], stride: rows.len(), rows: values.len() };
                 match basis {
@@ -143,12 +143,12 @@ fn measure_from(origin: f64, values: &mut [f64], remainders: Option<&[f64]>) {
     values.iter_mut().zip(remainders.unwrap_or_default()).for_each(|(value, remainder)| *value += remainder);
 }
 
-/// Zero for a value that is so within `tolerance`.
+/// Returns zero if |`value`| is within `tolerance`, and otherwise `value`.
 fn snapped(value: f64, tolerance: f64) -> f64 {
     if value.abs() <= tolerance { 0.0 } else { value }
 }
 
-/// One group's stretch of some columns.
+/// The output for some columns over one group's rows.
 struct Out<'a> {
     cells: &'a mut [f64],
     stride: usize,

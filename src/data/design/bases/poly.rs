@@ -5,7 +5,7 @@
 //! division by b magnifies the rounding so far. Where an outlier makes that matter, all is done in
 //! double-double. That takes a pass for each degree, so for a low one the sums of powers are tried first.
 //!
-//! The figures are those of [`Head`], then aₖ and bₖ₊₁ for each degree, each as a high and a low part.
+//! The parameters are those of [`Head`], then aₖ and bₖ₊₁ for each degree, each as a high and a low part.
 
 use super::{GroupValues, Out, snapped};
 use crate::{
@@ -14,7 +14,8 @@ use crate::{
     numeric::linalg::double_double::{DoubleDouble, Real},
 };
 
-/// The magnification that leaves 12 digits in f64, and in double-double.
+/// The largest error growth that leaves 12 digits: growth × ε ≤ 1e-12, for f64 (ε ≈ 1e-16) and double-double (ε ≈
+/// 1e-32).
 const MAX_GROWTH: [f64; 2] = [1e4, 1e20];
 
 /// Rows that go through the recurrence together, in registers.
@@ -26,17 +27,17 @@ struct Head {
     unit: f64,
     /// 1 / √n.
     factor: f64,
-    /// The degree that the rows have room for.
+    /// The highest degree that the rows' distinct values can determine.
     degree: f64,
-    /// How near zero the next polynomial is on the rows.
+    /// A bound on the size of the next polynomial on the rows. Smaller values are taken as zero.
     tolerance: f64,
-    /// 1 for double-double.
+    /// 1 if the recurrence runs in double-double, and otherwise 0.
     precise: f64,
 }
 
 const HEAD: usize = size_of::<Head>() / 8;
 
-/// From one degree to the next.
+/// The coefficients of the recurrence from one degree to the next.
 #[derive(Clone, Copy)]
 struct Step<T> {
     centre: T,
@@ -45,7 +46,7 @@ struct Step<T> {
     factor: T,
 }
 
-/// f64 or double-double, as a pair of figures.
+/// f64 or double-double, which is stored as a high and a low part.
 trait Figure: Real + Send + Sync {
     fn pair(self) -> [f64; 2];
 
@@ -86,7 +87,7 @@ pub(super) fn learn(sample: &GroupValues<'_>, figures: &mut [f64]) {
     head.copy_from_slice(bytemuck::cast_slice(learnt.as_slice()));
 }
 
-/// From the means of the first `POWERS` powers about the mean, unless those would cancel.
+/// Computes the parameters from the first `POWERS` central moments, unless cancellation would make them inaccurate.
 fn learn_from_powers<const POWERS: usize>(sample: &GroupValues<'_>, figures: &mut [f64]) -> Option<Head> {
     let (count, unit, degree) = (sample.extent.count as f64, sample.unit(), figures.len() / 4);
     let mean = sample.extent.sum / count * unit;
@@ -129,7 +130,7 @@ fn power_sums<const POWERS: usize>(values: &[f64], unit: f64, mean: f64) -> [f64
                     [chunk[0] * unit - mean, chunk[1] * unit - mean, chunk[2] * unit - mean, chunk[3] * unit - mean],
                 );
             }
-            // Otherwise the lanes would be chosen to suit the last few sums, and not this loop.
+            // `black_box` stops the compiler from vectorising for the final reduction in place of the loop above.
             std::hint::black_box(sums).map(|[a, b, c, d]| (a + b) + (c + d))
         },
     )
@@ -146,7 +147,7 @@ fn add_powers<const POWERS: usize>(sums: &mut [[f64; 4]; POWERS], u: [f64; 4]) {
     }
 }
 
-/// `None` if it is not `precise`, and needs to be.
+/// Computes the parameters in the precision `T`. Returns `None` if that is f64 and double-double is needed.
 fn learn_in<T: Figure>(sample: &GroupValues<'_>, figures: &mut [f64], precise: bool) -> Option<Head> {
     let (count, unit, degree) = (sample.extent.count as f64, sample.unit(), figures.len() / 4);
     let mut head = Head { unit, factor: count.sqrt().recip(), degree: 0.0, tolerance: 0.0, precise: precise.into() };

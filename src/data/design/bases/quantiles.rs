@@ -1,4 +1,4 @@
-//! The values at some ranks of a sample, from a few passes over it and little memory.
+//! Selects order statistics by repeated histogram passes, in little memory.
 
 use super::{
     GroupValues,
@@ -6,13 +6,13 @@ use super::{
 };
 use crate::base::vectors::vectorised;
 
-/// With more, the counts would leave the first level of cache.
+/// The most bins whose counts fit in the L1 cache.
 const MAX_BINS: usize = 4096;
 
-/// So few values are sorted sooner than searched.
+/// Up to this many values are sorted, which is faster than another pass.
 const SORTED: usize = 64;
 
-/// Cuts an extent into equal bins. What lies outside is in one more.
+/// Equal bins over a range of values, and one extra bin for the values outside it.
 #[derive(Clone, Copy)]
 struct Bins {
     extent: ValueRange,
@@ -24,13 +24,14 @@ impl Bins {
         Self { extent, count: (extent.count / 2).clamp(2, MAX_BINS) }
     }
 
-    /// The bin of each value. The highest is never with the lowest, so that every pass narrows the search.
+    /// The bin of each value. The highest and the lowest value are always in different bins, so every pass narrows the
+    /// range.
     fn of(self, values: &[f64]) -> Vec<u32> {
-        // Adding this leaves a small number, rounded, in the lowest bits.
+        // Adding 2⁵² rounds a small non-negative number to an integer, which is left in the low bits.
         const WHOLE: f64 = (1_u64 << 52) as f64;
         let (ValueRange { low, high, .. }, last, mut bins) =
             (self.extent, (self.count - 1) as f64, vec![0; values.len()]);
-        // The whole range may be too large for a number.
+        // Halve the ends before subtracting, since `high - low` could overflow.
         let per_half = (last / (high / 2.0 - low / 2.0)).min(f64::MAX);
         vectorised(
             #[inline(always)]
@@ -47,7 +48,7 @@ impl Bins {
     fn members(self, values: &[f64], wanted: impl Fn(usize) -> bool) -> Vec<f64> {
         let bins = self.of(values);
         let mut members = Vec::with_capacity(SORTED);
-        // Few are wanted, but which is too hard to guess for a branch on each.
+        // Select without branches: few values are wanted, but a branch on each would be mispredicted.
         for (values, bins) in values.chunks(SORTED).zip(bins.chunks(SORTED)) {
             let (mut found, mut count) = ([0.0; SORTED], 0);
             for (&value, &bin) in values.iter().zip(bins) {

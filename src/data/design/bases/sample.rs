@@ -12,15 +12,16 @@ use crate::{
 /// The most rows that are held at once, which suits the second level of cache.
 pub(super) const HELD_ROWS: usize = 1 << 14;
 
-/// A longer group is cut into so many shares, whatever the threads, so that its sums round alike on every run.
+/// A longer group is split into this many chunks whatever the number of threads, so that its sums round alike on every
+/// run.
 const CHUNKS: usize = 32;
 
-/// It gives its values as distances from `origin`.
+/// One group's finite values of an expression, as distances from `origin`.
 pub(super) struct GroupValues<'a> {
     values: &'a Values,
     expression: &'a Expression<usize>,
     rows: Range<usize>,
-    /// All of it, if it is short.
+    /// All the distances, if the group is short enough to hold them.
     held: Option<&'a [f64]>,
     progress: &'a Progress,
     /// The point of its range that is nearest to zero, so that no distance is larger, or coarser, than its value.
@@ -114,7 +115,7 @@ impl<'a> GroupValues<'a> {
         Some(sample)
     }
 
-    /// Some rows as they are: lent if they can be, and otherwise in `room`.
+    /// Reads some rows. Returns them if they can be borrowed, and otherwise copies them to `room`.
     fn load(&self, rows: Range<usize>, room: &mut Vec<f64>) -> Option<&'a [f64]> {
         self.values.borrow(self.expression, rows.clone()).or_else(|| {
             room.resize(rows.len(), 0.0);
@@ -139,7 +140,8 @@ impl<'a> GroupValues<'a> {
         room
     }
 
-    /// Joins, in order, what `map` makes of each stretch. After a cancellation it sees no more values.
+    /// Applies `map` to each segment of the values, and reduces the results in order with `join`. It stops early if the
+    /// job is cancelled.
     pub fn fold<T: Send>(&self, map: &(dyn Fn(&[f64]) -> T + Sync), join: &(dyn Fn(T, T) -> T + Sync)) -> T {
         if let Some(held) = self.held {
             return map(held);

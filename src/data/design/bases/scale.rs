@@ -1,4 +1,5 @@
-//! R's `scale`. Its figures are the centre, the factor, and the distance from the centre that counts as none.
+//! R's `scale`. Its parameters are the centre, the factor, and the distance from the centre below which a value counts
+//! as zero.
 
 use super::{GroupValues, snapped};
 use crate::base::vectors::vectorised;

@@ -1,4 +1,4 @@
-//! R's `ns`. Its figures are the knots: the lowest value, the quantiles, and the highest.
+//! R's `ns`. Its parameters are the knots: the lowest value, the quantiles, and the highest.
 //!
 //! R takes the cubic B-splines but the first, and reflects them twice, so that all but two combinations
 //! have no curvature at the ends. Here that is done to their polynomials, once for each group.
@@ -41,21 +41,21 @@ type Cubic = [f64; 4];
 /// Columns that are evaluated together, in one vector.
 const BLOCK: usize = 4;
 
-/// One group's columns between each two knots, and beyond the ends, where they are straight.
+/// One group's spline columns as piecewise cubics, with linear pieces beyond the boundary knots.
 #[derive(Default)]
 pub(super) struct Pieces {
     /// Where each piece starts, and the reciprocal of its length.
     spans: Vec<[f64; 2]>,
     /// By block of columns, then by piece: for each power, each column's coefficient.
     blocks: Vec<[[f64; BLOCK]; 4]>,
-    /// For each row.
+    /// The piece that each row falls in.
     pieces: Vec<u64>,
     rows: Vec<[f64; BLOCK]>,
     splines: Vec<Cubic>,
 }
 
 impl Pieces {
-    /// After [`Self::make`] with the same knots.
+    /// Evaluates the columns at `values`. Call [`Self::make`] with the same knots first.
     pub fn write(&mut self, knots: &[f64], values: &[f64], out: &mut Out<'_>) {
         let (columns, width) = (knots.len() - 1, out.width());
         if knots[columns] <= knots[0] {
@@ -156,7 +156,7 @@ fn b_splines(knots: &[f64], at: usize) -> [Cubic; 4] {
 struct Reflection([(usize, f64); 4]);
 
 impl Reflection {
-    /// The one that LINPACK, and so R, chooses for this vector.
+    /// The reflection that LINPACK, and so R, chooses for this vector.
     #[inline(always)]
     fn new(mut entries: [(usize, f64); 4]) -> Self {
         let length = entries.iter().map(|(_, value)| value * value).sum::<f64>().sqrt();
@@ -183,7 +183,7 @@ impl Reflection {
 #[inline(always)]
 fn reflections(knots: &[f64]) -> [Reflection; 2] {
     let columns = knots.len() - 1;
-    // The three B-splines at an end bend as 1, -(1 + ratio) and ratio.
+    // The second derivatives of the three B-splines at a boundary are in the ratio 1 : -(1 + ratio) : ratio.
     let left = (knots[1] - knots[0]) / (knots[2.min(columns)] - knots[0]);
     let right = (knots[columns] - knots[columns - 1]) / (knots[columns] - knots[columns.saturating_sub(2)]);
     let first = Reflection::new([(1, -1.0 - left), (2, left), (0, 0.0), (0, 0.0)]);

@@ -22,7 +22,7 @@ use crate::{
     },
 };
 
-/// The choice is made from the data's index and first so many columns, in its first so many rows.
+/// The choice is made from the data's index and its first `MAX_COLUMNS` columns, in their first `MAX_ROWS` rows.
 const MAX_COLUMNS: usize = 100;
 const MAX_ROWS: usize = 1000;
 
@@ -110,7 +110,7 @@ fn choose(candidates: &[Candidate]) -> Result<Option<&Candidate>> {
         let nearest = || candidates.iter().rev().max_by_key(|own| (!own.may_number_rows(), nearness(own)));
         return Ok(named().find(is_held).or_else(nearest));
     };
-    // The same table without its row numbers would go by its first column.
+    // If the table has row numbers, try its first named column, as would be done without them.
     if let Some(first) = named().next().filter(is_held)
         && (numbers.is_index || counts_rows(&numbers.cells))
     {

@@ -1,4 +1,4 @@
-//! Matrices as a plan knows them.
+//! The matrices of a plan, before and after they are read.
 
 use std::sync::Arc;
 
@@ -20,12 +20,12 @@ use crate::{
 #[derive(Clone, Debug)]
 pub(crate) struct PlannedMatrix {
     pub name: String,
-    /// Whether it finds the data's rows by their names.
+    /// Whether its samples are matched to the data's rows by name, and not by position.
     pub by_id: bool,
     /// Whether it only holds the values of the data's column of its name.
     pub is_column: bool,
     pub variables: StringArray,
-    /// Once it has been read; never for a saved model.
+    /// Its values, once they have been read. A saved model has none.
     pub values: Option<Arc<Loaded>>,
 }
 
@@ -76,7 +76,7 @@ impl Roles {
 }
 
 impl Plan {
-    /// The array that has a need's values, if its column only keeps their place.
+    /// The array that holds a need's values, if the table's column is only a placeholder for it.
     pub fn stand_in(&self, need: usize) -> Option<&Arc<Loaded>> {
         let mut columns = self.roles.matrices.iter().filter(|matrix| matrix.is_column);
         columns.find(|matrix| matrix.name.trim() == self.names[need])?.values.as_ref()

@@ -65,7 +65,8 @@ pub struct Matrix {
 
 #[derive(Clone)]
 enum Origin {
-    /// A pipe can be opened only once, so it waits here between the reading of its header and that of its rows.
+    /// A table, and its open reader between the reading of its header and of its rows, since a pipe can be opened only
+    /// once.
     Table(Data, Arc<Mutex<Option<Input>>>),
     /// With the names of its variables and its samples, or else with the data's rows in their order.
     Array(StridedArray, Option<Box<[StringArray; 2]>>),
@@ -104,7 +105,8 @@ impl Matrix {
         self
     }
 
-    /// An array of one variable as the values of the data's column of its name, which only keeps their place.
+    /// Makes an array of one variable supply the values of the data's column of the same name, which is only a
+    /// placeholder.
     #[doc(hidden)]
     pub fn into_column(self) -> Self {
         match self.origin {
@@ -127,7 +129,7 @@ impl Matrix {
         matches!(self.origin, Origin::Table(..))
     }
 
-    /// Whether it finds the data's rows by their names, and not by their order.
+    /// Whether its samples are matched to the data's rows by name, and not by position.
     pub(crate) fn names_its_samples(&self) -> bool {
         matches!(self.origin, Origin::Table(..) | Origin::Array(_, Some(_)))
     }
@@ -157,7 +159,7 @@ impl Matrix {
         }
     }
 
-    /// What a plan knows of it before it is read: as if it had one variable.
+    /// Its entry in a plan before it is read, with one placeholder variable.
     pub(crate) fn listed(&self) -> PlannedMatrix {
         PlannedMatrix {
             is_column: self.name().is_none(),
@@ -165,7 +167,8 @@ impl Matrix {
         }
     }
 
-    /// Reads it for some `samples`. A table stays in memory as far as `room` goes, and takes from that.
+    /// Reads its values for `samples`. A table stays in memory up to `job.room` bytes, which are deducted, and the rest
+    /// goes to disk.
     pub(crate) fn load(&self, samples: &Samples, job: &mut Loading<'_>) -> Result<Arc<Loaded>> {
         let about = |why: Error| self.about(why);
         let (variables, cells) = match &self.origin {
@@ -252,7 +255,7 @@ impl fmt::Debug for Matrix {
     }
 }
 
-/// What the matrices of one fit share as they are read.
+/// The state that all matrices of one fit use while they are read.
 pub(crate) struct Loading<'a> {
     pub reading: &'a Reading,
     pub progress: &'a Progress,
@@ -260,7 +263,7 @@ pub(crate) struct Loading<'a> {
     pub room: usize,
     /// Whether the owner of an array may write to it after the fit.
     pub guarded: bool,
-    /// For the owner, unless the data is only a part of theirs.
+    /// Notes for the user. None are added if the data is only a part of the user's table.
     pub notes: Vec<String>,
     /// How many tables are still to be read that may have the column of `names`. It is `None` once one has had it.
     pub unnamed_tables: Option<usize>,
@@ -332,7 +335,7 @@ impl Loaded {
         }
     }
 
-    /// Fails if reading its temporary file has.
+    /// Returns the error, if any, that occurred while its temporary file was read.
     pub fn check(&self) -> Result<()> {
         if let Cells::Blocks(blocks) = &self.cells { blocks.failure.check() } else { Ok(()) }
     }
@@ -355,7 +358,7 @@ impl Gather for Arc<Loaded> {
 pub(super) struct MatrixSource<'a> {
     matrix: &'a Loaded,
     groups: &'a Groups,
-    /// The rows that were read first. A scan reads the same for one variable after another.
+    /// A cache of the samples of the first range that was read, since a scan reads the same rows for every variable.
     first: OnceLock<(Range<usize>, Picked)>,
 }
 

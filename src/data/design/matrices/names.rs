@@ -20,7 +20,7 @@ use crate::{
 /// Of the columns that are not samples, so many at the left and at the right are considered.
 const CONSIDERED: (usize, usize) = (12, 4);
 
-/// So many rows show that a later column is of no use as names, and need not be kept.
+/// After this many rows, a later column that is of no use as names is dropped.
 const TELLING_ROWS: usize = 1000;
 
 /// The columns that may name the variables, as they are read. The first is the default.
@@ -41,7 +41,7 @@ enum Rule {
     First,
     /// The first is a pandas index without a name, and the second is the table's first column.
     BareIndex,
-    /// The table starts with a sample, so only text can be told from the samples that are not used.
+    /// The first column is a sample, so only a column of text can be told from the unused samples.
     AnyText,
 }
 

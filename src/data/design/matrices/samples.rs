@@ -19,7 +19,7 @@ use crate::{
     },
 };
 
-/// The data's rows.
+/// The data's rows, which are the samples that a matrix must have.
 pub(crate) struct Samples {
     pub(super) rows: usize,
     ids: Option<Ids>,
@@ -29,7 +29,7 @@ struct Ids {
     column: String,
     labels: Labels,
     names: Vec<String>,
-    /// For each row.
+    /// The code of each row's label.
     codes: Vec<u32>,
 }
 
@@ -94,7 +94,7 @@ pub(super) struct SampleNames {
     labels: Labels,
     /// For each label, the columns that have it.
     places: Vec<Vec<usize>>,
-    /// The same for each name without its case.
+    /// For each name in lower case, the columns that have it.
     by_loose_name: HashMap<String, Vec<usize>>,
 }
 
@@ -141,7 +141,7 @@ fn suggestion(lacking: &[&str], header: &[&str], is_used: &[bool]) -> String {
     }
 }
 
-/// Tells the owner of a matrix which named columns of its `header` are not at the samples' `places`.
+/// Adds a note that lists the named columns of `header` that match no sample.
 pub(super) fn note_unused(matrix: &str, header: &[&str], places: &[usize], job: &mut Loading<'_>) {
     let mut others: Vec<&str> = header.iter().map(|name| name.trim()).collect();
     places.iter().for_each(|&place| others[place] = "");

@@ -1,4 +1,4 @@
-//! Numbers of any type that lie at even steps, read as f64.
+//! A strided array of any numeric type, read as f64.
 
 use std::ops::Range;
 
@@ -16,7 +16,7 @@ use crate::{
     numeric::batch::lies_within,
 };
 
-/// What stands for a gap among a table's small integers.
+/// The value that marks a missing entry among a table's small integers.
 pub(super) const BYTE_GAP: u8 = u8::MAX;
 pub(super) const SHORT_GAP: i16 = i16::MIN;
 
@@ -26,7 +26,7 @@ pub(super) struct StridedArray {
     pub data_type: DataType,
     /// Whether [`BYTE_GAP`] or [`SHORT_GAP`] is a gap.
     pub marks_gaps: bool,
-    /// Places count values. This is the first sample's of the first variable, which may lie outside `bytes`.
+    /// The offset, in values, of the first variable's first sample. It may lie outside `bytes`.
     pub origin: isize,
     pub variables: usize,
     pub variable_stride: isize,
@@ -34,7 +34,7 @@ pub(super) struct StridedArray {
     pub axes: Vec<(usize, isize)>,
 }
 
-/// Where some samples lie from the start of their variable.
+/// The offsets of some samples from the start of their variable.
 enum Walk {
     From(isize),
     Each(Vec<isize>),

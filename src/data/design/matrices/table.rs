@@ -1,4 +1,4 @@
-//! A matrix from a table: its rows are turned into blocks of whole variables.
+//! Reads a matrix from a table, and transposes it into blocks of whole variables.
 
 use std::ops::Range;
 
@@ -33,13 +33,14 @@ use crate::{
     numeric::batch::{TEXT_EPSILON, segments},
 };
 
-/// About the most values in a block. As f64 on their way there, they stay within the margin of any limit.
+/// About the most values in a block. Even as f64, while the block is built, they fit in the fixed margin of any memory
+/// limit.
 const BLOCK_VALUES: usize = 1 << 20;
 
-/// Variables that are turned together, so that each sample gives whole cache lines.
+/// The variables that are transposed together, so that each sample is read in whole cache lines.
 const TRANSPOSED_AT_ONCE: usize = 32;
 
-/// Reading so many bytes that are not wanted takes about as long as one more call to the system.
+/// Reading this many unwanted bytes takes about as long as one more system call.
 const READ_BYTES: usize = 16 << 10;
 
 pub(super) struct Blocks {
@@ -207,7 +208,7 @@ impl Width {
     }
 }
 
-/// The samples' columns as one variable after another.
+/// Transposes the samples' columns, so that one variable follows another.
 fn transposed<T: ArrowNativeType>(
     variables: usize,
     columns: &[ScalarBuffer<f64>],

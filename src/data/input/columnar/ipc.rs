@@ -26,7 +26,7 @@ pub(super) fn damaged(why: impl ToString) -> ArrowError {
     ArrowError::ParseError(why.to_string())
 }
 
-/// So many bytes, of which a damaged file may have far fewer.
+/// Reads exactly `length` bytes, without trusting that length for an allocation, since the file may be damaged.
 fn exactly(reader: &mut dyn Read, length: usize) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::with_capacity(length.min(1 << 28));
     let read = reader.take(length as u64).read_to_end(&mut bytes)?;
@@ -38,12 +38,12 @@ impl<T: Read + Seek + Send> Blocks for T {}
 
 enum Messages {
     Stream(Box<dyn Read + Send>),
-    /// With the places of the messages that are left.
+    /// A file, and the offsets of its remaining messages.
     File(Box<dyn Blocks>, std::vec::IntoIter<i64>),
 }
 
 impl Messages {
-    /// The next one's header, and what reads its body.
+    /// The next message's header, and a reader for its body.
     fn next(&mut self) -> io::Result<Option<(Vec<u8>, &mut dyn Read)>> {
         let (reader, is_listed): (&mut dyn Read, _) = match self {
             Self::Stream(reader) => (reader, false),
@@ -52,7 +52,7 @@ impl Messages {
                 None => return Ok(None),
             },
         };
-        // A stream may end without its mark.
+        // A stream may end without its end-of-stream marker.
         let mut length = [0; 4];
         match reader.read_exact(&mut length) {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof && !is_listed => return Ok(None),
@@ -117,7 +117,7 @@ impl Ipc {
         let Self { schema, ids, mut messages, limit } = self;
         let (used, mut dictionaries) = (Used::new(needs), HashMap::<i64, ArrayRef>::new());
         let is_unused = |id: i64| ids.contains(&Some(id)) && used.0.iter().all(|&column| ids[column] != Some(id));
-        // Leaving out columns takes time for each pair of them.
+        // Arrow's projection takes quadratic time, so decode all columns if most are used.
         let decoded: Vec<usize> = if 2 * used.0.len() > ids.len() { (0..ids.len()).collect() } else { used.0.clone() };
         let projection = Some(&decoded[..]).filter(|decoded| decoded.len() < ids.len());
         let fits = |bytes: usize| limit.allows(bytes.saturating_sub(4 << 20).saturating_mul(8));

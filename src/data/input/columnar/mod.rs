@@ -48,7 +48,7 @@ pub(super) enum Seekable {
     Stored(Copied),
 }
 
-/// All that a pipe or a packed file held.
+/// A seekable copy of a pipe or of a decompressed file.
 #[derive(Clone)]
 pub(super) struct Copied {
     pub store: Arc<Store>,
@@ -118,7 +118,7 @@ fn guarded<'a>(
 /// Row groups with more rows than this are decoded a piece at a time, so that memory stays bounded.
 const LARGE_ROW_GROUP: i64 = 1 << 20;
 
-/// Readers for one row group. Making one takes time for every column of the file, used or not.
+/// The most readers for one row group. Making one takes time for every column of the file, used or not.
 const MAX_READERS: usize = 16;
 
 /// What a column's reader holds: a dictionary page and a data page as writers make them, and its own state.
@@ -158,7 +158,8 @@ impl Parquet {
         self.metadata.schema()
     }
 
-    /// Whether a column's dictionaries are the writer's. The reader makes any others as the values come.
+    /// Whether a column's dictionaries are those that were written. Otherwise the reader builds them in order of
+    /// appearance.
     pub fn keeps_dictionary(&self, column: usize) -> bool {
         let leaves = self.metadata.parquet_schema();
         let mut own = (0..leaves.num_columns()).filter(|&leaf| leaves.get_column_root_idx(leaf) == column);
@@ -181,7 +182,7 @@ impl Parquet {
             columns: &[usize],
             length: usize,
         ) -> parquet::errors::Result<ParquetRecordBatchReader> {
-            // Each batch reserves its full size, so they are made equal.
+            // Each batch allocates its full capacity, so give the batches equal lengths.
             let rows = metadata.metadata().row_group(row_group).num_rows().max(1) as usize;
             ParquetRecordBatchReaderBuilder::new_with_metadata(bytes, metadata.clone())
                 .with_projection(ProjectionMask::roots(metadata.parquet_schema(), columns.iter().copied()))
@@ -214,7 +215,7 @@ impl Parquet {
             Seekable::File(path) => first_page(File::open(path)?, chunk),
             Seekable::Stored(copy) => first_page(copy.clone(), chunk),
         });
-        // Damage shows when the page is read.
+        // Ignore an error here: it is reported when the page is decoded.
         (stored / values.div_ceil(in_page.ok().flatten().unwrap_or(1).max(1))).max(PAGE_BYTES)
     }
 
@@ -233,7 +234,7 @@ impl Parquet {
                     .saturating_add(8 * values + if is_text { text_bytes(chunk, values).max(stored) } else { 0 });
                 let page = self.page_bytes(chunk);
                 sizes[1] += READER_BYTES + page * 3 / 2;
-                // A long page is there as it was stored, too.
+                // A long page is also held in its compressed form.
                 sizes[2] = sizes[2].saturating_add(2 * page.saturating_sub(PAGE_BYTES));
             }
         }
@@ -246,7 +247,7 @@ impl Parquet {
         let open = |row_group: usize, columns: &[usize], length: usize| {
             self.reader(row_group, columns, length).map(|reader| guarded("Parquet", reader))
         };
-        // Joins one batch from each share, which a damaged file may leave uneven.
+        // Joins one batch from each reader. In a damaged file their lengths may differ.
         let mut emit = |batches: Vec<Vec<ArrayRef>>| {
             let columns = batches.concat();
             let even = columns.len() == used.0.len() && columns.iter().all(|column| column.len() == columns[0].len());
@@ -327,7 +328,7 @@ impl Parquet {
     }
 }
 
-/// As the file's end gives it, unless that cannot be right.
+/// The length of the footer as the end of the file gives it, unless that is impossible.
 fn footer_length(bytes: &impl ChunkReader) -> Result<usize, ParquetError> {
     let tail = bytes.get_bytes(bytes.len().saturating_sub(8), 8)?;
     let length = tail.first_chunk().map_or(0, |length| u32::from_le_bytes(*length));
@@ -336,7 +337,7 @@ fn footer_length(bytes: &impl ChunkReader) -> Result<usize, ParquetError> {
 
 /// About the bytes of a chunk of text once each of its `values` is written out.
 fn text_bytes(chunk: &ColumnChunkMetaData, values: usize) -> usize {
-    // Writers cut long extremes short, or leave them out.
+    // Writers truncate or omit a long minimum or maximum.
     let extremes = chunk.statistics().and_then(|own| Some(own.min_bytes_opt()?.len().max(own.max_bytes_opt()?.len())));
     let guess = values * extremes.filter(|&length| length != 64).unwrap_or(2048);
     chunk.unencoded_byte_array_data_bytes().map_or(guess, |bytes| bytes.clamp(0, 1 << 50) as usize)

@@ -93,7 +93,7 @@ pub(super) struct LargeBatch<'a> {
     rows: usize,
     columns: Vec<Column<'a>>,
     store: Arc<Store>,
-    /// For each column and each of its buffers.
+    /// The stored byte range of each buffer of each column.
     extents: Vec<Vec<ByteRange>>,
 }
 
@@ -129,7 +129,7 @@ impl<'a> LargeBatch<'a> {
     pub fn scan(&self, limit: &Limit, sink: &mut dyn FnMut(usize, &[ArrayRef]) -> Result<()>) -> Result<()> {
         let bytes: usize = self.extents.iter().flatten().map(|extent| extent.bytes).sum();
         let length = limit.piece_bytes(self.columns.len()) / bytes.div_ceil(self.rows.max(1)).max(1);
-        // Each piece's bits start at a whole byte.
+        // Pieces are a multiple of 8 rows long, so that their bitmaps start on a byte.
         for rows in segments(0..self.rows, length.clamp(1, PIECE_ROWS).next_multiple_of(8)) {
             let columns =
                 self.columns.iter().zip(&self.extents).map(|(column, own)| self.slice(*column, own, rows.clone()));

@@ -23,7 +23,7 @@ pub fn descriptor(path: &Path) -> Option<io::Result<File>> {
     }
     // SAFETY: these only read a descriptor's flags, and fail if it is not open.
     let [own, status] = [libc::F_GETFD, libc::F_GETFL].map(|command| unsafe { libc::fcntl(number, command) });
-    // One that would close on `exec` was not inherited: it is some file of this program's own.
+    // A descriptor with close-on-exec set was not inherited, but was opened by this program.
     if own != 0 || status & libc::O_ACCMODE == libc::O_RDONLY {
         return Some(Err(io::Error::other("the program was not given that descriptor to write to")));
     }

@@ -51,7 +51,7 @@ impl Scale {
         (self.low..=self.high).contains(&value)
     }
 
-    /// Round steps, from the least that cuts it into at most so many parts.
+    /// Round step sizes, from the smallest that cuts the range into at most `parts` parts.
     pub fn steps(self, parts: f64) -> impl Iterator<Item = f64> {
         let least = (self.high - self.low) / parts;
         let power = least.log10().floor().max(-308.0) as i32;
@@ -114,7 +114,7 @@ impl Axis {
         Self { scale, ticks: scale.ticks(9.0, 0.0), title: title.to_owned() }
     }
 
-    /// Of whole numbers.
+    /// An axis with ticks only at whole numbers.
     pub fn whole(scale: Scale, title: &str) -> Self {
         Self { scale, ticks: scale.ticks(9.0, 1.0), title: title.to_owned() }
     }

@@ -46,7 +46,7 @@ impl Frame {
         if self.1.holds(y) { path(class, &self.through([[self.0.low, y], [self.0.high, y]])) } else { String::new() }
     }
 
-    /// The same up the chart.
+    /// A vertical line at `x`, if that is in the chart.
     fn vertical(self, class: &str, x: f64) -> String {
         if self.0.holds(x) { path(class, &self.through([[x, self.1.low], [x, self.1.high]])) } else { String::new() }
     }
@@ -61,7 +61,7 @@ fn bars(counts: &[usize], noun: &str) -> (String, Axis) {
     let scale = Scale { low: 0.0, high: 1.05 * counts.iter().copied().fold(3, usize::max) as f64 };
     let width = SIDE / counts.len() as f64;
     let bar = |(index, &count): (usize, &usize)| {
-        // One in a million still shows.
+        // Give every bar that is not empty a visible height.
         let height = scale.at(count as f64).max(10.0);
         format!("M{:.1} {SIDE}v-{height}h{:.1}v{height}z", (index as f64 + 0.06) * width, 0.88 * width)
     };
@@ -75,7 +75,7 @@ pub(crate) fn histogram(values: &Distribution, title: &str, [across, noun]: [&st
     let padded = Scale::over(bulk);
     let most = (2.0 * (values.total as f64).sqrt()).clamp(20.0, 60.0);
     let step = padded.steps(most).next().unwrap_or(1.0).max(f64::from(u8::from(are_whole)));
-    // A bar of one whole number stands on it.
+    // Centre the bar on its value if each bar is one integer.
     let shift = if are_whole && step == 1.0 { 0.5 } else { 0.0 };
     let bin = |value: f64| ((value + shift) / step).floor();
     let [first, last] = bulk.map(|end| bin(end.clamp(padded.low, padded.high)));

@@ -62,7 +62,7 @@ pub(crate) fn number(value: f64, digits: usize) -> String {
     text.replace('-', "−")
 }
 
-/// How numbers that stand together are rounded: at one place, as far as that costs none more than a digit.
+/// Rounds a set of numbers to the same decimal place, unless that would cost one of them more than a digit.
 #[derive(Clone, Copy)]
 pub(crate) struct Rounding {
     /// A number of the usual size, and its digits.
@@ -84,7 +84,7 @@ impl Rounding {
     }
 }
 
-/// A count as one, and any other number as `rounding` shows it.
+/// Formats a whole number as a count, and any other number by `rounding`.
 pub(crate) fn measure(value: f64, rounding: Rounding) -> String {
     if value.fract() == 0.0 && (0.0..1e9).contains(&value) { count(value as usize) } else { rounding.show(value) }
 }
@@ -113,7 +113,7 @@ pub(crate) fn counted(number: usize, noun: &str) -> String {
     with_noun(count(number), noun)
 }
 
-/// Only none is 0%, and only all is 100%.
+/// A percentage that is rounded to 0% or 100% only if it is exactly that.
 pub(crate) fn percent(part: usize, whole: usize) -> String {
     match 100.0 * part as f64 / whole as f64 {
         _ if part == 0 => "0%".to_owned(),
