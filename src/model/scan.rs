@@ -222,7 +222,7 @@ impl<'a> Run<'a> {
 
     fn scan(self, ready: &Ready<'_>, block: Range<usize>, found: &mut Found) -> Result<()> {
         for (problem, cohorts) in ready {
-            let mut rest = |candidate, targets: &[u32], found: &mut Found| {
+            let mut rest = |candidate, targets: &[usize], found: &mut Found| {
                 let number = |name| self.families.number(name);
                 self.design.fit_plainly(problem, self.request, candidate, targets, &number, found)
             };

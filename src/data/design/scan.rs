@@ -54,10 +54,14 @@ impl Design {
     }
 
     /// A group's problems, each with its targets. There are several only if the targets' gaps hide different levels.
-    pub fn problems(&self, group: usize, number: Numbering<'_>) -> Vec<(Problem<'_>, Vec<u32>)> {
-        let layouts = (0..self.targets()).map(|target| (self.place(group, target).layout, target as u32));
+    pub fn problems(&self, group: usize, number: Numbering<'_>) -> Vec<(Problem<'_>, Vec<usize>)> {
         let problem = |(layout, targets)| (self.problem(&self.coding, layout, group, number), targets);
-        by_layout(layouts).into_iter().map(problem).collect()
+        self.targets_by_layout(group).into_iter().map(problem).collect()
+    }
+
+    /// The layouts of a group's fits, each with its targets in order.
+    pub fn targets_by_layout(&self, group: usize) -> Vec<(usize, Vec<usize>)> {
+        by_layout((0..self.targets()).map(|target| (self.place(group, target).layout, target)))
     }
 
     fn problem<'a>(&'a self, coding: &'a Coding, layout: usize, group: usize, number: Numbering<'_>) -> Problem<'a> {
@@ -108,7 +112,7 @@ impl Design {
         problem: &Problem<'_>,
         request: Request<'_>,
         candidate: usize,
-        targets: &[u32],
+        targets: &[usize],
         number: Numbering<'_>,
         found: &mut Found,
     ) -> Result<()> {
@@ -131,7 +135,7 @@ impl Design {
     }
 }
 
-fn by_layout(targets: impl Iterator<Item = (usize, u32)>) -> Vec<(usize, Vec<u32>)> {
+fn by_layout(targets: impl Iterator<Item = (usize, usize)>) -> Vec<(usize, Vec<usize>)> {
     let mut all: Vec<_> = targets.collect();
     all.sort_by_key(|(layout, _)| *layout);
     all.chunk_by(|a, b| a.0 == b.0).map(|same| (same[0].0, same.iter().map(|(_, target)| *target).collect())).collect()

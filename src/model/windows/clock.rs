@@ -1,12 +1,11 @@
-//! Where each window starts and ends, and how old a row is in it.
+//! Where each window starts and ends.
 
 use std::ops::Range;
 
 use crate::{
-    base::progress::Progress,
     data::design::{NEVER, Order},
     model::options::{Span, Window, Windowing},
-    numeric::batch::{Columns, Source},
+    numeric::drivers::windows::Decay,
 };
 
 /// Rows are numbered in the grouped order.
@@ -17,38 +16,23 @@ pub(super) struct Clock<'a> {
     /// The instants' units in a second.
     per_second: f64,
     half_life: Option<Span>,
-    /// Whatever walks over many rows stops once this is cancelled.
-    pub progress: &'a Progress,
 }
 
 impl<'a> Clock<'a> {
-    pub fn new(order: &'a Order, Windowing { window, half_life, .. }: Windowing, progress: &'a Progress) -> Self {
-        Self {
-            instants: &order.instants,
-            window,
-            per_second: order.units.per_second.unwrap_or(1.0),
-            half_life,
-            progress,
-        }
+    pub fn new(order: &'a Order, Windowing { window, half_life, .. }: Windowing) -> Self {
+        Self { instants: &order.instants, window, per_second: order.units.per_second.unwrap_or(1.0), half_life }
     }
 
     pub fn expands(&self) -> bool {
         self.window == Window::Expanding
     }
 
-    #[inline]
-    pub fn decays(&self) -> bool {
-        self.half_life.is_some()
-    }
-
-    /// The age of a row at the time of a later one.
-    #[inline]
-    pub fn half_lives(&self, row: usize, later: usize) -> f64 {
+    pub fn decay(&self) -> Decay<'a> {
         match self.half_life {
-            None => 0.0,
-            Some(Span::Rows(rows)) => (later - row) as f64 / rows,
+            None => Decay::None,
+            Some(Span::Rows(half_life)) => Decay::Rows { half_life },
             Some(Span::Seconds(seconds)) => {
-                self.instants[later].abs_diff(self.instants[row]) as f64 / (seconds * self.per_second)
+                Decay::Time { half_life: seconds * self.per_second, instants: self.instants }
             }
         }
     }
@@ -83,35 +67,5 @@ impl<'a> Clock<'a> {
             start..end
         };
         rows.map(window).collect()
-    }
-}
-
-/// Weights times their decay, in the window whose last row is `last`.
-pub(super) struct Decayed<'a> {
-    pub clock: Clock<'a>,
-    pub last: usize,
-    pub weights: Option<Columns<'a>>,
-}
-
-impl Source for Decayed<'_> {
-    fn width(&self) -> usize {
-        1
-    }
-
-    fn rows(&self, _: usize) -> usize {
-        self.last + 1
-    }
-
-    fn read(&self, columns: Range<usize>, rows: Range<usize>, out: &mut [f64]) {
-        match &self.weights {
-            Some(weights) => weights.0.read(columns, rows.clone(), out),
-            None => out.fill(1.0),
-        }
-        for (weight, row) in out.iter_mut().zip(rows).filter(|(weight, _)| weight.is_finite() && **weight != 0.0) {
-            // A row counts however old it is, so its weight must not underflow to zero.
-            *weight = (weight.abs() * (-self.clock.half_lives(row, self.last)).exp2())
-                .max(f64::MIN_POSITIVE)
-                .copysign(*weight);
-        }
     }
 }

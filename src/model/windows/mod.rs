@@ -4,27 +4,20 @@
 //! sending those to a GPU would cost more than making them. They are fitted a chunk at a time, as
 //! a table asks for them.
 
-mod basis;
 mod clock;
 mod fitting;
 mod forecast;
-mod history;
-mod judge;
-mod rebased;
-mod rows;
-mod slider;
 
 use std::{collections::HashMap, ops::Range};
 
 use clock::Clock;
-use history::{AllCheckpoints, Checkpoints, History};
 
 use crate::{
     base::{error::Result, parallel::spread},
     data::{design::Design, sizes::key_bytes},
     model::options::{Settings, Windowing},
     numeric::{
-        drivers::Check,
+        drivers::{Check, windows::Checkpoints},
         fits::{Fit, Fits, Status},
         spec::Depth,
     },
@@ -49,8 +42,8 @@ pub(crate) struct Windows<'a> {
     forecast: bool,
     /// Ranges of grouped rows.
     pub chunks: Vec<Range<usize>>,
-    /// For expanding windows, wherever a chunk starts inside a group.
-    checkpoints: AllCheckpoints,
+    /// For expanding windows, each target's in each group inside which a chunk starts.
+    checkpoints: HashMap<usize, Vec<Checkpoints>>,
     /// What stands for a window whose group has too many terms.
     overfull: Fits,
 }
@@ -77,7 +70,7 @@ impl<'a> Windows<'a> {
     /// `None` unless the settings ask for windows.
     pub fn new(design: &'a Design, settings: &'a Settings, by_reference: bool, forecast: bool) -> Option<Self> {
         let (windowing, groups) = (settings.windowing?, &design.values.groups);
-        let clock = Clock::new(design.values.order.as_ref()?, windowing, &design.progress);
+        let clock = Clock::new(design.values.order.as_ref()?, windowing);
         let (width, keys) = (design.coding.columns.len() + 1, key_bytes(groups));
         // A covariance takes about a row of a table for each of its entries.
         let coefficients = design.targets() * width * if settings.spec.depth == Depth::Covariance { width } else { 1 };
@@ -122,24 +115,21 @@ impl<'a> Windows<'a> {
         self.clock.windows(rows, first..first + 1, true)[0].end
     }
 
-    fn checkpoints(&self) -> Result<AllCheckpoints> {
+    fn checkpoints(&self) -> Result<HashMap<usize, Vec<Checkpoints>>> {
         let (design, groups) = (self.design, &self.design.values.groups);
         let starts = self.chunks.iter().map(|chunk| (groups.group_of(chunk.start), chunk.start));
         let inside: Vec<(usize, usize)> = starts.filter(|&(group, first)| first > groups.offsets[group]).collect();
-        let by_group = inside.chunk_by(|a, b| a.0 == b.0);
-        let tasks: Vec<_> =
-            by_group.flat_map(|starts| (0..design.targets()).map(move |target| (starts, target))).collect();
-        let sum = |(starts, target): (&[(usize, usize)], usize)| {
+        let of_group = |starts: &[(usize, usize)]| {
             let group = starts[0].0;
-            let batch = &design.batch_of(design.place(group, target).layout);
             let ends = starts.iter().map(|&(_, first)| self.resume_at(group, first));
-            let ends = [groups.offsets[group]].into_iter().chain(ends).collect();
-            Ok((
-                (group, target),
-                Checkpoints::new(&History { clock: self.clock, batch, checkpoints: None }, target, ends)?,
-            ))
+            let ends: Vec<usize> = [groups.offsets[group]].into_iter().chain(ends).collect();
+            let of_target = |target: usize| {
+                let batch = design.batch_of(design.place(group, target).layout);
+                Checkpoints::new(&batch, self.clock.decay(), target, ends.clone())
+            };
+            Ok((group, spread(0..design.targets()).try_map(of_target)?))
         };
-        Ok(spread(tasks).try_map(sum)?.into_iter().collect())
+        Ok(spread(inside.chunk_by(|a, b| a.0 == b.0)).try_map(of_group)?.into_iter().collect())
     }
 
     /// The fits of some runs, by row and then by target.

@@ -8,6 +8,7 @@ pub(crate) mod permutations;
 mod resident;
 pub(crate) mod scans;
 mod solver;
+pub(crate) mod windows;
 
 pub use check::Check;
 pub use resident::Resident;

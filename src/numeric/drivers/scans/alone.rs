@@ -17,10 +17,11 @@ impl<'a> Problem<'a> {
     /// The tests of all its pairs and any check, cohort by cohort.
     pub fn scan(&self, request: Request<'_>) -> Result<Found> {
         let mut all = Found::default();
-        for cohort in cohorts(self, request, (0..self.batch.targets.width() as u32).collect())? {
+        for cohort in cohorts(self, request, (0..self.batch.targets.width()).collect())? {
             let scan = |block| {
                 let mut found = Found::default();
-                let mut rest = |candidate, targets: &[u32], found: &mut _| self.fit(request, candidate, targets, found);
+                let mut rest =
+                    |candidate, targets: &[usize], found: &mut _| self.fit(request, candidate, targets, found);
                 cohort.scan(self, request, block, &mut found, &mut rest)?;
                 found.finish(request.max_p);
                 Ok(found)

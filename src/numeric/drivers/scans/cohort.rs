@@ -28,7 +28,7 @@ const SCREENED_P: f64 = 0.2;
 
 /// Some of a problem's targets, ready for any candidates on any thread.
 pub(crate) struct Cohort {
-    targets: Vec<u32>,
+    targets: Vec<usize>,
     /// `None` if every pair needs the plain fit.
     shared: Option<Shared>,
     screening: Option<Screening>,
@@ -36,12 +36,17 @@ pub(crate) struct Cohort {
 }
 
 impl Cohort {
-    pub(super) fn plain(targets: Vec<u32>) -> Self {
+    pub(super) fn plain(targets: Vec<usize>) -> Self {
         Self { targets, shared: None, screening: None, glance: None }
     }
 
     /// `weights` are zero on the rows that none of the targets can use.
-    pub(super) fn new(problem: &Problem<'_>, request: Request<'_>, weights: &[f64], targets: Vec<u32>) -> Result<Self> {
+    pub(super) fn new(
+        problem: &Problem<'_>,
+        request: Request<'_>,
+        weights: &[f64],
+        targets: Vec<usize>,
+    ) -> Result<Self> {
         let (shared, progress) = (Shared::new(problem, request, weights, &targets), &problem.batch.progress);
         let pays = (request.solver.device().needs_gpu() || targets.len() >= SCREENED_TARGETS)
             && problem.multipliers.len() <= SCREENED_COLUMNS

@@ -59,7 +59,7 @@ impl Problem<'_> {
     }
 
     /// The fits of some targets, with one candidate's columns as the last terms.
-    pub fn plain<'a>(&'a self, candidate: usize, targets: &'a [u32]) -> Batch<'a> {
+    pub fn plain<'a>(&'a self, candidate: usize, targets: &'a [usize]) -> Batch<'a> {
         Batch {
             terms: Columns::new(Joined { problem: self, candidate }),
             targets: Columns::new(Picked { all: &*self.batch.targets.0, picked: targets }),
@@ -69,17 +69,18 @@ impl Problem<'_> {
     }
 
     /// Adds the tests of [`Self::plain`]. One candidate is too little work for a GPU.
-    pub fn fit(&self, request: Request<'_>, candidate: usize, targets: &[u32], found: &mut Found) -> Result<()> {
+    pub fn fit(&self, request: Request<'_>, candidate: usize, targets: &[usize], found: &mut Found) -> Result<()> {
         let device = request.solver.device().without_gpu();
         let width = self.batch.coefficients();
-        let start = self.start.as_ref().map(|all| {
-            targets.iter().flat_map(|&target| &all[target as usize * width..][..width]).copied().collect::<Vec<_>>()
-        });
+        let start = self
+            .start
+            .as_ref()
+            .map(|all| targets.iter().flat_map(|&target| &all[target * width..][..width]).copied().collect::<Vec<_>>());
         let batch = Batch { start: start.as_deref(), ..self.plain(candidate, targets) };
         let mut fits = request.solver.on(device).fit_with(&batch, request.spec)?;
         if request.check {
             let check = Check::new(&batch, &fits)?;
-            found.note(Check { worst_at: (self.group, targets[check.worst_at.1] as usize), ..check });
+            found.note(Check { worst_at: (self.group, targets[check.worst_at.1]), ..check });
         }
         for (at, &target) in targets.iter().enumerate() {
             self.overruled.inspect(|status| fits.overrule(0, at, *status));
@@ -93,14 +94,14 @@ impl Problem<'_> {
         Ok(())
     }
 
-    fn tests<'a>(&'a self, fit: Fit<'a>, candidate: usize, target: u32) -> impl Iterator<Item = Test> + 'a {
+    fn tests<'a>(&'a self, fit: Fit<'a>, candidate: usize, target: usize) -> impl Iterator<Item = Test> + 'a {
         let first = fit.estimates().len() - self.terms.len();
         self.terms.iter().zip(first..).map(move |(&term, at)| Test {
             estimate: Estimate { value: fit.estimates()[at], std_error: fit.std_errors()[at], df: fit.freedom() },
             n: fit.n(),
             group: self.group as u32,
             candidate: candidate as u32,
-            target,
+            target: target as u32,
             term,
             status: fit.term_status(at),
         })
@@ -112,7 +113,7 @@ impl Problem<'_> {
         &self,
         request: Request<'_>,
         candidate: usize,
-        targets: &[u32],
+        targets: &[usize],
         listed: &[Test],
     ) -> Result<Check> {
         let fits = Solver::new(Device::Reference).fit_with(&self.plain(candidate, targets), request.spec)?;
@@ -122,23 +123,24 @@ impl Problem<'_> {
             for (theirs, p_value) in
                 self.tests(fit, candidate, target).zip(&p_values[p_values.len() - self.terms.len()..])
             {
-                worst = worst.max(match listed.next_if(|ours| (ours.target, ours.term) == (target, theirs.term)) {
-                    Some(ours) if (ours.n, ours.status) == (theirs.n, theirs.status) => {
-                        Check::between_estimates(ours.estimate, theirs.estimate)
-                    }
-                    // The condition number is only an estimate, and may fall on either side of its limit.
-                    Some(ours)
-                        if (ours.n, theirs.status) == (theirs.n, Status::IllConditioned)
-                            && ours.status.yields_to_ill_conditioned() =>
-                    {
-                        0.0
-                    }
-                    None if request.max_p.is_some_and(|max_p| p_value.is_nan() || *p_value > max_p) => 0.0,
-                    _ => f64::INFINITY,
-                });
+                worst =
+                    worst.max(match listed.next_if(|ours| (ours.target, ours.term) == (theirs.target, theirs.term)) {
+                        Some(ours) if (ours.n, ours.status) == (theirs.n, theirs.status) => {
+                            Check::between_estimates(ours.estimate, theirs.estimate)
+                        }
+                        // The condition number is only an estimate, and may fall on either side of its limit.
+                        Some(ours)
+                            if (ours.n, theirs.status) == (theirs.n, Status::IllConditioned)
+                                && ours.status.yields_to_ill_conditioned() =>
+                        {
+                            0.0
+                        }
+                        None if request.max_p.is_some_and(|max_p| p_value.is_nan() || *p_value > max_p) => 0.0,
+                        _ => f64::INFINITY,
+                    });
             }
             let is_compared = fit.status() != Status::IllConditioned || worst > 0.0;
-            check = check.join(Check::of_one(is_compared.then_some(worst), (self.group, target as usize)));
+            check = check.join(Check::of_one(is_compared.then_some(worst), (self.group, target)));
         }
         Ok(check)
     }
@@ -190,7 +192,7 @@ impl Source for Joined<'_> {
 /// Some columns of another source.
 struct Picked<'a> {
     all: &'a dyn Source,
-    picked: &'a [u32],
+    picked: &'a [usize],
 }
 
 impl Source for Picked<'_> {
@@ -199,22 +201,22 @@ impl Source for Picked<'_> {
     }
 
     fn rows(&self, column: usize) -> usize {
-        self.all.rows(self.picked[column] as usize)
+        self.all.rows(self.picked[column])
     }
 
     fn read(&self, columns: Range<usize>, rows: Range<usize>, mut out: &mut [f64]) {
         for run in self.picked[columns].chunk_by(|a, b| a + 1 == *b) {
             let (own, rest) = out.split_at_mut(run.len() * rows.len());
-            self.all.read(run[0] as usize..run[0] as usize + run.len(), rows.clone(), own);
+            self.all.read(run[0]..run[0] + run.len(), rows.clone(), own);
             out = rest;
         }
     }
 
     fn borrow(&self, column: usize, rows: Range<usize>) -> Option<&[f64]> {
-        self.all.borrow(self.picked[column] as usize, rows)
+        self.all.borrow(self.picked[column], rows)
     }
 
     fn epsilon(&self, column: usize) -> f64 {
-        self.all.epsilon(self.picked[column] as usize)
+        self.all.epsilon(self.picked[column])
     }
 }

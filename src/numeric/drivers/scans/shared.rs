@@ -34,7 +34,7 @@ pub(super) struct Residual {
 }
 
 impl Shared {
-    pub fn new(problem: &Problem<'_>, request: Request<'_>, weights: &[f64], targets: &[u32]) -> Option<Self> {
+    pub fn new(problem: &Problem<'_>, request: Request<'_>, weights: &[f64], targets: &[usize]) -> Option<Self> {
         let (batch, rows) = (&problem.batch, Rows::new(weights));
         let (first, coefficients) = (usize::from(batch.intercept), batch.coefficients());
         (rows.usable > coefficients).then_some(())?;
@@ -52,9 +52,9 @@ impl Shared {
 
         let mut residuals = Panel::new(rows.all, targets.len());
         let height = residuals.height();
-        let residual = |(scratch, shares): &mut (Gaps, Vec<f64>), (values, &target): (&mut [f64], &u32)| {
+        let residual = |(scratch, shares): &mut (Gaps, Vec<f64>), (values, &target): (&mut [f64], &usize)| {
             let mut gaps = Vec::new();
-            let mut staged = stage(&batch.targets, target as usize, values, &mut gaps);
+            let mut staged = stage(&batch.targets, target, values, &mut gaps);
             match scratch.set(&basis, &gaps) {
                 true => staged.square = basis.residualise(values, scratch, shares),
                 false => staged.length = f64::NAN,

@@ -13,7 +13,7 @@ const FEW_GAPS: usize = 16;
 const FEW_PATTERNS: usize = 8;
 
 /// Makes ready the scan of some of a problem's `targets`, which are in order.
-pub(crate) fn cohorts(problem: &Problem<'_>, request: Request<'_>, targets: Vec<u32>) -> Result<Vec<Cohort>> {
+pub(crate) fn cohorts(problem: &Problem<'_>, request: Request<'_>, targets: Vec<usize>) -> Result<Vec<Cohort>> {
     let (batch, rows) = (&problem.batch, problem.rows());
     // Clusters in two ways need the plain fit, which handles negative variances.
     let is_two_way = batch.clusters.as_ref().is_some_and(|codes| codes.width() > 1);
@@ -40,7 +40,7 @@ pub(crate) fn cohorts(problem: &Problem<'_>, request: Request<'_>, targets: Vec<
     each.try_map_with(
         || vec![0.0; rows.len()],
         |values, (bits, &target)| {
-            batch.targets.0.read(target as usize..target as usize + 1, rows.clone(), values);
+            batch.targets.0.read(target..target + 1, rows.clone(), values);
             for ((bits, values), weights) in bits.iter_mut().zip(values.chunks(64)).zip(weights.chunks(64)) {
                 if values.iter().fold(false, |any, value| any | !value.is_finite()) {
                     let lacks = values.iter().zip(weights).map(|(value, weight)| !value.is_finite() && *weight > 0.0);

@@ -21,11 +21,11 @@ use crate::{
 };
 
 /// Takes a candidate and those of the targets whose pairs with it need the plain fit.
-pub(super) type Rest<'a> = &'a mut dyn FnMut(usize, &[u32], &mut Found) -> Result<()>;
+pub(super) type Rest<'a> = &'a mut dyn FnMut(usize, &[usize], &mut Found) -> Result<()>;
 
 pub(super) struct Work<'a, 'b> {
     /// The cohort's.
-    pub targets: &'a [u32],
+    pub targets: &'a [usize],
     pub shared: &'a Shared,
     pub glance: Option<&'a Glance>,
     pub problem: &'a Problem<'a>,
@@ -40,7 +40,7 @@ pub(super) struct Work<'a, 'b> {
 pub(super) struct Scratch {
     /// Those of the candidates with the basis and the targets, and of one candidate's columns with each other.
     products: [Vec<f64>; 2],
-    doubtful: Vec<u32>,
+    doubtful: Vec<usize>,
     pairs: Pairs,
     robust: Robust,
 }
@@ -113,7 +113,10 @@ impl Work<'_, '_> {
                     found.count(status, 1, rows.all - n);
                     for (j, &term) in problem.terms.iter().enumerate() {
                         let estimate = Estimate { value: pairs.estimates[j], std_error: pairs.std_errors[j], df };
-                        found.add(Test { estimate, n, group, candidate, target, term, status }, shared.least);
+                        found.add(
+                            Test { estimate, n, group, candidate, target: target as u32, term, status },
+                            shared.least,
+                        );
                     }
                 }
             },

@@ -1,10 +1,10 @@
 //! The rows before a chunk, which its expanding windows hold too. They are summed once for all chunks.
 
-use std::{collections::HashMap, ops::Range, sync::OnceLock};
+use std::{ops::Range, sync::OnceLock};
 
 use super::{
     basis::Basis,
-    clock::Clock,
+    decay::Decay,
     judge::Judge,
     rows::Rows,
     slider::{Running, Stamped},
@@ -30,7 +30,7 @@ const FORGOTTEN: f64 = 2200.0;
 type InBasis = Option<(Basis, Stamped)>;
 
 /// One target's sums from the start of one group up to some rows.
-pub(super) struct Checkpoints {
+pub(crate) struct Checkpoints {
     /// The group's first row, then each sum's end.
     ends: Vec<usize>,
     sums: Vec<Stamped>,
@@ -38,23 +38,22 @@ pub(super) struct Checkpoints {
     rebased: OnceLock<Option<Vec<InBasis>>>,
 }
 
-/// By group and target.
-pub(super) type AllCheckpoints = HashMap<(usize, usize), Checkpoints>;
-
 /// One part's way to its earlier rows.
 pub(super) struct History<'a> {
-    pub clock: Clock<'a>,
+    pub decay: Decay<'a>,
     pub batch: &'a Batch<'a>,
     pub checkpoints: Option<&'a Checkpoints>,
 }
 
 impl Checkpoints {
-    pub fn new(history: &History<'_>, target: usize, ends: Vec<usize>) -> Result<Self> {
+    /// `ends` has the group's first row, and then the end of each sum.
+    pub fn new(batch: &Batch<'_>, decay: Decay<'_>, target: usize, ends: Vec<usize>) -> Result<Self> {
+        let history = History { decay, batch, checkpoints: None };
         let own = spread(ends.windows(2)).try_map(|ends| history.sum(&[target], None, ends[0]..ends[1]));
         let (mut sums, mut running) = (own?, Running::default());
         for sum in &mut sums {
-            running.fold(&history.clock, sum.clone());
-            running.total(&history.clock, sum);
+            running.fold(&history.decay, sum.clone());
+            running.total(&history.decay, sum);
         }
         Ok(Self { ends, sums, rebased: OnceLock::new() })
     }
@@ -90,7 +89,7 @@ impl<'a> History<'a> {
         for (ends, Stamped { moments, .. }) in own.ends.windows(2).zip(&own.sums) {
             let mut kept = all.last().cloned().flatten();
             if let Some((basis, sum)) = &mut kept {
-                sum.absorb(&self.clock, &self.sum(targets, Some(basis), ends[0]..ends[1])?);
+                sum.absorb(&self.decay, &self.sum(targets, Some(basis), ends[0]..ends[1])?);
             }
             if !kept.as_ref().is_some_and(|(basis, sum)| judge.answer(moments, basis, &sum.moments, output)) {
                 let mut sum = Stamped::default();
@@ -110,10 +109,10 @@ impl<'a> History<'a> {
         let [mut real, mut rebased]: [Rows; 2] = Default::default();
         let (mut running, mut sum) = (None, Stamped::default());
         let counts = |rows: &Range<usize>| {
-            basis.is_none() || rows.is_empty() || self.clock.half_lives(rows.end - 1, span.end - 1) < FORGOTTEN
+            basis.is_none() || rows.is_empty() || self.decay.half_lives(rows.end - 1, span.end - 1) < FORGOTTEN
         };
         for segment in segments(span.clone(), SEGMENT_VALUES.div_ceil(self.batch.coefficients() + 1)).filter(counts) {
-            self.clock.progress.proceed()?;
+            self.batch.progress.proceed()?;
             real.load(self.batch, targets, segment.clone());
             if let Some(basis) = basis {
                 basis.begin(segment.start, &mut rebased);
@@ -121,9 +120,9 @@ impl<'a> History<'a> {
             }
             let rows = if basis.is_some() { &rebased } else { &real };
             let running = running.get_or_insert_with(|| Running::new(rows, segment.start));
-            segment.for_each(|row| running.push(&self.clock, rows, row));
+            segment.for_each(|row| running.push(&self.decay, rows, row));
         }
-        running.inspect(|running| running.total(&self.clock, &mut sum));
+        running.inspect(|running| running.total(&self.decay, &mut sum));
         Ok(sum)
     }
 }

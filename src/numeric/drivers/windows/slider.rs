@@ -6,9 +6,9 @@
 
 use std::ops::Range;
 
-use super::{clock::Clock, rows::Rows};
+use super::{decay::Decay, rows::Rows};
 use crate::{
-    base::error::Result,
+    base::{error::Result, progress::Progress},
     numeric::moments::{Moments, Row},
 };
 
@@ -29,23 +29,23 @@ pub(super) struct Stamped {
 
 impl Stamped {
     #[inline]
-    fn age(&mut self, clock: &Clock<'_>, as_of: usize) {
-        if self.moments.counts.rows > 0 && as_of > self.as_of && clock.decays() {
-            self.moments.decay(clock.half_lives(self.as_of, as_of));
+    fn age(&mut self, decay: &Decay<'_>, as_of: usize) {
+        if self.moments.counts.rows > 0 && as_of > self.as_of && decay.is_some() {
+            self.moments.decay(decay.half_lives(self.as_of, as_of));
         }
         self.as_of = self.as_of.max(as_of);
     }
 
     /// Adds `other`, whose rows are newer or older.
     #[inline]
-    pub fn absorb(&mut self, clock: &Clock<'_>, other: &Self) {
+    pub fn absorb(&mut self, decay: &Decay<'_>, other: &Self) {
         if self.moments.counts.rows == 0 {
             return self.copy(other);
         }
-        self.age(clock, other.as_of);
-        if other.as_of < self.as_of && clock.decays() {
+        self.age(decay, other.as_of);
+        if other.as_of < self.as_of && decay.is_some() {
             let mut other = other.clone();
-            other.age(clock, self.as_of);
+            other.age(decay, self.as_of);
             self.moments.merge(&other.moments);
         } else {
             self.moments.merge(&other.moments);
@@ -87,32 +87,32 @@ impl Running {
     }
 
     #[inline]
-    pub fn push(&mut self, clock: &Clock<'_>, rows: &Rows, row: usize) {
-        self.recent.age(clock, row);
-        let decay = if clock.decays() { clock.half_lives(row, self.recent.as_of) } else { 0.0 };
-        self.recent.moments.push(Row { decay, ..rows.get(row) });
+    pub fn push(&mut self, decay: &Decay<'_>, rows: &Rows, row: usize) {
+        self.recent.age(decay, row);
+        let age = if decay.is_some() { decay.half_lives(row, self.recent.as_of) } else { 0.0 };
+        self.recent.moments.push(Row { decay: age, ..rows.get(row) });
         if self.recent.moments.counts.rows == if self.runs.is_empty() { FIRST_RUN_ROWS } else { RUN_ROWS } {
-            self.fold(clock, self.recent.clone());
+            self.fold(decay, self.recent.clone());
             self.recent.moments.clear(rows.terms, rows.width);
         }
     }
 
     /// Adds the sum of some more rows.
     #[cold]
-    pub fn fold(&mut self, clock: &Clock<'_>, mut run: Stamped) {
+    pub fn fold(&mut self, decay: &Decay<'_>, mut run: Stamped) {
         while let Some(last) = self.runs.pop_if(|last| last.moments.counts.rows <= 2 * run.moments.counts.rows) {
-            run.absorb(clock, &last);
+            run.absorb(decay, &last);
         }
         self.folded.copy(&run);
-        self.runs.iter().rev().for_each(|longer| self.folded.absorb(clock, longer));
+        self.runs.iter().rev().for_each(|longer| self.folded.absorb(decay, longer));
         self.runs.push(run);
     }
 
     #[inline]
-    pub fn total(&self, clock: &Clock<'_>, out: &mut Stamped) {
+    pub fn total(&self, decay: &Decay<'_>, out: &mut Stamped) {
         out.copy(&self.recent);
         if !self.runs.is_empty() {
-            out.absorb(clock, &self.folded);
+            out.absorb(decay, &self.folded);
         }
     }
 }
@@ -132,31 +132,31 @@ struct Suffixes {
 
 impl Suffixes {
     /// Makes the end of `window` the middle.
-    fn restart(&mut self, clock: &Clock<'_>, rows: &Rows, window: Range<usize>) -> Result<()> {
+    fn restart(&mut self, decay: &Decay<'_>, rows: &Rows, window: Range<usize>, progress: &Progress) -> Result<()> {
         (self.middle, self.block_end) = (window.end, 0);
         self.block_rows = (SUFFIX_VALUES / ((rows.terms + 5) * rows.width + 16)).max(window.len().isqrt()).max(1);
         self.marks.resize_with(window.len().saturating_sub(1) / self.block_rows, Stamped::default);
         self.running.restart(rows, window.end.saturating_sub(1), None);
         let mut backwards = window.rev();
         for mark in &mut self.marks {
-            clock.progress.proceed()?;
-            backwards.by_ref().take(self.block_rows).for_each(|row| self.running.push(clock, rows, row));
-            self.running.total(clock, mark);
+            progress.proceed()?;
+            backwards.by_ref().take(self.block_rows).for_each(|row| self.running.push(decay, rows, row));
+            self.running.total(decay, mark);
         }
         Ok(())
     }
 
     /// The sum from `start`, which never moves back.
     #[inline]
-    fn from(&mut self, clock: &Clock<'_>, rows: &Rows, start: usize) -> &Stamped {
+    fn from(&mut self, decay: &Decay<'_>, rows: &Rows, start: usize) -> &Stamped {
         if start >= self.block_end {
             let later = (self.middle - 1 - start) / self.block_rows;
             self.block_end = self.middle - later * self.block_rows;
             self.block.resize_with(self.block.len().max(self.block_end - start), Stamped::default);
             self.running.restart(rows, self.middle - 1, self.marks[..later].last());
             for (row, suffix) in (start..self.block_end).rev().zip(&mut self.block) {
-                self.running.push(clock, rows, row);
-                self.running.total(clock, suffix);
+                self.running.push(decay, rows, row);
+                self.running.total(decay, suffix);
             }
         }
         &self.block[self.block_end - 1 - start]
@@ -182,22 +182,28 @@ impl Slider {
     /// The moments of `window`, whose ends never move back, for the caller to keep. It starts before `rows`
     /// only if it expands.
     #[inline]
-    pub fn slide(&mut self, clock: &Clock<'_>, rows: &Rows, window: Range<usize>) -> Result<&mut Moments> {
+    pub fn slide(
+        &mut self,
+        decay: &Decay<'_>,
+        rows: &Rows,
+        window: Range<usize>,
+        progress: &Progress,
+    ) -> Result<&mut Moments> {
         let start = window.start.max(rows.span.start);
         if start > self.suffixes.middle {
-            self.suffixes.restart(clock, rows, window.clone())?;
+            self.suffixes.restart(decay, rows, window.clone(), progress)?;
             self.end = window.end;
             self.since.restart(rows, window.end.saturating_sub(1), None);
         }
         for row in std::mem::replace(&mut self.end, window.end)..window.end {
-            clock.progress.proceed()?;
-            self.since.push(clock, rows, row);
+            progress.proceed()?;
+            self.since.push(decay, rows, row);
         }
-        self.since.total(clock, &mut self.window);
+        self.since.total(decay, &mut self.window);
         if start < self.suffixes.middle {
-            self.window.absorb(clock, self.suffixes.from(clock, rows, start));
+            self.window.absorb(decay, self.suffixes.from(decay, rows, start));
         }
-        self.window.age(clock, window.end.saturating_sub(1));
+        self.window.age(decay, window.end.saturating_sub(1));
         Ok(&mut self.window.moments)
     }
 }

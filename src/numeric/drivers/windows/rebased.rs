@@ -51,7 +51,8 @@ impl Sums<'_> {
         if window.end > self.rows.span.end {
             basis.extend(self.real, self.real.span.end.min(window.end + AHEAD_ROWS), &mut self.rows);
         }
-        self.slider.slide(&self.history.clock, &self.rows, window.clone()).map(|moments| &*moments)
+        let History { decay, batch, .. } = self.history;
+        self.slider.slide(decay, &self.rows, window.clone(), &batch.progress).map(|moments| &*moments)
     }
 }
 
