@@ -5,6 +5,7 @@ mod columns;
 mod layouts;
 mod reader;
 mod sample;
+mod scheme;
 mod transpose;
 mod within;
 
@@ -16,6 +17,7 @@ pub(crate) use columns::{Source, TEXT_EPSILON, lies_within};
 pub(crate) use layouts::Slices;
 pub(crate) use reader::Reader;
 pub(crate) use sample::{Sample, map_columns};
+pub(crate) use scheme::Scheme;
 pub(crate) use within::{Effects, Instruments};
 
 use crate::base::{

@@ -10,8 +10,7 @@ use super::{Fit, Slot};
 use crate::{
     base::vectors::dot,
     numeric::{
-        inference::sandwich::{Variances, essential::NEGLIGIBLE_SHARE},
-        linalg::tolerances::ROUNDOFF,
+        linalg::tolerances::{NEGLIGIBLE_FRACTION, ROUNDOFF},
         moments::ColumnMoments,
     },
 };
@@ -98,7 +97,7 @@ impl<'a> Covariance<'a> {
     #[inline]
     pub fn has_variance(&self, whitened: &[f64]) -> bool {
         let essential = self.meat().zip(whitened).filter(|((_, diagonal), _)| diagonal.is_nan());
-        essential.map(|(_, share)| share * share).sum::<f64>() <= NEGLIGIBLE_SHARE.powi(2) * dot(whitened, whitened)
+        essential.map(|(_, share)| share * share).sum::<f64>() <= NEGLIGIBLE_FRACTION.powi(2) * dot(whitened, whitened)
     }
 
     /// The covariance of a whitened combination with each column of B, over scale². It is empty if errors are classical.
@@ -163,30 +162,6 @@ impl Slot<'_> {
         *own = scale;
         rest.fill(0.0);
         Some(rest[..width * width].chunks_exact_mut(width))
-    }
-
-    /// After [`Self::root`], writes a sandwich's meat over `sigma`², or that there is none.
-    ///
-    /// If a row or cluster is essential to some directions, the basis is rotated so that those come first.
-    pub fn sandwich(&mut self, variances: Option<&Variances>, sigma: f64) {
-        let width = self.estimates.len();
-        let Some(Variances { meat, essential: Some(essential), .. }) = variances else {
-            return self.meat(variances.map(|own| &own.meat), sigma);
-        };
-        let Some(root) = self.covariance.get_mut(1..1 + width * meat.nrows()) else { return };
-        let (rotation, mut meat) = (essential.clone().qr(), meat.clone());
-        let mut transposed = DMatrix::from_row_slice(meat.nrows(), width, root);
-        rotation.q_tr_mul(&mut transposed);
-        root.copy_from_slice(transposed.transpose().as_slice());
-        meat.fill_upper_triangle_with_lower_triangle();
-        rotation.q_tr_mul(&mut meat);
-        meat.transpose_mut();
-        rotation.q_tr_mul(&mut meat);
-        for at in 0..essential.ncols() {
-            meat.column_mut(at).fill(0.0);
-            meat[(at, at)] = f64::NAN;
-        }
-        self.meat(Some(&meat), sigma);
     }
 
     /// After [`Self::root`], writes the meat with this lower triangle, over `sigma`², or that there is none.

@@ -2,8 +2,7 @@
 
 use super::{Extra, Figures, Fits, Lengths, Route, Status, UNKNOWN};
 use crate::numeric::{
-    batch::{Block, Part},
-    inference::sandwich::Scheme,
+    batch::{Block, Part, Scheme},
     linalg::tolerances::MAX_CONDITION,
     moments::Counts,
 };
@@ -175,6 +174,15 @@ impl Outcome {
             has_fixed_scale: false,
             trouble: None,
         }
+    }
+
+    /// Every route ends here, with the result of the tests in `linalg::accuracy`: is each error bound at most
+    /// `TOLERANCE`·max(|figure|, its standard error)? If not, this is `None` and the next route must fit it. After the
+    /// last route the fit stands, and is ill-conditioned.
+    #[inline(always)]
+    pub fn verify_accuracy(self, is_accurate: bool, is_last_route: bool) -> Option<Self> {
+        let trouble = self.trouble.or((!is_accurate).then_some(Status::IllConditioned));
+        (is_accurate || is_last_route).then_some(Self { trouble, ..self })
     }
 
     /// The residual standard error of a fit that has absorbed nothing.

@@ -3,7 +3,9 @@
 //! Each constraint is taken to the fit's centre and then to its orthonormal basis, where a classical variance is a
 //! sum of squares. Several are made orthonormal there, so no covariance matrix is ever inverted.
 
-use nalgebra::{Cholesky, DMatrix, DVector};
+use nalgebra::DMatrix;
+
+use super::wald::WaldTest;
 
 use crate::{
     base::vectors::{add_multiple, dot, length},
@@ -198,7 +200,7 @@ fn wald(covariance: &Covariance<'_>, rows: &mut [f64], gaps: &mut [f64], largest
         let length = normalise(row);
         (gaps[index], least) = ((gap - dot(&coordinates, gaps)) / length, least.min(length));
     }
-    let mut square = dot(&gaps[..count], &gaps[..count]);
+    let mut statistic = dot(&gaps[..count], &gaps[..count]) / count as f64;
     if covariance.is_robust() {
         let row = |index: usize| &rows[index * width..][..width];
         if !(0..count).all(|index| covariance.has_variance(row(index))) {
@@ -206,11 +208,9 @@ fn wald(covariance: &Covariance<'_>, rows: &mut [f64], gaps: &mut [f64], largest
         }
         let meat = DMatrix::from_vec(width, count, (0..count).flat_map(|j| covariance.times_meat(row(j))).collect());
         let meat = DMatrix::from_fn(count, count, |i, j| dot(row(i), meat.column(j).as_slice()));
-        let Some(factor) = Cholesky::new(meat).map(Cholesky::unpack) else { return (f64::NAN, least) };
-        let (left, mut whitened) =
-            (factor.diagonal().min().powi(2) / largest, DVector::from_column_slice(&gaps[..count]));
-        factor.solve_lower_triangular_mut(&mut whitened);
-        (square, least) = (if left < MIN_RELATIVE_PIVOT { f64::NAN } else { whitened.norm_squared() }, least.min(left));
+        let test = WaldTest::of(meat, &gaps[..count]);
+        let pivot = test.min_pivot / largest;
+        (statistic, least) = (if pivot < MIN_RELATIVE_PIVOT { f64::NAN } else { test.statistic }, least.min(pivot));
     }
-    (Some(square / count as f64).filter(|wald| wald.is_finite()).unwrap_or(f64::NAN), least)
+    (Some(statistic).filter(|wald| wald.is_finite()).unwrap_or(f64::NAN), least)
 }

@@ -3,5 +3,7 @@
 pub(crate) mod adjust;
 mod covariance;
 pub(crate) mod hypothesis;
+pub(crate) mod leverage;
 pub(crate) mod pool;
 pub(crate) mod sandwich;
+pub(crate) mod wald;

@@ -34,6 +34,9 @@ pub(crate) const SCORE_ROUNDING: f64 = 1e-15;
 /// own rounding error is a few u·Cⱼⱼ (Higham 2002, theorem 10.3), so it would have under four digits.
 pub(crate) const MIN_RELATIVE_PIVOT: f64 = 1e-12;
 
+/// A component of a vector below this fraction of its length is rounding: its square is under `MIN_RELATIVE_PIVOT`.
+pub(crate) const NEGLIGIBLE_FRACTION: f64 = 1e-6;
+
 /// The rank rule: a column a is collinear with the columns xⱼ, or a target is fitted perfectly, if
 /// ‖a − Σ bⱼxⱼ‖ ≤ `RANK_MARGIN`·(r(a) + Σ |bⱼ|·r(xⱼ)), where r is how far rounding of the input may have moved a column.
 pub(crate) const RANK_MARGIN: f64 = 4.0;

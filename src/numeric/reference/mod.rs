@@ -19,7 +19,7 @@ use crate::{
     numeric::{
         batch::{Batch, Part},
         fits::{Outcome, OutputBlock, Route, Slot, Status},
-        inference::sandwich::{Scheme, rounding_of_scores},
+        inference::sandwich::{ResidualSize, Scheme, ScoreError},
         linalg::{double_double::DoubleDouble, tolerances::SCORE_ROUNDING},
         spec::Errors,
     },
@@ -88,26 +88,11 @@ fn fit(
     let (sigma, length) = (residual / ((count - rank) as f64).sqrt(), total.high.max(0.0).sqrt());
     let unscale = |length| ldexp(length, rows.exponents[target] + rows.root_exponent);
     let explained = unscale((total - rss).high.max(0.0).sqrt());
-    let mut outcome = Outcome::new(rows.counts, rank, unscale(residual), explained, design.condition);
+    let outcome = Outcome::new(rows.counts, rank, unscale(residual), explained, design.condition);
 
     let spreads: Vec<f64> = design.influence.column_iter().map(|column| column.norm()).collect();
-    let mut std_errors: Vec<f64> = spreads.iter().map(|spread| sigma * spread).collect();
     write_line(rows, target, coefficients.first().copied().unwrap_or_default(), slot);
     design.write_root(rows, unscale(sigma), slot);
-    if let Some(scheme) = scheme.filter(|_| residual > 0.0) {
-        std_errors.fill(f64::NAN);
-        let mut found = robust::variances(rows, design, target, &coefficients, scheme);
-        if let Some((errors, projection)) = &mut found {
-            let noise = SCORE_ROUNDING * errors.scale;
-            let rounding = rounding_of_scores(sigma, noise, input_rounding);
-            if !errors.std_errors(noise / 4.0, rounding, |at, std_error| std_errors[at] = std_error) {
-                outcome.trouble = Some(Status::IllConditioned);
-            }
-            outcome.wald = errors.wald(&projection.as_slice()[usize::from(design.intercept)..]);
-        }
-        slot.sandwich(found.as_ref().map(|(errors, _)| errors), sigma);
-    }
-
     slot.estimates.fill(f64::NAN);
     slot.std_errors.fill(f64::NAN);
     let estimates = design.unshift(rows, rows.shifts[target], &coefficients);
@@ -115,10 +100,17 @@ fn fit(
         let unscale = |value| ldexp(value, rows.exponents[target] - rows.exponents[term]);
         let resolved = estimates[at].abs() > RESOLUTION * length * spreads[at];
         slot.estimates[term] = if resolved { unscale(estimates[at]) } else { 0.0 };
-        slot.std_errors[term] = unscale(std_errors[at]);
+        slot.std_errors[term] = unscale(sigma * spreads[at]);
         if let Some(sensitivity) = slot.sensitivities.get_mut(term) {
             *sensitivity = unscale(length * spreads[at]);
         }
     }
-    Ok(outcome)
+    let Some(scheme) = scheme.filter(|_| residual > 0.0) else { return Ok(outcome) };
+    let (mut variances, coordinates) = robust::variances(rows, design, target, &coefficients, scheme);
+    let bound =
+        ScoreError { fitted: 0.0, bread: SCORE_ROUNDING, last_route: Some(ResidualSize { sigma, input_rounding }) };
+    let is_accurate = slot.write_sandwich(variances.as_mut(), scheme, bound, sigma);
+    let wald = variances
+        .map_or(f64::NAN, |variances| variances.wald(&coordinates.as_slice()[usize::from(design.intercept)..]));
+    Ok(Outcome { wald, ..outcome }.verify_accuracy(is_accurate, true).unwrap_or(outcome))
 }

@@ -25,7 +25,7 @@ pub(super) fn variances(
     target: usize,
     coefficients: &[DoubleDouble],
     scheme: &Scheme,
-) -> Option<(Variances, DVector<f64>)> {
+) -> (Option<Variances>, DVector<f64>) {
     let (rank, mut scores) = (design.kept.len(), Scores::default());
     let (mut projection, mut leverages) = (DVector::zeros(rank), BTreeMap::new());
     let mut feed = |add: &mut Sink<'_>| {
@@ -45,8 +45,10 @@ pub(super) fn variances(
                 projection.axpy(root * fitted.high, &basis, 1.0);
             }
             if scheme.needs_leverage() {
-                scores.find_slack();
-                for (row, slack) in scores.slack.iter_mut().enumerate().filter(|(_, slack)| **slack < LITTLE_SLACK) {
+                scores.find_leverages();
+                for (row, slack) in
+                    scores.one_minus_leverages.iter_mut().enumerate().filter(|(_, slack)| **slack < LITTLE_SLACK)
+                {
                     let exact =
                         leverages.entry((chunk.index, row)).or_insert_with(|| leverage(rows, design, &chunk, row));
                     *slack = exact.as_ref().map_or(0.0, |(slack, _)| *slack);
@@ -57,8 +59,8 @@ pub(super) fn variances(
         }
         Some(())
     };
-    let variances = sandwich(scheme, design.influence.clone(), &|at| rows.roundings[design.kept[at]], &mut feed)?;
-    Some((variances, projection))
+    let variances = sandwich(scheme, design.influence.clone(), &|at| rows.roundings[design.kept[at]], &mut feed);
+    (variances, projection)
 }
 
 /// One less a row's leverage, and how its weighted target moves each estimate. Both come from

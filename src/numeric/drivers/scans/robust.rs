@@ -11,20 +11,23 @@ use super::{
 use crate::{
     base::vectors::{add_multiple, vectorised},
     numeric::{
-        inference::sandwich::{Feed, Sandwich, Scheme, Scores, essential::NEAR_ONE},
-        linalg::tolerances::TOLERANCE,
+        inference::{
+            leverage::add_leverages,
+            sandwich::{Feed, Sandwich, Scheme, ScoreError, Scores, essential::NEAR_ONE},
+        },
+        linalg::accuracy::is_accurate_estimate,
     },
 };
 
 /// Keeps what depends only on the fit's rows, or only on those and the candidate.
 #[derive(Default)]
 pub(super) struct Robust {
-    /// The gaps for which `scheme`, `usable` and `slack` hold.
+    /// The gaps for which `scheme`, `usable` and `pair_leverages` hold.
     gaps: Vec<u32>,
     scheme: Option<Scheme>,
     usable: Vec<u32>,
-    /// One less each row's leverage under the covariates, if the scheme needs it.
-    slack: Vec<f64>,
+    /// Each row's leverage under the covariates, if the scheme needs it.
+    pair_leverages: Vec<f64>,
     /// Each row's leverage under the covariates, with no gaps.
     leverages: Vec<f64>,
     /// The number of rows in the largest unit, and a bound on the sum of any unit's leverages under the covariates.
@@ -85,7 +88,7 @@ impl Robust {
         // The plain fit decides which of such a candidate's terms have errors.
         (!self.is_suspect).then_some(())?;
 
-        let Self { scheme, usable, slack, whitened, residuals, scores, .. } = self;
+        let Self { scheme, usable, pair_leverages, whitened, residuals, scores, .. } = self;
         let scheme = scheme.as_ref()?;
         let mut sandwich = Sandwich::new(scheme, DMatrix::from_row_slice(width, width, &pairs.whitener));
         let pick = |values: &[f64], out: &mut Vec<f64>| match usable.len() == rows.all {
@@ -102,17 +105,18 @@ impl Robust {
                 }
                 pick(residuals, &mut scores.residuals);
                 if scheme.needs_leverage() {
-                    scores.find_slack();
-                    scores.slack.iter_mut().zip(&*usable).for_each(|(own, &row)| *own += slack[row as usize] - 1.0);
+                    scores.find_leverages();
+                    let rows = scores.one_minus_leverages.iter_mut().zip(&*usable);
+                    rows.for_each(|(rest, &row)| *rest -= pair_leverages[row as usize]);
                 }
                 sandwich.add(scores);
             },
         );
-        let mut errors = sandwich.beside(rank).finish().filter(|errors| errors.least_slack > 0.0)?;
-        let doubt = (solved.fitted_doubt + pairs.doubt() * errors.scale) / errors.least_slack;
-        errors.std_errors(doubt, 0.0, |j, std_error| pairs.std_errors[j] = std_error).then_some(())?;
+        let bound = ScoreError { fitted: solved.fitted_doubt, bread: pairs.doubt(), last_route: None };
+        let mut variances = sandwich.beside(rank).finish()?;
+        variances.verify_std_errors(bound, |j, std_error| pairs.std_errors[j] = std_error).then_some(())?;
         for ((spread, estimate), &std_error) in pairs.spreads.iter().zip(&pairs.estimates).zip(&pairs.std_errors) {
-            (spread * solved.fitted_doubt <= TOLERANCE * estimate.abs().max(std_error)).then_some(())?;
+            is_accurate_estimate(spread * solved.fitted_doubt, *estimate, std_error).then_some(())?;
         }
         Some(Solved { df: scheme.clusters().map_or(solved.df, |clusters| clusters as f64 - 1.0), ..solved })
     }
@@ -122,7 +126,9 @@ impl Robust {
     /// Let λ be the largest eigenvalue below 1 of the covariates' hat matrix within a unit. If that unit is essential,
     /// it holds at least 1 - λ of the square of some combination of the candidate's residuals.
     fn may_rest_on_one_unit(&mut self, (rows, basis): (&Rows, &Basis), pairs: &Pairs, width: usize) -> Option<bool> {
-        let Self { scheme, usable, whitened, least_shares, scores: Scores { slack: squares, .. }, .. } = self;
+        let Self {
+            scheme, usable, whitened, least_shares, scores: Scores { one_minus_leverages: squares, .. }, ..
+        } = self;
         // By Cauchy and Schwarz, no unit holds more of a column than this root.
         let bound = |j: usize| (self.largest * sum_of_fourth_powers(whitened.column(j))).sqrt();
         if (0..width).map(bound).sum::<f64>() + self.most_leverage < 1.0 - NEAR_ONE {
@@ -130,9 +136,7 @@ impl Robust {
         }
         squares.clear();
         squares.resize(rows.all, 0.0);
-        for j in 0..width {
-            squares.iter_mut().zip(whitened.column(j)).for_each(|(square, value)| *square += value * value);
-        }
+        (0..width).for_each(|j| add_leverages(squares, &whitened.column(j)[..rows.all]));
         let (units, mut shares) = (scheme.as_ref()?.units()[0], Vec::new());
         let pick = |values: &[f64]| Vec::from_iter(usable.iter().map(|&row| values[row as usize]));
         units.add(&mut shares, 0, &pick(squares));
@@ -142,8 +146,9 @@ impl Robust {
         if least_shares.is_empty() {
             let axes: Vec<Vec<f64>> = covariates(rows, basis, pairs).map(|axis| pick(&axis)).collect();
             let mut all = Scores { basis: axes.concat(), residuals: vec![0.0; usable.len()], ..Scores::default() };
-            all.find_slack();
-            units.add(least_shares, 0, &Vec::from_iter(all.slack.iter().map(|slack| 1.0 - slack)));
+            let mut leverages = vec![0.0; usable.len()];
+            add_leverages(&mut leverages, &all.basis);
+            units.add(least_shares, 0, &leverages);
             // The sum of a unit's leverages bounds λ, and where that says little the eigenvalues are found.
             let heavy: Vec<usize> = (0..least_shares.len()).filter(|&unit| least_shares[unit] > 0.5).collect();
             let feed: &mut Feed<'_> = &mut |add| {
@@ -166,16 +171,12 @@ impl Robust {
         let all = (0..rows.all as u32).filter(|&row| rows.roots()[row as usize] > 0.0);
         self.usable.extend(all.filter(|row| gaps.next_if_eq(&row).is_none()));
         if scheme.needs_leverage() {
-            self.slack = vec![1.0; rows.all];
-            for axis in covariates(rows, basis, pairs) {
-                self.slack.iter_mut().zip(axis).for_each(|(slack, value)| *slack -= value * value);
-            }
+            self.pair_leverages = vec![0.0; rows.all];
+            covariates(rows, basis, pairs).for_each(|axis| add_leverages(&mut self.pair_leverages, &axis));
         }
         if self.leverages.is_empty() {
             self.leverages.resize(rows.all, 0.0);
-            for axis in (0..basis.rank).map(|axis| basis.axis(axis)) {
-                self.leverages.iter_mut().zip(axis).for_each(|(leverage, value)| *leverage += value * value);
-            }
+            (0..basis.rank).for_each(|axis| add_leverages(&mut self.leverages, &basis.axis(axis)[..rows.all]));
         }
         let sum = |value: &dyn Fn(u32) -> f64| {
             let mut sums = Vec::new();

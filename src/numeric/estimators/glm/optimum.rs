@@ -7,7 +7,7 @@ use crate::{
     base::vectors::dot,
     numeric::{
         fits::{Outcome, Route, Slot, Status},
-        inference::sandwich::{Feed, Scheme, rounding_of_scores, sandwich},
+        inference::sandwich::{Feed, ResidualSize, Scheme, ScoreError, sandwich},
         linalg::tolerances::{RANK_MARGIN, TOLERANCE},
         moments::Counts,
     },
@@ -86,7 +86,7 @@ impl Optimum {
 
     /// Writes the fit, unless it could have under 9 digits and `route` is not the last. `feed` must give each usable
     /// row's kept coordinates in the basis times its [`root_of_information`](super::robust::root_of_information), its
-    /// score over that root, and its slack.
+    /// score over that root, and one less its leverage.
     pub fn write(
         &self,
         glm: &Glm,
@@ -163,19 +163,10 @@ impl Optimum {
         // Each column has unit length, so that no variance leaves the range of f64.
         let influence = |i: usize, j: usize| self.influence(kept[i], kept[j]) / self.spreads[kept[j]];
         let influence = DMatrix::from_fn(kept.len(), kept.len(), influence);
-        let Some(mut errors) = sandwich(scheme, influence, &|_| 0.0, feed) else {
-            slot.sandwich(None, scale);
-            slot.std_errors.fill(f64::NAN);
-            // Whether a leverage is 1 or only near it is the reference's decision.
-            return !scheme.needs_leverage() || rounding.is_some();
-        };
-        let (doubt, sigma) =
-            (self.fitted_doubt + self.root_doubt * errors.scale, (self.pearson / self.rows as f64).sqrt());
-        let floor = rounding.map_or(0.0, |input| rounding_of_scores(sigma, doubt, input));
-        let write = |at: usize, std_error: f64| slot.std_errors[kept[at]] = self.spreads[kept[at]] * std_error;
-        let is_accurate = errors.std_errors(doubt / errors.least_slack, floor, write);
-        slot.sandwich(Some(&errors), scale);
-        is_accurate && (rounding.is_some() || !errors.is_doubtful)
+        let sigma = (self.pearson / self.rows as f64).sqrt();
+        let last_route = rounding.map(|input_rounding| ResidualSize { sigma, input_rounding });
+        let bound = ScoreError { fitted: self.fitted_doubt, bread: self.root_doubt, last_route };
+        slot.write_sandwich(sandwich(scheme, influence, &|_| 0.0, feed).as_mut(), scheme, bound, scale)
     }
 
     fn write_figures(&self, glm: &Glm, deviance: f64, dispersion: f64, out: &mut [f64]) {

@@ -8,7 +8,10 @@ use crate::{
         lanes::{Lane, Mask, Vector},
         vectors::compiled_for,
     },
-    numeric::estimators::irls::{Next, Scratch, TILE, Tile, add_products},
+    numeric::{
+        estimators::irls::{Next, Scratch, TILE, Tile, add_products},
+        inference::leverage::add_leverages,
+    },
 };
 
 /// The sums that are single numbers.
@@ -306,9 +309,7 @@ fn add_leverage<S: Simd>(
     squares.fill(total);
     for (index, factors) in root.chunks_exact(tile.width).enumerate() {
         tile.combine(None, &factors[..=index], column);
-        for (square, value) in squares.iter_mut().zip(&column[..tile.length]) {
-            *square = value.mul_add(*value, *square);
-        }
+        add_leverages(&mut squares[..tile.length], &column[..tile.length]);
     }
     for (at, &square) in squares[..tile.length].iter().enumerate() {
         let (leverage, mean, rest) = (square * work.weights[at], work.means[0][at], work.means[1][at]);

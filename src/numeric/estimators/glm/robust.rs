@@ -51,7 +51,7 @@ pub(super) fn feed<S: Simd>(
                     tile.combine(None, &root[index * tile.width..][..=index], work.eta);
                     scores.basis.extend(usable.iter().zip(&roots).map(|(&row, root)| value(work.eta, row) * root));
                 }
-                scores.find_slack();
+                scores.find_leverages();
                 add(&mut scores, &[]);
             },
         );

@@ -12,7 +12,7 @@ use crate::{
     numeric::{
         batch::{Batch, Reader, segments},
         fits::{Outcome, Slot},
-        inference::sandwich::{Scheme, Scores, Sink, sandwich},
+        inference::sandwich::{Scheme, ScoreError, Scores, Sink, sandwich},
         moments::{ColumnMoments, Moments},
     },
 };
@@ -82,7 +82,7 @@ impl Solved<'_> {
                             sift(&mut scores.residuals, &usable);
                         }
                         if !scores.residuals.is_empty() && scheme.needs_leverage() {
-                            scores.find_slack();
+                            scores.find_leverages();
                         }
                     },
                 );
@@ -94,19 +94,16 @@ impl Solved<'_> {
         };
         let (of_level, of_terms) = self.roundings;
         let rounding = |at: usize| at.checked_sub(places.len() - kept.len()).map_or(of_level, |at| of_terms[kept[at]]);
-        let Some(mut errors) = sandwich(scheme, influence, &rounding, &mut feed) else {
-            slot.sandwich(None, outcome.sigma());
-            slot.std_errors.fill(f64::NAN);
-            // Whether a leverage is 1 or only near it is the reference's decision.
-            return (!scheme.needs_leverage()).then_some(outcome);
-        };
-        let doubt = (self.fitted_doubt + self.factor_doubt * errors.scale) / errors.least_slack;
-        let is_accurate = errors.std_errors(doubt, 0.0, |at, std_error| slot.std_errors[places[at]] = std_error);
-        (is_accurate && !errors.is_doubtful).then_some(())?;
-        slot.sandwich(Some(&errors), outcome.sigma());
+        // The level's estimate comes first in the basis, and a constant term has its own place among the coefficients.
+        let mut order = Vec::from_iter(0..places.len());
+        order.sort_by_key(|&at| places[at]);
+        let mut variances = sandwich(scheme, influence.select_columns(&order), &|at| rounding(order[at]), &mut feed);
+        let bound = ScoreError { fitted: self.fitted_doubt, bread: self.factor_doubt, last_route: None };
+        let is_accurate = slot.write_sandwich(variances.as_mut(), scheme, bound, outcome.sigma());
         let level = matches!(self.level, Level::Term(_)).then(|| centres[slopes.len()].mean() * self.weight.sqrt());
         let tested: Vec<f64> = level.into_iter().chain(kept.iter().map(|&term| self.projection[term])).collect();
-        Some(Outcome { wald: errors.wald(&tested), ..outcome })
+        Outcome { wald: variances.map_or(f64::NAN, |variances| variances.wald(&tested)), ..outcome }
+            .verify_accuracy(is_accurate, false)
     }
 
     /// Each estimate's place in a fit, and a column that gives it in the basis: the level's

@@ -76,11 +76,11 @@ pub(super) struct Scorer<'a> {
 
 impl Scorer<'_> {
     /// The basis and the residuals on all of `rows`, usable or not, of the one target that `reader` holds.
-    /// [`Scores::find_slack`] then gives the leverage.
+    /// [`Scores::find_leverages`] then gives the leverage.
     #[inline(always)]
     pub fn score(&self, reader: &Reader<'_>, rows: Range<usize>, scores: &mut Scores) {
         let (length, first) = (rows.len(), usize::from(self.constant.is_some()));
-        let Scores { basis, residuals, slack: roots, .. } = scores;
+        let Scores { basis, residuals, one_minus_leverages: roots, .. } = scores;
         let terms = Terms { centres: &self.centres, values: |term| reader.term(term, rows.start) };
         residuals.resize(length, 0.0);
         let target = reader.target(reader.targets().start, rows.start);

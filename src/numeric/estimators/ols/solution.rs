@@ -9,7 +9,13 @@ use crate::{
     base::lanes::Lane,
     numeric::{
         fits::{Outcome, Slot},
-        linalg::tolerances::{HUGE, ROUNDOFF, TOLERANCE, VARIANCE_TOLERANCE, negligible_length},
+        linalg::{
+            accuracy::{
+                is_accurate_estimate, is_accurate_length, is_accurate_variance, is_surely_imperfect_fit,
+                is_surely_perfect_fit,
+            },
+            tolerances::{HUGE, ROUNDOFF},
+        },
         moments::{ColumnMoments, Moments, Summed},
     },
 };
@@ -77,17 +83,15 @@ where
         for i in 0..slopes.len() {
             moved = moved + slopes[i].abs() * self.rounding[i];
         }
-        let (perfect, df) = (negligible_length(moved).squared(), self.rows - self.rank);
-        // Close to the limit, whether a fit is perfect is the reference's decision.
-        let is_perfect = df.is_zero() | (rss + rss_doubt).at_most(perfect * 0.8);
-        let is_clear =
-            (perfect * 1.2).below(rss) & rss_doubt.at_most((zero.splat(VARIANCE_TOLERANCE) - self.doubt) * rss);
+        let df = self.rows - self.rank;
+        let is_perfect = df.is_zero() | is_surely_perfect_fit(rss, rss_doubt, moved);
+        let is_clear = is_surely_imperfect_fit(rss, moved) & is_accurate_variance(rss_doubt + self.doubt * rss, rss);
         let residual = rss.only(!is_perfect).sqrt();
         let sigma = residual / df.sqrt();
 
         // No estimate need be finer than the rounding of the target allows.
         let finest = (target.square + self.pull * mean.squared()) * (8.0 * ROUNDOFF).powi(2);
-        let doubt = fitted_doubt.only(!fitted_doubt.squared().at_most(finest)) * (1.0 / TOLERANCE);
+        let doubt = fitted_doubt.only(!fitted_doubt.squared().at_most(finest));
         let (level, level_spread) = match self.intercept {
             true => (level, self.level_spread),
             false => (level / self.level_value, self.level_spread / self.level_value.abs()),
@@ -95,12 +99,12 @@ where
         let mut accurate = self.is_accurate()
             & (target.square + mean_square).below(zero.splat(HUGE * HUGE))
             & (is_perfect | is_clear)
-            & (!self.pull.is_zero() | keeps_digits(level, level_spread, sigma, doubt));
+            & (!self.pull.is_zero() | is_accurate_estimate(doubt * level_spread, level, sigma * level_spread));
         for i in 0..slopes.len() {
-            accurate = accurate & keeps_digits(slopes[i], self.spread[i], sigma, doubt);
+            accurate = accurate & is_accurate_estimate(doubt * self.spread[i], slopes[i], sigma * self.spread[i]);
         }
         if combined {
-            accurate = accurate & (is_perfect | doubt.at_most(sigma));
+            accurate = accurate & (is_perfect | is_accurate_length(doubt, sigma));
         }
         let of_level = mean_square.only(zero.at_most(self.level_term));
         let explained = dot(of_level, projection.as_slice(), projection.as_slice()).sqrt();
@@ -173,11 +177,4 @@ fn write_root<V: Lane>(mut root: ChunksExactMut<'_, f64>, inverse: &[V], lane: u
             out[place] = of_level / divisor;
         }
     }
-}
-
-/// Whether an estimate is finite and, if its error is `doubt` tolerances of its spread, within the tolerance.
-#[inline(always)]
-fn keeps_digits<V: Lane>(estimate: V, spread: V, sigma: V, doubt: V) -> V::Mask {
-    let (size, error) = (estimate.abs(), doubt * spread);
-    (error.at_most(size) | error.at_most(sigma * spread)) & size.below(size.splat(f64::INFINITY))
 }

@@ -9,16 +9,16 @@
 use nalgebra::{Cholesky, DMatrix, Dyn};
 
 use super::{Feed, Scheme};
-use crate::{base::vectors::dot, numeric::linalg::tolerances::negligible_length};
+use crate::{
+    base::vectors::dot,
+    numeric::linalg::tolerances::{NEGLIGIBLE_FRACTION, negligible_length},
+};
 
 /// An eigenvalue or a leverage that is further from 1 is not 1, on any route.
 pub(crate) const NEAR_ONE: f64 = 1e-6;
 
 /// A unit vector with less than this length outside a unit lies within it. Its leverage is then 1 to 18 digits.
 const LEAST_LENGTH: f64 = 1e-9;
-
-/// A component below this share of a vector's length is rounding.
-pub(crate) const NEGLIGIBLE_SHARE: f64 = 1e-6;
 
 /// One way to divide a fit's usable rows into units.
 #[derive(Clone, Copy)]
@@ -109,7 +109,7 @@ impl Block {
         if self.below(1.0 - NEAR_ONE).is_some() {
             return DMatrix::zeros(self.columns.nrows(), 0);
         }
-        let Some(factor) = self.below(1.0 + NEAR_ONE) else { return span(self.columns.clone(), NEGLIGIBLE_SHARE) };
+        let Some(factor) = self.below(1.0 + NEAR_ONE) else { return span(self.columns.clone(), NEGLIGIBLE_FRACTION) };
         let projector = (0..3).fold(factor.inverse() * NEAR_ONE, |power, _| &power * &power);
         span(&self.columns * projector, 1e-10)
     }
@@ -169,7 +169,7 @@ fn span(columns: DMatrix<f64>, tolerance: f64) -> DMatrix<f64> {
 pub(crate) fn null_space(matrix: &DMatrix<f64>, tolerance: f64) -> DMatrix<f64> {
     let triangle = if matrix.nrows() > matrix.ncols() { matrix.clone().qr().unpack_r() } else { matrix.clone() };
     let rows = span(triangle.transpose(), tolerance);
-    span(DMatrix::identity(rows.nrows(), rows.nrows()) - &rows * rows.transpose(), NEGLIGIBLE_SHARE)
+    span(DMatrix::identity(rows.nrows(), rows.nrows()) - &rows * rows.transpose(), NEGLIGIBLE_FRACTION)
 }
 
 /// The length up to which a direction counts as zero in some rows. This is the rule for rank: `roundings` has how far
@@ -188,7 +188,7 @@ pub(crate) struct Essential {
     /// The essential units, in order, if units are rows.
     pub(super) rows: Vec<usize>,
     /// Whether a direction came so near that only the reference can tell.
-    pub(super) is_doubtful: bool,
+    pub(super) is_borderline: bool,
 }
 
 impl Essential {
@@ -222,7 +222,7 @@ impl Essential {
             for (unit, outside, directions) in candidates {
                 let outside = outside.finish();
                 let null = null_space(&outside, tolerance(&influence.tr_mul(&directions), roundings));
-                found.is_doubtful |= null_space(&outside, NEAR_ONE).ncols() > null.ncols();
+                found.is_borderline |= null_space(&outside, NEAR_ONE).ncols() > null.ncols();
                 found.rows.extend((matches!(units, Units::Rows) && !null.is_empty()).then_some(unit));
                 found.add(&(directions * null));
             }
@@ -237,6 +237,6 @@ impl Essential {
     /// An orthonormal basis of the directions, unless there are none.
     pub(super) fn basis(&self, rank: usize) -> Option<DMatrix<f64>> {
         let count = self.directions.len().checked_div(rank).filter(|count| *count > 0)?;
-        Some(span(DMatrix::from_column_slice(rank, count, &self.directions), NEGLIGIBLE_SHARE))
+        Some(span(DMatrix::from_column_slice(rank, count, &self.directions), NEGLIGIBLE_FRACTION))
     }
 }

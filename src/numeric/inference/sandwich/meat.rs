@@ -9,7 +9,7 @@ use nalgebra::{DMatrix, DVector};
 use super::{Scheme, Variances, default_lags, essential::Essential};
 use crate::{
     base::vectors::{add_multiple, dot, vectorised},
-    numeric::batch::segments,
+    numeric::{batch::segments, inference::leverage::add_leverages},
 };
 
 /// Some consecutive usable rows of a fit, each times the root of its weight.
@@ -19,7 +19,7 @@ pub(crate) struct Scores {
     pub basis: Vec<f64>,
     pub residuals: Vec<f64>,
     /// One less each row's leverage, if the scheme needs it; zero where the leverage is 1.
-    pub slack: Vec<f64>,
+    pub one_minus_leverages: Vec<f64>,
 }
 
 /// Takes the next rows, and may overwrite them. Under HC2 or HC3 they come with those rows whose effect on each estimate
@@ -44,7 +44,7 @@ pub(crate) fn sandwich(
         feed(&mut |scores, exact| {
             for row in left_out.iter().filter_map(|row| row.checked_sub(sandwich.rows)) {
                 if row < scores.residuals.len() {
-                    (scores.residuals[row], scores.slack[row]) = (0.0, 1.0);
+                    (scores.residuals[row], scores.one_minus_leverages[row]) = (0.0, 1.0);
                 }
             }
             exact.iter().for_each(|(row, effects)| sandwich.add_exactly(scores, *row, effects));
@@ -64,17 +64,17 @@ pub(crate) fn sandwich(
         }
         variances = variances.with(&essential);
     }
-    (variances.least_slack > 0.0).then_some(variances)
+    (variances.min_one_minus_leverage > 0.0).then_some(variances)
 }
 
 impl Scores {
+    /// Writes `one_minus_leverages` from the basis.
     #[inline(always)]
-    pub fn find_slack(&mut self) {
-        self.slack.clear();
-        self.slack.resize(self.residuals.len(), 1.0);
-        for column in self.basis.chunks_exact(self.residuals.len()) {
-            self.slack.iter_mut().zip(column).for_each(|(slack, value)| *slack -= value * value);
-        }
+    pub fn find_leverages(&mut self) {
+        self.one_minus_leverages.clear();
+        self.one_minus_leverages.resize(self.residuals.len(), -1.0);
+        add_leverages(&mut self.one_minus_leverages, &self.basis);
+        self.one_minus_leverages.iter_mut().for_each(|value| *value = -*value);
     }
 }
 
@@ -84,7 +84,7 @@ pub(crate) struct Sandwich<'a> {
     rows: usize,
     /// The fit's coefficients that are not in the basis.
     beside: usize,
-    least_slack: f64,
+    min_one_minus_leverage: f64,
     /// The meat of the rows that were added exactly.
     apart: Option<DMatrix<f64>>,
     /// For each clustering its clusters' sums, or for Newey-West the running sums: by column of the basis.
@@ -104,7 +104,7 @@ impl<'a> Sandwich<'a> {
         };
         let (variances, magnitudes) = (vec![0.0; estimates], vec![0.0; estimates]);
         let sums = Sums { influence, variances, magnitudes, meat: DMatrix::zeros(rank, rank), combined: Vec::new() };
-        Self { scheme, sums, rows: 0, beside: 0, least_slack: 1.0, apart: None, partial }
+        Self { scheme, sums, rows: 0, beside: 0, min_one_minus_leverage: 1.0, apart: None, partial }
     }
 
     /// For a basis and residuals from which so many other terms have been taken out.
@@ -117,10 +117,13 @@ impl<'a> Sandwich<'a> {
     pub fn add(&mut self, scores: &mut Scores) {
         let length = scores.residuals.len();
         if self.scheme.needs_leverage() {
-            self.least_slack = scores.slack.iter().fold(self.least_slack, |least, &slack| least.min(slack));
+            self.min_one_minus_leverage = scores
+                .one_minus_leverages
+                .iter()
+                .fold(self.min_one_minus_leverage, |least, &one_minus_leverage| least.min(one_minus_leverage));
             let root = matches!(self.scheme, Scheme::Hc2);
-            for (residual, &slack) in scores.residuals.iter_mut().zip(&scores.slack) {
-                *residual /= if root { slack.sqrt() } else { slack };
+            for (residual, &one_minus_leverage) in scores.residuals.iter_mut().zip(&scores.one_minus_leverages) {
+                *residual /= if root { one_minus_leverage.sqrt() } else { one_minus_leverage };
             }
         }
         for column in scores.basis.chunks_exact_mut(length) {
@@ -155,8 +158,14 @@ impl<'a> Sandwich<'a> {
 
     /// Adds a row with these `effects` on the estimates, and sets its residual to zero.
     fn add_exactly(&mut self, scores: &mut Scores, row: usize, effects: &[f64]) {
-        let (slack, residual) = (scores.slack[row], std::mem::take(&mut scores.residuals[row]));
-        let square = residual * residual / if matches!(self.scheme, Scheme::Hc2) { slack } else { slack * slack };
+        let (one_minus_leverage, residual) =
+            (scores.one_minus_leverages[row], std::mem::take(&mut scores.residuals[row]));
+        let square = residual * residual
+            / if matches!(self.scheme, Scheme::Hc2) {
+                one_minus_leverage
+            } else {
+                one_minus_leverage * one_minus_leverage
+            };
         let basis: Vec<f64> = scores.basis.iter().copied().skip(row).step_by(scores.residuals.len()).collect();
         let basis = DVector::from_vec(basis);
         self.apart.get_or_insert_with(|| DMatrix::zeros(basis.len(), basis.len())).ger(square, &basis, &basis, 1.0);
@@ -203,22 +212,22 @@ impl<'a> Sandwich<'a> {
         variances.iter_mut().chain(&mut magnitudes).chain(&mut meat).for_each(|value| *value *= factor);
         let scale = meat.amax().sqrt();
         self.apart.inspect(|apart| meat += apart);
-        let most_rank = match self.scheme {
+        let max_rank = match self.scheme {
             Scheme::Clustered(ways) if ways.len() == 1 => ways[0].count.saturating_sub(1),
             _ => meat.nrows(),
         };
-        let (least_slack, essential, is_doubtful) = (self.least_slack, None, false);
+        let (min_one_minus_leverage, essential, is_borderline) = (self.min_one_minus_leverage, None, false);
         Some(Variances {
             influence,
             variances,
             magnitudes,
             scale,
-            least_slack,
+            min_one_minus_leverage,
             meat,
-            ways,
-            most_rank,
+            one_way_meats: ways,
+            max_rank,
             essential,
-            is_doubtful,
+            is_borderline,
         })
     }
 }

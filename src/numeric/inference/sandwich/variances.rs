@@ -1,32 +1,62 @@
-//! From a sandwich's sums to standard errors: which of them exist, and whether they have their digits.
+//! From a sandwich's sums to standard errors: which of them exist, and whether they have 9 digits.
 
-use nalgebra::{Cholesky, DMatrix, DVector};
+use nalgebra::{Cholesky, DMatrix};
 
-use super::essential::{Essential, NEAR_ONE, NEGLIGIBLE_SHARE};
-use crate::numeric::linalg::tolerances::{MIN_RELATIVE_PIVOT, SCORE_ROUNDING, TOLERANCE};
+use super::{
+    Scheme,
+    essential::{Essential, NEAR_ONE},
+};
+use crate::numeric::{
+    fits::Slot,
+    inference::wald::WaldTest,
+    linalg::{
+        accuracy::is_accurate_length,
+        tolerances::{MIN_RELATIVE_PIVOT, NEGLIGIBLE_FRACTION, PROMISED_ERROR, SCORE_ROUNDING, TOLERANCE},
+    },
+};
 
-/// What a sandwich found.
+/// The robust variances of one fit's estimates.
 pub(crate) struct Variances {
     /// Column j is estimate j in the basis.
     pub(super) influence: DMatrix<f64>,
     /// For each estimate. Only a two-way variance can be negative.
     pub(super) variances: Vec<f64>,
-    /// The same with all parts added.
+    /// The same, if the intersection of two clusterings were added and not subtracted.
     pub(super) magnitudes: Vec<f64>,
-    /// The root of the largest entry of the meat that was summed in the basis.
+    /// The square root of the largest entry of the meat that was summed in the basis.
     pub scale: f64,
-    /// The least 1 - h by which a score was divided.
-    pub least_slack: f64,
+    /// The least 1 − h by which a score was divided.
+    pub(super) min_one_minus_leverage: f64,
     /// Its lower triangle.
-    pub meat: DMatrix<f64>,
+    pub(super) meat: DMatrix<f64>,
     /// With clusters in two ways, the meat of each.
-    pub(super) ways: Vec<DMatrix<f64>>,
+    pub(super) one_way_meats: Vec<DMatrix<f64>>,
     /// Of the meat. The sums of the clusters of one way add up to zero, so it is less than their number.
-    pub(super) most_rank: usize,
-    /// An orthonormal basis of the directions to which a unit is essential, if there are any.
-    pub essential: Option<DMatrix<f64>>,
-    /// Whether only the reference can tell if there are more.
-    pub is_doubtful: bool,
+    pub(super) max_rank: usize,
+    /// An orthonormal basis of the directions to which a row or cluster is essential, if there are any.
+    pub(super) essential: Option<DMatrix<f64>>,
+    /// Whether only the reference can tell if there are more such directions.
+    pub(super) is_borderline: bool,
+}
+
+/// What bounds the error of a sum of scores in the basis.
+#[derive(Clone, Copy)]
+pub(crate) struct ScoreError {
+    /// The length of the error of the fitted values, and so of the residuals.
+    pub fitted: f64,
+    /// The relative error of the bread, and so of the basis.
+    pub bread: f64,
+    /// Given only on a fit's last route, where a leverage near 1 must be exact.
+    pub last_route: Option<ResidualSize>,
+}
+
+/// What tells a sum of scores from zero.
+#[derive(Clone, Copy)]
+pub(crate) struct ResidualSize {
+    /// The size of a typical residual.
+    pub sigma: f64,
+    /// The length of the residuals that the rounding of the input could leave.
+    pub input_rounding: f64,
 }
 
 /// The size up to which a sum of scores is only rounding, where a typical score has the size `sigma`.
@@ -45,48 +75,109 @@ impl Variances {
             (0..meat.nrows()).for_each(|at| shifted[(at, at)] -= shift);
             Cholesky::new(shifted).is_none()
         };
-        let meats = if self.ways.is_empty() { std::slice::from_ref(&self.meat) } else { &self.ways };
-        self.least_slack < NEAR_ONE || meats.iter().any(is_singular)
+        let meats = if self.one_way_meats.is_empty() { std::slice::from_ref(&self.meat) } else { &self.one_way_meats };
+        self.min_one_minus_leverage < NEAR_ONE || meats.iter().any(is_singular)
     }
 
     pub fn with(self, essential: &Essential) -> Self {
-        Self { essential: essential.basis(self.meat.nrows()), is_doubtful: essential.is_doubtful, ..self }
+        Self { essential: essential.basis(self.meat.nrows()), is_borderline: essential.is_borderline, ..self }
     }
 
     /// Hands each estimate's standard error to `write`, or NaN where it does not exist. Tells whether all that exist
-    /// have 9 digits, if each sum of scores may be off by `error`.
+    /// have 9 digits.
     ///
-    /// A sum up to `rounding` counts as zero, and gives no error. Only a fit's last route may pass more than 0.
+    /// A sum of scores is off by at most (fitted + bread·scale) / min(1 − h). The last route has 1 − h exactly, so that
+    /// only the first term is divided, and it is held to the promise itself, with no reserve.
+    pub fn verify_std_errors(&mut self, bound: ScoreError, write: impl FnMut(usize, f64)) -> bool {
+        let (bread_error, divisor) = (bound.bread * self.scale, self.min_one_minus_leverage);
+        let Some(ResidualSize { sigma, input_rounding }) = bound.last_route else {
+            return self.std_errors((bound.fitted + bread_error) / divisor, 0.0, write)
+                && divisor > 0.0
+                && !self.is_borderline;
+        };
+        let rounding = rounding_of_scores(sigma, bound.fitted + bread_error, input_rounding);
+        self.std_errors((bound.fitted / divisor + bread_error) * (TOLERANCE / PROMISED_ERROR), rounding, write)
+    }
+
+    /// The same, if each sum of scores may be off by `error`, and one up to `rounding` counts as zero.
     pub fn std_errors(&mut self, error: f64, rounding: f64, mut write: impl FnMut(usize, f64)) -> bool {
         let mut is_accurate = true;
         for (at, influence) in self.influence.column_iter().enumerate() {
-            let (variance, spread) = (self.variances[at], influence.norm());
-            // How far the variance moves with the sums of scores.
-            let slope = spread * self.magnitudes[at].sqrt();
+            let (variance, unit_error) = (self.variances[at], influence.norm());
+            // Half the derivative of the variance with respect to the sums of scores.
+            let slope = unit_error * self.magnitudes[at].sqrt();
             let is_rounding = rounding > 0.0 && variance.abs() <= rounding * slope;
-            let is_essential = |basis: &DMatrix<f64>| basis.tr_mul(&influence).norm() > NEGLIGIBLE_SHARE * spread;
+            let is_essential =
+                |basis: &DMatrix<f64>| basis.tr_mul(&influence).norm() > NEGLIGIBLE_FRACTION * unit_error;
             let exists = !is_rounding && !self.essential.as_ref().is_some_and(is_essential);
-            is_accurate &= !exists || (variance.is_normal() && error * slope <= TOLERANCE * variance.abs());
+            is_accurate &= !exists || (variance.is_normal() && is_accurate_length(error * slope, variance.abs()));
             write(at, if exists { variance.sqrt() } else { f64::NAN });
         }
-        // No hypothesis may use rounding either.
+        // Entries of the meat that are only rounding become zero, so that no hypothesis test uses them.
         let floor = if self.essential.is_some() { rounding.max(10.0 * error) } else { rounding };
         self.meat.iter_mut().filter(|entry| entry.abs() <= floor * floor).for_each(|entry| *entry = 0.0);
         is_accurate
     }
 
-    /// The Wald F statistic that the last coordinates of the fitted values, which are given, are zero.
+    /// Wald's F for the hypothesis that the last coordinates of the fitted values in the basis, which are given, are zero.
     pub fn wald(&self, tested: &[f64]) -> f64 {
         let first = self.meat.nrows() - tested.len();
-        let meat = self.meat.view_range(first.., first..);
-        let exists = tested.len() <= self.most_rank && self.essential.is_none();
-        let Some(factor) = Cholesky::new(meat.into_owned()).filter(|_| exists) else { return f64::NAN };
-        let lower = factor.l_dirty();
-        if (0..tested.len()).any(|j| lower[(j, j)].powi(2) < MIN_RELATIVE_PIVOT * meat[(j, j)]) {
+        if tested.len() > self.max_rank || self.essential.is_some() {
             return f64::NAN;
         }
-        let mut whitened = DVector::from_column_slice(tested);
-        lower.solve_lower_triangular_mut(&mut whitened);
-        whitened.norm_squared() / tested.len() as f64
+        WaldTest::of(self.meat.view_range(first.., first..).into_owned(), tested).statistic
+    }
+}
+
+impl Slot<'_> {
+    /// Replaces the classical errors and covariance, which must be written, with a sandwich's. Tells whether they have
+    /// 9 digits.
+    ///
+    /// The influence matrix must have a column for each estimate that is not NaN, in order. Its unit does not matter,
+    /// since each error is scaled by the ratio of robust to classical. `sigma` is the classical errors' scale.
+    pub fn write_sandwich(
+        &mut self,
+        variances: Option<&mut Variances>,
+        scheme: &Scheme,
+        bound: ScoreError,
+        sigma: f64,
+    ) -> bool {
+        let Some(variances) = variances else {
+            self.sandwich(None, sigma);
+            self.std_errors.fill(f64::NAN);
+            // Only the last route can tell whether a leverage is 1 or only near it.
+            return !scheme.needs_leverage() || bound.last_route.is_some();
+        };
+        let unit_errors = Vec::from_iter(variances.influence.column_iter().map(|column| column.norm()));
+        let mut estimated = self.std_errors.iter_mut().zip(&*self.estimates).filter(|(_, estimate)| !estimate.is_nan());
+        let is_accurate = variances.verify_std_errors(bound, |at, robust| {
+            estimated.next().into_iter().for_each(|(std_error, _)| *std_error *= robust / unit_errors[at] / sigma);
+        });
+        self.sandwich(Some(variances), sigma);
+        is_accurate
+    }
+
+    /// After [`Self::root`], writes a sandwich's meat over `sigma`², or that there is none.
+    ///
+    /// If a row or cluster is essential to some directions, the basis is rotated so that those come first.
+    pub fn sandwich(&mut self, variances: Option<&Variances>, sigma: f64) {
+        let width = self.estimates.len();
+        let Some(Variances { meat, essential: Some(essential), .. }) = variances else {
+            return self.meat(variances.map(|variances| &variances.meat), sigma);
+        };
+        let Some(root) = self.covariance.get_mut(1..1 + width * meat.nrows()) else { return };
+        let (rotation, mut meat) = (essential.clone().qr(), meat.clone());
+        let mut transposed = DMatrix::from_row_slice(meat.nrows(), width, root);
+        rotation.q_tr_mul(&mut transposed);
+        root.copy_from_slice(transposed.transpose().as_slice());
+        meat.fill_upper_triangle_with_lower_triangle();
+        rotation.q_tr_mul(&mut meat);
+        meat.transpose_mut();
+        rotation.q_tr_mul(&mut meat);
+        for at in 0..essential.ncols() {
+            meat.column_mut(at).fill(0.0);
+            meat[(at, at)] = f64::NAN;
+        }
+        self.meat(Some(&meat), sigma);
     }
 }

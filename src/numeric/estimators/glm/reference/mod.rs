@@ -302,7 +302,7 @@ impl Design<'_> {
                             .zip(&roots)
                             .map(|((row, weight), root)| ldexp(weight * row.score, half) / root)
                             .collect(),
-                        slack: each.zip(squares).map(slack).collect(),
+                        one_minus_leverages: each.zip(squares).map(slack).collect(),
                     },
                     &[],
                 );

@@ -1,8 +1,46 @@
-//! Numbers the clusters among one part's usable rows.
+//! The kind of robust error that one part's fits get, with the clusters among its usable rows.
 
 use hashbrown::HashMap;
 
-use crate::numeric::batch::{Batch, Columns, Part, Reader, segments};
+use super::{Batch, Columns, Part, Reader, segments};
+use crate::numeric::spec::Errors;
+
+/// A kind of sandwich covariance, for the usable rows of one part.
+pub(crate) enum Scheme {
+    Hc0,
+    Hc1,
+    Hc2,
+    Hc3,
+    /// One clustering, or two and then their intersection.
+    Clustered(Vec<Clustering>),
+    NeweyWest(Option<usize>),
+}
+
+impl Scheme {
+    /// `None` for classical errors.
+    #[inline]
+    pub fn new(kind: Errors, batch: &Batch<'_>, part: Part<'_>) -> Option<Self> {
+        Some(match kind {
+            Errors::Classical => return None,
+            Errors::Hc0 => Self::Hc0,
+            Errors::Hc1 => Self::Hc1,
+            Errors::Hc2 => Self::Hc2,
+            Errors::Hc3 => Self::Hc3,
+            Errors::Clustered => Self::Clustered(number_clusters(batch, part, batch.clusters.as_ref()?)),
+            Errors::NeweyWest(lags) => Self::NeweyWest(lags),
+        })
+    }
+
+    /// The smallest number of clusters in any direction.
+    pub fn clusters(&self) -> Option<usize> {
+        let Self::Clustered(clusterings) = self else { return None };
+        clusterings.iter().map(|clustering| clustering.count).min()
+    }
+
+    pub fn needs_leverage(&self) -> bool {
+        matches!(self, Self::Hc2 | Self::Hc3)
+    }
+}
 
 pub(crate) struct Clustering {
     /// Each usable row's cluster, from zero.
@@ -31,7 +69,7 @@ impl Clustering {
 }
 
 /// One clustering for each column of `codes`, and after two their intersection.
-pub(super) fn number(batch: &Batch<'_>, part: Part<'_>, codes: &Columns<'_>) -> Vec<Clustering> {
+fn number_clusters(batch: &Batch<'_>, part: Part<'_>, codes: &Columns<'_>) -> Vec<Clustering> {
     let mut reader = Reader::new(batch, part.targets[0]..part.targets[0] + 1);
     let (mut usable, mut values) = (Vec::new(), Vec::new());
     let mut columns: Vec<Vec<u64>> =
