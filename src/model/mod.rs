@@ -223,7 +223,7 @@ impl Model {
     /// ```
     pub fn reporting(&self, options: &Options) -> Result<Self> {
         let options = self.options.reported_as(options);
-        options.spelled(options.validate_bars(&Parsed::new(self.formula())?))?;
+        options.spelled(options.validate_formula(&Parsed::new(self.formula())?))?;
         let settings = options.spelled(options.resolve())?.into();
         Ok(Self { options, settings, ..self.clone() })
     }

@@ -144,7 +144,7 @@ impl Saved {
         let settings = options.resolve()?.for_table(Table::Records);
         let roles = Roles { matrices: header.matrices(), ..settings.roles.clone() };
         let parsed = Parsed::new(&header.formula)?;
-        options.validate_bars(&parsed)?;
+        options.validate_formula(&parsed)?;
         let mut plan = Plan::new(&parsed, &roles, &Input::of_names(&header.columns, 0))?;
         header.apply_to(&mut plan);
         // Its fits need not have every level that is named.

@@ -1,4 +1,7 @@
 //! Which options go together. One that would do nothing is refused, never ignored.
+//!
+//! What goes with an estimator is not listed here: each option names the [`Feature`] that it needs, and the estimator
+//! declares those that it supports.
 
 use super::{Options, Span, StandardErrors, Window};
 use crate::{
@@ -6,11 +9,11 @@ use crate::{
         error::{Result, refuse},
         message::{
             Mention::{self, Words},
-            Spell, choice, message, opt,
+            Message, Spell, choice, message, opt,
         },
     },
     data::formula::Parsed,
-    numeric::{device::Device, spec::Family},
+    numeric::{device::Device, fits::Feature, spec::Family},
     results::tables::{Interval, Table},
 };
 
@@ -19,6 +22,10 @@ pub const MAX_PERMUTATIONS: usize = 1_000_000_000;
 
 /// Less than this does not hold the buffers for reading a file.
 const MIN_MEMORY: usize = 1_000_000;
+
+const SAVE_WITHOUT_WINDOW: &str = "no one fit of a group would predict for new data; fit the latest rows alone";
+
+const EACH: Mention = Words("each(...)");
 
 /// An option, and whether it is in use.
 type Flag = (Mention, bool);
@@ -47,6 +54,16 @@ fn needs(these: &[Flag], those: &[Flag]) -> Result<()> {
     }
 }
 
+fn for_whole_groups() -> Message {
+    message!("it needs one fit for each group; make each period a group with {}", opt("by"))
+}
+
+/// The features that the parts of a formula after `|` need.
+pub(super) fn features_of_bars(effects: bool, instruments: bool) -> impl Iterator<Item = (Feature, Mention)> {
+    let effects = effects.then_some((Feature::Effects, Words("absorbing effects")));
+    effects.into_iter().chain(instruments.then_some((Feature::Instruments, Words("instrumenting"))))
+}
+
 /// What one run of the command is to make.
 #[cfg(feature = "cli")]
 #[derive(Clone, Copy)]
@@ -73,54 +90,38 @@ impl Options {
         let (penalties, elastic_net) = (&constraints[..3], constraints[2]);
         let permutations = (opt("permutations"), self.permutations.is_some());
 
-        apart(&[se], &[cluster], "clustered errors are a kind of their own")?;
+        let (family, firth) = ((opt("family"), self.family.is_some()), (opt("firth"), self.firth));
+        let (loss, quantile) = ((opt("loss"), self.loss.is_some()), (opt("quantile"), self.quantile.is_some()));
+
         apart(&penalties[..1], &penalties[1..], "choose one penalty")?;
         apart(&penalties[1..2], &penalties[2..], "choose one penalty")?;
-        apart(&constraints, &[se, cluster, permutations], "such fits have no errors or tests")?;
+        apart(&[loss], &[quantile, family], "choose one kind of model")?;
+        apart(&[quantile], &[family], "choose one kind of model")?;
+        apart(&[loss, quantile], &constraints, "penalise or bound least squares or a family instead")?;
+        needs(&[(opt("link"), self.link.is_some())], &[family])?;
+        needs(&[firth], &[(choice("family", "binomial"), self.family == Some(Family::Binomial))])?;
+        apart(&[firth], &constraints, "it is a penalty of its own, so choose one")?;
+        apart(&[se], &[cluster], "clustered errors are a kind of their own, so choose one")?;
+        self.require([])?;
+
         apart(
             &[permutations],
             &[se, cluster, window, (opt("weights"), self.weights.is_some())],
-            "the rows must be exchangeable",
+            "the rows must be exchangeable; use the fit's own tests",
         )?;
         let (moderate, pool) = ((opt("moderate"), self.moderate), (opt("pool"), self.pool));
-        let ([hypothesis, adjust, max_p], [interval, diagnostics, _]) = (self.of_tests(), self.of_rows());
         apart(
-            &constraints,
-            &[hypothesis, adjust, max_p, moderate, pool, interval, diagnostics],
-            "such fits have no errors or tests",
+            &[moderate],
+            &[se, cluster, permutations],
+            "it draws together the variances behind classical errors; choose one kind of test",
         )?;
-        apart(&[moderate], &[se, cluster, permutations], "it draws together the variances behind classical errors")?;
-        apart(&[moderate, pool, diagnostics], &[window], "it needs one fit for each group")?;
+        apart(&[moderate, pool, (opt("diagnostics"), self.diagnostics)], &[window], for_whole_groups())?;
         apart(
             &[pool],
             &[(opt("lags"), self.lags.is_some() && !newey_west.1)],
-            "pooling takes the groups as independent",
+            "pooling takes the groups as independent; for groups in time, use the average table without it",
         )?;
         needs(&[pool], &[(opt("by"), !self.by.is_empty())])?;
-        let (family, firth) = ((opt("family"), self.family.is_some()), (opt("firth"), self.firth));
-        apart(&[family], &[window, permutations, moderate], "that is for least squares")?;
-        let prediction = (choice("interval", "prediction"), self.interval == Some(Interval::Prediction));
-        apart(
-            &[family],
-            &[prediction],
-            message!("a new value is not normal about its mean; use {}", choice("interval", "confidence")),
-        )?;
-        needs(&[(opt("link"), self.link.is_some())], &[family])?;
-        needs(&[firth], &[(choice("family", "binomial"), self.family == Some(Family::Binomial))])?;
-        apart(&[firth], &constraints, "it is a penalty of its own")?;
-        apart(&[firth], &[se, cluster], "its tests are on the plain information")?;
-        let resistant @ [loss, quantile] = self.resistant();
-        apart(&[loss], &[quantile, family], "choose one kind of model")?;
-        apart(&[quantile], &[family], "choose one kind of model")?;
-        apart(&resistant, &[se, cluster], "such fits have their own errors")?;
-        apart(&resistant, &constraints, "such fits take no penalty or bound")?;
-        apart(&resistant, &[window, permutations, moderate, diagnostics], "that is for least squares")?;
-        apart(
-            &[quantile],
-            &[prediction],
-            message!("a quantile says nothing of the spread about it; use {}", choice("interval", "confidence")),
-        )?;
-        self.spec()?;
         let gpu_choice = [(opt("adapter"), self.adapter.is_some()), (opt("backend"), self.backend.is_some())];
         let no_gpu = [
             (choice("device", "cpu"), self.device == Device::Cpu),
@@ -160,12 +161,49 @@ impl Options {
         ]
     }
 
-    pub(super) fn resistant(&self) -> [Flag; 2] {
-        [(opt("loss"), self.loss.is_some()), (opt("quantile"), self.quantile.is_some())]
+    /// The option that says most about the estimator.
+    pub(super) fn estimator(&self) -> Mention {
+        let kinds = [
+            (opt("firth"), self.firth),
+            (opt("loss"), self.loss.is_some()),
+            (opt("quantile"), self.quantile.is_some()),
+            (opt("family"), self.family.is_some()),
+        ];
+        first(&self.constraints()).or(first(&kinds)).unwrap_or(Words("least squares"))
     }
 
-    pub(crate) fn has_errors(&self) -> bool {
-        first(&self.constraints()).is_none()
+    /// The features that these options need, each with the option that needs it.
+    pub(super) fn features(&self) -> Vec<(Feature, Mention)> {
+        let errors = match self.se {
+            StandardErrors::Classical => opt("cluster"),
+            StandardErrors::Hc0 => choice("se", "hc0"),
+            StandardErrors::Hc1 => choice("se", "hc1"),
+            StandardErrors::Hc2 => choice("se", "hc2"),
+            StandardErrors::Hc3 => choice("se", "hc3"),
+            StandardErrors::NeweyWest => choice("se", "newey-west"),
+        };
+        let ([hypothesis, adjust, max_p], [interval, diagnostics, _]) = (self.of_tests(), self.of_rows());
+        let prediction = (choice("interval", "prediction"), self.interval == Some(Interval::Prediction));
+        let flags = [
+            (Feature::Windows, (opt("window"), self.window.is_some())),
+            (Feature::Permutations, (opt("permutations"), self.permutations.is_some())),
+            (Feature::Moderation, (opt("moderate"), self.moderate)),
+            (Feature::Tests, hypothesis),
+            (Feature::Tests, adjust),
+            (Feature::Tests, max_p),
+            (Feature::Tests, (opt("pool"), self.pool)),
+            (Feature::Bands, interval),
+            (Feature::PredictionIntervals, prediction),
+            (Feature::Diagnostics, diagnostics),
+        ];
+        let others = flags.into_iter().filter_map(|(feature, (name, is_set))| is_set.then_some((feature, name)));
+        self.errors().feature().map(|feature| (feature, errors)).into_iter().chain(others).collect()
+    }
+
+    /// Refuses a feature, of these options or among `more`, that does not go with the estimator or with another.
+    fn require(&self, more: impl IntoIterator<Item = (Feature, Mention)>) -> Result<()> {
+        let wanted: Vec<_> = more.into_iter().chain(self.features()).collect();
+        self.estimator_spec()?.declaration().require(self.estimator(), &wanted)
     }
 
     fn of_tests(&self) -> [Flag; 3] {
@@ -228,18 +266,13 @@ impl Options {
     /// Refuses a table that these options cannot give.
     pub(crate) fn validate_table(&self, table: Table) -> Result<()> {
         let average = (Words("the average table"), table == Table::Average);
-        apart(&[average], &[(opt("window"), self.window.is_some())], "it needs one fit for each group")?;
+        apart(&[average], &[(opt("window"), self.window.is_some())], for_whole_groups())?;
         apart(
             &[(Words("saving a model"), table == Table::Records)],
             &[(opt("window"), self.window.is_some())],
-            "no one fit of a group would predict for new data",
+            SAVE_WITHOUT_WINDOW,
         )?;
-        if table == Table::Covariance && !self.has_errors() {
-            refuse!(
-                "the covariance table does not combine with a penalty or {}: such fits have no errors",
-                opt("non_negative")
-            );
-        }
+        self.require((table == Table::Covariance).then_some((Feature::Tests, Words("the covariance table"))))?;
         needs(&[(Words("the tests table"), table == Table::Tests)], &self.of_tests()[..1])?;
         needs(&[average], &[(opt("by"), !self.by.is_empty())])
     }
@@ -249,12 +282,13 @@ impl Options {
         if formula.is_scan() {
             self.validate_scan(Table::Coefficients)?;
         }
-        self.validate_bars(formula)
+        let scan = formula.is_scan().then_some((Feature::Scans, EACH));
+        self.require(features_of_bars(formula.has_effects(), formula.has_instruments()).chain(scan))
     }
 
     /// Refuses what a scan cannot do, and any table of its but `coefficients`.
     pub(crate) fn validate_scan(&self, table: Table) -> Result<()> {
-        let (scan, [hypothesis, ..]) = ([(Words("each(...)"), true)], self.of_tests());
+        let (scan, [hypothesis, ..]) = ([(EACH, true)], self.of_tests());
         let fits = [
             (opt("window"), self.window.is_some()),
             (opt("permutations"), self.permutations.is_some()),
@@ -263,9 +297,10 @@ impl Options {
         ];
         apart(
             &scan,
-            &[&fits[..], &self.constraints(), &self.resistant()].concat(),
-            "a scan makes one plain fit for each group, candidate and target",
+            &fits,
+            "a scan makes one plain fit for each group, candidate and target; fit a hit alone for more",
         )?;
+        self.require([(Feature::Scans, EACH)])?;
         let others = (Words("predictions, saved models or other tables"), table != Table::Coefficients);
         let others = [&[hypothesis], &self.of_rows()[..], &[others]].concat();
         apart(&scan, &others, "a scan keeps only its candidates' coefficients; fit a hit alone for more")?;
@@ -273,34 +308,6 @@ impl Options {
             &[(opt("lags"), self.lags.is_some())],
             &[(choice("se", "newey-west"), self.se == StandardErrors::NeweyWest)],
         )
-    }
-
-    /// Refuses what a formula's absorbed effects or instruments do not go with.
-    pub(crate) fn validate_bars(&self, formula: &Parsed<'_>) -> Result<()> {
-        let (effects, instruments) = (formula.has_effects(), formula.has_instruments());
-        let both = [(Words("absorbing effects"), effects), (Words("instrumenting"), instruments)];
-        let fits = [
-            (opt("family"), self.family.is_some()),
-            (opt("window"), self.window.is_some()),
-            (opt("permutations"), self.permutations.is_some()),
-        ];
-        apart(
-            &both,
-            &[&fits[..], &self.resistant(), &self.constraints()].concat(),
-            "it is for one least-squares fit of each group",
-        )?;
-        let [interval, diagnostics, _] = self.of_rows();
-        let (hc2, hc3) = (
-            (choice("se", "hc2"), self.se == StandardErrors::Hc2),
-            (choice("se", "hc3"), self.se == StandardErrors::Hc3),
-        );
-        apart(&both, &[hc2, hc3, diagnostics], "that needs each row's leverage")?;
-        apart(
-            &both[..1],
-            &[interval],
-            "absorbed effects have no errors; for a band, give them as terms with C(column)",
-        )?;
-        apart(&both[1..], &[(opt("moderate"), self.moderate)], "that is for plain least squares")
     }
 
     /// For a run that makes only `table`, also refuses options that would not show in it.
@@ -320,8 +327,12 @@ impl Options {
             );
         }
         let (predict, window) = ([(opt("predict"), predict)], [(opt("window"), self.window.is_some())]);
-        apart(&predict, &[(opt("diagnostics"), self.diagnostics)], "those are of the rows that were fitted")?;
-        apart(&[(opt("save"), save)], &window, "no one fit of a group would predict for new data")?;
+        apart(
+            &predict,
+            &[(opt("diagnostics"), self.diagnostics)],
+            message!("those are of the rows that were fitted; use {}", choice("table", "rows")),
+        )?;
+        apart(&[(opt("save"), save)], &window, SAVE_WITHOUT_WINDOW)?;
         apart(&predict, &window, message!("{} has each row's forecast", choice("table", "rows")))?;
         if formula.is_scan() {
             self.validate_scan(if save { Table::Records } else { table })?;

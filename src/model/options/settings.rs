@@ -1,21 +1,28 @@
 //! The flat options, resolved once into what to read, how to fit and what to report.
 
-use std::sync::Arc;
-
-use super::{Options, Span, StandardErrors, Window};
+use super::{Options, Span, StandardErrors, Window, rules::features_of_bars};
 use crate::{
-    base::{error::Result, progress::Progress},
+    base::{
+        error::Result,
+        message::{
+            Mention::{self, Words},
+            Message, message,
+        },
+        progress::Progress,
+    },
     data::{
         design::{Matrix, Roles},
+        formula::Formula,
         groups::Groups,
         input::{Conventions, Marks, Reading},
     },
     numeric::{
-        fits::Prior,
+        fits::{Feature, Prior},
         spec::{Depth, Errors, Glm, Penalty, Shuffling, Spec},
     },
     results::tables::{Reporting, Table},
 };
+use std::sync::Arc;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
@@ -25,7 +32,9 @@ pub(crate) struct Settings {
     pub windowing: Option<Windowing>,
     /// Whether every fit is compared with the reference.
     pub check: bool,
-    has_errors: bool,
+    /// The option that chose the estimator, and those that ask for features, as messages name them.
+    estimator: Mention,
+    features: Vec<(Feature, Mention)>,
     pub moderation: Moderation,
     pub reporting: Reporting,
     pub progress: Progress,
@@ -67,8 +76,18 @@ impl Settings {
 
     fn deepen(&mut self, wanted: Depth) {
         let least = if self.moderation == Moderation::None { Depth::Estimates } else { Depth::Covariance };
-        let most = if self.has_errors { Depth::Covariance } else { Depth::Line };
+        let most = if self.spec.declaration().supports(Feature::Tests) { Depth::Covariance } else { Depth::Line };
         self.spec.depth = wanted.max(least).min(most);
+    }
+
+    /// What stops the fit of a group whose rows stay on disk, if anything does.
+    pub fn needs_memory(&self, formula: &Formula) -> Option<Message> {
+        const ON_DISK: &str = "rows on disk";
+        let of_formula = features_of_bars(!formula.effects.is_empty(), formula.instrumenting.is_some());
+        let wanted: Vec<_> =
+            of_formula.chain(self.features.iter().copied()).chain([(Feature::RowsOnDisk, Words(ON_DISK))]).collect();
+        let conflict = self.spec.declaration().conflict(self.estimator, &wanted)?;
+        Some(message!("{}", if matches!(conflict.first, Words(ON_DISK)) { conflict.second } else { conflict.first }))
     }
 
     /// Notes for the user that depend on all the table's groups.
@@ -90,6 +109,7 @@ impl Options {
             half_life: self.half_life,
         });
         let conventions = Conventions { decimal: self.decimal, dates: self.dates };
+        let spec = self.spec()?;
         let mut settings = Settings {
             reading: Reading {
                 conventions,
@@ -100,10 +120,11 @@ impl Options {
                 memory: self.memory.map(|memory| memory.0),
             },
             roles: self.roles(),
-            spec: self.spec()?,
+            spec,
             windowing,
             check: self.check,
-            has_errors: self.has_errors(),
+            estimator: self.estimator(),
+            features: self.features(),
             moderation: if self.moderate {
                 self.prior.map_or(Moderation::Own, Moderation::Given)
             } else {
@@ -119,7 +140,7 @@ impl Options {
                 interval: self.interval,
                 diagnostics: self.diagnostics,
                 keep: self.keep.clone(),
-                loss_column: self.spec()?.misfit(),
+                declaration: spec.declaration(),
                 partial: self.partial,
                 families: false,
             },
@@ -167,19 +188,25 @@ impl Options {
         }
     }
 
-    pub(super) fn spec(&self) -> Result<Spec> {
-        if let Some(shuffles) = self.permutations {
-            return Ok(Spec::permuted(Shuffling { shuffles, seed: self.seed.unwrap_or(0) }));
-        }
+    /// The estimator, with its default errors.
+    pub(crate) fn estimator_spec(&self) -> Result<Spec> {
         if let Some(spec) = self.loss.map(|loss| Ok(Spec::m_estimate(loss))).or(self.quantile.map(Spec::quantile)) {
             return spec;
         }
         match (self.family.map(Glm::new), self.penalty()) {
-            (Some(glm), penalty) => {
-                Spec::glm(Glm { link: self.link.unwrap_or(glm.link), firth: self.firth, penalty, ..glm }, self.errors())
-            }
+            (Some(glm), penalty) => Spec::glm(
+                Glm { link: self.link.unwrap_or(glm.link), firth: self.firth, penalty, ..glm },
+                Errors::Classical,
+            ),
             (None, Some(penalty)) => Spec::penalised(penalty),
-            (None, None) => Ok(Spec::least_squares(self.errors())),
+            (None, None) => Ok(Spec::default()),
+        }
+    }
+
+    fn spec(&self) -> Result<Spec> {
+        match self.permutations {
+            Some(shuffles) => Ok(Spec::permuted(Shuffling { shuffles, seed: self.seed.unwrap_or(0) })),
+            None => self.estimator_spec()?.with_errors(self.errors()),
         }
     }
 
@@ -194,7 +221,7 @@ impl Options {
         Some(Penalty { non_negative: self.non_negative, standardize: self.standardize, ..penalty })
     }
 
-    fn errors(&self) -> Errors {
+    pub(super) fn errors(&self) -> Errors {
         match self.se {
             _ if !self.cluster.is_empty() => Errors::Clustered,
             StandardErrors::Classical => Errors::Classical,

@@ -7,8 +7,8 @@ use crate::{
         options::{Options, Span, StandardErrors, Window},
     },
     numeric::{
+        fits::{Declaration, Feature},
         inference::adjust::Adjust,
-        spec::{Glm, Loss},
     },
 };
 
@@ -16,14 +16,19 @@ impl Model {
     /// Each subject that there is something to say of.
     pub(super) fn method(&self) -> Vec<(&'static str, String)> {
         let (options, plan) = (&self.options, self.plan());
-        let formula = &plan.formula;
+        let (formula, estimator) = (&plan.formula, self.settings.spec.estimator());
+        let declaration = estimator.declaration();
         let each = [formula.each.is_some().then_some("candidate"), (formula.targets.len() > 1).then_some("target")];
         let each = plan.keys.iter().map(|&need| plan.names[need].as_str()).chain(each.into_iter().flatten());
         let effect =
             |columns: &Vec<usize>| Vec::from_iter(columns.iter().map(|&need| plan.names[need].as_str())).join("^");
         let instrumented = (0..formula.terms.len())
             .filter(|&term| formula.instrumenting.iter().any(|own| own.instrumented.contains(&formula.terms[term])));
-        let kind = if formula.instrumenting.is_some() { "two-stage least squares".to_owned() } else { kind(options) };
+        let kind = if formula.instrumenting.is_some() {
+            "two-stage least squares".to_owned()
+        } else {
+            estimator.description()
+        };
         let method = [
             ("Model", Some(kind)),
             ("One for each", list(each)),
@@ -32,8 +37,11 @@ impl Model {
             ("Weights", options.weights.clone()),
             ("Penalty", penalty(options)),
             ("Window", window(options)),
-            ("Errors", Some(errors(options))),
-            ("Intervals", options.has_errors().then(|| format!("{}%", option_value(100.0 * options.level)))),
+            ("Errors", Some(errors(options, &declaration))),
+            (
+                "Intervals",
+                declaration.supports(Feature::Tests).then(|| format!("{}%", option_value(100.0 * options.level))),
+            ),
             ("Adjusted p", options.adjust.map(|method| adjustment(method).to_owned())),
             ("Permutations", permutations(options, formula.targets.len())),
             ("Pooling", options.pool.then(|| "over the groups, by REML".to_owned())),
@@ -52,19 +60,6 @@ impl Model {
 fn list(items: impl IntoIterator<Item = impl Into<String>>) -> Option<String> {
     let items: Vec<String> = items.into_iter().map(Into::into).collect();
     (!items.is_empty()).then(|| items.join(", "))
-}
-
-fn kind(options: &Options) -> String {
-    match (options.family, options.loss, options.quantile) {
-        (Some(family), ..) => {
-            let link = format!("{:?}", options.link.unwrap_or(Glm::new(family).link)).to_lowercase();
-            format!("{family} family, {link} link{}", if options.firth { ", with Firth’s penalty" } else { "" })
-        }
-        (_, Some(Loss::Huber), _) => "M-estimate with Huber’s loss".to_owned(),
-        (_, Some(Loss::Bisquare), _) => "M-estimate with the bisquare loss".to_owned(),
-        (.., Some(quantile)) => format!("quantile regression at {}", option_value(quantile)),
-        _ => "least squares".to_owned(),
-    }
 }
 
 fn penalty(options: &Options) -> Option<String> {
@@ -101,14 +96,12 @@ fn window(options: &Options) -> Option<String> {
     list(parts.into_iter().flatten())
 }
 
-fn errors(options: &Options) -> String {
+fn errors(options: &Options, declaration: &Declaration) -> String {
     match options.se {
-        _ if !options.has_errors() => "none, so no intervals or tests".to_owned(),
+        _ if !declaration.supports(Feature::Tests) => "none, so no intervals or tests".to_owned(),
         _ if !options.cluster.is_empty() => format!("clustered by {}", options.cluster.join(" and ")),
         _ if options.moderate => "moderated by a prior from all fits".to_owned(),
-        _ if options.loss.is_some() => "the M-estimate’s own".to_owned(),
-        _ if options.quantile.is_some() => "Powell’s kernel sandwich".to_owned(),
-        StandardErrors::Classical => "classical".to_owned(),
+        StandardErrors::Classical => declaration.default_errors.unwrap_or("classical").to_owned(),
         StandardErrors::NeweyWest => {
             format!(
                 "Newey-West{}",

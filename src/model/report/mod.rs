@@ -2,20 +2,21 @@
 
 mod method;
 
-use std::{io::Write, path::Path, sync::Arc};
-
-use super::{Model, Options, Storage};
 use crate::{
     base::{
         error::{Error, Result},
         parallel::pipeline,
     },
+    numeric::fits::Feature,
     results::{
         output::Destination,
         report::{About, Estimates, ExampleFit, Quality, Report},
         tables::{Chunks, Table},
     },
 };
+use std::{io::Write, path::Path, sync::Arc};
+
+use super::{Model, Options, Storage};
 
 impl Model {
     /// A self-contained HTML page: how the fits were made, each term's spread and tests, the statuses, and some fits
@@ -96,7 +97,7 @@ impl Model {
             conventions: self.settings.reading.conventions,
             targets: plan.formula.targets.len(),
             is_scan: self.is_scan(),
-            has_errors: options.has_errors(),
+            has_errors: self.settings.spec.declaration().supports(Feature::Tests),
             is_moderated: options.moderate,
             level: options.level,
             max_p: options.max_p,

@@ -1,7 +1,7 @@
 //! The memory that fitting some rows takes.
 
 use crate::{
-    base::{lanes::MOST_LANES, memory::SPARE},
+    base::memory::SPARE,
     data::{
         design::Plan,
         input::Piece,
@@ -9,7 +9,7 @@ use crate::{
         sizes::{ARRAY_BYTES, plain_bytes},
     },
     model::options::{Settings, Window},
-    numeric::{batch::MAX_TERMS, spec::Depth},
+    numeric::{batch::MAX_TERMS, fits::Declaration, spec::Depth},
 };
 
 /// The fixed bytes for each column: its names, its entry in the formula and its array headers.
@@ -119,6 +119,7 @@ impl Costs {
         let members = plan.formula.each.as_ref().map_or(0, |each| each.members.len());
         let only = |applies: bool, bytes: usize| usize::from(applies) * bytes;
         let values = 8 * (coefficients + targets);
+        let Declaration { figures, working_memory, .. } = spec.declaration();
         let mut costs = Self {
             fixed: COLUMN_BYTES * plan.needs.len()
                 + only(!plan.roles.matrices.is_empty(), VARIABLE_BYTES * (targets + members)),
@@ -127,17 +128,17 @@ impl Costs {
                 + 4 * (plan.lags().len() + usize::from(plan.learnt_width > 0))
                 + only(spec.is_robust(), 8 * coefficients + 24 * plan.clusters.len())
                 + only(spec.resampling.is_some(), 2 * values)
-                + only(spec.misfit().is_some(), 8 * coefficients + 96)
+                + working_memory.per_row
+                + working_memory.per_design_value * coefficients
                 + only(needs_rows, 16 + (24 + only(spec.depth == Depth::Covariance, 40)) * targets),
             // Estimates and errors; those of a check; and the lines, or the estimates to average.
             coefficient: targets * (16 + only(settings.check, 24) + only(spec.resampling.is_some(), 32) + 40),
             group: 96
                 + 16 * plan.learnt_width
-                + targets * ((64 + 8 * spec.declaration().figures.len()) * (1 + usize::from(settings.check)) + 80),
+                + targets * ((64 + 8 * figures.len()) * (1 + usize::from(settings.check)) + 80),
             pair: only(spec.depth == Depth::Covariance, targets * (8 + only(spec.is_robust(), 8))),
             coefficients,
-            // A family's sums and factor are vectors.
-            solving_pair: PAIR_BYTES + only(spec.family().is_some(), 5 * 8 * MOST_LANES),
+            solving_pair: PAIR_BYTES + working_memory.per_gram_value,
         };
         if plan.formula.is_within() {
             // A copy of each column, and for each effect its codes, its equations, and what is kept of its levels.

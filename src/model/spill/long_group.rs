@@ -121,11 +121,6 @@ pub(super) fn values(
     let statistics = &bucket.statistics;
     let obstacles = [
         (needs_rows, message!("the table `rows`")),
-        (settings.windowing.is_some(), message!("{}", opt("window"))),
-        (settings.spec.is_robust(), message!("robust errors")),
-        (plan.formula.is_within(), message!("absorbed effects or instruments")),
-        (settings.spec.resampling.is_some(), message!("{}", opt("permutations"))),
-        (settings.spec.misfit().is_some(), message!("{} or {}", opt("loss"), opt("quantile"))),
         (first.levels.iter().flatten().any(|levels| !levels.truth), message!("categories")),
     ];
     let refusal = |obstacle: Message| {
@@ -138,7 +133,8 @@ pub(super) fn values(
             obstacle
         )
     };
-    if let Some((_, obstacle)) = obstacles.into_iter().find(|(applies, _)| *applies) {
+    let of_table = obstacles.into_iter().find_map(|(applies, obstacle)| applies.then_some(obstacle));
+    if let Some(obstacle) = of_table.or_else(|| settings.needs_memory(&plan.formula)) {
         return refusal(obstacle);
     }
     budget.limit.require(costs.of_fits(statistics, 1, 0) / 2 + SPARE, || "the fits of one group".to_owned())?;

@@ -7,23 +7,28 @@ pub(crate) mod penalty;
 pub(crate) mod projected;
 pub(crate) mod resistant;
 
-use ols::LeastSquares;
-
 use crate::{
-    base::error::{Result, refuse},
+    base::{
+        error::{Result, refuse},
+        message::Mention::{self, Words},
+    },
     numeric::{
         batch::Batch,
         device::{Device, Executor},
         estimators::ols::MomentEstimator,
-        fits::{Declaration, Fits},
+        fits::{Declaration, Feature, Fits},
         spec::{Errors, Kind, Spec},
     },
 };
+use ols::LeastSquares;
 
 /// A way from rows to estimates.
 pub(crate) trait Estimator {
-    /// What its fits are like. Tables, reports and saved models go by this alone.
+    /// What it supports, and what its fits are like. Refusals, tables, reports and saved models go by this alone.
     fn declaration(&self) -> Declaration;
+
+    /// The method in a few words, for the report.
+    fn description(&self) -> String;
 
     /// Writes the fit of each group and target, as the spec of `fits` asks. On [`Device::Reference`] it must take a
     /// route that can check the others.
@@ -60,17 +65,34 @@ impl Spec {
         }
     }
 
-    /// For a fit that resists outliers, the name of the figure that says how large its residuals are.
-    pub(crate) fn misfit(&self) -> Option<&'static str> {
-        if let Kind::Resistant(resistant) = self.kind { Some(resistant.declaration().figures[0]) } else { None }
+    /// The same estimator with another kind of standard error, if it has that kind.
+    ///
+    /// ```
+    /// use manyfit::{Errors, Loss, Spec};
+    ///
+    /// assert!(Spec::m_estimate(Loss::Huber).with_errors(Errors::Hc1).is_ok());
+    /// assert!(Spec::quantile(0.5)?.with_errors(Errors::Hc1).is_err());
+    /// # Ok::<(), manyfit::Error>(())
+    /// ```
+    pub fn with_errors(self, errors: Errors) -> Result<Self> {
+        let spec = Self { errors, ..self };
+        spec.require(&[]).map(|()| spec)
+    }
+
+    /// Refuses errors that the estimator does not support, and any feature of a batch that goes with neither.
+    fn require(&self, of_batch: &[Option<(Feature, Mention)>]) -> Result<()> {
+        let errors = self.errors.feature().map(|feature| (feature, Words("this kind of standard error")));
+        let wanted: Vec<_> = of_batch.iter().chain([&errors]).flatten().copied().collect();
+        self.declaration().require(Words("this estimator"), &wanted)
     }
 
     /// Refuses a batch that lacks what this needs, or has what it would ignore.
     pub(crate) fn accept(&self, batch: &Batch<'_>) -> Result<()> {
         let (glm, targets) = (self.family(), batch.targets.width());
-        if batch.is_within() {
-            projected::accept(self)?;
-        }
+        self.require(&[
+            batch.effects.as_ref().map(|_| (Feature::Effects, Words("absorbing effects"))),
+            batch.instruments.as_ref().map(|_| (Feature::Instruments, Words("instrumenting"))),
+        ])?;
         if glm.is_none() && (batch.offset.is_some() || batch.start.is_some()) {
             refuse!("only a Glm takes an offset or a start; for least squares, take the offset from the targets");
         } else if batch.trials.is_some() && !glm.is_some_and(|glm| glm.family.is_binomial()) {
@@ -89,7 +111,12 @@ impl Spec {
     }
 
     pub(crate) fn declaration(&self) -> Declaration {
-        if self.is_within() { projected::declaration() } else { self.estimator().declaration() }
+        let declaration = self.estimator().declaration();
+        if self.is_within() {
+            Declaration { figures: projected::declaration().figures, ..declaration }
+        } else {
+            declaration
+        }
     }
 
     /// The fewest usable rows that a fit of so many coefficients needs.

@@ -252,7 +252,7 @@ impl<'a> Fit<'a> {
     }
 
     /// One of the estimator's own figures, if it has such.
-    fn figure(&self, name: &str) -> Option<f64> {
+    pub(super) fn figure(&self, name: &str) -> Option<f64> {
         let index = self.fits.declaration.figures.iter().position(|known| *known == name)?;
         Some(if self.status().has_estimates() { self.named()[index] } else { f64::NAN })
     }

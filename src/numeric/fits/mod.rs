@@ -3,6 +3,7 @@
 mod declaration;
 mod dependences;
 mod detail;
+mod feature;
 mod fit;
 mod inference;
 mod moderation;
@@ -11,9 +12,10 @@ mod record;
 mod status;
 
 use bytemuck::Zeroable;
-pub(crate) use declaration::Declaration;
+pub(crate) use declaration::{Declaration, FitStatistic, WorkingMemory};
 pub(crate) use dependences::Dependences;
 pub(crate) use detail::{Covariance, LinearPredictor};
+pub(crate) use feature::Feature;
 pub use fit::Fit;
 pub use inference::Inference;
 pub(crate) use inference::{Estimate, Students};

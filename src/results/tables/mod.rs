@@ -18,6 +18,10 @@ mod score;
 mod scoring;
 mod series;
 
+use crate::{
+    base::{error::Result, parallel::pipeline},
+    numeric::{fits::Declaration, inference::adjust::Adjust, spec::Depth},
+};
 use arrow_array::RecordBatch;
 use arrow_schema::SchemaRef;
 pub(crate) use builder::{TableBuilder, floats, read, read_floats, read_words};
@@ -30,11 +34,6 @@ pub(crate) use scan::{Families, ScanTable};
 pub(crate) use score::{RowRequest, RowStatus};
 pub(crate) use scoring::RowScorer;
 use series::AllSeries;
-
-use crate::{
-    base::{error::Result, parallel::pipeline},
-    numeric::{inference::adjust::Adjust, spec::Depth},
-};
 
 /// A table of results. Each begins with the keys, then for windows the order column, then `target`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Deserialize)]
@@ -110,9 +109,8 @@ pub(crate) struct Reporting {
     pub diagnostics: bool,
     /// The columns of new data that its predictions keep.
     pub keep: Vec<String>,
-    /// The name of the column with the minimised loss of an M-estimate or a quantile regression, which replaces R² and
-    /// the like.
-    pub loss_column: Option<&'static str>,
+    /// The estimator's, which lists its columns.
+    pub declaration: Declaration,
     /// The table is one part of a larger one, so the columns that depend on all fits are left empty.
     pub partial: bool,
     /// A scan lists each row's `family`: its term, with `each(...)` in place of the candidate.

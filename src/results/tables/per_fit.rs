@@ -155,10 +155,8 @@ impl<'a> PerFit<'a> {
         }
         self.terms.iter().zip(columns).for_each(|(name, column)| frame.term(name, column));
         frame.counts("n", entries.iter().map(|entry| Some(entry.fit.n())));
-        match (self.design.plan.roles.family, self.reporting.loss_column) {
-            (_, Some(name)) => frame.floats(name, entries.iter().map(|entry| entry.fit.named()[0]).collect()),
-            (None, None) => frame.floats("r_squared", entries.iter().map(|entry| entry.fit.r_squared()).collect()),
-            (Some(_), _) => frame.floats("deviance", entries.iter().map(|entry| entry.fit.deviance()).collect()),
+        if let Some(statistic) = self.reporting.declaration.statistics.first() {
+            frame.statistic(statistic, entries);
         }
         frame.statuses(entries.iter().map(|entry| entry.fit.status()));
     }

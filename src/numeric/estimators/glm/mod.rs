@@ -23,20 +23,20 @@ mod settle;
 mod shrink;
 mod theta;
 
+use crate::{
+    base::{distributions::normal_below, error::Result, lanes::MOST_LANES},
+    numeric::{
+        batch::Batch,
+        device::Executor,
+        fits::{Declaration, Feature, FitStatistic, Fits, WorkingMemory},
+        spec::{Family, Glm, Link},
+    },
+};
 pub(crate) use curves::Curve;
 use ladder::{Climber, Job, Start};
 pub(crate) use rough::{EXTRAS, Quad, Rough, Stepper};
 
 use super::Estimator;
-use crate::{
-    base::{distributions::normal_below, error::Result},
-    numeric::{
-        batch::Batch,
-        device::Executor,
-        fits::{Declaration, Fits},
-        spec::{Family, Glm, Link},
-    },
-};
 
 impl Glm {
     pub(crate) fn curve(&self) -> Curve {
@@ -87,9 +87,45 @@ impl Glm {
     }
 }
 
+/// The columns of `models`.
+const STATISTICS: [FitStatistic; 7] = [
+    FitStatistic::stored("deviance"),
+    FitStatistic::stored("null_deviance"),
+    FitStatistic::stored("dispersion"),
+    FitStatistic::stored("log_likelihood"),
+    FitStatistic::stored("aic"),
+    FitStatistic::stored("bic"),
+    FitStatistic::ITERATIONS,
+];
+
+/// The same for the negative binomial.
+const STATISTICS_WITH_THETA: [FitStatistic; 8] = {
+    let [deviance, null_deviance, dispersion, log_likelihood, aic, bic, iterations] = STATISTICS;
+    [deviance, null_deviance, dispersion, log_likelihood, aic, bic, FitStatistic::stored("theta"), iterations]
+};
+
 impl Estimator for Glm {
     fn declaration(&self) -> Declaration {
+        use Feature::*;
         Declaration {
+            supports: match (self.penalty, self.firth) {
+                (Some(_), _) => &[Effects, Windows, RowsOnDisk],
+                (None, true) => &[Tests, Bands, Diagnostics, Windows, Scans, RowsOnDisk],
+                (None, false) => &[
+                    Tests,
+                    WhiteErrors,
+                    LeverageErrors,
+                    NeweyWestErrors,
+                    ClusteredErrors,
+                    Bands,
+                    Diagnostics,
+                    Effects,
+                    Windows,
+                    Scans,
+                    RowsOnDisk,
+                ],
+            },
+            statistics: if self.family == Family::NegativeBinomial { &STATISTICS_WITH_THETA } else { &STATISTICS },
             figures: &optimum::FIGURES[..optimum::FIGURES.len() - usize::from(self.family != Family::NegativeBinomial)],
             has_z_tests: self.has_z_tests(),
             inverse_link: Some(match self.link {
@@ -99,7 +135,15 @@ impl Estimator for Glm {
                 Link::Log => f64::exp,
             }),
             allows_few_rows: self.shrinks(),
+            // Five square matrices of SIMD vectors: the sums of an IRLS step, and their factor.
+            working_memory: WorkingMemory { per_gram_value: 5 * 8 * MOST_LANES, ..WorkingMemory::default() },
+            ..Declaration::default()
         }
+    }
+
+    fn description(&self) -> String {
+        let Self { family, link, firth, .. } = *self;
+        format!("{family} family, {link} link{}", if firth { ", with Firth’s penalty" } else { "" })
     }
 
     fn fit(&self, executor: &Executor, batch: &Batch<'_>, fits: &mut Fits) -> Result<()> {

@@ -9,7 +9,7 @@ use crate::{
             Estimator,
             ols::{MomentEstimator, MomentSolver, Task},
         },
-        fits::{Declaration, Fits, OutputBlock},
+        fits::{Declaration, Feature, FitStatistic, Fits, OutputBlock},
         inference::sandwich::Scheme,
         reference::{ScaledRows, least_squares},
     },
@@ -19,7 +19,33 @@ pub(crate) struct LeastSquares;
 
 impl Estimator for LeastSquares {
     fn declaration(&self) -> Declaration {
-        Declaration::default()
+        use Feature::*;
+        Declaration {
+            supports: &[
+                Tests,
+                WhiteErrors,
+                LeverageErrors,
+                NeweyWestErrors,
+                ClusteredErrors,
+                Moderation,
+                Permutations,
+                Bands,
+                PredictionIntervals,
+                Diagnostics,
+                Effects,
+                Instruments,
+                Windows,
+                Scans,
+                RowsOnDisk,
+            ],
+            statistics: FitStatistic::OF_LEAST_SQUARES,
+            statistics_with_effects: FitStatistic::WITHIN_R_SQUARED,
+            ..Declaration::default()
+        }
+    }
+
+    fn description(&self) -> String {
+        "least squares".to_owned()
     }
 
     fn fit(&self, executor: &Executor, batch: &Batch<'_>, fits: &mut Fits) -> Result<()> {

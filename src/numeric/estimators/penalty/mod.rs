@@ -6,17 +6,13 @@ mod precise;
 mod search;
 mod step;
 
-use first_step::System;
-pub(crate) use step::{Quadratic, Shrunk};
-
-use super::Estimator;
 use crate::{
     base::error::Result,
     numeric::{
         batch::{Batch, Part},
         device::Executor,
         estimators::ols::{MomentEstimator, MomentSolver, Task},
-        fits::{Declaration, Fits, Outcome, OutputBlock, Route, Slot, Status},
+        fits::{Declaration, Feature, FitStatistic, Fits, Outcome, OutputBlock, Route, Slot, Status},
         inference::sandwich::Scheme,
         linalg::{double_double::Real, tolerances::negligible_length},
         moments::Counts,
@@ -24,6 +20,10 @@ use crate::{
         spec::Penalty,
     },
 };
+use first_step::System;
+pub(crate) use step::{Quadratic, Shrunk};
+
+use super::Estimator;
 
 impl Penalty {
     /// Whether a column varies by more than its rounding.
@@ -41,7 +41,17 @@ impl Penalty {
 
 impl Estimator for Penalty {
     fn declaration(&self) -> Declaration {
-        Declaration { allows_few_rows: self.shrinks(), ..Declaration::default() }
+        Declaration {
+            supports: &[Feature::Effects, Feature::Windows, Feature::RowsOnDisk],
+            statistics: FitStatistic::OF_LEAST_SQUARES,
+            statistics_with_effects: FitStatistic::WITHIN_R_SQUARED,
+            allows_few_rows: self.shrinks(),
+            ..Declaration::default()
+        }
+    }
+
+    fn description(&self) -> String {
+        "least squares".to_owned()
     }
 
     fn fit(&self, executor: &Executor, batch: &Batch<'_>, fits: &mut Fits) -> Result<()> {

@@ -13,21 +13,21 @@ mod quick;
 mod reference;
 mod simplex;
 
-use frame::Frame;
-
-use super::Estimator;
 use crate::{
-    base::error::Result,
+    base::{error::Result, text::option_value},
     numeric::{
         batch::Batch,
         device::Executor,
         estimators::ols::{MomentEstimator, MomentSolver, Task},
-        fits::{Declaration, Fits, OutputBlock, Route},
+        fits::{Declaration, Feature, FitStatistic, Fits, OutputBlock, Route, WorkingMemory},
         inference::sandwich::Scheme,
         reference::ScaledRows,
         spec::{Loss, Resistant},
     },
 };
+use frame::Frame;
+
+use super::Estimator;
 
 /// Where a search in a frame ended.
 struct Found {
@@ -70,11 +70,35 @@ impl Resistant {
 
 impl Estimator for Resistant {
     fn declaration(&self) -> Declaration {
-        let figures: &[&str] = match self {
-            Self::MEstimate(_) => &["scale", "iterations"],
-            Self::Quantile(_) => &["objective", "iterations"],
-        };
-        Declaration { figures, ..Declaration::default() }
+        use Feature::*;
+        // A copy of the design in an orthonormal basis, and the residuals, weights and orderings of the search.
+        let working_memory = WorkingMemory { per_row: 96, per_design_value: 8, per_gram_value: 0 };
+        match self {
+            Self::MEstimate(_) => Declaration {
+                supports: &[Tests, WhiteErrors, ClusteredErrors, Bands, PredictionIntervals, Effects, Windows, Scans],
+                figures: &["scale", "iterations"],
+                statistics: const { &[FitStatistic::stored("scale"), FitStatistic::ITERATIONS] },
+                default_errors: Some("the M-estimate’s own"),
+                working_memory,
+                ..Declaration::default()
+            },
+            Self::Quantile(_) => Declaration {
+                supports: &[Tests, Bands, Windows, Scans],
+                figures: &["objective", "iterations"],
+                statistics: const { &[FitStatistic::stored("objective"), FitStatistic::ITERATIONS] },
+                default_errors: Some("Powell’s kernel sandwich"),
+                working_memory,
+                ..Declaration::default()
+            },
+        }
+    }
+
+    fn description(&self) -> String {
+        match *self {
+            Self::MEstimate(Loss::Huber) => "M-estimate with Huber’s loss".to_owned(),
+            Self::MEstimate(Loss::Bisquare) => "M-estimate with the bisquare loss".to_owned(),
+            Self::Quantile(quantile) => format!("quantile regression at {}", option_value(quantile)),
+        }
     }
 
     fn fit(&self, executor: &Executor, batch: &Batch<'_>, fits: &mut Fits) -> Result<()> {
