@@ -18,7 +18,7 @@ use crate::{
 
 /// Each with its name, in the pieces that the table came in.
 #[derive(Default)]
-pub(crate) struct Kept(Vec<(String, Vec<ArrayRef>)>);
+pub(crate) struct KeptColumns(Vec<(String, Vec<ArrayRef>)>);
 
 impl Plan {
     /// Adds the `wanted` columns, read as typed, except those that the results list anyway. This changes no fit, nor
@@ -39,7 +39,7 @@ impl Plan {
     }
 }
 
-impl Kept {
+impl KeptColumns {
     /// Moves the kept columns out of `columns`.
     pub(super) fn new(plan: &Plan, columns: &mut [Vec<ArrayRef>]) -> Result<Self> {
         let own = |&need: &usize| {

@@ -9,6 +9,7 @@ mod change_detector;
 mod coder;
 mod coding;
 mod evaluate;
+mod instruments;
 mod kept;
 mod known;
 mod lags;
@@ -23,7 +24,6 @@ mod quantities;
 mod scan;
 mod sources;
 mod values;
-mod within;
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -33,7 +33,7 @@ pub(crate) use known::KnownLabels;
 pub(crate) use lags::Reach;
 pub(crate) use levels::CategoryLevels;
 pub use matrices::Matrix;
-pub(crate) use matrices::{Loading, PlannedMatrix, Samples};
+pub(crate) use matrices::{LoadContext, PlannedMatrix, Samples};
 pub(crate) use numbers::Gather;
 pub(crate) use order::{NEVER, Order};
 pub(crate) use outcomes::{Outcomes, outcomes_of};
@@ -84,7 +84,7 @@ pub(crate) struct Design {
     clusters: Vec<Variable>,
     trials: Vec<Variable>,
     effects: Vec<Variable>,
-    first_stage: Option<within::FirstStage>,
+    first_stage: Option<instruments::FirstStage>,
     /// This and `places` are empty if all fits have the same layout, so that one batch holds every group.
     buckets: Vec<Bucket>,
     /// For each fit, its bucket and problem.

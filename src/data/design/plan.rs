@@ -15,7 +15,7 @@ use crate::{
     data::{
         formula::{Expression, Formula, Lag, Names, Parsed, Variable, column_or_arithmetic, is_name_part},
         groups::{Groups, KeyColumn},
-        input::{Input, Kind, Learning, Need, Role, is_bytes, value_type},
+        input::{InferredConventions, Input, Kind, Need, Role, is_bytes, value_type},
         labels::Digits,
     },
     numeric::{batch::MAX_TERMS, spec::Family},
@@ -79,7 +79,7 @@ pub(crate) struct Plan {
     /// The column name of each need.
     pub names: Vec<String>,
     pub kinds: Vec<Kind>,
-    pub learning: Learning,
+    pub learning: InferredConventions,
     pub formula: Formula,
     pub keys: Vec<usize>,
     pub weights: Option<Expression<usize>>,
@@ -140,7 +140,7 @@ impl Plan {
         for expression in plan.formula.expressions_mut().chain(&mut plan.weights) {
             expression.rewrite(&mut |part| {
                 if let Expression::Basis(basis, at, _) = part {
-                    (*at, plan.learnt_width) = (plan.learnt_width, plan.learnt_width + basis.figures());
+                    (*at, plan.learnt_width) = (plan.learnt_width, plan.learnt_width + basis.parameters());
                 }
             });
         }

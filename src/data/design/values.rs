@@ -10,12 +10,12 @@ use rayon::prelude::*;
 
 use super::{
     KnownLabels, NEVER, Quantities,
-    bases::Learnt,
+    bases::BasisParameters,
     change_detector::ChangeDetector,
     coder::Coder,
-    kept::Kept,
+    kept::KeptColumns,
     levels::CategoryLevels,
-    matrices::Loaded,
+    matrices::LoadedMatrix,
     numbers::{Gather, Numbers},
     order::Order,
     plan::{Plan, is_category, is_text},
@@ -48,7 +48,7 @@ pub(crate) struct Values {
     pub warnings: Vec<String>,
     pub groups: Groups,
     pub order: Option<Order>,
-    pub kept: Kept,
+    pub kept: KeptColumns,
     pub quantities: Quantities,
     /// One entry for each of the plan's needs, then the extra columns that `lags` and `remainders` refer to. Keys have
     /// `None`.
@@ -68,8 +68,8 @@ pub(crate) struct Values {
     pub lags: Vec<(Lag, usize)>,
     /// For each time column that a basis uses, the index of the column with the rounding errors of its day counts.
     pub(super) remainders: BTreeMap<usize, usize>,
-    pub(super) learnt: Learnt,
-    pub(super) matrices: Vec<Arc<Loaded>>,
+    pub(super) learnt: BasisParameters,
+    pub(super) matrices: Vec<Arc<LoadedMatrix>>,
     /// By need, the levels of each target that is a category.
     pub(super) outcomes: BTreeMap<usize, Vec<String>>,
 }
@@ -96,7 +96,7 @@ impl Values {
             values.sort(plan, need, &pieces, collation, wanted).map_err(about(&plan.names[need]))?;
         }
         values.matrices = plan.roles.matrices.iter().filter_map(|listed| listed.values.clone()).collect();
-        values.kept = Kept::new(plan, &mut columns)?;
+        values.kept = KeptColumns::new(plan, &mut columns)?;
         Coder { values: &mut values, plan, columns: &columns, known, fitted }.code()?;
         values.convert_numbers(plan, columns)?;
         Ok(values)
@@ -110,7 +110,7 @@ impl Values {
             warnings,
             groups,
             order,
-            kept: Kept::default(),
+            kept: KeptColumns::default(),
             quantities: Quantities::default(),
             matrices: Vec::new(),
             absorbed: BTreeMap::new(),

@@ -51,7 +51,7 @@ impl Expansion {
     }
 
     /// The number of parameters that it estimates from a group. Saved models depend on their order and meaning.
-    pub fn figures(self) -> usize {
+    pub fn parameters(self) -> usize {
         match self {
             Self::Scale { .. } => 4,
             Self::Poly(degree) => 6 + 4 * degree,

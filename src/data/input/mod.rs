@@ -24,7 +24,7 @@ pub(crate) use marks::Marks;
 pub(crate) use reading::{Conventions, Reading};
 pub use reading::{DateOrder, Decimal};
 use scan::Findings;
-pub(crate) use scan::{Input, Learning};
+pub(crate) use scan::{InferredConventions, Input};
 pub(crate) use text::cells;
 pub(crate) use types::{NANOS_PER_DAY, is_bytes, unify, units_per_day, value_type, with_nans};
 

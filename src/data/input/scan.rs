@@ -25,7 +25,7 @@ use crate::{
 /// A table whose columns are known, and whose rows are still to be read.
 pub(crate) struct Input {
     pub names: Vec<String>,
-    pub learning: Learning,
+    pub learning: InferredConventions,
     hints: Vec<Hint>,
     marks: Marks,
     origin: Origin,
@@ -38,12 +38,12 @@ enum Origin {
 
 /// How a table writes numbers and dates: as the caller says, or else as its first rows of text show once they are read.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Learning {
+pub(crate) struct InferredConventions {
     given: Conventions,
     learnt: Arc<OnceLock<Conventions>>,
 }
 
-impl Learning {
+impl InferredConventions {
     pub fn conventions(&self) -> Conventions {
         self.learnt.get().copied().unwrap_or(self.given)
     }
@@ -56,7 +56,7 @@ impl Learning {
 /// What is found out about a table while its rows are read.
 #[derive(Default)]
 pub(super) struct Findings {
-    pub learning: Learning,
+    pub learning: InferredConventions,
     /// For the user.
     pub notes: Vec<String>,
     /// By column.
@@ -66,7 +66,7 @@ pub(super) struct Findings {
 impl Input {
     /// `wanted` are names that a text file's header is likely to hold.
     pub fn open(data: Data, wanted: &[&str], reading: &Reading) -> Result<Self> {
-        let learning = Learning { given: reading.conventions, ..Learning::default() };
+        let learning = InferredConventions { given: reading.conventions, ..InferredConventions::default() };
         let path = match data {
             Data::Path(path) => path,
             Data::Batches(schema, batches) => {
@@ -110,7 +110,7 @@ impl Input {
         let hints = (0..names.len()).map(|column| Hint::default().indexing(column + indexes >= names.len())).collect();
         Self {
             names: names.to_vec(),
-            learning: Learning::default(),
+            learning: InferredConventions::default(),
             hints,
             marks: Marks::default(),
             origin: Origin::Batches(Schema::empty().into(), Vec::new()),

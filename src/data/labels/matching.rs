@@ -60,7 +60,7 @@ impl Labels {
                 true => first[code].or(second[code]).and_then(|known| text(&self.values, known.code as usize)),
                 false => text(&new.values, code),
             };
-            refuse!("{}", cells::Ambiguity::DATE_ORDER.refusal(cell.unwrap_or_default(), cells::Unread::Ambiguous));
+            refuse!("{}", cells::Ambiguity::DATE_ORDER.refusal(cell.unwrap_or_default(), cells::CellError::Ambiguous));
         }
         Ok(found.pop().unwrap_or_else(|| self.find_as(Some(own[0]), new, Some(theirs[0]), vec![None; new.len()])))
     }
@@ -164,7 +164,7 @@ impl Labels {
                 (0..self.len()).find(|&code| self.read(Some(first), code) != self.read(Some(second), code))
         {
             let cell = text(&self.values, code).unwrap_or_default();
-            refuse!("{}", cells::Ambiguity::DATE_ORDER.refusal(cell, cells::Unread::Ambiguous));
+            refuse!("{}", cells::Ambiguity::DATE_ORDER.refusal(cell, cells::CellError::Ambiguous));
         }
         Ok(Some(first))
     }

@@ -22,7 +22,7 @@ use crate::{
     },
     data::input::{
         Kind,
-        cells::{Ambiguity, Unread},
+        cells::{Ambiguity, CellError},
         units_per_day, value_type,
     },
 };
@@ -159,7 +159,7 @@ impl Labels {
         if let Some(second) = rival.filter(|second| under(second).instants != timeline.instants) {
             let code = (0..self.len()).find(|&code| read(*first, code) != read(*second, code)).unwrap_or_default();
             let unclear = |ambiguity: Ambiguity| {
-                ambiguity.refusal(text(&self.values, code).unwrap_or_default(), Unread::Ambiguous)
+                ambiguity.refusal(text(&self.values, code).unwrap_or_default(), CellError::Ambiguous)
             };
             match first {
                 Notation::Date(_) => refuse!("{}", unclear(Ambiguity::DATE_ORDER)),

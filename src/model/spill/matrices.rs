@@ -12,7 +12,7 @@ use crate::{
         message::opt,
     },
     data::{
-        design::{Loading, Matrix, Plan, Samples},
+        design::{LoadContext, Matrix, Plan, Samples},
         formula::Parsed,
         input::{Data, Input, Role},
     },
@@ -39,7 +39,7 @@ pub(crate) fn load_with_matrices(
 
     let tables = matrices.iter().filter(|matrix| matrix.is_table()).count();
     let budget = if tables > 0 { reading.limit().get() / 4 } else { 0 };
-    let mut job = Loading {
+    let mut job = LoadContext {
         reading,
         progress,
         room: budget,

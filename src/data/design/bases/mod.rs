@@ -25,11 +25,11 @@ use crate::{
     data::formula::{Expansion, Expression},
 };
 
-const STRETCH: usize = 512;
+const SEGMENT_ROWS: usize = 512;
 
 /// The parameters of each group in turn. The first parameter of each basis is its origin.
 #[derive(Default)]
-pub(super) struct Learnt(RwLock<Vec<f64>>);
+pub(super) struct BasisParameters(RwLock<Vec<f64>>);
 
 impl Values {
     /// Estimates each group's parameters from its rows.
@@ -40,21 +40,21 @@ impl Values {
             return Ok(());
         }
         let lessons = plan.expressions().flat_map(Expression::parts).filter_map(|part| match part {
-            Expression::Basis(basis, at, inner) if basis.figures() > 0 => Some((*basis, *at, &**inner)),
+            Expression::Basis(basis, at, inner) if basis.parameters() > 0 => Some((*basis, *at, &**inner)),
             _ => None,
         });
         for (basis, at, inner) in lessons {
             if inner.parts().any(|part| matches!(part, Expression::Basis(..))) {
                 self.set_learnt(table.clone());
             }
-            let learn = |held: &mut Vec<f64>, (group, figures): (usize, &mut [f64])| {
+            let learn = |held: &mut Vec<f64>, (group, parameters): (usize, &mut [f64])| {
                 if let Some(sample) = GroupValues::new(self, inner, self.groups.rows_of(group), held, progress) {
-                    figures[at] = sample.origin;
-                    let figures = &mut figures[at + 1..at + basis.figures()];
+                    parameters[at] = sample.origin;
+                    let parameters = &mut parameters[at + 1..at + basis.parameters()];
                     match basis {
-                        Expansion::Scale { centre, scale } => scale::learn(&sample, centre, scale, figures),
-                        Expansion::Poly(_) => poly::learn(&sample, figures),
-                        Expansion::Spline(_) => spline::learn(&sample, figures),
+                        Expansion::Scale { centre, scale } => scale::learn(&sample, centre, scale, parameters),
+                        Expansion::Poly(_) => poly::learn(&sample, parameters),
+                        Expansion::Spline(_) => spline::learn(&sample, parameters),
                         Expansion::Powers(_) => {}
                     }
                 }
@@ -67,7 +67,7 @@ impl Values {
     }
 
     /// The parameters, and how many each group has.
-    fn figures(&self) -> (RwLockReadGuard<'_, Vec<f64>>, usize) {
+    fn parameters(&self) -> (RwLockReadGuard<'_, Vec<f64>>, usize) {
         let table = self.learnt.0.read().unwrap_or_else(PoisonError::into_inner);
         let width = table.len() / self.groups.len().max(1);
         (table, width)
@@ -75,7 +75,7 @@ impl Values {
 
     /// The parameters of some groups, concatenated. `None` stands for a group that this table lacks.
     pub fn learnt(&self, groups: impl Iterator<Item = Option<usize>>) -> Vec<f64> {
-        let (table, width) = self.figures();
+        let (table, width) = self.parameters();
         let table = &table;
         groups
             .flat_map(|group| (0..width).map(move |at| group.map_or(f64::NAN, |group| table[group * width + at])))
@@ -110,24 +110,24 @@ impl Values {
             }
             return;
         }
-        let (remainders, (table, width)) = (self.remainders(inner, rows.clone()), self.figures());
+        let (remainders, (table, width)) = (self.remainders(inner, rows.clone()), self.parameters());
         let (offsets, mut scratch) = (&self.groups.offsets, (Vec::new(), spline::Pieces::default()));
         for group in
             (self.groups.group_of(rows.start)..self.groups.len()).take_while(|&group| offsets[group] < rows.end)
         {
             let own = offsets[group].max(rows.start) - rows.start..offsets[group + 1].min(rows.end) - rows.start;
-            let (figures, values) = (&table[group * width + at..][..basis.figures()], &mut values[own.clone()]);
-            measure_from(figures[0], values, remainders.as_ref().map(|all| &all[own.clone()]));
+            let (parameters, values) = (&table[group * width + at..][..basis.parameters()], &mut values[own.clone()]);
+            measure_from(parameters[0], values, remainders.as_ref().map(|all| &all[own.clone()]));
             if let Expansion::Spline(_) = basis {
-                scratch.1.make(&figures[1..]);
+                scratch.1.make(&parameters[1..]);
             }
             // Work on a few rows at a time, so that the intermediate values stay in the L1 cache.
-            for (start, values) in own.step_by(STRETCH).zip(values.chunks(STRETCH)) {
+            for (start, values) in own.step_by(SEGMENT_ROWS).zip(values.chunks(SEGMENT_ROWS)) {
                 let mut out = Out { cells: &mut out[start..], stride: rows.len(), rows: values.len() };
                 match basis {
-                    Expansion::Scale { .. } => scale::write(&figures[1..], values, out.column(0)),
-                    Expansion::Poly(_) => poly::write(&figures[1..], values, &mut out, &mut scratch.0),
-                    Expansion::Spline(_) => scratch.1.write(&figures[1..], values, &mut out),
+                    Expansion::Scale { .. } => scale::write(&parameters[1..], values, out.column(0)),
+                    Expansion::Poly(_) => poly::write(&parameters[1..], values, &mut out, &mut scratch.0),
+                    Expansion::Spline(_) => scratch.1.write(&parameters[1..], values, &mut out),
                     Expansion::Powers(_) => {}
                 }
             }
@@ -144,7 +144,7 @@ fn measure_from(origin: f64, values: &mut [f64], remainders: Option<&[f64]>) {
 }
 
 /// Returns zero if |`value`| is within `tolerance`, and otherwise `value`.
-fn snapped(value: f64, tolerance: f64) -> f64 {
+fn zero_if_within(value: f64, tolerance: f64) -> f64 {
     if value.abs() <= tolerance { 0.0 } else { value }
 }
 

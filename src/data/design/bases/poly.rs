@@ -7,7 +7,7 @@
 //!
 //! The parameters are those of [`Head`], then aₖ and bₖ₊₁ for each degree, each as a high and a low part.
 
-use super::{GroupValues, Out, snapped};
+use super::{GroupValues, Out, zero_if_within};
 use crate::{
     base::vectors::vectorised,
     data::formula::MAX_DEGREE,
@@ -47,7 +47,7 @@ struct Step<T> {
 }
 
 /// f64 or double-double, which is stored as a high and a low part.
-trait Figure: Real + Send + Sync {
+trait Precision: Real + Send + Sync {
     fn pair(self) -> [f64; 2];
 
     fn of_pair(pair: &[f64]) -> Self {
@@ -55,27 +55,27 @@ trait Figure: Real + Send + Sync {
     }
 }
 
-impl Figure for f64 {
+impl Precision for f64 {
     fn pair(self) -> [f64; 2] {
         [self, 0.0]
     }
 }
 
-impl Figure for DoubleDouble {
+impl Precision for DoubleDouble {
     fn pair(self) -> [f64; 2] {
         [self.high, self.low]
     }
 }
 
-impl<T: Figure> Step<T> {
+impl<T: Precision> Step<T> {
     #[inline(always)]
     fn next(self, u: T, this: T, last: T) -> T {
         ((u - self.centre) * this - self.back * last) * self.factor
     }
 }
 
-pub(super) fn learn(sample: &GroupValues<'_>, figures: &mut [f64]) {
-    let (head, steps) = figures.split_at_mut(HEAD);
+pub(super) fn learn(sample: &GroupValues<'_>, parameters: &mut [f64]) {
+    let (head, steps) = parameters.split_at_mut(HEAD);
     let learnt = match steps.len() / 4 {
         ..=4 => learn_from_powers::<8>(sample, steps),
         5..=8 => learn_from_powers::<16>(sample, steps),
@@ -88,8 +88,8 @@ pub(super) fn learn(sample: &GroupValues<'_>, figures: &mut [f64]) {
 }
 
 /// Computes the parameters from the first `POWERS` central moments, unless cancellation would make them inaccurate.
-fn learn_from_powers<const POWERS: usize>(sample: &GroupValues<'_>, figures: &mut [f64]) -> Option<Head> {
-    let (count, unit, degree) = (sample.extent.count as f64, sample.unit(), figures.len() / 4);
+fn learn_from_powers<const POWERS: usize>(sample: &GroupValues<'_>, parameters: &mut [f64]) -> Option<Head> {
+    let (count, unit, degree) = (sample.extent.count as f64, sample.unit(), parameters.len() / 4);
     let mean = sample.extent.sum / count * unit;
     let join = |a: [f64; POWERS], b: [f64; POWERS]| std::array::from_fn(|at| a[at] + b[at]);
     let sums = sample.fold(&|values| power_sums::<POWERS>(values, unit, mean), &join).map(|sum| sum / count);
@@ -111,7 +111,7 @@ fn learn_from_powers<const POWERS: usize>(sample: &GroupValues<'_>, figures: &mu
         if !(parts <= MAX_GROWTH[0] * square && square * MAX_GROWTH[0].powi(2) >= 1.0 && norm > rounding) {
             return None;
         }
-        figures[4 * k..][..4].copy_from_slice(&[mean + centre, 0.0, norm, 0.0]);
+        parameters[4 * k..][..4].copy_from_slice(&[mean + centre, 0.0, norm, 0.0]);
     }
     Some(Head { unit, factor: count.sqrt().recip(), degree: degree as f64, tolerance: 0.0, precise: 0.0 })
 }
@@ -148,8 +148,8 @@ fn add_powers<const POWERS: usize>(sums: &mut [[f64; 4]; POWERS], u: [f64; 4]) {
 }
 
 /// Computes the parameters in the precision `T`. Returns `None` if that is f64 and double-double is needed.
-fn learn_in<T: Figure>(sample: &GroupValues<'_>, figures: &mut [f64], precise: bool) -> Option<Head> {
-    let (count, unit, degree) = (sample.extent.count as f64, sample.unit(), figures.len() / 4);
+fn learn_in<T: Precision>(sample: &GroupValues<'_>, parameters: &mut [f64], precise: bool) -> Option<Head> {
+    let (count, unit, degree) = (sample.extent.count as f64, sample.unit(), parameters.len() / 4);
     let mut head = Head { unit, factor: count.sqrt().recip(), degree: 0.0, tolerance: 0.0, precise: precise.into() };
     let (zero, one) = (T::default(), T::from(1.0));
     let (mut steps, mut growth) = ([Step { centre: zero, back: zero, factor: one }; MAX_DEGREE + 1], 1.0);
@@ -161,7 +161,7 @@ fn learn_in<T: Figure>(sample: &GroupValues<'_>, figures: &mut [f64], precise: b
         if k > 0 {
             let norm = (square / count.into()).sqrt();
             growth /= norm.rough();
-            figures[4 * k - 4..4 * k].copy_from_slice([steps[k - 1].centre.pair(), norm.pair()].as_flattened());
+            parameters[4 * k - 4..4 * k].copy_from_slice([steps[k - 1].centre.pair(), norm.pair()].as_flattened());
             if !(growth <= MAX_GROWTH[usize::from(precise)] && norm.rough() > sample.rounding() * unit / 2.0) {
                 head.tolerance = 2.0 * (square.rough().sqrt() + sample.rounding() * unit);
                 return precise.then_some(head);
@@ -173,7 +173,7 @@ fn learn_in<T: Figure>(sample: &GroupValues<'_>, figures: &mut [f64], precise: b
 }
 
 /// Σq² and Σuq², for the polynomial that `steps` lead to.
-fn sums<T: Figure>(values: &[f64], unit: f64, steps: &[Step<T>]) -> [T; 2] {
+fn sums<T: Precision>(values: &[f64], unit: f64, steps: &[Step<T>]) -> [T; 2] {
     let (zero, (chunks, rest)) = (T::default(), values.as_chunks::<LANES>());
     let (mut padded, mut present) = ([0.0; LANES], [zero; LANES]);
     padded[..rest.len()].copy_from_slice(rest);
@@ -204,8 +204,8 @@ fn sums<T: Figure>(values: &[f64], unit: f64, steps: &[Step<T>]) -> [T; 2] {
     )
 }
 
-pub(super) fn write(figures: &[f64], values: &[f64], out: &mut Out<'_>, scratch: &mut Vec<f64>) {
-    let (head, steps) = (bytemuck::cast_slice::<f64, Head>(&figures[..HEAD])[0], &figures[HEAD..]);
+pub(super) fn write(parameters: &[f64], values: &[f64], out: &mut Out<'_>, scratch: &mut Vec<f64>) {
+    let (head, steps) = (bytemuck::cast_slice::<f64, Head>(&parameters[..HEAD])[0], &parameters[HEAD..]);
     if head.precise == 0.0 {
         write_in(head, steps, values, out, scratch)
     } else {
@@ -213,14 +213,14 @@ pub(super) fn write(figures: &[f64], values: &[f64], out: &mut Out<'_>, scratch:
     }
 }
 
-fn write_in<T: Figure>(head: Head, figures: &[f64], values: &[f64], out: &mut Out<'_>, scratch: &mut Vec<T>) {
+fn write_in<T: Precision>(head: Head, parameters: &[f64], values: &[f64], out: &mut Out<'_>, scratch: &mut Vec<T>) {
     scratch.clear();
     scratch.resize(values.len(), head.factor.into());
     scratch.resize(2 * values.len(), T::default());
     let (mut this, mut last) = scratch.split_at_mut(values.len());
     let (mut back, degree) = (T::default(), head.degree as usize);
-    for (k, figures) in figures.chunks_exact(4).enumerate().take(out.width()) {
-        let (centre, norm, out) = (T::of_pair(figures), T::of_pair(&figures[2..]), out.column(k));
+    for (k, parameters) in parameters.chunks_exact(4).enumerate().take(out.width()) {
+        let (centre, norm, out) = (T::of_pair(parameters), T::of_pair(&parameters[2..]), out.column(k));
         if k > degree {
             out.fill(0.0);
             continue;
@@ -236,7 +236,7 @@ fn write_in<T: Figure>(head: Head, figures: &[f64], values: &[f64], out: &mut Ou
             },
         );
         if k == degree {
-            out.iter_mut().for_each(|value| *value = snapped(*value, head.tolerance * head.factor));
+            out.iter_mut().for_each(|value| *value = zero_if_within(*value, head.tolerance * head.factor));
         }
         (this, last, back) = (last, this, norm);
     }

@@ -3,7 +3,7 @@
 //! R takes the cubic B-splines but the first, and reflects them twice, so that all but two combinations
 //! have no curvature at the ends. Here that is done to their polynomials, once for each group.
 
-use super::{GroupValues, Out, quantiles::select, snapped};
+use super::{GroupValues, Out, quantiles::select, zero_if_within};
 use crate::base::vectors::vectorised;
 
 pub(super) fn learn(sample: &GroupValues<'_>, knots: &mut [f64]) {
@@ -60,7 +60,10 @@ impl Pieces {
         let (columns, width) = (knots.len() - 1, out.width());
         if knots[columns] <= knots[0] {
             let tolerance = knots[0] - knots[columns];
-            out.column(0).iter_mut().zip(values).for_each(|(out, value)| *out = snapped(value - knots[0], tolerance));
+            out.column(0)
+                .iter_mut()
+                .zip(values)
+                .for_each(|(out, value)| *out = zero_if_within(value - knots[0], tolerance));
             return (1..width).for_each(|column| out.column(column).fill(0.0));
         }
         vectorised(

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow_array::{Array, StringArray};
 
-use super::Loaded;
+use super::LoadedMatrix;
 use crate::{
     base::{
         error::{Result, refuse},
@@ -26,7 +26,7 @@ pub(crate) struct PlannedMatrix {
     pub is_column: bool,
     pub variables: StringArray,
     /// Its values, once they have been read. A saved model has none.
-    pub values: Option<Arc<Loaded>>,
+    pub values: Option<Arc<LoadedMatrix>>,
 }
 
 impl PlannedMatrix {
@@ -35,7 +35,7 @@ impl PlannedMatrix {
         Self { name: name.to_owned(), by_id, is_column: false, variables, values: None }
     }
 
-    pub fn take(&mut self, values: Arc<Loaded>) {
+    pub fn take(&mut self, values: Arc<LoadedMatrix>) {
         (self.variables, self.values) = (values.variables.clone(), Some(values));
     }
 
@@ -77,7 +77,7 @@ impl Roles {
 
 impl Plan {
     /// The array that holds a need's values, if the table's column is only a placeholder for it.
-    pub fn stand_in(&self, need: usize) -> Option<&Arc<Loaded>> {
+    pub fn stand_in(&self, need: usize) -> Option<&Arc<LoadedMatrix>> {
         let mut columns = self.roles.matrices.iter().filter(|matrix| matrix.is_column);
         columns.find(|matrix| matrix.name.trim() == self.names[need])?.values.as_ref()
     }

@@ -169,7 +169,7 @@ impl Matrix {
 
     /// Reads its values for `samples`. A table stays in memory up to `job.room` bytes, which are deducted, and the rest
     /// goes to disk.
-    pub(crate) fn load(&self, samples: &Samples, job: &mut Loading<'_>) -> Result<Arc<Loaded>> {
+    pub(crate) fn load(&self, samples: &Samples, job: &mut LoadContext<'_>) -> Result<Arc<LoadedMatrix>> {
         let about = |why: Error| self.about(why);
         let (variables, cells) = match &self.origin {
             Origin::Table(data, waiting) => open(data, waiting, &Vec::from_iter(samples.names()), job.reading)
@@ -192,7 +192,7 @@ impl Matrix {
         } else {
             Vec::new()
         };
-        Ok(Arc::new(Loaded { variables, cells, marks, change_detector }))
+        Ok(Arc::new(LoadedMatrix { variables, cells, marks, change_detector }))
     }
 
     fn place(
@@ -200,7 +200,7 @@ impl Matrix {
         values: &StridedArray,
         names: Option<&[StringArray; 2]>,
         samples: &Samples,
-        job: &mut Loading<'_>,
+        job: &mut LoadContext<'_>,
     ) -> Result<(StringArray, Cells)> {
         let (count, rows) = (values.variables, values.samples());
         match names {
@@ -256,7 +256,7 @@ impl fmt::Debug for Matrix {
 }
 
 /// The state that all matrices of one fit use while they are read.
-pub(crate) struct Loading<'a> {
+pub(crate) struct LoadContext<'a> {
     pub reading: &'a Reading,
     pub progress: &'a Progress,
     /// The bytes that they may still take.
@@ -270,7 +270,7 @@ pub(crate) struct Loading<'a> {
 }
 
 /// A matrix whose samples are the data's rows.
-pub(crate) struct Loaded {
+pub(crate) struct LoadedMatrix {
     pub variables: StringArray,
     cells: Cells,
     /// The numbers that stand for gaps in an array. A table's became gaps as it was read.
@@ -285,12 +285,12 @@ enum Cells {
 }
 
 /// Some of a matrix's samples.
-enum Picked {
+enum SampleSelection {
     Run(Range<usize>),
     Each(Vec<usize>),
 }
 
-impl Loaded {
+impl LoadedMatrix {
     /// Writes some variables on some grouped rows to `out`, one after another.
     pub fn read(&self, groups: &Groups, variables: Range<usize>, rows: Range<usize>, out: &mut [f64]) {
         if !rows.is_empty() {
@@ -298,18 +298,18 @@ impl Loaded {
         }
     }
 
-    fn pick(&self, groups: &Groups, rows: Range<usize>) -> Picked {
+    fn pick(&self, groups: &Groups, rows: Range<usize>) -> SampleSelection {
         let places = if let Cells::Array(_, places) = &self.cells { places.as_ref() } else { None };
         match (&groups.positions, places) {
-            (None, None) => Picked::Run(rows),
+            (None, None) => SampleSelection::Run(rows),
             _ => {
                 let rows = groups.places(rows).map(|(piece, row)| groups.starts[piece] + row);
-                Picked::Each(rows.map(|row| places.map_or(row, |places| places[row])).collect())
+                SampleSelection::Each(rows.map(|row| places.map_or(row, |places| places[row])).collect())
             }
         }
     }
 
-    fn read_picked(&self, variables: Range<usize>, picked: &Picked, out: &mut [f64]) {
+    fn read_picked(&self, variables: Range<usize>, picked: &SampleSelection, out: &mut [f64]) {
         match &self.cells {
             Cells::Array(values, _) => values.read(variables, picked, out),
             Cells::Blocks(blocks) => blocks.read(variables, picked, out),
@@ -323,7 +323,7 @@ impl Loaded {
     pub fn first(&self, rows: Range<usize>) -> Vec<f64> {
         let mut values = vec![0.0; rows.len()];
         if matches!(self.cells, Cells::Array(_, None)) && !rows.is_empty() {
-            self.read_picked(0..1, &Picked::Run(rows), &mut values);
+            self.read_picked(0..1, &SampleSelection::Run(rows), &mut values);
         }
         values
     }
@@ -341,29 +341,29 @@ impl Loaded {
     }
 }
 
-impl fmt::Debug for Loaded {
+impl fmt::Debug for LoadedMatrix {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Loaded({} variables)", self.variables.len())
     }
 }
 
 /// Its first variable, as a column.
-impl Gather for Arc<Loaded> {
+impl Gather for Arc<LoadedMatrix> {
     fn read(&self, groups: &Groups, rows: Range<usize>, out: &mut [f64]) {
-        Loaded::read(self, groups, 0..1, rows, out);
+        LoadedMatrix::read(self, groups, 0..1, rows, out);
     }
 }
 
 /// All variables over the grouped rows.
 pub(super) struct MatrixSource<'a> {
-    matrix: &'a Loaded,
+    matrix: &'a LoadedMatrix,
     groups: &'a Groups,
     /// A cache of the samples of the first range that was read, since a scan reads the same rows for every variable.
-    first: OnceLock<(Range<usize>, Picked)>,
+    first: OnceLock<(Range<usize>, SampleSelection)>,
 }
 
 impl<'a> MatrixSource<'a> {
-    pub fn new(matrix: &'a Loaded, groups: &'a Groups) -> Self {
+    pub fn new(matrix: &'a LoadedMatrix, groups: &'a Groups) -> Self {
         Self { matrix, groups, first: OnceLock::new() }
     }
 }

@@ -21,7 +21,7 @@ use crate::{
 const CONSIDERED: (usize, usize) = (12, 4);
 
 /// After this many rows, a later column that is of no use as names is dropped.
-const TELLING_ROWS: usize = 1000;
+const PROBE_ROWS: usize = 1000;
 
 /// The columns that may name the variables, as they are read. The first is the default.
 pub(super) struct Naming {
@@ -93,7 +93,7 @@ impl Naming {
             let Some(cells) = own else { continue };
             let before = arrow_array::builder::ArrayBuilder::len(cells);
             display(column)?.iter().for_each(|cell| cells.append_value(cell.unwrap_or_default()));
-            if at > 0 && (before..before + column.len()).contains(&TELLING_ROWS) {
+            if at > 0 && (before..before + column.len()).contains(&PROBE_ROWS) {
                 let so_far = cells.finish_cloned();
                 // The second column may also be the first one after the row numbers.
                 let is_of_use = match at {

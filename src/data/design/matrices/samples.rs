@@ -4,7 +4,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use arrow_array::{ArrayRef, StringArray};
 
-use super::{Loading, names::is_unnamed};
+use super::{LoadContext, names::is_unnamed};
 use crate::{
     base::{
         error::{Result, refuse},
@@ -44,7 +44,7 @@ impl Samples {
     }
 
     /// Each row's place in a matrix's `header`.
-    pub(super) fn find(&self, header: &[&str], job: &Loading<'_>) -> Result<Vec<usize>> {
+    pub(super) fn find(&self, header: &[&str], job: &LoadContext<'_>) -> Result<Vec<usize>> {
         let Ids { column, labels, names, codes } = self.ids.as_ref().expect("a plan has ids if a matrix needs them");
         let known = SampleNames::new(header.iter().copied(), job.reading.conventions)?;
         let (places, mut is_used) = (known.places(labels)?, vec![false; header.len()]);
@@ -142,7 +142,7 @@ fn suggestion(lacking: &[&str], header: &[&str], is_used: &[bool]) -> String {
 }
 
 /// Adds a note that lists the named columns of `header` that match no sample.
-pub(super) fn note_unused(matrix: &str, header: &[&str], places: &[usize], job: &mut Loading<'_>) {
+pub(super) fn note_unused(matrix: &str, header: &[&str], places: &[usize], job: &mut LoadContext<'_>) {
     let mut others: Vec<&str> = header.iter().map(|name| name.trim()).collect();
     places.iter().for_each(|&place| others[place] = "");
     others.retain(|name| !name.is_empty());

@@ -6,7 +6,7 @@ use arrow_array::{Array, ArrayRef, ArrowPrimitiveType, types::Float16Type};
 use arrow_buffer::{ArrowNativeType, Buffer};
 use arrow_schema::DataType;
 
-use super::{ChangeDetector, Picked};
+use super::{ChangeDetector, SampleSelection};
 use crate::{
     base::{
         error::{Result, refuse},
@@ -35,7 +35,7 @@ pub(super) struct StridedArray {
 }
 
 /// The offsets of some samples from the start of their variable.
-enum Walk {
+enum SampleOffsets {
     From(isize),
     Each(Vec<isize>),
 }
@@ -87,14 +87,16 @@ impl StridedArray {
         place + sample as isize * slowest
     }
 
-    fn walk(&self, picked: &Picked) -> Walk {
+    fn walk(&self, picked: &SampleSelection) -> SampleOffsets {
         let (length, stride) = self.axes[0];
         match picked {
-            Picked::Each(samples) => Walk::Each(samples.iter().map(|&sample| self.place(sample)).collect()),
-            Picked::Run(run) if stride == 1 && run.start % length + run.len() <= length => {
-                Walk::From(self.place(run.start))
+            SampleSelection::Each(samples) => {
+                SampleOffsets::Each(samples.iter().map(|&sample| self.place(sample)).collect())
             }
-            Picked::Run(run) => {
+            SampleSelection::Run(run) if stride == 1 && run.start % length + run.len() <= length => {
+                SampleOffsets::From(self.place(run.start))
+            }
+            SampleSelection::Run(run) => {
                 let mut places = Vec::with_capacity(run.len());
                 while let start = run.start + places.len()
                     && start < run.end
@@ -102,12 +104,12 @@ impl StridedArray {
                     let (first, count) = (self.place(start), (length - start % length).min(run.end - start));
                     places.extend((0..count as isize).map(|step| first + step * stride));
                 }
-                Walk::Each(places)
+                SampleOffsets::Each(places)
             }
         }
     }
 
-    pub fn read(&self, variables: Range<usize>, picked: &Picked, out: &mut [f64]) {
+    pub fn read(&self, variables: Range<usize>, picked: &SampleSelection, out: &mut [f64]) {
         let job = Widening { array: self, walk: self.walk(picked), variables, out };
         match self.data_type {
             DataType::UInt8 if self.marks_gaps => {
@@ -133,7 +135,7 @@ impl StridedArray {
 
 struct Widening<'a> {
     array: &'a StridedArray,
-    walk: Walk,
+    walk: SampleOffsets,
     variables: Range<usize>,
     out: &'a mut [f64],
 }
@@ -148,12 +150,12 @@ impl Widening<'_> {
                 for (variable, out) in variables.zip(out.chunks_exact_mut(rows.max(1))) {
                     let start = array.origin + variable as isize * array.variable_stride;
                     match &walk {
-                        Walk::From(first) => {
+                        SampleOffsets::From(first) => {
                             for (out, &value) in out.iter_mut().zip(&values[(start + first) as usize..][..rows]) {
                                 *out = widen(value);
                             }
                         }
-                        Walk::Each(places) => {
+                        SampleOffsets::Each(places) => {
                             for (out, place) in out.iter_mut().zip(places) {
                                 *out = widen(values[(start + place) as usize]);
                             }

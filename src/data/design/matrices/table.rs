@@ -7,7 +7,7 @@ use arrow_buffer::{ArrowNativeType, Buffer, MutableBuffer, ScalarBuffer};
 use arrow_schema::DataType;
 
 use super::{
-    Loading, Picked, Samples,
+    LoadContext, SampleSelection, Samples,
     names::Naming,
     samples::note_unused,
     strided::{BYTE_GAP, SHORT_GAP, StridedArray},
@@ -58,7 +58,7 @@ pub(super) fn read(
     matrix: &str,
     input: Input,
     samples: &Samples,
-    job: &mut Loading<'_>,
+    job: &mut LoadContext<'_>,
 ) -> Result<(StringArray, Blocks)> {
     if input.names.is_empty() {
         refuse!("it has no columns");
@@ -96,7 +96,7 @@ pub(super) fn read(
 }
 
 /// The column that the caller chose for the variables' names. Of several tables, only one need have it.
-fn given_names(input: &Input, job: &mut Loading<'_>) -> Result<Option<usize>> {
+fn given_names(input: &Input, job: &mut LoadContext<'_>) -> Result<Option<usize>> {
     let Some(name) = &job.reading.names else { return Ok(None) };
     let (names, left) = (Names::new(&input.names), job.unnamed_tables.map(|left| left - 1));
     job.unnamed_tables = left.filter(|_| !names.has(name));
@@ -153,7 +153,7 @@ impl Blocks {
         Ok(())
     }
 
-    pub fn read(&self, variables: Range<usize>, picked: &Picked, out: &mut [f64]) {
+    pub fn read(&self, variables: Range<usize>, picked: &SampleSelection, out: &mut [f64]) {
         let rows = out.len() / variables.len().max(1);
         let first = self.starts.partition_point(|&start| start <= variables.start) - 1;
         for (&start, (block, place)) in
@@ -168,10 +168,19 @@ impl Blocks {
         }
     }
 
-    fn read_stored(&self, block: &StridedArray, place: u64, variables: Range<usize>, picked: &Picked, out: &mut [f64]) {
+    fn read_stored(
+        &self,
+        block: &StridedArray,
+        place: u64,
+        variables: Range<usize>,
+        picked: &SampleSelection,
+        out: &mut [f64],
+    ) {
         let span = match picked {
-            Picked::Run(run) => run.clone(),
-            Picked::Each(all) => all.iter().copied().min().unwrap_or(0)..all.iter().max().map_or(0, |last| last + 1),
+            SampleSelection::Run(run) => run.clone(),
+            SampleSelection::Each(all) => {
+                all.iter().copied().min().unwrap_or(0)..all.iter().max().map_or(0, |last| last + 1)
+            }
         };
         let (size, samples, rows) =
             (block.data_type.primitive_width().unwrap_or(1), block.samples(), out.len() / variables.len().max(1));

@@ -35,7 +35,7 @@ pub(crate) struct Readings<T>([Option<T>; 2]);
 
 /// Why a cell has no value under a convention.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Unread {
+pub(crate) enum CellError {
     /// Neither convention reads it.
     Other,
     /// The two conventions give different values, and neither has been chosen.
@@ -53,11 +53,11 @@ impl Ambiguity {
     pub const DECIMAL: Self =
         Self("has a decimal mark or a thousands separator", [choice("decimal", "point"), choice("decimal", "comma")]);
 
-    pub fn refusal(self, cell: &str, why: Unread) -> Message {
+    pub fn refusal(self, cell: &str, why: CellError) -> Message {
         let (Self(question, [first, second]), cell) = (self, quote(cell));
         let choices = message!("{} or {}", first, second);
         match why {
-            Unread::Contrary => message!(
+            CellError::Contrary => message!(
                 "{cell} is not spelled like the other cells or as the options say; if that is wrong, use {}",
                 choices
             ),
@@ -76,11 +76,11 @@ impl<T: Copy + PartialEq> Readings<T> {
         }
     }
 
-    pub fn value(self, convention: Option<usize>) -> Result<T, Unread> {
+    pub fn value(self, convention: Option<usize>) -> Result<T, CellError> {
         match (self.0, convention) {
-            ([None, None], _) => Err(Unread::Other),
-            (readings, Some(convention)) => readings[convention].ok_or(Unread::Contrary),
-            ([Some(first), Some(second)], None) if first != second => Err(Unread::Ambiguous),
+            ([None, None], _) => Err(CellError::Other),
+            (readings, Some(convention)) => readings[convention].ok_or(CellError::Contrary),
+            ([Some(first), Some(second)], None) if first != second => Err(CellError::Ambiguous),
             ([Some(value), _] | [_, Some(value)], None) => Ok(value),
         }
     }

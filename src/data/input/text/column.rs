@@ -7,7 +7,7 @@ use arrow_array::{
     builder::{BooleanBuilder, StringBuilder},
 };
 
-use super::cells::{self, ShortYears, Unread};
+use super::cells::{self, CellError, ShortYears};
 use crate::{
     base::{
         message::{Message, choice, message},
@@ -142,20 +142,20 @@ impl<'a> Builder<'a> {
         }
         match cells::instant(cell).value(self.spelling.date_order) {
             Ok(instant) => return Ok(Value::Instant(instant)),
-            Err(Unread::Other) => {}
+            Err(CellError::Other) => {}
             Err(why) => return Err(cells::Ambiguity::DATE_ORDER.refusal(cell, why)),
         }
         // Once `1.234` has been taken as it stands, a decimal comma would contradict it.
         let readings = cells::number(cell);
-        let open = cell.contains(',') && readings.value(None) == Err(Unread::Ambiguous);
+        let open = cell.contains(',') && readings.value(None) == Err(CellError::Ambiguous);
         let decimal = self.spelling.decimal.or((self.plain && !open).then_some(Decimal::Point as usize));
         match readings.value(decimal) {
             Ok(number) => Ok(Value::Number(number)),
-            Err(Unread::Other) if cells::is_decorated_number(cell) => Err(message!(
+            Err(CellError::Other) if cells::is_decorated_number(cell) => Err(message!(
                 "{} is a number with a sign or brackets around it; save the column as plain numbers, or write C(column) for categories",
                 quote(cell)
             )),
-            Err(Unread::Other) => Ok(Value::Text),
+            Err(CellError::Other) => Ok(Value::Text),
             Err(why) => Err(cells::Ambiguity::DECIMAL.refusal(cell, why)),
         }
     }

@@ -78,8 +78,8 @@ impl Text {
         };
         let conventions = parser.learn_spelling(&first)?;
         findings.learning.learn(conventions);
-        let (mut learnt, mut held) = (vec![Learnt::default(); needs.len()], None::<TotalsRow>);
-        let mut take = |learnt: &mut [Learnt], (columns, piece): (Vec<Learnt>, Result<Piece>)| {
+        let (mut learnt, mut held) = (vec![ColumnEvidence::default(); needs.len()], None::<TotalsRow>);
+        let mut take = |learnt: &mut [ColumnEvidence], (columns, piece): (Vec<ColumnEvidence>, Result<Piece>)| {
             for ((known, new), need) in learnt.iter_mut().zip(columns).zip(needs) {
                 parser.join(need, known, new, findings)?;
             }
@@ -116,7 +116,7 @@ impl Text {
 
 /// What was inferred about a column from some of its cells.
 #[derive(Clone, Default)]
-struct Learnt {
+struct ColumnEvidence {
     /// The cell that showed its kind.
     example: Option<ExampleCell>,
     short_years: ShortYears,
@@ -159,7 +159,13 @@ impl Parser<'_> {
 
     /// Merges what a later chunk showed about a column, and fails if the column's kind differs from the earlier
     /// chunks'.
-    fn join(&self, need: &Need, known: &mut Learnt, new: Learnt, findings: &mut Findings) -> Result<()> {
+    fn join(
+        &self,
+        need: &Need,
+        known: &mut ColumnEvidence,
+        new: ColumnEvidence,
+        findings: &mut Findings,
+    ) -> Result<()> {
         match (&known.example, new.example) {
             (Some(first), Some(other)) if first.kind != other.kind => return Err(self.mixed(need, first, &other)),
             (None, example) => known.example = example,
@@ -176,7 +182,7 @@ impl Parser<'_> {
     }
 
     /// Parses a chunk. Returns what was inferred about each column, even after an error, and the rows.
-    fn parse(&self, chunk: &Records) -> (Vec<Learnt>, Result<Piece>) {
+    fn parse(&self, chunk: &Records) -> (Vec<ColumnEvidence>, Result<Piece>) {
         let mut builders: Vec<Builder<'_>> =
             self.needs.iter().map(|need| Builder::new(need.role, self.marks, self.spelling, chunk.lines + 1)).collect();
         let named = self.names.iter().rposition(|name| !name.trim().is_empty()).map_or(0, |last| last + 1);
@@ -217,7 +223,7 @@ impl Parser<'_> {
             rows += 1;
             Ok(true)
         });
-        let learnt = |builder: &mut Builder<'_>| Learnt {
+        let learnt = |builder: &mut Builder<'_>| ColumnEvidence {
             example: builder.example.take().map(&mut located),
             short_years: std::mem::take(&mut builder.short_years),
             sum: builder.sum(),
