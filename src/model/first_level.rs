@@ -6,7 +6,7 @@ use super::options::Options;
 use crate::{
     base::error::Result,
     data::{
-        input::{Conventions, Kind, Marks, Role},
+        input::{ColumnKind, Conventions, Marks, Role},
         labels::Collation,
     },
 };
@@ -16,8 +16,8 @@ impl Options {
     #[doc(hidden)]
     pub fn first_level_of(&self, column: &ArrayRef) -> Result<Option<String>> {
         let conventions = Conventions { decimal: None, dates: self.dates };
-        let column = Marks::new(&self.na, conventions).blank(column, Role::Label, Kind::Typed)?;
-        let (all, mut codes) = self.spelled(Collation::new(Kind::Typed, conventions).code(&[column]))?;
+        let column = Marks::new(&self.na, conventions).blank(column, Role::Label, ColumnKind::Typed)?;
+        let (all, mut codes) = self.spelled(Collation::new(ColumnKind::Typed, conventions).code(&[column]))?;
         Ok(all.compact(&mut codes, |code| !all.is_missing(code))?.names()?.into_iter().next())
     }
 }

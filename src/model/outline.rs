@@ -13,7 +13,7 @@ use crate::{
         formula::{Names, Parsed},
         groups::Groups,
         hypothesis::{ParsedHypothesis, spellings},
-        input::{Conventions, Input, Kind, Marks, Role},
+        input::{ColumnKind, Conventions, Input, Marks, Role},
         labels::{Collation, Digits},
     },
     numeric::fits::Prior,
@@ -86,7 +86,8 @@ impl Options {
     #[doc(hidden)]
     pub fn finish(&self, table: Table, batches: Vec<RecordBatch>) -> Result<Vec<RecordBatch>> {
         let (reporting, limit) = (self.spelled(self.resolve())?.reporting, Limit::new(Some(usize::MAX)));
-        let keys = self.by.iter().map(|key| (key.as_str(), Collation::new(Kind::Typed, self.typed_conventions())));
+        let keys =
+            self.by.iter().map(|key| (key.as_str(), Collation::new(ColumnKind::Typed, self.typed_conventions())));
         self.spelled(
             Overall::new(table, &reporting, &limit)
                 .finish_batches(batches, |batches| Groups::of_leading(batches, keys)),
@@ -108,14 +109,14 @@ impl Options {
     /// The levels of a binomial's target, from a column that has them all.
     #[doc(hidden)]
     pub fn outcomes_of(&self, name: &str, column: ArrayRef) -> Result<Vec<String>> {
-        let collation = Collation::new(Kind::Typed, self.typed_conventions());
+        let collation = Collation::new(ColumnKind::Typed, self.typed_conventions());
         self.spelled(crate::data::design::outcomes_of(name, &[self.without_marks(&column)?], collation))
     }
 
     /// Whether the numbers in some pieces of an order column are YYYYMM, YYYYMMDD or plain. `None` if there are none.
     #[doc(hidden)]
     pub fn digits_of(&self, pieces: &[ArrayRef]) -> Result<Option<Digits>> {
-        let mut collation = Collation::new(Kind::Typed, self.typed_conventions());
+        let mut collation = Collation::new(ColumnKind::Typed, self.typed_conventions());
         for piece in pieces {
             collation.note(piece);
             self.spelled(collation.note_digits(piece))?;
@@ -128,13 +129,13 @@ impl Options {
     pub fn has_level(&self, column: ArrayRef, name: &str) -> Result<bool> {
         let conventions = self.typed_conventions();
         let (all, mut codes) =
-            self.spelled(Collation::new(Kind::Typed, conventions).code(&[self.without_marks(&column)?]))?;
+            self.spelled(Collation::new(ColumnKind::Typed, conventions).code(&[self.without_marks(&column)?]))?;
         let labels = all.compact(&mut codes, |code| !all.is_missing(code))?;
         Ok(self.spelled(labels.find_named(&labels.names()?, name, conventions))?.is_some())
     }
 
     fn without_marks(&self, labels: &ArrayRef) -> Result<ArrayRef> {
-        Marks::new(&self.na, self.typed_conventions()).blank(labels, Role::Label, Kind::Typed)
+        Marks::new(&self.na, self.typed_conventions()).blank(labels, Role::Label, ColumnKind::Typed)
     }
 
     /// The conventions for the string columns of a typed table, to which a file's decimal mark does not apply.

@@ -15,7 +15,7 @@ use crate::{
     data::{
         formula::{Origin, Variable},
         groups::Groups,
-        input::{Conventions, Kind},
+        input::{ColumnKind, Conventions},
         labels::{Collation, Labels},
     },
 };
@@ -92,7 +92,7 @@ impl CategoryLevels {
 
     pub fn truth() -> Result<Self> {
         let both: ArrayRef = Arc::new(BooleanArray::from(vec![false, true]));
-        let (labels, _) = Collation::new(Kind::Typed, Conventions::default()).code(&[both])?;
+        let (labels, _) = Collation::new(ColumnKind::Typed, Conventions::default()).code(&[both])?;
         Ok(Self { truth: true, ..Self::new(labels.keep(vec![0, 1])?)? })
     }
 

@@ -15,7 +15,7 @@ use crate::{
     data::{
         formula::{Expression, Formula, Lag, Names, Parsed, Variable, column_or_arithmetic, is_name_part},
         groups::{Groups, KeyColumn},
-        input::{InferredConventions, Input, Kind, Need, Role, is_bytes, value_type},
+        input::{ColumnKind, InferredConventions, Input, Need, Role, is_bytes, value_type},
         labels::Digits,
     },
     numeric::{batch::MAX_TERMS, spec::Family},
@@ -78,7 +78,7 @@ pub(crate) struct Plan {
     pub needs: Vec<Need>,
     /// The column name of each need.
     pub names: Vec<String>,
-    pub kinds: Vec<Kind>,
+    pub kinds: Vec<ColumnKind>,
     pub learning: InferredConventions,
     pub formula: Formula,
     pub keys: Vec<usize>,

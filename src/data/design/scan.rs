@@ -87,7 +87,8 @@ impl Design {
         }
     }
 
-    /// Each variable as a covariate, in its place, and then the candidate. It has the rows that any layout would have.
+    /// A problem with one covariate for each variable, and then the candidate. Its missing rows are those of any
+    /// layout.
     fn over_variables(&self, group: usize) -> Problem<'_> {
         Problem {
             group,
@@ -127,7 +128,8 @@ impl Design {
             by_layout(layouts.into_iter().map(|layout| layout as usize).zip(targets.iter().copied()))
         {
             let own = self.problem(&coding, layout, problem.group, number);
-            // Gaps can only take columns away, so as many are the same ones.
+            // Missing values can only remove columns, so an equal count means the same columns, and the same starting
+            // values apply.
             let start = problem.start.clone().filter(|_| own.batch.coefficients() == problem.batch.coefficients());
             Problem { start, ..own }.fit(request, candidate, &targets, found)?;
         }

@@ -10,7 +10,7 @@ use std::{
 use arrow_schema::Schema;
 
 use super::{
-    Findings, Kind, Need, PieceSink,
+    ColumnKind, Findings, Need, PieceSink,
     columnar::{Copied, Ipc, Parquet, Seekable},
     hints::{Hint, hints},
     text::Text,
@@ -92,13 +92,13 @@ impl File {
 
     pub fn hints(&self) -> Vec<Hint> {
         match self {
-            Self::Text(text) => vec![Hint::of(Kind::Untyped); text.names.len()],
+            Self::Text(text) => vec![Hint::of(ColumnKind::Untyped); text.names.len()],
             Self::Ipc(ipc) => hints(&ipc.schema),
             Self::Parquet(parquet) => {
                 let mut hints = hints(parquet.schema());
                 for (column, hint) in hints.iter_mut().enumerate() {
                     if hint.kind.is_declared() && !hint.carries_its_order() && !parquet.keeps_dictionary(column) {
-                        hint.kind = Kind::Typed;
+                        hint.kind = ColumnKind::Typed;
                     }
                 }
                 hints

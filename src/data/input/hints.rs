@@ -11,7 +11,7 @@ use arrow_schema::{DataType, Field, Schema};
 use chrono::{DateTime, Weekday};
 use serde_json::Value as Json;
 
-use super::Kind;
+use super::ColumnKind;
 use crate::base::{
     error::{Result, refuse},
     text::quote,
@@ -20,7 +20,7 @@ use crate::base::{
 /// What is known of a column beside its type.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Hint {
-    pub kind: Kind,
+    pub kind: ColumnKind,
     /// Whether it is the index of a pandas frame.
     pub is_index: bool,
     /// Whether it holds lists or structs that stand for no labels.
@@ -51,9 +51,9 @@ pub(super) fn hints(schema: &Schema) -> Vec<Hint> {
     let hint = |field: &Field| {
         let coding = coding(field);
         let kind = match (&coding, field.dict_is_ordered()) {
-            (Some(Coding::Enum(_) | Coding::Intervals(_)), _) | (_, Some(true)) => Kind::Ordered,
-            (_, Some(false)) if categoricals.contains(field.name().as_str()) => Kind::Listed,
-            _ => Kind::Typed,
+            (Some(Coding::Enum(_) | Coding::Intervals(_)), _) | (_, Some(true)) => ColumnKind::Ordered,
+            (_, Some(false)) if categoricals.contains(field.name().as_str()) => ColumnKind::Listed,
+            _ => ColumnKind::Typed,
         };
         Hint {
             kind,
@@ -90,7 +90,7 @@ fn coding(field: &Field) -> Option<Coding> {
 }
 
 impl Hint {
-    pub fn of(kind: Kind) -> Self {
+    pub fn of(kind: ColumnKind) -> Self {
         Self { kind, ..Self::default() }
     }
 
@@ -100,7 +100,7 @@ impl Hint {
 
     /// Decodes the column: periods become text, and a declared order becomes a dictionary in that order. If the table's
     /// `kind` has a declared order and this piece does not, the result has no dictionary.
-    pub fn plain(&self, column: &ArrayRef, kind: Kind) -> Result<ArrayRef> {
+    pub fn plain(&self, column: &ArrayRef, kind: ColumnKind) -> Result<ArrayRef> {
         let flat = || cast(column, super::value_type(column.data_type()));
         match &self.coding {
             None if kind.is_declared() && !self.kind.is_declared() => Ok(flat()?),

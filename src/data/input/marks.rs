@@ -10,7 +10,7 @@ use arrow_array::{
 use arrow_cast::cast;
 use arrow_schema::DataType;
 
-use super::{Conventions, Decimal, Kind, NANOS_PER_DAY, Role, cells, units_per_day, value_type};
+use super::{ColumnKind, Conventions, Decimal, NANOS_PER_DAY, Role, cells, units_per_day, value_type};
 use crate::base::error::Result;
 
 /// Each mark as text and, where it reads as one, as a number and as an instant in nanoseconds.
@@ -55,7 +55,7 @@ impl Marks {
     }
 
     /// The column with nulls in place of marks. It is copied only if it has one. Keys keep theirs, as they do `NA`.
-    pub fn blank(&self, column: &ArrayRef, role: Role, kind: Kind) -> Result<ArrayRef> {
+    pub fn blank(&self, column: &ArrayRef, role: Role, kind: ColumnKind) -> Result<ArrayRef> {
         if self.texts.is_empty() || matches!(role, Role::Key | Role::Annotation) {
             return Ok(Arc::clone(column));
         }
@@ -68,7 +68,7 @@ impl Marks {
             (data_type, _) if data_type.is_string() => {
                 // Labels from a text file may be numbers in any spelling.
                 let is_marked_number = |cell: &str| {
-                    kind == Kind::Untyped
+                    kind == ColumnKind::Untyped
                         && cells::is_number(cell.as_bytes())
                         && cells::number(cell.trim()).value(None).is_ok_and(|number| self.numbers.contains(&number))
                 };

@@ -142,7 +142,7 @@ impl Role {
 /// What a column's source declares about its values.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize, serde::Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub(crate) enum Kind {
+pub(crate) enum ColumnKind {
     #[default]
     Typed,
     /// Text from a text file or a folder's name, which may stand for numbers or dates.
@@ -153,7 +153,7 @@ pub(crate) enum Kind {
     Ordered,
 }
 
-impl Kind {
+impl ColumnKind {
     pub fn is_declared(self) -> bool {
         matches!(self, Self::Listed | Self::Ordered)
     }

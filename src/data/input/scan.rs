@@ -11,7 +11,7 @@ use arrow_array::{ArrayRef, Float64Array, RecordBatch, StringArray, UInt32Array}
 use arrow_schema::{Schema, SchemaRef};
 
 use super::{
-    Conventions, Data, Kind, Marks, Need, Piece, PieceSink, Reading, Role, cells,
+    ColumnKind, Conventions, Data, Marks, Need, Piece, PieceSink, Reading, Role, cells,
     file::{self, File},
     hints::{Hint, hints},
     paths::{self, Member, Partition},
@@ -92,7 +92,8 @@ impl Input {
             if !names.contains(key) {
                 names.push(key.clone());
                 hints.push(
-                    Hint::of(Kind::Untyped).indexing(partitions.iter().all(|other| other.key != *key || other.above)),
+                    Hint::of(ColumnKind::Untyped)
+                        .indexing(partitions.iter().all(|other| other.key != *key || other.above)),
                 );
             }
         }
@@ -127,7 +128,7 @@ impl Input {
         self.hints[column].is_nested
     }
 
-    pub fn kind(&self, column: usize) -> Kind {
+    pub fn kind(&self, column: usize) -> ColumnKind {
         self.hints[column].kind
     }
 
@@ -156,7 +157,7 @@ impl Input {
 
     /// Passes the table to `sink` in at least one piece, and returns notes for the user.
     pub fn scan(self, needs: &[Need], sink: PieceSink<'_>) -> Result<Vec<String>> {
-        let kinds: Vec<Kind> = needs.iter().map(|need| self.kind(need.column)).collect();
+        let kinds: Vec<ColumnKind> = needs.iter().map(|need| self.kind(need.column)).collect();
         let sink = &mut |mut piece: Piece| {
             for ((column, need), &kind) in piece.columns.iter_mut().zip(needs).zip(&kinds) {
                 *column = self.marks.blank(column, need.role, kind)?;
@@ -208,7 +209,7 @@ impl Input {
     }
 }
 
-fn plain(mut piece: Piece, hints: &[&Hint], kinds: &[Kind]) -> Result<Piece> {
+fn plain(mut piece: Piece, hints: &[&Hint], kinds: &[ColumnKind]) -> Result<Piece> {
     for ((column, hint), &kind) in piece.columns.iter_mut().zip(hints).zip(kinds) {
         *column = hint.plain(column, kind)?;
     }
@@ -231,7 +232,7 @@ struct Members<'a> {
     /// By need.
     names: &'a [&'a str],
     needs: &'a [Need],
-    kinds: &'a [Kind],
+    kinds: &'a [ColumnKind],
     low_memory: bool,
     text_keys: HashSet<&'a str>,
 }

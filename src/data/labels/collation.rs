@@ -9,13 +9,13 @@ use rayon::prelude::*;
 use super::{Coded, Digits, Labels, Quantity, Value, notation::Notation, text};
 use crate::{
     base::error::Result,
-    data::input::{Conventions, Decimal, Kind, cells, value_type},
+    data::input::{ColumnKind, Conventions, Decimal, cells, value_type},
 };
 
 /// How a column's labels are ordered, as far as its values so far show. All parts of a large table use the same one.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Collation {
-    pub(super) kind: Kind,
+    pub(super) kind: ColumnKind,
     conventions: Conventions,
     /// The notations that can parse all of the column's text so far.
     pub(super) notations: Vec<Notation>,
@@ -29,9 +29,9 @@ pub(crate) struct Collation {
 }
 
 impl Collation {
-    pub fn new(kind: Kind, conventions: Conventions) -> Self {
+    pub fn new(kind: ColumnKind, conventions: Conventions) -> Self {
         // The decimal mark of text files does not apply to the string columns of a typed table.
-        let decimal = if kind == Kind::Untyped { conventions.decimal } else { Some(Decimal::Point) };
+        let decimal = if kind == ColumnKind::Untyped { conventions.decimal } else { Some(Decimal::Point) };
         let conventions = Conventions { decimal, ..conventions };
         Self {
             kind,
@@ -128,7 +128,7 @@ impl Collation {
     /// The notation by which untyped text is ordered, if all of it parses as numbers, times or truth values.
     pub(super) fn by_value(&self) -> Option<Notation> {
         let first = self.notations.first().filter(|notation| !matches!(notation, Notation::Period(_)));
-        first.copied().filter(|_| self.kind == Kind::Untyped && self.short_years.validate().is_ok())
+        first.copied().filter(|_| self.kind == ColumnKind::Untyped && self.short_years.validate().is_ok())
     }
 
     pub(super) fn is_declared(&self) -> bool {

@@ -12,7 +12,7 @@ use crate::{
         error::{Result, refuse},
         vectors::bisect,
     },
-    data::input::{Conventions, Kind, cells},
+    data::input::{ColumnKind, Conventions, cells},
 };
 
 /// Bisection reads about this many labels for each search, where an index reads every label once.
@@ -126,7 +126,8 @@ impl Labels {
         if let Some(code) = names.iter().position(|known| Value::text(known) == wanted) {
             return Ok(Some(code as u32));
         }
-        let (named, _) = Collation::new(Kind::Untyped, conventions).code(&[Arc::new(StringArray::from(vec![name]))])?;
+        let (named, _) =
+            Collation::new(ColumnKind::Untyped, conventions).code(&[Arc::new(StringArray::from(vec![name]))])?;
         Ok(self.find(&named.keep(vec![0])?)?[0].map(|found| found.code))
     }
 
@@ -191,7 +192,7 @@ impl Labels {
     /// A text file writes a null as a mark, such as an empty cell.
     fn other_blank(&self, new: &Self, code: usize) -> Option<usize> {
         let is_mark = |labels: &Self, code| {
-            labels.collation.kind == Kind::Untyped
+            labels.collation.kind == ColumnKind::Untyped
                 && text(&labels.values, code).is_some_and(|cell| cells::is_missing(cell.as_bytes()))
         };
         match new.is_null(code) {

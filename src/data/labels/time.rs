@@ -21,7 +21,7 @@ use crate::{
         text::quote,
     },
     data::input::{
-        Kind,
+        ColumnKind,
         cells::{Ambiguity, CellError},
         units_per_day, value_type,
     },
@@ -74,7 +74,7 @@ pub(crate) fn instants(
     let per_day = units_per_day(data_type);
     let is_own_instant =
         per_day.is_some() || data_type.is_floating() || (data_type.is_integer() && *data_type != DataType::UInt64);
-    if is_own_instant && (collation.kind != Kind::Ordered || (measured && per_day.is_some())) {
+    if is_own_instant && (collation.kind != ColumnKind::Ordered || (measured && per_day.is_some())) {
         let floats = pieces.iter().filter(|_| data_type.is_floating()).map(|piece| cast(piece, &DataType::Float64));
         let floats = floats.collect::<Result<Vec<_>, _>>()?;
         let is_whole = |value: f64| !value.is_finite() || (value.fract() == 0.0 && value.abs() < i64::MAX as f64);
@@ -107,7 +107,7 @@ pub(crate) fn instants(
 impl Labels {
     /// Refuses labels that are not numbers, times, periods or an ordered category.
     pub fn timeline(&self, measured: bool) -> Result<Timeline> {
-        if self.collation.kind != Kind::Ordered || !self.collation.is_declared() {
+        if self.collation.kind != ColumnKind::Ordered || !self.collation.is_declared() {
             return self.timeline_by_value(measured);
         }
         // A list of periods may have gaps. Other levels follow one another as they are listed.

@@ -15,7 +15,7 @@ pub(crate) use write::save;
 
 use crate::data::{
     design::{NamedQuantities, Plan, PlannedMatrix, Quantities},
-    input::{Conventions, Kind},
+    input::{ColumnKind, Conventions},
 };
 
 /// The newest version of the format. It goes up when earlier releases would misread a file, and a file gets the lowest
@@ -50,7 +50,7 @@ pub(crate) struct Header {
     pub options: serde_json::Map<String, serde_json::Value>,
     /// How the input wrote its labels.
     conventions: Conventions,
-    kinds: Vec<(String, Kind)>,
+    kinds: Vec<(String, ColumnKind)>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     matrices: Vec<SavedMatrix>,
     /// What the columns held, which new data must hold too. Files of release 0.2 lack it.
@@ -85,7 +85,7 @@ impl Header {
             .iter()
             .chain(variables)
             .chain(plan.formula.effects.iter().flatten())
-            .filter(|&&need| plan.kinds[need] != Kind::Typed);
+            .filter(|&&need| plan.kinds[need] != ColumnKind::Typed);
         let kinds = labels.map(|&need| (plan.names[need].clone(), plan.kinds[need]));
         let (formula, columns) = (formula.to_owned(), columns.to_vec());
         let saved = |PlannedMatrix { name, by_id, variables, .. }: &PlannedMatrix| SavedMatrix {

@@ -17,7 +17,7 @@ use crate::{
     },
     data::{
         formula::Names,
-        input::{Conventions, Input, Kind, Need, Piece, Reading, Role, join, unify},
+        input::{ColumnKind, Conventions, Input, Need, Piece, Reading, Role, join, unify},
         labels::{Collation, display},
     },
 };
@@ -71,14 +71,15 @@ fn candidates(data: Input, conventions: Conventions) -> Result<Vec<Candidate>> {
     let all = data.names.clone();
     let (names, indexes) = (Names::new(&all), Vec::from_iter(data.indexes()));
     // The keys of folders count as an index too, but come last.
-    let own_indexes = indexes.iter().copied().filter(|&column| data.kind(column) != Kind::Untyped);
+    let own_indexes = indexes.iter().copied().filter(|&column| data.kind(column) != ColumnKind::Untyped);
     let mut columns: Vec<usize> = own_indexes.collect();
     let others: Vec<usize> = (0..all.len().min(MAX_COLUMNS)).filter(|column| !columns.contains(column)).collect();
     columns.extend(others);
     columns.retain(|&column| !data.is_nested(column) && (column == 0 || names.find(&all[column]).is_ok()));
 
     let needs: Vec<Need> = columns.iter().map(|&column| Need { column, role: Role::Annotation }).collect();
-    let (kinds, mut head): (Vec<Kind>, _) = (columns.iter().map(|&column| data.kind(column)).collect(), Vec::new());
+    let (kinds, mut head): (Vec<ColumnKind>, _) =
+        (columns.iter().map(|&column| data.kind(column)).collect(), Vec::new());
     let _ = data.scan_while(&needs, &mut |piece: Piece| {
         let rows = head.iter().map(|piece: &Piece| piece.rows).sum::<usize>();
         head.push(piece.slice(0..piece.rows.min(MAX_ROWS - rows)));

@@ -12,7 +12,7 @@ use crate::{
     },
     data::{
         formula::{Names, loose},
-        input::{Input, Kind, Need, Role, cells},
+        input::{ColumnKind, Input, Need, Role, cells},
         labels::display,
     },
 };
@@ -55,7 +55,7 @@ impl Naming {
     pub fn among(input: &Input, samples: &[usize]) -> Self {
         let (samples, names): (HashSet<&usize>, _) = (samples.iter().collect(), Names::new(&input.names));
         // The keys of folders count as an index too, and have no type.
-        let index = input.indexes().find(|&column| input.kind(column) != Kind::Untyped);
+        let index = input.indexes().find(|&column| input.kind(column) != ColumnKind::Untyped);
         let first = index.unwrap_or(0);
         let is_usable = |column: &usize| {
             *column != first

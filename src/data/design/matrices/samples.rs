@@ -14,7 +14,7 @@ use crate::{
     data::{
         design::{KnownLabels, Plan, about},
         formula::loose,
-        input::{Conventions, Kind, Piece, Role, cells, unify},
+        input::{ColumnKind, Conventions, Piece, Role, cells, unify},
         labels::{Collation, Labels},
     },
 };
@@ -105,7 +105,7 @@ impl SampleNames {
         for (place, name) in all.iter().flatten().enumerate().filter(|(_, name)| !name.is_empty()) {
             by_loose_name.entry(loose(name)).or_default().push(place);
         }
-        let (labels, codes) = Collation::new(Kind::Untyped, conventions).code(&[Arc::new(all)])?;
+        let (labels, codes) = Collation::new(ColumnKind::Untyped, conventions).code(&[Arc::new(all)])?;
         let mut places = vec![Vec::new(); labels.len()];
         codes[0].iter().enumerate().for_each(|(place, &code)| places[code as usize].push(place));
         Ok(Self { labels, places, by_loose_name })

@@ -39,7 +39,7 @@ pub(super) struct Test {
 }
 
 /// The design of the targets that have the same usable rows.
-pub(super) struct Model {
+pub(super) struct PatternDesign {
     /// The usable rows.
     pub rows: usize,
     /// For each of the group's rows its index among the usable ones, unless all are usable.
@@ -48,14 +48,14 @@ pub(super) struct Model {
     /// zero under any shuffle.
     basis: Vec<f64>,
     /// For each tested term, the unit combination of the basis that the other terms do not explain.
-    pub directions: Vec<Vector>,
+    pub directions: Vec<BasisVector>,
     /// Each target's residuals, with the coordinates of the rest of it.
-    targets: Vec<Vector>,
+    targets: Vec<BasisVector>,
     pub df: f64,
 }
 
 /// A value for each usable row, and coordinates in the basis.
-pub(super) struct Vector {
+pub(super) struct BasisVector {
     pub values: Vec<f64>,
     pub coordinates: Vec<f64>,
 }
@@ -63,7 +63,7 @@ pub(super) struct Vector {
 pub(super) struct Group {
     /// The rows that any target can use.
     pub rows: usize,
-    pub models: Vec<Model>,
+    pub models: Vec<PatternDesign>,
     /// For each tested term, its tests.
     pub families: Vec<Vec<Test>>,
 }
@@ -102,7 +102,7 @@ impl Group {
             if positions.is_empty() {
                 return Ok(None);
             }
-            let model = Model::new(batch, kept.iter().map(|&term| &terms[term][..]), &positions, targets)?;
+            let model = PatternDesign::new(batch, kept.iter().map(|&term| &terms[term][..]), &positions, targets)?;
             let test = |judge: &mut Judge<'_>, index: usize| {
                 let (direction, target) = (index / targets.len(), index % targets.len());
                 let family = families[direction];
@@ -135,7 +135,7 @@ fn share(values: usize) -> usize {
 
 /// Drops a column's missing rows, and takes its parts along `basis` out of it.
 #[inline(always)]
-fn residuals(mut values: Vec<f64>, missing: &[usize], intercept: bool, basis: &[f64]) -> Vector {
+fn residuals(mut values: Vec<f64>, missing: &[usize], intercept: bool, basis: &[f64]) -> BasisVector {
     if !missing.is_empty() {
         missing.iter().for_each(|&row| values[row] = f64::NAN);
         values.retain(|value| !value.is_nan());
@@ -154,10 +154,10 @@ fn residuals(mut values: Vec<f64>, missing: &[usize], intercept: bool, basis: &[
     }
     let basis = ColumnView::contiguous(basis, values.len(), basis.len() / values.len());
     let coordinates = orthogonalise(&mut values, basis);
-    Vector { values, coordinates }
+    BasisVector { values, coordinates }
 }
 
-impl Model {
+impl PatternDesign {
     /// `tested` are positions in `terms`. The targets give up their values.
     fn new<'a>(
         batch: &Batch<'_>,
@@ -181,7 +181,7 @@ impl Model {
         // Q, and for each column of R the entries above the diagonal and the one on it.
         let (mut basis, mut triangle) = (Vec::with_capacity(rows * rank), Vec::new());
         for term in terms {
-            let Vector { values, coordinates } = residuals(term.to_vec(), &basis)?;
+            let BasisVector { values, coordinates } = residuals(term.to_vec(), &basis)?;
             let length = dot(&values, &values).sqrt();
             basis.extend(values.iter().map(|value| value / length));
             triangle.push((coordinates, length));
@@ -195,7 +195,7 @@ impl Model {
             coordinates.iter_mut().for_each(|coordinate| *coordinate /= length);
             progress
                 .advance(0)
-                .map(|()| Vector { values: combine(basis.chunks_exact(rows), &coordinates), coordinates })
+                .map(|()| BasisVector { values: combine(basis.chunks_exact(rows), &coordinates), coordinates })
         };
         let target = |target: &mut Target| residuals(std::mem::take(&mut target.values), &basis);
         Ok(Self {
@@ -248,7 +248,7 @@ impl<'a> Judge<'a> {
     }
 
     /// The test's t² under a shuffle of its group's rows, unless the job was cancelled.
-    pub fn statistic(&mut self, model: &Model, test: &Test, shuffle: Shuffle<'_>) -> Result<f64> {
+    pub fn statistic(&mut self, model: &PatternDesign, test: &Test, shuffle: Shuffle<'_>) -> Result<f64> {
         self.credit = match self.credit.checked_sub(model.basis.len()) {
             Some(credit) => credit,
             None => self.progress.proceed().map(|()| PRODUCTS_PER_CANCEL_CHECK)?,

@@ -1,6 +1,6 @@
 //! Arranges tests in lanes, tiles and packs, and writes them in f32 for the kernels.
 
-use super::exact::{Model, Test, combine};
+use super::exact::{PatternDesign, Test, combine};
 use crate::{
     base::{
         error::Result,
@@ -30,7 +30,7 @@ const UNREACHABLE: f32 = 2.0;
 /// Consecutive tests of one family that share a design. A lane holds one such run.
 #[derive(Clone, Copy)]
 pub(super) struct TestRun<'a> {
-    pub model: &'a Model,
+    pub model: &'a PatternDesign,
     /// The family's number in the round, and the first test's number in the family.
     pub family: usize,
     pub first: usize,
@@ -228,7 +228,7 @@ impl Shape {
 
 /// Gives `put` the value of each of a model's usable rows, with the row's number in its group.
 #[inline(always)]
-fn lay_out(model: &Model, values: &[f64], mut put: impl FnMut(usize, f64)) {
+fn lay_out(model: &PatternDesign, values: &[f64], mut put: impl FnMut(usize, f64)) {
     match &model.places {
         None => values.iter().enumerate().for_each(|(row, &value)| put(row, value)),
         Some(places) => {

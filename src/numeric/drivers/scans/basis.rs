@@ -1,7 +1,7 @@
 //! An orthonormal basis Q of a group's covariates, and the same without a few rows.
 
 use super::{
-    panel::Panel,
+    panel::ColumnPanel,
     rows::{Rows, Staged},
 };
 use crate::{
@@ -24,7 +24,7 @@ use crate::{
 const MOST_LEVERAGE: f64 = 0.99;
 
 pub(super) struct Basis {
-    axes: Panel,
+    axes: ColumnPanel,
     pub rank: usize,
     /// Whether a covariate is left out because earlier ones explain it.
     pub is_collinear: bool,
@@ -36,7 +36,7 @@ pub(super) struct Basis {
 
 impl Basis {
     /// The QR factorisation of staged `columns`. `None` if the rank is in doubt, or after cancelling.
-    pub fn new(mut axes: Panel, columns: &[Staged], progress: &Progress) -> Option<Self> {
+    pub fn new(mut axes: ColumnPanel, columns: &[Staged], progress: &Progress) -> Option<Self> {
         // The columns that are kept, and for each a column of R⁻¹.
         let (mut kept, mut inverse) = (Vec::<Staged>::new(), Vec::<Vec<f64>>::new());
         let height = axes.height();
@@ -125,7 +125,7 @@ pub(super) fn sum_of_squares(values: &[f64]) -> f64 {
 pub(super) struct Gaps {
     pub rows: Vec<u32>,
     /// Qₛ.
-    axes: Panel,
+    axes: ColumnPanel,
     /// L and L⁻ᵀ, by column. Both are empty without gaps.
     lower: Vec<f64>,
     inverse_root: Vec<f64>,

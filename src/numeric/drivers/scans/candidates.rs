@@ -4,14 +4,14 @@ use std::ops::Range;
 
 use super::{
     Problem,
-    panel::Panel,
+    panel::ColumnPanel,
     rows::{Rows, Staged},
 };
 
 /// What a problem's candidates are multiplied by.
 pub(super) struct Multipliers {
     /// Each times the roots of the weights.
-    scales: Panel,
+    scales: ColumnPanel,
     kinds: Vec<Kind>,
 }
 
@@ -22,7 +22,7 @@ struct Kind {
 
 impl Multipliers {
     pub fn new(problem: &Problem<'_>, rows: &Rows) -> Self {
-        let (terms, mut scales) = (&problem.batch.terms.0, Panel::new(rows.all, problem.multipliers.len()));
+        let (terms, mut scales) = (&problem.batch.terms.0, ColumnPanel::new(rows.all, problem.multipliers.len()));
         let kind = |(at, &term): (usize, &usize)| {
             let own = scales.column_mut(at);
             terms.read(term..term + 1, problem.rows(), &mut own[..rows.all]);
@@ -43,7 +43,7 @@ impl Multipliers {
 /// The columns of some candidates, one candidate after another.
 #[derive(Default)]
 pub(super) struct Candidates {
-    pub panel: Panel,
+    pub panel: ColumnPanel,
     pub staged: Vec<Staged>,
     /// The rows that each lacks, and where those end.
     gaps: Vec<u32>,
@@ -53,7 +53,7 @@ pub(super) struct Candidates {
 impl Candidates {
     /// With room for so many columns.
     pub fn new(rows: &Rows, columns: usize) -> Self {
-        Self { panel: Panel::new(rows.all, columns), ..Self::default() }
+        Self { panel: ColumnPanel::new(rows.all, columns), ..Self::default() }
     }
 
     pub fn stage(&mut self, problem: &Problem<'_>, rows: &Rows, multipliers: &Multipliers, candidates: Range<usize>) {

@@ -7,7 +7,7 @@
 use super::{
     basis::Basis,
     candidates::Candidates,
-    panel::{LINE, Panel},
+    panel::{ColumnPanel, LINE},
     rows::Staged,
     shared::Shared,
 };
@@ -43,7 +43,7 @@ impl Glance {
             Some(((shared.threshold(0)? * y.staged.square).sqrt(), y.staged.square.sqrt()))
         };
         let needs = (0..targets).map(need).collect::<Option<_>>()?;
-        let mut axes = Panel::new(rows, rank);
+        let mut axes = ColumnPanel::new(rows, rank);
         let head = |axis: usize| {
             let values = axes.column_mut(axis);
             values.copy_from_slice(&shared.basis.axis(axis)[..rows]);

@@ -5,7 +5,7 @@
 
 use super::{
     basis::{Basis, Gaps, gather},
-    panel::Panel,
+    panel::ColumnPanel,
     rows::Staged,
 };
 use crate::{
@@ -22,7 +22,7 @@ use crate::{
 /// One candidate's staged columns.
 pub(super) struct Candidate<'a> {
     pub number: usize,
-    pub panel: &'a Panel,
+    pub panel: &'a ColumnPanel,
     /// Its first column there.
     pub first: usize,
     pub staged: &'a [Staged],
@@ -72,7 +72,7 @@ pub(super) struct Pairs {
     pub factors: usize,
     union: Vec<u32>,
     /// The candidate's columns in the gaps, and then the target.
-    lacking: Panel,
+    lacking: ColumnPanel,
     /// By column, the candidate's a, and then the target's b.
     pub shares: Vec<f64>,
     /// The Cholesky factor L of the Gram matrix of the candidate's residuals, and L⁻ᵀ, both by column.

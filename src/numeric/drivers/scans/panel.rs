@@ -13,12 +13,12 @@ struct Line([f64; LINE]);
 
 /// Padded columns of one length.
 #[derive(Default)]
-pub(super) struct Panel {
+pub(super) struct ColumnPanel {
     lines: Vec<Line>,
     stride: usize,
 }
 
-impl Panel {
+impl ColumnPanel {
     pub fn new(rows: usize, columns: usize) -> Self {
         let stride = rows.div_ceil(LINE).max(1);
         Self { lines: bytemuck::zeroed_vec(stride * columns), stride }

@@ -5,7 +5,7 @@ use nalgebra::DMatrix;
 use super::{
     basis::{Basis, subtract},
     pair::{Candidate, Pairs, Solved, Target},
-    panel::Panel,
+    panel::ColumnPanel,
     rows::Rows,
 };
 use crate::{
@@ -40,7 +40,7 @@ pub(super) struct Robust {
     /// Which of the pairs' factors `whitened` comes from.
     factor: usize,
     /// The candidate's orthonormal residuals.
-    whitened: Panel,
+    whitened: ColumnPanel,
     residuals: Vec<f64>,
     shares: Vec<f64>,
     scores: Scores,

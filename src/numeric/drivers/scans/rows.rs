@@ -1,6 +1,6 @@
 //! Shifts and weighs a column, and finds its gaps.
 
-use super::panel::{Panel, rewrite};
+use super::panel::{ColumnPanel, rewrite};
 use crate::{
     base::vectors::vectorised,
     numeric::{
@@ -16,7 +16,7 @@ const DEGREE: u64 = 6;
 /// The rows of a group that some fits can use.
 pub(super) struct Rows {
     /// One column: each row's √weight over the largest, and zero where it is left out.
-    roots: Panel,
+    roots: ColumnPanel,
     /// How many there are, usable or not.
     pub all: usize,
     pub usable: usize,
@@ -40,7 +40,8 @@ pub(super) struct Staged {
 impl Rows {
     /// `weights` are zero where a row is left out, and not negative.
     pub fn new(weights: &[f64]) -> Self {
-        let (mut roots, largest) = (Panel::new(weights.len(), 1), weights.iter().copied().fold(0.0, f64::max).sqrt());
+        let (mut roots, largest) =
+            (ColumnPanel::new(weights.len(), 1), weights.iter().copied().fold(0.0, f64::max).sqrt());
         let usable = weights.iter().filter(|weight| **weight > 0.0).count();
         for (root, weight) in roots.column_mut(0).iter_mut().zip(weights).filter(|(_, weight)| **weight > 0.0) {
             *root = (weight.sqrt() / largest).max(f64::MIN_POSITIVE);

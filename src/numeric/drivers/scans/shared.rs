@@ -5,7 +5,7 @@ use super::{
     basis::{Basis, Gaps},
     candidates::Multipliers,
     pair::Target,
-    panel::Panel,
+    panel::ColumnPanel,
     rows::{Rows, Staged},
 };
 use crate::{
@@ -21,7 +21,7 @@ pub(super) struct Shared {
     pub basis: Basis,
     pub multipliers: Multipliers,
     pub coefficients: usize,
-    pub residuals: Panel,
+    pub residuals: ColumnPanel,
     pub targets: Vec<Residual>,
     /// No pair with a smaller t statistic is a hit.
     pub least: Option<f64>,
@@ -43,14 +43,14 @@ impl Shared {
             let shift = if batch.intercept { rows.shift(out) } else { 0.0 };
             rows.stage(out, shift, None, columns.0.epsilon(column), gaps)
         };
-        let (mut axes, mut staged) = (Panel::new(rows.all, first + problem.covariates.len()), Vec::new());
+        let (mut axes, mut staged) = (ColumnPanel::new(rows.all, first + problem.covariates.len()), Vec::new());
         staged.extend(batch.intercept.then(|| Basis::intercept(&rows, axes.column_mut(0))));
         for (at, &term) in problem.covariates.iter().enumerate() {
             staged.push(stage(&batch.terms, term, axes.column_mut(first + at), &mut Vec::new()));
         }
         let basis = Basis::new(axes, &staged, &batch.progress)?;
 
-        let mut residuals = Panel::new(rows.all, targets.len());
+        let mut residuals = ColumnPanel::new(rows.all, targets.len());
         let height = residuals.height();
         let residual = |(scratch, shares): &mut (Gaps, Vec<f64>), (values, &target): (&mut [f64], &usize)| {
             let mut gaps = Vec::new();

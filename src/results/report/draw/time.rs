@@ -12,7 +12,7 @@ use super::{
 use crate::{
     base::{error::Result, text::printable},
     data::{
-        input::{Conventions, DateOrder, Kind, value_type},
+        input::{ColumnKind, Conventions, DateOrder, value_type},
         labels::{Collation, instants},
     },
     results::report::aggregate::spelled,
@@ -111,7 +111,7 @@ fn places(times: &ArrayRef, conventions: Conventions) -> Option<(Vec<f64>, Unit)
     };
     let timed = || {
         let (pieces, units) =
-            instants(std::slice::from_ref(times), Collation::new(Kind::Untyped, conventions), true).ok()?;
+            instants(std::slice::from_ref(times), Collation::new(ColumnKind::Untyped, conventions), true).ok()?;
         let all: Vec<i64> = pieces[0].iter().collect::<Option<_>>()?;
         let (first, last) = (*all.first()?, *all.last()?);
         let is_dated = !matches!(times.data_type(), DataType::Duration(_) | DataType::Time32(_) | DataType::Time64(_));

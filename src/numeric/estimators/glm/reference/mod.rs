@@ -9,7 +9,7 @@ mod survey;
 pub(crate) use curves::Row;
 use libm::ldexp;
 use search::{Search, Stand};
-use survey::{Model, Point, Weighing};
+use survey::{Point, ReferenceModel, Weighing};
 
 use super::{Curve, Family, Glm, firth::Maximum, optimum::Optimum, pass::Total, theta};
 use crate::{
@@ -33,7 +33,7 @@ const HEAVIEST: f64 = 1e250;
 const NO_SLACK: f64 = 1e-18;
 
 /// The rows of one target, whose likelihood has a maximum.
-pub(super) struct Design<'a> {
+pub(super) struct ReferenceDesign<'a> {
     glm: &'a Glm,
     rows: &'a ScaledRows<'a>,
     scheme: Option<&'a Scheme>,
@@ -53,7 +53,7 @@ pub(super) fn examine<'a>(
     rows: &'a ScaledRows<'a>,
     scheme: Option<&'a Scheme>,
     output: &mut OutputBlock<'_>,
-) -> Result<Option<Design<'a>>> {
+) -> Result<Option<ReferenceDesign<'a>>> {
     let join = |a: [f64; 5], b: [f64; 5]| [a[0].min(b[0]), a[1].max(b[1]), a[2].min(b[2]), a[3] + b[3], a[4] + b[4]];
     let (width, first) = (rows.batch.coefficients(), usize::from(rows.batch.intercept));
     let of_chunk = |chunk: &RowChunk| {
@@ -96,16 +96,25 @@ pub(super) fn examine<'a>(
     if is_separated {
         return refuse(Status::Separated);
     }
-    Ok(Some(Design { glm, rows, scheme, kept, low, high, mean: ldexp(total / weight, rows.exponents[width]), weight }))
+    Ok(Some(ReferenceDesign {
+        glm,
+        rows,
+        scheme,
+        kept,
+        low,
+        high,
+        mean: ldexp(total / weight, rows.exponents[width]),
+        weight,
+    }))
 }
 
-impl Design<'_> {
+impl ReferenceDesign<'_> {
     /// Under Firth's penalty the steps start from the `highest` maximum, if there may be several.
     pub fn answer(&self, highest: Option<Maximum>, output: &mut OutputBlock<'_>) -> Result<()> {
         let Self { glm, rows, scheme, .. } = *self;
         // Poisson's information grows with the counts.
         let shrinkage = if glm.curve() == Curve::Poisson { rows.exponents[rows.batch.coefficients()] & !1 } else { 0 };
-        let model = Model { rows, curve: glm.curve(), columns: &self.kept, shrinkage };
+        let model = ReferenceModel { rows, curve: glm.curve(), columns: &self.kept, shrinkage };
         let strengths = glm.penalty.map(|penalty| self.strengths(&penalty, model)).transpose()?.unwrap_or_default();
         let penalty = glm.penalty.map(|penalty| (penalty, &strengths[..]));
         let search = Search { model, firth: glm.firth, penalty, theta: None, weight: self.weight };
@@ -129,7 +138,7 @@ impl Design<'_> {
     }
 
     /// Each kept column's l1 and l2, in the model's units.
-    fn strengths(&self, penalty: &Penalty, model: Model<'_>) -> Result<Vec<(DoubleDouble, DoubleDouble)>> {
+    fn strengths(&self, penalty: &Penalty, model: ReferenceModel<'_>) -> Result<Vec<(DoubleDouble, DoubleDouble)>> {
         let (rows, width, first) = (self.rows, self.kept.len(), usize::from(self.rows.batch.intercept));
         let of_chunk = |chunk: &RowChunk| {
             let of_column = |&column: &usize| {
@@ -185,7 +194,7 @@ impl Design<'_> {
         if intercept && self.glm.is_at_bound(low, high) {
             return Ok(0.0);
         }
-        let model = Model { columns: &[0][..usize::from(intercept)], ..search.model };
+        let model = ReferenceModel { columns: &[0][..usize::from(intercept)], ..search.model };
         let null = Search { model, firth: false, penalty: None, ..search };
         Ok(null.run(null.guess(mean, alpha)?)?.map_or(f64::NAN, |found| 2.0 * model.total(&found.sums, Total::Loss)))
     }

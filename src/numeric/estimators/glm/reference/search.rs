@@ -1,6 +1,6 @@
 //! The reference's Newton steps, each halved until it lowers the objective.
 
-use super::survey::{Model, Point, Weighing};
+use super::survey::{Point, ReferenceModel, Weighing};
 use crate::{
     base::error::Result,
     numeric::{
@@ -29,7 +29,7 @@ const FARTHEST: f64 = 4.0;
 /// What to minimise: half the deviance, and any penalty.
 #[derive(Clone, Copy)]
 pub(super) struct Search<'a> {
-    pub model: Model<'a>,
+    pub model: ReferenceModel<'a>,
     pub firth: bool,
     /// With l1 and l2 for each column.
     pub penalty: Option<(Penalty, &'a [(DoubleDouble, DoubleDouble)])>,
@@ -56,7 +56,7 @@ pub(super) struct Stand {
 impl<'a> Search<'a> {
     /// Least squares on a guess at each linear predictor.
     pub fn guess(&self, mean: f64, alpha: f64) -> Result<Point> {
-        let Model { rows, columns, .. } = self.model;
+        let ReferenceModel { rows, columns, .. } = self.model;
         let zeros = vec![DoubleDouble::default(); columns.len()];
         let point = Point {
             coefficients: zeros.clone(),

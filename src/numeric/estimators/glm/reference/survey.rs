@@ -21,7 +21,7 @@ const LEAST_WEIGHT: f64 = 1e-280;
 
 /// A model of some of the rows' columns.
 #[derive(Clone, Copy)]
-pub(super) struct Model<'a> {
+pub(super) struct ReferenceModel<'a> {
     pub rows: &'a ScaledRows<'a>,
     pub curve: Curve,
     pub columns: &'a [usize],
@@ -79,7 +79,7 @@ impl Evaluated {
     }
 }
 
-impl Model<'_> {
+impl ReferenceModel<'_> {
     pub fn has_intercept(&self) -> bool {
         self.rows.batch.intercept && !self.columns.is_empty()
     }
