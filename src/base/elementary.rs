@@ -65,7 +65,7 @@ impl<S: Simd> Vector<S> {
         sum
     }
 
-    /// A power of two, and by what share the exponential exceeds it.
+    /// Splits the exponential as 2ᵏ·(1 + f), and returns 2ᵏ and the fraction f.
     #[inline(always)]
     fn exp_parts(self) -> (Self, Self) {
         let (x, bias) = (self.max(self.splat(-REACH)).min(self.splat(REACH)), self.splat(ROUNDING + 1023.0));

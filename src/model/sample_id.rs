@@ -14,7 +14,7 @@ use crate::{
     data::{
         design::Matrix,
         formula::Parsed,
-        input::{Data, Input, within},
+        input::{Data, Input, in_file},
     },
 };
 
@@ -64,7 +64,7 @@ pub(super) fn with_id(
     match &data {
         Data::Path(path) if !data.is_rereadable() && data.files()?.len() == 1 => {
             let mut copy = tempfile::NamedTempFile::new()?;
-            let unreadable = |why| within(path)(Error::Input(format!("cannot read it: {why}")));
+            let unreadable = |why| in_file(path)(Error::Input(format!("cannot read it: {why}")));
             match path == Path::new("-") {
                 true => io::copy(&mut io::stdin(), &mut copy)?,
                 false => io::copy(&mut File::open(path).map_err(unreadable)?, &mut copy)?,

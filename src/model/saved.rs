@@ -12,7 +12,7 @@ use crate::{
         design::{Plan, Roles},
         formula::Parsed,
         groups::Groups,
-        input::{Input, within},
+        input::{Input, in_file},
     },
     results::{
         output::Destination,
@@ -81,7 +81,7 @@ impl Model {
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let (path, defaults) = (path.as_ref(), Options::default());
         let model = SavedFile::open(path).and_then(|file| Saved::new(file, Options::clone)?.model());
-        defaults.spelled(model.map_err(within(path)))
+        defaults.spelled(model.map_err(in_file(path)))
     }
 
     /// The same for what [`Self::save_to`] wrote.
@@ -112,7 +112,8 @@ impl Model {
 }
 
 impl Options {
-    /// Those that a saved model stores. Leaving out the defaults lets a release open it that lacks an unused option.
+    /// The options that a saved model stores. Defaults are left out, so that an older release can open a model that
+    /// uses no newer option.
     fn stored(&self) -> serde_json::Map<String, serde_json::Value> {
         let (own, defaults) = (serde_json::json!(self), serde_json::json!(Self::default()));
         own.as_object()
@@ -185,22 +186,22 @@ pub(crate) fn predict_saved(
     adapt: impl FnOnce(&Options) -> Options,
     data: crate::data::input::Data,
     table: Table,
-    format: crate::Format,
+    format: crate::results::output::Format,
     out: &mut (dyn Write + Send),
 ) -> Result<crate::results::summary::Summary> {
     use super::predict::{self, NewData};
 
-    let saved = Saved::new(SavedFile::open(path).map_err(within(path))?, adapt)?;
+    let saved = Saved::new(SavedFile::open(path).map_err(in_file(path))?, adapt)?;
     let settings = saved.settings.for_table(table);
     let keys = saved.file.key_bytes(saved.plan.keys.len());
     settings.reading.limit().require(keys, || "the keys of the saved model".to_owned())?;
-    let all = saved.file.groups(&saved.plan, false).map_err(within(path))?;
-    let new = NewData::read(data, &saved.fitted(&all, &[]).map_err(within(path))?.design, table, &settings)?;
+    let all = saved.file.groups(&saved.plan, false).map_err(in_file(path))?;
+    let new = NewData::read(data, &saved.fitted(&all, &[]).map_err(in_file(path))?.design, table, &settings)?;
     let mut wanted: Vec<usize> =
         all.find(&new.groups()?)?.into_iter().flatten().map(|found| found.code as usize).collect();
     wanted.sort_unstable();
     wanted.dedup();
-    let mut fitted = saved.fitted(&all, &wanted).map_err(within(path))?;
+    let mut fitted = saved.fitted(&all, &wanted).map_err(in_file(path))?;
     fitted.summary = Default::default();
     let for_each_part = |visit: predict::Visitor<'_>| visit(Some(&fitted)).map(|()| Vec::new());
     predict::emit(&for_each_part, &|_| Ok(new.clone()), table, &settings, &mut |chunks| {

@@ -79,7 +79,7 @@ struct Run<'a> {
     families: &'a Families,
     candidates: usize,
     /// The most pairs in a job, unless one candidate has more.
-    most_pairs: usize,
+    max_pairs: usize,
 }
 
 impl Scan {
@@ -128,7 +128,7 @@ impl Scan {
             request: Request { solver: &self.solver, spec, max_p, check: *check },
             families: &self.families,
             candidates,
-            most_pairs: settings.reading.limit().in_chunk(wanted, bytes),
+            max_pairs: settings.reading.limit().in_chunk(wanted, bytes),
         }
     }
 
@@ -179,7 +179,7 @@ impl<'a> Run<'a> {
             let (first, mut total) = (next, 0_usize);
             let is_small = |&group: &usize| {
                 total = total.saturating_add(products(group));
-                total <= JOB_PRODUCTS && (group + 1 - first) * pairs <= self.most_pairs
+                total <= JOB_PRODUCTS && (group + 1 - first) * pairs <= self.max_pairs
             };
             let small = (first..groups.len()).take_while(is_small).count();
             next += small.max(1);
@@ -195,7 +195,7 @@ impl<'a> Run<'a> {
                 cohorts.iter().map(move |cohort| (cohort.targets(), cohort.appetite(problem, self.request)))
             });
             let (_, appetite) = appetites.max().unwrap_or_default();
-            let blocks = segments(0..self.candidates, appetite.min(self.most_pairs / targets).max(1));
+            let blocks = segments(0..self.candidates, appetite.min(self.max_pairs / targets).max(1));
             Box::new(blocks.map(move |block| Ok(Job::Candidates(Arc::clone(&ready), block))))
         })
     }

@@ -23,9 +23,9 @@ pub(super) struct Benchmark {
     /// The terms, the targets and any candidates.
     pub columns: usize,
     pub targets: usize,
-    /// Those of a permutation test of the first term, which is then what is timed.
+    /// The shuffles of a permutation test of the first term. If there are any, that test is timed.
     pub shuffles: usize,
-    /// Those of a scan, which is then what is timed.
+    /// The candidates of a scan. If there are any, the scan is timed.
     pub candidates: usize,
     /// Whether the target is 0 or 1, and a logit is what is timed.
     pub logit: bool,
@@ -90,7 +90,8 @@ pub(super) fn median<T>(runs: usize, mut run: impl FnMut() -> Result<T>) -> Resu
 
 impl BenchmarkData {
     pub fn new(shape: Benchmark, runs: usize) -> Result<Self> {
-        // Against the generator's rising coefficients, this much noise keeps R squared ordinary.
+        // Scale the noise with the generator's coefficients, which grow with the terms, so that R squared stays
+        // moderate.
         let noise = ((shape.terms() + 1) as f64).powf(1.5) / 4.0;
         let Benchmark { groups, rows, targets, .. } = shape;
         let table = Panel { groups, rows, terms: shape.terms(), targets, noise, ..Panel::default() }.batch()?;

@@ -88,7 +88,7 @@ fn parse_shape(text: &str) -> Result<Benchmark> {
 struct Report {
     cpu: String,
     gpu: Option<String>,
-    /// Whether the GPU is a CPU in disguise, whose times say nothing about GPUs.
+    /// Whether the adapter is a software rasteriser, whose times say nothing about real GPUs.
     software_gpu: bool,
     shapes: Vec<Outcome>,
 }
@@ -132,7 +132,7 @@ impl Bench {
             let divisor = shape.bytes().div_ceil(room).max(if slow { SOFTWARE_SLOWDOWN } else { 1 });
             match shape.shuffles {
                 _ if shape.candidates > 0 => {
-                    // Software is further behind a GPU here than anywhere.
+                    // A software adapter is slowest at scans, so cut their size further.
                     let candidates = shape.candidates.div_ceil(divisor.pow(1 + u32::from(slow)));
                     Benchmark { candidates, columns: shape.columns - shape.candidates + candidates, ..shape }
                 }

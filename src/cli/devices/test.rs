@@ -17,7 +17,7 @@ use crate::{
 /// What was compared, or how it differs.
 type Comparison = std::result::Result<String, String>;
 
-/// One way to the shaders that form sums.
+/// A kind of fit that runs one variant of the shaders that form sums.
 #[derive(Clone, Copy, PartialEq)]
 enum Case {
     Plain,
@@ -127,16 +127,16 @@ impl Case {
     }
 }
 
-/// Fits each curve, with few terms and with many.
+/// Fits each family and link, with few terms and with many.
 fn compare_families(solver: &Solver) -> Result<Comparison> {
     let (lengths, mut whole) = ([250, 1300], Check::default());
     let binomials = [Link::Logit, Link::Probit, Link::Cloglog].map(|link| Glm::new(Family::Binomial).link(link));
     let others = [Family::Poisson, Family::Gamma].map(Glm::new);
     for (glm, terms) in binomials.into_iter().chain(others).flat_map(|glm| [(glm, 2), (glm, 45)]) {
         let columns = noise(terms + 1, lengths.iter().sum());
-        let shares: Vec<f64> =
+        let proportions: Vec<f64> =
             columns[terms].iter().zip(&columns[0]).map(|(own, term)| 0.5 + 0.3 * own + 0.15 * term).collect();
-        let batch = Batch::new(view(&columns[..terms]), &shares)?.groups(lengths)?;
+        let batch = Batch::new(view(&columns[..terms]), &proportions)?.groups(lengths)?;
         let fits = solver.fit_with(&batch, &Spec::glm(glm, Errors::Classical)?)?;
         if fits.iter().any(|fit| fit.route() != Route::Gpu) {
             return Ok(Err("the CPU had to start some fits again".into()));

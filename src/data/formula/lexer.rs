@@ -121,7 +121,7 @@ impl<'a> Parser<'a> {
 
     pub fn allow(&mut self, depth: usize) -> Result<()> {
         if depth > MAX_DEPTH {
-            return Err(self.error(&format!("the formula nests more than {MAX_DEPTH} operations deep")));
+            return Err(self.error(format!("the formula nests more than {MAX_DEPTH} operations deep")));
         }
         Ok(())
     }
@@ -150,7 +150,7 @@ impl<'a> Parser<'a> {
         let word = self.word();
         match word.parse().ok().filter(|count| (1..=most).contains(count)) {
             Some(count) if self.eat(word) => Ok(count),
-            _ => Err(self.error(&format!("{what} must be a whole number from 1 to {most}"))),
+            _ => Err(self.error(format!("{what} must be a whole number from 1 to {most}"))),
         }
     }
 

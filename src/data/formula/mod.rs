@@ -153,7 +153,7 @@ impl Formula {
     }
 
     /// Whether it has absorbed effects or instruments.
-    pub fn is_within(&self) -> bool {
+    pub fn has_effects_or_instruments(&self) -> bool {
         !self.effects.is_empty() || self.instrumenting.is_some()
     }
 

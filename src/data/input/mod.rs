@@ -77,7 +77,7 @@ impl Data {
     pub fn files(&self) -> Result<Vec<PathBuf>> {
         match self {
             Self::Path(path) => {
-                Ok(paths::members(path).map_err(within(path))?.into_iter().map(|member| member.path).collect())
+                Ok(paths::members(path).map_err(in_file(path))?.into_iter().map(|member| member.path).collect())
             }
             Self::Batches(..) => Ok(Vec::new()),
         }
@@ -200,7 +200,7 @@ impl Piece {
 pub(crate) type PieceSink<'a> = &'a mut (dyn FnMut(Piece) -> Result<()> + Send);
 
 /// Puts the file's name before a message about its content.
-pub(crate) fn within(path: &Path) -> impl Fn(Error) -> Error {
+pub(crate) fn in_file(path: &Path) -> impl Fn(Error) -> Error {
     move |why| why.about(subject(path))
 }
 

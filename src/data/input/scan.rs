@@ -14,8 +14,8 @@ use super::{
     ColumnKind, Conventions, Data, Marks, Need, Piece, PieceSink, Reading, Role, cells,
     file::{self, File},
     hints::{Hint, hints},
+    in_file,
     paths::{self, Member, Partition},
-    within,
 };
 use crate::{
     base::error::{Error, Result, refuse},
@@ -83,8 +83,8 @@ impl Input {
                 });
             }
         };
-        let members = paths::members(&path).map_err(within(&path))?;
-        let first = File::open(&members[0].path, wanted, reading).map_err(within(&members[0].path))?;
+        let members = paths::members(&path).map_err(in_file(&path))?;
+        let first = File::open(&members[0].path, wanted, reading).map_err(in_file(&members[0].path))?;
         let (mut names, mut hints) = (first.names(), first.hints());
         // Of two folders with one key, the inner one counts.
         let partitions = &members[0].partitions;
@@ -198,10 +198,10 @@ impl Input {
                 })
             });
             sunk?;
-            scanned.map_err(within(&member.path))?;
+            scanned.map_err(in_file(&member.path))?;
         }
         if rows == 0 {
-            return Err(within(&path)(Error::Input("it has a header but no rows".to_owned())));
+            return Err(in_file(&path)(Error::Input("it has a header but no rows".to_owned())));
         }
         // Report a row of totals once, however many files have one.
         findings.notes.truncate(1);

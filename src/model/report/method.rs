@@ -13,7 +13,7 @@ use crate::{
 };
 
 impl Model {
-    /// Each subject that there is something to say of.
+    /// The headings and descriptions of the report's section on the method.
     pub(super) fn method(&self) -> Vec<(&'static str, String)> {
         let (options, plan) = (&self.options, self.plan());
         let (formula, estimator) = (&plan.formula, self.settings.spec.estimator());

@@ -82,7 +82,7 @@ impl Model {
         result.map(drop)
     }
 
-    /// Whether an option is there for the mean over the groups.
+    /// Whether an option was given that only affects the mean over the groups.
     fn is_about_average(&self) -> bool {
         self.options.pool || (self.options.lags.is_some() && !self.settings.spec.is_robust())
     }

@@ -140,7 +140,7 @@ impl Costs {
             coefficients,
             solving_pair: PAIR_BYTES + working_memory.per_gram_value,
         };
-        if plan.formula.is_within() {
+        if plan.formula.has_effects_or_instruments() {
             // A copy of each column, and for each effect its codes, its equations, and what is kept of its levels.
             let staged =
                 plan.formula.instrumenting.iter().flat_map(|own| own.instrumented.iter().chain(&own.instruments));

@@ -66,8 +66,8 @@ impl<'a> Tags<'a> {
                         );
                     }
                 }
-                let digest = foldhash::quality::FixedState::default().hash_one(names);
-                Tag { source: term.map_or(0, |term| term + 1), baselines: digest as usize >> 1 }
+                let hash = foldhash::quality::FixedState::default().hash_one(names);
+                Tag { source: term.map_or(0, |term| term + 1), baselines: hash as usize >> 1 }
             };
             let columns = own.columns.iter().map(|&column| &coding.columns[column]);
             let mut tags: Vec<Tag> = Vec::new();

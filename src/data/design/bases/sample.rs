@@ -9,7 +9,7 @@ use crate::{
     numeric::batch::segments,
 };
 
-/// The most rows that are held at once, which suits the second level of cache.
+/// The most rows that are held at once, so that they fit in the L2 cache.
 pub(super) const HELD_ROWS: usize = 1 << 14;
 
 /// A longer group is split into this many chunks whatever the number of threads, so that its sums round alike on every

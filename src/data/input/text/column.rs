@@ -55,7 +55,7 @@ pub(super) struct Builder<'a> {
     role: Role,
     marks: &'a Marks,
     spelling: Spelling,
-    most_rows: usize,
+    max_rows: usize,
     /// Whether a cell that parses as an ordinary float can have no other meaning.
     plain: bool,
     values: Values,
@@ -64,10 +64,10 @@ pub(super) struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(role: Role, marks: &'a Marks, spelling: Spelling, most_rows: usize) -> Self {
+    pub fn new(role: Role, marks: &'a Marks, spelling: Spelling, max_rows: usize) -> Self {
         let values = if role == Role::Value { Values::Unknown(0) } else { Values::Text(StringBuilder::new()) };
         let plain = spelling.decimal.map_or(!spelling.point_may_group_digits, |mark| mark == Decimal::Point as usize);
-        Self { role, marks, spelling, most_rows, plain, values, example: None, short_years: ShortYears::default() }
+        Self { role, marks, spelling, max_rows, plain, values, example: None, short_years: ShortYears::default() }
     }
 
     #[inline]
@@ -114,7 +114,7 @@ impl<'a> Builder<'a> {
             self.example = Some(example());
             self.values = value.column(missing);
             if let Values::Numbers(numbers) = &mut self.values {
-                numbers.reserve_exact(self.most_rows.saturating_sub(missing));
+                numbers.reserve_exact(self.max_rows.saturating_sub(missing));
             }
         }
         match (&mut self.values, value) {

@@ -13,7 +13,7 @@ use crate::{
     },
 };
 
-/// Short of the docs, but enough to act on.
+/// A one-line explanation of a status for the page.
 fn meaning(status: Status) -> &'static str {
     match status {
         Status::Ok => "Nothing is amiss.",
@@ -43,7 +43,7 @@ impl Report<'_> {
         self.summary.statuses().map(move |(status, fits)| (status, fits - warm_up(status))).filter(|own| own.1 > 0)
     }
 
-    /// The fits that are usable, that have estimates which are not, and that have none.
+    /// The numbers of fits that are usable, that have only unusable estimates, and that have no estimates.
     fn classes(&self) -> [usize; 3] {
         let mut classes = [0; 3];
         self.counts().for_each(|(status, fits)| classes[self.class(status)] += fits);
@@ -81,7 +81,7 @@ impl Report<'_> {
         format!(r##"{text}: {parts}. <a href="#statuses">See why</a>"##)
     }
 
-    /// What to say if no fit is usable.
+    /// The explanation to show if no fit is usable.
     pub(super) fn failure(&self) -> Option<String> {
         let [usable, apart, _] = self.classes();
         let (status, _) = self.counts().max_by_key(|own| own.1).filter(|_| usable == 0)?;

@@ -77,7 +77,7 @@ impl RowListing<'_> {
         format!(r#"<table class="listing">{table}</table>{}"#, paragraph("note", notes))
     }
 
-    /// Those that any row has a value in.
+    /// The columns in which at least one row has a value.
     fn columns(&self) -> Vec<Column> {
         let all = || self.rows.iter().map(|row| row.figures.estimate);
         let (ends, sizes) = (Scale::over(all()), Histogram::from_iter(all().map(f64::abs)).distribution());
@@ -110,7 +110,8 @@ impl RowListing<'_> {
         columns
     }
 
-    /// Holds the estimates, and the intervals but for any that would squeeze the others.
+    /// A scale that covers the estimates and their intervals, except intervals so wide that they would squeeze the
+    /// others.
     fn scale(&self) -> Option<Scale> {
         let all = || self.rows.iter().map(|row| &row.figures).filter(|own| self.are_alike && self.is_drawn(own));
         all().next()?;
@@ -122,12 +123,13 @@ impl RowListing<'_> {
         let reach = (2.0 * usual).max((inner.high - inner.low) / 4.0);
         let ends = all().flat_map(|own| own.interval).filter(|end| !end.is_nan());
         let outer = Scale::over(points().chain(ends.map(|end| end.max(inner.low - reach).min(inner.high + reach))));
-        // Zero is what a reader measures from, unless it is far away.
+        // Include zero in the scale, unless it is far from all intervals.
         let is_near = outer.low.max(-outer.high) < 2.0 * (outer.high - outer.low);
         Some(if is_near && !outer.holds(0.0) { Scale::over([outer.low, outer.high, 0.0]) } else { outer })
     }
 
-    /// An estimate that cannot be judged would set the scale for those that can.
+    /// Whether a row's interval is drawn. An unusable estimate is not drawn beside usable ones, since it would dominate
+    /// the scale.
     fn is_drawn(&self, figures: &EstimateRow) -> bool {
         figures.estimate.is_finite() && (figures.is_usable || self.rows.iter().all(|row| !row.figures.is_usable))
     }

@@ -41,7 +41,7 @@ impl Report<'_> {
         ))
     }
 
-    /// What a reader must know before any figure.
+    /// The warnings that are shown above all results.
     fn notices(&self) -> Vec<String> {
         let mut notices = Vec::from_iter(self.failure());
         if let Some(most) = self.about.max_p {

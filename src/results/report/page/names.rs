@@ -18,7 +18,8 @@ enum Part {
 }
 
 impl<'a> NameParts<'a> {
-    /// Of a group's fit or all its windows. The target is left out if it is `known`, unless nothing else is left.
+    /// The parts that name a group's fit, or all its windows. The target is left out if it is `known`, unless nothing
+    /// else is left.
     pub fn of_fits(about: &'a About, known: bool) -> Self {
         let mut parts = Vec::from_iter(about.is_scan.then_some(("candidate", Part::Term)));
         parts.extend(about.keys.iter().enumerate().map(|(index, key)| (key.as_str(), Part::Key(index))));
@@ -26,14 +27,14 @@ impl<'a> NameParts<'a> {
         Self(parts)
     }
 
-    /// The same, with the end of any window.
+    /// Like [`Self::of_fits`], with the end of the window if there is one.
     pub fn of_rows(about: &'a About, known: bool) -> Self {
         let Self(mut parts) = Self::of_fits(about, known);
         parts.extend(about.time.as_deref().map(|name| (name, Part::Time)));
         Self(parts)
     }
 
-    /// Of the rows of one fit.
+    /// The part that names each row of one fit.
     pub fn of_terms(heading: &'a str) -> Self {
         Self(vec![(heading, Part::Term)])
     }

@@ -10,7 +10,8 @@ use crate::results::report::{
 };
 
 impl Report<'_> {
-    /// The tables that are shown, each with what its rows are of. A hypothesis is what its owner came for.
+    /// The tables that are shown, each with the noun for its rows. Hypotheses come first, since the user asked for
+    /// them.
     pub(super) fn tables(&self) -> impl Iterator<Item = (&'static str, &Estimates<'_>)> {
         self.tests.iter().map(|tests| ("hypothesis", tests)).chain([("term", &self.coefficients)])
     }
@@ -48,14 +49,14 @@ impl Report<'_> {
         format!(r#"<section class="card" id="results"><h2>Results</h2>{inside}{}</section>"#, paragraph("note", notes))
     }
 
-    /// The kinds of p-value that decide for some topic.
+    /// The kinds of p-value by which some topic's significance is decided.
     fn kinds(&self) -> Vec<PValueKind> {
         let topics = self.tables().flat_map(|(_, table)| &table.topics);
         let kinds: BTreeSet<PValueKind> = topics.filter_map(|topic| Some(topic.usable.tests().next()?.0)).collect();
         kinds.into_iter().collect()
     }
 
-    /// What it takes for a test to be significant.
+    /// A sentence that says when a test counts as significant.
     fn passing(&self) -> Option<String> {
         let kinds = self.kinds();
         let (first, name) = (kinds.first()?, if let [only] = kinds[..] { only.name() } else { "p-value" });
@@ -83,7 +84,8 @@ fn title(subject: String, target: Option<String>) -> String {
     target.map_or(subject.clone(), |target| format!(r#"{subject} <span class="for">for</span> {target}"#))
 }
 
-/// It is `sifted` if only some rows are listed, and `mixed` if its topics differ in the p-value that decides.
+/// The overview of one table. `is_sifted` says that `max_p` left rows out, and `is_mixed` that the topics' significance
+/// is decided by different kinds of p-value.
 fn overview_table(noun: &str, table: &Estimates<'_>, is_sifted: bool, is_mixed: bool) -> String {
     let is_few = table.topics.iter().all(|topic| topic.shown().rows <= FEW);
     let (range, probabilities) = if is_few { ("range", [0.0, 0.5, 1.0]) } else { ("middle 90%", [0.05, 0.5, 0.95]) };
@@ -119,7 +121,7 @@ fn overview_table(noun: &str, table: &Estimates<'_>, is_sifted: bool, is_mixed: 
     )
 }
 
-/// The shares of the tests that pass: below zero on the left, and above on the right.
+/// A bar with the fractions of significant tests: negative estimates on the left, and positive ones on the right.
 fn bar(TestCounts { tests, passed, signs: [below, above] }: TestCounts) -> String {
     let parts = [("below", below), ("data", passed - below - above), ("none", tests - passed), ("above", above)];
     let part = |(class, count): (&str, usize)| {

@@ -16,7 +16,7 @@ use crate::{
     },
 };
 
-/// Later sections are folded.
+/// The number of sections that start unfolded.
 const MAX_OPEN: usize = 4;
 
 /// So many hits are listed, or all that pass if those are kept.
@@ -125,7 +125,7 @@ impl Section<'_> {
             setting(alpha),
             if signs.is_empty() { signs } else { format!(" ({signs})") },
         );
-        // Of those that are listed, nothing follows about chance.
+        // With `max_p` only small p-values are listed, so they cannot be compared with what chance would give.
         if self.about.max_p.is_none() {
             let name = |kind: PValueKind| if kind == PValueKind::Plain { "plain p" } else { kind.name() };
             let others =
@@ -200,7 +200,7 @@ impl Section<'_> {
         (spread.shrunk.seen > 0).then(|| charts::shrinkage(spread, self.mean.as_ref().map_or(f64::NAN, |mean| mean.0)))
     }
 
-    /// Whether its owner is looking for hits, and not for the size of each estimate.
+    /// Whether the fit is a screen, whose purpose is to find hits and not to estimate each effect.
     fn is_screen(&self) -> bool {
         let kind = self.topic.usable.tests().next().map(|own| own.0);
         kind.is_some_and(|kind| kind != PValueKind::Plain || self.is_test || self.about.is_scan || !self.knows_target)
@@ -255,7 +255,7 @@ impl Section<'_> {
     }
 }
 
-/// Those of the middle 90%, or of a few values their own.
+/// The 5% and 95% quantiles, or the minimum and maximum if there are few values.
 fn ends(values: &Distribution) -> [f64; 2] {
     if values.total > FEW { [0.05, 0.95].map(|probability| values.quantile(probability)) } else { values.ends }
 }
