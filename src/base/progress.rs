@@ -9,7 +9,11 @@ use crate::base::error::{Error, Result};
 
 /// A handle on a running job. Clones share it.
 #[derive(Clone, Debug, Default)]
-pub struct Progress(Arc<Shared>);
+pub struct Progress {
+    shared: Arc<Shared>,
+    /// Whether this handle only watches for cancelling, and adds nothing to the work done.
+    is_uncounted: bool,
+}
 
 #[derive(Debug, Default)]
 struct Shared {
@@ -22,34 +26,41 @@ struct Shared {
 impl Progress {
     /// The current stage's name, the work done in it, and its total if that is known.
     pub fn read(&self) -> (&'static str, u64, Option<u64>) {
-        let (name, total) = *self.0.stage.lock().unwrap_or_else(PoisonError::into_inner);
-        (name, self.0.done.load(Relaxed), total)
+        let (name, total) = *self.shared.stage.lock().unwrap_or_else(PoisonError::into_inner);
+        (name, self.shared.done.load(Relaxed), total)
     }
 
     /// Makes the job end soon, with [`Error::Cancelled`].
     pub fn cancel(&self) {
-        self.0.cancelled.store(true, Relaxed);
+        self.shared.cancelled.store(true, Relaxed);
     }
 
     /// Undoes [`Self::cancel`] once the job has ended, so that later work can run.
     pub fn resume(&self) {
-        self.0.cancelled.store(false, Relaxed);
+        self.shared.cancelled.store(false, Relaxed);
     }
 
     pub(crate) fn begin(&self, name: &'static str, total: Option<usize>) {
-        *self.0.stage.lock().unwrap_or_else(PoisonError::into_inner) = (name, total.map(|total| total as u64));
-        self.0.done.store(0, Relaxed);
+        *self.shared.stage.lock().unwrap_or_else(PoisonError::into_inner) = (name, total.map(|total| total as u64));
+        self.shared.done.store(0, Relaxed);
+    }
+
+    /// A handle on the same job for a part of it whose work the caller counts in other units.
+    pub(crate) fn uncounted(&self) -> Self {
+        Self { is_uncounted: true, ..self.clone() }
     }
 
     /// Counts some work, and fails if the job was cancelled.
     pub(crate) fn advance(&self, work: usize) -> Result<()> {
-        self.0.done.fetch_add(work as u64, Relaxed);
+        if !self.is_uncounted {
+            self.shared.done.fetch_add(work as u64, Relaxed);
+        }
         self.proceed()
     }
 
     /// Fails if the job was cancelled. It writes nothing, so any loop can afford it.
     #[inline]
     pub(crate) fn proceed(&self) -> Result<()> {
-        if self.0.cancelled.load(Relaxed) { Err(Error::Cancelled) } else { Ok(()) }
+        if self.shared.cancelled.load(Relaxed) { Err(Error::Cancelled) } else { Ok(()) }
     }
 }

@@ -2,10 +2,7 @@
 
 use std::{ops::Range, sync::Arc};
 
-use super::{
-    Bucket, CodedTerms, Design, Values,
-    sources::{Plain, Stacked},
-};
+use super::{Bucket, CodedTerms, Design, Values, sources::Plain};
 use crate::{
     data::formula::Formula,
     numeric::batch::{Batch, Columns, Effects, Instruments, Source},
@@ -82,13 +79,18 @@ impl Design {
                 .for_each(|(column, epsilon)| *epsilon = epsilon.max(terms(problem).epsilon(column)));
         }
         let read = move |problem, columns, rows, out: &mut [f64]| terms(problem).read(columns, rows, out);
-        Columns::new(Stacked { bucket, values: &self.values, epsilons, read })
+        Columns::stacked(&bucket.offsets, self.first_rows(bucket), epsilons, read)
+    }
+
+    /// The first row of each of a bucket's problems, among all groups' rows.
+    fn first_rows<'a>(&'a self, bucket: &'a Bucket) -> impl Fn(usize) -> usize + Copy + Send + Sync + 'a {
+        |problem| self.values.groups.offsets[bucket.problems[problem].group as usize]
     }
 
     fn stacked(&self, index: usize) -> Batch<'_> {
         let (bucket, values) = (&self.buckets[index], &self.values);
         let layout = bucket.problems[0].layout as usize;
-        let whole = self.batch_over(Columns::none());
+        let whole = self.batch_over(if self.is_overfull(layout) { self.variables() } else { Columns::none() });
         // Mark a target's rows as missing if it is fitted in another of the group's problems.
         let mask_other_targets = move |problem: usize, targets: Range<usize>, out: &mut [f64]| {
             let (group, rows) = (bucket.problems[problem].group as usize, out.len() / targets.len());
@@ -103,30 +105,18 @@ impl Design {
             targets.0.read(columns.clone(), rows, out);
             mask_other_targets(problem, columns, out);
         };
+        let stacked = whole.restacked(Arc::clone(&bucket.offsets), self.first_rows(bucket));
         Batch {
             terms: match self.is_overfull(layout) {
-                true => self.stack(bucket, self.variables()),
+                true => stacked.terms.clone(),
                 false => self.stack_layouts(bucket, move |layout| self.terms(values, &self.plan.formula, layout)),
             },
-            targets: Columns::new(Stacked { bucket, values, epsilons: whole.targets.epsilons(), read: read_targets }),
-            weights: whole.weights.map(|weights| self.stack(bucket, weights)),
-            offsets: Arc::clone(&bucket.offsets),
-            clusters: whole.clusters.map(|codes| self.stack(bucket, codes)),
-            offset: whole.offset.map(|offset| self.stack(bucket, offset)),
-            trials: whole.trials.map(|trials| self.stack(bucket, trials)),
-            effects: whole.effects.map(|own| Effects { codes: self.stack(bucket, own.codes), ..own }),
+            targets: Columns::stacked(&bucket.offsets, self.first_rows(bucket), whole.targets.epsilons(), read_targets),
             instruments: self.instruments(layout).map(|first| Instruments {
                 terms: self.instrumented(layout),
                 columns: self.stack_layouts(bucket, move |layout| self.instruments(layout).unwrap_or(first)),
             }),
-            ..whole
+            ..stacked
         }
-    }
-
-    /// Columns over all groups, as columns over a bucket's problems.
-    fn stack<'a>(&'a self, bucket: &'a Bucket, whole: Columns<'a>) -> Columns<'a> {
-        let epsilons = whole.epsilons();
-        let read = move |_, columns, rows, out: &mut [f64]| whole.0.read(columns, rows, out);
-        Columns::new(Stacked { bucket, values: &self.values, epsilons, read })
     }
 }

@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use super::{
-    Bucket,
     coding::{Coding, Multiplier},
     values::Values,
 };
@@ -129,44 +128,5 @@ impl Source for CodedTerms<'_> {
     fn epsilon(&self, column: usize) -> f64 {
         let epsilons = self.parts(column).map(|(variable, _)| self.values.epsilon(self.expression(variable)));
         epsilons.fold(TEXT_EPSILON, f64::max)
-    }
-}
-
-/// Columns over the rows of a bucket's problems, one problem after another.
-pub(super) struct Stacked<'a, F> {
-    pub bucket: &'a Bucket,
-    pub values: &'a Values,
-    pub epsilons: Vec<f64>,
-    /// Like [`Source::read`], for a problem and some of its group's rows.
-    pub read: F,
-}
-
-impl<F: Fn(usize, Range<usize>, Range<usize>, &mut [f64]) + Send + Sync> Source for Stacked<'_, F> {
-    fn width(&self) -> usize {
-        self.epsilons.len()
-    }
-
-    fn rows(&self, _: usize) -> usize {
-        self.bucket.offsets[self.bucket.problems.len()]
-    }
-
-    fn read(&self, columns: Range<usize>, rows: Range<usize>, out: &mut [f64]) {
-        let offsets = &self.bucket.offsets;
-        let mut own = Vec::new();
-        let first = offsets.partition_point(|&start| start <= rows.start) - 1;
-        for problem in (first..self.bucket.problems.len()).take_while(|&problem| offsets[problem] < rows.end) {
-            let (start, end) = (rows.start.max(offsets[problem]), rows.end.min(offsets[problem + 1]));
-            let from =
-                self.values.groups.offsets[self.bucket.problems[problem].group as usize] + (start - offsets[problem]);
-            own.resize(columns.len() * (end - start), 0.0);
-            (self.read)(problem, columns.clone(), from..from + (end - start), &mut own);
-            for (own, out) in own.chunks_exact(end - start).zip(out.chunks_exact_mut(rows.len())) {
-                out[start - rows.start..end - rows.start].copy_from_slice(own);
-            }
-        }
-    }
-
-    fn epsilon(&self, column: usize) -> f64 {
-        self.epsilons[column]
     }
 }

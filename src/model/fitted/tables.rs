@@ -13,7 +13,7 @@ use crate::{
     model::{
         options::Settings,
         spill::fits_in_chunk,
-        windows::{Run, Windows},
+        windows::{WindowRun, Windows},
     },
     numeric::{batch::segments, device::Device},
     results::{
@@ -28,7 +28,7 @@ type Number<'a> = &'a (dyn Fn(usize) -> usize + Sync);
 impl Fitted {
     /// The windows, if there are any. For a `forecast`, each row gets the last one before its own time.
     pub fn windows<'a>(&'a self, settings: &'a Settings, forecast: bool) -> Option<Windows<'a>> {
-        Windows::new(&self.design, settings, self.device == Some(Device::Reference), forecast)
+        Windows::new(&self.design, settings, self.device.unwrap_or(Device::Cpu), forecast)
     }
 
     /// Hands any table but `average` to `consume`, before the work over all fits. Returns the summary of its fits.
@@ -52,7 +52,7 @@ impl Fitted {
         });
         let summary = Mutex::new(self.summary.clone());
         let add = |more: Summary| summary.lock().unwrap_or_else(PoisonError::into_inner).absorb(more);
-        let note = |windows: &Windows<'_>, runs: &[Run]| {
+        let note = |windows: &Windows<'_>, runs: &[WindowRun]| {
             let mut own = Summary::of(design, windows.entries(runs));
             runs.iter().filter_map(|run| run.check).for_each(|check| own.note(design, check));
             add(own);

@@ -3,14 +3,14 @@
 use crate::{
     base::{error::Result, parallel::spread},
     data::design::{Design, Multiplier},
-    model::windows::{Run, Windows},
+    model::windows::{WindowRun, Windows},
     numeric::fits::Dependences,
     results::tables::{RowRequest, RowScorer, RowStatus, RowValues},
 };
 
 impl<'a> Windows<'a> {
     /// These windows must be for forecasts, of the design's own rows. `note` sees the fits as they are made.
-    pub fn forecasts(&self, source: RowRequest<'a>, note: impl Fn(&[Run]) + Sync) -> Result<RowValues<'a>> {
+    pub fn forecasts(&self, source: RowRequest<'a>, note: impl Fn(&[WindowRun]) + Sync) -> Result<RowValues<'a>> {
         let (design, mut forecasts) = (self.design, RowValues::new(source));
         forecasts.match_own();
         spread(forecasts.split(&self.chunks).into_iter().zip(&self.chunks)).try_for_each(|(mut out, chunk)| {
@@ -19,7 +19,7 @@ impl<'a> Windows<'a> {
                 let (row, dependences) = (entry.origin as usize, dependent.get(&entry));
                 scorer.score(&entry, dependences, row..row + 1, chunk.end.min(row + 64), &mut out);
                 let status = out.status(row, entry.target as usize);
-                let has_seen = |own| has_seen(design, entry.layout as usize, own, |term| scorer.term(term, row));
+                let has_seen = |window| has_seen(design, entry.layout as usize, window, |term| scorer.term(term, row));
                 if *status == RowStatus::NotEstimable && !dependences.is_some_and(has_seen) {
                     *status = RowStatus::UnseenLevel;
                 }
@@ -39,7 +39,7 @@ fn has_seen(design: &Design, layout: usize, window: &Dependences, term: impl Fn(
     coded.chunk_by(|a, b| a.1.term == b.1.term).all(|levels| {
         match levels.iter().find(|(index, _)| term(*index) != 0.0) {
             Some(&(index, _)) => !window.is_zero(index),
-            // The row has the baseline, whose share of the window is what the other levels leave.
+            // The row has the baseline, whose fraction of the window is what the other levels leave.
             None => {
                 levels[0].1.factors.len() > 1
                     || levels.iter().map(|&(index, _)| window.mean(index)).sum::<f64>() < 1.0 - 1e-12

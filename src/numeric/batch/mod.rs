@@ -7,6 +7,7 @@ mod reader;
 mod sample;
 mod scheme;
 mod transpose;
+mod views;
 mod within;
 
 use std::{ops::Range, sync::Arc};

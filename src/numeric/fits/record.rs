@@ -73,6 +73,25 @@ impl Fits {
         Some(())
     }
 
+    /// Copies a fit from others that have the same spec and columns.
+    pub(crate) fn copy_fit(&mut self, group: usize, target: usize, Fit { fits: from, index }: Fit<'_>) {
+        fn copy<T: Copy>(to: &mut [T], from: &[T], [to_index, from_index, length]: [usize; 3]) {
+            if !to.is_empty() {
+                to[to_index * length..][..length].copy_from_slice(&from[from_index * length..][..length]);
+            }
+        }
+        let (lengths, to_index) = (self.lengths, group * self.targets + target);
+        let at = |length: usize| [to_index, index, length];
+        copy(&mut self.estimates, &from.estimates, at(lengths.width));
+        copy(&mut self.std_errors, &from.std_errors, at(lengths.width));
+        copy(&mut self.sensitivities, &from.sensitivities, at(lengths.width));
+        copy(&mut self.summaries, &from.summaries, at(1));
+        copy(&mut self.extras, &from.extras, at(1));
+        copy(&mut self.named, &from.named, at(lengths.named));
+        copy(&mut self.lines, &from.lines, at(lengths.line));
+        copy(&mut self.covariances, &from.covariances, at(lengths.covariance));
+    }
+
     /// Says that the errors of restored fits are moderated already.
     pub(crate) fn with_prior(self, prior: Option<Prior>) -> Self {
         Self { prior, ..self }

@@ -60,12 +60,7 @@ impl Problem<'_> {
 
     /// The fits of some targets, with one candidate's columns as the last terms.
     pub fn plain<'a>(&'a self, candidate: usize, targets: &'a [usize]) -> Batch<'a> {
-        Batch {
-            terms: Columns::new(Joined { problem: self, candidate }),
-            targets: Columns::new(Picked { all: &*self.batch.targets.0, picked: targets }),
-            trials: self.batch.trials.as_ref().map(|all| Columns::new(Picked { all: &*all.0, picked: targets })),
-            ..self.batch.clone()
-        }
+        Batch { terms: Columns::new(Joined { problem: self, candidate }), ..self.batch.select_targets(targets) }
     }
 
     /// Adds the tests of [`Self::plain`]. One candidate is too little work for a GPU.
@@ -186,37 +181,5 @@ impl Source for Joined<'_> {
             None => batch.terms.0.epsilon(covariates[column]),
             Some(at) => batch.terms.0.epsilon(multipliers[at]).max(candidates.0.epsilon(self.candidate)),
         }
-    }
-}
-
-/// Some columns of another source.
-struct Picked<'a> {
-    all: &'a dyn Source,
-    picked: &'a [usize],
-}
-
-impl Source for Picked<'_> {
-    fn width(&self) -> usize {
-        self.picked.len()
-    }
-
-    fn rows(&self, column: usize) -> usize {
-        self.all.rows(self.picked[column])
-    }
-
-    fn read(&self, columns: Range<usize>, rows: Range<usize>, mut out: &mut [f64]) {
-        for run in self.picked[columns].chunk_by(|a, b| a + 1 == *b) {
-            let (own, rest) = out.split_at_mut(run.len() * rows.len());
-            self.all.read(run[0]..run[0] + run.len(), rows.clone(), own);
-            out = rest;
-        }
-    }
-
-    fn borrow(&self, column: usize, rows: Range<usize>) -> Option<&[f64]> {
-        self.all.borrow(self.picked[column], rows)
-    }
-
-    fn epsilon(&self, column: usize) -> f64 {
-        self.all.epsilon(self.picked[column])
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::numeric::batch::{Columns, Source};
+use crate::numeric::batch::{Batch, Columns, TEXT_EPSILON};
 
 /// After how long a row's weight is halved.
 #[derive(Clone, Copy)]
@@ -18,7 +18,7 @@ pub(crate) enum Decay<'a> {
     },
 }
 
-impl Decay<'_> {
+impl<'a> Decay<'a> {
     #[inline]
     pub(super) fn is_some(&self) -> bool {
         !matches!(self, Self::None)
@@ -33,34 +33,30 @@ impl Decay<'_> {
             Self::Time { half_life, instants } => instants[later].abs_diff(instants[row]) as f64 / half_life,
         }
     }
-}
 
-/// Weights times their decay, in the window whose last row is `last`.
-pub(super) struct Decayed<'a> {
-    pub decay: Decay<'a>,
-    pub last: usize,
-    pub weights: Option<Columns<'a>>,
-}
-
-impl Source for Decayed<'_> {
-    fn width(&self) -> usize {
-        1
-    }
-
-    fn rows(&self, _: usize) -> usize {
-        self.last + 1
-    }
-
-    fn read(&self, columns: Range<usize>, rows: Range<usize>, out: &mut [f64]) {
-        match &self.weights {
-            Some(weights) => weights.0.read(columns, rows.clone(), out),
-            None => out.fill(1.0),
+    /// A batch with a group for each of the `windows`, whose weights have decayed to the time of its last row.
+    pub(super) fn stack(self, batch: &Batch<'a>, windows: &'a [Range<usize>]) -> Batch<'a> {
+        let ends = windows.iter().scan(0, |end, window| {
+            *end += window.len();
+            Some(*end)
+        });
+        let start = |group: usize| windows[group].start;
+        let mut stacked = batch.restacked([0].into_iter().chain(ends).collect(), start);
+        let weights = batch.weights.clone();
+        let read = move |group: usize, columns, rows: Range<usize>, out: &mut [f64]| {
+            match &weights {
+                Some(weights) => weights.0.read(columns, rows.clone(), out),
+                None => out.fill(1.0),
+            }
+            for (weight, row) in out.iter_mut().zip(rows).filter(|(weight, _)| weight.is_finite() && **weight != 0.0) {
+                // A row counts however old it is, so its weight must not underflow to zero.
+                let factor = (-self.half_lives(row, windows[group].end - 1)).exp2();
+                *weight = (weight.abs() * factor).max(f64::MIN_POSITIVE).copysign(*weight);
+            }
+        };
+        if self.is_some() {
+            stacked.weights = Some(Columns::stacked(&stacked.offsets, start, vec![TEXT_EPSILON], read));
         }
-        for (weight, row) in out.iter_mut().zip(rows).filter(|(weight, _)| weight.is_finite() && **weight != 0.0) {
-            // A row counts however old it is, so its weight must not underflow to zero.
-            *weight = (weight.abs() * (-self.decay.half_lives(row, self.last)).exp2())
-                .max(f64::MIN_POSITIVE)
-                .copysign(*weight);
-        }
+        stacked
     }
 }

@@ -9,7 +9,7 @@ use crate::numeric::{
 
 /// Each row has its weight, zero if it is not usable, then the terms, then the other columns.
 #[derive(Default)]
-pub(super) struct Rows {
+pub(super) struct WindowRows {
     pub span: Range<usize>,
     pub terms: usize,
     /// The columns beside the weight.
@@ -17,7 +17,7 @@ pub(super) struct Rows {
     pub values: Vec<f64>,
 }
 
-impl Rows {
+impl WindowRows {
     /// Copies `span` of the terms and of `targets`, which miss the same rows.
     pub fn load(&mut self, batch: &Batch<'_>, targets: &[usize], span: Range<usize>) {
         let (terms, width) = (batch.terms.width(), batch.terms.width() + targets.len());

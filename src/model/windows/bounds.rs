@@ -10,7 +10,7 @@ use crate::{
 
 /// Rows are numbered in the grouped order.
 #[derive(Clone, Copy)]
-pub(super) struct Clock<'a> {
+pub(super) struct WindowBounds<'a> {
     instants: &'a [i64],
     window: Window,
     /// The instants' units in a second.
@@ -18,7 +18,7 @@ pub(super) struct Clock<'a> {
     half_life: Option<Span>,
 }
 
-impl<'a> Clock<'a> {
+impl<'a> WindowBounds<'a> {
     pub fn new(order: &'a Order, Windowing { window, half_life, .. }: Windowing) -> Self {
         Self { instants: &order.instants, window, per_second: order.units.per_second.unwrap_or(1.0), half_life }
     }
@@ -59,7 +59,7 @@ impl<'a> Clock<'a> {
                 Window::Expanding => group.start,
                 Window::Rows(rows) => end.saturating_sub(rows).max(group.start),
                 Window::Seconds(seconds) => {
-                    // Taking off a hair keeps a row that is exactly as old as the window outside it.
+                    // A span that is shorter by a few roundings keeps a row that is exactly as old as the window outside it.
                     let (last, span) = (instants[end - 1], seconds * self.per_second * (1.0 - 4.0 * f64::EPSILON));
                     seek(&mut start, &|instant| instant < last && last.abs_diff(instant) as f64 >= span)
                 }

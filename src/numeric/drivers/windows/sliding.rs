@@ -1,12 +1,13 @@
 //! The moments of a window that slides forward, at a constant cost for each step.
 //!
-//! No row is ever subtracted, and no shift comes from outside the window, so a value that has left
-//! leaves no trace. The window is a suffix of the rows before some middle, for which all suffixes
-//! were summed in one backward pass, merged with the running sum of the rows since.
+//! This is the two-stack queue of Tangwongsan, Hirzel and Schneider (2015). No row is ever subtracted, and no shift
+//! comes from outside the window, so a value that has left the window leaves no rounding error behind. The window is
+//! split at a middle row. The moments of all suffixes of the earlier part are made in one backward pass, and one of
+//! them is merged with the running moments of the later part.
 
 use std::ops::Range;
 
-use super::{decay::Decay, rows::Rows};
+use super::{decay::Decay, rows::WindowRows};
 use crate::{
     base::{error::Result, progress::Progress},
     numeric::moments::{Moments, Row},
@@ -17,17 +18,17 @@ use crate::{
 const FIRST_RUN_ROWS: usize = 1024;
 const RUN_ROWS: usize = 64;
 
-/// About the most values in the suffixes that are held at once.
+/// The suffixes that are held at once have about this many values.
 const SUFFIX_VALUES: usize = 1 << 16;
 
 /// Moments whose weights have decayed to the time of one row.
 #[derive(Clone, Default)]
-pub(super) struct Stamped {
+pub(super) struct DecayedMoments {
     pub moments: Moments,
     as_of: usize,
 }
 
-impl Stamped {
+impl DecayedMoments {
     #[inline]
     fn age(&mut self, decay: &Decay<'_>, as_of: usize) {
         if self.moments.counts.rows > 0 && as_of > self.as_of && decay.is_some() {
@@ -38,7 +39,7 @@ impl Stamped {
 
     /// Adds `other`, whose rows are newer or older.
     #[inline]
-    pub fn absorb(&mut self, decay: &Decay<'_>, other: &Self) {
+    pub fn merge(&mut self, decay: &Decay<'_>, other: &Self) {
         if self.moments.counts.rows == 0 {
             return self.copy(other);
         }
@@ -61,22 +62,22 @@ impl Stamped {
 
 /// A sum that grows a row at a time.
 #[derive(Default)]
-pub(super) struct Running {
+pub(super) struct RunningMoments {
     /// Sums of which each has under half the rows of the one before, and their total.
-    runs: Vec<Stamped>,
-    folded: Stamped,
-    recent: Stamped,
+    runs: Vec<DecayedMoments>,
+    folded: DecayedMoments,
+    recent: DecayedMoments,
 }
 
-impl Running {
-    pub fn new(rows: &Rows, as_of: usize) -> Self {
+impl RunningMoments {
+    pub fn new(rows: &WindowRows, as_of: usize) -> Self {
         let mut running = Self::default();
         running.restart(rows, as_of, None);
         running
     }
 
     /// Starts over, from no rows or from an `earlier` sum.
-    fn restart(&mut self, rows: &Rows, as_of: usize, earlier: Option<&Stamped>) {
+    fn restart(&mut self, rows: &WindowRows, as_of: usize, earlier: Option<&DecayedMoments>) {
         self.recent.moments.clear(rows.terms, rows.width);
         self.recent.as_of = as_of;
         self.runs.clear();
@@ -87,7 +88,7 @@ impl Running {
     }
 
     #[inline]
-    pub fn push(&mut self, decay: &Decay<'_>, rows: &Rows, row: usize) {
+    pub fn push(&mut self, decay: &Decay<'_>, rows: &WindowRows, row: usize) {
         self.recent.age(decay, row);
         let age = if decay.is_some() { decay.half_lives(row, self.recent.as_of) } else { 0.0 };
         self.recent.moments.push(Row { decay: age, ..rows.get(row) });
@@ -99,43 +100,49 @@ impl Running {
 
     /// Adds the sum of some more rows.
     #[cold]
-    pub fn fold(&mut self, decay: &Decay<'_>, mut run: Stamped) {
+    pub fn fold(&mut self, decay: &Decay<'_>, mut run: DecayedMoments) {
         while let Some(last) = self.runs.pop_if(|last| last.moments.counts.rows <= 2 * run.moments.counts.rows) {
-            run.absorb(decay, &last);
+            run.merge(decay, &last);
         }
         self.folded.copy(&run);
-        self.runs.iter().rev().for_each(|longer| self.folded.absorb(decay, longer));
+        self.runs.iter().rev().for_each(|longer| self.folded.merge(decay, longer));
         self.runs.push(run);
     }
 
     #[inline]
-    pub fn total(&self, decay: &Decay<'_>, out: &mut Stamped) {
+    pub fn total(&self, decay: &Decay<'_>, out: &mut DecayedMoments) {
         out.copy(&self.recent);
         if !self.runs.is_empty() {
-            out.absorb(decay, &self.folded);
+            out.merge(decay, &self.folded);
         }
     }
 }
 
 /// The sums from each row up to some middle. A long window's are made a block at a time.
 #[derive(Default)]
-struct Suffixes {
+struct SuffixMoments {
     middle: usize,
     block_rows: usize,
     /// `marks[i]` sums the last `i + 1` blocks.
-    marks: Vec<Stamped>,
+    marks: Vec<DecayedMoments>,
     /// `block[i]` sums the rows from `block_end - 1 - i`.
-    block: Vec<Stamped>,
+    block: Vec<DecayedMoments>,
     block_end: usize,
-    running: Running,
+    running: RunningMoments,
 }
 
-impl Suffixes {
+impl SuffixMoments {
     /// Makes the end of `window` the middle.
-    fn restart(&mut self, decay: &Decay<'_>, rows: &Rows, window: Range<usize>, progress: &Progress) -> Result<()> {
+    fn restart(
+        &mut self,
+        decay: &Decay<'_>,
+        rows: &WindowRows,
+        window: Range<usize>,
+        progress: &Progress,
+    ) -> Result<()> {
         (self.middle, self.block_end) = (window.end, 0);
         self.block_rows = (SUFFIX_VALUES / ((rows.terms + 5) * rows.width + 16)).max(window.len().isqrt()).max(1);
-        self.marks.resize_with(window.len().saturating_sub(1) / self.block_rows, Stamped::default);
+        self.marks.resize_with(window.len().saturating_sub(1) / self.block_rows, DecayedMoments::default);
         self.running.restart(rows, window.end.saturating_sub(1), None);
         let mut backwards = window.rev();
         for mark in &mut self.marks {
@@ -148,11 +155,11 @@ impl Suffixes {
 
     /// The sum from `start`, which never moves back.
     #[inline]
-    fn from(&mut self, decay: &Decay<'_>, rows: &Rows, start: usize) -> &Stamped {
+    fn from(&mut self, decay: &Decay<'_>, rows: &WindowRows, start: usize) -> &DecayedMoments {
         if start >= self.block_end {
             let later = (self.middle - 1 - start) / self.block_rows;
             self.block_end = self.middle - later * self.block_rows;
-            self.block.resize_with(self.block.len().max(self.block_end - start), Stamped::default);
+            self.block.resize_with(self.block.len().max(self.block_end - start), DecayedMoments::default);
             self.running.restart(rows, self.middle - 1, self.marks[..later].last());
             for (row, suffix) in (start..self.block_end).rev().zip(&mut self.block) {
                 self.running.push(decay, rows, row);
@@ -164,17 +171,17 @@ impl Suffixes {
 }
 
 #[derive(Default)]
-pub(super) struct Slider {
-    suffixes: Suffixes,
+pub(super) struct SlidingMoments {
+    suffixes: SuffixMoments,
     /// The rows from the suffixes' middle up to `end`.
-    since: Running,
+    since: RunningMoments,
     end: usize,
-    window: Stamped,
+    window: DecayedMoments,
 }
 
-impl Slider {
+impl SlidingMoments {
     /// Starts at the first of `rows`, with the sum of an expanding window's `earlier` rows.
-    pub fn restart(&mut self, rows: &Rows, earlier: Option<&Stamped>) {
+    pub fn restart(&mut self, rows: &WindowRows, earlier: Option<&DecayedMoments>) {
         (self.suffixes.middle, self.end) = (rows.span.start, rows.span.start);
         self.since.restart(rows, rows.span.start, earlier);
     }
@@ -185,7 +192,7 @@ impl Slider {
     pub fn slide(
         &mut self,
         decay: &Decay<'_>,
-        rows: &Rows,
+        rows: &WindowRows,
         window: Range<usize>,
         progress: &Progress,
     ) -> Result<&mut Moments> {
@@ -201,7 +208,7 @@ impl Slider {
         }
         self.since.total(decay, &mut self.window);
         if start < self.suffixes.middle {
-            self.window.absorb(decay, self.suffixes.from(decay, rows, start));
+            self.window.merge(decay, self.suffixes.from(decay, rows, start));
         }
         self.window.age(decay, window.end.saturating_sub(1));
         Ok(&mut self.window.moments)
