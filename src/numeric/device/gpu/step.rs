@@ -14,7 +14,7 @@ use crate::{
     base::{elementary::SCALED_ERFC, error::Result, parallel::spread, progress::Progress},
     numeric::{
         batch::segments,
-        estimators::glm::{Curve, EXTRAS, Quad, Rough, Stepper},
+        estimators::glm::{EXTRAS, FamilyLink, Quad, Stepper, WarmStart},
     },
 };
 
@@ -32,9 +32,13 @@ const SLAB_CHUNKS: usize = 65_535;
 const MAX_STEPS: usize = 24;
 
 pub(super) fn source() -> String {
-    let curves =
-        [("LOGIT", Curve::Logit), ("PROBIT", Curve::Probit), ("CLOGLOG", Curve::Cloglog), ("GAMMA", Curve::Gamma)];
-    let curves = curves.map(|(name, curve)| format!("const {name} = {}u;\n", curve as u32)).concat();
+    let curves = [
+        ("LOGIT", FamilyLink::Logit),
+        ("PROBIT", FamilyLink::Probit),
+        ("CLOGLOG", FamilyLink::Cloglog),
+        ("GAMMA", FamilyLink::Gamma),
+    ];
+    let curves = curves.map(|(name, family_link)| format!("const {name} = {}u;\n", family_link as u32)).concat();
     let (terms, series) = (SCALED_ERFC.len(), SCALED_ERFC.map(|term| format!("{term:e}f")).join(", "));
     format!(
         "const QUADS = {QUADS}u;\n{curves}const ERFC_TERMS = {terms}u;\nconst SCALED_ERFC = array({series});\n{}",
@@ -85,23 +89,29 @@ impl Layout {
 
 impl Gpu {
     /// Takes IRLS steps until each fit has converged or failed. The fits have `width` coefficients.
-    pub fn step(&self, fits: &mut [&mut Rough], curve: Curve, width: usize, progress: &Progress) -> Result<()> {
+    pub fn step(
+        &self,
+        fits: &mut [&mut WarmStart],
+        family_link: FamilyLink,
+        width: usize,
+        progress: &Progress,
+    ) -> Result<()> {
         let (slabs, layout) = (self.send_rows(fits, width)?, Layout { width });
         for _ in 0..MAX_STEPS {
-            let going: Vec<Vec<&Chunk>> = slabs
+            let active: Vec<Vec<&Chunk>> = slabs
                 .iter()
-                .map(|slab| slab.chunks.iter().filter(|chunk| fits[chunk.fit].is_going()).collect())
+                .map(|slab| slab.chunks.iter().filter(|chunk| fits[chunk.fit].is_active()).collect())
                 .collect();
             let mut sums = Vec::new();
-            for (slab, chunks) in slabs.iter().zip(&going).filter(|(_, chunks)| !chunks.is_empty()) {
-                sums.push(self.sum_chunks(slab, chunks, fits, (curve, layout), progress)?);
+            for (slab, chunks) in slabs.iter().zip(&active).filter(|(_, chunks)| !chunks.is_empty()) {
+                sums.push(self.sum_chunks(slab, chunks, fits, (family_link, layout), progress)?);
             }
-            let all = going.iter().flatten().zip(sums.iter().flat_map(|sums| sums.chunks_exact(layout.length())));
+            let all = active.iter().flatten().zip(sums.iter().flat_map(|sums| sums.chunks_exact(layout.length())));
             let all: Vec<(usize, &[f32])> = all.map(|(chunk, sums)| (chunk.fit, sums)).collect();
             if all.is_empty() {
                 break;
             }
-            let by_fit = fits.iter_mut().filter(|fit| fit.is_going()).zip(all.chunk_by(|a, b| a.0 == b.0));
+            let by_fit = fits.iter_mut().filter(|fit| fit.is_active()).zip(all.chunk_by(|a, b| a.0 == b.0));
             spread(by_fit).map_with(
                 || Stepper::new(width),
                 |stepper, (fit, chunks)| {
@@ -114,7 +124,7 @@ impl Gpu {
         Ok(())
     }
 
-    fn send_rows(&self, fits: &[&mut Rough], width: usize) -> Result<Vec<Slab>> {
+    fn send_rows(&self, fits: &[&mut WarmStart], width: usize) -> Result<Vec<Slab>> {
         let (mut slabs, mut start) = (Vec::<Vec<Chunk>>::new(), 0);
         for (fit, rough) in fits.iter().enumerate() {
             for quads in segments(0..rough.quads.len(), QUADS * (width + EXTRAS)) {
@@ -141,12 +151,12 @@ impl Gpu {
         &self,
         slab: &Slab,
         chunks: &[&Chunk],
-        fits: &[&mut Rough],
-        (curve, layout): (Curve, Layout),
+        fits: &[&mut WarmStart],
+        (family_link, layout): (FamilyLink, Layout),
         progress: &Progress,
     ) -> Result<Vec<f32>> {
         let width = layout.width;
-        let (header, mut table) = ([width as u32, curve as u32, 4 * (1 + chunks.len()) as u32], Vec::new());
+        let (header, mut table) = ([width as u32, family_link as u32, 4 * (1 + chunks.len()) as u32], Vec::new());
         let mut coefficients = Vec::with_capacity(width * chunks.len());
         for chunk in chunks {
             table.push(
@@ -169,7 +179,7 @@ impl Gpu {
         // The spot check: while the GPU runs, the CPU sums one chunk, a different one for each launch.
         let (sampled, mut found) = (launch.nonce.sample(chunks.len()), Stepper::new(width));
         let (fit, quads) = (&fits[chunks[sampled].fit], chunks[sampled].quads.clone());
-        let checksums = fit.checksums(curve, &fit.quads[quads]);
+        let checksums = fit.checksums(family_link, &fit.quads[quads]);
         let sums = launch.read(progress, bytemuck::pod_collect_to_vec::<u8, f32>)?;
         layout.add(&sums[sampled * layout.length()..], &mut found);
         let diagonal: f64 = found.gram.iter().step_by(width + 1).sum();

@@ -2,7 +2,7 @@
 
 use pulp::{Simd, WithSimd};
 
-use super::{Climber, EXTRAS, Job, Rough, Start, firth, reference::examine};
+use super::{EXTRAS, GlmJob, GlmSolver, StartingValues, WarmStart, firth, reference::check_existence};
 use crate::{
     base::{
         error::Result,
@@ -27,7 +27,7 @@ const ROW_SECONDS: f64 = 3e-9;
 
 /// The bytes that are on a GPU at a time, unless one block has more. A block past the second stays on the CPU.
 const WAVE_BYTES: usize = 32 << 20;
-const MOST_BYTES: usize = 256 << 20;
+const MAX_BYTES: usize = 256 << 20;
 
 /// The values in a block of one group's targets.
 const BLOCK_VALUES: usize = 1 << 16;
@@ -44,7 +44,7 @@ fn blocks(batch: &Batch<'_>) -> Vec<Block> {
 }
 
 /// Writes the job's fits.
-pub(super) fn fit(executor: &Executor, job: &Job<'_>, fits: &mut Fits) -> Result<()> {
+pub(super) fn fit(executor: &Executor, job: &GlmJob<'_>, fits: &mut Fits) -> Result<()> {
     let mut outputs = fits.outputs(blocks(job.batch));
     if executor.device == Device::Reference {
         // Each target has its own weights at each step, so those of a part share nothing.
@@ -56,9 +56,9 @@ pub(super) fn fit(executor: &Executor, job: &Job<'_>, fits: &mut Fits) -> Result
                     (job.spec.errors, job.min_rows),
                     output,
                     &|rows, scheme, output| {
-                        let Some(design) = examine(&job.glm, rows, scheme, output)? else { return Ok(()) };
+                        let Some(design) = check_existence(&job.glm, rows, scheme, output)? else { return Ok(()) };
                         let place = Place { group: part.group, target: targets[0] };
-                        let search = firth::Highest { batch: job.batch, glm: job.glm, place, kept: &design.kept };
+                        let search = firth::FirthSearch { batch: job.batch, glm: job.glm, place, kept: &design.kept };
                         design.answer(job.glm.firth.then(|| Vectors::default().dispatch(search)).flatten(), output)
                     },
                 );
@@ -70,14 +70,14 @@ pub(super) fn fit(executor: &Executor, job: &Job<'_>, fits: &mut Fits) -> Result
     Ok(())
 }
 
-impl Job<'_> {
+impl GlmJob<'_> {
     /// Whether plain Newton steps lead to the optimum, and the shader can take them.
     fn suits_gpu(&self) -> bool {
         !self.glm.firth && self.glm.penalty.is_none() && self.batch.coefficients() <= MOST_WIDTH
     }
 }
 
-impl BlockWork for &Job<'_> {
+impl BlockWork for &GlmJob<'_> {
     fn row_cost(&self) -> (f64, f64) {
         let (targets, width) = (self.batch.targets.width() as f64, self.batch.coefficients() as f64);
         let seconds = STEPS * (ROW_SECONDS + PRODUCT_SECONDS * width * (width / 2.0 + 2.0));
@@ -89,12 +89,12 @@ impl BlockWork for &Job<'_> {
     }
 
     fn try_on(&self, gpu: Option<&Opened>, batch: &Batch<'_>) -> Result<()> {
-        (&Job::new(batch, self.spec, self.glm)).fill(gpu, &mut Fits::new(batch, self.spec).outputs(blocks(batch)))
+        (&GlmJob::new(batch, self.spec, self.glm)).fill(gpu, &mut Fits::new(batch, self.spec).outputs(blocks(batch)))
     }
 }
 
 struct Fill<'a, 'b, 'c> {
-    job: &'a Job<'a>,
+    job: &'a GlmJob<'a>,
     gpu: Option<&'c Opened>,
     outputs: &'c mut [OutputBlock<'b>],
 }
@@ -111,7 +111,7 @@ impl WithSimd for Fill<'_, '_, '_> {
             let mut total = 0;
             let fits = |output: &&OutputBlock<'_>| {
                 total += bytes(job.batch, output);
-                total <= WAVE_BYTES.min(most_bytes(job))
+                total <= WAVE_BYTES.min(max_bytes(job))
             };
             let count = outputs.iter().take_while(fits).count().max(1).min(outputs.len());
             let wave = outputs.split_off_mut(..count).unwrap_or_default();
@@ -123,8 +123,8 @@ impl WithSimd for Fill<'_, '_, '_> {
 }
 
 /// The same bytes are packed, mapped and on the device, and the rows themselves may take half of a limit on memory.
-fn most_bytes(job: &Job<'_>) -> usize {
-    job.spec.memory.map_or(MOST_BYTES, |limit| MOST_BYTES.min(limit / 8 + SPARE / 8))
+fn max_bytes(job: &GlmJob<'_>) -> usize {
+    job.spec.memory.map_or(MAX_BYTES, |limit| MAX_BYTES.min(limit / 8 + SPARE / 8))
 }
 
 /// What an output block's fits take on their way through a GPU.
@@ -136,37 +136,37 @@ fn bytes(batch: &Batch<'_>, output: &OutputBlock<'_>) -> usize {
 /// For each output block and each of its fits, where a GPU's steps have brought it.
 fn approach<S: Simd>(
     simd: S,
-    job: &Job<'_>,
+    job: &GlmJob<'_>,
     gpu: &Opened,
     outputs: &[OutputBlock<'_>],
-) -> Result<Vec<Vec<Option<Start>>>> {
+) -> Result<Vec<Vec<Option<StartingValues>>>> {
     let batch = job.batch;
-    let pack = |(climber, reader): &mut (Climber<'_, S>, Reader<'_>), output: &OutputBlock<'_>| {
-        let places = Place::all(&output.block).filter(|_| bytes(batch, output) <= most_bytes(job));
-        places.map(|place| climber.rough(reader, place)).collect()
+    let pack = |(solver, reader): &mut (GlmSolver<'_, S>, Reader<'_>), output: &OutputBlock<'_>| {
+        let places = Place::all(&output.block).filter(|_| bytes(batch, output) <= max_bytes(job));
+        places.map(|place| solver.warm_start(reader, place)).collect()
     };
-    let mut all: Vec<Vec<Option<Rough>>> =
-        spread(outputs).map_with(|| (Climber::new(simd, job), Reader::new(batch, 0..0)), pack);
-    let mut fits: Vec<&mut Rough> = all.iter_mut().flatten().flatten().collect();
-    gpu.step(&mut fits, job.glm.curve(), batch.coefficients(), &batch.progress)?;
-    let start = |fit: Option<Rough>| fit?.start(batch.intercept);
+    let mut all: Vec<Vec<Option<WarmStart>>> =
+        spread(outputs).map_with(|| (GlmSolver::new(simd, job), Reader::new(batch, 0..0)), pack);
+    let mut fits: Vec<&mut WarmStart> = all.iter_mut().flatten().flatten().collect();
+    gpu.step(&mut fits, job.glm.family_link(), batch.coefficients(), &batch.progress)?;
+    let start = |fit: Option<WarmStart>| fit?.start(batch.intercept);
     Ok(spread(all).map(|fits| fits.into_iter().map(start).collect()))
 }
 
 /// Writes the output blocks' fits, from the `starts` that some have.
 fn finish<S: Simd>(
     simd: S,
-    job: &Job<'_>,
+    job: &GlmJob<'_>,
     outputs: &mut [OutputBlock<'_>],
-    starts: &[Vec<Option<Start>>],
+    starts: &[Vec<Option<StartingValues>>],
 ) -> Result<()> {
     let (batch, width) = (job.batch, job.batch.coefficients());
-    let scratch = || (Climber::new(simd, job), Reader::new(batch, 0..0));
-    spread(outputs.iter_mut().enumerate()).try_map_with(scratch, |(climber, reader), (index, output)| {
+    let scratch = || (GlmSolver::new(simd, job), Reader::new(batch, 0..0));
+    spread(outputs.iter_mut().enumerate()).try_map_with(scratch, |(solver, reader), (index, output)| {
         let block = output.block.clone();
         let start = |Place { group, target }| {
             let found = starts.get(index).and_then(|starts| starts.get(block.index(group, target))?.clone());
-            let given = |all: &[f64]| Start {
+            let given = |all: &[f64]| StartingValues {
                 coefficients: all[target * width..][..width].to_vec(),
                 steps: 0.0,
                 route: Route::Cpu,
@@ -174,7 +174,7 @@ fn finish<S: Simd>(
             found.or_else(|| batch.start.map(given))
         };
         batch.progress.advance(block.fits())?;
-        climber.fill(reader, output, &start)
+        solver.fill(reader, output, &start)
     })?;
     Ok(())
 }

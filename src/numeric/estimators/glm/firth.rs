@@ -11,9 +11,9 @@
 use pulp::{Simd, WithSimd};
 
 use super::{
-    Climber, Glm, Job,
-    climb::Goal,
+    Glm, GlmJob, GlmSolver,
     pass::{Purpose, Total},
+    steps::Goal,
 };
 use crate::{
     base::{
@@ -31,14 +31,14 @@ use crate::{
 const ROUNDS: [[f64; 2]; 2] = [[1.0, 4.0], [3.0, 16.0]];
 
 /// A coefficient is moved if its standard error changes some linear predictor by this much, but no more than so many are.
-const LEAST_EFFECT: f64 = 0.7;
-const MOST_MOVED: usize = 8;
+const MIN_EFFECT: f64 = 0.7;
+const MAX_MOVED: usize = 8;
 
 /// A start is brought nearer while its variance inflation is so high that the leverages are mostly rounding, or its
 /// objective so far below the best that the way back would take many steps.
-const MOST_INFLATION: f64 = 1e12;
-const MOST_DROP: f64 = 300.0;
-const MOST_HALVINGS: usize = 12;
+const MAX_INFLATION: f64 = 1e12;
+const MAX_DROP: f64 = 300.0;
+const MAX_HALVINGS: usize = 12;
 
 /// Steps that come within so many standard errors of the best maximum are taken to lead there.
 const RETURNED: f64 = 0.5;
@@ -103,13 +103,13 @@ impl Maximum {
         let width = self.coefficients.len();
         // The last factor keeps rounding from choosing among equal effects.
         let effect = |j: usize| (j, self.covariance(j, j).sqrt() * reach(j) * (1.0 + 1e-6 * j as f64));
-        let mut moved = Vec::from_iter((0..width).map(effect).filter(|own| own.1 >= LEAST_EFFECT));
+        let mut moved = Vec::from_iter((0..width).map(effect).filter(|own| own.1 >= MIN_EFFECT));
         moved.sort_by(|a, b| b.1.total_cmp(&a.1));
         let jump = |j: usize, sign: f64| {
             let factor = sign * distance / self.covariance(j, j).sqrt();
             (0..width).map(|i| (multiple - 1.0) * self.coefficients[i] + factor * self.covariance(i, j)).collect()
         };
-        moved.iter().take(MOST_MOVED).flat_map(|&(j, _)| [jump(j, 1.0), jump(j, -1.0)]).collect()
+        moved.iter().take(MAX_MOVED).flat_map(|&(j, _)| [jump(j, 1.0), jump(j, -1.0)]).collect()
     }
 }
 
@@ -121,11 +121,11 @@ struct Jump<'a> {
     height: f64,
 }
 
-impl<S: Simd> Climber<'_, S> {
+impl<S: Simd> GlmSolver<'_, S> {
     /// After the first steps of these lanes, moves each that may not be at the global maximum to the highest that the
     /// further starts find, and records that in `maxima`.
     #[inline(never)]
-    pub(super) fn find_highest(&mut self, lanes: Mask<S>, patience: usize) {
+    pub(super) fn find_highest(&mut self, lanes: Mask<S>, max_steps: usize) {
         let is_open = |lane: usize| lanes.get(lane) && self.high_variances.get(lane) != 0.0;
         self.maxima = Default::default();
         let open = Vec::from_iter((0..if self.rows.is_along { 1 } else { S::F64_LANES }).filter(|&lane| is_open(lane)));
@@ -163,8 +163,8 @@ impl<S: Simd> Climber<'_, S> {
                     };
                     !Vector::from_fn(simd, |lane| f64::from(of_lane(lane))).is_zero()
                 };
-                self.climb(self.mask_of(&lanes), self.mask_of(&[]), patience, Goal::Height(&returned));
-                if taking.iter().all(|&at| has_returned(&self.walk.point, at)) {
+                self.iterate(self.mask_of(&lanes), self.mask_of(&[]), max_steps, Goal::Height(&returned));
+                if taking.iter().all(|&at| has_returned(&self.control.point, at)) {
                     continue;
                 }
                 taking.iter().zip(self.maxima_here(&lanes)).for_each(|(&at, found)| best[at].keep_higher(found));
@@ -176,19 +176,19 @@ impl<S: Simd> Climber<'_, S> {
             own.coefficients[0] -= own.coefficients.iter().zip(centres).map(|(own, centre)| own * centre).sum::<f64>();
             self.maxima[lane] = Some(own);
         }
-        self.climb(self.mask_of(&open), self.mask_of(&[]), patience, Goal::Estimates);
+        self.iterate(self.mask_of(&open), self.mask_of(&[]), max_steps, Goal::Estimates);
     }
 
     /// Puts each lane at its start. The jump is halved while the information there is nearly singular, or the objective
     /// hopelessly low.
     fn jump(&mut self, mut starts: Vec<Jump<'_>>) {
-        for halvings in 0..MOST_HALVINGS {
+        for halvings in 0..MAX_HALVINGS {
             for &Jump { lane, origin, jump, .. } in &starts {
                 self.place(lane, origin.iter().zip(jump).map(|(own, jump)| own + jump / f64::from(1 << halvings)), 0.0);
             }
             let mut there = self.maxima_here(&Vec::from_iter(starts.iter().map(|start| start.lane))).into_iter();
             let is_usable = |own: Maximum, start: &Jump<'_>| {
-                own.inflation() < MOST_INFLATION && start.height - own.height < MOST_DROP
+                own.inflation() < MAX_INFLATION && start.height - own.height < MAX_DROP
             };
             starts.retain(|start| !there.next().is_some_and(|own| is_usable(own, start)));
             if starts.is_empty() {
@@ -209,13 +209,13 @@ impl<S: Simd> Climber<'_, S> {
         let width = self.reaches.len();
         let of_lane = |&lane: &usize| {
             let [coefficients, information, root] =
-                [&self.walk.point[..width], &information[..], &self.newton.root[..]]
+                [&self.control.point[..width], &information[..], &self.hessian.root[..]]
                     .map(|vectors| Vec::from_iter(vectors.iter().map(|vector| vector.get(lane))));
             let kept = (0..width).filter(|&j| self.rows.kept[j].get(lane) != 0.0);
             let penalty: f64 = kept.map(|j| -root[j * (width + 1)].ln()).sum();
             let height = penalty - self.sums.total(Total::Loss).get(lane);
             let height = if height.is_finite() { height } else { f64::NAN };
-            Maximum { coefficients, is_tied: false, height, information, root, steps: self.walk.steps.get(lane) }
+            Maximum { coefficients, is_tied: false, height, information, root, steps: self.control.steps.get(lane) }
         };
         lanes.iter().map(of_lane).collect()
     }
@@ -234,8 +234,8 @@ impl<S: Simd> Climber<'_, S> {
     fn place(&mut self, lane: usize, coefficients: impl Iterator<Item = f64>, steps: f64) {
         let lanes = if self.rows.is_along { 0..S::F64_LANES } else { lane..lane + 1 };
         let set = |out: &mut Vector<S>, value: f64| lanes.clone().for_each(|lane| out.set(lane, value));
-        self.walk.point.iter_mut().zip(coefficients).for_each(|(out, value)| set(out, value));
-        set(&mut self.walk.steps, steps);
+        self.control.point.iter_mut().zip(coefficients).for_each(|(out, value)| set(out, value));
+        set(&mut self.control.steps, steps);
     }
 
     fn mask_of(&self, lanes: &[usize]) -> Mask<S> {
@@ -245,26 +245,26 @@ impl<S: Simd> Climber<'_, S> {
 
 /// The same search for the reference, so that every route ends at the same maximum. It finds nothing where the fit has
 /// only one.
-pub(super) struct Highest<'a> {
+pub(super) struct FirthSearch<'a> {
     pub batch: &'a Batch<'a>,
     pub glm: Glm,
     pub place: Place,
     pub kept: &'a [usize],
 }
 
-impl WithSimd for Highest<'_> {
+impl WithSimd for FirthSearch<'_> {
     type Output = Option<Maximum>;
 
     fn with_simd<S: Simd>(self, simd: S) -> Option<Maximum> {
         let Self { batch, glm, place, kept } = self;
         let job =
-            Job { batch, spec: &PLAIN, glm, min_rows: 1, column_epsilons: Vec::new(), target_epsilons: Vec::new() };
-        let mut climber = Climber::new(simd, &job);
-        climber.rows.load(&mut Reader::new(batch, place.target..place.target + 1), &[place], true, Some(kept));
-        if climber.is_in_range(0) {
-            climber.start(0, None);
-            climber.maximise(climber.mask_of(&[0]), climber.mask_of(&[0]), super::ladder::PATIENCE[1]);
+            GlmJob { batch, spec: &PLAIN, glm, min_rows: 1, column_epsilons: Vec::new(), target_epsilons: Vec::new() };
+        let mut solver = GlmSolver::new(simd, &job);
+        solver.rows.load(&mut Reader::new(batch, place.target..place.target + 1), &[place], true, Some(kept));
+        if solver.is_in_range(0) {
+            solver.start(0, None);
+            solver.maximise(solver.mask_of(&[0]), solver.mask_of(&[0]), super::solver::MAX_STEPS[1]);
         }
-        climber.maxima[0].take()
+        solver.maxima[0].take()
     }
 }

@@ -4,10 +4,10 @@
 
 use std::{f64::consts::TAU, sync::LazyLock};
 
-use super::Curve;
+use super::FamilyLink;
 
 /// ln x! - (x·ln x - x): what is left of a factorial once its large terms have cancelled.
-pub(super) fn rest_of_factorial(x: f64) -> f64 {
+pub(super) fn log_factorial_remainder(x: f64) -> f64 {
     static WHOLE: LazyLock<Vec<f64>> = LazyLock::new(|| (0..1024).map(|x| compute(x.into())).collect());
     fn compute(x: f64) -> f64 {
         let over = 1.0 / (x * x);
@@ -31,24 +31,25 @@ pub(super) fn rest_of_factorial(x: f64) -> f64 {
 
 /// One row's share for a weight of 1, less [`of_theta`]. The gamma's lacks the part that its dispersion decides.
 #[inline]
-pub(super) fn saturated(curve: Curve, target: f64, [trials, weight]: [f64; 2], alpha: f64) -> f64 {
-    match curve {
-        Curve::Gamma => -target.ln(),
-        Curve::NegativeBinomial if alpha > 0.0 => {
-            rest_of_factorial(target + 1.0 / alpha) - rest_of_factorial(target) - (alpha * target).ln_1p()
+pub(super) fn saturated(family_link: FamilyLink, target: f64, [trials, weight]: [f64; 2], alpha: f64) -> f64 {
+    match family_link {
+        FamilyLink::Gamma => -target.ln(),
+        FamilyLink::NegativeBinomial if alpha > 0.0 => {
+            log_factorial_remainder(target + 1.0 / alpha) - log_factorial_remainder(target) - (alpha * target).ln_1p()
         }
-        Curve::Poisson | Curve::NegativeBinomial => -rest_of_factorial(target),
+        FamilyLink::Poisson | FamilyLink::NegativeBinomial => -log_factorial_remainder(target),
         _ if target == 0.0 || target == 1.0 => 0.0,
         _ => {
             // A share without trials of its own has them in its weight.
             let trials = if trials == 1.0 { weight } else { trials };
-            let [all, successes, failures] = [1.0, target, 1.0 - target].map(|share| rest_of_factorial(trials * share));
+            let [all, successes, failures] =
+                [1.0, target, 1.0 - target].map(|share| log_factorial_remainder(trials * share));
             (all - successes - failures) / trials
         }
     }
 }
 
 /// The part that all rows of a negative binomial have in common.
-pub(super) fn of_theta(alpha: f64) -> f64 {
-    if alpha > 0.0 { -rest_of_factorial(1.0 / alpha) } else { 0.0 }
+pub(super) fn theta_term(alpha: f64) -> f64 {
+    if alpha > 0.0 { -log_factorial_remainder(1.0 / alpha) } else { 0.0 }
 }

@@ -1,27 +1,27 @@
 //! Generalised linear models, by Newton's method.
 //!
-//! `climb` takes the steps in f64, with the formulas of `curves` summed by `pass`, and `settle` decides whether a
+//! `climb` takes the steps in f64, with the formulas of `curves` summed by `pass`, and `write_if_accurate` decides whether a
 //! fit keeps its digits, under a penalty perhaps after `polish`. Of the others, `reference` decides the rank, and
 //! whether a maximum exists at all. Those that have one get a longer climb, and last of all one in double-double.
 //! `ladder` leads a fit this way, and every route ends in an `Optimum`. With a GPU, `rough` comes first.
 //! `firth` searches among the several maxima that Firth's likelihood may have.
 
-mod climb;
-mod curves;
+mod accuracy;
 mod dispatch;
+mod family;
 mod firth;
-mod ladder;
 mod likelihood;
 mod null;
 mod optimum;
 mod pass;
+mod penalised;
 mod polish;
 mod reference;
-mod robust;
-mod rough;
-mod settle;
-mod shrink;
+mod sandwich;
+mod solver;
+mod steps;
 mod theta;
+mod warm_start;
 
 use crate::{
     base::{distributions::normal_below, error::Result, lanes::MOST_LANES},
@@ -32,27 +32,27 @@ use crate::{
         spec::{Family, Glm, Link},
     },
 };
-pub(crate) use curves::Curve;
-use ladder::{Climber, Job, Start};
-pub(crate) use rough::{EXTRAS, Quad, Rough, Stepper};
+pub(crate) use family::FamilyLink;
+use solver::{GlmJob, GlmSolver, StartingValues};
+pub(crate) use warm_start::{EXTRAS, Quad, Stepper, WarmStart};
 
 use super::Estimator;
 
 impl Glm {
-    pub(crate) fn curve(&self) -> Curve {
+    pub(crate) fn family_link(&self) -> FamilyLink {
         match (self.family, self.link) {
-            (Family::NegativeBinomial, _) => Curve::NegativeBinomial,
-            (Family::Gamma, _) => Curve::Gamma,
-            (_, Link::Log) => Curve::Poisson,
-            (_, Link::Logit) => Curve::Logit,
-            (_, Link::Probit) => Curve::Probit,
-            (_, Link::Cloglog) => Curve::Cloglog,
+            (Family::NegativeBinomial, _) => FamilyLink::NegativeBinomial,
+            (Family::Gamma, _) => FamilyLink::Gamma,
+            (_, Link::Log) => FamilyLink::Poisson,
+            (_, Link::Logit) => FamilyLink::Logit,
+            (_, Link::Probit) => FamilyLink::Probit,
+            (_, Link::Cloglog) => FamilyLink::Cloglog,
         }
     }
 
     /// For a row with a weight of 1: its expected information, and its deviance and Pearson residuals.
     pub(crate) fn diagnose(&self, predictor: f64, target: f64, theta: f64) -> (f64, [f64; 2]) {
-        let row = reference::Row::new(self.curve(), predictor.into(), target, (1.0 / theta).max(0.0));
+        let row = reference::ReferenceRow::new(self.family_link(), predictor.into(), target, (1.0 / theta).max(0.0));
         let pearson = if row.score == 0.0 { 0.0 } else { row.score / row.information.sqrt() };
         (row.information, [(2.0 * row.loss).abs().sqrt().copysign(row.score), pearson])
     }
@@ -67,12 +67,12 @@ impl Glm {
     }
 
     /// Whether the closing pass has the true curvature, so that its step is worth taking.
-    fn closes_exactly(&self) -> bool {
-        self.penalty.is_some() || (!self.firth && matches!(self.curve(), Curve::Logit | Curve::Poisson))
+    fn final_step_is_newton(&self) -> bool {
+        self.penalty.is_some() || (!self.firth && matches!(self.family_link(), FamilyLink::Logit | FamilyLink::Poisson))
     }
 
     /// Whether its steps leave out some curvature, so that a small one does not show that the end is near.
-    fn creeps(&self) -> bool {
+    fn converges_linearly(&self) -> bool {
         self.firth || (self.penalty.is_some() && self.family == Family::NegativeBinomial)
     }
 
@@ -147,6 +147,6 @@ impl Estimator for Glm {
     }
 
     fn fit(&self, executor: &Executor, batch: &Batch<'_>, fits: &mut Fits) -> Result<()> {
-        dispatch::fit(executor, &Job::new(batch, &fits.spec.clone(), *self), fits)
+        dispatch::fit(executor, &GlmJob::new(batch, &fits.spec.clone(), *self), fits)
     }
 }

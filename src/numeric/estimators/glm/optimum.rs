@@ -45,10 +45,10 @@ pub(super) struct Optimum {
     /// How far rounding in the input may have moved a linear predictor.
     pub rounding: f64,
     /// How far the weighted linear predictor may be off, as a length, and the relative error of the root.
-    pub fitted_doubt: f64,
-    pub root_doubt: f64,
+    pub fitted_error: f64,
+    pub inverse_root_error: f64,
     /// Whether the steps stopped short of 9 digits.
-    pub is_rough: bool,
+    pub is_inaccurate: bool,
     /// Whether another maximum is as high.
     pub is_tied: bool,
 }
@@ -85,7 +85,7 @@ impl Optimum {
     }
 
     /// Writes the fit, unless it could have under 9 digits and `route` is not the last. `feed` must give each usable
-    /// row's kept coordinates in the basis times its [`root_of_information`](super::robust::root_of_information), its
+    /// row's kept coordinates in the basis times its [`root_of_information`](super::sandwich::root_of_information), its
     /// score over that root, and one less its leverage.
     pub fn write(
         &self,
@@ -98,14 +98,14 @@ impl Optimum {
         let (width, first, rank) = (self.estimates.len(), usize::from(self.intercept), self.kept().count());
         let needs_residuals = glm.penalty.is_none() && (scheme.is_some() || !glm.has_z_tests());
         let (residual, perfect) = (self.pearson.sqrt(), RANK_MARGIN * self.rounding * self.information.sqrt());
-        let mut is_rough = self.is_rough;
+        let mut is_inaccurate = self.is_inaccurate;
         let trouble = match needs_residuals {
             true if rank == self.rows => Some(Status::Saturated),
             true if route == Route::Reference && residual <= perfect => Some(Status::PerfectFit),
             _ => self.is_tied.then_some(Status::NotUnique),
         };
-        is_rough |=
-            needs_residuals && trouble.is_none() && !(2.0 * perfect).max(self.fitted_doubt / TOLERANCE).le(&residual);
+        is_inaccurate |=
+            needs_residuals && trouble.is_none() && !(2.0 * perfect).max(self.fitted_error / TOLERANCE).le(&residual);
         let (dispersion, scale) = match trouble {
             Some(Status::Saturated) => (if glm.has_z_tests() { 1.0 } else { f64::NAN }, f64::NAN),
             Some(Status::PerfectFit) => (f64::from(glm.has_z_tests()), 0.0),
@@ -127,9 +127,9 @@ impl Optimum {
         }
         if let Some(scheme) = scheme.filter(|_| trouble.is_none()) {
             let rounding = (route == Route::Reference).then_some(perfect);
-            is_rough |= !self.write_robust(scheme, feed, scale, rounding, &mut slot);
+            is_inaccurate |= !self.write_robust(scheme, feed, scale, rounding, &mut slot);
         }
-        if is_rough && route != Route::Reference {
+        if is_inaccurate && route != Route::Reference {
             return false;
         }
 
@@ -142,7 +142,7 @@ impl Optimum {
             constrained: glm.penalty.is_some(),
             has_left_out,
             has_fixed_scale: !needs_residuals,
-            trouble: trouble.or(is_rough.then_some(Status::IllConditioned)),
+            trouble: trouble.or(is_inaccurate.then_some(Status::IllConditioned)),
             ..Outcome::new(counts, rank, f64::NAN, f64::NAN, self.condition)
         };
         slot.finish(outcome, route, scheme);
@@ -165,7 +165,7 @@ impl Optimum {
         let influence = DMatrix::from_fn(kept.len(), kept.len(), influence);
         let sigma = (self.pearson / self.rows as f64).sqrt();
         let last_route = rounding.map(|input_rounding| ResidualSize { sigma, input_rounding });
-        let bound = ScoreError { fitted: self.fitted_doubt, bread: self.root_doubt, last_route };
+        let bound = ScoreError { fitted: self.fitted_error, bread: self.inverse_root_error, last_route };
         slot.write_sandwich(sandwich(scheme, influence, &|_| 0.0, feed).as_mut(), scheme, bound, scale)
     }
 
@@ -175,12 +175,12 @@ impl Optimum {
             Family::Quasibinomial | Family::Quasipoisson => (f64::NAN, 0),
             Family::Binomial | Family::Poisson => (self.saturated - deviance / 2.0, 0),
             Family::NegativeBinomial => {
-                (self.saturated + self.weight * likelihood::of_theta(self.alpha) - deviance / 2.0, 1)
+                (self.saturated + self.weight * likelihood::theta_term(self.alpha) - deviance / 2.0, 1)
             }
             // As in R, the dispersion here is the mean deviance.
             Family::Gamma => {
                 let shape = self.weight / deviance;
-                (self.saturated + self.weight * (shape.ln() - likelihood::rest_of_factorial(shape) - 0.5), 1)
+                (self.saturated + self.weight * (shape.ln() - likelihood::log_factorial_remainder(shape) - 0.5), 1)
             }
         };
         let parameters = (self.kept().count() + more_parameters) as f64;

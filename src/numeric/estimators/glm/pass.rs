@@ -2,14 +2,14 @@
 
 use pulp::Simd;
 
-use super::{Curve, curves::Local, likelihood::saturated, theta};
+use super::{FamilyLink, family::RowDerivatives, likelihood::saturated, theta};
 use crate::{
     base::{
         lanes::{Lane, Mask, Vector},
         vectors::compiled_for,
     },
     numeric::{
-        estimators::irls::{Next, Scratch, TILE, Tile, add_products},
+        estimators::irls::{Prefetch, RowTile, TILE, TileScratch, add_products},
         inference::leverage::add_leverages,
     },
 };
@@ -26,8 +26,8 @@ pub(super) enum Total {
     /// Of the rows' expected information.
     Information,
     /// The log-likelihood's slope in ln θ, and by how much that falls.
-    ThetaSlope,
-    ThetaBend,
+    ThetaScore,
+    ThetaCurvature,
     /// Of (y - μ)² - y, μ² and (y / μ - 1)², from which θ starts.
     Excess,
     MeanSquare,
@@ -40,12 +40,12 @@ pub(super) enum Total {
 pub(super) const TOTALS: usize = Total::HighVariances as usize + 1;
 
 /// The totals, the gradient, its slope in ln θ, and the lower triangle of the Gram matrix, square and by column.
-pub(super) struct Sums<T> {
+pub(super) struct PassSums<T> {
     pub values: Vec<T>,
     pub width: usize,
 }
 
-impl<T: Copy> Sums<T> {
+impl<T: Copy> PassSums<T> {
     #[inline(always)]
     pub fn new(zero: T, width: usize) -> Self {
         Self { values: vec![zero; TOTALS + width * (2 + width)], width }
@@ -79,7 +79,7 @@ pub(super) enum Purpose<'a, S: Simd> {
     /// Only the gradient, where the curvature has hardly changed.
     Gradient,
     /// A step's sums where every row of a binomial has the same linear predictor, which is given.
-    Level(Vector<S>),
+    Constant(Vector<S>),
     /// A step's sums, but in these lanes the likelihood is expanded about a guess from each row's own target and the
     /// mean of all. From there, a log link's first step is close whatever the counts' range.
     Opening(Mask<S>, Vector<S>),
@@ -100,7 +100,7 @@ pub(super) enum Purpose<'a, S: Simd> {
 
 #[derive(Clone, Copy)]
 pub(super) struct Pass<'a, S: Simd> {
-    pub curve: Curve,
+    pub family_link: FamilyLink,
     pub purpose: Purpose<'a, S>,
     /// The coefficients of the first columns.
     pub point: &'a [Vector<S>],
@@ -112,7 +112,7 @@ pub(super) struct Pass<'a, S: Simd> {
 }
 
 /// What a pass makes of each row of a tile. Scores and weights include the rows' own weights.
-pub(super) struct Working<'a, S: Simd> {
+pub(super) struct WorkingRows<'a, S: Simd> {
     pub eta: &'a mut [Vector<S>],
     pub scores: &'a mut [Vector<S>],
     pub weights: &'a mut [Vector<S>],
@@ -120,9 +120,9 @@ pub(super) struct Working<'a, S: Simd> {
     pub spare: &'a mut [[Vector<S>; TILE]],
 }
 
-impl<'a, S: Simd> Working<'a, S> {
+impl<'a, S: Simd> WorkingRows<'a, S> {
     #[inline(always)]
-    pub fn new(scratch: &'a mut Scratch<S>, length: usize) -> Self {
+    pub fn new(scratch: &'a mut TileScratch<S>, length: usize) -> Self {
         let [eta, scores, weights, mean, rest, spare @ ..] = scratch;
         let means = [&mut mean[..length], &mut rest[..length]];
         Self { eta: &mut eta[..length], scores: &mut scores[..length], weights: &mut weights[..length], means, spare }
@@ -130,9 +130,9 @@ impl<'a, S: Simd> Working<'a, S> {
 }
 
 impl<S: Simd> Pass<'_, S> {
-    /// Adds a tile to the values of some [`Sums`].
+    /// Adds a tile to the values of some [`PassSums`].
     #[inline(never)]
-    pub fn add(&self, tile: &Tile<S>, scratch: &mut Scratch<S>, sums: &mut [Vector<S>], next: Next<'_, '_>) {
+    pub fn add(&self, tile: &RowTile<S>, scratch: &mut TileScratch<S>, sums: &mut [Vector<S>], next: Prefetch<'_, '_>) {
         compiled_for(
             self.alpha.simd(),
             #[inline(always)]
@@ -140,14 +140,14 @@ impl<S: Simd> Pass<'_, S> {
                 let (totals, rest) = sums.split_at_mut(TOTALS);
                 let (gradient, rest) = rest.split_at_mut(self.point.len());
                 let (cross, gram) = rest.split_at_mut(self.point.len());
-                let work = &mut Working::new(scratch, tile.length);
+                let work = &mut WorkingRows::new(scratch, tile.length);
                 match self.purpose {
                     Purpose::Spread => {
                         return add_products(tile, [tile.weights(); 2], gradient, gram, work.spare, next);
                     }
 
-                    Purpose::Level(eta) => {
-                        let [success, failure] = [self.at_level(eta, 1.0), self.at_level(eta, 0.0)];
+                    Purpose::Constant(eta) => {
+                        let [success, failure] = [self.at_constant(eta, 1.0), self.at_constant(eta, 0.0)];
                         for (at, (target, &prior)) in tile.targets().iter().zip(tile.weights()).enumerate() {
                             work.scores[at] = prior * target.mul_add(success.score - failure.score, failure.score);
                             work.weights[at] = prior * success.information;
@@ -158,7 +158,7 @@ impl<S: Simd> Pass<'_, S> {
                 match self.purpose {
                     Purpose::Loss => return totals[Total::Loss as usize] += self.loss(tile, work),
                     Purpose::Overdispersion => return theta::add_overdispersion(tile, work, totals),
-                    Purpose::Gradient => return tile.add_pulls(work.scores, gradient),
+                    Purpose::Gradient => return tile.add_gradient(work.scores, gradient),
                     Purpose::Firth(root, damped) => {
                         totals[Total::HighVariances as usize] += add_leverage(tile, self.point, root, damped, work);
                     }
@@ -169,7 +169,7 @@ impl<S: Simd> Pass<'_, S> {
                     _ => {}
                 }
                 if self.finds_theta {
-                    theta::add_slopes(tile, self.alpha, work, totals, cross);
+                    theta::add_derivatives(tile, self.alpha, work, totals, cross);
                 }
                 if let Purpose::Closing { null_means: Some(means), .. } = self.purpose {
                     work.means.iter_mut().zip(means).for_each(|(all, own)| all.fill(own));
@@ -181,13 +181,13 @@ impl<S: Simd> Pass<'_, S> {
     }
 
     #[inline(always)]
-    fn at_level(&self, eta: Vector<S>, target: f64) -> Local<Vector<S>> {
-        self.curve.at([eta, self.curve.power(eta)], eta.splat(target), self.alpha)
+    fn at_constant(&self, eta: Vector<S>, target: f64) -> RowDerivatives<Vector<S>> {
+        self.family_link.derivatives([eta, self.family_link.exponential(eta)], eta.splat(target), self.alpha)
     }
 
     /// Fills `work`. Unless only a step is wanted, its `eta` then holds the expected information.
     #[inline(never)]
-    pub fn evaluate(&self, tile: &Tile<S>, work: &mut Working<'_, S>) {
+    pub fn evaluate(&self, tile: &RowTile<S>, work: &mut WorkingRows<'_, S>) {
         compiled_for(
             self.alpha.simd(),
             #[inline(always)]
@@ -195,7 +195,8 @@ impl<S: Simd> Pass<'_, S> {
                 tile.combine(tile.offsets(), self.point, work.eta);
                 if let Purpose::Opening(lanes, mean) = self.purpose {
                     // Small counts say little one by one.
-                    let trust = if self.curve == Curve::Gamma { mean.splat(1.0) } else { mean / (mean + 2.0) };
+                    let trust =
+                        if self.family_link == FamilyLink::Gamma { mean.splat(1.0) } else { mean / (mean + 2.0) };
                     let (least, one) = (mean * (mean.splat(1.0) - trust), mean.splat(1.0));
                     for ((eta, target), shift) in work.eta.iter_mut().zip(tile.targets()).zip(&mut work.spare[0]) {
                         *shift = (target.mul_add(trust, least).ln_over(one) - *eta).only(lanes);
@@ -203,13 +204,13 @@ impl<S: Simd> Pass<'_, S> {
                     }
                 }
                 // Each arm is a loop without branches.
-                match self.curve {
-                    Curve::Logit => self.each_row(Curve::Logit, tile, work),
-                    Curve::Probit => self.each_row(Curve::Probit, tile, work),
-                    Curve::Cloglog => self.each_row(Curve::Cloglog, tile, work),
-                    Curve::Poisson => self.each_row(Curve::Poisson, tile, work),
-                    Curve::Gamma => self.each_row(Curve::Gamma, tile, work),
-                    Curve::NegativeBinomial => self.each_row(Curve::NegativeBinomial, tile, work),
+                match self.family_link {
+                    FamilyLink::Logit => self.each_row(FamilyLink::Logit, tile, work),
+                    FamilyLink::Probit => self.each_row(FamilyLink::Probit, tile, work),
+                    FamilyLink::Cloglog => self.each_row(FamilyLink::Cloglog, tile, work),
+                    FamilyLink::Poisson => self.each_row(FamilyLink::Poisson, tile, work),
+                    FamilyLink::Gamma => self.each_row(FamilyLink::Gamma, tile, work),
+                    FamilyLink::NegativeBinomial => self.each_row(FamilyLink::NegativeBinomial, tile, work),
                 }
                 match self.purpose {
                     Purpose::Closing { is_expected: true, .. } => work.weights.copy_from_slice(work.eta),
@@ -226,48 +227,48 @@ impl<S: Simd> Pass<'_, S> {
     }
 
     #[inline(always)]
-    fn each_row(&self, curve: Curve, tile: &Tile<S>, work: &mut Working<'_, S>) {
-        let (Working { eta, scores, weights, means: [mean, rest], .. }, length, alpha) =
+    fn each_row(&self, family_link: FamilyLink, tile: &RowTile<S>, work: &mut WorkingRows<'_, S>) {
+        let (WorkingRows { eta, scores, weights, means: [mean, rest], .. }, length, alpha) =
             (work, tile.length, self.alpha);
         let (targets, priors) = (&tile.targets()[..length], &tile.weights()[..length]);
         let (eta, scores, weights) = (&mut eta[..length], &mut scores[..length], &mut weights[..length]);
         let (mean, rest) = (&mut mean[..length], &mut rest[..length]);
         for at in 0..length {
-            scores[at] = curve.power(eta[at]);
+            scores[at] = family_link.exponential(eta[at]);
         }
-        if matches!(self.purpose, Purpose::Step | Purpose::Gradient) && curve != Curve::NegativeBinomial {
+        if matches!(self.purpose, Purpose::Step | Purpose::Gradient) && family_link != FamilyLink::NegativeBinomial {
             for at in 0..length {
-                let (local, prior) = (curve.at([eta[at], scores[at]], targets[at], alpha), priors[at]);
+                let (local, prior) = (family_link.derivatives([eta[at], scores[at]], targets[at], alpha), priors[at]);
                 (scores[at], weights[at]) = (prior * local.score, prior * local.curvature);
             }
             return;
         }
         for at in 0..length {
-            let (local, prior) = (curve.at([eta[at], scores[at]], targets[at], alpha), priors[at]);
+            let (local, prior) = (family_link.derivatives([eta[at], scores[at]], targets[at], alpha), priors[at]);
             (scores[at], weights[at]) = (prior * local.score, prior * local.curvature);
             (eta[at], [mean[at], rest[at]]) = (prior * local.information, local.means);
         }
     }
 
     #[inline(always)]
-    fn loss(&self, tile: &Tile<S>, work: &Working<'_, S>) -> Vector<S> {
+    fn loss(&self, tile: &RowTile<S>, work: &WorkingRows<'_, S>) -> Vector<S> {
         let mut sum = self.alpha.splat(0.0);
         for (((&target, weight), &mean), &rest) in
             tile.targets().iter().zip(tile.weights()).zip(&*work.means[0]).zip(&*work.means[1])
         {
-            sum = weight.mul_add(self.curve.loss(target, [mean, rest], self.alpha, self.is_binary), sum);
+            sum = weight.mul_add(self.family_link.half_deviance(target, [mean, rest], self.alpha, self.is_binary), sum);
         }
         sum
     }
 
     #[inline(always)]
-    fn add_figures(&self, tile: &Tile<S>, work: &mut Working<'_, S>, totals: &mut [Vector<S>]) {
+    fn add_figures(&self, tile: &RowTile<S>, work: &mut WorkingRows<'_, S>, totals: &mut [Vector<S>]) {
         let [mut pearson, mut information, mut likelihood] = [self.alpha.splat(0.0); 3];
         for (&score, &weight) in work.scores.iter().zip(&*work.eta) {
             pearson += (score * score / weight).only(!weight.is_zero());
             information += weight;
         }
-        if !(self.curve.is_binomial() && self.is_binary) {
+        if !(self.family_link.is_binomial() && self.is_binary) {
             self.find_saturated(tile, &mut work.spare[0]);
             for (weight, &own) in tile.weights().iter().zip(&work.spare[0]) {
                 likelihood = weight.mul_add(own, likelihood);
@@ -280,13 +281,18 @@ impl<S: Simd> Pass<'_, S> {
 
     /// This looks values up one by one, and gains nothing from vectors.
     #[inline(never)]
-    fn find_saturated(&self, tile: &Tile<S>, out: &mut [Vector<S>]) {
+    fn find_saturated(&self, tile: &RowTile<S>, out: &mut [Vector<S>]) {
         let trials = tile.trials().unwrap_or(tile.weights());
         for (((out, target), trials), weight) in out.iter_mut().zip(tile.targets()).zip(trials).zip(tile.weights()) {
             for lane in 0..S::F64_LANES {
                 out.set(
                     lane,
-                    saturated(self.curve, target.get(lane), [trials.get(lane), weight.get(lane)], self.alpha.get(lane)),
+                    saturated(
+                        self.family_link,
+                        target.get(lane),
+                        [trials.get(lane), weight.get(lane)],
+                        self.alpha.get(lane),
+                    ),
                 );
             }
         }
@@ -297,11 +303,11 @@ impl<S: Simd> Pass<'_, S> {
 /// [`Total::HighVariances`].
 #[inline(always)]
 fn add_leverage<S: Simd>(
-    tile: &Tile<S>,
+    tile: &RowTile<S>,
     point: &[Vector<S>],
     root: &[Vector<S>],
     damped: Mask<S>,
-    work: &mut Working<'_, S>,
+    work: &mut WorkingRows<'_, S>,
 ) -> Vector<S> {
     let [column, squares, ..] = work.spare else { unreachable!("four columns are spare") };
     let (mut total, one, two) = (root[0].splat(0.0), root[0].splat(1.0), root[0].splat(2.0));

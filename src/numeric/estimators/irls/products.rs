@@ -2,7 +2,7 @@
 
 use pulp::Simd;
 
-use super::{TILE, Tile};
+use super::{RowTile, TILE};
 use crate::{
     base::{
         lanes::{Lane, Vector},
@@ -13,7 +13,7 @@ use crate::{
 
 /// The rows that follow, which are fetched over so many passes.
 #[derive(Clone, Copy)]
-pub(crate) struct Next<'a, 'b> {
+pub(crate) struct Prefetch<'a, 'b> {
     pub(super) ahead: &'a Ahead<'b>,
     pub(super) passes: usize,
 }
@@ -22,12 +22,12 @@ pub(crate) struct Next<'a, 'b> {
 /// column. X is as many of the tile's columns as the gradient has entries. `spare` takes four columns.
 #[inline(always)]
 pub(crate) fn add_products<S: Simd>(
-    tile: &Tile<S>,
+    tile: &RowTile<S>,
     [weights, scores]: [&[Vector<S>]; 2],
     gradient: &mut [Vector<S>],
     gram: &mut [Vector<S>],
     spare: &mut [[Vector<S>; TILE]],
-    Next { ahead, passes }: Next<'_, '_>,
+    Prefetch { ahead, passes }: Prefetch<'_, '_>,
 ) {
     let pace =
         (tile.length * S::F64_LANES * (tile.width + 2)).div_ceil(passes * squares(gradient.len())).next_multiple_of(8);
@@ -53,7 +53,7 @@ fn squares(width: usize) -> usize {
 }
 
 struct Kernel<'a, 'b, S: Simd> {
-    tile: &'a Tile<S>,
+    tile: &'a RowTile<S>,
     weights: &'a [Vector<S>],
     scores: &'a [Vector<S>],
     gradient: &'a mut [Vector<S>],
@@ -110,7 +110,7 @@ impl<S: Simd> Kernel<'_, '_, S> {
             }
         }
         if N == 4 {
-            self.tile.add_pulls(scores, &mut self.gradient[..N]);
+            self.tile.add_gradient(scores, &mut self.gradient[..N]);
         }
         for a in 0..N {
             self.gradient[first + a] += pulls[a];

@@ -7,7 +7,7 @@ use std::{
 
 use pulp::Simd;
 
-use super::{Census, Next, Scratch, TILE, Tile, tile::EXTRAS};
+use super::{ColumnStatistics, Prefetch, RowTile, TILE, TileScratch, tile::EXTRAS};
 use crate::{
     base::{
         lanes::{Lane, Vector},
@@ -44,21 +44,21 @@ impl Place {
 }
 
 /// Adds what one tile gives to some sums.
-type Summand<'a, S> = &'a (dyn Fn(&Tile<S>, &mut Scratch<S>, &mut [Vector<S>], Next<'_, '_>) + Sync);
+type Summand<'a, S> = &'a (dyn Fn(&RowTile<S>, &mut TileScratch<S>, &mut [Vector<S>], Prefetch<'_, '_>) + Sync);
 
-pub(crate) struct Staged<'a, S: Simd> {
+pub(crate) struct StagedRows<'a, S: Simd> {
     batch: &'a Batch<'a>,
     zero: Vector<S>,
     /// The first `held` are in use.
-    tiles: Vec<Tile<S>>,
+    tiles: Vec<RowTile<S>>,
     held: usize,
     /// The fit, if its rows are not held.
     long: Option<Place>,
-    scratch: Box<Scratch<S>>,
+    scratch: Box<TileScratch<S>>,
     /// The next rows, which are fetched during the passes. Threads that share a long group never touch it.
     ahead: Mutex<Ahead<'a>>,
     pub is_along: bool,
-    pub census: Census<S>,
+    pub statistics: ColumnStatistics<S>,
     /// What is subtracted from each column: about its mean if there is an intercept.
     pub centres: Vec<Vector<S>>,
     /// 1 for a column that takes part, and 0 for one that is cleared.
@@ -67,10 +67,10 @@ pub(crate) struct Staged<'a, S: Simd> {
     pub basis: Vec<Vector<S>>,
 }
 
-impl<'a, S: Simd> Staged<'a, S> {
+impl<'a, S: Simd> StagedRows<'a, S> {
     pub fn new(simd: S, batch: &'a Batch<'a>) -> Self {
         let zero = Vector::from_fn(simd, |_| 0.0);
-        let (centres, census) = (vec![zero; batch.coefficients()], Census::new(zero, 0, Vec::new()));
+        let (centres, statistics) = (vec![zero; batch.coefficients()], ColumnStatistics::new(zero, 0, Vec::new()));
         let (tiles, scratch, kept, basis) = (Vec::new(), Box::new([[zero; TILE]; _]), centres.clone(), Vec::new());
         Self {
             batch,
@@ -81,7 +81,7 @@ impl<'a, S: Simd> Staged<'a, S> {
             ahead: Mutex::default(),
             scratch,
             is_along: true,
-            census,
+            statistics,
             centres,
             kept,
             basis,
@@ -98,18 +98,22 @@ impl<'a, S: Simd> Staged<'a, S> {
         let length = if is_along { longest.div_ceil(S::F64_LANES) } else { longest };
         (self.is_along, self.long) = (is_along, is_long.then(|| places[0]));
         self.held = if is_long { 0 } else { length.div_ceil(TILE) };
-        self.tiles.resize_with(self.tiles.len().max(self.held), Tile::default);
+        self.tiles.resize_with(self.tiles.len().max(self.held), RowTile::default);
         self.basis.clear();
-        self.census = Census::new(zero, width, std::mem::take(&mut self.census.columns));
+        self.statistics = ColumnStatistics::new(zero, width, std::mem::take(&mut self.statistics.columns));
         if let Some(place) = self.long {
-            let count = |census: &mut Census<S>, tile: &mut Tile<S>, scratch: &mut Scratch<S>, _: Next<'_, '_>| {
+            let count = |statistics: &mut ColumnStatistics<S>,
+                         tile: &mut RowTile<S>,
+                         scratch: &mut TileScratch<S>,
+                         _: Prefetch<'_, '_>| {
                 compiled_for(
                     zero.simd(),
                     #[inline(always)]
-                    || census.add(tile, &mut scratch[0]),
+                    || statistics.add(tile, &mut scratch[0]),
                 );
             };
-            self.census = self.share(place, batch.rows_of(place.group), &self.census, &count, &Census::join);
+            self.statistics =
+                self.share(place, batch.rows_of(place.group), &self.statistics, &count, &ColumnStatistics::join);
         }
         compiled_for(
             zero.simd(),
@@ -117,13 +121,13 @@ impl<'a, S: Simd> Staged<'a, S> {
             || {
                 for (index, tile) in self.tiles[..self.held].iter_mut().enumerate() {
                     read(tile, reader, places, is_along, index * TILE, &mut self.scratch);
-                    self.census.add(tile, &mut self.scratch[0]);
+                    self.statistics.add(tile, &mut self.scratch[0]);
                 }
                 if is_along {
-                    self.census.fold();
+                    self.statistics.fold();
                 }
-                for (index, extent) in self.census.columns.iter().enumerate() {
-                    let mean = (extent.sum / self.census.rows).max(extent.low).min(extent.high);
+                for (index, extent) in self.statistics.columns.iter().enumerate() {
+                    let mean = (extent.sum / self.statistics.rows).max(extent.low).min(extent.high);
                     self.centres[index] = if batch.intercept && index > 0 { mean } else { zero };
                     let is_flat = (extent.low - self.centres[index]).is_zero() & (extent.high - extent.low).is_zero();
                     let is_wanted = kept.is_none_or(|kept| kept.binary_search(&index).is_ok());
@@ -171,7 +175,7 @@ impl<'a, S: Simd> Staged<'a, S> {
         if let Some(place) = self.long {
             *sums = self.sum_long(place, sums, summand);
         }
-        let next = Next { ahead: self.ahead.get_mut().unwrap_or_else(PoisonError::into_inner), passes: PASSES };
+        let next = Prefetch { ahead: self.ahead.get_mut().unwrap_or_else(PoisonError::into_inner), passes: PASSES };
         for tile in &self.tiles[..self.held] {
             summand(tile, &mut self.scratch, sums, next);
         }
@@ -188,7 +192,7 @@ impl<'a, S: Simd> Staged<'a, S> {
     }
 
     /// Shows each tile in turn.
-    pub fn visit(&mut self, visit: &mut dyn FnMut(&Tile<S>, &mut Scratch<S>)) {
+    pub fn visit(&mut self, visit: &mut dyn FnMut(&RowTile<S>, &mut TileScratch<S>)) {
         if let Some(place) = self.long {
             self.stream(place, self.batch.rows_of(place.group), |tile, scratch, _| {
                 self.prepare(tile, scratch);
@@ -200,10 +204,11 @@ impl<'a, S: Simd> Staged<'a, S> {
 
     #[inline(never)]
     fn sum_long(&self, place: Place, zeros: &Vec<Vector<S>>, summand: Summand<'_, S>) -> Vec<Vector<S>> {
-        let add = |sums: &mut Vec<Vector<S>>, tile: &mut Tile<S>, scratch: &mut Scratch<S>, next: Next<'_, '_>| {
-            self.prepare(tile, scratch);
-            summand(tile, scratch, sums, next);
-        };
+        let add =
+            |sums: &mut Vec<Vector<S>>, tile: &mut RowTile<S>, scratch: &mut TileScratch<S>, next: Prefetch<'_, '_>| {
+                self.prepare(tile, scratch);
+                summand(tile, scratch, sums, next);
+            };
         let join = |mut sums: Vec<Vector<S>>, others: Vec<Vector<S>>| {
             compiled_for(
                 self.zero.simd(),
@@ -216,7 +221,7 @@ impl<'a, S: Simd> Staged<'a, S> {
     }
 
     #[inline(never)]
-    fn prepare(&self, tile: &mut Tile<S>, scratch: &mut Scratch<S>) {
+    fn prepare(&self, tile: &mut RowTile<S>, scratch: &mut TileScratch<S>) {
         compiled_for(
             self.zero.simd(),
             #[inline(always)]
@@ -235,7 +240,7 @@ impl<'a, S: Simd> Staged<'a, S> {
         place: Place,
         rows: Range<usize>,
         empty: &T,
-        add: &(impl Fn(&mut T, &mut Tile<S>, &mut Scratch<S>, Next<'_, '_>) + Sync),
+        add: &(impl Fn(&mut T, &mut RowTile<S>, &mut TileScratch<S>, Prefetch<'_, '_>) + Sync),
         join: &(impl Fn(T, T) -> T + Sync),
     ) -> T {
         let sum = |rows| {
@@ -251,14 +256,14 @@ impl<'a, S: Simd> Staged<'a, S> {
         &self,
         place: Place,
         rows: Range<usize>,
-        mut visit: impl FnMut(&mut Tile<S>, &mut Scratch<S>, Next<'_, '_>),
+        mut visit: impl FnMut(&mut RowTile<S>, &mut TileScratch<S>, Prefetch<'_, '_>),
     ) {
         let (mut reader, start) =
             (Reader::new(self.batch, place.target..place.target + 1), self.batch.offsets[place.group]);
-        let (mut tile, mut scratch) = (Tile::default(), self.scratch.clone());
+        let (mut tile, mut scratch) = (RowTile::default(), self.scratch.clone());
         for rows in segments(rows, TILE * S::F64_LANES).take_while(|_| self.batch.progress.proceed().is_ok()) {
             read(&mut tile, &mut reader, &[place], true, (rows.start - start) / S::F64_LANES, &mut scratch);
-            visit(&mut tile, &mut scratch, Next { ahead: &reader.ahead, passes: 1 });
+            visit(&mut tile, &mut scratch, Prefetch { ahead: &reader.ahead, passes: 1 });
         }
     }
 }
@@ -266,12 +271,12 @@ impl<'a, S: Simd> Staged<'a, S> {
 /// Fills and masks the tile that begins at the vector `first`.
 #[inline(never)]
 fn read<S: Simd>(
-    tile: &mut Tile<S>,
+    tile: &mut RowTile<S>,
     reader: &mut Reader<'_>,
     places: &[Place],
     is_along: bool,
     first: usize,
-    scratch: &mut Scratch<S>,
+    scratch: &mut TileScratch<S>,
 ) {
     let (simd, batch, step) = (scratch[0][0].simd(), reader.batch, if is_along { S::F64_LANES } else { 1 });
     let rows_of = |place: &Place| {

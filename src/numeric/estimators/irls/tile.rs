@@ -13,7 +13,7 @@ use crate::{
 pub(crate) const TILE: usize = 64;
 
 /// Columns for whatever a pass makes of one tile.
-pub(crate) type Scratch<S> = [[Vector<S>; TILE]; 9];
+pub(crate) type TileScratch<S> = [[Vector<S>; TILE]; 9];
 
 /// After the design come these columns.
 const TARGET: usize = 0;
@@ -23,7 +23,7 @@ const TRIALS: usize = 3;
 pub(super) const EXTRAS: usize = 4;
 
 /// A row that is left out has a weight of 0, a target of 1, and zeros elsewhere.
-pub(crate) struct Tile<S: Simd> {
+pub(crate) struct RowTile<S: Simd> {
     values: Vec<Vector<S>>,
     /// The design's columns, of which the first is the intercept's if there is one.
     pub width: usize,
@@ -34,13 +34,13 @@ pub(crate) struct Tile<S: Simd> {
     pub(super) is_whole: bool,
 }
 
-impl<S: Simd> Default for Tile<S> {
+impl<S: Simd> Default for RowTile<S> {
     fn default() -> Self {
         Self { values: Vec::new(), width: 0, length: 0, has_offset: false, has_trials: false, is_whole: false }
     }
 }
 
-impl<S: Simd> Tile<S> {
+impl<S: Simd> RowTile<S> {
     /// An odd stride spreads the columns over the cache's sets.
     #[inline(always)]
     fn place(&self, index: usize) -> Range<usize> {
@@ -130,7 +130,7 @@ impl<S: Simd> Tile<S> {
 
     /// Adds the products of the first columns with `values`.
     #[inline(always)]
-    pub fn add_pulls(&self, values: &[Vector<S>], sums: &mut [Vector<S>]) {
+    pub fn add_gradient(&self, values: &[Vector<S>], sums: &mut [Vector<S>]) {
         let (fours, last) = values[..self.length].as_chunks::<4>();
         for (index, sum) in sums.iter_mut().enumerate() {
             let (mut parts, (own, own_last)) = ([sum.splat(0.0); 4], self.column(index).as_chunks::<4>());

@@ -1,17 +1,17 @@
 //! The slow, plain route for a family. It decides the rank as least squares does, and by [`separation`] whether a
 //! maximum exists. Its steps have a line search, and all but each row's own formula is in double-double.
 
-mod curves;
-mod search;
+mod family;
+mod newton;
 mod separation;
-mod survey;
+mod sums;
 
-pub(crate) use curves::Row;
+pub(crate) use family::ReferenceRow;
 use libm::ldexp;
-use search::{Search, Stand};
-use survey::{Point, ReferenceModel, Weighing};
+use newton::{Iterate, ReferenceNewton};
+use sums::{ReferenceModel, ReferencePoint, Weighing};
 
-use super::{Curve, Family, Glm, firth::Maximum, optimum::Optimum, pass::Total, theta};
+use super::{Family, FamilyLink, Glm, firth::Maximum, optimum::Optimum, pass::Total, theta};
 use crate::{
     base::error::Result,
     numeric::{
@@ -48,7 +48,7 @@ pub(super) struct ReferenceDesign<'a> {
 }
 
 /// Writes the status of a fit that has no estimates, or else returns its design.
-pub(super) fn examine<'a>(
+pub(super) fn check_existence<'a>(
     glm: &'a Glm,
     rows: &'a ScaledRows<'a>,
     scheme: Option<&'a Scheme>,
@@ -113,11 +113,12 @@ impl ReferenceDesign<'_> {
     pub fn answer(&self, highest: Option<Maximum>, output: &mut OutputBlock<'_>) -> Result<()> {
         let Self { glm, rows, scheme, .. } = *self;
         // Poisson's information grows with the counts.
-        let shrinkage = if glm.curve() == Curve::Poisson { rows.exponents[rows.batch.coefficients()] & !1 } else { 0 };
-        let model = ReferenceModel { rows, curve: glm.curve(), columns: &self.kept, shrinkage };
+        let shrinkage =
+            if glm.family_link() == FamilyLink::Poisson { rows.exponents[rows.batch.coefficients()] & !1 } else { 0 };
+        let model = ReferenceModel { rows, family_link: glm.family_link(), columns: &self.kept, shrinkage };
         let strengths = glm.penalty.map(|penalty| self.strengths(&penalty, model)).transpose()?.unwrap_or_default();
         let penalty = glm.penalty.map(|penalty| (penalty, &strengths[..]));
-        let search = Search { model, firth: glm.firth, penalty, theta: None, weight: self.weight };
+        let search = ReferenceNewton { model, firth: glm.firth, penalty, theta: None, weight: self.weight };
         let mut start = search.guess(self.mean, 0.0)?;
         if let Some(Maximum { coefficients, .. }) = &highest {
             start.coefficients =
@@ -175,12 +176,13 @@ impl ReferenceDesign<'_> {
     }
 
     /// The better of Poisson's fit and the maximum to which θ climbs from there.
-    fn find_theta(&self, search: Search<'_>, poisson: Stand) -> Result<Option<Stand>> {
+    fn find_theta(&self, search: ReferenceNewton<'_>, poisson: Iterate) -> Result<Option<Iterate>> {
         let total = |total: Total| poisson.sums.total(total).high;
         let is_overdispersed = total(Total::Excess) > 0.0;
         let least = if is_overdispersed { 0.0 } else { theta::NEARLY_POISSON / self.high.max(1.0) };
-        let start = Point { alpha: (-theta::start(total, self.weight)).exp(), ..poisson.point.clone() };
-        Ok(match (Search { theta: Some(least), ..search }).run(start)? {
+        let start =
+            ReferencePoint { alpha: (-theta::initial_log_theta(total, self.weight)).exp(), ..poisson.point.clone() };
+        Ok(match (ReferenceNewton { theta: Some(least), ..search }).run(start)? {
             Some(mut found) if is_overdispersed || found.objective < poisson.objective => {
                 found.steps += poisson.steps;
                 Some(found)
@@ -189,21 +191,27 @@ impl ReferenceDesign<'_> {
         })
     }
 
-    fn null_deviance(&self, search: Search<'_>, alpha: f64) -> Result<f64> {
+    fn null_deviance(&self, search: ReferenceNewton<'_>, alpha: f64) -> Result<f64> {
         let (&Self { low, high, mean, .. }, intercept) = (self, self.rows.batch.intercept);
         if intercept && self.glm.is_at_bound(low, high) {
             return Ok(0.0);
         }
         let model = ReferenceModel { columns: &[0][..usize::from(intercept)], ..search.model };
-        let null = Search { model, firth: false, penalty: None, ..search };
+        let null = ReferenceNewton { model, firth: false, penalty: None, ..search };
         Ok(null.run(null.guess(mean, alpha)?)?.map_or(f64::NAN, |found| 2.0 * model.total(&found.sums, Total::Loss)))
     }
 
     /// Tells whether the fit is within the range of f64, and so could be written.
-    fn write(&self, search: Search<'_>, found: Stand, is_tied: bool, output: &mut OutputBlock<'_>) -> Result<bool> {
+    fn write(
+        &self,
+        search: ReferenceNewton<'_>,
+        found: Iterate,
+        is_tied: bool,
+        output: &mut OutputBlock<'_>,
+    ) -> Result<bool> {
         let (&Self { glm, rows, scheme, .. }, kept, model) = (self, &self.kept, search.model);
         let (width, rank, first) = (rows.batch.coefficients(), kept.len(), usize::from(rows.batch.intercept));
-        let point = Point { centre: search.centre(&found), ..found.point.clone() };
+        let point = ReferencePoint { centre: search.centre(&found), ..found.point.clone() };
         let weighing = if glm.penalty.is_some() { Weighing::Curvature } else { Weighing::Information };
         let (sums, _) = model.sum(&point, &vec![DoubleDouble::default(); rank], weighing)?;
         let (root, shrunk, half) = (search.root(&sums), search.shrink(&point, &sums)?, model.power() / 2);
@@ -228,9 +236,9 @@ impl ReferenceDesign<'_> {
             alpha: point.alpha,
             steps: found.steps as f64,
             rounding: rows.batch.targets.0.epsilon(rows.part.targets[0]),
-            fitted_doubt: 2.0 * ROUNDOFF * length,
-            root_doubt: 4.0 * ROUNDOFF,
-            is_rough: found.is_rough || is_heavy,
+            fitted_error: 2.0 * ROUNDOFF * length,
+            inverse_root_error: 4.0 * ROUNDOFF,
+            is_inaccurate: found.is_inaccurate || is_heavy,
             is_tied,
             ..Optimum::default()
         };
@@ -291,12 +299,12 @@ impl ReferenceDesign<'_> {
             for chunk in rows.chunks().filter(|chunk| chunk.len() > 0).take_while(|_| rows.may_proceed()) {
                 let own = model.evaluate(&chunk, &point);
                 let ((basis, squares), each) = (own.whiten(&root), own.rows.iter().zip(&own.weights));
-                let slack = |((row, weight), square): ((&Row, &f64), DoubleDouble)| {
+                let slack = |((row, weight), square): ((&ReferenceRow, &f64), DoubleDouble)| {
                     let slack = (DoubleDouble::from(1.0) - square * (weight * row.information).into()).high;
                     if slack > NO_SLACK { slack } else { 0.0 }
                 };
                 let roots = Vec::from_iter(
-                    each.clone().map(|(row, weight)| super::robust::root_of_information(weight * row.information)),
+                    each.clone().map(|(row, weight)| super::sandwich::root_of_information(weight * row.information)),
                 );
                 add(
                     &mut Scores {

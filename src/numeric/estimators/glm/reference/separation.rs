@@ -18,7 +18,7 @@ use crate::{
 const NOISE: f64 = 1e-28;
 
 /// Each pass over the rows brings the cone much nearer, so only rounding could take more than this many.
-const MOST_PASSES: usize = 1000;
+const MAX_PASSES: usize = 1000;
 
 /// `side` gives a row's sign, or zero for both. The directions are those of the `kept` columns, which must have
 /// full rank, and they are not negative from the column `bounded` on.
@@ -62,7 +62,7 @@ pub(super) fn is_separated(
         pulled.truncate(most);
         pulled
     };
-    for _ in 0..MOST_PASSES {
+    for _ in 0..MAX_PASSES {
         let (residual, noise) = (cone.residual(), cone.noise());
         if DoubleDouble::dot(&residual, &residual).high.sqrt() <= 1e3 * noise {
             break;

@@ -1,13 +1,13 @@
 //! The reference's Newton steps, each halved until it lowers the objective.
 
-use super::survey::{Point, ReferenceModel, Weighing};
+use super::sums::{ReferenceModel, ReferencePoint, Weighing};
 use crate::{
     base::error::Result,
     numeric::{
         estimators::{
             glm::{
                 likelihood,
-                pass::{Sums, Total},
+                pass::{PassSums, Total},
                 theta,
             },
             penalty::{Quadratic, Shrunk},
@@ -21,14 +21,14 @@ use crate::{
 };
 
 /// Steps gain 1 at a time on a mean that is far too large, and f64 has room for 1,400 of those.
-const MOST_STEPS: usize = 3000;
+const MAX_STEPS: usize = 3000;
 
 /// The most that one step may move a linear predictor, as a multiple of one more than its size.
 const FARTHEST: f64 = 4.0;
 
 /// What to minimise: half the deviance, and any penalty.
 #[derive(Clone, Copy)]
-pub(super) struct Search<'a> {
+pub(super) struct ReferenceNewton<'a> {
     pub model: ReferenceModel<'a>,
     pub firth: bool,
     /// With l1 and l2 for each column.
@@ -40,9 +40,9 @@ pub(super) struct Search<'a> {
 }
 
 /// A point, and the way on from it.
-pub(super) struct Stand {
-    pub point: Point,
-    pub sums: Sums<DoubleDouble>,
+pub(super) struct Iterate {
+    pub point: ReferencePoint,
+    pub sums: PassSums<DoubleDouble>,
     pub objective: f64,
     /// In the coefficients, and in ln θ.
     step: (Vec<DoubleDouble>, f64),
@@ -50,15 +50,15 @@ pub(super) struct Stand {
     moved: f64,
     pub steps: usize,
     /// Whether rounding stopped the steps short of 9 digits.
-    pub is_rough: bool,
+    pub is_inaccurate: bool,
 }
 
-impl<'a> Search<'a> {
+impl<'a> ReferenceNewton<'a> {
     /// Least squares on a guess at each linear predictor.
-    pub fn guess(&self, mean: f64, alpha: f64) -> Result<Point> {
+    pub fn guess(&self, mean: f64, alpha: f64) -> Result<ReferencePoint> {
         let ReferenceModel { rows, columns, .. } = self.model;
         let zeros = vec![DoubleDouble::default(); columns.len()];
-        let point = Point {
+        let point = ReferencePoint {
             coefficients: zeros.clone(),
             centre: columns.iter().map(|&column| rows.shifts[column]).collect(),
             alpha,
@@ -68,34 +68,37 @@ impl<'a> Search<'a> {
             Some(shrunk) => shrunk.step,
             None => solve(&self.root(&sums), sums.gradient()),
         };
-        Ok(Point { coefficients: self.model.recentred(&step, &point.centre, -1.0), ..point })
+        Ok(ReferencePoint { coefficients: self.model.recentred(&step, &point.centre, -1.0), ..point })
     }
 
     /// The optimum, unless the steps do not reach one or θ stops.
-    pub fn run(&self, start: Point) -> Result<Option<Stand>> {
+    pub fn run(&self, start: ReferencePoint) -> Result<Option<Iterate>> {
         let zeros = vec![DoubleDouble::default(); start.coefficients.len()];
         let (mut here, mut length, mut stalls) = (self.stand(start, &zeros, 0.0)?, 1.0, 0);
-        let creeps = self.firth || (self.penalty.is_some() && self.theta.is_some());
+        let converges_linearly = self.firth || (self.penalty.is_some() && self.theta.is_some());
         here.moved = f64::INFINITY;
-        for steps in 1..=MOST_STEPS {
+        for steps in 1..=MAX_STEPS {
             let last: Vec<DoubleDouble> = here.step.0.iter().map(|&change| change * length.into()).collect();
             if !last.iter().all(|change| change.high.is_finite()) || length < 1e-290 {
                 break;
             }
             let coefficients = here.point.coefficients.iter().zip(&last).map(|(&own, &change)| own + change).collect();
             let (change, centre) = (length * here.step.1, self.centre(&here));
-            let next =
-                self.stand(Point { coefficients, centre, alpha: here.point.alpha * (-change).exp() }, &last, change)?;
+            let next = self.stand(
+                ReferencePoint { coefficients, centre, alpha: here.point.alpha * (-change).exp() },
+                &last,
+                change,
+            )?;
             let is_lower = next.objective <= here.objective + 1e-12 * here.objective.abs();
             if !(next.objective.is_finite() && (next.moved <= 1e-6 || (is_lower && next.moved <= FARTHEST))) {
                 length *= (0.75 * FARTHEST / next.moved).clamp(1e-30, 0.5);
                 continue;
             }
             stalls += usize::from(next.moved <= 1e-6 && next.moved >= here.moved);
-            let has_arrived = length == 1.0 && next.moved <= if creeps { 1e-14 } else { 1e-10 };
-            (here, length) = (Stand { steps, ..next }, 1.0);
+            let has_arrived = length == 1.0 && next.moved <= if converges_linearly { 1e-14 } else { 1e-10 };
+            (here, length) = (Iterate { steps, ..next }, 1.0);
             if has_arrived || stalls == 8 {
-                return Ok(Some(Stand { is_rough: here.moved > 1e-10, ..here }));
+                return Ok(Some(Iterate { is_inaccurate: here.moved > 1e-10, ..here }));
             } else if self.theta.is_some_and(|least| here.point.alpha < least && here.step.1 > 0.0) {
                 break;
             }
@@ -104,7 +107,7 @@ impl<'a> Search<'a> {
     }
 
     /// The columns' means under the weights of a stand.
-    pub fn centre(&self, Stand { point, sums, .. }: &Stand) -> Vec<f64> {
+    pub fn centre(&self, Iterate { point, sums, .. }: &Iterate) -> Vec<f64> {
         let shift = |index: usize| match index > 0 && self.model.has_intercept() {
             true => (sums.gram()[index] / sums.gram()[0]).high,
             false => 0.0,
@@ -112,23 +115,27 @@ impl<'a> Search<'a> {
         point.centre.iter().enumerate().map(|(index, centre)| centre + shift(index)).collect()
     }
 
-    pub fn root(&self, sums: &Sums<DoubleDouble>) -> Vec<DoubleDouble> {
+    pub fn root(&self, sums: &PassSums<DoubleDouble>) -> Vec<DoubleDouble> {
         inverse_root(sums.gram(), sums.width, || self.model.rows.may_proceed())
     }
 
-    pub fn shrink(&self, point: &Point, sums: &Sums<DoubleDouble>) -> Result<Option<Shrunk<'a, DoubleDouble>>> {
+    pub fn shrink(
+        &self,
+        point: &ReferencePoint,
+        sums: &PassSums<DoubleDouble>,
+    ) -> Result<Option<Shrunk<'a, DoubleDouble>>> {
         let Some((penalty, strengths)) = self.penalty.filter(|_| sums.width > 0) else { return Ok(None) };
         let (gram, gradient, intercept) = (sums.gram(), sums.gradient(), self.model.has_intercept());
         let loss = Quadratic { gram, gradient, point: &point.coefficients, strengths, intercept };
         penalty.step(&loss, &self.model.rows.batch.progress).map(Some)
     }
 
-    fn stand(&self, point: Point, last: &[DoubleDouble], last_of_theta: f64) -> Result<Stand> {
+    fn stand(&self, point: ReferencePoint, last: &[DoubleDouble], last_of_theta: f64) -> Result<Iterate> {
         let (mut sums, moved) = self.model.sum(&point, last, Weighing::Curvature)?;
-        let total = |sums: &Sums<DoubleDouble>, total: Total| sums.total(total).high;
+        let total = |sums: &PassSums<DoubleDouble>, total: Total| sums.total(total).high;
         let mut objective = total(&sums, Total::Loss);
-        if self.model.curve == super::Curve::NegativeBinomial {
-            objective -= total(&sums, Total::Saturated) + self.weight * likelihood::of_theta(point.alpha);
+        if self.model.family_link == super::FamilyLink::NegativeBinomial {
+            objective -= total(&sums, Total::Saturated) + self.weight * likelihood::theta_term(point.alpha);
         }
         if self.firth {
             // The penalty is not a sum over rows, so it does not scale with their weights by itself.
@@ -151,14 +158,22 @@ impl<'a> Search<'a> {
         };
         let mut change = 0.0;
         if self.theta.is_some() {
-            let slope = total(&sums, Total::ThetaSlope) + DoubleDouble::dot(sums.cross(), &step).high;
-            let bend = total(&sums, Total::ThetaBend) - DoubleDouble::dot(sums.cross(), &answer).high;
-            change = slope / bend.max(slope.abs() / theta::STRIDE);
+            let slope = total(&sums, Total::ThetaScore) + DoubleDouble::dot(sums.cross(), &step).high;
+            let curvature = total(&sums, Total::ThetaCurvature) - DoubleDouble::dot(sums.cross(), &answer).high;
+            change = slope / curvature.max(slope.abs() / theta::STRIDE);
             DoubleDouble::add_multiple(&mut step, change.into(), &answer);
         }
         let (step, objective) =
             ((self.model.recentred(&step, &point.centre, -1.0), change), if is_sound { objective } else { f64::NAN });
-        Ok(Stand { point, sums, objective, step, moved: moved.max(last_of_theta.abs()), steps: 0, is_rough: false })
+        Ok(Iterate {
+            point,
+            sums,
+            objective,
+            step,
+            moved: moved.max(last_of_theta.abs()),
+            steps: 0,
+            is_inaccurate: false,
+        })
     }
 }
 

@@ -2,7 +2,7 @@
 
 use pulp::{Scalar, Simd};
 
-use super::{Climber, Curve, Start};
+use super::{FamilyLink, GlmSolver, StartingValues};
 use crate::{
     base::{
         lanes::{Lane, Vector},
@@ -10,7 +10,7 @@ use crate::{
     },
     numeric::{
         batch::Reader,
-        estimators::irls::{Newton, Place, Walk},
+        estimators::irls::{HessianFactor, Place, StepControl},
         fits::Route,
     },
 };
@@ -31,7 +31,7 @@ fn number(value: f64) -> Number {
 }
 
 /// One fit, with columns that reach from -1 to 1, and weights and counts that average 1.
-pub(crate) struct Rough {
+pub(crate) struct WarmStart {
     /// Four rows of every column, then the next four. Rows that are left out have no weight.
     pub quads: Vec<Quad>,
     /// For each column, what was taken from it, and what then multiplied it: zero if it takes no part.
@@ -39,28 +39,28 @@ pub(crate) struct Rough {
     scales: Vec<f64>,
     /// The part of the intercept that is in the offset.
     level: f64,
-    walk: Walk<Scalar>,
+    control: StepControl<Scalar>,
 }
 
-impl<S: Simd> Climber<'_, S> {
+impl<S: Simd> GlmSolver<'_, S> {
     /// `None` if the fit can have no steps, or none in f32.
-    pub fn rough(&mut self, reader: &mut Reader<'_>, place: Place) -> Option<Rough> {
+    pub fn warm_start(&mut self, reader: &mut Reader<'_>, place: Place) -> Option<WarmStart> {
         let (batch, glm, width) = (self.job.batch, self.job.glm, self.reaches.len());
         reader.select(place.target..place.target + 1);
         self.rows.load(reader, &[place], true, None);
         if self.refusal(0).is_some() || !self.is_in_range(0) {
             return None;
         }
-        let (census, level) = (&self.rows.census, if batch.intercept { self.null_start(0) } else { 0.0 });
+        let (statistics, level) = (&self.rows.statistics, if batch.intercept { self.null_start(0) } else { 0.0 });
         let centres: Vec<f64> = self.rows.centres.iter().map(|centre| centre.get(0)).collect();
         let scale = |index: usize| {
-            let (extent, centre) = (&census.columns[index], centres[index]);
+            let (extent, centre) = (&statistics.columns[index], centres[index]);
             let reach = (extent.high.get(0) - centre).max(centre - extent.low.get(0));
             if self.rows.kept[index].get(0) == 0.0 { 0.0 } else { 1.0 / reach }
         };
-        let (scales, weight) = (Vec::from_iter((0..width).map(scale)), census.weights.sum.get(0));
-        let mean = if glm.curve().is_binomial() { 1.0 } else { census.successes.get(0) / weight };
-        let (extras, shift) = ([1.0 / mean, census.rows.get(0) / weight], level - mean.ln());
+        let (scales, weight) = (Vec::from_iter((0..width).map(scale)), statistics.weights.sum.get(0));
+        let mean = if glm.family_link().is_binomial() { 1.0 } else { statistics.successes.get(0) / weight };
+        let (extras, shift) = ([1.0 / mean, statistics.rows.get(0) / weight], level - mean.ln());
 
         let (stride, mut rows) = (width + EXTRAS, 0);
         let length = batch.rows_of(place.group).len().next_multiple_of(S::F64_LANES);
@@ -91,9 +91,9 @@ impl<S: Simd> Climber<'_, S> {
                 },
             );
         });
-        let mut walk = Walk::new(number(0.0), width);
-        walk.begin(number(0.0).is_zero());
-        Some(Rough { quads, centres, scales, level, walk })
+        let mut control = StepControl::new(number(0.0), width);
+        control.begin(number(0.0).is_zero());
+        Some(WarmStart { quads, centres, scales, level, control })
     }
 }
 
@@ -102,53 +102,53 @@ pub(crate) struct Stepper {
     /// For the caller to fill: the lower triangle of the Gram matrix, square and by column, and the gradient.
     pub gram: Vec<f64>,
     pub gradient: Vec<f64>,
-    newton: Newton<Scalar>,
+    hessian: HessianFactor<Scalar>,
     numbers: [Vec<Number>; 4],
 }
 
 impl Stepper {
     pub fn new(width: usize) -> Self {
         let (gram, gradient) = (vec![0.0; width * width], vec![0.0; width]);
-        Self { gram, gradient, newton: Newton::new(number(0.0), width), numbers: Default::default() }
+        Self { gram, gradient, hessian: HessianFactor::new(number(0.0), width), numbers: Default::default() }
     }
 }
 
-impl Rough {
-    pub fn is_going(&self) -> bool {
-        self.walk.going.any()
+impl WarmStart {
+    pub fn is_active(&self) -> bool {
+        self.control.active.any()
     }
 
     pub fn coefficients(&self) -> impl Iterator<Item = f32> {
-        self.walk.point.iter().map(|coefficient| coefficient.get(0) as f32)
+        self.control.point.iter().map(|coefficient| coefficient.get(0) as f32)
     }
 
     /// Takes the step that the stepper's sums give.
-    pub fn advance(&mut self, Stepper { gram, gradient, newton, numbers }: &mut Stepper) {
+    pub fn advance(&mut self, Stepper { gram, gradient, hessian, numbers }: &mut Stepper) {
         let kept: Vec<f64> = self.scales.iter().map(|&scale| f64::from(scale != 0.0)).collect();
         for (out, values) in numbers.iter_mut().zip([&*gram, gradient, &kept, &kept]) {
             out.clear();
             out.extend(values.iter().copied().map(number));
         }
         let [gram, gradient, kept, step] = numbers;
-        newton.factor(gram, kept, true);
-        let gain = newton.solve(gradient, step);
+        hessian.factor(gram, kept, true);
+        let decrement = hessian.solve(gradient, step);
         let size = step.iter().map(|change| change.get(0).abs()).sum();
-        self.walk.advance(gradient, step, gain, number(size), number(size).at_most(number(ARRIVAL)));
+        self.control.advance(gradient, step, decrement, number(size), number(size).at_most(number(ARRIVAL)));
     }
 
     /// Where the exact steps start, if these have arrived.
-    pub fn start(&self, intercept: bool) -> Option<Start> {
-        let unscaled = self.walk.point.iter().zip(&self.scales).map(|(own, scale)| own.get(0) * scale);
-        let mut coefficients: Vec<f64> = self.walk.arrived.any().then(|| unscaled.collect())?;
+    pub fn start(&self, intercept: bool) -> Option<StartingValues> {
+        let unscaled = self.control.point.iter().zip(&self.scales).map(|(own, scale)| own.get(0) * scale);
+        let mut coefficients: Vec<f64> = self.control.converged.any().then(|| unscaled.collect())?;
         if intercept {
             coefficients[0] += self.level - dot(&coefficients, &self.centres);
         }
-        Some(Start { coefficients, steps: self.walk.steps.get(0), route: Route::Gpu })
+        Some(StartingValues { coefficients, steps: self.control.steps.get(0), route: Route::Gpu })
     }
 
     /// For some of the quads: the sum of the Gram matrix's entries and that of the gradient's, each with how far f32
     /// may miss it. `None` if the fit is so steep there that f32 could be anywhere.
-    pub fn checksums(&self, curve: Curve, quads: &[Quad]) -> Option<[[f64; 2]; 2]> {
+    pub fn checksums(&self, family_link: FamilyLink, quads: &[Quad]) -> Option<[[f64; 2]; 2]> {
         let (width, mut sums) = (self.scales.len(), [[0.0; 2]; 2]);
         let coefficients: Vec<f64> = self.coefficients().map(f64::from).collect();
         let steepness = 1.0 + coefficients.iter().map(|own| own.abs()).sum::<f64>();
@@ -161,12 +161,12 @@ impl Rough {
             if !(eta.abs() < 20.0 && steepness < 100.0) {
                 return None;
             }
-            let eta = [number(eta), curve.power(number(eta))];
-            let (local, weight) = (curve.at(eta, number(value(width)), number(0.0)), value(width + 1));
+            let eta = [number(eta), family_link.exponential(number(eta))];
+            let (local, weight) = (family_link.derivatives(eta, number(value(width)), number(0.0)), value(width + 1));
             let (score, curvature) = (weight * local.score.get(0), weight * local.curvature.get(0));
-            let doubt = 1e-3 * (score.abs() + curvature + 1e-2 * weight);
-            sums[0] = [sums[0][0] + curvature * sum * sum, sums[0][1] + doubt * size * size];
-            sums[1] = [sums[1][0] + score * sum, sums[1][1] + doubt * size];
+            let error_bound = 1e-3 * (score.abs() + curvature + 1e-2 * weight);
+            sums[0] = [sums[0][0] + curvature * sum * sum, sums[0][1] + error_bound * size * size];
+            sums[1] = [sums[1][0] + score * sum, sums[1][1] + error_bound * size];
         }
         Some(sums)
     }

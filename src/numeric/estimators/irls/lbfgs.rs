@@ -2,7 +2,7 @@
 
 use pulp::Simd;
 
-use super::Newton;
+use super::HessianFactor;
 use crate::base::lanes::{Lane, Mask, Vector};
 
 /// The steps that are remembered.
@@ -17,7 +17,7 @@ struct Secant<S: Simd> {
     scale: Vector<S>,
 }
 
-pub(crate) struct Secants<S: Simd> {
+pub(crate) struct Lbfgs<S: Simd> {
     /// The newest first.
     known: Vec<Secant<S>>,
     /// Where the walk last was, and the gradient there.
@@ -26,7 +26,7 @@ pub(crate) struct Secants<S: Simd> {
     right: Vec<Vector<S>>,
 }
 
-impl<S: Simd> Secants<S> {
+impl<S: Simd> Lbfgs<S> {
     pub fn new(zero: Vector<S>, width: usize) -> Self {
         let zeros = vec![zero; width];
         let known = vec![Secant { moved: zeros.clone(), fall: zeros.clone(), scale: zero }; MEMORY];
@@ -42,9 +42,9 @@ impl<S: Simd> Secants<S> {
             (moved[index], fall[index]) = (point[index] - self.point[index], self.gradient[index] - gradient[index]);
             (self.point[index], self.gradient[index]) = (point[index], gradient[index]);
         }
-        let bend = product(moved, fall);
-        let holds = is_near & bend.splat(f64::MIN_POSITIVE).below(bend);
-        *scale = bend.recip();
+        let curvature = product(moved, fall);
+        let holds = is_near & curvature.splat(f64::MIN_POSITIVE).below(curvature);
+        *scale = curvature.recip();
         for secant in &mut self.known {
             secant.scale = secant.scale.only(holds);
             for value in &mut secant.moved {
@@ -59,7 +59,7 @@ impl<S: Simd> Secants<S> {
     /// Writes the step from the last point, which is that of `rough` where nothing is remembered. Returns the slope
     /// along it.
     #[inline(always)]
-    pub fn solve(&mut self, rough: &Newton<S>, step: &mut [Vector<S>]) -> Vector<S> {
+    pub fn solve(&mut self, rough: &HessianFactor<S>, step: &mut [Vector<S>]) -> Vector<S> {
         let mut shares = [self.gradient[0]; MEMORY];
         self.right.copy_from_slice(&self.gradient);
         for (secant, share) in self.known.iter().zip(&mut shares) {

@@ -4,12 +4,12 @@ use std::f64::consts::{FRAC_1_SQRT_2, TAU};
 
 use crate::{
     base::gamma::bernoulli_series,
-    numeric::{estimators::glm::Curve, linalg::double_double::DoubleDouble},
+    numeric::{estimators::glm::FamilyLink, linalg::double_double::DoubleDouble},
 };
 
 /// For a weight of 1.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Row {
+pub(crate) struct ReferenceRow {
     pub mean: f64,
     /// The log-likelihood's slope in the linear predictor, by how much that falls, and by how much on average.
     pub score: f64,
@@ -28,13 +28,18 @@ struct Outcome {
     curvature: f64,
 }
 
-impl Row {
+impl ReferenceRow {
     /// `alpha` is the negative binomial's 1 / θ.
-    pub fn new(curve: Curve, DoubleDouble { high: eta, low }: DoubleDouble, target: f64, alpha: f64) -> Self {
-        let row = match curve {
-            Curve::Logit => Self::binomial(target, logit(eta), logit(-eta)),
-            Curve::Probit => Self::binomial(target, probit(eta), probit(-eta)),
-            Curve::Cloglog => {
+    pub fn new(
+        family_link: FamilyLink,
+        DoubleDouble { high: eta, low }: DoubleDouble,
+        target: f64,
+        alpha: f64,
+    ) -> Self {
+        let row = match family_link {
+            FamilyLink::Logit => Self::binomial(target, logit(eta), logit(-eta)),
+            FamilyLink::Probit => Self::binomial(target, probit(eta), probit(-eta)),
+            FamilyLink::Cloglog => {
                 let hazard = eta.min(700.0).exp();
                 let (chance, rest) = (-(-hazard).exp_m1(), (-hazard).exp());
                 let (log_chance, pull) = match hazard {
@@ -46,13 +51,13 @@ impl Row {
                 let failure = Outcome { chance: rest, log_chance: -hazard, pull: hazard, curvature: hazard };
                 Self::binomial(target, Outcome { chance, log_chance, pull, curvature }, failure)
             }
-            Curve::Gamma => {
+            FamilyLink::Gamma => {
                 let (mean, ratio) = (eta.exp(), target / eta.exp());
                 let score = (target - mean) / mean;
                 let loss = divergence(1.0, -score, || target.ln() - eta);
                 Self { mean, score, curvature: ratio, information: 1.0, loss }
             }
-            Curve::Poisson | Curve::NegativeBinomial => {
+            FamilyLink::Poisson | FamilyLink::NegativeBinomial => {
                 let mean = eta.exp();
                 let damping = 1.0 / (1.0 + alpha * mean);
                 let (score, ratio) = ((target - mean) * damping, (1.0 + alpha * target) * damping);
@@ -77,13 +82,14 @@ impl Row {
     }
 
     /// The log-likelihood's slope in ln θ, by how much that falls, and the score's slope in ln θ.
-    pub(super) fn in_theta(&self, target: f64, alpha: f64) -> [f64; 3] {
+    pub(super) fn theta_derivatives(&self, target: f64, alpha: f64) -> [f64; 3] {
         let (theta, damping) = (1.0 / alpha, 1.0 / (1.0 + alpha * self.mean));
         let (excess, half) = (alpha * self.score, target * alpha / (2.0 * (target + theta)));
         let (own, raised) = (stirling_rests(theta), stirling_rests(theta + target));
         let slope = half - divergence(1.0, -excess, || ((1.0 + alpha * target) * damping).ln()) + (own[0] - raised[0]);
-        let bend = half * (alpha + 1.0 / (target + theta)) - excess * excess / (target + theta) + (own[1] - raised[1]);
-        [theta * slope, theta * (theta * bend - slope), excess * self.mean * damping]
+        let curvature =
+            half * (alpha + 1.0 / (target + theta)) - excess * excess / (target + theta) + (own[1] - raised[1]);
+        [theta * slope, theta * (theta * curvature - slope), excess * self.mean * damping]
     }
 }
 

@@ -2,18 +2,18 @@
 
 use pulp::Simd;
 
-use super::Tile;
+use super::RowTile;
 use crate::base::lanes::{Lane, Vector};
 
 /// The least and the greatest of some values, and their plain sum.
 #[derive(Clone, Copy)]
-pub(crate) struct Extent<S: Simd> {
+pub(crate) struct ValueRange<S: Simd> {
     pub low: Vector<S>,
     pub high: Vector<S>,
     pub sum: Vector<S>,
 }
 
-impl<S: Simd> Extent<S> {
+impl<S: Simd> ValueRange<S> {
     #[inline(always)]
     fn empty(any: Vector<S>) -> Self {
         Self { low: any.splat(f64::INFINITY), high: any.splat(f64::NEG_INFINITY), sum: any.splat(0.0) }
@@ -38,7 +38,7 @@ impl<S: Simd> Extent<S> {
 
     /// The same for a tile's own weights.
     #[inline(always)]
-    fn add_usable(&mut self, values: &[Vector<S>], tile: &Tile<S>) {
+    fn add_usable(&mut self, values: &[Vector<S>], tile: &RowTile<S>) {
         if !tile.is_whole {
             return self.add(values, tile.weights());
         }
@@ -57,23 +57,23 @@ impl<S: Simd> Extent<S> {
 }
 
 #[derive(Clone)]
-pub(crate) struct Census<S: Simd> {
-    pub columns: Vec<Extent<S>>,
-    pub targets: Extent<S>,
+pub(crate) struct ColumnStatistics<S: Simd> {
+    pub columns: Vec<ValueRange<S>>,
+    pub targets: ValueRange<S>,
     /// Of the targets that are neither 0 nor 1.
-    pub fractions: Extent<S>,
-    pub weights: Extent<S>,
-    pub offsets: Extent<S>,
+    pub fractions: ValueRange<S>,
+    pub weights: ValueRange<S>,
+    pub offsets: ValueRange<S>,
     pub rows: Vector<S>,
     /// The weighted sums of the target, and of one less it.
     pub successes: Vector<S>,
     pub failures: Vector<S>,
 }
 
-impl<S: Simd> Census<S> {
+impl<S: Simd> ColumnStatistics<S> {
     #[inline(always)]
-    pub(super) fn new(zero: Vector<S>, width: usize, mut columns: Vec<Extent<S>>) -> Self {
-        let empty = Extent::empty(zero);
+    pub(super) fn new(zero: Vector<S>, width: usize, mut columns: Vec<ValueRange<S>>) -> Self {
+        let empty = ValueRange::empty(zero);
         columns.clear();
         columns.resize(width, empty);
         let [targets, fractions, weights, offsets] = [empty; 4];
@@ -82,7 +82,7 @@ impl<S: Simd> Census<S> {
 
     /// Counts a tile that is masked, but not yet centred.
     #[inline(always)]
-    pub(super) fn add(&mut self, tile: &Tile<S>, scratch: &mut [Vector<S>]) {
+    pub(super) fn add(&mut self, tile: &RowTile<S>, scratch: &mut [Vector<S>]) {
         let (weights, one) = (tile.weights(), self.rows.splat(1.0));
         for (index, extent) in self.columns.iter_mut().enumerate() {
             extent.add_usable(tile.column(index), tile);
@@ -103,7 +103,7 @@ impl<S: Simd> Census<S> {
     }
 
     #[inline(always)]
-    fn parts(&mut self) -> (impl Iterator<Item = &mut Extent<S>>, [&mut Vector<S>; 3]) {
+    fn parts(&mut self) -> (impl Iterator<Item = &mut ValueRange<S>>, [&mut Vector<S>; 3]) {
         let named = [&mut self.targets, &mut self.fractions, &mut self.weights, &mut self.offsets];
         (self.columns.iter_mut().chain(named), [&mut self.rows, &mut self.successes, &mut self.failures])
     }
@@ -120,7 +120,8 @@ impl<S: Simd> Census<S> {
     pub(super) fn fold(&mut self) {
         let (extents, totals) = self.parts();
         for extent in extents {
-            *extent = Extent { low: -(-extent.low).greatest(), high: extent.high.greatest(), sum: extent.sum.total() };
+            *extent =
+                ValueRange { low: -(-extent.low).greatest(), high: extent.high.greatest(), sum: extent.sum.total() };
         }
         for total in totals {
             *total = total.total();

@@ -4,12 +4,12 @@ use pulp::Simd;
 
 use super::{
     Family, Glm,
-    climb::Goal,
+    accuracy::Closing,
     firth::Maximum,
     optimum::Optimum,
-    pass::{Purpose, Sums},
+    pass::{PassSums, Purpose},
     reference,
-    settle::Closing,
+    steps::Goal,
 };
 use crate::{
     base::{
@@ -20,7 +20,7 @@ use crate::{
     numeric::{
         batch::{Batch, Part, Reader, TEXT_EPSILON},
         estimators::{
-            irls::{Newton, Place, Secants, Staged, Walk},
+            irls::{HessianFactor, Lbfgs, Place, StagedRows, StepControl},
             penalty::Shrunk,
         },
         fits::{OutputBlock, Route},
@@ -39,10 +39,10 @@ const SHARED_VALUES: usize = 1 << 17;
 
 /// A fit that takes more steps than the first is more often separated than steep, so that is settled before it
 /// gets the second.
-pub(super) const PATIENCE: [usize; 2] = [14, 150];
+pub(super) const MAX_STEPS: [usize; 2] = [14, 150];
 
 /// What all threads share.
-pub(crate) struct Job<'a> {
+pub(crate) struct GlmJob<'a> {
     pub batch: &'a Batch<'a>,
     pub spec: &'a Spec,
     pub glm: Glm,
@@ -52,7 +52,7 @@ pub(crate) struct Job<'a> {
     pub(super) target_epsilons: Vec<f64>,
 }
 
-impl<'a> Job<'a> {
+impl<'a> GlmJob<'a> {
     pub fn new(batch: &'a Batch<'a>, spec: &'a Spec, glm: Glm) -> Self {
         let level = batch.intercept.then_some(TEXT_EPSILON);
         let column_epsilons = level.into_iter().chain(batch.terms.epsilons()).collect();
@@ -69,28 +69,28 @@ impl<'a> Job<'a> {
 
 /// Coefficients from which a fit may start, the steps that they took, and the route that they make it.
 #[derive(Clone)]
-pub(crate) struct Start {
+pub(crate) struct StartingValues {
     pub coefficients: Vec<f64>,
     pub steps: f64,
     pub route: Route,
 }
 
-type Starts<'a> = &'a dyn Fn(Place) -> Option<Start>;
+type Starts<'a> = &'a dyn Fn(Place) -> Option<StartingValues>;
 
 /// One thread's state. It allocates only while it grows.
-pub(crate) struct Climber<'a, S: Simd> {
-    pub(super) job: &'a Job<'a>,
+pub(crate) struct GlmSolver<'a, S: Simd> {
+    pub(super) job: &'a GlmJob<'a>,
     pub(super) zero: Vector<S>,
-    pub(super) rows: Staged<'a, S>,
-    pub(super) sums: Sums<Vector<S>>,
-    pub(super) newton: Newton<S>,
+    pub(super) rows: StagedRows<'a, S>,
+    pub(super) sums: PassSums<Vector<S>>,
+    pub(super) hessian: HessianFactor<S>,
     /// For Firth's steps.
-    pub(super) secants: Secants<S>,
+    pub(super) lbfgs: Lbfgs<S>,
     /// The total of that name at Firth's last step, and the best maximum of each lane that needed several starts.
     pub(super) high_variances: Vector<S>,
     pub(super) maxima: [Option<Maximum>; MOST_LANES],
     /// Its point is the centred coefficients, and then ln θ.
-    pub(super) walk: Walk<S>,
+    pub(super) control: StepControl<S>,
     /// The objective's gradient and the next step, in the same order.
     pub(super) gradient: Vec<Vector<S>>,
     pub(super) step: Vec<Vector<S>>,
@@ -107,20 +107,20 @@ pub(crate) struct Climber<'a, S: Simd> {
     pub(super) optimum: Optimum,
 }
 
-impl<'a, S: Simd> Climber<'a, S> {
-    pub fn new(simd: S, job: &'a Job<'a>) -> Self {
+impl<'a, S: Simd> GlmSolver<'a, S> {
+    pub fn new(simd: S, job: &'a GlmJob<'a>) -> Self {
         let (zero, width) = (Vector::from_fn(simd, |_| 0.0), job.batch.coefficients());
         let [gradient, step, spare, reaches] = [width + 1, width + 1, width, width].map(|length| vec![zero; length]);
         Self {
             job,
             zero,
-            rows: Staged::new(simd, job.batch),
-            sums: Sums::new(zero, width),
-            newton: Newton::new(zero, width),
-            secants: Secants::new(zero, if job.glm.firth { width } else { 0 }),
+            rows: StagedRows::new(simd, job.batch),
+            sums: PassSums::new(zero, width),
+            hessian: HessianFactor::new(zero, width),
+            lbfgs: Lbfgs::new(zero, if job.glm.firth { width } else { 0 }),
             high_variances: zero,
             maxima: Default::default(),
-            walk: Walk::new(zero, width + 1),
+            control: StepControl::new(zero, width + 1),
             gradient,
             step,
             spare,
@@ -135,7 +135,7 @@ impl<'a, S: Simd> Climber<'a, S> {
 
     /// Writes all the output block's fits, unless the batch is cancelled.
     pub fn fill(&mut self, reader: &mut Reader<'a>, output: &mut OutputBlock<'_>, starts: Starts<'_>) -> Result<()> {
-        let (Job { batch, spec, .. }, block) = (self.job, output.block.clone());
+        let (GlmJob { batch, spec, .. }, block) = (self.job, output.block.clone());
         let (length, width) = (|place: &Place| batch.rows_of(place.group).len(), batch.coefficients());
         let is_shared =
             block.groups.len() > 1 || block.rows(batch).len() * (width + block.targets.len()) <= SHARED_VALUES;
@@ -151,14 +151,14 @@ impl<'a, S: Simd> Climber<'a, S> {
             places.split_at(places.partition_point(|place| takes_lanes && length(place) <= ACROSS_ROWS));
         let turns =
             short.chunks(S::F64_LANES).map(|places| (places, false)).chain(long.chunks(1).map(|place| (place, true)));
-        let patience = PATIENCE[usize::from(self.job.glm.creeps())];
+        let max_steps = MAX_STEPS[usize::from(self.job.glm.converges_linearly())];
         for (places, is_along) in turns {
             batch.progress.proceed()?;
             if !is_shared {
                 reader.select(places[0].target..places[0].target + 1);
             }
             self.rows.load(reader, places, is_along, None);
-            let written = self.attempt(places, starts, patience, false, output);
+            let written = self.attempt(places, starts, max_steps, false, output);
             let maxima = self.job.glm.firth.then(|| std::mem::take(&mut self.maxima));
             for (lane, &place) in places.iter().enumerate().filter(|&(lane, _)| !written[lane]) {
                 self.retry(reader, place, maxima.as_ref().and_then(|all| all[lane].clone()), output)?;
@@ -176,27 +176,27 @@ impl<'a, S: Simd> Climber<'a, S> {
         highest: Option<Maximum>,
         output: &mut OutputBlock<'_>,
     ) -> Result<()> {
-        let Job { batch, spec, glm, .. } = self.job;
+        let GlmJob { batch, spec, glm, .. } = self.job;
         let part = Part { group: place.group, targets: &[place.target], gaps: false };
         let (rows, scheme) = (ScaledRows::new(batch, part)?, Scheme::new(spec.errors, batch, part));
-        let Some(design) = reference::examine(glm, &rows, scheme.as_ref(), output)? else { return Ok(()) };
+        let Some(design) = reference::check_existence(glm, &rows, scheme.as_ref(), output)? else { return Ok(()) };
         if highest.is_some() && design.kept.len() == batch.coefficients() {
             return design.answer(highest, output);
         }
         self.rows.load(reader, &[place], true, Some(&design.kept));
-        let is_written = self.attempt(&[place], &|_| None, PATIENCE[1], true, output)[0];
+        let is_written = self.attempt(&[place], &|_| None, MAX_STEPS[1], true, output)[0];
         if is_written { Ok(()) } else { design.answer(self.maxima[0].take(), output) }
     }
 
-    /// Fits the staged rows, and tells which lanes it wrote. `is_examined` says that the reference has decided
+    /// Fits the staged rows, and tells which lanes it wrote. `is_known_to_exist` says that the reference has decided
     /// their rank, and found that they have a maximum.
     #[inline(never)]
     fn attempt(
         &mut self,
         places: &[Place],
         starts: Starts<'_>,
-        patience: usize,
-        is_examined: bool,
+        max_steps: usize,
+        is_known_to_exist: bool,
         output: &mut OutputBlock<'_>,
     ) -> [bool; MOST_LANES] {
         let ([mut written, mut open, mut started], mut routes) = ([[false; MOST_LANES]; 3], [Route::Cpu; MOST_LANES]);
@@ -205,7 +205,7 @@ impl<'a, S: Simd> Climber<'a, S> {
             open[lane] = !written[lane] && self.is_in_range(lane);
             let start = starts(place).filter(|_| open[lane]);
             (started[lane], routes[lane]) = (start.is_some(), start.as_ref().map_or(Route::Cpu, |start| start.route));
-            self.walk.steps.set(lane, start.as_ref().map_or(0.0, |start| start.steps));
+            self.control.steps.set(lane, start.as_ref().map_or(0.0, |start| start.steps));
             self.start(lane, start.as_ref().map(|start| &start.coefficients[..]));
         }
         compiled_for(
@@ -215,33 +215,40 @@ impl<'a, S: Simd> Climber<'a, S> {
                 if !self.lanes(open).any() {
                     return;
                 }
-                self.maximise(self.lanes(open), !self.lanes(started), patience);
+                self.maximise(self.lanes(open), !self.lanes(started), max_steps);
                 let mut null_deviance = self.zero;
                 // What the first turn cannot vouch for goes on in a basis that is orthonormal where it stopped.
                 let mut first: Option<Vec<_>> = None;
-                while self.walk.arrived.any() {
+                while self.control.converged.any() {
                     let purpose =
                         Purpose::Closing { is_expected: self.job.glm.penalty.is_none(), null_means: self.null_means() };
-                    let ((gain, size), pass) = (self.survey(purpose), self.pass(purpose, &[]));
+                    let ((decrement, size), pass) = (self.find_step(purpose), self.pass(purpose, &[]));
                     if first.is_none() {
                         null_deviance = self.null_deviance();
                     }
-                    let closing =
-                        Closing { gain, size, null_deviance, is_examined, pass, first_gram: first.as_deref() };
+                    let closing = Closing {
+                        decrement,
+                        size,
+                        null_deviance,
+                        is_known_to_exist,
+                        pass,
+                        first_gram: first.as_deref(),
+                    };
                     for (lane, &place) in places.iter().enumerate() {
-                        open[lane] &= self.walk.arrived.get(lane);
-                        written[lane] |= open[lane] && self.settle(lane, place, &closing, routes[lane], output);
+                        open[lane] &= self.control.converged.get(lane);
+                        written[lane] |=
+                            open[lane] && self.write_if_accurate(lane, place, &closing, routes[lane], output);
                         open[lane] &= !written[lane];
                     }
                     if first.is_some() || !self.lanes(open).any() {
                         return;
                     }
                     first = Some(self.whiten());
-                    self.walk.arrived = !self.zero.is_zero();
-                    self.climb(
+                    self.control.converged = !self.zero.is_zero();
+                    self.iterate(
                         self.lanes(open),
                         !self.zero.is_zero(),
-                        if self.job.glm.firth { patience } else { 3 },
+                        if self.job.glm.firth { max_steps } else { 3 },
                         Goal::Estimates,
                     );
                 }
@@ -252,18 +259,18 @@ impl<'a, S: Simd> Climber<'a, S> {
 
     /// Takes these lanes from their starts to a maximum. Those that are `opening` have no start of their own.
     #[inline(never)]
-    pub(super) fn maximise(&mut self, lanes: Mask<S>, opening: Mask<S>, patience: usize) {
+    pub(super) fn maximise(&mut self, lanes: Mask<S>, opening: Mask<S>, max_steps: usize) {
         compiled_for(
             self.zero.simd(),
             #[inline(always)]
             || {
                 self.prepare();
-                self.walk.arrived = !self.zero.is_zero();
-                self.climb(lanes, opening, patience, Goal::Estimates);
+                self.control.converged = !self.zero.is_zero();
+                self.iterate(lanes, opening, max_steps, Goal::Estimates);
                 if self.job.glm.family == Family::NegativeBinomial {
-                    self.find_theta(patience);
+                    self.find_theta(max_steps);
                 } else if self.job.glm.firth {
-                    self.find_highest(lanes, patience);
+                    self.find_highest(lanes, max_steps);
                 }
             },
         );
@@ -278,8 +285,8 @@ impl<'a, S: Simd> Climber<'a, S> {
 
     /// Puts one fit at these coefficients, or else about at the mean of its targets.
     pub(super) fn start(&mut self, lane: usize, coefficients: Option<&[f64]>) {
-        let (Staged { census, centres, kept, .. }, mut level) = (&self.rows, 0.0);
-        for (index, point) in self.walk.point.iter_mut().enumerate().take(kept.len()) {
+        let (StagedRows { statistics, centres, kept, .. }, mut level) = (&self.rows, 0.0);
+        for (index, point) in self.control.point.iter_mut().enumerate().take(kept.len()) {
             let own = coefficients.map(|all| all[index]).filter(|own| own.is_finite()).unwrap_or(0.0);
             level += own * if index == 0 { 1.0 } else { centres[index].get(lane) };
             point.set(lane, own * kept[index].get(lane));
@@ -287,24 +294,24 @@ impl<'a, S: Simd> Climber<'a, S> {
         if coefficients.is_none() {
             level = self.null_start(lane);
         }
-        if self.job.batch.intercept && census.rows.get(lane) > 0.0 {
-            self.walk.point[0].set(lane, level);
+        if self.job.batch.intercept && statistics.rows.get(lane) > 0.0 {
+            self.control.point[0].set(lane, level);
         }
     }
 
     #[inline(always)]
     fn prepare(&mut self) {
         if self.rows.is_along {
-            for point in &mut self.walk.point {
+            for point in &mut self.control.point {
                 *point = point.splat(point.get(0));
             }
         }
         for (index, reach) in self.reaches.iter_mut().enumerate() {
-            let (extent, centre) = (self.rows.census.columns[index], self.rows.centres[index]);
+            let (extent, centre) = (self.rows.statistics.columns[index], self.rows.centres[index]);
             *reach = (extent.high - centre).max(centre - extent.low) * self.rows.kept[index];
         }
         self.has_theta = !self.zero.is_zero();
-        self.walk.point[self.reaches.len()] = self.zero;
+        self.control.point[self.reaches.len()] = self.zero;
         if let Some(penalty) = self.job.glm.penalty {
             if penalty.standardize {
                 self.sum(Purpose::Spread);

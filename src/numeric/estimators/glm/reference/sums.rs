@@ -2,14 +2,14 @@
 
 use libm::ldexp;
 
-use super::curves::Row;
+use super::family::ReferenceRow;
 use crate::{
     base::error::Result,
     numeric::{
         estimators::glm::{
-            Curve,
+            FamilyLink,
             likelihood::saturated,
-            pass::{Sums, TOTALS, Total},
+            pass::{PassSums, TOTALS, Total},
         },
         linalg::double_double::{DoubleDouble, Real},
         reference::{RowChunk, ScaledRows},
@@ -17,13 +17,13 @@ use crate::{
 };
 
 /// Keeps a column whose rows have all underflowed from having no length.
-const LEAST_WEIGHT: f64 = 1e-280;
+const MIN_WEIGHT: f64 = 1e-280;
 
 /// A model of some of the rows' columns.
 #[derive(Clone, Copy)]
 pub(super) struct ReferenceModel<'a> {
     pub rows: &'a ScaledRows<'a>,
-    pub curve: Curve,
+    pub family_link: FamilyLink,
     pub columns: &'a [usize],
     /// The weights are divided by two to this power once more, which is even.
     pub shrinkage: i32,
@@ -31,7 +31,7 @@ pub(super) struct ReferenceModel<'a> {
 
 /// Coefficients, and the place about which sums are taken there.
 #[derive(Clone)]
-pub(super) struct Point {
+pub(super) struct ReferencePoint {
     pub coefficients: Vec<DoubleDouble>,
     pub centre: Vec<f64>,
     /// 1 / θ.
@@ -53,7 +53,7 @@ pub(super) struct Evaluated {
     /// Centred, by column.
     pub cells: Vec<Vec<DoubleDouble>>,
     pub etas: Vec<DoubleDouble>,
-    pub rows: Vec<Row>,
+    pub rows: Vec<ReferenceRow>,
     pub weights: Vec<f64>,
 }
 
@@ -99,7 +99,7 @@ impl ReferenceModel<'_> {
         own
     }
 
-    pub fn evaluate(&self, chunk: &RowChunk, point: &Point) -> Evaluated {
+    pub fn evaluate(&self, chunk: &RowChunk, point: &ReferencePoint) -> Evaluated {
         let column = |(&column, &centre): (&usize, &f64)| {
             (0..chunk.len()).map(|row| DoubleDouble::sum(chunk.value(row, column), -centre)).collect()
         };
@@ -108,8 +108,9 @@ impl ReferenceModel<'_> {
         let mut own = Evaluated { cells, etas: Vec::new(), rows: Vec::new(), weights: weights.collect() };
         own.etas = own.combine(&self.recentred(&point.coefficients, &point.centre, 1.0));
         own.etas.iter_mut().zip(&chunk.offsets).for_each(|(eta, &offset)| *eta = *eta + offset.into());
-        let row =
-            |(row, &eta): (usize, &DoubleDouble)| Row::new(self.curve, eta, self.rows.target(chunk, row), point.alpha);
+        let row = |(row, &eta): (usize, &DoubleDouble)| {
+            ReferenceRow::new(self.family_link, eta, self.rows.target(chunk, row), point.alpha)
+        };
         own.rows = own.etas.iter().enumerate().map(row).collect();
         own
     }
@@ -117,13 +118,13 @@ impl ReferenceModel<'_> {
     /// The sums, and the most that `last`, the step that led here, moved a linear predictor for its size.
     pub fn sum(
         &self,
-        point: &Point,
+        point: &ReferencePoint,
         last: &[DoubleDouble],
         weighing: Weighing<'_>,
-    ) -> Result<(Sums<DoubleDouble>, f64)> {
+    ) -> Result<(PassSums<DoubleDouble>, f64)> {
         let (width, last) = (self.columns.len(), self.recentred(last, &point.centre, 1.0));
         let of_chunk = |chunk: &RowChunk| {
-            let (own, mut sums) = (self.evaluate(chunk, point), Sums::new(DoubleDouble::default(), width));
+            let (own, mut sums) = (self.evaluate(chunk, point), PassSums::new(DoubleDouble::default(), width));
             let leverages = if let Weighing::Firth(root) = weighing { own.whiten(root).1 } else { Vec::new() };
             let [mut scores, mut crosses, mut weights] =
                 [(); 3].map(|()| Vec::<DoubleDouble>::with_capacity(chunk.len()));
@@ -138,20 +139,21 @@ impl ReferenceModel<'_> {
                         (row.score + extra_trials * (0.5 - row.mean), row.curvature * (1.0 + extra_trials))
                     }
                 };
-                let [slope, bend, cross] = if point.alpha > 0.0 { row.in_theta(target, point.alpha) } else { [0.0; 3] };
+                let [theta_score, theta_curvature, cross] =
+                    if point.alpha > 0.0 { row.theta_derivatives(target, point.alpha) } else { [0.0; 3] };
                 scores.push((weight * score).into());
                 crosses.push((weight * cross).into());
-                weights.push((weight * curvature).max(LEAST_WEIGHT).into());
+                weights.push((weight * curvature).max(MIN_WEIGHT).into());
 
                 let trials = [chunk.trials(at), ldexp(weight, self.power())];
                 let totals: [f64; TOTALS] = [
                     row.loss,
                     0.0,
                     if row.score == 0.0 { 0.0 } else { row.score * (row.score / row.information) },
-                    saturated(self.curve, target, trials, point.alpha),
+                    saturated(self.family_link, target, trials, point.alpha),
                     row.information,
-                    slope,
-                    bend,
+                    theta_score,
+                    theta_curvature,
                     (target - row.mean).powi(2) - target,
                     row.mean.powi(2),
                     if target == 0.0 { 1.0 } else { (target / row.mean - 1.0).powi(2) },
@@ -183,15 +185,15 @@ impl ReferenceModel<'_> {
 
     /// A linear predictor that suits a target.
     fn guess(&self, target: f64, mean: f64) -> f64 {
-        match self.curve {
-            Curve::Gamma => target.ln(),
-            curve if curve.is_binomial() => 2.0 * target - 1.0,
+        match self.family_link {
+            FamilyLink::Gamma => target.ln(),
+            family_link if family_link.is_binomial() => 2.0 * target - 1.0,
             _ => (target + if mean > 0.0 { mean.min(1.0) / 2.0 } else { 1.0 }).ln(),
         }
     }
 
     /// One of the totals in the input's units.
-    pub fn total(&self, sums: &Sums<DoubleDouble>, total: Total) -> f64 {
+    pub fn total(&self, sums: &PassSums<DoubleDouble>, total: Total) -> f64 {
         ldexp(sums.total(total).high, self.power())
     }
 }

@@ -2,14 +2,14 @@
 
 use pulp::Simd;
 
-use super::pass::{Pass, Working};
+use super::pass::{Pass, WorkingRows};
 use crate::{
     base::{
         lanes::{Lane, Vector},
         vectors::compiled_for,
     },
     numeric::{
-        estimators::irls::{Scratch, Staged, Tile},
+        estimators::irls::{RowTile, StagedRows, TileScratch},
         inference::sandwich::{Scores, Sink},
     },
 };
@@ -23,19 +23,19 @@ pub(super) fn root_of_information(information: f64) -> f64 {
 /// Hands the rows of a fit that lies along the lanes to a sandwich.
 #[inline(never)]
 pub(super) fn feed<S: Simd>(
-    rows: &mut Staged<'_, S>,
+    rows: &mut StagedRows<'_, S>,
     pass: &Pass<'_, S>,
     root: &[Vector<S>],
     add: &mut Sink<'_>,
 ) -> Option<()> {
     let kept: Vec<usize> = (0..rows.kept.len()).filter(|&index| rows.kept[index].get(0) != 0.0).collect();
     let (mut scores, mut usable, mut roots) = (Scores::default(), Vec::new(), Vec::new());
-    rows.visit(&mut |tile: &Tile<S>, scratch: &mut Scratch<S>| {
+    rows.visit(&mut |tile: &RowTile<S>, scratch: &mut TileScratch<S>| {
         compiled_for(
             pass.alpha.simd(),
             #[inline(always)]
             || {
-                let work = &mut Working::new(scratch, tile.length);
+                let work = &mut WorkingRows::new(scratch, tile.length);
                 pass.evaluate(tile, work);
                 let value = |vectors: &[Vector<S>], row: usize| vectors[row / S::F64_LANES].get(row % S::F64_LANES);
                 usable.clear();

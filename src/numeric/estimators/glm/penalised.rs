@@ -2,7 +2,7 @@
 
 use pulp::Simd;
 
-use super::{Climber, Job, polish};
+use super::{GlmJob, GlmSolver, polish};
 use crate::{
     base::lanes::{Lane, Vector},
     numeric::{
@@ -15,13 +15,13 @@ use crate::{
     },
 };
 
-impl<'a, S: Simd> Climber<'a, S> {
+impl<'a, S: Simd> GlmSolver<'a, S> {
     /// If the terms are standardised, the sums must be those of their spread. What is in doubt becomes NaN.
     #[inline(never)]
     pub(super) fn find_strengths(&mut self, penalty: &Penalty) {
         let width = self.reaches.len();
         for (lane, strengths) in self.strengths.iter_mut().enumerate().take(S::F64_LANES) {
-            let weight = self.rows.census.weights.sum.get(lane);
+            let weight = self.rows.statistics.weights.sum.get(lane);
             let of_column = |index: usize| {
                 let (sum, square) =
                     (self.sums.gradient()[index].get(lane), self.sums.gram()[index * (width + 1)].get(lane));
@@ -39,43 +39,43 @@ impl<'a, S: Simd> Climber<'a, S> {
     /// Finds each lane's penalised step, and takes the penalty's slope out of the gradient.
     #[inline(never)]
     pub(super) fn shrink(&mut self) -> Vector<S> {
-        let (Job { batch, glm, .. }, width, mut gain) = (self.job, self.reaches.len(), self.zero);
+        let (GlmJob { batch, glm, .. }, width, mut decrement) = (self.job, self.reaches.len(), self.zero);
         for lane in 0..if self.rows.is_along { 1 } else { S::F64_LANES } {
             let own = |vectors: &[Vector<S>]| Vec::from_iter(vectors.iter().map(|vector| vector.get(lane)));
             let (gram, gradient, point) =
-                (own(self.sums.gram()), own(self.sums.gradient()), own(&self.walk.point[..width]));
+                (own(self.sums.gram()), own(self.sums.gradient()), own(&self.control.point[..width]));
             let strengths = &self.strengths[lane];
             let loss =
                 Quadratic { gram: &gram, gradient: &gradient, point: &point, strengths, intercept: batch.intercept };
             let is_sound =
                 gram.iter().chain(&gradient).chain(strengths.iter().map(|(l1, _)| l1)).all(|sum| sum.is_finite());
-            let is_wanted = is_sound && (self.walk.going.get(lane) || self.walk.arrived.get(lane));
+            let is_wanted = is_sound && (self.control.active.get(lane) || self.control.converged.get(lane));
             self.shrunk[lane] =
                 glm.penalty.filter(|_| is_wanted).and_then(|penalty| penalty.step(&loss, &batch.progress).ok());
             let step = |index: usize| self.shrunk[lane].as_ref().map_or(f64::NAN, |shrunk| shrunk.step[index]);
-            let mut own_gain = 0.0;
+            let mut lbfgs_decrement = 0.0;
             let lanes = if self.rows.is_along { 0..S::F64_LANES } else { lane..lane + 1 };
             for (index, (l1, l2)) in strengths.iter().enumerate() {
                 let below: f64 = (index + 1..width).map(|other| gram[index * width + other] * step(other)).sum();
-                own_gain += step(index) * ((gram[index * (width + 1)] + l2) * step(index) + 2.0 * below);
+                lbfgs_decrement += step(index) * ((gram[index * (width + 1)] + l2) * step(index) + 2.0 * below);
                 let slope = gradient[index] - l2 * point[index] - l1.copysign(point[index]);
                 for lane in lanes.clone() {
                     self.step[index].set(lane, step(index));
                     self.gradient[index].set(lane, if point[index] == 0.0 { 0.0 } else { slope });
                 }
             }
-            lanes.for_each(|lane| gain.set(lane, own_gain));
+            lanes.for_each(|lane| decrement.set(lane, lbfgs_decrement));
         }
-        gain
+        decrement
     }
 
     /// After a closing pass, replaces one lane's step with the [polished](polish) one.
     #[cold]
     pub(super) fn polish(&mut self, lane: usize, place: Place) -> Option<Shrunk<'a, DoubleDouble>> {
-        let (Job { batch, glm, .. }, width) = (self.job, self.reaches.len());
+        let (GlmJob { batch, glm, .. }, width) = (self.job, self.reaches.len());
         let own = |vectors: &[Vector<S>]| Vec::from_iter(vectors.iter().map(|vector| vector.get(lane)));
-        let point = own(&self.walk.point[..width]);
-        let mut gradient = polish::gradient(batch, place, glm.curve(), &own(&self.rows.centres), &point);
+        let point = own(&self.control.point[..width]);
+        let mut gradient = polish::gradient(batch, place, glm.family_link(), &own(&self.rows.centres), &point);
         gradient.iter_mut().zip(own(&self.rows.kept)).for_each(|(slope, kept)| *slope = *slope * kept.into());
         let [gram, point] =
             [own(self.sums.gram()), point].map(|own| Vec::from_iter(own.into_iter().map(DoubleDouble::from)));

@@ -13,7 +13,7 @@ use crate::{
 /// From this width on, one fit's factor is made faster with vectors along its columns.
 const WIDE: usize = 16;
 
-pub(crate) struct Newton<S: Simd> {
+pub(crate) struct HessianFactor<S: Simd> {
     width: usize,
     lower: Vec<Vector<S>>,
     /// U, with U·Uᵀ the Gram matrix's inverse: upper triangular, square and by column. It is zero for a column
@@ -21,7 +21,7 @@ pub(crate) struct Newton<S: Simd> {
     pub root: Vec<Vector<S>>,
 }
 
-impl<S: Simd> Newton<S> {
+impl<S: Simd> HessianFactor<S> {
     pub fn new(zero: Vector<S>, width: usize) -> Self {
         Self { width, lower: vec![zero; width * width], root: vec![zero; width * width] }
     }

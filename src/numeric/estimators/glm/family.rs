@@ -11,7 +11,7 @@ use crate::base::{
 
 /// A variance function with a link. The shader numbers them in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Curve {
+pub(crate) enum FamilyLink {
     Logit,
     Probit,
     Cloglog,
@@ -21,7 +21,7 @@ pub(crate) enum Curve {
 }
 
 /// For a weight of 1.
-pub(super) struct Local<V> {
+pub(super) struct RowDerivatives<V> {
     /// The log-likelihood's slope in η, and by how much that falls.
     pub score: V,
     pub curvature: V,
@@ -31,7 +31,7 @@ pub(super) struct Local<V> {
     pub means: [V; 2],
 }
 
-impl Curve {
+impl FamilyLink {
     pub fn is_binomial(self) -> bool {
         matches!(self, Self::Logit | Self::Probit | Self::Cloglog)
     }
@@ -62,7 +62,7 @@ impl Curve {
 
     /// The exponential that [`Self::at`] needs. In a loop of their own, more of them are under way at once.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(super) fn power<S: Simd>(self, eta: Vector<S>) -> Vector<S> {
+    pub(super) fn exponential<S: Simd>(self, eta: Vector<S>) -> Vector<S> {
         match self {
             Self::Logit => (-eta.abs()).exp(),
             Self::Probit => (eta * eta * -0.5).exp(),
@@ -72,19 +72,19 @@ impl Curve {
 
     /// `alpha` is the negative binomial's 1 / θ.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(super) fn at<S: Simd>(
+    pub(super) fn derivatives<S: Simd>(
         self,
         [eta, power]: [Vector<S>; 2],
         target: Vector<S>,
         alpha: Vector<S>,
-    ) -> Local<Vector<S>> {
+    ) -> RowDerivatives<Vector<S>> {
         let (zero, one) = (eta.splat(0.0), eta.splat(1.0));
         match self {
             Self::Logit => {
                 let likely = (power + 1.0).recip();
                 let ([mean, rest], curvature) = (by_sign(eta, likely, power * likely), power * likely * likely);
                 let score = target.mul_add(rest, (target + -1.0) * mean);
-                Local { score, curvature, information: curvature, means: [mean, rest] }
+                RowDerivatives { score, curvature, information: curvature, means: [mean, rest] }
             }
             Self::Probit => {
                 let (density, mills) = (power * 0.398_942_280_401_432_7, eta.abs().mills());
@@ -102,26 +102,26 @@ impl Curve {
             }
             Self::Poisson => {
                 let mean = power;
-                Local { score: target - mean, curvature: mean, information: mean, means: [mean, zero] }
+                RowDerivatives { score: target - mean, curvature: mean, information: mean, means: [mean, zero] }
             }
             Self::Gamma => {
                 let mean = power;
                 let ratio = target / mean;
-                Local { score: ratio + -1.0, curvature: ratio, information: one, means: [mean, zero] }
+                RowDerivatives { score: ratio + -1.0, curvature: ratio, information: one, means: [mean, zero] }
             }
             Self::NegativeBinomial => {
                 let mean = power;
                 let damping = alpha.mul_add(mean, one).recip();
                 let information = mean * damping;
                 let curvature = information * alpha.mul_add(target, one) * damping;
-                Local { score: (target - mean) * damping, curvature, information, means: [mean, damping] }
+                RowDerivatives { score: (target - mean) * damping, curvature, information, means: [mean, damping] }
             }
         }
     }
 
     /// Half a row's deviance. `is_binary` says that all targets are 0 or 1, and changes no result.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(super) fn loss<S: Simd>(
+    pub(super) fn half_deviance<S: Simd>(
         self,
         target: Vector<S>,
         [mean, rest]: [Vector<S>; 2],
@@ -159,8 +159,8 @@ fn by_sign<S: Simd>(sign: Vector<S>, first: Vector<S>, second: Vector<S>) -> [Ve
 
 /// From the size of the score, and the curvature, of a success and of a failure.
 #[inline(always)]
-fn binomial<V: Lane>(target: V, [up, down]: [V; 2], bends: [V; 2], means: [V; 2]) -> Local<V> {
+fn binomial<V: Lane>(target: V, [up, down]: [V; 2], curvatures: [V; 2], means: [V; 2]) -> RowDerivatives<V> {
     let misses = target.splat(1.0) - target;
-    let (score, curvature) = (target * up - misses * down, target * bends[0] + misses * bends[1]);
-    Local { score, curvature, information: up * down, means }
+    let (score, curvature) = (target * up - misses * down, target * curvatures[0] + misses * curvatures[1]);
+    RowDerivatives { score, curvature, information: up * down, means }
 }
