@@ -1,11 +1,8 @@
 //! Gives codes to a table's labels, in each of the roles that a column of them can have.
 
-use arrow_array::ArrayRef;
-use unicode_normalization::UnicodeNormalization;
-
 use super::{
     CategoryLevels, Design, KnownLabels, Plan, Values, about, coding::coded_truths, levels::CodedLabels,
-    plan::is_category,
+    numbers::Numbers, plan::is_category,
 };
 use crate::{
     base::error::{Result, refuse},
@@ -13,7 +10,11 @@ use crate::{
         formula::{Expression, loose},
         labels::{Labels, Quantity},
     },
+    numeric::batch::segments,
 };
+use arrow_array::ArrayRef;
+use hashbrown::HashMap;
+use unicode_normalization::UnicodeNormalization;
 
 pub(super) struct Coder<'a> {
     pub values: &'a mut Values,
@@ -79,12 +80,36 @@ impl Coder<'_> {
     }
 
     fn clusters(&mut self) -> Result<()> {
-        let absorbed = self.plan.absorbed();
-        for &need in self.plan.clusters.iter().filter(|need| !absorbed.contains(need)) {
-            let Coded { has_missing, .. } = self.column(need, None)?;
-            self.values.required.extend(has_missing.then_some(Expression::Column(need)));
+        let mut coded = self.plan.absorbed();
+        for (way, needs) in self.plan.clusters.iter().enumerate() {
+            for &need in needs.iter().filter(|&&need| coded.insert(need)) {
+                let Coded { has_missing, .. } = self.column(need, None)?;
+                self.values.required.extend(has_missing.then_some(Expression::Column(need)));
+            }
+            if needs.len() > 1 {
+                let codes = self.combinations(needs);
+                self.values.combined_clusters.insert(way, self.values.columns.len());
+                self.values.columns.push(Some(Numbers::of_grouped(codes)));
+            }
         }
         Ok(())
+    }
+
+    /// For each row in the grouped order, a number that is equal just where all these coded columns are.
+    fn combinations(&self, needs: &[usize]) -> Vec<u32> {
+        let mut codes = vec![0; self.values.groups.rows()];
+        for (index, &need) in needs.iter().enumerate() {
+            let mut numbers = HashMap::<(u32, u32), u32, foldhash::fast::FixedState>::default();
+            for rows in segments(0..codes.len(), 4096) {
+                let levels = self.values.collect(&Expression::Column(need), rows.clone());
+                // A missing level counts as 0 here, but its row is left out of every fit.
+                for (code, level) in codes[rows].iter_mut().zip(levels.into_iter().map(|level| level as u32)) {
+                    let next = numbers.len() as u32;
+                    *code = if index == 0 { level } else { *numbers.entry((*code, level)).or_insert(next) };
+                }
+            }
+        }
+        codes
     }
 
     /// Gives each variable its levels, or none.

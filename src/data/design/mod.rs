@@ -126,7 +126,8 @@ impl Design {
         let plain = |expression: Expression<usize>| Variable::plain("", expression);
         let [weights, offset] =
             [&plan.weights, &plan.formula.offset].map(|own| own.iter().cloned().map(plain).collect());
-        let clusters = plan.clusters.iter().copied().map(Expression::Column).map(plain).collect();
+        let codes_of = |(way, needs): (usize, &Vec<usize>)| *values.combined_clusters.get(&way).unwrap_or(&needs[0]);
+        let clusters = plan.clusters.iter().enumerate().map(codes_of).map(Expression::Column).map(plain).collect();
         let effects = plan.formula.effects.concat().into_iter().map(Expression::Column).map(plain).collect();
         let (coding, buckets, places, first_stage) = Default::default();
         Self {

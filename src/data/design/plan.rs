@@ -27,6 +27,7 @@ pub(crate) struct Roles {
     pub by: Vec<String>,
     /// A column, or arithmetic.
     pub weights: Option<String>,
+    /// For each way of clustering, a column or several joined by `^`.
     pub cluster: Vec<String>,
     pub order: Option<String>,
     /// Whether there is a fit for each row, which results name by the order.
@@ -66,7 +67,9 @@ impl Roles {
             .chain(&self.order)
             .chain(&self.id)
             .map(String::as_str);
-        whole.chain(self.weights.iter().flat_map(|weights| weights.split(|c| !is_name_part(c))))
+        let combined =
+            self.cluster.iter().filter(|way| way.contains('^')).flat_map(|way| way.split('^').map(str::trim));
+        whole.chain(combined).chain(self.weights.iter().flat_map(|weights| weights.split(|c| !is_name_part(c))))
     }
 }
 
@@ -83,7 +86,8 @@ pub(crate) struct Plan {
     pub formula: Formula,
     pub keys: Vec<usize>,
     pub weights: Option<Expression<usize>>,
-    pub clusters: Vec<usize>,
+    /// For each way of clustering, the needs whose combinations are the clusters.
+    pub clusters: Vec<Vec<usize>>,
     pub order: Option<usize>,
     /// The need that names the samples of the matrices.
     pub id: Option<usize>,
@@ -109,7 +113,20 @@ impl Plan {
         };
         let keys = find("by", &roles.by, Role::Key)?;
 
-        let clusters = find("cluster", &roles.cluster, Role::Label)?;
+        let mut clusters = Vec::new();
+        for way in &roles.cluster {
+            let columns = if names.has(way) {
+                vec![way.clone()]
+            } else {
+                way.split('^').map(|name| name.trim().to_owned()).collect()
+            };
+            let mut combined = find("cluster", &columns, Role::Label)?;
+            combined.sort_unstable();
+            if clusters.contains(&combined) {
+                refuse!("{} names {} twice", opt("cluster"), quote(way));
+            }
+            clusters.push(combined);
+        }
         let order = find("order", roles.order.as_slice(), Role::Order)?.pop();
 
         let weights = roles.weights.as_ref().map(|text| needs.take(&column_or_arithmetic(text, &names)?, false));
@@ -131,7 +148,7 @@ impl Plan {
             *expression = needs.take(expression, category.is_some())?;
         }
         formula.offset = formula.offset.map(|offset| needs.take(&offset, false)).transpose()?;
-        needs.absorb(&mut formula.effects, &clusters);
+        needs.absorb(&mut formula.effects, &clusters.concat());
         // If all variables come from matrices, read one column anyway to count the rows.
         if needs.list.is_empty() && !matrices.is_empty() && !input.names.is_empty() {
             needs.index(0, Role::Key);

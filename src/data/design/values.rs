@@ -50,13 +50,15 @@ pub(crate) struct Values {
     pub order: Option<Order>,
     pub kept: KeptColumns,
     pub quantities: Quantities,
-    /// One entry for each of the plan's needs, then the extra columns that `lags` and `remainders` refer to. Keys have
-    /// `None`.
+    /// One entry for each of the plan's needs, then the extra columns that `lags`, `remainders` and
+    /// `combined_clusters` refer to. Keys have `None`.
     pub(super) columns: Vec<Option<Numbers>>,
     /// The levels of each variable, or `None` if it is numeric.
     pub levels: Vec<Option<CategoryLevels>>,
     /// By need, the labels that absorbed effects are made of.
     pub absorbed: BTreeMap<usize, Labels>,
+    /// For each way of clustering that combines several columns, the index of the column with its codes.
+    pub(super) combined_clusters: BTreeMap<usize, usize>,
     /// Expressions whose missing values exclude a row from the fit, even if no term uses them.
     pub(super) required: Vec<Expression<usize>>,
     pub(super) offset: Option<Expression<usize>>,
@@ -114,6 +116,7 @@ impl Values {
             quantities: Quantities::default(),
             matrices: Vec::new(),
             absorbed: BTreeMap::new(),
+            combined_clusters: BTreeMap::new(),
             columns,
             levels,
             required,

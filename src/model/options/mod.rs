@@ -56,7 +56,7 @@ pub struct Options {
     /// The kind of standard error
     #[cfg_attr(feature = "cli", arg(long, value_name = "KIND", value_enum, default_value_t, help_heading = "Errors"))]
     pub se: StandardErrors,
-    /// Cluster the errors by one column, or two-way by two
+    /// Cluster the errors by one column, or two-way by two; a^b clusters by the combination
     #[cfg_attr(feature = "cli", arg(long, value_name = "A[,B]", value_delimiter = ',', help_heading = "Errors"))]
     pub cluster: Vec<String>,
     /// Lags for Newey-West errors, within groups or over them in the average table

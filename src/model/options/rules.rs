@@ -241,7 +241,11 @@ impl Options {
             refuse!("{} must lie between 0 and 1, such as 0.5 for the median, not {quantile}", opt("quantile"));
         }
         if self.cluster.len() > 2 {
-            refuse!("{} takes one or two columns, not {}", opt("cluster"), self.cluster.len());
+            refuse!(
+                "{} takes one or two columns, not {}; for one cluster of each combination, write a^b^c",
+                opt("cluster"),
+                self.cluster.len()
+            );
         }
         if let Some(count) = self.permutations.filter(|count| !(1..=MAX_PERMUTATIONS).contains(count)) {
             refuse!("{} must be from 1 to {MAX_PERMUTATIONS}, not {count}", opt("permutations"));
