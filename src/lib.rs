@@ -5,7 +5,8 @@
 //! - [`fit`] takes a table (Arrow batches or a file), a formula and [`Options`], and returns a
 //!   [`Model`]. That makes each [`Table`] of results, [predicts](Model::predict), [saves](Model::save) itself and
 //!   draws a [report](Model::report).
-//! - A [`Solver`] takes a [`Batch`] of plain slices or nalgebra matrices and a [`Spec`], and returns [`Fits`].
+//! - A [`Solver`] takes a [`Batch`] of plain slices or nalgebra matrices and a [`Spec`], and returns [`Fits`],
+//!   or [`DetailedFits`] with covariances, residuals and predictions.
 //!
 //! Both fit least squares with [robust errors](Errors), [absorbed effects](Batch::absorbing) or
 //! [instruments](Batch::instrumenting); [generalised linear models](Glm); [penalties](Penalty); and
@@ -65,7 +66,7 @@ pub use numeric::{
         Device,
         gpu::{Adapter, AdapterChoice, Backend, Stages},
     },
-    drivers::{Check, Resident, Solver},
+    drivers::{Check, DetailedFits, Resident, Solver},
     fits::{Fit, Fits, Inference, Route, Status},
     inference::adjust::Adjust,
     spec::{Errors, Family, Glm, Link, Loss, Penalty, Spec},

@@ -164,7 +164,7 @@ fn many_levels_keep_their_digits_however_they_are_linked() {
         let [got, wanted] = fits.each_ref().map(|fits| fits.get(0, 0));
         assert_eq!(got.status(), Status::Ok, "{links:?}, {ways}");
         assert_close(
-            &[got.estimates()[0], got.std_errors()[0], got.rss(), got.within_r_squared()],
+            &[got.estimates()[0], got.std_errors()[0], got.rss(), got.within_r_squared().unwrap()],
             &[wanted.estimates()[0], wanted.std_errors()[0], wanted.rss(), wanted.r_squared()],
         );
         assert!(Check::new(&batch, &fits[0]).unwrap().passed());
@@ -204,7 +204,7 @@ fn two_stages_follow_their_formulas_at_any_scale() {
             };
             assert_close(fits.estimates(), scaled(estimates.clone()).as_slice());
             assert_close(fits.std_errors(), scaled(covariance.diagonal().map(f64::sqrt)).as_slice());
-            assert_close(&[fits.get(0, 0).first_stage_f()], &[cragg_donald]);
+            assert_close(&[fits.get(0, 0).first_stage_f().unwrap()], &[cragg_donald]);
         }
     }
 }

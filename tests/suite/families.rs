@@ -146,7 +146,8 @@ impl Problem {
 }
 
 fn figures(fit: Fit<'_>) -> [f64; 5] {
-    [fit.deviance(), fit.null_deviance(), fit.dispersion(), fit.log_likelihood(), fit.theta()]
+    [fit.deviance(), fit.null_deviance(), fit.dispersion(), Some(fit.log_likelihood()), fit.theta()]
+        .map(|figure| figure.unwrap_or(f64::NAN))
 }
 
 /// Compares each problem's fits with the reference's, and counts them by status and route.
@@ -256,7 +257,7 @@ on_every_device! {
         assert_close(fit.estimates(), &[-3_f64.ln(), 27_f64.ln()]);
         assert_close(fit.std_errors(), &[2.0 / 3.0, (14.0_f64 / 9.0).sqrt()]);
         let chance = 220.0 * 0.25_f64.powi(3) * 0.75_f64.powi(9) * 10.0 * 0.9_f64.powi(9) * 0.1;
-        assert_close(&[fit.deviance(), fit.log_likelihood(), fit.aic()], &[0.0, chance.ln(), 4.0 - 2.0 * chance.ln()]);
+        assert_close(&[fit.deviance().unwrap(), fit.log_likelihood(), fit.aic()], &[0.0, chance.ln(), 4.0 - 2.0 * chance.ln()]);
         assert_eq!(solver.fit_with(&batch, &plain(Family::Quasibinomial)).unwrap().get(0, 0).status(), Status::Saturated);
 
         // Firth's estimate adds a half to each cell, and so exists where one is empty.
@@ -324,7 +325,7 @@ on_every_device! {
         let exact = [1.0, 2.0, 4.0, 8.0];
         assert_eq!(one(solver, &[&x[..4]], &exact, &plain(Family::Gamma)).get(0, 0).status(), Status::PerfectFit);
         assert_eq!(one(solver, &[&x[..4]], &exact, &plain(Family::Poisson)).get(0, 0).status(), ok);
-        assert_eq!(one(solver, &[&x[..4]], &exact, &plain(Family::NegativeBinomial)).get(0, 0).theta(), f64::INFINITY);
+        assert_eq!(one(solver, &[&x[..4]], &exact, &plain(Family::NegativeBinomial)).get(0, 0).theta( ), Some(f64::INFINITY));
     }
 
     fn no_finite_input_overflows_or_hangs(solver) {

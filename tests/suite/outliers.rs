@@ -99,7 +99,7 @@ fn assert_optimal(problem: &Problem, fit: Fit<'_>, share: f64) {
         design.select_rows(&free).tr_mul(&DVector::from_iterator(free.len(), free.iter().map(|&row| score(row))));
     let balance = design.select_rows(&held).transpose().lu().solve(&-pull).unwrap();
     assert!(held.iter().zip(&balance).all(|(&row, own)| (share - 1.0..share).contains(&(own / problem.weights[row]))));
-    assert_close(&[fit.objective()], &[problem.objective(fit.estimates(), share)]);
+    assert_close(&[fit.objective().unwrap()], &[problem.objective(fit.estimates(), share)]);
 }
 
 on_every_device! {
@@ -111,7 +111,7 @@ on_every_device! {
             let fit = fits.get(0, 0);
             let (scale, next) = problem.reweighted(fit.estimates(), loss);
             assert_eq!(fit.status(), Status::Ok);
-            assert_close(&[fit.scale()], &[scale]);
+            assert_close(&[fit.scale().unwrap()], &[scale]);
             assert_near(fit, next.as_slice());
         }
     }
@@ -283,7 +283,7 @@ fn of_two_rows_that_pull_equally_every_route_follows_the_same() {
         let terms = vec![(0..31).map(|row| f64::from(row < 2)).collect()];
         let mut problem = Problem { terms, target: Random::new(seed).normals(31), weights: vec![1.0; 31] };
         let bisquare = |problem: &Problem| problem.fit(&Solver::new(Device::Cpu), &Spec::m_estimate(Loss::Bisquare));
-        let gap = 3.5 * bisquare(&problem).get(0, 0).scale();
+        let gap = 3.5 * bisquare(&problem).get(0, 0).scale().unwrap();
 
         (problem.target[0], problem.target[1]) = (gap, -gap);
         let first = bisquare(&problem);

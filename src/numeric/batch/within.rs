@@ -49,7 +49,7 @@ impl<'a> Batch<'a> {
     /// let (price, units, tax) = ([1.0, 3.0, 3.0, 5.0], [9.0, 8.0, 4.0, 5.0], [0.0, 0.0, 1.0, 1.0]);
     /// let fits = Solver::default().fit(&Batch::new(&price, &units)?.instrumenting(&[0], &tax)?)?;
     /// assert!((fits.get(0, 0).estimates()[1] + 2.0).abs() < 1e-12);
-    /// assert!((fits.get(0, 0).first_stage_f() - 2.0).abs() < 1e-12);
+    /// assert!((fits.get(0, 0).first_stage_f().unwrap() - 2.0).abs() < 1e-12);
     /// # Ok::<(), manyfit::Error>(())
     /// ```
     pub fn instrumenting(mut self, terms: &[usize], instruments: impl Into<Columns<'a>>) -> Result<Self> {

@@ -2,6 +2,7 @@
 //! an estimator and a device.
 
 mod check;
+mod detailed;
 #[cfg(all(test, feature = "faults"))]
 pub(crate) mod faults;
 pub(crate) mod permutations;
@@ -11,5 +12,6 @@ mod solver;
 pub(crate) mod windows;
 
 pub use check::Check;
+pub use detailed::DetailedFits;
 pub use resident::Resident;
 pub use solver::Solver;

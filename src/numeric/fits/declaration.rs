@@ -18,6 +18,8 @@ pub(crate) struct Declaration {
     pub has_z_tests: bool,
     /// The target's mean as a function of the linear predictor, if those differ. It must be increasing.
     pub inverse_link: Option<fn(f64) -> f64>,
+    /// The diagnosis of a row from its linear predictor and target, if that is not as for least squares.
+    pub diagnose: Option<fn(&Fit<'_>, f64, f64) -> RowDiagnosis>,
     /// Whether a fit may have fewer rows than coefficients, as under a penalty.
     pub allows_few_rows: bool,
     pub working_memory: WorkingMemory,
@@ -27,6 +29,16 @@ impl Declaration {
     pub fn supports(&self, feature: Feature) -> bool {
         self.supports.contains(&feature)
     }
+}
+
+/// What leverage, the standardised residual and Cook's distance need to know of a row whose weight is 1.
+pub(crate) struct RowDiagnosis {
+    /// The expected information about its linear predictor, which is its weight in IRLS.
+    pub information: f64,
+    pub deviance_residual: f64,
+    pub pearson_residual: f64,
+    /// The square root of the fit's dispersion.
+    pub sigma: f64,
 }
 
 /// The bytes that a fit takes while it is solved, beyond those of least squares.

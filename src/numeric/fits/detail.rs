@@ -4,9 +4,9 @@
 //! term such as a timestamp. The *level* is the fit's value there, and takes the intercept's place among
 //! the coefficients. Without an intercept, the centre and the level are zero.
 
+use super::{Fit, Slot, declaration::RowDiagnosis};
 use nalgebra::DMatrix;
 
-use super::{Fit, Slot};
 use crate::{
     base::vectors::dot,
     numeric::{
@@ -31,6 +31,25 @@ impl<'a> LinearPredictor<'a> {
     pub fn new(values: &'a [f64], estimates: &'a [f64]) -> Self {
         let centre = &values[2..];
         Self { level: [values[0], values[1]], centre, slopes: &estimates[estimates.len() - centre.len()..] }
+    }
+
+    /// A row's linear predictor, fitted value and residual. `centred_predictor` is the sum of its terms' distances from
+    /// the centre times their slopes, and of its fixed effects. The residual is NaN unless it is finite.
+    #[inline]
+    pub fn evaluate(
+        &self,
+        centred_predictor: f64,
+        offset: f64,
+        target: f64,
+        inverse_link: Option<fn(f64) -> f64>,
+    ) -> [f64; 3] {
+        let [high, low] = self.level;
+        let predictor = (high + (low + centred_predictor)) + offset;
+        let (fitted, residual) = match inverse_link.map(|mean| mean(predictor)) {
+            None => (predictor, (target - offset - high - low) - centred_predictor),
+            Some(mean) => (mean, target - mean),
+        };
+        [predictor, fitted, if residual.is_finite() { residual } else { f64::NAN }]
     }
 
     /// Turns the weights of a combination of the coefficients into those of the level and the slopes.
@@ -137,6 +156,20 @@ impl Fit<'_> {
     #[inline]
     pub(crate) fn inverse_link(&self) -> Option<fn(f64) -> f64> {
         self.fits.declaration.inverse_link
+    }
+
+    /// What the diagnostics of a row go by, given its linear predictor, target and residual.
+    #[inline]
+    pub(crate) fn diagnose(&self, predictor: f64, target: f64, residual: f64) -> RowDiagnosis {
+        match self.fits.declaration.diagnose {
+            Some(diagnose) => diagnose(self, predictor, target),
+            None => RowDiagnosis {
+                information: 1.0,
+                deviance_residual: residual,
+                pearson_residual: residual,
+                sigma: self.sigma(),
+            },
+        }
     }
 }
 

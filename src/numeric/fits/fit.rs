@@ -3,7 +3,10 @@
 use super::{Covariance, Extra, Figures, Fits, Inference, LinearPredictor, Route, Status, UNKNOWN};
 use crate::base::{distributions::f_tail, error::Result};
 
-/// One target's fit in one group. What cannot be known is NaN.
+/// One target's fit in one group.
+///
+/// A figure that only some models have, such as [`Self::theta`], is an `Option`. It is `None` for the other models, and
+/// for a fit that failed. Any other figure is NaN where it cannot be known.
 #[derive(Clone, Copy)]
 pub struct Fit<'a> {
     pub(super) fits: &'a Fits,
@@ -196,14 +199,14 @@ impl<'a> Fit<'a> {
             .unwrap_or_else(|| 1.0 - (1.0 - self.r_squared()) * (df_total / real(self.df_resid())))
     }
 
-    /// The share that the terms explain of what the absorbed effects leave.
-    pub fn within_r_squared(&self) -> f64 {
-        self.figure("within_r_squared").unwrap_or(f64::NAN)
+    /// The R squared of least squares or a penalised fit, after the absorbed effects are taken from the target.
+    pub fn within_r_squared(&self) -> Option<f64> {
+        self.known_figure("within_r_squared")
     }
 
-    /// The classical F statistic of the instruments; the least over the instrumented terms.
-    pub fn first_stage_f(&self) -> f64 {
-        self.figure("first_stage_f").unwrap_or(f64::NAN)
+    /// Cragg and Donald's statistic of the instruments' strength, which for one instrumented term is the classical F.
+    pub fn first_stage_f(&self) -> Option<f64> {
+        self.known_figure("first_stage_f")
     }
 
     /// The smallest number of clusters in any direction, if the errors are clustered.
@@ -251,45 +254,59 @@ impl<'a> Fit<'a> {
         self.fits.spec.family()
     }
 
-    /// One of the estimator's own figures, if it has such.
-    pub(super) fn figure(&self, name: &str) -> Option<f64> {
+    fn known_figure(&self, name: &str) -> Option<f64> {
+        self.figure(name).filter(|value| !value.is_nan())
+    }
+
+    /// The stored figure of this name, if the estimator declares one. It is NaN without estimates.
+    pub(crate) fn figure(&self, name: &str) -> Option<f64> {
         let index = self.fits.declaration.figures.iter().position(|known| *known == name)?;
         Some(if self.status().has_estimates() { self.named()[index] } else { f64::NAN })
     }
 
     /// A family's deviance.
-    pub fn deviance(&self) -> f64 {
-        self.figure("deviance").unwrap_or(f64::NAN)
+    pub fn deviance(&self) -> Option<f64> {
+        self.known_figure("deviance")
     }
 
     /// A family's deviance with only the intercept, if there is one, and the offset.
-    pub fn null_deviance(&self) -> f64 {
-        self.figure("null_deviance").unwrap_or(f64::NAN)
+    pub fn null_deviance(&self) -> Option<f64> {
+        self.known_figure("null_deviance")
     }
 
     /// A family's dispersion: 1, or Pearson's where it is estimated.
-    pub fn dispersion(&self) -> f64 {
-        self.figure("dispersion").unwrap_or(f64::NAN)
+    pub fn dispersion(&self) -> Option<f64> {
+        self.known_figure("dispersion")
     }
 
     /// The negative binomial's θ, which is infinite where the counts vary no more than Poisson's.
-    pub fn theta(&self) -> f64 {
-        self.figure("theta").unwrap_or(f64::NAN)
+    ///
+    /// ```
+    /// use manyfit::{Batch, Columns, Errors, Family, Glm, Solver, Spec};
+    ///
+    /// let (batch, solver) = (Batch::new(Columns::none(), &[0.0, 1.0, 0.0, 9.0, 2.0, 14.0])?, Solver::default());
+    /// let spec = Spec::glm(Glm::new(Family::NegativeBinomial), Errors::Classical)?;
+    /// assert!(solver.fit_with(&batch, &spec)?.get(0, 0).theta().is_some_and(|theta| theta < 1.0));
+    /// assert_eq!(solver.fit(&batch)?.get(0, 0).theta(), None);
+    /// # Ok::<(), manyfit::Error>(())
+    /// ```
+    pub fn theta(&self) -> Option<f64> {
+        self.known_figure("theta")
     }
 
     /// An M-estimate's scale: the median size of its weighted residuals, over 0.6745.
-    pub fn scale(&self) -> f64 {
-        self.figure("scale").unwrap_or(f64::NAN)
+    pub fn scale(&self) -> Option<f64> {
+        self.known_figure("scale")
     }
 
     /// What a quantile fit minimises: the weighted sum of q·r over the residuals above zero, and (q-1)·r over the rest.
-    pub fn objective(&self) -> f64 {
-        self.figure("objective").unwrap_or(f64::NAN)
+    pub fn objective(&self) -> Option<f64> {
+        self.known_figure("objective")
     }
 
     /// The number of steps of a family, an M-estimate or a quantile fit.
     pub fn iterations(&self) -> Option<usize> {
-        self.figure("iterations").filter(|steps| !steps.is_nan()).map(|steps| steps as usize)
+        self.known_figure("iterations").map(|steps| steps as usize)
     }
 
     /// The log-likelihood: the family's, or else the Gaussian.

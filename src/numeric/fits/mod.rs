@@ -12,7 +12,7 @@ mod record;
 mod status;
 
 use bytemuck::Zeroable;
-pub(crate) use declaration::{Declaration, FitStatistic, WorkingMemory};
+pub(crate) use declaration::{Declaration, FitStatistic, RowDiagnosis, WorkingMemory};
 pub(crate) use dependences::Dependences;
 pub(crate) use detail::{Covariance, LinearPredictor};
 pub(crate) use feature::Feature;

@@ -1,11 +1,5 @@
 //! Fitted values of rows, with their bands and diagnostics, or why they have none.
 
-use std::ops::Range;
-
-use super::{
-    Entry, Interval,
-    score::{RowRequest, RowStatus, Score, ScoreBlock},
-};
 use crate::{
     base::vectors::dot,
     data::{
@@ -14,8 +8,14 @@ use crate::{
     },
     numeric::{
         batch::Source as _,
-        fits::{Dependences, Fit, LinearPredictor, Students},
+        fits::{Dependences, Fit, LinearPredictor, RowDiagnosis, Students},
     },
+};
+use std::ops::Range;
+
+use super::{
+    Entry, Interval,
+    score::{RowRequest, RowStatus, Score, ScoreBlock},
 };
 
 /// A leverage h with 1 - h up to this counts as 1. Such a row is fitted exactly, and has no studentised residual.
@@ -175,28 +175,23 @@ impl<'a> RowScorer<'a> {
             self.centred_predictors
                 .iter_mut()
                 .zip(&values[rows.start - self.rows.start..])
-                .for_each(|(rise, value)| *rise += slope * (value - centre));
+                .for_each(|(centred_predictor, value)| *centred_predictor += slope * (value - centre));
         }
         let more = out.more.len() / out.scores.len();
         for row in rows.clone() {
             let (at, place) = (row - self.rows.start, (row - out.first_row) * out.targets + target);
-            let (rise, offset, value) =
+            let (centred_predictor, offset, value) =
                 (self.centred_predictors[row - rows.start], self.offsets[at], self.targets[target * length + at]);
-            let is_complete = (rise + offset).is_finite() && self.statuses[at] != RowStatus::MissingTerm;
+            let is_complete = (centred_predictor + offset).is_finite() && self.statuses[at] != RowStatus::MissingTerm;
             let Some(line) = line else {
                 out.scores[place] = if is_complete { RowStatus::NoFit } else { RowStatus::MissingTerm }.into();
                 continue;
             };
-            let ([high, low], weight) = (line.level, self.weights.get(target * length + at).copied().unwrap_or(1.0));
+            let weight = self.weights.get(target * length + at).copied().unwrap_or(1.0);
             let levels = absorbed.map(|own| own.find(&self.codes[at * ways..][..ways]));
-            let rise = rise + levels.flatten().map_or(0.0, |levels| levels.effect);
-            let predictor = (high + (low + rise)) + offset;
-            let (fitted, residual) = match inverse_link {
-                None => (predictor, (value - offset - high - low) - rise),
-                Some(mean) => (mean(predictor), value - mean(predictor)),
-            };
-            let residual =
-                if residual.is_finite() && !(self.source.only_usable && weight.is_nan()) { residual } else { f64::NAN };
+            let centred_predictor = centred_predictor + levels.flatten().map_or(0.0, |levels| levels.effect);
+            let [predictor, fitted, residual] = line.evaluate(centred_predictor, offset, value, inverse_link);
+            let residual = if self.source.only_usable && weight.is_nan() { f64::NAN } else { residual };
             // The rows that were fitted satisfy the fit's linear dependences by construction.
             let holds = || match absorbed.zip(levels.flatten()) {
                 Some((own, levels)) => own.determines(levels, |term| self.term(term, row) - line.centre[term]),
@@ -253,14 +248,8 @@ impl<'a> RowScorer<'a> {
             );
         }
         if let [leverage, std_residual, cooks_distance] = out {
-            // A family has its own weight for the row, and its deviance and Pearson's residuals differ.
-            let (information, [by_deviance, by_pearson], sigma) = match fit.family() {
-                Some(glm) => {
-                    let (information, residuals) = glm.diagnose(predictor, value, fit.theta());
-                    (information, residuals, fit.dispersion().sqrt())
-                }
-                None => (1.0, [residual; 2], fit.sigma()),
-            };
+            let RowDiagnosis { information, deviance_residual, pearson_residual, sigma } =
+                fit.diagnose(predictor, value, residual);
             let own = weight * information * dot(&self.whitened, &self.whitened);
             let one_minus_leverage = if 1.0 - own < MIN_ONE_MINUS_LEVERAGE { 0.0 } else { 1.0 - own };
             let scale = if one_minus_leverage > 0.0 && sigma > 0.0 {
@@ -268,9 +257,9 @@ impl<'a> RowScorer<'a> {
             } else {
                 f64::NAN
             };
-            (*leverage, *std_residual) = (if one_minus_leverage == 0.0 { 1.0 } else { own }, scale * by_deviance);
+            (*leverage, *std_residual) = (if one_minus_leverage == 0.0 { 1.0 } else { own }, scale * deviance_residual);
             *cooks_distance =
-                (scale * by_pearson).powi(2) * *leverage / (one_minus_leverage * fit.rank().unwrap_or(0) as f64);
+                (scale * pearson_residual).powi(2) * *leverage / (one_minus_leverage * fit.rank().unwrap_or(0) as f64);
         }
     }
 }

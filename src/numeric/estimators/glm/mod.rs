@@ -28,7 +28,7 @@ use crate::{
     numeric::{
         batch::Batch,
         device::Executor,
-        fits::{Declaration, Feature, FitStatistic, Fits, WorkingMemory},
+        fits::{Declaration, Feature, FitStatistic, Fits, RowDiagnosis, WorkingMemory},
         spec::{Family, Glm, Link},
     },
 };
@@ -133,6 +133,13 @@ impl Estimator for Glm {
                 Link::Probit => normal_below,
                 Link::Cloglog => |eta| -(-eta.exp()).exp_m1(),
                 Link::Log => f64::exp,
+            }),
+            diagnose: Some(|fit, predictor, target| {
+                let glm = fit.family().expect("a GLM's declaration is only that of its own fits");
+                let (information, [deviance_residual, pearson_residual]) =
+                    glm.diagnose(predictor, target, fit.theta().unwrap_or(f64::INFINITY));
+                let sigma = fit.dispersion().map_or(f64::NAN, f64::sqrt);
+                RowDiagnosis { information, deviance_residual, pearson_residual, sigma }
             }),
             allows_few_rows: self.shrinks(),
             // Five square matrices of SIMD vectors: the sums of an IRLS step, and their factor.
