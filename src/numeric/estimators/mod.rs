@@ -2,10 +2,12 @@
 
 pub(crate) mod glm;
 pub(crate) mod irls;
+mod m_estimate;
 pub(crate) mod ols;
+mod orthonormal;
 pub(crate) mod penalty;
 pub(crate) mod projected;
-pub(crate) mod resistant;
+mod quantile;
 
 use crate::{
     base::{
@@ -61,7 +63,8 @@ impl Spec {
             Kind::LeastSquares | Kind::Within => &LeastSquares,
             Kind::Penalised(penalty) => penalty,
             Kind::Family(glm) => glm,
-            Kind::Resistant(resistant) => resistant,
+            Kind::MEstimate(loss) => loss,
+            Kind::Quantile(quantile) => quantile,
         }
     }
 

@@ -18,14 +18,12 @@
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Loss {
-    /// A residual pulls no harder than one of 1.345 scales
+    /// A residual has no more influence than one of 1.345 scales
     Huber,
-    /// A residual beyond 4.685 scales does not pull at all
+    /// A residual beyond 4.685 scales has no influence
     Bisquare,
 }
 
+/// The τ of a quantile regression, between 0 and 1.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Resistant {
-    MEstimate(Loss),
-    Quantile(f64),
-}
+pub(crate) struct Quantile(pub f64);

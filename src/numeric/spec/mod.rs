@@ -6,7 +6,7 @@ mod penalty;
 
 pub use glm::{Family, Glm, Link};
 pub use loss::Loss;
-pub(crate) use loss::Resistant;
+pub(crate) use loss::Quantile;
 pub use penalty::Penalty;
 
 use crate::base::error::{Result, refuse};
@@ -51,7 +51,8 @@ pub(crate) enum Kind {
     LeastSquares,
     Penalised(Penalty),
     Family(Glm),
-    Resistant(Resistant),
+    MEstimate(Loss),
+    Quantile(Quantile),
     /// Least squares on a batch that has absorbed effects or instruments.
     Within,
 }
@@ -103,7 +104,7 @@ impl Spec {
 
     /// An M-estimate, as MASS's `rlm` makes it.
     pub fn m_estimate(loss: Loss) -> Self {
-        Self { kind: Kind::Resistant(Resistant::MEstimate(loss)), ..Self::default() }
+        Self { kind: Kind::MEstimate(loss), ..Self::default() }
     }
 
     /// A quantile fit, below which lies this `share` of the targets, with kernel errors.
@@ -111,7 +112,7 @@ impl Spec {
         if !(share > 0.0 && share < 1.0) {
             refuse!("a quantile must lie between 0 and 1, such as 0.5 for the median, not {share}");
         }
-        Ok(Self { kind: Kind::Resistant(Resistant::Quantile(share)), ..Self::default() })
+        Ok(Self { kind: Kind::Quantile(Quantile(share)), ..Self::default() })
     }
 
     /// Classical least squares, with permutation tests.

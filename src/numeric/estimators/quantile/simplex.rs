@@ -11,10 +11,13 @@
 
 use nalgebra::DMatrix;
 
-use super::{frame::Frame, narrow::head_start};
-use crate::base::{
-    lanes::Lane,
-    vectors::{add_multiple, dot, length, vectorised},
+use super::preprocess::head_start;
+use crate::{
+    base::{
+        lanes::Lane,
+        vectors::{add_multiple, dot, length, vectorised},
+    },
+    numeric::estimators::orthonormal::{OrthonormalRows, pseudo_random},
 };
 
 /// The size of a tied row's residual, and one above all that steps among such rows can make of it.
@@ -31,18 +34,18 @@ const LEAST_PIVOT: f64 = 1e-9;
 /// The edges are found anew after so many steps, or as many as they are.
 const FRESH_STEPS: usize = 64;
 
-/// An optimum, with the meanings of [`Found`](super::Found).
+/// An optimum, with the meanings of [`SearchResult`](super::SearchResult).
 pub(super) struct Vertex {
     pub point: Vec<f64>,
     pub held: Vec<usize>,
     pub residuals: Vec<f64>,
-    pub doubt: f64,
-    pub leeway: f64,
+    pub error_bound: f64,
+    pub gap_to_other: f64,
     pub steps: usize,
 }
 
 /// Where a search begins: a point, the rows that it passes through if those are known, and the steps so far.
-pub(super) struct Start {
+pub(super) struct SimplexStart {
     pub point: Vec<f64>,
     pub held: Option<Vec<usize>>,
     /// Tied rows with their residuals, whose signs took steps to find.
@@ -50,7 +53,7 @@ pub(super) struct Start {
     pub steps: usize,
 }
 
-impl Start {
+impl SimplexStart {
     pub fn at(point: Vec<f64>, steps: usize) -> Self {
         Self { point, held: None, ties: Vec::new(), steps }
     }
@@ -76,7 +79,7 @@ struct Crossing {
 }
 
 struct Simplex<'a> {
-    frame: &'a Frame<'a>,
+    frame: &'a OrthonormalRows<'a>,
     share: f64,
     /// The rows that the fit passes through, once each has been found.
     held: Vec<Option<usize>>,
@@ -100,43 +103,45 @@ struct Simplex<'a> {
     crossings: Vec<Crossing>,
 }
 
-/// Between -1 and 1, with no pattern that a column could share.
-pub(super) fn scatter(index: usize) -> f64 {
-    let mix = |bits: u64| (bits ^ (bits >> 31)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    (mix(mix(mix(index as u64 + 1))) as i64 | 1) as f64 / i64::MAX as f64
-}
-
 /// `None` if the search is cancelled, or rounding keeps it from an end.
-pub(super) fn find(frame: &Frame<'_>, share: f64, start: &[f64]) -> Option<Vertex> {
+pub(super) fn find(frame: &OrthonormalRows<'_>, share: f64, start: &[f64]) -> Option<Vertex> {
     search(frame, share, start, false)
 }
 
 /// The same. A frame that `is_jittered` has no ties left to break.
-pub(super) fn search(frame: &Frame<'_>, share: f64, start: &[f64], is_jittered: bool) -> Option<Vertex> {
+pub(super) fn search(frame: &OrthonormalRows<'_>, share: f64, start: &[f64], is_jittered: bool) -> Option<Vertex> {
     let lengths = frame.lengths();
-    let start = head_start(frame, share, start, &lengths, is_jittered).unwrap_or_else(|| Start::at(start.to_vec(), 0));
+    let start =
+        head_start(frame, share, start, &lengths, is_jittered).unwrap_or_else(|| SimplexStart::at(start.to_vec(), 0));
     let mut simplex = Simplex::new(frame, share, &start, lengths);
     if start.held.is_none() {
         simplex.descend(1.0)?;
     }
-    let mut doubt = simplex.settle()?;
-    let mut leeway = 0.0;
+    let mut error_bound = simplex.settle()?;
+    let mut gap_to_other = 0.0;
     if simplex.has_flat_edge {
         let mut gap = simplex.point.clone();
         simplex.descend(-1.0)?;
         add_multiple(&mut gap, -1.0, &simplex.point);
-        leeway = length(&gap);
+        gap_to_other = length(&gap);
         simplex.descend(1.0)?;
-        doubt = simplex.settle()?;
+        error_bound = simplex.settle()?;
     }
     let held = simplex.held.into_iter().flatten().collect();
-    Some(Vertex { held, point: simplex.point, residuals: simplex.residuals, doubt, leeway, steps: simplex.steps })
+    Some(Vertex {
+        held,
+        point: simplex.point,
+        residuals: simplex.residuals,
+        error_bound,
+        gap_to_other,
+        steps: simplex.steps,
+    })
 }
 
 impl<'a> Simplex<'a> {
-    fn new(frame: &'a Frame<'a>, share: f64, start: &Start, lengths: Vec<f64>) -> Self {
+    fn new(frame: &'a OrthonormalRows<'a>, share: f64, start: &SimplexStart, lengths: Vec<f64>) -> Self {
         let (rank, [mut residuals, rises, work]) = (frame.rank, [(); 3].map(|()| vec![0.0; frame.rows]));
-        let jitters = Vec::from_iter((0..frame.rows).map(|row| JITTER * scatter(frame.rows + row)));
+        let jitters = Vec::from_iter((0..frame.rows).map(|row| JITTER * pseudo_random(frame.rows + row)));
         frame.write_residuals(&start.point, &mut residuals);
         residuals.iter_mut().zip(&jitters).filter(|(own, _)| own.abs() < TIED).for_each(|(own, jitter)| *own = *jitter);
         start.ties.iter().for_each(|&(row, residual)| residuals[row] = residual);
@@ -151,7 +156,7 @@ impl<'a> Simplex<'a> {
             lengths,
             jitters,
             // With an intercept, this prefers the lowest fit.
-            tilt: (0..rank).map(|index| if index == 0 { 1.0 } else { 1e-4 * scatter(index) }).collect(),
+            tilt: (0..rank).map(|index| if index == 0 { 1.0 } else { 1e-4 * pseudo_random(index) }).collect(),
             path: length(&start.point),
             give: None,
             has_flat_edge: false,
@@ -177,13 +182,13 @@ impl<'a> Simplex<'a> {
         Some(())
     }
 
-    /// Starts again from the held rows alone until they prove optimal, and returns the point's doubt.
+    /// Starts again from the held rows alone until they prove optimal, and returns the point's error_bound.
     fn settle(&mut self) -> Option<f64> {
         for _ in 0..32 {
-            let (doubt, steps) = (self.refresh()?, self.steps);
+            let (error_bound, steps) = (self.refresh()?, self.steps);
             self.descend(1.0)?;
             if self.steps == steps {
-                return Some(doubt);
+                return Some(error_bound);
             }
         }
         None
@@ -213,14 +218,14 @@ impl<'a> Simplex<'a> {
         }
         self.path = length(&self.point) * (magnified / frame.rank as f64).sqrt();
         frame.write_residuals(&self.point, &mut self.work);
-        let tie = TIE_MARGIN * frame.blur * self.path;
+        let tie = TIE_MARGIN * frame.relative_error * self.path;
         for (((old, &new), length), jitter) in
             self.residuals.iter_mut().zip(&self.work).zip(&self.lengths).zip(&self.jitters)
         {
             let tied = if old.abs() < TIED { *old } else { jitter.copysign(*old) };
             *old = if *old == 0.0 || new.abs() <= tie * length + TIED { tied } else { new };
         }
-        self.path.is_finite().then_some(frame.blur * self.path)
+        self.path.is_finite().then_some(frame.relative_error * self.path)
     }
 
     /// The edge to take next: one that finds a missing row, else the steepest, else a flat one down the tilt.
@@ -236,7 +241,7 @@ impl<'a> Simplex<'a> {
                 dot(scores, scores)
             },
         );
-        let (pull, rounding) = (self.frame.project(scores), FLAT_MARGIN * self.frame.blur * square.sqrt());
+        let (pull, rounding) = (self.frame.project(scores), FLAT_MARGIN * self.frame.relative_error * square.sqrt());
         let (is_whole, mut best, mut least) = (!self.held.contains(&None), None, f64::INFINITY);
         self.has_flat_edge = false;
         for (index, direction) in self.edges.chunks_exact(self.frame.rank).enumerate() {
@@ -278,7 +283,7 @@ impl<'a> Simplex<'a> {
             self.give = Some((distance / scaled_fall).max(self.give.unwrap_or(0.0) / 2.0));
         }
 
-        let (tie, rows) = (if is_real { TIE_MARGIN * frame.blur * self.path } else { 0.0 }, frame.rows);
+        let (tie, rows) = (if is_real { TIE_MARGIN * frame.relative_error * self.path } else { 0.0 }, frame.rows);
         let (residuals, rises) = (&mut self.residuals[..rows], &self.rises[..rows]);
         let (lengths, jitters) = (&self.lengths[..rows], &self.jitters[..rows]);
         vectorised(

@@ -12,12 +12,12 @@ use crate::{
 };
 
 /// The rows that stay in the L1 cache while all their columns are used.
-pub(super) const BAND: usize = SEGMENT;
+pub(crate) const BAND: usize = SEGMENT;
 
 /// With weights of at most 1, a direction that keeps less than this of its square is only rounding.
 const LEAST_PIVOT: f64 = 1e-13;
 
-pub(super) struct Frame<'a> {
+pub(crate) struct OrthonormalRows<'a> {
     pub rows: usize,
     pub rank: usize,
     /// The weighted design, by column.
@@ -25,13 +25,13 @@ pub(super) struct Frame<'a> {
     /// The weighted residuals at the origin.
     pub targets: Vec<f64>,
     /// The relative error of a row of the design, and of its product with a point.
-    pub blur: f64,
+    pub relative_error: f64,
     /// A residual below this is nothing beside the rounding of the input.
     pub negligible: f64,
     pub progress: &'a Progress,
 }
 
-impl Frame<'_> {
+impl OrthonormalRows<'_> {
     #[inline(always)]
     pub fn column(&self, index: usize) -> &[f64] {
         &self.columns[index * self.rows..][..self.rows]
@@ -77,13 +77,13 @@ impl Frame<'_> {
     }
 
     /// The factor of the Gram matrix under these weights.
-    pub fn factor(&self, weights: Option<&[f64]>) -> Cholesky {
-        Cholesky::new(gram_matrix(self.design(), weights, self.progress).data.into(), self.rank, self.progress)
+    pub fn factor(&self, weights: Option<&[f64]>) -> GramFactor {
+        GramFactor::new(gram_matrix(self.design(), weights, self.progress).data.into(), self.rank, self.progress)
     }
 }
 
 /// The factor of a Gram matrix, without the directions in which that is not definite.
-pub(super) struct Cholesky {
+pub(crate) struct GramFactor {
     /// L and L⁻ᵀ, square and by column.
     pub lower: Vec<f64>,
     pub root: Vec<f64>,
@@ -91,7 +91,7 @@ pub(super) struct Cholesky {
     width: usize,
 }
 
-impl Cholesky {
+impl GramFactor {
     /// From the lower triangle of a matrix whose diagonal is about 1 at most. After cancelling it keeps no direction.
     pub fn new(mut gram: Vec<f64>, width: usize, progress: &Progress) -> Self {
         let mut kept = vec![1.0; width];
@@ -122,19 +122,6 @@ impl Cholesky {
     }
 }
 
-/// The values that sorting would put at `place` and after it; the same twice at the end.
-pub(super) fn neighbours(keys: &mut [i64], place: usize) -> [f64; 2] {
-    let (_, &mut own, later) = keys.select_nth_unstable(place);
-    [own, later.iter().copied().min().unwrap_or(own)].map(|own| f64::from_bits(key(f64::from_bits(own as u64)) as u64))
-}
-
-/// An integer with the order of the value. Applied to its own bits, it gives the value's.
-#[inline(always)]
-pub(super) fn key(value: f64) -> i64 {
-    let bits = value.to_bits() as i64;
-    bits ^ ((bits >> 63) as u64 >> 1) as i64
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -142,8 +129,8 @@ mod tests {
     #[test]
     fn nothing_is_factorised_after_cancelling() {
         let (progress, identity) = (Progress::default(), vec![1.0, 0.0, 0.0, 1.0]);
-        assert_eq!(Cholesky::new(identity.clone(), 2, &progress).root, identity);
+        assert_eq!(GramFactor::new(identity.clone(), 2, &progress).root, identity);
         progress.cancel();
-        assert_eq!(Cholesky::new(identity, 2, &progress).root, [0.0; 4]);
+        assert_eq!(GramFactor::new(identity, 2, &progress).root, [0.0; 4]);
     }
 }

@@ -2,7 +2,7 @@
 
 use libm::ldexp;
 
-use super::{Found, Resistant};
+use super::{SearchResult, Weighting};
 use crate::{
     base::vectors::{dot, length},
     numeric::{
@@ -19,8 +19,8 @@ use crate::{
 pub(super) const NEGLIGIBLE: f64 = 1e-4;
 
 /// How a frame lies among the input's columns. The lists have an entry for each kept column.
-pub(super) struct Answer {
-    pub estimator: Resistant,
+pub(super) struct BackTransform {
+    pub weighting: Weighting,
     pub intercept: bool,
     pub kept: Vec<usize>,
     pub centre: Vec<f64>,
@@ -37,7 +37,7 @@ pub(super) struct Answer {
     pub condition: f64,
 }
 
-impl Answer {
+impl BackTransform {
     /// Moves the origin to a point of the frame.
     pub fn advance(&mut self, point: &[f64]) {
         for (own, influence) in self.origin.iter_mut().zip(self.influence.chunks_exact(point.len())) {
@@ -57,13 +57,13 @@ impl Answer {
 
     /// Writes the fit at the origin, where the input's `rounding` is that of a typical residual. Declines if it could
     /// have under 9 digits, unless `route` is the last.
-    pub fn write(&self, found: &Found, rounding: f64, route: Route, mut slot: Slot<'_>) -> bool {
+    pub fn write(&self, found: &SearchResult, rounding: f64, route: Route, mut slot: Slot<'_>) -> bool {
         let (rank, first, per_row) = (self.kept.len(), usize::from(self.intercept), (self.rows as f64).sqrt());
         let is_flat = found.scale <= rounding;
         let sigma = if is_flat { f64::NAN } else { found.sigma };
-        let mut is_rough =
-            !is_flat && (found.is_rough || found.doubt * (rank as f64).sqrt() > TOLERANCE * found.scale * per_row);
-        let doubt = found.doubt + if is_flat { 100.0 * NEGLIGIBLE * rounding * per_row } else { 0.0 };
+        let mut is_inaccurate = !is_flat
+            && (found.is_inaccurate || found.error_bound * (rank as f64).sqrt() > TOLERANCE * found.scale * per_row);
+        let error_bound = found.error_bound + if is_flat { 100.0 * NEGLIGIBLE * rounding * per_row } else { 0.0 };
 
         let mut influence = self.influence.clone();
         for (at, centre) in self.centre.iter().enumerate().skip(1).filter(|_| self.intercept) {
@@ -75,16 +75,18 @@ impl Answer {
         for (at, (estimate, own)) in self.estimates().into_iter().zip(influence.chunks_exact(rank)).enumerate() {
             parts.iter_mut().zip(found.root.chunks_exact(rank)).for_each(|(part, column)| *part = dot(own, column));
             let (spread, std_error) = (length(own), sigma * length(&parts));
-            is_rough |= !is_flat && doubt * spread > TOLERANCE * estimate.abs().max(std_error);
+            is_inaccurate |= !is_flat && error_bound * spread > TOLERANCE * estimate.abs().max(std_error);
             // On tied data a slope is often exactly zero, and should read so.
-            let is_zero = estimate.abs() <= (doubt + ROUNDOFF * rounding * per_row) * spread && !is_rough;
+            let is_zero = estimate.abs() <= (error_bound + ROUNDOFF * rounding * per_row) * spread && !is_inaccurate;
             let (column, exponent) = (self.kept[at], self.target_exponent - self.exponents[at]);
             slot.estimates[column] = if is_zero { 0.0 } else { ldexp(estimate, exponent) };
             slot.std_errors[column] = ldexp(std_error, exponent);
         }
-        let (leeway, blur) = (found.leeway, 16.0 * doubt + rounding * per_row);
-        let is_borderline = found.scale <= 1e3 * rounding || (leeway > 1e-3 * blur && leeway < 1e3 * blur);
-        if route != Route::Reference && (is_rough || is_borderline || sigma.is_nan() || leeway.is_infinite()) {
+        let (gap_to_other, relative_error) = (found.gap_to_other, 16.0 * error_bound + rounding * per_row);
+        let is_borderline = found.scale <= 1e3 * rounding
+            || (gap_to_other > 1e-3 * relative_error && gap_to_other < 1e3 * relative_error);
+        if route != Route::Reference && (is_inaccurate || is_borderline || sigma.is_nan() || gap_to_other.is_infinite())
+        {
             return false;
         }
 
@@ -101,17 +103,16 @@ impl Answer {
                 out[self.kept[at]] = ldexp(dot(own, column), -self.exponents[at] - self.root_exponent);
             }
         }
-        slot.named[0] = match self.estimator {
-            Resistant::MEstimate(_) if is_flat => 0.0,
-            Resistant::MEstimate(_) => ldexp(found.figure, unit),
-            Resistant::Quantile(_) if found.figure <= rounding => 0.0,
-            Resistant::Quantile(_) => ldexp(found.figure * self.mean_weight.sqrt(), unit + self.root_exponent),
+        slot.named[0] = match self.weighting {
+            _ if found.figure <= rounding => 0.0,
+            Weighting::Root => ldexp(found.figure, unit),
+            Weighting::Linear => ldexp(found.figure * self.mean_weight.sqrt(), unit + self.root_exponent),
         };
         slot.named[1] = found.steps as f64;
         let troubles = [
-            (leeway > blur, Status::NotUnique),
+            (gap_to_other > relative_error, Status::NotUnique),
             (sigma.is_nan(), Status::NoErrors),
-            (is_rough, Status::IllConditioned),
+            (is_inaccurate, Status::IllConditioned),
         ];
         let trouble = troubles.into_iter().find_map(|(applies, status)| applies.then_some(status));
         let counts = Counts { rows: self.rows, ..Counts::default() };

@@ -1,9 +1,10 @@
 //! The frame in f64, for a design whose moments show that it loses few digits.
 
 use super::{
-    Resistant,
-    answer::Answer,
-    frame::{BAND, Cholesky, Frame},
+    BasisSearch, Weighting,
+    back_transform::BackTransform,
+    rows::{BAND, GramFactor, OrthonormalRows},
+    search,
 };
 use crate::{
     base::{
@@ -27,17 +28,18 @@ const MOST_CONDITION: f64 = 1e4;
 
 /// The rows that a part's targets share.
 pub(super) struct Staged<'a> {
+    estimator: &'a dyn BasisSearch,
     task: Task<'a>,
-    frame: Frame<'a>,
-    answer: Answer,
+    frame: OrthonormalRows<'a>,
+    answer: BackTransform,
     /// Which of the group's rows are usable, if not all are, and what multiplies those, if there are weights.
     usable: Option<Vec<bool>>,
     factors: Vec<f64>,
 }
 
 impl<'a> Staged<'a> {
-    pub fn new(estimator: Resistant, task: Task<'a>) -> Option<Self> {
-        let answer = whiten(estimator, task).filter(|_| task.reads_rows)?;
+    pub fn new(estimator: &'a dyn BasisSearch, task: Task<'a>) -> Option<Self> {
+        let answer = whiten(estimator.weighting(), task).filter(|_| task.reads_rows)?;
         let (batch, rank, first) = (task.batch(), answer.kept.len(), usize::from(answer.intercept));
         let (all, rows) = (batch.rows_of(task.part.group), answer.rows);
         let (mut columns, mut factors) = (vec![1.0; batch.coefficients() * all.len()], Vec::new());
@@ -64,16 +66,23 @@ impl<'a> Staged<'a> {
             columns.copy_within(column * rows..(column + 1) * rows, at * rows);
         }
         columns.truncate(rank * rows);
-        factors.iter_mut().for_each(|weight| *weight = estimator.factor(*weight, answer.mean_weight));
+        factors.iter_mut().for_each(|weight| *weight = answer.weighting.factor(*weight, answer.mean_weight));
         vectorised(
             #[inline(always)]
             || transform(&mut columns, rows, &answer, &factors, &batch.progress),
         );
         batch.progress.proceed().ok()?;
-        let blur = ROUNDOFF * (3.0 + answer.condition);
-        let frame =
-            Frame { rows, rank, columns, targets: Vec::new(), blur, negligible: 0.0, progress: &batch.progress };
-        Some(Self { task, frame, answer, usable, factors })
+        let relative_error = ROUNDOFF * (3.0 + answer.condition);
+        let frame = OrthonormalRows {
+            rows,
+            rank,
+            columns,
+            targets: Vec::new(),
+            relative_error,
+            negligible: 0.0,
+            progress: &batch.progress,
+        };
+        Some(Self { estimator, task, frame, answer, usable, factors })
     }
 
     /// Writes the fit of the target at this position in the part if it surely has 9 digits, and tells whether it does.
@@ -91,7 +100,7 @@ impl<'a> Staged<'a> {
         frame.targets.iter_mut().for_each(|value| *value -= level);
         frame.targets.iter_mut().zip(&self.factors).for_each(|(value, factor)| *value *= factor);
 
-        let Some(found) = answer.estimator.search(frame, false, task.route) else { return false };
+        let Some(found) = search(self.estimator, frame, false, task.route) else { return false };
         answer.origin.fill(DoubleDouble::default());
         answer.origin[0] = level.into();
         answer.advance(&found.point);
@@ -112,8 +121,8 @@ fn is_in_range(value: f64) -> bool {
     is_safe_factor(value, 4)
 }
 
-/// The basis that the moments give, unless the rank or the digits are in doubt.
-fn whiten(estimator: Resistant, task: Task<'_>) -> Option<Answer> {
+/// The basis that the moments give, unless the rank or the digits are in error_bound.
+fn whiten(weighting: Weighting, task: Task<'_>) -> Option<BackTransform> {
     let (batch, moments, left_out) = (task.batch(), task.moments, task.left_out()?);
     let (first, weight, rows) = (usize::from(batch.intercept), moments.counts.weight, moments.counts.rows);
     let kept =
@@ -131,10 +140,10 @@ fn whiten(estimator: Resistant, task: Task<'_>) -> Option<Answer> {
     let scales = Vec::from_iter((0..rank).map(|at| 1.0 / product(at, at).sqrt()));
     let pairs = || (0..rank).flat_map(|i| (0..rank).map(move |j| (i, j)));
     let factor =
-        Cholesky::new(pairs().map(|(i, j)| product(i, j) * scales[i] * scales[j]).collect(), rank, &batch.progress);
+        GramFactor::new(pairs().map(|(i, j)| product(i, j) * scales[i] * scales[j]).collect(), rank, &batch.progress);
     let condition = (factor.root.iter().map(|value| value * value).sum::<f64>() - rank as f64 + 1.0).max(1.0).sqrt();
-    (factor.is_definite && condition <= MOST_CONDITION).then(|| Answer {
-        estimator,
+    (factor.is_definite && condition <= MOST_CONDITION).then(|| BackTransform {
+        weighting,
         intercept: batch.intercept,
         centre: (0..rank).map(|at| if batch.intercept && at > 0 { mean(at) } else { 0.0 }).collect(),
         origin: vec![DoubleDouble::default(); rank],
@@ -151,7 +160,7 @@ fn whiten(estimator: Resistant, task: Task<'_>) -> Option<Answer> {
 
 /// Centres and weights the columns, and takes them into the answer's basis.
 #[inline(always)]
-fn transform(columns: &mut [f64], rows: usize, answer: &Answer, factors: &[f64], progress: &Progress) {
+fn transform(columns: &mut [f64], rows: usize, answer: &BackTransform, factors: &[f64], progress: &Progress) {
     let rank = answer.kept.len();
     for band in segments(0..rows, BAND).take_while(|_| progress.proceed().is_ok()) {
         for (column, centre) in columns.chunks_exact_mut(rows).zip(&answer.centre) {

@@ -7,18 +7,14 @@
 //! Under the bisquare the steps may run along a ridge between two such points, as when two rows alone bear on a term and
 //! so pull equally. Only rounding then decides which way they fall, and the fit is not unique.
 
-use super::{
-    Found, Loss,
-    frame::{Cholesky, Frame, key, neighbours},
-    simplex::scatter,
+use super::loss::{Mad, NORMAL_MAD, huber_sigma};
+use crate::{
+    base::vectors::{add_multiple, dot, length, vectorised},
+    numeric::{
+        estimators::orthonormal::{GramFactor, OrthonormalRows, SearchResult, pseudo_random},
+        spec::Loss,
+    },
 };
-use crate::base::vectors::{add_multiple, dot, length, vectorised};
-
-const HUBER: f64 = 1.345;
-const BISQUARE: f64 = 4.685;
-
-/// The median size of a standard normal value, as MASS rounds it.
-const NORMAL_MEDIAN: f64 = 0.6745;
 
 /// The search ends within this many standard errors of the fixed point.
 const ARRIVED: f64 = 2e-12;
@@ -50,25 +46,9 @@ const FEW_STEPS: usize = 30;
 /// direction have a mean weight below this.
 const RIDGE_WEIGHT: f64 = 0.64;
 
-impl Loss {
-    /// The weight of a residual of so many scales, and the slope of its pull.
-    #[inline(always)]
-    fn weigh(self, residual: f64) -> [f64; 2] {
-        match self {
-            Self::Huber if residual.abs() <= HUBER => [1.0, 1.0],
-            Self::Huber => [HUBER / residual.abs(), 0.0],
-            Self::Bisquare => {
-                let square = (residual * (1.0 / BISQUARE)).powi(2);
-                let square = if square < 1.0 { square } else { 1.0 };
-                [(1.0 - square).powi(2), (1.0 - square) * (1.0 - 5.0 * square)]
-            }
-        }
-    }
-}
-
 /// The rows at one point.
 struct Search<'a> {
-    frame: &'a Frame<'a>,
+    frame: &'a OrthonormalRows<'a>,
     loss: Loss,
     point: Vec<f64>,
     residuals: Vec<f64>,
@@ -84,7 +64,13 @@ struct Search<'a> {
 }
 
 /// `gram` is the factor without weights.
-pub(super) fn find(frame: &Frame<'_>, loss: Loss, start: &[f64], gram: &Cholesky, is_patient: bool) -> Option<Found> {
+pub(super) fn find(
+    frame: &OrthonormalRows<'_>,
+    loss: Loss,
+    start: &[f64],
+    gram: &GramFactor,
+    is_patient: bool,
+) -> Option<SearchResult> {
     let reweight = |start: &[f64], nudge: f64| reweight(frame, loss, start.to_vec(), gram, is_patient, nudge);
     let plain = reweight(start, 0.0);
     if loss == Loss::Huber || plain.as_ref().is_some_and(|(_, end)| *end == End::Direct) {
@@ -94,9 +80,13 @@ pub(super) fn find(frame: &Frame<'_>, loss: Loss, start: &[f64], gram: &Cholesky
         let gap = length(&Vec::from_iter(up.point.iter().zip(&down.point).map(|(up, down)| up - down)));
         let scales =
             if [up_end, down_end].contains(&End::Unresolved) { (frame.rows as f64).sqrt() / APART } else { APART };
-        if gap > scales * up.scale.max(down.scale) + (up.doubt + down.doubt) / APART {
+        if gap > scales * up.scale.max(down.scale) + (up.error_bound + down.error_bound) / APART {
             let (found, _) = reweight(&up.point, 0.0)?;
-            return Some(Found { leeway: found.leeway.max(gap), steps: up.steps + found.steps, ..found });
+            return Some(SearchResult {
+                gap_to_other: found.gap_to_other.max(gap),
+                steps: up.steps + found.steps,
+                ..found
+            });
         }
     } else if !is_patient {
         // A fall from a nearly level ridge takes more steps than this route allows.
@@ -117,13 +107,13 @@ enum End {
 
 /// Iteratively reweighted least squares from `point`, with each step pushed by `nudge` scales.
 fn reweight(
-    frame: &Frame<'_>,
+    frame: &OrthonormalRows<'_>,
     loss: Loss,
     point: Vec<f64>,
-    gram: &Cholesky,
+    gram: &GramFactor,
     is_patient: bool,
     nudge: f64,
-) -> Option<(Found, End)> {
+) -> Option<(SearchResult, End)> {
     let [residuals, weights, slopes, pulls] = [(); 4].map(|()| vec![0.0; frame.rows]);
     let keys = vec![0; frame.rows];
     let mut search =
@@ -140,7 +130,7 @@ fn reweight(
         let mut pulls = frame.project(&search.pulls);
         if nudge != 0.0 {
             let push = (nudge.abs() * search.scale).max(16.0 * search.noise()).copysign(nudge);
-            pulls.iter_mut().enumerate().for_each(|(at, pull)| *pull += push * scatter(at));
+            pulls.iter_mut().enumerate().for_each(|(at, pull)| *pull += push * pseudo_random(at));
         }
         let step = factor.solve(&pulls);
         let size = length(&step);
@@ -180,10 +170,7 @@ impl Search<'_> {
         let rows = self.frame.rows;
         self.steps += 1;
         self.frame.write_residuals(&self.point, &mut self.residuals);
-        self.keys.iter_mut().zip(&self.residuals).for_each(|(out, residual)| *out = key(residual.abs()));
-        let middle = neighbours(&mut self.keys, (rows - 1) / 2);
-        self.middle = [middle[0], middle[1 - rows % 2]];
-        self.scale = self.middle[0].midpoint(self.middle[1]) / NORMAL_MEDIAN;
+        Mad { middle: self.middle, scale: self.scale } = Mad::of(&self.residuals, &mut self.keys);
         let (loss, per_scale) = (self.loss, 1.0 / self.scale);
         let (residuals, weights) = (&self.residuals[..rows], &mut self.weights[..rows]);
         let (slopes, pulls) = (&mut self.slopes[..rows], &mut self.pulls[..rows]);
@@ -191,7 +178,7 @@ impl Search<'_> {
             #[inline(always)]
             || {
                 for row in 0..rows {
-                    [weights[row], slopes[row]] = loss.weigh(residuals[row] * per_scale);
+                    [weights[row], slopes[row]] = loss.weight_and_derivative(residuals[row] * per_scale);
                     pulls[row] = weights[row] * residuals[row];
                 }
             },
@@ -200,7 +187,7 @@ impl Search<'_> {
 
     /// What rounding leaves of a step.
     fn noise(&self) -> f64 {
-        self.frame.blur * (length(&self.point) + 4.0 * self.scale * (self.frame.rank as f64).sqrt())
+        self.frame.relative_error * (length(&self.point) + 4.0 * self.scale * (self.frame.rank as f64).sqrt())
     }
 
     fn is_unresolved(&self) -> bool {
@@ -245,7 +232,7 @@ impl Search<'_> {
         let (mut of_step, mut of_drift) = (0.0, 0.0);
         for size in self.middle {
             let row = self.residuals.iter().position(|residual| residual.abs() == size)?;
-            let share = self.residuals[row].signum() / (2.0 * NORMAL_MEDIAN * self.scale);
+            let share = self.residuals[row].signum() / (2.0 * NORMAL_MAD * self.scale);
             for ((value, step), drift) in frame.row(row).zip(&step).zip(&drift) {
                 (of_step, of_drift) = (of_step + share * value * step, of_drift + share * value * drift);
             }
@@ -255,20 +242,15 @@ impl Search<'_> {
     }
 
     /// `rest` is the way that is left to the fixed point.
-    fn found(mut self, gram: &Cholesky, rest: f64, is_unique: bool) -> Found {
-        let (rows, rank) = (self.frame.rows as f64, self.frame.rank as f64);
-        let mean = self.slopes.iter().sum::<f64>() / rows;
-        self.slopes.iter_mut().for_each(|slope| *slope -= mean);
-        let variance = dot(&self.slopes, &self.slopes) / (rows - 1.0);
-        let sigma = length(&self.pulls) / (rows - rank).sqrt() * (1.0 + rank * variance / (rows * mean * mean)) / mean;
-        Found {
-            doubt: self.noise() + rest,
-            leeway: if is_unique { 0.0 } else { f64::INFINITY },
+    fn found(self, gram: &GramFactor, rest: f64, is_unique: bool) -> SearchResult {
+        SearchResult {
+            error_bound: self.noise() + rest,
+            gap_to_other: if is_unique { 0.0 } else { f64::INFINITY },
             point: self.point,
             scale: self.scale,
-            sigma: if sigma > 0.0 { sigma } else { f64::NAN },
+            sigma: huber_sigma(&self.pulls, &self.slopes, self.frame.rank),
             root: gram.root.clone(),
-            is_rough: false,
+            is_inaccurate: false,
             figure: self.scale,
             steps: self.steps,
         }

@@ -1,0 +1,68 @@
+//! M-estimates with Huber's or the bisquare loss and the MAD scale, as MASS's `rlm` computes them.
+
+mod irls;
+mod loss;
+
+use super::{
+    Estimator,
+    ols::{MomentEstimator, MomentSolver},
+    orthonormal::{BasisSearch, GramFactor, OrthonormalRows, SearchResult, WORKING_MEMORY, Weighting},
+};
+use crate::{
+    base::error::Result,
+    numeric::{
+        batch::Batch,
+        device::Executor,
+        fits::{Declaration, Feature, FitStatistic, Fits, Route},
+        spec::Loss,
+    },
+};
+
+impl Estimator for Loss {
+    fn declaration(&self) -> Declaration {
+        use Feature::*;
+        Declaration {
+            supports: &[Tests, WhiteErrors, ClusteredErrors, Bands, PredictionIntervals, Effects, Windows, Scans],
+            figures: &["scale", "iterations"],
+            statistics: const { &[FitStatistic::stored("scale"), FitStatistic::ITERATIONS] },
+            default_errors: Some("the M-estimate’s own"),
+            working_memory: WORKING_MEMORY,
+            ..Declaration::default()
+        }
+    }
+
+    fn description(&self) -> String {
+        match self {
+            Self::Huber => "M-estimate with Huber’s loss".to_owned(),
+            Self::Bisquare => "M-estimate with the bisquare loss".to_owned(),
+        }
+    }
+
+    fn fit(&self, executor: &Executor, batch: &Batch<'_>, fits: &mut Fits) -> Result<()> {
+        MomentSolver::new(batch, &fits.spec.clone(), self).fit_batch(executor, fits, false).map(drop)
+    }
+
+    fn on_moments(&self) -> Option<&dyn MomentEstimator> {
+        Some(self)
+    }
+}
+
+impl BasisSearch for Loss {
+    fn weighting(&self) -> Weighting {
+        Weighting::Root
+    }
+
+    fn is_path_dependent(&self) -> bool {
+        true
+    }
+
+    fn search(
+        &self,
+        rows: &OrthonormalRows<'_>,
+        start: &[f64],
+        gram: &GramFactor,
+        route: Route,
+    ) -> Option<SearchResult> {
+        irls::find(rows, *self, start, gram, route == Route::Reference)
+    }
+}
