@@ -11,12 +11,12 @@ use pulp::{Arch, Simd, WithSimd};
 use super::products::{ColumnView, add_combination};
 use crate::base::lanes::{Lane, Vector};
 
-/// From this many terms on, nalgebra's blocks are the faster. On an AMD Zen 5 core they take 4.2 µs at 31 terms, 12 at
-/// 63 and 590 at 255, where the lanes' body takes 1.7, 9.3 and 970.
-const MIN_BLOCKED_TERMS: usize = 96;
+/// From this many terms on, nalgebra's blocks are clearly the faster. On an AMD Zen 5 core they take 2.5 times as long as
+/// the lanes' body at 31 terms, about as long at 127, and half as long at 255.
+const MIN_BLOCKED_TERMS: usize = 160;
 
 /// The columns in one of those blocks.
-const BLOCK: usize = 32;
+const BLOCK: usize = 16;
 
 /// Replaces the lower triangle of C with L, and writes U. A matrix that is not positive definite leaves NaN or infinity
 /// from its first bad pivot on.
@@ -97,8 +97,8 @@ fn factorise_in_blocks(lower: &mut [f64], inverse_root: &mut [f64], terms: usize
         }
         diagonal_root.transpose_mut();
         let mut product = DMatrix::zeros(start, width);
-        for first in (0..start).step_by(4 * BLOCK) {
-            let band = first..start.min(first + 4 * BLOCK);
+        for first in (0..start).step_by(8 * BLOCK) {
+            let band = first..start.min(first + 8 * BLOCK);
             let root_band = root.view_range(band.clone(), first..start);
             product.rows_range_mut(band).gemm(1.0, &root_band, &block_rows.rows_range(first..), 0.0);
         }
