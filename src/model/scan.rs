@@ -20,7 +20,7 @@ use crate::{
         batch::segments,
         drivers::{
             Solver,
-            scans::{Cohort, Found, Problem, Request, Test, cohorts},
+            scans::{MissingnessPattern, ScanProblem, ScanRequest, ScanResults, ScanTest, missingness_patterns},
         },
     },
     results::{
@@ -49,17 +49,17 @@ pub(crate) struct Scan {
 
 struct Kept {
     /// Its statuses and check are in the summary.
-    found: Found,
+    results: ScanResults,
     summary: Summary,
     max_p: Option<f64>,
 }
 
 /// A group's problems, each with its missingness patterns.
-type Ready<'a> = Vec<(Problem<'a>, Vec<Cohort>)>;
+type PreparedGroup<'a> = Vec<(ScanProblem<'a>, Vec<MissingnessPattern>)>;
 
 enum Job<'a> {
     Groups(Range<usize>),
-    Candidates(Arc<Ready<'a>>, Range<usize>),
+    Candidates(Arc<PreparedGroup<'a>>, Range<usize>),
 }
 
 impl Job<'_> {
@@ -75,7 +75,7 @@ impl Job<'_> {
 #[derive(Clone, Copy)]
 struct Run<'a> {
     design: &'a Design,
-    request: Request<'a>,
+    request: ScanRequest<'a>,
     families: &'a Families,
     candidates: usize,
     /// The most pairs in a job, unless one candidate has more.
@@ -88,24 +88,24 @@ impl Scan {
         let mut scan = Self { solver: solver.clone(), families: Families::default(), kept: None };
         let (run, limit) = (scan.run(design, settings), settings.reading.limit());
         // A quarter of the limit, for a vector that doubles as it grows.
-        let (rows, bytes) = (run.pairs().saturating_mul(design.candidate_width()), 8 * size_of::<Test>());
+        let (rows, bytes) = (run.pairs().saturating_mul(design.candidate_width()), 8 * size_of::<ScanTest>());
         let room = if limit.allows(rows.min(KEPT_ROWS) * bytes) { KEPT_ROWS } else { limit.get() / bytes };
         // A part of a larger table is asked for its rows only once.
         let max_p = run.request.max_p;
         if design.plan.roles.partial || rows as f64 * max_p.unwrap_or(1.0) > room as f64 / 2.0 {
             return Ok(scan);
         }
-        let (mut all, mut summary, count) = (Found::default(), Summary::default(), AtomicUsize::new(0));
+        let (mut all, mut summary, count) = (ScanResults::default(), Summary::default(), AtomicUsize::new(0));
         let jobs = run.jobs().take_while(|_| count.load(Relaxed) <= room);
-        let keep = |found: Found| {
-            summary.absorb(Summary::of_scan(design, &found));
-            (0..).zip(found.unlisted).for_each(|(term, tests)| all.count_unlisted(term, tests));
-            all.tests.extend(found.tests);
+        let keep = |results: ScanResults| {
+            summary.absorb(Summary::of_scan(design, &results));
+            (0..).zip(results.unlisted).for_each(|(term, tests)| all.count_unlisted(term, tests));
+            all.tests.extend(results.tests);
             count.store(all.tests.len(), Relaxed);
             Ok(())
         };
         pipeline(jobs, |job| run.run_job(job?), keep)?;
-        scan.kept = (all.tests.len() <= room).then_some(Kept { found: all, summary, max_p });
+        scan.kept = (all.tests.len() <= room).then_some(Kept { results: all, summary, max_p });
         Ok(scan)
     }
 
@@ -125,7 +125,7 @@ impl Scan {
         let bytes = (design.candidate_width() as f64 * ROW_BYTES as f64 * reserved_fraction) as usize;
         Run {
             design,
-            request: Request { solver: &self.solver, spec, max_p, check: *check },
+            request: ScanRequest { solver: &self.solver, spec, max_p, check: *check },
             families: &self.families,
             candidates,
             max_pairs: settings.reading.limit().in_chunk(wanted, bytes),
@@ -135,7 +135,7 @@ impl Scan {
     /// Hands the table `coefficients` to `consume`, and returns the summary of its fits, unless [that](Self::summary) was known.
     pub fn emit(&self, design: &Design, settings: &Settings, consume: Consumer<'_>) -> Result<Summary> {
         let table = ScanTable::new(design, &self.families, &settings.reporting);
-        if let Some(Kept { found, max_p, .. }) = &self.kept {
+        if let Some(Kept { results, max_p, .. }) = &self.kept {
             // A lower limit is applied later, as to any table.
             if let Some(own) = max_p.filter(|own| settings.reporting.max_p.is_none_or(|most| most > *own)) {
                 refuse!(
@@ -143,8 +143,9 @@ impl Scan {
                     opt("max_p")
                 );
             }
-            let rows = settings.reading.limit().in_chunk(CHUNK_ROWS.min(found.tests.len()), ROW_BYTES).max(1);
-            let parts = found.tests.chunks(rows).map(|tests| (tests, &[][..])).chain([(&[][..], &found.unlisted[..])]);
+            let rows = settings.reading.limit().in_chunk(CHUNK_ROWS.min(results.tests.len()), ROW_BYTES).max(1);
+            let parts =
+                results.tests.chunks(rows).map(|tests| (tests, &[][..])).chain([(&[][..], &results.unlisted[..])]);
             let last = design.values.groups.len().saturating_sub(1);
             consume(Chunks::new(Default::default(), parts, &|(tests, unlisted)| table.chunk(tests, unlisted, last))?)?;
             return Ok(Summary::default());
@@ -152,10 +153,10 @@ impl Scan {
         design.values.verify(None)?;
         let (run, summary) = (self.run(design, settings), Mutex::new(Summary::default()));
         let make = |job: Result<Job<'_>>| {
-            let (last, found) = job.and_then(|job| Ok((job.last_group(), run.run_job(job)?)))?;
-            let own = Summary::of_scan(design, &found);
+            let (last, results) = job.and_then(|job| Ok((job.last_group(), run.run_job(job)?)))?;
+            let own = Summary::of_scan(design, &results);
             summary.lock().unwrap_or_else(PoisonError::into_inner).absorb(own);
-            table.chunk(&found.tests, &found.unlisted, last)
+            table.chunk(&results.tests, &results.unlisted, last)
         };
         consume(Chunks::new(Ok(Job::Groups(0..0)), run.jobs(), &make)?)?;
         Ok(summary.into_inner().unwrap_or_else(PoisonError::into_inner))
@@ -191,44 +192,46 @@ impl<'a> Run<'a> {
                 Some(Err(error)) => return Box::new(std::iter::once(Err(error))),
                 Some(Ok(ready)) => Arc::new(ready),
             };
-            let appetites = ready.iter().flat_map(|(problem, cohorts)| {
-                cohorts.iter().map(move |cohort| (cohort.targets(), cohort.appetite(problem, self.request)))
+            let job_sizes = ready.iter().flat_map(|(problem, patterns)| {
+                patterns
+                    .iter()
+                    .map(move |pattern| (pattern.targets(), pattern.candidates_per_job(problem, self.request)))
             });
-            let (_, appetite) = appetites.max().unwrap_or_default();
-            let blocks = segments(0..self.candidates, appetite.min(self.max_pairs / targets).max(1));
+            let (_, candidates_per_job) = job_sizes.max().unwrap_or_default();
+            let blocks = segments(0..self.candidates, candidates_per_job.min(self.max_pairs / targets).max(1));
             Box::new(blocks.map(move |block| Ok(Job::Candidates(Arc::clone(&ready), block))))
         })
     }
 
-    fn ready(self, group: usize) -> Result<Ready<'a>> {
-        let ready = |(problem, targets): (Problem<'a>, _)| {
-            let cohorts = cohorts(&problem, self.request, targets)?;
-            Ok((problem.warmed(self.request)?, cohorts))
+    fn ready(self, group: usize) -> Result<PreparedGroup<'a>> {
+        let ready = |(problem, targets): (ScanProblem<'a>, _)| {
+            let patterns = missingness_patterns(&problem, self.request, targets)?;
+            Ok((problem.with_warm_start(self.request)?, patterns))
         };
         self.design.problems(group, &|name| self.families.number(name)).into_iter().map(ready).collect()
     }
 
-    fn run_job(self, job: Job<'_>) -> Result<Found> {
-        let mut found = Found::default();
+    fn run_job(self, job: Job<'_>) -> Result<ScanResults> {
+        let mut results = ScanResults::default();
         match job {
-            Job::Candidates(ready, block) => self.scan(&ready, block, &mut found)?,
+            Job::Candidates(ready, block) => self.scan(&ready, block, &mut results)?,
             Job::Groups(mut groups) => {
-                groups.try_for_each(|group| self.scan(&self.ready(group)?, 0..self.candidates, &mut found))?;
+                groups.try_for_each(|group| self.scan(&self.ready(group)?, 0..self.candidates, &mut results))?;
             }
         }
-        found.finish(self.request.max_p);
-        self.design.values.check_matrices().map(|()| found)
+        results.finish(self.request.max_p);
+        self.design.values.check_matrices().map(|()| results)
     }
 
-    fn scan(self, ready: &Ready<'_>, block: Range<usize>, found: &mut Found) -> Result<()> {
-        for (problem, cohorts) in ready {
-            let mut rest = |candidate, targets: &[usize], found: &mut Found| {
+    fn scan(self, ready: &PreparedGroup<'_>, block: Range<usize>, results: &mut ScanResults) -> Result<()> {
+        for (problem, patterns) in ready {
+            let mut fallback = |candidate, targets: &[usize], results: &mut ScanResults| {
                 let number = |name| self.families.number(name);
-                self.design.fit_plainly(problem, self.request, candidate, targets, &number, found)
+                self.design.fit_plainly(problem, self.request, candidate, targets, &number, results)
             };
-            cohorts
+            patterns
                 .iter()
-                .try_for_each(|cohort| cohort.scan(problem, self.request, block.clone(), found, &mut rest))?;
+                .try_for_each(|pattern| pattern.scan(problem, self.request, block.clone(), results, &mut fallback))?;
         }
         Ok(())
     }

@@ -6,7 +6,7 @@ use crate::{
     base::text::{quote, with_noun},
     data::design::Design,
     numeric::{
-        drivers::{Check, scans::Found},
+        drivers::{Check, scans::ScanResults},
         fits::Status,
     },
     results::tables::{Entry, RowStatus},
@@ -59,7 +59,7 @@ impl Summary {
         summary
     }
 
-    pub(crate) fn of_scan(design: &Design, found: &Found) -> Self {
+    pub(crate) fn of_scan(design: &Design, found: &ScanResults) -> Self {
         let (statuses, dropped_rows, warning) = (found.statuses, found.dropped_rows, found.warning.clone());
         let mut summary = Self { statuses, dropped_rows, warning, overlapping: true, ..Self::default() };
         found.check.into_iter().for_each(|check| summary.note(design, check));

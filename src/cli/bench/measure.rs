@@ -9,7 +9,7 @@ use serde::Serialize;
 use crate::{
     AdapterChoice, Batch, Check, Device, Errors, Family, Fits, Glm, Panel, Result, Solver, Spec, Stages,
     base::{parallel::spread, vectors},
-    numeric::drivers::permutations::{PValues, Request},
+    numeric::drivers::permutations::{PValues, PermutationRequest},
 };
 
 /// Multiplications that the comparison with the reference may take; it checks the first groups.
@@ -175,7 +175,7 @@ impl BenchmarkData {
     fn measure_shuffling(&self, device: Device, choice: &AdapterChoice) -> Result<Vec<Measurement>> {
         let Benchmark { groups, rows, targets, shuffles, .. } = self.shape;
         let run = |solver: &Solver, batch: &Batch<'_>, fits: &Fits| {
-            Request { batch, fits, tested: &|_| vec![1], shuffles, seed: 0 }.run(solver)
+            PermutationRequest { batch, fits, tested: &|_| vec![1], shuffles, seed: 0 }.run(solver)
         };
         let (cpu, batch) = (Solver::new(Device::Cpu), self.batch()?);
         let (fits, start) = (cpu.fit(&batch)?, Instant::now());

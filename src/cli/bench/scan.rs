@@ -8,7 +8,7 @@ use super::measure::{Benchmark, CHECKED_PRODUCTS, Measurement, measurement, medi
 use crate::{
     AdapterChoice, Batch, Columns, Device, Result, Solver, Spec,
     base::parallel::spread,
-    numeric::drivers::scans::{Problem, Request},
+    numeric::drivers::scans::{ScanProblem, ScanRequest},
 };
 
 /// The limit on the p-value.
@@ -36,17 +36,18 @@ pub(super) fn measure(
     let (targets, rest) = columns.split_at(targets);
     let (candidates, covariates) = rest.split_at(candidates);
     let batch = Batch::new([covariates, &[&ones[..]]].concat(), targets.to_vec())?;
-    let first = |count: usize| Problem::alone(batch.clone(), Columns::from(candidates[..count].to_vec()));
+    let first = |count: usize| ScanProblem::of_slices(batch.clone(), Columns::from(candidates[..count].to_vec()));
 
     let (problem, start) = (first(candidates.len()), Instant::now());
     let (solver, spec) = (Solver::with_adapter(device, choice.clone()), Spec::default());
-    let request = Request { solver: &solver, spec: &spec, max_p: Some(MAX_P), check: false };
+    let request = ScanRequest { solver: &solver, spec: &spec, max_p: Some(MAX_P), check: false };
     let cold = problem.scan(request).map(|_| start.elapsed())?;
     let warm = median(runs, || problem.scan(request))?;
 
     // A looser limit leaves enough hits to compare.
     let checked = (CHECKED_PRODUCTS / (64 * rows * targets.len())).clamp(1, candidates.len());
-    let check = first(checked).scan(Request { max_p: Some(0.01), check: true, ..request })?.check.unwrap_or_default();
+    let check =
+        first(checked).scan(ScanRequest { max_p: Some(0.01), check: true, ..request })?.check.unwrap_or_default();
     let record = |(mode, time)| measurement(shape, device, mode, time, None, (check.worst, check.fits));
     Ok([("cold", cold), ("warm", warm)].map(record).into())
 }

@@ -8,8 +8,8 @@ use crate::{
     numeric::{
         device::permute::MAX_COLUMNS,
         drivers::{
-            permutations::Request,
-            scans::{self, Problem},
+            permutations::PermutationRequest,
+            scans::{ScanProblem, ScanRequest},
         },
     },
 };
@@ -160,8 +160,13 @@ fn compare_counts(solver: &Solver, shapes: impl IntoIterator<Item = (usize, usiz
         let columns = noise(terms + targets, lengths.iter().sum());
         let batch = Batch::new(view(&columns[..terms]), view(&columns[terms..]))?.groups(lengths)?;
         let fits = Solver::new(Device::Cpu).fit(&batch)?;
-        let request =
-            Request { batch: &batch, fits: &fits, tested: &|_| (1..=terms).collect(), shuffles: 150, seed: 1 };
+        let request = PermutationRequest {
+            batch: &batch,
+            fits: &fits,
+            tested: &|_| (1..=terms).collect(),
+            shuffles: 150,
+            seed: 1,
+        };
         let [ours, theirs] = [request.run(solver)?, request.run(&reference)?].map(|p_values| {
             p_values.own.into_iter().chain(p_values.family).filter(|p| !p.is_nan()).collect::<Vec<_>>()
         });
@@ -181,10 +186,10 @@ fn compare_hits(solver: &Solver) -> Result<Comparison> {
         columns.iter_mut().step_by(3).enumerate().for_each(|(at, column)| column[at % rows] = f64::NAN);
         columns.push(vec![1.0; rows]);
         let batch = Batch::new(view(&columns[targets + candidates..]), view(&columns[..targets]))?;
-        let problem = Problem::alone(batch, view(&columns[targets..][..candidates]));
+        let problem = ScanProblem::of_slices(batch, view(&columns[targets..][..candidates]));
         let scan = |solver| {
             let found =
-                problem.scan(scans::Request { solver, spec: &Spec::default(), max_p: Some(0.05), check: false })?;
+                problem.scan(ScanRequest { solver, spec: &Spec::default(), max_p: Some(0.05), check: false })?;
             Ok::<_, Error>(found.tests.iter().map(|test| (test.candidate, test.target)).collect::<Vec<_>>())
         };
         let ours = scan(solver)?;

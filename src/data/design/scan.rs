@@ -11,7 +11,7 @@ use crate::{
     data::formula::Each,
     numeric::{
         batch::{Batch, Columns},
-        drivers::scans::{Found, Problem, Request},
+        drivers::scans::{ScanProblem, ScanRequest, ScanResults},
         fits::Status,
     },
 };
@@ -54,7 +54,7 @@ impl Design {
     }
 
     /// A group's problems, each with its targets. There are several only if the targets' gaps hide different levels.
-    pub fn problems(&self, group: usize, number: Numbering<'_>) -> Vec<(Problem<'_>, Vec<usize>)> {
+    pub fn problems(&self, group: usize, number: Numbering<'_>) -> Vec<(ScanProblem<'_>, Vec<usize>)> {
         let problem = |(layout, targets)| (self.problem(&self.coding, layout, group, number), targets);
         self.targets_by_layout(group).into_iter().map(problem).collect()
     }
@@ -64,40 +64,46 @@ impl Design {
         by_layout((0..self.targets()).map(|target| (self.place(group, target).layout, target)))
     }
 
-    fn problem<'a>(&'a self, coding: &'a Coding, layout: usize, group: usize, number: Numbering<'_>) -> Problem<'a> {
+    fn problem<'a>(
+        &'a self,
+        coding: &'a Coding,
+        layout: usize,
+        group: usize,
+        number: Numbering<'_>,
+    ) -> ScanProblem<'a> {
         let (formula, values, columns) = (&self.plan.formula, &self.values, &coding.layouts[layout].columns);
         if coding.layouts[layout].overfull {
             let terms = vec![number(self.candidate_mark().to_owned())];
-            return Problem { terms, overruled: Some(Status::TooManyTerms), ..self.over_variables(group) };
+            return ScanProblem { terms, imposed_status: Some(Status::TooManyTerms), ..self.over_variables(group) };
         }
         let column = |at: usize| &coding.columns[columns[at]];
         let (multipliers, covariates): (Vec<usize>, _) =
             (0..columns.len()).partition(|&at| self.holds_candidate(column(at)));
         let terms = multipliers.iter().map(|&at| number(column(at).name(formula, &values.levels))).collect();
         let batch = self.of_group(group, Columns::new(CodedTerms { coding, formula, values, columns }));
-        Problem {
+        ScanProblem {
             group,
             batch,
             covariates,
             multipliers,
             terms,
             candidates: self.candidates(),
-            overruled: None,
+            imposed_status: None,
             start: None,
         }
     }
 
     /// A problem with one covariate for each variable, and then the candidate. Its missing rows are those of any
     /// layout.
-    fn over_variables(&self, group: usize) -> Problem<'_> {
-        Problem {
+    fn over_variables(&self, group: usize) -> ScanProblem<'_> {
+        ScanProblem {
             group,
             batch: self.of_group(group, self.variables()),
             covariates: (0..self.plan.formula.variables.len()).collect(),
             multipliers: vec![self.each().variable],
             terms: Vec::new(),
             candidates: self.candidates(),
-            overruled: None,
+            imposed_status: None,
             start: None,
         }
     }
@@ -110,16 +116,16 @@ impl Design {
     /// Adds the plain fits of one candidate, each with the levels that the candidate's gaps leave it.
     pub fn fit_plainly(
         &self,
-        problem: &Problem<'_>,
-        request: Request<'_>,
+        problem: &ScanProblem<'_>,
+        request: ScanRequest<'_>,
         candidate: usize,
         targets: &[usize],
         number: Numbering<'_>,
-        found: &mut Found,
+        results: &mut ScanResults,
     ) -> Result<()> {
         let (formula, levels) = (&self.plan.formula, &self.values.levels);
         if levels.iter().all(Option::is_none) || !problem.has_gaps(candidate) {
-            return problem.fit(request, candidate, targets, found);
+            return problem.fit(request, candidate, targets, results);
         }
         let (seen, layouts) =
             observed_levels(&self.over_variables(problem.group).plain(candidate, targets), formula, &self.values);
@@ -131,7 +137,7 @@ impl Design {
             // Missing values can only remove columns, so an equal count means the same columns, and the same starting
             // values apply.
             let start = problem.start.clone().filter(|_| own.batch.coefficients() == problem.batch.coefficients());
-            Problem { start, ..own }.fit(request, candidate, &targets, found)?;
+            ScanProblem { start, ..own }.fit(request, candidate, &targets, results)?;
         }
         Ok(())
     }

@@ -76,7 +76,7 @@ impl Fitted {
                     let terms = design.coefficients(design.layout_of(index, problem));
                     terms.enumerate().filter(|&(_, term)| tested[term]).map(|(place, _)| place).collect()
                 };
-                let request = permutations::Request { batch, fits: &own, tested: &places, shuffles, seed };
+                let request = permutations::PermutationRequest { batch, fits: &own, tested: &places, shuffles, seed };
                 p_values.push(request.run(solver)?);
                 notes.warning = notes.warning.or(p_values[index].warning.clone());
             }

@@ -7,7 +7,7 @@ use crate::{
     base::error::Result,
     data::design::Design,
     numeric::{
-        drivers::scans::Test,
+        drivers::scans::ScanTest,
         fits::{Estimate, Status},
     },
 };
@@ -45,17 +45,18 @@ impl<'a> ScanTable<'a> {
     }
 
     /// The rows of some tests. `unlisted` counts by family those up to the end of `group` that have no row.
-    pub fn chunk(&self, tests: &[Test], unlisted: &[usize], group: usize) -> Result<Chunk> {
+    pub fn chunk(&self, tests: &[ScanTest], unlisted: &[usize], group: usize) -> Result<Chunk> {
         let (design, reporting, families) = (self.design, self.reporting, self.families.names().clone());
         // The counts of unlisted tests are added as rows without a p-value, so that they survive spilling and merging
         // until the adjustment.
         let counts = (0..).zip(unlisted).filter(|(_, count)| **count > 0 && reporting.adjust.is_some());
         let estimate = Estimate { value: f64::NAN, std_error: f64::NAN, df: f64::NAN };
-        let blank = Test { estimate, n: 0, group: group as u32, candidate: 0, target: 0, term: 0, status: Status::Ok };
-        let counters: Vec<Test> = counts.clone().map(|(term, _)| Test { term, ..blank }).collect();
+        let blank =
+            ScanTest { estimate, n: 0, group: group as u32, candidate: 0, target: 0, term: 0, status: Status::Ok };
+        let counters: Vec<ScanTest> = counts.clone().map(|(term, _)| ScanTest { term, ..blank }).collect();
         let (rows, length) = (tests.iter().chain(&counters), tests.len() + counters.len());
 
-        let (mut names, mut places, mut first) = (Vec::<(&Test, String)>::new(), Vec::with_capacity(length), 0);
+        let (mut names, mut places, mut first) = (Vec::<(&ScanTest, String)>::new(), Vec::with_capacity(length), 0);
         for test in rows.clone() {
             if names.last().is_some_and(|(last, _)| last.candidate != test.candidate) {
                 first = names.len();

@@ -39,7 +39,7 @@ impl Screen {
     }
 
     /// The best number of candidate columns for one call of [`Self::run`].
-    pub fn appetite(&self) -> usize {
+    pub fn columns_per_job(&self) -> usize {
         let (products, values, multiple) =
             if self.gpu.is_some() { (GPU_PRODUCTS, GPU_VALUES, 128) } else { (CPU_PRODUCTS, CPU_VALUES, 32) };
         let rows = 2 * self.targets.pairs;
@@ -87,7 +87,7 @@ impl Contest for ScreenJob<'_> {
     fn time(&mut self, gpu: Option<&Arc<Opened>>) -> Result<f64> {
         self.finish(gpu)?;
         let Screen { targets, gpu, .. } = &self.screen;
-        let (blank, start) = (Pack::new(2 * targets.pairs, self.screen.appetite()), Instant::now());
+        let (blank, start) = (Pack::new(2 * targets.pairs, self.screen.columns_per_job()), Instant::now());
         let side_by_side = match gpu {
             Some((gpu, kernel)) => kernel.run(gpu, &blank, targets, self.progress).map(|_| 1)?,
             None => cpu::screen(&blank, 0..blank.strips(), targets, 0.0, self.progress)

@@ -1,4 +1,4 @@
-//! One group's tests in f64: the standard by which every doubtful comparison is settled.
+//! One group's tests in f64, which decide every comparison that the f32 kernels leave undecided.
 
 use std::slice::ChunksExact;
 
@@ -18,20 +18,20 @@ use crate::{
     },
 };
 
-/// Statistics this close count as equal: 9 digits of t.
+/// A shuffle counts if t² ≥ (1 − `TIE`)·t²_observed − `NEGLIGIBLE`, so statistics that agree to 9 digits of t are ties.
 const TIE: f64 = 2e-9;
 
 /// A |t| below 1e-9 is zero but for rounding, and ties with any other such.
 const NEGLIGIBLE: f64 = 1e-18;
 
-/// Multiplications between two looks at whether the job was cancelled.
+/// Multiplications between two checks for cancellation.
 const PRODUCTS_PER_CANCEL_CHECK: usize = 1 << 20;
 
 /// One target's test of one term.
-pub(super) struct Test {
+pub(super) struct PermutationTest {
     /// Its index among the estimates of the batch's fits.
     pub estimate: usize,
-    pub model: usize,
+    pub design: usize,
     pub target: usize,
     pub direction: usize,
     /// The least t² that counts as at least the observed one.
@@ -60,12 +60,12 @@ pub(super) struct BasisVector {
     pub coordinates: Vec<f64>,
 }
 
-pub(super) struct Group {
+pub(super) struct GroupTests {
     /// The rows that any target can use.
     pub rows: usize,
-    pub models: Vec<PatternDesign>,
+    pub designs: Vec<PatternDesign>,
     /// For each tested term, its tests.
-    pub families: Vec<Vec<Test>>,
+    pub families: Vec<Vec<PermutationTest>>,
 }
 
 /// A target on the rows of its group.
@@ -75,8 +75,8 @@ struct Target {
     values: Vec<f64>,
 }
 
-impl Group {
-    /// `tested` are places among a fit's coefficients.
+impl GroupTests {
+    /// `tested` are indices of a fit's coefficients.
     pub fn new(batch: &Batch<'_>, fits: &Fits, group: usize, tested: &[usize]) -> Result<Self> {
         let mut terms = canonical_columns(batch, group)?;
         let (rows, first) = (terms[0].len(), usize::from(batch.intercept));
@@ -87,12 +87,12 @@ impl Group {
         };
         let columns = terms.split_off(batch.terms.width()).into_iter().enumerate();
         let mut targets: Vec<Target> = spread(columns.filter(|(number, _)| fits.get(group, *number).sigma() > 0.0))
-            .at_least(share(rows))
+            .at_least(items_per_task(rows))
             .map(target);
         targets.sort_by(|a, b| a.missing.cmp(&b.missing));
 
         let identity = Shuffles::identity(rows);
-        let model = |targets: &mut [Target]| {
+        let design = |targets: &mut [Target]| {
             let estimates = fits.get(group, targets[0].number).estimates();
             let kept: Vec<usize> = (0..terms.len()).filter(|term| !estimates[first + term].is_nan()).collect();
             let position =
@@ -102,38 +102,40 @@ impl Group {
             if positions.is_empty() {
                 return Ok(None);
             }
-            let model = PatternDesign::new(batch, kept.iter().map(|&term| &terms[term][..]), &positions, targets)?;
-            let test = |judge: &mut Judge<'_>, index: usize| {
+            let design = PatternDesign::new(batch, kept.iter().map(|&term| &terms[term][..]), &positions, targets)?;
+            let test = |evaluator: &mut ExactEvaluator<'_>, index: usize| {
                 let (direction, target) = (index / targets.len(), index % targets.len());
                 let family = families[direction];
                 let estimate = (group * fits.targets() + targets[target].number) * estimates.len() + tested[family];
-                let test = Test { estimate, model: 0, target, direction, threshold: 0.0 };
-                let threshold = judge.statistic(&model, &test, identity.get(0))? * (1.0 - TIE) - NEGLIGIBLE;
-                Ok((family, Test { threshold, ..test }))
+                let test = PermutationTest { estimate, design: 0, target, direction, threshold: 0.0 };
+                let threshold = evaluator.statistic(&design, &test, identity.get(0))? * (1.0 - TIE) - NEGLIGIBLE;
+                Ok((family, PermutationTest { threshold, ..test }))
             };
-            let indices = spread(0..families.len() * targets.len()).at_least(share(model.basis.len()));
-            let tests = indices.try_map_with(|| Judge::new(&batch.progress), test)?;
-            Ok(Some((model, tests)))
+            let indices = spread(0..families.len() * targets.len()).at_least(items_per_task(design.basis.len()));
+            let tests = indices.try_map_with(|| ExactEvaluator::new(&batch.progress), test)?;
+            Ok(Some((design, tests)))
         };
         let alike = targets.chunk_by_mut(|a, b| a.missing == b.missing);
-        let made = spread(alike).at_least(share(8 * rows * terms.len())).try_map(model);
+        let made = spread(alike).at_least(items_per_task(8 * rows * terms.len())).try_map(design);
 
-        let (mut models, mut families) = (Vec::new(), tested.iter().map(|_| Vec::new()).collect::<Vec<_>>());
-        for (model, tests) in made?.into_iter().flatten() {
-            tests.into_iter().for_each(|(family, test)| families[family].push(Test { model: models.len(), ..test }));
-            models.push(model);
+        let (mut designs, mut families) = (Vec::new(), tested.iter().map(|_| Vec::new()).collect::<Vec<_>>());
+        for (design, tests) in made?.into_iter().flatten() {
+            tests
+                .into_iter()
+                .for_each(|(family, test)| families[family].push(PermutationTest { design: designs.len(), ..test }));
+            designs.push(design);
         }
         families.retain(|family| !family.is_empty());
-        Ok(Self { rows, models, families })
+        Ok(Self { rows, designs, families })
     }
 }
 
-/// How many pieces of work make a task, if each goes over so many values.
-fn share(values: usize) -> usize {
+/// How many items make a task, if each item reads so many values.
+fn items_per_task(values: usize) -> usize {
     TASK_VALUES / (values + 1) + 1
 }
 
-/// Drops a column's missing rows, and takes its parts along `basis` out of it.
+/// Drops a column's missing rows, and replaces it with its residuals on `basis`.
 #[inline(always)]
 fn residuals(mut values: Vec<f64>, missing: &[usize], intercept: bool, basis: &[f64]) -> BasisVector {
     if !missing.is_empty() {
@@ -202,8 +204,8 @@ impl PatternDesign {
             rows,
             places,
             df: (rows - rank - usize::from(batch.intercept)) as f64,
-            directions: spread(tested).at_least(share(basis.len())).try_map(direction)?,
-            targets: spread(targets).at_least(share(basis.len())).try_map(target)?,
+            directions: spread(tested).at_least(items_per_task(basis.len())).try_map(direction)?,
+            targets: spread(targets).at_least(items_per_task(basis.len())).try_map(target)?,
             basis,
         })
     }
@@ -216,7 +218,7 @@ impl PatternDesign {
 
     /// Writes the residuals of the model without the test's term.
     #[inline(always)]
-    pub fn reduced_residuals(&self, test: &Test, out: &mut Vec<f64>) {
+    pub fn reduced_residuals(&self, test: &PermutationTest, out: &mut Vec<f64>) {
         let (target, direction) = (&self.targets[test.target], &self.directions[test.direction]);
         out.clone_from(&target.values);
         add_multiple(out, dot(&target.coordinates, &direction.coordinates), &direction.values);
@@ -233,33 +235,33 @@ pub(super) fn combine(axes: ChunksExact<'_, f64>, coordinates: &[f64]) -> Vec<f6
     sum
 }
 
-/// One thread's means of working out statistics.
-pub(super) struct Judge<'a> {
+/// One thread's workspace for computing statistics in f64.
+pub(super) struct ExactEvaluator<'a> {
     progress: &'a Progress,
-    /// Multiplications until the next look at `progress`.
-    credit: usize,
+    /// Multiplications until the next check for cancellation.
+    until_cancel_check: usize,
     residuals: Vec<f64>,
     shuffled: Vec<f64>,
 }
 
-impl<'a> Judge<'a> {
+impl<'a> ExactEvaluator<'a> {
     pub fn new(progress: &'a Progress) -> Self {
-        Self { progress, credit: 0, residuals: Vec::new(), shuffled: Vec::new() }
+        Self { progress, until_cancel_check: 0, residuals: Vec::new(), shuffled: Vec::new() }
     }
 
     /// The test's t² under a shuffle of its group's rows, unless the job was cancelled.
-    pub fn statistic(&mut self, model: &PatternDesign, test: &Test, shuffle: Shuffle<'_>) -> Result<f64> {
-        self.credit = match self.credit.checked_sub(model.basis.len()) {
-            Some(credit) => credit,
+    pub fn statistic(&mut self, design: &PatternDesign, test: &PermutationTest, shuffle: Shuffle<'_>) -> Result<f64> {
+        self.until_cancel_check = match self.until_cancel_check.checked_sub(design.basis.len()) {
+            Some(until_cancel_check) => until_cancel_check,
             None => self.progress.proceed().map(|()| PRODUCTS_PER_CANCEL_CHECK)?,
         };
         let Self { residuals, shuffled, .. } = self;
         Ok(vectorised(
             #[inline(always)]
             || {
-                model.reduced_residuals(test, residuals);
-                shuffled.resize(model.rows, 0.0);
-                match &model.places {
+                design.reduced_residuals(test, residuals);
+                shuffled.resize(design.rows, 0.0);
+                match &design.places {
                     None => {
                         shuffled.iter_mut().enumerate().for_each(|(row, out)| *out = residuals[shuffle.source(row)])
                     }
@@ -272,12 +274,12 @@ impl<'a> Judge<'a> {
                         }
                     }
                 }
-                let along = dot(&model.directions[test.direction].values, shuffled);
-                for axis in model.axes() {
+                let along = dot(&design.directions[test.direction].values, shuffled);
+                for axis in design.axes() {
                     let part = dot(axis, shuffled);
                     add_multiple(shuffled, -part, axis);
                 }
-                along * along * model.df / dot(shuffled, shuffled).max(f64::MIN_POSITIVE)
+                along * along * design.df / dot(shuffled, shuffled).max(f64::MIN_POSITIVE)
             },
         ))
     }

@@ -1,6 +1,6 @@
 //! Permutation tests on a GPU with injected faults, and their choice of device.
 
-use super::Request;
+use super::PermutationRequest;
 use crate::{
     Batch, Device, Error, Options, Panel, Solver, Table,
     numeric::drivers::faults::{auto_with_margin, batch, columns, launches, solver},
@@ -9,7 +9,8 @@ use crate::{
 /// The own p-values of the first term, as bits.
 fn p_values(solver: &Solver, batch: &Batch<'_>, shuffles: usize) -> Vec<u64> {
     let fits = Solver::new(Device::Cpu).fit(batch).unwrap();
-    let p_values = Request { batch, fits: &fits, tested: &|_| vec![1], shuffles, seed: 0 }.run(solver).unwrap();
+    let p_values =
+        PermutationRequest { batch, fits: &fits, tested: &|_| vec![1], shuffles, seed: 0 }.run(solver).unwrap();
     assert_eq!(p_values.warning, None);
     p_values.own.into_iter().map(f64::to_bits).collect()
 }

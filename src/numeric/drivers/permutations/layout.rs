@@ -1,6 +1,6 @@
 //! Arranges tests in lanes, tiles and packs, and writes them in f32 for the kernels.
 
-use super::exact::{PatternDesign, Test, combine};
+use super::exact::{PatternDesign, PermutationTest, combine};
 use crate::{
     base::{
         error::Result,
@@ -30,11 +30,11 @@ const UNREACHABLE: f32 = 2.0;
 /// Consecutive tests of one family that share a design. A lane holds one such run.
 #[derive(Clone, Copy)]
 pub(super) struct TestRun<'a> {
-    pub model: &'a PatternDesign,
+    pub design: &'a PatternDesign,
     /// The family's number in the round, and the first test's number in the family.
     pub family: usize,
     pub first: usize,
-    pub tests: &'a [Test],
+    pub tests: &'a [PermutationTest],
     /// Whether the family has other tests, so that maxima matter.
     pub needs_maxima: bool,
 }
@@ -47,7 +47,7 @@ pub(super) struct TilePlan<'a> {
 
 impl<'a> TestRun<'a> {
     fn rank(&self) -> usize {
-        self.model.axes().len()
+        self.design.axes().len()
     }
 
     /// Cuts it into runs of at most `depth` tests.
@@ -58,7 +58,7 @@ impl<'a> TestRun<'a> {
 
     /// What the tiles of a pack must have in common.
     fn kind(&self) -> (usize, bool, bool) {
-        (self.rank(), self.model.places.is_some(), self.needs_maxima)
+        (self.rank(), self.design.places.is_some(), self.needs_maxima)
     }
 }
 
@@ -73,14 +73,14 @@ pub(super) fn arrange<'a>(
     let tiles = |layout, runs: &[TestRun<'a>]| -> Vec<TilePlan<'a>> {
         runs.chunks(LANES).map(|runs| TilePlan { layout, runs: runs.to_vec() }).collect()
     };
-    runs.sort_by_key(|run| std::ptr::from_ref(run.model));
-    for alike in runs.chunk_by(|a, b| std::ptr::eq(a.model, b.model)) {
-        let (model, rank, targets) = (alike[0].model, alike[0].rank(), alike[0].tests.len());
+    runs.sort_by_key(|run| std::ptr::from_ref(run.design));
+    for alike in runs.chunk_by(|a, b| std::ptr::eq(a.design, b.design)) {
+        let (design, rank, targets) = (alike[0].design, alike[0].rank(), alike[0].tests.len());
         let deepest = (PACK_VALUES.min(products / rank) / (LANES * rows)).clamp(1, MAX_RUN_TESTS);
         let even = |planes: usize| planes.div_ceil(planes.div_ceil(deepest));
         let depth = even(targets.div_ceil(LANES));
         // The kernels also go over the rows that a target misses.
-        if rows > MAX_F32_ROWS || 2 * model.rows < rows {
+        if rows > MAX_F32_ROWS || 2 * design.rows < rows {
             rest.extend(alike);
         } else if rank > MAX_COLUMNS && alike.len() > 1 && alike.len() * targets >= LANES / 2 {
             plans
@@ -130,7 +130,7 @@ impl TilePlan<'_> {
 
     fn shares_basis_with(&self, other: &Self) -> bool {
         let (first, second) = (&self.runs[0], &other.runs[0]);
-        std::ptr::eq(first.model, second.model)
+        std::ptr::eq(first.design, second.design)
             && (self.layout == BasisLayout::Directed || first.family == second.family)
     }
 }
@@ -173,16 +173,16 @@ impl Shape {
         };
         let (mut lane_columns, mut gaps) = (vec![LaneRow::default(); column_count * rows], Vec::new());
         for (lane, run) in runs.iter().enumerate() {
-            let model = run.model;
+            let design = run.design;
             match layout {
                 BasisLayout::PerLane => self.write_basis(run, true, |at, value| lane_columns[at].0[lane] = value),
                 BasisLayout::Shared => {}
                 BasisLayout::Directed => {
-                    let direction = &model.directions[run.tests[0].direction].values;
-                    lay_out(model, direction, |row, value| lane_columns[row].0[lane] = value as f32);
+                    let direction = &design.directions[run.tests[0].direction].values;
+                    lay_out(design, direction, |row, value| lane_columns[row].0[lane] = value as f32);
                 }
             }
-            if let Some(places) = &model.places {
+            if let Some(places) = &design.places {
                 gaps.resize(rows, 0);
                 gaps.iter_mut().zip(places).for_each(|(gaps, place)| *gaps |= u16::from(place.is_none()) << lane);
             }
@@ -192,18 +192,18 @@ impl Shape {
         for (plane, thresholds) in thresholds.iter_mut().enumerate() {
             residuals.resize((plane + 1) * rows, LaneRow::default());
             let out = &mut residuals[plane * rows..];
-            for (lane, TestRun { model, tests, .. }) in runs.iter().enumerate() {
+            for (lane, TestRun { design, tests, .. }) in runs.iter().enumerate() {
                 let Some(test) = tests.get(plane) else { continue };
                 let square = vectorised(
                     #[inline(always)]
                     || {
-                        model.reduced_residuals(test, &mut values);
+                        design.reduced_residuals(test, &mut values);
                         dot(&values, &values)
                     },
                 );
                 let scale = square.sqrt().recip();
-                lay_out(model, &values, |row, value| out[row].0[lane] = (value * scale) as f32);
-                thresholds[lane] = (test.threshold / (test.threshold + model.df)) as f32;
+                lay_out(design, &values, |row, value| out[row].0[lane] = (value * scale) as f32);
+                thresholds[lane] = (test.threshold / (test.threshold + design.df)) as f32;
             }
         }
         progress.proceed().map(|()| (TestTile { planes: 0..0, residuals, lane_columns, basis: 0, gaps }, thresholds))
@@ -212,24 +212,24 @@ impl Shape {
     /// Passes each entry of a run's basis to `put`, with its index. If `reflect`, a Householder reflection first makes
     /// the tested direction its first column.
     fn write_basis(self, run: &TestRun<'_>, reflect: bool, mut put: impl FnMut(usize, f32)) {
-        let (Self { rows, columns, .. }, model) = (self, run.model);
-        let mut reflector = model.directions[run.tests[0].direction].coordinates.clone();
+        let (Self { rows, columns, .. }, design) = (self, run.design);
+        let mut reflector = design.directions[run.tests[0].direction].coordinates.clone();
         reflector[0] += 1.0_f64.copysign(reflector[0]);
         let scale = if reflect { 2.0 / dot(&reflector, &reflector) } else { 0.0 };
-        let (image, mut values) = (combine(model.axes(), &reflector), Vec::new());
-        for (column, axis) in model.axes().enumerate() {
+        let (image, mut values) = (combine(design.axes(), &reflector), Vec::new());
+        for (column, axis) in design.axes().enumerate() {
             values.clear();
             values.extend(axis.iter().zip(&image).map(|(value, image)| value - image * (scale * reflector[column])));
             let start = column / columns * rows * columns + column % columns;
-            lay_out(model, &values, |row, value| put(start + row * columns, value as f32));
+            lay_out(design, &values, |row, value| put(start + row * columns, value as f32));
         }
     }
 }
 
 /// Gives `put` the value of each of a model's usable rows, with the row's number in its group.
 #[inline(always)]
-fn lay_out(model: &PatternDesign, values: &[f64], mut put: impl FnMut(usize, f64)) {
-    match &model.places {
+fn lay_out(design: &PatternDesign, values: &[f64], mut put: impl FnMut(usize, f64)) {
+    match &design.places {
         None => values.iter().enumerate().for_each(|(row, &value)| put(row, value)),
         Some(places) => {
             let usable = places.iter().enumerate().filter_map(|(row, place)| Some((row, (*place)?)));

@@ -13,8 +13,8 @@ mod rows;
 
 use std::{sync::Arc, time::Instant};
 
-use exact::{Group, Test};
-use round::{Exceedances, Round};
+use exact::{GroupTests, PermutationTest};
+use round::{Exceedances, PermutationRound};
 
 use crate::{
     base::{error::Result, parallel::spread},
@@ -55,7 +55,7 @@ pub(crate) struct PValues {
 }
 
 /// What to test.
-pub(crate) struct Request<'a> {
+pub(crate) struct PermutationRequest<'a> {
     pub batch: &'a Batch<'a>,
     pub fits: &'a Fits,
     /// For a group, the indices of its tested coefficients.
@@ -64,7 +64,7 @@ pub(crate) struct Request<'a> {
     pub seed: u64,
 }
 
-impl Request<'_> {
+impl PermutationRequest<'_> {
     pub fn run(&self, solver: &Solver) -> Result<PValues> {
         let tests: usize = (0..self.fits.groups()).map(|group| (self.tested)(group).len()).sum();
         self.batch.progress.begin("shuffling", Some((tests * self.fits.targets()).saturating_mul(self.shuffles)));
@@ -78,7 +78,7 @@ impl Request<'_> {
     }
 
     /// Prepares the groups in order of length, in chunks that bound the memory.
-    fn chunks(&self) -> impl Iterator<Item = Result<Vec<Group>>> {
+    fn chunks(&self) -> impl Iterator<Item = Result<Vec<GroupTests>>> {
         let (batch, width) = (self.batch, self.batch.terms.width() + self.batch.targets.width());
         let mut order: Vec<usize> = (0..self.fits.groups()).collect();
         order.sort_by_key(|&group| self.fits.get(group, 0).n());
@@ -92,8 +92,9 @@ impl Request<'_> {
             };
             let chunk = &order[start..][..order[start..].iter().take_while(fits).count()];
             start += chunk.len();
-            let prepared = spread(chunk).try_map(|&group| Group::new(batch, self.fits, group, &(self.tested)(group)));
-            let ready = |mut groups: Vec<Group>| {
+            let prepared =
+                spread(chunk).try_map(|&group| GroupTests::new(batch, self.fits, group, &(self.tested)(group)));
+            let ready = |mut groups: Vec<GroupTests>| {
                 groups.retain(|group| !group.families.is_empty());
                 groups.sort_by_key(|group| group.rows);
                 groups
@@ -106,10 +107,10 @@ impl Request<'_> {
         let (untested, progress) = (vec![f64::NAN; self.fits.estimates().len()], &self.batch.progress);
         let mut p_values = PValues { own: untested.clone(), family: untested, warning: None };
         let p_value = |count: u32| (1.0 + f64::from(count)) / (1.0 + self.shuffles as f64);
-        let count = |groups: &[Group]| {
+        let count = |groups: &[GroupTests]| {
             let mut all = Vec::new();
             for families in rounds(groups) {
-                let round = Round::new(&families, engine, progress)?;
+                let round = PermutationRound::new(&families, engine, progress)?;
                 let tests = round.tests().count();
                 let counts = round.count(self.seed, self.shuffles, |shuffles| progress.advance(shuffles * tests))?;
                 all.extend(round.tests().map(|test| test.estimate).zip(counts));
@@ -127,11 +128,11 @@ impl Request<'_> {
 }
 
 /// The families of some groups of one length, in rounds that bound the memory of their packs.
-fn rounds(groups: &[Group]) -> Vec<Vec<(&Group, &[Test])>> {
+fn rounds(groups: &[GroupTests]) -> Vec<Vec<(&GroupTests, &[PermutationTest])>> {
     let (mut rounds, mut values) = (Vec::<Vec<_>>::new(), 0);
     for group in groups {
         // Wide models make more packs, each with a copy of the basis.
-        let weight = group.rows * group.models[0].axes().len().div_ceil(64);
+        let weight = group.rows * group.designs[0].axes().len().div_ceil(64);
         for tests in &group.families {
             values += tests.len() * weight;
             match rounds.last_mut() {
@@ -148,10 +149,10 @@ fn rounds(groups: &[Group]) -> Vec<Vec<(&Group, &[Test])>> {
 
 /// A request, as a job for either device.
 struct PermutationJob<'a> {
-    request: &'a Request<'a>,
+    request: &'a PermutationRequest<'a>,
     /// The approximate number of residuals over all tests.
     values: f64,
-    first_chunk: Option<Vec<Group>>,
+    first_chunk: Option<Vec<GroupTests>>,
     p_values: PValues,
 }
 
@@ -163,13 +164,17 @@ impl Contest for PermutationJob<'_> {
 
     /// Times two small numbers of shuffles on the first groups, and extrapolates the fixed and the marginal cost.
     fn time(&mut self, gpu: Option<&Arc<Opened>>) -> Result<f64> {
-        let Request { batch, shuffles, seed, .. } = *self.request;
+        let PermutationRequest { batch, shuffles, seed, .. } = *self.request;
         if self.first_chunk.is_none() {
             self.first_chunk = self.request.chunks().next().transpose()?;
         }
         let alike = self.first_chunk.as_deref().unwrap_or_default().chunk_by(|a, b| a.rows == b.rows);
         let Some(groups) = alike.max_by_key(|groups| groups.len()) else { return Ok(0.0) };
-        let round = Round::new(&rounds(groups)[0], gpu.map_or(Engine::Cpu, |gpu| Engine::Gpu(gpu)), &batch.progress)?;
+        let round = PermutationRound::new(
+            &rounds(groups)[0],
+            gpu.map_or(Engine::Cpu, |gpu| Engine::Gpu(gpu)),
+            &batch.progress,
+        )?;
         let time = |shuffles| {
             let start = Instant::now();
             round.count(seed, shuffles, |_| Ok(())).map(|_| start.elapsed().as_secs_f64())

@@ -4,7 +4,7 @@ use std::{collections::VecDeque, ops::Range, sync::Arc};
 
 use super::{
     Engine,
-    exact::{Group, Judge, Test},
+    exact::{ExactEvaluator, GroupTests, PermutationTest},
     layout::{self, TestRun, TilePlan},
 };
 use crate::{
@@ -35,8 +35,8 @@ pub(super) struct Exceedances {
 }
 
 struct Family<'a> {
-    group: &'a Group,
-    tests: &'a [Test],
+    group: &'a GroupTests,
+    tests: &'a [PermutationTest],
     /// The tests that are computed in f64 alone.
     exact: Vec<usize>,
     /// The lanes that hold its other tests.
@@ -52,7 +52,7 @@ struct LanePosition {
     df: f64,
 }
 
-pub(super) struct Round<'a> {
+pub(super) struct PermutationRound<'a> {
     engine: Engine<'a>,
     progress: &'a Progress,
     rows: usize,
@@ -66,14 +66,18 @@ impl Engine<'_> {
     }
 }
 
-impl<'a> Round<'a> {
-    pub fn new(families: &[(&'a Group, &'a [Test])], engine: Engine<'a>, progress: &'a Progress) -> Result<Self> {
+impl<'a> PermutationRound<'a> {
+    pub fn new(
+        families: &[(&'a GroupTests, &'a [PermutationTest])],
+        engine: Engine<'a>,
+        progress: &'a Progress,
+    ) -> Result<Self> {
         let (rows, mut runs) = (families[0].0.rows, Vec::new());
-        let family = |(family, &(group, tests)): (usize, &(&'a Group, &'a [Test]))| {
+        let family = |(family, &(group, tests)): (usize, &(&'a GroupTests, &'a [PermutationTest]))| {
             let mut first = 0;
-            for same in tests.chunk_by(|a, b| a.model == b.model) {
+            for same in tests.chunk_by(|a, b| a.design == b.design) {
                 runs.push(TestRun {
-                    model: &group.models[same[0].model],
+                    design: &group.designs[same[0].design],
                     family,
                     first,
                     tests: same,
@@ -94,7 +98,7 @@ impl<'a> Round<'a> {
         for (pack, plans) in plans.iter().enumerate() {
             for (tile, plan) in plans.iter().enumerate() {
                 for (lane, run) in plan.runs.iter().enumerate() {
-                    families[run.family].positions.push(LanePosition { pack, tile, lane, df: run.model.df });
+                    families[run.family].positions.push(LanePosition { pack, tile, lane, df: run.design.df });
                 }
             }
         }
@@ -102,7 +106,7 @@ impl<'a> Round<'a> {
         Ok(Self { engine, progress, rows, families, packs: packs? })
     }
 
-    pub fn tests(&self) -> impl Iterator<Item = &Test> {
+    pub fn tests(&self) -> impl Iterator<Item = &PermutationTest> {
         self.families.iter().flat_map(|family| family.tests)
     }
 
@@ -146,7 +150,9 @@ impl<'a> Round<'a> {
         let finish = |(family, counts): (&Family<'_>, Vec<Exceedances>)| {
             let mut reaching = vec![0; counts.len() + 1];
             (0..counts.len()).rev().for_each(|rank| reaching[rank] = reaching[rank + 1] + counts[rank].family);
-            let rank = |test: &Test| family.sorted_thresholds.partition_point(|&threshold| threshold < test.threshold);
+            let rank = |test: &PermutationTest| {
+                family.sorted_thresholds.partition_point(|&threshold| threshold < test.threshold)
+            };
             let total = |(test, Exceedances { own, .. })| Exceedances {
                 own,
                 family: if family.tests.len() == 1 { own } else { reaching[rank(test)] },
@@ -180,14 +186,15 @@ impl<'a> Round<'a> {
             Some(Some(results)) => results,
             _ => cpu::counts(pack, shuffles, self.progress)?,
         };
-        let holds = |judge: &mut Judge<'_>, &[index, shuffle]: &[u32; 2]| {
+        let holds = |evaluator: &mut ExactEvaluator<'_>, &[index, shuffle]: &[u32; 2]| {
             let (plane, lane) = (index as usize / LANES, index as usize % LANES);
             let tile = pack.tile_of(plane);
             let run = &plans[tile].runs[lane];
             let test = &run.tests[plane - pack.tiles[tile].planes.start];
-            Ok(judge.statistic(run.model, test, shuffles.get(shuffle as usize))? >= test.threshold)
+            Ok(evaluator.statistic(run.design, test, shuffles.get(shuffle as usize))? >= test.threshold)
         };
-        let outcomes = spread(&results.undecided).at_least(16).try_map_with(|| Judge::new(self.progress), holds);
+        let outcomes =
+            spread(&results.undecided).at_least(16).try_map_with(|| ExactEvaluator::new(self.progress), holds);
         for (&[index, _], holds) in results.undecided.iter().zip(outcomes?) {
             results.counts[index as usize] += u32::from(holds);
         }
@@ -215,17 +222,19 @@ impl<'a> Round<'a> {
             return Ok(());
         }
         let some = |range: Range<usize>| {
-            let (mut counts, mut judge) = (vec![Exceedances::default(); family.tests.len()], Judge::new(self.progress));
+            let (mut counts, mut evaluator) =
+                (vec![Exceedances::default(); family.tests.len()], ExactEvaluator::new(self.progress));
             for shuffle in range {
                 let mut largest = f64::NEG_INFINITY;
                 for &number in &family.exact {
                     let test = &family.tests[number];
-                    let statistic = judge.statistic(&family.group.models[test.model], test, shuffles.get(shuffle))?;
+                    let statistic =
+                        evaluator.statistic(&family.group.designs[test.design], test, shuffles.get(shuffle))?;
                     counts[number].own += u32::from(statistic >= test.threshold);
                     largest = largest.max(statistic);
                 }
                 if let Some(rank) =
-                    self.reached(family, largest, pack_counts, shuffles, shuffle, &mut judge)?.checked_sub(1)
+                    self.reached(family, largest, pack_counts, shuffles, shuffle, &mut evaluator)?.checked_sub(1)
                 {
                     counts[rank].family += 1;
                 }
@@ -251,7 +260,7 @@ impl<'a> Round<'a> {
         pack_counts: &[PermutationCounts],
         shuffles: &Shuffles,
         shuffle: usize,
-        judge: &mut Judge<'_>,
+        evaluator: &mut ExactEvaluator<'_>,
     ) -> Result<usize> {
         let reached = |statistic: f64| family.sorted_thresholds.partition_point(|&threshold| threshold <= statistic);
         // Bounds on a lane's largest t² = df·r² / (1 − r²).
@@ -271,7 +280,7 @@ impl<'a> Round<'a> {
                 .map(|position| self.run(position))
             {
                 for test in run.tests {
-                    least = least.max(reached(judge.statistic(run.model, test, shuffles.get(shuffle))?));
+                    least = least.max(reached(evaluator.statistic(run.design, test, shuffles.get(shuffle))?));
                 }
             }
         }

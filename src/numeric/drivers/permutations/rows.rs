@@ -35,8 +35,8 @@ pub(super) fn canonical_columns(batch: &Batch<'_>, group: usize) -> Result<Vec<V
         }
         Ok(columns)
     };
-    let shares: Vec<_> = segments(0..batch.targets.width(), 128).collect();
-    let mut columns: Vec<Vec<f64>> = spread(shares).try_map(read)?.into_iter().flatten().collect();
+    let target_ranges: Vec<_> = segments(0..batch.targets.width(), 128).collect();
+    let mut columns: Vec<Vec<f64>> = spread(target_ranges).try_map(read)?.into_iter().flatten().collect();
 
     let mut order = Vec::with_capacity(all.len());
     for rows in segments(0..all.len(), 4096) {

@@ -2,7 +2,7 @@
 
 use super::{
     panel::ColumnPanel,
-    rows::{Rows, Staged},
+    rows::{ColumnNorms, ScanRows},
 };
 use crate::{
     base::{
@@ -20,65 +20,72 @@ use crate::{
     },
 };
 
-/// Rows with a greater joint leverage are not taken out of sums: too little would be left.
-const MOST_LEVERAGE: f64 = 0.99;
+/// Rows with a greater joint leverage h are not subtracted from sums, since that magnifies errors by 1/(1 − h).
+const MAX_LEVERAGE: f64 = 0.99;
 
-pub(super) struct Basis {
+pub(super) struct CovariateBasis {
     axes: ColumnPanel,
     pub rank: usize,
     /// Whether a covariate is left out because earlier ones explain it.
     pub is_collinear: bool,
-    /// What a residual may lose, relative to the length of the column that it comes from.
-    pub blur: f64,
-    /// How far rounding in the covariates' input may move a residual, relative to the same.
-    pub magnified: f64,
+    /// ‖error of a column's residuals‖ ≤ this·‖column‖.
+    pub residual_error: f64,
+    /// How far rounding in the covariates' input may move a column's residuals, relative to its length.
+    pub magnified_rounding: f64,
 }
 
-impl Basis {
-    /// The QR factorisation of staged `columns`. `None` if the rank is in doubt, or after cancelling.
-    pub fn new(mut axes: ColumnPanel, columns: &[Staged], progress: &Progress) -> Option<Self> {
+impl CovariateBasis {
+    /// The QR factorisation of prepared `columns`, by Gram-Schmidt. `None` if the rank is uncertain, or after
+    /// cancelling.
+    pub fn new(mut axes: ColumnPanel, columns: &[ColumnNorms], progress: &Progress) -> Option<Self> {
         // The columns that are kept, and for each a column of R⁻¹.
-        let (mut kept, mut inverse) = (Vec::<Staged>::new(), Vec::<Vec<f64>>::new());
+        let (mut kept, mut inverse) = (Vec::<ColumnNorms>::new(), Vec::<Vec<f64>>::new());
         let height = axes.height();
         for (index, column) in columns.iter().enumerate() {
             progress.proceed().ok()?;
             let rank = kept.len();
             axes.values_mut().copy_within(index * height..(index + 1) * height, rank * height);
-            let (earlier, own) = axes.values_mut().split_at_mut(rank * height);
-            let own = &mut own[..height];
-            let coordinates = orthogonalise(own, ColumnView::contiguous(earlier, height, rank));
+            let (earlier, values) = axes.values_mut().split_at_mut(rank * height);
+            let values = &mut values[..height];
+            let coordinates = orthogonalise(values, ColumnView::contiguous(earlier, height, rank));
             // The coefficients of the earlier covariates in this one: R⁻¹ times its coordinates.
-            let (mut explanation, square) = (vec![0.0; rank], sum_of_squares(own));
+            let (mut coefficients, square) = (vec![0.0; rank], sum_of_squares(values));
             coordinates
                 .iter()
                 .zip(&inverse)
-                .for_each(|(&factor, column)| add_multiple(&mut explanation, factor, column));
-            let moved = explanation.iter().zip(&kept).map(|(share, earlier)| share.abs() * earlier.rounding);
+                .for_each(|(&factor, column)| add_multiple(&mut coefficients, factor, column));
+            let moved = coefficients.iter().zip(&kept).map(|(coordinate, earlier)| coordinate.abs() * earlier.rounding);
             // Half the limit on collinearity, so that the reference would surely agree.
             if square.sqrt() <= surely_negligible_length(column.rounding + moved.sum::<f64>()) {
                 continue;
             }
             let scale = 1.0 / square.sqrt();
-            own.iter_mut().for_each(|value| *value *= scale);
-            inverse.push(explanation.iter().map(|share| -share * scale).chain([scale]).collect());
+            values.iter_mut().for_each(|value| *value *= scale);
+            inverse.push(coefficients.iter().map(|coordinate| -coordinate * scale).chain([scale]).collect());
             kept.push(*column);
         }
-        let (mut magnified, mut inflation) = (0.0, 0.0);
+        let (mut magnified_rounding, mut inflation) = (0.0, 0.0);
         for (index, column) in kept.iter().enumerate() {
             let variance: f64 = inverse[index..].iter().map(|later| later[index].powi(2)).sum();
             // An intercept's own rounding counts once more, for the covariate's mean.
-            magnified += 2.0 * column.rounding * variance.sqrt();
+            magnified_rounding += 2.0 * column.rounding * variance.sqrt();
             inflation += column.square * variance;
         }
-        let blur = dot_product_error(height) + 2.0 * ROUNDOFF * inflation.sqrt();
+        let residual_error = dot_product_error(height) + 2.0 * ROUNDOFF * inflation.sqrt();
         let (rank, is_collinear) = (kept.len(), kept.len() < columns.len());
-        (is_surely_full_rank(magnified)).then_some(Self { axes, rank, is_collinear, blur, magnified })
+        (is_surely_full_rank(magnified_rounding)).then_some(Self {
+            axes,
+            rank,
+            is_collinear,
+            residual_error,
+            magnified_rounding,
+        })
     }
 
-    /// What an intercept is among staged columns.
-    pub fn intercept(rows: &Rows, out: &mut [f64]) -> Staged {
+    /// Writes the intercept as a prepared column.
+    pub fn intercept(rows: &ScanRows, out: &mut [f64]) -> ColumnNorms {
         out.fill(1.0);
-        rows.stage(out, 0.0, None, TEXT_EPSILON, &mut Vec::new())
+        rows.prepare(out, 0.0, None, TEXT_EPSILON, &mut Vec::new())
     }
 
     #[inline]
@@ -90,13 +97,13 @@ impl Basis {
         self.axes.view(0, self.rank)
     }
 
-    /// Leaves what the covariates do not explain of a staged column, on the rows outside `gaps`.
-    /// Returns the sum of its squares.
-    pub fn residualise(&self, values: &mut [f64], gaps: &Gaps, shares: &mut Vec<f64>) -> f64 {
-        dot_products(self.axes(), ColumnView::single(values), shares);
-        gaps.whiten(shares);
-        gaps.unwhiten(shares);
-        subtract(values, shares, &|axis| self.axis(axis), &gaps.rows);
+    /// Replaces a prepared column with its residuals on the covariates, on the rows outside `gaps`. Returns the sum of
+    /// their squares.
+    pub fn residualise(&self, values: &mut [f64], gaps: &DowndatedBasis, coordinates: &mut Vec<f64>) -> f64 {
+        dot_products(self.axes(), ColumnView::single(values), coordinates);
+        gaps.whiten(coordinates);
+        gaps.unwhiten(coordinates);
+        subtract(values, coordinates, &|axis| self.axis(axis), &gaps.rows);
         sum_of_squares(values)
     }
 }
@@ -120,9 +127,9 @@ pub(super) fn sum_of_squares(values: &[f64]) -> f64 {
     )
 }
 
-/// Some rows S that a fit lacks. The basis then has the Gram matrix I − QₛᵀQₛ = L·Lᵀ.
+/// The basis without some rows S that a fit lacks. Its Gram matrix is then I − QₛᵀQₛ = L·Lᵀ.
 #[derive(Default)]
-pub(super) struct Gaps {
+pub(super) struct DowndatedBasis {
     pub rows: Vec<u32>,
     /// Qₛ.
     axes: ColumnPanel,
@@ -133,18 +140,18 @@ pub(super) struct Gaps {
     pub leverage: f64,
 }
 
-impl Gaps {
-    /// Turns to other rows, which are in order. Tells whether they can be taken out of sums.
-    pub fn set(&mut self, basis: &Basis, rows: &[u32]) -> bool {
+impl DowndatedBasis {
+    /// Changes S to other rows, which are in order. Tells whether they can be subtracted from sums accurately.
+    pub fn set(&mut self, basis: &CovariateBasis, rows: &[u32]) -> bool {
         if rows != self.rows {
             self.rows.clear();
             self.rows.extend_from_slice(rows);
             self.factorise(basis, if rows.is_empty() { 0 } else { basis.rank });
         }
-        self.leverage < MOST_LEVERAGE
+        self.leverage < MAX_LEVERAGE
     }
 
-    fn factorise(&mut self, basis: &Basis, rank: usize) {
+    fn factorise(&mut self, basis: &CovariateBasis, rank: usize) {
         let Self { rows, axes, lower, inverse_root, leverage } = self;
         axes.reset(rows.len(), rank);
         (0..rank).for_each(|axis| gather(basis.axis(axis), rows, axes.column_mut(axis)));
@@ -161,28 +168,31 @@ impl Gaps {
         );
     }
 
-    /// Replaces a column's products with Q by its coordinates in the basis of the other rows. `own` are
+    /// Replaces a column's products with Q by its coordinates in the basis of the other rows. `values` are
     /// its values in the gaps.
     #[inline(always)]
-    pub fn take_out(&self, own: &[f64], shares: &mut [f64]) {
+    pub fn downdate(&self, values: &[f64], coordinates: &mut [f64]) {
         if !self.lower.is_empty() {
-            shares.iter_mut().enumerate().for_each(|(axis, share)| *share -= dot(self.axes.column(axis), own));
-            self.whiten(shares);
+            coordinates
+                .iter_mut()
+                .enumerate()
+                .for_each(|(axis, coordinate)| *coordinate -= dot(self.axes.column(axis), values));
+            self.whiten(coordinates);
         }
     }
 
     /// Multiplies by L⁻¹.
     #[inline(always)]
-    pub fn whiten(&self, shares: &mut [f64]) {
+    pub fn whiten(&self, coordinates: &mut [f64]) {
         if !self.lower.is_empty() {
-            cholesky::whiten(&self.inverse_root, shares);
+            cholesky::whiten(&self.inverse_root, coordinates);
         }
     }
 
     /// Multiplies by L⁻ᵀ.
-    pub fn unwhiten(&self, shares: &mut [f64]) {
+    pub fn unwhiten(&self, coordinates: &mut [f64]) {
         if !self.lower.is_empty() {
-            cholesky::unwhiten(&self.inverse_root, shares);
+            cholesky::unwhiten(&self.inverse_root, coordinates);
         }
     }
 }

@@ -1,35 +1,35 @@
-//! Stages a few candidates at a time.
+//! Prepares the columns of a few candidates at a time.
 
 use std::ops::Range;
 
 use super::{
-    Problem,
+    ScanProblem,
     panel::ColumnPanel,
-    rows::{Rows, Staged},
+    rows::{ColumnNorms, ScanRows},
 };
 
 /// What a problem's candidates are multiplied by.
 pub(super) struct Multipliers {
     /// Each times the roots of the weights.
     scales: ColumnPanel,
-    kinds: Vec<Kind>,
+    kinds: Vec<MultiplierKind>,
 }
 
-struct Kind {
+struct MultiplierKind {
     is_one: bool,
     epsilon: f64,
 }
 
 impl Multipliers {
-    pub fn new(problem: &Problem<'_>, rows: &Rows) -> Self {
+    pub fn new(problem: &ScanProblem<'_>, rows: &ScanRows) -> Self {
         let (terms, mut scales) = (&problem.batch.terms.0, ColumnPanel::new(rows.all, problem.multipliers.len()));
         let kind = |(at, &term): (usize, &usize)| {
-            let own = scales.column_mut(at);
-            terms.read(term..term + 1, problem.rows(), &mut own[..rows.all]);
-            for (value, root) in own.iter_mut().zip(rows.roots()) {
+            let column = scales.column_mut(at);
+            terms.read(term..term + 1, problem.rows(), &mut column[..rows.all]);
+            for (value, root) in column.iter_mut().zip(rows.roots()) {
                 *value = if *root > 0.0 { *value * root } else { 0.0 };
             }
-            Kind { is_one: own == rows.roots(), epsilon: terms.epsilon(term) }
+            MultiplierKind { is_one: column == rows.roots(), epsilon: terms.epsilon(term) }
         };
         let kinds = problem.multipliers.iter().enumerate().map(kind).collect();
         Self { scales, kinds }
@@ -42,24 +42,30 @@ impl Multipliers {
 
 /// The columns of some candidates, one candidate after another.
 #[derive(Default)]
-pub(super) struct Candidates {
+pub(super) struct CandidateBlock {
     pub panel: ColumnPanel,
-    pub staged: Vec<Staged>,
+    pub norms: Vec<ColumnNorms>,
     /// The rows that each lacks, and where those end.
     gaps: Vec<u32>,
     ends: Vec<usize>,
 }
 
-impl Candidates {
+impl CandidateBlock {
     /// With room for so many columns.
-    pub fn new(rows: &Rows, columns: usize) -> Self {
+    pub fn new(rows: &ScanRows, columns: usize) -> Self {
         Self { panel: ColumnPanel::new(rows.all, columns), ..Self::default() }
     }
 
-    pub fn stage(&mut self, problem: &Problem<'_>, rows: &Rows, multipliers: &Multipliers, candidates: Range<usize>) {
+    pub fn prepare(
+        &mut self,
+        problem: &ScanProblem<'_>,
+        rows: &ScanRows,
+        multipliers: &Multipliers,
+        candidates: Range<usize>,
+    ) {
         let (source, width, height) = (&problem.candidates.0, multipliers.len(), self.panel.height());
         let mut other_gaps = Vec::new();
-        self.staged.clear();
+        self.norms.clear();
         self.gaps.clear();
         self.ends.clear();
         for (candidate, columns) in candidates.zip(self.panel.values_mut().chunks_exact_mut(width * height)) {
@@ -72,11 +78,11 @@ impl Candidates {
                     (if kind.is_one && problem.batch.intercept { shift } else { 0.0 }, multipliers.scales.column(at));
                 other_gaps.clear();
                 let gaps = if at == 0 { &mut self.gaps } else { &mut other_gaps };
-                let staged =
-                    rows.stage(values, shift, (!kind.is_one).then_some(scales), epsilon.max(kind.epsilon), gaps);
+                let norms =
+                    rows.prepare(values, shift, (!kind.is_one).then_some(scales), epsilon.max(kind.epsilon), gaps);
                 // A product that overflows has gaps of its own.
                 let agrees = at == 0 || other_gaps == self.gaps[start..];
-                self.staged.push(if agrees { staged } else { Staged { length: f64::NAN, ..staged } });
+                self.norms.push(if agrees { norms } else { ColumnNorms { length: f64::NAN, ..norms } });
             }
             self.ends.push(self.gaps.len());
         }

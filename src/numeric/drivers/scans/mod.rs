@@ -1,40 +1,41 @@
 //! Scans: one fit for each pair of a target and a candidate, with the candidate's columns last.
 //!
-//! The covariates are taken out of the targets once, on an orthonormal `basis`. A `pair` then costs one product,
-//! from which its few missing rows are subtracted, and it estimates its own error as any fit does. With a limit on
-//! the p-value, a [screen](super::device::screen) or a `glance` first rules out most pairs. Whatever this cannot vouch for, and
-//! every model but least squares, is the plain fit of the `problem`.
+//! By the theorem of Frisch, Waugh and Lovell, the covariates are projected out of the targets once, on an orthonormal
+//! [`basis`]. A [`pair`] then costs one product, from which its few missing rows are subtracted, and it bounds its own
+//! error as any fit does. With a limit on the p-value, a [screen](crate::numeric::device::screen) or a [`prescreen`]
+//! first rules out most pairs. The general path is the plain fit of the [`problem`], which serves every other
+//! estimator, and each pair whose bound is too large.
 
-#[cfg(feature = "cli")]
-mod alone;
 mod basis;
 mod candidates;
-mod cohort;
 #[cfg(all(test, feature = "faults"))]
 mod faults;
-mod found;
-mod glance;
+mod fitter;
 mod pair;
 mod panel;
+mod pattern;
+mod prescreen;
 mod problem;
-mod robust;
+mod residuals;
+mod results;
 mod rows;
+mod sandwich;
 mod screening;
-mod shared;
+#[cfg(feature = "cli")]
+mod slices;
 mod split;
-mod work;
 
-pub(crate) use cohort::Cohort;
-pub(crate) use found::{Found, Test};
-pub(crate) use problem::Problem;
-pub(crate) use split::cohorts;
+pub(crate) use pattern::MissingnessPattern;
+pub(crate) use problem::ScanProblem;
+pub(crate) use results::{ScanResults, ScanTest};
+pub(crate) use split::missingness_patterns;
 
 use super::Solver;
 use crate::numeric::spec::Spec;
 
 /// What is asked of a scan.
 #[derive(Clone, Copy)]
-pub(crate) struct Request<'a> {
+pub(crate) struct ScanRequest<'a> {
     pub solver: &'a Solver,
     pub spec: &'a Spec,
     /// Tests with a greater p-value, or with none, are counted but not listed.

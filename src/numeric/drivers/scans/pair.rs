@@ -1,12 +1,12 @@
-//! The exact fit of one candidate and one target, from their products over the cohort's rows.
+//! The exact fit of one candidate and one target, from their products over the pattern's rows.
 //!
 //! Let u and v be zero in their own gaps, and let the fit lack the rows S. What the covariates leave of their product
 //! is uᵀv − uₛᵀvₛ − aᵀb, where a = L⁻¹(Qᵀu − Qₛᵀuₛ) and b is the same of v. A target is a residual already: Qᵀv = 0.
 
 use super::{
-    basis::{Basis, Gaps, gather},
+    basis::{CovariateBasis, DowndatedBasis, gather},
     panel::ColumnPanel,
-    rows::Staged,
+    rows::ColumnNorms,
 };
 use crate::{
     base::vectors::dot,
@@ -19,13 +19,13 @@ use crate::{
     },
 };
 
-/// One candidate's staged columns.
-pub(super) struct Candidate<'a> {
+/// One candidate's prepared columns.
+pub(super) struct CandidateColumns<'a> {
     pub number: usize,
     pub panel: &'a ColumnPanel,
     /// Its first column there.
     pub first: usize,
-    pub staged: &'a [Staged],
+    pub norms: &'a [ColumnNorms],
     pub gaps: &'a [u32],
     /// For each column, its products with the basis and then with the targets in hand.
     pub products: &'a [f64],
@@ -33,170 +33,187 @@ pub(super) struct Candidate<'a> {
     pub cross: &'a [f64],
 }
 
-impl Candidate<'_> {
+impl CandidateColumns<'_> {
     /// Whether it is constant, and so explained by the intercept, or zero.
-    pub fn is_void(&self) -> bool {
-        matches!(self.staged, [Staged { length: 0.0, .. }])
+    pub fn is_zero(&self) -> bool {
+        matches!(self.norms, [ColumnNorms { length: 0.0, .. }])
     }
 
     #[inline(always)]
     fn products(&self, column: usize) -> &[f64] {
-        &self.products[column * (self.products.len() / self.staged.len())..]
+        &self.products[column * (self.products.len() / self.norms.len())..]
     }
 }
 
 /// A target's residuals.
 #[derive(Clone, Copy)]
-pub(super) struct Target<'a> {
+pub(super) struct TargetResiduals<'a> {
     pub values: &'a [f64],
-    pub staged: Staged,
+    pub norms: ColumnNorms,
     pub gaps: &'a [u32],
 }
 
 /// A pair's fit, beside the figures of each term.
-pub(super) struct Solved {
+pub(super) struct PairFit {
     pub status: Status,
     pub n: usize,
     pub df: f64,
-    /// How far the vector of fitted values may be off.
-    pub fitted_doubt: f64,
+    /// A bound on the length of the error in the fitted values.
+    pub fitted_error: f64,
 }
 
 /// Fits pairs. It keeps a candidate's factor for as long as the targets bring no other gaps.
 #[derive(Default)]
-pub(super) struct Pairs {
-    pub gaps: Gaps,
+pub(super) struct PairSolver {
+    pub gaps: DowndatedBasis,
     /// The candidate that is factorised, and whether that keeps its digits.
     held: Option<(usize, bool)>,
-    /// Counts the factors that have been made.
+    /// The number of factorisations so far, by which the sandwich knows that the factor has changed.
     pub factors: usize,
     union: Vec<u32>,
     /// The candidate's columns in the gaps, and then the target.
     lacking: ColumnPanel,
     /// By column, the candidate's a, and then the target's b.
-    pub shares: Vec<f64>,
+    pub coordinates: Vec<f64>,
     /// The Cholesky factor L of the Gram matrix of the candidate's residuals, and L⁻ᵀ, both by column.
     lower: Vec<f64>,
-    pub whitener: Vec<f64>,
+    pub inverse_root: Vec<f64>,
     /// Each term's classical error over sigma.
-    pub spreads: Vec<f64>,
-    /// How much the factor magnifies errors in the candidate's columns, and its input's rounding so magnified.
-    amplified: f64,
+    pub unit_errors: Vec<f64>,
+    /// Σ‖xⱼ‖·unit_errorⱼ over the candidate's columns, by which the factor magnifies their relative errors, and the
+    /// same sum over their input rounding.
+    amplification: f64,
     rounding: f64,
-    /// The basis's figures of the same names, on the remaining rows.
-    blur: f64,
-    magnified: f64,
+    /// The basis's bounds of the same names, on the remaining rows.
+    residual_error: f64,
+    magnified_rounding: f64,
     /// The fitted values in that basis.
     pub projection: Vec<f64>,
     pub estimates: Vec<f64>,
     pub std_errors: Vec<f64>,
 }
 
-impl Pairs {
-    /// The relative error of a variance from the factor.
-    pub fn doubt(&self) -> f64 {
-        2.0 * self.blur * self.amplified.powi(2)
+impl PairSolver {
+    /// A first-order bound on the relative error of a variance from the factor: 2·residual_error·amplification².
+    pub fn variance_error(&self) -> f64 {
+        2.0 * self.residual_error * self.amplification.powi(2)
     }
 
     /// `None` leaves the pair to the plain fit. `at` is the target's place among the candidate's products.
     #[inline(always)]
     pub fn fit(
         &mut self,
-        basis: &Basis,
+        basis: &CovariateBasis,
         (usable, coefficients): (usize, usize),
-        x: &Candidate<'_>,
-        y: Target<'_>,
+        x: &CandidateColumns<'_>,
+        y: TargetResiduals<'_>,
         at: usize,
-    ) -> Option<Solved> {
-        let (width, rank, mut union) = (x.staged.len(), basis.rank, std::mem::take(&mut self.union));
+    ) -> Option<PairFit> {
+        let (width, rank, mut union) = (x.norms.len(), basis.rank, std::mem::take(&mut self.union));
         let gaps = if y.gaps.is_empty() { x.gaps } else { unite(x.gaps, y.gaps, &mut union) };
         let n = usable - gaps.len();
         let is_same = self.held.is_some_and(|(held, _)| held == x.number) && gaps.iter().eq(&self.gaps.rows);
-        if !is_same && !x.is_void() {
+        if !is_same && !x.is_zero() {
             self.held = Some((x.number, self.gaps.set(basis, gaps) && self.factorise(basis, x)));
         }
         self.union = union;
         let df = (n > coefficients).then(|| (n - rank - width) as f64)?;
-        if x.is_void() {
+        if x.is_zero() {
             for figures in [&mut self.estimates, &mut self.std_errors] {
                 figures.resize(1, 0.0);
                 figures[0] = f64::NAN;
             }
-            return Some(Solved { status: Status::Collinear, n, df: df + 1.0, fitted_doubt: 0.0 });
+            return Some(PairFit { status: Status::Collinear, n, df: df + 1.0, fitted_error: 0.0 });
         }
-        self.held.filter(|(_, is_sound)| *is_sound)?;
+        self.held.filter(|(_, is_accurate)| *is_accurate)?;
 
-        let mut rss = y.staged.square;
+        let mut rss = y.norms.square;
         self.projection.iter_mut().enumerate().for_each(|(j, product)| *product = x.products(j)[rank + at]);
         if !self.gaps.rows.is_empty() {
             gather(y.values, &self.gaps.rows, self.lacking.column_mut(width));
-            let (own, (earlier, shares)) = (self.lacking.column(width), self.shares.split_at_mut(width * rank));
-            shares.fill(0.0);
-            self.gaps.take_out(own, shares);
-            rss -= dot(own, own) + dot(shares, shares);
+            let (in_gaps, (earlier, coordinates)) =
+                (self.lacking.column(width), self.coordinates.split_at_mut(width * rank));
+            coordinates.fill(0.0);
+            self.gaps.downdate(in_gaps, coordinates);
+            rss -= dot(in_gaps, in_gaps) + dot(coordinates, coordinates);
             for (j, product) in self.projection.iter_mut().enumerate() {
-                *product -= dot(self.lacking.column(j), own) + dot(&earlier[j * rank..], shares);
+                *product -= dot(self.lacking.column(j), in_gaps) + dot(&earlier[j * rank..], coordinates);
             }
         }
-        cholesky::whiten(&self.whitener, &mut self.projection);
+        cholesky::whiten(&self.inverse_root, &mut self.projection);
         let explained: f64 = self.projection.iter().map(|value| value * value).sum();
         rss -= explained;
 
         let (explained, sigma) = (explained.sqrt(), (rss / df).sqrt());
-        // At least the length of the target and of each term times its estimate.
-        let reach = y.staged.length + self.amplified * explained;
-        let rss_doubt = 2.0 * self.blur * reach * (y.staged.square.sqrt() + self.amplified * explained);
-        let fitted_doubt = 2.0 * self.blur * self.amplified * reach;
-        let moved = 2.0 * y.staged.rounding + self.magnified * y.staged.length + self.rounding * explained;
-        let is_constant = y.staged.length == 0.0;
-        let mut is_clear =
-            rss_doubt <= (VARIANCE_TOLERANCE - self.doubt()) * rss && (2.0 * negligible_length(moved)).powi(2) < rss;
+        // size ≥ ‖y‖ + Σ|βⱼ|·‖xⱼ‖, so the residuals err by at most residual_error·size. To first order, that moves
+        // their sum of squares and the fitted values by at most the next two bounds.
+        let size = y.norms.length + self.amplification * explained;
+        let rss_error = 2.0 * self.residual_error * size * (y.norms.square.sqrt() + self.amplification * explained);
+        let fitted_error = 2.0 * self.residual_error * self.amplification * size;
+        let input_rounding =
+            2.0 * y.norms.rounding + self.magnified_rounding * y.norms.length + self.rounding * explained;
+        let is_constant = y.norms.length == 0.0;
+        let mut is_accurate = rss_error <= (VARIANCE_TOLERANCE - self.variance_error()) * rss
+            && (2.0 * negligible_length(input_rounding)).powi(2) < rss;
         for j in 0..width {
-            let estimate = (j..width).map(|i| self.whitener[i * width + j] * self.projection[i]).sum::<f64>() + 0.0;
-            (self.estimates[j], self.std_errors[j]) = (estimate, sigma * self.spreads[j]);
-            is_clear &= fitted_doubt * self.spreads[j] <= TOLERANCE * estimate.abs().max(self.std_errors[j]);
+            let estimate = (j..width).map(|i| self.inverse_root[i * width + j] * self.projection[i]).sum::<f64>() + 0.0;
+            (self.estimates[j], self.std_errors[j]) = (estimate, sigma * self.unit_errors[j]);
+            is_accurate &= fitted_error * self.unit_errors[j] <= TOLERANCE * estimate.abs().max(self.std_errors[j]);
         }
         let status = match (basis.is_collinear, is_constant) {
             (true, _) => Status::Collinear,
             (_, true) => Status::PerfectFit,
             _ => Status::Ok,
         };
-        (is_clear || is_constant).then_some(Solved { status, n, df, fitted_doubt })
+        (is_accurate || is_constant).then_some(PairFit { status, n, df, fitted_error })
     }
 
     /// Tells whether the factor keeps its digits and is surely of full rank.
-    fn factorise(&mut self, basis: &Basis, x: &Candidate<'_>) -> bool {
-        let (width, rank, inflation) = (x.staged.len(), basis.rank, 1.0 / (1.0 - self.gaps.leverage));
-        (self.blur, self.magnified) = (basis.blur * inflation, basis.magnified * inflation.sqrt());
+    fn factorise(&mut self, basis: &CovariateBasis, x: &CandidateColumns<'_>) -> bool {
+        let (width, rank, inflation) = (x.norms.len(), basis.rank, 1.0 / (1.0 - self.gaps.leverage));
+        (self.residual_error, self.magnified_rounding) =
+            (basis.residual_error * inflation, basis.magnified_rounding * inflation.sqrt());
         self.factors += 1;
         self.lacking.reset(self.gaps.rows.len(), width + 1);
         let sizes = [width * rank + rank, width * width, width * width, width, width, width, width];
-        let Self { shares, lower, whitener, spreads, projection, estimates, std_errors, lacking, gaps, .. } = self;
-        for (vector, size) in
-            [&mut *shares, lower, whitener, spreads, projection, estimates, std_errors].into_iter().zip(sizes)
+        let Self {
+            coordinates,
+            lower,
+            inverse_root,
+            unit_errors,
+            projection,
+            estimates,
+            std_errors,
+            lacking,
+            gaps,
+            ..
+        } = self;
+        for (vector, size) in [&mut *coordinates, lower, inverse_root, unit_errors, projection, estimates, std_errors]
+            .into_iter()
+            .zip(sizes)
         {
             vector.clear();
             vector.resize(size, 0.0);
         }
         for j in 0..width {
             gather(x.panel.column(x.first + j), &gaps.rows, lacking.column_mut(j));
-            shares[j * rank..][..rank].copy_from_slice(&x.products(j)[..rank]);
-            gaps.take_out(lacking.column(j), &mut shares[j * rank..][..rank]);
+            coordinates[j * rank..][..rank].copy_from_slice(&x.products(j)[..rank]);
+            gaps.downdate(lacking.column(j), &mut coordinates[j * rank..][..rank]);
             for i in 0..=j {
-                let whole = if i == j { x.staged[j].square } else { x.cross[j * width + i] };
+                let whole = if i == j { x.norms[j].square } else { x.cross[j * width + i] };
                 lower[i * width + j] = whole
                     - dot(lacking.column(i), lacking.column(j))
-                    - dot(&shares[i * rank..][..rank], &shares[j * rank..]);
+                    - dot(&coordinates[i * rank..][..rank], &coordinates[j * rank..]);
             }
         }
-        cholesky::factorise(lower, whitener, width, |_| 1.0);
-        (self.amplified, self.rounding) = (0.0, 0.0);
-        for (i, (spread, column)) in self.spreads.iter_mut().zip(x.staged).enumerate() {
-            *spread = (i..width).map(|j| self.whitener[j * width + i].powi(2)).sum::<f64>().sqrt();
-            self.amplified += column.length * *spread;
-            self.rounding += (2.0 * column.rounding + self.magnified * column.length) * *spread;
+        cholesky::factorise(lower, inverse_root, width, |_| 1.0);
+        (self.amplification, self.rounding) = (0.0, 0.0);
+        for (i, (unit_error, column)) in self.unit_errors.iter_mut().zip(x.norms).enumerate() {
+            *unit_error = (i..width).map(|j| self.inverse_root[j * width + i].powi(2)).sum::<f64>().sqrt();
+            self.amplification += column.length * *unit_error;
+            self.rounding += (2.0 * column.rounding + self.magnified_rounding * column.length) * *unit_error;
         }
-        self.doubt() <= TOLERANCE && is_surely_full_rank(self.rounding)
+        self.variance_error() <= TOLERANCE && is_surely_full_rank(self.rounding)
     }
 }
 

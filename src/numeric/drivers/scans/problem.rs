@@ -2,7 +2,7 @@
 
 use std::{ops::Range, sync::Arc};
 
-use super::{Found, Request, Test};
+use super::{ScanRequest, ScanResults, ScanTest};
 use crate::{
     base::error::Result,
     numeric::{
@@ -14,39 +14,40 @@ use crate::{
 };
 
 #[derive(Clone)]
-pub(crate) struct Problem<'a> {
+pub(crate) struct ScanProblem<'a> {
     pub group: usize,
     /// The group's rows alone. Its terms are the covariates and the multipliers, in any order.
     pub batch: Batch<'a>,
     pub covariates: Vec<usize>,
-    /// A candidate's columns are its products with these; its own is that with a column of ones.
+    /// A candidate's columns are its products with these terms. One that is all ones gives the candidate itself.
     pub multipliers: Vec<usize>,
     /// For each multiplier, the caller's number for the term.
     pub terms: Vec<u32>,
     /// Over the same rows as the batch's columns.
     pub candidates: Columns<'a>,
-    /// A status that only the caller can know, which leaves every fit nothing but its count of rows.
-    pub overruled: Option<Status>,
-    /// For each of the batch's targets, the coefficients from which a family's steps start.
+    /// A status that the caller imposes, which leaves every fit nothing but its count of rows.
+    pub imposed_status: Option<Status>,
+    /// For each of the batch's targets, the coefficients from which a family's iterations start.
     pub start: Option<Arc<[f64]>>,
 }
 
-impl Problem<'_> {
+impl ScanProblem<'_> {
     pub fn rows(&self) -> Range<usize> {
         self.batch.rows_of(0)
     }
 
     /// With a family, lets every pair start from its target's fit without a candidate, which is mostly close.
-    pub fn warmed(self, request: Request<'_>) -> Result<Self> {
-        let (shared, own) = (self.batch.coefficients() - self.multipliers.len(), self.multipliers.len());
+    pub fn with_warm_start(self, request: ScanRequest<'_>) -> Result<Self> {
+        let (covariates, of_candidate) = (self.batch.coefficients() - self.multipliers.len(), self.multipliers.len());
         // Firth's likelihood can have several maxima, and the plain fit's start decides between them.
-        if request.spec.family().is_none_or(|glm| glm.firth) || self.overruled.is_some() || shared == 0 {
+        if request.spec.family().is_none_or(|glm| glm.firth) || self.imposed_status.is_some() || covariates == 0 {
             return Ok(self);
         }
         let without = Self { multipliers: Vec::new(), ..self.clone() };
-        let batch = Batch { terms: Columns::new(Joined { problem: &without, candidate: 0 }), ..self.batch.clone() };
+        let batch = Batch { terms: Columns::new(PlainTerms { problem: &without, candidate: 0 }), ..self.batch.clone() };
         let fits = request.solver.on(Device::Cpu).fit_with(&batch, request.spec)?;
-        let start = fits.iter().flat_map(|fit| fit.estimates().iter().copied().chain(std::iter::repeat_n(0.0, own)));
+        let start =
+            fits.iter().flat_map(|fit| fit.estimates().iter().copied().chain(std::iter::repeat_n(0.0, of_candidate)));
         Ok(Self { start: Some(start.collect()), ..self })
     }
 
@@ -60,11 +61,17 @@ impl Problem<'_> {
 
     /// The fits of some targets, with one candidate's columns as the last terms.
     pub fn plain<'a>(&'a self, candidate: usize, targets: &'a [usize]) -> Batch<'a> {
-        Batch { terms: Columns::new(Joined { problem: self, candidate }), ..self.batch.select_targets(targets) }
+        Batch { terms: Columns::new(PlainTerms { problem: self, candidate }), ..self.batch.select_targets(targets) }
     }
 
     /// Adds the tests of [`Self::plain`]. One candidate is too little work for a GPU.
-    pub fn fit(&self, request: Request<'_>, candidate: usize, targets: &[usize], found: &mut Found) -> Result<()> {
+    pub fn fit(
+        &self,
+        request: ScanRequest<'_>,
+        candidate: usize,
+        targets: &[usize],
+        results: &mut ScanResults,
+    ) -> Result<()> {
         let device = request.solver.device().without_gpu();
         let width = self.batch.coefficients();
         let start = self
@@ -75,23 +82,23 @@ impl Problem<'_> {
         let mut fits = request.solver.on(device).fit_with(&batch, request.spec)?;
         if request.check {
             let check = Check::new(&batch, &fits)?;
-            found.note(Check { worst_at: (self.group, targets[check.worst_at.1]), ..check });
+            results.note(Check { worst_at: (self.group, targets[check.worst_at.1]), ..check });
         }
         for (at, &target) in targets.iter().enumerate() {
-            self.overruled.inspect(|status| fits.overrule(0, at, *status));
+            self.imposed_status.inspect(|status| fits.overrule(0, at, *status));
             let fit = fits.get(0, at);
             // A covariate's error is not listed, so it does not matter whether that exists.
             let statuses = self.tests(fit, candidate, target).map(|test| test.status);
             let status = statuses.min_by_key(|status| *status != Status::NoErrors).unwrap_or(fit.status());
-            found.count(status, 1, self.rows().len() - fit.n());
-            self.tests(fit, candidate, target).for_each(|test| found.add(test, None));
+            results.count(status, 1, self.rows().len() - fit.n());
+            self.tests(fit, candidate, target).for_each(|test| results.add(test, None));
         }
         Ok(())
     }
 
-    fn tests<'a>(&'a self, fit: Fit<'a>, candidate: usize, target: usize) -> impl Iterator<Item = Test> + 'a {
+    fn tests<'a>(&'a self, fit: Fit<'a>, candidate: usize, target: usize) -> impl Iterator<Item = ScanTest> + 'a {
         let first = fit.estimates().len() - self.terms.len();
-        self.terms.iter().zip(first..).map(move |(&term, at)| Test {
+        self.terms.iter().zip(first..).map(move |(&term, at)| ScanTest {
             estimate: Estimate { value: fit.estimates()[at], std_error: fit.std_errors()[at], df: fit.freedom() },
             n: fit.n(),
             group: self.group as u32,
@@ -106,33 +113,34 @@ impl Problem<'_> {
     /// among them must be no hit.
     pub(super) fn check(
         &self,
-        request: Request<'_>,
+        request: ScanRequest<'_>,
         candidate: usize,
         targets: &[usize],
-        listed: &[Test],
+        listed: &[ScanTest],
     ) -> Result<Check> {
         let fits = Solver::new(Device::Reference).fit_with(&self.plain(candidate, targets), request.spec)?;
         let (mut check, mut listed) = (Check::default(), listed.iter().peekable());
         for (fit, &target) in fits.iter().zip(targets) {
             let (mut worst, p_values) = (0.0_f64, fit.p_values());
-            for (theirs, p_value) in
+            for (reference, p_value) in
                 self.tests(fit, candidate, target).zip(&p_values[p_values.len() - self.terms.len()..])
             {
-                worst =
-                    worst.max(match listed.next_if(|ours| (ours.target, ours.term) == (theirs.target, theirs.term)) {
-                        Some(ours) if (ours.n, ours.status) == (theirs.n, theirs.status) => {
-                            Check::between_estimates(ours.estimate, theirs.estimate)
+                worst = worst.max(
+                    match listed.next_if(|found| (found.target, found.term) == (reference.target, reference.term)) {
+                        Some(found) if (found.n, found.status) == (reference.n, reference.status) => {
+                            Check::between_estimates(found.estimate, reference.estimate)
                         }
                         // The condition number is only an estimate, and may fall on either side of its limit.
-                        Some(ours)
-                            if (ours.n, theirs.status) == (theirs.n, Status::IllConditioned)
-                                && ours.status.yields_to_ill_conditioned() =>
+                        Some(found)
+                            if (found.n, reference.status) == (reference.n, Status::IllConditioned)
+                                && found.status.yields_to_ill_conditioned() =>
                         {
                             0.0
                         }
                         None if request.max_p.is_some_and(|max_p| p_value.is_nan() || *p_value > max_p) => 0.0,
                         _ => f64::INFINITY,
-                    });
+                    },
+                );
             }
             let is_compared = fit.status() != Status::IllConditioned || worst > 0.0;
             check = check.join(Check::of_one(is_compared.then_some(worst), (self.group, target)));
@@ -142,12 +150,12 @@ impl Problem<'_> {
 }
 
 /// The covariates, then one candidate's columns.
-struct Joined<'a> {
-    problem: &'a Problem<'a>,
+struct PlainTerms<'a> {
+    problem: &'a ScanProblem<'a>,
     candidate: usize,
 }
 
-impl Source for Joined<'_> {
+impl Source for PlainTerms<'_> {
     fn width(&self) -> usize {
         self.problem.covariates.len() + self.problem.multipliers.len()
     }
@@ -157,7 +165,7 @@ impl Source for Joined<'_> {
     }
 
     fn read(&self, columns: Range<usize>, rows: Range<usize>, out: &mut [f64]) {
-        let (Problem { batch, covariates, multipliers, candidates, .. }, mut values) = (self.problem, Vec::new());
+        let (ScanProblem { batch, covariates, multipliers, candidates, .. }, mut values) = (self.problem, Vec::new());
         let terms = covariates.iter().chain(multipliers).enumerate().skip(columns.start);
         for ((column, &term), out) in terms.zip(out.chunks_exact_mut(rows.len())).take(columns.len()) {
             batch.terms.0.read(term..term + 1, rows.clone(), out);
@@ -176,7 +184,7 @@ impl Source for Joined<'_> {
     }
 
     fn epsilon(&self, column: usize) -> f64 {
-        let Problem { batch, covariates, multipliers, candidates, .. } = self.problem;
+        let ScanProblem { batch, covariates, multipliers, candidates, .. } = self.problem;
         match column.checked_sub(covariates.len()) {
             None => batch.terms.0.epsilon(covariates[column]),
             Some(at) => batch.terms.0.epsilon(multipliers[at]).max(candidates.0.epsilon(self.candidate)),

@@ -1,4 +1,4 @@
-//! Shifts and weighs a column, and finds its gaps.
+//! Prepares a column: shifts it, weights it, and finds its gaps.
 
 use super::panel::{ColumnPanel, rewrite};
 use crate::{
@@ -14,7 +14,7 @@ use crate::{
 const DEGREE: u64 = 6;
 
 /// The rows of a group that some fits can use.
-pub(super) struct Rows {
+pub(super) struct ScanRows {
     /// One column: each row's √weight over the largest, and zero where it is left out.
     roots: ColumnPanel,
     /// How many there are, usable or not.
@@ -28,7 +28,7 @@ pub(super) struct Rows {
 
 /// What is known of a shifted and weighted column.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Staged {
+pub(super) struct ColumnNorms {
     /// The sum of its squares as it is now.
     pub square: f64,
     /// Its length before anything was projected out: zero if it is all zeros, and NaN if it is out of range.
@@ -37,7 +37,7 @@ pub(super) struct Staged {
     pub rounding: f64,
 }
 
-impl Rows {
+impl ScanRows {
     /// `weights` are zero where a row is left out, and not negative.
     pub fn new(weights: &[f64]) -> Self {
         let (mut roots, largest) =
@@ -67,14 +67,14 @@ impl Rows {
 
     /// Turns a padded column into √weight·(value − shift), times a multiplier if `scales` has those products.
     /// It is zero in its gaps, whose rows are added to `gaps`. `epsilon` is the input's relative rounding.
-    pub fn stage(
+    pub fn prepare(
         &self,
         values: &mut [f64],
         shift: f64,
         scales: Option<&[f64]>,
         epsilon: f64,
         gaps: &mut Vec<u32>,
-    ) -> Staged {
+    ) -> ColumnNorms {
         let roots = self.roots();
         values[self.all..].fill(shift);
         let square = vectorised(
@@ -101,8 +101,8 @@ impl Rows {
                 rewrite(values, roots, |value, _| value)
             },
         );
-        let is_sound = is_safe_factor(square.sqrt(), DEGREE) || values.iter().all(|value| *value == 0.0);
-        let length = if is_sound && shift.abs() < max_magnitude(DEGREE) { square.sqrt() } else { f64::NAN };
-        Staged { square, length, rounding: epsilon * (length + shift.abs() * self.root_weight) }
+        let is_accurate = is_safe_factor(square.sqrt(), DEGREE) || values.iter().all(|value| *value == 0.0);
+        let length = if is_accurate && shift.abs() < max_magnitude(DEGREE) { square.sqrt() } else { f64::NAN };
+        ColumnNorms { square, length, rounding: epsilon * (length + shift.abs() * self.root_weight) }
     }
 }

@@ -1,11 +1,11 @@
 //! Turns targets and candidates into what the screen takes, and counts the pairs that it rules out.
 
 use super::{
-    Request,
-    basis::{Gaps, sum_of_squares},
-    candidates::Candidates,
-    rows::Staged,
-    shared::{Shared, TASK_VALUES},
+    ScanRequest,
+    basis::{DowndatedBasis, sum_of_squares},
+    candidates::CandidateBlock,
+    residuals::{ResidualTargets, TASK_VALUES},
+    rows::ColumnNorms,
 };
 use crate::{
     base::{error::Result, parallel::spread, progress::Progress},
@@ -15,14 +15,14 @@ use crate::{
     },
 };
 
-/// A column whose residuals are less sure than this passes with every partner. So each pair that is ruled out
+/// A column whose residuals have a larger relative error passes with every partner. So each pair that is ruled out
 /// surely has an ordinary fit, and a p-value that counts.
-const MOST_ROUNDING: f64 = 1e-4;
+const MAX_RELATIVE_ERROR: f64 = 1e-4;
 
 /// For the same reason, a pair passes if its partial r² could be this much, however few its rows.
-const MOST_THRESHOLD: f64 = 0.9;
+const MAX_THRESHOLD: f64 = 0.9;
 
-pub(super) struct Screening {
+pub(super) struct PairScreen {
     pub screen: Screen,
     /// For each row, the targets that lack it.
     lacking: Vec<u32>,
@@ -30,36 +30,37 @@ pub(super) struct Screening {
     dropped_rows: usize,
 }
 
-impl Shared {
-    /// Whether residuals with gaps of this leverage are sure enough to be ruled out.
-    pub fn is_sure(&self, staged: Staged, leverage: f64) -> bool {
-        // The blur counts as a rounding that is a million times coarser, which keeps out ill-conditioned fits.
-        let relative = (self.basis.magnified + 1e6 * self.basis.blur) / (1.0 - leverage);
-        leverage < 1.0 && 2.0 * staged.rounding + relative * staged.length < MOST_ROUNDING * staged.square.sqrt()
+impl ResidualTargets {
+    /// Whether residuals with gaps of this leverage are accurate enough for their pairs to be ruled out.
+    pub fn can_rule_out(&self, norms: ColumnNorms, leverage: f64) -> bool {
+        // The error of the projection counts a million times, which keeps out ill-conditioned fits.
+        let relative = (self.basis.magnified_rounding + 1e6 * self.basis.residual_error) / (1.0 - leverage);
+        leverage < 1.0 && 2.0 * norms.rounding + relative * norms.length < MAX_RELATIVE_ERROR * norms.square.sqrt()
     }
 
     /// The least partial r² of a hit that lacks at least so many rows. `None` if too few rows could be left.
     pub fn threshold(&self, gaps: usize) -> Option<f64> {
-        let (rows, width, least) = (self.rows.usable, self.multipliers.len(), self.least?.powi(2));
+        let (rows, width, min_t_squared) = (self.rows.usable, self.multipliers.len(), self.min_statistic?.powi(2));
         let df = rows.checked_sub(gaps + self.basis.rank + width)? as f64;
         // Collinear covariates cost no degree of freedom, but count towards the fewest rows for a fit.
         (!self.basis.is_collinear || 2 * gaps + self.coefficients < rows).then_some(())?;
-        // If any of several terms is a hit, one of their orthonormal columns has at least an even share of that r².
-        Some((least / (least + df)).min(MOST_THRESHOLD) / width as f64)
+        // If any of several terms is a hit, one of their orthonormal columns has at least 1/width of that r².
+        Some((min_t_squared / (min_t_squared + df)).min(MAX_THRESHOLD) / width as f64)
     }
 
-    /// What the screen must know of residuals. `None` if it must not judge them.
-    fn profile(&self, values: &[f64], staged: Staged, gaps: usize, leverage: f64) -> Option<Profile> {
-        let (rows, threshold) = (self.rows.usable, self.threshold(gaps).filter(|_| self.is_sure(staged, leverage))?);
+    /// What the screen must know of residuals. `None` if it must pass all their pairs.
+    fn profile(&self, values: &[f64], norms: ColumnNorms, gaps: usize, leverage: f64) -> Option<Profile> {
+        let (rows, threshold) =
+            (self.rows.usable, self.threshold(gaps).filter(|_| self.can_rule_out(norms, leverage))?);
         Some(Profile {
             threshold,
             leverage,
             gaps: gaps as f64 / rows as f64,
-            excess: excess(values, staged.square, rows),
+            excess: excess(values, norms.square, rows),
         })
     }
 
-    pub fn screening(&self, request: Request<'_>, candidates: usize, progress: &Progress) -> Result<Screening> {
+    pub fn screening(&self, request: ScanRequest<'_>, candidates: usize, progress: &Progress) -> Result<PairScreen> {
         let (width, count) = (self.multipliers.len(), self.targets.len());
         let mut pack = Pack::<PANEL>::new(self.rows.all, count);
         let strips =
@@ -67,11 +68,14 @@ impl Shared {
         strips.for_each(|(panel, mut strip)| {
             for (lane, at) in (panel * PANEL..count.min((panel + 1) * PANEL)).enumerate() {
                 let (y, leverage) = (self.target(at), self.targets[at].leverage);
-                match self.profile(y.values, y.staged, y.gaps.len(), leverage) {
-                    // Its gaps take their share of each of a candidate's columns.
-                    Some(own) => {
-                        strip.put(lane, y.values, y.staged.square, Profile { gaps: own.gaps * width as f64, ..own })
-                    }
+                match self.profile(y.values, y.norms, y.gaps.len(), leverage) {
+                    // Its gaps take rows from each of a candidate's columns.
+                    Some(current) => strip.put(
+                        lane,
+                        y.values,
+                        y.norms.square,
+                        Profile { gaps: current.gaps * width as f64, ..current },
+                    ),
                     None => strip.exempt(lane),
                 }
             }
@@ -81,36 +85,45 @@ impl Shared {
             lacking[row as usize] += 1;
             dropped_rows += 1;
         }
-        Ok(Screening {
+        Ok(PairScreen {
             screen: Screen::new(&request.solver.executor, pack, candidates * width, progress)?,
             lacking,
             dropped_rows,
         })
     }
 
-    /// Makes the one candidate that is staged orthonormal, and writes it to the pack from column `first` on.
-    pub fn pack(&self, staged: &mut Candidates, gaps: &mut Gaps, strips: &mut [Strip<'_, QUAD>], first: usize) {
-        let (width, height, mut shares) = (self.multipliers.len(), staged.panel.height(), Vec::new());
-        let (mut profiles, is_usable) = (Vec::new(), gaps.set(&self.basis, staged.gaps(0)));
+    /// Makes the block's only candidate orthonormal, and writes it to the pack from column `first` on.
+    pub fn pack(
+        &self,
+        block: &mut CandidateBlock,
+        gaps: &mut DowndatedBasis,
+        strips: &mut [Strip<'_, QUAD>],
+        first: usize,
+    ) {
+        let (width, height, mut coordinates) = (self.multipliers.len(), block.panel.height(), Vec::new());
+        let (mut profiles, is_usable) = (Vec::new(), gaps.set(&self.basis, block.gaps(0)));
         for j in 0..width * usize::from(is_usable) {
-            let (earlier, own) = staged.panel.values_mut().split_at_mut(j * height);
-            let (own, earlier) = (&mut own[..height], ColumnView::contiguous(earlier, height, j));
-            let mut square = self.basis.residualise(own, gaps, &mut shares);
+            let (earlier, current) = block.panel.values_mut().split_at_mut(j * height);
+            let (current, earlier) = (&mut current[..height], ColumnView::contiguous(earlier, height, j));
+            let mut square = self.basis.residualise(current, gaps, &mut coordinates);
             if j > 0 {
-                dot_products(earlier, ColumnView::single(own), &mut shares);
-                shares.iter_mut().zip(&staged.staged).for_each(|(share, earlier)| *share /= earlier.square);
-                add_combination(own, -1.0, earlier, &shares);
-                square = sum_of_squares(own);
+                dot_products(earlier, ColumnView::single(current), &mut coordinates);
+                coordinates
+                    .iter_mut()
+                    .zip(&block.norms)
+                    .for_each(|(coordinate, earlier)| *coordinate /= earlier.square);
+                add_combination(current, -1.0, earlier, &coordinates);
+                square = sum_of_squares(current);
             }
-            staged.staged[j].square = square;
-            profiles.extend(self.profile(own, staged.staged[j], gaps.rows.len(), gaps.leverage));
+            block.norms[j].square = square;
+            profiles.extend(self.profile(current, block.norms[j], gaps.rows.len(), gaps.leverage));
         }
         let excess = profiles.iter().map(|profile| profile.excess).sum();
         for (j, column) in (first..first + width).enumerate() {
             let (strip, lane) = (&mut strips[column / QUAD], column % QUAD);
             match profiles.len() == width {
                 true => {
-                    strip.put(lane, staged.panel.column(j), staged.staged[j].square, Profile { excess, ..profiles[j] })
+                    strip.put(lane, block.panel.column(j), block.norms[j].square, Profile { excess, ..profiles[j] })
                 }
                 false => strip.exempt(lane),
             }
@@ -118,7 +131,7 @@ impl Shared {
     }
 }
 
-impl Screening {
+impl PairScreen {
     /// The rows that the fits of a candidate with these gaps lack in all, over so many targets.
     pub fn dropped_rows(&self, gaps: &[u32], targets: usize) -> usize {
         self.dropped_rows + gaps.iter().map(|&row| targets - self.lacking[row as usize] as usize).sum::<usize>()

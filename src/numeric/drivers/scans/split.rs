@@ -1,28 +1,32 @@
-//! Sorts a problem's targets into cohorts by the rows that they lack.
+//! Groups a problem's targets by their patterns of missing rows.
 
-use super::{Cohort, Problem, Request, shared::TASK_VALUES};
+use super::{MissingnessPattern, ScanProblem, ScanRequest, residuals::TASK_VALUES};
 use crate::{
     base::{error::Result, parallel::spread},
     numeric::device::Device,
 };
 
-/// A target that lacks more than one in so many of the others' rows is better off with a basis of its own.
+/// A target that lacks more than one in so many of the others' rows is faster with a basis of its own.
 const FEW_GAPS: usize = 16;
 
-/// So many such patterns of gaps always get one. More do only if that takes less room than their targets.
+/// Up to so many such patterns each get a basis. More do only where a basis takes less memory than their targets.
 const FEW_PATTERNS: usize = 8;
 
-/// Makes ready the scan of some of a problem's `targets`, which are in order.
-pub(crate) fn cohorts(problem: &Problem<'_>, request: Request<'_>, targets: Vec<usize>) -> Result<Vec<Cohort>> {
+/// Prepares the scan of some of a problem's `targets`, which are in order.
+pub(crate) fn missingness_patterns(
+    problem: &ScanProblem<'_>,
+    request: ScanRequest<'_>,
+    targets: Vec<usize>,
+) -> Result<Vec<MissingnessPattern>> {
     let (batch, rows) = (&problem.batch, problem.rows());
     // Clusters in two ways need the plain fit, which handles negative variances.
     let is_two_way = batch.clusters.as_ref().is_some_and(|codes| codes.width() > 1);
-    let is_linear = request.spec.is_least_squares() && !is_two_way && problem.overruled.is_none();
+    let is_linear = request.spec.is_least_squares() && !is_two_way && problem.imposed_status.is_none();
     if !is_linear || request.solver.device() == Device::Reference || rows.is_empty() {
-        return Ok(vec![Cohort::plain(targets)]);
+        return Ok(vec![MissingnessPattern::plain(targets)]);
     }
     let (mut weights, mut values) = (vec![1.0; rows.len()], vec![0.0; rows.len()]);
-    batch.weights.iter().for_each(|own| own.0.read(0..1, rows.clone(), &mut weights));
+    batch.weights.iter().for_each(|source| source.0.read(0..1, rows.clone(), &mut weights));
     for term in 0..batch.terms.width() {
         batch.terms.0.read(term..term + 1, rows.clone(), &mut values);
         for (weight, value) in weights.iter_mut().zip(&values) {
@@ -30,7 +34,7 @@ pub(crate) fn cohorts(problem: &Problem<'_>, request: Request<'_>, targets: Vec<
         }
     }
     if weights.iter().any(|weight| *weight < 0.0) {
-        return Ok(vec![Cohort::plain(targets)]);
+        return Ok(vec![MissingnessPattern::plain(targets)]);
     }
 
     // For each target, a bit for each row that it lacks and could otherwise use.
@@ -51,26 +55,26 @@ pub(crate) fn cohorts(problem: &Problem<'_>, request: Request<'_>, targets: Vec<
         },
     )?;
     let pattern = |at: &usize| &missing[at * words..][..words];
-    let shared = |members: &[usize]| -> Vec<u64> {
+    let common_gaps = |members: &[usize]| -> Vec<u64> {
         (0..words).map(|word| members.iter().fold(!0, |bits, at| bits & pattern(at)[word])).collect()
     };
     let count = |bits: &[u64]| bits.iter().map(|bits| bits.count_ones() as usize).sum::<usize>();
 
     let all: Vec<usize> = (0..targets.len()).collect();
-    let common = count(&shared(&all));
-    let most = common + (weights.iter().filter(|weight| **weight > 0.0).count() - common) / FEW_GAPS;
-    let (mut main, mut others): (Vec<usize>, Vec<usize>) = all.iter().partition(|at| count(pattern(at)) <= most);
+    let common = count(&common_gaps(&all));
+    let max_gaps = common + (weights.iter().filter(|weight| **weight > 0.0).count() - common) / FEW_GAPS;
+    let (mut main, mut others): (Vec<usize>, Vec<usize>) = all.iter().partition(|at| count(pattern(at)) <= max_gaps);
     others.sort_by_key(pattern);
     let patterns: Vec<&[usize]> = others.chunk_by(|a, b| pattern(a) == pattern(b)).collect();
     let is_apart = |same: &&[usize]| patterns.len() <= FEW_PATTERNS || same.len() > batch.coefficients();
     main.extend(patterns.iter().filter(|same| !is_apart(same)).copied().flatten());
     main.sort_unstable();
 
-    let cohort = |members: &[usize]| {
-        let (mut weights, lacking) = (weights.clone(), shared(members));
+    let prepare = |members: &[usize]| {
+        let (mut weights, lacking) = (weights.clone(), common_gaps(members));
         (0..rows.len()).filter(|row| lacking[row / 64] >> (row % 64) & 1 != 0).for_each(|row| weights[row] = 0.0);
-        Cohort::new(problem, request, &weights, members.iter().map(|&at| targets[at]).collect())
+        MissingnessPattern::new(problem, request, &weights, members.iter().map(|&at| targets[at]).collect())
     };
     let apart = patterns.iter().copied().filter(is_apart);
-    std::iter::once(&main[..]).filter(|main| !main.is_empty()).chain(apart).map(cohort).collect()
+    std::iter::once(&main[..]).filter(|main| !main.is_empty()).chain(apart).map(prepare).collect()
 }

@@ -1,4 +1,4 @@
-//! What some pairs of a scan have shown.
+//! The tests and counts of some pairs of a scan.
 
 use crate::numeric::{
     drivers::Check,
@@ -7,7 +7,7 @@ use crate::numeric::{
 
 /// One of a candidate's terms in its fit of one target.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Test {
+pub(crate) struct ScanTest {
     pub estimate: Estimate,
     pub n: usize,
     pub group: u32,
@@ -19,8 +19,8 @@ pub(crate) struct Test {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Found {
-    pub tests: Vec<Test>,
+pub(crate) struct ScanResults {
+    pub tests: Vec<ScanTest>,
     /// The fits with each status, listed or not.
     pub statuses: [usize; Status::ALL.len()],
     /// Summed over the fits.
@@ -32,7 +32,7 @@ pub(crate) struct Found {
     pub warning: Option<String>,
 }
 
-impl Found {
+impl ScanResults {
     /// Counts so many fits with one status, which together lack `dropped_rows`.
     #[inline]
     pub(super) fn count(&mut self, status: Status, fits: usize, dropped_rows: usize) {
@@ -48,11 +48,11 @@ impl Found {
         self.unlisted[term as usize] += tests;
     }
 
-    /// Lists a test, unless its statistic is surely below the `least` that matters.
+    /// Lists a test, unless its |t| is surely below `min_statistic`.
     #[inline]
-    pub(super) fn add(&mut self, test: Test, least: Option<f64>) {
+    pub(super) fn add(&mut self, test: ScanTest, min_statistic: Option<f64>) {
         let Estimate { value, std_error, df } = test.estimate;
-        match least.is_none_or(|least| value.abs() >= least * std_error) {
+        match min_statistic.is_none_or(|min_statistic| value.abs() >= min_statistic * std_error) {
             true => self.tests.push(test),
             false => self.count_unlisted(test.term, usize::from(std_error > 0.0 && df > 0.0)),
         }

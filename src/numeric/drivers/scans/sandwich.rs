@@ -3,10 +3,10 @@
 use nalgebra::DMatrix;
 
 use super::{
-    basis::{Basis, subtract},
-    pair::{Candidate, Pairs, Solved, Target},
+    basis::{CovariateBasis, subtract},
+    pair::{CandidateColumns, PairFit, PairSolver, TargetResiduals},
     panel::ColumnPanel,
-    rows::Rows,
+    rows::ScanRows,
 };
 use crate::{
     base::vectors::{add_multiple, vectorised},
@@ -21,7 +21,7 @@ use crate::{
 
 /// Keeps what depends only on the fit's rows, or only on those and the candidate.
 #[derive(Default)]
-pub(super) struct Robust {
+pub(super) struct PairSandwich {
     /// The gaps for which `scheme`, `usable` and `pair_leverages` hold.
     gaps: Vec<u32>,
     scheme: Option<Scheme>,
@@ -32,9 +32,10 @@ pub(super) struct Robust {
     leverages: Vec<f64>,
     /// The number of rows in the largest unit, and a bound on the sum of any unit's leverages under the covariates.
     largest: f64,
-    most_leverage: f64,
-    /// Empty until it is needed: for each unit, the least share of a candidate that it holds if it is essential to it.
-    least_shares: Vec<f64>,
+    max_leverage: f64,
+    /// Empty until it is needed: for each unit, the least leverage under the candidate that it has if it is essential
+    /// to it.
+    min_leverages: Vec<f64>,
     /// Whether a unit may be essential to the candidate in `whitened`.
     is_suspect: bool,
     /// Which of the pairs' factors `whitened` comes from.
@@ -42,33 +43,33 @@ pub(super) struct Robust {
     /// The candidate's orthonormal residuals.
     whitened: ColumnPanel,
     residuals: Vec<f64>,
-    shares: Vec<f64>,
+    coordinates: Vec<f64>,
     scores: Scores,
 }
 
-impl Robust {
+impl PairSandwich {
     /// Replaces the errors of the pair that has just been solved, unless the new ones could have under 9 digits.
     pub fn apply(
         &mut self,
-        (rows, basis): (&Rows, &Basis),
-        pairs: &mut Pairs,
-        (x, y): (&Candidate<'_>, Target<'_>),
-        solved: Solved,
+        (rows, basis): (&ScanRows, &CovariateBasis),
+        pairs: &mut PairSolver,
+        (x, y): (&CandidateColumns<'_>, TargetResiduals<'_>),
+        solved: PairFit,
         scheme: impl FnOnce() -> Option<Scheme>,
-    ) -> Option<Solved> {
-        let (width, rank, axis) = (x.staged.len(), basis.rank, |axis| basis.axis(axis));
+    ) -> Option<PairFit> {
+        let (width, rank, axis) = (x.norms.len(), basis.rank, |axis| basis.axis(axis));
         if self.scheme.is_none() || self.gaps != pairs.gaps.rows {
-            self.turn_to(rows, basis, pairs, scheme()?);
+            self.change_rows(rows, basis, pairs, scheme()?);
         }
-        let Self { whitened, residuals, shares, .. } = self;
+        let Self { whitened, residuals, coordinates, .. } = self;
         let mut residualise = |values: &[f64], column: usize, out: &mut [f64]| {
             out.copy_from_slice(values);
             // A target is a residual already, unless the candidate brings more gaps.
             if column < width || y.gaps != pairs.gaps.rows {
-                shares.clear();
-                shares.extend_from_slice(&pairs.shares[column * rank..][..rank]);
-                pairs.gaps.unwhiten(shares);
-                subtract(out, shares, &axis, &pairs.gaps.rows);
+                coordinates.clear();
+                coordinates.extend_from_slice(&pairs.coordinates[column * rank..][..rank]);
+                pairs.gaps.unwhiten(coordinates);
+                subtract(out, coordinates, &axis, &pairs.gaps.rows);
             }
         };
         residuals.resize(y.values.len(), 0.0);
@@ -77,7 +78,8 @@ impl Robust {
             whitened.reset(rows.all, width);
             for i in 0..width {
                 residualise(x.panel.column(x.first + i), i, residuals);
-                (i..width).for_each(|j| add_multiple(whitened.column_mut(j), pairs.whitener[j * width + i], residuals));
+                (i..width)
+                    .for_each(|j| add_multiple(whitened.column_mut(j), pairs.inverse_root[j * width + i], residuals));
             }
         }
         residualise(y.values, width, residuals);
@@ -90,7 +92,7 @@ impl Robust {
 
         let Self { scheme, usable, pair_leverages, whitened, residuals, scores, .. } = self;
         let scheme = scheme.as_ref()?;
-        let mut sandwich = Sandwich::new(scheme, DMatrix::from_row_slice(width, width, &pairs.whitener));
+        let mut sandwich = Sandwich::new(scheme, DMatrix::from_row_slice(width, width, &pairs.inverse_root));
         let pick = |values: &[f64], out: &mut Vec<f64>| match usable.len() == rows.all {
             true => out.extend_from_slice(&values[..rows.all]),
             false => out.extend(usable.iter().map(|&row| values[row as usize])),
@@ -99,8 +101,8 @@ impl Robust {
         vectorised(
             #[inline(always)]
             || {
-                for (j, share) in pairs.projection.iter().enumerate() {
-                    add_multiple(residuals, -share, whitened.column(j));
+                for (j, value) in pairs.projection.iter().enumerate() {
+                    add_multiple(residuals, -value, whitened.column(j));
                     pick(whitened.column(j), &mut scores.basis);
                 }
                 pick(residuals, &mut scores.residuals);
@@ -112,59 +114,67 @@ impl Robust {
                 sandwich.add(scores);
             },
         );
-        let bound = ScoreError { fitted: solved.fitted_doubt, bread: pairs.doubt(), last_route: None };
+        let bound = ScoreError { fitted: solved.fitted_error, bread: pairs.variance_error(), last_route: None };
         let mut variances = sandwich.beside(rank).finish()?;
         variances.verify_std_errors(bound, |j, std_error| pairs.std_errors[j] = std_error).then_some(())?;
-        for ((spread, estimate), &std_error) in pairs.spreads.iter().zip(&pairs.estimates).zip(&pairs.std_errors) {
-            is_accurate_estimate(spread * solved.fitted_doubt, *estimate, std_error).then_some(())?;
+        for ((unit_error, estimate), &std_error) in
+            pairs.unit_errors.iter().zip(&pairs.estimates).zip(&pairs.std_errors)
+        {
+            is_accurate_estimate(unit_error * solved.fitted_error, *estimate, std_error).then_some(())?;
         }
-        Some(Solved { df: scheme.clusters().map_or(solved.df, |clusters| clusters as f64 - 1.0), ..solved })
+        Some(PairFit { df: scheme.clusters().map_or(solved.df, |clusters| clusters as f64 - 1.0), ..solved })
     }
 
     /// Whether the candidate might not be estimable without one of the rows or clusters.
     ///
     /// Let λ be the largest eigenvalue below 1 of the covariates' hat matrix within a unit. If that unit is essential,
     /// it holds at least 1 - λ of the square of some combination of the candidate's residuals.
-    fn may_rest_on_one_unit(&mut self, (rows, basis): (&Rows, &Basis), pairs: &Pairs, width: usize) -> Option<bool> {
+    fn may_rest_on_one_unit(
+        &mut self,
+        (rows, basis): (&ScanRows, &CovariateBasis),
+        pairs: &PairSolver,
+        width: usize,
+    ) -> Option<bool> {
         let Self {
-            scheme, usable, whitened, least_shares, scores: Scores { one_minus_leverages: squares, .. }, ..
+            scheme, usable, whitened, min_leverages, scores: Scores { one_minus_leverages: squares, .. }, ..
         } = self;
         // By Cauchy and Schwarz, no unit holds more of a column than this root.
         let bound = |j: usize| (self.largest * sum_of_fourth_powers(whitened.column(j))).sqrt();
-        if (0..width).map(bound).sum::<f64>() + self.most_leverage < 1.0 - NEAR_ONE {
+        if (0..width).map(bound).sum::<f64>() + self.max_leverage < 1.0 - NEAR_ONE {
             return Some(false);
         }
         squares.clear();
         squares.resize(rows.all, 0.0);
         (0..width).for_each(|j| add_leverages(squares, &whitened.column(j)[..rows.all]));
-        let (units, mut shares) = (scheme.as_ref()?.units()[0], Vec::new());
+        let (units, mut coordinates) = (scheme.as_ref()?.units()[0], Vec::new());
         let pick = |values: &[f64]| Vec::from_iter(usable.iter().map(|&row| values[row as usize]));
-        units.add(&mut shares, 0, &pick(squares));
-        if most(&shares) + self.most_leverage < 1.0 - NEAR_ONE {
+        units.add(&mut coordinates, 0, &pick(squares));
+        if largest_of(&coordinates) + self.max_leverage < 1.0 - NEAR_ONE {
             return Some(false);
         }
-        if least_shares.is_empty() {
+        if min_leverages.is_empty() {
             let axes: Vec<Vec<f64>> = covariates(rows, basis, pairs).map(|axis| pick(&axis)).collect();
             let mut all = Scores { basis: axes.concat(), residuals: vec![0.0; usable.len()], ..Scores::default() };
             let mut leverages = vec![0.0; usable.len()];
             add_leverages(&mut leverages, &all.basis);
-            units.add(least_shares, 0, &leverages);
+            units.add(min_leverages, 0, &leverages);
             // The sum of a unit's leverages bounds λ, and where that says little the eigenvalues are found.
-            let heavy: Vec<usize> = (0..least_shares.len()).filter(|&unit| least_shares[unit] > 0.5).collect();
+            let heavy: Vec<usize> = (0..min_leverages.len()).filter(|&unit| min_leverages[unit] > 0.5).collect();
             let feed: &mut Feed<'_> = &mut |add| {
                 add(&mut all, &[]);
                 Some(())
             };
             for (&unit, block) in heavy.iter().zip(units.blocks(&heavy, basis.rank, feed)?) {
                 let eigenvalues = block.gram.symmetric_eigenvalues();
-                least_shares[unit] = eigenvalues.iter().copied().filter(|own| *own < 1.0 - 1e-12).fold(0.0, f64::max);
+                min_leverages[unit] =
+                    eigenvalues.iter().copied().filter(|value| *value < 1.0 - 1e-12).fold(0.0, f64::max);
             }
-            least_shares.iter_mut().for_each(|share| *share = 1.0 - *share - NEAR_ONE);
+            min_leverages.iter_mut().for_each(|value| *value = 1.0 - *value - NEAR_ONE);
         }
-        Some(shares.iter().zip(least_shares).any(|(share, least)| share >= least))
+        Some(coordinates.iter().zip(min_leverages).any(|(value, min_leverage)| value >= min_leverage))
     }
 
-    fn turn_to(&mut self, rows: &Rows, basis: &Basis, pairs: &Pairs, scheme: Scheme) {
+    fn change_rows(&mut self, rows: &ScanRows, basis: &CovariateBasis, pairs: &PairSolver, scheme: Scheme) {
         self.gaps.clone_from(&pairs.gaps.rows);
         let mut gaps = self.gaps.iter().peekable();
         self.usable.clear();
@@ -181,14 +191,14 @@ impl Robust {
         let sum = |value: &dyn Fn(u32) -> f64| {
             let mut sums = Vec::new();
             scheme.units()[0].add(&mut sums, 0, &Vec::from_iter(self.usable.iter().map(|&row| value(row))));
-            most(&sums)
+            largest_of(&sums)
         };
-        (self.largest, self.most_leverage) = match scheme.clusters() {
+        (self.largest, self.max_leverage) = match scheme.clusters() {
             Some(_) => (sum(&|_| 1.0), sum(&|row| self.leverages[row as usize])),
-            None => (1.0, most(&self.leverages)),
+            None => (1.0, largest_of(&self.leverages)),
         };
-        self.most_leverage /= 1.0 - pairs.gaps.leverage;
-        self.least_shares.clear();
+        self.max_leverage /= 1.0 - pairs.gaps.leverage;
+        self.min_leverages.clear();
         self.scheme = Some(scheme);
     }
 }
@@ -206,17 +216,17 @@ fn sum_of_fourth_powers(values: &[f64]) -> f64 {
     )
 }
 
-fn most(values: &[f64]) -> f64 {
-    values.iter().fold(0.0, |most, &own| if own > most { own } else { most })
+fn largest_of(values: &[f64]) -> f64 {
+    values.iter().fold(0.0, |largest_of, &value| if value > largest_of { value } else { largest_of })
 }
 
 /// The covariates, made orthonormal on the rows that the pair has.
-fn covariates(rows: &Rows, basis: &Basis, pairs: &Pairs) -> impl Iterator<Item = Vec<f64>> {
+fn covariates(rows: &ScanRows, basis: &CovariateBasis, pairs: &PairSolver) -> impl Iterator<Item = Vec<f64>> {
     (0..basis.rank).map(move |axis| {
-        let mut shares: Vec<f64> = (0..basis.rank).map(|other| f64::from(other == axis)).collect();
+        let mut coordinates: Vec<f64> = (0..basis.rank).map(|other| f64::from(other == axis)).collect();
         let mut whitened = vec![0.0; rows.all];
-        pairs.gaps.unwhiten(&mut shares);
-        subtract(&mut whitened, &shares[..=axis], &|axis| basis.axis(axis), &[]);
+        pairs.gaps.unwhiten(&mut coordinates);
+        subtract(&mut whitened, &coordinates[..=axis], &|axis| basis.axis(axis), &[]);
         whitened
     })
 }

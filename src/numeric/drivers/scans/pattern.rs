@@ -1,0 +1,132 @@
+//! Targets that lack nearly the same rows and so share a basis, and their scan.
+
+use std::ops::Range;
+
+use super::{
+    ScanProblem, ScanRequest, ScanResults,
+    basis::DowndatedBasis,
+    candidates::CandidateBlock,
+    fitter::{PairFitter, PlainFallback},
+    prescreen::Prescreen,
+    residuals::ResidualTargets,
+    screening::PairScreen,
+};
+use crate::{
+    base::error::Result,
+    numeric::{batch::segments, device::screen::Pack},
+};
+
+/// Values in a block of candidates, which stays in the L2 cache.
+const BLOCK_VALUES: usize = 32 << 10;
+
+/// With fewer targets, a candidate's exact products take less time than packing it for the screen.
+const SCREENED_TARGETS: usize = 24;
+
+/// With more columns to a candidate, or a higher limit on the p-value, too many pairs would pass.
+const SCREENED_COLUMNS: usize = 3;
+const SCREENED_P: f64 = 0.2;
+
+/// Some of a problem's targets, ready for any candidates on any thread.
+pub(crate) struct MissingnessPattern {
+    targets: Vec<usize>,
+    /// `None` if every pair needs the plain fit.
+    shared: Option<ResidualTargets>,
+    screening: Option<PairScreen>,
+    prescreen: Option<Prescreen>,
+}
+
+impl MissingnessPattern {
+    pub(super) fn plain(targets: Vec<usize>) -> Self {
+        Self { targets, shared: None, screening: None, prescreen: None }
+    }
+
+    /// `weights` are zero on the rows that none of the targets can use.
+    pub(super) fn new(
+        problem: &ScanProblem<'_>,
+        request: ScanRequest<'_>,
+        weights: &[f64],
+        targets: Vec<usize>,
+    ) -> Result<Self> {
+        let (shared, progress) = (ResidualTargets::new(problem, request, weights, &targets), &problem.batch.progress);
+        let pays = (request.solver.device().needs_gpu() || targets.len() >= SCREENED_TARGETS)
+            && problem.multipliers.len() <= SCREENED_COLUMNS
+            && request.max_p.is_some_and(|max_p| max_p <= SCREENED_P)
+            && !request.spec.is_robust();
+        let screening = shared.as_ref().filter(|_| pays);
+        let screening = screening.map(|shared| shared.screening(request, problem.candidates.width(), progress));
+        let prescreen = shared.as_ref().filter(|_| !pays && !request.spec.is_robust());
+        let prescreen = prescreen.and_then(|shared| Prescreen::new(shared, progress));
+        Ok(Self { targets, screening: screening.transpose()?, prescreen, shared })
+    }
+
+    pub fn targets(&self) -> usize {
+        self.targets.len()
+    }
+
+    /// How many candidates make a job of some milliseconds.
+    pub fn candidates_per_job(&self, problem: &ScanProblem<'_>, request: ScanRequest<'_>) -> usize {
+        let (rows, width, targets) = (problem.rows().len() + 64, problem.batch.coefficients(), self.targets.len());
+        let products = match (&self.screening, &self.shared) {
+            (Some(screening), _) => return screening.screen.columns_per_job().div_ceil(problem.multipliers.len()),
+            (_, Some(_)) if request.spec.is_robust() => 2 * rows * width * targets,
+            (_, Some(_)) => rows * (width + targets),
+            _ => 4 * rows * width * width * targets,
+        };
+        // Where that leaves every thread many, longer ones give the table fewer and fuller chunks.
+        let (fewest, even) =
+            (((1 << 26) / products).max(1), problem.candidates.width() / (24 * rayon::current_num_threads()));
+        even.clamp(fewest, 16 * fewest).next_multiple_of(if self.shared.is_some() { 6 } else { 1 })
+    }
+
+    /// Adds the tests of some candidates to `results`, except for the pairs that it hands to `fallback`.
+    pub fn scan(
+        &self,
+        problem: &ScanProblem<'_>,
+        request: ScanRequest<'_>,
+        candidates: Range<usize>,
+        results: &mut ScanResults,
+        fallback: PlainFallback<'_>,
+    ) -> Result<()> {
+        let Some(shared) = &self.shared else {
+            return candidates.into_iter().try_for_each(|candidate| fallback(candidate, &self.targets, results));
+        };
+        let (width, count, progress) = (shared.multipliers.len(), self.targets.len(), &problem.batch.progress);
+        let block_length = (BLOCK_VALUES / (width * shared.rows.all.max(count / 8))).clamp(1, 48).next_multiple_of(3);
+        let block_length = if self.screening.is_some() { 1 } else { block_length.min(candidates.len()) };
+        let block = CandidateBlock::new(&shared.rows, block_length * width);
+        let mut fitter = PairFitter {
+            targets: &self.targets,
+            prescreen: self.prescreen.as_ref(),
+            shared,
+            problem,
+            request,
+            results,
+            fallback,
+            block,
+            scratch: Default::default(),
+        };
+        let Some(screening) = &self.screening else {
+            let all: Vec<u32> = (0..count as u32).collect();
+            return segments(candidates, block_length).try_for_each(|block| fitter.fit(block, &all).map(drop));
+        };
+
+        let (mut pack, mut gaps) = (Pack::new(shared.rows.all, candidates.len() * width), DowndatedBasis::default());
+        let (mut strips, mut dropped_rows) = (pack.strips_mut(), Vec::new());
+        for (at, candidate) in candidates.clone().enumerate() {
+            progress.proceed()?;
+            fitter.block.prepare(problem, &shared.rows, &shared.multipliers, candidate..candidate + 1);
+            dropped_rows.push(screening.dropped_rows(fitter.block.gaps(0), count));
+            shared.pack(&mut fitter.block, &mut gaps, &mut strips, at * width);
+        }
+        fitter.results.warning = fitter.results.warning.take().or(screening.screen.warning.clone());
+        let passed = screening.screen.run(&request.solver.executor, &pack, progress, &mut fitter.results.warning)?;
+        let mut partners = Vec::new();
+        for (at, candidate) in candidates.enumerate() {
+            passed.partners(at * width..(at + 1) * width, &mut partners);
+            let is_wanted = !partners.is_empty() || request.check;
+            let of_fitted = if is_wanted { fitter.fit(candidate..candidate + 1, &partners)? } else { 0 };
+            shared.rule_out(problem, count - partners.len(), dropped_rows[at] - of_fitted, fitter.results)?;
+        }
+        Ok(())
+    }
+}
