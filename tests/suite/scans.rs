@@ -180,6 +180,27 @@ fn each_row_is_the_plain_fit_of_a_family() {
 }
 
 #[test]
+fn each_row_is_the_plain_fit_of_a_loss_or_a_quantile() {
+    let data = study(9, 60, 2);
+    for json in [json!({"loss": "huber", "weights": "w"}), json!({"quantile": 0.31, "by": ["site"]})] {
+        assert_rows_are_plain_fits(&data, "y* ~ z + arm + @", &json);
+    }
+}
+
+#[test]
+fn each_row_is_the_plain_fit_with_absorbed_effects() {
+    let data = study(10, 90, 6);
+    // One level of `arm` is a singleton, and `flag` absorbs the term of the same name.
+    for formula in
+        ["y* ~ @ | firm", "y* ~ x + z + @ | firm + arm", "y* ~ time + flag * @ | firm^flag", "y* ~ arm + z * @ | firm"]
+    {
+        for json in [json!({}), json!({"by": ["site"], "weights": "w"}), json!({"cluster": ["firm"]})] {
+            assert_rows_are_plain_fits(&data, formula, &json);
+        }
+    }
+}
+
+#[test]
 fn a_kept_scan_can_be_narrowed_but_not_widened() {
     let (data, formula) = (study(9, 60, 6), "y* ~ each(m*)");
     let scan = fit_on(&Solver::default(), &data, formula, &json!({"max_p": 0.1}));
@@ -342,7 +363,8 @@ fn a_scan_in_parts_or_as_it_is_written_is_the_same() {
 #[test]
 fn what_makes_no_sense_in_a_scan_is_refused() {
     let folder = folder(&[("d.csv", b"y,a1,a2,b1,name,t\n1,2,3,4,u,1\n2,1,5,2,v,2\n4,4,1,1,w,3\n3,0,2,7,u,4\n")]);
-    let cases: [(&[&str], &str); 15] = [
+    let cases: [(&[&str], &str); 16] = [
+        (&["y ~ each(a*) | b1 ~ t"], "instruments"),
         (&["y ~ each(a*) + each(b*)"], "only one each"),
         (&["y ~ each(q*)"], "no unused column matches `q*`"),
         (&["y ~ each(a* + name)"], "`name` must hold numbers"),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow_array::{Date32Array, RecordBatch};
 use arrow_schema::DataType;
 use manyfit::{Options, Table};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::common::{
     Random, assert_close, assert_same_table, fitted, floats, numbers, options, rows, table, texts, with, words,
@@ -35,19 +35,15 @@ fn series(random: &mut Random, length: usize, ties: bool) -> (Vec<i32>, RecordBa
         ("y", numbers(random.gappy(length, 0.1))),
         ("z", numbers(random.normals(length))),
         ("w", numbers(random.weights(length))),
+        ("count", numbers(random.gappy(length, 0.1).into_iter().map(|value| (value + 1.0).exp().floor()))),
+        ("misses", numbers(random.codes(length, 5))),
+        ("firm", numbers(random.codes(length, 6))),
     ];
     (days, table(columns))
 }
 
-#[test]
-fn every_window_equals_fitting_its_rows_alone() {
-    let methods = [
-        json!({}),
-        json!({ "se": "hc1" }),
-        json!({ "ridge": 0.5 }),
-        json!({ "device": "reference" }),
-        json!({ "non_negative": true }),
-    ];
+/// Compares every window of several kinds with the plain fit of its rows, under each of the options in `methods`.
+fn assert_windows_are_plain_fits(formula: &str, methods: &[Value]) {
     let windows = [
         ("9", None),
         ("14d", None),
@@ -60,7 +56,7 @@ fn every_window_equals_fitting_its_rows_alone() {
         (0..).zip(windows.into_iter().flat_map(|window| methods.iter().map(move |method| (window, method))))
     {
         let (random, by_rows) = (&mut Random::new(seed), window.parse::<usize>().ok());
-        let ((days, data), formula) = (series(random, 50, by_rows.is_none()), "y + z ~ x + d");
+        let (days, data) = series(random, 50, by_rows.is_none());
         let method = with(json!({ "weights": "w" }), method.clone());
         let json =
             with(json!({ "order": "day", "window": window, "half_life": half_life, "min_rows": 1 }), method.clone());
@@ -87,6 +83,52 @@ fn every_window_equals_fitting_its_rows_alone() {
                 let own = rows(&RecordBatch::try_new(data.schema(), columns).unwrap(), (0..50).filter(inside));
                 assert_same_table(&all.slice(end * size, size), &fitted(&own, formula, method.clone(), kind));
             }
+        }
+    }
+}
+
+#[test]
+fn every_window_equals_fitting_its_rows_alone() {
+    let methods = [
+        json!({}),
+        json!({ "se": "hc1" }),
+        json!({ "ridge": 0.5 }),
+        json!({ "device": "reference" }),
+        json!({ "non_negative": true }),
+    ];
+    assert_windows_are_plain_fits("y + z ~ x + d", &methods);
+}
+
+#[test]
+fn every_window_of_a_family_equals_fitting_its_rows_alone() {
+    let methods = [json!({ "family": "poisson" }), json!({ "family": "quasipoisson", "cluster": ["firm"] })];
+    assert_windows_are_plain_fits("count + misses ~ y + d + offset(z / 4)", &methods);
+    assert_windows_are_plain_fits("cbind(count, misses) ~ z", &[json!({ "family": "binomial", "se": "hc0" })]);
+}
+
+#[test]
+fn every_window_of_a_loss_or_a_quantile_equals_fitting_its_rows_alone() {
+    assert_windows_are_plain_fits("y + z ~ d", &[json!({ "loss": "huber" }), json!({ "quantile": 0.3 })]);
+}
+
+#[test]
+fn windows_of_any_estimator_forecast_test_hypotheses_and_pass_the_check() {
+    let (_, data) = series(&mut Random::new(3), 120, false);
+    for method in [json!({ "family": "poisson" }), json!({ "loss": "huber" }), json!({ "quantile": 0.4 })] {
+        let (formula, method) = ("count ~ z + d + offset(w / 4)", with(method, json!({ "hypothesis": ["z = 0.1"] })));
+        let json = with(json!({ "order": "day", "window": "30", "min_rows": 15, "check": true }), method.clone());
+        let model = manyfit::fit(&data, formula, &options(json)).unwrap();
+        let (tests, forecasts) = (model.table(Table::Tests).unwrap(), model.table(Table::Rows).unwrap());
+        let check = model.summary().unwrap().check.unwrap();
+        assert!(check.passed() && check.fits > 60, "{method}: {check}");
+        assert_eq!(texts(&forecasts, "status")[..15], ["no_fit"; 15]);
+        // In the last of these windows, `d` is constant.
+        for end in [29, 60, 95, 118] {
+            let alone = manyfit::fit(data.slice(end - 29, 30), formula, &options(method.clone())).unwrap();
+            assert_same_table(&tests.slice(end, 1), &alone.table(Table::Tests).unwrap());
+            let wanted = floats(&alone.predict(data.slice(end + 1, 1)).unwrap(), "fitted");
+            assert!(wanted[0].is_finite());
+            assert_close(&floats(&forecasts.slice(end + 1, 1), "fitted"), &wanted);
         }
     }
 }

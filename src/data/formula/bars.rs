@@ -63,8 +63,8 @@ impl Parser<'_> {
         }
         if self.rest().starts_with(['|', '~']) {
             return Err(self.error(SHAPE));
-        } else if self.listing.is_some() {
-            return Err(self.error_from(start, "each(...) does not combine with absorbed effects or instruments"));
+        } else if self.listing.is_some() && bars.stages.is_some() {
+            return Err(self.error_from(start, "each(...) does not combine with instruments: fit each candidate alone"));
         }
         Ok(bars)
     }

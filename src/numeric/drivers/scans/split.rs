@@ -21,7 +21,8 @@ pub(crate) fn missingness_patterns(
     let (batch, rows) = (&problem.batch, problem.rows());
     // Clusters in two ways need the plain fit, which handles negative variances.
     let is_two_way = batch.clusters.as_ref().is_some_and(|codes| codes.width() > 1);
-    let is_linear = request.spec.is_least_squares() && !is_two_way && problem.imposed_status.is_none();
+    let is_linear =
+        request.spec.is_least_squares() && !batch.is_within() && !is_two_way && problem.imposed_status.is_none();
     if !is_linear || request.solver.device() == Device::Reference || rows.is_empty() {
         return Ok(vec![MissingnessPattern::plain(targets)]);
     }
