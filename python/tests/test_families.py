@@ -248,7 +248,6 @@ def test_spilled_parts_agree_on_the_levels_of_the_target(tmp_path):
         ({"link": "logit"}, "needs `family`"),
         ({"family": "poisson", "firth": True}, 'needs `family="binomial"`'),
         ({"family": "binomial", "firth": True, "ridge": 1}, "penalty of its own"),
-        ({"family": "poisson", "window": 10, "order": "t"}, "least squares"),
         ({"family": "poisson", "permutations": 10}, "least squares"),
         ({"family": "gamma", "moderate": True}, "least squares"),
         ({"family": "poisson", "interval": "prediction"}, "confidence"),

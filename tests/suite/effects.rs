@@ -2,7 +2,7 @@
 
 use arrow_array::RecordBatch;
 use manyfit::{
-    Batch, Check, Errors, Model, Penalty, Solver, Spec, Status, Table,
+    Batch, Check, Errors, Model, Solver, Spec, Status, Table,
     nalgebra::{DMatrix, DVector},
 };
 use serde_json::{Value, json};
@@ -304,12 +304,17 @@ fn what_does_not_combine_is_refused() {
         let why = refusal(manyfit::fit(&data, formula, &options(kind.clone())));
         assert!(why.contains(word), "{formula} with {kind}: {why}");
     };
-    let kinds = [
+    for kind in [
         json!({ "family": "gamma" }),
         json!({ "lasso": 0.1 }),
         json!({ "loss": "huber" }),
-        json!({ "quantile": 0.5 }),
         json!({ "non_negative": true }),
+    ] {
+        refused("y ~ x | p ~ z", &kind, "instruments are for least squares");
+    }
+    let kinds = [
+        json!({ "family": "binomial", "firth": true }),
+        json!({ "quantile": 0.5 }),
         json!({ "window": "9", "order": "t" }),
         json!({ "permutations": 9 }),
         json!({ "se": "hc3" }),
@@ -321,7 +326,7 @@ fn what_does_not_combine_is_refused() {
     refused("y ~ x | a", &json!({ "interval": "confidence" }), "does not combine");
     refused("y ~ x | p ~ z", &json!({ "moderate": true }), "does not combine");
     for (formula, word) in [
-        ("y ~ each(z*) | a", "does not combine"),
+        ("y ~ each(z*) | p ~ z", "does not combine"),
         ("y ~ x |", "joined by `+`"),
         ("y ~ x | a:b", "combined by `^`"),
         ("y ~ x | log(b)", "are columns"),
@@ -339,8 +344,8 @@ fn what_does_not_combine_is_refused() {
     let (x, codes) = ([1.0, 2.0, 4.0], [0, 0, 0]);
     let batch = Batch::new(&x, &x).and_then(|batch| batch.absorbing(&[&codes])).unwrap();
     assert!(
-        refusal(Solver::default().fit_with(&batch, &Spec::penalised(Penalty::ridge(1.0)).unwrap()))
-            .contains("least squares")
+        refusal(Solver::default().fit_with(&batch, &Spec::quantile(0.5).unwrap()))
+            .contains("give the effects as terms")
     );
     assert!(refusal(Solver::default().upload(&batch)).contains("uploaded"));
 }

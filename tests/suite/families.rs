@@ -139,7 +139,7 @@ impl Problem {
             }
         }
         if let Some(clusters) = &self.clusters {
-            batch = batch.clusters([clusters]).unwrap();
+            batch = batch.clustered_by(&[clusters]).unwrap();
         }
         if self.intercept { batch } else { batch.without_intercept() }
     }

@@ -334,11 +334,12 @@ fn tests_bands_and_saved_models_agree_with_the_coefficients() {
 fn what_does_not_combine_is_refused() {
     let data = sample(0, 60);
     let others = [
-        json!({ "se": "hc1" }),
-        json!({ "cluster": ["g"] }),
+        json!({ "se": "hc3" }),
+        json!({ "se": "newey-west", "order": "z" }),
+        json!({ "loss": null, "quantile": 0.5, "se": "hc1" }),
+        json!({ "loss": null, "quantile": 0.5, "cluster": ["g"] }),
         json!({ "ridge": 1.0 }),
         json!({ "non_negative": true }),
-        json!({ "window": "20", "order": "z" }),
         json!({ "permutations": 99 }),
         json!({ "family": "poisson" }),
         json!({ "moderate": true }),
@@ -350,7 +351,7 @@ fn what_does_not_combine_is_refused() {
         let cases = others
             .iter()
             .map(|other| ("y1 ~ x", other.clone()))
-            .chain(["y1 ~ each(x)", "y1 ~ x | g", "y1 ~ 1 | x ~ z"].map(|formula| (formula, json!({}))));
+            .chain([("y1 ~ 1 | x ~ z", json!({})), ("y1 ~ x | g", json!({ "loss": null, "quantile": 0.5 }))]);
         for (formula, other) in cases {
             let why = refusal(manyfit::fit(&data, formula, &options(with(kind.clone(), other))));
             assert!(why.contains("does not combine"), "{why}");

@@ -144,8 +144,8 @@ on_every_device! {
             (Errors::Hc1, plain.clone(), exact::Errors::White(1), 87),
             (Errors::Hc3, plain.clone(), exact::Errors::White(3), 87),
             (Errors::NeweyWest(Some(2)), plain.clone(), exact::Errors::NeweyWest(2), 87),
-            (Errors::Clustered, plain.clone().clusters([&a]).unwrap(), exact::Errors::Clustered(&own_codes[..1]), 8),
-            (Errors::Clustered, plain.clone().clusters([&a, &b]).unwrap(), exact::Errors::Clustered(&own_codes), 4),
+            (Errors::Clustered, plain.clone().clustered_by(&[&a]).unwrap(), exact::Errors::Clustered(&own_codes[..1]), 8),
+            (Errors::Clustered, plain.clone().clustered_by(&[&a, &b]).unwrap(), exact::Errors::Clustered(&own_codes), 4),
         ];
         for (errors, batch, kind, df) in kinds {
             let (spec, resident) = (Spec::least_squares(errors), solver.upload(&batch).unwrap());
@@ -338,9 +338,9 @@ fn a_bad_call_is_an_error_that_says_why() {
         (good().groups([1, usize::MAX]).map(drop), "the groups hold"),
         (good().weights(&three).map(drop), "weight column"),
         (Batch::new(vec![&four[..]; MAX_TERMS + 1], &four).map(drop), "1024"),
-        (good().clusters([&[1, 2, 3]]).map(drop), "cluster column"),
-        (good().clusters([]).map(drop), "one way or in two"),
-        (Solver::default().fit(&good().clusters([&[1, 1, 2, 2]]).unwrap()).map(drop), "only Errors::Clustered"),
+        (good().clustered_by(&[&[1, 2, 3]]).map(drop), "cluster column"),
+        (good().clustered_by(&[]).map(drop), "one way or in two"),
+        (Solver::default().fit(&good().clustered_by(&[&[1, 1, 2, 2]]).unwrap()).map(drop), "only Errors::Clustered"),
         (Solver::default().fit_with(&good(), &Spec::least_squares(Errors::Clustered)).map(drop), "needs a batch with"),
         (Spec::penalised(Penalty::elastic_net(1.0, 2.0)).map(drop), "from 0 to 1"),
         (Columns::row_major(&four, 3).map(drop), "rows of 3"),

@@ -126,7 +126,7 @@ impl Costs {
             row: 24
                 + only(plan.order.is_some(), 32)
                 + 4 * (plan.lags().len() + usize::from(plan.learnt_width > 0))
-                + only(spec.is_robust(), 8 * coefficients + 24 * plan.clusters.len())
+                + only(spec.is_robust(), 8 * coefficients + 24 * plan.clusters.iter().flatten().count())
                 + only(spec.resampling.is_some(), 2 * values)
                 + working_memory.per_row
                 + working_memory.per_design_value * coefficients

@@ -1,6 +1,7 @@
 //! Many least-squares problems of any lengths, and the pieces that the solvers cut them into.
 
 mod block;
+mod clusters;
 mod columns;
 mod layouts;
 mod reader;
@@ -143,18 +144,6 @@ impl<'a> Batch<'a> {
         check_rows(role, &columns, self.rows()).map(|()| columns)
     }
 
-    /// Gives each row a cluster for [`Errors::Clustered`](crate::Errors::Clustered), in one way or in two.
-    /// Equal numbers are one cluster within a group.
-    pub fn clusters<const WAYS: usize>(mut self, clusters: [&'a [u32]; WAYS]) -> Result<Self> {
-        if !(1..=2).contains(&WAYS) {
-            refuse!("errors are clustered in one way or in two, not {WAYS}");
-        }
-        let clusters = Columns::new(Slices::new(clusters.to_vec()));
-        check_rows("cluster", &clusters, self.rows())?;
-        self.clusters = Some(clusters);
-        Ok(self)
-    }
-
     /// Adds no intercept. A constant column among the terms keeps the same digits as one.
     pub fn without_intercept(mut self) -> Self {
         self.intercept = false;
@@ -171,7 +160,7 @@ impl<'a> Batch<'a> {
     pub fn targets(mut self, targets: impl Into<Columns<'a>>) -> Result<Self> {
         self.targets = targets.into();
         check_rows("target", &self.targets, self.rows())?;
-        Ok(self)
+        Ok(self.without_unclustered_rows())
     }
 
     /// The first `rows` rows, the last group cut short.
