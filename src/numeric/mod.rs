@@ -10,5 +10,6 @@ pub(crate) mod fits;
 pub(crate) mod inference;
 pub(crate) mod linalg;
 pub(crate) mod moments;
+pub(crate) mod projection;
 pub(crate) mod reference;
 pub(crate) mod spec;

@@ -101,6 +101,7 @@ impl Design {
                 &design.batch_over(design.variables()),
                 &design.plan.formula,
                 &design.values,
+                design.plan.roles.uninformative,
             ),
             false => Default::default(),
         };

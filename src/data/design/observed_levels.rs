@@ -7,8 +7,8 @@ use crate::{
     base::parallel::spread,
     data::formula::Formula,
     numeric::{
-        batch::{Batch, Part, Parts, Reader, segments},
-        estimators::projected::Sample,
+        batch::{Batch, Part, Parts, Reader, Sample, segments},
+        projection::{Uninformative, effects_of},
     },
 };
 
@@ -18,12 +18,17 @@ pub(super) fn observed_levels(
     batch: &Batch<'_>,
     formula: &Formula,
     values: &Values,
+    uninformative: Uninformative,
 ) -> (Vec<ObservedLevels>, Vec<u32>) {
     let scratch = || {
         let met =
             values.levels.iter().map(|levels| vec![false; levels.as_ref().map_or(0, |levels| levels.names.len())]);
-        let finder =
-            LevelFinder { met: met.collect(), seen: vec![Vec::new(); formula.variables.len()], usable: Vec::new() };
+        let finder = LevelFinder {
+            met: met.collect(),
+            seen: vec![Vec::new(); formula.variables.len()],
+            usable: Vec::new(),
+            uninformative,
+        };
         (Reader::new(batch, 0..0), Parts::default(), finder)
     };
     let blocks = spread(batch.blocks()).map_with(scratch, |(reader, parts, finder), block| {
@@ -31,8 +36,12 @@ pub(super) fn observed_levels(
         parts.find(&block, reader);
         let (mut distinct, mut indices) = (Distinct::default(), vec![0; block.fits()]);
         for part in parts.iter() {
-            let index = distinct.index(finder.levels(reader, part));
-            part.targets.iter().for_each(|&target| indices[block.index(part.group, target)] = index);
+            // Each target has its own levels at a bound.
+            let is_shared = batch.effects.is_none() || uninformative.bounds.is_empty();
+            for targets in part.targets.chunks(if is_shared { part.targets.len() } else { 1 }) {
+                let index = distinct.index(finder.levels(reader, Part { targets, ..part }));
+                targets.iter().for_each(|&target| indices[block.index(part.group, target)] = index);
+            }
         }
         (distinct.list, indices)
     });
@@ -66,6 +75,7 @@ struct LevelFinder {
     met: Vec<Vec<bool>>,
     seen: ObservedLevels,
     usable: Vec<bool>,
+    uninformative: Uninformative,
 }
 
 impl LevelFinder {
@@ -74,11 +84,12 @@ impl LevelFinder {
             seen.drain(..).for_each(|level| met[level as usize] = false);
         }
         let (batch, all) = (reader.batch, reader.batch.rows_of(part.group));
-        // With fixed effects, singleton rows are dropped, so a level that occurs only in them is not observed.
-        let kept = batch
-            .effects
-            .as_ref()
-            .map(|_| Sample::read(batch, Part { targets: &part.targets[..1], ..part }).rows(all.len()));
+        // Fixed effects drop some rows, and a level that occurs only in those is not observed.
+        let kept = batch.effects.as_ref().and_then(|_| {
+            let mut sample = Sample::read(batch, Part { targets: &part.targets[..1], ..part });
+            effects_of(batch, &mut sample, self.uninformative);
+            sample.has_row
+        });
         for rows in segments(all.clone(), 2048) {
             reader.load(rows.clone());
             match &kept {

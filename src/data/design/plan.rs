@@ -18,7 +18,7 @@ use crate::{
         input::{ColumnKind, InferredConventions, Input, Need, Role, is_bytes, value_type},
         labels::Digits,
     },
-    numeric::{batch::MAX_TERMS, spec::Family},
+    numeric::{batch::MAX_TERMS, projection::Uninformative, spec::Family},
 };
 
 /// The columns that the options name, and the properties of the fit that decide how columns are read.
@@ -50,6 +50,8 @@ pub(crate) struct Roles {
     pub id: Option<String>,
     /// The family of a GLM. A GLM takes the offset as a column, and other models subtract it from the targets.
     pub family: Option<Family>,
+    /// The levels of fixed effects whose rows the estimator drops.
+    pub uninformative: Uninformative,
     /// The levels of the targets that are categories, as far as they are known.
     pub outcomes: Outcomes,
     /// By column, the first level of the whole table, where these rows may lack it.

@@ -127,8 +127,12 @@ impl Design {
         if levels.iter().all(Option::is_none) || !problem.has_gaps(candidate) {
             return problem.fit(request, candidate, targets, results);
         }
-        let (seen, layouts) =
-            observed_levels(&self.over_variables(problem.group).plain(candidate, targets), formula, &self.values);
+        let (seen, layouts) = observed_levels(
+            &self.over_variables(problem.group).plain(candidate, targets),
+            formula,
+            &self.values,
+            self.plan.roles.uninformative,
+        );
         let coding = Coding::new(formula, levels, seen);
         for (layout, targets) in
             by_layout(layouts.into_iter().map(|layout| layout as usize).zip(targets.iter().copied()))

@@ -119,7 +119,7 @@ impl Options {
                 encoding: self.encoding.clone(),
                 memory: self.memory.map(|memory| memory.0),
             },
-            roles: self.roles(),
+            roles: self.roles(&self.spec()?),
             spec,
             windowing,
             check: self.check,
@@ -162,7 +162,7 @@ impl Options {
         checked.validate_for(Table::Coefficients).and_then(|()| self.spelled(self.spec()))
     }
 
-    fn roles(&self) -> Roles {
+    fn roles(&self, spec: &Spec) -> Roles {
         Roles {
             by: self.by.clone(),
             weights: self.weights.clone(),
@@ -183,6 +183,7 @@ impl Options {
             guarded: self.guarded,
             partial: self.partial,
             family: self.family,
+            uninformative: spec.uninformative(),
             outcomes: self.outcomes.clone(),
             first_levels: self.first_levels.clone(),
         }

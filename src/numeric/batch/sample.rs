@@ -68,6 +68,12 @@ impl Sample {
         self.targets[0].len()
     }
 
+    /// Each row's weight times its trials.
+    pub fn prior_weights(&self) -> Vec<f64> {
+        let factor = |column: &[f64], row: usize| column.get(row).copied().unwrap_or(1.0);
+        (0..self.rows()).map(|row| factor(&self.weights, row) * factor(&self.trials, row)).collect()
+    }
+
     pub fn has_negative_weight(&self) -> bool {
         self.weights.iter().chain(&self.trials).any(|weight| *weight < 0.0)
     }

@@ -19,10 +19,12 @@ use crate::{
         device::{Device, Executor},
         estimators::ols::MomentEstimator,
         fits::{Declaration, Feature, Fits},
+        projection::Uninformative,
         spec::{Errors, Kind, Spec},
     },
 };
 use ols::LeastSquares;
+use projected::WithEffects;
 
 /// A way from rows to estimates.
 pub(crate) trait Estimator {
@@ -41,16 +43,21 @@ pub(crate) trait Estimator {
     fn on_moments(&self) -> Option<&dyn MomentEstimator> {
         None
     }
+
+    /// How it is fitted with fixed effects, if it declares that it can be.
+    fn with_effects(&self) -> Option<WithEffects<'_>> {
+        None
+    }
 }
 
 /// Fills `fits` by the estimator that their spec names.
 pub(crate) fn fit(executor: &Executor, batch: &Batch<'_>, fits: &mut Fits) -> Result<()> {
     let spec = fits.spec;
-    if spec.is_within() {
-        executor.require_device()?;
-        projected::fit(batch, fits, executor.device == Device::Reference);
-    } else {
-        spec.estimator().fit(executor, batch, fits)?;
+    match spec.estimator().with_effects().filter(|_| spec.is_projected) {
+        Some(estimator) => {
+            executor.require_device().map(|()| estimator.fit(batch, fits, executor.device == Device::Reference))?
+        }
+        None => spec.estimator().fit(executor, batch, fits)?,
     }
     batch.progress.proceed()
 }
@@ -60,7 +67,7 @@ impl Spec {
     #[inline]
     pub(crate) fn estimator(&self) -> &dyn Estimator {
         match &self.kind {
-            Kind::LeastSquares | Kind::Within => &LeastSquares,
+            Kind::LeastSquares => &LeastSquares,
             Kind::Penalised(penalty) => penalty,
             Kind::Family(glm) => glm,
             Kind::MEstimate(loss) => loss,
@@ -115,11 +122,14 @@ impl Spec {
 
     pub(crate) fn declaration(&self) -> Declaration {
         let declaration = self.estimator().declaration();
-        if self.is_within() {
-            Declaration { figures: projected::declaration().figures, ..declaration }
-        } else {
-            declaration
-        }
+        let is_linear = self.is_projected
+            && self.estimator().with_effects().is_some_and(|estimator| estimator.reweighted.is_none());
+        if is_linear { Declaration { figures: projected::FIGURES, ..declaration } } else { declaration }
+    }
+
+    /// The levels of fixed effects whose rows are dropped.
+    pub(crate) fn uninformative(&self) -> Uninformative {
+        self.estimator().with_effects().map(WithEffects::uninformative).unwrap_or_default()
     }
 
     /// The fewest usable rows that a fit of so many coefficients needs.

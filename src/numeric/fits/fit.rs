@@ -68,7 +68,7 @@ impl<'a> Fit<'a> {
 
     /// Its absorbed effects, which it keeps with its line.
     #[inline]
-    pub(crate) fn absorbed(&self) -> Option<&'a crate::numeric::estimators::projected::Absorbed> {
+    pub(crate) fn absorbed(&self) -> Option<&'a super::Absorbed> {
         self.fits.absorbed.get(self.index)?.as_ref().filter(|_| self.status().has_estimates())
     }
 

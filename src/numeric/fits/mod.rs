@@ -3,6 +3,7 @@
 mod declaration;
 mod dependences;
 mod detail;
+mod effects;
 mod feature;
 mod fit;
 mod inference;
@@ -15,6 +16,7 @@ use bytemuck::Zeroable;
 pub(crate) use declaration::{Declaration, FitStatistic, RowDiagnosis, WorkingMemory};
 pub(crate) use dependences::Dependences;
 pub(crate) use detail::{Covariance, LinearPredictor};
+pub(crate) use effects::{Absorbed, ESTIMABLE_TOLERANCE, FittedLevels};
 pub(crate) use feature::Feature;
 pub use fit::Fit;
 pub use inference::Inference;
@@ -25,7 +27,7 @@ pub(crate) use output::{Outcome, OutputBlock, Slot};
 pub(crate) use record::Record;
 pub use status::{Route, Status};
 
-use crate::numeric::{batch::Batch, estimators::projected::Absorbed, spec::Spec};
+use crate::numeric::{batch::Batch, spec::Spec};
 
 /// What a fit without residual degrees of freedom has spent.
 const UNKNOWN: u32 = u32::MAX;

@@ -30,6 +30,8 @@ use crate::base::error::{Result, refuse};
 pub struct Spec {
     pub(crate) kind: Kind,
     pub(crate) errors: Errors,
+    /// Whether it is for a batch with fixed effects or instruments.
+    pub(crate) is_projected: bool,
     pub(crate) resampling: Option<Shuffling>,
     pub(crate) depth: Depth,
     /// The limit on memory, if one was given.
@@ -40,6 +42,7 @@ pub struct Spec {
 pub(crate) const PLAIN: Spec = Spec {
     kind: Kind::LeastSquares,
     errors: Errors::Classical,
+    is_projected: false,
     resampling: None,
     depth: Depth::Estimates,
     memory: None,
@@ -53,8 +56,6 @@ pub(crate) enum Kind {
     Family(Glm),
     MEstimate(Loss),
     Quantile(Quantile),
-    /// Least squares on a batch that has absorbed effects or instruments.
-    Within,
 }
 
 /// The standard errors of a fit.
@@ -127,16 +128,16 @@ impl Spec {
 
     #[inline]
     pub(crate) fn is_least_squares(&self) -> bool {
-        matches!(self.kind, Kind::LeastSquares)
+        matches!(self.kind, Kind::LeastSquares) && !self.is_projected
     }
 
     /// The same for data that has absorbed effects or instruments, or neither.
     pub(crate) fn within(self, has_some: bool) -> Self {
-        if has_some && self.is_least_squares() { Self { kind: Kind::Within, ..self } } else { self }
+        Self { is_projected: has_some, ..self }
     }
 
     pub(crate) fn is_within(&self) -> bool {
-        matches!(self.kind, Kind::Within)
+        self.is_projected
     }
 
     #[inline]

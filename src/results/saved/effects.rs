@@ -15,7 +15,7 @@ use crate::{
         design::{Design, Plan},
         labels::Labels,
     },
-    numeric::estimators::projected::Absorbed,
+    numeric::fits::Absorbed,
     results::tables::{Entry, TableBuilder},
 };
 

@@ -32,6 +32,11 @@ pub(super) struct RowDerivatives<V> {
 }
 
 impl FamilyLink {
+    /// Whether the observed Hessian equals the expected one.
+    pub fn is_canonical(self) -> bool {
+        matches!(self, Self::Logit | Self::Poisson)
+    }
+
     pub fn is_binomial(self) -> bool {
         matches!(self, Self::Logit | Self::Probit | Self::Cloglog)
     }

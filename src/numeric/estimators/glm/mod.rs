@@ -8,6 +8,7 @@
 
 mod accuracy;
 mod dispatch;
+mod effects;
 mod family;
 mod firth;
 mod likelihood;
@@ -28,6 +29,7 @@ use crate::{
     numeric::{
         batch::Batch,
         device::Executor,
+        estimators::projected::WithEffects,
         fits::{Declaration, Feature, FitStatistic, Fits, RowDiagnosis, WorkingMemory},
         spec::{Family, Glm, Link},
     },
@@ -57,6 +59,10 @@ impl Glm {
         (row.information, [(2.0 * row.loss).abs().sqrt().copysign(row.score), pearson])
     }
 
+    fn figures(&self) -> &'static [&'static str] {
+        &optimum::FIGURES[..optimum::FIGURES.len() - usize::from(self.family != Family::NegativeBinomial)]
+    }
+
     /// Whether the dispersion is fixed at 1.
     fn has_z_tests(&self) -> bool {
         matches!(self.family, Family::Binomial | Family::Poisson | Family::NegativeBinomial)
@@ -68,7 +74,7 @@ impl Glm {
 
     /// Whether the closing pass has the true curvature, so that its step is worth taking.
     fn final_step_is_newton(&self) -> bool {
-        self.penalty.is_some() || (!self.firth && matches!(self.family_link(), FamilyLink::Logit | FamilyLink::Poisson))
+        self.penalty.is_some() || (!self.firth && self.family_link().is_canonical())
     }
 
     /// Whether its steps leave out some curvature, so that a small one does not show that the end is near.
@@ -126,7 +132,7 @@ impl Estimator for Glm {
                 ],
             },
             statistics: if self.family == Family::NegativeBinomial { &STATISTICS_WITH_THETA } else { &STATISTICS },
-            figures: &optimum::FIGURES[..optimum::FIGURES.len() - usize::from(self.family != Family::NegativeBinomial)],
+            figures: self.figures(),
             has_z_tests: self.has_z_tests(),
             inverse_link: Some(match self.link {
                 Link::Logit => |eta| 1.0 / (1.0 + (-eta).exp()),
@@ -151,6 +157,10 @@ impl Estimator for Glm {
     fn description(&self) -> String {
         let Self { family, link, firth, .. } = *self;
         format!("{family} family, {link} link{}", if firth { ", with Firth’s penalty" } else { "" })
+    }
+
+    fn with_effects(&self) -> Option<WithEffects<'_>> {
+        (!self.firth).then_some(WithEffects { penalty: self.penalty, reweighted: Some(self) })
     }
 
     fn fit(&self, executor: &Executor, batch: &Batch<'_>, fits: &mut Fits) -> Result<()> {

@@ -169,7 +169,7 @@ impl Optimum {
         slot.write_sandwich(sandwich(scheme, influence, &|_| 0.0, feed).as_mut(), scheme, bound, scale)
     }
 
-    fn write_figures(&self, glm: &Glm, deviance: f64, dispersion: f64, out: &mut [f64]) {
+    pub fn write_figures(&self, glm: &Glm, deviance: f64, dispersion: f64, out: &mut [f64]) {
         let (likelihood, more_parameters) = match glm.family {
             _ if glm.penalty.is_some() => (f64::NAN, 0),
             Family::Quasibinomial | Family::Quasipoisson => (f64::NAN, 0),

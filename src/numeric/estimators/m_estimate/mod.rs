@@ -1,5 +1,6 @@
 //! M-estimates with Huber's or the bisquare loss and the MAD scale, as MASS's `rlm` computes them.
 
+mod effects;
 mod irls;
 mod loss;
 
@@ -13,6 +14,7 @@ use crate::{
     numeric::{
         batch::Batch,
         device::Executor,
+        estimators::projected::WithEffects,
         fits::{Declaration, Feature, FitStatistic, Fits, Route},
         spec::Loss,
     },
@@ -36,6 +38,10 @@ impl Estimator for Loss {
             Self::Huber => "M-estimate with Huber’s loss".to_owned(),
             Self::Bisquare => "M-estimate with the bisquare loss".to_owned(),
         }
+    }
+
+    fn with_effects(&self) -> Option<WithEffects<'_>> {
+        Some(WithEffects { penalty: None, reweighted: Some(self) })
     }
 
     fn fit(&self, executor: &Executor, batch: &Batch<'_>, fits: &mut Fits) -> Result<()> {

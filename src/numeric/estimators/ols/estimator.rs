@@ -8,6 +8,7 @@ use crate::{
         estimators::{
             Estimator,
             ols::{MomentEstimator, MomentSolver, Task},
+            projected::WithEffects,
         },
         fits::{Declaration, Feature, FitStatistic, Fits, OutputBlock},
         inference::sandwich::Scheme,
@@ -46,6 +47,10 @@ impl Estimator for LeastSquares {
 
     fn description(&self) -> String {
         "least squares".to_owned()
+    }
+
+    fn with_effects(&self) -> Option<WithEffects<'_>> {
+        Some(WithEffects::default())
     }
 
     fn fit(&self, executor: &Executor, batch: &Batch<'_>, fits: &mut Fits) -> Result<()> {

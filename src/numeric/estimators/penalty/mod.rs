@@ -11,7 +11,10 @@ use crate::{
     numeric::{
         batch::{Batch, Part},
         device::Executor,
-        estimators::ols::{MomentEstimator, MomentSolver, Task},
+        estimators::{
+            ols::{MomentEstimator, MomentSolver, Task},
+            projected::WithEffects,
+        },
         fits::{Declaration, Feature, FitStatistic, Fits, Outcome, OutputBlock, Route, Slot, Status},
         inference::sandwich::Scheme,
         linalg::{double_double::Real, tolerances::negligible_length},
@@ -52,6 +55,10 @@ impl Estimator for Penalty {
 
     fn description(&self) -> String {
         "least squares".to_owned()
+    }
+
+    fn with_effects(&self) -> Option<WithEffects<'_>> {
+        Some(WithEffects { penalty: Some(*self), reweighted: None })
     }
 
     fn fit(&self, executor: &Executor, batch: &Batch<'_>, fits: &mut Fits) -> Result<()> {

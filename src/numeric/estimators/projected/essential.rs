@@ -12,12 +12,11 @@
 use nalgebra::DMatrix;
 
 use super::{
-    absorb::{Absorber, Column},
-    sample::Sample,
-    stages::{Linear, Stages, combine},
+    regression::{Regression, combine},
+    two_stages::TwoStages,
 };
 use crate::{
-    base::{progress::Progress, vectors::sift},
+    base::vectors::sift,
     numeric::{
         fits::Status,
         inference::sandwich::{
@@ -25,6 +24,7 @@ use crate::{
             essential::{Essential, NEAR_ONE, Units, null_space, tolerance},
         },
         linalg::tolerances::RANK_MARGIN,
+        projection::{AbsorbedColumn, Projection, RowWeights},
     },
 };
 
@@ -46,9 +46,7 @@ fn only_unit(values: &[f64], units: Units<'_>) -> Option<usize> {
 
 /// The search in one part, for one way of dividing its rows into units.
 pub(super) struct Search<'a> {
-    sample: &'a Sample,
-    progress: &'a Progress,
-    reference: bool,
+    projection: &'a Projection<'a>,
     units: Units<'a>,
     /// The units outside which some term is constant.
     evident: Vec<usize>,
@@ -63,20 +61,13 @@ pub(super) struct Search<'a> {
 
 impl<'a> Search<'a> {
     /// One for each way. The `terms` must not be absorbed yet.
-    pub fn all(
-        sample: &'a Sample,
-        progress: &'a Progress,
-        reference: bool,
-        scheme: Option<&'a Scheme>,
-        terms: &[Column],
-    ) -> Vec<Self> {
+    pub fn all(projection: &'a Projection<'a>, scheme: Option<&'a Scheme>, terms: &[Vec<f64>]) -> Vec<Self> {
         let new = |units: Units<'a>| {
-            let crosses =
-                matches!(units, Units::Clusters(own) if !sample.effects.iter().all(|effect| effect.is_nested_in(own)));
+            let crosses = matches!(units, Units::Clusters(own) if !projection.effects.iter().all(|effect| effect.is_nested_in(own)));
             let (least_share, discount) = if crosses { (SHARE_OF_BALANCED, SHARE_OF_BALANCED) } else { (0.5, 0.0) };
-            let evident = terms.iter().filter_map(|term| only_unit(&term.values, units)).collect();
+            let evident = terms.iter().filter_map(|term| only_unit(term, units)).collect();
             let (rows, shares, leverages) = Default::default();
-            Self { sample, progress, reference, units, evident, least_share, discount, rows, shares, leverages }
+            Self { projection, units, evident, least_share, discount, rows, shares, leverages }
         };
         scheme.into_iter().flat_map(Scheme::units).map(new).collect()
     }
@@ -94,10 +85,13 @@ impl<'a> Search<'a> {
         if are_rows && !scores.residuals.iter().fold(false, |any, residual| any | is_negligible(residual)) {
             return;
         }
-        let of_weight = self.discount / self.sample.counts.weight;
+        let of_weight = self.discount / self.projection.weights.total;
         self.leverages.clear();
         self.leverages.resize(length, of_weight);
-        self.leverages.iter_mut().zip(self.sample.weights.iter().skip(first)).for_each(|(own, weight)| *own *= weight);
+        self.leverages
+            .iter_mut()
+            .zip(self.projection.weights.values.iter().skip(first))
+            .for_each(|(own, weight)| *own *= weight);
         for column in scores.basis.chunks_exact(length) {
             self.leverages.iter_mut().zip(column).for_each(|(leverage, value)| *leverage += value * value);
         }
@@ -129,16 +123,16 @@ impl<'a> Search<'a> {
     /// Adds the directions to which a unit is essential. The basis begins with `first` constant columns.
     pub fn finish(
         &self,
-        (stages, linear, first): (&Stages<'_>, &Linear, usize),
+        (stages, regression, first): (&TwoStages<'_>, &Regression, usize),
         feed: &mut Feed<'_>,
         found: &mut Essential,
     ) -> Result<(), Status> {
-        let rank = first + linear.basis.len();
+        let rank = first + regression.basis.len();
         let suspects = self.suspects(rank, feed).ok_or(Status::NotConverged)?;
         if suspects.is_empty() {
             return Ok(());
         }
-        let entry = |term: usize, axis: usize| axis.checked_sub(first).map_or(0.0, |axis| linear.basis[axis][term]);
+        let entry = |term: usize, axis: usize| axis.checked_sub(first).map_or(0.0, |axis| regression.basis[axis][term]);
         let (basis, design) = (DMatrix::from_fn(stages.order.len(), rank, entry), stages.design());
         // With instruments, neither the terms nor what is explained of them may lose rank.
         let are_same = design.iter().zip(&stages.actual).all(|(explained, actual)| std::ptr::eq(*explained, *actual));
@@ -161,32 +155,36 @@ impl<'a> Search<'a> {
     fn vanishing(
         &self,
         units: &[usize],
-        (terms, basis, first): (&[&Column], &DMatrix<f64>, usize),
+        (terms, basis, first): (&[&AbsorbedColumn], &DMatrix<f64>, usize),
         directions: &DMatrix<f64>,
     ) -> Result<DMatrix<f64>, Status> {
-        let all = self.sample.counts;
+        let Projection { effects, weights: all, progress, is_reference, .. } = self.projection;
         let stays = Vec::from_iter((0..all.rows).map(|row| units.binary_search(&self.units.of(row)).is_err()));
-        let (sample, factors) = (self.sample.only(&stays), basis * directions);
-        if sample.counts.rows == 0 {
+        let (mut weights, factors) = (all.values.clone(), basis * directions);
+        sift(&mut weights, &stays);
+        // An intercept is one of the directions, and is not absorbed.
+        let effects = Vec::from_iter(effects.iter().skip(first).map(|effect| effect.on_rows(&stays)));
+        let weights = RowWeights::new(weights, stays.iter().filter(|stays| **stays).count());
+        let projection = Projection::new(&effects, weights, progress, *is_reference);
+        if projection.weights.rows == 0 {
             return Ok(DMatrix::identity(directions.ncols(), directions.ncols()));
         }
         let tolerance = tolerance(&factors, |term| terms[term].rounding);
-        // An intercept is one of the directions, and is not absorbed.
-        let absorber = (first == 0).then(|| Absorber::new(&sample, self.progress, self.reference));
-        let mut left = Vec::with_capacity(sample.counts.rows * directions.ncols());
+        let mut left = Vec::with_capacity(projection.weights.rows * directions.ncols());
         for (direction, factors) in directions.column_iter().zip(factors.column_iter()) {
-            let level = if first == 1 { direction[0] / all.weight.sqrt() } else { 0.0 };
+            let level = if first == 1 { direction[0] / all.total.sqrt() } else { 0.0 };
             let mut values = combine(vec![level; all.rows], 1.0, terms, factors.as_slice());
             sift(&mut values, &stays);
-            let length = sample.product(&values, &values).sqrt();
-            let mut column = Column::new(values, tolerance / RANK_MARGIN / length);
-            if let Some(absorber) = absorber.as_ref().filter(|_| length > tolerance) {
-                absorber.absorb(&mut column, false)?;
+            let length = projection.weights.length(&values);
+            let mut column = AbsorbedColumn::new(values, tolerance / RANK_MARGIN / length);
+            if length > tolerance {
+                projection.absorb(&mut column)?;
             }
+            let unit = column.unit * projection.weights.root_unit;
             left.extend(
-                column.values.iter().enumerate().map(|(row, own)| own * column.unit * sample.weight(row).sqrt()),
+                column.values.iter().enumerate().map(|(row, own)| own * unit * projection.weights.at(row).sqrt()),
             );
         }
-        Ok(null_space(&DMatrix::from_vec(sample.counts.rows, directions.ncols(), left), tolerance))
+        Ok(null_space(&DMatrix::from_vec(projection.weights.rows, directions.ncols(), left), tolerance))
     }
 }

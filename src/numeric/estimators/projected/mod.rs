@@ -1,125 +1,185 @@
-//! Absorbed effects and instruments: least squares on columns from which the effects have been taken.
+//! Fits with fixed effects or instruments. All of it runs on the CPU.
 //!
-//! A part's usable rows are copied ([`sample`]), and each column loses its projection on the effects' dummies
-//! ([`absorb`]). One or two plain fits on the ladder follow ([`stages`]), which [`answer`] turns into those of the
-//! whole model. An intercept is an effect with one level. All of it runs on the CPU, while the rows are near.
+//! Each estimator ends in one weighted least-squares fit between columns from which the effects have been absorbed
+//! ([`regression`], or [`two_stages`] with instruments), and [`results`] turns that into the fit of the whole model.
+//! One whose weights depend on its estimates gets there by [`irls`]. An intercept is an effect with one level.
 
-mod absorb;
-mod answer;
 mod essential;
-mod kept;
-mod laplacian;
-mod levels;
-mod rank;
-mod reduced;
-mod sample;
-mod stages;
+mod fitted_effects;
+pub(crate) mod irls;
+mod regression;
+mod results;
+mod sandwich;
+mod two_stages;
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use absorb::Absorber;
-use answer::Answer;
-pub(crate) use kept::Absorbed;
-pub(crate) use sample::Sample;
-use stages::{Regressor, Stages};
+use irls::{EffectsModel, Reweighted};
+use regression::{Regressor, ScaledPenalty};
+use results::ResultWriter;
+use two_stages::TwoStages;
 
-use crate::{
-    base::{
-        error::{Result, refuse},
-        parallel::spread,
-    },
-    numeric::{
-        batch::{Batch, Part},
-        device::cpu::each_part,
-        fits::{Declaration, Fits, OutputBlock, Route, Status},
-        inference::sandwich::Scheme,
-        spec::{Depth, Errors, Spec},
-    },
+use crate::numeric::{
+    batch::{Batch, Columns, Part, Sample},
+    device::cpu::each_part,
+    fits::{Absorbed, Fits, OutputBlock, Route, Status},
+    inference::sandwich::Scheme,
+    moments::Accumulator,
+    projection::{AbsorbedColumn, Effect, Projection, RowWeights, Uninformative, effects_of, rank},
+    spec::{Depth, Penalty, Spec},
 };
 
-/// From so many rows on, a part's columns are shared out over the threads.
-const LONG: usize = 1 << 14;
+/// The figures of a linear model with effects or instruments.
+pub(crate) const FIGURES: &[&str] = &["r_squared", "adj_r_squared", "aic", "bic", "within_r_squared", "first_stage_f"];
 
-pub(crate) fn declaration() -> Declaration {
-    let figures = &["r_squared", "adj_r_squared", "aic", "bic", "within_r_squared", "first_stage_f"];
-    Declaration { figures, ..Declaration::default() }
+/// How an estimator differs from least squares, where there are fixed effects.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct WithEffects<'a> {
+    /// On the terms, and never on the effects.
+    pub penalty: Option<Penalty>,
+    pub reweighted: Option<&'a dyn Reweighted>,
 }
 
-/// Refuses what does not go with effects or instruments.
-pub(crate) fn accept(spec: &Spec) -> Result<()> {
-    if !spec.is_within() {
-        refuse!("absorbed effects and instruments are for least squares, with no penalty, family or other loss");
-    } else if matches!(spec.errors, Errors::Hc2 | Errors::Hc3) {
-        refuse!(
-            "HC2 and HC3 errors do not combine with absorbed effects or instruments: they need each row's leverage"
-        );
+impl WithEffects<'_> {
+    /// A penalty's strength grows with the sum of all rows' weights, so under one the singletons stay.
+    pub fn uninformative(self) -> Uninformative {
+        Uninformative { singletons: self.penalty.is_none(), bounds: self.reweighted.map_or(&[], Reweighted::bounds) }
     }
-    Ok(())
-}
 
-/// Fills `fits`. As the `reference`, it absorbs to the last digit that it can and solves by QR.
-pub(crate) fn fit(batch: &Batch<'_>, fits: &mut Fits, reference: bool) {
-    let (spec, targets) = (fits.spec, fits.targets());
-    let keeps = batch.effects.is_some() && spec.depth >= Depth::Line;
-    let all = Mutex::new(vec![None; if keeps { fits.groups() * targets } else { 0 }]);
-    each_part(batch, &mut fits.outputs(batch.blocks()), |_, gram, part, output| {
-        let (mut sample, route) = (Sample::read(batch, part), if reference { Route::Reference } else { Route::Cpu });
-        let columns = std::mem::take(&mut sample.columns);
-        let (rows, scheme) = (sample.counts.rows, sample.scheme(batch, spec.errors));
-        let mut regressor = Regressor { sample: &sample, gram, progress: &batch.progress, reference };
-        match solve(batch, part, &spec, (&mut regressor, columns), scheme.as_ref(), output) {
-            Err(status) => output.refuse(part, status, rows, route, scheme.as_ref()),
-            Ok(kept) if keeps => {
-                let mut all = all.lock().unwrap_or_else(PoisonError::into_inner);
-                part.targets.iter().zip(kept).for_each(|(target, own)| all[part.group * targets + target] = Some(own));
+    /// Fills `fits`. The reference absorbs to the last digit that it can, and solves by QR.
+    pub fn fit(self, batch: &Batch<'_>, fits: &mut Fits, is_reference: bool) {
+        let (spec, targets) = (fits.spec, fits.targets());
+        let job = Job {
+            batch,
+            spec: &spec,
+            estimator: self,
+            is_reference,
+            keeps_effects: batch.effects.is_some() && spec.depth >= Depth::Line,
+        };
+        let kept = Mutex::new(vec![None; if job.keeps_effects { fits.groups() * targets } else { 0 }]);
+        each_part(batch, &mut fits.outputs(batch.blocks()), |_, accumulator, part, output| {
+            // Targets that have their own weights share nothing.
+            for shared in part.targets.chunks(if self.reweighted.is_some() { 1 } else { part.targets.len() }) {
+                for (target, effects) in
+                    shared.iter().zip(job.fit_part(Part { targets: shared, ..part }, accumulator, output))
+                {
+                    kept.lock().unwrap_or_else(PoisonError::into_inner)[part.group * targets + target] = Some(effects);
+                }
             }
-            Ok(_) => {}
-        }
-    });
-    fits.absorbed = all.into_inner().unwrap_or_else(PoisonError::into_inner);
+        });
+        fits.absorbed = kept.into_inner().unwrap_or_else(PoisonError::into_inner);
+    }
 }
 
-/// Writes the part's fits, and returns their effects if those are to be kept.
-fn solve(
-    batch: &Batch<'_>,
-    part: Part<'_>,
-    spec: &Spec,
-    (regressor, mut columns): (&mut Regressor<'_>, Vec<absorb::Column>),
-    scheme: Option<&Scheme>,
-    output: &mut OutputBlock<'_>,
-) -> Result<Vec<Absorbed>, Status> {
-    let (sample, terms) = (regressor.sample, batch.terms.width());
-    let instrumented = batch.instruments.as_ref().map_or(&[][..], |own| &own.terms);
-    let (instruments, spent) = (columns.len() - terms - part.targets.len(), rank::rank(sample.effects.iter()));
-    if sample.counts.negative_weight {
-        return Err(Status::NegativeWeight);
-    } else if sample.counts.rows < (spent + terms + instruments.saturating_sub(instrumented.len())).max(1) {
-        return Err(Status::TooFewRows);
+#[derive(Clone, Copy)]
+struct Job<'a> {
+    batch: &'a Batch<'a>,
+    spec: &'a Spec,
+    estimator: WithEffects<'a>,
+    is_reference: bool,
+    keeps_effects: bool,
+}
+
+impl Job<'_> {
+    /// Writes the part's fits, and returns their effects if those are to be kept.
+    fn fit_part(self, part: Part<'_>, accumulator: &mut Accumulator, output: &mut OutputBlock<'_>) -> Vec<Absorbed> {
+        let mut sample = Sample::read(self.batch, part);
+        let has_negative_weight = sample.has_negative_weight();
+        let mut effects = effects_of(self.batch, &mut sample, self.estimator.uninformative());
+        effects.extend(self.batch.intercept.then(|| Effect::constant(sample.rows())));
+        let (rows, scheme) = (sample.rows(), self.scheme(&sample));
+        let fitted = match has_negative_weight {
+            true => Err(Status::NegativeWeight),
+            false => self.fit_sample(part, (sample, &effects), scheme.as_ref(), accumulator, output),
+        };
+        fitted.unwrap_or_else(|status| {
+            output.refuse(
+                part,
+                status,
+                rows,
+                if self.is_reference { Route::Reference } else { Route::Cpu },
+                scheme.as_ref(),
+            );
+            Vec::new()
+        })
     }
 
-    let searches = essential::Search::all(sample, &batch.progress, regressor.reference, scheme, &columns[..terms]);
-    let absorber = Absorber::new(sample, &batch.progress, regressor.reference);
-    let first_target = terms + instruments;
-    let absorb = |(index, column): (usize, &mut absorb::Column)| absorber.absorb(column, index >= first_target);
-    match sample.counts.rows {
-        LONG.. => spread(columns.iter_mut().enumerate()).singly().map(absorb).into_iter().collect::<Result<(), _>>()?,
-        _ => columns.iter_mut().enumerate().try_for_each(absorb)?,
+    /// The kind of robust error, with the sample's clusters.
+    fn scheme(self, sample: &Sample) -> Option<Scheme> {
+        let mut batch = Batch::new(Columns::none(), &sample.targets[0]).ok()?;
+        batch.clusters = Some(Vec::from_iter(sample.clusters.iter().map(Vec::as_slice)).into());
+        Scheme::new(self.spec.errors, &batch, Part::ONLY)
     }
-    let (terms, instruments, targets) = (&columns[..terms], &columns[terms..first_target], &columns[first_target..]);
 
-    let mut stages = Stages::new(regressor, terms, instrumented, instruments, spent)?;
-    let solved = stages.solve(regressor, targets)?;
-    let mut answer = Answer::new(sample, &stages, batch.intercept, spent, scheme, searches, &batch.progress);
-    let (mut shared, mut kept) = (None, Vec::new());
-    for ((linear, column), &target) in solved.iter().zip(targets).zip(part.targets) {
-        let slopes = stages.slopes(linear);
-        if batch.effects.is_some() && spec.depth >= Depth::Line {
-            if shared.is_none() {
-                shared = Some(Arc::new(kept::Levels::new(regressor, &absorber, terms, &slopes)?));
-            }
-            kept.extend(shared.clone().map(|levels| Absorbed::new(levels, terms, &slopes, column)));
+    fn fit_sample(
+        self,
+        part: Part<'_>,
+        (mut sample, effects): (Sample, &[Effect]),
+        scheme: Option<&Scheme>,
+        accumulator: &mut Accumulator,
+        output: &mut OutputBlock<'_>,
+    ) -> Result<Vec<Absorbed>, Status> {
+        let (Self { batch, is_reference, .. }, rows, absorbed) = (self, sample.rows(), rank(effects.iter()));
+        let instrumented = batch.instruments.as_ref().map_or(&[][..], |instruments| &instruments.terms);
+        let coefficients = absorbed + sample.terms.len() + sample.instruments.len().saturating_sub(instrumented.len());
+        if rows < self.spec.min_rows(coefficients) {
+            return Err(Status::TooFewRows);
         }
-        answer.write(linear, &slopes, column, output.slot(part.group, target))?;
+        let penalty =
+            self.estimator.penalty.map(|penalty| ScaledPenalty::new(penalty, &sample, &batch.terms.epsilons()));
+        let mut model = EffectsModel {
+            batch,
+            part,
+            sample: &sample,
+            effects,
+            absorbed,
+            penalty: penalty.as_ref(),
+            accumulator,
+            is_reference,
+        };
+        let mut working =
+            self.estimator.reweighted.map(|estimator| estimator.iterate(&mut model, scheme.is_some())).transpose()?;
+        let log_weight = if working.is_some() { 0.0 } else { sample.weights.iter().map(|weight| weight.ln()).sum() };
+        if let Some(working) = &mut working {
+            std::mem::swap(&mut sample.weights, &mut working.weights);
+            std::mem::swap(&mut sample.targets[0], &mut working.response);
+        }
+
+        let projection = Projection::new(effects, RowWeights::new(sample.weights, rows), &batch.progress, is_reference);
+        let searches = essential::Search::all(&projection, scheme, &sample.terms);
+        let epsilons = |columns: Option<&Columns<'_>>| columns.map(Columns::epsilons).unwrap_or_default();
+        let instruments = batch.instruments.as_ref().map(|instruments| &instruments.columns);
+        let terms = AbsorbedColumn::of_terms(sample.terms, epsilons(Some(&batch.terms)));
+        let instruments = AbsorbedColumn::of_terms(sample.instruments, epsilons(instruments));
+        let target = |(values, &target)| AbsorbedColumn::of_target(values, batch.targets.0.epsilon(target));
+        let mut columns = [terms, instruments, sample.targets.into_iter().zip(part.targets).map(target).collect()];
+        projection.absorb_all(columns.iter_mut().flatten())?;
+        let [terms, instruments, targets] = &columns;
+
+        let mut regressor = Regressor { projection: &projection, penalty: penalty.as_ref(), accumulator };
+        let mut stages = TwoStages::new(&mut regressor, terms, instrumented, instruments, absorbed)?;
+        let regressions = stages.solve(&mut regressor, targets)?;
+        working
+            .iter()
+            .try_for_each(|working| working.verify(&projection, &stages.actual, &regressions[0], &targets[0]))?;
+
+        let model = results::WholeModel {
+            intercept: batch.intercept,
+            is_penalised: penalty.is_some(),
+            absorbed,
+            log_weight,
+            working: working.as_ref(),
+        };
+        let mut writer = ResultWriter::new(&projection, &stages, model, scheme, searches);
+        let (mut levels, mut kept) = (None, Vec::new());
+        for ((regression, column), &target) in regressions.iter().zip(targets).zip(part.targets) {
+            let slopes = stages.slopes(regression);
+            if self.keeps_effects && levels.is_none() {
+                levels = Some(Arc::new(fitted_effects::levels(&mut regressor, terms, &slopes)?));
+            }
+            kept.extend(levels.clone().map(|levels| fitted_effects::values(levels, terms, &slopes, column)));
+            writer.write(regression, &slopes, column, output.slot(part.group, target))?;
+        }
+        Ok(kept)
     }
-    Ok(kept)
 }

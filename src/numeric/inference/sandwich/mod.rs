@@ -8,7 +8,7 @@ mod meat;
 mod variances;
 
 pub(crate) use meat::{Feed, Sandwich, Scores, Sink, sandwich};
-pub(crate) use variances::{ResidualSize, ScoreError, Variances, rounding_of_scores};
+pub(crate) use variances::{ResidualSize, ScoreError, Variances};
 
 pub(crate) use crate::numeric::batch::Scheme;
 

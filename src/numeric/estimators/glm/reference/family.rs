@@ -82,7 +82,7 @@ impl ReferenceRow {
     }
 
     /// The log-likelihood's slope in ln θ, by how much that falls, and the score's slope in ln θ.
-    pub(super) fn theta_derivatives(&self, target: f64, alpha: f64) -> [f64; 3] {
+    pub fn theta_derivatives(&self, target: f64, alpha: f64) -> [f64; 3] {
         let (theta, damping) = (1.0 / alpha, 1.0 / (1.0 + alpha * self.mean));
         let (excess, half) = (alpha * self.score, target * alpha / (2.0 * (target + theta)));
         let (own, raised) = (stirling_rests(theta), stirling_rests(theta + target));

@@ -9,6 +9,7 @@ mod sums;
 pub(crate) use family::ReferenceRow;
 use libm::ldexp;
 use newton::{Iterate, ReferenceNewton};
+pub(super) use separation::is_separated;
 use sums::{ReferenceModel, ReferencePoint, Weighing};
 
 use super::{Family, FamilyLink, Glm, firth::Maximum, optimum::Optimum, pass::Total, theta};

@@ -22,7 +22,7 @@ const MAX_PASSES: usize = 1000;
 
 /// `side` gives a row's sign, or zero for both. The directions are those of the `kept` columns, which must have
 /// full rank, and they are not negative from the column `bounded` on.
-pub(super) fn is_separated(
+pub(crate) fn is_separated(
     rows: &ScaledRows<'_>,
     kept: &[usize],
     bounded: usize,

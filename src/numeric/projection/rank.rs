@@ -4,14 +4,14 @@ use std::cmp::Reverse;
 
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
-use super::levels::{Connected, Effect};
+use super::{Components, Effect};
 
 /// The rank is exact if all effects but the largest have at most so many levels together.
 const MOST_EXACT_LEVELS: usize = 1000;
 
 /// The rank does not depend on the order of the effects. Past [`MOST_EXACT_LEVELS`] it may be too high, so that
 /// standard errors are too large and never too small.
-pub(super) fn rank<'a>(effects: impl Iterator<Item = &'a Effect>) -> usize {
+pub(crate) fn rank<'a>(effects: impl Iterator<Item = &'a Effect>) -> usize {
     let mut effects: Vec<&Effect> = effects.collect();
     effects.sort_by_key(|effect| Reverse(effect.count()));
     let Some((largest, others)) = effects.split_first() else { return 0 };
@@ -28,7 +28,7 @@ fn pairwise_redundancy(effects: &[&Effect]) -> usize {
     let (mut latest, mut waiting) = (effects[0], Vec::from_iter(effects[1..].iter().map(|&effect| (0, effect))));
     let mut redundant = 0;
     loop {
-        waiting.iter_mut().for_each(|(parts, effect)| *parts = Connected::new(latest, effect).count.max(*parts));
+        waiting.iter_mut().for_each(|(parts, effect)| *parts = Components::new(latest, effect).count.max(*parts));
         let Some(best) = (0..waiting.len()).max_by_key(|&index| waiting[index].0) else { return redundant };
         let (parts, effect) = waiting.swap_remove(best);
         (redundant, latest) = (redundant + parts, effect);

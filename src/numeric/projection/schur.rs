@@ -1,23 +1,21 @@
-//! The normal equations of the smaller effects, once the largest has been eliminated.
+//! The normal equations of the smaller effects once the largest has been eliminated: a Schur complement.
 //!
-//! For one further effect their matrix is a graph's Laplacian, whose exact factor is cheap if the levels are few.
-//! Otherwise conjugate gradients solve them. The diagonal is all that well connected levels need, and those that
-//! are not soon show it, and get a [`Laplacian`] factor for each effect, under which a chain takes no more steps.
+//! For one further effect that matrix is a graph's Laplacian, whose exact factor is cheap if the levels are few.
+//! Otherwise preconditioned conjugate gradients solve it. They start with the diagonal, which is enough for well
+//! connected levels. If they converge slowly, they switch to an approximate [`Laplacian`] factor for each effect.
 
 use std::{ops::Range, sync::OnceLock};
 
-use super::{laplacian::Laplacian, sample::Sample};
+use super::{RowWeights, laplacian::Laplacian};
 use crate::{base::progress::Progress, numeric::linalg::double_double::Real};
 
-/// The diagonal is given up once its steps shrink the squared residual by less than this each, after the first few.
-const SLOW: f64 = 0.25;
+/// The diagonal preconditioner is kept while ‖rₖ‖² ≤ `MIN_REDUCTION`^(k - `TRIAL_STEPS`)·‖r₀‖².
+const MIN_REDUCTION: f64 = 0.25;
 const TRIAL_STEPS: i32 = 4;
-
-/// It is also given up before a step this long. That crosses a weak link, or follows rounding in a direction that
-/// changes no row and so would grow the effects until they have no digits. A factor allows for both.
-const LONG_STEP: f64 = 1e3;
-
-const MOST_STEPS: i32 = 20_000;
+/// It is also replaced before a step this long, which shows a small eigenvalue: levels that are weakly linked, or rounding
+/// in the null space, which would grow the effects until they have no digits.
+const MAX_DIAGONAL_STEP: f64 = 1e3;
+const MAX_STEPS: i32 = 20_000;
 
 /// The distinct rows of the effects, by level of the largest. A level with only one says nothing, and is left out.
 struct Cells {
@@ -29,7 +27,7 @@ struct Cells {
     weights: Vec<f64>,
 }
 
-pub(super) struct Reduced {
+pub(super) struct SchurComplement {
     cells: Cells,
     /// Each effect's levels.
     places: Vec<Range<usize>>,
@@ -40,26 +38,26 @@ pub(super) struct Reduced {
     pub is_direct: bool,
 }
 
-/// What solving for one column has shown.
-pub(super) struct Pace {
-    is_factored: bool,
-    pub has_stepped: bool,
-    /// The longest step: by about this much, a preconditioned residual can understate the error.
-    stretch: f64,
+/// What conjugate gradients have learnt while solving for one column.
+pub(super) struct Preconditioning {
+    uses_factors: bool,
+    pub has_iterated: bool,
+    /// About the reciprocal of the least eigenvalue, by which a preconditioned residual can understate the squared error.
+    longest_step: f64,
 }
 
-impl Pace {
-    pub fn new(is_factored: bool) -> Self {
-        Self { is_factored, has_stepped: false, stretch: 1.0 }
+impl Preconditioning {
+    pub fn new(uses_factors: bool) -> Self {
+        Self { uses_factors, has_iterated: false, longest_step: 1.0 }
     }
 }
 
 impl Cells {
     /// For one other effect with so few `levels` that each pair of levels can have a place.
-    fn tabled(sample: &Sample, (largest, count): (&[u32], usize), of_row: &[u32], levels: usize) -> Self {
+    fn tabled(row_weights: &RowWeights, (largest, count): (&[u32], usize), of_row: &[u32], levels: usize) -> Self {
         let mut table = vec![0.0; count * levels];
         for (row, (&level, &other)) in largest.iter().zip(of_row).enumerate() {
-            table[level as usize * levels + other as usize] += sample.weight(row);
+            table[level as usize * levels + other as usize] += row_weights.at(row);
         }
         let (mut cells, mut kept) =
             (Self { stars: Vec::new(), ways: 1, levels: vec![0; table.len()], weights: table }, 0);
@@ -89,11 +87,11 @@ impl Cells {
         self
     }
 
-    fn new(sample: &Sample, (largest, count): (&[u32], usize), others: &[(&[u32], Range<usize>)]) -> Self {
+    fn new(row_weights: &RowWeights, (largest, count): (&[u32], usize), others: &[(&[u32], Range<usize>)]) -> Self {
         if let [(of_row, place)] = others
             && count * place.len() <= 2 * largest.len()
         {
-            return Self::tabled(sample, (largest, count), of_row, place.len());
+            return Self::tabled(row_weights, (largest, count), of_row, place.len());
         }
         let (ways, mut ends) = (others.len(), vec![0_u32; count]);
         largest.iter().for_each(|&level| ends[level as usize] += 1);
@@ -105,7 +103,7 @@ impl Cells {
             for (own, (of_row, place)) in levels[at * ways..].iter_mut().zip(others) {
                 *own = place.start as u32 + of_row[row];
             }
-            sample.weights.get(row).inspect(|&&weight| weights[at] = weight);
+            row_weights.values.get(row).inspect(|&&weight| weights[at] = weight);
         }
 
         // The latest cell with each level of the first of the others.
@@ -132,7 +130,7 @@ impl Cells {
 
     /// Each level's cells, with the reciprocal of their weight.
     fn stars(&self) -> impl Iterator<Item = (Range<usize>, f64)> + Clone {
-        self.stars.iter().scan(0, |start, &(end, share)| Some((std::mem::replace(start, end)..end, share)))
+        self.stars.iter().scan(0, |start, &(end, reciprocal)| Some((std::mem::replace(start, end)..end, reciprocal)))
     }
 
     /// Writes the matrix times `vector`. `ways` is its own, as a constant where that is possible.
@@ -142,11 +140,11 @@ impl Cells {
         let value = |levels: &[u32]| {
             levels[1..].iter().fold(vector[levels[0] as usize], |sum, &own| sum + vector[own as usize])
         };
-        for (own, share) in self.stars() {
+        for (own, reciprocal) in self.stars() {
             let (levels, weights) = (&self.levels[own.start * ways..own.end * ways], &self.weights[own]);
             // Measured from the first cell, a vector that is large and nearly level keeps its digits.
             let (cells, base) = (|| levels.chunks_exact(ways).zip(weights), value(&levels[..ways]));
-            let mean = share * cells().map(|(levels, weight)| weight * (value(levels) - base)).sum::<f64>();
+            let mean = reciprocal * cells().map(|(levels, weight)| weight * (value(levels) - base)).sum::<f64>();
             for (levels, weight) in cells() {
                 let left = weight * (value(levels) - base - mean);
                 levels.iter().for_each(|&level| out[level as usize] += left);
@@ -155,10 +153,10 @@ impl Cells {
     }
 }
 
-impl Reduced {
-    pub fn new(sample: &Sample, largest: (&[u32], usize), others: &[(&[u32], Range<usize>)]) -> Self {
+impl SchurComplement {
+    pub fn new(row_weights: &RowWeights, largest: (&[u32], usize), others: &[(&[u32], Range<usize>)]) -> Self {
         let (cells, places) =
-            (Cells::new(sample, largest, others), Vec::from_iter(others.iter().map(|own| own.1.clone())));
+            (Cells::new(row_weights, largest, others), Vec::from_iter(others.iter().map(|own| own.1.clone())));
         let mut diagonal = vec![0.0; places[places.len() - 1].end];
         let is_direct = cells.ways == 1 && Laplacian::is_cheap(diagonal.len(), cells.stars().map(|(own, _)| own.len()));
         if !is_direct {
@@ -176,59 +174,68 @@ impl Reduced {
         Laplacian::new(place.len(), self.cells.stars().map(|(own, _)| own.map(spoke)))
     }
 
-    fn precondition(&self, gaps: &[f64], pace: &Pace, out: &mut Vec<f64>) {
-        gaps.clone_into(out);
-        if !(self.is_direct || pace.is_factored) {
-            return out.iter_mut().zip(&self.diagonal).for_each(|(out, share)| *out *= share);
+    fn precondition(&self, residual: &[f64], state: &Preconditioning, out: &mut Vec<f64>) {
+        residual.clone_into(out);
+        if !(self.is_direct || state.uses_factors) {
+            return out.iter_mut().zip(&self.diagonal).for_each(|(out, reciprocal)| *out *= reciprocal);
         }
         let factors = self.factors.get_or_init(|| self.places.iter().enumerate().map(|own| self.factor(own)).collect());
         factors.iter().zip(&self.places).for_each(|(factor, place)| factor.solve(&mut out[place.clone()]));
     }
 
     /// The squared length of what the effects still explain of a column that has these sums in their levels.
-    pub fn distance(&self, gaps: &[f64], pace: &Pace) -> f64 {
-        let mut solved = Vec::new();
-        self.precondition(gaps, pace, &mut solved);
-        f64::dot(gaps, &solved).abs() * pace.stretch
+    pub fn distance(&self, residual: &[f64], state: &Preconditioning) -> f64 {
+        let mut preconditioned = Vec::new();
+        self.precondition(residual, state, &mut preconditioned);
+        f64::dot(residual, &preconditioned).abs() * state.longest_step
     }
 
     /// Effects that bring that distance down to `goal`. `None` if the steps run out, or are cancelled.
-    pub fn solve(&self, mut gaps: Vec<f64>, goal: f64, pace: &mut Pace, progress: &Progress) -> Option<Vec<f64>> {
-        let mut solved = Vec::new();
+    pub fn solve(
+        &self,
+        mut residual: Vec<f64>,
+        goal: f64,
+        state: &mut Preconditioning,
+        progress: &Progress,
+    ) -> Option<Vec<f64>> {
+        let mut preconditioned = Vec::new();
         if self.is_direct {
-            self.precondition(&gaps, pace, &mut solved);
-            return Some(solved);
+            self.precondition(&residual, state, &mut preconditioned);
+            return Some(preconditioned);
         }
-        pace.has_stepped = true;
-        let [mut effects, mut direction, mut image] = [(); 3].map(|()| vec![0.0; gaps.len()]);
+        state.has_iterated = true;
+        let [mut effects, mut direction, mut image] = [(); 3].map(|()| vec![0.0; residual.len()]);
         let (mut last, mut allowed) = (f64::INFINITY, f64::INFINITY);
-        for step in 0..MOST_STEPS {
+        for step in 0..MAX_STEPS {
             progress.proceed().ok()?;
-            self.precondition(&gaps, pace, &mut solved);
-            let size = f64::dot(&gaps, &solved);
-            if size * pace.stretch <= goal {
+            self.precondition(&residual, state, &mut preconditioned);
+            let size = f64::dot(&residual, &preconditioned);
+            if size * state.longest_step <= goal {
                 return Some(effects);
             }
-            allowed = if step == 0 { size / SLOW.powi(TRIAL_STEPS) } else { SLOW * allowed };
+            allowed = if step == 0 { size / MIN_REDUCTION.powi(TRIAL_STEPS) } else { MIN_REDUCTION * allowed };
             let carried = size / std::mem::replace(&mut last, size);
-            direction.iter_mut().zip(&solved).for_each(|(own, solved)| *own = solved + carried * *own);
+            direction
+                .iter_mut()
+                .zip(&preconditioned)
+                .for_each(|(own, preconditioned)| *own = preconditioned + carried * *own);
             match self.cells.ways {
                 1 => self.cells.multiply(1, &direction, &mut image),
                 2 => self.cells.multiply(2, &direction, &mut image),
                 ways => self.cells.multiply(ways, &direction, &mut image),
             }
             let length = size / f64::dot(&direction, &image);
-            if !pace.is_factored && (size > allowed || length > LONG_STEP) {
-                (pace.is_factored, pace.stretch, last) = (true, 1.0, f64::INFINITY);
+            if !state.uses_factors && (size > allowed || length > MAX_DIAGONAL_STEP) {
+                (state.uses_factors, state.longest_step, last) = (true, 1.0, f64::INFINITY);
                 continue;
             }
-            // Only rounding is left, in a direction that changes no row.
+            // The direction lies in the null space, so only rounding is left.
             if !(length > 0.0 && length < 1e14) {
                 return Some(effects);
             }
-            pace.stretch = pace.stretch.max(length);
+            state.longest_step = state.longest_step.max(length);
             f64::add_multiple(&mut effects, length, &direction);
-            f64::add_multiple(&mut gaps, -length, &image);
+            f64::add_multiple(&mut residual, -length, &image);
         }
         None
     }

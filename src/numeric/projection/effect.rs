@@ -1,9 +1,11 @@
-//! An effect's levels among some rows: their numbers, their singletons, and how two effects connect.
+//! An effect's levels among some rows: their numbers, and how two effects connect.
 
 use hashbrown::HashMap;
 
+use crate::base::vectors::sift;
+
 /// One category, or a combination of several, in a part's rows.
-pub(super) struct Effect {
+pub(crate) struct Effect {
     /// Each row's level, from zero.
     pub of_row: Vec<u32>,
     /// The number of categories that it combines.
@@ -68,10 +70,28 @@ impl Effect {
         &self.keys[level as usize * self.width..][..self.width]
     }
 
-    /// Forgets the levels that no row has any more.
-    pub fn renumber(&mut self) {
-        let (of_row, distinct) = ranks(&self.of_row);
-        (self.keys, self.of_row) = (distinct.into_iter().flat_map(|level| self.key(level)).copied().collect(), of_row);
+    /// The same effect on the rows that are marked, without the levels that none of those has.
+    pub fn on_rows(&self, keep: &[bool]) -> Self {
+        let mut levels = self.of_row.clone();
+        sift(&mut levels, keep);
+        let (of_row, distinct) = ranks(&levels);
+        Self {
+            of_row,
+            width: self.width,
+            keys: distinct.into_iter().flat_map(|level| self.key(level)).copied().collect(),
+        }
+    }
+
+    /// The rows in the order of their levels, by a counting sort; and where each level's begin, and the last one's end.
+    pub fn rows_by_level(&self) -> (Vec<u32>, Vec<u32>) {
+        let (mut rows, mut starts) = (vec![0; self.of_row.len()], vec![0; self.count() + 1]);
+        self.of_row.iter().for_each(|&level| starts[level as usize] += 1);
+        (1..starts.len()).for_each(|level| starts[level] += starts[level - 1]);
+        for (row, &level) in self.of_row.iter().enumerate().rev() {
+            starts[level as usize] -= 1;
+            rows[starts[level as usize] as usize] = row as u32;
+        }
+        (rows, starts)
     }
 
     /// Whether each of its levels lies within one cluster.
@@ -81,34 +101,8 @@ impl Effect {
     }
 }
 
-/// For each row, whether it stays once the rows that are alone in a level have gone, again and again. `None` if all do.
-pub(super) fn without_singletons(effects: &[Effect]) -> Option<Vec<bool>> {
-    // With the exclusive or of its rows, a level knows the last one that it has.
-    let tally = |effect: &Effect| {
-        let mut tallies = vec![(0_u32, 0_u32); effect.count()];
-        for (&level, row) in effect.of_row.iter().zip(0..) {
-            let (count, rows) = &mut tallies[level as usize];
-            (*count, *rows) = (*count + 1, *rows ^ row);
-        }
-        tallies
-    };
-    let mut tallies: Vec<_> = effects.iter().map(tally).collect();
-    let mut alone: Vec<u32> = tallies.iter().flatten().filter(|(count, _)| *count == 1).map(|(_, row)| *row).collect();
-    let mut stays = alone.first().map(|_| vec![true; effects[0].of_row.len()])?;
-    while let Some(row) = alone.pop() {
-        if std::mem::take(&mut stays[row as usize]) {
-            for (effect, tallies) in effects.iter().zip(&mut tallies) {
-                let (count, rows) = &mut tallies[effect.of_row[row as usize] as usize];
-                (*count, *rows) = (*count - 1, *rows ^ row);
-                alone.extend((*count == 1).then_some(*rows));
-            }
-        }
-    }
-    Some(stays)
-}
-
-/// The connected parts of two effects' levels, between which rows are the links.
-pub(super) struct Connected {
+/// The connected components of the graph whose vertices are two effects' levels and whose edges are the rows, by union-find.
+pub(crate) struct Components {
     pub count: usize,
     /// For each level of the first effect, one of the second's that it shares a row with.
     partners: Vec<u32>,
@@ -116,7 +110,7 @@ pub(super) struct Connected {
     parents: Vec<u32>,
 }
 
-impl Connected {
+impl Components {
     pub fn new(first: &Effect, second: &Effect) -> Self {
         let (count, mut partners) = (second.count(), vec![0; first.count()]);
         let links = || first.of_row.iter().zip(&second.of_row);
