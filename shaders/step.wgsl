@@ -5,13 +5,13 @@
 // all the columns, then the target, the weight and the offset, and then the next four rows. First the threads find
 // each row's weight and score. Then each sums a 4x4 tile of the Gram matrix, and the tile's part of the gradient,
 // over a slice of the rows in order. With few tiles there are several slices, which are then added in order.
-// The host gives QUADS, the number of each curve, and SCALED_ERFC.
+// The host gives QUADS, the number of each formula, and SCALED_ERFC.
 
 struct Parameters {
     // Returned with each chunk, to show that its sums come from this launch.
     nonce: u32,
     width: u32,
-    curve: u32,
+    formula: u32,
     // Where the coefficients begin among the `singles`.
     coefficients: u32,
     // For each workgroup: where its chunk begins in `design`, its quads of rows, and its first coefficient.
@@ -65,7 +65,7 @@ fn mills(size: vec4<f32>) -> vec4<f32> {
 fn derivatives(unbounded: vec4<f32>, y: vec4<f32>) -> Derivatives {
     let eta = clamp(unbounded, vec4(-MAX_ETA), vec4(MAX_ETA));
     let is_negative = eta < vec4(0.0);
-    switch parameters.curve {
+    switch parameters.formula {
         case LOGIT: {
             let odds = exp(-abs(eta));
             let likely = 1.0 / (1.0 + odds);

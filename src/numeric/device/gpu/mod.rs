@@ -38,7 +38,7 @@ pub(crate) use permute::{PendingCounts, PermutationKernel};
 pub(crate) use plan::Feed;
 pub(crate) use resident::Uploaded;
 pub(crate) use screen::ScreenKernel;
-pub(crate) use step::MOST_WIDTH;
+pub(crate) use step::{EXTRAS, IteratedFit, MOST_WIDTH, Quad, RowFormula};
 pub use stream::Stages;
 pub(crate) use submission::MAX_IN_FLIGHT;
 

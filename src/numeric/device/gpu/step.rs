@@ -12,10 +12,7 @@ use super::{
 };
 use crate::{
     base::{elementary::SCALED_ERFC, error::Result, parallel::spread, progress::Progress},
-    numeric::{
-        batch::segments,
-        estimators::glm::{EXTRAS, FamilyLink, Quad, Stepper, WarmStart},
-    },
+    numeric::batch::segments,
 };
 
 /// Beyond this many coefficients, Mesa's software drivers would end a thread's loops early.
@@ -31,17 +28,46 @@ const SLAB_CHUNKS: usize = 65_535;
 /// A fit that has not converged after this many steps is left to the CPU.
 const MAX_STEPS: usize = 24;
 
+/// Four rows of one column.
+pub(crate) type Quad = [f32; 4];
+
+/// The columns that follow the design: the target, the weight and the offset.
+pub(crate) const EXTRAS: usize = 3;
+
+/// The formulas that the shader has for a row's score and curvature.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum RowFormula {
+    Logit,
+    Probit,
+    Cloglog,
+    Gamma,
+    Poisson,
+}
+
+/// A fit whose gradient and Hessian the GPU sums, and which takes the steps itself.
+pub(crate) trait IteratedFit: Send {
+    /// Four rows of every column, then the next four. A row that is left out has a weight of zero.
+    fn quads(&self) -> &[Quad];
+
+    /// Whether it needs another step.
+    fn is_active(&self) -> bool;
+
+    fn coefficients(&self) -> impl Iterator<Item = f32>;
+
+    /// A row's score and curvature at a weight of 1, in f64, for the spot check.
+    fn row_derivatives(&self, eta: f64, target: f64) -> [f64; 2];
+
+    /// Takes a step. `hessian` is a lower triangle, square and by column.
+    fn advance(&mut self, hessian: &[f64], gradient: &[f64]);
+}
+
 pub(super) fn source() -> String {
-    let curves = [
-        ("LOGIT", FamilyLink::Logit),
-        ("PROBIT", FamilyLink::Probit),
-        ("CLOGLOG", FamilyLink::Cloglog),
-        ("GAMMA", FamilyLink::Gamma),
-    ];
-    let curves = curves.map(|(name, family_link)| format!("const {name} = {}u;\n", family_link as u32)).concat();
+    let constant = |formula| format!("const {} = {}u;\n", format!("{formula:?}").to_uppercase(), formula as u32);
+    let formulas =
+        [RowFormula::Logit, RowFormula::Probit, RowFormula::Cloglog, RowFormula::Gamma].map(constant).concat();
     let (terms, series) = (SCALED_ERFC.len(), SCALED_ERFC.map(|term| format!("{term:e}f")).join(", "));
     format!(
-        "const QUADS = {QUADS}u;\n{curves}const ERFC_TERMS = {terms}u;\nconst SCALED_ERFC = array({series});\n{}",
+        "const QUADS = {QUADS}u;\n{formulas}const ERFC_TERMS = {terms}u;\nconst SCALED_ERFC = array({series});\n{}",
         include_str!("../../../../shaders/step.wgsl")
     )
 }
@@ -77,7 +103,14 @@ impl Layout {
         4 + 20 * (j / 4 * (j / 4 + 1) / 2 + i / 4)
     }
 
-    fn add(self, sums: &[f32], Stepper { gram, gradient, .. }: &mut Stepper) {
+    /// The Hessian's lower triangle and the gradient, summed over some chunks.
+    fn total<'a>(self, chunks: impl IntoIterator<Item = &'a [f32]>) -> (Vec<f64>, Vec<f64>) {
+        let (mut hessian, mut gradient) = (vec![0.0; self.width * self.width], vec![0.0; self.width]);
+        chunks.into_iter().for_each(|sums| self.add(sums, &mut hessian, &mut gradient));
+        (hessian, gradient)
+    }
+
+    fn add(self, sums: &[f32], gram: &mut [f64], gradient: &mut [f64]) {
         for (i, (column, gradient)) in gram.chunks_exact_mut(self.width).zip(gradient).enumerate() {
             *gradient += f64::from(sums[Self::tile(i, i) + 16 + i % 4]);
             for (j, entry) in column.iter_mut().enumerate().skip(i) {
@@ -91,8 +124,8 @@ impl Gpu {
     /// Takes IRLS steps until each fit has converged or failed. The fits have `width` coefficients.
     pub fn step(
         &self,
-        fits: &mut [&mut WarmStart],
-        family_link: FamilyLink,
+        fits: &mut [&mut impl IteratedFit],
+        formula: RowFormula,
         width: usize,
         progress: &Progress,
     ) -> Result<()> {
@@ -104,7 +137,7 @@ impl Gpu {
                 .collect();
             let mut sums = Vec::new();
             for (slab, chunks) in slabs.iter().zip(&active).filter(|(_, chunks)| !chunks.is_empty()) {
-                sums.push(self.sum_chunks(slab, chunks, fits, (family_link, layout), progress)?);
+                sums.push(self.sum_chunks(slab, chunks, fits, (formula, layout), progress)?);
             }
             let all = active.iter().flatten().zip(sums.iter().flat_map(|sums| sums.chunks_exact(layout.length())));
             let all: Vec<(usize, &[f32])> = all.map(|(chunk, sums)| (chunk.fit, sums)).collect();
@@ -112,22 +145,18 @@ impl Gpu {
                 break;
             }
             let by_fit = fits.iter_mut().filter(|fit| fit.is_active()).zip(all.chunk_by(|a, b| a.0 == b.0));
-            spread(by_fit).map_with(
-                || Stepper::new(width),
-                |stepper, (fit, chunks)| {
-                    [&mut stepper.gram, &mut stepper.gradient].into_iter().for_each(|sums| sums.fill(0.0));
-                    chunks.iter().for_each(|(_, sums)| layout.add(sums, stepper));
-                    fit.advance(stepper);
-                },
-            );
+            spread(by_fit).for_each(|(fit, chunks)| {
+                let (hessian, gradient) = layout.total(chunks.iter().map(|&(_, sums)| sums));
+                fit.advance(&hessian, &gradient);
+            });
         }
         Ok(())
     }
 
-    fn send_rows(&self, fits: &[&mut WarmStart], width: usize) -> Result<Vec<Slab>> {
+    fn send_rows(&self, fits: &[&mut impl IteratedFit], width: usize) -> Result<Vec<Slab>> {
         let (mut slabs, mut start) = (Vec::<Vec<Chunk>>::new(), 0);
-        for (fit, rough) in fits.iter().enumerate() {
-            for quads in segments(0..rough.quads.len(), QUADS * (width + EXTRAS)) {
+        for (fit, iterated) in fits.iter().enumerate() {
+            for quads in segments(0..iterated.quads().len(), QUADS * (width + EXTRAS)) {
                 let has_room = (start + quads.len()) * size_of::<Quad>() <= SLAB_BYTES;
                 if !slabs.last().is_some_and(|chunks| has_room && chunks.len() < SLAB_CHUNKS) {
                     start = 0;
@@ -140,7 +169,7 @@ impl Gpu {
         }
         let send = |chunks: Vec<Chunk>| {
             let parts: Vec<&[u8]> =
-                chunks.iter().map(|chunk| cast_slice(&fits[chunk.fit].quads[chunk.quads.clone()])).collect();
+                chunks.iter().map(|chunk| cast_slice(&fits[chunk.fit].quads()[chunk.quads.clone()])).collect();
             Ok(Slab { data: self.upload_parts(&parts)?, chunks })
         };
         slabs.into_iter().map(send).collect()
@@ -151,12 +180,12 @@ impl Gpu {
         &self,
         slab: &Slab,
         chunks: &[&Chunk],
-        fits: &[&mut WarmStart],
-        (family_link, layout): (FamilyLink, Layout),
+        fits: &[&mut impl IteratedFit],
+        (formula, layout): (RowFormula, Layout),
         progress: &Progress,
     ) -> Result<Vec<f32>> {
         let width = layout.width;
-        let (header, mut table) = ([width as u32, family_link as u32, 4 * (1 + chunks.len()) as u32], Vec::new());
+        let (header, mut table) = ([width as u32, formula as u32, 4 * (1 + chunks.len()) as u32], Vec::new());
         let mut coefficients = Vec::with_capacity(width * chunks.len());
         for chunk in chunks {
             table.push(
@@ -177,13 +206,12 @@ impl Gpu {
         })?;
 
         // The spot check: while the GPU runs, the CPU sums one chunk, a different one for each launch.
-        let (sampled, mut found) = (launch.nonce.sample(chunks.len()), Stepper::new(width));
-        let (fit, quads) = (&fits[chunks[sampled].fit], chunks[sampled].quads.clone());
-        let checksums = fit.checksums(family_link, &fit.quads[quads]);
+        let sampled = launch.nonce.sample(chunks.len());
+        let checksums = checksums(&*fits[chunks[sampled].fit], chunks[sampled].quads.clone());
         let sums = launch.read(progress, bytemuck::pod_collect_to_vec::<u8, f32>)?;
-        layout.add(&sums[sampled * layout.length()..], &mut found);
-        let diagonal: f64 = found.gram.iter().step_by(width + 1).sum();
-        let totals = [2.0 * found.gram.iter().sum::<f64>() - diagonal, found.gradient.iter().sum()];
+        let (hessian, gradient) = layout.total([&sums[sampled * layout.length()..]]);
+        let diagonal: f64 = hessian.iter().step_by(width + 1).sum();
+        let totals = [2.0 * hessian.iter().sum::<f64>() - diagonal, gradient.iter().sum()];
         let agrees = checksums
             .iter()
             .flatten()
@@ -194,4 +222,29 @@ impl Gpu {
         }
         Ok(sums)
     }
+}
+
+/// For some of a fit's quads: the sum of the Hessian's entries and that of the gradient's, each with a bound on its
+/// error in f32. `None` if the linear predictors are so large that no useful bound holds.
+fn checksums(fit: &impl IteratedFit, quads: Range<usize>) -> Option<[[f64; 2]; 2]> {
+    let coefficients: Vec<f64> = fit.coefficients().map(f64::from).collect();
+    let (width, mut sums) = (coefficients.len(), [[0.0; 2]; 2]);
+    let steepness = 1.0 + coefficients.iter().map(|coefficient| coefficient.abs()).sum::<f64>();
+    for (quads, row) in
+        fit.quads()[quads].chunks_exact(width + EXTRAS).flat_map(|quads| (0..4).map(move |row| (quads, row)))
+    {
+        let value = |index: usize| f64::from(quads[index][row]);
+        let eta = value(width + 2) + (0..width).map(|index| coefficients[index] * value(index)).sum::<f64>();
+        let (sum, size): (f64, f64) = ((0..width).map(value).sum(), (0..width).map(|index| value(index).abs()).sum());
+        if !(eta.abs() < 20.0 && steepness < 100.0) {
+            return None;
+        }
+        let weight = value(width + 1);
+        let [score, curvature] = fit.row_derivatives(eta, value(width)).map(|derivative| weight * derivative);
+        // With a steepness under 100, f32 has η to about 1e-5. That leaves a factor of 100 for a GPU's `exp`.
+        let error_bound = 1e-3 * (score.abs() + curvature + 1e-2 * weight);
+        sums[0] = [sums[0][0] + curvature * sum * sum, sums[0][1] + error_bound * size * size];
+        sums[1] = [sums[1][0] + score * sum, sums[1][1] + error_bound * size];
+    }
+    Some(sums)
 }

@@ -125,7 +125,7 @@ impl<S: Simd> GlmSolver<'_, S> {
         self.gather(lane, place, closing);
         let mut verdict = self.verify_accuracy(lane, closing, None);
         if verdict == Verdict::NeedsPolish
-            && let Some(polished) = self.polish(lane, place)
+            && let Some(polished) = self.refine_penalised(lane, place)
         {
             self.gather(lane, place, closing);
             verdict = self.verify_accuracy(lane, closing, Some(&polished));
@@ -154,7 +154,7 @@ impl<S: Simd> GlmSolver<'_, S> {
         };
         [&mut optimum.estimates, &mut optimum.centre, &mut optimum.root].into_iter().for_each(Vec::clear);
         for (index, out) in self.spare.iter_mut().enumerate() {
-            let step = if glm.final_step_is_newton() { self.step[index].get(lane) } else { 0.0 };
+            let step = if glm.final_step_is_newton() { self.control.step[index].get(lane) } else { 0.0 };
             out.set(lane, self.control.point[index].get(lane) + step);
         }
         extend(&mut optimum.estimates, &self.spare);
@@ -277,8 +277,9 @@ impl<S: Simd> GlmSolver<'_, S> {
             // error does to so short a step.
             let pulls: f64 =
                 slopes().map(|(index, spread)| self.sums.gradient()[index].get(gram.lane).abs() * spread).sum();
-            let moved: f64 =
-                (0..gram.width).map(|index| self.step[index].get(gram.lane).abs() * gram.square(index).sqrt()).sum();
+            let moved: f64 = (0..gram.width)
+                .map(|index| self.control.step[index].get(gram.lane).abs() * gram.square(index).sqrt())
+                .sum();
             2.0 * ROUNDOFF * (optimum.information + optimum.pearson).sqrt()
                 + errors.summing * pulls
                 + (errors.summing + self.job.glm.family_link().steepness() * (errors.drift + size))

@@ -1,8 +1,5 @@
 //! A family's fits, as a job for either device. A GPU brings each near its optimum, and the CPU takes the last steps.
 
-use pulp::{Simd, WithSimd};
-
-use super::{EXTRAS, GlmJob, GlmSolver, StartingValues, WarmStart, firth, reference::check_existence};
 use crate::{
     base::{
         error::Result,
@@ -12,12 +9,19 @@ use crate::{
     },
     numeric::{
         batch::{Batch, Block, Part, Reader, segments},
-        device::{BlockWork, Device, Executor, Opened, PRODUCT_SECONDS, cpu::each_part, gpu::MOST_WIDTH},
+        device::{
+            BlockWork, Device, Executor, Opened, PRODUCT_SECONDS,
+            cpu::each_part,
+            gpu::{EXTRAS, MOST_WIDTH},
+        },
         estimators::irls::Place,
         fits::{Fits, OutputBlock, Route},
         reference::fit_part,
     },
 };
+use pulp::{Simd, WithSimd};
+
+use super::{GlmJob, GlmSolver, StartingValues, WarmStart, firth, reference::check_existence};
 
 /// How many of an ordinary fit's six passes over its rows a GPU takes over.
 const STEPS: f64 = 4.0;
@@ -148,7 +152,7 @@ fn approach<S: Simd>(
     let mut all: Vec<Vec<Option<WarmStart>>> =
         spread(outputs).map_with(|| (GlmSolver::new(simd, job), Reader::new(batch, 0..0)), pack);
     let mut fits: Vec<&mut WarmStart> = all.iter_mut().flatten().flatten().collect();
-    gpu.step(&mut fits, job.glm.family_link(), batch.coefficients(), &batch.progress)?;
+    gpu.step(&mut fits, job.glm.family_link().in_shader(), batch.coefficients(), &batch.progress)?;
     let start = |fit: Option<WarmStart>| fit?.start(batch.intercept);
     Ok(spread(all).map(|fits| fits.into_iter().map(start).collect()))
 }

@@ -9,7 +9,7 @@ use crate::base::{
     lanes::{Lane, Vector},
 };
 
-/// A variance function with a link. The shader numbers them in this order.
+/// A variance function with a link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum FamilyLink {
     Logit,

@@ -16,8 +16,8 @@ mod null;
 mod optimum;
 mod pass;
 mod penalised;
-mod polish;
 mod reference;
+mod refine;
 mod sandwich;
 mod solver;
 mod steps;
@@ -36,7 +36,7 @@ use crate::{
 };
 pub(crate) use family::FamilyLink;
 use solver::{GlmJob, GlmSolver, StartingValues};
-pub(crate) use warm_start::{EXTRAS, Quad, Stepper, WarmStart};
+use warm_start::WarmStart;
 
 use super::Estimator;
 

@@ -1,21 +1,56 @@
-//! The model without terms: where the steps start, and what a fit's deviance is compared with.
+//! The null model, which has only the intercept and the offset. It gives the starting values and the null deviance.
 
+use crate::{
+    base::lanes::{Lane, Mask, Vector},
+    numeric::estimators::irls::{Objective, ProposedStep, StagedRows, StepControl, iterate},
+};
 use pulp::Simd;
 
 use super::{
     FamilyLink, GlmSolver,
     pass::{Pass, PassSums, Purpose, Total},
 };
-use crate::{
-    base::lanes::{Lane, Mask, Vector},
-    numeric::estimators::irls::StepControl,
-};
 
-/// The deviance is flat at its least, so what is left after a step of this size does not show.
-const ARRIVAL: f64 = 1e-5;
+/// The deviance is flat at its minimum, so a step of this size leaves it with 10 digits.
+const STEP_TOLERANCE: f64 = 1e-5;
 
-/// A fit whose null model takes more is left to the reference.
+/// A fit whose null model takes more steps is left to the reference.
 const MAX_STEPS: usize = 60;
+
+/// The log-likelihood as a function of the intercept alone, beside an offset.
+struct NullModel<'r, 'a, S: Simd> {
+    rows: &'r mut StagedRows<'a, S>,
+    /// The pass of a step, without its point.
+    pass: Pass<'r, S>,
+    is_poisson: bool,
+    sums: PassSums<Vector<S>>,
+    control: StepControl<S>,
+}
+
+impl<S: Simd> Objective<S> for NullModel<'_, '_, S> {
+    #[inline(always)]
+    fn control(&mut self) -> &mut StepControl<S> {
+        &mut self.control
+    }
+
+    #[inline(always)]
+    fn propose(&mut self, _: usize) -> ProposedStep<S> {
+        self.rows.sum(&mut self.sums.values, &Pass { point: &self.control.point, ..self.pass });
+        let (score, curvature) = (self.sums.gradient()[0], self.sums.gram()[0]);
+        // Poisson's intercept has the closed form ln(Σy / Σμ), unless score + curvature = Σy cancels.
+        let step = if self.is_poisson {
+            (score + curvature).max(curvature * 1e-9).ln_over(curvature)
+        } else {
+            score / curvature
+        };
+        (self.control.gradient[0], self.control.step[0]) = (score, step);
+        ProposedStep {
+            decrement: score * step,
+            size: step.abs(),
+            is_last: step.abs().at_most(step.splat(STEP_TOLERANCE)),
+        }
+    }
+}
 
 impl<S: Simd> GlmSolver<'_, S> {
     pub(super) fn null_start(&self, lane: usize) -> f64 {
@@ -65,26 +100,17 @@ impl<S: Simd> GlmSolver<'_, S> {
             return (Vector::select(self.is_binary(), of_binary, self.sums.total(Total::NullLoss)) * 2.0)
                 .only(!is_bound);
         }
-        let (mut sums, mut control) = (PassSums::new(zero, 1), StepControl::new(zero, 1));
+        let (sums, mut control) = (PassSums::new(zero, 1), StepControl::new(zero, 1));
+        let lanes = self.control.converged & !is_bound & self.all(batch.intercept);
         if batch.intercept {
             control.point[0] = Vector::from_fn(zero.simd(), |lane| self.null_start(lane));
-            control.begin(self.control.converged & !is_bound);
-            for _ in 0..MAX_STEPS {
-                if !control.active.any() {
-                    break;
-                }
-                let pass = Pass { point: &control.point, ..plain };
-                self.rows.sum(&mut sums.values, &|tile, scratch, sums, next| pass.add(tile, scratch, sums, next));
-                let (slope, curvature) = (sums.gradient()[0], sums.gram()[0]);
-                // Poisson's step is exact, unless its sum cancels.
-                let exact = (slope + curvature).max(curvature * 1e-9).ln_over(curvature);
-                let step = if self.job.glm.family_link() == FamilyLink::Poisson { exact } else { slope / curvature };
-                control.advance(&[slope], &[step], slope * step, step.abs(), step.abs().at_most(zero.splat(ARRIVAL)));
-            }
-            self.control.converged = self.control.converged & (control.converged | is_bound);
         }
-        let pass = Pass { purpose: Purpose::Loss, point: &control.point, ..plain };
-        self.rows.sum(&mut sums.values, &|tile, scratch, sums, next| pass.add(tile, scratch, sums, next));
+        let is_poisson = self.job.glm.family_link() == FamilyLink::Poisson;
+        let mut null = NullModel { rows: &mut self.rows, pass: plain, is_poisson, sums, control };
+        iterate(&mut null, lanes, MAX_STEPS, &batch.progress);
+        let NullModel { mut sums, control, .. } = null;
+        self.control.converged = self.control.converged & (control.converged | !lanes);
+        self.rows.sum(&mut sums.values, &Pass { purpose: Purpose::Loss, point: &control.point, ..plain });
         (sums.total(Total::Loss) * 2.0).only(!is_bound)
     }
 }

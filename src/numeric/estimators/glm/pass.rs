@@ -1,18 +1,18 @@
 //! One pass over a fit's rows at some coefficients, and the sums that it leaves.
 
-use pulp::Simd;
-
-use super::{FamilyLink, family::RowDerivatives, likelihood::saturated, theta};
 use crate::{
     base::{
         lanes::{Lane, Mask, Vector},
         vectors::compiled_for,
     },
     numeric::{
-        estimators::irls::{Prefetch, RowTile, TILE, TileScratch, add_products},
+        estimators::irls::{Prefetch, RowLoss, RowTile, TILE, TileScratch, add_products},
         inference::leverage::add_leverages,
     },
 };
+use pulp::Simd;
+
+use super::{FamilyLink, family::RowDerivatives, likelihood::saturated, theta};
 
 /// The sums that are single numbers.
 #[derive(Clone, Copy)]
@@ -129,10 +129,10 @@ impl<'a, S: Simd> WorkingRows<'a, S> {
     }
 }
 
-impl<S: Simd> Pass<'_, S> {
+impl<S: Simd> RowLoss<S> for Pass<'_, S> {
     /// Adds a tile to the values of some [`PassSums`].
     #[inline(never)]
-    pub fn add(&self, tile: &RowTile<S>, scratch: &mut TileScratch<S>, sums: &mut [Vector<S>], next: Prefetch<'_, '_>) {
+    fn add(&self, tile: &RowTile<S>, scratch: &mut TileScratch<S>, sums: &mut [Vector<S>], next: Prefetch<'_, '_>) {
         compiled_for(
             self.alpha.simd(),
             #[inline(always)]
@@ -179,7 +179,9 @@ impl<S: Simd> Pass<'_, S> {
             },
         );
     }
+}
 
+impl<S: Simd> Pass<'_, S> {
     #[inline(always)]
     fn at_constant(&self, eta: Vector<S>, target: f64) -> RowDerivatives<Vector<S>> {
         self.family_link.derivatives([eta, self.family_link.exponential(eta)], eta.splat(target), self.alpha)

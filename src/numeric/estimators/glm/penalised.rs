@@ -2,7 +2,7 @@
 
 use pulp::Simd;
 
-use super::{GlmJob, GlmSolver, polish};
+use super::{GlmJob, GlmSolver, refine};
 use crate::{
     base::lanes::{Lane, Vector},
     numeric::{
@@ -60,8 +60,8 @@ impl<'a, S: Simd> GlmSolver<'a, S> {
                 lbfgs_decrement += step(index) * ((gram[index * (width + 1)] + l2) * step(index) + 2.0 * below);
                 let slope = gradient[index] - l2 * point[index] - l1.copysign(point[index]);
                 for lane in lanes.clone() {
-                    self.step[index].set(lane, step(index));
-                    self.gradient[index].set(lane, if point[index] == 0.0 { 0.0 } else { slope });
+                    self.control.step[index].set(lane, step(index));
+                    self.control.gradient[index].set(lane, if point[index] == 0.0 { 0.0 } else { slope });
                 }
             }
             lanes.for_each(|lane| decrement.set(lane, lbfgs_decrement));
@@ -69,13 +69,13 @@ impl<'a, S: Simd> GlmSolver<'a, S> {
         decrement
     }
 
-    /// After a closing pass, replaces one lane's step with the [polished](polish) one.
+    /// After a closing pass, replaces one lane's step with one from a gradient in double-double.
     #[cold]
-    pub(super) fn polish(&mut self, lane: usize, place: Place) -> Option<Shrunk<'a, DoubleDouble>> {
+    pub(super) fn refine_penalised(&mut self, lane: usize, place: Place) -> Option<Shrunk<'a, DoubleDouble>> {
         let (GlmJob { batch, glm, .. }, width) = (self.job, self.reaches.len());
         let own = |vectors: &[Vector<S>]| Vec::from_iter(vectors.iter().map(|vector| vector.get(lane)));
         let point = own(&self.control.point[..width]);
-        let mut gradient = polish::gradient(batch, place, glm.family_link(), &own(&self.rows.centres), &point);
+        let mut gradient = refine::gradient(batch, place, (glm.family_link(), 0.0), &own(&self.rows.centres), &point);
         gradient.iter_mut().zip(own(&self.rows.kept)).for_each(|(slope, kept)| *slope = *slope * kept.into());
         let [gram, point] =
             [own(self.sums.gram()), point].map(|own| Vec::from_iter(own.into_iter().map(DoubleDouble::from)));
@@ -88,7 +88,7 @@ impl<'a, S: Simd> GlmSolver<'a, S> {
             intercept: batch.intercept,
         };
         let shrunk = glm.penalty?.step(&loss, &batch.progress).ok()?;
-        self.step.iter_mut().zip(&shrunk.step).for_each(|(step, own)| step.set(lane, own.high));
+        self.control.step.iter_mut().zip(&shrunk.step).for_each(|(step, own)| step.set(lane, own.high));
         Some(shrunk)
     }
 }

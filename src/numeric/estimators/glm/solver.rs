@@ -91,9 +91,6 @@ pub(crate) struct GlmSolver<'a, S: Simd> {
     pub(super) maxima: [Option<Maximum>; MOST_LANES],
     /// Its point is the centred coefficients, and then ln θ.
     pub(super) control: StepControl<S>,
-    /// The objective's gradient and the next step, in the same order.
-    pub(super) gradient: Vec<Vector<S>>,
-    pub(super) step: Vec<Vector<S>>,
     pub(super) spare: Vec<Vector<S>>,
     /// The farthest that each column lies from its centre.
     pub(super) reaches: Vec<Vector<S>>,
@@ -110,7 +107,7 @@ pub(crate) struct GlmSolver<'a, S: Simd> {
 impl<'a, S: Simd> GlmSolver<'a, S> {
     pub fn new(simd: S, job: &'a GlmJob<'a>) -> Self {
         let (zero, width) = (Vector::from_fn(simd, |_| 0.0), job.batch.coefficients());
-        let [gradient, step, spare, reaches] = [width + 1, width + 1, width, width].map(|length| vec![zero; length]);
+        let [spare, reaches] = [(); 2].map(|()| vec![zero; width]);
         Self {
             job,
             zero,
@@ -121,8 +118,6 @@ impl<'a, S: Simd> GlmSolver<'a, S> {
             high_variances: zero,
             maxima: Default::default(),
             control: StepControl::new(zero, width + 1),
-            gradient,
-            step,
             spare,
             reaches,
             has_theta: !zero.is_zero(),

@@ -1,42 +1,125 @@
-//! Newton's steps in f64, for the fits that are staged.
+//! The IRLS steps of a GLM in f64: which sums each one needs, and when a fit has converged.
 
+use crate::{
+    base::{
+        lanes::{Lane, Mask, Vector},
+        vectors::compiled_for,
+    },
+    numeric::estimators::irls::{Objective, ProposedStep, StepControl, iterate},
+};
 use pulp::Simd;
 
 use super::{
     FamilyLink, GlmJob, GlmSolver,
     pass::{Pass, Purpose, Total},
 };
-use crate::base::{
-    lanes::{Lane, Mask, Vector},
-    vectors::compiled_for,
-};
 
-/// A Newton step of this size leaves an error of about its square. Steps that creep must get there themselves.
-const ARRIVAL: f64 = 5e-6;
-const CREEPING_ARRIVAL: f64 = 2e-11;
+/// Newton's method converges quadratically, so a step of this size leaves an error of about its square.
+const NEWTON_TOLERANCE: f64 = 5e-6;
 
-/// Near a maximum the objective is flat, so a step of this size leaves its value with 8 decimals.
-const HEIGHT_ARRIVAL: f64 = 1e-5;
+/// Where convergence is linear, the remaining distance itself must be this small.
+const LINEAR_TOLERANCE: f64 = 2e-11;
 
-/// A larger step is the last one too if the way that the steps shrink foretells an error below this.
-const FORETOLD: f64 = 2e-10;
+/// The objective is flat at a maximum, so a step of this size leaves its value with 8 decimals.
+const OBJECTIVE_TOLERANCE: f64 = 1e-5;
 
-/// After a step of this size, a fit this wide saves more by keeping its factor than it loses in digits.
-const STEADY: f64 = 4e-3;
-const STEADY_WIDTH: usize = 6;
+/// A larger step is also the last one if the rate of convergence predicts an error below this.
+const PREDICTED_TOLERANCE: f64 = 2e-10;
 
-/// Firth's likelihood may have several maxima. So that rounding does not choose the one that its steps lead to, they are
-/// mended only once they are smaller than the first of these, and never made larger than the second.
-const NEAR: f64 = 0.1;
-const STRIDE: f64 = 0.25;
+/// After a step of at most this size, a fit with at least so many coefficients reuses its Hessian once (the chord method).
+const MAX_CHORD_SIZE: f64 = 4e-3;
+const MIN_CHORD_WIDTH: usize = 6;
+
+/// Firth's likelihood may have several maxima. So that rounding does not choose among them, L-BFGS corrects only steps
+/// that are smaller than the first size, and makes none larger than the second.
+const LBFGS_START_SIZE: f64 = 0.1;
+const MAX_LBFGS_SIZE: f64 = 0.25;
 
 /// What the steps are to find.
 #[derive(Clone, Copy)]
 pub(super) enum Goal<'a, S: Simd> {
     Estimates,
-    /// The height of the maximum that they reach from a distant start, unless this says that a lane's point has
-    /// come back to a known one.
+    /// Only the objective's value at the maximum that they reach from a distant start. The function tells which lanes'
+    /// points have returned to a known maximum, and those stop.
     Height(&'a dyn Fn(&[Vector<S>]) -> Mask<S>),
+}
+
+/// A GLM's log-likelihood, with any penalty, during one run of the IRLS loop.
+struct LogLikelihood<'r, 'a, 'g, S: Simd> {
+    solver: &'r mut GlmSolver<'a, S>,
+    goal: Goal<'g, S>,
+    /// The lanes that have no starting values, and whether all lanes start from one constant linear predictor.
+    unstarted: Mask<S>,
+    starts_constant: bool,
+    /// Whether the last step reused the Hessian of the one before.
+    was_chord: bool,
+    /// The largest factor by which one of Firth's steps has fallen short of L-BFGS's.
+    shortfall: Vector<S>,
+}
+
+impl<S: Simd> Objective<S> for LogLikelihood<'_, '_, '_, S> {
+    #[inline(always)]
+    fn control(&mut self) -> &mut StepControl<S> {
+        &mut self.solver.control
+    }
+
+    #[inline(always)]
+    fn propose(&mut self, turn: usize) -> ProposedStep<S> {
+        let solver = &mut *self.solver;
+        let (GlmJob { spec, glm, .. }, last, one) = (solver.job, solver.control.last_size, solver.zero.splat(1.0));
+        // The closing pass gives such a fit one more Newton step, so its point needs only 10 digits.
+        let has_final_step = glm.final_step_is_newton() && glm.penalty.is_none() && !spec.is_robust();
+        let may_be_chord = has_final_step && solver.rows.is_along && solver.reaches.len() >= MIN_CHORD_WIDTH;
+        let is_chord = may_be_chord && !self.was_chord && turn > 0 && last.get(0) <= MAX_CHORD_SIZE;
+        self.was_chord = is_chord;
+        let purpose = match turn {
+            _ if matches!(self.goal, Goal::Height(_)) => Purpose::Damped(last.is_zero() | one.below(last)),
+            0 if self.unstarted.any() && !glm.family_link().is_binomial() => {
+                Purpose::Opening(self.unstarted, solver.rows.statistics.successes / solver.rows.statistics.weights.sum)
+            }
+            0 if self.starts_constant && !glm.firth => Purpose::Constant(solver.control.point[0]),
+            _ if is_chord => Purpose::Gradient,
+            _ => Purpose::Step,
+        };
+        let (mut decrement, mut size) = solver.find_step(purpose);
+        match purpose {
+            // A step from guessed means does not measure the distance to the optimum, so it must not be the last.
+            Purpose::Opening(..) => size += one.splat(0.25).only(self.unstarted),
+            Purpose::Constant(_) if has_final_step && glm.family_link() == FamilyLink::Logit => {
+                solver.lengthen_first_logit_step(&mut decrement, &mut size)
+            }
+            _ => {}
+        }
+        let mut distance = size;
+        if glm.firth {
+            distance = solver.apply_lbfgs(turn > 0, &mut self.shortfall, &mut decrement, &mut size);
+        }
+        let mut is_last = distance.at_most(one.splat(match self.goal {
+            Goal::Height(_) => OBJECTIVE_TOLERANCE,
+            Goal::Estimates if glm.converges_linearly() => LINEAR_TOLERANCE,
+            Goal::Estimates => NEWTON_TOLERANCE,
+        }));
+        if glm.firth {
+            // No step resolves less than the rounding of a steep fit's linear predictors.
+            let rounding = solver.control.point[0].abs() * solver.predictor_error() * (4.0 * f64::EPSILON);
+            is_last = is_last | size.at_most(rounding);
+        }
+        if has_final_step {
+            // With steps s and then t, the error that is left is t³/s² after Newton's and 2t²/s after a chord step.
+            let predicted = size * size / last * if is_chord { one.splat(2.0) } else { size / last };
+            let is_close = (predicted * glm.family_link().steepness()).at_most(one.splat(PREDICTED_TOLERANCE));
+            is_last = if is_chord { is_close } else { is_last | (is_close & last.below(one)) };
+        }
+        ProposedStep { decrement, size, is_last }
+    }
+
+    #[inline(always)]
+    fn stop_early(&mut self) {
+        self.solver.stop_at_poisson();
+        if let Goal::Height(has_returned) = self.goal {
+            self.solver.control.active = self.solver.control.active & !has_returned(&self.solver.control.point);
+        }
+    }
 }
 
 impl<S: Simd> GlmSolver<'_, S> {
@@ -55,100 +138,46 @@ impl<S: Simd> GlmSolver<'_, S> {
     pub(super) fn sum(&mut self, purpose: Purpose<'_, S>) {
         let point = &self.control.point[..self.reaches.len()];
         let pass = Pass { finds_theta: self.has_theta.any(), ..self.pass(purpose, point) };
-        self.rows.sum(&mut self.sums.values, &|tile, scratch, sums, next| pass.add(tile, scratch, sums, next));
+        self.rows.sum(&mut self.sums.values, &pass);
     }
 
-    /// Walks until each of the lanes arrives or gives up. Those that are `opening` have no start of their own.
+    /// Runs IRLS on these lanes, of which the `unstarted` ones have no starting values.
     #[inline(never)]
-    pub(super) fn iterate(&mut self, lanes: Mask<S>, opening: Mask<S>, max_steps: usize, goal: Goal<'_, S>) {
+    pub(super) fn iterate(&mut self, lanes: Mask<S>, unstarted: Mask<S>, max_steps: usize, goal: Goal<'_, S>) {
         compiled_for(
             self.zero.simd(),
             #[inline(always)]
             || {
-                let (GlmJob { batch, spec, glm, .. }, statistics) = (self.job, &self.rows.statistics);
-                let (mean, opens) = (statistics.successes / statistics.weights.sum, (opening & lanes).any());
-                let is_constant = opens && !(lanes & !opening).any() && batch.intercept && batch.offset.is_none();
-                // Only there does the closing pass take a last step, and need the point to no more than 10 digits.
-                let is_plain = glm.final_step_is_newton() && glm.penalty.is_none() && !spec.is_robust();
-                let may_keep = is_plain && self.rows.is_along && self.reaches.len() >= STEADY_WIDTH;
-                let (mut keeps, mut shortfall) = (false, self.zero.splat(1.0));
-                self.control.begin(lanes);
-                for turn in 0..max_steps {
-                    if !self.control.active.any() || batch.progress.proceed().is_err() {
-                        break;
-                    }
-                    let last = self.control.last_size;
-                    keeps = may_keep && !keeps && turn > 0 && last.get(0) <= STEADY;
-                    let purpose = match turn {
-                        _ if matches!(goal, Goal::Height(_)) => {
-                            Purpose::Damped(last.is_zero() | last.splat(1.0).below(last))
-                        }
-                        0 if opens && !glm.family_link().is_binomial() => Purpose::Opening(opening, mean),
-                        0 if is_constant && !glm.firth => Purpose::Constant(self.control.point[0]),
-                        _ if keeps => Purpose::Gradient,
-                        _ => Purpose::Step,
-                    };
-                    let (mut decrement, mut size) = self.find_step(purpose);
-                    match purpose {
-                        // A guess says nothing of how far the optimum is.
-                        Purpose::Opening(..) => size += mean.splat(0.25).only(opening),
-                        Purpose::Constant(_) if is_plain && glm.family_link() == FamilyLink::Logit => {
-                            self.stretch(&mut decrement, &mut size)
-                        }
-                        _ => {}
-                    }
-                    let mut way = size;
-                    if glm.firth {
-                        way = self.apply_lbfgs(turn > 0, &mut shortfall, &mut decrement, &mut size);
-                    }
-                    let mut is_last = way.at_most(size.splat(match goal {
-                        Goal::Height(_) => HEIGHT_ARRIVAL,
-                        Goal::Estimates if glm.converges_linearly() => CREEPING_ARRIVAL,
-                        Goal::Estimates => ARRIVAL,
-                    }));
-                    if glm.firth {
-                        // No step resolves less than the rounding of a steep fit's linear predictors.
-                        let rounding = self.control.point[0].abs() * self.predictor_error() * (4.0 * f64::EPSILON);
-                        is_last = is_last | size.at_most(rounding);
-                    }
-                    if is_plain {
-                        // A Newton step shrinks the error by the square of what the one before did.
-                        let foretold = size * size / last * if keeps { size.splat(2.0) } else { size / last };
-                        let is_foretold = (foretold * glm.family_link().steepness()).at_most(size.splat(FORETOLD));
-                        is_last =
-                            if keeps { is_foretold } else { is_last | (is_foretold & last.below(size.splat(1.0))) };
-                    }
-                    self.control.advance(&self.gradient, &self.step, decrement, size, is_last);
-                    self.stop_at_poisson();
-                    if let Goal::Height(is_known) = goal {
-                        self.control.active = self.control.active & !is_known(&self.control.point);
-                    }
-                }
+                let (batch, unstarted, shortfall) = (self.job.batch, unstarted & lanes, self.zero.splat(1.0));
+                let starts_constant = !(lanes & !unstarted).any() && batch.intercept && batch.offset.is_none();
+                let mut objective =
+                    LogLikelihood { solver: self, goal, unstarted, starts_constant, was_chord: false, shortfall };
+                iterate(&mut objective, lanes, max_steps, &batch.progress);
             },
         );
     }
 
-    /// A logit's first step is least squares, and falls short. For a normal linear predictor it does so by the
-    /// factor 1 - R² that leads to Fisher's discriminant, and by less for one that reaches less far, as a dummy does.
+    /// A logit's first step is least squares, and is too short. For a normal linear predictor, dividing it by 1 - R² gives
+    /// Fisher's discriminant (Haggstrom 1983). A predictor with a shorter range, as a dummy has, gets part of that factor.
     #[inline(always)]
-    fn stretch(&mut self, decrement: &mut Vector<S>, size: &mut Vector<S>) {
+    fn lengthen_first_logit_step(&mut self, decrement: &mut Vector<S>, size: &mut Vector<S>) {
         let (statistics, one) = (&self.rows.statistics, self.zero.splat(1.0));
         let (mean, rest) =
             (statistics.successes / statistics.weights.sum, statistics.failures / statistics.weights.sum);
         let variance = *decrement / (statistics.successes * rest);
-        let share = ((*size * *size / variance + 1.0) * (1.0 / 6.0)).min(one);
+        let fraction = ((*size * *size / variance + 1.0) * (1.0 / 6.0)).min(one);
         let is_mild = self.zero.below(variance) & variance.below(one.splat(2.0));
-        let factor = (one - (share * variance * mean * rest).only(is_mild)).recip();
-        for step in &mut self.step {
+        let factor = (one - (fraction * variance * mean * rest).only(is_mild)).recip();
+        for step in &mut self.control.step {
             *step = *step * factor;
         }
         let shift = ((mean - rest) * variance * factor * 0.5).only(is_mild);
-        self.step[0] += shift;
+        self.control.step[0] += shift;
         (*decrement, *size) = (*decrement * factor, *size * factor + shift.abs());
     }
 
-    /// Firth's steps hold the leverages fixed, and with rare events go only a hundredth of the way. This mends one, and
-    /// returns the way that may be left, by the largest factor by which any has fallen short.
+    /// Firth's steps hold the leverages fixed, and with rare events cover only a hundredth of the distance. This corrects the
+    /// step by L-BFGS, and returns an estimate of the distance that remains: its size times the largest `shortfall` so far.
     #[inline(never)]
     fn apply_lbfgs(
         &mut self,
@@ -165,18 +194,18 @@ impl<S: Simd> GlmSolver<'_, S> {
                 let discount = plain / self.size().max(plain.splat(f64::MIN_POSITIVE));
                 self.lbfgs.learn(
                     &self.control.point,
-                    &self.gradient,
-                    plain.below(plain.splat(if has_moved { NEAR } else { 0.0 })),
+                    &self.control.gradient,
+                    plain.below(plain.splat(if has_moved { LBFGS_START_SIZE } else { 0.0 })),
                 );
-                let (lbfgs_decrement, own_size) =
-                    (self.lbfgs.solve(&self.hessian, &mut self.step), self.size() * discount);
-                let most = plain.max(plain.splat(STRIDE));
-                let share = Vector::select(most.below(own_size), most / own_size, plain.splat(1.0));
-                for step in &mut self.step {
-                    *step = *step * share;
+                let (lbfgs_decrement, lbfgs_size) =
+                    (self.lbfgs.solve(&self.hessian, &mut self.control.step), self.size() * discount);
+                let max_size = plain.max(plain.splat(MAX_LBFGS_SIZE));
+                let fraction = Vector::select(max_size.below(lbfgs_size), max_size / lbfgs_size, plain.splat(1.0));
+                for step in &mut self.control.step {
+                    *step = *step * fraction;
                 }
-                (*decrement, *size) = (lbfgs_decrement * share, own_size * share);
-                *shortfall = Vector::select((plain * *shortfall).below(own_size), own_size / plain, *shortfall);
+                (*decrement, *size) = (lbfgs_decrement * fraction, lbfgs_size * fraction);
+                *shortfall = Vector::select((plain * *shortfall).below(lbfgs_size), lbfgs_size / plain, *shortfall);
                 plain * *shortfall
             },
         )
@@ -186,15 +215,15 @@ impl<S: Simd> GlmSolver<'_, S> {
     #[inline(always)]
     fn size(&mut self) -> Vector<S> {
         let width = self.reaches.len();
-        self.rows.in_centred_columns(&self.step[..width], &mut self.spare);
-        let mut size = self.step[width].abs();
+        self.rows.in_centred_columns(&self.control.step[..width], &mut self.spare);
+        let mut size = self.control.step[width].abs();
         for (change, &reach) in self.spare.iter().zip(&self.reaches) {
             size = change.abs().mul_add(reach, size);
         }
         size
     }
 
-    /// Finds the gradient and the step at the walk's point. Returns the slope along that step, and its size.
+    /// Finds the gradient and Newton's step at the current point. Returns the step's decrement and size.
     #[inline(never)]
     pub(super) fn find_step(&mut self, purpose: Purpose<'_, S>) -> (Vector<S>, Vector<S>) {
         compiled_for(
@@ -204,7 +233,7 @@ impl<S: Simd> GlmSolver<'_, S> {
                 let (glm, width) = (self.job.glm, self.reaches.len());
                 let is_closing = matches!(purpose, Purpose::Closing { .. });
                 self.sum(if matches!(purpose, Purpose::Damped(_)) { Purpose::Step } else { purpose });
-                self.gradient[..width].copy_from_slice(self.sums.gradient());
+                self.control.gradient[..width].copy_from_slice(self.sums.gradient());
                 if (glm.penalty.is_none() && !matches!(purpose, Purpose::Gradient)) || (is_closing && !glm.shrinks()) {
                     self.factor();
                 }
@@ -213,9 +242,9 @@ impl<S: Simd> GlmSolver<'_, S> {
                 }
                 let mut decrement = match glm.penalty {
                     Some(_) => self.shrink(),
-                    None => self.hessian.solve(&self.gradient[..width], &mut self.step[..width]),
+                    None => self.hessian.solve(&self.control.gradient[..width], &mut self.control.step[..width]),
                 };
-                (self.gradient[width], self.step[width]) = (self.zero, self.zero);
+                (self.control.gradient[width], self.control.step[width]) = (self.zero, self.zero);
                 if self.has_theta.any() {
                     decrement += self.add_theta();
                 }
@@ -245,15 +274,15 @@ impl<S: Simd> GlmSolver<'_, S> {
         );
     }
 
-    /// Turns the gradient into Firth's, and but for the closing pass the factor too.
+    /// Replaces the gradient with Firth's modified score. Except in the closing pass, the Hessian is replaced too.
     #[inline(always)]
     fn add_firth(&mut self, purpose: Purpose<'_, S>) {
         let width = self.reaches.len();
         let plain = matches!(purpose, Purpose::Closing { .. }).then(|| self.sums.values.clone());
         let damped = if let Purpose::Damped(lanes) = purpose { lanes } else { !self.zero.is_zero() };
         let pass = self.pass(Purpose::Firth(&self.hessian.root, damped), &self.control.point[..width]);
-        self.rows.sum(&mut self.sums.values, &|tile, scratch, sums, next| pass.add(tile, scratch, sums, next));
-        self.gradient[..width].copy_from_slice(self.sums.gradient());
+        self.rows.sum(&mut self.sums.values, &pass);
+        self.control.gradient[..width].copy_from_slice(self.sums.gradient());
         self.high_variances = self.sums.total(Total::HighVariances);
         match plain {
             Some(plain) => self.sums.values = plain,

@@ -96,7 +96,7 @@ impl<S: Simd> GlmSolver<'_, S> {
     pub(super) fn add_theta(&mut self) -> Vector<S> {
         let (width, own_slope) = (self.reaches.len(), self.sums.total(Total::ThetaScore));
         let (mut slope, mut curvature) = (own_slope, self.sums.total(Total::ThetaCurvature));
-        for (cross, &step) in self.sums.cross().iter().zip(&self.step) {
+        for (cross, &step) in self.sums.cross().iter().zip(&self.control.step) {
             slope = cross.mul_add(step, slope);
         }
         self.spare.fill(self.zero);
@@ -104,10 +104,10 @@ impl<S: Simd> GlmSolver<'_, S> {
             curvature = curvature - self.hessian.solve(self.sums.cross(), &mut self.spare);
         }
         let change = (slope / curvature.max(slope.abs() * (1.0 / STRIDE))).only(self.has_theta);
-        for (step, &answer) in self.step.iter_mut().zip(&self.spare) {
+        for (step, &answer) in self.control.step.iter_mut().zip(&self.spare) {
             *step += (answer * change).only(self.has_theta);
         }
-        (self.gradient[width], self.step[width]) = (own_slope.only(self.has_theta), change);
+        (self.control.gradient[width], self.control.step[width]) = (own_slope.only(self.has_theta), change);
         (slope * change).only(self.has_theta)
     }
 
@@ -116,7 +116,7 @@ impl<S: Simd> GlmSolver<'_, S> {
     pub(super) fn stop_at_poisson(&mut self) {
         if self.has_theta.any() {
             let share = self.alpha() * self.rows.statistics.targets.high.max(self.zero.splat(1.0));
-            let is_rising = self.zero.below(self.gradient[self.reaches.len()]) & !self.is_overdispersed;
+            let is_rising = self.zero.below(self.control.gradient[self.reaches.len()]) & !self.is_overdispersed;
             let stops = self.control.active & is_rising & share.below(share.splat(NEARLY_POISSON));
             (self.has_theta, self.control.active) = (self.has_theta & !stops, self.control.active & !stops);
         }

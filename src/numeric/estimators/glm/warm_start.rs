@@ -1,8 +1,5 @@
-//! A fit's first steps, on sums in f32 from elsewhere. Newton's method corrects itself, so they need no accuracy.
+//! A warm start from a GPU: the first IRLS steps, on sums in f32. Newton's method corrects their rounding later.
 
-use pulp::{Scalar, Simd};
-
-use super::{FamilyLink, GlmSolver, StartingValues};
 use crate::{
     base::{
         lanes::{Lane, Vector},
@@ -10,19 +7,17 @@ use crate::{
     },
     numeric::{
         batch::Reader,
-        estimators::irls::{HessianFactor, Place, StepControl},
+        device::gpu::{EXTRAS, IteratedFit, Quad, RowFormula},
+        estimators::irls::{HessianFactor, Place, ProposedStep, StepControl},
         fits::Route,
     },
 };
+use pulp::{Scalar, Simd};
 
-/// Four rows of one column.
-pub(crate) type Quad = [f32; 4];
-
-/// After the design come the target, the weight and the offset.
-pub(crate) const EXTRAS: usize = 3;
+use super::{FamilyLink, GlmSolver, StartingValues};
 
 /// A step of this size leaves an error near the rounding of f32.
-const ARRIVAL: f64 = 1e-3;
+const STEP_TOLERANCE: f64 = 1e-3;
 
 type Number = Vector<Scalar>;
 
@@ -30,11 +25,11 @@ fn number(value: f64) -> Number {
     Vector::from_fn(Scalar::new(), |_| value)
 }
 
-/// One fit, with columns that reach from -1 to 1, and weights and counts that average 1.
-pub(crate) struct WarmStart {
-    /// Four rows of every column, then the next four. Rows that are left out have no weight.
-    pub quads: Vec<Quad>,
-    /// For each column, what was taken from it, and what then multiplied it: zero if it takes no part.
+/// One fit, scaled so that its columns lie between -1 and 1, and its weights and counts average 1.
+pub(super) struct WarmStart {
+    family_link: FamilyLink,
+    quads: Vec<Quad>,
+    /// For each column, what was subtracted and what it was then multiplied by, which is zero if it is left out.
     centres: Vec<f64>,
     scales: Vec<f64>,
     /// The part of the intercept that is in the offset.
@@ -44,7 +39,7 @@ pub(crate) struct WarmStart {
 
 impl<S: Simd> GlmSolver<'_, S> {
     /// `None` if the fit can have no steps, or none in f32.
-    pub fn warm_start(&mut self, reader: &mut Reader<'_>, place: Place) -> Option<WarmStart> {
+    pub(super) fn warm_start(&mut self, reader: &mut Reader<'_>, place: Place) -> Option<WarmStart> {
         let (batch, glm, width) = (self.job.batch, self.job.glm, self.reaches.len());
         reader.select(place.target..place.target + 1);
         self.rows.load(reader, &[place], true, None);
@@ -93,81 +88,61 @@ impl<S: Simd> GlmSolver<'_, S> {
         });
         let mut control = StepControl::new(number(0.0), width);
         control.begin(number(0.0).is_zero());
-        Some(WarmStart { quads, centres, scales, level, control })
+        Some(WarmStart { family_link: glm.family_link(), quads, centres, scales, level, control })
     }
 }
 
-/// What a thread needs to advance any fit of one width.
-pub(crate) struct Stepper {
-    /// For the caller to fill: the lower triangle of the Gram matrix, square and by column, and the gradient.
-    pub gram: Vec<f64>,
-    pub gradient: Vec<f64>,
-    hessian: HessianFactor<Scalar>,
-    numbers: [Vec<Number>; 4],
+impl FamilyLink {
+    /// The negative binomial starts from Poisson's fit.
+    pub(super) fn in_shader(self) -> RowFormula {
+        match self {
+            Self::Logit => RowFormula::Logit,
+            Self::Probit => RowFormula::Probit,
+            Self::Cloglog => RowFormula::Cloglog,
+            Self::Gamma => RowFormula::Gamma,
+            Self::Poisson | Self::NegativeBinomial => RowFormula::Poisson,
+        }
+    }
 }
 
-impl Stepper {
-    pub fn new(width: usize) -> Self {
-        let (gram, gradient) = (vec![0.0; width * width], vec![0.0; width]);
-        Self { gram, gradient, hessian: HessianFactor::new(number(0.0), width), numbers: Default::default() }
+impl IteratedFit for WarmStart {
+    fn quads(&self) -> &[Quad] {
+        &self.quads
+    }
+
+    fn is_active(&self) -> bool {
+        self.control.active.any()
+    }
+
+    fn coefficients(&self) -> impl Iterator<Item = f32> {
+        self.control.point.iter().map(|coefficient| coefficient.get(0) as f32)
+    }
+
+    fn row_derivatives(&self, eta: f64, target: f64) -> [f64; 2] {
+        let eta = [number(eta), self.family_link.exponential(number(eta))];
+        let row = self.family_link.derivatives(eta, number(target), number(0.0));
+        [row.score.get(0), row.curvature.get(0)]
+    }
+
+    fn advance(&mut self, hessian: &[f64], gradient: &[f64]) {
+        let kept = Vec::from_iter(self.scales.iter().map(|&scale| number(f64::from(scale != 0.0))));
+        let (control, mut factor) = (&mut self.control, HessianFactor::new(number(0.0), kept.len()));
+        factor.factor(&Vec::from_iter(hessian.iter().copied().map(number)), &kept, true);
+        control.gradient.iter_mut().zip(gradient).for_each(|(out, &entry)| *out = number(entry));
+        let decrement = factor.solve(&control.gradient, &mut control.step);
+        let size = number(control.step.iter().map(|change| change.get(0).abs()).sum());
+        control.advance(ProposedStep { decrement, size, is_last: size.at_most(number(STEP_TOLERANCE)) });
     }
 }
 
 impl WarmStart {
-    pub fn is_active(&self) -> bool {
-        self.control.active.any()
-    }
-
-    pub fn coefficients(&self) -> impl Iterator<Item = f32> {
-        self.control.point.iter().map(|coefficient| coefficient.get(0) as f32)
-    }
-
-    /// Takes the step that the stepper's sums give.
-    pub fn advance(&mut self, Stepper { gram, gradient, hessian, numbers }: &mut Stepper) {
-        let kept: Vec<f64> = self.scales.iter().map(|&scale| f64::from(scale != 0.0)).collect();
-        for (out, values) in numbers.iter_mut().zip([&*gram, gradient, &kept, &kept]) {
-            out.clear();
-            out.extend(values.iter().copied().map(number));
-        }
-        let [gram, gradient, kept, step] = numbers;
-        hessian.factor(gram, kept, true);
-        let decrement = hessian.solve(gradient, step);
-        let size = step.iter().map(|change| change.get(0).abs()).sum();
-        self.control.advance(gradient, step, decrement, number(size), number(size).at_most(number(ARRIVAL)));
-    }
-
-    /// Where the exact steps start, if these have arrived.
+    /// The coefficients of the input's columns, if the steps have converged.
     pub fn start(&self, intercept: bool) -> Option<StartingValues> {
-        let unscaled = self.control.point.iter().zip(&self.scales).map(|(own, scale)| own.get(0) * scale);
+        let unscaled = self.control.point.iter().zip(&self.scales).map(|(scaled, scale)| scaled.get(0) * scale);
         let mut coefficients: Vec<f64> = self.control.converged.any().then(|| unscaled.collect())?;
         if intercept {
             coefficients[0] += self.level - dot(&coefficients, &self.centres);
         }
         Some(StartingValues { coefficients, steps: self.control.steps.get(0), route: Route::Gpu })
-    }
-
-    /// For some of the quads: the sum of the Gram matrix's entries and that of the gradient's, each with how far f32
-    /// may miss it. `None` if the fit is so steep there that f32 could be anywhere.
-    pub fn checksums(&self, family_link: FamilyLink, quads: &[Quad]) -> Option<[[f64; 2]; 2]> {
-        let (width, mut sums) = (self.scales.len(), [[0.0; 2]; 2]);
-        let coefficients: Vec<f64> = self.coefficients().map(f64::from).collect();
-        let steepness = 1.0 + coefficients.iter().map(|own| own.abs()).sum::<f64>();
-        for (quads, row) in quads.chunks_exact(width + EXTRAS).flat_map(|quads| (0..4).map(move |row| (quads, row))) {
-            let value = |index: usize| f64::from(quads[index][row]);
-            let [eta, sum, size] =
-                coefficients.iter().enumerate().fold([value(width + 2), 0.0, 0.0], |all, (index, own)| {
-                    [all[0] + own * value(index), all[1] + value(index), all[2] + value(index).abs()]
-                });
-            if !(eta.abs() < 20.0 && steepness < 100.0) {
-                return None;
-            }
-            let eta = [number(eta), family_link.exponential(number(eta))];
-            let (local, weight) = (family_link.derivatives(eta, number(value(width)), number(0.0)), value(width + 1));
-            let (score, curvature) = (weight * local.score.get(0), weight * local.curvature.get(0));
-            let error_bound = 1e-3 * (score.abs() + curvature + 1e-2 * weight);
-            sums[0] = [sums[0][0] + curvature * sum * sum, sums[0][1] + error_bound * size * size];
-            sums[1] = [sums[1][0] + score * sum, sums[1][1] + error_bound * size];
-        }
-        Some(sums)
     }
 }

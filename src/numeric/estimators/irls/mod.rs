@@ -1,12 +1,14 @@
-//! What any estimator needs that repeats a weighted Gram matrix and a small solve. Nothing here knows a loss.
+//! Newton's method on a loss that is a sum over rows: iteratively reweighted least squares, or IRLS (Green 1984).
+//! Nothing here knows a family.
 //!
-//! [`StagedRows`] holds the rows while all the steps run, and sums whatever its caller makes of each [`RowTile`].
-//! [`Newton`] turns those sums into a step, [`Lbfgs`] mends one from a rough curvature, and [`StepControl`] decides how far
-//! to go along it.
+//! [`iterate`] is the loop. In each turn, [`StagedRows`] sums a [`RowLoss`] into a gradient and a Hessian,
+//! [`HessianFactor`] solves for the step, [`Lbfgs`] corrects it if the Hessian is only approximate, and [`StepControl`]
+//! takes it, or shortens the last one.
 //!
-//! Every number is a vector. Short fits go *across*, a lane each. A longer one goes *along*: its rows fill
-//! the lanes, and its sums and coefficients are the same in all. One body of code serves both.
+//! Every number is a SIMD vector. Short fits lie *across* the lanes, one in each. A longer one lies *along* them: its
+//! rows fill the lanes, and its sums and coefficients are the same in all. One body of code serves both.
 
+mod driver;
 mod hessian;
 mod lbfgs;
 mod products;
@@ -15,6 +17,7 @@ mod statistics;
 mod step_control;
 mod tile;
 
+pub(crate) use driver::{Objective, ProposedStep, RowLoss, iterate};
 pub(crate) use hessian::HessianFactor;
 pub(crate) use lbfgs::Lbfgs;
 pub(crate) use products::{Prefetch, add_products};

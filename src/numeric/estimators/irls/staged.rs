@@ -1,5 +1,6 @@
 //! The rows of the fits in hand: centred, masked and kept in cache, or for a long group read again on all threads.
 
+use super::{ColumnStatistics, Prefetch, RowLoss, RowTile, TILE, TileScratch, tile::EXTRAS};
 use std::{
     ops::Range,
     sync::{Mutex, PoisonError},
@@ -7,7 +8,6 @@ use std::{
 
 use pulp::Simd;
 
-use super::{ColumnStatistics, Prefetch, RowTile, TILE, TileScratch, tile::EXTRAS};
 use crate::{
     base::{
         lanes::{Lane, Vector},
@@ -42,9 +42,6 @@ impl Place {
         block.groups.clone().flat_map(|group| block.targets.clone().map(move |target| Self { group, target }))
     }
 }
-
-/// Adds what one tile gives to some sums.
-type Summand<'a, S> = &'a (dyn Fn(&RowTile<S>, &mut TileScratch<S>, &mut [Vector<S>], Prefetch<'_, '_>) + Sync);
 
 pub(crate) struct StagedRows<'a, S: Simd> {
     batch: &'a Batch<'a>,
@@ -168,16 +165,16 @@ impl<'a, S: Simd> StagedRows<'a, S> {
         }
     }
 
-    /// Writes the sums over all tiles of what `summand` adds.
+    /// Writes the sums over all tiles of what `loss` adds.
     #[inline(always)]
-    pub fn sum(&mut self, sums: &mut Vec<Vector<S>>, summand: Summand<'_, S>) {
+    pub fn sum(&mut self, sums: &mut Vec<Vector<S>>, loss: &dyn RowLoss<S>) {
         sums.fill(self.zero);
         if let Some(place) = self.long {
-            *sums = self.sum_long(place, sums, summand);
+            *sums = self.sum_long(place, sums, loss);
         }
         let next = Prefetch { ahead: self.ahead.get_mut().unwrap_or_else(PoisonError::into_inner), passes: PASSES };
         for tile in &self.tiles[..self.held] {
-            summand(tile, &mut self.scratch, sums, next);
+            loss.add(tile, &mut self.scratch, sums, next);
         }
         if self.is_along {
             for sum in sums {
@@ -203,11 +200,11 @@ impl<'a, S: Simd> StagedRows<'a, S> {
     }
 
     #[inline(never)]
-    fn sum_long(&self, place: Place, zeros: &Vec<Vector<S>>, summand: Summand<'_, S>) -> Vec<Vector<S>> {
+    fn sum_long(&self, place: Place, zeros: &Vec<Vector<S>>, loss: &dyn RowLoss<S>) -> Vec<Vector<S>> {
         let add =
             |sums: &mut Vec<Vector<S>>, tile: &mut RowTile<S>, scratch: &mut TileScratch<S>, next: Prefetch<'_, '_>| {
                 self.prepare(tile, scratch);
-                summand(tile, scratch, sums, next);
+                loss.add(tile, scratch, sums, next);
             };
         let join = |mut sums: Vec<Vector<S>>, others: Vec<Vector<S>>| {
             compiled_for(

@@ -23,7 +23,7 @@ const SHARE: usize = 1024;
 pub(super) fn gradient(
     batch: &Batch<'_>,
     place: Place,
-    family_link: FamilyLink,
+    (family_link, alpha): (FamilyLink, f64),
     centres: &[f64],
     point: &[f64],
 ) -> Vec<DoubleDouble> {
@@ -52,7 +52,7 @@ pub(super) fn gradient(
         }
         let score = |row: usize| {
             let weight = value(reader.weights(from), row, 1.0) * value(reader.trials(place.target, from), row, 1.0);
-            weight * ReferenceRow::new(family_link, etas[row], reader.target(place.target, from)[row], 0.0).score
+            weight * ReferenceRow::new(family_link, etas[row], reader.target(place.target, from)[row], alpha).score
         };
         let scores =
             Vec::from_iter((0..rows.len()).map(|row| DoubleDouble::from(if usable[row] { score(row) } else { 0.0 })));
