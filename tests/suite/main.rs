@@ -36,6 +36,7 @@ mod common;
 mod detailed;
 mod devices;
 mod effects;
+mod effects_combined;
 mod exact;
 mod families;
 mod files;
