@@ -1,4 +1,4 @@
-//! The folders of `src/` are layers, and each uses only those before it.
+//! The folders of `src/` are layers, and those of `src/numeric/` are its parts. Each uses only those before it.
 
 use std::{
     collections::BTreeMap,
@@ -7,57 +7,107 @@ use std::{
 };
 
 const LAYERS: [&str; 6] = ["base", "numeric", "data", "results", "model", "cli"];
+const PARTS: [&str; 11] = [
+    "linalg",
+    "spec",
+    "batch",
+    "moments",
+    "fits",
+    "inference",
+    "reference",
+    "projection",
+    "device",
+    "estimators",
+    "drivers",
+];
 
-/// The first name of each path that starts at `crate`, in the code but not in its comments.
-fn roots(source: &str) -> Vec<String> {
-    let code: String = source.lines().flat_map(|line| [line.split("//").next().unwrap_or_default(), " "]).collect();
-    let name = |path: &str| path.trim_start().chars().take_while(|c| c.is_alphanumeric() || *c == '_').collect();
-    let mut roots = Vec::new();
-    for path in code.split("crate::").skip(1) {
-        let mut depth = 0;
-        for (at, c) in path.char_indices() {
-            depth += i32::from(c == '{') - i32::from(c == '}');
-            match (depth, c) {
-                (1, '{' | ',') => roots.push(name(&path[at + 1..])),
-                (0, _) => {
-                    roots.push(name(&path[at..]));
-                    break;
-                }
-                _ => {}
+/// Each path that starts at `crate` or `super` in the code of a `module`, but not in its comments, from the crate's root.
+fn paths<'a>(source: &'a str, module: &[&'a str]) -> Vec<Vec<&'a str>> {
+    let code = source.lines().filter_map(|line| line.split("//").next());
+    let tokens =
+        code.flat_map(|line| line.split_inclusive(|c: char| !c.is_alphanumeric() && c != '_')).flat_map(|piece| {
+            let (name, sign) = piece.split_at(piece.trim_end_matches(|c: char| !c.is_alphanumeric() && c != '_').len());
+            [name, sign.trim()]
+        });
+    // `prefixes` has the path before each brace that is open.
+    let (mut found, mut prefixes, mut path) = (Vec::new(), Vec::<Vec<&str>>::new(), None::<Vec<&str>>);
+    for token in tokens.filter(|token| !token.is_empty()) {
+        match (token, &mut path) {
+            ("crate", None) => path = Some(Vec::new()),
+            ("super", None) => path = Some(module[..module.len() - 1].to_vec()),
+            (_, None) | (":", _) => {}
+            ("super", Some(path)) => drop(path.pop()),
+            ("{", Some(path)) => prefixes.push(path.clone()),
+            (name, Some(path)) if name.starts_with(|c: char| c.is_alphabetic() || c == '_') => path.push(name),
+            (sign, Some(ended)) => {
+                found.push(ended.clone());
+                prefixes.truncate(prefixes.len().saturating_sub(usize::from(sign == "}")));
+                prefixes.truncate(if [",", "}"].contains(&sign) { usize::MAX } else { 0 });
+                path = prefixes.last().cloned();
             }
         }
     }
-    roots.retain(|root: &String| !root.is_empty());
-    roots
+    found.retain(|path| !path.is_empty());
+    found
 }
 
 #[test]
 fn imports_are_read_from_trees_and_paths() {
-    let source = "use crate::{base::{a, b}, data::c,\n Options}; // crate::cli\nfn f() { crate::model::g(x, y) }";
-    assert_eq!(roots(source), ["base", "data", "Options", "model"]);
+    let source = "use crate::{base::{a, b}, data::c,\n Options}; // crate::cli\nfn f() { super::super::g(x, y) }";
+    let found = Vec::from_iter(paths(source, &["model", "spill", "keys"]).iter().map(|path| path.join("::")));
+    assert_eq!(found, ["base::a", "base::b", "data::c", "Options", "model::g"]);
+}
+
+/// Checks that the files under each of the `folders` of a module use none of the later ones.
+fn assert_ordered(parent: &[&str], folders: &[&str], unchecked: Option<&str>) {
+    let root = Path::new("src").join(parent.join("/"));
+    for entry in root.read_dir().unwrap() {
+        let name = entry.unwrap().file_name().into_string().unwrap();
+        assert!(
+            folders.contains(&name.as_str()) || ["lib.rs", "main.rs", "mod.rs"].contains(&name.as_str()),
+            "{name} has no place"
+        );
+    }
+    for (index, folder) in folders.iter().enumerate().filter(|(_, folder)| Some(**folder) != unchecked) {
+        let files = Vec::from_iter(
+            glob::glob(&format!("{}/**/*.rs", root.join(folder).display())).unwrap().map(Result::unwrap),
+        );
+        assert!(!files.is_empty());
+        // A test may drive its folder from above.
+        for file in files.into_iter().filter(|file| !file.ends_with("tests.rs") && !file.ends_with("faults.rs")) {
+            let (text, stem) = (fs::read_to_string(&file).unwrap(), file.with_extension(""));
+            let module =
+                Vec::from_iter(stem.iter().skip(1).filter_map(|name| name.to_str()).filter(|name| *name != "mod"));
+            let code = text.split("#[cfg(test)]\nmod tests {").next().unwrap();
+            for path in paths(code, &module) {
+                let used = path.strip_prefix(parent).and_then(<[_]>::first);
+                assert!(
+                    used.is_none_or(|used| folders[..=index].contains(used)),
+                    "{} uses {}",
+                    file.display(),
+                    path.join("::")
+                );
+            }
+        }
+    }
 }
 
 #[test]
 fn no_layer_uses_a_later_one() {
-    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
-    for entry in source.read_dir().unwrap() {
-        let name = entry.unwrap().file_name().into_string().unwrap();
-        assert!(LAYERS.contains(&name.as_str()) || name == "lib.rs" || name == "main.rs", "{name} is in no layer");
-    }
     // The command line comes last, and may use the crate's public names, which hide their layer.
-    for (index, layer) in LAYERS[..LAYERS.len() - 1].iter().enumerate() {
-        let pattern = format!("{}/**/*.rs", glob::Pattern::escape(source.join(layer).to_str().unwrap()));
-        let files: Vec<_> = glob::glob(&pattern).unwrap().map(Result::unwrap).collect();
-        assert!(!files.is_empty());
-        // A test may drive its layer from above.
-        for file in files.into_iter().filter(|file| !file.ends_with("tests.rs") && !file.ends_with("faults.rs")) {
-            let text = fs::read_to_string(&file).unwrap();
-            for root in roots(&text) {
-                assert!(LAYERS[..=index].contains(&root.as_str()), "{} uses crate::{root}", file.display());
-            }
-            let foreign = ["arrow_array", "parquet::"].into_iter().find(|name| text.contains(name));
-            assert!(index > 1 || foreign.is_none(), "{} uses {foreign:?}", file.display());
-        }
+    assert_ordered(&[], &LAYERS, Some("cli"));
+}
+
+#[test]
+fn no_part_of_the_core_uses_a_later_one() {
+    assert_ordered(&["numeric"], &PARTS, None);
+}
+
+#[test]
+fn the_core_knows_no_arrow_or_parquet() {
+    for file in ["base", "numeric"].into_iter().flat_map(|layer| glob::glob(&format!("src/{layer}/**/*.rs")).unwrap()) {
+        let text = fs::read_to_string(file.as_ref().unwrap()).unwrap();
+        assert!(!text.contains("arrow_array") && !text.contains("parquet::"), "{file:?}");
     }
 }
 
@@ -93,7 +143,5 @@ fn no_two_visible_types_share_a_name() {
     }
     assert!(files_by_name.contains_key("Options"));
     files_by_name.retain(|_, files| files.len() > 1);
-    files_by_name
-        .retain(|_, files| !files.iter().all(|f| f.starts_with("src/numeric") || f.starts_with("src/model/windows")));
     assert!(files_by_name.is_empty(), "{files_by_name:#?}");
 }
