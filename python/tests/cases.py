@@ -10,6 +10,7 @@ import pyarrow as pa
 
 ERRORS, TABLES = "`--se`, `--cluster`", "`wide`, `models`, `rows`, `scores`"
 OF_ERRORS = (ERRORS, "`--moderate`")
+LOSS, QUANTILE = "`--loss`", "`--quantile`"
 BINOMIAL = ("binomial", "quasibinomial")
 
 
@@ -107,8 +108,10 @@ def options(dice, case):
     if "weights" in has:
         drawn["weights"] = pick("w", "w", "sqrt(z)")
     if ERRORS in has:
-        kinds = ["hc0", "hc1", "newey-west", *([] if has & {"effects", "instruments"} else ["hc2", "hc3"])]
-        drawn |= pick({"se": pick(*kinds)}, {"se": pick(*kinds)}, {"cluster": pick(["firm"], ["firm", "season"])})
+        kinds = ["hc0", "hc1", *([] if LOSS in has else ["newey-west"])]
+        kinds += [] if has & {LOSS, "effects", "instruments"} else ["hc2", "hc3"]
+        clusters = pick(["firm"], ["firm", "season"], ["season^s"], ["firm", "season^flag"])
+        drawn |= pick({"se": pick(*kinds)}, {"cluster": clusters})
     if drawn.get("se") == "newey-west":
         drawn |= {"order": pick("t", "stamp")} | some(0.5, lags=pick(0, 2, 50))
     elif case.table == "average" and "`--pool`" not in has and dice.chance(0.3):
@@ -129,13 +132,15 @@ def options(dice, case):
     elif "family" in has:
         drawn["family"] = pick(*BINOMIAL, "poisson", "quasipoisson", "negative-binomial", "gamma")
         drawn |= some(0.5, link=pick("probit", "cloglog") if drawn["family"] in BINOMIAL else "log")
-    if "outliers" in has:
-        drawn |= pick({"loss": "huber"}, {"loss": "bisquare"}, {"quantile": pick(0.5, 0.25, 0.9)})
+    if LOSS in has:
+        drawn["loss"] = pick("huber", "bisquare")
+    if QUANTILE in has:
+        drawn["quantile"] = pick(0.5, 0.25, 0.9)
     if "`--adjust`, `--max-p`" in has:
         adjust, most = {"adjust": pick("bh", "by", "holm", "bonferroni")}, {"max_p": pick(0.1, 0.7)}
         drawn |= pick(adjust, most, adjust | most)
     if "`--interval`" in has:
-        drawn["interval"] = "confidence" if has & {"family", "outliers"} else pick("confidence", "prediction")
+        drawn["interval"] = "confidence" if has & {"family", QUANTILE} else pick("confidence", "prediction")
     if case.table == "rows":
         drawn |= some(0.4, keep=pick(["id"], ["firm", "s"]))
     drawn |= {name: True for name in ("moderate", "pool", "diagnostics") if f"`--{name}`" in has}
