@@ -18,7 +18,7 @@ use crate::{
             gpu::{Feed, Stages, Uploaded},
             sink_of,
         },
-        estimators::ols::{Factorised, LeastSquares, MomentSolver},
+        estimators::ols::{LeastSquares, MomentSolver, StoredFactor},
         fits::{Fits, OutputBlock, Route},
         moments::{Accumulator, Moments, Wanted},
         spec::{PLAIN, Spec},
@@ -50,8 +50,8 @@ const READ_SECONDS: f64 = 1.3e-9;
 pub struct Resident<'a> {
     solver: Solver,
     batch: Batch<'a>,
-    /// Each group's factor of its unweighted design, unless that needs more than step 1.
-    factors: Vec<Option<Box<dyn Factorised>>>,
+    /// Each group's factor of its unweighted design, unless that has under 9 digits.
+    factors: Vec<Option<StoredFactor>>,
     gpu: Option<(Arc<Opened>, Uploaded)>,
     warning: Option<String>,
 }
@@ -109,7 +109,7 @@ impl Contest for Resident<'_> {
     }
 }
 
-fn factorise(batch: &Batch<'_>) -> Vec<Option<Box<dyn Factorised>>> {
+fn factorise(batch: &Batch<'_>) -> Vec<Option<StoredFactor>> {
     let design = Batch { targets: Columns::none(), weights: None, ..batch.clone() };
     let solver = MomentSolver::new(&design, &PLAIN, &LeastSquares);
     let scratch = || (Reader::new(&design, 0..0), Accumulator::default());
@@ -198,7 +198,7 @@ impl<'a> Resident<'a> {
         batch.progress.proceed().map(|()| (fits, None))
     }
 
-    /// Answers from XᵀY and the stored factor where that is enough, and from the rows where not.
+    /// Fits from XᵀY and the stored factor where that is enough, and from the rows where not.
     fn answer(
         &self,
         solver: &MomentSolver<'_>,
@@ -207,7 +207,7 @@ impl<'a> Resident<'a> {
         route: Route,
         output: &mut OutputBlock<'_>,
     ) {
-        let factor = self.factors[part.group].as_deref();
+        let factor = self.factors[part.group].as_ref();
         if !factor.is_some_and(|factor| solver.reuse(factor, part, moments, route, output)) {
             let mut reader = Reader::new(solver.batch, output.block.targets.clone());
             solver.answer(part, Accumulator::default().of(&mut reader, part, Wanted::All), Route::Cpu, output);

@@ -1,4 +1,4 @@
-//! Step 1: the Cholesky factor of a design's moments, and what it can tell about its own error.
+//! The Cholesky factor of a design's Gram matrix, with a bound on its error.
 //!
 //! Nothing here branches on a value, so that each lane of a vector can hold another design.
 
@@ -17,53 +17,87 @@ use crate::{
     },
 };
 
-/// What takes up a design's mean.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Level {
-    /// Nothing: the columns are not centred.
-    None,
-    Intercept,
-    /// The caller's own constant column, which is solved for as if it were an intercept.
-    Term(usize),
+/// A design's constant column, if it has one. That is the intercept or, failing that, the first term that is constant
+/// and not zero. The other columns are then centred, and the constant's estimate follows from their means.
+#[derive(Clone, Copy)]
+pub(super) struct Centring<V> {
+    pub intercept: bool,
+    /// The term that is the constant, or −1.
+    pub constant_term: V,
+    pub constant_value: V,
+    /// How far rounding in the input may have moved the constant, over its value.
+    pub constant_rounding: V,
+    /// The sum of the rows' weights.
+    pub weight: V,
+    /// What multiplies two means to undo the centring of a product: zero with a constant, and `weight` without.
+    pub uncentring_weight: V,
 }
 
-/// All that the fits of one design share. C is its Gram matrix, centred unless the level is
-/// [`Level::None`], without the terms that are left out.
+impl<V: Lane> Centring<V> {
+    #[inline(always)]
+    pub fn is_centred(&self) -> V::Mask {
+        self.uncentring_weight.is_zero()
+    }
+
+    /// Whether the constant is one of the terms.
+    #[inline(always)]
+    pub fn has_constant_term(&self) -> V::Mask {
+        self.weight.splat(0.0).at_most(self.constant_term)
+    }
+
+    /// The constant's index among one lane's coefficients.
+    #[inline(always)]
+    pub fn constant_index(&self, lane: usize) -> Option<usize> {
+        usize::try_from(if self.intercept { 0 } else { self.constant_term.get(lane) as i32 }).ok()
+    }
+
+    /// The error that undoing the centring adds to a column's products: four roundings of the term that it adds.
+    #[inline(always)]
+    pub fn uncentring_error(&self, mean: V) -> V {
+        self.uncentring_weight * (4.0 * ROUNDOFF) * mean * mean
+    }
+}
+
+impl Centring<f64> {
+    /// What is subtracted from each of the moments' columns before the factor applies to it.
+    pub fn centres(&self, moments: &Moments) -> Vec<ColumnMoments> {
+        moments
+            .columns
+            .iter()
+            .map(|&column| if self.is_centred() { column } else { ColumnMoments::default() })
+            .collect()
+    }
+}
+
+/// All that the fits of one design share. C is its Gram matrix, centred if it has a constant, and without the terms
+/// that are left out.
 ///
 /// `D` is a fixed size for a few terms, so that a fit unrolls and allocates nothing.
-pub(crate) struct Factor<D: Dim, V: Lane = f64>
+pub(super) struct Factor<D: Dim, V: Lane = f64>
 where
     DefaultAllocator: Allocator<D, D> + Allocator<D>,
 {
-    pub intercept: bool,
-    /// The term that is the level, or -1, and its value.
-    pub level_term: V,
-    pub level_value: V,
-    /// The weight with which means enter the products: zero where those stay centred.
-    pub pull: V,
+    pub centring: Centring<V>,
     /// L, with L·Lᵀ = C, in the lower triangle.
-    lower: OMatrix<V, D, D>,
+    pub lower: OMatrix<V, D, D>,
     /// U, with U·Uᵀ = C⁻¹: upper triangular, and zero for a term that is left out.
-    pub inverse: OMatrix<V, D, D>,
-    pub mean: OVector<V, D>,
-    /// The error of each column's products, as in [`Moments`].
-    pub error: OVector<V, D>,
+    pub inverse_root: OMatrix<V, D, D>,
+    pub means: OVector<V, D>,
+    /// The error of each column's products, as in [`ColumnMoments`].
+    pub product_errors: OVector<V, D>,
     /// How far rounding in the input may have moved each column.
-    pub rounding: OVector<V, D>,
-    /// The same for a column of ones.
-    pub level_rounding: V,
-    /// Each estimate's standard error over sigma; zero for a term that is left out.
-    pub spread: OVector<V, D>,
-    pub level_spread: V,
-    /// Each column's sum of squares, as the condition number counts it.
+    pub input_rounding: OVector<V, D>,
+    /// Each estimate's standard error at σ = 1; zero for a term that is left out.
+    pub unit_errors: OVector<V, D>,
+    /// The same for the coefficient of a column of ones.
+    pub constant_unit_error: V,
+    /// Each column's sum of squares, centred only beside an intercept.
     squares: OVector<V, D>,
     pub rows: V,
-    pub weight: V,
     pub rank: V,
     pub condition: V,
-    /// The relative error of any variance taken from `inverse`; infinite where a Gram matrix cannot
-    /// answer, because its range or its rank is in doubt.
-    pub doubt: V,
+    /// Of any variance taken from `inverse_root`. It is infinite if the sums may have overflowed, or the rank is unclear.
+    pub relative_error: V,
 }
 
 impl<D: Dim, V: Lane> Factor<D, V>
@@ -76,135 +110,123 @@ where
             (D::from_usize(solver.term_epsilons.len()), solver.batch.intercept, moments.weight());
         let (terms, zero, one) = (size.value(), weight.splat(0.0), weight.splat(1.0));
         let (vector, matrix) = (filled(size, U1, zero), filled(size, size, zero));
-        let (mut kept, mut level_epsilon) = (vector.clone(), zero.splat(if intercept { TEXT_EPSILON } else { 0.0 }));
+        let (mut kept, mut constant_epsilon) = (vector.clone(), zero.splat(if intercept { TEXT_EPSILON } else { 0.0 }));
         let mut factor = Self {
-            intercept,
-            level_term: zero - one,
-            level_value: one,
-            pull: if intercept { zero } else { weight },
+            centring: Centring {
+                intercept,
+                constant_term: zero - one,
+                constant_value: one,
+                constant_rounding: zero,
+                weight,
+                uncentring_weight: if intercept { zero } else { weight },
+            },
             lower: matrix.clone(),
-            inverse: matrix,
-            mean: vector.clone(),
-            error: vector.clone(),
-            rounding: vector.clone(),
-            level_rounding: zero,
-            spread: vector.clone(),
-            level_spread: zero,
+            inverse_root: matrix,
+            means: vector.clone(),
+            product_errors: vector.clone(),
+            input_rounding: vector.clone(),
+            unit_errors: vector.clone(),
+            constant_unit_error: zero,
             squares: vector,
             rows: moments.rows(),
-            weight,
             rank: zero,
             condition: zero,
-            doubt: zero,
+            relative_error: zero,
         };
-        let mut sound = zero.splat(1.0 / HUGE).at_most(weight) & weight.below(zero.splat(HUGE));
+        let centring = &mut factor.centring;
+        let mut is_usable = zero.splat(1.0 / HUGE).at_most(weight) & weight.below(zero.splat(HUGE));
         for i in 0..terms {
             let (column, epsilon) = (moments.column(i), solver.term_epsilons[i]);
             let (mean, square) = (column.mean(), column.square);
             let uncentred = square + weight * mean * mean;
             let rounding = uncentred.sqrt() * epsilon;
-            // Half the limit on collinearity, so that the reference would surely agree.
-            let constant = (square + column.error).at_most(surely_negligible_length(rounding).squared());
-            sound = sound & square.below(zero.splat(HUGE));
+            let is_constant = (square + column.error).at_most(surely_negligible_length(rounding).squared());
+            is_usable = is_usable & square.below(zero.splat(HUGE));
             if !intercept {
-                let is_level = constant & !mean.is_zero() & factor.level_term.below(zero);
-                sound = sound & (!is_level | column.error.is_zero());
-                factor.level_term = V::select(is_level, zero.splat(i as f64), factor.level_term);
-                factor.level_value = V::select(is_level, mean, factor.level_value);
-                factor.pull = factor.pull.only(!is_level);
-                level_epsilon = V::select(is_level, zero.splat(epsilon), level_epsilon);
+                let is_first_constant = is_constant & !mean.is_zero() & !centring.has_constant_term();
+                is_usable = is_usable & (!is_first_constant | column.error.is_zero());
+                centring.constant_term = V::select(is_first_constant, zero.splat(i as f64), centring.constant_term);
+                centring.constant_value = V::select(is_first_constant, mean, centring.constant_value);
+                centring.uncentring_weight = centring.uncentring_weight.only(!is_first_constant);
+                constant_epsilon = V::select(is_first_constant, zero.splat(epsilon), constant_epsilon);
             }
-            (factor.mean[i], factor.error[i], factor.rounding[i]) = (mean, column.error, rounding);
+            (factor.means[i], factor.product_errors[i], factor.input_rounding[i]) = (mean, column.error, rounding);
             (factor.squares[i], factor.lower[(i, i)]) = (if intercept { square } else { uncentred }, square);
-            kept[i] = one.only(!constant);
+            kept[i] = one.only(!is_constant);
             factor.rank = factor.rank + kept[i];
         }
-        factor.rank = factor.rank + one.only(factor.pull.is_zero());
-        factor.level_rounding = level_epsilon * weight.sqrt();
+        factor.rank = factor.rank + one.only(centring.is_centred());
+        centring.constant_rounding = constant_epsilon * weight.sqrt();
+        let centring = *centring;
 
-        // Without a level, the Gram matrix gets back the part that centring took out.
+        // The moments are centred. Without a constant, the Gram matrix gets the products of the means back.
         for j in 0..terms {
-            let (pulled, is_kept) = (factor.pull * factor.mean[j], !kept[j].is_zero());
-            factor.error[j] = factor.error[j] + uncentring_error(factor.pull, factor.mean[j]);
-            factor.lower[(j, j)] = V::select(is_kept, factor.lower[(j, j)] + pulled * factor.mean[j], one);
+            let (sum, is_kept) = (centring.uncentring_weight * factor.means[j], !kept[j].is_zero());
+            factor.product_errors[j] = factor.product_errors[j] + centring.uncentring_error(factor.means[j]);
+            factor.lower[(j, j)] = V::select(is_kept, factor.lower[(j, j)] + sum * factor.means[j], one);
             for i in 0..j {
-                factor.lower[(j, i)] = (kept[i] * (moments.product(i, j) + pulled * factor.mean[i])).only(is_kept);
+                factor.lower[(j, i)] = (kept[i] * (moments.product(i, j) + sum * factor.means[i])).only(is_kept);
             }
         }
         // Cholesky's rounding does not depend on the columns' units, so they need no scaling.
-        cholesky::factorise(factor.lower.as_mut_slice(), factor.inverse.as_mut_slice(), terms, |j| kept[j]);
-        factor.measure();
+        cholesky::factorise(factor.lower.as_mut_slice(), factor.inverse_root.as_mut_slice(), terms, |j| kept[j]);
+        factor.find_unit_errors();
 
-        // A term is collinear only if the columns' rounding, magnified by the inverse, reaches
-        // 1 / RANK_MARGIN. Anything within half of that is the reference's to decide.
+        // The rank rule can drop a term only if Σ r(xⱼ)·√C⁻¹ⱼⱼ ≥ 1/RANK_MARGIN. From half of that on, the reference decides.
         let mut magnified = zero;
         for i in 0..terms {
-            magnified =
-                magnified + (factor.rounding[i] + factor.level_rounding * factor.mean[i].abs()) * factor.spread[i];
+            let rounding = factor.input_rounding[i] + centring.constant_rounding * factor.means[i].abs();
+            magnified = magnified + rounding * factor.unit_errors[i];
         }
-        sound = sound & magnified.below(zero.splat(0.5 / RANK_MARGIN));
-        factor.doubt = V::select(sound, factor.sensitivity(&factor.error), zero.splat(f64::INFINITY));
+        is_usable = is_usable & magnified.below(zero.splat(0.5 / RANK_MARGIN));
+        factor.relative_error = V::select(is_usable, factor.magnify(&factor.product_errors), zero.splat(f64::INFINITY));
         factor
     }
 
+    /// Derives the unit errors and the condition number from `inverse_root`.
     #[inline(always)]
-    pub fn level_in(&self, lane: usize) -> Level {
-        match self.level_term.get(lane) {
-            _ if self.intercept => Level::Intercept,
-            term @ 0.0.. => Level::Term(term as usize),
-            _ => Level::None,
-        }
-    }
-
-    /// Derives the spreads and the condition number from `inverse`.
-    #[inline(always)]
-    pub fn measure(&mut self) {
-        let (terms, zero, one) = (self.mean.len(), self.weight.splat(0.0), self.weight.splat(1.0));
-        let mut level_variance = one / self.weight;
-        self.spread.as_mut_slice().fill(zero);
+    pub fn find_unit_errors(&mut self) {
+        let weight = self.centring.weight;
+        let (terms, zero, one) = (self.means.len(), weight.splat(0.0), weight.splat(1.0));
+        let mut constant_variance = one / weight;
+        self.unit_errors.as_mut_slice().fill(zero);
         for j in 0..terms {
-            let column = &self.inverse.as_slice()[j * terms..][..=j];
-            for (variance, entry) in self.spread.as_mut_slice().iter_mut().zip(column) {
+            let column = &self.inverse_root.as_slice()[j * terms..][..=j];
+            for (variance, entry) in self.unit_errors.as_mut_slice().iter_mut().zip(column) {
                 *variance = *variance + entry.squared();
             }
-            level_variance = level_variance + dot(zero, column, self.mean.as_slice()).squared();
+            constant_variance = constant_variance + dot(zero, column, self.means.as_slice()).squared();
         }
-        // Each term's variance inflation factor is at least 1, and their sum brackets the
-        // reciprocal of the smallest eigenvalue.
-        let of_level = level_variance * self.weight - one;
-        let mut inflation = one + of_level.only(zero.below(of_level) & zero.at_most(self.level_term));
+        // The condition number is estimated as √(1 + Σ (VIFⱼ − 1)). Each variance inflation factor is at least 1, and
+        // their sum is within a factor of p of the reciprocal of the correlation matrix's least eigenvalue.
+        let excess = constant_variance * weight - one;
+        let mut inflation = one + excess.only(zero.below(excess) & self.centring.has_constant_term());
         for i in 0..terms {
-            let excess = self.spread[i] * self.squares[i] - one;
+            let excess = self.unit_errors[i] * self.squares[i] - one;
             inflation = inflation + excess.only(zero.below(excess));
-            self.spread[i] = self.spread[i].sqrt();
+            self.unit_errors[i] = self.unit_errors[i].sqrt();
         }
-        (self.condition, self.level_spread) = (inflation.sqrt(), level_variance.sqrt());
+        (self.condition, self.constant_unit_error) = (inflation.sqrt(), constant_variance.sqrt());
     }
 
-    /// The relative error of a variance, if column i's products are off by `error[i]`. Errors in
-    /// different entries are taken as independent; summing their sizes would evict every wide fit.
+    /// Σ eⱼ·C⁻¹ⱼⱼ: the relative error of a variance, if Cᵢⱼ is off by √(eᵢ·eⱼ). The entries' errors are taken as
+    /// independent. Their worst case is p times as large, and no wide fit would pass it.
     #[inline(always)]
-    pub fn sensitivity(&self, error: &OVector<V, D>) -> V {
-        weighted_squares(self.weight.splat(0.0), error.as_slice(), self.spread.as_slice())
+    pub fn magnify(&self, errors: &OVector<V, D>) -> V {
+        weighted_squares(self.rows.splat(0.0), errors.as_slice(), self.unit_errors.as_slice())
     }
 
-    /// Whether the standard errors taken from this factor keep their digits.
+    /// Whether the standard errors taken from this factor have 9 digits.
     #[inline(always)]
     pub fn is_accurate(&self) -> V::Mask {
-        self.doubt.at_most(self.doubt.splat(TOLERANCE))
+        self.relative_error.at_most(self.rows.splat(TOLERANCE))
     }
 
-    /// Replaces `right` with L⁻¹·`right`.
+    /// U·`coordinates`.
     #[inline(always)]
-    pub fn substitute(&self, right: &mut OVector<V, D>) {
-        cholesky::substitute(self.lower.as_slice(), self.inverse.as_slice(), right.as_mut_slice());
-    }
-
-    /// U·`right`.
-    #[inline(always)]
-    pub fn unwhiten(&self, right: &OVector<V, D>) -> OVector<V, D> {
-        let mut product = right.clone();
-        cholesky::unwhiten(self.inverse.as_slice(), product.as_mut_slice());
+    pub fn unwhiten(&self, coordinates: &OVector<V, D>) -> OVector<V, D> {
+        let mut product = coordinates.clone();
+        cholesky::unwhiten(self.inverse_root.as_slice(), product.as_mut_slice());
         product
     }
 }
@@ -213,20 +235,11 @@ impl<D: Dim> Factor<D>
 where
     DefaultAllocator: Allocator<D, D> + Allocator<D>,
 {
-    /// `None` where neither this Gram matrix nor a second one can answer.
+    /// The factor, unless it is too inaccurate even for CholeskyQR2 to correct.
     #[inline(always)]
-    pub fn new(moments: &Moments, solver: &MomentSolver<'_>) -> Option<Self> {
+    pub fn correctable(moments: &Moments, solver: &MomentSolver<'_>) -> Option<Self> {
         let factor = Self::of(moments, solver);
-        if factor.doubt < MAX_CORRECTABLE_ERROR { Some(factor) } else { None }
-    }
-
-    pub fn level(&self) -> Level {
-        self.level_in(0)
-    }
-
-    /// What is subtracted from one of the moments' columns before the factor applies to it.
-    pub fn centre(&self, moments: &Moments, column: usize) -> ColumnMoments {
-        if self.level() == Level::None { ColumnMoments::default() } else { moments.columns[column] }
+        if factor.relative_error < MAX_CORRECTABLE_ERROR { Some(factor) } else { None }
     }
 }
 
@@ -236,12 +249,6 @@ where
     DefaultAllocator: Allocator<R, C>,
 {
     OMatrix::from_element_generic(rows, columns, value)
-}
-
-/// The error that putting a mean back adds to a column's products.
-#[inline(always)]
-pub(super) fn uncentring_error<V: Lane>(pull: V, mean: V) -> V {
-    pull * (4.0 * ROUNDOFF) * mean * mean
 }
 
 #[inline(always)]

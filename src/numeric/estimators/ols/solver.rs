@@ -1,11 +1,6 @@
-//! From moments to fits. Each fit estimates its own error and climbs alone: one Gram matrix, a
-//! second one, the reference.
+//! From moments to fits. Each fit bounds its own error, and if that is too large goes on alone to the next route.
 
-use super::{
-    factor::{Factor, Level},
-    lanes, second_gram,
-    solution::Solution,
-};
+use super::{cholesky_qr2, factor::Factor, lanes, solution::Solution};
 use nalgebra::{Const, DefaultAllocator, Dim, Dyn, allocator::Allocator};
 
 use crate::{
@@ -39,7 +34,7 @@ pub(crate) trait MomentEstimator: Sync {
     ) -> Result<()>;
 }
 
-/// Answers the parts of one batch from their moments.
+/// Fits the parts of one batch from their moments.
 pub(crate) struct MomentSolver<'a> {
     pub batch: &'a Batch<'a>,
     pub spec: &'a Spec,
@@ -51,7 +46,7 @@ pub(crate) struct MomentSolver<'a> {
     pub(super) vectors: Vectors,
 }
 
-/// One part on its way up the ladder.
+/// One part to be fitted from its moments.
 #[derive(Clone, Copy)]
 pub(crate) struct Task<'a> {
     pub(super) solver: &'a MomentSolver<'a>,
@@ -64,35 +59,8 @@ pub(crate) struct Task<'a> {
     pub reads_rows: bool,
 }
 
-/// A factorised design, which may be kept for targets that come later.
-pub(crate) trait Factorised: Send + Sync {
-    /// The number of usable rows.
-    fn rows(&self) -> usize;
-
-    /// Answers what step 1 can, and returns the positions in the part of the other targets.
-    fn answer(&self, task: Task<'_>, output: &mut OutputBlock<'_>) -> Vec<usize>;
-}
-
-impl<D: Dim> Factorised for Factor<D>
-where
-    DefaultAllocator: Allocator<D, D> + Allocator<D>,
-    Self: Send + Sync,
-{
-    fn rows(&self) -> usize {
-        self.rows as usize
-    }
-
-    #[inline(always)]
-    fn answer(&self, task: Task<'_>, output: &mut OutputBlock<'_>) -> Vec<usize> {
-        let mut doubtful = Vec::new();
-        for position in 0..task.part.targets.len() {
-            if !task.settle(self, &self.solve(task.moments, task.moments.terms + position), position, output) {
-                doubtful.push(position);
-            }
-        }
-        doubtful
-    }
-}
+/// A design's Cholesky factor, kept for targets that come later. It tells whether it could write all of a task's fits.
+pub(crate) type StoredFactor = Box<dyn Fn(Task<'_>, &mut OutputBlock<'_>) -> bool + Send + Sync>;
 
 /// Calls `$function::<D>` with a fixed size for a few terms and a dynamic one for more.
 macro_rules! sized {
@@ -151,7 +119,7 @@ impl<'a> MomentSolver<'a> {
     pub fn answer(&self, part: Part<'_>, moments: &Moments, route: Route, output: &mut OutputBlock<'_>) {
         let scheme = Scheme::new(self.spec.errors, self.batch, part);
         let task = Task { solver: self, part, moments, scheme: scheme.as_ref(), route, reads_rows: true };
-        if let Some(status) = self.refusal(moments) {
+        if let Some(status) = Status::of_counts(moments.counts, self.min_rows) {
             return output.refuse(part, status, moments.counts.rows, route, task.scheme);
         }
         let rest = self.estimator.try_fit(task, output);
@@ -161,11 +129,11 @@ impl<'a> MomentSolver<'a> {
         }
     }
 
-    /// Answers the part if its moments are all that it takes, and tells whether they were.
+    /// Writes the part's fits if that needs no pass over the rows, and tells whether it did.
     #[inline]
     pub fn answer_without_rows(&self, part: Part<'_>, moments: &Moments, output: &mut OutputBlock<'_>) -> bool {
         let task = Task { solver: self, part, moments, scheme: None, route: Route::Cpu, reads_rows: false };
-        match self.refusal(moments) {
+        match Status::of_counts(moments.counts, self.min_rows) {
             _ if self.spec.is_robust() => return false,
             Some(status) => output.refuse(part, status, moments.counts.rows, task.route, None),
             None => return self.estimator.try_fit(task, output).is_empty(),
@@ -173,37 +141,27 @@ impl<'a> MomentSolver<'a> {
         true
     }
 
-    #[inline]
-    fn refusal(&self, moments: &Moments) -> Option<Status> {
-        Status::of_counts(moments.counts, self.min_rows)
-    }
-
-    /// The design's factor, unless it needs more than step 1.
-    pub fn factorise(&self, moments: &Moments) -> Option<Box<dyn Factorised>> {
-        if self.refusal(moments).is_some() {
+    /// The design's factor, unless it has under 9 digits.
+    pub fn factorise(&self, moments: &Moments) -> Option<StoredFactor> {
+        if Status::of_counts(moments.counts, self.min_rows).is_some() {
             return None;
         }
-        sized!(moments.terms, boxed(self, moments))
+        sized!(moments.terms, store(self, moments))
     }
 
     /// Least squares with a factor made earlier, so that `moments` need no XᵀX. Tells whether that
-    /// answered every target.
+    /// gave every fit 9 digits.
     pub fn reuse(
         &self,
-        factor: &dyn Factorised,
+        factor: &StoredFactor,
         part: Part<'_>,
         moments: &Moments,
         route: Route,
         output: &mut OutputBlock<'_>,
     ) -> bool {
-        // A target with gaps of its own has another design.
-        if factor.rows() != moments.counts.rows || !self.spec.is_least_squares() {
-            return false;
-        }
         let scheme = Scheme::new(self.spec.errors, self.batch, part);
-        factor
-            .answer(Task { solver: self, part, moments, scheme: scheme.as_ref(), route, reads_rows: true }, output)
-            .is_empty()
+        let task = Task { solver: self, part, moments, scheme: scheme.as_ref(), route, reads_rows: true };
+        self.spec.is_least_squares() && factor(task, output)
     }
 }
 
@@ -212,7 +170,7 @@ impl<'a> Task<'a> {
         self.solver.batch
     }
 
-    /// Of all the part's targets.
+    /// The positions of all the part's targets.
     pub fn positions(self) -> std::ops::Range<usize> {
         0..self.part.targets.len()
     }
@@ -225,54 +183,55 @@ impl<'a> Task<'a> {
         }
     }
 
-    /// The terms that least squares leaves out, unless only the reference can tell.
+    /// The terms that least squares leaves out as collinear. `None` if only the reference can tell.
     pub fn left_out(self) -> Option<Vec<usize>> {
         sized!(self.moments.terms, left_out(self))
     }
 
-    /// Answers what one Gram matrix can, and returns the positions of the other targets; `None` if
-    /// it cannot even be factorised.
+    /// Writes the fits that Cholesky on the moments gives to 9 digits, and returns the positions of the other targets.
+    /// `None` if CholeskyQR2 could not help those either.
     pub fn first_step(self, output: &mut OutputBlock<'_>) -> Option<Vec<usize>> {
-        sized!(self.moments.terms, first_step(self, output))
+        sized!(self.moments.terms, fit_by_cholesky(self, output))
     }
 
-    /// Answers what a second Gram matrix can of the targets at `positions`, and returns the others.
+    /// Writes the fits at `positions` that CholeskyQR2 gives to 9 digits, and returns the others.
     #[cold]
-    pub fn second_step(self, positions: Vec<usize>, output: &mut OutputBlock<'_>) -> Vec<usize> {
-        let Some((factor, solutions)) = second_gram::refine(self, &positions) else { return positions };
-        let second = Task { route: Route::SecondGram, ..self };
-        let open = positions.into_iter().zip(solutions).filter(|(at, own)| !second.settle(&factor, own, *at, output));
-        open.map(|(position, _)| position).collect()
+    pub fn second_step(self, mut positions: Vec<usize>, output: &mut OutputBlock<'_>) -> Vec<usize> {
+        let Some((factor, solutions)) = cholesky_qr2::solve(self, &positions) else { return positions };
+        let (task, mut solutions) = (Task { route: Route::SecondGram, ..self }, solutions.iter());
+        positions.retain(|&at| !solutions.next().is_some_and(|solution| factor.try_write(task, solution, at, output)));
+        positions
+    }
+}
+
+impl<D: Dim> Factor<D>
+where
+    DefaultAllocator: Allocator<D, D> + Allocator<D>,
+{
+    /// Writes the task's fits that have 9 digits, and returns the positions of the other targets.
+    #[inline(always)]
+    fn try_fit(&self, task: Task<'_>, output: &mut OutputBlock<'_>) -> Vec<usize> {
+        let mut inaccurate = Vec::new();
+        for position in task.positions() {
+            if !self.try_write(task, &self.solve(task.moments, task.moments.terms + position), position, output) {
+                inaccurate.push(position);
+            }
+        }
+        inaccurate
     }
 
-    /// Writes the fit of the target at `position`, and tells whether it keeps its digits.
+    /// Writes the fit of the target at `position`, and tells whether it has 9 digits.
     #[inline(always)]
-    fn settle<D: Dim>(
-        self,
-        factor: &Factor<D>,
-        solution: &Solution<D>,
-        position: usize,
-        output: &mut OutputBlock<'_>,
-    ) -> bool
-    where
-        DefaultAllocator: Allocator<D, D> + Allocator<D>,
-    {
-        let Self { solver, part, moments, .. } = self;
+    fn try_write(&self, task: Task<'_>, solution: &Solution<D>, position: usize, output: &mut OutputBlock<'_>) -> bool {
+        let Task { solver, part, moments, .. } = task;
         let (target, column) = (part.targets[position], moments.terms + position);
         let mut slot = output.slot(part.group, target);
-        let verdict = factor.judge(solution, solver.target_epsilons[target], solver.spec.depth == Depth::Covariance);
-        let mut outcome = factor.write(solution, &verdict, 0, (moments, column), &mut slot);
-        if let (Some(scheme), Some(classical)) = (self.scheme, outcome.filter(|outcome| outcome.residual > 0.0)) {
-            outcome = factor.solved(solution, moments, column).robust(
-                solver.batch,
-                part.group,
-                target,
-                scheme,
-                classical,
-                &mut slot,
-            );
+        let figures = self.verify(solution, solver.target_epsilons[target], solver.spec.depth == Depth::Covariance);
+        let mut outcome = self.write(solution, &figures, 0, (moments, column), &mut slot);
+        if let (Some(scheme), Some(classical)) = (task.scheme, outcome.filter(|outcome| outcome.residual > 0.0)) {
+            outcome = self.whitened(solution).write_sandwich((task, position), scheme, classical, &mut slot);
         }
-        outcome.map(|outcome| slot.finish(outcome, self.route, self.scheme)).is_some()
+        outcome.map(|outcome| slot.finish(outcome, task.route, task.scheme)).is_some()
     }
 }
 
@@ -281,23 +240,24 @@ fn left_out<D: Dim>(task: Task<'_>) -> Option<Vec<usize>>
 where
     DefaultAllocator: Allocator<D, D> + Allocator<D>,
 {
-    let factor = Factor::<D>::new(task.moments, task.solver)?;
-    Some((0..task.moments.terms).filter(|&i| factor.spread[i] == 0.0 && factor.level() != Level::Term(i)).collect())
+    let Factor { unit_errors, centring, .. } = Factor::<D>::correctable(task.moments, task.solver)?;
+    Some((0..task.moments.terms).filter(|&i| unit_errors[i] == 0.0 && centring.constant_term != i as f64).collect())
 }
 
 #[inline(always)]
-fn first_step<D: Dim>(task: Task<'_>, output: &mut OutputBlock<'_>) -> Option<Vec<usize>>
+fn fit_by_cholesky<D: Dim>(task: Task<'_>, output: &mut OutputBlock<'_>) -> Option<Vec<usize>>
 where
     DefaultAllocator: Allocator<D, D> + Allocator<D>,
-    Factor<D>: Send + Sync,
 {
-    Some(Factor::<D>::new(task.moments, task.solver)?.answer(task, output))
+    Some(Factor::<D>::correctable(task.moments, task.solver)?.try_fit(task, output))
 }
 
-fn boxed<D: Dim>(solver: &MomentSolver<'_>, moments: &Moments) -> Option<Box<dyn Factorised>>
+fn store<D: Dim>(solver: &MomentSolver<'_>, moments: &Moments) -> Option<StoredFactor>
 where
     DefaultAllocator: Allocator<D, D> + Allocator<D>,
     Factor<D>: Send + Sync,
 {
-    Some(Box::new(Factor::<D>::new(moments, solver).filter(Factor::is_accurate)?))
+    let (factor, rows) = (Some(Factor::<D>::of(moments, solver)).filter(Factor::is_accurate)?, moments.counts.rows);
+    // A target with missing values of its own has another design.
+    Some(Box::new(move |task, output| task.moments.counts.rows == rows && factor.try_fit(task, output).is_empty()))
 }

@@ -1,5 +1,5 @@
-//! Step 1 for several parts at once, a lane each. With few rows, a fit's solve and checks would
-//! otherwise cost more than its products.
+//! Least squares by Cholesky for several parts at once, one in each SIMD lane. With few rows, a fit's solve and
+//! accuracy tests would otherwise cost more than its products.
 
 mod sandwich;
 
@@ -22,28 +22,28 @@ use crate::{
 };
 
 /// With more terms, a block seldom holds several groups, and one factor fills vectors well enough.
-const MOST_TERMS: usize = 32;
+const MAX_TERMS: usize = 32;
 
 /// Parts that wait for a vector to fill. It allocates only while it grows.
-struct Lanes<'a> {
+struct LaneSink<'a> {
     solver: &'a MomentSolver<'a>,
     moments: [Moments; MOST_LANES],
-    places: [Place; MOST_LANES],
+    parts: [LanePart; MOST_LANES],
     waiting: usize,
-    scratch: sandwich::Scratch,
-    /// A part whose targets are being given a lane each.
-    whole: Moments,
+    scratch: sandwich::LaneScratch,
+    /// The moments of a part whose targets are being given a lane each.
+    shared: Moments,
 }
 
 /// A part with one target.
 #[derive(Clone, Copy, Default)]
-struct Place {
+struct LanePart {
     group: usize,
     target: usize,
     gaps: bool,
 }
 
-impl MomentSink for Lanes<'_> {
+impl MomentSink for LaneSink<'_> {
     fn buffer(&mut self) -> &mut Moments {
         &mut self.moments[self.waiting]
     }
@@ -51,22 +51,22 @@ impl MomentSink for Lanes<'_> {
     fn accept(&mut self, reader: &mut Reader<'_>, part: Part<'_>, route: Route, output: &mut OutputBlock<'_>) {
         let solver = self.solver;
         let (moments, Part { group, targets, gaps }) = (&self.moments[self.waiting], part);
-        // Several targets share one factor as it is, which leaves only robust errors to gain.
-        let gains = match solver.spec.is_robust() {
-            true => solver.batch.rows_of(group).len() <= sandwich::MOST_ROWS,
+        // Several targets already share one factor, so lanes make only their robust errors faster.
+        let is_faster = match solver.spec.is_robust() {
+            true => solver.batch.rows_of(group).len() <= sandwich::MAX_ROWS,
             false => targets.len() == 1,
         };
-        if !(solver.takes_lanes && gains && has_fit(moments)) {
+        if !(solver.takes_lanes && is_faster && has_fit(moments)) {
             return solver.answer(part, moments, route, output);
         }
         if targets.len() > 1 {
-            std::mem::swap(&mut self.whole, &mut self.moments[self.waiting]);
+            std::mem::swap(&mut self.shared, &mut self.moments[self.waiting]);
         }
         for (position, &target) in targets.iter().enumerate() {
             if targets.len() > 1 {
-                take_target(&self.whole, position, &mut self.moments[self.waiting]);
+                take_target(&self.shared, position, &mut self.moments[self.waiting]);
             }
-            self.places[self.waiting] = Place { group, target, gaps };
+            self.parts[self.waiting] = LanePart { group, target, gaps };
             self.waiting += 1;
             if self.waiting == MOST_LANES {
                 self.flush(reader, route, output);
@@ -74,30 +74,20 @@ impl MomentSink for Lanes<'_> {
         }
     }
 
-    /// Writes the fits that still wait. One that fails its check climbs the ladder alone.
+    /// Writes the fits that still wait. One that could have under 9 digits is fitted again alone.
     fn flush(&mut self, reader: &mut Reader<'_>, route: Route, output: &mut OutputBlock<'_>) {
-        let solver = self.solver;
-        let (waiting, mut written) = (std::mem::take(&mut self.waiting), [false; MOST_LANES]);
-        if waiting > 1 {
-            let (used, spare) = self.moments.split_at_mut(waiting);
+        let (solver, count, mut written) = (self.solver, std::mem::take(&mut self.waiting), [false; MOST_LANES]);
+        if count > 1 {
+            let (used, spare) = self.moments.split_at_mut(count);
             spare.iter_mut().for_each(|moments| moments.copy(&used[0]));
-            let first = self.places[0];
-            self.places[waiting..].fill(first);
-            let (moments, places) = (&self.moments, &self.places);
+            let first = self.parts[0];
+            self.parts[count..].fill(first);
+            let (moments, parts, written) = (&self.moments, &self.parts, &mut written);
             let rows = solver.spec.is_robust().then_some((reader, &mut self.scratch));
-            solver.vectors.dispatch(Together {
-                solver,
-                moments,
-                places,
-                waiting,
-                route,
-                output,
-                written: &mut written,
-                rows,
-            });
+            solver.vectors.dispatch(LaneSolve { solver, moments, parts, count, route, output, written, rows });
         }
-        for lane in (0..waiting).filter(|&lane| !written[lane]) {
-            let Place { group, target, gaps } = self.places[lane];
+        for lane in (0..count).filter(|&lane| !written[lane]) {
+            let LanePart { group, target, gaps } = self.parts[lane];
             solver.answer(Part { group, targets: &[target], gaps }, &self.moments[lane], route, output);
         }
     }
@@ -106,8 +96,8 @@ impl MomentSink for Lanes<'_> {
 impl MomentSolver<'_> {
     /// A sink that fits the parts whose moments it is given.
     pub fn sink(&self) -> Box<dyn MomentSink + '_> {
-        let (moments, places, scratch, whole) = Default::default();
-        Box::new(Lanes { solver: self, moments, places, waiting: 0, scratch, whole })
+        let (moments, parts, scratch, shared) = Default::default();
+        Box::new(LaneSink { solver: self, moments, parts, waiting: 0, scratch, shared })
     }
 
     /// How many moments of a part with these targets [`Self::answer_together`] takes.
@@ -115,8 +105,8 @@ impl MomentSolver<'_> {
         if self.takes_lanes && !self.spec.is_robust() && targets.len() == 1 { MOST_LANES } else { 1 }
     }
 
-    /// Step 1 alone for one target in the output block's first groups, if there is a lane's moments for each.
-    /// Tells which it answered.
+    /// Fits one target in the output block's first groups by Cholesky alone, if there are moments for every lane. Tells
+    /// which fits it wrote.
     #[inline]
     pub fn answer_together(
         &self,
@@ -125,30 +115,24 @@ impl MomentSolver<'_> {
         output: &mut OutputBlock<'_>,
     ) -> [bool; MOST_LANES] {
         let mut written = [false; MOST_LANES];
-        if let Some(moments) = <&[Moments; MOST_LANES]>::try_from(moments).ok().filter(|all| all.iter().all(has_fit)) {
-            let (places, route) = (&std::array::from_fn(|group| Place { group, target, gaps: true }), Route::Cpu);
-            self.vectors.dispatch(Together {
-                solver: self,
-                moments,
-                places,
-                waiting: MOST_LANES,
-                route,
-                output,
-                written: &mut written,
-                rows: None,
-            });
+        if let Ok(moments) = <&[Moments; MOST_LANES]>::try_from(moments)
+            && moments.iter().all(has_fit)
+        {
+            let (parts, route) = (&std::array::from_fn(|group| LanePart { group, target, gaps: true }), Route::Cpu);
+            let (solver, count, written) = (self, MOST_LANES, &mut written);
+            self.vectors.dispatch(LaneSolve { solver, moments, parts, count, route, output, written, rows: None });
         }
         written
     }
 }
 
-/// Writes the moments of one of the `whole`'s targets.
+/// Writes the moments of one target of `shared`.
 #[inline]
-fn take_target(whole: &Moments, position: usize, out: &mut Moments) {
-    let (terms, column) = (whole.terms, whole.terms + position);
-    out.begin(terms, whole.counts, whole.columns[..terms].iter().copied().chain([whole.columns[column]]));
-    out.cross[..terms * terms].copy_from_slice(&whole.cross[..terms * terms]);
-    out.cross[terms * terms..].copy_from_slice(&whole.cross[column * terms..][..terms]);
+fn take_target(shared: &Moments, position: usize, out: &mut Moments) {
+    let (terms, column) = (shared.terms, shared.terms + position);
+    out.begin(terms, shared.counts, shared.columns[..terms].iter().copied().chain([shared.columns[column]]));
+    out.cross[..terms * terms].copy_from_slice(&shared.cross[..terms * terms]);
+    out.cross[terms * terms..].copy_from_slice(&shared.cross[column * terms..][..terms]);
 }
 
 #[inline]
@@ -156,32 +140,33 @@ fn has_fit(moments: &Moments) -> bool {
     moments.counts.rows > moments.terms && !moments.counts.negative_weight
 }
 
-/// Whether lanes can serve a ladder's fits at all.
+/// Whether lanes can serve such fits at all.
 pub(super) fn can_serve(spec: &Spec, terms: usize) -> bool {
-    let most_terms = if spec.is_robust() { sandwich::MOST_TERMS } else { MOST_TERMS };
-    spec.is_least_squares() && spec.errors != Errors::Clustered && terms <= most_terms
+    let max_terms = if spec.is_robust() { sandwich::MAX_TERMS } else { MAX_TERMS };
+    spec.is_least_squares() && spec.errors != Errors::Clustered && terms <= max_terms
 }
 
-struct Together<'a, 'b, 'c> {
+/// Fits the first `count` of some parts, and marks those that it has `written`. Its other lanes must hold valid copies.
+struct LaneSolve<'a, 'b, 'c> {
     solver: &'a MomentSolver<'a>,
     moments: &'a [Moments; MOST_LANES],
-    places: &'a [Place; MOST_LANES],
-    waiting: usize,
+    parts: &'a [LanePart; MOST_LANES],
+    count: usize,
     route: Route,
     output: &'a mut OutputBlock<'b>,
     written: &'a mut [bool; MOST_LANES],
     /// For robust errors.
-    rows: Option<(&'a mut Reader<'c>, &'a mut sandwich::Scratch)>,
+    rows: Option<(&'a mut Reader<'c>, &'a mut sandwich::LaneScratch)>,
 }
 
-impl WithSimd for Together<'_, '_, '_> {
+impl WithSimd for LaneSolve<'_, '_, '_> {
     type Output = ();
 
     #[inline(always)]
     fn with_simd<S: Simd>(mut self, simd: S) {
         if const { S::F64_LANES > 1 } {
-            for first in (0..self.waiting).step_by(S::F64_LANES) {
-                // Each fixed size is compiled for each instruction set, and more terms hide their loops well.
+            for first in (0..self.count).step_by(S::F64_LANES) {
+                // Each fixed size is compiled for each instruction set, and with more terms the loops cost little.
                 match self.solver.term_epsilons.len() {
                     1 => self.solve::<S, Const<1>>(simd, first),
                     2 => self.solve::<S, Const<2>>(simd, first),
@@ -194,7 +179,7 @@ impl WithSimd for Together<'_, '_, '_> {
     }
 }
 
-impl Together<'_, '_, '_> {
+impl LaneSolve<'_, '_, '_> {
     /// Solves a vector's width of parts from `first` on.
     #[inline(never)]
     fn solve<S: Simd, D: Dim>(&mut self, simd: S, first: usize)
@@ -205,19 +190,19 @@ impl Together<'_, '_, '_> {
             simd,
             #[inline(always)]
             || {
-                let (moments, places) = (&self.moments[first..][..S::F64_LANES], &self.places[first..]);
-                let (solver, count) = (self.solver, (self.waiting - first).min(S::F64_LANES));
+                let (moments, parts) = (&self.moments[first..][..S::F64_LANES], &self.parts[first..]);
+                let (solver, count) = (self.solver, (self.count - first).min(S::F64_LANES));
                 let terms = D::from_usize(moments[0].terms).value();
-                let gathered = Gathered::new(simd, moments, terms);
-                let epsilon = Vector::from_fn(simd, |lane| solver.target_epsilons[places[lane].target]);
-                let factor = Factor::<D, _>::of(&gathered, solver);
-                let solution = factor.solve(&gathered, terms);
-                let verdict = factor.judge(&solution, epsilon, solver.spec.depth == Depth::Covariance);
-                let mut open = [None; MOST_LANES];
+                let lane_moments = LaneMoments::new(simd, moments, terms);
+                let epsilon = Vector::from_fn(simd, |lane| solver.target_epsilons[parts[lane].target]);
+                let factor = Factor::<D, _>::of(&lane_moments, solver);
+                let solution = factor.solve(&lane_moments, terms);
+                let figures = factor.verify(&solution, epsilon, solver.spec.depth == Depth::Covariance);
+                let mut pending = [None; MOST_LANES];
                 for lane in 0..count {
-                    let mut slot = self.output.slot(places[lane].group, places[lane].target);
-                    match factor.write(&solution, &verdict, lane, (&moments[lane], terms), &mut slot) {
-                        Some(outcome) if self.rows.is_some() && outcome.residual > 0.0 => open[lane] = Some(outcome),
+                    let mut slot = self.output.slot(parts[lane].group, parts[lane].target);
+                    match factor.write(&solution, &figures, lane, (&moments[lane], terms), &mut slot) {
+                        Some(outcome) if self.rows.is_some() && outcome.residual > 0.0 => pending[lane] = Some(outcome),
                         Some(outcome) => {
                             slot.finish(outcome, self.route, None);
                             self.written[first + lane] = true;
@@ -226,45 +211,31 @@ impl Together<'_, '_, '_> {
                     }
                 }
                 if self.rows.is_some() {
-                    let solved = sandwich::Solved {
-                        simd,
-                        places,
-                        moments,
-                        inverse: factor.inverse.as_slice(),
-                        mean: factor.mean.as_slice(),
-                        slopes: solution.slopes.as_slice(),
-                        projection: solution.projection.as_slice(),
-                        pull: factor.pull,
-                        level_term: factor.level_term,
-                        level_value: factor.level_value,
-                        weight: factor.weight,
-                        factor_doubt: factor.doubt,
-                        fitted_doubt: solution.fitted_doubt,
-                    };
-                    self.make_robust(&solved, first, open);
+                    let fits = sandwich::LaneFits { simd, parts, moments, fit: factor.whitened(&solution) };
+                    self.write_sandwiches(&fits, first, pending);
                 }
             },
         );
     }
 
-    /// Completes the fits from `first` on whose classical outcomes are `open`.
+    /// Replaces the classical errors of the `pending` fits from `first` on. Each number of lags takes a pass of its own.
     #[inline(never)]
-    fn make_robust<S: Simd>(
+    fn write_sandwiches<S: Simd>(
         &mut self,
-        solved: &sandwich::Solved<'_, S>,
+        fits: &sandwich::LaneFits<'_, S>,
         first: usize,
-        mut open: [Option<Outcome>; MOST_LANES],
+        mut pending: [Option<Outcome>; MOST_LANES],
     ) {
         let (Some((reader, scratch)), kind) = (&mut self.rows, self.solver.spec.errors) else { return };
-        while let Some(rows) = open.iter().flatten().next().map(|outcome| outcome.count) {
+        while let Some(rows) = pending.iter().flatten().next().map(|outcome| outcome.count) {
             let lags = sandwich::lags(kind, rows);
-            let sandwiches = solved.sandwiches(kind, lags, reader, scratch);
-            for (lane, open) in open.iter_mut().enumerate().take(S::F64_LANES) {
-                let is_served =
+            let sandwiches = fits.sandwiches(kind, lags, reader, scratch);
+            for (lane, pending) in pending.iter_mut().enumerate().take(S::F64_LANES) {
+                let has_same_lags =
                     |outcome: &mut Outcome| outcome.count == rows || sandwich::lags(kind, outcome.count) == lags;
-                let Some(classical) = open.take_if(is_served) else { continue };
-                let mut slot = self.output.slot(solved.places[lane].group, solved.places[lane].target);
-                if let Some(outcome) = solved.write(&sandwiches, lane, classical, &mut slot) {
+                let Some(classical) = pending.take_if(has_same_lags) else { continue };
+                let mut slot = self.output.slot(fits.parts[lane].group, fits.parts[lane].target);
+                if let Some(outcome) = fits.write(&sandwiches, lane, classical, &mut slot) {
                     slot.finish(outcome, self.route, None);
                     self.written[first + lane] = true;
                 }
@@ -273,8 +244,8 @@ impl Together<'_, '_, '_> {
     }
 }
 
-/// Several parts' moments, read across.
-struct Gathered<'a, S: Simd> {
+/// Several parts' moments, read as vectors with a lane for each part.
+struct LaneMoments<'a, S: Simd> {
     simd: S,
     terms: usize,
     rows: Vector<S>,
@@ -283,7 +254,7 @@ struct Gathered<'a, S: Simd> {
     cross: [&'a [f64]; MOST_LANES],
 }
 
-impl<'a, S: Simd> Gathered<'a, S> {
+impl<'a, S: Simd> LaneMoments<'a, S> {
     #[inline(always)]
     fn new(simd: S, moments: &'a [Moments], terms: usize) -> Self {
         let (mut columns, mut cross) = ([&[][..]; MOST_LANES], [&[][..]; MOST_LANES]);
@@ -296,7 +267,7 @@ impl<'a, S: Simd> Gathered<'a, S> {
     }
 }
 
-impl<S: Simd> Summed<Vector<S>> for Gathered<'_, S> {
+impl<S: Simd> Summed<Vector<S>> for LaneMoments<'_, S> {
     #[inline(always)]
     fn rows(&self) -> Vector<S> {
         self.rows

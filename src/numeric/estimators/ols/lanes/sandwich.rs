@@ -1,13 +1,12 @@
-//! White's and Newey and West's errors for several short fits at once, a lane each.
+//! White's and Newey and West's errors for several short fits at once, one in each SIMD lane.
 //!
 //! These are the sums of [`Sandwich`](crate::numeric::inference::sandwich::Sandwich), whose bookkeeping for one
-//! fit would cost many times its few rows. The basis is the level's constant and then each whitened term, and
-//! is zero where a lane has no such column. A fit that is in any doubt goes to the ladder alone.
+//! fit would cost many times its few rows. A fit whose meat is nearly singular, or inaccurate, is left to that.
 
 use nalgebra::DMatrix;
 use pulp::Simd;
 
-use super::Place;
+use super::LanePart;
 use crate::{
     base::{
         lanes::{Lane, MOST_LANES, Vector},
@@ -15,60 +14,51 @@ use crate::{
     },
     numeric::{
         batch::Reader,
+        estimators::ols::sandwich::WhitenedFit,
         fits::{Outcome, Slot},
-        inference::sandwich::default_lags,
-        linalg::tolerances::{TINY, TOLERANCE},
+        inference::{sandwich::default_lags, wald::WaldTest},
+        linalg::{accuracy::is_accurate_length, tolerances::TINY},
         moments::Moments,
         spec::Errors,
     },
 };
 
 /// With more terms or rows, a fit's own sums outweigh its bookkeeping.
-pub(super) const MOST_TERMS: usize = 8;
-pub(super) const MOST_ROWS: usize = 8192;
+pub(super) const MAX_TERMS: usize = 8;
+pub(super) const MAX_ROWS: usize = 8192;
 
-const MOST_RANK: usize = MOST_TERMS + 1;
+const MAX_RANK: usize = MAX_TERMS + 1;
 
-/// A variance is taken from the meat only if its parts cancel by less than this.
-const MOST_CANCELLED: f64 = 1e4;
+/// The variance aᵀMa is off by about u·(Σ |aⱼ|·√Mⱼⱼ)². That square may be so many times the variance.
+const MAX_CANCELLATION: f64 = 1e4;
 
-/// A pivot of the meat below this share of its trace may come from a row with a leverage of 1.
-const LEAST_PIVOT: f64 = 1e-7;
+/// A pivot of the meat below this fraction of its trace may come from a row with a leverage of 1.
+const MIN_PIVOT: f64 = 1e-7;
 
-/// Solved fits, without the size in their type, so that what follows is compiled once.
-pub(super) struct Solved<'a, S: Simd> {
+/// A least-squares fit in each lane.
+pub(super) struct LaneFits<'a, S: Simd> {
     pub simd: S,
-    pub places: &'a [Place],
+    pub parts: &'a [LanePart],
     pub moments: &'a [Moments],
-    /// As in the factor and the solution.
-    pub inverse: &'a [Vector<S>],
-    pub mean: &'a [Vector<S>],
-    pub slopes: &'a [Vector<S>],
-    pub projection: &'a [Vector<S>],
-    pub pull: Vector<S>,
-    pub level_term: Vector<S>,
-    pub level_value: Vector<S>,
-    pub weight: Vector<S>,
-    pub factor_doubt: Vector<S>,
-    pub fitted_doubt: Vector<S>,
+    pub fit: WhitenedFit<'a, Vector<S>>,
 }
 
 /// What a thread keeps from one vector of fits to the next.
 #[derive(Default)]
-pub(super) struct Scratch {
+pub(super) struct LaneScratch {
     /// Columns with the lanes of each row side by side.
     cells: Vec<f64>,
+    /// Empty for a lane that uses all its rows.
     usable: [Vec<bool>; MOST_LANES],
 }
 
-/// The robust figures of each lane, by column of the basis.
-pub(super) struct Sandwiches<S: Simd> {
-    meat: [[Vector<S>; MOST_RANK]; MOST_RANK],
-    /// Of the estimate that each column of the basis brings in.
-    errors: [Vector<S>; MOST_RANK],
+/// The robust figures of each lane. Both arrays are indexed by the columns of the basis.
+pub(super) struct LaneSandwiches<S: Simd> {
+    meat: [[Vector<S>; MAX_RANK]; MAX_RANK],
+    std_errors: [Vector<S>; MAX_RANK],
     wald: Vector<S>,
-    /// 1 where every figure keeps its digits.
-    accurate: Vector<S>,
+    /// 1 where every figure has 9 digits.
+    is_accurate: Vector<S>,
 }
 
 /// The lags of a fit with so many rows.
@@ -96,68 +86,64 @@ fn dot<S: Simd>(simd: S, left: &[S::f64s], right: &[S::f64s]) -> Vector<S> {
     Vector::new(simd, simd.add_f64s(simd.add_f64s(sums[0], sums[1]), simd.add_f64s(sums[2], sums[3])))
 }
 
-impl<S: Simd> Solved<'_, S> {
-    /// The entry of U that adds term `i` to the whitened term `j`.
-    #[inline(always)]
-    fn whitener(&self, i: usize, j: usize) -> Vector<S> {
-        self.inverse[j * self.mean.len() + i]
-    }
-
-    /// 1 in the lanes that have a level.
-    #[inline(always)]
-    fn centred(&self) -> Vector<S> {
-        self.pull.splat(1.0).only(self.pull.is_zero())
-    }
-
-    /// Right for the lanes that have so many `lags`. Their groups' rows must fit in one window of `reader`.
+impl<S: Simd> LaneFits<'_, S> {
+    /// Valid in the lanes that have so many `lags`. The rows of all their groups are loaded into `reader` at once.
     #[inline(never)]
     pub fn sandwiches(
         &self,
         kind: Errors,
         lags: usize,
         reader: &mut Reader<'_>,
-        scratch: &mut Scratch,
-    ) -> Sandwiches<S> {
-        let zero = self.pull.splat(0.0);
-        let mut all =
-            Sandwiches { meat: [[zero; MOST_RANK]; MOST_RANK], errors: [zero; MOST_RANK], wald: zero, accurate: zero };
+        scratch: &mut LaneScratch,
+    ) -> LaneSandwiches<S> {
+        let (zero, terms) = (self.fit.target_mean.splat(0.0), self.fit.means.len());
+        let mut out = LaneSandwiches {
+            meat: [[zero; MAX_RANK]; MAX_RANK],
+            std_errors: [zero; MAX_RANK],
+            wald: zero,
+            is_accurate: zero,
+        };
         compiled_for(
             self.simd,
             #[inline(always)]
             || {
-                let (mut columns, mut count) = ([0; MOST_RANK], 1);
-                for term in 0..self.mean.len() {
-                    columns[count] = 1 + term;
-                    count += usize::from(self.whitener(term, term) != zero);
+                // The columns that any lane has, and last the constant.
+                let (mut columns, mut count) = ([0; MAX_RANK], 0);
+                for column in 0..=terms {
+                    columns[count] = column;
+                    count += usize::from(column == terms || self.fit.scale(column) != zero);
                 }
-                let least_slack = self.sum_meat(kind, lags, &columns[..count], reader, scratch, &mut all.meat);
-                self.judge(&columns[..count], least_slack, &mut all);
-                // An intercept is not tested, so it comes last in the meat's factor.
-                columns[..count].rotate_left(usize::from(reader.batch.intercept));
-                self.wald(&columns[..count], reader.batch.intercept, &mut all);
+                let min_one_minus_leverage =
+                    self.sum_meat(kind, lags, &columns[..count], reader, scratch, &mut out.meat);
+                self.find_errors(&columns[..count], min_one_minus_leverage, &mut out);
             },
         );
-        all
+        out
     }
 
-    /// Writes each lane's usable `values`, less their centre, and then zeros.
+    /// Writes the usable values of each lane's `source`, less the centre of the moments' `column`, and then zeros.
     #[inline(always)]
-    fn pack(&self, values: [&[f64]; MOST_LANES], column: Option<usize>, usable: &[Vec<bool>], out: &mut [S::f64s]) {
-        let (simd, centred) = (self.simd, self.centred());
+    fn pack<'v>(
+        &self,
+        source: impl Fn(usize) -> &'v [f64],
+        column: Option<usize>,
+        usable: &[Vec<bool>],
+        out: &mut [S::f64s],
+    ) {
+        let (simd, is_centred, mut values) = (self.simd, self.fit.centring.is_centred(), [&[][..]; MOST_LANES]);
         let centre = |lane: usize| column.map(|column| self.moments[lane].columns[column]).unwrap_or_default();
-        let shift = Vector::from_fn(simd, |lane| centre(lane).shift) * centred;
-        let offset = Vector::from_fn(simd, |lane| centre(lane).offset) * centred;
+        let shift = Vector::from_fn(simd, |lane| centre(lane).shift).only(is_centred);
+        let offset = Vector::from_fn(simd, |lane| centre(lane).offset).only(is_centred);
+        values[..S::F64_LANES].iter_mut().enumerate().for_each(|(lane, values)| *values = source(lane));
         let rows = values[0].len();
         if (0..S::F64_LANES).all(|lane| usable[lane].is_empty() && values[lane].len() == rows) {
-            let (own, rest) = out.split_at_mut(rows);
-            let mut cut = values;
-            for values in &mut cut[..S::F64_LANES] {
-                *values = &values[..rows];
+            // Slicing to one length lets the compiler drop the checks of bounds.
+            values[..S::F64_LANES].iter_mut().for_each(|values| *values = &values[..rows]);
+            let (filled, padding) = out.split_at_mut(rows);
+            for (row, out) in (0..rows).zip(filled) {
+                *out = (Vector::from_fn(simd, |lane| values[lane][row]) - shift - offset).raw();
             }
-            for (row, out) in (0..rows).zip(own) {
-                *out = (Vector::from_fn(simd, |lane| cut[lane][row]) - shift - offset).raw();
-            }
-            return rest.fill(simd.splat_f64s(0.0));
+            return padding.fill(simd.splat_f64s(0.0));
         }
         out.fill(simd.splat_f64s(0.0));
         let cells: &mut [f64] = bytemuck::cast_slice_mut(out);
@@ -171,7 +157,7 @@ impl<S: Simd> Solved<'_, S> {
         }
     }
 
-    /// Fills in the meat for these `columns` of the basis, and returns the least of one less a row's leverage.
+    /// Fills in the meat for these `columns` of the basis, and returns the least 1 − h by which a score was divided.
     #[inline(always)]
     fn sum_meat(
         &self,
@@ -179,21 +165,21 @@ impl<S: Simd> Solved<'_, S> {
         lags: usize,
         columns: &[usize],
         reader: &mut Reader<'_>,
-        Scratch { cells, usable }: &mut Scratch,
-        meat: &mut [[Vector<S>; MOST_RANK]; MOST_RANK],
+        LaneScratch { cells, usable }: &mut LaneScratch,
+        meat: &mut [[Vector<S>; MAX_RANK]; MAX_RANK],
     ) -> Vector<S> {
-        let (simd, terms, one, batch) = (self.simd, self.mean.len(), self.pull.splat(1.0), reader.batch);
-        let rows_of = |lane: usize| batch.rows_of(self.places[lane].group);
-        let (mut all, mut longest) = (rows_of(0), 0);
-        for lane in 0..S::F64_LANES {
-            (all, longest) =
-                (all.start.min(rows_of(lane).start)..all.end.max(rows_of(lane).end), longest.max(rows_of(lane).len()));
+        let (simd, fit, batch) = (self.simd, &self.fit, reader.batch);
+        let (one, terms) = (fit.target_mean.splat(1.0), &columns[..columns.len() - 1]);
+        let rows_of: [_; MOST_LANES] = std::array::from_fn(|lane| batch.rows_of(self.parts[lane % S::F64_LANES].group));
+        let (mut all_rows, mut longest) = (rows_of[0].clone(), 0);
+        for rows in &rows_of[..S::F64_LANES] {
+            (all_rows, longest) = (all_rows.start.min(rows.start)..all_rows.end.max(rows.end), longest.max(rows.len()));
         }
-        reader.load(all);
+        reader.load(all_rows);
         for (lane, usable) in usable.iter_mut().enumerate().take(S::F64_LANES) {
             usable.clear();
-            if self.moments[lane].counts.rows < rows_of(lane).len() {
-                reader.usable(self.places[lane].target, rows_of(lane), usable);
+            if self.moments[lane].counts.rows < rows_of[lane].len() {
+                reader.usable(self.parts[lane].target, rows_of[lane].clone(), usable);
             }
         }
         // Longer runs would hold every row, and all scores sum to zero.
@@ -202,55 +188,49 @@ impl<S: Simd> Solved<'_, S> {
         cells.resize((columns.len() + 3) * length * S::F64_LANES, 0.0);
         let (residuals, rest) = S::as_mut_simd_f64s(cells).0.split_at_mut(length);
         let (weights, rest) = rest.split_at_mut(length);
-        let (spare, basis) = rest.split_at_mut(length);
+        let (running_sums, basis) = rest.split_at_mut(length);
 
-        let mut values = [&[][..]; MOST_LANES];
-        for (lane, own) in values.iter_mut().enumerate().take(S::F64_LANES) {
-            *own = &reader.target(self.places[lane].target, rows_of(lane).start)[..rows_of(lane).len()];
+        let target = |lane: usize| &reader.target(self.parts[lane].target, rows_of[lane].start)[..rows_of[lane].len()];
+        self.pack(target, Some(fit.means.len()), usable, residuals);
+        for (&term, out) in terms.iter().zip(basis.chunks_exact_mut(length)) {
+            self.pack(|lane| &reader.term(term, rows_of[lane].start)[..rows_of[lane].len()], Some(term), usable, out);
+            add_multiple(simd, residuals, fit.slopes[term] * -1.0, out);
         }
-        self.pack(values, Some(terms), usable, residuals);
-        for (&column, out) in columns.iter().zip(basis.chunks_exact_mut(length)).skip(1) {
-            for (lane, own) in values.iter_mut().enumerate().take(S::F64_LANES) {
-                *own = &reader.term(column - 1, rows_of(lane).start)[..rows_of(lane).len()];
-            }
-            self.pack(values, Some(column - 1), usable, out);
-            add_multiple(simd, residuals, self.slopes[column - 1] * -1.0, out);
-        }
-        // Each term becomes its whitened column over that column's own scale, which goes into the meat.
-        let mut scales = [self.centred() / self.weight.sqrt(); MOST_RANK];
-        basis[..length].fill(simd.splat_f64s(1.0));
-        for j in (1..columns.len()).rev() {
-            let (earlier, own) = basis.split_at_mut(j * length);
-            scales[j] = self.whitener(columns[j] - 1, columns[j] - 1);
-            for i in 1..j {
-                let share = (self.whitener(columns[i] - 1, columns[j] - 1) / scales[j]).only(!scales[j].is_zero());
-                add_multiple(simd, &mut own[..length], share, &earlier[i * length..]);
+        // Each column of the basis is formed without its scale, by which the meat is multiplied at the end.
+        let mut scales = [fit.scale(fit.means.len()); MAX_RANK];
+        basis[terms.len() * length..].fill(simd.splat_f64s(1.0));
+        for j in (0..terms.len()).rev() {
+            let (earlier, column) = basis.split_at_mut(j * length);
+            scales[j] = fit.scale(terms[j]);
+            for i in 0..j {
+                let coefficient = (fit.root_column(terms[j])[terms[i]] / scales[j]).only(!scales[j].is_zero());
+                add_multiple(simd, &mut column[..length], coefficient, &earlier[i * length..]);
             }
         }
         if batch.weights.is_some() {
-            for (lane, own) in values.iter_mut().enumerate().take(S::F64_LANES) {
-                *own = &reader.weights(rows_of(lane).start).unwrap_or_default()[..rows_of(lane).len()];
-            }
-            self.pack(values, None, usable, weights);
+            let source = |lane: usize| &reader.weights(rows_of[lane].start).unwrap_or_default()[..rows_of[lane].len()];
+            self.pack(source, None, usable, weights);
             for (residual, &weight) in residuals.iter_mut().zip(&*weights) {
                 *residual = simd.mul_f64s(*residual, weight);
             }
         }
 
-        let mut least_slack = one;
+        let mut min_one_minus_leverage = one;
         if matches!(kind, Errors::Hc2 | Errors::Hc3) {
             for (row, residual) in residuals.iter_mut().enumerate() {
-                let mut leverage = one.splat(0.0);
+                let mut square = one.splat(0.0);
                 for j in 0..columns.len() {
-                    leverage += (Vector::new(simd, basis[j * length + row]) * scales[j]).squared();
+                    square += (Vector::new(simd, basis[j * length + row]) * scales[j]).squared();
                 }
-                let slack =
-                    one - if batch.weights.is_some() { leverage * Vector::new(simd, weights[row]) } else { leverage };
-                least_slack = Vector::select(slack.below(least_slack), slack, least_slack);
-                let divisor = if kind == Errors::Hc2 { slack.sqrt() } else { slack };
+                let one_minus_leverage =
+                    one - if batch.weights.is_some() { square * Vector::new(simd, weights[row]) } else { square };
+                let is_less = one_minus_leverage.below(min_one_minus_leverage);
+                min_one_minus_leverage = Vector::select(is_less, one_minus_leverage, min_one_minus_leverage);
+                let divisor = if kind == Errors::Hc2 { one_minus_leverage.sqrt() } else { one_minus_leverage };
                 *residual = simd.div_f64s(*residual, divisor.raw());
             }
         }
+        // The basis becomes the scores or, for Bartlett's weights, their sums over each run of `span` rows.
         for column in basis.chunks_exact_mut(length) {
             if span == 1 {
                 for (value, &residual) in column.iter_mut().zip(&*residuals) {
@@ -261,136 +241,95 @@ impl<S: Simd> Solved<'_, S> {
             let mut sum = simd.splat_f64s(0.0);
             for row in 0..length {
                 sum = simd.add_f64s(sum, simd.mul_f64s(column[row], residuals[row]));
-                spare[row] = sum;
-                column[row] = if row < span { sum } else { simd.sub_f64s(sum, spare[row - span]) };
+                running_sums[row] = sum;
+                column[row] = if row < span { sum } else { simd.sub_f64s(sum, running_sums[row - span]) };
             }
         }
 
         let rows = Vector::from_fn(simd, |lane| self.moments[lane].counts.rows as f64);
-        let mut rank = one.splat(0.0);
-        for scale in &scales[..columns.len()] {
-            rank += one.only(!scale.is_zero());
-        }
-        let factor = if kind == Errors::Hc1 { rows / (rows - rank) } else { one.splat(1.0 / (lags as f64 + 1.0)) };
+        let factor = if kind == Errors::Hc1 { rows / (rows - fit.rank) } else { one.splat(1.0 / (lags as f64 + 1.0)) };
         for i in 0..columns.len() {
             for j in 0..=i {
                 let sum = dot(simd, &basis[i * length..][..length], &basis[j * length..][..length]);
                 // Without their scales, the squares may have lost digits to underflow.
-                let is_sound =
+                let is_in_range =
                     one.splat(if i == j { TINY * TINY.sqrt() } else { 0.0 }).at_most(sum.abs()) | scales[i].is_zero();
                 meat[columns[i]][columns[j]] =
-                    Vector::select(is_sound, sum, one.splat(f64::NAN)) * scales[i] * scales[j] * factor;
+                    Vector::select(is_in_range, sum, one.splat(f64::NAN)) * scales[i] * scales[j] * factor;
                 meat[columns[j]][columns[i]] = meat[columns[i]][columns[j]];
             }
         }
-        least_slack
+        min_one_minus_leverage
     }
 
-    /// Finds the errors, and whether they keep their digits.
+    /// Finds the standard errors and Wald's F from the meat, and whether they have 9 digits.
     #[inline(always)]
-    fn judge(&self, columns: &[usize], least_slack: Vector<S>, all: &mut Sandwiches<S>) {
-        let (zero, centred) = (self.pull.splat(0.0), self.centred());
-        let (mut roots, mut scale) = ([zero; MOST_RANK], zero);
-        for &i in columns {
-            roots[i] = all.meat[i][i].sqrt();
-            scale = Vector::select(scale.below(roots[i]), roots[i], scale);
-        }
-        let doubt = (self.fitted_doubt + self.factor_doubt * scale) / least_slack;
-        let mut accurate = zero.below(least_slack);
-        for (first, &estimate) in columns.iter().enumerate() {
-            // The estimate as a combination of the basis.
-            let mut influence = [zero; MOST_RANK];
-            for &j in &columns[first..] {
-                influence[j] = match (estimate, j) {
-                    (0, 0) => centred / (self.weight.sqrt() * self.level_value),
-                    (0, _) => {
-                        let mut along = zero;
-                        for i in 0..j {
-                            along = along - self.whitener(i, j - 1) * self.mean[i];
-                        }
-                        along * centred / self.level_value
-                    }
-                    _ => self.whitener(estimate - 1, j - 1),
-                };
-            }
-            let (mut variance, mut spread, mut most) = (zero, zero, zero);
-            for (at, &i) in columns.iter().enumerate().skip(first) {
-                let mut across = zero;
-                for &j in &columns[first..at] {
-                    across += all.meat[i][j] * influence[j];
-                }
-                variance += influence[i] * (across * 2.0 + all.meat[i][i] * influence[i]);
-                (spread, most) = (spread + influence[i].squared(), most + influence[i].abs() * roots[i]);
-            }
-            all.errors[estimate] = variance.sqrt();
-            let is_sound = zero.splat(f64::MIN_POSITIVE).at_most(variance)
-                & most.squared().below(variance * MOST_CANCELLED)
-                & (spread.sqrt() * doubt).at_most(all.errors[estimate] * TOLERANCE);
-            accurate = accurate & (is_sound | influence[estimate].is_zero());
-        }
-        all.accurate = zero.splat(1.0).only(accurate);
-    }
-
-    /// Finds the F statistic that every coefficient but an `intercept` is zero, and declines the lanes whose meat is
-    /// nearly singular.
-    #[inline(always)]
-    fn wald(&self, columns: &[usize], intercept: bool, all: &mut Sandwiches<S>) {
-        let (zero, one) = (self.pull.splat(0.0), self.pull.splat(1.0));
-        let (mut lower, mut whitened) = (all.meat, [zero; MOST_RANK]);
-        let (mut total, mut count, mut trace) = (zero, zero, zero);
-        for &i in columns {
-            trace += all.meat[i][i];
-        }
+    fn find_errors(&self, columns: &[usize], min_one_minus_leverage: Vector<S>, out: &mut LaneSandwiches<S>) {
+        let (fit, count, meat) = (&self.fit, columns.len(), &out.meat);
+        let (zero, one) = (fit.target_mean.splat(0.0), fit.target_mean.splat(1.0));
+        let [mut roots, mut kept, mut coordinates, mut influence] = [[zero; MAX_RANK]; 4];
+        let (mut scale, mut trace, mut covariance) = (zero, zero, [zero; MAX_RANK * MAX_RANK]);
         for (at, &i) in columns.iter().enumerate() {
-            let (is_present, mut rest) = match i {
-                0 => {
-                    let mean = Vector::from_fn(self.simd, |lane| self.moments[lane].columns[self.mean.len()].mean());
-                    (self.pull.is_zero(), mean * self.weight.sqrt())
-                }
-                _ => (!self.whitener(i - 1, i - 1).is_zero(), self.projection[i - 1]),
-            };
-            // The diagonal ends as its reciprocal, or as zero for a column that a lane lacks.
-            for (own, &j) in columns[..=at].iter().enumerate() {
-                for &k in &columns[..own] {
-                    lower[i][j] = lower[i][j] - lower[i][k] * lower[j][k];
-                }
-                if own < at {
-                    lower[i][j] = lower[i][j] * lower[j][j];
-                    rest = rest - lower[i][j] * whitened[j];
-                }
-            }
-            all.accurate = all.accurate.only((trace * LEAST_PIVOT).below(lower[i][i]) | !is_present);
-            if i > 0 || !intercept {
-                lower[i][i] = (one / lower[i][i].sqrt()).only(is_present);
-                whitened[i] = rest * lower[i][i];
-                (total, count) = (total + whitened[i].squared(), count + one.only(is_present));
-            }
+            (roots[i], kept[at], coordinates[at]) =
+                (meat[i][i].sqrt(), one.only(!fit.scale(i).is_zero()), fit.coordinate(i));
+            (scale, trace) = (scale.max(roots[i]), trace + meat[i][i]);
+            columns.iter().zip(&mut covariance[at * count..]).for_each(|(&j, entry)| *entry = meat[i][j]);
+            covariance[at * (count + 1)] += one - kept[at];
         }
-        all.wald = total / count;
+        // An intercept is not tested, which is why the constant comes last.
+        let (tested, scratch) = (count - usize::from(fit.centring.intercept), &mut [zero; MAX_RANK * (MAX_RANK + 1)]);
+        let test = WaldTest::in_place(
+            &mut covariance[..count * count],
+            &mut coordinates[..count],
+            tested,
+            |at| kept[at],
+            scratch,
+            one,
+        );
+        let mut is_accurate = zero.below(min_one_minus_leverage) & (trace * MIN_PIVOT).below(test.min_pivot);
+
+        // The same bound as in `Variances::verify_std_errors`.
+        let error = (fit.fitted_error + fit.bread_error * scale) / min_one_minus_leverage;
+        for (at, &estimate) in columns.iter().enumerate() {
+            // A slope depends only on its own column and those of later terms.
+            let moving = if at + 1 < count { &columns[at..count - 1] } else { columns };
+            let (mut variance, mut unit_variance, mut magnitude) = (zero, zero, zero);
+            for (earlier, &i) in moving.iter().enumerate() {
+                influence[i] = fit.influence(i, estimate);
+                let mut off_diagonal = zero;
+                for &j in &moving[..earlier] {
+                    off_diagonal += meat[i][j] * influence[j];
+                }
+                variance += influence[i] * (off_diagonal * 2.0 + meat[i][i] * influence[i]);
+                (unit_variance, magnitude) =
+                    (unit_variance + influence[i].squared(), magnitude + influence[i].abs() * roots[i]);
+            }
+            out.std_errors[estimate] = variance.sqrt();
+            let has_digits = zero.splat(f64::MIN_POSITIVE).at_most(variance)
+                & magnitude.squared().below(variance * MAX_CANCELLATION)
+                & is_accurate_length(unit_variance.sqrt() * error, out.std_errors[estimate]);
+            is_accurate = is_accurate & (has_digits | kept[at].is_zero());
+        }
+        (out.wald, out.is_accurate) = (test.statistic, one.only(is_accurate));
     }
 
-    /// Replaces one lane's classical errors, unless the new ones could have under 9 digits.
+    /// Replaces one lane's classical errors. `None` if the new ones could have under 9 digits.
     #[inline(always)]
-    pub fn write(&self, all: &Sandwiches<S>, lane: usize, outcome: Outcome, slot: &mut Slot<'_>) -> Option<Outcome> {
-        if all.accurate.get(lane) == 0.0 {
-            return None;
-        }
-        let first = slot.estimates.len() - self.mean.len();
-        let place = |column: usize| match column.checked_sub(1) {
-            None if first == 1 => Some(0),
-            None => usize::try_from(self.level_term.get(lane) as i32).ok(),
-            Some(term) => (self.whitener(term, term).get(lane) != 0.0).then_some(first + term),
-        };
-        for column in 0..=self.mean.len() {
-            if let Some(place) = place(column) {
-                slot.std_errors[place] = all.errors[column].get(lane);
-            }
-        }
+    pub fn write(
+        &self,
+        found: &LaneSandwiches<S>,
+        lane: usize,
+        outcome: Outcome,
+        slot: &mut Slot<'_>,
+    ) -> Option<Outcome> {
+        let outcome = outcome.verify_accuracy(found.is_accurate.get(lane) != 0.0, false)?;
+        self.fit.columns(lane).for_each(|(column, index)| slot.std_errors[index] = found.std_errors[column].get(lane));
         if !slot.covariance.is_empty() {
-            let own: Vec<usize> = (0..=self.mean.len()).filter(|&column| place(column).is_some()).collect();
-            let meat = DMatrix::from_fn(own.len(), own.len(), |i, j| all.meat[own[i]][own[j]].get(lane));
+            let columns = Vec::from_iter(self.fit.columns(lane).map(|(column, _)| column));
+            let meat =
+                DMatrix::from_fn(columns.len(), columns.len(), |i, j| found.meat[columns[i]][columns[j]].get(lane));
             slot.meat(Some(&meat), outcome.sigma());
         }
-        Some(Outcome { wald: all.wald.get(lane), ..outcome })
+        Some(Outcome { wald: found.wald.get(lane), ..outcome })
     }
 }
