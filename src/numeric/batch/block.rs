@@ -45,19 +45,19 @@ impl Batch<'_> {
     pub(crate) fn blocks(&self) -> Vec<Block> {
         let (terms, targets) = (self.terms.width(), self.targets.width());
         // Each block forms XᵀX anew, so it takes enough targets to outweigh that.
-        let most_targets = (2 * terms).clamp(64, 256);
-        let most_rows = BLOCK_VALUES / (terms + targets).max(1);
+        let max_targets = (2 * terms).clamp(64, 256);
+        let max_rows = BLOCK_VALUES / (terms + targets).max(1);
         let mut blocks = Vec::new();
         let mut start = 0;
         while start < self.group_count() {
             // Counting groups as well bounds a block of empty ones.
-            let most_groups = if targets > most_targets { 1 } else { most_rows };
+            let max_groups = if targets > max_targets { 1 } else { max_rows };
             let ends = &self.offsets[start + 1..];
-            let ends = &ends[..ends.len().min(most_groups)];
-            let fitting = ends.partition_point(|&end| end - self.offsets[start] <= most_rows);
+            let ends = &ends[..ends.len().min(max_groups)];
+            let fitting = ends.partition_point(|&end| end - self.offsets[start] <= max_rows);
             let groups = start..start + fitting.max(1);
             start = groups.end;
-            let ranges = segments(0..targets, most_targets);
+            let ranges = segments(0..targets, max_targets);
             blocks.extend(ranges.map(|targets| Block { groups: groups.clone(), targets }));
         }
         blocks
@@ -99,12 +99,12 @@ impl Parts {
         self.parts.clear();
         self.targets.clear();
         self.targets.extend(block.targets.clone());
-        let all = 0..block.targets.len();
+        let positions = 0..block.targets.len();
         for group in block.groups.clone() {
-            if all.len() > 1 && self.mark_missing(group, reader) {
+            if positions.len() > 1 && self.mark_missing(group, reader) {
                 self.split(group, block.targets.clone());
             } else {
-                self.parts.push((group, all.clone(), false));
+                self.parts.push((group, positions.clone(), false));
             }
         }
     }

@@ -118,9 +118,9 @@ impl<'a> Columns<'a> {
         let rows = if self.width() == 0 { 0 } else { self.0.rows(0) };
         super::check_rows("copied", self, rows)?;
         let mut columns: Vec<Vec<f64>> = (0..self.width()).map(|_| vec![0.0; rows]).collect();
-        let mut shares: Vec<_> = columns.iter_mut().map(|column| column.chunks_mut(STEP)).collect();
+        let mut chunks: Vec<_> = columns.iter_mut().map(|column| column.chunks_mut(STEP)).collect();
         let steps: Vec<Vec<&mut [f64]>> =
-            (0..rows.div_ceil(STEP)).map(|_| shares.iter_mut().flat_map(Iterator::next).collect()).collect();
+            (0..rows.div_ceil(STEP)).map(|_| chunks.iter_mut().flat_map(Iterator::next).collect()).collect();
         spread(steps.into_iter().enumerate()).map_with(Vec::new, |scratch, (step, outs)| {
             let length = outs[0].len();
             scratch.resize(outs.len() * length, 0.0);
@@ -143,9 +143,9 @@ impl<'a> Columns<'a> {
 /// Whether every element of an array is among so many values. The first is at `origin`, and each axis has a length
 /// and a stride.
 pub(crate) fn lies_within(values: usize, origin: usize, axes: &[(usize, isize)]) -> bool {
-    let reach = |&(length, stride): &(usize, isize)| (length as i128 - 1) * stride as i128;
+    let extent = |&(length, stride): &(usize, isize)| (length as i128 - 1) * stride as i128;
     let end = |pick: fn(i128, i128) -> i128| {
-        axes.iter().fold(origin as i128, |end, axis| end.saturating_add(pick(reach(axis), 0)))
+        axes.iter().fold(origin as i128, |end, axis| end.saturating_add(pick(extent(axis), 0)))
     };
     let count = axes.iter().try_fold(1_usize, |count, axis| count.checked_mul(axis.0));
     count.is_some_and(|count| count == 0 || (end(i128::min) >= 0 && end(i128::max) < values as i128))

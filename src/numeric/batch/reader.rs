@@ -5,28 +5,31 @@ use std::ops::Range;
 use super::{Batch, Columns};
 use crate::numeric::linalg::prefetch::Ahead;
 
+enum Role {
+    Terms,
+    Targets,
+    Weights,
+    Offset,
+    Trials,
+}
+
 /// Holds some rows of a batch's terms, of a range of its targets and of its weights, as f64 columns.
 pub(crate) struct Reader<'a> {
     pub batch: &'a Batch<'a>,
     targets: Range<usize>,
     rows: Range<usize>,
-    term_window: Window<'a>,
-    target_window: Window<'a>,
-    weight_window: Window<'a>,
-    offset_window: Window<'a>,
-    trial_window: Window<'a>,
+    /// One for each role.
+    windows: [Window<'a>; 5],
     /// As many rows again as are loaded, which are most likely the next to be.
     pub ahead: Ahead<'a>,
 }
 
 impl<'a> Reader<'a> {
     pub fn new(batch: &'a Batch<'a>, targets: Range<usize>) -> Self {
-        let [term_window, target_window, weight_window, offset_window, trial_window] = Default::default();
-        let (rows, ahead) = (NOTHING, Ahead::default());
-        Self { batch, targets, rows, term_window, target_window, weight_window, offset_window, trial_window, ahead }
+        Self { batch, targets, rows: NOTHING, windows: Default::default(), ahead: Ahead::default() }
     }
 
-    /// Turns to another range of targets.
+    /// Selects another range of targets.
     pub fn select(&mut self, targets: Range<usize>) {
         if targets != self.targets {
             (self.targets, self.rows) = (targets, NOTHING);
@@ -46,59 +49,59 @@ impl<'a> Reader<'a> {
     }
 
     fn reload(&mut self, rows: Range<usize>) {
-        let batch = self.batch;
-        self.term_window.load(&batch.terms, 0..batch.terms.width(), rows.clone());
-        self.target_window.load(&batch.targets, self.targets.clone(), rows.clone());
-        if let Some(weights) = &batch.weights {
-            self.weight_window.load(weights, 0..1, rows.clone());
-        }
-        if let Some(offset) = &batch.offset {
-            self.offset_window.load(offset, 0..1, rows.clone());
-        }
-        if let Some(trials) = &batch.trials {
-            self.trial_window.load(trials, self.targets.clone(), rows.clone());
-        }
-        self.ahead.clear();
+        let (batch, targets) = (self.batch, self.targets());
+        let sources = [
+            (Some(&batch.terms), 0..batch.terms.width()),
+            (Some(&batch.targets), targets.clone()),
+            (batch.weights.as_ref(), 0..1),
+            (batch.offset.as_ref(), 0..1),
+            (batch.trials.as_ref(), targets),
+        ];
         let next = rows.end..batch.rows().min(rows.end + rows.len());
-        if !next.is_empty() {
-            batch.terms.0.expect(0..batch.terms.width(), next.clone(), &mut self.ahead);
-            batch.targets.0.expect(self.targets.clone(), next.clone(), &mut self.ahead);
-            batch.weights.iter().for_each(|weights| weights.0.expect(0..1, next.clone(), &mut self.ahead));
+        self.ahead.clear();
+        for (window, (source, columns)) in self.windows.iter_mut().zip(sources) {
+            let Some(source) = source else { continue };
+            window.load(source, columns.clone(), rows.clone());
+            if !next.is_empty() {
+                source.0.expect(columns, next.clone(), &mut self.ahead);
+            }
         }
         self.rows = rows;
+    }
+
+    #[inline(always)]
+    fn column(&self, role: Role, index: usize, from: usize) -> &[f64] {
+        &self.windows[role as usize].column(index)[from - self.rows.start..]
     }
 
     /// A term's values from the loaded row `from` to the end of the window.
     #[inline]
     pub fn term(&self, term: usize, from: usize) -> &[f64] {
-        &self.term_window.column(term)[from - self.rows.start..]
+        self.column(Role::Terms, term, from)
     }
 
     /// Like [`Self::term`], for a selected target, numbered as in the batch.
     #[inline]
     pub fn target(&self, target: usize, from: usize) -> &[f64] {
-        &self.target_window.column(target - self.targets.start)[from - self.rows.start..]
+        self.column(Role::Targets, target - self.targets.start, from)
     }
 
     /// Like [`Self::term`], for the weights if there are any.
     #[inline]
     pub fn weights(&self, from: usize) -> Option<&[f64]> {
-        self.batch.weights.as_ref()?;
-        Some(&self.weight_window.column(0)[from - self.rows.start..])
+        self.batch.weights.as_ref().map(|_| self.column(Role::Weights, 0, from))
     }
 
     /// Like [`Self::term`], for the offset if there is one.
     #[inline]
     pub fn offsets(&self, from: usize) -> Option<&[f64]> {
-        self.batch.offset.as_ref()?;
-        Some(&self.offset_window.column(0)[from - self.rows.start..])
+        self.batch.offset.as_ref().map(|_| self.column(Role::Offset, 0, from))
     }
 
     /// Like [`Self::target`], for its trials if there are any.
     #[inline]
     pub fn trials(&self, target: usize, from: usize) -> Option<&[f64]> {
-        self.batch.trials.as_ref()?;
-        Some(&self.trial_window.column(target - self.targets.start)[from - self.rows.start..])
+        self.batch.trials.as_ref().map(|_| self.column(Role::Trials, target - self.targets.start, from))
     }
 
     /// Tells for each of the loaded `rows` whether the fit of `target` can use it.
@@ -123,8 +126,8 @@ const NOTHING: Range<usize> = Range { start: usize::MAX, end: 0 };
 
 #[derive(Default)]
 struct Window<'a> {
-    /// Each column where its source lends it; the others are in `copies`, at the same index.
-    lent: Vec<Option<&'a [f64]>>,
+    /// Each column that could be borrowed from its source; the others are in `copies`, at the same index.
+    borrowed: Vec<Option<&'a [f64]>>,
     copies: Vec<f64>,
     length: usize,
 }
@@ -132,13 +135,13 @@ struct Window<'a> {
 impl<'a> Window<'a> {
     fn load(&mut self, source: &'a Columns<'a>, columns: Range<usize>, rows: Range<usize>) {
         self.length = rows.len();
-        self.lent.clear();
+        self.borrowed.clear();
         if rows.is_empty() {
-            return self.lent.resize(columns.len(), Some(&[]));
+            return self.borrowed.resize(columns.len(), Some(&[]));
         }
-        self.lent.extend(columns.clone().map(|column| source.0.borrow(column, rows.clone())));
+        self.borrowed.extend(columns.clone().map(|column| source.0.borrow(column, rows.clone())));
         let mut end = 0;
-        for run in self.lent.chunk_by(|a, b| a.is_some() == b.is_some()) {
+        for run in self.borrowed.chunk_by(|a, b| a.is_some() == b.is_some()) {
             let start = end;
             end += run.len();
             if run[0].is_none() {
@@ -151,6 +154,6 @@ impl<'a> Window<'a> {
 
     #[inline]
     fn column(&self, index: usize) -> &[f64] {
-        self.lent[index].unwrap_or_else(|| &self.copies[index * self.length..][..self.length])
+        self.borrowed[index].unwrap_or_else(|| &self.copies[index * self.length..][..self.length])
     }
 }

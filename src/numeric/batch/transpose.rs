@@ -7,7 +7,7 @@ use crate::numeric::linalg::prefetch::prefetch;
 
 type Square<const SIDE: usize> = [[f64; SIDE]; SIDE];
 
-/// Rows that are turned before the next columns are. Whole cache lines are then written at once, which
+/// Rows that are transposed before the next columns are. Whole cache lines are then written at once, which
 /// matters where the columns lie a power of two apart.
 const BAND: usize = 16;
 
@@ -30,7 +30,7 @@ impl<T: Float> Transposition<'_, T> {
                 || {
                     self.by_squares(
                         #[inline(always)]
-                        |square| turn_avx512(simd, square),
+                        |square| transpose_avx512(simd, square),
                     )
                 },
             );
@@ -40,7 +40,7 @@ impl<T: Float> Transposition<'_, T> {
                 || {
                     self.by_squares(
                         #[inline(always)]
-                        |square| turn_avx2(simd, square),
+                        |square| transpose_avx2(simd, square),
                     )
                 },
             );
@@ -49,19 +49,19 @@ impl<T: Float> Transposition<'_, T> {
     }
 
     #[inline(always)]
-    fn by_squares<const SIDE: usize>(self, turn: impl Fn(Square<SIDE>) -> Square<SIDE>) {
+    fn by_squares<const SIDE: usize>(self, transpose: impl Fn(Square<SIDE>) -> Square<SIDE>) {
         let Self { values, width, columns, rows, out } = self;
         let (length, count) = (rows.len(), columns.len());
         // A square reads a whole side from each row even where less is wanted, so the array's last
         // rows cannot be in one.
         let readable = (values.len() + 1).saturating_sub(columns.end + SIDE).div_ceil(width).saturating_sub(rows.start);
         let squared = length.min(readable) / BAND * BAND;
-        // The later half of the next window, so that memory is busy during this stage too.
+        // The later half of the next window is prefetched, so that memory is busy during this stage too.
         let mut next = values.as_ptr().wrapping_add((rows.end + length / 2) * width);
         for at in (0..squared).step_by(BAND) {
             for first in (0..count).step_by(SIDE) {
                 let band = &values[(rows.start + at) * width + columns.start + first..][..(BAND - 1) * width + SIDE];
-                let mut turned = [[0.0; BAND]; SIDE];
+                let mut transposed = [[0.0; BAND]; SIDE];
                 for top in 0..BAND / SIDE {
                     let mut square = [[0.0; SIDE]; SIDE];
                     for (row, line) in square.iter_mut().enumerate() {
@@ -70,11 +70,11 @@ impl<T: Float> Transposition<'_, T> {
                         let from = unsafe { band.as_ptr().add((top * SIDE + row) * width).cast::<[T; SIDE]>().read() };
                         line.iter_mut().zip(from).for_each(|(out, value)| *out = value.into());
                     }
-                    for (column, values) in turned.iter_mut().zip(turn(square)) {
+                    for (column, values) in transposed.iter_mut().zip(transpose(square)) {
                         column[top * SIDE..][..SIDE].copy_from_slice(&values);
                     }
                 }
-                for (index, column) in turned.iter().enumerate() {
+                for (index, column) in transposed.iter().enumerate() {
                     if first + index < count {
                         out[(first + index) * length + at..][..BAND].copy_from_slice(column);
                     }
@@ -83,7 +83,7 @@ impl<T: Float> Transposition<'_, T> {
                     (0..SIDE).for_each(|line| prefetch(next.wrapping_add(8 * line).cast()));
                     next = next.wrapping_add(8 * SIDE.min(count - first));
                 } else if first % 8 == 0 {
-                    // The processor cannot guess at a few columns of long rows.
+                    // The hardware prefetcher does not follow a few columns of long rows.
                     (BAND..2 * BAND).for_each(|row| prefetch(band.as_ptr().wrapping_add(row * width).cast()));
                 }
             }
@@ -98,7 +98,7 @@ impl<T: Float> Transposition<'_, T> {
 
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
-fn turn_avx2(simd: pulp::x86::V3, square: Square<4>) -> Square<4> {
+fn transpose_avx2(simd: pulp::x86::V3, square: Square<4>) -> Square<4> {
     use std::arch::x86_64::__m256d;
     let (avx, [r0, r1, r2, r3]): (_, [__m256d; 4]) = (simd.avx, pulp::cast(square));
     let (a0, a1) = (avx._mm256_permute2f128_pd::<0x20>(r0, r2), avx._mm256_permute2f128_pd::<0x20>(r1, r3));
@@ -109,7 +109,7 @@ fn turn_avx2(simd: pulp::x86::V3, square: Square<4>) -> Square<4> {
 
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
-fn turn_avx512(simd: pulp::x86::V4, square: Square<8>) -> Square<8> {
+fn transpose_avx512(simd: pulp::x86::V4, square: Square<8>) -> Square<8> {
     use std::arch::x86_64::__m512d;
     let (avx, [r0, r1, r2, r3, r4, r5, r6, r7]): (_, [__m512d; 8]) = (simd.avx512f, pulp::cast(square));
     let pairs = |a, b| (avx._mm512_unpacklo_pd(a, b), avx._mm512_unpackhi_pd(a, b));

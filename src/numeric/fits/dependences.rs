@@ -4,10 +4,11 @@ use nalgebra::{Cholesky, DMatrix};
 
 use crate::numeric::moments::Moments;
 
-/// How far a row may stray from a dependence, beside the spread of the terms in it.
-const SLACK: f64 = 1e-7;
+/// A row satisfies Σ aⱼxⱼ = 0 if |Σ aⱼxⱼ| ≤ this·Σ |aⱼ|·(|xⱼ| + sⱼ), for centred terms with the standard deviations sⱼ. This is
+/// the tolerance of R's `lm` for rank.
+const DEPENDENCE_TOLERANCE: f64 = 1e-7;
 
-/// The same in roundings of the input: twice what makes a term collinear.
+/// So many roundings of the input are allowed as well: twice the margin of the rank rule.
 const ROUNDINGS: f64 = 8.0;
 
 /// For each term: its mean, the root of its mean square about the centre, and its relative rounding. Then for each
@@ -26,32 +27,35 @@ impl Dependences {
         let (terms, columns, weight) = (moments.terms, &moments.columns, moments.counts.weight);
         let (intercept, slopes) = (estimates.len() > terms, &estimates[estimates.len() - terms..]);
         let product = |i: usize, j: usize| moments.gram(i, j, intercept);
-        let extent =
+        let statistics =
             |term: usize| [columns[term].mean(), (product(term, term).max(0.0) / weight).sqrt(), epsilon(term)];
-        let mut values: Vec<f64> = (0..terms).flat_map(extent).collect();
+        let mut values: Vec<f64> = (0..terms).flat_map(statistics).collect();
 
         let (dropped, kept): (Vec<usize>, Vec<usize>) = (0..terms).partition(|&term| slopes[term].is_nan());
-        let mut shares = DMatrix::zeros(kept.len(), dropped.len());
+        let mut coefficients = DMatrix::zeros(kept.len(), dropped.len());
         let mut solved = dropped.iter().all(|&term| product(term, term) == 0.0);
         if !solved
             && let Some(factor) =
                 Cholesky::new(DMatrix::from_fn(kept.len(), kept.len(), |i, j| product(kept[i], kept[j])))
         {
-            shares = factor.solve(&DMatrix::from_fn(kept.len(), dropped.len(), |i, j| product(kept[i], dropped[j])));
-            // Beyond this, the rounding of the Gram matrix outweighs the slack.
-            let is_clear = |at: usize| factor.l_dirty()[(at, at)].powi(2) > 1e-14 * product(kept[at], kept[at]);
-            solved = (0..kept.len()).all(is_clear) && dropped.iter().all(|&term| product(term, term).is_finite());
+            coefficients =
+                factor.solve(&DMatrix::from_fn(kept.len(), dropped.len(), |i, j| product(kept[i], dropped[j])));
+            // With a pivot below the square of the tolerance, the Gram matrix's rounding would exceed that tolerance.
+            let has_pivot = |at: usize| factor.l_dirty()[(at, at)].powi(2) > 1e-14 * product(kept[at], kept[at]);
+            solved = (0..kept.len()).all(has_pivot) && dropped.iter().all(|&term| product(term, term).is_finite());
         }
-        for (j, &own) in dropped.iter().enumerate().filter(|_| solved) {
-            let share = |term: usize| kept.binary_search(&term).map_or(f64::from(term == own), |i| -shares[(i, j)]);
-            values.extend((0..terms).map(share));
+        for (j, &dependent) in dropped.iter().enumerate().filter(|_| solved) {
+            let coefficient =
+                |term: usize| kept.binary_search(&term).map_or(f64::from(term == dependent), |i| -coefficients[(i, j)]);
+            values.extend((0..terms).map(coefficient));
         }
         Self { terms, intercept, values }
     }
 
     /// From its `values`, if they suit a fit with these estimates.
     pub fn restored(values: &[f64], estimates: &[f64], intercept: bool) -> Option<Self> {
-        let (terms, dropped) = (estimates.len() - usize::from(intercept), estimates.iter().filter(|own| own.is_nan()));
+        let (terms, dropped) =
+            (estimates.len() - usize::from(intercept), estimates.iter().filter(|estimate| estimate.is_nan()));
         let suits = terms > 0 && [3 * terms, (3 + dropped.count()) * terms].contains(&values.len());
         suits.then(|| Self { terms, intercept, values: values.to_vec() })
     }
@@ -65,35 +69,49 @@ impl Dependences {
         self.values[3 * term..][..2] == [0.0; 2]
     }
 
-    /// Whether a row keeps every dependence; `None` if that cannot be told.
+    /// Whether a row satisfies every dependence; `None` if that cannot be told.
     pub fn hold_for_row(&self, term: impl Fn(usize) -> f64) -> Option<bool> {
-        Some(self.combinations()?.all(|shares| self.keeps(shares, f64::from(self.intercept), &term, 1.0)))
+        Some(
+            self.combinations()?
+                .all(|coefficients| self.satisfies(coefficients, f64::from(self.intercept), &term, 1.0)),
+        )
     }
 
-    /// For each term without an estimate, whether a combination of the coefficients keeps its dependence.
+    /// For each term without an estimate, whether a combination of the coefficients satisfies its dependence.
     pub fn hold_for_weights(&self, weights: &[f64]) -> Option<impl Iterator<Item = bool>> {
-        let (level, weights) = if self.intercept { (weights[0], &weights[1..]) } else { (0.0, weights) };
-        // It is like a row that lies so many spreads from the centre.
-        let extents = self.values.as_chunks::<3>().0.iter().zip(weights).filter(|([_, spread, _], _)| *spread > 0.0);
-        let reach =
-            extents.map(|([mean, spread, _], own)| (own - level * mean).abs() / spread).fold(level.abs(), f64::max);
-        Some(self.combinations()?.map(move |shares| self.keeps(shares, level, &|term| weights[term], reach)))
+        let (intercept, weights) = if self.intercept { (weights[0], &weights[1..]) } else { (0.0, weights) };
+        // The weights are tested like a row that lies so many standard deviations from the centre.
+        let statistics =
+            self.values.as_chunks::<3>().0.iter().zip(weights).filter(|([_, deviation, _], _)| *deviation > 0.0);
+        let distance = statistics
+            .map(|([mean, deviation, _], weight)| (weight - intercept * mean).abs() / deviation)
+            .fold(intercept.abs(), f64::max);
+        Some(
+            self.combinations()?
+                .map(move |coefficients| self.satisfies(coefficients, intercept, &|term| weights[term], distance)),
+        )
     }
 
     /// For each term without an estimate, its dependence; `None` if those cannot be told.
     pub fn combinations(&self) -> Option<impl Iterator<Item = &[f64]>> {
-        Some(&self.values[3 * self.terms..]).filter(|all| !all.is_empty()).map(|all| all.chunks_exact(self.terms))
+        Some(&self.values[3 * self.terms..])
+            .filter(|values| !values.is_empty())
+            .map(|values| values.chunks_exact(self.terms))
     }
 
-    fn keeps(&self, shares: &[f64], level: f64, value: &impl Fn(usize) -> f64, reach: f64) -> bool {
-        let (mut gap, mut allowed) = (0.0, 0.0);
-        let terms = shares.iter().zip(self.values.as_chunks::<3>().0).enumerate();
-        for (term, (share, [mean, spread, epsilon])) in terms.filter(|(_, (share, _))| **share != 0.0) {
-            let (value, spread) = (value(term), reach * spread);
-            let centred = value - level * mean;
-            gap += share * centred;
-            allowed += share.abs() * (SLACK * (centred.abs() + spread) + ROUNDINGS * epsilon * (value.abs() + spread));
+    fn satisfies(&self, coefficients: &[f64], intercept: f64, value: &impl Fn(usize) -> f64, distance: f64) -> bool {
+        let (mut residual, mut allowed) = (0.0, 0.0);
+        let terms = coefficients.iter().zip(self.values.as_chunks::<3>().0).enumerate();
+        for (term, (coefficient, [mean, deviation, epsilon])) in
+            terms.filter(|(_, (coefficient, _))| **coefficient != 0.0)
+        {
+            let (value, deviation) = (value(term), distance * deviation);
+            let centred = value - intercept * mean;
+            residual += coefficient * centred;
+            allowed += coefficient.abs()
+                * (DEPENDENCE_TOLERANCE * (centred.abs() + deviation)
+                    + ROUNDINGS * epsilon * (value.abs() + deviation));
         }
-        f64::abs(gap) <= allowed
+        f64::abs(residual) <= allowed
     }
 }

@@ -44,9 +44,10 @@ impl Inference {
     #[doc(hidden)]
     pub fn of_columns(estimates: &[f64], std_errors: &[f64], freedom: &[f64], level: f64) -> Result<Self> {
         let width = estimates.len() / freedom.len().max(1);
-        let all = estimates.iter().zip(std_errors).zip(freedom.iter().flat_map(|&df| std::iter::repeat_n(df, width)));
-        let all = all.map(|((&value, &std_error), df)| Estimate { value, std_error, df });
-        Ok(Self::of_estimates(all, estimates.len(), checked(level)?))
+        let tested =
+            estimates.iter().zip(std_errors).zip(freedom.iter().flat_map(|&df| std::iter::repeat_n(df, width)));
+        let tested = tested.map(|((&value, &std_error), df)| Estimate { value, std_error, df });
+        Ok(Self::of_estimates(tested, estimates.len(), checked(level)?))
     }
 
     /// Like [`Self::of`], for a level that is known to be valid, and so many of each fit's coefficients.
@@ -57,8 +58,8 @@ impl Inference {
     ) -> Self {
         let length = fits.clone().map(|fit| count(&fit)).sum();
         let of_fit = |fit: Fit<'a>| {
-            let (df, own) = (fit.freedom(), fit.estimates().iter().zip(fit.std_errors()).take(count(&fit)));
-            own.map(move |(&value, &std_error)| Estimate { value, std_error, df })
+            let (df, coefficients) = (fit.freedom(), fit.estimates().iter().zip(fit.std_errors()).take(count(&fit)));
+            coefficients.map(move |(&value, &std_error)| Estimate { value, std_error, df })
         };
         Self::of_estimates(fits.flat_map(of_fit), length, level)
     }

@@ -8,8 +8,8 @@ use crate::base::{
     vectors,
 };
 
-/// A variance below this share of the median counts as that, so that its logarithm is no outlier.
-const LEAST_SHARE: f64 = 1e-5;
+/// A variance below this fraction of the median counts as that, so that its logarithm is no outlier. limma does the same.
+const MIN_VARIANCE_FRACTION: f64 = 1e-5;
 
 /// What the fits' variances have in common: a scaled inverse chi-squared distribution.
 #[doc(hidden)]
@@ -36,17 +36,18 @@ impl Prior {
         fits.par_sort_unstable_by(|a, b| a.0.total_cmp(&b.0).then(a.1.total_cmp(&b.1)));
         let median = fits[(fits.len() - 1) / 2].0.hypot(fits[fits.len() / 2].0) / 2.0_f64.sqrt();
         let unit = if median > 0.0 { median } else { 1.0 };
-        let variance = |sigma: f64| (sigma / unit).powi(2).max(LEAST_SHARE);
+        let variance = |sigma: f64| (sigma / unit).powi(2).max(MIN_VARIANCE_FRACTION);
 
         let mut known = hashbrown::HashMap::with_hasher(foldhash::fast::FixedState::default());
-        let (mut logarithms, mut by_chance) = (Vec::with_capacity(fits.len()), 0.0);
+        let (mut logarithms, mut sampling_variance) = (Vec::with_capacity(fits.len()), 0.0);
         for &(sigma, df) in &fits {
-            let (bias, spread) = *known.entry(df.to_bits()).or_insert_with(|| (bias(df), trigamma(df / 2.0)));
+            let (bias, log_variance) = *known.entry(df.to_bits()).or_insert_with(|| (bias(df), trigamma(df / 2.0)));
             logarithms.push(variance(sigma).ln() - bias);
-            by_chance += spread / count;
+            sampling_variance += log_variance / count;
         }
         let mean = logarithms.iter().sum::<f64>() / count;
-        let excess = logarithms.iter().map(|own| (own - mean).powi(2)).sum::<f64>() / (count - 1.0) - by_chance;
+        let excess = logarithms.iter().map(|logarithm| (logarithm - mean).powi(2)).sum::<f64>() / (count - 1.0)
+            - sampling_variance;
         let df = (excess > 0.0).then(|| 2.0 * inverse_trigamma(excess));
         let plain_mean = || fits.iter().map(|&(sigma, _)| variance(sigma)).sum::<f64>() / count;
         Self { sigma: unit * df.map_or_else(plain_mean, |df| (mean + bias(df)).exp()).sqrt(), df, all_df }
@@ -54,15 +55,15 @@ impl Prior {
 
     /// The degrees of freedom for the tests of a fit that has so many of its own.
     #[inline]
-    pub(super) fn freedom(&self, own: f64) -> f64 {
-        self.df.map_or(self.all_df, |df| self.all_df.min(own + df))
+    pub(super) fn freedom(&self, df_resid: f64) -> f64 {
+        self.df.map_or(self.all_df, |df| self.all_df.min(df_resid + df))
     }
 
     /// A fit's sigma, drawn towards this one.
     #[inline]
     pub(super) fn sigma_of(&self, fit: &Fit<'_>) -> f64 {
-        let (Some(df), Some(own)) = (self.df, fit.df_resid()) else { return self.sigma };
-        fit.summary().residual.hypot(self.sigma * df.sqrt()) / (own as f64 + df).sqrt()
+        let (Some(df), Some(df_resid)) = (self.df, fit.df_resid()) else { return self.sigma };
+        fit.summary().residual.hypot(self.sigma * df.sqrt()) / (df_resid as f64 + df).sqrt()
     }
 }
 
@@ -79,7 +80,7 @@ impl Fits {
             (std::mem::take(&mut self.std_errors), vec![0.0; width], vec![0.0; width]);
         for (index, std_errors) in std_errors.chunks_exact_mut(width.max(1)).enumerate() {
             let fit = self.at(index);
-            let (Some(line), Some(covariance)) = (fit.line(), fit.covariance()) else { continue };
+            let (Some(predictor), Some(covariance)) = (fit.line(), fit.covariance()) else { continue };
             let sigma = prior.sigma_of(&fit);
             for (term, std_error) in
                 std_errors.iter_mut().enumerate().filter(|(term, _)| !fit.estimates()[*term].is_nan())
@@ -89,7 +90,7 @@ impl Fits {
                     * if covariance.scale > 0.0 {
                         *std_error / covariance.scale
                     } else {
-                        line.coefficient(term, &mut weights);
+                        predictor.coefficient(term, &mut weights);
                         covariance.whiten(&weights, &mut whitened);
                         vectors::length(&whitened)
                     };

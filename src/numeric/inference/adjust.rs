@@ -34,20 +34,20 @@ impl Adjust {
         // The bits of numbers from zero up sort as they do.
         let mut sorted: Vec<(u64, usize)> = p_values.iter().map(|p| p.abs().to_bits()).zip(0..).collect();
         sorted.par_sort_unstable_by_key(|&(bits, _)| bits);
-        let ranked = sorted.iter().enumerate().map(|(rank, &(bits, place))| (rank as f64, f64::from_bits(bits), place));
+        let ranked = sorted.iter().enumerate().map(|(rank, &(bits, index))| (rank as f64, f64::from_bits(bits), index));
         if self == Self::Holm {
-            let mut most = 0.0_f64;
-            for (rank, p, place) in ranked {
-                most = most.max((tests - rank) * p).min(1.0);
-                p_values[place] = most;
+            let mut running_max = 0.0_f64;
+            for (rank, p, index) in ranked {
+                running_max = running_max.max((tests - rank) * p).min(1.0);
+                p_values[index] = running_max;
             }
             return;
         }
         let harmonic = if self == Self::By { digamma(tests + 1.0) - digamma(1.0) } else { 1.0 };
-        let mut least = 1.0_f64;
-        for (rank, p, place) in ranked.rev() {
-            least = least.min(harmonic * tests / (rank + 1.0) * p);
-            p_values[place] = least;
+        let mut running_min = 1.0_f64;
+        for (rank, p, index) in ranked.rev() {
+            running_min = running_min.min(harmonic * tests / (rank + 1.0) * p);
+            p_values[index] = running_min;
         }
     }
 }

@@ -19,8 +19,8 @@ use crate::{
     },
 };
 
-/// What is left of a figure may be so small a share of the terms that made it, and still have 9 digits.
-const LEAST_SHARE: f64 = 4.0 * ROUNDOFF / PROMISED_ERROR;
+/// A sum is off by up to 4u·Σ|terms|. So it has 9 digits if it is at least this fraction of Σ|terms|.
+const MIN_SURVIVING_FRACTION: f64 = 4.0 * ROUNDOFF / PROMISED_ERROR;
 
 /// Says that a combination of the coefficients, plus a constant, is zero.
 #[derive(Clone, Debug)]
@@ -36,10 +36,10 @@ impl Constraint {
     fn eliminate(&mut self, other: &Self, pivot: usize) {
         let factor = self.weights[pivot] / other.weights[pivot];
         if factor != 0.0 {
-            let theirs = other.weights.iter().chain([&other.constant]);
-            for (own, theirs) in self.weights.iter_mut().chain([&mut self.constant]).zip(theirs) {
-                let rest = *own - factor * theirs;
-                *own = if rest.abs() <= 16.0 * ROUNDOFF * own.abs() { 0.0 } else { rest };
+            let other_weights = other.weights.iter().chain([&other.constant]);
+            for (weight, other_weight) in self.weights.iter_mut().chain([&mut self.constant]).zip(other_weights) {
+                let rest = *weight - factor * other_weight;
+                *weight = if rest.abs() <= 16.0 * ROUNDOFF * weight.abs() { 0.0 } else { rest };
             }
         }
     }
@@ -47,7 +47,7 @@ impl Constraint {
 
 /// Constraints that are tested together.
 pub(crate) struct Hypothesis {
-    /// If there are several: independent ones, each with the place of a weight that no other has.
+    /// Several are in reduced row echelon form, each with the index of its pivot.
     rows: Vec<(Constraint, usize)>,
     joint: bool,
 }
@@ -61,16 +61,17 @@ pub(crate) struct Test {
     /// Wald's F for several constraints, and NaN for one.
     pub wald: f64,
     pub constraints: usize,
-    /// Only if it is the hypothesis, and not the fit, that has some trouble.
+    /// Given if the test itself has no error, or could have under 9 digits, whatever the fit's status is.
     pub trouble: Option<Status>,
 }
 
-/// Room to work in, which tests hand on.
+/// Allocations that one test hands on to the next.
 #[derive(Default)]
 pub(crate) struct Scratch {
     weights: Vec<f64>,
     whitened: Vec<f64>,
-    gaps: Vec<f64>,
+    /// For each constraint, its estimate and then the length that its whitened weights had.
+    values: Vec<f64>,
 }
 
 impl Hypothesis {
@@ -96,7 +97,7 @@ impl Hypothesis {
 
     /// `None` if the fit cannot estimate it. The fit must hold its covariance, and if it is collinear have `dependences`.
     pub fn test(&self, fit: &Fit<'_>, dependences: Option<&Dependences>, scratch: &mut Scratch) -> Option<Test> {
-        let (line, covariance, estimates) = (fit.line()?, fit.covariance()?, fit.estimates());
+        let (predictor, covariance, estimates) = (fit.line()?, fit.covariance()?, fit.estimates());
         let is_absent =
             |(row, pivot): &&(Constraint, usize)| self.joint && row.of_whole_term && estimates[*pivot].is_nan();
         let rows = || self.rows.iter().filter(|row| !is_absent(row));
@@ -112,57 +113,59 @@ impl Hypothesis {
             }
         }
 
-        let (Scratch { weights, whitened, gaps }, width) = (scratch, estimates.len());
+        let (Scratch { weights, whitened, values }, width) = (scratch, estimates.len());
         whitened.resize(rows().count() * width, 0.0);
-        gaps.clear();
-        let mut is_doubtful = false;
+        values.clear();
+        let mut has_cancelled = false;
         for ((row, _), out) in rows().zip(whitened.chunks_exact_mut(width)) {
             weights.clone_from(&row.weights);
-            line.recentre(weights);
+            predictor.recentre(weights);
             let mut constant = row.constant;
-            // What centring put on the other constraints' terms would make this one nearly parallel to them.
+            // Centring adds the intercept's weight times each mean to the slopes' weights. That would make this constraint
+            // nearly parallel to those on the slopes, so multiples of them are subtracted again.
             for (other, pivot) in rows().filter(|(other, _)| row.weights[0] != 0.0 && other.weights[0] == 0.0) {
                 let factor = weights[*pivot] / other.weights[*pivot];
                 add_multiple(weights, -factor, &other.weights);
                 constant -= factor * other.constant;
             }
-            let (mut gap, mut size) = about_centre(&line, weights, constant);
-            let plain = sum(row.weights.iter().zip(estimates).map(|(weight, value)| weight * value), constant);
-            if !self.joint && plain.1 < size {
-                (gap, size) = plain;
+            let (mut value, mut size) = about_centre(&predictor, weights, constant);
+            let uncentred = sum(row.weights.iter().zip(estimates).map(|(weight, value)| weight * value), constant);
+            if !self.joint && uncentred.1 < size {
+                (value, size) = uncentred;
             }
             covariance.whiten(weights, out);
             let length = normalise(out);
-            is_doubtful |= covariance.scale > 0.0 && gap.abs().max(covariance.scale * length) < LEAST_SHARE * size;
-            gaps.extend([gap, length]);
+            has_cancelled |=
+                covariance.scale > 0.0 && value.abs().max(covariance.scale * length) < MIN_SURVIVING_FRACTION * size;
+            values.extend([value, length]);
         }
 
         let mut test = Test {
             estimate: f64::NAN,
             std_error: f64::NAN,
             wald: f64::NAN,
-            constraints: gaps.len() / 2,
+            constraints: values.len() / 2,
             trouble: None,
         };
         let largest = covariance.largest();
-        let least = match gaps[..] {
+        let min_fraction = match values[..] {
             [] => return None,
-            [gap, length] if !self.joint => {
+            [value, length] if !self.joint => {
                 let variance = if length == 0.0 { 0.0 } else { covariance.variance(whitened) };
-                (test.estimate, test.std_error) = (gap + 0.0, covariance.scale * length * variance.sqrt());
+                (test.estimate, test.std_error) = (value + 0.0, covariance.scale * length * variance.sqrt());
                 if length == 0.0 { 1.0 } else { variance / largest }
             }
             _ => {
-                let least;
-                (test.wald, least) = wald(&covariance, whitened, gaps, largest);
-                least
+                let min_fraction;
+                (test.wald, min_fraction) = wald(&covariance, whitened, values, largest);
+                min_fraction
             }
         };
         if covariance.scale > 0.0 {
             let has_none = test.wald.is_nan() && test.std_error.is_nan();
             test.trouble = has_none
                 .then_some(Status::NoErrors)
-                .or((is_doubtful || least < LEAST_SHARE).then_some(Status::IllConditioned));
+                .or((has_cancelled || min_fraction < MIN_SURVIVING_FRACTION).then_some(Status::IllConditioned));
         }
         Some(test)
     }
@@ -173,12 +176,12 @@ fn sum(terms: impl Iterator<Item = f64>, constant: f64) -> (f64, f64) {
     terms.filter(|term| !term.is_nan()).fold((constant, 0.0), |(sum, size), term| (sum + term, size + term.abs()))
 }
 
-/// [`sum`] for a combination of the level and the slopes.
-fn about_centre(line: &LinearPredictor<'_>, weights: &[f64], constant: f64) -> (f64, f64) {
-    let (level, slopes) = weights.split_at(weights.len() - line.slopes.len());
-    let level = level.first().copied().unwrap_or(0.0);
-    let slopes = slopes.iter().zip(line.slopes).map(|(weight, slope)| weight * slope);
-    sum(slopes.chain([level * line.level[1]]), constant + level * line.level[0])
+/// [`sum`] for a combination of the value at the centre and the slopes.
+fn about_centre(predictor: &LinearPredictor<'_>, weights: &[f64], constant: f64) -> (f64, f64) {
+    let (intercept, slopes) = weights.split_at(weights.len() - predictor.slopes.len());
+    let intercept = intercept.first().copied().unwrap_or(0.0);
+    let slopes = slopes.iter().zip(predictor.slopes).map(|(weight, slope)| weight * slope);
+    sum(slopes.chain([intercept * predictor.level[1]]), constant + intercept * predictor.level[0])
 }
 
 /// Scales a vector to unit length, unless it is zero, and returns its length.
@@ -188,29 +191,30 @@ fn normalise(values: &mut [f64]) -> f64 {
     length
 }
 
-/// Wald's F, and the least share of anything that was left in finding it. `rows` have unit length, and `gaps` holds
-/// the value and the former length of each.
-fn wald(covariance: &Covariance<'_>, rows: &mut [f64], gaps: &mut [f64], largest: f64) -> (f64, f64) {
-    let (count, mut least) = (gaps.len() / 2, 1.0_f64);
+/// Wald's F, and the least fraction of a length or a pivot that survived cancellation on the way. `rows` have unit
+/// length, and are made orthonormal. `values` is as in the scratch space.
+fn wald(covariance: &Covariance<'_>, rows: &mut [f64], values: &mut [f64], largest: f64) -> (f64, f64) {
+    let (count, mut min_fraction) = (values.len() / 2, 1.0_f64);
     let width = rows.len() / count;
     for index in 0..count {
         let (earlier, rest) = rows.split_at_mut(index * width);
-        let (row, gap) = (&mut rest[..width], gaps[2 * index] / gaps[2 * index + 1] / covariance.scale);
+        let (row, value) = (&mut rest[..width], values[2 * index] / values[2 * index + 1] / covariance.scale);
         let coordinates = orthogonalise(row, ColumnView::contiguous(earlier, width, index));
         let length = normalise(row);
-        (gaps[index], least) = ((gap - dot(&coordinates, gaps)) / length, least.min(length));
+        (values[index], min_fraction) = ((value - dot(&coordinates, values)) / length, min_fraction.min(length));
     }
-    let mut statistic = dot(&gaps[..count], &gaps[..count]) / count as f64;
+    let mut statistic = dot(&values[..count], &values[..count]) / count as f64;
     if covariance.is_robust() {
         let row = |index: usize| &rows[index * width..][..width];
         if !(0..count).all(|index| covariance.has_variance(row(index))) {
-            return (f64::NAN, least);
+            return (f64::NAN, min_fraction);
         }
         let meat = DMatrix::from_vec(width, count, (0..count).flat_map(|j| covariance.times_meat(row(j))).collect());
         let meat = DMatrix::from_fn(count, count, |i, j| dot(row(i), meat.column(j).as_slice()));
-        let test = WaldTest::of(meat, &gaps[..count]);
+        let test = WaldTest::of(meat, &values[..count]);
         let pivot = test.min_pivot / largest;
-        (statistic, least) = (if pivot < MIN_RELATIVE_PIVOT { f64::NAN } else { test.statistic }, least.min(pivot));
+        (statistic, min_fraction) =
+            (if pivot < MIN_RELATIVE_PIVOT { f64::NAN } else { test.statistic }, min_fraction.min(pivot));
     }
-    (Some(statistic).filter(|wald| wald.is_finite()).unwrap_or(f64::NAN), least)
+    (Some(statistic).filter(|wald| wald.is_finite()).unwrap_or(f64::NAN), min_fraction)
 }

@@ -30,8 +30,8 @@ impl<T: Real> UpdatableCholesky<T> {
         substitute(earlier, row);
         // A term that the others explain keeps a pivot of the size of its rounding error, which is a few
         // roundoffs of the diagonal (Higham 2002, theorem 10.3). A solution then runs along the dependence.
-        let (pivot, least) = (diagonal - T::dot(row, row), 4.0 * T::ROUNDOFF * diagonal.rough());
-        self.entries.push(if pivot.rough() > least { pivot } else { least.into() }.sqrt());
+        let (pivot, min_pivot) = (diagonal - T::dot(row, row), 4.0 * T::ROUNDOFF * diagonal.rough());
+        self.entries.push(if pivot.rough() > min_pivot { pivot } else { min_pivot.into() }.sqrt());
         self.terms.push(term);
     }
 
@@ -56,9 +56,9 @@ impl<T: Real> UpdatableCholesky<T> {
     pub fn solve(&self, right: &mut [T]) {
         substitute(&self.entries, right);
         for row in (0..right.len()).rev() {
-            let (entries, (earlier, own)) = (&self.entries[start(row)..][..=row], right.split_at_mut(row));
-            own[0] = own[0] / entries[row];
-            T::add_multiple(earlier, -own[0], entries);
+            let (entries, (earlier, current)) = (&self.entries[start(row)..][..=row], right.split_at_mut(row));
+            current[0] = current[0] / entries[row];
+            T::add_multiple(earlier, -current[0], entries);
         }
     }
 

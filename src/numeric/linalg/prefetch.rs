@@ -56,14 +56,14 @@ impl<'a> Ahead<'a> {
         (0..bytes.len().div_ceil(LINE_BYTES)).for_each(|line| prefetch(bytes.as_ptr().wrapping_add(line * LINE_BYTES)));
     }
 
-    /// For a loop that fetches the next values over so many turns: its first address and its step.
+    /// For a loop that fetches the next values over so many iterations: its first address and its step.
     #[inline(always)]
-    pub fn spread(&self, values: usize, turns: usize) -> (*const u8, usize) {
+    pub fn spread(&self, values: usize, iterations: usize) -> (*const u8, usize) {
         match self.take(values) {
             [] => (std::ptr::from_ref(self).cast(), 0),
-            // For a few turns, the division would cost more than it saves.
-            bytes if turns < 16 => (bytes.as_ptr(), LINE_BYTES),
-            bytes => (bytes.as_ptr(), bytes.len().div_ceil(turns)),
+            // For a few iterations, the division would cost more than it saves.
+            bytes if iterations < 16 => (bytes.as_ptr(), LINE_BYTES),
+            bytes => (bytes.as_ptr(), bytes.len().div_ceil(iterations)),
         }
     }
 }

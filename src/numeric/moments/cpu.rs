@@ -6,8 +6,8 @@ use pulp::{Simd, WithSimd};
 
 use super::{
     Moments, Pairwise, Tile, Wanted,
-    across::{Across, Targets},
     narrow::{self, Narrow},
+    row_major::{RowMajorTargets, RowMajorTile},
 };
 use crate::{
     base::{
@@ -29,11 +29,11 @@ const TILE_ROWS: usize = 512;
 /// the 1 MiB L2 cache of an AMD Zen 5 core.
 const WIDE_COLUMNS: usize = 72;
 
-/// A tile this short fetches its share of the next rows in one go.
+/// A tile this short prefetches as many values of the next rows in one go.
 const SHORT_ROWS: usize = 48;
 
-/// With more terms, their products outweigh turning the targets into columns.
-const ACROSS_TERMS: usize = 16;
+/// With more terms, their products cost more than transposing the targets does.
+const MAX_ROW_MAJOR_TERMS: usize = 16;
 
 /// Values above which a group is worth halving between threads.
 const SPLIT_VALUES: usize = 1 << 20;
@@ -44,14 +44,14 @@ pub(crate) struct Accumulator {
     vectors: Vectors,
     tile: Tile,
     sum: Pairwise,
-    stops: bool,
+    is_cancellable: bool,
 }
 
 impl Accumulator {
     /// One that leaves out the rest of a long group once its batch is cancelled. Its caller must ask the
     /// batch's progress before any result is used.
     pub fn cancellable() -> Self {
-        Self { stops: true, ..Self::default() }
+        Self { is_cancellable: true, ..Self::default() }
     }
 
     /// The moments of `part`, whose targets `reader` must have selected.
@@ -75,34 +75,36 @@ impl Accumulator {
     }
 
     /// The moments of all the targets of a block of one group, if they can be read where they lie: row by
-    /// row, unweighted and complete. This turns `reader` to no targets.
+    /// row, unweighted and complete. It leaves `reader` with no targets selected.
     pub fn across(&mut self, reader: &mut Reader<'_>, block: &Block) -> Option<&Moments> {
         let (batch, group, count) = (reader.batch, block.groups.start, block.targets.len());
-        let (values, stride, all) = (batch.targets.0.borrow_rows()?, batch.targets.width(), batch.rows_of(group));
-        // A long group is left to the threads that would share it.
+        let (values, stride, group_rows) =
+            (batch.targets.0.borrow_rows()?, batch.targets.width(), batch.rows_of(group));
+        // A long group is not taken here, since `over` splits it between threads.
         let is_suited = block.groups.len() == 1
             && batch.weights.is_none()
             && (2 * MOST_LANES..).contains(&count)
-            && batch.terms.width() <= ACROSS_TERMS
-            && (1..=SPLIT_VALUES / count).contains(&all.len());
+            && batch.terms.width() <= MAX_ROW_MAJOR_TERMS
+            && (1..=SPLIT_VALUES / count).contains(&group_rows.len());
         if !is_suited {
             return None;
         }
         reader.select(0..0);
-        let sound = segments(all, TILE_ROWS).all(|rows| {
+        let is_complete = segments(group_rows, TILE_ROWS).all(|rows| {
             reader.load(rows.clone());
-            let targets = Targets { values: &values[rows.start * stride + block.targets.start..], stride, count };
+            let targets =
+                RowMajorTargets { values: &values[rows.start * stride + block.targets.start..], stride, count };
             let (tile, out) = (&mut self.tile, self.sum.next());
-            let sound = self.vectors.dispatch(Across { reader, group, rows, targets, tile, out });
-            if sound {
+            let is_complete = self.vectors.dispatch(RowMajorTile { reader, group, rows, targets, tile, out });
+            if is_complete {
                 self.sum.push();
             }
-            sound
+            is_complete
         });
-        if !sound {
+        if !is_complete {
             self.sum.pushed = 0;
         }
-        sound.then(|| self.sum.total())
+        is_complete.then(|| self.sum.total())
     }
 
     /// Like [`Self::of`], on some rows of the group.
@@ -110,9 +112,10 @@ impl Accumulator {
         let width = reader.batch.terms.width() + part.targets.len();
         let max_rows = (SPLIT_VALUES / width.max(1)).max(4 * TILE_ROWS);
         if rows.len() > max_rows {
-            let (batch, targets, vectors, stops) = (reader.batch, reader.targets(), self.vectors, self.stops);
+            let (batch, targets, vectors, is_cancellable) =
+                (reader.batch, reader.targets(), self.vectors, self.is_cancellable);
             let sum = |rows| {
-                let is_cancelled = stops && batch.progress.proceed().is_err();
+                let is_cancelled = is_cancellable && batch.progress.proceed().is_err();
                 (!is_cancelled).then(|| {
                     let mut reader = Reader::new(batch, targets.clone());
                     Self { vectors, ..Self::default() }.over(rows, &mut reader, part, wanted).clone()
@@ -148,7 +151,7 @@ impl Accumulator {
 fn one_tile(vectors: Vectors, work: OneTile<'_, '_>) {
     let OneTile { reader, part, .. } = work;
     let is_plain = !part.gaps && reader.batch.weights.is_none() && !work.rows.is_empty();
-    if let (&[target], true) = (part.targets, is_plain && reader.batch.terms.width() <= narrow::MOST_TERMS)
+    if let (&[target], true) = (part.targets, is_plain && reader.batch.terms.width() <= narrow::MAX_TERMS)
         && vectors.dispatch(Narrow { reader, target, rows: work.rows.clone(), out: &mut *work.out })
     {
         return;
@@ -171,11 +174,11 @@ impl WithSimd for OneTile<'_, '_> {
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
         let terms = self.reader.batch.terms.width();
-        // The blocks of products prefetch what they can of the next tile, up to a column each, and staging the rest.
+        // The next tile is prefetched during this one: up to a column in each block of products, and the rest in staging.
         let (rows, width) = (self.rows.len(), terms + self.part.targets.len());
         let first = self.wanted.first_column(terms);
         let blocks = (terms * (2 * width - first - terms) / (2 * block_side::<S>().pow(2))).max(1);
-        let (early, late) = if rows <= SHORT_ROWS {
+        let (staging_pace, product_pace) = if rows <= SHORT_ROWS {
             self.reader.ahead.fetch(rows * width + 8);
             (0, 0)
         } else if blocks >= width {
@@ -183,7 +186,7 @@ impl WithSimd for OneTile<'_, '_> {
         } else {
             ((rows * (width - blocks)).div_ceil(width) + 8, rows)
         };
-        self.tile.stage(simd, self.reader, self.part, self.rows, early);
+        self.tile.stage(simd, self.reader, self.part, self.rows, staging_pace);
         self.out.begin(terms, self.tile.counts, self.tile.columns.iter().copied());
         let products = DotProducts {
             a: self.tile.view::<S>(0..terms),
@@ -192,7 +195,7 @@ impl WithSimd for OneTile<'_, '_> {
             out: &mut self.out.cross[first * terms..],
             accumulates: false,
             ahead: &self.reader.ahead,
-            pace: late,
+            pace: product_pace,
         };
         products.with_simd(simd);
         self.out.centre(self.wanted);

@@ -1,8 +1,8 @@
 //! Sums of products over rows: everything that the normal equations need to know about a group.
 
-mod across;
 mod cpu;
 mod narrow;
+mod row_major;
 mod tile;
 mod update;
 
@@ -150,11 +150,11 @@ impl Moments {
     /// Turns sums about each column's shift, with the plain sum in `offset`, into sums about its mean.
     #[inline(always)]
     pub fn centre(&mut self, wanted: Wanted) {
-        let share = if self.counts.rows == 0 { 0.0 } else { 1.0 / self.counts.weight };
+        let reciprocal_weight = if self.counts.rows == 0 { 0.0 } else { 1.0 / self.counts.weight };
         self.scratch.resize(self.columns.len(), 0.0);
         for (j, column) in self.columns.iter_mut().enumerate() {
             let sum = column.offset;
-            column.offset = sum * share;
+            column.offset = sum * reciprocal_weight;
             column.square -= sum * column.offset;
             self.scratch[j] = column.offset;
             if j >= wanted.first_column(self.terms) {

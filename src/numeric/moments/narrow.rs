@@ -6,7 +6,7 @@ use pulp::{Simd, WithSimd};
 
 use super::{
     ColumnMoments, Counts, Moments,
-    tile::{is_sound, last_vector, median},
+    tile::{is_in_range, last_vector, median},
 };
 use crate::numeric::{
     batch::Reader,
@@ -22,7 +22,7 @@ pub(super) struct Narrow<'a, 'b> {
 }
 
 /// With more terms, the sums would not stay in 16 registers.
-pub(super) const MOST_TERMS: usize = 4;
+pub(super) const MAX_TERMS: usize = 4;
 
 impl WithSimd for Narrow<'_, '_> {
     /// False if a value is missing or near underflow, which a tile must then deal with.
@@ -51,19 +51,19 @@ impl Narrow<'_, '_> {
         for j in 0..WIDTH {
             let from = self.rows.start;
             columns[j] = if j < terms { self.reader.term(j, from) } else { self.reader.target(self.target, from) };
-            let own = &columns[j][..rows];
-            shifts[j] = median(own[0], own[rows / 2], own[rows - 1]);
-            (vectors[j], splats[j]) = (&S::as_simd_f64s(own).0[..whole], simd.splat_f64s(shifts[j]));
+            let values = &columns[j][..rows];
+            shifts[j] = median(values[0], values[rows / 2], values[rows - 1]);
+            (vectors[j], splats[j]) = (&S::as_simd_f64s(values).0[..whole], simd.splat_f64s(shifts[j]));
         }
 
         let mut sums = Sums { plain: [zero; WIDTH], products: [[zero; WIDTH]; WIDTH] };
         let mut values = [zero; WIDTH];
-        let (mut wanted, step) = self.reader.ahead.spread(rows * WIDTH, whole);
+        let (mut address, step) = self.reader.ahead.spread(rows * WIDTH, whole);
         for at in 0..whole {
             for line in 0..(WIDTH * S::F64_LANES).div_ceil(8) {
-                prefetch(wanted.wrapping_add(64 * line));
+                prefetch(address.wrapping_add(64 * line));
             }
-            wanted = wanted.wrapping_add(if step == 0 { 0 } else { 8 * WIDTH * S::F64_LANES });
+            address = address.wrapping_add(if step == 0 { 0 } else { 8 * WIDTH * S::F64_LANES });
             for j in 0..WIDTH {
                 values[j] = simd.sub_f64s(vectors[j][at], splats[j]);
             }
@@ -77,27 +77,27 @@ impl Narrow<'_, '_> {
         }
 
         let (weight, summation_error) = (rows as f64, summation_error(whole, terms));
-        let (mut found, mut sound) = ([ColumnMoments::default(); WIDTH], true);
+        let (mut moments, mut is_complete) = ([ColumnMoments::default(); WIDTH], true);
         self.out.cross.resize(terms * WIDTH, 0.0);
         let cross = &mut self.out.cross[..terms * WIDTH];
         for j in 0..WIDTH {
             let (sum, square) = (simd.reduce_sum_f64s(sums.plain[j]), simd.reduce_sum_f64s(sums.products[j][j]));
-            sound &= is_sound(shifts[j], square);
+            is_complete &= is_in_range(shifts[j], square);
             let offset = sum * (1.0 / weight);
-            found[j] = ColumnMoments {
+            moments[j] = ColumnMoments {
                 shift: shifts[j],
                 offset,
                 square: square - sum * offset,
                 error: summation_error * square,
             };
             for i in 0..j {
-                cross[j * terms + i] = simd.reduce_sum_f64s(sums.products[j][i]) - sum * found[i].offset;
+                cross[j * terms + i] = simd.reduce_sum_f64s(sums.products[j][i]) - sum * moments[i].offset;
             }
         }
         (self.out.terms, self.out.counts) = (terms, Counts { rows, weight, ..Counts::default() });
         self.out.columns.clear();
-        self.out.columns.extend_from_slice(&found);
-        sound
+        self.out.columns.extend_from_slice(&moments);
+        is_complete
     }
 }
 

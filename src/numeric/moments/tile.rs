@@ -17,13 +17,13 @@ use crate::numeric::{
 /// One cache line, and the widest SIMD vector.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
-struct Line([f64; LINE]);
+struct CacheLine([f64; LINE]);
 const LINE: usize = 8;
 
 /// Columns of √weight·(value − shift). Rows that are left out, and the padding, are zero.
 #[derive(Default)]
 pub(crate) struct Tile {
-    lines: Vec<Line>,
+    lines: Vec<CacheLine>,
     /// Lines from one column to the next.
     stride: usize,
     pub rows: usize,
@@ -65,7 +65,7 @@ impl Tile {
     }
 
     /// Stages the terms and the part's targets on `rows`, which `reader` must hold. Each column
-    /// fetches `pace` values ahead.
+    /// prefetches `pace` values of the next rows.
     #[inline(always)]
     pub fn stage<S: Simd>(&mut self, simd: S, reader: &Reader<'_>, part: Part<'_>, rows: Range<usize>, pace: usize) {
         let terms = reader.batch.terms.width();
@@ -74,7 +74,7 @@ impl Tile {
         // An odd stride spreads the columns over the cache's sets.
         self.stride = self.rows.div_ceil(LINE) | 1;
         if self.lines.len() < width * self.stride {
-            self.lines.resize(width * self.stride, Line::zeroed());
+            self.lines.resize(width * self.stride, CacheLine::zeroed());
         }
         self.columns.resize(width, ColumnMoments::default());
         let column = |index: usize| match index.checked_sub(terms) {
@@ -87,8 +87,8 @@ impl Tile {
             column(index)
         };
 
-        // Most tiles miss nothing, so the columns are searched only after a sum came out wrong.
-        // The part's targets all miss the same rows, and the first speaks for them.
+        // Most tiles have no missing value, so the columns are searched for one only after a sum was not finite.
+        // The part's targets all miss the same rows, so only the first is searched.
         let end = width.min(terms + 1);
         let mut searched = if part.gaps { terms..end } else { end..end };
         loop {
@@ -167,7 +167,7 @@ impl Tile {
         for (index, sums) in self.columns.iter_mut().enumerate() {
             let values = column(index);
             // A median of three costs no pass over the rows, ignores an outlier, and leaves
-            // integers and constants exact. An unlucky one shows in `error`.
+            // integers and constants exact. A shift far from the mean raises `square`, and so `error`.
             let shift = samples.map_or(0.0, |[a, b, c]| median(values[a], values[b], values[c]));
             let out = &mut self.lines[index * self.stride..][..self.stride];
             let (sum, mut square) =
@@ -210,8 +210,8 @@ fn sum_of_logs(weights: &[f64]) -> f64 {
 
 /// Whether a sum of squares about `shift` shows that no value was missing, and that none was lost to underflow.
 #[inline(always)]
-pub(super) fn is_sound(shift: f64, square: f64) -> bool {
-    // No difference from a shift of this size is too small to square.
+pub(super) fn is_in_range(shift: f64, square: f64) -> bool {
+    // Values that differ from a shift of this size do so by enough to square, so a sum of zero means a constant.
     (TINY..f64::INFINITY).contains(&square) | ((square == 0.0) & (shift * shift >= TINY))
 }
 

@@ -20,32 +20,34 @@ impl ColumnMoments {
         (other.shift - self.shift) + (other.offset - self.offset)
     }
 
-    /// Chan's formula for one column. `share` is `other`'s part of the weight, and `rest` this one's.
+    /// The update of Chan, Golub and LeVeque (1983) for one column: S = S₁ + S₂ + d²·w₁w₂/(w₁ + w₂).
     #[inline(always)]
-    fn merge(&mut self, other: &Self, Blend { share, rest, pull }: Blend) {
+    fn merge(&mut self, other: &Self, MergeWeights { other_fraction, self_fraction, between_weight }: MergeWeights) {
         let distance = self.distance_to(other);
-        let between = pull * distance * distance;
+        let between = between_weight * distance * distance;
         self.square += other.square + between;
+        // The sum is rounded once, and the last term in four operations.
         self.error += other.error + ROUNDOFF * (self.square / 2.0 + 4.0 * between);
         // Values that differ by too little to square must not pass for a constant.
         if self.square < TINY && self.shift != other.shift && (other.shift - self.shift).powi(2) < TINY {
             self.square = f64::NAN;
         }
-        // The heavier side's shift stays, so that the offset is small beside the spread.
-        if share > rest {
-            (self.shift, self.offset) = (other.shift, other.offset - distance * rest);
+        // The heavier side's shift stays, so that the offset is small beside the standard deviation.
+        if other_fraction > self_fraction {
+            (self.shift, self.offset) = (other.shift, other.offset - distance * self_fraction);
         } else {
-            self.offset += distance * share;
+            self.offset += distance * other_fraction;
         }
     }
 }
 
 #[derive(Clone, Copy)]
-struct Blend {
-    share: f64,
-    rest: f64,
-    /// What multiplies the product of the distances between the means.
-    pull: f64,
+struct MergeWeights {
+    /// Each side's fraction of the whole weight.
+    other_fraction: f64,
+    self_fraction: f64,
+    /// w₁w₂/(w₁ + w₂), which multiplies the product of the distances between the means.
+    between_weight: f64,
 }
 
 impl Counts {
@@ -60,13 +62,16 @@ impl Counts {
     }
 
     #[inline(always)]
-    fn merge(&mut self, other: &Self) -> Blend {
+    fn merge(&mut self, other: &Self) -> MergeWeights {
         // Weights that have decayed to nothing must not make 0/0.
-        let over = 1.0 / (self.weight + other.weight).max(f64::MIN_POSITIVE);
-        let blend =
-            Blend { share: other.weight * over, rest: self.weight * over, pull: self.weight * (other.weight * over) };
+        let reciprocal = 1.0 / (self.weight + other.weight).max(f64::MIN_POSITIVE);
+        let weights = MergeWeights {
+            other_fraction: other.weight * reciprocal,
+            self_fraction: self.weight * reciprocal,
+            between_weight: self.weight * (other.weight * reciprocal),
+        };
         *self = self.plus(*other);
-        blend
+        weights
     }
 
     /// Halves every weight so many times, and returns the factor.
@@ -120,8 +125,8 @@ impl Moments {
         if self.counts.rows == 0 {
             self.copy(other);
         } else if other.counts.rows > 0 {
-            let blend = self.counts.merge(&other.counts);
-            self.combine(blend, |j| other.columns[j], Some(&other.cross));
+            let weights = self.counts.merge(&other.counts);
+            self.combine(weights, |j| other.columns[j], Some(&other.cross));
         }
     }
 
@@ -133,7 +138,7 @@ impl Moments {
             return;
         }
         if self.counts.rows == 0 {
-            self.columns.iter_mut().enumerate().for_each(|(index, own)| *own = column(index));
+            self.columns.iter_mut().enumerate().for_each(|(index, moments)| *moments = column(index));
         }
         let mut counts = Counts { rows: 1, weight: weight.abs(), log_weight: 0.0, negative_weight: weight < 0.0 };
         if weight != 1.0 {
@@ -142,27 +147,27 @@ impl Moments {
         if decay != 0.0 {
             counts.decay(decay);
         }
-        let blend = self.counts.merge(&counts);
-        self.combine(blend, column, None);
+        let weights = self.counts.merge(&counts);
+        self.combine(weights, column, None);
     }
 
     #[inline(always)]
-    fn combine(&mut self, blend: Blend, column: impl Fn(usize) -> ColumnMoments, cross: Option<&[f64]>) {
+    fn combine(&mut self, weights: MergeWeights, column: impl Fn(usize) -> ColumnMoments, cross: Option<&[f64]>) {
         self.scratch.resize(self.columns.len(), 0.0);
         unrolled!(self, |terms, width| {
-            let (own, distances) = (&mut self.columns[..width], &mut self.scratch[..width]);
-            let (all, cross) = (&mut self.cross[..terms * width], cross.map(|cross| &cross[..terms * width]));
+            let (columns, distances) = (&mut self.columns[..width], &mut self.scratch[..width]);
+            let (sums, cross) = (&mut self.cross[..terms * width], cross.map(|cross| &cross[..terms * width]));
             for j in 0..width {
                 let other = column(j);
-                distances[j] = own[j].distance_to(&other);
-                own[j].merge(&other, blend);
-                let (at, pulled) = (j * terms, blend.pull * distances[j]);
-                let products = all[at..][..j.min(terms)].iter_mut().zip(&*distances);
+                distances[j] = columns[j].distance_to(&other);
+                columns[j].merge(&other, weights);
+                let (at, scaled_distance) = (j * terms, weights.between_weight * distances[j]);
+                let products = sums[at..][..j.min(terms)].iter_mut().zip(&*distances);
                 match cross {
                     Some(cross) => products
                         .zip(&cross[at..])
-                        .for_each(|((own, distance), other)| *own += other + pulled * distance),
-                    None => products.for_each(|(own, distance)| *own += pulled * distance),
+                        .for_each(|((sum, distance), other)| *sum += other + scaled_distance * distance),
+                    None => products.for_each(|(sum, distance)| *sum += scaled_distance * distance),
                 }
             }
         })

@@ -1,5 +1,5 @@
-//! The slow, plain solver that the others are held to: Householder QR on the rows, refined in
-//! double-double. It shares no least-squares arithmetic with them.
+//! The slow, plain solver that the others are held to: Householder QR on the rows, with iterative
+//! refinement in double-double. It shares no least-squares arithmetic with them.
 
 mod moments;
 mod qr;
@@ -60,11 +60,11 @@ pub(crate) fn least_squares(
     Ok(())
 }
 
-/// Writes a line about the rows' shifts, at which the shifted column `target` is fitted by `level`.
-pub(crate) fn write_line(rows: &ScaledRows<'_>, target: usize, level: DoubleDouble, slot: &mut Slot<'_>) {
-    let Some((own, centre)) = slot.line.split_first_chunk_mut() else { return };
-    let level = if rows.batch.intercept { level + rows.shifts[target].into() } else { DoubleDouble::default() };
-    *own = [level.high, level.low].map(|part| ldexp(part, rows.exponents[target]));
+/// Writes a linear predictor that is centred at the rows' shifts, where the shifted column `target` is fitted by `intercept`.
+pub(crate) fn write_line(rows: &ScaledRows<'_>, target: usize, intercept: DoubleDouble, slot: &mut Slot<'_>) {
+    let Some((value, centre)) = slot.line.split_first_chunk_mut() else { return };
+    let at_centre = if rows.batch.intercept { intercept + rows.shifts[target].into() } else { DoubleDouble::default() };
+    *value = [at_centre.high, at_centre.low].map(|part| ldexp(part, rows.exponents[target]));
     for (centre, term) in centre.iter_mut().zip(usize::from(rows.batch.intercept)..) {
         *centre = ldexp(rows.shifts[term], rows.exponents[term]);
     }
@@ -90,7 +90,7 @@ fn fit(
     let explained = unscale((total - rss).high.max(0.0).sqrt());
     let outcome = Outcome::new(rows.counts, rank, unscale(residual), explained, design.condition);
 
-    let spreads: Vec<f64> = design.influence.column_iter().map(|column| column.norm()).collect();
+    let unit_errors: Vec<f64> = design.influence.column_iter().map(|column| column.norm()).collect();
     write_line(rows, target, coefficients.first().copied().unwrap_or_default(), slot);
     design.write_root(rows, unscale(sigma), slot);
     slot.estimates.fill(f64::NAN);
@@ -98,11 +98,12 @@ fn fit(
     let estimates = design.unshift(rows, rows.shifts[target], &coefficients);
     for (at, &term) in design.kept.iter().enumerate() {
         let unscale = |value| ldexp(value, rows.exponents[target] - rows.exponents[term]);
-        let resolved = estimates[at].abs() > RESOLUTION * length * spreads[at];
-        slot.estimates[term] = if resolved { unscale(estimates[at]) } else { 0.0 };
-        slot.std_errors[term] = unscale(sigma * spreads[at]);
+        // An estimate below what double-double can resolve is zero.
+        let is_resolved = estimates[at].abs() > RESOLUTION * length * unit_errors[at];
+        slot.estimates[term] = if is_resolved { unscale(estimates[at]) } else { 0.0 };
+        slot.std_errors[term] = unscale(sigma * unit_errors[at]);
         if let Some(sensitivity) = slot.sensitivities.get_mut(term) {
-            *sensitivity = unscale(length * spreads[at]);
+            *sensitivity = unscale(length * unit_errors[at]);
         }
     }
     let Some(scheme) = scheme.filter(|_| residual > 0.0) else { return Ok(outcome) };

@@ -2,7 +2,7 @@
 
 use super::{
     refine::gradient,
-    rows::{RowChunk, ScaledRows, each},
+    rows::{RowChunk, ScaledRows, elementwise},
 };
 use crate::{
     base::{error::Result, vectors::vectorised},
@@ -60,8 +60,8 @@ impl<'a> Centred<'a> {
 
     /// A column's sum of squares.
     pub fn total(&self, column: usize) -> DoubleDouble {
-        let kept = self.offsets[column] - self.centre(column);
-        self.squares[column] + self.weight * kept * kept
+        let remaining_mean = self.offsets[column] - self.centre(column);
+        self.squares[column] + self.weight * remaining_mean * remaining_mean
     }
 
     fn centre(&self, column: usize) -> DoubleDouble {
@@ -85,17 +85,17 @@ impl<'a> Centred<'a> {
             }
             products
         };
-        let mut products = rows.reduce(of_chunk, each(|a: DoubleDouble, b| a + b))?;
+        let mut products = rows.reduce(of_chunk, elementwise(|a: DoubleDouble, b| a + b))?;
         (0..terms).for_each(|j| (0..j).for_each(|i| products[i * terms + j] = products[j * terms + i]));
         Ok(products)
     }
 
-    /// What these slopes leave of a column: its product with each term, and with itself.
+    /// Xᵀr and rᵀr, for the residuals r of a column under these slopes.
     pub fn residuals(&self, column: usize, slopes: &[DoubleDouble]) -> Result<(Vec<DoubleDouble>, DoubleDouble)> {
         let (rows, terms) = (self.rows, Vec::from_iter(self.first..self.first + slopes.len()));
-        let level = self.centre(column)
+        let intercept = self.centre(column)
             - DoubleDouble::dot_of((0..slopes.len()).map(|term| self.centre(term)), slopes.iter().copied());
-        gradient(rows, &terms, &|chunk, row| rows.cell(chunk, row, self.first + column) - level, slopes)
+        gradient(rows, &terms, &|chunk, row| rows.cell(chunk, row, self.first + column) - intercept, slopes)
     }
 }
 
@@ -119,5 +119,5 @@ fn sums(
         );
         sums
     };
-    rows.reduce(of_chunk, each(|a: DoubleDouble, b| a + b))
+    rows.reduce(of_chunk, elementwise(|a: DoubleDouble, b| a + b))
 }

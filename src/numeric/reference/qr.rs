@@ -1,4 +1,4 @@
-//! The reference's factorisation of a design: Householder QR, the rank, and the spreads.
+//! The reference's factorisation of a design: Householder QR, the rank, and the influence of each coordinate.
 
 use nalgebra::{DMatrix, DVector, linalg::givens::GivensRotation};
 
@@ -17,8 +17,8 @@ use crate::{
     },
 };
 
-/// Above this condition number the rounding of one QR could show in the standard errors.
-const SECOND_QR: f64 = 1e3;
+/// One QR gives standard errors that are off by about κ·u (Higham 2002, theorem 19.4). Above this κ, a second corrects it.
+const MAX_CONDITION_FOR_ONE_QR: f64 = 1e3;
 
 pub(crate) struct Qr {
     /// The columns that earlier ones do not explain. All else here is about these alone.
@@ -51,14 +51,14 @@ impl Qr {
             let leading = design.triangle.view((0, 0), (j + 1, j + 1));
             leading.solve_upper_triangular_mut(&mut design.inverse.view_mut((0, j), (j + 1, 1)));
         }
-        design.measure(rows);
-        if design.condition > SECOND_QR {
-            // X·R⁻¹, formed in double-double, is nearly orthonormal, and its own R is the error.
+        design.find_influence(rows);
+        if design.condition > MAX_CONDITION_FOR_ONE_QR {
+            // X·R⁻¹, formed in double-double, is nearly orthonormal, and its own R corrects the first.
             let whitened = |chunk: &RowChunk, row, out: &mut Vec<f64>| {
                 out.extend(&design.in_basis(&rows.row(chunk, row, &design.kept).collect::<Vec<_>>()))
             };
             design.second = Some(triangle(rows, rank, whitened)?);
-            design.measure(rows);
+            design.find_influence(rows);
         }
         rows.batch.progress.proceed().map(|()| design)
     }
@@ -67,10 +67,10 @@ impl Qr {
     fn drop_collinear(&mut self, rows: &ScaledRows<'_>) {
         let mut at = usize::from(self.intercept);
         while at < self.kept.len() && rows.may_proceed() {
-            let mut explanation = self.triangle.column(at).rows(0, at).into_owned();
-            self.triangle.view((0, 0), (at, at)).solve_upper_triangular_mut(&mut explanation);
-            let explanation: Vec<DoubleDouble> = explanation.iter().map(|&value| value.into()).collect();
-            if self.triangle[(at, at)].abs() > self.rounding(rows, self.kept[at], &explanation) {
+            let mut coefficients = self.triangle.column(at).rows(0, at).into_owned();
+            self.triangle.view((0, 0), (at, at)).solve_upper_triangular_mut(&mut coefficients);
+            let coefficients: Vec<DoubleDouble> = coefficients.iter().map(|&value| value.into()).collect();
+            if self.triangle[(at, at)].abs() > self.rounding(rows, self.kept[at], &coefficients) {
                 at += 1;
             } else {
                 self.kept.remove(at);
@@ -96,13 +96,14 @@ impl Qr {
     pub fn unshift(&self, rows: &ScaledRows<'_>, shift: f64, coefficients: &[DoubleDouble]) -> Vec<f64> {
         let mut unshifted: Vec<f64> = coefficients.iter().map(|value| value.high).collect();
         if self.intercept {
-            unshifted[0] = (DoubleDouble::dot_of(self.level(rows), coefficients.iter().copied()) + shift.into()).high;
+            unshifted[0] =
+                (DoubleDouble::dot_of(self.row_of_zeros(rows), coefficients.iter().copied()) + shift.into()).high;
         }
         unshifted
     }
 
     /// The row whose fitted value is the intercept: all terms zero, before the shift.
-    fn level(&self, rows: &ScaledRows<'_>) -> impl Iterator<Item = DoubleDouble> {
+    fn row_of_zeros(&self, rows: &ScaledRows<'_>) -> impl Iterator<Item = DoubleDouble> {
         let shifts = self.kept[1..].iter().map(|&term| -rows.shifts[term]);
         std::iter::once(1.0).chain(shifts).map(DoubleDouble::from)
     }
@@ -129,16 +130,17 @@ impl Qr {
     pub fn write_root(&self, rows: &ScaledRows<'_>, scale: f64, slot: &mut Slot<'_>) {
         let Some(root) = slot.root(scale) else { return };
         let centre: Vec<DoubleDouble> = (0..self.kept.len()).map(|at| f64::from(at == 0).into()).collect();
-        let level = self.in_basis(&centre);
+        let centre = self.in_basis(&centre);
         for (basis, out) in root.enumerate().take(self.kept.len()) {
             for (at, &term) in self.kept.iter().enumerate() {
-                let entry = if self.intercept && at == 0 { level[basis] } else { self.influence[(basis, at)] };
+                let entry = if self.intercept && at == 0 { centre[basis] } else { self.influence[(basis, at)] };
                 out[term] = libm::ldexp(entry, -rows.exponents[term] - rows.root_exponent);
             }
         }
     }
 
-    fn measure(&mut self, rows: &ScaledRows<'_>) {
+    /// Derives `influence`, and the condition number √(1 + Σ (VIFⱼ − 1)) from the variance inflation factors.
+    fn find_influence(&mut self, rows: &ScaledRows<'_>) {
         let mut influence = self.inverse.transpose();
         if let Some(second) = &self.second {
             for mut column in influence.column_iter_mut().take_while(|_| rows.may_proceed()) {
@@ -146,7 +148,7 @@ impl Qr {
             }
         }
         if self.intercept {
-            influence.set_column(0, &self.in_basis(&self.level(rows).collect::<Vec<_>>()));
+            influence.set_column(0, &self.in_basis(&self.row_of_zeros(rows).collect::<Vec<_>>()));
         }
         let first = usize::from(self.intercept);
         let inflation =
@@ -185,36 +187,36 @@ fn triangle(
 fn householder(rows: &ScaledRows<'_>, mut matrix: DMatrix<f64>) -> DMatrix<f64> {
     let (height, width) = matrix.shape();
     for j in (0..width).take_while(|_| rows.may_proceed()) {
-        let (own, later) = matrix.as_mut_slice()[j * height..].split_at_mut(height);
-        let mirror = &mut own[j..];
-        // The remains of several equal columns are too small to square.
-        let largest = mirror.iter().fold(0.0, |largest, value| value.abs().max(largest));
+        let (current, later) = matrix.as_mut_slice()[j * height..].split_at_mut(height);
+        let reflector = &mut current[j..];
+        // Scaling comes first, since what is left of a repeated column can underflow when it is squared.
+        let largest = reflector.iter().fold(0.0, |largest, value| value.abs().max(largest));
         if largest == 0.0 {
             continue;
         }
-        mirror.iter_mut().for_each(|value| *value /= largest);
-        let length = dot(mirror, mirror).sqrt().copysign(mirror[0]);
-        mirror[0] += length;
+        reflector.iter_mut().for_each(|value| *value /= largest);
+        let length = dot(reflector, reflector).sqrt().copysign(reflector[0]);
+        reflector[0] += length;
         vectorised(
             #[inline(always)]
             || {
                 for column in later.chunks_exact_mut(height) {
-                    let share = dot(mirror, &column[j..]) / (length * mirror[0]);
-                    add_multiple(&mut column[j..], -share, mirror);
+                    let coefficient = dot(reflector, &column[j..]) / (length * reflector[0]);
+                    add_multiple(&mut column[j..], -coefficient, reflector);
                 }
             },
         );
-        mirror[0] = -length * largest;
+        reflector[0] = -length * largest;
     }
     matrix.rows(0, width).upper_triangle()
 }
 
-/// R of the same rows without one column.
+/// R of the same rows without one column, by Givens rotations.
 fn without_column(triangle: &DMatrix<f64>, column: usize) -> DMatrix<f64> {
     let mut matrix = triangle.clone().remove_column(column);
     let width = matrix.ncols();
     for j in column..width {
-        // `hypot` first, since the remains of several equal columns are too small to square.
+        // `hypot`, since what is left of a repeated column can underflow when it is squared.
         let length = matrix[(j, j)].hypot(matrix[(j + 1, j)]);
         if length > 0.0 {
             let rotation = GivensRotation::new_unchecked(matrix[(j, j)] / length, -matrix[(j + 1, j)] / length);

@@ -1,20 +1,20 @@
-//! Björck's corrected seminormal equations: b ← b + R⁻¹R⁻ᵀXᵀr, repeated with b, r = y − Xb and Xᵀr
-//! in double-double. Each turn gains the digits that the condition number leaves of f64's 16,
-//! however large the residuals are.
+//! Iterative refinement by the corrected seminormal equations (Björck 1987):
+//! b ← b + R⁻¹R⁻ᵀXᵀr, with b, r = y − Xb and Xᵀr in double-double. Each iteration multiplies the error by about
+//! κ·u, however large the residuals are.
 
 use nalgebra::DVector;
 
 use super::{
     qr::Qr,
-    rows::{RowChunk, ScaledRows, each},
+    rows::{RowChunk, ScaledRows, elementwise},
 };
 use crate::{
     base::{error::Result, vectors::vectorised},
     numeric::linalg::double_double::DoubleDouble,
 };
 
-/// Enough for a design at the very limit of collinearity, which gains two digits a turn.
-const MOST_TURNS: usize = 16;
+/// Enough for a design at the very limit of collinearity, which gains two digits in each.
+const MAX_ITERATIONS: usize = 16;
 
 /// What double-double can resolve, relative to the target's length.
 pub(crate) const RESOLUTION: f64 = 1e-29;
@@ -35,21 +35,22 @@ pub(super) fn refine(
 ) -> Result<Refined> {
     let (rank, zero) = (design.kept.len(), DoubleDouble::default());
     let mut refined = Refined { coefficients: vec![zero; rank], rss: zero, total: zero };
-    for turn in 0..MOST_TURNS {
+    for iteration in 0..MAX_ITERATIONS {
         let (gradient, rss) = gradient(rows, &design.kept, &target, &refined.coefficients)?;
         let mut step = DVector::from_iterator(rank, gradient.iter().map(|value| value.high));
         design.triangle.tr_solve_upper_triangular_mut(&mut step);
-        if turn == 0 {
+        if iteration == 0 {
             refined.total = rss - if design.intercept { step[0].powi(2).into() } else { zero };
         }
-        let gain = step.norm_squared();
-        refined.rss = rss - gain.into();
+        let decrease = step.norm_squared();
+        refined.rss = rss - decrease.into();
         design.triangle.solve_upper_triangular_mut(&mut step);
         for (coefficient, &change) in refined.coefficients.iter_mut().zip(&step) {
             *coefficient = *coefficient + change.into();
         }
-        // The step just taken was below f64's view of a standard error, or of an exact fit.
-        if gain <= 1e-26 * rss.high / rows.counts.rows as f64 + RESOLUTION.powi(2) * refined.total.high {
+        // Stop once ‖X·step‖ ≤ 1e-13·σ, so that no estimate moved by more than that fraction of its standard error. A
+        // perfect fit has σ = 0, and stops at the resolution of double-double.
+        if decrease <= 1e-26 * rss.high / rows.counts.rows as f64 + RESOLUTION.powi(2) * refined.total.high {
             break;
         }
     }
@@ -86,7 +87,7 @@ pub(super) fn gradient(
             (gradient, rss)
         },
         |(first, first_rss), (second, second_rss)| {
-            (each(|a: DoubleDouble, b| a + b)(first, second), first_rss + second_rss)
+            (elementwise(|a: DoubleDouble, b| a + b)(first, second), first_rss + second_rss)
         },
     )
 }

@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// A group with more values than this, and several chunks, is read again for each pass, so that it may be of any size.
-const KEPT_VALUES: usize = 1 << 20;
+const MAX_CACHED_VALUES: usize = 1 << 20;
 
 /// The columns are a column of ones if there is an intercept, the terms, then the targets.
 pub(crate) struct ScaledRows<'a> {
@@ -22,7 +22,7 @@ pub(crate) struct ScaledRows<'a> {
     pub part: Part<'a>,
     ranges: Vec<Range<usize>>,
     /// A chunk for each range, or none.
-    kept: Vec<RowChunk>,
+    cached: Vec<RowChunk>,
     pub counts: Counts,
     /// Column `j` is the input over 2^`exponents[j]`, and the weights are over 4^`root_exponent`.
     pub exponents: Vec<i32>,
@@ -68,7 +68,7 @@ impl RowChunk {
     }
 
     fn scale(&mut self, exponents: &[i32], root_exponent: i32) {
-        // One factor could overflow, and two cannot.
+        // 2^-exponent can overflow, so it is applied as two factors.
         let halves = |exponent: i32| [exponent / 2, exponent - exponent / 2].map(|half| ldexp(1.0, -half));
         let ([first, second], factors) =
             (halves(2 * root_exponent), exponents.iter().copied().map(halves).collect::<Vec<_>>());
@@ -80,19 +80,19 @@ impl RowChunk {
 }
 
 /// The elementwise combination of two vectors.
-pub(super) fn each<T: Copy>(combine: impl Fn(T, T) -> T) -> impl Fn(Vec<T>, Vec<T>) -> Vec<T> {
+pub(super) fn elementwise<T: Copy>(combine: impl Fn(T, T) -> T) -> impl Fn(Vec<T>, Vec<T>) -> Vec<T> {
     move |first, second| first.into_iter().zip(second).map(|(a, b)| combine(a, b)).collect()
 }
 
 impl<'a> ScaledRows<'a> {
     pub fn new(batch: &'a Batch<'a>, part: Part<'a>) -> Result<Self> {
-        let (width, all) = (batch.coefficients() + part.targets.len(), batch.rows_of(part.group));
+        let (width, group_rows) = (batch.coefficients() + part.targets.len(), batch.rows_of(part.group));
         let targets = part.targets.iter().map(|&target| batch.targets.0.epsilon(target));
         let mut rows = Self {
             batch,
             part,
-            ranges: segments(all.clone(), 512.max(4 * batch.coefficients())).collect(),
-            kept: Vec::new(),
+            ranges: segments(group_rows.clone(), 512.max(4 * batch.coefficients())).collect(),
+            cached: Vec::new(),
             counts: Counts::default(),
             exponents: vec![0; width],
             root_exponent: 0,
@@ -105,8 +105,8 @@ impl<'a> ScaledRows<'a> {
                 .chain(targets)
                 .collect(),
         };
-        if all.len() * width <= KEPT_VALUES || rows.ranges.len() == 1 {
-            rows.kept = (0..rows.ranges.len()).map(|index| rows.read(index)).collect();
+        if group_rows.len() * width <= MAX_CACHED_VALUES || rows.ranges.len() == 1 {
+            rows.cached = (0..rows.ranges.len()).map(|index| rows.read(index)).collect();
         }
         rows.count()?;
         rows.scale()?;
@@ -124,16 +124,17 @@ impl<'a> ScaledRows<'a> {
         let width = self.shifts.len();
         let mut usable = Vec::new();
         reader.usable(targets[0], range.clone(), &mut usable);
-        let own: Vec<usize> = (0..range.len()).filter(|&row| usable[row]).collect();
-        let weights = own.iter().map(|&row| reader.weights(range.start).map_or(1.0, |weights| weights[row])).collect();
-        let mut values = vec![1.0; own.len() * width];
+        let kept: Vec<usize> = (0..range.len()).filter(|&row| usable[row]).collect();
+        let weights = kept.iter().map(|&row| reader.weights(range.start).map_or(1.0, |weights| weights[row])).collect();
+        let mut values = vec![1.0; kept.len() * width];
         // A few rows at a time, so that both sides stay in cache.
-        for (own, values) in own.chunks(16).zip(values.chunks_mut(16 * width)) {
+        for (kept, values) in kept.chunks(16).zip(values.chunks_mut(16 * width)) {
             for (at, column) in (usize::from(batch.intercept)..).zip(&columns) {
-                own.iter().zip(values.chunks_exact_mut(width)).for_each(|(&row, values)| values[at] = column[row]);
+                kept.iter().zip(values.chunks_exact_mut(width)).for_each(|(&row, values)| values[at] = column[row]);
             }
         }
-        let pick = |all: Option<&[f64]>| all.map_or(Vec::new(), |all| own.iter().map(|&row| all[row]).collect());
+        let pick =
+            |column: Option<&[f64]>| column.map_or(Vec::new(), |column| kept.iter().map(|&row| column[row]).collect());
         let (offsets, trials) = (pick(reader.offsets(range.start)), pick(reader.trials(targets[0], range.start)));
         RowChunk { index, width, values, weights, offsets, trials }
     }
@@ -158,10 +159,11 @@ impl<'a> ScaledRows<'a> {
             }
             largest
         };
-        self.exponents = self.reduce(largest, each(f64::max))?.into_iter().map(|largest| frexp(largest).1).collect();
+        self.exponents =
+            self.reduce(largest, elementwise(f64::max))?.into_iter().map(|largest| frexp(largest).1).collect();
         self.root_exponent = self.exponents.pop().unwrap_or_default() / 2;
         self.exponents[..usize::from(self.batch.intercept)].fill(0);
-        self.kept.iter_mut().for_each(|chunk| chunk.scale(&self.exponents, self.root_exponent));
+        self.cached.iter_mut().for_each(|chunk| chunk.scale(&self.exponents, self.root_exponent));
         Ok(())
     }
 
@@ -182,7 +184,7 @@ impl<'a> ScaledRows<'a> {
             }
             sums
         };
-        let sums = self.reduce(sums, each(|a: [f64; 3], b| [a[0] + b[0], a[1] + b[1], a[2] + b[2]]))?;
+        let sums = self.reduce(sums, elementwise(|a: [f64; 3], b| [a[0] + b[0], a[1] + b[1], a[2] + b[2]]))?;
         for (column, [total, sum, square]) in sums.into_iter().enumerate() {
             self.roundings[column] *= square.sqrt();
             if self.batch.intercept && column > 0 {
@@ -193,7 +195,7 @@ impl<'a> ScaledRows<'a> {
     }
 
     fn chunk(&self, index: usize) -> Cow<'_, RowChunk> {
-        self.kept.get(index).map(Cow::Borrowed).unwrap_or_else(|| {
+        self.cached.get(index).map(Cow::Borrowed).unwrap_or_else(|| {
             let mut chunk = self.read(index);
             chunk.scale(&self.exponents, self.root_exponent);
             Cow::Owned(chunk)

@@ -18,7 +18,7 @@ use crate::{
 pub(crate) const NEAR_ONE: f64 = 1e-6;
 
 /// A unit vector with less than this length outside a unit lies within it. Its leverage is then 1 to 18 digits.
-const LEAST_LENGTH: f64 = 1e-9;
+const MIN_OUTSIDE_LENGTH: f64 = 1e-9;
 
 /// One way to divide a fit's usable rows into units.
 #[derive(Clone, Copy)]
@@ -61,7 +61,7 @@ impl Units<'_> {
         }
     }
 
-    /// The blocks of some units, which are in order.
+    /// The hat matrix's diagonal blocks for some units, which must be in rising order.
     pub fn blocks(self, units: &[usize], rank: usize, feed: &mut Feed<'_>) -> Option<Vec<Block>> {
         // Each unit's latest rows, and the Gram matrix of its earlier ones.
         let mut blocks = vec![(Vec::new(), None); units.len()];
@@ -90,7 +90,7 @@ impl Units<'_> {
     }
 }
 
-/// One unit's share of the hat matrix.
+/// One unit's diagonal block of the hat matrix.
 pub(crate) struct Block {
     /// ZgᵀZg or, if that is smaller, ZgZgᵀ. Both have the same eigenvalues, but for zeros.
     pub gram: DMatrix<f64>,
@@ -131,12 +131,12 @@ fn each_row(feed: &mut Feed<'_>, mut visit: impl FnMut(usize, &[f64])) -> Option
 
 /// Rows of a tall matrix. They are replaced by the R of their QR as they come, which keeps their Gram matrix.
 #[derive(Clone)]
-struct Stack {
+struct StreamingQr {
     width: usize,
     by_row: Vec<f64>,
 }
 
-impl Stack {
+impl StreamingQr {
     fn new(width: usize) -> Self {
         Self { width, by_row: Vec::new() }
     }
@@ -148,7 +148,7 @@ impl Stack {
         }
     }
 
-    /// It has no more rows than columns.
+    /// A matrix with the same Gram matrix, and no more rows than columns.
     fn finish(self) -> DMatrix<f64> {
         let rows = DMatrix::from_row_slice(self.by_row.len() / self.width, self.width, &self.by_row);
         if rows.nrows() > self.width { rows.qr().unpack_r() } else { rows }
@@ -175,9 +175,11 @@ pub(crate) fn null_space(matrix: &DMatrix<f64>, tolerance: f64) -> DMatrix<f64> 
 /// The length up to which a direction counts as zero in some rows. This is the rule for rank: `roundings` has how far
 /// the input's rounding may have moved each term, and `terms` has each direction as a combination of the terms.
 pub(crate) fn tolerance(terms: &DMatrix<f64>, roundings: impl Fn(usize) -> f64) -> f64 {
-    let moved = |shares: &[f64]| shares.iter().enumerate().map(|(at, share)| share.abs() * roundings(at)).sum::<f64>();
-    let most = terms.as_slice().chunks(terms.nrows().max(1)).map(moved).fold(0.0, f64::max);
-    negligible_length(most).clamp(LEAST_LENGTH, NEAR_ONE.sqrt())
+    let rounding_of = |coefficients: &[f64]| {
+        coefficients.iter().enumerate().map(|(at, coefficient)| coefficient.abs() * roundings(at)).sum::<f64>()
+    };
+    let largest = terms.as_slice().chunks(terms.nrows().max(1)).map(rounding_of).fold(0.0, f64::max);
+    negligible_length(largest).clamp(MIN_OUTSIDE_LENGTH, NEAR_ONE.sqrt())
 }
 
 /// The directions to which some unit is essential.
@@ -187,7 +189,7 @@ pub(crate) struct Essential {
     directions: Vec<f64>,
     /// The essential units, in order, if units are rows.
     pub(super) rows: Vec<usize>,
-    /// Whether a direction came so near that only the reference can tell.
+    /// Whether a direction is so nearly zero outside a unit that only the reference can tell if it is.
     pub(super) is_borderline: bool,
 }
 
@@ -204,18 +206,18 @@ impl Essential {
             // The leverages in a unit sum to the trace of its block, so at most `rank` units can have an eigenvalue of 1.
             let mut traces = Vec::new();
             each_row(feed, |row, values| units.add(&mut traces, row, &[dot(values, values)]))?;
-            let heavy: Vec<usize> = (0..traces.len()).filter(|&unit| traces[unit] >= 1.0 - NEAR_ONE).collect();
-            let blocks = units.blocks(&heavy, influence.nrows(), feed)?;
-            let mut candidates: Vec<_> = (heavy.into_iter().zip(blocks.iter().map(Block::near_one)))
+            let suspects: Vec<usize> = (0..traces.len()).filter(|&unit| traces[unit] >= 1.0 - NEAR_ONE).collect();
+            let blocks = units.blocks(&suspects, influence.nrows(), feed)?;
+            let mut candidates: Vec<_> = (suspects.into_iter().zip(blocks.iter().map(Block::near_one)))
                 .filter(|(_, directions)| !directions.is_empty())
-                .map(|(unit, directions)| (unit, Stack::new(directions.ncols()), directions))
+                .map(|(unit, directions)| (unit, StreamingQr::new(directions.ncols()), directions))
                 .collect();
             if candidates.is_empty() {
                 continue;
             }
             // One less an eigenvalue has few digits, so the length outside the unit is measured on the rows.
             each_row(feed, |row, values| {
-                for (_, outside, directions) in candidates.iter_mut().filter(|own| own.0 != units.of(row)) {
+                for (_, outside, directions) in candidates.iter_mut().filter(|candidate| candidate.0 != units.of(row)) {
                     outside.push(directions.as_slice().chunks(values.len()).map(|direction| dot(direction, values)));
                 }
             })?;

@@ -1,8 +1,8 @@
-//! Sums a fit's scores into variances.
+//! Sums a fit's scores into the meat of its sandwich, and into the variances of its estimates.
 //!
-//! Every kind of error is a sum of squares of some sums of scores: each row's own, each cluster's,
-//! or for Bartlett's weights those of each run of lags + 1 rows. Nothing cancels but in the
-//! two-way difference.
+//! Every kind of meat is a sum of outer products of some sums of scores: each row's own (White 1980), each cluster's
+//! (Liang and Zeger 1986), or for Bartlett's weights those of each run of lags + 1 rows (Newey and West 1987). So each
+//! variance is a sum of squares, and nothing cancels but the two-way difference (Cameron, Gelbach and Miller 2011).
 
 use nalgebra::{DMatrix, DVector};
 
@@ -12,13 +12,14 @@ use crate::{
     numeric::{batch::segments, inference::leverage::add_leverages},
 };
 
-/// Some consecutive usable rows of a fit, each times the root of its weight.
+/// Some consecutive usable rows of a fit, each times the square root of its weight. A score is
+/// a row of the basis times its residual.
 #[derive(Default)]
 pub(crate) struct Scores {
     /// The design in an orthonormal basis, one column after another.
     pub basis: Vec<f64>,
     pub residuals: Vec<f64>,
-    /// One less each row's leverage, if the scheme needs it; zero where the leverage is 1.
+    /// Each row's 1 − h, if the scheme needs it; zero where the leverage h is 1.
     pub one_minus_leverages: Vec<f64>,
 }
 
@@ -78,52 +79,64 @@ impl Scores {
     }
 }
 
+/// The sums of a sandwich whose rows are still being added.
 pub(crate) struct Sandwich<'a> {
     scheme: &'a Scheme,
-    sums: Sums,
+    sums: Variances,
     rows: usize,
     /// The fit's coefficients that are not in the basis.
-    beside: usize,
-    min_one_minus_leverage: f64,
+    partialled_out: usize,
     /// The meat of the rows that were added exactly.
-    apart: Option<DMatrix<f64>>,
+    exact_meat: Option<DMatrix<f64>>,
     /// For each clustering its clusters' sums, or for Newey-West the running sums: by column of the basis.
-    partial: Vec<Vec<Vec<f64>>>,
+    partial_sums: Vec<Vec<Vec<f64>>>,
+    scratch: Vec<f64>,
 }
 
 impl<'a> Sandwich<'a> {
-    /// Column `j` of `influence` is estimate `j` in the basis.
+    /// Column `j` of `influence` is estimate `j` in the basis, so the bread is its Gram matrix.
     pub fn new(scheme: &'a Scheme, influence: DMatrix<f64>) -> Self {
         let (rank, estimates) = influence.shape();
-        let partial = match scheme {
+        let partial_sums = match scheme {
             Scheme::Hc0 | Scheme::Hc1 | Scheme::Hc2 | Scheme::Hc3 => Vec::new(),
             Scheme::Clustered(clusterings) => {
                 clusterings.iter().map(|clustering| vec![vec![0.0; clustering.count]; rank]).collect()
             }
             Scheme::NeweyWest(_) => vec![vec![vec![0.0]; rank]],
         };
-        let (variances, magnitudes) = (vec![0.0; estimates], vec![0.0; estimates]);
-        let sums = Sums { influence, variances, magnitudes, meat: DMatrix::zeros(rank, rank), combined: Vec::new() };
-        Self { scheme, sums, rows: 0, beside: 0, min_one_minus_leverage: 1.0, apart: None, partial }
+        let sums = Variances {
+            influence,
+            variances: vec![0.0; estimates],
+            magnitudes: vec![0.0; estimates],
+            min_one_minus_leverage: 1.0,
+            meat: DMatrix::zeros(rank, rank),
+            max_rank: if let Scheme::Clustered(ways) = scheme
+                && let [only] = &ways[..]
+            {
+                only.count.saturating_sub(1)
+            } else {
+                rank
+            },
+            ..Variances::default()
+        };
+        Self { scheme, sums, rows: 0, partialled_out: 0, exact_meat: None, partial_sums, scratch: Vec::new() }
     }
 
-    /// For a basis and residuals from which so many other terms have been taken out.
+    /// For a basis and residuals from which so many other terms have been partialled out.
     pub fn beside(self, terms: usize) -> Self {
-        Self { beside: terms, ..self }
+        Self { partialled_out: terms, ..self }
     }
 
-    /// Adds the next rows, and spoils `scores`.
+    /// Adds the next rows, and overwrites `scores`.
     #[inline(always)]
     pub fn add(&mut self, scores: &mut Scores) {
         let length = scores.residuals.len();
         if self.scheme.needs_leverage() {
-            self.min_one_minus_leverage = scores
-                .one_minus_leverages
-                .iter()
-                .fold(self.min_one_minus_leverage, |least, &one_minus_leverage| least.min(one_minus_leverage));
-            let root = matches!(self.scheme, Scheme::Hc2);
+            let least = &mut self.sums.min_one_minus_leverage;
+            *least = scores.one_minus_leverages.iter().copied().fold(*least, f64::min);
+            let is_hc2 = matches!(self.scheme, Scheme::Hc2);
             for (residual, &one_minus_leverage) in scores.residuals.iter_mut().zip(&scores.one_minus_leverages) {
-                *residual /= if root { one_minus_leverage.sqrt() } else { one_minus_leverage };
+                *residual /= if is_hc2 { one_minus_leverage.sqrt() } else { one_minus_leverage };
             }
         }
         for column in scores.basis.chunks_exact_mut(length) {
@@ -131,9 +144,11 @@ impl<'a> Sandwich<'a> {
         }
         let columns = scores.basis.chunks_exact(length);
         match self.scheme {
-            Scheme::Hc0 | Scheme::Hc1 | Scheme::Hc2 | Scheme::Hc3 => self.sums.add(&columns.collect::<Vec<_>>(), 1.0),
+            Scheme::Hc0 | Scheme::Hc1 | Scheme::Hc2 | Scheme::Hc3 => {
+                self.sums.add(&Vec::from_iter(columns), 1.0, &mut self.scratch)
+            }
             Scheme::Clustered(clusterings) => {
-                for (clustering, sums) in clusterings.iter().zip(&mut self.partial) {
+                for (clustering, sums) in clusterings.iter().zip(&mut self.partial_sums) {
                     let mut start = 0;
                     for run in clustering.of_row[self.rows..][..length].chunk_by(u32::eq) {
                         for (sums, column) in sums.iter_mut().zip(columns.clone()) {
@@ -144,7 +159,7 @@ impl<'a> Sandwich<'a> {
                 }
             }
             Scheme::NeweyWest(_) => {
-                for (running, column) in self.partial[0].iter_mut().zip(columns) {
+                for (running, column) in self.partial_sums[0].iter_mut().zip(columns) {
                     let mut sum = running[self.rows];
                     running.extend(column.iter().map(|score| {
                         sum += score;
@@ -168,7 +183,9 @@ impl<'a> Sandwich<'a> {
             };
         let basis: Vec<f64> = scores.basis.iter().copied().skip(row).step_by(scores.residuals.len()).collect();
         let basis = DVector::from_vec(basis);
-        self.apart.get_or_insert_with(|| DMatrix::zeros(basis.len(), basis.len())).ger(square, &basis, &basis, 1.0);
+        self.exact_meat
+            .get_or_insert_with(|| DMatrix::zeros(basis.len(), basis.len()))
+            .ger(square, &basis, &basis, 1.0);
         for ((variance, magnitude), effect) in
             self.sums.variances.iter_mut().zip(&mut self.sums.magnitudes).zip(effects)
         {
@@ -177,99 +194,73 @@ impl<'a> Sandwich<'a> {
         }
     }
 
-    /// `None` with one cluster.
-    pub fn finish(mut self) -> Option<Variances> {
-        let (rows, df) = (self.rows as f64, (self.rows - self.sums.meat.nrows() - self.beside) as f64);
-        if self.scheme.clusters() == Some(1) {
-            return None;
-        }
-        let (mut factor, mut ways) = (1.0, Vec::<DMatrix<f64>>::new());
-        match *self.scheme {
-            Scheme::Hc1 => factor = rows / df,
-            Scheme::Hc0 | Scheme::Hc2 | Scheme::Hc3 => {}
+    /// Applies the small-sample corrections of R's `sandwich` package. `None` with one cluster.
+    pub fn finish(self) -> Option<Variances> {
+        let Self { scheme, mut sums, rows, partial_sums, mut scratch, .. } = self;
+        let df = (rows - sums.meat.nrows() - self.partialled_out) as f64;
+        let factor = match *scheme {
+            Scheme::Hc0 | Scheme::Hc2 | Scheme::Hc3 => 1.0,
+            Scheme::Hc1 => rows as f64 / df,
+            Scheme::Clustered(_) if scheme.clusters() == Some(1) => return None,
             Scheme::Clustered(ref clusterings) => {
-                factor = (rows - 1.0) / df;
-                for (clustering, sums) in clusterings.iter().zip(&self.partial) {
+                for (clustering, cluster_sums) in clusterings.iter().zip(&partial_sums) {
                     let count = clustering.count as f64;
-                    self.sums.add_long(sums, clustering.sign * count / (count - 1.0));
+                    sums.add_in_segments(cluster_sums, clustering.sign * count / (count - 1.0), &mut scratch);
                     if clusterings.len() > 1 && clustering.sign > 0.0 {
-                        ways.push(ways.iter().fold(self.sums.meat.clone(), |meat, earlier| meat - earlier));
+                        let meat = sums.one_way_meats.iter().fold(sums.meat.clone(), |meat, earlier| meat - earlier);
+                        sums.one_way_meats.push(meat);
                     }
                 }
+                (rows as f64 - 1.0) / df
             }
             Scheme::NeweyWest(lags) => {
-                let lags = lags.unwrap_or_else(|| default_lags(self.rows));
-                factor = 1.0 / (lags as f64 + 1.0);
+                let lags = lags.unwrap_or_else(|| default_lags(rows));
                 // Longer runs would hold every row, and all scores sum to zero.
-                let (rows, span) = (self.rows, lags.min(self.rows) + 1);
+                let span = lags.min(rows) + 1;
                 let runs = |running: &Vec<f64>| {
                     (1..rows + span).map(|end| running[end.min(rows)] - running[end.saturating_sub(span)]).collect()
                 };
-                self.sums.add_long(&self.partial[0].iter().map(runs).collect::<Vec<_>>(), 1.0);
+                sums.add_in_segments(&Vec::from_iter(partial_sums[0].iter().map(runs)), 1.0, &mut scratch);
+                1.0 / (lags as f64 + 1.0)
             }
-        }
-        let Sums { influence, mut variances, mut magnitudes, mut meat, .. } = self.sums;
-        variances.iter_mut().chain(&mut magnitudes).chain(&mut meat).for_each(|value| *value *= factor);
-        let scale = meat.amax().sqrt();
-        self.apart.inspect(|apart| meat += apart);
-        let max_rank = match self.scheme {
-            Scheme::Clustered(ways) if ways.len() == 1 => ways[0].count.saturating_sub(1),
-            _ => meat.nrows(),
         };
-        let (min_one_minus_leverage, essential, is_borderline) = (self.min_one_minus_leverage, None, false);
-        Some(Variances {
-            influence,
-            variances,
-            magnitudes,
-            scale,
-            min_one_minus_leverage,
-            meat,
-            one_way_meats: ways,
-            max_rank,
-            essential,
-            is_borderline,
-        })
+        sums.variances.iter_mut().chain(&mut sums.magnitudes).chain(&mut sums.meat).for_each(|value| *value *= factor);
+        sums.scale = sums.meat.amax().sqrt();
+        self.exact_meat.inspect(|meat| sums.meat += meat);
+        Some(sums)
     }
 }
 
-struct Sums {
-    influence: DMatrix<f64>,
-    variances: Vec<f64>,
-    magnitudes: Vec<f64>,
-    /// Its lower triangle.
-    meat: DMatrix<f64>,
-    combined: Vec<f64>,
-}
-
-impl Sums {
-    /// Adds `factor` times the squares of some rows, given by column.
+impl Variances {
+    /// Adds `factor` times the outer products of some sums of scores, given by column of the basis.
     #[inline(always)]
-    fn add(&mut self, columns: &[&[f64]], factor: f64) {
+    fn add(&mut self, columns: &[&[f64]], factor: f64, effects: &mut Vec<f64>) {
         for (j, right) in columns.iter().enumerate() {
             for (i, left) in columns.iter().enumerate().skip(j) {
                 self.meat[(i, j)] += factor * dot(left, right);
             }
         }
+        // Taken from the meat, a variance could cancel. So each sum's effect on the estimate is formed and squared.
         for (estimate, influence) in self.influence.column_iter().enumerate() {
-            self.combined.clear();
-            self.combined.resize(columns.first().map_or(0, |column| column.len()), 0.0);
-            for (&share, column) in influence.iter().zip(columns) {
-                if share != 0.0 {
-                    add_multiple(&mut self.combined, share, column);
+            effects.clear();
+            effects.resize(columns.first().map_or(0, |column| column.len()), 0.0);
+            for (&coefficient, column) in influence.iter().zip(columns) {
+                if coefficient != 0.0 {
+                    add_multiple(effects, coefficient, column);
                 }
             }
-            let square = dot(&self.combined, &self.combined);
+            let square = dot(effects, effects);
             self.variances[estimate] += factor * square;
             self.magnitudes[estimate] += factor.abs() * square;
         }
     }
 
-    fn add_long(&mut self, columns: &[Vec<f64>], factor: f64) {
+    fn add_in_segments(&mut self, columns: &[Vec<f64>], factor: f64, scratch: &mut Vec<f64>) {
         for rows in segments(0..columns.first().map_or(0, Vec::len), 512) {
             let columns: Vec<&[f64]> = columns.iter().map(|column| &column[rows.clone()]).collect();
             vectorised(
                 #[inline(always)]
-                || self.add(&columns, factor),
+                || self.add(&columns, factor, scratch),
             );
         }
     }

@@ -1,7 +1,7 @@
 //! Sandwich standard errors: heteroskedastic, clustered and Newey-West.
 //!
-//! Whichever step solved a fit hands over its rows in an orthonormal basis of the design, with
-//! their residuals. There the meat is as well conditioned as it can be.
+//! The covariance is bread·meat·bread. An estimator hands over its rows in an orthonormal basis of the design, with their
+//! residuals. There the bread is the identity, and the meat is as well conditioned as it can be.
 
 pub(crate) mod essential;
 mod meat;
@@ -12,7 +12,7 @@ pub(crate) use variances::{ResidualSize, ScoreError, Variances};
 
 pub(crate) use crate::numeric::batch::Scheme;
 
-/// floor(4 (n/100)^(2/9)).
+/// floor(4 (n/100)^(2/9)), after Newey and West (1994).
 pub(crate) fn default_lags(rows: usize) -> usize {
     // At 51,200 rows the power is exactly 4, and must not round to just below it.
     (4.0 * (rows as f64 / 100.0).powf(2.0 / 9.0) + 1e-9) as usize

@@ -16,6 +16,7 @@ use crate::numeric::{
 };
 
 /// The robust variances of one fit's estimates.
+#[derive(Default)]
 pub(crate) struct Variances {
     /// Column j is estimate j in the basis.
     pub(super) influence: DMatrix<f64>,

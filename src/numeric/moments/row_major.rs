@@ -6,7 +6,7 @@ use pulp::{Simd, WithSimd};
 
 use super::{
     ColumnMoments, Moments, Tile, Wanted,
-    tile::{is_sound, median},
+    tile::{is_in_range, median},
 };
 use crate::numeric::{
     batch::{Part, Reader},
@@ -21,24 +21,24 @@ use crate::numeric::{
 const BAND: usize = 8;
 
 /// Some unweighted rows of a group, whose terms `reader` holds.
-pub(super) struct Across<'a, 'b> {
+pub(super) struct RowMajorTile<'a, 'b> {
     pub reader: &'a Reader<'b>,
     pub group: usize,
     pub rows: Range<usize>,
-    pub targets: Targets<'a>,
+    pub targets: RowMajorTargets<'a>,
     pub tile: &'a mut Tile,
     pub out: &'a mut Moments,
 }
 
 /// At least a vector of adjacent targets, from the first of the rows on.
 #[derive(Clone, Copy)]
-pub(super) struct Targets<'a> {
+pub(super) struct RowMajorTargets<'a> {
     pub values: &'a [f64],
     pub stride: usize,
     pub count: usize,
 }
 
-impl Targets<'_> {
+impl RowMajorTargets<'_> {
     /// The first target of a vector. The last vector overlaps the one before, so as to be whole.
     #[inline(always)]
     fn first<S: Simd>(self, vector: usize) -> usize {
@@ -56,16 +56,16 @@ impl Targets<'_> {
             let band = &self.values[row * self.stride + self.first::<S>(vector)..];
             let (mut values, mut sum, mut square) = ([zero; ROWS], zero, zero);
             for (at, value) in values.iter_mut().enumerate() {
-                // The processor cannot guess at a few columns of long rows.
+                // The hardware prefetcher does not follow a few columns of long rows.
                 prefetch(band.as_ptr().wrapping_add((at + 2 * BAND) * self.stride + S::F64_LANES - 1).cast());
                 *value = simd.sub_f64s(S::as_simd_f64s(&band[at * self.stride..][..S::F64_LANES]).0[0], sums[0]);
                 (sum, square) = (simd.add_f64s(sum, *value), simd.mul_add_e_f64s(*value, *value, square));
             }
             (sums[1], sums[2]) = (simd.add_f64s(sums[1], sum), simd.add_f64s(sums[2], square));
             for (term, total) in sums[3..].iter_mut().enumerate() {
-                let (own, mut product) = (&staged[term * step * S::F64_LANES + row..][..ROWS], zero);
+                let (term_values, mut product) = (&staged[term * step * S::F64_LANES + row..][..ROWS], zero);
                 for at in 0..ROWS {
-                    product = simd.mul_add_e_f64s(simd.splat_f64s(own[at]), values[at], product);
+                    product = simd.mul_add_e_f64s(simd.splat_f64s(term_values[at]), values[at], product);
                 }
                 *total = simd.add_f64s(*total, product);
             }
@@ -73,8 +73,8 @@ impl Targets<'_> {
     }
 }
 
-impl WithSimd for Across<'_, '_> {
-    /// False if a value is missing or near underflow, which only columns can deal with.
+impl WithSimd for RowMajorTile<'_, '_> {
+    /// False if a value is missing or near underflow, in which case the targets must be read as columns.
     type Output = bool;
 
     #[inline(always)]
@@ -82,7 +82,7 @@ impl WithSimd for Across<'_, '_> {
         let Self { reader, group, rows, targets, tile, out } = self;
         let (terms, length) = (reader.batch.terms.width(), rows.len());
         let value = |row: usize, target: usize| targets.values[row * targets.stride + target];
-        // Targets with gaps mostly show one at once.
+        // Among many targets with missing values, the first rows mostly have one. Stop before any work is wasted.
         if !(0..length.min(2)).all(|row| (0..targets.count).all(|target| value(row, target).is_finite())) {
             return false;
         }
@@ -114,7 +114,7 @@ impl WithSimd for Across<'_, '_> {
             ColumnMoments { shift, offset, square, error: error * square }
         };
         out.begin(terms, tile.counts, tile.columns.iter().copied().chain((0..targets.count).map(column)));
-        let sound = out.columns[terms..].iter().all(|column| is_sound(column.shift, column.square));
+        let is_complete = out.columns[terms..].iter().all(|column| is_in_range(column.shift, column.square));
         let (design, entries, ahead) = (tile.view::<S>(0..terms), Entries::AboveDiagonal, &reader.ahead);
         DotProducts { a: design, b: design, entries, out: &mut out.cross, accumulates: false, ahead, pace: 0 }
             .with_simd(simd);
@@ -123,6 +123,6 @@ impl WithSimd for Across<'_, '_> {
             products.iter_mut().enumerate().for_each(|(term, product)| *product = sum(target, 3 + term));
         }
         out.centre(Wanted::All);
-        sound
+        is_complete
     }
 }
