@@ -79,7 +79,7 @@ fn one_group_larger_than_memory_has_plain_and_weighted_fits_and_no_others() {
     let model = manyfit::fit(data, "y ~ x", &options(json!({ "by": ["g"], "memory": "1MB", "se": "hc3" }))).unwrap();
     let message = model.table(Table::Wide).unwrap_err().to_string();
     assert!(
-        ["27000 rows", "`huge`", "`memory`", "robust errors"].iter().all(|word| message.contains(word)),
+        ["27000 rows", "`huge`", "`memory`", "`se=\"hc3\"`"].iter().all(|word| message.contains(word)),
         "{message}"
     );
 }

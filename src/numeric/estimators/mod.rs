@@ -20,7 +20,7 @@ use crate::{
         estimators::ols::MomentEstimator,
         fits::{Declaration, Feature, Fits},
         projection::Uninformative,
-        spec::{Errors, Kind, Spec},
+        spec::{Errors, Glm, Kind, Spec},
     },
 };
 use ols::LeastSquares;
@@ -73,6 +73,11 @@ impl Spec {
             Kind::MEstimate(loss) => loss,
             Kind::Quantile(quantile) => quantile,
         }
+    }
+
+    /// A generalised linear model with these errors.
+    pub fn glm(glm: Glm, errors: Errors) -> Result<Self> {
+        glm.check().and_then(|()| Self { kind: Kind::Family(glm), ..Self::default() }.with_errors(errors))
     }
 
     /// The same estimator with another kind of standard error, if it has that kind.

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Errors, Penalty};
+use super::Penalty;
 use crate::base::error::{Result, refuse};
 
 /// How a target varies about its mean.
@@ -104,17 +104,15 @@ impl Glm {
     }
 
     /// Refuses what makes no sense together.
-    pub(crate) fn check(&self, errors: Errors) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         let Self { family, link, firth, penalty } = *self;
         if family.is_binomial() == (link == Link::Log) {
             let known = if family.is_binomial() { "the links logit, probit and cloglog" } else { "only the link log" };
             refuse!("the family {family} has {known}, not {link}");
         } else if firth && (family, link) != (Family::Binomial, Link::Logit) {
             refuse!("Firth's method is for the family binomial with the link logit, not {family} with {link}");
-        } else if firth && (penalty.is_some() || errors != Errors::Classical) {
-            refuse!("Firth's method takes no other penalty, and only classical errors");
-        } else if penalty.is_some() && errors != Errors::Classical {
-            refuse!("a penalised fit has no errors");
+        } else if firth && penalty.is_some() {
+            refuse!("Firth's method is a penalty of its own, so choose one");
         }
         penalty.map_or(Ok(()), |penalty| penalty.check())
     }

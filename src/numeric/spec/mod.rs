@@ -73,7 +73,7 @@ pub enum Errors {
     Hc2,
     /// Residuals over one less the leverage.
     Hc3,
-    /// By the batch's [clusters](Batch::clusters).
+    /// By the batch's [clusters](crate::Batch::clustered_by).
     Clustered,
     /// With Bartlett's weights over so many lags, or by default floor(4 (n/100)^(2/9)). Each group's
     /// rows must be in time order.
@@ -96,11 +96,6 @@ impl Spec {
     /// A penalised or bounded fit, which has no errors or tests.
     pub fn penalised(penalty: Penalty) -> Result<Self> {
         penalty.check().map(|()| Self { kind: Kind::Penalised(penalty), ..Self::default() })
-    }
-
-    /// A generalised linear model with these errors.
-    pub fn glm(glm: Glm, errors: Errors) -> Result<Self> {
-        glm.check(errors).map(|()| Self { kind: Kind::Family(glm), errors, ..Self::default() })
     }
 
     /// An M-estimate, as MASS's `rlm` makes it.
