@@ -36,7 +36,7 @@ pub(crate) fn moments(batch: &Batch<'_>, outputs: &mut [OutputBlock<'_>], new_si
         if batch.progress.advance(output.block.fits()).is_err() {
             return;
         }
-        let in_place = gram.across(reader, &output.block).map(|moments| sink.buffer().copy(moments));
+        let in_place = gram.of_row_major(reader, &output.block).map(|moments| sink.buffer().copy(moments));
         output.block.open(reader);
         if in_place.is_some() {
             let (group, targets) = (output.block.groups.start, Vec::from_iter(output.block.targets.clone()));

@@ -15,7 +15,7 @@ use crate::{
         batch::{Batch, Columns, Reader},
         device::gpu::{AdapterChoice, Feed, Found, Gpu, Kernel},
         fits::Fits,
-        moments::{Accumulator, Moments, Wanted},
+        moments::{Accumulator, CrossProducts, Moments},
     },
 };
 
@@ -127,7 +127,7 @@ impl Opened {
         let new_sink = || {
             sink_of(|part, moments, _| {
                 let agrees =
-                    agree(moments, Accumulator::default().of(&mut Reader::new(&batch, 0..2), part, Wanted::All));
+                    agree(moments, Accumulator::default().of(&mut Reader::new(&batch, 0..2), part, CrossProducts::All));
                 agreeing.fetch_add(usize::from(agrees), Ordering::Relaxed);
             })
         };
@@ -154,7 +154,7 @@ fn agree(found: &Moments, wanted: &Moments) -> bool {
         && found.columns.iter().zip(&wanted.columns).enumerate().all(|(j, (column, exact))| {
             let has_product =
                 |i: usize| is_near(found.gram(i, j, true) - wanted.gram(i, j, true), length(i) * length(j));
-            is_near(exact.beyond_mean(column.shift) + column.offset, length(j))
+            is_near(exact.deviation(column.shift) + column.offset, length(j))
                 && (0..j.min(wanted.terms)).chain([j]).all(has_product)
         })
 }

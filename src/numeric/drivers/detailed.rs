@@ -14,7 +14,7 @@ use crate::{
     numeric::{
         batch::{Batch, Block, Parts, Reader, segments},
         fits::{Dependences, Feature, Fit, Fits},
-        moments::{Accumulator, Wanted},
+        moments::{Accumulator, CrossProducts},
         spec::{Depth, Spec},
     },
 };
@@ -73,7 +73,7 @@ impl Solver {
             block.open(&mut reader);
             parts.find(&block, &mut reader);
             for part in parts.iter() {
-                let moments = accumulator.of(&mut reader, part, Wanted::All);
+                let moments = accumulator.of(&mut reader, part, CrossProducts::All);
                 for &target in part.targets.iter().filter(|&&target| needs_dependences(fits.get(group, target))) {
                     let estimates = fits.get(group, target).estimates();
                     let dependences = Dependences::new(estimates, moments, |term| batch.terms.0.epsilon(term));

@@ -20,7 +20,7 @@ use crate::{
         },
         estimators::ols::{LeastSquares, MomentSolver, StoredFactor},
         fits::{Fits, OutputBlock, Route},
-        moments::{Accumulator, Moments, Wanted},
+        moments::{Accumulator, CrossProducts, Moments},
         spec::{PLAIN, Spec},
     },
 };
@@ -116,7 +116,7 @@ fn factorise(batch: &Batch<'_>) -> Vec<Option<StoredFactor>> {
     let by_block = spread(design.blocks()).map_with(scratch, |(reader, gram), block| {
         block.open(reader);
         let part = |group| Part::new(group, &[]);
-        block.groups.map(|group| solver.factorise(gram.of(reader, part(group), Wanted::All))).collect::<Vec<_>>()
+        block.groups.map(|group| solver.factorise(gram.of(reader, part(group), CrossProducts::All))).collect::<Vec<_>>()
     });
     by_block.into_iter().flatten().collect()
 }
@@ -178,7 +178,7 @@ impl<'a> Resident<'a> {
                 gpu.moments(batch, Feed::Weights(design), &mut outputs, timed, &|| solver.sink())
             } else {
                 let new_sink =
-                    || sink_of(|part, moments, output| self.answer(&solver, part, moments, Route::Gpu, output));
+                    || sink_of(|part, moments, output| self.fit_part(&solver, part, moments, Route::Gpu, output));
                 gpu.moments(batch, Feed::Targets(design), &mut outputs, timed, &new_sink)
             };
             match outcome {
@@ -191,7 +191,7 @@ impl<'a> Resident<'a> {
             cpu::moments(batch, &mut outputs, &|| solver.sink());
         } else {
             cpu::each_part(batch, &mut outputs, |reader, gram, part, output| {
-                self.answer(&solver, part, gram.of(reader, part, Wanted::Targets), Route::Cpu, output);
+                self.fit_part(&solver, part, gram.of(reader, part, CrossProducts::WithTargets), Route::Cpu, output);
             });
         }
         fits.warning = warning;
@@ -199,7 +199,7 @@ impl<'a> Resident<'a> {
     }
 
     /// Fits from XᵀY and the stored factor where that is enough, and from the rows where not.
-    fn answer(
+    fn fit_part(
         &self,
         solver: &MomentSolver<'_>,
         part: Part<'_>,
@@ -210,7 +210,7 @@ impl<'a> Resident<'a> {
         let factor = self.factors[part.group].as_ref();
         if !factor.is_some_and(|factor| solver.reuse(factor, part, moments, route, output)) {
             let mut reader = Reader::new(solver.batch, output.block.targets.clone());
-            solver.answer(part, Accumulator::default().of(&mut reader, part, Wanted::All), Route::Cpu, output);
+            solver.fit_part(part, Accumulator::default().of(&mut reader, part, CrossProducts::All), Route::Cpu, output);
         }
     }
 }

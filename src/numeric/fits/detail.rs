@@ -1,8 +1,8 @@
 //! What a fit says beyond its own coefficients: its value on any row, and the variance of any combination.
 //!
 //! Both are held about a centre of the terms, where nothing cancels between the intercept and a large
-//! term such as a timestamp. The *level* is the fit's value there, and takes the intercept's place among
-//! the coefficients. Without an intercept, the centre and the level are zero.
+//! term such as a timestamp. The fit's value at the centre takes the intercept's place among the coefficients.
+//! Without an intercept, the centre and that value are zero.
 
 use super::{Fit, Slot, declaration::RowDiagnosis};
 use nalgebra::DMatrix;
@@ -15,11 +15,11 @@ use crate::{
     },
 };
 
-/// A fit's linear predictor: the level, plus each slope times its term's distance from the centre.
+/// A fit's linear predictor: its value at the centre, plus each slope times its term's distance from the centre.
 #[derive(Clone, Copy)]
 pub(crate) struct LinearPredictor<'a> {
     /// In two parts, the larger first, so that residuals keep their digits under a large target.
-    pub level: [f64; 2],
+    pub at_centre: [f64; 2],
     pub centre: &'a [f64],
     /// NaN for a term that has no estimate.
     pub slopes: &'a [f64],
@@ -30,7 +30,7 @@ impl<'a> LinearPredictor<'a> {
     #[inline]
     pub fn new(values: &'a [f64], estimates: &'a [f64]) -> Self {
         let centre = &values[2..];
-        Self { level: [values[0], values[1]], centre, slopes: &estimates[estimates.len() - centre.len()..] }
+        Self { at_centre: [values[0], values[1]], centre, slopes: &estimates[estimates.len() - centre.len()..] }
     }
 
     /// A row's linear predictor, fitted value and residual. `centred_predictor` is the sum of its terms' distances from
@@ -43,7 +43,7 @@ impl<'a> LinearPredictor<'a> {
         target: f64,
         inverse_link: Option<fn(f64) -> f64>,
     ) -> [f64; 3] {
-        let [high, low] = self.level;
+        let [high, low] = self.at_centre;
         let predictor = (high + (low + centred_predictor)) + offset;
         let (fitted, residual) = match inverse_link.map(|mean| mean(predictor)) {
             None => (predictor, (target - offset - high - low) - centred_predictor),
@@ -52,7 +52,7 @@ impl<'a> LinearPredictor<'a> {
         [predictor, fitted, if residual.is_finite() { residual } else { f64::NAN }]
     }
 
-    /// Turns the weights of a combination of the coefficients into those of the level and the slopes.
+    /// Turns the weights of a combination of the coefficients into those of the value at the centre and the slopes.
     #[inline]
     pub fn recentre(&self, weights: &mut [f64]) {
         if let ([intercept], slopes) = weights.split_at_mut(weights.len() - self.centre.len()) {
@@ -68,7 +68,7 @@ impl<'a> LinearPredictor<'a> {
     }
 }
 
-/// The covariance of the level and the slopes: scale²·B·M·Bᵀ.
+/// The covariance of the value at the centre and the slopes: scale²·B·M·Bᵀ.
 ///
 /// The design times B is orthonormal under the fit's weights, so a classical variance is a sum of squares.
 #[derive(Clone, Copy)]
@@ -79,7 +79,7 @@ pub(crate) struct Covariance<'a> {
     /// B by column. It is square, with zeros after the first `rank` columns and for terms without estimates.
     root: &'a [f64],
     /// M, of the same size; empty where errors are classical, and it is the identity. NaN on its diagonal marks a
-    /// column of B to which a row or cluster is essential. A combination with a share of such a column has no variance.
+    /// column of B to which a row or cluster is essential. A combination with a component along such a column has no variance.
     meat: &'a [f64],
 }
 
@@ -116,7 +116,8 @@ impl<'a> Covariance<'a> {
     #[inline]
     pub fn has_variance(&self, whitened: &[f64]) -> bool {
         let essential = self.meat().zip(whitened).filter(|((_, diagonal), _)| diagonal.is_nan());
-        essential.map(|(_, share)| share * share).sum::<f64>() <= NEGLIGIBLE_FRACTION.powi(2) * dot(whitened, whitened)
+        essential.map(|(_, coordinate)| coordinate * coordinate).sum::<f64>()
+            <= NEGLIGIBLE_FRACTION.powi(2) * dot(whitened, whitened)
     }
 
     /// The covariance of a whitened combination with each column of B, over scale². It is empty if errors are classical.
@@ -125,7 +126,7 @@ impl<'a> Covariance<'a> {
         self.meat().map(move |(column, diagonal)| if diagonal.is_nan() { 0.0 } else { dot(column, whitened) })
     }
 
-    /// Writes Bᵀ·`weights`: a combination of the level and the slopes, in the orthonormal basis.
+    /// Writes Bᵀ·`weights`: a combination of the value at the centre and the slopes, in the orthonormal basis.
     #[inline]
     pub fn whiten(&self, weights: &[f64], out: &mut [f64]) {
         out.iter_mut().zip(self.root()).for_each(|(out, column)| *out = dot(column, weights));
@@ -138,9 +139,10 @@ impl<'a> Covariance<'a> {
         if !self.is_robust() || square == 0.0 || self.scale == 0.0 {
             return square;
         }
-        let variance: f64 = self.times_meat(whitened).zip(whitened).map(|(own, share)| own * share).sum();
+        let variance: f64 =
+            self.times_meat(whitened).zip(whitened).map(|(product, coordinate)| product * coordinate).sum();
         // Where only rows that fit exactly bear on it, the meat's rounding is left, and may have either sign.
-        let trace: f64 = self.meat().map(|(_, diagonal)| diagonal.abs()).filter(|own| !own.is_nan()).sum();
+        let trace: f64 = self.meat().map(|(_, diagonal)| diagonal.abs()).filter(|entry| !entry.is_nan()).sum();
         if variance > 64.0 * ROUNDOFF * trace * square && self.has_variance(whitened) { variance } else { f64::NAN }
     }
 }
@@ -174,7 +176,7 @@ impl Fit<'_> {
 }
 
 impl Slot<'_> {
-    /// Writes the line of a fit whose slopes are written, and which with an intercept passes through the means.
+    /// Writes the linear predictor of a fit whose slopes are written, and which with an intercept passes through the means.
     #[inline]
     pub fn pass_through(&mut self, terms: &[ColumnMoments], target: &ColumnMoments) {
         let Some(([shift, offset], centre)) = self.line.split_first_chunk_mut() else { return };
@@ -184,15 +186,15 @@ impl Slot<'_> {
         (*shift, *offset) = (target.shift, target.offset);
         for ((centre, term), slope) in centre.iter_mut().zip(terms).zip(&self.estimates[1..]) {
             *centre = term.mean();
-            *offset += if slope.is_nan() { 0.0 } else { slope * term.beyond_mean(*centre) };
+            *offset += if slope.is_nan() { 0.0 } else { slope * term.deviation(*centre) };
         }
     }
 
     /// Writes the scale, and returns the columns of B as zeros to fill in. `None` if no covariance is kept.
     #[inline]
     pub fn root(&mut self, scale: f64) -> Option<std::slice::ChunksExactMut<'_, f64>> {
-        let (width, (own, rest)) = (self.estimates.len(), self.covariance.split_first_mut()?);
-        *own = scale;
+        let (width, (stored_scale, rest)) = (self.estimates.len(), self.covariance.split_first_mut()?);
+        *stored_scale = scale;
         rest.fill(0.0);
         Some(rest[..width * width].chunks_exact_mut(width))
     }
@@ -200,10 +202,10 @@ impl Slot<'_> {
     /// After [`Self::root`], writes the meat with this lower triangle, over `sigma`², or that there is none.
     pub fn meat(&mut self, meat: Option<&DMatrix<f64>>, sigma: f64) {
         let width = self.estimates.len();
-        let Some(own) = self.covariance.get_mut(1 + width * width..).filter(|own| !own.is_empty()) else { return };
-        let Some(meat) = meat else { return own.fill(f64::NAN) };
+        let Some(out) = self.covariance.get_mut(1 + width * width..).filter(|out| !out.is_empty()) else { return };
+        let Some(meat) = meat else { return out.fill(f64::NAN) };
         for (i, j) in (0..meat.nrows()).flat_map(|i| (0..meat.nrows()).map(move |j| (i, j))) {
-            own[j * width + i] = meat[(i.max(j), i.min(j))] / sigma / sigma;
+            out[j * width + i] = meat[(i.max(j), i.min(j))] / sigma / sigma;
         }
     }
 }

@@ -158,8 +158,8 @@ impl<'a> Fit<'a> {
 
     /// The residual degrees of freedom, if there is a least-squares fit.
     pub fn df_resid(&self) -> Option<usize> {
-        let Figures { count, spent, status, .. } = *self.summary();
-        (status.has_estimates() && spent != UNKNOWN).then(|| count - spent as usize)
+        let Figures { count, used_df, status, .. } = *self.summary();
+        (status.has_estimates() && used_df != UNKNOWN).then(|| count - used_df as usize)
     }
 
     /// The model's degrees of freedom: its rank without the intercept.

@@ -29,7 +29,7 @@ pub use status::{Route, Status};
 
 use crate::numeric::{batch::Batch, spec::Spec};
 
-/// What a fit without residual degrees of freedom has spent.
+/// Stands for the degrees of freedom that a fit uses, where it has no such number.
 const UNKNOWN: u32 = u32::MAX;
 
 /// The figures of one fit that do not belong to a term.
@@ -42,7 +42,7 @@ pub(crate) struct Figures {
     pub explained: f64,
     pub condition: f64,
     /// The degrees of freedom that the fit takes from its rows, or [`UNKNOWN`].
-    pub spent: u32,
+    pub used_df: u32,
     pub rank: u16,
     pub status: Status,
     pub route: Route,

@@ -71,17 +71,17 @@ impl<'a> OutputBlock<'a> {
     #[inline(always)]
     pub fn slot(&mut self, group: usize, target: usize) -> Slot<'_> {
         let index = self.block.index(group, target);
-        let own = |length: usize| index * length..(index + 1) * length;
-        let terms = own(self.lengths.width);
+        let range = |length: usize| index * length..(index + 1) * length;
+        let terms = range(self.lengths.width);
         Slot {
             estimates: &mut self.estimates[terms.clone()],
             std_errors: &mut self.std_errors[terms.clone()],
             sensitivities: self.sensitivities.get_mut(terms).unwrap_or_default(),
             summary: &mut self.summaries[index],
             extra: self.extras.get_mut(index),
-            named: &mut self.named[own(self.lengths.named)],
-            line: &mut self.lines[own(self.lengths.line)],
-            covariance: &mut self.covariances[own(self.lengths.covariance)],
+            named: &mut self.named[range(self.lengths.named)],
+            line: &mut self.lines[range(self.lengths.line)],
+            covariance: &mut self.covariances[range(self.lengths.covariance)],
         }
     }
 
@@ -105,7 +105,7 @@ pub(crate) struct Slot<'a> {
     pub sensitivities: &'a mut [f64],
     /// In the order of the estimator's names for them.
     pub named: &'a mut [f64],
-    /// The level in two parts, then the centre; empty if no [`LinearPredictor`](super::LinearPredictor) is kept.
+    /// The value at the centre in two parts, then the centre; empty if no [`LinearPredictor`](super::LinearPredictor) is kept.
     pub line: &'a mut [f64],
     /// The scale, then the matrices; empty if no [`Covariance`](super::Covariance) is kept.
     pub covariance: &'a mut [f64],
@@ -121,8 +121,8 @@ impl Slot<'_> {
         let lacks_error = |(estimate, error): (&f64, &f64)| error.is_nan() && !estimate.is_nan();
         let lacks_errors = scheme.is_some() && self.estimates.iter().zip(&*self.std_errors).any(lacks_error);
         let status = outcome.status(self.estimates.len(), lacks_errors);
-        let spent = if outcome.constrained { UNKNOWN } else { (rank + outcome.absorbed) as u32 };
-        *self.summary = Figures { count, residual, explained, condition, spent, rank: rank as u16, status, route };
+        let used_df = if outcome.constrained { UNKNOWN } else { (rank + outcome.absorbed) as u32 };
+        *self.summary = Figures { count, residual, explained, condition, used_df, rank: rank as u16, status, route };
         if let Some(extra) = self.extra {
             *extra = Extra {
                 log_weight,
@@ -152,6 +152,7 @@ pub(crate) struct Outcome {
     pub has_left_out: bool,
     /// Whether its errors need no residuals, so that it may have as many coefficients as rows.
     pub has_fixed_scale: bool,
+    /// A status that the estimator has already found.
     pub trouble: Option<Status>,
 }
 

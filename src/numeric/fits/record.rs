@@ -57,16 +57,16 @@ impl Fits {
         let Record { status, route, n: count, figures: [residual, explained, condition, log_weight, wald], .. } =
             *record;
         for ((column, length), list) in columns.into_iter().zip(lengths).zip(record.lists) {
-            let own = &mut column[index * length..][..length];
+            let out = &mut column[index * length..][..length];
             match status.has_estimates() {
-                true => own.copy_from_slice(Some(list).filter(|list| list.len() == length)?),
-                false => own.fill(f64::NAN),
+                true => out.copy_from_slice(Some(list).filter(|list| list.len() == length)?),
+                false => out.fill(f64::NAN),
             }
         }
-        let spent = record.df_resid.map_or(Some(UNKNOWN), |df| count.checked_sub(df)?.try_into().ok())?;
+        let used_df = record.df_resid.map_or(Some(UNKNOWN), |df| count.checked_sub(df)?.try_into().ok())?;
         let rank = record.rank.unwrap_or(0).try_into().ok()?;
         (!status.has_estimates() || (rank >= u16::from(self.intercept) && record.clusters != Some(0))).then_some(())?;
-        self.summaries[index] = Figures { count, residual, explained, condition, spent, rank, status, route };
+        self.summaries[index] = Figures { count, residual, explained, condition, used_df, rank, status, route };
         if let Some(extra) = self.extras.get_mut(index) {
             *extra = Extra { log_weight, wald, clusters: record.clusters.map_or(0, |clusters| clusters + 1) };
         }

@@ -181,7 +181,7 @@ fn about_centre(predictor: &LinearPredictor<'_>, weights: &[f64], constant: f64)
     let (intercept, slopes) = weights.split_at(weights.len() - predictor.slopes.len());
     let intercept = intercept.first().copied().unwrap_or(0.0);
     let slopes = slopes.iter().zip(predictor.slopes).map(|(weight, slope)| weight * slope);
-    sum(slopes.chain([intercept * predictor.level[1]]), constant + intercept * predictor.level[0])
+    sum(slopes.chain([intercept * predictor.at_centre[1]]), constant + intercept * predictor.at_centre[0])
 }
 
 /// Scales a vector to unit length, unless it is zero, and returns its length.

@@ -58,7 +58,7 @@ impl<'a> Ahead<'a> {
 
     /// For a loop that fetches the next values over so many iterations: its first address and its step.
     #[inline(always)]
-    pub fn spread(&self, values: usize, iterations: usize) -> (*const u8, usize) {
+    pub fn over_loop(&self, values: usize, iterations: usize) -> (*const u8, usize) {
         match self.take(values) {
             [] => (std::ptr::from_ref(self).cast(), 0),
             // For a few iterations, the division would cost more than it saves.

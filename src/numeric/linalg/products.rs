@@ -230,7 +230,7 @@ impl DotProducts<'_, '_, '_, '_> {
                 let stored = if TRIANGLE { I.min(self.a.count - i) } else { I };
                 let (lefts, rights) = (self.a.addresses::<I>(i, i + stored - 1), self.b.addresses::<J>(j, j + J - 1));
                 let length = self.a.rows / S::F64_LANES;
-                let (mut address, step) = self.ahead.spread(self.pace, length);
+                let (mut address, step) = self.ahead.over_loop(self.pace, length);
                 let mut sums = [[simd.splat_f64s(0.0); I]; J];
                 for at in 0..length {
                     prefetch(address);

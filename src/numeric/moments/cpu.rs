@@ -5,7 +5,7 @@ use std::ops::Range;
 use pulp::{Simd, WithSimd};
 
 use super::{
-    Moments, Pairwise, Tile, Wanted,
+    CrossProducts, Moments, Pairwise, Tile,
     narrow::{self, Narrow},
     row_major::{RowMajorTargets, RowMajorTile},
 };
@@ -56,7 +56,7 @@ impl Accumulator {
 
     /// The moments of `part`, whose targets `reader` must have selected.
     #[inline]
-    pub fn of(&mut self, reader: &mut Reader<'_>, part: Part<'_>, wanted: Wanted) -> &Moments {
+    pub fn of(&mut self, reader: &mut Reader<'_>, part: Part<'_>, wanted: CrossProducts) -> &Moments {
         let rows = reader.batch.rows_of(part.group);
         self.over(rows, reader, part, wanted)
     }
@@ -67,16 +67,19 @@ impl Accumulator {
         let rows = reader.batch.rows_of(part.group);
         if rows.len() <= TILE_ROWS {
             reader.load(rows.clone());
-            one_tile(self.vectors, OneTile { tile: &mut self.tile, reader, part, rows, wanted: Wanted::All, out });
+            one_tile(
+                self.vectors,
+                OneTile { tile: &mut self.tile, reader, part, rows, wanted: CrossProducts::All, out },
+            );
         } else {
-            self.over(rows, reader, part, Wanted::All);
+            self.over(rows, reader, part, CrossProducts::All);
             std::mem::swap(&mut self.sum.stack[0], out);
         }
     }
 
     /// The moments of all the targets of a block of one group, if they can be read where they lie: row by
     /// row, unweighted and complete. It leaves `reader` with no targets selected.
-    pub fn across(&mut self, reader: &mut Reader<'_>, block: &Block) -> Option<&Moments> {
+    pub fn of_row_major(&mut self, reader: &mut Reader<'_>, block: &Block) -> Option<&Moments> {
         let (batch, group, count) = (reader.batch, block.groups.start, block.targets.len());
         let (values, stride, group_rows) =
             (batch.targets.0.borrow_rows()?, batch.targets.width(), batch.rows_of(group));
@@ -108,7 +111,13 @@ impl Accumulator {
     }
 
     /// Like [`Self::of`], on some rows of the group.
-    pub fn over(&mut self, rows: Range<usize>, reader: &mut Reader<'_>, part: Part<'_>, wanted: Wanted) -> &Moments {
+    pub fn over(
+        &mut self,
+        rows: Range<usize>,
+        reader: &mut Reader<'_>,
+        part: Part<'_>,
+        wanted: CrossProducts,
+    ) -> &Moments {
         let width = reader.batch.terms.width() + part.targets.len();
         let max_rows = (SPLIT_VALUES / width.max(1)).max(4 * TILE_ROWS);
         if rows.len() > max_rows {
@@ -164,7 +173,7 @@ struct OneTile<'a, 'b> {
     reader: &'a Reader<'b>,
     part: Part<'a>,
     rows: Range<usize>,
-    wanted: Wanted,
+    wanted: CrossProducts,
     out: &'a mut Moments,
 }
 
@@ -191,7 +200,7 @@ impl WithSimd for OneTile<'_, '_> {
         let products = DotProducts {
             a: self.tile.view::<S>(0..terms),
             b: self.tile.view::<S>(first..width),
-            entries: if self.wanted == Wanted::All { Entries::AboveDiagonal } else { Entries::All },
+            entries: if self.wanted == CrossProducts::All { Entries::AboveDiagonal } else { Entries::All },
             out: &mut self.out.cross[first * terms..],
             accumulates: false,
             ahead: &self.reader.ahead,

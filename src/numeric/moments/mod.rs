@@ -17,20 +17,20 @@ use crate::base::{
 
 /// Which cross products to form.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Wanted {
+pub(crate) enum CrossProducts {
     /// XᵀX and XᵀY.
     All,
     /// Only XᵀY, for a design that is already factorised.
-    Targets,
+    WithTargets,
 }
 
-impl Wanted {
+impl CrossProducts {
     /// The first column whose products with the terms are needed.
     #[inline]
     pub fn first_column(self, terms: usize) -> usize {
         match self {
             Self::All => 0,
-            Self::Targets => terms,
+            Self::WithTargets => terms,
         }
     }
 }
@@ -82,13 +82,13 @@ impl<V: Lane> ColumnMoments<V> {
 impl ColumnMoments {
     /// How far a value lies above the mean, with more digits than [`Self::mean`] has.
     #[inline(always)]
-    pub fn beyond_mean(&self, value: f64) -> f64 {
+    pub fn deviation(&self, value: f64) -> f64 {
         value - self.shift - self.offset
     }
 }
 
 /// What a solve reads of one part's moments, or of several parts' side by side.
-pub(crate) trait Summed<V> {
+pub(crate) trait MomentAccess<V> {
     fn rows(&self) -> V;
 
     fn weight(&self) -> V;
@@ -99,7 +99,7 @@ pub(crate) trait Summed<V> {
     fn product(&self, i: usize, j: usize) -> V;
 }
 
-impl Summed<f64> for Moments {
+impl MomentAccess<f64> for Moments {
     #[inline(always)]
     fn rows(&self) -> f64 {
         // The signed conversion is one instruction.
@@ -149,7 +149,7 @@ impl Moments {
 
     /// Turns sums about each column's shift, with the plain sum in `offset`, into sums about its mean.
     #[inline(always)]
-    pub fn centre(&mut self, wanted: Wanted) {
+    pub fn centre(&mut self, wanted: CrossProducts) {
         let reciprocal_weight = if self.counts.rows == 0 { 0.0 } else { 1.0 / self.counts.weight };
         self.scratch.resize(self.columns.len(), 0.0);
         for (j, column) in self.columns.iter_mut().enumerate() {

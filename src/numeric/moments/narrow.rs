@@ -58,7 +58,7 @@ impl Narrow<'_, '_> {
 
         let mut sums = Sums { plain: [zero; WIDTH], products: [[zero; WIDTH]; WIDTH] };
         let mut values = [zero; WIDTH];
-        let (mut address, step) = self.reader.ahead.spread(rows * WIDTH, whole);
+        let (mut address, step) = self.reader.ahead.over_loop(rows * WIDTH, whole);
         for at in 0..whole {
             for line in 0..(WIDTH * S::F64_LANES).div_ceil(8) {
                 prefetch(address.wrapping_add(64 * line));

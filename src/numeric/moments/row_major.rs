@@ -5,7 +5,7 @@ use std::ops::Range;
 use pulp::{Simd, WithSimd};
 
 use super::{
-    ColumnMoments, Moments, Tile, Wanted,
+    ColumnMoments, CrossProducts, Moments, Tile,
     tile::{is_in_range, median},
 };
 use crate::numeric::{
@@ -122,7 +122,7 @@ impl WithSimd for RowMajorTile<'_, '_> {
             let products = &mut out.cross[(terms + target) * terms..][..terms];
             products.iter_mut().enumerate().for_each(|(term, product)| *product = sum(target, 3 + term));
         }
-        out.centre(Wanted::All);
+        out.centre(CrossProducts::All);
         is_complete
     }
 }

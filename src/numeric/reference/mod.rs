@@ -61,7 +61,7 @@ pub(crate) fn least_squares(
 }
 
 /// Writes a linear predictor that is centred at the rows' shifts, where the shifted column `target` is fitted by `intercept`.
-pub(crate) fn write_line(rows: &ScaledRows<'_>, target: usize, intercept: DoubleDouble, slot: &mut Slot<'_>) {
+pub(crate) fn write_predictor(rows: &ScaledRows<'_>, target: usize, intercept: DoubleDouble, slot: &mut Slot<'_>) {
     let Some((value, centre)) = slot.line.split_first_chunk_mut() else { return };
     let at_centre = if rows.batch.intercept { intercept + rows.shifts[target].into() } else { DoubleDouble::default() };
     *value = [at_centre.high, at_centre.low].map(|part| ldexp(part, rows.exponents[target]));
@@ -91,7 +91,7 @@ fn fit(
     let outcome = Outcome::new(rows.counts, rank, unscale(residual), explained, design.condition);
 
     let unit_errors: Vec<f64> = design.influence.column_iter().map(|column| column.norm()).collect();
-    write_line(rows, target, coefficients.first().copied().unwrap_or_default(), slot);
+    write_predictor(rows, target, coefficients.first().copied().unwrap_or_default(), slot);
     design.write_root(rows, unscale(sigma), slot);
     slot.estimates.fill(f64::NAN);
     slot.std_errors.fill(f64::NAN);

@@ -11,7 +11,7 @@ use crate::{
     numeric::{
         batch::{Batch, Block, Parts, Reader, segments},
         fits::Dependences,
-        moments::{Accumulator, Wanted},
+        moments::{Accumulator, CrossProducts},
     },
 };
 
@@ -93,7 +93,7 @@ impl SolvedDesign<'_> {
                     let Some(first) = entries.peek() else { continue };
                     // Fits of the same rows leave out the same terms.
                     let shared = first.fit.absorbed().and_then(|own| own.dependences().cloned()).unwrap_or_else(|| {
-                        let moments = gram.of(&mut reader, part, Wanted::All);
+                        let moments = gram.of(&mut reader, part, CrossProducts::All);
                         Arc::new(Dependences::new(first.fit.estimates(), moments, |term| batch.terms.0.epsilon(term)))
                     });
                     found

@@ -1,7 +1,7 @@
 //! Lets tests inject faults into a GPU, and inspect its state.
 
 use super::{AdapterChoice, Gpu, Kernel, job::Tiling, kernel::Shader, pack::coefficient, permute, screen, step};
-use crate::numeric::moments::Wanted;
+use crate::numeric::moments::CrossProducts;
 
 /// A GPU that copies through staging buffers as a discrete one does, even if it has unified memory.
 pub(crate) fn open_as_discrete() -> Gpu {
@@ -11,7 +11,7 @@ pub(crate) fn open_as_discrete() -> Gpu {
 /// Statements that change the squares of the first two terms, by amounts that cancel in the checksum.
 pub(crate) fn fault_that_passes_the_checksum() -> String {
     let change = |term: usize, amount: f64| {
-        let (at, amount) = (Tiling { terms: 2, wanted: Wanted::All }.entry(term, term), (amount * 1e16) as i64);
+        let (at, amount) = (Tiling { terms: 2, wanted: CrossProducts::All }.entry(term, term), (amount * 1e16) as i64);
         let (middle, low) = (amount >> 30, amount & ((1 << 30) - 1));
         format!("entries[4u * tile + {at}u].middle += {middle}; entries[4u * tile + {at}u].low += {low};")
     };

@@ -4,7 +4,7 @@ use std::ops::AddAssign;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::numeric::moments::Wanted;
+use crate::numeric::moments::CrossProducts;
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
@@ -41,7 +41,7 @@ pub(super) fn stride(rows: usize) -> usize {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Tiling {
     pub terms: usize,
-    pub wanted: Wanted,
+    pub wanted: CrossProducts,
 }
 
 impl Tiling {

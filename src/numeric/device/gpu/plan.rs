@@ -9,7 +9,7 @@ use super::{
 };
 use crate::numeric::{
     batch::{Block, Parts, Reader, segments},
-    moments::Wanted,
+    moments::CrossProducts,
 };
 
 /// Packets in a full submission: enough to keep many threads busy.
@@ -44,7 +44,10 @@ impl<'a> Feed<'a> {
     }
 
     pub(super) fn tiling(self, terms: usize) -> Tiling {
-        Tiling { terms, wanted: if matches!(self, Self::Targets(_)) { Wanted::Targets } else { Wanted::All } }
+        Tiling {
+            terms,
+            wanted: if matches!(self, Self::Targets(_)) { CrossProducts::WithTargets } else { CrossProducts::All },
+        }
     }
 
     /// The columns beside the terms that the shader sees, for so many targets.

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::numeric::{
     linalg::tolerances::{ROUNDOFF, TINY},
-    moments::{ColumnMoments, Moments, Wanted},
+    moments::{ColumnMoments, CrossProducts, Moments},
 };
 
 /// The products of one segment, as they were read back.
@@ -93,7 +93,7 @@ impl SegmentProducts<'_> {
             _ => self.rows as f64,
         };
         let left: f64 = self.records[..terms].iter().map(square).sum();
-        let design = if self.tiling.wanted == Wanted::All { left } else { 0.0 };
+        let design = if self.tiling.wanted == CrossProducts::All { left } else { 0.0 };
         let right = design + self.records[terms..].iter().map(square).sum::<f64>();
         let additions = (self.rows + 4 * self.records.len() + 128) as f64;
         ROUNDOFF * additions * (4.0 * (left * right).sqrt() + self.expected.magnitude)

@@ -149,7 +149,7 @@ impl WindowFitter<'_> {
             let lanes = &lanes[..next.len()];
             let written = match &solver {
                 Some(solver) if !next.iter().zip(lanes).any(is_short) => {
-                    solver.answer_together(part.targets[0], lanes, &mut rest)
+                    solver.fit_in_lanes(part.targets[0], lanes, &mut rest)
                 }
                 _ => [false; MOST_LANES],
             };

@@ -14,7 +14,7 @@ use super::{
 use crate::numeric::{
     batch::{Batch, Columns, Part, Reader},
     linalg::tolerances::ROUNDOFF,
-    moments::{Accumulator, Wanted},
+    moments::{Accumulator, CrossProducts},
 };
 
 /// The task's factor, and the solutions for the part's targets at `positions`, corrected by a second pass over the rows.
@@ -36,7 +36,11 @@ pub(super) fn solve(task: Task<'_>, positions: &[usize]) -> Option<(Factor<Dyn>,
         let derived =
             Batch { terms: derive(whitened.collect()), targets: derive(residuals.collect()), ..batch.clone() };
         let targets = Vec::from_iter(0..positions.len());
-        accumulator.of(&mut Reader::new(&derived, 0..targets.len()), Part { targets: &targets, ..part }, Wanted::All)
+        accumulator.of(
+            &mut Reader::new(&derived, 0..targets.len()),
+            Part { targets: &targets, ..part },
+            CrossProducts::All,
+        )
     };
     // A value that overflowed would be taken for a missing one.
     if second.counts.rows != moments.counts.rows {

@@ -56,7 +56,7 @@ impl DerivedColumns<'_> {
 #[inline(always)]
 fn add_centred(sum: &mut [f64], factor: f64, values: &[f64], centre: &ColumnMoments) {
     for (sum, value) in sum.iter_mut().zip(values) {
-        *sum += factor * centre.beyond_mean(*value);
+        *sum += factor * centre.deviation(*value);
     }
 }
 

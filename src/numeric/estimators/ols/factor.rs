@@ -13,7 +13,7 @@ use crate::{
             cholesky,
             tolerances::{HUGE, MAX_CORRECTABLE_ERROR, RANK_MARGIN, ROUNDOFF, TOLERANCE, surely_negligible_length},
         },
-        moments::{ColumnMoments, Moments, Summed},
+        moments::{ColumnMoments, MomentAccess, Moments},
     },
 };
 
@@ -105,7 +105,7 @@ where
     DefaultAllocator: Allocator<D, D> + Allocator<D>,
 {
     #[inline(always)]
-    pub fn of(moments: &impl Summed<V>, solver: &MomentSolver<'_>) -> Self {
+    pub fn of(moments: &impl MomentAccess<V>, solver: &MomentSolver<'_>) -> Self {
         let (size, intercept, weight) =
             (D::from_usize(solver.term_epsilons.len()), solver.batch.intercept, moments.weight());
         let (terms, zero, one) = (size.value(), weight.splat(0.0), weight.splat(1.0));

@@ -17,7 +17,7 @@ use crate::{
             cholesky,
             tolerances::{HUGE, ROUNDOFF},
         },
-        moments::{ColumnMoments, Moments, Summed},
+        moments::{ColumnMoments, MomentAccess, Moments},
     },
 };
 
@@ -55,7 +55,7 @@ where
 {
     /// Solves the normal equations for one of the moments' columns.
     #[inline(always)]
-    pub fn solve(&self, moments: &impl Summed<V>, column: usize) -> Solution<D, V> {
+    pub fn solve(&self, moments: &impl MomentAccess<V>, column: usize) -> Solution<D, V> {
         let (target, zero, uncentring) =
             (moments.column(column), self.rows.splat(0.0), self.centring.uncentring_weight);
         let (mut coordinates, mean) = (filled(self.means.shape_generic().0, U1, zero), target.mean());
@@ -176,7 +176,7 @@ fn write_root<V: Lane>(
         for ((entry, term), out) in column.iter().zip(terms).zip(&mut out[first..]) {
             *out = entry.get(lane);
             // The stored centre is the rounded mean, or zero without an intercept.
-            at_centre += *out * term.beyond_mean(if first == 1 { term.mean() } else { 0.0 });
+            at_centre += *out * term.deviation(if first == 1 { term.mean() } else { 0.0 });
         }
         constant.into_iter().for_each(|index| out[index] = at_centre / constant_value);
     }

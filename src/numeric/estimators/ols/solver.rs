@@ -116,7 +116,7 @@ impl<'a> MomentSolver<'a> {
 
     /// Writes the part's fits. `route` says where its moments came from.
     #[inline]
-    pub fn answer(&self, part: Part<'_>, moments: &Moments, route: Route, output: &mut OutputBlock<'_>) {
+    pub fn fit_part(&self, part: Part<'_>, moments: &Moments, route: Route, output: &mut OutputBlock<'_>) {
         let scheme = Scheme::new(self.spec.errors, self.batch, part);
         let task = Task { solver: self, part, moments, scheme: scheme.as_ref(), route, reads_rows: true };
         if let Some(status) = Status::of_counts(moments.counts, self.min_rows) {

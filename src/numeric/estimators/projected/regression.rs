@@ -7,7 +7,7 @@ use crate::{
         estimators::ols::{LeastSquares, MomentEstimator, MomentSolver},
         fits::{Dependences, Fit, Fits, Route, Status},
         linalg::{double_double::Real, tolerances::RANK_MARGIN},
-        moments::{Accumulator, Wanted},
+        moments::{Accumulator, CrossProducts},
         projection::{AbsorbedColumn, Projection},
         spec::{Depth, PLAIN, Penalty, Spec},
     },
@@ -114,9 +114,9 @@ impl<'a> Regressor<'a> {
         if self.projection.is_reference {
             solver.by_reference(part, &mut output);
         } else {
-            let moments = self.accumulator.of(&mut Reader::new(&batch, 0..all.len()), part, Wanted::All);
+            let moments = self.accumulator.of(&mut Reader::new(&batch, 0..all.len()), part, CrossProducts::All);
             self.projection.progress.proceed().map_err(|_| Status::NotConverged)?;
-            solver.answer(part, moments, Route::Cpu, &mut output);
+            solver.fit_part(part, moments, Route::Cpu, &mut output);
         }
         let regression = |fit: Fit<'_>| {
             let ([residual, explained, condition, ..], rank) = (fit.record().figures, fit.rank()?);
@@ -155,7 +155,7 @@ impl<'a> Regressor<'a> {
     pub fn dependences(&mut self, terms: &[AbsorbedColumn], slopes: &[f64]) -> Result<Dependences, Status> {
         let terms = Vec::from_iter(terms);
         let (batch, part) = (self.batch(&terms, &terms[..1])?, Part::ONLY);
-        let moments = self.accumulator.of(&mut Reader::new(&batch, 0..1), part, Wanted::All);
+        let moments = self.accumulator.of(&mut Reader::new(&batch, 0..1), part, CrossProducts::All);
         self.projection.progress.proceed().map_err(|_| Status::NotConverged)?;
         Ok(Dependences::new(slopes, moments, |term| batch.terms.0.epsilon(term)))
     }

@@ -25,7 +25,7 @@ pub(crate) struct Variances {
     /// The same, if the intersection of two clusterings were added and not subtracted.
     pub(super) magnitudes: Vec<f64>,
     /// The square root of the largest entry of the meat that was summed in the basis.
-    pub scale: f64,
+    pub(super) scale: f64,
     /// The least 1 − h by which a score was divided.
     pub(super) min_one_minus_leverage: f64,
     /// Its lower triangle.
@@ -60,14 +60,6 @@ pub(crate) struct ResidualSize {
     pub input_rounding: f64,
 }
 
-/// The size up to which a sum of scores is only rounding, where a typical score has the size `sigma`.
-///
-/// The arithmetic may have moved the sum by `error`, and the input's rounding by `input`. The input counts only where
-/// the sum is so small that the fast routes hand the fit to the reference, so that all routes agree.
-pub(crate) fn rounding_of_scores(sigma: f64, error: f64, input: f64) -> f64 {
-    (10.0 * error.max(SCORE_ROUNDING * sigma)).max(input.min(1e-7 * sigma))
-}
-
 impl Variances {
     /// Whether some unit could be essential. All sums of scores are zero in such a direction, so the meat is singular.
     pub(super) fn may_have_essential(&self) -> bool {
@@ -89,20 +81,18 @@ impl Variances {
     ///
     /// A sum of scores is off by at most (fitted + bread·scale) / min(1 − h). The last route has 1 − h exactly, so that
     /// only the first term is divided, and it is held to the promise itself, with no reserve.
-    pub fn verify_std_errors(&mut self, bound: ScoreError, write: impl FnMut(usize, f64)) -> bool {
+    pub fn verify_std_errors(&mut self, bound: ScoreError, mut write: impl FnMut(usize, f64)) -> bool {
         let (bread_error, divisor) = (bound.bread * self.scale, self.min_one_minus_leverage);
-        let Some(ResidualSize { sigma, input_rounding }) = bound.last_route else {
-            return self.std_errors((bound.fitted + bread_error) / divisor, 0.0, write)
-                && divisor > 0.0
-                && !self.is_borderline;
+        let (error, rounding, mut is_accurate) = match bound.last_route {
+            None => ((bound.fitted + bread_error) / divisor, 0.0, divisor > 0.0 && !self.is_borderline),
+            Some(ResidualSize { sigma, input_rounding }) => {
+                // A sum of scores up to `rounding` counts as zero. The input's rounding counts only where the sum is so
+                // small that the fast routes hand the fit to the last, so that all routes agree.
+                let of_arithmetic = 10.0 * (bound.fitted + bread_error).max(SCORE_ROUNDING * sigma);
+                let rounding = of_arithmetic.max(input_rounding.min(1e-7 * sigma));
+                ((bound.fitted / divisor + bread_error) * (TOLERANCE / PROMISED_ERROR), rounding, true)
+            }
         };
-        let rounding = rounding_of_scores(sigma, bound.fitted + bread_error, input_rounding);
-        self.std_errors((bound.fitted / divisor + bread_error) * (TOLERANCE / PROMISED_ERROR), rounding, write)
-    }
-
-    /// The same, if each sum of scores may be off by `error`, and one up to `rounding` counts as zero.
-    pub fn std_errors(&mut self, error: f64, rounding: f64, mut write: impl FnMut(usize, f64)) -> bool {
-        let mut is_accurate = true;
         for (at, influence) in self.influence.column_iter().enumerate() {
             let (variance, unit_error) = (self.variances[at], influence.norm());
             // Half the derivative of the variance with respect to the sums of scores.
@@ -144,7 +134,7 @@ impl Slot<'_> {
         sigma: f64,
     ) -> bool {
         let Some(variances) = variances else {
-            self.sandwich(None, sigma);
+            self.meat(None, sigma);
             self.std_errors.fill(f64::NAN);
             // Only the last route can tell whether a leverage is 1 or only near it.
             return !scheme.needs_leverage() || bound.last_route.is_some();
@@ -154,17 +144,17 @@ impl Slot<'_> {
         let is_accurate = variances.verify_std_errors(bound, |at, robust| {
             estimated.next().into_iter().for_each(|(std_error, _)| *std_error *= robust / unit_errors[at] / sigma);
         });
-        self.sandwich(Some(variances), sigma);
+        self.rotated_meat(variances, sigma);
         is_accurate
     }
 
-    /// After [`Self::root`], writes a sandwich's meat over `sigma`², or that there is none.
+    /// After [`Self::root`], writes a sandwich's meat over `sigma`².
     ///
     /// If a row or cluster is essential to some directions, the basis is rotated so that those come first.
-    pub fn sandwich(&mut self, variances: Option<&Variances>, sigma: f64) {
+    fn rotated_meat(&mut self, variances: &Variances, sigma: f64) {
         let width = self.estimates.len();
-        let Some(Variances { meat, essential: Some(essential), .. }) = variances else {
-            return self.meat(variances.map(|variances| &variances.meat), sigma);
+        let Variances { meat, essential: Some(essential), .. } = variances else {
+            return self.meat(Some(&variances.meat), sigma);
         };
         let Some(root) = self.covariance.get_mut(1..1 + width * meat.nrows()) else { return };
         let (rotation, mut meat) = (essential.clone().qr(), meat.clone());

@@ -16,7 +16,7 @@ use crate::{
         batch::{Part, Reader},
         device::MomentSink,
         fits::{Outcome, OutputBlock, Route},
-        moments::{ColumnMoments, Moments, Summed},
+        moments::{ColumnMoments, MomentAccess, Moments},
         spec::{Depth, Errors, Spec},
     },
 };
@@ -57,7 +57,7 @@ impl MomentSink for LaneSink<'_> {
             false => targets.len() == 1,
         };
         if !(solver.takes_lanes && is_faster && has_fit(moments)) {
-            return solver.answer(part, moments, route, output);
+            return solver.fit_part(part, moments, route, output);
         }
         if targets.len() > 1 {
             std::mem::swap(&mut self.shared, &mut self.moments[self.waiting]);
@@ -88,7 +88,7 @@ impl MomentSink for LaneSink<'_> {
         }
         for lane in (0..count).filter(|&lane| !written[lane]) {
             let LanePart { group, target, gaps } = self.parts[lane];
-            solver.answer(Part { group, targets: &[target], gaps }, &self.moments[lane], route, output);
+            solver.fit_part(Part { group, targets: &[target], gaps }, &self.moments[lane], route, output);
         }
     }
 }
@@ -100,7 +100,7 @@ impl MomentSolver<'_> {
         Box::new(LaneSink { solver: self, moments, parts, waiting: 0, scratch, shared })
     }
 
-    /// How many moments of a part with these targets [`Self::answer_together`] takes.
+    /// How many moments of a part with these targets [`Self::fit_in_lanes`] takes.
     pub fn lanes(&self, targets: &[usize]) -> usize {
         if self.takes_lanes && !self.spec.is_robust() && targets.len() == 1 { MOST_LANES } else { 1 }
     }
@@ -108,12 +108,7 @@ impl MomentSolver<'_> {
     /// Fits one target in the output block's first groups by Cholesky alone, if there are moments for every lane. Tells
     /// which fits it wrote.
     #[inline]
-    pub fn answer_together(
-        &self,
-        target: usize,
-        moments: &[Moments],
-        output: &mut OutputBlock<'_>,
-    ) -> [bool; MOST_LANES] {
+    pub fn fit_in_lanes(&self, target: usize, moments: &[Moments], output: &mut OutputBlock<'_>) -> [bool; MOST_LANES] {
         let mut written = [false; MOST_LANES];
         if let Ok(moments) = <&[Moments; MOST_LANES]>::try_from(moments)
             && moments.iter().all(has_fit)
@@ -267,7 +262,7 @@ impl<'a, S: Simd> LaneMoments<'a, S> {
     }
 }
 
-impl<S: Simd> Summed<Vector<S>> for LaneMoments<'_, S> {
+impl<S: Simd> MomentAccess<Vector<S>> for LaneMoments<'_, S> {
     #[inline(always)]
     fn rows(&self) -> Vector<S> {
         self.rows
