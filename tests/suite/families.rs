@@ -413,3 +413,41 @@ fn what_makes_no_sense_is_refused() {
     assert!(solver.fit_with(&batch().trials(&column).unwrap(), &plain(Family::Poisson)).is_err());
     assert!(solver.fit_with(&batch().starting_at(&column), &plain(Family::Poisson)).is_err());
 }
+
+/// With huge counts a standard error is so small that an estimate near zero needs far more than 9 digits of the rest.
+#[test]
+fn huge_counts_with_many_dummies_need_no_reference() {
+    use serde_json::json;
+
+    use crate::common::{fitted, floats, numbers, table, texts};
+
+    let (random, levels) = (&mut Random::new(5), 30);
+    let effects = Vec::from_iter((0..levels).map(|level| f64::from(level % 2) * 2.0 * random.normal()));
+    let (x, level) = (random.normals(40 * effects.len()), |row: usize| row % effects.len());
+    let means = Vec::from_iter(x.iter().enumerate().map(|(row, x)| (17.0 + effects[level(row)] + 0.5 * x).exp()));
+    let data = table([
+        ("exact", numbers(means.iter().map(|&mean| count(random, mean)))),
+        ("overdispersed", numbers(means.iter().map(|mean| (mean * (0.05 * random.normal()).exp()).round()))),
+        ("level", numbers((0..x.len()).map(|row| level(row) as f64))),
+        ("x", numbers(x.iter().copied())),
+    ]);
+    for (target, se) in [("exact", None), ("overdispersed", None), ("overdispersed", Some("hc1"))] {
+        let fit = |device: &str, wanted| {
+            let mut json = json!({ "family": "poisson", "device": device });
+            se.inspect(|&se| json["se"] = se.into());
+            fitted(&data, &format!("{target} ~ x + factor(level)"), json, wanted)
+        };
+        let models = fit("cpu", manyfit::Table::Models);
+        assert_eq!([texts(&models, "status"), texts(&models, "route")], [["ok"], ["cpu"]], "{target} {se:?}");
+        let [got, wanted] = ["cpu", "reference"].map(|device| fit(device, manyfit::Table::Coefficients));
+        let errors = floats(&wanted, "std_error");
+        for column in ["estimate", "std_error"] {
+            for ((got, wanted), error) in floats(&got, column).into_iter().zip(floats(&wanted, column)).zip(&errors) {
+                assert!(
+                    (got - wanted).abs() <= 1e-9 * wanted.abs().max(*error),
+                    "{target} {column}: {got} is not {wanted}"
+                );
+            }
+        }
+    }
+}

@@ -1,11 +1,13 @@
-//! What comes before and after a fit's steps in f64: whether they may be tried, and whether they kept 9 digits.
-
-use pulp::Simd;
+//! The checks around a fit's steps in f64: whether they may be tried, and whether the result has 9 digits.
+//!
+//! The bounds are of first order in the unit roundoff u. A *length* is that of a change δη of the linear predictors under
+//! the working weights, √(Σ wᵢ·δηᵢ²). A change of length ℓ moves an estimate by at most ℓ times its unit error.
 
 use super::{
     GlmJob, GlmSolver,
     optimum::Optimum,
     pass::{Pass, Total},
+    refine,
     sandwich::feed,
 };
 use crate::{
@@ -22,24 +24,29 @@ use crate::{
         fits::{OutputBlock, Route, Status},
         inference::sandwich::{Scheme, Sink},
         linalg::{
+            accuracy::{is_accurate_estimate, is_accurate_variance},
+            cholesky,
             double_double::DoubleDouble,
-            tolerances::{RANK_MARGIN, ROUNDOFF, TOLERANCE, VARIANCE_TOLERANCE},
+            tolerances::{
+                MIN_SENSITIVITY_FRACTION, ROUNDOFF, VARIANCE_TOLERANCE, is_surely_full_rank, summation_error,
+            },
         },
         moments::Counts,
     },
 };
+use pulp::Simd;
 
-/// Within these powers of ten, no product in a pass leaves the range of f64.
+/// With inputs between 1 / this and this, no product in a pass leaves the range of f64.
 const RANGE: f64 = 1e40;
 
 /// A Pearson statistic this large may come from a mean that was too small for the vector exponential.
-const OUT_OF_REACH: f64 = 1e50;
+const MAX_PEARSON: f64 = 1e50;
 
-/// A point is near enough to a maximum to prove that there is one if a step from it, with all its rounding, moves no
-/// linear predictor by more than this. The scores after that step sum to zero, and none has changed its sign.
-const PROOF: f64 = 1e-4;
+/// A maximum surely exists if a Newton step, with all its rounding, moves no linear predictor by more than this. The
+/// scores after that step are orthogonal to X and none has changed its sign, which is Stiemke's (1915) certificate.
+const MAX_CERTIFYING_STEP: f64 = 1e-4;
 
-/// A closing pass, beside its sums.
+/// What the closing pass, at the final point, gives beside its sums.
 pub(super) struct Closing<'a, S: Simd> {
     /// Of the step that would follow.
     pub decrement: Vector<S>,
@@ -52,34 +59,37 @@ pub(super) struct Closing<'a, S: Simd> {
     pub first_gram: Option<&'a [Vector<S>]>,
 }
 
-#[derive(PartialEq)]
-enum Verdict {
-    Sure,
-    /// Nothing is in doubt but the rounding of a penalised fit's last step.
-    NeedsPolish,
-    Doubtful,
-}
-
-/// What rounding can have done to one fit's closing pass.
+/// Bounds on what rounding has done to one fit's closing pass.
 struct RoundingErrors {
     /// The relative error of a sum over the rows.
-    summing: f64,
-    /// How far a linear predictor may be off, and the length of all those errors under the weights.
-    drift: f64,
-    noise: f64,
-    /// How much the centred columns magnify rounding, and the columns of this pass.
+    of_sums: f64,
+    /// The error of a linear predictor, u·(4 + 2·Σ |βⱼ|·max |xⱼ|), and the length of all those errors.
+    of_predictor: f64,
+    predictor_length: f64,
+    /// Σ Hⱼⱼ·H⁻¹ⱼⱼ, the sum of the variance inflation factors, for the centred columns and for those of this pass.
     inflation: f64,
-    own_inflation: f64,
-    /// The most that a linear predictor moves with a change of unit length in the weighted ones.
-    leverage: f64,
-    /// About the largest standard error of a linear predictor that carries information.
+    pass_inflation: f64,
+    /// The most that a linear predictor moves in a change of length 1.
+    max_unit_error: f64,
+    /// An estimate of the same, for the rows that carry information.
     predictor_error: f64,
-    /// How near the input's rounding comes to making a term collinear.
-    magnified: f64,
+    /// Σ r(xⱼ)·√H⁻¹ⱼⱼ of the rank rule.
+    magnified_rounding: f64,
+}
+
+/// Bounds on how far the closing pass's point is from the exact optimum.
+#[derive(Clone, Copy)]
+struct Distance {
+    length: f64,
+    /// The most that one linear predictor is off.
+    size: f64,
+    /// The length that remains once the estimates have taken their last step.
+    of_estimates: f64,
 }
 
 impl<S: Simd> GlmSolver<'_, S> {
-    /// The status of a fit whose census shows that it has no estimates.
+    /// The status of a fit that the column statistics rule out before any step, such as one with a target outside the
+    /// family's range.
     pub(super) fn refusal(&self, lane: usize) -> Option<Status> {
         let (GlmJob { batch, min_rows, glm, .. }, statistics) = (self.job, &self.rows.statistics);
         let (rows, negative_weight) = (statistics.rows.get(lane) as usize, statistics.weights.low.get(lane) < 0.0);
@@ -122,17 +132,33 @@ impl<S: Simd> GlmSolver<'_, S> {
         route: Route,
         output: &mut OutputBlock<'_>,
     ) -> bool {
-        self.gather(lane, place, closing);
-        let mut verdict = self.verify_accuracy(lane, closing, None);
-        if verdict == Verdict::NeedsPolish
-            && let Some(polished) = self.refine_penalised(lane, place)
-        {
-            self.gather(lane, place, closing);
-            verdict = self.verify_accuracy(lane, closing, Some(&polished));
+        self.gather(lane, place, closing, &[]);
+        let (errors, glm) = (self.rounding_errors(lane, closing), self.job.glm);
+        let is_sound = self.optimum.pearson + self.optimum.null_deviance < MAX_PEARSON
+            && (closing.is_known_to_exist || is_surely_full_rank(errors.magnified_rounding))
+            && is_accurate_variance(glm.family_link().steepness() * closing.size.get(lane), 1.0);
+        if !is_sound {
+            return false;
+        } else if glm.penalty.is_some() {
+            return self.verify_penalised(lane, place, closing, &errors) && self.write(place, closing, route, output);
         }
-        if verdict != Verdict::Sure {
+        let distance = self.distance(lane, closing, &errors);
+        if self.verify_unpenalised(closing, &errors, distance, 0.0) && self.write(place, closing, route, output) {
+            return true;
+        }
+        // Refinement cannot help Firth's score, nor a Hessian that is itself too ill-conditioned.
+        if glm.firth || !is_accurate_variance(errors.of_sums * errors.pass_inflation, 1.0) {
             return false;
         }
+        let distance = self.refine_unpenalised(lane, place, closing, &errors);
+        // The reference also rounds each score to f64, and the promise allows for that by this floor.
+        let sensitivity = self.optimum.information.sqrt() + self.optimum.deviance.sqrt();
+        self.verify_unpenalised(closing, &errors, distance, MIN_SENSITIVITY_FRACTION * sensitivity)
+            && self.write(place, closing, route, output)
+    }
+
+    /// Writes the optimum, unless its dispersion or its robust errors may have under 9 digits.
+    fn write(&mut self, place: Place, closing: &Closing<'_, S>, route: Route, output: &mut OutputBlock<'_>) -> bool {
         let (GlmJob { batch, spec, glm, .. }, width) = (self.job, self.reaches.len());
         let scheme =
             Scheme::new(spec.errors, batch, Part { group: place.group, targets: &[place.target], gaps: false });
@@ -141,8 +167,8 @@ impl<S: Simd> GlmSolver<'_, S> {
         self.optimum.write(glm, scheme.as_ref(), &mut feed, route, output.slot(place.group, place.target))
     }
 
-    /// Takes one lane's figures back to the input's columns.
-    fn gather(&mut self, lane: usize, place: Place, closing: &Closing<'_, S>) {
+    /// Fills the optimum from one lane, in the input's columns. Any `correction` is added to the centred coefficients.
+    fn gather(&mut self, lane: usize, place: Place, closing: &Closing<'_, S>, correction: &[f64]) {
         let (GlmJob { batch, glm, .. }, width) = (self.job, self.reaches.len());
         let (StagedRows { statistics, centres, kept, basis, .. }, optimum) = (&self.rows, &mut self.optimum);
         let extend = |out: &mut Vec<f64>, column: &[Vector<S>]| match basis.is_empty() {
@@ -158,6 +184,7 @@ impl<S: Simd> GlmSolver<'_, S> {
             out.set(lane, self.control.point[index].get(lane) + step);
         }
         extend(&mut optimum.estimates, &self.spare);
+        optimum.estimates.iter_mut().zip(correction).for_each(|(estimate, change)| *estimate += change);
         self.hessian.root.chunks_exact(width).for_each(|column| extend(&mut optimum.root, column));
         optimum.centre.extend(centres.iter().map(|centre| centre.get(lane)));
 
@@ -178,160 +205,220 @@ impl<S: Simd> GlmSolver<'_, S> {
         (optimum.pearson, optimum.saturated) = (total(Total::Pearson), total(Total::Saturated));
         (optimum.information, optimum.alpha) = (total(Total::Information), closing.pass.alpha.get(lane));
         optimum.steps = self.control.steps.get(lane);
-        optimum.is_tied = self.maxima[lane].as_ref().is_some_and(|own| own.is_tied);
+        optimum.is_tied = self.maxima[lane].as_ref().is_some_and(|maximum| maximum.is_tied);
     }
 
-    /// Completes the optimum with its spreads and doubts, and tells whether its estimates and classical errors
-    /// keep their digits, its rank is clear, and it is truly a maximum.
-    fn verify_accuracy(
-        &mut self,
-        lane: usize,
-        closing: &Closing<'_, S>,
-        polished: Option<&Shrunk<'_, DoubleDouble>>,
-    ) -> Verdict {
-        let (GlmJob { batch, glm, .. }, width) = (self.job, self.reaches.len());
+    /// The Gram matrix of one lane's centred columns.
+    fn centred_gram<'g>(&'g self, lane: usize, closing: &Closing<'g, S>) -> Gram<'g, S> {
+        Gram { entries: closing.first_gram.unwrap_or(self.sums.gram()), width: self.reaches.len(), lane }
+    }
+
+    /// Completes the optimum with its unit errors and its condition number, and bounds the rounding of its pass.
+    fn rounding_errors(&mut self, lane: usize, closing: &Closing<'_, S>) -> RoundingErrors {
+        let (GlmJob { batch, glm, column_epsilons, .. }, width) = (self.job, self.reaches.len());
         let gram = Gram { entries: closing.first_gram.unwrap_or(self.sums.gram()), width, lane };
         self.optimum.measure(|index| match (batch.intercept, index) {
             (true, 0) => 0.0,
             (true, _) => (gram.square(index) - gram.mean(index) * gram.sum(index)).max(0.0).sqrt(),
             (false, _) => gram.square(index).max(0.0).sqrt(),
         });
-        let errors = self.errors(gram);
-        let is_sound = self.optimum.pearson + self.optimum.null_deviance < OUT_OF_REACH
-            && (closing.is_known_to_exist || errors.magnified < 0.25 / RANK_MARGIN)
-            && glm.family_link().steepness() * closing.size.get(lane) <= VARIANCE_TOLERANCE;
-        if glm.penalty.is_none() {
-            return if is_sound && self.is_unpenalised_accurate(lane, closing, &errors) {
-                Verdict::Sure
-            } else {
-                Verdict::Doubtful
-            };
-        }
-        let Some(shrunk) = &self.shrunk[lane] else { return Verdict::Doubtful };
-        self.optimum.condition = shrunk.condition();
-        let RoundingErrors { summing, noise, inflation, leverage, .. } = errors;
-        let has_maximum =
-            glm.shrinks() || closing.is_known_to_exist || (noise + summing * inflation.sqrt()) * leverage <= PROOF;
-        match is_sound && has_maximum {
-            true if self.is_certain(shrunk, polished, gram, &errors, closing.size.get(lane)) => Verdict::Sure,
-            true if !glm.converges_linearly() => Verdict::NeedsPolish,
-            _ => Verdict::Doubtful,
-        }
-    }
-
-    /// `gram` is that of the centred columns.
-    fn errors(&self, gram: Gram<'_, S>) -> RoundingErrors {
-        let (GlmJob { batch, glm, column_epsilons, .. }, Gram { width, lane, .. }) = (self.job, gram);
         let (statistics, optimum, first) = (&self.rows.statistics, &self.optimum, usize::from(batch.intercept));
-        let own_gram = Gram { entries: self.sums.gram(), ..gram };
-        let [mut inflation, mut own_inflation, mut leverage, mut magnified, mut predictor_variance] = [0.0; 5];
+        let pass_gram = Gram { entries: self.sums.gram(), ..gram };
+        let [mut inflation, mut pass_inflation, mut max_unit_error, mut magnified_rounding, mut predictor_variance] =
+            [0.0; 5];
         let mut extent = statistics.offsets.size(lane);
         for (index, column) in statistics.columns.iter().enumerate() {
             let variance: f64 = (index..width).map(|j| optimum.root[j * width + index].powi(2)).sum();
-            let own: f64 = (index..width).map(|j| self.hessian.root[j * width + index].get(lane).powi(2)).sum();
+            let pass_variance: f64 =
+                (index..width).map(|j| self.hessian.root[j * width + index].get(lane).powi(2)).sum();
             inflation += gram.square(index) * variance;
-            own_inflation += own_gram.square(index) * own;
+            pass_inflation += pass_gram.square(index) * pass_variance;
             let (rounding, reach) = (column_epsilons[index] * column.size(lane), self.reaches[index].get(lane));
-            // Under a penalty only a term that is nearly constant has its rank in doubt.
-            magnified += match glm.shrinks() {
+            // Under a penalty only a term that is nearly constant can be dropped.
+            magnified_rounding += match glm.shrinks() {
                 _ if index < first || reach == 0.0 => 0.0,
                 true => rounding / reach * (optimum.rows as f64).sqrt(),
                 false => rounding * (variance * optimum.information).sqrt(),
             };
-            leverage += variance.sqrt() * reach;
+            max_unit_error += variance.sqrt() * reach;
             predictor_variance += variance * reach * reach;
             extent +=
                 if index < first { optimum.level.abs() } else { (optimum.estimates[index].abs() * reach).max(0.0) };
         }
-        let summing = ROUNDOFF * (6 + self.rows.additions(optimum.rows) / 4 + width / 32) as f64;
-        let drift = ROUNDOFF * (4.0 + 2.0 * extent);
+        let of_predictor = ROUNDOFF * (4.0 + 2.0 * extent);
         let of_firth = if glm.firth { self.predictor_error().get(lane) } else { f64::INFINITY };
         RoundingErrors {
             predictor_error: predictor_variance.sqrt().min(of_firth),
-            summing,
-            drift,
-            noise: drift * optimum.information.sqrt(),
+            of_sums: summation_error(self.rows.additions(optimum.rows), width),
+            of_predictor,
+            predictor_length: of_predictor * optimum.information.sqrt(),
             inflation,
-            own_inflation,
-            leverage,
-            magnified,
+            pass_inflation,
+            max_unit_error,
+            magnified_rounding,
         }
     }
 
-    /// Whether a penalised fit has the right zeros, and 9 digits of its other estimates. `size` is its last step's.
-    fn is_certain(
+    /// Whether a penalised fit has 9 digits, if need be after its last step has been refined.
+    fn verify_penalised(
+        &mut self,
+        lane: usize,
+        place: Place,
+        closing: &Closing<'_, S>,
+        errors: &RoundingErrors,
+    ) -> bool {
+        let (glm, Some(shrunk)) = (self.job.glm, &self.shrunk[lane]) else { return false };
+        self.optimum.condition = shrunk.condition();
+        let step_error = errors.predictor_length + errors.of_sums * errors.inflation.sqrt();
+        if !(glm.shrinks() || closing.is_known_to_exist || step_error * errors.max_unit_error <= MAX_CERTIFYING_STEP) {
+            return false;
+        } else if self.is_penalised_accurate(None, self.centred_gram(lane, closing), errors, closing.size.get(lane)) {
+            return true;
+        } else if glm.converges_linearly() {
+            return false;
+        }
+        let Some(refined) = self.refine_penalised(lane, place) else { return false };
+        self.gather(lane, place, closing, &[]);
+        self.is_penalised_accurate(Some(&refined), self.centred_gram(lane, closing), errors, closing.size.get(lane))
+    }
+
+    /// Whether a penalised fit has the right zeros, and 9 digits of its other estimates. `size` is that of its last step.
+    fn is_penalised_accurate(
         &self,
-        shrunk: &Shrunk<'_, f64>,
-        polished: Option<&Shrunk<'_, DoubleDouble>>,
+        refined: Option<&Shrunk<'_, DoubleDouble>>,
         gram: Gram<'_, S>,
         errors: &RoundingErrors,
         size: f64,
     ) -> bool {
+        let Some(shrunk) = &self.shrunk[gram.lane] else { return false };
         let (optimum, intercept) = (&self.optimum, self.job.batch.intercept);
         let slopes = || (usize::from(intercept)..gram.width).zip(shrunk.spreads());
-        let magnifying = slopes().map(|(index, spread)| gram.square(index) * spread * spread).sum::<f64>().sqrt();
-        let error_bound = if polished.is_none() {
-            errors.noise + errors.summing * magnifying * (shrunk.length() + optimum.deviance.sqrt())
+        let magnifying =
+            slopes().map(|(index, unit_error)| gram.square(index) * unit_error * unit_error).sum::<f64>().sqrt();
+        let error_bound = if refined.is_none() {
+            errors.predictor_length + errors.of_sums * magnifying * (shrunk.length() + optimum.deviance.sqrt())
         } else {
             // What is left is the rounding of the scores and of the penalty's strength, and what the curvature's
             // error does to so short a step.
-            let pulls: f64 =
-                slopes().map(|(index, spread)| self.sums.gradient()[index].get(gram.lane).abs() * spread).sum();
+            let gradient_length: f64 =
+                slopes().map(|(index, unit_error)| self.sums.gradient()[index].get(gram.lane).abs() * unit_error).sum();
             let moved: f64 = (0..gram.width)
                 .map(|index| self.control.step[index].get(gram.lane).abs() * gram.square(index).sqrt())
                 .sum();
             2.0 * ROUNDOFF * (optimum.information + optimum.pearson).sqrt()
-                + errors.summing * pulls
-                + (errors.summing + self.job.glm.family_link().steepness() * (errors.drift + size))
+                + errors.of_sums * gradient_length
+                + (errors.of_sums + self.job.glm.family_link().steepness() * (errors.of_predictor + size))
                     * (1.0 + magnifying)
                     * moved
         };
-        // A polished step is judged by the other's spreads, so it must have the same terms.
-        let is_certain = |own: &Shrunk<'_, DoubleDouble>| {
-            own.is_certain(error_bound)
-                && own.spreads().iter().zip(shrunk.spreads()).all(|(a, b)| (*a == 0.0) == (*b == 0.0))
+        // The bound uses the unrefined step's unit errors, so both must have the same nonzero terms.
+        let is_certain = |refined: &Shrunk<'_, DoubleDouble>| {
+            refined.is_certain(error_bound)
+                && refined.spreads().iter().zip(shrunk.spreads()).all(|(a, b)| (*a == 0.0) == (*b == 0.0))
         };
-        let has_slopes = polished.map_or_else(|| shrunk.is_certain(error_bound), is_certain);
+        let has_slopes = refined.map_or_else(|| shrunk.is_certain(error_bound), is_certain);
         if !intercept {
             return has_slopes;
         }
         let of_slopes: f64 =
-            slopes().map(|(index, spread)| (optimum.centre[index] + gram.mean(index)).abs() * spread).sum();
-        let own_spread = 1.0 / optimum.information.sqrt();
-        let level_doubt = error_bound * (own_spread + of_slopes) + uncentring_error(optimum);
-        has_slopes && level_doubt <= TOLERANCE * optimum.estimates[0].abs().max(own_spread)
+            slopes().map(|(index, unit_error)| (optimum.centre[index] + gram.mean(index)).abs() * unit_error).sum();
+        let intercept_unit_error = 1.0 / optimum.information.sqrt();
+        let intercept_error = error_bound * (intercept_unit_error + of_slopes) + uncentring_error(optimum);
+        has_slopes && is_accurate_estimate(intercept_error, optimum.estimates[0], intercept_unit_error)
     }
 
-    /// The rest of [`Self::verify_accuracy`] for a fit without a penalty.
-    fn is_unpenalised_accurate(&mut self, lane: usize, closing: &Closing<'_, S>, errors: &RoundingErrors) -> bool {
-        let (GlmJob { batch, glm, .. }, optimum, size) = (self.job, &mut self.optimum, closing.size.get(lane));
-        let of_columns = ROUNDOFF * (2.0 + (self.reaches.len() as f64).sqrt()) * errors.inflation.sqrt();
-        // A row that the fit gets badly wrong has a large score and little information. Its score's rounding, over the
-        // root of that information, is its part of Pearson's statistic.
-        let of_scores = optimum.pearson.sqrt().min(errors.predictor_error * (optimum.weight + optimum.deviance));
-        let of_gradient = of_columns * optimum.deviance.sqrt() + ROUNDOFF * of_scores;
-        let rounding = errors.noise + of_gradient;
-        let left = 2.0 * closing.decrement.get(lane).abs().sqrt();
-        optimum.fitted_error = rounding + left;
-        // The information is taken at linear predictors that are off by their rounding, by the step that is left, and by
-        // what the gradient's rounding hides of that step. The last is large where the likelihood is nearly flat.
-        let moved = errors.drift + size + of_gradient * errors.predictor_error;
-        let steepness = glm.family_link().steepness_where(errors.predictor_error.powi(2) * optimum.weight);
-        optimum.inverse_root_error = errors.summing * errors.own_inflation + 2.0 * of_columns + steepness * moved;
+    /// The length by which rounding each score to f64 moves the optimum. A badly fitted row has a large score and little
+    /// information, and its score over the root of that information is its part of Pearson's statistic.
+    fn score_rounding(&self, errors: &RoundingErrors) -> f64 {
+        let Optimum { pearson, weight, deviance, .. } = self.optimum;
+        ROUNDOFF * pearson.sqrt().min(errors.predictor_error * (weight + deviance))
+    }
 
-        let estimates_doubt = rounding + if glm.final_step_is_newton() { left * size } else { left };
-        let scale = optimum.dispersion(glm).sqrt();
-        let keeps_digits = |(index, (estimate, spread)): (usize, (&f64, &f64))| {
-            let of_level = if batch.intercept && index == 0 { uncentring_error(optimum) } else { 0.0 };
-            estimates_doubt * spread + of_level <= TOLERANCE * estimate.abs().max(scale * spread)
+    /// The relative error of a coordinate of the basis X·U, from rounding the centred columns: u·(2 + √p)·κ.
+    fn basis_rounding(&self, errors: &RoundingErrors) -> f64 {
+        ROUNDOFF * (2.0 + (self.reaches.len() as f64).sqrt()) * errors.inflation.sqrt()
+    }
+
+    /// The distance is at most twice the step that is left, whose length is the root of its decrement, plus what the
+    /// rounding of the gradient can hide.
+    fn distance(&self, lane: usize, closing: &Closing<'_, S>, errors: &RoundingErrors) -> Distance {
+        let (left, size) = (2.0 * closing.decrement.get(lane).abs().sqrt(), closing.size.get(lane));
+        let of_gradient = self.basis_rounding(errors) * self.optimum.deviance.sqrt() + self.score_rounding(errors);
+        let rounding = errors.predictor_length + of_gradient;
+        Distance {
+            length: rounding + left,
+            size: size + of_gradient * errors.predictor_error,
+            of_estimates: rounding + if self.job.glm.final_step_is_newton() { left * size } else { left },
+        }
+    }
+
+    /// Measures the distance by a step from a gradient in double-double, in place of bounding what rounding hides. Where
+    /// the Hessian is exact, the estimates take that step too (iterative refinement: Higham 2002, chapter 12).
+    #[cold]
+    fn refine_unpenalised(
+        &mut self,
+        lane: usize,
+        place: Place,
+        closing: &Closing<'_, S>,
+        errors: &RoundingErrors,
+    ) -> Distance {
+        let (GlmJob { batch, glm, .. }, optimum) = (self.job, &self.optimum);
+        let mut point =
+            Vec::from_iter(optimum.estimates.iter().map(|&estimate| if estimate.is_nan() { 0.0 } else { estimate }));
+        if batch.intercept {
+            point[0] = optimum.level;
+        }
+        let gradient = refine::gradient(batch, place, (glm.family_link(), optimum.alpha), &optimum.centre, &point);
+        let mut step = Vec::from_iter(gradient.iter().map(|entry| entry.high));
+        cholesky::whiten(&optimum.root, &mut step);
+        let measured = 2.0 * dot(&step, &step).sqrt();
+        cholesky::unwhiten(&optimum.root, &mut step);
+        let measured_size =
+            2.0 * step.iter().zip(&self.reaches).map(|(change, reach)| change.abs() * reach.get(lane)).sum::<f64>();
+
+        let rounding = ROUNDOFF * optimum.information.sqrt() + self.score_rounding(errors);
+        let length = 2.0 * closing.decrement.get(lane).abs().sqrt() + measured + rounding;
+        let size = closing.size.get(lane) + measured_size + rounding * errors.predictor_error;
+        let mut distance = Distance { length: errors.predictor_length + length, size, of_estimates: length };
+        if glm.final_step_is_newton() {
+            // The step is off by the relative error of the Hessian's inverse, which must be under `VARIANCE_TOLERANCE`.
+            distance.of_estimates = rounding + measured * VARIANCE_TOLERANCE;
+            self.gather(lane, place, closing, &step);
+        }
+        distance
+    }
+
+    /// Whether a fit without a penalty is at a maximum, and its estimates and classical errors have 9 digits. An estimate's
+    /// error is measured against no less than `min_scale` times its unit error.
+    fn verify_unpenalised(
+        &mut self,
+        closing: &Closing<'_, S>,
+        errors: &RoundingErrors,
+        distance: Distance,
+        min_scale: f64,
+    ) -> bool {
+        let (GlmJob { batch, glm, .. }, of_basis) = (self.job, self.basis_rounding(errors));
+        let optimum = &mut self.optimum;
+        // The information is taken at linear predictors that are off by their rounding and by the distance.
+        let steepness = glm.family_link().steepness_where(errors.predictor_error.powi(2) * optimum.weight);
+        let of_weights = steepness * (errors.of_predictor + distance.size);
+        optimum.inverse_root_error = errors.of_sums * errors.pass_inflation + 2.0 * of_basis + of_weights;
+        optimum.fitted_error = distance.length;
+
+        let scale = optimum.dispersion(glm).sqrt().max(min_scale);
+        let is_accurate = |(index, (&estimate, unit_error)): (usize, (&f64, &f64))| {
+            let of_centring = if batch.intercept && index == 0 { uncentring_error(optimum) } else { 0.0 };
+            let is_left_out = estimate.is_nan() && *unit_error == 0.0;
+            is_left_out
+                || is_accurate_estimate(distance.of_estimates * unit_error + of_centring, estimate, scale * unit_error)
         };
-        optimum.inverse_root_error <= VARIANCE_TOLERANCE
-            && (closing.is_known_to_exist || optimum.fitted_error * errors.leverage <= PROOF)
-            && optimum.estimates.iter().zip(&optimum.spreads).enumerate().all(keeps_digits)
+        is_accurate_variance(optimum.inverse_root_error, 1.0)
+            && (closing.is_known_to_exist || distance.length * errors.max_unit_error <= MAX_CERTIFYING_STEP)
+            && optimum.estimates.iter().zip(&optimum.spreads).enumerate().all(is_accurate)
     }
 }
 
-/// What the intercept loses on its way from the level.
+/// The rounding of the intercept as the value at the centre less Σ βⱼ·centreⱼ: 2u·Σ |βⱼ·centreⱼ|.
 fn uncentring_error(optimum: &Optimum) -> f64 {
     let parts = optimum.estimates.iter().zip(&optimum.centre).map(|(estimate, centre)| (estimate * centre).abs());
     2.0 * ROUNDOFF * parts.filter(|part| !part.is_nan()).sum::<f64>()

@@ -1,7 +1,8 @@
-//! A penalised fit's last step, taken again from a gradient in double-double.
+//! The gradient in double-double, for iterative refinement of a fit's last step.
 //!
-//! Each of its slopes needs 9 digits of itself, so among many terms one is mostly too near zero for sums in f64. Only the
-//! gradient decides where a step ends, and the curvature, which costs far more, can stay as it is.
+//! An estimate needs 9 digits of itself or of its standard error. With huge counts the errors are tiny, and a penalised
+//! fit has none, so among many terms one is often too near zero for sums in f64. Only the gradient decides where a step
+//! ends, so the Hessian, which costs far more, can stay in f64.
 
 use std::ops::Range;
 
@@ -16,10 +17,10 @@ use crate::{
 };
 
 /// The rows that one thread takes at a time.
-const SHARE: usize = 1024;
+const TASK_ROWS: usize = 1024;
 
-/// The log-likelihood's slope along each column less its centre, at some coefficients of those. Only each row's own
-/// score is rounded to f64, as in the reference.
+/// The log-likelihood's gradient in the coefficients of the centred columns, at `point`. Only each row's score is rounded
+/// to f64, as in the reference. `alpha` is the negative binomial's 1 / θ.
 pub(super) fn gradient(
     batch: &Batch<'_>,
     place: Place,
@@ -46,7 +47,7 @@ pub(super) fn gradient(
         let value = |column: Option<&[f64]>, row: usize, or: f64| column.map_or(or, |values| values[row]);
         let mut etas =
             Vec::from_iter((0..rows.len()).map(|row| DoubleDouble::from(value(reader.offsets(from), row, 0.0))));
-        for (index, &coefficient) in point.iter().enumerate().filter(|(_, own)| **own != 0.0) {
+        for (index, &coefficient) in point.iter().enumerate().filter(|(_, value)| **value != 0.0) {
             centre(index, &mut cells);
             DoubleDouble::add_multiple(&mut etas, coefficient.into(), &cells);
         }
@@ -63,8 +64,8 @@ pub(super) fn gradient(
         (0..point.len()).map(slope).collect()
     };
     let mut total = vec![DoubleDouble::default(); point.len()];
-    for own in spread(segments(batch.rows_of(place.group), SHARE)).map(of_rows) {
-        DoubleDouble::add_multiple(&mut total, 1.0.into(), &own);
+    for partial in spread(segments(batch.rows_of(place.group), TASK_ROWS)).map(of_rows) {
+        DoubleDouble::add_multiple(&mut total, 1.0.into(), &partial);
     }
     total
 }
