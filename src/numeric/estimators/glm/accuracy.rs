@@ -16,9 +16,8 @@ use crate::{
         vectors::dot,
     },
     numeric::{
-        batch::Part,
         estimators::{
-            irls::{Place, StagedRows, ValueRange},
+            irls::{ColumnRange, FitIndex, StagedRows},
             penalty::Shrunk,
         },
         fits::{OutputBlock, Route, Status},
@@ -90,7 +89,7 @@ struct Distance {
 impl<S: Simd> GlmSolver<'_, S> {
     /// The status of a fit that the column statistics rule out before any step, such as one with a target outside the
     /// family's range.
-    pub(super) fn refusal(&self, lane: usize) -> Option<Status> {
+    pub(super) fn early_status(&self, lane: usize) -> Option<Status> {
         let (GlmJob { batch, min_rows, glm, .. }, statistics) = (self.job, &self.rows.statistics);
         let (rows, negative_weight) = (statistics.rows.get(lane) as usize, statistics.weights.low.get(lane) < 0.0);
         let (low, high) = (statistics.targets.low.get(lane), statistics.targets.high.get(lane));
@@ -102,10 +101,10 @@ impl<S: Simd> GlmSolver<'_, S> {
     }
 
     /// Writes that status if there is one, and tells whether there is.
-    pub(super) fn refuse(&self, lane: usize, place: Place, output: &mut OutputBlock<'_>) -> bool {
-        let Some(status) = self.refusal(lane) else { return false };
+    pub(super) fn write_early_status(&self, lane: usize, place: FitIndex, output: &mut OutputBlock<'_>) -> bool {
+        let Some(status) = self.early_status(lane) else { return false };
         let (GlmJob { batch, spec, .. }, rows) = (self.job, self.rows.statistics.rows.get(lane) as usize);
-        let part = Part { group: place.group, targets: &[place.target], gaps: false };
+        let part = place.part();
         output.refuse(part, status, rows, Route::Cpu, Scheme::new(spec.errors, batch, part).as_ref());
         true
     }
@@ -113,7 +112,7 @@ impl<S: Simd> GlmSolver<'_, S> {
     pub(super) fn is_in_range(&self, lane: usize) -> bool {
         let statistics = &self.rows.statistics;
         let is_fine = |low: &Vector<S>, high: &Vector<S>| low.get(lane) >= 1.0 / RANGE && high.get(lane) <= RANGE;
-        let is_column_fine = |(extent, kept): (&ValueRange<S>, &Vector<S>)| {
+        let is_column_fine = |(extent, kept): (&ColumnRange<S>, &Vector<S>)| {
             kept.get(lane) == 0.0 || (1.0 / RANGE..=RANGE).contains(&extent.size(lane))
         };
         is_fine(&statistics.fractions.low, &statistics.targets.high)
@@ -127,7 +126,7 @@ impl<S: Simd> GlmSolver<'_, S> {
     pub(super) fn write_if_accurate(
         &mut self,
         lane: usize,
-        place: Place,
+        place: FitIndex,
         closing: &Closing<'_, S>,
         route: Route,
         output: &mut OutputBlock<'_>,
@@ -158,17 +157,16 @@ impl<S: Simd> GlmSolver<'_, S> {
     }
 
     /// Writes the optimum, unless its dispersion or its robust errors may have under 9 digits.
-    fn write(&mut self, place: Place, closing: &Closing<'_, S>, route: Route, output: &mut OutputBlock<'_>) -> bool {
+    fn write(&mut self, place: FitIndex, closing: &Closing<'_, S>, route: Route, output: &mut OutputBlock<'_>) -> bool {
         let (GlmJob { batch, spec, glm, .. }, width) = (self.job, self.reaches.len());
-        let scheme =
-            Scheme::new(spec.errors, batch, Part { group: place.group, targets: &[place.target], gaps: false });
+        let scheme = Scheme::new(spec.errors, batch, place.part());
         let pass = Pass { point: &self.control.point[..width], ..closing.pass };
-        let mut feed = |add: &mut Sink<'_>| feed(&mut self.rows, &pass, &self.hessian.root, add);
+        let mut feed = |add: &mut Sink<'_>| feed(&mut self.rows, &pass, &self.hessian.inverse_root, add);
         self.optimum.write(glm, scheme.as_ref(), &mut feed, route, output.slot(place.group, place.target))
     }
 
     /// Fills the optimum from one lane, in the input's columns. Any `correction` is added to the centred coefficients.
-    fn gather(&mut self, lane: usize, place: Place, closing: &Closing<'_, S>, correction: &[f64]) {
+    fn gather(&mut self, lane: usize, place: FitIndex, closing: &Closing<'_, S>, correction: &[f64]) {
         let (GlmJob { batch, glm, .. }, width) = (self.job, self.reaches.len());
         let (StagedRows { statistics, centres, kept, basis, .. }, optimum) = (&self.rows, &mut self.optimum);
         let extend = |out: &mut Vec<f64>, column: &[Vector<S>]| match basis.is_empty() {
@@ -178,17 +176,17 @@ impl<S: Simd> GlmSolver<'_, S> {
                     .map(|i| (i..width).map(|j| basis[j * width + i].get(lane) * column[j].get(lane)).sum::<f64>()),
             ),
         };
-        [&mut optimum.estimates, &mut optimum.centre, &mut optimum.root].into_iter().for_each(Vec::clear);
+        [&mut optimum.estimates, &mut optimum.centre, &mut optimum.inverse_root].into_iter().for_each(Vec::clear);
         for (index, out) in self.spare.iter_mut().enumerate() {
             let step = if glm.final_step_is_newton() { self.control.step[index].get(lane) } else { 0.0 };
             out.set(lane, self.control.point[index].get(lane) + step);
         }
         extend(&mut optimum.estimates, &self.spare);
         optimum.estimates.iter_mut().zip(correction).for_each(|(estimate, change)| *estimate += change);
-        self.hessian.root.chunks_exact(width).for_each(|column| extend(&mut optimum.root, column));
+        self.hessian.inverse_root.chunks_exact(width).for_each(|column| extend(&mut optimum.inverse_root, column));
         optimum.centre.extend(centres.iter().map(|centre| centre.get(lane)));
 
-        (optimum.intercept, optimum.level) =
+        (optimum.intercept, optimum.value_at_centre) =
             (batch.intercept, if batch.intercept { optimum.estimates[0] } else { 0.0 });
         optimum.estimates[0] -= dot(&optimum.estimates, &optimum.centre);
         optimum.rounding = self.job.target_epsilons[place.target];
@@ -228,9 +226,9 @@ impl<S: Simd> GlmSolver<'_, S> {
             [0.0; 5];
         let mut extent = statistics.offsets.size(lane);
         for (index, column) in statistics.columns.iter().enumerate() {
-            let variance: f64 = (index..width).map(|j| optimum.root[j * width + index].powi(2)).sum();
+            let variance: f64 = (index..width).map(|j| optimum.inverse_root[j * width + index].powi(2)).sum();
             let pass_variance: f64 =
-                (index..width).map(|j| self.hessian.root[j * width + index].get(lane).powi(2)).sum();
+                (index..width).map(|j| self.hessian.inverse_root[j * width + index].get(lane).powi(2)).sum();
             inflation += gram.square(index) * variance;
             pass_inflation += pass_gram.square(index) * pass_variance;
             let (rounding, reach) = (column_epsilons[index] * column.size(lane), self.reaches[index].get(lane));
@@ -242,8 +240,11 @@ impl<S: Simd> GlmSolver<'_, S> {
             };
             max_unit_error += variance.sqrt() * reach;
             predictor_variance += variance * reach * reach;
-            extent +=
-                if index < first { optimum.level.abs() } else { (optimum.estimates[index].abs() * reach).max(0.0) };
+            extent += if index < first {
+                optimum.value_at_centre.abs()
+            } else {
+                (optimum.estimates[index].abs() * reach).max(0.0)
+            };
         }
         let of_predictor = ROUNDOFF * (4.0 + 2.0 * extent);
         let of_firth = if glm.firth { self.predictor_error().get(lane) } else { f64::INFINITY };
@@ -263,7 +264,7 @@ impl<S: Simd> GlmSolver<'_, S> {
     fn verify_penalised(
         &mut self,
         lane: usize,
-        place: Place,
+        place: FitIndex,
         closing: &Closing<'_, S>,
         errors: &RoundingErrors,
     ) -> bool {
@@ -358,7 +359,7 @@ impl<S: Simd> GlmSolver<'_, S> {
     fn refine_unpenalised(
         &mut self,
         lane: usize,
-        place: Place,
+        place: FitIndex,
         closing: &Closing<'_, S>,
         errors: &RoundingErrors,
     ) -> Distance {
@@ -366,13 +367,13 @@ impl<S: Simd> GlmSolver<'_, S> {
         let mut point =
             Vec::from_iter(optimum.estimates.iter().map(|&estimate| if estimate.is_nan() { 0.0 } else { estimate }));
         if batch.intercept {
-            point[0] = optimum.level;
+            point[0] = optimum.value_at_centre;
         }
         let gradient = refine::gradient(batch, place, (glm.family_link(), optimum.alpha), &optimum.centre, &point);
         let mut step = Vec::from_iter(gradient.iter().map(|entry| entry.high));
-        cholesky::whiten(&optimum.root, &mut step);
+        cholesky::whiten(&optimum.inverse_root, &mut step);
         let measured = 2.0 * dot(&step, &step).sqrt();
-        cholesky::unwhiten(&optimum.root, &mut step);
+        cholesky::unwhiten(&optimum.inverse_root, &mut step);
         let measured_size =
             2.0 * step.iter().zip(&self.reaches).map(|(change, reach)| change.abs() * reach.get(lane)).sum::<f64>();
 
@@ -400,7 +401,7 @@ impl<S: Simd> GlmSolver<'_, S> {
         let (GlmJob { batch, glm, .. }, of_basis) = (self.job, self.basis_rounding(errors));
         let optimum = &mut self.optimum;
         // The information is taken at linear predictors that are off by their rounding and by the distance.
-        let steepness = glm.family_link().steepness_where(errors.predictor_error.powi(2) * optimum.weight);
+        let steepness = glm.family_link().tail_steepness(errors.predictor_error.powi(2) * optimum.weight);
         let of_weights = steepness * (errors.of_predictor + distance.size);
         optimum.inverse_root_error = errors.of_sums * errors.pass_inflation + 2.0 * of_basis + of_weights;
         optimum.fitted_error = distance.length;
@@ -414,7 +415,7 @@ impl<S: Simd> GlmSolver<'_, S> {
         };
         is_accurate_variance(optimum.inverse_root_error, 1.0)
             && (closing.is_known_to_exist || distance.length * errors.max_unit_error <= MAX_CERTIFYING_STEP)
-            && optimum.estimates.iter().zip(&optimum.spreads).enumerate().all(is_accurate)
+            && optimum.estimates.iter().zip(&optimum.unit_errors).enumerate().all(is_accurate)
     }
 }
 

@@ -14,7 +14,7 @@ use crate::{
             cpu::each_part,
             gpu::{EXTRAS, MOST_WIDTH},
         },
-        estimators::irls::Place,
+        estimators::irls::FitIndex,
         fits::{Fits, OutputBlock, Route},
         reference::fit_part,
     },
@@ -40,9 +40,9 @@ const BLOCK_VALUES: usize = 1 << 16;
 fn blocks(batch: &Batch<'_>) -> Vec<Block> {
     let cut = |block: Block| {
         let of_target = (block.rows(batch).len() * batch.coefficients()).max(1);
-        let most =
+        let max_targets =
             if block.groups.len() > 1 { block.targets.len() } else { (BLOCK_VALUES / of_target).next_power_of_two() };
-        segments(block.targets.clone(), most).map(move |targets| Block { targets, groups: block.groups.clone() })
+        segments(block.targets.clone(), max_targets).map(move |targets| Block { targets, groups: block.groups.clone() })
     };
     batch.blocks().into_iter().flat_map(cut).collect()
 }
@@ -61,9 +61,9 @@ pub(super) fn fit(executor: &Executor, job: &GlmJob<'_>, fits: &mut Fits) -> Res
                     output,
                     &|rows, scheme, output| {
                         let Some(design) = check_existence(&job.glm, rows, scheme, output)? else { return Ok(()) };
-                        let place = Place { group: part.group, target: targets[0] };
+                        let place = FitIndex { group: part.group, target: targets[0] };
                         let search = firth::FirthSearch { batch: job.batch, glm: job.glm, place, kept: &design.kept };
-                        design.answer(job.glm.firth.then(|| Vectors::default().dispatch(search)).flatten(), output)
+                        design.fit(job.glm.firth.then(|| Vectors::default().dispatch(search)).flatten(), output)
                     },
                 );
             }
@@ -119,7 +119,7 @@ impl WithSimd for Fill<'_, '_, '_> {
             };
             let count = outputs.iter().take_while(fits).count().max(1).min(outputs.len());
             let wave = outputs.split_off_mut(..count).unwrap_or_default();
-            let (finished, next) = join(|| finish(simd, job, behind, &starts), || approach(simd, job, gpu, wave));
+            let (finished, next) = join(|| finish(simd, job, behind, &starts), || warm_starts(simd, job, gpu, wave));
             (behind, starts) = (wave, finished.and(next)?);
         }
         Ok(())
@@ -137,8 +137,8 @@ fn bytes(batch: &Batch<'_>, output: &OutputBlock<'_>) -> usize {
         * (batch.coefficients() + EXTRAS)
 }
 
-/// For each output block and each of its fits, where a GPU's steps have brought it.
-fn approach<S: Simd>(
+/// For each output block and each of its fits, the starting values from a GPU's steps.
+fn warm_starts<S: Simd>(
     simd: S,
     job: &GlmJob<'_>,
     gpu: &Opened,
@@ -146,15 +146,15 @@ fn approach<S: Simd>(
 ) -> Result<Vec<Vec<Option<StartingValues>>>> {
     let batch = job.batch;
     let pack = |(solver, reader): &mut (GlmSolver<'_, S>, Reader<'_>), output: &OutputBlock<'_>| {
-        let places = Place::all(&output.block).filter(|_| bytes(batch, output) <= max_bytes(job));
+        let places = FitIndex::all(&output.block).filter(|_| bytes(batch, output) <= max_bytes(job));
         places.map(|place| solver.warm_start(reader, place)).collect()
     };
-    let mut all: Vec<Vec<Option<WarmStart>>> =
+    let mut by_fit: Vec<Vec<Option<WarmStart>>> =
         spread(outputs).map_with(|| (GlmSolver::new(simd, job), Reader::new(batch, 0..0)), pack);
-    let mut fits: Vec<&mut WarmStart> = all.iter_mut().flatten().flatten().collect();
+    let mut fits: Vec<&mut WarmStart> = by_fit.iter_mut().flatten().flatten().collect();
     gpu.step(&mut fits, job.glm.family_link().in_shader(), batch.coefficients(), &batch.progress)?;
     let start = |fit: Option<WarmStart>| fit?.start(batch.intercept);
-    Ok(spread(all).map(|fits| fits.into_iter().map(start).collect()))
+    Ok(spread(by_fit).map(|fits| fits.into_iter().map(start).collect()))
 }
 
 /// Writes the output blocks' fits, from the `starts` that some have.
@@ -168,10 +168,10 @@ fn finish<S: Simd>(
     let scratch = || (GlmSolver::new(simd, job), Reader::new(batch, 0..0));
     spread(outputs.iter_mut().enumerate()).try_map_with(scratch, |(solver, reader), (index, output)| {
         let block = output.block.clone();
-        let start = |Place { group, target }| {
+        let start = |FitIndex { group, target }| {
             let found = starts.get(index).and_then(|starts| starts.get(block.index(group, target))?.clone());
-            let given = |all: &[f64]| StartingValues {
-                coefficients: all[target * width..][..width].to_vec(),
+            let given = |by_fit: &[f64]| StartingValues {
+                coefficients: by_fit[target * width..][..width].to_vec(),
                 steps: 0.0,
                 route: Route::Cpu,
             };

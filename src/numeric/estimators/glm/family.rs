@@ -1,6 +1,7 @@
-//! What one row of each family says at a linear predictor η, for a vector of rows.
+//! The score, curvature, Fisher information and deviance of each family at a linear predictor η, for a vector of rows
+//! (McCullagh and Nelder 1989, chapter 2).
 //!
-//! A debug build does not inline these. It shares no stack slots, so every curve in every loop would fill its stack.
+//! A debug build does not inline these. It shares no stack slots, so every family in every loop would fill its stack.
 
 use pulp::Simd;
 
@@ -20,14 +21,14 @@ pub(crate) enum FamilyLink {
     NegativeBinomial,
 }
 
-/// For a weight of 1.
+/// The derivatives of one row's log-likelihood ℓ, at a weight of 1.
 pub(super) struct RowDerivatives<V> {
-    /// The log-likelihood's slope in η, and by how much that falls.
+    /// ∂ℓ/∂η, and −∂²ℓ/∂η², which is the row's weight in the Hessian.
     pub score: V,
     pub curvature: V,
-    /// The curvature's expected value.
+    /// The Fisher information, which is the curvature's expected value.
     pub information: V,
-    /// The mean and, for a share, one less it.
+    /// The mean μ, and 1 − μ for a binomial or 1 / (1 + μ/θ) for a negative binomial.
     pub means: [V; 2],
 }
 
@@ -41,31 +42,34 @@ impl FamilyLink {
         matches!(self, Self::Logit | Self::Probit | Self::Cloglog)
     }
 
-    /// About how fast the logarithm of a row's information changes with η, where it has any.
+    /// About |∂ ln w / ∂η|, where w is the information of a row that is not far out in a tail.
     pub(super) fn steepness(self) -> f64 {
         if matches!(self, Self::Probit | Self::Cloglog) { 4.0 } else { 1.0 }
     }
 
-    /// The same in a fit where a row with so small a share of the information, one in `odds`, may still decide a
-    /// variance. Far in a probit's or cloglog's tail, that rate is up to the logarithm of the odds.
-    pub(super) fn steepness_where(self, odds: f64) -> f64 {
+    /// The same in a fit where a row with only 1 / `odds` of the information may still decide a variance. Far in a
+    /// probit's or cloglog's tail, the rate is up to ln `odds`.
+    pub(super) fn tail_steepness(self, odds: f64) -> f64 {
         if matches!(self, Self::Probit | Self::Cloglog) { odds.ln().max(self.steepness()) } else { self.steepness() }
     }
 
-    /// Roughly the η at which the mean is that of these weighted sums of the target and of one less it.
+    /// The link of the mean target, approximately, from the weighted sums of y and of 1 − y.
     pub(super) fn start(self, successes: f64, failures: f64, weight: f64) -> f64 {
-        let (mean, rest) = (successes / weight, failures / weight);
+        let (mean, complement) = (successes / weight, failures / weight);
         match self {
-            _ if mean <= 0.0 || (self.is_binomial() && rest <= 0.0) => 0.0,
-            Self::Logit => (mean / rest).ln(),
+            _ if mean <= 0.0 || (self.is_binomial() && complement <= 0.0) => 0.0,
+            Self::Logit => (mean / complement).ln(),
             // Pólya's approximation.
-            Self::Probit => ((4.0 * mean * rest).ln().abs() * std::f64::consts::FRAC_PI_2).sqrt().copysign(mean - rest),
-            Self::Cloglog => (mean / rest).ln_1p().ln(),
+            Self::Probit => {
+                ((4.0 * mean * complement).ln().abs() * std::f64::consts::FRAC_PI_2).sqrt().copysign(mean - complement)
+            }
+            Self::Cloglog => (mean / complement).ln_1p().ln(),
             _ => mean.ln(),
         }
     }
 
-    /// The exponential that [`Self::at`] needs. In a loop of their own, more of them are under way at once.
+    /// The exponential that [`Self::derivatives`] needs. It is separate because a loop of exponentials alone pipelines
+    /// better.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn exponential<S: Simd>(self, eta: Vector<S>) -> Vector<S> {
         match self {
@@ -79,43 +83,44 @@ impl FamilyLink {
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn derivatives<S: Simd>(
         self,
-        [eta, power]: [Vector<S>; 2],
+        [eta, exponential]: [Vector<S>; 2],
         target: Vector<S>,
         alpha: Vector<S>,
     ) -> RowDerivatives<Vector<S>> {
         let (zero, one) = (eta.splat(0.0), eta.splat(1.0));
         match self {
             Self::Logit => {
-                let likely = (power + 1.0).recip();
-                let ([mean, rest], curvature) = (by_sign(eta, likely, power * likely), power * likely * likely);
-                let score = target.mul_add(rest, (target + -1.0) * mean);
-                RowDerivatives { score, curvature, information: curvature, means: [mean, rest] }
+                let likely = (exponential + 1.0).recip();
+                let ([mean, complement], curvature) =
+                    (by_sign(eta, likely, exponential * likely), exponential * likely * likely);
+                let score = target.mul_add(complement, (target + -1.0) * mean);
+                RowDerivatives { score, curvature, information: curvature, means: [mean, complement] }
             }
             Self::Probit => {
-                let (density, mills) = (power * 0.398_942_280_401_432_7, eta.abs().mills());
+                let (density, mills) = (exponential * 0.398_942_280_401_432_7, eta.abs().mills());
                 let (unlikely, likely) = (density * mills, one - density * mills);
                 let [up, down] = by_sign(eta, density / likely, mills.recip());
                 binomial(target, [up, down], [up * (up + eta), down * (down - eta)], by_sign(eta, likely, unlikely))
             }
             Self::Cloglog => {
-                let hazard = power;
-                let (rest, less_one) = (-hazard).exp_and_m1();
-                // Where the exponential has stopped falling, so must what multiplies it.
+                let hazard = exponential;
+                let (complement, less_one) = (-hazard).exp_and_m1();
+                // The vector exponential is clamped at −`REACH`, so its factor must be clamped too.
                 let bounded = hazard.min(eta.splat(REACH));
-                let up = -(bounded * rest) / less_one;
-                binomial(target, [up, hazard], [up * (up + bounded + -1.0).max(zero), hazard], [-less_one, rest])
+                let up = -(bounded * complement) / less_one;
+                binomial(target, [up, hazard], [up * (up + bounded + -1.0).max(zero), hazard], [-less_one, complement])
             }
             Self::Poisson => {
-                let mean = power;
+                let mean = exponential;
                 RowDerivatives { score: target - mean, curvature: mean, information: mean, means: [mean, zero] }
             }
             Self::Gamma => {
-                let mean = power;
+                let mean = exponential;
                 let ratio = target / mean;
                 RowDerivatives { score: ratio + -1.0, curvature: ratio, information: one, means: [mean, zero] }
             }
             Self::NegativeBinomial => {
-                let mean = power;
+                let mean = exponential;
                 let damping = alpha.mul_add(mean, one).recip();
                 let information = mean * damping;
                 let curvature = information * alpha.mul_add(target, one) * damping;
@@ -129,7 +134,7 @@ impl FamilyLink {
     pub(super) fn half_deviance<S: Simd>(
         self,
         target: Vector<S>,
-        [mean, rest]: [Vector<S>; 2],
+        [mean, complement]: [Vector<S>; 2],
         alpha: Vector<S>,
         is_binary: bool,
     ) -> Vector<S> {
@@ -144,12 +149,12 @@ impl FamilyLink {
                 target.divergence(mean * ratio, score) + of_theta.only(!alpha.is_zero())
             }
             _ => {
-                let excess = target * rest - (one - target) * mean;
+                let excess = target * complement - (one - target) * mean;
                 if is_binary {
-                    let [seen, unseen] = by_sign(target + -0.5, mean, rest);
+                    let [seen, unseen] = by_sign(target + -0.5, mean, complement);
                     return one.divergence(seen, unseen) + unseen;
                 }
-                target.divergence(mean, excess) + (one - target).divergence(rest, -excess)
+                target.divergence(mean, excess) + (one - target).divergence(complement, -excess)
             }
         }
     }
@@ -162,7 +167,7 @@ fn by_sign<S: Simd>(sign: Vector<S>, first: Vector<S>, second: Vector<S>) -> [Ve
     [Vector::select(is_negative, second, first), Vector::select(is_negative, first, second)]
 }
 
-/// From the size of the score, and the curvature, of a success and of a failure.
+/// Mixes a success and a failure in the proportion `target`, given each one's absolute score and curvature.
 #[inline(always)]
 fn binomial<V: Lane>(target: V, [up, down]: [V; 2], curvatures: [V; 2], means: [V; 2]) -> RowDerivatives<V> {
     let misses = target.splat(1.0) - target;

@@ -1,4 +1,4 @@
-//! Firth's penalised likelihood, ℓ(β) + ½·ln det I(β), and the search for the highest of its maxima.
+//! Firth's (1993) penalised likelihood, ℓ(β) + ½·ln det I(β), and the search for the highest of its maxima.
 //!
 //! **When one start is enough.** At a stationary point b, let qᵢ = xᵢᵀI(b)⁻¹xᵢ be the variance of row i's linear
 //! predictor. Since ln det is concave, it lies below its tangent, so but for a constant the objective is at most
@@ -22,7 +22,7 @@ use crate::{
     },
     numeric::{
         batch::{Batch, Reader},
-        estimators::irls::Place,
+        estimators::irls::FitIndex,
         spec::PLAIN,
     },
 };
@@ -43,27 +43,27 @@ const MAX_HALVINGS: usize = 12;
 /// Steps that come within so many standard errors of the best maximum are taken to lead there.
 const RETURNED: f64 = 0.5;
 
-/// Two maxima are distinct if a coefficient differs by so many standard errors, and tied if their heights are this near.
+/// Two maxima are distinct if a coefficient differs by so many standard errors, and tied if their objectives are this near.
 const DISTINCT: f64 = 0.05;
 const TIED: f64 = 1e-7;
 
 /// The highest point that one fit has reached.
 #[derive(Clone)]
-pub(super) struct Maximum {
+pub(super) struct LocalMaximum {
     /// Of the centred columns while the search runs, and of the input's once it has ended.
     pub coefficients: Vec<f64>,
     /// Whether another maximum is as high.
     pub is_tied: bool,
-    height: f64,
+    objective: f64,
     /// The information's lower triangle, and the upper triangular root of its inverse, both square and by column.
     information: Vec<f64>,
-    root: Vec<f64>,
+    inverse_root: Vec<f64>,
     steps: f64,
 }
 
-impl Maximum {
+impl LocalMaximum {
     fn covariance(&self, i: usize, j: usize) -> f64 {
-        self.root.chunks_exact(self.coefficients.len()).map(|column| column[i] * column[j]).sum()
+        self.inverse_root.chunks_exact(self.coefficients.len()).map(|column| column[i] * column[j]).sum()
     }
 
     /// The sum of the variance inflation factors.
@@ -85,7 +85,7 @@ impl Maximum {
     fn keep_higher(&mut self, other: Self) {
         let difference = |j: usize| other.coefficients[j] - self.coefficients[j];
         let is_distinct = |&j: &usize| difference(j).abs() > DISTINCT * self.covariance(j, j).sqrt();
-        let (rise, margin) = (other.height - self.height, TIED + 1e-13 * other.height.abs());
+        let (rise, margin) = (other.objective - self.objective, TIED + 1e-13 * other.objective.abs());
         if rise > margin {
             *self = other;
         } else if rise >= -margin
@@ -103,7 +103,7 @@ impl Maximum {
         let width = self.coefficients.len();
         // The last factor keeps rounding from choosing among equal effects.
         let effect = |j: usize| (j, self.covariance(j, j).sqrt() * reach(j) * (1.0 + 1e-6 * j as f64));
-        let mut moved = Vec::from_iter((0..width).map(effect).filter(|own| own.1 >= MIN_EFFECT));
+        let mut moved = Vec::from_iter((0..width).map(effect).filter(|effect| effect.1 >= MIN_EFFECT));
         moved.sort_by(|a, b| b.1.total_cmp(&a.1));
         let jump = |j: usize, sign: f64| {
             let factor = sign * distance / self.covariance(j, j).sqrt();
@@ -113,19 +113,19 @@ impl Maximum {
     }
 }
 
-/// One lane's next start, and the greatest height that it has reached.
+/// One lane's next start, and the greatest objective that it has reached.
 struct Jump<'a> {
     lane: usize,
     origin: &'a [f64],
     jump: &'a [f64],
-    height: f64,
+    objective: f64,
 }
 
 impl<S: Simd> GlmSolver<'_, S> {
     /// After the first steps of these lanes, moves each that may not be at the global maximum to the highest that the
     /// further starts find, and records that in `maxima`.
     #[inline(never)]
-    pub(super) fn find_highest(&mut self, lanes: Mask<S>, max_steps: usize) {
+    pub(super) fn find_global_maximum(&mut self, lanes: Mask<S>, max_steps: usize) {
         let is_open = |lane: usize| lanes.get(lane) && self.high_variances.get(lane) != 0.0;
         self.maxima = Default::default();
         let open = Vec::from_iter((0..if self.rows.is_along { 1 } else { S::F64_LANES }).filter(|&lane| is_open(lane)));
@@ -134,10 +134,11 @@ impl<S: Simd> GlmSolver<'_, S> {
         }
         let first = self.maxima_here(&open);
         let (open, mut best): (Vec<_>, Vec<_>) =
-            open.into_iter().zip(first).filter(|own| own.1.height.is_finite()).unzip();
+            open.into_iter().zip(first).filter(|maximum| maximum.1.objective.is_finite()).unzip();
         for round in ROUNDS {
-            let origins = Vec::from_iter(best.iter().map(|own| own.coefficients.clone()));
-            let of_lane = |(own, &lane): (&Maximum, &usize)| own.jumps(round, |j| self.reaches[j].get(lane));
+            let origins = Vec::from_iter(best.iter().map(|maximum| maximum.coefficients.clone()));
+            let of_lane =
+                |(maximum, &lane): (&LocalMaximum, &usize)| maximum.jumps(round, |j| self.reaches[j].get(lane));
             let jumps = Vec::from_iter(best.iter().zip(&open).map(of_lane));
             for turn in 0..jumps.iter().map(Vec::len).max().unwrap_or(0) {
                 if self.job.batch.progress.proceed().is_err() {
@@ -149,7 +150,7 @@ impl<S: Simd> GlmSolver<'_, S> {
                     lane: open[at],
                     origin: &origins[at],
                     jump: &jumps[at][turn],
-                    height: best[at].height,
+                    objective: best[at].objective,
                 };
                 self.jump(taking.iter().map(start).collect());
                 let simd = self.zero.simd();
@@ -163,18 +164,19 @@ impl<S: Simd> GlmSolver<'_, S> {
                     };
                     !Vector::from_fn(simd, |lane| f64::from(of_lane(lane))).is_zero()
                 };
-                self.iterate(self.mask_of(&lanes), self.mask_of(&[]), max_steps, Goal::Height(&returned));
+                self.iterate(self.mask_of(&lanes), self.mask_of(&[]), max_steps, Goal::ObjectiveValue(&returned));
                 if taking.iter().all(|&at| has_returned(&self.control.point, at)) {
                     continue;
                 }
                 taking.iter().zip(self.maxima_here(&lanes)).for_each(|(&at, found)| best[at].keep_higher(found));
             }
         }
-        for (&lane, mut own) in open.iter().zip(best) {
-            self.place(lane, own.coefficients.iter().copied(), own.steps);
+        for (&lane, mut maximum) in open.iter().zip(best) {
+            self.place(lane, maximum.coefficients.iter().copied(), maximum.steps);
             let centres = self.rows.centres.iter().map(|centre| centre.get(lane));
-            own.coefficients[0] -= own.coefficients.iter().zip(centres).map(|(own, centre)| own * centre).sum::<f64>();
-            self.maxima[lane] = Some(own);
+            maximum.coefficients[0] -=
+                maximum.coefficients.iter().zip(centres).map(|(coefficient, centre)| coefficient * centre).sum::<f64>();
+            self.maxima[lane] = Some(maximum);
         }
         self.iterate(self.mask_of(&open), self.mask_of(&[]), max_steps, Goal::Estimates);
     }
@@ -184,21 +186,25 @@ impl<S: Simd> GlmSolver<'_, S> {
     fn jump(&mut self, mut starts: Vec<Jump<'_>>) {
         for halvings in 0..MAX_HALVINGS {
             for &Jump { lane, origin, jump, .. } in &starts {
-                self.place(lane, origin.iter().zip(jump).map(|(own, jump)| own + jump / f64::from(1 << halvings)), 0.0);
+                self.place(
+                    lane,
+                    origin.iter().zip(jump).map(|(start, jump)| start + jump / f64::from(1 << halvings)),
+                    0.0,
+                );
             }
             let mut there = self.maxima_here(&Vec::from_iter(starts.iter().map(|start| start.lane))).into_iter();
-            let is_usable = |own: Maximum, start: &Jump<'_>| {
-                own.inflation() < MAX_INFLATION && start.height - own.height < MAX_DROP
+            let is_usable = |maximum: LocalMaximum, start: &Jump<'_>| {
+                maximum.inflation() < MAX_INFLATION && start.objective - maximum.objective < MAX_DROP
             };
-            starts.retain(|start| !there.next().is_some_and(|own| is_usable(own, start)));
+            starts.retain(|start| !there.next().is_some_and(|maximum| is_usable(maximum, start)));
             if starts.is_empty() {
                 break;
             }
         }
     }
 
-    /// The point at which each of these lanes stands.
-    fn maxima_here(&mut self, lanes: &[usize]) -> Vec<Maximum> {
+    /// Evaluates the objective and the information at each of these lanes' current points.
+    fn maxima_here(&mut self, lanes: &[usize]) -> Vec<LocalMaximum> {
         self.factor_information();
         let information = self.sums.gram().to_vec();
         compiled_for(
@@ -208,14 +214,21 @@ impl<S: Simd> GlmSolver<'_, S> {
         );
         let width = self.reaches.len();
         let of_lane = |&lane: &usize| {
-            let [coefficients, information, root] =
-                [&self.control.point[..width], &information[..], &self.hessian.root[..]]
+            let [coefficients, information, inverse_root] =
+                [&self.control.point[..width], &information[..], &self.hessian.inverse_root[..]]
                     .map(|vectors| Vec::from_iter(vectors.iter().map(|vector| vector.get(lane))));
             let kept = (0..width).filter(|&j| self.rows.kept[j].get(lane) != 0.0);
-            let penalty: f64 = kept.map(|j| -root[j * (width + 1)].ln()).sum();
-            let height = penalty - self.sums.total(Total::Loss).get(lane);
-            let height = if height.is_finite() { height } else { f64::NAN };
-            Maximum { coefficients, is_tied: false, height, information, root, steps: self.control.steps.get(lane) }
+            let penalty: f64 = kept.map(|j| -inverse_root[j * (width + 1)].ln()).sum();
+            let objective = penalty - self.sums.total(Total::Loss).get(lane);
+            let objective = if objective.is_finite() { objective } else { f64::NAN };
+            LocalMaximum {
+                coefficients,
+                is_tied: false,
+                objective,
+                information,
+                inverse_root,
+                steps: self.control.steps.get(lane),
+            }
         };
         lanes.iter().map(of_lane).collect()
     }
@@ -248,14 +261,14 @@ impl<S: Simd> GlmSolver<'_, S> {
 pub(super) struct FirthSearch<'a> {
     pub batch: &'a Batch<'a>,
     pub glm: Glm,
-    pub place: Place,
+    pub place: FitIndex,
     pub kept: &'a [usize],
 }
 
 impl WithSimd for FirthSearch<'_> {
-    type Output = Option<Maximum>;
+    type Output = Option<LocalMaximum>;
 
-    fn with_simd<S: Simd>(self, simd: S) -> Option<Maximum> {
+    fn with_simd<S: Simd>(self, simd: S) -> Option<LocalMaximum> {
         let Self { batch, glm, place, kept } = self;
         let job =
             GlmJob { batch, spec: &PLAIN, glm, min_rows: 1, column_epsilons: Vec::new(), target_epsilons: Vec::new() };

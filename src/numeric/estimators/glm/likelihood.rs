@@ -1,4 +1,4 @@
-//! The log-likelihood of a model that meets every target. A fit's own is that less half its deviance.
+//! The log-likelihood of the saturated model, whose means are the targets. A fit's own is that less half its deviance.
 //!
 //! Factorials are the gamma function's, so counts need not be whole.
 
@@ -21,7 +21,7 @@ pub(super) fn log_factorial_remainder(x: f64) -> f64 {
             }
         }
     }
-    // A share times its trials may miss a whole number by its rounding.
+    // A proportion times its trials may miss a whole number by its rounding.
     let nearest = (x + 0.5) as u32;
     match WHOLE.get(nearest as usize) {
         Some(&known) if (x - f64::from(nearest)).abs() <= 1e-13 * x => known,
@@ -29,7 +29,7 @@ pub(super) fn log_factorial_remainder(x: f64) -> f64 {
     }
 }
 
-/// One row's share for a weight of 1, less [`of_theta`]. The gamma's lacks the part that its dispersion decides.
+/// One row's term for a weight of 1, less [`theta_term`]. The gamma's lacks the part that its dispersion decides.
 #[inline]
 pub(super) fn saturated(family_link: FamilyLink, target: f64, [trials, weight]: [f64; 2], alpha: f64) -> f64 {
     match family_link {
@@ -40,10 +40,10 @@ pub(super) fn saturated(family_link: FamilyLink, target: f64, [trials, weight]: 
         FamilyLink::Poisson | FamilyLink::NegativeBinomial => -log_factorial_remainder(target),
         _ if target == 0.0 || target == 1.0 => 0.0,
         _ => {
-            // A share without trials of its own has them in its weight.
+            // A proportion without trials of its own has them in its weight.
             let trials = if trials == 1.0 { weight } else { trials };
             let [all, successes, failures] =
-                [1.0, target, 1.0 - target].map(|share| log_factorial_remainder(trials * share));
+                [1.0, target, 1.0 - target].map(|fraction| log_factorial_remainder(trials * fraction));
             (all - successes - failures) / trials
         }
     }

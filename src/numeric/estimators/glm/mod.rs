@@ -1,10 +1,12 @@
-//! Generalised linear models, by Newton's method.
+//! Generalised linear models (Nelder and Wedderburn 1972), by iteratively reweighted least squares (IRLS).
 //!
-//! `climb` takes the steps in f64, with the formulas of `curves` summed by `pass`, and `write_if_accurate` decides whether a
-//! fit keeps its digits, under a penalty perhaps after `polish`. Of the others, `reference` decides the rank, and
-//! whether a maximum exists at all. Those that have one get a longer climb, and last of all one in double-double.
-//! `ladder` leads a fit this way, and every route ends in an `Optimum`. With a GPU, `rough` comes first.
-//! `firth` searches among the several maxima that Firth's likelihood may have.
+//! - `family` has each row's score, curvature, Fisher information and deviance, and `pass` sums them over the rows.
+//! - `steps` runs the loop of [`irls`](super::irls) on those sums. `theta` adds the negative binomial's θ, `penalised` a
+//!   ridge or lasso, and `firth` the search among the maxima of Firth's likelihood. `warm_start` begins on a GPU.
+//! - `accuracy` bounds the result's error, if need be after `refine` has found the gradient in double-double.
+//! - `solver` hands a fit that fails to `reference`, which decides the rank and whether a maximum exists. Such a fit gets
+//!   more steps in f64, and last of all the reference's, in double-double.
+//! - Every route ends in an `Optimum`, which writes the results.
 
 mod accuracy;
 mod dispatch;
@@ -72,12 +74,13 @@ impl Glm {
         self.penalty.is_some_and(|penalty| penalty.shrinks())
     }
 
-    /// Whether the closing pass has the true curvature, so that its step is worth taking.
+    /// Whether the closing pass sums the observed Hessian, so that its step is Newton's and worth taking. Otherwise it
+    /// sums the Fisher information, which differs from that unless the link is canonical.
     fn final_step_is_newton(&self) -> bool {
         self.penalty.is_some() || (!self.firth && self.family_link().is_canonical())
     }
 
-    /// Whether its steps leave out some curvature, so that a small one does not show that the end is near.
+    /// Whether the steps leave out part of the Hessian, so that a small step does not show that the optimum is near.
     fn converges_linearly(&self) -> bool {
         self.firth || (self.penalty.is_some() && self.family == Family::NegativeBinomial)
     }

@@ -66,7 +66,7 @@ impl<S: Simd> GlmSolver<'_, S> {
         self.job.glm.family_link().start(successes, failures, weight) - offsets / rows
     }
 
-    /// The targets' mean, and one less it, if that is the null model's fit and a pass is needed for its deviance.
+    /// The targets' mean μ and 1 − μ, if μ is the null model's fit and its deviance needs a pass over the rows.
     #[inline(always)]
     pub(super) fn null_means(&self) -> Option<[Vector<S>; 2]> {
         let (batch, statistics) = (self.job.batch, &self.rows.statistics);

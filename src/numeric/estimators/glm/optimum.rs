@@ -8,7 +8,7 @@ use crate::{
     numeric::{
         fits::{Outcome, Route, Slot, Status},
         inference::sandwich::{Feed, ResidualSize, Scheme, ScoreError, sandwich},
-        linalg::tolerances::{RANK_MARGIN, TOLERANCE},
+        linalg::{accuracy::is_accurate_length, tolerances::negligible_length},
         moments::Counts,
     },
 };
@@ -25,11 +25,11 @@ pub(super) struct Optimum {
     pub estimates: Vec<f64>,
     /// Where the columns are centred, and the linear predictor there.
     pub centre: Vec<f64>,
-    pub level: f64,
+    pub value_at_centre: f64,
     /// The upper triangular root of the centred information's inverse, square and by column.
-    pub root: Vec<f64>,
+    pub inverse_root: Vec<f64>,
     /// The standard errors that it gives, and zero for a term that is left out.
-    pub spreads: Vec<f64>,
+    pub unit_errors: Vec<f64>,
     pub condition: f64,
     pub rows: usize,
     /// The sums of the rows' weights, and of their information.
@@ -57,20 +57,22 @@ impl Optimum {
     /// How far a coordinate of the orthonormal basis moves a coefficient.
     #[inline]
     fn influence(&self, coordinate: usize, coefficient: usize) -> f64 {
-        let column = &self.root[coordinate * self.estimates.len()..][..self.estimates.len()];
+        let column = &self.inverse_root[coordinate * self.estimates.len()..][..self.estimates.len()];
         if self.intercept && coefficient == 0 { column[0] - dot(column, &self.centre) } else { column[coefficient] }
     }
 
-    /// Derives the spreads and the condition number from the root and the centred columns' weighted lengths.
+    /// Derives the unit errors and the condition number from the inverse root and the centred columns' weighted
+    /// lengths.
     pub fn measure(&mut self, length: impl Fn(usize) -> f64) {
         let (width, mut inflation) = (self.estimates.len(), 1.0);
-        self.spreads.clear();
+        self.unit_errors.clear();
         for index in 0..width {
             let parts = (index..width).map(|coordinate| self.influence(coordinate, index));
             let square: f64 = parts.clone().map(|part| part * part).sum();
-            let spread = if (1e-290..1e290).contains(&square) { square.sqrt() } else { parts.fold(0.0, f64::hypot) };
-            inflation += ((spread * length(index)).powi(2) - 1.0).max(0.0);
-            self.spreads.push(spread);
+            let unit_error =
+                if (1e-290..1e290).contains(&square) { square.sqrt() } else { parts.fold(0.0, f64::hypot) };
+            inflation += ((unit_error * length(index)).powi(2) - 1.0).max(0.0);
+            self.unit_errors.push(unit_error);
         }
         self.condition = inflation.sqrt();
     }
@@ -97,15 +99,16 @@ impl Optimum {
     ) -> bool {
         let (width, first, rank) = (self.estimates.len(), usize::from(self.intercept), self.kept().count());
         let needs_residuals = glm.penalty.is_none() && (scheme.is_some() || !glm.has_z_tests());
-        let (residual, perfect) = (self.pearson.sqrt(), RANK_MARGIN * self.rounding * self.information.sqrt());
+        let (residual, perfect) = (self.pearson.sqrt(), negligible_length(self.rounding * self.information.sqrt()));
         let mut is_inaccurate = self.is_inaccurate;
         let trouble = match needs_residuals {
             true if rank == self.rows => Some(Status::Saturated),
             true if route == Route::Reference && residual <= perfect => Some(Status::PerfectFit),
             _ => self.is_tied.then_some(Status::NotUnique),
         };
-        is_inaccurate |=
-            needs_residuals && trouble.is_none() && !(2.0 * perfect).max(self.fitted_error / TOLERANCE).le(&residual);
+        is_inaccurate |= needs_residuals
+            && trouble.is_none()
+            && !(2.0 * perfect <= residual && is_accurate_length(self.fitted_error, residual));
         let (dispersion, scale) = match trouble {
             Some(Status::Saturated) => (if glm.has_z_tests() { 1.0 } else { f64::NAN }, f64::NAN),
             Some(Status::PerfectFit) => (f64::from(glm.has_z_tests()), 0.0),
@@ -116,14 +119,16 @@ impl Optimum {
         for (index, &estimate) in self.estimates.iter().enumerate() {
             // Adding zero turns -0 into 0, and keeps NaN.
             (slot.estimates[index], slot.std_errors[index]) =
-                (estimate + 0.0, scale * self.spreads[index] + 0.0 * estimate.abs());
+                (estimate + 0.0, scale * self.unit_errors[index] + 0.0 * estimate.abs());
         }
-        if let Some(([level, rest], centre)) = slot.line.split_first_chunk_mut() {
-            (*level, *rest) = (self.level, 0.0);
+        if let Some(([value_at_centre, rest], centre)) = slot.line.split_first_chunk_mut() {
+            (*value_at_centre, *rest) = (self.value_at_centre, 0.0);
             centre.copy_from_slice(&self.centre[first..]);
         }
         if let Some(columns) = slot.root(scale).filter(|_| glm.penalty.is_none()) {
-            columns.zip(self.kept()).for_each(|(out, index)| out.copy_from_slice(&self.root[index * width..][..width]));
+            columns
+                .zip(self.kept())
+                .for_each(|(out, index)| out.copy_from_slice(&self.inverse_root[index * width..][..width]));
         }
         if let Some(scheme) = scheme.filter(|_| trouble.is_none()) {
             let rounding = (route == Route::Reference).then_some(perfect);
@@ -161,7 +166,7 @@ impl Optimum {
     ) -> bool {
         let kept: Vec<usize> = self.kept().collect();
         // Each column has unit length, so that no variance leaves the range of f64.
-        let influence = |i: usize, j: usize| self.influence(kept[i], kept[j]) / self.spreads[kept[j]];
+        let influence = |i: usize, j: usize| self.influence(kept[i], kept[j]) / self.unit_errors[kept[j]];
         let influence = DMatrix::from_fn(kept.len(), kept.len(), influence);
         let sigma = (self.pearson / self.rows as f64).sqrt();
         let last_route = rounding.map(|input_rounding| ResidualSize { sigma, input_rounding });

@@ -1,4 +1,4 @@
-//! One pass over a fit's rows at some coefficients, and the sums that it leaves.
+//! One pass over a fit's rows at some coefficients. It sums the gradient, the Hessian, the deviance and the like.
 
 use crate::{
     base::{
@@ -25,21 +25,22 @@ pub(super) enum Total {
     Saturated,
     /// Of the rows' expected information.
     Information,
-    /// The log-likelihood's slope in ln θ, and by how much that falls.
+    /// The log-likelihood's first derivative in ln θ, and minus its second.
     ThetaScore,
     ThetaCurvature,
     /// Of (y - μ)² - y, μ² and (y / μ - 1)², from which θ starts.
     Excess,
     MeanSquare,
     Relative,
-    /// Of the fourth powers of the linear predictors' variances that exceed 2. Each of those is first discounted, though
-    /// not below 2, where the row lies so far out that it has next to no information.
+    /// Σ qᵢ⁴ over the linear predictors' variances qᵢ that exceed 2. A row with |η| > 8 has next to no information, so
+    /// its qᵢ is first divided by (η/8)², though not to below 2.
     HighVariances,
 }
 
 pub(super) const TOTALS: usize = Total::HighVariances as usize + 1;
 
-/// The totals, the gradient, its slope in ln θ, and the lower triangle of the Gram matrix, square and by column.
+/// The totals, the gradient, the gradient's derivative in ln θ, and the lower triangle of the Hessian, square and by
+/// column.
 pub(super) struct PassSums<T> {
     pub values: Vec<T>,
     pub width: usize,
@@ -74,24 +75,26 @@ impl<T: Copy> PassSums<T> {
 
 #[derive(Clone, Copy)]
 pub(super) enum Purpose<'a, S: Simd> {
-    /// The gradient and the curvature.
+    /// The gradient and the Hessian.
     Step,
-    /// Only the gradient, where the curvature has hardly changed.
+    /// Only the gradient, for a step that reuses the last Hessian.
     Gradient,
     /// A step's sums where every row of a binomial has the same linear predictor, which is given.
     Constant(Vector<S>),
     /// A step's sums, but in these lanes the likelihood is expanded about a guess from each row's own target and the
     /// mean of all. From there, a log link's first step is close whatever the counts' range.
-    Opening(Mask<S>, Vector<S>),
+    FromGuess(Mask<S>, Vector<S>),
     /// Firth's gradient, given the information's inverse root, and the curvature with its leverages held fixed.
     /// In these lanes it is damped.
     Firth(&'a [Vector<S>], Mask<S>),
-    /// One of Firth's steps in which, in these lanes, no row asks to move its linear predictor much past zero.
+    /// One of Firth's steps. In these lanes each weight is raised so that its row's working response lies within |η| +
+    /// 2 of η.
     Damped(Mask<S>),
-    /// All that is reported. The Gram matrix is the expected information, or else the curvature.
+    /// The closing pass, which sums all that is reported. Its Gram matrix is the Fisher information if `is_expected`,
+    /// or else the Hessian.
     Closing { is_expected: bool, null_means: Option<[Vector<S>; 2]> },
     /// The sums of the columns and their products under the rows' own weights.
-    Spread,
+    Moments,
     /// The totals from which θ starts.
     Overdispersion,
     /// Only the loss.
@@ -142,7 +145,7 @@ impl<S: Simd> RowLoss<S> for Pass<'_, S> {
                 let (cross, gram) = rest.split_at_mut(self.point.len());
                 let work = &mut WorkingRows::new(scratch, tile.length);
                 match self.purpose {
-                    Purpose::Spread => {
+                    Purpose::Moments => {
                         return add_products(tile, [tile.weights(); 2], gradient, gram, work.spare, next);
                     }
 
@@ -159,8 +162,9 @@ impl<S: Simd> RowLoss<S> for Pass<'_, S> {
                     Purpose::Loss => return totals[Total::Loss as usize] += self.loss(tile, work),
                     Purpose::Overdispersion => return theta::add_overdispersion(tile, work, totals),
                     Purpose::Gradient => return tile.add_gradient(work.scores, gradient),
-                    Purpose::Firth(root, damped) => {
-                        totals[Total::HighVariances as usize] += add_leverage(tile, self.point, root, damped, work);
+                    Purpose::Firth(inverse_root, damped) => {
+                        totals[Total::HighVariances as usize] +=
+                            add_leverage(tile, self.point, inverse_root, damped, work);
                     }
                     Purpose::Closing { .. } => {
                         totals[Total::Loss as usize] += self.loss(tile, work);
@@ -172,7 +176,7 @@ impl<S: Simd> RowLoss<S> for Pass<'_, S> {
                     theta::add_derivatives(tile, self.alpha, work, totals, cross);
                 }
                 if let Purpose::Closing { null_means: Some(means), .. } = self.purpose {
-                    work.means.iter_mut().zip(means).for_each(|(all, own)| all.fill(own));
+                    work.means.iter_mut().zip(means).for_each(|(row_means, value)| row_means.fill(value));
                     totals[Total::NullLoss as usize] += self.loss(tile, work);
                 }
                 add_products(tile, [work.weights, work.scores], gradient, gram, work.spare, next);
@@ -195,13 +199,13 @@ impl<S: Simd> Pass<'_, S> {
             #[inline(always)]
             || {
                 tile.combine(tile.offsets(), self.point, work.eta);
-                if let Purpose::Opening(lanes, mean) = self.purpose {
-                    // Small counts say little one by one.
-                    let trust =
+                if let Purpose::FromGuess(lanes, mean) = self.purpose {
+                    // A small count is a poor guess at its own mean, so it is shrunk towards the mean of all.
+                    let credibility =
                         if self.family_link == FamilyLink::Gamma { mean.splat(1.0) } else { mean / (mean + 2.0) };
-                    let (least, one) = (mean * (mean.splat(1.0) - trust), mean.splat(1.0));
+                    let (floor, one) = (mean * (mean.splat(1.0) - credibility), mean.splat(1.0));
                     for ((eta, target), shift) in work.eta.iter_mut().zip(tile.targets()).zip(&mut work.spare[0]) {
-                        *shift = (target.mul_add(trust, least).ln_over(one) - *eta).only(lanes);
+                        *shift = (target.mul_add(credibility, floor).ln_over(one) - *eta).only(lanes);
                         *eta += *shift;
                     }
                 }
@@ -216,7 +220,7 @@ impl<S: Simd> Pass<'_, S> {
                 }
                 match self.purpose {
                     Purpose::Closing { is_expected: true, .. } => work.weights.copy_from_slice(work.eta),
-                    Purpose::Opening(..) => {
+                    Purpose::FromGuess(..) => {
                         for ((score, weight), &shift) in work.scores.iter_mut().zip(&*work.weights).zip(&work.spare[0])
                         {
                             *score = weight.mul_add(shift, *score);
@@ -272,8 +276,8 @@ impl<S: Simd> Pass<'_, S> {
         }
         if !(self.family_link.is_binomial() && self.is_binary) {
             self.find_saturated(tile, &mut work.spare[0]);
-            for (weight, &own) in tile.weights().iter().zip(&work.spare[0]) {
-                likelihood = weight.mul_add(own, likelihood);
+            for (weight, &value) in tile.weights().iter().zip(&work.spare[0]) {
+                likelihood = weight.mul_add(value, likelihood);
             }
         }
         totals[Total::Pearson as usize] += pearson;
@@ -301,21 +305,21 @@ impl<S: Simd> Pass<'_, S> {
     }
 }
 
-/// Firth's penalty adds half a row's leverage to its successes, and half to its failures. Returns the tile's share of
+/// Firth's penalty adds half a row's leverage to its successes, and half to its failures. Returns the tile's part of
 /// [`Total::HighVariances`].
 #[inline(always)]
 fn add_leverage<S: Simd>(
     tile: &RowTile<S>,
     point: &[Vector<S>],
-    root: &[Vector<S>],
+    inverse_root: &[Vector<S>],
     damped: Mask<S>,
     work: &mut WorkingRows<'_, S>,
 ) -> Vector<S> {
     let [column, squares, ..] = work.spare else { unreachable!("four columns are spare") };
-    let (mut total, one, two) = (root[0].splat(0.0), root[0].splat(1.0), root[0].splat(2.0));
+    let (mut total, one, two) = (inverse_root[0].splat(0.0), inverse_root[0].splat(1.0), inverse_root[0].splat(2.0));
     let mut highest = total;
     squares.fill(total);
-    for (index, factors) in root.chunks_exact(tile.width).enumerate() {
+    for (index, factors) in inverse_root.chunks_exact(tile.width).enumerate() {
         tile.combine(None, &factors[..=index], column);
         add_leverages(&mut squares[..tile.length], &column[..tile.length]);
     }

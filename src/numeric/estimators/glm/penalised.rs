@@ -1,4 +1,5 @@
-//! A family's steps in f64 under a penalty, which are found one lane at a time.
+//! Proximal Newton steps for a ridge or lasso (Lee, Sun and Saunders 2014). Each is the exact optimum of the penalised
+//! quadratic model, and is found one lane at a time.
 
 use pulp::Simd;
 
@@ -7,7 +8,7 @@ use crate::{
     base::lanes::{Lane, Vector},
     numeric::{
         estimators::{
-            irls::Place,
+            irls::FitIndex,
             penalty::{Quadratic, Shrunk},
         },
         linalg::double_double::DoubleDouble,
@@ -16,7 +17,8 @@ use crate::{
 };
 
 impl<'a, S: Simd> GlmSolver<'a, S> {
-    /// If the terms are standardised, the sums must be those of their spread. What is in doubt becomes NaN.
+    /// Finds each coefficient's l1 and l2. To standardise, the sums must be those of `Purpose::Moments`. A column whose
+    /// variance cancels there gets NaN, which leaves the fit to the reference.
     #[inline(never)]
     pub(super) fn find_strengths(&mut self, penalty: &Penalty) {
         let width = self.reaches.len();
@@ -41,9 +43,9 @@ impl<'a, S: Simd> GlmSolver<'a, S> {
     pub(super) fn shrink(&mut self) -> Vector<S> {
         let (GlmJob { batch, glm, .. }, width, mut decrement) = (self.job, self.reaches.len(), self.zero);
         for lane in 0..if self.rows.is_along { 1 } else { S::F64_LANES } {
-            let own = |vectors: &[Vector<S>]| Vec::from_iter(vectors.iter().map(|vector| vector.get(lane)));
+            let of_lane = |vectors: &[Vector<S>]| Vec::from_iter(vectors.iter().map(|vector| vector.get(lane)));
             let (gram, gradient, point) =
-                (own(self.sums.gram()), own(self.sums.gradient()), own(&self.control.point[..width]));
+                (of_lane(self.sums.gram()), of_lane(self.sums.gradient()), of_lane(&self.control.point[..width]));
             let strengths = &self.strengths[lane];
             let loss =
                 Quadratic { gram: &gram, gradient: &gradient, point: &point, strengths, intercept: batch.intercept };
@@ -71,14 +73,15 @@ impl<'a, S: Simd> GlmSolver<'a, S> {
 
     /// After a closing pass, replaces one lane's step with one from a gradient in double-double.
     #[cold]
-    pub(super) fn refine_penalised(&mut self, lane: usize, place: Place) -> Option<Shrunk<'a, DoubleDouble>> {
+    pub(super) fn refine_penalised(&mut self, lane: usize, place: FitIndex) -> Option<Shrunk<'a, DoubleDouble>> {
         let (GlmJob { batch, glm, .. }, width) = (self.job, self.reaches.len());
-        let own = |vectors: &[Vector<S>]| Vec::from_iter(vectors.iter().map(|vector| vector.get(lane)));
-        let point = own(&self.control.point[..width]);
-        let mut gradient = refine::gradient(batch, place, (glm.family_link(), 0.0), &own(&self.rows.centres), &point);
-        gradient.iter_mut().zip(own(&self.rows.kept)).for_each(|(slope, kept)| *slope = *slope * kept.into());
+        let of_lane = |vectors: &[Vector<S>]| Vec::from_iter(vectors.iter().map(|vector| vector.get(lane)));
+        let point = of_lane(&self.control.point[..width]);
+        let mut gradient =
+            refine::gradient(batch, place, (glm.family_link(), 0.0), &of_lane(&self.rows.centres), &point);
+        gradient.iter_mut().zip(of_lane(&self.rows.kept)).for_each(|(slope, kept)| *slope = *slope * kept.into());
         let [gram, point] =
-            [own(self.sums.gram()), point].map(|own| Vec::from_iter(own.into_iter().map(DoubleDouble::from)));
+            [of_lane(self.sums.gram()), point].map(|values| Vec::from_iter(values.into_iter().map(DoubleDouble::from)));
         let strengths = Vec::from_iter(self.strengths[lane].iter().map(|&(l1, l2)| (l1.into(), l2.into())));
         let loss = Quadratic {
             gram: &gram,
@@ -88,7 +91,7 @@ impl<'a, S: Simd> GlmSolver<'a, S> {
             intercept: batch.intercept,
         };
         let shrunk = glm.penalty?.step(&loss, &batch.progress).ok()?;
-        self.control.step.iter_mut().zip(&shrunk.step).for_each(|(step, own)| step.set(lane, own.high));
+        self.control.step.iter_mut().zip(&shrunk.step).for_each(|(step, value)| step.set(lane, value.high));
         Some(shrunk)
     }
 }

@@ -11,7 +11,7 @@ use crate::{
     base::parallel::spread,
     numeric::{
         batch::{Batch, Reader, segments},
-        estimators::irls::Place,
+        estimators::irls::FitIndex,
         linalg::double_double::{DoubleDouble, Real},
     },
 };
@@ -23,7 +23,7 @@ const TASK_ROWS: usize = 1024;
 /// to f64, as in the reference. `alpha` is the negative binomial's 1 / θ.
 pub(super) fn gradient(
     batch: &Batch<'_>,
-    place: Place,
+    place: FitIndex,
     (family_link, alpha): (FamilyLink, f64),
     centres: &[f64],
     point: &[f64],

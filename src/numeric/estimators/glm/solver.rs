@@ -1,11 +1,12 @@
-//! Takes the fits of one block up the ladder: in lanes or alone, then examined, then by the reference.
+//! Fits the groups and targets of one block: by IRLS in f64, then again once the reference has decided the rank and
+//! that a maximum exists, and last by the reference.
 
 use pulp::Simd;
 
 use super::{
     Family, Glm,
     accuracy::Closing,
-    firth::Maximum,
+    firth::LocalMaximum,
     optimum::Optimum,
     pass::{PassSums, Purpose},
     reference,
@@ -18,9 +19,9 @@ use crate::{
         vectors::compiled_for,
     },
     numeric::{
-        batch::{Batch, Part, Reader, TEXT_EPSILON},
+        batch::{Batch, Reader, TEXT_EPSILON},
         estimators::{
-            irls::{HessianFactor, Lbfgs, Place, StagedRows, StepControl},
+            irls::{FitIndex, HessianFactor, Lbfgs, StagedRows, StepControl},
             penalty::Shrunk,
         },
         fits::{OutputBlock, Route},
@@ -37,8 +38,8 @@ const ACROSS_WIDTH: usize = 16;
 /// A lone group with up to this many values is read once for all its targets.
 const SHARED_VALUES: usize = 1 << 17;
 
-/// A fit that takes more steps than the first is more often separated than steep, so that is settled before it
-/// gets the second.
+/// The most steps before and after the check for separation. A fit that needs more than the first is more often
+/// separated than steep.
 pub(super) const MAX_STEPS: [usize; 2] = [14, 150];
 
 /// What all threads share.
@@ -54,8 +55,8 @@ pub(crate) struct GlmJob<'a> {
 
 impl<'a> GlmJob<'a> {
     pub fn new(batch: &'a Batch<'a>, spec: &'a Spec, glm: Glm) -> Self {
-        let level = batch.intercept.then_some(TEXT_EPSILON);
-        let column_epsilons = level.into_iter().chain(batch.terms.epsilons()).collect();
+        let intercept = batch.intercept.then_some(TEXT_EPSILON);
+        let column_epsilons = intercept.into_iter().chain(batch.terms.epsilons()).collect();
         Self {
             batch,
             spec,
@@ -67,7 +68,7 @@ impl<'a> GlmJob<'a> {
     }
 }
 
-/// Coefficients from which a fit may start, the steps that they took, and the route that they make it.
+/// Coefficients from which a fit may start, the steps that they took, and the route that the fit then reports.
 #[derive(Clone)]
 pub(crate) struct StartingValues {
     pub coefficients: Vec<f64>,
@@ -75,7 +76,7 @@ pub(crate) struct StartingValues {
     pub route: Route,
 }
 
-type Starts<'a> = &'a dyn Fn(Place) -> Option<StartingValues>;
+type Starts<'a> = &'a dyn Fn(FitIndex) -> Option<StartingValues>;
 
 /// One thread's state. It allocates only while it grows.
 pub(crate) struct GlmSolver<'a, S: Simd> {
@@ -86,9 +87,9 @@ pub(crate) struct GlmSolver<'a, S: Simd> {
     pub(super) hessian: HessianFactor<S>,
     /// For Firth's steps.
     pub(super) lbfgs: Lbfgs<S>,
-    /// The total of that name at Firth's last step, and the best maximum of each lane that needed several starts.
+    /// `Total::HighVariances` at Firth's last step, and the best maximum of each lane that needed several starts.
     pub(super) high_variances: Vector<S>,
-    pub(super) maxima: [Option<Maximum>; MOST_LANES],
+    pub(super) maxima: [Option<LocalMaximum>; MOST_LANES],
     /// Its point is the centred coefficients, and then ln θ.
     pub(super) control: StepControl<S>,
     pub(super) spare: Vec<Vector<S>>,
@@ -131,7 +132,7 @@ impl<'a, S: Simd> GlmSolver<'a, S> {
     /// Writes all the output block's fits, unless the batch is cancelled.
     pub fn fill(&mut self, reader: &mut Reader<'a>, output: &mut OutputBlock<'_>, starts: Starts<'_>) -> Result<()> {
         let (GlmJob { batch, spec, .. }, block) = (self.job, output.block.clone());
-        let (length, width) = (|place: &Place| batch.rows_of(place.group).len(), batch.coefficients());
+        let (length, width) = (|place: &FitIndex| batch.rows_of(place.group).len(), batch.coefficients());
         let is_shared =
             block.groups.len() > 1 || block.rows(batch).len() * (width + block.targets.len()) <= SHARED_VALUES;
         if is_shared {
@@ -139,7 +140,7 @@ impl<'a, S: Simd> GlmSolver<'a, S> {
             reader.load(block.rows(batch));
             self.rows.expect(reader);
         }
-        let mut places: Vec<Place> = Place::all(&block).collect();
+        let mut places: Vec<FitIndex> = FitIndex::all(&block).collect();
         places.sort_by_key(length);
         let takes_lanes = is_shared && width <= ACROSS_WIDTH && !spec.is_robust();
         let (short, long) =
@@ -153,52 +154,53 @@ impl<'a, S: Simd> GlmSolver<'a, S> {
                 reader.select(places[0].target..places[0].target + 1);
             }
             self.rows.load(reader, places, is_along, None);
-            let written = self.attempt(places, starts, max_steps, false, output);
+            let written = self.try_fit(places, starts, max_steps, false, output);
             let maxima = self.job.glm.firth.then(|| std::mem::take(&mut self.maxima));
             for (lane, &place) in places.iter().enumerate().filter(|&(lane, _)| !written[lane]) {
-                self.retry(reader, place, maxima.as_ref().and_then(|all| all[lane].clone()), output)?;
+                self.fall_back(reader, place, maxima.as_ref().and_then(|all| all[lane].clone()), output)?;
             }
         }
         Ok(())
     }
 
-    /// The rest of the ladder for one fit, of which Firth's `highest` maximum may be known.
+    /// The fallback for one fit that the first try did not write. Firth's `highest` maximum may already be known.
     #[cold]
-    fn retry(
+    fn fall_back(
         &mut self,
         reader: &mut Reader<'_>,
-        place: Place,
-        highest: Option<Maximum>,
+        place: FitIndex,
+        highest: Option<LocalMaximum>,
         output: &mut OutputBlock<'_>,
     ) -> Result<()> {
         let GlmJob { batch, spec, glm, .. } = self.job;
-        let part = Part { group: place.group, targets: &[place.target], gaps: false };
+        let part = place.part();
         let (rows, scheme) = (ScaledRows::new(batch, part)?, Scheme::new(spec.errors, batch, part));
         let Some(design) = reference::check_existence(glm, &rows, scheme.as_ref(), output)? else { return Ok(()) };
         if highest.is_some() && design.kept.len() == batch.coefficients() {
-            return design.answer(highest, output);
+            return design.fit(highest, output);
         }
         self.rows.load(reader, &[place], true, Some(&design.kept));
-        let is_written = self.attempt(&[place], &|_| None, MAX_STEPS[1], true, output)[0];
-        if is_written { Ok(()) } else { design.answer(self.maxima[0].take(), output) }
+        let is_written = self.try_fit(&[place], &|_| None, MAX_STEPS[1], true, output)[0];
+        if is_written { Ok(()) } else { design.fit(self.maxima[0].take(), output) }
     }
 
     /// Fits the staged rows, and tells which lanes it wrote. `is_known_to_exist` says that the reference has decided
     /// their rank, and found that they have a maximum.
     #[inline(never)]
-    fn attempt(
+    fn try_fit(
         &mut self,
-        places: &[Place],
+        places: &[FitIndex],
         starts: Starts<'_>,
         max_steps: usize,
         is_known_to_exist: bool,
         output: &mut OutputBlock<'_>,
     ) -> [bool; MOST_LANES] {
-        let ([mut written, mut open, mut started], mut routes) = ([[false; MOST_LANES]; 3], [Route::Cpu; MOST_LANES]);
+        let ([mut written, mut pending, mut started], mut routes) =
+            ([[false; MOST_LANES]; 3], [Route::Cpu; MOST_LANES]);
         for (lane, &place) in places.iter().enumerate() {
-            written[lane] = self.refuse(lane, place, output);
-            open[lane] = !written[lane] && self.is_in_range(lane);
-            let start = starts(place).filter(|_| open[lane]);
+            written[lane] = self.write_early_status(lane, place, output);
+            pending[lane] = !written[lane] && self.is_in_range(lane);
+            let start = starts(place).filter(|_| pending[lane]);
             (started[lane], routes[lane]) = (start.is_some(), start.as_ref().map_or(Route::Cpu, |start| start.route));
             self.control.steps.set(lane, start.as_ref().map_or(0.0, |start| start.steps));
             self.start(lane, start.as_ref().map(|start| &start.coefficients[..]));
@@ -207,12 +209,13 @@ impl<'a, S: Simd> GlmSolver<'a, S> {
             self.zero.simd(),
             #[inline(always)]
             || {
-                if !self.lanes(open).any() {
+                if !self.lanes(pending).any() {
                     return;
                 }
-                self.maximise(self.lanes(open), !self.lanes(started), max_steps);
+                self.maximise(self.lanes(pending), !self.lanes(started), max_steps);
                 let mut null_deviance = self.zero;
-                // What the first turn cannot vouch for goes on in a basis that is orthonormal where it stopped.
+                // A fit that fails the checks gets a second turn in a basis that is orthonormal under its weights,
+                // where the Hessian is well conditioned (CholeskyQR2).
                 let mut first: Option<Vec<_>> = None;
                 while self.control.converged.any() {
                     let purpose =
@@ -230,18 +233,18 @@ impl<'a, S: Simd> GlmSolver<'a, S> {
                         first_gram: first.as_deref(),
                     };
                     for (lane, &place) in places.iter().enumerate() {
-                        open[lane] &= self.control.converged.get(lane);
+                        pending[lane] &= self.control.converged.get(lane);
                         written[lane] |=
-                            open[lane] && self.write_if_accurate(lane, place, &closing, routes[lane], output);
-                        open[lane] &= !written[lane];
+                            pending[lane] && self.write_if_accurate(lane, place, &closing, routes[lane], output);
+                        pending[lane] &= !written[lane];
                     }
-                    if first.is_some() || !self.lanes(open).any() {
+                    if first.is_some() || !self.lanes(pending).any() {
                         return;
                     }
                     first = Some(self.whiten());
                     self.control.converged = !self.zero.is_zero();
                     self.iterate(
-                        self.lanes(open),
+                        self.lanes(pending),
                         !self.zero.is_zero(),
                         if self.job.glm.firth { max_steps } else { 3 },
                         Goal::Estimates,
@@ -252,20 +255,20 @@ impl<'a, S: Simd> GlmSolver<'a, S> {
         written
     }
 
-    /// Takes these lanes from their starts to a maximum. Those that are `opening` have no start of their own.
+    /// Takes these lanes from their starting points to a maximum. The `unstarted` ones were given no starting values.
     #[inline(never)]
-    pub(super) fn maximise(&mut self, lanes: Mask<S>, opening: Mask<S>, max_steps: usize) {
+    pub(super) fn maximise(&mut self, lanes: Mask<S>, unstarted: Mask<S>, max_steps: usize) {
         compiled_for(
             self.zero.simd(),
             #[inline(always)]
             || {
                 self.prepare();
                 self.control.converged = !self.zero.is_zero();
-                self.iterate(lanes, opening, max_steps, Goal::Estimates);
+                self.iterate(lanes, unstarted, max_steps, Goal::Estimates);
                 if self.job.glm.family == Family::NegativeBinomial {
                     self.find_theta(max_steps);
                 } else if self.job.glm.firth {
-                    self.find_highest(lanes, max_steps);
+                    self.find_global_maximum(lanes, max_steps);
                 }
             },
         );
@@ -274,23 +277,24 @@ impl<'a, S: Simd> GlmSolver<'a, S> {
     /// A truth value for each fit, in its lanes.
     #[inline(always)]
     pub(super) fn lanes(&self, flags: [bool; MOST_LANES]) -> Mask<S> {
-        let spread = usize::from(!self.rows.is_along);
-        !Vector::from_fn(self.zero.simd(), |lane| f64::from(flags[lane * spread])).is_zero()
+        let stride = usize::from(!self.rows.is_along);
+        !Vector::from_fn(self.zero.simd(), |lane| f64::from(flags[lane * stride])).is_zero()
     }
 
-    /// Puts one fit at these coefficients, or else about at the mean of its targets.
+    /// Sets one fit's point to these coefficients, or else to about the null model's.
     pub(super) fn start(&mut self, lane: usize, coefficients: Option<&[f64]>) {
-        let (StagedRows { statistics, centres, kept, .. }, mut level) = (&self.rows, 0.0);
+        let (StagedRows { statistics, centres, kept, .. }, mut value_at_centre) = (&self.rows, 0.0);
         for (index, point) in self.control.point.iter_mut().enumerate().take(kept.len()) {
-            let own = coefficients.map(|all| all[index]).filter(|own| own.is_finite()).unwrap_or(0.0);
-            level += own * if index == 0 { 1.0 } else { centres[index].get(lane) };
-            point.set(lane, own * kept[index].get(lane));
+            let coefficient =
+                coefficients.map(|all| all[index]).filter(|coefficient| coefficient.is_finite()).unwrap_or(0.0);
+            value_at_centre += coefficient * if index == 0 { 1.0 } else { centres[index].get(lane) };
+            point.set(lane, coefficient * kept[index].get(lane));
         }
         if coefficients.is_none() {
-            level = self.null_start(lane);
+            value_at_centre = self.null_start(lane);
         }
         if self.job.batch.intercept && statistics.rows.get(lane) > 0.0 {
-            self.control.point[0].set(lane, level);
+            self.control.point[0].set(lane, value_at_centre);
         }
     }
 
@@ -309,7 +313,7 @@ impl<'a, S: Simd> GlmSolver<'a, S> {
         self.control.point[self.reaches.len()] = self.zero;
         if let Some(penalty) = self.job.glm.penalty {
             if penalty.standardize {
-                self.sum(Purpose::Spread);
+                self.sum(Purpose::Moments);
             }
             self.find_strengths(&penalty);
         }

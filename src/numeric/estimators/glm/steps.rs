@@ -41,7 +41,7 @@ pub(super) enum Goal<'a, S: Simd> {
     Estimates,
     /// Only the objective's value at the maximum that they reach from a distant start. The function tells which lanes'
     /// points have returned to a known maximum, and those stop.
-    Height(&'a dyn Fn(&[Vector<S>]) -> Mask<S>),
+    ObjectiveValue(&'a dyn Fn(&[Vector<S>]) -> Mask<S>),
 }
 
 /// A GLM's log-likelihood, with any penalty, during one run of the IRLS loop.
@@ -73,10 +73,11 @@ impl<S: Simd> Objective<S> for LogLikelihood<'_, '_, '_, S> {
         let is_chord = may_be_chord && !self.was_chord && turn > 0 && last.get(0) <= MAX_CHORD_SIZE;
         self.was_chord = is_chord;
         let purpose = match turn {
-            _ if matches!(self.goal, Goal::Height(_)) => Purpose::Damped(last.is_zero() | one.below(last)),
-            0 if self.unstarted.any() && !glm.family_link().is_binomial() => {
-                Purpose::Opening(self.unstarted, solver.rows.statistics.successes / solver.rows.statistics.weights.sum)
-            }
+            _ if matches!(self.goal, Goal::ObjectiveValue(_)) => Purpose::Damped(last.is_zero() | one.below(last)),
+            0 if self.unstarted.any() && !glm.family_link().is_binomial() => Purpose::FromGuess(
+                self.unstarted,
+                solver.rows.statistics.successes / solver.rows.statistics.weights.sum,
+            ),
             0 if self.starts_constant && !glm.firth => Purpose::Constant(solver.control.point[0]),
             _ if is_chord => Purpose::Gradient,
             _ => Purpose::Step,
@@ -84,7 +85,7 @@ impl<S: Simd> Objective<S> for LogLikelihood<'_, '_, '_, S> {
         let (mut decrement, mut size) = solver.find_step(purpose);
         match purpose {
             // A step from guessed means does not measure the distance to the optimum, so it must not be the last.
-            Purpose::Opening(..) => size += one.splat(0.25).only(self.unstarted),
+            Purpose::FromGuess(..) => size += one.splat(0.25).only(self.unstarted),
             Purpose::Constant(_) if has_final_step && glm.family_link() == FamilyLink::Logit => {
                 solver.lengthen_first_logit_step(&mut decrement, &mut size)
             }
@@ -95,7 +96,7 @@ impl<S: Simd> Objective<S> for LogLikelihood<'_, '_, '_, S> {
             distance = solver.apply_lbfgs(turn > 0, &mut self.shortfall, &mut decrement, &mut size);
         }
         let mut is_last = distance.at_most(one.splat(match self.goal {
-            Goal::Height(_) => OBJECTIVE_TOLERANCE,
+            Goal::ObjectiveValue(_) => OBJECTIVE_TOLERANCE,
             Goal::Estimates if glm.converges_linearly() => LINEAR_TOLERANCE,
             Goal::Estimates => NEWTON_TOLERANCE,
         }));
@@ -116,7 +117,7 @@ impl<S: Simd> Objective<S> for LogLikelihood<'_, '_, '_, S> {
     #[inline(always)]
     fn stop_early(&mut self) {
         self.solver.stop_at_poisson();
-        if let Goal::Height(has_returned) = self.goal {
+        if let Goal::ObjectiveValue(has_returned) = self.goal {
             self.solver.control.active = self.solver.control.active & !has_returned(&self.solver.control.point);
         }
     }
@@ -192,7 +193,7 @@ impl<S: Simd> GlmSolver<'_, S> {
             || {
                 let plain = *size;
                 let discount = plain / self.size().max(plain.splat(f64::MIN_POSITIVE));
-                self.lbfgs.learn(
+                self.lbfgs.update(
                     &self.control.point,
                     &self.control.gradient,
                     plain.below(plain.splat(if has_moved { LBFGS_START_SIZE } else { 0.0 })),
@@ -280,7 +281,7 @@ impl<S: Simd> GlmSolver<'_, S> {
         let width = self.reaches.len();
         let plain = matches!(purpose, Purpose::Closing { .. }).then(|| self.sums.values.clone());
         let damped = if let Purpose::Damped(lanes) = purpose { lanes } else { !self.zero.is_zero() };
-        let pass = self.pass(Purpose::Firth(&self.hessian.root, damped), &self.control.point[..width]);
+        let pass = self.pass(Purpose::Firth(&self.hessian.inverse_root, damped), &self.control.point[..width]);
         self.rows.sum(&mut self.sums.values, &pass);
         self.control.gradient[..width].copy_from_slice(self.sums.gradient());
         self.high_variances = self.sums.total(Total::HighVariances);
@@ -295,7 +296,7 @@ impl<S: Simd> GlmSolver<'_, S> {
     pub(super) fn whiten(&mut self) -> Vec<Vector<S>> {
         // A penalty is on the coefficients as they are.
         if self.job.glm.penalty.is_none() {
-            self.rows.transform(&self.hessian.root);
+            self.rows.transform(&self.hessian.inverse_root);
             self.hessian.whiten(&mut self.control.point);
         }
         self.sums.gram().to_vec()

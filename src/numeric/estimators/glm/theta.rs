@@ -1,4 +1,4 @@
-//! The negative binomial's θ, which climbs with the coefficients as ln θ.
+//! The negative binomial's θ. Newton's method finds ln θ jointly with the coefficients (Lawless 1987).
 
 use pulp::Simd;
 
@@ -13,9 +13,9 @@ use crate::{
 };
 
 /// The longest step in ln θ. Far from its maximum, the likelihood is not concave in that.
-pub(super) const STRIDE: f64 = 2.0;
+pub(super) const MAX_LOG_THETA_STEP: f64 = 2.0;
 
-/// Once the largest count is below this share of θ, the likelihood is a parabola in 1 / θ.
+/// Once the largest count is below this fraction of θ, the log-likelihood is close to a parabola in 1 / θ.
 pub(super) const NEARLY_POISSON: f64 = 0.05;
 
 /// The ln θ to start from, given totals at Poisson's fit. If the excess is above zero, the likelihood rises as θ
@@ -47,19 +47,19 @@ pub(super) fn add_derivatives<S: Simd>(
     cross: &mut [Vector<S>],
 ) {
     let (theta, zero, one) = (alpha.recip(), alpha.splat(0.0), alpha.splat(1.0));
-    let (own_rests, [mut slope, mut curvature]) = (theta.stirling_rests(alpha), [zero; 2]);
+    let (theta_remainders, [mut score, mut curvature]) = (theta.stirling_rests(alpha), [zero; 2]);
     for (at, (&target, weight)) in tile.targets().iter().zip(tile.weights()).enumerate() {
         let (mean, damping, over) = (work.means[0][at], work.means[1][at], (target + theta).recip());
         let (excess, half) = (alpha * (target - mean) * damping, target * alpha * over * 0.5);
-        let rests = (target + theta).stirling_rests(over);
+        let remainders = (target + theta).stirling_rests(over);
         let gap = one.divergence(alpha.mul_add(target, one) * damping, -excess);
-        slope = weight.mul_add(half - gap + (own_rests[0] - rests[0]), slope);
-        curvature =
-            weight.mul_add(half * (alpha + over) - excess * excess * over + (own_rests[1] - rests[1]), curvature);
+        score = weight.mul_add(half - gap + (theta_remainders[0] - remainders[0]), score);
+        curvature = weight
+            .mul_add(half * (alpha + over) - excess * excess * over + (theta_remainders[1] - remainders[1]), curvature);
         work.spare[0][at] = work.scores[at] * alpha * mean * damping;
     }
-    totals[Total::ThetaScore as usize] += theta * slope;
-    totals[Total::ThetaCurvature as usize] += theta * (theta * curvature - slope);
+    totals[Total::ThetaScore as usize] += theta * score;
+    totals[Total::ThetaCurvature as usize] += theta * (theta * curvature - score);
     tile.add_gradient(&work.spare[0], cross);
 }
 
@@ -72,7 +72,7 @@ impl<S: Simd> GlmSolver<'_, S> {
         (-self.control.point[self.reaches.len()]).exp().only(self.has_theta)
     }
 
-    /// From Poisson's fit, climbs on to the negative binomial's.
+    /// Iterates from Poisson's fit to the negative binomial's.
     #[inline(always)]
     pub(super) fn find_theta(&mut self, max_steps: usize) {
         let (width, fitted, poisson) = (self.reaches.len(), self.control.converged, self.control.point.clone());
@@ -87,37 +87,37 @@ impl<S: Simd> GlmSolver<'_, S> {
         for (point, poisson) in self.control.point.iter_mut().zip(poisson) {
             *point = Vector::select(is_poisson, poisson, *point);
         }
-        // A maximum beside the one at infinity is the reference's to compare with it.
+        // Without overdispersion θ = ∞ is a maximum too, and only the reference compares a finite one with it.
         self.control.converged = is_poisson | (self.control.converged & self.is_overdispersed);
     }
 
-    /// Adds ln θ's part to the step, with the coefficients' answer to it, and returns what that gains.
+    /// Extends the step to ln θ by block elimination, and returns what that adds to the decrement.
     #[inline(always)]
     pub(super) fn add_theta(&mut self) -> Vector<S> {
-        let (width, own_slope) = (self.reaches.len(), self.sums.total(Total::ThetaScore));
-        let (mut slope, mut curvature) = (own_slope, self.sums.total(Total::ThetaCurvature));
+        let (width, partial_score) = (self.reaches.len(), self.sums.total(Total::ThetaScore));
+        let (mut score, mut curvature) = (partial_score, self.sums.total(Total::ThetaCurvature));
         for (cross, &step) in self.sums.cross().iter().zip(&self.control.step) {
-            slope = cross.mul_add(step, slope);
+            score = cross.mul_add(step, score);
         }
         self.spare.fill(self.zero);
         if self.job.glm.penalty.is_none() {
             curvature = curvature - self.hessian.solve(self.sums.cross(), &mut self.spare);
         }
-        let change = (slope / curvature.max(slope.abs() * (1.0 / STRIDE))).only(self.has_theta);
-        for (step, &answer) in self.control.step.iter_mut().zip(&self.spare) {
-            *step += (answer * change).only(self.has_theta);
+        let change = (score / curvature.max(score.abs() * (1.0 / MAX_LOG_THETA_STEP))).only(self.has_theta);
+        for (step, &response) in self.control.step.iter_mut().zip(&self.spare) {
+            *step += (response * change).only(self.has_theta);
         }
-        (self.control.gradient[width], self.control.step[width]) = (own_slope.only(self.has_theta), change);
-        (slope * change).only(self.has_theta)
+        (self.control.gradient[width], self.control.step[width]) = (partial_score.only(self.has_theta), change);
+        (score * change).only(self.has_theta)
     }
 
     /// Stops the lanes whose θ has come so near to infinity that it must rise all the way.
     #[inline(always)]
     pub(super) fn stop_at_poisson(&mut self) {
         if self.has_theta.any() {
-            let share = self.alpha() * self.rows.statistics.targets.high.max(self.zero.splat(1.0));
+            let fraction = self.alpha() * self.rows.statistics.targets.high.max(self.zero.splat(1.0));
             let is_rising = self.zero.below(self.control.gradient[self.reaches.len()]) & !self.is_overdispersed;
-            let stops = self.control.active & is_rising & share.below(share.splat(NEARLY_POISSON));
+            let stops = self.control.active & is_rising & fraction.below(fraction.splat(NEARLY_POISSON));
             (self.has_theta, self.control.active) = (self.has_theta & !stops, self.control.active & !stops);
         }
     }

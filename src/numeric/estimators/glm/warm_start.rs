@@ -8,7 +8,7 @@ use crate::{
     numeric::{
         batch::Reader,
         device::gpu::{EXTRAS, IteratedFit, Quad, RowFormula},
-        estimators::irls::{HessianFactor, Place, ProposedStep, StepControl},
+        estimators::irls::{FitIndex, HessianFactor, ProposedStep, StepControl},
         fits::Route,
     },
 };
@@ -33,20 +33,21 @@ pub(super) struct WarmStart {
     centres: Vec<f64>,
     scales: Vec<f64>,
     /// The part of the intercept that is in the offset.
-    level: f64,
+    null_intercept: f64,
     control: StepControl<Scalar>,
 }
 
 impl<S: Simd> GlmSolver<'_, S> {
     /// `None` if the fit can have no steps, or none in f32.
-    pub(super) fn warm_start(&mut self, reader: &mut Reader<'_>, place: Place) -> Option<WarmStart> {
+    pub(super) fn warm_start(&mut self, reader: &mut Reader<'_>, place: FitIndex) -> Option<WarmStart> {
         let (batch, glm, width) = (self.job.batch, self.job.glm, self.reaches.len());
         reader.select(place.target..place.target + 1);
         self.rows.load(reader, &[place], true, None);
-        if self.refusal(0).is_some() || !self.is_in_range(0) {
+        if self.early_status(0).is_some() || !self.is_in_range(0) {
             return None;
         }
-        let (statistics, level) = (&self.rows.statistics, if batch.intercept { self.null_start(0) } else { 0.0 });
+        let (statistics, null_intercept) =
+            (&self.rows.statistics, if batch.intercept { self.null_start(0) } else { 0.0 });
         let centres: Vec<f64> = self.rows.centres.iter().map(|centre| centre.get(0)).collect();
         let scale = |index: usize| {
             let (extent, centre) = (&statistics.columns[index], centres[index]);
@@ -55,7 +56,7 @@ impl<S: Simd> GlmSolver<'_, S> {
         };
         let (scales, weight) = (Vec::from_iter((0..width).map(scale)), statistics.weights.sum.get(0));
         let mean = if glm.family_link().is_binomial() { 1.0 } else { statistics.successes.get(0) / weight };
-        let (extras, shift) = ([1.0 / mean, statistics.rows.get(0) / weight], level - mean.ln());
+        let (extras, shift) = ([1.0 / mean, statistics.rows.get(0) / weight], null_intercept - mean.ln());
 
         let (stride, mut rows) = (width + EXTRAS, 0);
         let length = batch.rows_of(place.group).len().next_multiple_of(S::F64_LANES);
@@ -88,7 +89,7 @@ impl<S: Simd> GlmSolver<'_, S> {
         });
         let mut control = StepControl::new(number(0.0), width);
         control.begin(number(0.0).is_zero());
-        Some(WarmStart { family_link: glm.family_link(), quads, centres, scales, level, control })
+        Some(WarmStart { family_link: glm.family_link(), quads, centres, scales, null_intercept, control })
     }
 }
 
@@ -141,7 +142,7 @@ impl WarmStart {
         let unscaled = self.control.point.iter().zip(&self.scales).map(|(scaled, scale)| scaled.get(0) * scale);
         let mut coefficients: Vec<f64> = self.control.converged.any().then(|| unscaled.collect())?;
         if intercept {
-            coefficients[0] += self.level - dot(&coefficients, &self.centres);
+            coefficients[0] += self.null_intercept - dot(&coefficients, &self.centres);
         }
         Some(StartingValues { coefficients, steps: self.control.steps.get(0), route: Route::Gpu })
     }

@@ -1,4 +1,4 @@
-//! From a Gram matrix and a gradient to a step.
+//! The Cholesky factor of a Hessian, and the Newton step that it gives.
 
 use pulp::Simd;
 
@@ -18,12 +18,12 @@ pub(crate) struct HessianFactor<S: Simd> {
     lower: Vec<Vector<S>>,
     /// U, with U·Uᵀ the Gram matrix's inverse: upper triangular, square and by column. It is zero for a column
     /// that is not kept, and not finite if the matrix is not definite.
-    pub root: Vec<Vector<S>>,
+    pub inverse_root: Vec<Vector<S>>,
 }
 
 impl<S: Simd> HessianFactor<S> {
     pub fn new(zero: Vector<S>, width: usize) -> Self {
-        Self { width, lower: vec![zero; width * width], root: vec![zero; width * width] }
+        Self { width, lower: vec![zero; width * width], inverse_root: vec![zero; width * width] }
     }
 
     /// `is_along` says that all lanes are the same.
@@ -36,10 +36,10 @@ impl<S: Simd> HessianFactor<S> {
         if is_along && self.width >= WIDE {
             let [lower, root] = factor_one(&self.lower, kept);
             for (at, (lower, root)) in lower.into_iter().zip(root).enumerate() {
-                (self.lower[at], self.root[at]) = (kept[0].splat(lower), kept[0].splat(root));
+                (self.lower[at], self.inverse_root[at]) = (kept[0].splat(lower), kept[0].splat(root));
             }
         } else {
-            cholesky::factorise(&mut self.lower, &mut self.root, self.width, |j| kept[j]);
+            cholesky::factorise(&mut self.lower, &mut self.inverse_root, self.width, |j| kept[j]);
         }
     }
 
@@ -55,18 +55,18 @@ impl<S: Simd> HessianFactor<S> {
         }
     }
 
-    /// Writes the solution for `right`, and returns its product with that.
+    /// Writes H⁻¹·`right`, and returns `right`ᵀ·H⁻¹·`right`, which for a gradient is the Newton decrement.
     #[inline(always)]
     pub fn solve(&self, right: &[Vector<S>], out: &mut [Vector<S>]) -> Vector<S> {
         out.fill(right[0].splat(0.0));
         let out = &mut out[..self.width];
         out.copy_from_slice(&right[..self.width]);
-        cholesky::whiten(&self.root, out);
+        cholesky::whiten(&self.inverse_root, out);
         let mut decrement = right[0].splat(0.0);
         for &coordinate in &*out {
             decrement = coordinate.mul_add(coordinate, decrement);
         }
-        cholesky::unwhiten(&self.root, out);
+        cholesky::unwhiten(&self.inverse_root, out);
         decrement
     }
 }

@@ -1,4 +1,5 @@
-//! Mends a curvature that is only roughly right, from how the gradient changed over the last steps: limited-memory BFGS.
+//! Limited-memory BFGS (L-BFGS: Nocedal 1980), which corrects an approximate Hessian by the gradient's changes over the
+//! last steps.
 
 use pulp::Simd;
 
@@ -8,19 +9,18 @@ use crate::base::lanes::{Lane, Mask, Vector};
 /// The steps that are remembered.
 const MEMORY: usize = 8;
 
-/// A move, by how much the gradient fell over it, and the reciprocal of their product. All are zero in a lane that
-/// has forgotten it.
+/// A step s, the decrease y of the gradient over it, and 1 / sᵀy. All are zero in a lane that has discarded the pair.
 #[derive(Clone)]
-struct Secant<S: Simd> {
-    moved: Vec<Vector<S>>,
-    fall: Vec<Vector<S>>,
+struct CurvaturePair<S: Simd> {
+    point_change: Vec<Vector<S>>,
+    gradient_change: Vec<Vector<S>>,
     scale: Vector<S>,
 }
 
 pub(crate) struct Lbfgs<S: Simd> {
     /// The newest first.
-    known: Vec<Secant<S>>,
-    /// Where the walk last was, and the gradient there.
+    pairs: Vec<CurvaturePair<S>>,
+    /// The last point, and the gradient there.
     point: Vec<Vector<S>>,
     gradient: Vec<Vector<S>>,
     right: Vec<Vector<S>>,
@@ -29,46 +29,48 @@ pub(crate) struct Lbfgs<S: Simd> {
 impl<S: Simd> Lbfgs<S> {
     pub fn new(zero: Vector<S>, width: usize) -> Self {
         let zeros = vec![zero; width];
-        let known = vec![Secant { moved: zeros.clone(), fall: zeros.clone(), scale: zero }; MEMORY];
-        Self { known, point: zeros.clone(), gradient: zeros.clone(), right: zeros }
+        let pairs =
+            vec![CurvaturePair { point_change: zeros.clone(), gradient_change: zeros.clone(), scale: zero }; MEMORY];
+        Self { pairs, point: zeros.clone(), gradient: zeros.clone(), right: zeros }
     }
 
-    /// Takes in the move to a point. A lane forgets all unless it `is_near` its optimum and the objective was concave.
+    /// Records the step to `point`. A lane discards all its pairs unless it `is_near` its optimum and sᵀy > 0.
     #[inline(always)]
-    pub fn learn(&mut self, point: &[Vector<S>], gradient: &[Vector<S>], is_near: Mask<S>) {
-        self.known.rotate_right(1);
-        let Secant { moved, fall, scale } = &mut self.known[0];
-        for index in 0..moved.len() {
-            (moved[index], fall[index]) = (point[index] - self.point[index], self.gradient[index] - gradient[index]);
+    pub fn update(&mut self, point: &[Vector<S>], gradient: &[Vector<S>], is_near: Mask<S>) {
+        self.pairs.rotate_right(1);
+        let CurvaturePair { point_change, gradient_change, scale } = &mut self.pairs[0];
+        for index in 0..point_change.len() {
+            (point_change[index], gradient_change[index]) =
+                (point[index] - self.point[index], self.gradient[index] - gradient[index]);
             (self.point[index], self.gradient[index]) = (point[index], gradient[index]);
         }
-        let curvature = product(moved, fall);
+        let curvature = product(point_change, gradient_change);
         let holds = is_near & curvature.splat(f64::MIN_POSITIVE).below(curvature);
         *scale = curvature.recip();
-        for secant in &mut self.known {
-            secant.scale = secant.scale.only(holds);
-            for value in &mut secant.moved {
+        for pair in &mut self.pairs {
+            pair.scale = pair.scale.only(holds);
+            for value in &mut pair.point_change {
                 *value = value.only(holds);
             }
-            for value in &mut secant.fall {
+            for value in &mut pair.gradient_change {
                 *value = value.only(holds);
             }
         }
     }
 
-    /// Writes the step from the last point, which is that of `rough` where nothing is remembered. Returns the slope
-    /// along it.
+    /// Writes the step from the last point by the two-loop recursion, starting from the `approximate` Hessian. Returns
+    /// its decrement.
     #[inline(always)]
-    pub fn solve(&mut self, rough: &HessianFactor<S>, step: &mut [Vector<S>]) -> Vector<S> {
-        let mut shares = [self.gradient[0]; MEMORY];
+    pub fn solve(&mut self, approximate: &HessianFactor<S>, step: &mut [Vector<S>]) -> Vector<S> {
+        let mut coefficients = [self.gradient[0]; MEMORY];
         self.right.copy_from_slice(&self.gradient);
-        for (secant, share) in self.known.iter().zip(&mut shares) {
-            *share = secant.scale * product(&secant.moved, &self.right);
-            add_multiple(&mut self.right, -*share, &secant.fall);
+        for (pair, coefficient) in self.pairs.iter().zip(&mut coefficients) {
+            *coefficient = pair.scale * product(&pair.point_change, &self.right);
+            add_multiple(&mut self.right, -*coefficient, &pair.gradient_change);
         }
-        rough.solve(&self.right, step);
-        for (secant, &share) in self.known.iter().zip(&shares).rev() {
-            add_multiple(step, share - secant.scale * product(&secant.fall, step), &secant.moved);
+        approximate.solve(&self.right, step);
+        for (pair, &coefficient) in self.pairs.iter().zip(&coefficients).rev() {
+            add_multiple(step, coefficient - pair.scale * product(&pair.gradient_change, step), &pair.point_change);
         }
         product(&self.gradient, step)
     }

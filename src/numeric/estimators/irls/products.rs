@@ -11,7 +11,7 @@ use crate::{
     numeric::linalg::prefetch::Ahead,
 };
 
-/// The rows that follow, which are fetched over so many passes.
+/// The next rows, whose prefetching is spread over so many passes.
 #[derive(Clone, Copy)]
 pub(crate) struct Prefetch<'a, 'b> {
     pub(super) ahead: &'a Ahead<'b>,
@@ -34,7 +34,7 @@ pub(crate) fn add_products<S: Simd>(
     let (width, mut first) = (gradient.len(), 0);
     let mut kernel = Kernel { tile, weights, scores, gradient, gram, weighted: spare, ahead, pace };
     while first < width {
-        // What threes leave over comes first, where no earlier columns multiply it.
+        // Bands have three columns. The first takes the remainder, since no earlier columns multiply it.
         let count = if first == 0 && width > 1 { (width - 2) % 3 + 2 } else { 3.min(width) };
         match count {
             1 => kernel.band::<1>(first),
@@ -90,7 +90,7 @@ impl<S: Simd> Kernel<'_, '_, S> {
         let (length, width, zero) = (self.tile.length.min(TILE), self.gradient.len(), self.weights[0].splat(0.0));
         let (columns, weighted) = (self.tile.columns::<N>(first, length), &mut self.weighted[..N]);
         let (weights, scores) = (&self.weights[..length], &self.scores[..length]);
-        let (mut products, mut pulls) = ([[zero; N]; N], [zero; N]);
+        let (mut products, mut gradient) = ([[zero; N]; N], [zero; N]);
         for at in 0..length {
             let mut values = [zero; N];
             for a in 0..N {
@@ -98,14 +98,14 @@ impl<S: Simd> Kernel<'_, '_, S> {
             }
             let (weight, score) = (weights[at], scores[at]);
             for a in 0..N {
-                let own = values[a] * weight;
-                weighted[a][at] = own;
+                let product = values[a] * weight;
+                weighted[a][at] = product;
                 // Four columns' products leave no registers for the gradient.
                 if N < 4 {
-                    pulls[a] = values[a].mul_add(score, pulls[a]);
+                    gradient[a] = values[a].mul_add(score, gradient[a]);
                 }
                 for b in a..N {
-                    products[a][b] = own.mul_add(values[b], products[a][b]);
+                    products[a][b] = product.mul_add(values[b], products[a][b]);
                 }
             }
         }
@@ -113,7 +113,7 @@ impl<S: Simd> Kernel<'_, '_, S> {
             self.tile.add_gradient(scores, &mut self.gradient[..N]);
         }
         for a in 0..N {
-            self.gradient[first + a] += pulls[a];
+            self.gradient[first + a] += gradient[a];
             for b in a..N {
                 self.gram[(first + a) * width + first + b] += products[a][b];
             }

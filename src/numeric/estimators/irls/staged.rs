@@ -1,4 +1,4 @@
-//! The rows of the fits in hand: centred, masked and kept in cache, or for a long group read again on all threads.
+//! The rows of the current fits: centred, masked and kept in cache, or for a long group read again on all threads.
 
 use super::{ColumnStatistics, Prefetch, RowLoss, RowTile, TILE, TileScratch, tile::EXTRAS};
 use std::{
@@ -15,7 +15,7 @@ use crate::{
         vectors::compiled_for,
     },
     numeric::{
-        batch::{Batch, Block, Reader, segments},
+        batch::{Batch, Block, Part, Reader, segments},
         linalg::prefetch::Ahead,
     },
 };
@@ -24,20 +24,25 @@ use crate::{
 const HELD_VALUES: usize = 1 << 19;
 
 /// The tiles of such a group that one thread takes at a time.
-const SHARE: usize = 32;
+const TASK_TILES: usize = 32;
 
 /// The fewest passes that a fit takes, over which the next one's rows are fetched.
 const PASSES: usize = 4;
 
 /// One fit of a batch.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Place {
+pub(crate) struct FitIndex {
     pub group: usize,
     pub target: usize,
 }
 
-impl Place {
-    /// Those of a block, in its order.
+impl FitIndex {
+    /// The same fit as a part of the batch.
+    pub fn part(&self) -> Part<'_> {
+        Part::new(self.group, std::slice::from_ref(&self.target))
+    }
+
+    /// The fits of a block, in its order.
     pub fn all(block: &Block) -> impl Iterator<Item = Self> {
         block.groups.clone().flat_map(|group| block.targets.clone().map(move |target| Self { group, target }))
     }
@@ -50,7 +55,7 @@ pub(crate) struct StagedRows<'a, S: Simd> {
     tiles: Vec<RowTile<S>>,
     held: usize,
     /// The fit, if its rows are not held.
-    long: Option<Place>,
+    long: Option<FitIndex>,
     scratch: Box<TileScratch<S>>,
     /// The next rows, which are fetched during the passes. Threads that share a long group never touch it.
     ahead: Mutex<Ahead<'a>>,
@@ -85,10 +90,10 @@ impl<'a, S: Simd> StagedRows<'a, S> {
         }
     }
 
-    /// Takes up one fit along the lanes, or some across them, whose rows `reader` must then hold. Columns that
+    /// Loads one fit along the lanes, or some across them, whose rows `reader` must then hold. Columns that
     /// are constant beside an intercept, or zero, are cleared, as are those that are not among `kept`.
     #[inline(never)]
-    pub fn load(&mut self, reader: &mut Reader<'_>, places: &[Place], is_along: bool, kept: Option<&[usize]>) {
+    pub fn load(&mut self, reader: &mut Reader<'_>, places: &[FitIndex], is_along: bool, kept: Option<&[usize]>) {
         let (batch, zero, width) = (self.batch, self.zero, self.centres.len());
         let longest = places.iter().map(|place| batch.rows_of(place.group).len()).max().unwrap_or(0);
         let is_long = is_along && longest * (width + EXTRAS) > HELD_VALUES && longest > TILE * S::F64_LANES;
@@ -110,7 +115,7 @@ impl<'a, S: Simd> StagedRows<'a, S> {
                 );
             };
             self.statistics =
-                self.share(place, batch.rows_of(place.group), &self.statistics, &count, &ColumnStatistics::join);
+                self.reduce_tiles(place, batch.rows_of(place.group), &self.statistics, &count, &ColumnStatistics::join);
         }
         compiled_for(
             zero.simd(),
@@ -137,7 +142,7 @@ impl<'a, S: Simd> StagedRows<'a, S> {
         );
     }
 
-    /// Takes over the rows that `reader` expects to be next.
+    /// Takes from `reader` the addresses of the next rows, to prefetch them.
     pub fn expect(&mut self, reader: &mut Reader<'a>) {
         self.ahead = std::mem::take(&mut reader.ahead).into();
     }
@@ -185,10 +190,10 @@ impl<'a, S: Simd> StagedRows<'a, S> {
 
     /// The most additions that one value goes through on its way into a sum.
     pub fn additions(&self, rows: usize) -> usize {
-        rows.min(TILE) + if self.long.is_some() { 2 * SHARE } else { self.held }
+        rows.min(TILE) + if self.long.is_some() { 2 * TASK_TILES } else { self.held }
     }
 
-    /// Shows each tile in turn.
+    /// Calls `visit` with each tile in turn.
     pub fn visit(&mut self, visit: &mut dyn FnMut(&RowTile<S>, &mut TileScratch<S>)) {
         if let Some(place) = self.long {
             self.stream(place, self.batch.rows_of(place.group), |tile, scratch, _| {
@@ -200,7 +205,7 @@ impl<'a, S: Simd> StagedRows<'a, S> {
     }
 
     #[inline(never)]
-    fn sum_long(&self, place: Place, zeros: &Vec<Vector<S>>, loss: &dyn RowLoss<S>) -> Vec<Vector<S>> {
+    fn sum_long(&self, place: FitIndex, zeros: &Vec<Vector<S>>, loss: &dyn RowLoss<S>) -> Vec<Vector<S>> {
         let add =
             |sums: &mut Vec<Vector<S>>, tile: &mut RowTile<S>, scratch: &mut TileScratch<S>, next: Prefetch<'_, '_>| {
                 self.prepare(tile, scratch);
@@ -214,7 +219,7 @@ impl<'a, S: Simd> StagedRows<'a, S> {
             );
             sums
         };
-        self.share(place, self.batch.rows_of(place.group), zeros, &add, &join)
+        self.reduce_tiles(place, self.batch.rows_of(place.group), zeros, &add, &join)
     }
 
     #[inline(never)]
@@ -232,9 +237,9 @@ impl<'a, S: Simd> StagedRows<'a, S> {
     }
 
     /// Folds some rows' masked tiles in a fixed tree, so that the number of threads changes nothing.
-    fn share<T: Clone + Send + Sync>(
+    fn reduce_tiles<T: Clone + Send + Sync>(
         &self,
-        place: Place,
+        place: FitIndex,
         rows: Range<usize>,
         empty: &T,
         add: &(impl Fn(&mut T, &mut RowTile<S>, &mut TileScratch<S>, Prefetch<'_, '_>) + Sync),
@@ -245,13 +250,13 @@ impl<'a, S: Simd> StagedRows<'a, S> {
             self.stream(place, rows, |tile, scratch, next| add(&mut total, tile, scratch, next));
             total
         };
-        parallel::reduce_in_order(rows, SHARE * TILE * S::F64_LANES, TILE * S::F64_LANES, &sum, join)
+        parallel::reduce_in_order(rows, TASK_TILES * TILE * S::F64_LANES, TILE * S::F64_LANES, &sum, join)
     }
 
     /// Reads some rows a tile at a time, until the batch is cancelled.
     fn stream(
         &self,
-        place: Place,
+        place: FitIndex,
         rows: Range<usize>,
         mut visit: impl FnMut(&mut RowTile<S>, &mut TileScratch<S>, Prefetch<'_, '_>),
     ) {
@@ -270,13 +275,13 @@ impl<'a, S: Simd> StagedRows<'a, S> {
 fn read<S: Simd>(
     tile: &mut RowTile<S>,
     reader: &mut Reader<'_>,
-    places: &[Place],
+    places: &[FitIndex],
     is_along: bool,
     first: usize,
     scratch: &mut TileScratch<S>,
 ) {
     let (simd, batch, step) = (scratch[0][0].simd(), reader.batch, if is_along { S::F64_LANES } else { 1 });
-    let rows_of = |place: &Place| {
+    let rows_of = |place: &FitIndex| {
         let all = batch.rows_of(place.group);
         all.end.min(all.start + first * step)..all.end.min(all.start + (first + TILE) * step)
     };

@@ -7,13 +7,13 @@ use crate::base::lanes::{Lane, Vector};
 
 /// The least and the greatest of some values, and their plain sum.
 #[derive(Clone, Copy)]
-pub(crate) struct ValueRange<S: Simd> {
+pub(crate) struct ColumnRange<S: Simd> {
     pub low: Vector<S>,
     pub high: Vector<S>,
     pub sum: Vector<S>,
 }
 
-impl<S: Simd> ValueRange<S> {
+impl<S: Simd> ColumnRange<S> {
     #[inline(always)]
     fn empty(any: Vector<S>) -> Self {
         Self { low: any.splat(f64::INFINITY), high: any.splat(f64::NEG_INFINITY), sum: any.splat(0.0) }
@@ -27,13 +27,13 @@ impl<S: Simd> ValueRange<S> {
     /// Takes in the values whose weight is not zero.
     #[inline(always)]
     fn add(&mut self, values: &[Vector<S>], weights: &[Vector<S>]) {
-        let (mut own, empty) = (Self::empty(self.sum), Self::empty(self.sum));
+        let (mut range, empty) = (Self::empty(self.sum), Self::empty(self.sum));
         for (&value, weight) in values.iter().zip(weights) {
             let is_out = weight.is_zero();
             let [low, high] = [Vector::select(is_out, empty.low, value), Vector::select(is_out, empty.high, value)];
-            own.join(Self { low, high, sum: value.only(!is_out) });
+            range.join(Self { low, high, sum: value.only(!is_out) });
         }
-        self.join(own);
+        self.join(range);
     }
 
     /// The same for a tile's own weights.
@@ -42,11 +42,11 @@ impl<S: Simd> ValueRange<S> {
         if !tile.is_whole {
             return self.add(values, tile.weights());
         }
-        let mut own = Self::empty(self.sum);
+        let mut range = Self::empty(self.sum);
         for &value in values {
-            own.join(Self { low: value, high: value, sum: value });
+            range.join(Self { low: value, high: value, sum: value });
         }
-        self.join(own);
+        self.join(range);
     }
 
     /// The largest magnitude in one lane.
@@ -58,12 +58,12 @@ impl<S: Simd> ValueRange<S> {
 
 #[derive(Clone)]
 pub(crate) struct ColumnStatistics<S: Simd> {
-    pub columns: Vec<ValueRange<S>>,
-    pub targets: ValueRange<S>,
+    pub columns: Vec<ColumnRange<S>>,
+    pub targets: ColumnRange<S>,
     /// Of the targets that are neither 0 nor 1.
-    pub fractions: ValueRange<S>,
-    pub weights: ValueRange<S>,
-    pub offsets: ValueRange<S>,
+    pub fractions: ColumnRange<S>,
+    pub weights: ColumnRange<S>,
+    pub offsets: ColumnRange<S>,
     pub rows: Vector<S>,
     /// The weighted sums of the target, and of one less it.
     pub successes: Vector<S>,
@@ -72,15 +72,15 @@ pub(crate) struct ColumnStatistics<S: Simd> {
 
 impl<S: Simd> ColumnStatistics<S> {
     #[inline(always)]
-    pub(super) fn new(zero: Vector<S>, width: usize, mut columns: Vec<ValueRange<S>>) -> Self {
-        let empty = ValueRange::empty(zero);
+    pub(super) fn new(zero: Vector<S>, width: usize, mut columns: Vec<ColumnRange<S>>) -> Self {
+        let empty = ColumnRange::empty(zero);
         columns.clear();
         columns.resize(width, empty);
         let [targets, fractions, weights, offsets] = [empty; 4];
         Self { columns, targets, fractions, weights, offsets, rows: zero, successes: zero, failures: zero }
     }
 
-    /// Counts a tile that is masked, but not yet centred.
+    /// Adds a tile that is masked, but not yet centred.
     #[inline(always)]
     pub(super) fn add(&mut self, tile: &RowTile<S>, scratch: &mut [Vector<S>]) {
         let (weights, one) = (tile.weights(), self.rows.splat(1.0));
@@ -103,25 +103,25 @@ impl<S: Simd> ColumnStatistics<S> {
     }
 
     #[inline(always)]
-    fn parts(&mut self) -> (impl Iterator<Item = &mut ValueRange<S>>, [&mut Vector<S>; 3]) {
+    fn parts(&mut self) -> (impl Iterator<Item = &mut ColumnRange<S>>, [&mut Vector<S>; 3]) {
         let named = [&mut self.targets, &mut self.fractions, &mut self.weights, &mut self.offsets];
         (self.columns.iter_mut().chain(named), [&mut self.rows, &mut self.successes, &mut self.failures])
     }
 
     pub(super) fn join(mut self, mut other: Self) -> Self {
         let ((extents, totals), (other_extents, other_totals)) = (self.parts(), other.parts());
-        extents.zip(other_extents).for_each(|(own, other)| own.join(*other));
-        totals.into_iter().zip(other_totals).for_each(|(own, other)| *own += *other);
+        extents.zip(other_extents).for_each(|(total, other)| total.join(*other));
+        totals.into_iter().zip(other_totals).for_each(|(total, other)| *total += *other);
         self
     }
 
-    /// Gives each lane the census of all.
+    /// Combines the lanes, and gives each the result.
     #[inline(always)]
     pub(super) fn fold(&mut self) {
         let (extents, totals) = self.parts();
         for extent in extents {
             *extent =
-                ValueRange { low: -(-extent.low).greatest(), high: extent.high.greatest(), sum: extent.sum.total() };
+                ColumnRange { low: -(-extent.low).greatest(), high: extent.high.greatest(), sum: extent.sum.total() };
         }
         for total in totals {
             *total = total.total();

@@ -117,12 +117,12 @@ impl<S: Simd> RowTile<S> {
         overwrites: bool,
         out: &mut [Vector<S>],
     ) {
-        let (columns, mut own) = (self.columns::<N>(first, out.len()), [factors[first]; N]);
-        own.copy_from_slice(&factors[first..][..N]);
+        let (columns, mut group_factors) = (self.columns::<N>(first, out.len()), [factors[first]; N]);
+        group_factors.copy_from_slice(&factors[first..][..N]);
         for (at, out) in out.iter_mut().enumerate() {
-            let mut sum = columns[0][at] * own[0];
+            let mut sum = columns[0][at] * group_factors[0];
             for index in 1..N {
-                sum = columns[index][at].mul_add(own[index], sum);
+                sum = columns[index][at].mul_add(group_factors[index], sum);
             }
             *out = if overwrites { sum } else { *out + sum };
         }
@@ -133,15 +133,15 @@ impl<S: Simd> RowTile<S> {
     pub fn add_gradient(&self, values: &[Vector<S>], sums: &mut [Vector<S>]) {
         let (fours, last) = values[..self.length].as_chunks::<4>();
         for (index, sum) in sums.iter_mut().enumerate() {
-            let (mut parts, (own, own_last)) = ([sum.splat(0.0); 4], self.column(index).as_chunks::<4>());
-            for (own, values) in own.iter().zip(fours) {
+            let (mut parts, (column, column_last)) = ([sum.splat(0.0); 4], self.column(index).as_chunks::<4>());
+            for (column, values) in column.iter().zip(fours) {
                 for part in 0..4 {
-                    parts[part] = own[part].mul_add(values[part], parts[part]);
+                    parts[part] = column[part].mul_add(values[part], parts[part]);
                 }
             }
             for part in 0..3 {
                 if part < last.len() {
-                    parts[part] = own_last[part].mul_add(last[part], parts[part]);
+                    parts[part] = column_last[part].mul_add(last[part], parts[part]);
                 }
             }
             *sum += (parts[0] + parts[1]) + (parts[2] + parts[3]);
@@ -215,8 +215,8 @@ impl<S: Simd> RowTile<S> {
             *weight = signed.only(!(weight.is_zero() | trials.is_zero()));
         }
         let mut is_out = !zero.is_zero();
-        for (weight, &own) in self.column_mut(width + WEIGHT).iter_mut().zip(&*flags) {
-            (*weight, is_out) = (own, is_out | own.is_zero());
+        for (weight, &flag) in self.column_mut(width + WEIGHT).iter_mut().zip(&*flags) {
+            (*weight, is_out) = (flag, is_out | flag.is_zero());
         }
         self.is_whole = !is_out.any();
     }

@@ -148,7 +148,7 @@ impl<'a> Likelihood<'a> {
         let [slope, curvature, _] = self.sum(predictor, |eta, target| {
             ReferenceRow::new(self.family_link, eta.into(), target, alpha).theta_derivatives(target, alpha)
         });
-        slope / curvature.max(slope.abs() / theta::STRIDE)
+        slope / curvature.max(slope.abs() / theta::MAX_LOG_THETA_STEP)
     }
 
     /// From Poisson's fit: the ln θ to start from, and whether the likelihood rises as θ falls from infinity.

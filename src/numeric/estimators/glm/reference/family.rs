@@ -11,7 +11,7 @@ use crate::{
 #[derive(Clone, Copy, Default)]
 pub(crate) struct ReferenceRow {
     pub mean: f64,
-    /// The log-likelihood's slope in the linear predictor, by how much that falls, and by how much on average.
+    /// ∂ℓ/∂η, −∂²ℓ/∂η², and the latter's expected value, the Fisher information.
     pub score: f64,
     pub curvature: f64,
     pub information: f64,
@@ -21,10 +21,10 @@ pub(crate) struct ReferenceRow {
 
 /// A success or a failure.
 struct Outcome {
-    chance: f64,
-    log_chance: f64,
+    probability: f64,
+    log_probability: f64,
     /// The size of its score.
-    pull: f64,
+    abs_score: f64,
     curvature: f64,
 }
 
@@ -41,15 +41,16 @@ impl ReferenceRow {
             FamilyLink::Probit => Self::binomial(target, probit(eta), probit(-eta)),
             FamilyLink::Cloglog => {
                 let hazard = eta.min(700.0).exp();
-                let (chance, rest) = (-(-hazard).exp_m1(), (-hazard).exp());
-                let (log_chance, pull) = match hazard {
+                let (probability, rest) = (-(-hazard).exp_m1(), (-hazard).exp());
+                let (log_probability, abs_score) = match hazard {
                     ..1e-17 => (eta, 1.0),
-                    ..1.0 => (chance.ln(), hazard * rest / chance),
-                    _ => ((-rest).ln_1p(), hazard * rest / chance),
+                    ..1.0 => (probability.ln(), hazard * rest / probability),
+                    _ => ((-rest).ln_1p(), hazard * rest / probability),
                 };
-                let curvature = pull * if hazard < 1e-5 { hazard / 2.0 } else { pull + hazard - 1.0 };
-                let failure = Outcome { chance: rest, log_chance: -hazard, pull: hazard, curvature: hazard };
-                Self::binomial(target, Outcome { chance, log_chance, pull, curvature }, failure)
+                let curvature = abs_score * if hazard < 1e-5 { hazard / 2.0 } else { abs_score + hazard - 1.0 };
+                let failure =
+                    Outcome { probability: rest, log_probability: -hazard, abs_score: hazard, curvature: hazard };
+                Self::binomial(target, Outcome { probability, log_probability, abs_score, curvature }, failure)
             }
             FamilyLink::Gamma => {
                 let (mean, ratio) = (eta.exp(), target / eta.exp());
@@ -70,25 +71,26 @@ impl ReferenceRow {
     }
 
     fn binomial(target: f64, success: Outcome, failure: Outcome) -> Self {
-        let (misses, excess) = (1.0 - target, target * failure.chance - (1.0 - target) * success.chance);
+        let (misses, excess) = (1.0 - target, target * failure.probability - (1.0 - target) * success.probability);
         Self {
-            mean: success.chance,
-            score: target * success.pull - misses * failure.pull,
+            mean: success.probability,
+            score: target * success.abs_score - misses * failure.abs_score,
             curvature: target * success.curvature + misses * failure.curvature,
-            information: success.pull * failure.pull,
-            loss: divergence(target, excess, || success.log_chance)
-                + divergence(misses, -excess, || failure.log_chance),
+            information: success.abs_score * failure.abs_score,
+            loss: divergence(target, excess, || success.log_probability)
+                + divergence(misses, -excess, || failure.log_probability),
         }
     }
 
-    /// The log-likelihood's slope in ln θ, by how much that falls, and the score's slope in ln θ.
+    /// The log-likelihood's first derivative in ln θ, minus its second, and the score's derivative in ln θ.
     pub fn theta_derivatives(&self, target: f64, alpha: f64) -> [f64; 3] {
         let (theta, damping) = (1.0 / alpha, 1.0 / (1.0 + alpha * self.mean));
         let (excess, half) = (alpha * self.score, target * alpha / (2.0 * (target + theta)));
-        let (own, raised) = (stirling_rests(theta), stirling_rests(theta + target));
-        let slope = half - divergence(1.0, -excess, || ((1.0 + alpha * target) * damping).ln()) + (own[0] - raised[0]);
+        let (at_theta, raised) = (stirling_rests(theta), stirling_rests(theta + target));
+        let slope =
+            half - divergence(1.0, -excess, || ((1.0 + alpha * target) * damping).ln()) + (at_theta[0] - raised[0]);
         let curvature =
-            half * (alpha + 1.0 / (target + theta)) - excess * excess / (target + theta) + (own[1] - raised[1]);
+            half * (alpha + 1.0 / (target + theta)) - excess * excess / (target + theta) + (at_theta[1] - raised[1]);
         [theta * slope, theta * (theta * curvature - slope), excess * self.mean * damping]
     }
 }
@@ -96,8 +98,8 @@ impl ReferenceRow {
 fn logit(eta: f64) -> Outcome {
     let odds = (-eta.abs()).exp();
     let (likely, unlikely) = (1.0 / (1.0 + odds), odds / (1.0 + odds));
-    let (chance, pull) = if eta < 0.0 { (unlikely, likely) } else { (likely, unlikely) };
-    Outcome { chance, log_chance: eta.min(0.0) - odds.ln_1p(), pull, curvature: chance * pull }
+    let (probability, abs_score) = if eta < 0.0 { (unlikely, likely) } else { (likely, unlikely) };
+    Outcome { probability, log_probability: eta.min(0.0) - odds.ln_1p(), abs_score, curvature: probability * abs_score }
 }
 
 fn probit(eta: f64) -> Outcome {
@@ -105,12 +107,17 @@ fn probit(eta: f64) -> Outcome {
     if eta < -10.0 {
         // Laplace's continued fraction.
         let excess = (1..=24).rev().fold(0.0, |rest, order| f64::from(order) / (rest - eta));
-        let pull = excess - eta;
-        return Outcome { chance: tail, log_chance: log_density - pull.ln(), pull, curvature: pull * excess };
+        let abs_score = excess - eta;
+        return Outcome {
+            probability: tail,
+            log_probability: log_density - abs_score.ln(),
+            abs_score,
+            curvature: abs_score * excess,
+        };
     }
-    let (chance, log_chance) = if eta < 0.0 { (tail, tail.ln()) } else { (1.0 - tail, (-tail).ln_1p()) };
-    let pull = log_density.exp() / chance;
-    Outcome { chance, log_chance, pull, curvature: pull * (pull + eta) }
+    let (probability, log_probability) = if eta < 0.0 { (tail, tail.ln()) } else { (1.0 - tail, (-tail).ln_1p()) };
+    let abs_score = log_density.exp() / probability;
+    Outcome { probability, log_probability, abs_score, curvature: abs_score * (abs_score + eta) }
 }
 
 /// a·ln(a / b) - (a - b), from a, a - b and ln b.

@@ -10,9 +10,9 @@ pub(crate) use family::ReferenceRow;
 use libm::ldexp;
 use newton::{Iterate, ReferenceNewton};
 pub(super) use separation::is_separated;
-use sums::{ReferenceModel, ReferencePoint, Weighing};
+use sums::{ReferenceModel, ReferencePoint, WorkingWeights};
 
-use super::{Family, FamilyLink, Glm, firth::Maximum, optimum::Optimum, pass::Total, theta};
+use super::{Family, FamilyLink, Glm, firth::LocalMaximum, optimum::Optimum, pass::Total, theta};
 use crate::{
     base::error::Result,
     numeric::{
@@ -28,10 +28,10 @@ use crate::{
 };
 
 /// A penalty that is heavier than this in the rows' units would overflow.
-const HEAVIEST: f64 = 1e250;
+const MAX_PENALTY: f64 = 1e250;
 
 /// Below this, one less a leverage is only rounding.
-const NO_SLACK: f64 = 1e-18;
+const MIN_ONE_MINUS_LEVERAGE: f64 = 1e-18;
 
 /// The rows of one target, whose likelihood has a maximum.
 pub(super) struct ReferenceDesign<'a> {
@@ -64,12 +64,12 @@ pub(super) fn check_existence<'a>(
         };
         (0..chunk.len()).map(of_row).fold([f64::INFINITY, f64::NEG_INFINITY, f64::INFINITY, 0.0, 0.0], join)
     };
-    let [low, high, least_trials, weight, total] = rows.reduce(of_chunk, join)?;
+    let [low, high, min_trials, weight, total] = rows.reduce(of_chunk, join)?;
     let mut refuse = |status| {
         output.refuse(rows.part, status, rows.counts.rows, Route::Reference, scheme);
         Ok(None)
     };
-    if least_trials < 0.0 {
+    if min_trials < 0.0 {
         return refuse(Status::NegativeWeight);
     } else if !glm.admits(low, high) {
         return refuse(Status::InvalidTarget);
@@ -111,7 +111,7 @@ pub(super) fn check_existence<'a>(
 
 impl ReferenceDesign<'_> {
     /// Under Firth's penalty the steps start from the `highest` maximum, if there may be several.
-    pub fn answer(&self, highest: Option<Maximum>, output: &mut OutputBlock<'_>) -> Result<()> {
+    pub fn fit(&self, highest: Option<LocalMaximum>, output: &mut OutputBlock<'_>) -> Result<()> {
         let Self { glm, rows, scheme, .. } = *self;
         // Poisson's information grows with the counts.
         let shrinkage =
@@ -119,18 +119,18 @@ impl ReferenceDesign<'_> {
         let model = ReferenceModel { rows, family_link: glm.family_link(), columns: &self.kept, shrinkage };
         let strengths = glm.penalty.map(|penalty| self.strengths(&penalty, model)).transpose()?.unwrap_or_default();
         let penalty = glm.penalty.map(|penalty| (penalty, &strengths[..]));
-        let search = ReferenceNewton { model, firth: glm.firth, penalty, theta: None, weight: self.weight };
-        let mut start = search.guess(self.mean, 0.0)?;
-        if let Some(Maximum { coefficients, .. }) = &highest {
+        let newton = ReferenceNewton { model, firth: glm.firth, penalty, theta: None, weight: self.weight };
+        let mut start = newton.guess(self.mean, 0.0)?;
+        if let Some(LocalMaximum { coefficients, .. }) = &highest {
             start.coefficients =
                 self.kept.iter().map(|&at| ldexp(coefficients[at], rows.exponents[at]).into()).collect();
         }
-        let found = match search.run(start)? {
-            Some(poisson) if glm.family == Family::NegativeBinomial => self.find_theta(search, poisson)?,
+        let found = match newton.run(start)? {
+            Some(poisson) if glm.family == Family::NegativeBinomial => self.find_theta(newton, poisson)?,
             found => found,
         };
         let is_written = match found {
-            Some(found) => self.write(search, found, highest.is_some_and(|own| own.is_tied), output)?,
+            Some(found) => self.write(newton, found, highest.is_some_and(|value| value.is_tied), output)?,
             None => false,
         };
         if !is_written {
@@ -158,7 +158,7 @@ impl ReferenceDesign<'_> {
         };
         let weights = |chunk: &RowChunk| {
             DoubleDouble::dot_of(
-                chunk.weights.iter().map(|&own| own.into()),
+                chunk.weights.iter().map(|&value| value.into()),
                 (0..chunk.len()).map(|row| chunk.trials(row).into()),
             )
         };
@@ -170,20 +170,20 @@ impl ReferenceDesign<'_> {
             let (l1, l2) = penalty.strengths(weight, square);
             let of_term = if penalty.standardize && square.is_some() { 0 } else { rows.exponents[column] };
             let of_weights = if penalty.per_weight { model.shrinkage } else { model.power() };
-            let bounded = |own: DoubleDouble| if own.high < HEAVIEST { own } else { HEAVIEST.into() };
+            let bounded = |value: DoubleDouble| if value.high < MAX_PENALTY { value } else { MAX_PENALTY.into() };
             (bounded(l1.scaled(-of_weights - of_term)), bounded(l2.scaled(-of_weights - 2 * of_term)))
         };
         Ok(self.kept.iter().zip(sums).map(of_column).collect())
     }
 
-    /// The better of Poisson's fit and the maximum to which θ climbs from there.
-    fn find_theta(&self, search: ReferenceNewton<'_>, poisson: Iterate) -> Result<Option<Iterate>> {
+    /// The better of Poisson's fit and the maximum that Newton's method reaches from there with a finite θ.
+    fn find_theta(&self, newton: ReferenceNewton<'_>, poisson: Iterate) -> Result<Option<Iterate>> {
         let total = |total: Total| poisson.sums.total(total).high;
         let is_overdispersed = total(Total::Excess) > 0.0;
-        let least = if is_overdispersed { 0.0 } else { theta::NEARLY_POISSON / self.high.max(1.0) };
+        let min_alpha = if is_overdispersed { 0.0 } else { theta::NEARLY_POISSON / self.high.max(1.0) };
         let start =
             ReferencePoint { alpha: (-theta::initial_log_theta(total, self.weight)).exp(), ..poisson.point.clone() };
-        Ok(match (ReferenceNewton { theta: Some(least), ..search }).run(start)? {
+        Ok(match (ReferenceNewton { theta: Some(min_alpha), ..newton }).run(start)? {
             Some(mut found) if is_overdispersed || found.objective < poisson.objective => {
                 found.steps += poisson.steps;
                 Some(found)
@@ -192,46 +192,48 @@ impl ReferenceDesign<'_> {
         })
     }
 
-    fn null_deviance(&self, search: ReferenceNewton<'_>, alpha: f64) -> Result<f64> {
+    fn null_deviance(&self, newton: ReferenceNewton<'_>, alpha: f64) -> Result<f64> {
         let (&Self { low, high, mean, .. }, intercept) = (self, self.rows.batch.intercept);
         if intercept && self.glm.is_at_bound(low, high) {
             return Ok(0.0);
         }
-        let model = ReferenceModel { columns: &[0][..usize::from(intercept)], ..search.model };
-        let null = ReferenceNewton { model, firth: false, penalty: None, ..search };
+        let model = ReferenceModel { columns: &[0][..usize::from(intercept)], ..newton.model };
+        let null = ReferenceNewton { model, firth: false, penalty: None, ..newton };
         Ok(null.run(null.guess(mean, alpha)?)?.map_or(f64::NAN, |found| 2.0 * model.total(&found.sums, Total::Loss)))
     }
 
     /// Tells whether the fit is within the range of f64, and so could be written.
     fn write(
         &self,
-        search: ReferenceNewton<'_>,
+        newton: ReferenceNewton<'_>,
         found: Iterate,
         is_tied: bool,
         output: &mut OutputBlock<'_>,
     ) -> Result<bool> {
-        let (&Self { glm, rows, scheme, .. }, kept, model) = (self, &self.kept, search.model);
+        let (&Self { glm, rows, scheme, .. }, kept, model) = (self, &self.kept, newton.model);
         let (width, rank, first) = (rows.batch.coefficients(), kept.len(), usize::from(rows.batch.intercept));
-        let point = ReferencePoint { centre: search.centre(&found), ..found.point.clone() };
-        let weighing = if glm.penalty.is_some() { Weighing::Curvature } else { Weighing::Information };
-        let (sums, _) = model.sum(&point, &vec![DoubleDouble::default(); rank], weighing)?;
-        let (root, shrunk, half) = (search.root(&sums), search.shrink(&point, &sums)?, model.power() / 2);
+        let point = ReferencePoint { centre: newton.centre(&found), ..found.point.clone() };
+        let working_weights =
+            if glm.penalty.is_some() { WorkingWeights::Curvature } else { WorkingWeights::Information };
+        let (sums, _) = model.sum(&point, &vec![DoubleDouble::default(); rank], working_weights)?;
+        let (root, shrunk, half) = (newton.root(&sums), newton.shrink(&point, &sums)?, model.power() / 2);
         let total = |total: Total| model.total(&sums, total);
         let length = ldexp(sums.total(Total::Information).high.sqrt(), half);
-        let is_heavy = search.penalty.iter().flat_map(|(_, strengths)| *strengths).any(|(_, l2)| l2.high == HEAVIEST);
+        let is_heavy =
+            newton.penalty.iter().flat_map(|(_, strengths)| *strengths).any(|(_, l2)| l2.high == MAX_PENALTY);
         let mut optimum = Optimum {
             intercept: rows.batch.intercept,
             estimates: vec![if glm.shrinks() { 0.0 } else { f64::NAN }; width],
             centre: vec![0.0; width],
-            level: model.recentred(&point.coefficients, &point.centre, 1.0)[..first]
+            value_at_centre: model.recentred(&point.coefficients, &point.centre, 1.0)[..first]
                 .first()
-                .map_or(0.0, |level| level.high),
-            root: vec![0.0; width * width],
+                .map_or(0.0, |intercept| intercept.high),
+            inverse_root: vec![0.0; width * width],
             rows: rows.counts.rows,
             weight: ldexp(self.weight, 2 * rows.root_exponent),
             information: total(Total::Information),
             deviance: 2.0 * total(Total::Loss),
-            null_deviance: self.null_deviance(search, point.alpha)?,
+            null_deviance: self.null_deviance(newton, point.alpha)?,
             pearson: total(Total::Pearson),
             saturated: total(Total::Saturated),
             alpha: point.alpha,
@@ -251,38 +253,40 @@ impl ReferenceDesign<'_> {
             optimum.rounding +=
                 coefficient.abs() * rows.roundings[column] / ldexp(rows.counts.weight, -2 * rows.root_exponent).sqrt();
             for (later, &other) in kept.iter().enumerate() {
-                optimum.root[other * width + column] = ldexp(root[later * rank + at].high, -exponent - half);
+                optimum.inverse_root[other * width + column] = ldexp(root[later * rank + at].high, -exponent - half);
             }
             let gram = sums.gram();
-            let of_level = if first == 1 { gram[at] * gram[at] / gram[0] } else { DoubleDouble::default() };
+            let of_intercept = if first == 1 { gram[at] * gram[at] / gram[0] } else { DoubleDouble::default() };
             lengths[column] = if column < first {
                 0.0
             } else {
-                ldexp((gram[at * (rank + 1)] - of_level).high.max(0.0).sqrt(), exponent + half)
+                ldexp((gram[at * (rank + 1)] - of_intercept).high.max(0.0).sqrt(), exponent + half)
             };
         }
         optimum.measure(|column| lengths[column]);
         if let Some(shrunk) = shrunk {
             optimum.condition = shrunk.condition();
-            optimum.spreads.fill(0.0);
-            for ((&column, &spread), scaled) in
+            optimum.unit_errors.fill(0.0);
+            for ((&column, &unit_error), scaled) in
                 kept[first..].iter().zip(shrunk.spreads()).zip(&point.coefficients[first..])
             {
-                optimum.spreads[column] = ldexp(spread, -rows.exponents[column] - half);
-                let own = optimum.spreads[column];
-                optimum.spreads[..first].iter_mut().for_each(|level| *level += optimum.centre[column].abs() * own);
+                optimum.unit_errors[column] = ldexp(unit_error, -rows.exponents[column] - half);
+                let unit_error = optimum.unit_errors[column];
+                optimum.unit_errors[..first]
+                    .iter_mut()
+                    .for_each(|intercept| *intercept += optimum.centre[column].abs() * unit_error);
                 // Only the rounding of the scores keeps such a slope from zero. Where the likelihood is flat that
                 // bound is wide, so the slope must also move no linear predictor.
-                let noise = ROUNDOFF * length * own * (lengths[column] * own).min(1.0);
-                if optimum.estimates[column].abs() <= noise && scaled.high.abs() <= 64.0 * ROUNDOFF {
+                let rounding_error = ROUNDOFF * length * unit_error * (lengths[column] * unit_error).min(1.0);
+                if optimum.estimates[column].abs() <= rounding_error && scaled.high.abs() <= 64.0 * ROUNDOFF {
                     optimum.estimates[column] = 0.0;
                 }
             }
-            optimum.spreads[..first].iter_mut().for_each(|spread| *spread += 1.0 / length);
+            optimum.unit_errors[..first].iter_mut().for_each(|unit_error| *unit_error += 1.0 / length);
         }
         let scale = if glm.penalty.is_some() || rank == optimum.rows { 1.0 } else { optimum.dispersion(glm).sqrt() };
         let is_finite =
-            |&column: &usize| (optimum.estimates[column].abs() + scale * optimum.spreads[column]).is_finite();
+            |&column: &usize| (optimum.estimates[column].abs() + scale * optimum.unit_errors[column]).is_finite();
         if !kept.iter().all(is_finite) {
             return Ok(false);
         }
@@ -291,18 +295,19 @@ impl ReferenceDesign<'_> {
         let residual = optimum.deviance.max(0.0).sqrt();
         slot.sensitivities
             .iter_mut()
-            .zip(&optimum.spreads)
-            .for_each(|(out, spread)| *out = (length + residual) * spread);
+            .zip(&optimum.unit_errors)
+            .for_each(|(out, unit_error)| *out = (length + residual) * unit_error);
         if let Some(sensitivity) = slot.sensitivities[..].first_mut().filter(|_| first == 1 && glm.penalty.is_some()) {
             *sensitivity = sensitivity.max(1.0 / (length * MIN_SENSITIVITY_FRACTION));
         }
         let mut feed = |add: &mut Sink<'_>| {
             for chunk in rows.chunks().filter(|chunk| chunk.len() > 0).take_while(|_| rows.may_proceed()) {
-                let own = model.evaluate(&chunk, &point);
-                let ((basis, squares), each) = (own.whiten(&root), own.rows.iter().zip(&own.weights));
-                let slack = |((row, weight), square): ((&ReferenceRow, &f64), DoubleDouble)| {
-                    let slack = (DoubleDouble::from(1.0) - square * (weight * row.information).into()).high;
-                    if slack > NO_SLACK { slack } else { 0.0 }
+                let evaluated = model.evaluate(&chunk, &point);
+                let ((basis, squares), each) = (evaluated.whiten(&root), evaluated.rows.iter().zip(&evaluated.weights));
+                let one_minus_leverage = |((row, weight), square): ((&ReferenceRow, &f64), DoubleDouble)| {
+                    let one_minus_leverage =
+                        (DoubleDouble::from(1.0) - square * (weight * row.information).into()).high;
+                    if one_minus_leverage > MIN_ONE_MINUS_LEVERAGE { one_minus_leverage } else { 0.0 }
                 };
                 let roots = Vec::from_iter(
                     each.clone().map(|(row, weight)| super::sandwich::root_of_information(weight * row.information)),
@@ -320,7 +325,7 @@ impl ReferenceDesign<'_> {
                             .zip(&roots)
                             .map(|((row, weight), root)| ldexp(weight * row.score, half) / root)
                             .collect(),
-                        one_minus_leverages: each.zip(squares).map(slack).collect(),
+                        one_minus_leverages: each.zip(squares).map(one_minus_leverage).collect(),
                     },
                     &[],
                 );

@@ -1,6 +1,6 @@
-//! The reference's Newton steps, each halved until it lowers the objective.
+//! The reference's Newton method, with step halving on the objective and all sums in double-double.
 
-use super::sums::{ReferenceModel, ReferencePoint, Weighing};
+use super::sums::{ReferenceModel, ReferencePoint, WorkingWeights};
 use crate::{
     base::error::Result,
     numeric::{
@@ -20,11 +20,11 @@ use crate::{
     },
 };
 
-/// Steps gain 1 at a time on a mean that is far too large, and f64 has room for 1,400 of those.
+/// Where a mean is far too large, each step lowers η by only 1, and the range of f64 spans 1,400 of those.
 const MAX_STEPS: usize = 3000;
 
 /// The most that one step may move a linear predictor, as a multiple of one more than its size.
-const FARTHEST: f64 = 4.0;
+const MAX_RELATIVE_MOVE: f64 = 4.0;
 
 /// What to minimise: half the deviance, and any penalty.
 #[derive(Clone, Copy)]
@@ -33,20 +33,20 @@ pub(super) struct ReferenceNewton<'a> {
     pub firth: bool,
     /// With l1 and l2 for each column.
     pub penalty: Option<(Penalty, &'a [(DoubleDouble, DoubleDouble)])>,
-    /// Whether θ climbs too, and the 1 / θ at which it may stop if it still rises.
+    /// If θ is estimated too, the 1 / θ below which the steps stop if θ still rises.
     pub theta: Option<f64>,
     /// The sum of the weights.
     pub weight: f64,
 }
 
-/// A point, and the way on from it.
+/// A point, with its sums and the Newton step from it.
 pub(super) struct Iterate {
     pub point: ReferencePoint,
     pub sums: PassSums<DoubleDouble>,
     pub objective: f64,
     /// In the coefficients, and in ln θ.
     step: (Vec<DoubleDouble>, f64),
-    /// By the step that led here.
+    /// The most that the last step moved a linear predictor, relative to 1 + |η|.
     moved: f64,
     pub steps: usize,
     /// Whether rounding stopped the steps short of 9 digits.
@@ -63,7 +63,7 @@ impl<'a> ReferenceNewton<'a> {
             centre: columns.iter().map(|&column| rows.shifts[column]).collect(),
             alpha,
         };
-        let (sums, _) = self.model.sum(&point, &zeros, Weighing::Guess(mean))?;
+        let (sums, _) = self.model.sum(&point, &zeros, WorkingWeights::Guess(mean))?;
         let step = match self.shrink(&point, &sums)? {
             Some(shrunk) => shrunk.step,
             None => solve(&self.root(&sums), sums.gradient()),
@@ -74,39 +74,45 @@ impl<'a> ReferenceNewton<'a> {
     /// The optimum, unless the steps do not reach one or θ stops.
     pub fn run(&self, start: ReferencePoint) -> Result<Option<Iterate>> {
         let zeros = vec![DoubleDouble::default(); start.coefficients.len()];
-        let (mut here, mut length, mut stalls) = (self.stand(start, &zeros, 0.0)?, 1.0, 0);
+        let (mut current, mut length, mut stalls) = (self.evaluate(start, &zeros, 0.0)?, 1.0, 0);
         let converges_linearly = self.firth || (self.penalty.is_some() && self.theta.is_some());
-        here.moved = f64::INFINITY;
+        current.moved = f64::INFINITY;
         for steps in 1..=MAX_STEPS {
-            let last: Vec<DoubleDouble> = here.step.0.iter().map(|&change| change * length.into()).collect();
+            let last: Vec<DoubleDouble> = current.step.0.iter().map(|&change| change * length.into()).collect();
             if !last.iter().all(|change| change.high.is_finite()) || length < 1e-290 {
                 break;
             }
-            let coefficients = here.point.coefficients.iter().zip(&last).map(|(&own, &change)| own + change).collect();
-            let (change, centre) = (length * here.step.1, self.centre(&here));
-            let next = self.stand(
-                ReferencePoint { coefficients, centre, alpha: here.point.alpha * (-change).exp() },
+            let coefficients = current
+                .point
+                .coefficients
+                .iter()
+                .zip(&last)
+                .map(|(&coefficient, &change)| coefficient + change)
+                .collect();
+            let (change, centre) = (length * current.step.1, self.centre(&current));
+            let next = self.evaluate(
+                ReferencePoint { coefficients, centre, alpha: current.point.alpha * (-change).exp() },
                 &last,
                 change,
             )?;
-            let is_lower = next.objective <= here.objective + 1e-12 * here.objective.abs();
-            if !(next.objective.is_finite() && (next.moved <= 1e-6 || (is_lower && next.moved <= FARTHEST))) {
-                length *= (0.75 * FARTHEST / next.moved).clamp(1e-30, 0.5);
+            let is_lower = next.objective <= current.objective + 1e-12 * current.objective.abs();
+            if !(next.objective.is_finite() && (next.moved <= 1e-6 || (is_lower && next.moved <= MAX_RELATIVE_MOVE))) {
+                length *= (0.75 * MAX_RELATIVE_MOVE / next.moved).clamp(1e-30, 0.5);
                 continue;
             }
-            stalls += usize::from(next.moved <= 1e-6 && next.moved >= here.moved);
-            let has_arrived = length == 1.0 && next.moved <= if converges_linearly { 1e-14 } else { 1e-10 };
-            (here, length) = (Iterate { steps, ..next }, 1.0);
-            if has_arrived || stalls == 8 {
-                return Ok(Some(Iterate { is_inaccurate: here.moved > 1e-10, ..here }));
-            } else if self.theta.is_some_and(|least| here.point.alpha < least && here.step.1 > 0.0) {
+            stalls += usize::from(next.moved <= 1e-6 && next.moved >= current.moved);
+            let has_converged = length == 1.0 && next.moved <= if converges_linearly { 1e-14 } else { 1e-10 };
+            (current, length) = (Iterate { steps, ..next }, 1.0);
+            if has_converged || stalls == 8 {
+                return Ok(Some(Iterate { is_inaccurate: current.moved > 1e-10, ..current }));
+            } else if self.theta.is_some_and(|min_alpha| current.point.alpha < min_alpha && current.step.1 > 0.0) {
                 break;
             }
         }
         Ok(None)
     }
 
-    /// The columns' means under the weights of a stand.
+    /// The columns' means under an iterate's working weights.
     pub fn centre(&self, Iterate { point, sums, .. }: &Iterate) -> Vec<f64> {
         let shift = |index: usize| match index > 0 && self.model.has_intercept() {
             true => (sums.gram()[index] / sums.gram()[0]).high,
@@ -130,8 +136,8 @@ impl<'a> ReferenceNewton<'a> {
         penalty.step(&loss, &self.model.rows.batch.progress).map(Some)
     }
 
-    fn stand(&self, point: ReferencePoint, last: &[DoubleDouble], last_of_theta: f64) -> Result<Iterate> {
-        let (mut sums, moved) = self.model.sum(&point, last, Weighing::Curvature)?;
+    fn evaluate(&self, point: ReferencePoint, last: &[DoubleDouble], last_of_theta: f64) -> Result<Iterate> {
+        let (mut sums, moved) = self.model.sum(&point, last, WorkingWeights::Curvature)?;
         let total = |sums: &PassSums<DoubleDouble>, total: Total| sums.total(total).high;
         let mut objective = total(&sums, Total::Loss);
         if self.model.family_link == super::FamilyLink::NegativeBinomial {
@@ -142,14 +148,16 @@ impl<'a> ReferenceNewton<'a> {
             let (root, scale) = (self.root(&sums), libm::ldexp(1.0, -self.model.power()));
             objective += scale * root.iter().step_by(sums.width + 1).map(|entry| entry.high.ln()).sum::<f64>();
             let root: Vec<DoubleDouble> = root.iter().map(|entry| entry.scaled(-self.model.power() / 2)).collect();
-            sums = self.model.sum(&point, last, Weighing::Firth(&root))?.0;
+            sums = self.model.sum(&point, last, WorkingWeights::Firth(&root))?.0;
         }
-        for ((l1, l2), own) in self.penalty.iter().flat_map(|(_, strengths)| *strengths).zip(&point.coefficients) {
-            objective += own.high.abs() * (l1.high + l2.high * own.high.abs() / 2.0);
+        for ((l1, l2), coefficient) in
+            self.penalty.iter().flat_map(|(_, strengths)| *strengths).zip(&point.coefficients)
+        {
+            objective += coefficient.high.abs() * (l1.high + l2.high * coefficient.high.abs() / 2.0);
         }
         let is_sound =
             objective.is_finite() && sums.gram().iter().chain(sums.gradient()).all(|sum| sum.high.is_finite());
-        let (mut step, answer) = match if is_sound { self.shrink(&point, &sums)? } else { None } {
+        let (mut step, response) = match if is_sound { self.shrink(&point, &sums)? } else { None } {
             Some(shrunk) => (shrunk.step, Vec::new()),
             None => {
                 let root = self.root(&sums);
@@ -159,9 +167,9 @@ impl<'a> ReferenceNewton<'a> {
         let mut change = 0.0;
         if self.theta.is_some() {
             let slope = total(&sums, Total::ThetaScore) + DoubleDouble::dot(sums.cross(), &step).high;
-            let curvature = total(&sums, Total::ThetaCurvature) - DoubleDouble::dot(sums.cross(), &answer).high;
-            change = slope / curvature.max(slope.abs() / theta::STRIDE);
-            DoubleDouble::add_multiple(&mut step, change.into(), &answer);
+            let curvature = total(&sums, Total::ThetaCurvature) - DoubleDouble::dot(sums.cross(), &response).high;
+            change = slope / curvature.max(slope.abs() / theta::MAX_LOG_THETA_STEP);
+            DoubleDouble::add_multiple(&mut step, change.into(), &response);
         }
         let (step, objective) =
             ((self.model.recentred(&step, &point.centre, -1.0), change), if is_sound { objective } else { f64::NAN });

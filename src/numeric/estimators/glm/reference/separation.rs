@@ -1,10 +1,10 @@
-//! Whether a likelihood has no maximum, as a question about a cone.
+//! Separation: whether a likelihood has no maximum (Albert and Anderson 1984).
 //!
-//! Give each row the sign of the side to which its target pulls without end, or both signs if the target is one
-//! that a mean can meet. The likelihood rises for ever along a direction d if no signed row has a negative product
-//! with d, and some row a positive one. By Stiemke's theorem there is no such d exactly if minus the sum of the
-//! one-sided rows lies in the cone of all signed rows. Lawson and Hanson's method finds the cone's nearest point,
-//! here in double-double, and what is left over is then -d.
+//! Give a row the sign + if its log-likelihood rises for ever with η, − if it does so as η falls, and both signs
+//! otherwise. The likelihood rises for ever along a direction d if no signed row has a negative product with d, and
+//! some row has a positive one. By Stiemke's theorem there is no such d exactly if minus the sum of the one-sided rows
+//! lies in the cone of all signed rows. Non-negative least squares (Lawson and Hanson 1974) finds the cone's nearest
+//! point, here in double-double, and its residual is then −d.
 
 use crate::{
     base::error::Result,
@@ -14,8 +14,9 @@ use crate::{
     },
 };
 
-/// The share of a length that is rounding, while the rows in use are far from dependent.
-const NOISE: f64 = 1e-28;
+/// The relative rounding error of a length in double-double, about 10⁴·u², while the rows in use are far from
+/// dependent.
+const RELATIVE_ROUNDING: f64 = 1e-28;
 
 /// Each pass over the rows brings the cone much nearer, so only rounding could take more than this many.
 const MAX_PASSES: usize = 1000;
@@ -54,33 +55,33 @@ pub(crate) fn is_separated(
         (sum, count + more)
     })?;
 
-    let (mut cone, most) = (Cone::new(goal, count), 64 + 4 * width);
+    let (mut cone, max_violators) = (Cone::new(goal, count), 64 + 4 * width);
     let axis = |index: usize| (0..width).map(|other| f64::from(other == index).into()).collect();
     let bounds: Vec<Vec<DoubleDouble>> = (0..width).filter(|&index| kept[index] >= bounded).map(axis).collect();
-    let keep_best = |mut pulled: Vec<(f64, Vec<DoubleDouble>)>| {
-        pulled.sort_by(|a, b| b.0.total_cmp(&a.0));
-        pulled.truncate(most);
-        pulled
+    let keep_best = |mut violators: Vec<(f64, Vec<DoubleDouble>)>| {
+        violators.sort_by(|a, b| b.0.total_cmp(&a.0));
+        violators.truncate(max_violators);
+        violators
     };
     for _ in 0..MAX_PASSES {
-        let (residual, noise) = (cone.residual(), cone.noise());
-        if DoubleDouble::dot(&residual, &residual).high.sqrt() <= 1e3 * noise {
+        let (residual, rounding_error) = (cone.residual(), cone.rounding_error());
+        if DoubleDouble::dot(&residual, &residual).high.sqrt() <= 1e3 * rounding_error {
             break;
         }
         let of_chunk = |chunk: &RowChunk| {
-            let (mut pulled, mut cells) = (Vec::new(), Vec::new());
+            let (mut violators, mut cells) = (Vec::new(), Vec::new());
             for row in 0..chunk.len() {
                 write_row(chunk, row, &mut cells);
-                let pull = DoubleDouble::dot(&cells, &residual).high;
-                if pull.abs() > noise && side(chunk, row) * pull >= 0.0 {
-                    pulled.push((pull.abs(), cells.iter().map(|&cell| times(cell, pull.signum())).collect()));
+                let product = DoubleDouble::dot(&cells, &residual).high;
+                if product.abs() > rounding_error && side(chunk, row) * product >= 0.0 {
+                    violators.push((product.abs(), cells.iter().map(|&cell| times(cell, product.signum())).collect()));
                 }
             }
-            keep_best(pulled)
+            keep_best(violators)
         };
-        let pulled = rows.reduce(of_chunk, |first, second| keep_best([first, second].concat()))?;
+        let violators = rows.reduce(of_chunk, |first, second| keep_best([first, second].concat()))?;
         let pool: Vec<&[DoubleDouble]> =
-            pulled.iter().map(|(_, cells)| cells).chain(&bounds).map(Vec::as_slice).collect();
+            violators.iter().map(|(_, cells)| cells).chain(&bounds).map(Vec::as_slice).collect();
         if !cone.approach(&pool, || rows.may_proceed()) {
             return rows.batch.progress.proceed().map(|()| true);
         }
@@ -124,25 +125,25 @@ struct Cone {
     amounts: Vec<DoubleDouble>,
     /// The number of rows in the goal, and the smallest pivot so far.
     count: f64,
-    least_pivot: f64,
+    min_pivot: f64,
 }
 
 impl Cone {
     fn new(goal: Vec<DoubleDouble>, count: f64) -> Self {
         let axis = |index: usize| (0..goal.len()).map(|other| f64::from(other == index).into()).collect();
         let basis = (0..goal.len()).map(axis).collect();
-        Self { basis, goal, used: Vec::new(), amounts: Vec::new(), count, least_pivot: 1.0 }
+        Self { basis, goal, used: Vec::new(), amounts: Vec::new(), count, min_pivot: 1.0 }
     }
 
-    fn noise(&self) -> f64 {
-        NOISE * self.count * self.goal.len() as f64 / self.least_pivot
+    fn rounding_error(&self) -> f64 {
+        RELATIVE_ROUNDING * self.count * self.goal.len() as f64 / self.min_pivot
     }
 
     /// The goal less the point.
     fn residual(&self) -> Vec<DoubleDouble> {
         let mut residual = vec![DoubleDouble::default(); self.goal.len()];
-        for (axis, &share) in self.basis.iter().zip(&self.goal).skip(self.used.len()) {
-            DoubleDouble::add_multiple(&mut residual, share, axis);
+        for (axis, &fraction) in self.basis.iter().zip(&self.goal).skip(self.used.len()) {
+            DoubleDouble::add_multiple(&mut residual, fraction, axis);
         }
         residual
     }
@@ -150,9 +151,12 @@ impl Cone {
     /// Takes in rows of the pool while they bring the point nearer, and tells whether any did.
     fn approach(&mut self, pool: &[&[DoubleDouble]], proceed: impl Fn() -> bool) -> bool {
         for taken in 0..4 * pool.len() + 1 {
-            let (residual, noise) = (self.residual(), self.noise());
-            let pulls = pool.iter().map(|row| (DoubleDouble::dot(row, &residual).high, row));
-            match pulls.max_by(|a, b| a.0.total_cmp(&b.0)).filter(|(pull, _)| *pull > noise && proceed()) {
+            let (residual, rounding_error) = (self.residual(), self.rounding_error());
+            let products = pool.iter().map(|row| (DoubleDouble::dot(row, &residual).high, row));
+            match products
+                .max_by(|a, b| a.0.total_cmp(&b.0))
+                .filter(|(product, _)| *product > rounding_error && proceed())
+            {
                 Some((_, row)) => self.take(row),
                 None => return taken > 0,
             }
@@ -166,7 +170,7 @@ impl Cone {
         self.used.push(self.basis.iter().map(|axis| DoubleDouble::dot(axis, row)).collect());
         self.amounts.push(DoubleDouble::default());
         (new + 1..self.goal.len()).rev().for_each(|axis| self.rotate(new, axis));
-        self.least_pivot = self.least_pivot.min(self.used[new][new].high.abs());
+        self.min_pivot = self.min_pivot.min(self.used[new][new].high.abs());
         loop {
             let mut best = self.goal[..self.used.len()].to_vec();
             for (index, column) in self.used.iter().enumerate().rev() {
@@ -174,20 +178,24 @@ impl Cone {
                 DoubleDouble::add_multiple(&mut best[..index], -amount, column);
                 best[index] = amount;
             }
-            let share = |index: usize| self.amounts[index] / (self.amounts[index] - best[index]);
-            let blocking = (0..best.len()).filter(|&index| best[index].high < 0.0).map(|index| (share(index), index));
-            let Some((share, index)) = blocking.min_by(|a, b| (a.0 - b.0).high.total_cmp(&0.0)) else {
+            let fraction = |index: usize| self.amounts[index] / (self.amounts[index] - best[index]);
+            let blocking =
+                (0..best.len()).filter(|&index| best[index].high < 0.0).map(|index| (fraction(index), index));
+            let Some((fraction, index)) = blocking.min_by(|a, b| (a.0 - b.0).high.total_cmp(&0.0)) else {
                 self.amounts = best;
                 return;
             };
-            self.amounts.iter_mut().zip(best).for_each(|(amount, best)| *amount = *amount + share * (best - *amount));
+            self.amounts
+                .iter_mut()
+                .zip(best)
+                .for_each(|(amount, best)| *amount = *amount + fraction * (best - *amount));
             self.amounts.remove(index);
             self.used.remove(index);
             (index..self.used.len()).for_each(|later| self.rotate(later, later + 1));
         }
     }
 
-    /// Turns an axis and the one before it, so that one of the rows in use has nothing along the former.
+    /// A Givens rotation of `axis` and the axis before it, which makes one row's entry on `axis` zero.
     fn rotate(&mut self, row: usize, axis: usize) {
         let (kept, gone) = (self.used[row][axis - 1], self.used[row][axis]);
         let scale = power_of_two(1.0 / kept.high.abs().max(gone.high.abs()));

@@ -29,7 +29,7 @@ pub(super) struct ReferenceModel<'a> {
     pub shrinkage: i32,
 }
 
-/// Coefficients, and the place about which sums are taken there.
+/// Coefficients, and the centre that is subtracted from the columns before they are summed.
 #[derive(Clone)]
 pub(super) struct ReferencePoint {
     pub coefficients: Vec<DoubleDouble>,
@@ -39,7 +39,7 @@ pub(super) struct ReferencePoint {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Weighing<'a> {
+pub(super) enum WorkingWeights<'a> {
     /// Least squares on a guess from each row's own target, given the mean of all.
     Guess(f64),
     Curvature,
@@ -91,12 +91,12 @@ impl ReferenceModel<'_> {
 
     /// Turns coefficients of the rows' columns into those of the centred ones, or with a `sign` of -1 back.
     pub fn recentred(&self, coefficients: &[DoubleDouble], centre: &[f64], sign: f64) -> Vec<DoubleDouble> {
-        let mut own = coefficients.to_vec();
+        let mut recentred = coefficients.to_vec();
         if self.has_intercept() {
-            own[0] =
-                own[0] + DoubleDouble::dot_of(own.iter().copied(), centre.iter().map(|&centre| (sign * centre).into()));
+            recentred[0] = recentred[0]
+                + DoubleDouble::dot_of(recentred.iter().copied(), centre.iter().map(|&centre| (sign * centre).into()));
         }
-        own
+        recentred
     }
 
     pub fn evaluate(&self, chunk: &RowChunk, point: &ReferencePoint) -> Evaluated {
@@ -105,36 +105,37 @@ impl ReferenceModel<'_> {
         };
         let weights = (0..chunk.len()).map(|row| ldexp(chunk.weights[row] * chunk.trials(row), -self.shrinkage));
         let cells = self.columns.iter().zip(&point.centre).map(column).collect();
-        let mut own = Evaluated { cells, etas: Vec::new(), rows: Vec::new(), weights: weights.collect() };
-        own.etas = own.combine(&self.recentred(&point.coefficients, &point.centre, 1.0));
-        own.etas.iter_mut().zip(&chunk.offsets).for_each(|(eta, &offset)| *eta = *eta + offset.into());
+        let mut evaluated = Evaluated { cells, etas: Vec::new(), rows: Vec::new(), weights: weights.collect() };
+        evaluated.etas = evaluated.combine(&self.recentred(&point.coefficients, &point.centre, 1.0));
+        evaluated.etas.iter_mut().zip(&chunk.offsets).for_each(|(eta, &offset)| *eta = *eta + offset.into());
         let row = |(row, &eta): (usize, &DoubleDouble)| {
             ReferenceRow::new(self.family_link, eta, self.rows.target(chunk, row), point.alpha)
         };
-        own.rows = own.etas.iter().enumerate().map(row).collect();
-        own
+        evaluated.rows = evaluated.etas.iter().enumerate().map(row).collect();
+        evaluated
     }
 
-    /// The sums, and the most that `last`, the step that led here, moved a linear predictor for its size.
+    /// The sums at a point, and max |δη| / (1 + |η|) of `last`, the step that led there.
     pub fn sum(
         &self,
         point: &ReferencePoint,
         last: &[DoubleDouble],
-        weighing: Weighing<'_>,
+        working_weights: WorkingWeights<'_>,
     ) -> Result<(PassSums<DoubleDouble>, f64)> {
         let (width, last) = (self.columns.len(), self.recentred(last, &point.centre, 1.0));
         let of_chunk = |chunk: &RowChunk| {
-            let (own, mut sums) = (self.evaluate(chunk, point), PassSums::new(DoubleDouble::default(), width));
-            let leverages = if let Weighing::Firth(root) = weighing { own.whiten(root).1 } else { Vec::new() };
+            let (evaluated, mut sums) = (self.evaluate(chunk, point), PassSums::new(DoubleDouble::default(), width));
+            let leverages =
+                if let WorkingWeights::Firth(root) = working_weights { evaluated.whiten(root).1 } else { Vec::new() };
             let [mut scores, mut crosses, mut weights] =
                 [(); 3].map(|()| Vec::<DoubleDouble>::with_capacity(chunk.len()));
-            for (at, (row, &weight)) in own.rows.iter().zip(&own.weights).enumerate() {
+            for (at, (row, &weight)) in evaluated.rows.iter().zip(&evaluated.weights).enumerate() {
                 let target = self.rows.target(chunk, at);
-                let (score, curvature) = match weighing {
-                    Weighing::Guess(mean) => (self.guess(target, mean) - own.etas[at].high, 1.0),
-                    Weighing::Curvature => (row.score, row.curvature),
-                    Weighing::Information => (row.score, row.information),
-                    Weighing::Firth(_) => {
+                let (score, curvature) = match working_weights {
+                    WorkingWeights::Guess(mean) => (self.guess(target, mean) - evaluated.etas[at].high, 1.0),
+                    WorkingWeights::Curvature => (row.score, row.curvature),
+                    WorkingWeights::Information => (row.score, row.information),
+                    WorkingWeights::Firth(_) => {
                         let extra_trials = leverages[at].high * row.curvature;
                         (row.score + extra_trials * (0.5 - row.mean), row.curvature * (1.0 + extra_trials))
                     }
@@ -159,19 +160,19 @@ impl ReferenceModel<'_> {
                     if target == 0.0 { 1.0 } else { (target / row.mean - 1.0).powi(2) },
                     0.0,
                 ];
-                sums.values.iter_mut().zip(totals).for_each(|(sum, own)| *sum = add(*sum, (weight * own).into()));
+                sums.values.iter_mut().zip(totals).for_each(|(sum, term)| *sum = add(*sum, (weight * term).into()));
             }
             let (_, rest) = sums.values.split_at_mut(TOTALS);
-            for (index, cells) in own.cells.iter().enumerate().take_while(|_| self.rows.may_proceed()) {
+            for (index, cells) in evaluated.cells.iter().enumerate().take_while(|_| self.rows.may_proceed()) {
                 (rest[index], rest[width + index]) =
                     (DoubleDouble::dot(cells, &scores), DoubleDouble::dot(cells, &crosses));
                 let weighted: Vec<DoubleDouble> =
                     cells.iter().zip(&weights).map(|(&cell, &weight)| cell * weight).collect();
                 for later in index..width {
-                    rest[(2 + index) * width + later] = DoubleDouble::dot(&weighted, &own.cells[later]);
+                    rest[(2 + index) * width + later] = DoubleDouble::dot(&weighted, &evaluated.cells[later]);
                 }
             }
-            let moves = own.combine(&last).into_iter().zip(&own.etas);
+            let moves = evaluated.combine(&last).into_iter().zip(&evaluated.etas);
             (
                 sums,
                 moves.map(|(change, &eta)| change.high.abs() / (1.0 + (eta - change).high.abs())).fold(0.0, f64::max),
