@@ -201,6 +201,19 @@ fn each_row_is_the_plain_fit_with_absorbed_effects() {
 }
 
 #[test]
+fn a_screened_scan_with_effects_counts_the_singletons_of_a_candidate_with_gaps() {
+    let (mut random, mut sheet) = (Random::new(11), Sheet::default());
+    sheet.add("pair", (0..120).map(|row| f64::from(row / 2)));
+    sheet.add("year", random.codes(120, 5));
+    for at in 0..30 {
+        sheet.next("y", random.normals(120));
+        sheet.next("m", random.gappy(120, [0.0, 0.03][at % 2]));
+    }
+    let json = json!({"check": true});
+    assert_keeps_the_hits(&Solver::default(), &sheet.table(), "y* ~ each(m*) | pair + year", &json, &[0.02]);
+}
+
+#[test]
 fn a_kept_scan_can_be_narrowed_but_not_widened() {
     let (data, formula) = (study(9, 60, 6), "y* ~ each(m*)");
     let scan = fit_on(&Solver::default(), &data, formula, &json!({"max_p": 0.1}));
@@ -273,6 +286,7 @@ on_every_device! {
             ("y* ~ each(m*) + x + z", json!({})),
             ("y* ~ each(m*) + z + I(2 * z) + arm", json!({"weights": "w"})),
             ("y* ~ each(m*) * flag + time", json!({"by": ["site"]})),
+            ("y* ~ each(m*) + z | firm + arm", json!({"weights": "w"})),
         ] {
             assert_keeps_the_hits(solver, &data, formula, &json, &[1e-4, 0.05]);
         }
@@ -307,7 +321,7 @@ fn clusters_may_have_more_degrees_of_freedom_than_the_residuals() {
 }
 
 #[test]
-fn no_hit_is_lost_to_a_glance_at_the_first_rows() {
+fn no_hit_is_lost_to_the_prescreen_of_the_first_rows() {
     let (mut random, mut sheet, rows) = (Random::new(10), Sheet::default(), 800);
     let (y, z) = (random.normals(rows), random.normals(rows));
     sheet.add("y", y.clone());

@@ -5,12 +5,14 @@ use std::ops::Range;
 use super::{
     ScanProblem,
     panel::ColumnPanel,
+    residuals::ResidualTargets,
     rows::{ColumnNorms, ScanRows},
 };
+use crate::{base::progress::Progress, numeric::projection::Projection};
 
 /// What a problem's candidates are multiplied by.
 pub(super) struct Multipliers {
-    /// Each times the roots of the weights.
+    /// Each times the roots of the weights, unless there are effects, which are absorbed before weighting.
     scales: ColumnPanel,
     kinds: Vec<MultiplierKind>,
 }
@@ -22,12 +24,13 @@ struct MultiplierKind {
 
 impl Multipliers {
     pub fn new(problem: &ScanProblem<'_>, rows: &ScanRows) -> Self {
+        let is_weighted = problem.batch.effects.is_none();
         let (terms, mut scales) = (&problem.batch.terms.0, ColumnPanel::new(rows.all, problem.multipliers.len()));
         let kind = |(at, &term): (usize, &usize)| {
             let column = scales.column_mut(at);
             terms.read(term..term + 1, problem.rows(), &mut column[..rows.all]);
             for (value, root) in column.iter_mut().zip(rows.roots()) {
-                *value = if *root > 0.0 { *value * root } else { 0.0 };
+                *value = if *root > 0.0 { *value * if is_weighted { *root } else { 1.0 } } else { 0.0 };
             }
             MultiplierKind { is_one: column == rows.roots(), epsilon: terms.epsilon(term) }
         };
@@ -41,8 +44,8 @@ impl Multipliers {
 }
 
 /// The columns of some candidates, one candidate after another.
-#[derive(Default)]
-pub(super) struct CandidateBlock {
+pub(super) struct CandidateBlock<'a> {
+    projection: Option<Projection<'a>>,
     pub panel: ColumnPanel,
     pub norms: Vec<ColumnNorms>,
     /// The rows that each lacks, and where those end.
@@ -50,17 +53,23 @@ pub(super) struct CandidateBlock {
     ends: Vec<usize>,
 }
 
-impl CandidateBlock {
+impl<'a> CandidateBlock<'a> {
     /// With room for so many columns.
-    pub fn new(rows: &ScanRows, columns: usize) -> Self {
-        Self { panel: ColumnPanel::new(rows.all, columns), ..Self::default() }
+    pub fn new(shared: &'a ResidualTargets, columns: usize, progress: &'a Progress) -> Self {
+        let projection = shared.effects.as_ref().map(|effects| effects.projection(progress));
+        Self {
+            projection,
+            panel: ColumnPanel::new(shared.rows.all, columns),
+            norms: Vec::new(),
+            gaps: Vec::new(),
+            ends: Vec::new(),
+        }
     }
 
     pub fn prepare(
         &mut self,
         problem: &ScanProblem<'_>,
-        rows: &ScanRows,
-        multipliers: &Multipliers,
+        ResidualTargets { rows, multipliers, .. }: &ResidualTargets,
         candidates: Range<usize>,
     ) {
         let (source, width, height) = (&problem.candidates.0, multipliers.len(), self.panel.height());
@@ -73,6 +82,14 @@ impl CandidateBlock {
             (1..width).for_each(|at| columns.copy_within(..height, at * height));
             let (shift, epsilon, start) = (rows.shift(columns), source.epsilon(candidate), self.gaps.len());
             for (at, (values, kind)) in columns.chunks_exact_mut(height).zip(&multipliers.kinds).enumerate() {
+                if let Some(projection) = &self.projection {
+                    values
+                        .iter_mut()
+                        .zip(multipliers.scales.column(at))
+                        .for_each(|(value, multiplier)| *value *= multiplier);
+                    self.norms.push(rows.absorb(projection, values, epsilon.max(kind.epsilon)));
+                    continue;
+                }
                 // A product keeps its offset, as in the plain fit, whose status may depend on that.
                 let (shift, scales) =
                     (if kind.is_one && problem.batch.intercept { shift } else { 0.0 }, multipliers.scales.column(at));

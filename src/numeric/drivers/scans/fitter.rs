@@ -32,7 +32,7 @@ pub(super) struct PairFitter<'a, 'b> {
     pub request: ScanRequest<'a>,
     pub results: &'a mut ScanResults,
     pub fallback: PlainFallback<'b>,
-    pub block: CandidateBlock,
+    pub block: CandidateBlock<'a>,
     pub scratch: PairWorkspace,
 }
 
@@ -49,9 +49,9 @@ impl PairFitter<'_, '_> {
     /// Fits a block of candidates with the pattern's targets at some `places`. Returns the rows that those fits lack.
     pub fn fit(&mut self, block: Range<usize>, places: &[u32]) -> Result<usize> {
         let Self { targets, shared, problem, request, .. } = *self;
-        let (ResidualTargets { rows, basis, multipliers, .. }, width) = (shared, shared.multipliers.len());
+        let (ResidualTargets { rows, basis, .. }, width) = (shared, shared.multipliers.len());
         let (PairWorkspace { products: [all, cross], .. }, before) = (&mut self.scratch, self.results.dropped_rows);
-        self.block.prepare(problem, rows, multipliers, block.clone());
+        self.block.prepare(problem, shared, block.clone());
         let (prepared, mut open) = (&self.block, Vec::from_iter(0..block.len()));
         self.prescreen.inspect(|prescreen| prescreen.rule_out(shared, prepared, &mut open, [all, cross]));
         let right = |at: usize| match at.checked_sub(basis.rank) {
@@ -101,7 +101,7 @@ impl PairFitter<'_, '_> {
             || {
                 for (at, &place) in places.iter().enumerate() {
                     let (y, target) = (shared.target(place as usize), targets[place as usize]);
-                    let mut solved = pairs.fit(basis, (rows.usable, shared.coefficients), &x, y, at);
+                    let mut solved = pairs.fit(shared, &x, y, at);
                     if request.spec.is_robust() && !x.is_zero() && y.norms.length != 0.0 {
                         let part = Part::ONLY;
                         let scheme = || Scheme::new(request.spec.errors, &problem.plain(number, &[target]), part);

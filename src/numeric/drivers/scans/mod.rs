@@ -8,6 +8,7 @@
 
 mod basis;
 mod candidates;
+mod effects;
 #[cfg(all(test, feature = "faults"))]
 mod faults;
 mod fitter;

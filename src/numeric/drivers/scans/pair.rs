@@ -6,6 +6,7 @@
 use super::{
     basis::{CovariateBasis, DowndatedBasis, gather},
     panel::ColumnPanel,
+    residuals::ResidualTargets,
     rows::ColumnNorms,
 };
 use crate::{
@@ -13,8 +14,9 @@ use crate::{
     numeric::{
         fits::Status,
         linalg::{
+            accuracy::{is_accurate_estimate, is_accurate_length, is_accurate_variance, is_surely_imperfect_fit},
             cholesky,
-            tolerances::{TOLERANCE, VARIANCE_TOLERANCE, is_surely_full_rank, negligible_length},
+            tolerances::is_surely_full_rank,
         },
     },
 };
@@ -103,21 +105,21 @@ impl PairSolver {
     #[inline(always)]
     pub fn fit(
         &mut self,
-        basis: &CovariateBasis,
-        (usable, coefficients): (usize, usize),
+        shared: &ResidualTargets,
         x: &CandidateColumns<'_>,
         y: TargetResiduals<'_>,
         at: usize,
     ) -> Option<PairFit> {
+        let basis = &shared.basis;
         let (width, rank, mut union) = (x.norms.len(), basis.rank, std::mem::take(&mut self.union));
         let gaps = if y.gaps.is_empty() { x.gaps } else { unite(x.gaps, y.gaps, &mut union) };
-        let n = usable - gaps.len();
+        let n = shared.rows.usable - gaps.len();
         let is_same = self.held.is_some_and(|(held, _)| held == x.number) && gaps.iter().eq(&self.gaps.rows);
         if !is_same && !x.is_zero() {
             self.held = Some((x.number, self.gaps.set(basis, gaps) && self.factorise(basis, x)));
         }
         self.union = union;
-        let df = (n > coefficients).then(|| (n - rank - width) as f64)?;
+        let df = (n > shared.coefficients).then(|| (n - shared.rank) as f64)?;
         if x.is_zero() {
             for figures in [&mut self.estimates, &mut self.std_errors] {
                 figures.resize(1, 0.0);
@@ -153,12 +155,12 @@ impl PairSolver {
         let input_rounding =
             2.0 * y.norms.rounding + self.magnified_rounding * y.norms.length + self.rounding * explained;
         let is_constant = y.norms.length == 0.0;
-        let mut is_accurate = rss_error <= (VARIANCE_TOLERANCE - self.variance_error()) * rss
-            && (2.0 * negligible_length(input_rounding)).powi(2) < rss;
+        let mut is_accurate = is_accurate_variance(rss_error + self.variance_error() * rss, rss)
+            && is_surely_imperfect_fit(rss, 2.0 * input_rounding);
         for j in 0..width {
             let estimate = (j..width).map(|i| self.inverse_root[i * width + j] * self.projection[i]).sum::<f64>() + 0.0;
             (self.estimates[j], self.std_errors[j]) = (estimate, sigma * self.unit_errors[j]);
-            is_accurate &= fitted_error * self.unit_errors[j] <= TOLERANCE * estimate.abs().max(self.std_errors[j]);
+            is_accurate &= is_accurate_estimate(fitted_error * self.unit_errors[j], estimate, self.std_errors[j]);
         }
         let status = match (basis.is_collinear, is_constant) {
             (true, _) => Status::Collinear,
@@ -213,7 +215,7 @@ impl PairSolver {
             self.amplification += column.length * *unit_error;
             self.rounding += (2.0 * column.rounding + self.magnified_rounding * column.length) * *unit_error;
         }
-        self.variance_error() <= TOLERANCE && is_surely_full_rank(self.rounding)
+        is_accurate_length(self.variance_error(), 1.0) && is_surely_full_rank(self.rounding)
     }
 }
 

@@ -19,6 +19,9 @@ use crate::{
 /// Values in a block of candidates, which stays in the L2 cache.
 const BLOCK_VALUES: usize = 32 << 10;
 
+/// Absorbing effects from one value takes about as long as so many products.
+const ABSORBING_PRODUCTS: usize = 100;
+
 /// With fewer targets, a candidate's exact products take less time than packing it for the screen.
 const SCREENED_TARGETS: usize = 24;
 
@@ -44,7 +47,7 @@ impl MissingnessPattern {
     pub(super) fn new(
         problem: &ScanProblem<'_>,
         request: ScanRequest<'_>,
-        weights: &[f64],
+        weights: &mut [f64],
         targets: Vec<usize>,
     ) -> Result<Self> {
         let (shared, progress) = (ResidualTargets::new(problem, request, weights, &targets), &problem.batch.progress);
@@ -69,7 +72,9 @@ impl MissingnessPattern {
         let products = match (&self.screening, &self.shared) {
             (Some(screening), _) => return screening.screen.columns_per_job().div_ceil(problem.multipliers.len()),
             (_, Some(_)) if request.spec.is_robust() => 2 * rows * width * targets,
-            (_, Some(_)) => rows * (width + targets),
+            (_, Some(shared)) => {
+                rows * (width + targets + if shared.effects.is_some() { ABSORBING_PRODUCTS } else { 0 })
+            }
             _ => 4 * rows * width * width * targets,
         };
         // Where that leaves every thread many, longer ones give the table fewer and fuller chunks.
@@ -93,7 +98,7 @@ impl MissingnessPattern {
         let (width, count, progress) = (shared.multipliers.len(), self.targets.len(), &problem.batch.progress);
         let block_length = (BLOCK_VALUES / (width * shared.rows.all.max(count / 8))).clamp(1, 48).next_multiple_of(3);
         let block_length = if self.screening.is_some() { 1 } else { block_length.min(candidates.len()) };
-        let block = CandidateBlock::new(&shared.rows, block_length * width);
+        let block = CandidateBlock::new(shared, block_length * width, progress);
         let mut fitter = PairFitter {
             targets: &self.targets,
             prescreen: self.prescreen.as_ref(),
@@ -114,7 +119,7 @@ impl MissingnessPattern {
         let (mut strips, mut dropped_rows) = (pack.strips_mut(), Vec::new());
         for (at, candidate) in candidates.clone().enumerate() {
             progress.proceed()?;
-            fitter.block.prepare(problem, &shared.rows, &shared.multipliers, candidate..candidate + 1);
+            fitter.block.prepare(problem, shared, candidate..candidate + 1);
             dropped_rows.push(screening.dropped_rows(fitter.block.gaps(0), count));
             shared.pack(&mut fitter.block, &mut gaps, &mut strips, at * width);
         }
@@ -125,7 +130,10 @@ impl MissingnessPattern {
             passed.partners(at * width..(at + 1) * width, &mut partners);
             let is_wanted = !partners.is_empty() || request.check;
             let of_fitted = if is_wanted { fitter.fit(candidate..candidate + 1, &partners)? } else { 0 };
-            shared.rule_out(problem, count - partners.len(), dropped_rows[at] - of_fitted, fitter.results)?;
+            // With effects, the plain fits of a candidate with gaps lack more rows than were counted for it.
+            if partners.len() < count {
+                shared.rule_out(problem, count - partners.len(), dropped_rows[at] - of_fitted, fitter.results)?;
+            }
         }
         Ok(())
     }

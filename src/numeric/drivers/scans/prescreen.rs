@@ -61,7 +61,7 @@ impl Prescreen {
     pub fn rule_out(
         &self,
         shared: &ResidualTargets,
-        block: &CandidateBlock,
+        block: &CandidateBlock<'_>,
         open: &mut Vec<usize>,
         scratch: [&mut Vec<f64>; 2],
     ) {

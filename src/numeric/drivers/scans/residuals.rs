@@ -4,6 +4,7 @@ use super::{
     ScanProblem, ScanRequest, ScanResults,
     basis::{CovariateBasis, DowndatedBasis},
     candidates::Multipliers,
+    effects::ScanEffects,
     pair::TargetResiduals,
     panel::ColumnPanel,
     rows::{ColumnNorms, ScanRows},
@@ -18,9 +19,12 @@ pub(super) const TASK_VALUES: usize = 1 << 16;
 
 pub(super) struct ResidualTargets {
     pub rows: ScanRows,
+    pub effects: Option<ScanEffects>,
     pub basis: CovariateBasis,
     pub multipliers: Multipliers,
+    /// Those of a pair's fit with the effects' dummies, and how many of them are not collinear.
     pub coefficients: usize,
+    pub rank: usize,
     pub residuals: ColumnPanel,
     pub targets: Vec<ResidualSummary>,
     /// No pair with a smaller t statistic is a hit.
@@ -37,14 +41,19 @@ impl ResidualTargets {
     pub fn new(
         problem: &ScanProblem<'_>,
         request: ScanRequest<'_>,
-        weights: &[f64],
+        weights: &mut [f64],
         targets: &[usize],
     ) -> Option<Self> {
-        let (batch, rows) = (&problem.batch, ScanRows::new(weights));
-        let (first, coefficients) = (usize::from(batch.intercept), batch.coefficients());
+        let (batch, effects) = (&problem.batch, ScanEffects::new(&problem.batch, targets[0], weights));
+        let (rows, absorbed) = (ScanRows::new(weights), effects.as_ref().map_or(0, |effects| effects.rank));
+        let (first, coefficients) = (usize::from(batch.intercept), batch.coefficients() + absorbed);
         (rows.usable > coefficients).then_some(())?;
+        let projection = effects.as_ref().map(|effects| effects.projection(&batch.progress));
         let prepare = |columns: &Columns<'_>, column: usize, out: &mut [f64], gaps: &mut _| {
             columns.0.read(column..column + 1, problem.rows(), &mut out[..rows.all]);
+            if let Some(projection) = &projection {
+                return rows.absorb(projection, out, columns.0.epsilon(column));
+            }
             let shift = if batch.intercept { rows.shift(out) } else { 0.0 };
             rows.prepare(out, shift, None, columns.0.epsilon(column), gaps)
         };
@@ -74,10 +83,11 @@ impl ResidualTargets {
         let targets = each.map_with(Default::default, residual);
 
         let multipliers = Multipliers::new(problem, &rows);
+        let rank = absorbed + basis.rank + multipliers.len();
         // Clusters can give a test more degrees of freedom than the residuals have.
-        let df = (rows.usable - if batch.clusters.is_some() { 1 } else { basis.rank + multipliers.len() }) as f64;
+        let df = (rows.usable - if batch.clusters.is_some() { 1 } else { rank }) as f64;
         let min_statistic = request.max_p.map(|max_p| min_statistic(StudentT::new(df), max_p));
-        Some(Self { rows, basis, multipliers, coefficients, residuals, targets, min_statistic })
+        Some(Self { rows, effects, basis, multipliers, coefficients, rank, residuals, targets, min_statistic })
     }
 
     /// Counts so many of a candidate's pairs, which together lack `dropped_rows`, as ordinary fits and no hits.

@@ -41,7 +41,7 @@ impl ResidualTargets {
     /// The least partial r² of a hit that lacks at least so many rows. `None` if too few rows could be left.
     pub fn threshold(&self, gaps: usize) -> Option<f64> {
         let (rows, width, min_t_squared) = (self.rows.usable, self.multipliers.len(), self.min_statistic?.powi(2));
-        let df = rows.checked_sub(gaps + self.basis.rank + width)? as f64;
+        let df = rows.checked_sub(gaps + self.rank)? as f64;
         // Collinear covariates cost no degree of freedom, but count towards the fewest rows for a fit.
         (!self.basis.is_collinear || 2 * gaps + self.coefficients < rows).then_some(())?;
         // If any of several terms is a hit, one of their orthonormal columns has at least 1/width of that r².
@@ -95,7 +95,7 @@ impl ResidualTargets {
     /// Makes the block's only candidate orthonormal, and writes it to the pack from column `first` on.
     pub fn pack(
         &self,
-        block: &mut CandidateBlock,
+        block: &mut CandidateBlock<'_>,
         gaps: &mut DowndatedBasis,
         strips: &mut [Strip<'_, QUAD>],
         first: usize,

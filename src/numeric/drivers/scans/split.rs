@@ -19,10 +19,11 @@ pub(crate) fn missingness_patterns(
     targets: Vec<usize>,
 ) -> Result<Vec<MissingnessPattern>> {
     let (batch, rows) = (&problem.batch, problem.rows());
-    // Clusters in two ways need the plain fit, which handles negative variances.
+    // The plain fit handles the negative variances of clusters in two ways, and the robust errors of a fit with effects.
     let is_two_way = batch.clusters.as_ref().is_some_and(|codes| codes.width() > 1);
-    let is_linear =
-        request.spec.is_least_squares() && !batch.is_within() && !is_two_way && problem.imposed_status.is_none();
+    let has_effects = batch.effects.is_some();
+    let needs_plain_errors = is_two_way || (has_effects && request.spec.is_robust());
+    let is_linear = request.spec.is_least_squares() && !needs_plain_errors && problem.imposed_status.is_none();
     if !is_linear || request.solver.device() == Device::Reference || rows.is_empty() {
         return Ok(vec![MissingnessPattern::plain(targets)]);
     }
@@ -63,19 +64,24 @@ pub(crate) fn missingness_patterns(
 
     let all: Vec<usize> = (0..targets.len()).collect();
     let common = count(&common_gaps(&all));
-    let max_gaps = common + (weights.iter().filter(|weight| **weight > 0.0).count() - common) / FEW_GAPS;
+    // With effects, only targets that lack the very same rows can share a projection.
+    let usable = weights.iter().filter(|weight| **weight > 0.0).count() - common;
+    let max_gaps = common + if has_effects { 0 } else { usable / FEW_GAPS };
     let (mut main, mut others): (Vec<usize>, Vec<usize>) = all.iter().partition(|at| count(pattern(at)) <= max_gaps);
     others.sort_by_key(pattern);
     let patterns: Vec<&[usize]> = others.chunk_by(|a, b| pattern(a) == pattern(b)).collect();
     let is_apart = |same: &&[usize]| patterns.len() <= FEW_PATTERNS || same.len() > batch.coefficients();
-    main.extend(patterns.iter().filter(|same| !is_apart(same)).copied().flatten());
-    main.sort_unstable();
+    let mut plain = Vec::new();
+    let rare = if has_effects { &mut plain } else { &mut main };
+    rare.extend(patterns.iter().filter(|same| !is_apart(same)).copied().flatten());
+    rare.sort_unstable();
+    let plain = (!plain.is_empty()).then(|| MissingnessPattern::plain(plain.iter().map(|&at| targets[at]).collect()));
 
     let prepare = |members: &[usize]| {
         let (mut weights, lacking) = (weights.clone(), common_gaps(members));
         (0..rows.len()).filter(|row| lacking[row / 64] >> (row % 64) & 1 != 0).for_each(|row| weights[row] = 0.0);
-        MissingnessPattern::new(problem, request, &weights, members.iter().map(|&at| targets[at]).collect())
+        MissingnessPattern::new(problem, request, &mut weights, members.iter().map(|&at| targets[at]).collect())
     };
     let apart = patterns.iter().copied().filter(is_apart);
-    std::iter::once(&main[..]).filter(|main| !main.is_empty()).chain(apart).map(prepare).collect()
+    std::iter::once(&main[..]).filter(|main| !main.is_empty()).chain(apart).map(prepare).chain(plain.map(Ok)).collect()
 }
