@@ -120,6 +120,8 @@ impl Costs {
         let only = |applies: bool, bytes: usize| usize::from(applies) * bytes;
         let values = 8 * (coefficients + targets);
         let Declaration { figures, working_memory, .. } = spec.declaration();
+        // What one fit holds for each of its rows while it is made.
+        let mut fit_row = working_memory.per_row + working_memory.per_design_value * coefficients;
         let mut costs = Self {
             fixed: COLUMN_BYTES * plan.needs.len()
                 + only(!plan.roles.matrices.is_empty(), VARIABLE_BYTES * (targets + members)),
@@ -128,8 +130,6 @@ impl Costs {
                 + 4 * (plan.lags().len() + usize::from(plan.learnt_width > 0))
                 + only(spec.is_robust(), 8 * coefficients + 24 * plan.clusters.iter().flatten().count())
                 + only(spec.resampling.is_some(), 2 * values)
-                + working_memory.per_row
-                + working_memory.per_design_value * coefficients
                 + only(needs_rows, 16 + (24 + only(spec.depth == Depth::Covariance, 40)) * targets),
             // Estimates and errors; those of a check; and the lines, or the estimates to average.
             coefficient: targets * (16 + only(settings.check, 24) + only(spec.resampling.is_some(), 32) + 40),
@@ -147,23 +147,26 @@ impl Costs {
             let staged: usize = staged.map(|term| 8 * plan.formula.width_of(term)).sum();
             let absorbed =
                 plan.formula.effects.iter().map(|own| 32 + 16 * own.len() + values / 2 + 4 * targets).sum::<usize>();
-            costs.row += 32 + values + staged + absorbed + only(plan.formula.effects.len() > 1, 48);
+            fit_row += 32 + values + staged + absorbed + only(plan.formula.effects.len() > 1, 48);
             costs.group += only(absorbed > 0, 256 + 64 * targets) + 48 * targets;
         }
+        // In a scan and in expanding windows, every thread may be fitting all of a group's rows.
+        let expands = settings.windowing.is_some_and(|windowing| windowing.window == Window::Expanding);
+        let threads = rayon::current_num_threads();
+        costs.row += fit_row * if expands || plan.formula.each.is_some() { threads } else { 1 };
         if plan.formula.each.is_some() {
             // The basis and residuals of a missingness pattern, and each thread's candidates. A chunk holds at least
             // one candidate's rows.
-            let threads = rayon::current_num_threads();
             costs.row += 16 + 11 * targets + 16 * coefficients + threads * (96 + 16 * coefficients);
             costs.fixed += crate::base::parallel::items_held() * targets * crate::model::scan::ROW_BYTES;
             (costs.coefficient, costs.pair, costs.group) = (0, 0, 96 + 8 * targets);
         }
-        if let Some(windowing) = settings.windowing {
+        if settings.windowing.is_some() {
             // A chunk has at least one row, and each chunk of an expanding window a checkpoint for each target.
             let one_row = targets * coefficients * crate::model::windows::COEFFICIENT_BYTES;
             let checkpoints = 2 * targets * (500 + 8 * coefficients.pow(2)) / (SPARE / 16 / one_row).max(1);
             costs.fixed += crate::base::parallel::items_held() * one_row;
-            costs.row += 2 * values + only(windowing.window == Window::Expanding, checkpoints);
+            costs.row += 2 * values + only(expands, checkpoints);
             (costs.coefficient, costs.pair, costs.group) = (0, 0, 96 + 8 * targets);
         }
         costs
