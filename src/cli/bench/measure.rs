@@ -180,12 +180,12 @@ impl BenchmarkData {
         let (cpu, batch) = (Solver::new(Device::Cpu), self.batch()?);
         let (fits, start) = (cpu.fit(&batch)?, Instant::now());
         let solver = Solver::with_adapter(device, choice.clone());
-        let (PValues { own, .. }, cold) = (run(&solver, &batch, &fits)?, start.elapsed());
+        let (PValues { per_test: own, .. }, cold) = (run(&solver, &batch, &fits)?, start.elapsed());
         let warm = median(self.runs, || run(&solver, &batch, &fits))?;
 
         let checked = (CHECKED_PRODUCTS / (rows * self.shape.terms() * shuffles)).clamp(1, groups * targets);
         let first = self.first_targets(checked.min(targets))?.head(checked.div_ceil(targets) * rows);
-        let theirs = run(&Solver::new(Device::Reference), &first, &cpu.fit(&first)?)?.own;
+        let theirs = run(&Solver::new(Device::Reference), &first, &cpu.fit(&first)?)?.per_test;
         let worst = own.iter().zip(theirs).map(|(ours, theirs)| (ours / theirs - 1.0).abs()).fold(0.0, f64::max);
         let record = |(mode, time)| measurement(self.shape, device, mode, time, None, (worst, checked));
         Ok([("cold", cold), ("warm", warm)].map(record).into())

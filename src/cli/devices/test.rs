@@ -168,7 +168,7 @@ fn compare_counts(solver: &Solver, shapes: impl IntoIterator<Item = (usize, usiz
             seed: 1,
         };
         let [ours, theirs] = [request.run(solver)?, request.run(&reference)?].map(|p_values| {
-            p_values.own.into_iter().chain(p_values.family).filter(|p| !p.is_nan()).collect::<Vec<_>>()
+            p_values.per_test.into_iter().chain(p_values.family).filter(|p| !p.is_nan()).collect::<Vec<_>>()
         });
         if ours != theirs {
             return Ok(Err(format!("the counts differ with {terms} terms and {targets} targets")));

@@ -40,8 +40,12 @@ impl Design {
 
     /// The most columns that a candidate has in any layout.
     pub fn candidate_width(&self) -> usize {
-        let is_own = |&&column: &&usize| self.holds_candidate(&self.coding.columns[column]);
-        self.coding.layouts.iter().map(|layout| layout.columns.iter().filter(is_own).count()).fold(1, usize::max)
+        let is_of_candidate = |&&column: &&usize| self.holds_candidate(&self.coding.columns[column]);
+        self.coding
+            .layouts
+            .iter()
+            .map(|layout| layout.columns.iter().filter(is_of_candidate).count())
+            .fold(1, usize::max)
     }
 
     fn holds_candidate(&self, column: &TermColumn) -> bool {
@@ -137,11 +141,11 @@ impl Design {
         for (layout, targets) in
             by_layout(layouts.into_iter().map(|layout| layout as usize).zip(targets.iter().copied()))
         {
-            let own = self.problem(&coding, layout, problem.group, number);
+            let recoded = self.problem(&coding, layout, problem.group, number);
             // Missing values can only remove columns, so an equal count means the same columns, and the same starting
             // values apply.
-            let start = problem.start.clone().filter(|_| own.batch.coefficients() == problem.batch.coefficients());
-            ScanProblem { start, ..own }.fit(request, candidate, &targets, results)?;
+            let start = problem.start.clone().filter(|_| recoded.batch.coefficients() == problem.batch.coefficients());
+            ScanProblem { start, ..recoded }.fit(request, candidate, &targets, results)?;
         }
         Ok(())
     }

@@ -135,7 +135,7 @@ impl SavedFile {
         };
         let mut fits: Vec<Fits> = design.shapes().map(blank).collect();
         let blank = |fits: &Fits| PValues {
-            own: vec![f64::NAN; fits.estimates().len()],
+            per_test: vec![f64::NAN; fits.estimates().len()],
             family: vec![f64::NAN; fits.estimates().len()],
             warning: None,
         };
@@ -160,7 +160,8 @@ impl SavedFile {
                     dependent.insert([group, place.batch, target], dependences.into());
                 }
                 let width = fit.estimates().len();
-                let columns = p_values.get_mut(place.batch).into_iter().flat_map(|all| [&mut all.own, &mut all.family]);
+                let columns =
+                    p_values.get_mut(place.batch).into_iter().flat_map(|all| [&mut all.per_test, &mut all.family]);
                 for (column, lists) in columns.zip(&own.permuted).filter(|_| record.status.has_estimates()) {
                     let values = Some(lists.get(row)).filter(|values| values.len() == width)?;
                     column[(place.problem * targets + target) * width..][..width].copy_from_slice(values);

@@ -66,7 +66,10 @@ pub(crate) fn records(
     frame.column("learnt", numbers((0..entries.len()).map(|row| &learnt[row * width..][..width])));
     for (name, is_family) in PERMUTED.into_iter().zip([false, true]).filter(|_| !table.p_values.is_empty()) {
         let all = entries.iter().map(|entry| (entry.fit, &table.p_values[entry.origin as usize]));
-        frame.column(name, numbers(all.map(|(fit, all)| fit.share(if is_family { &all.family } else { &all.own }))));
+        frame.column(
+            name,
+            numbers(all.map(|(fit, all)| fit.share(if is_family { &all.family } else { &all.per_test }))),
+        );
     }
 
     if !design.plan.formula.effects.is_empty() {

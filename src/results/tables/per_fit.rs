@@ -134,7 +134,7 @@ impl<'a> PerFit<'a> {
                     })
                     .collect()
             };
-            frame.floats("permutation_p_value", column(|p_values| &p_values.own));
+            frame.floats("permutation_p_value", column(|p_values| &p_values.per_test));
             frame.floats("family_p_value", column(|p_values| &p_values.family));
         }
         if self.reporting.pool {

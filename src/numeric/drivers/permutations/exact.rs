@@ -2,7 +2,7 @@
 
 use std::slice::ChunksExact;
 
-use super::rows::{TASK_VALUES, canonical_columns};
+use super::rows::{canonical_columns, items_per_task};
 use crate::{
     base::{
         error::Result,
@@ -14,7 +14,10 @@ use crate::{
         batch::Batch,
         device::permute::{Shuffle, Shuffles},
         fits::Fits,
-        linalg::{products::ColumnView, qr::orthogonalise},
+        linalg::{
+            products::{ColumnView, add_combination},
+            qr::orthogonalise,
+        },
     },
 };
 
@@ -46,7 +49,7 @@ pub(super) struct PatternDesign {
     pub places: Option<Vec<Option<u32>>>,
     /// Orthonormal columns that span the terms. The constant is left out, since residuals sum to
     /// zero under any shuffle.
-    basis: Vec<f64>,
+    pub basis: Vec<f64>,
     /// For each tested term, the unit combination of the basis that the other terms do not explain.
     pub directions: Vec<BasisVector>,
     /// Each target's residuals, with the coordinates of the rest of it.
@@ -130,11 +133,6 @@ impl GroupTests {
     }
 }
 
-/// How many items make a task, if each item reads so many values.
-fn items_per_task(values: usize) -> usize {
-    TASK_VALUES / (values + 1) + 1
-}
-
 /// Drops a column's missing rows, and replaces it with its residuals on `basis`.
 #[inline(always)]
 fn residuals(mut values: Vec<f64>, missing: &[usize], intercept: bool, basis: &[f64]) -> BasisVector {
@@ -195,9 +193,9 @@ impl PatternDesign {
             }
             let length = dot(&coordinates, &coordinates).sqrt();
             coordinates.iter_mut().for_each(|coordinate| *coordinate /= length);
-            progress
-                .advance(0)
-                .map(|()| BasisVector { values: combine(basis.chunks_exact(rows), &coordinates), coordinates })
+            let mut values = vec![0.0; rows];
+            add_combination(&mut values, 1.0, ColumnView::contiguous(&basis, rows, rank), &coordinates);
+            progress.proceed().map(|()| BasisVector { values, coordinates })
         };
         let target = |target: &mut Target| residuals(std::mem::take(&mut target.values), &basis);
         Ok(Self {
@@ -223,16 +221,6 @@ impl PatternDesign {
         out.clone_from(&target.values);
         add_multiple(out, dot(&target.coordinates, &direction.coordinates), &direction.values);
     }
-}
-
-/// The sum of `axes`, each times its coordinate.
-pub(super) fn combine(axes: ChunksExact<'_, f64>, coordinates: &[f64]) -> Vec<f64> {
-    let mut sum = Vec::new();
-    for (axis, &coordinate) in axes.zip(coordinates) {
-        sum.resize(axis.len(), 0.0);
-        add_multiple(&mut sum, coordinate, axis);
-    }
-    sum
 }
 
 /// One thread's workspace for computing statistics in f64.

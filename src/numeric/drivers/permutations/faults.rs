@@ -6,13 +6,13 @@ use crate::{
     numeric::drivers::faults::{auto_with_margin, batch, columns, launches, solver},
 };
 
-/// The own p-values of the first term, as bits.
+/// The per-test p-values of the first term, as bits.
 fn p_values(solver: &Solver, batch: &Batch<'_>, shuffles: usize) -> Vec<u64> {
     let fits = Solver::new(Device::Cpu).fit(batch).unwrap();
     let p_values =
         PermutationRequest { batch, fits: &fits, tested: &|_| vec![1], shuffles, seed: 0 }.run(solver).unwrap();
     assert_eq!(p_values.warning, None);
-    p_values.own.into_iter().map(f64::to_bits).collect()
+    p_values.per_test.into_iter().map(f64::to_bits).collect()
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Arranges tests in lanes, tiles and packs, and writes them in f32 for the kernels.
 
-use super::exact::{PatternDesign, PermutationTest, combine};
+use super::exact::{PatternDesign, PermutationTest};
 use crate::{
     base::{
         error::Result,
@@ -8,7 +8,10 @@ use crate::{
         progress::Progress,
         vectors::{dot, vectorised},
     },
-    numeric::device::permute::{BasisLayout, LANES, LaneRow, LaneValues, MAX_COLUMNS, TestPack, TestTile},
+    numeric::{
+        device::permute::{BasisLayout, LANES, LaneRow, LaneValues, MAX_COLUMNS, TestPack, TestTile},
+        linalg::products::{ColumnView, add_combination},
+    },
 };
 
 /// Beyond this many rows, f32 leaves so many comparisons undecided that f64 alone is as fast.
@@ -216,7 +219,13 @@ impl Shape {
         let mut reflector = design.directions[run.tests[0].direction].coordinates.clone();
         reflector[0] += 1.0_f64.copysign(reflector[0]);
         let scale = if reflect { 2.0 / dot(&reflector, &reflector) } else { 0.0 };
-        let (image, mut values) = (combine(design.axes(), &reflector), Vec::new());
+        let (mut image, mut values) = (vec![0.0; design.rows], Vec::new());
+        add_combination(
+            &mut image,
+            1.0,
+            ColumnView::contiguous(&design.basis, design.rows, reflector.len()),
+            &reflector,
+        );
         for (column, axis) in design.axes().enumerate() {
             values.clear();
             values.extend(axis.iter().zip(&image).map(|(value, image)| value - image * (scale * reflector[column])));

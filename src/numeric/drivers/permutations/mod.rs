@@ -49,7 +49,7 @@ enum Engine<'a> {
 /// The permutation and family-wise p-values of each estimate of some fits; NaN where there is no test.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct PValues {
-    pub own: Vec<f64>,
+    pub per_test: Vec<f64>,
     pub family: Vec<f64>,
     pub warning: Option<String>,
 }
@@ -105,7 +105,7 @@ impl PermutationRequest<'_> {
 
     fn on(&self, engine: Engine<'_>) -> Result<PValues> {
         let (untested, progress) = (vec![f64::NAN; self.fits.estimates().len()], &self.batch.progress);
-        let mut p_values = PValues { own: untested.clone(), family: untested, warning: None };
+        let mut p_values = PValues { per_test: untested.clone(), family: untested, warning: None };
         let p_value = |count: u32| (1.0 + f64::from(count)) / (1.0 + self.shuffles as f64);
         let count = |groups: &[GroupTests]| {
             let mut all = Vec::new();
@@ -119,8 +119,8 @@ impl PermutationRequest<'_> {
         };
         for chunk in self.chunks() {
             let counts = spread(chunk?.chunk_by(|a, b| a.rows == b.rows)).try_map(count)?;
-            for (estimate, Exceedances { own, family }) in counts.into_iter().flatten() {
-                (p_values.own[estimate], p_values.family[estimate]) = (p_value(own), p_value(family));
+            for (estimate, Exceedances { per_test, family }) in counts.into_iter().flatten() {
+                (p_values.per_test[estimate], p_values.family[estimate]) = (p_value(per_test), p_value(family));
             }
         }
         Ok(p_values)

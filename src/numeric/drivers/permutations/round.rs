@@ -30,7 +30,7 @@ const FULL_STEP: usize = 64;
 /// For one test: shuffles in which its own statistic, and its family's largest, is at least the observed one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Exceedances {
-    pub own: u32,
+    pub per_test: u32,
     pub family: u32,
 }
 
@@ -130,7 +130,7 @@ impl<'a> PermutationRound<'a> {
         let (mut ahead, lead) =
             (VecDeque::new(), if kernels.iter().any(Option::is_some) { MAX_IN_FLIGHT + 1 } else { 1 });
 
-        // `own` is by test. `family` at `i` counts the shuffles whose largest statistic reaches exactly the `i + 1`
+        // `per_test` is by test. `family` at `i` counts the shuffles whose largest statistic reaches exactly the `i + 1`
         // lowest thresholds: a histogram of the null distribution of the maximum.
         let mut counts: Vec<Vec<Exceedances>> =
             self.families.iter().map(|family| vec![Exceedances::default(); family.tests.len()]).collect();
@@ -153,9 +153,9 @@ impl<'a> PermutationRound<'a> {
             let rank = |test: &PermutationTest| {
                 family.sorted_thresholds.partition_point(|&threshold| threshold < test.threshold)
             };
-            let total = |(test, Exceedances { own, .. })| Exceedances {
-                own,
-                family: if family.tests.len() == 1 { own } else { reaching[rank(test)] },
+            let total = |(test, Exceedances { per_test, .. })| Exceedances {
+                per_test,
+                family: if family.tests.len() == 1 { per_test } else { reaching[rank(test)] },
             };
             family.tests.iter().zip(counts).map(total).collect::<Vec<_>>()
         };
@@ -215,7 +215,7 @@ impl<'a> PermutationRound<'a> {
         for position in &family.positions {
             let (run, planes) = (self.run(position), self.packs[position.pack].0.tiles[position.tile].planes.clone());
             for (counts, plane) in counts[run.first..][..run.tests.len()].iter_mut().zip(planes) {
-                counts.own += pack_counts[position.pack].counts[plane * LANES + position.lane];
+                counts.per_test += pack_counts[position.pack].counts[plane * LANES + position.lane];
             }
         }
         if family.tests.len() == 1 && family.exact.is_empty() {
@@ -230,7 +230,7 @@ impl<'a> PermutationRound<'a> {
                     let test = &family.tests[number];
                     let statistic =
                         evaluator.statistic(&family.group.designs[test.design], test, shuffles.get(shuffle))?;
-                    counts[number].own += u32::from(statistic >= test.threshold);
+                    counts[number].per_test += u32::from(statistic >= test.threshold);
                     largest = largest.max(statistic);
                 }
                 if let Some(rank) =
@@ -245,7 +245,7 @@ impl<'a> PermutationRound<'a> {
             segments(0..shuffles.len(), shuffles.len().div_ceil(rayon::current_num_threads())).collect();
         for more in spread(ranges).try_map(some)? {
             counts.iter_mut().zip(more).for_each(|(sum, more)| {
-                *sum = Exceedances { own: sum.own + more.own, family: sum.family + more.family }
+                *sum = Exceedances { per_test: sum.per_test + more.per_test, family: sum.family + more.family }
             });
         }
         Ok(())
@@ -269,10 +269,10 @@ impl<'a> PermutationRound<'a> {
             [lows[position.lane], highs[position.lane]]
                 .map(|r_squared| position.df * f64::from(r_squared) / (1.0 - f64::from(r_squared)).max(0.0))
         };
-        let larger = |[low, high]: [f64; 2], [least, most]: [f64; 2]| [low.max(least), high.max(most)];
+        let larger = |[low, high]: [f64; 2], [lower, upper]: [f64; 2]| [low.max(lower), high.max(upper)];
         let [low, high] = family.positions.iter().map(bounds).fold([exact; 2], larger);
-        let mut least = reached(low);
-        if let Some(&next) = family.sorted_thresholds.get(least).filter(|&&next| next <= high) {
+        let mut min_reached = reached(low);
+        if let Some(&next) = family.sorted_thresholds.get(min_reached).filter(|&&next| next <= high) {
             for run in family
                 .positions
                 .iter()
@@ -280,10 +280,11 @@ impl<'a> PermutationRound<'a> {
                 .map(|position| self.run(position))
             {
                 for test in run.tests {
-                    least = least.max(reached(evaluator.statistic(run.design, test, shuffles.get(shuffle))?));
+                    min_reached =
+                        min_reached.max(reached(evaluator.statistic(run.design, test, shuffles.get(shuffle))?));
                 }
             }
         }
-        Ok(least)
+        Ok(min_reached)
     }
 }

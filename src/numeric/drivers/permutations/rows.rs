@@ -12,7 +12,12 @@ use crate::{
 };
 
 /// Values that are worth a task of their own.
-pub(super) const TASK_VALUES: usize = 1 << 15;
+const TASK_VALUES: usize = 1 << 15;
+
+/// How many items make a task, if each item reads so many values.
+pub(super) fn items_per_task(values: usize) -> usize {
+    TASK_VALUES / (values + 1) + 1
+}
 
 /// The terms, then the targets, on the rows that any target can use, sorted by value. Missing is NaN.
 pub(super) fn canonical_columns(batch: &Batch<'_>, group: usize) -> Result<Vec<Vec<f64>>> {
@@ -53,7 +58,7 @@ pub(super) fn canonical_columns(batch: &Batch<'_>, group: usize) -> Result<Vec<V
         std::mem::swap(sorted, column);
         progress.proceed()
     };
-    spread(&mut columns).at_least(TASK_VALUES / (order.len() + 1) + 1).try_map_with(Vec::new, reorder)?;
+    spread(&mut columns).at_least(items_per_task(order.len())).try_map_with(Vec::new, reorder)?;
     Ok(columns)
 }
 
