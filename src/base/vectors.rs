@@ -36,6 +36,11 @@ pub(crate) fn length(values: &[f64]) -> f64 {
     }
 }
 
+/// The Euclidean distance between two points.
+pub(crate) fn distance(first: &[f64], second: &[f64]) -> f64 {
+    length(&Vec::from_iter(first.iter().zip(second).map(|(first, second)| first - second)))
+}
+
 /// Keeps the rows that are marked, in each of some columns that lie one after another.
 pub(crate) fn sift<T: Copy>(columns: &mut Vec<T>, keep: &[bool]) {
     let mut kept = 0;

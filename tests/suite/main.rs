@@ -45,6 +45,7 @@ mod hypotheses;
 mod labels;
 mod lags;
 mod layers;
+mod loss_sandwich;
 mod matrices;
 mod memory;
 mod messages;

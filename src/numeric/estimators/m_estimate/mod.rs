@@ -3,11 +3,12 @@
 mod effects;
 mod irls;
 mod loss;
+mod optimality;
 
 use super::{
     Estimator,
     ols::{MomentEstimator, MomentSolver},
-    orthonormal::{BasisSearch, GramFactor, OrthonormalRows, SearchResult, WORKING_MEMORY, Weighting},
+    orthonormal::{BasisSearch, Condition, GramFactor, OrthonormalRows, SearchResult, WORKING_MEMORY, Weighting},
 };
 use crate::{
     base::error::Result,
@@ -69,6 +70,10 @@ impl BasisSearch for Loss {
         gram: &GramFactor,
         route: Route,
     ) -> Option<SearchResult> {
-        irls::find(rows, *self, start, gram, route == Route::Reference)
+        irls::solve(rows, *self, start, gram, if route == Route::Reference { irls::REFERENCE } else { irls::FAST })
+    }
+
+    fn optimality_condition(&self, residuals: &[f64], _: &SearchResult, input_rounding: f64) -> Condition {
+        optimality::estimating_equations(*self, residuals, input_rounding)
     }
 }

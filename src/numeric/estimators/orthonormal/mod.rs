@@ -2,14 +2,17 @@
 //! orthonormal, and transform it back to the input's columns and units.
 //!
 //! `from_moments` makes the basis in f64 from a device's moments. `from_qr` makes it from the reference's QR, with
-//! residuals in double-double.
+//! residuals in double-double, and has `optimality` verify the result.
 
 mod back_transform;
 mod from_moments;
 mod from_qr;
+mod optimality;
 mod order;
 mod rows;
+mod sandwich;
 
+pub(super) use optimality::Condition;
 pub(super) use order::{order_statistics, pseudo_random, sort_key};
 pub(super) use rows::{GramFactor, OrthonormalRows};
 
@@ -41,6 +44,10 @@ pub(super) trait BasisSearch: Sync {
         gram: &GramFactor,
         route: Route,
     ) -> Option<SearchResult>;
+
+    /// The condition that the weighted `residuals` at the `result` must meet, from the estimator's definition. One up to
+    /// `input_rounding` cannot be told from zero.
+    fn optimality_condition(&self, residuals: &[f64], result: &SearchResult, input_rounding: f64) -> Condition;
 }
 
 /// How a weight multiplies its row.
@@ -50,16 +57,6 @@ pub(super) enum Weighting {
     Root,
     /// By the weight itself, which is divided by the root of the mean weight to keep the basis near unit length.
     Linear,
-}
-
-impl Weighting {
-    #[inline(always)]
-    fn factor(self, weight: f64, mean_weight: f64) -> f64 {
-        match self {
-            Self::Root => weight.sqrt(),
-            Self::Linear => weight / mean_weight.sqrt(),
-        }
-    }
 }
 
 /// Where a search ended, in the coordinates of the orthonormal basis.
@@ -78,30 +75,24 @@ pub(super) struct SearchResult {
     pub is_inaccurate: bool,
     /// The first of the estimator's figures, in the units of the weighted residuals.
     pub figure: f64,
-    pub steps: usize,
-}
-
-/// Searches from least squares, or if `resumes` from the origin of the basis.
-fn search(
-    estimator: &dyn BasisSearch,
-    rows: &OrthonormalRows<'_>,
-    resumes: bool,
-    route: Route,
-) -> Option<SearchResult> {
-    let gram = rows.factor(None);
-    let start = if resumes { vec![0.0; rows.rank] } else { gram.solve(&rows.project(&rows.targets)) };
-    estimator.search(rows, &start, &gram, route)
+    pub iterations: usize,
+    /// Each row's score in the estimating equations Σ scoreᵢ·zᵢ = 0.
+    pub scores: Vec<f64>,
+    /// Each row's weight in the bread of their sandwich. Empty if the estimator has no robust errors.
+    pub bread_weights: Vec<f64>,
 }
 
 impl<E: BasisSearch> MomentEstimator for E {
     fn try_fit(&self, task: Task<'_>, output: &mut OutputBlock<'_>) -> Vec<usize> {
-        match from_moments::Staged::new(self, task) {
-            Some(mut staged) => task.positions().filter(|&position| !staged.answer(position, output)).collect(),
-            None => task.positions().collect(),
-        }
+        from_moments::try_fit(self, task, output).unwrap_or_else(|| task.positions().collect())
     }
 
-    fn fit_by_reference(&self, rows: &ScaledRows<'_>, _: Option<&Scheme>, output: &mut OutputBlock<'_>) -> Result<()> {
-        from_qr::answer(self, rows, output)
+    fn fit_by_reference(
+        &self,
+        rows: &ScaledRows<'_>,
+        scheme: Option<&Scheme>,
+        output: &mut OutputBlock<'_>,
+    ) -> Result<()> {
+        from_qr::fit(self, rows, scheme, output)
     }
 }

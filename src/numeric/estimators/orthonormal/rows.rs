@@ -1,6 +1,6 @@
-//! A fit's usable rows in a basis where the design is nearly orthonormal, and the sums over them.
+//! A fit's usable rows in a basis Z = X·R⁻¹ where the design is nearly orthonormal, and the sums over them.
 //!
-//! There a step's length is what it does to the fitted values, and a standard error is about one residual.
+//! There a step's length is the length of its change to the fitted values, and a standard error is about one residual.
 
 use crate::{
     base::{progress::Progress, vectors::dot},
@@ -12,81 +12,78 @@ use crate::{
 };
 
 /// The rows that stay in the L1 cache while all their columns are used.
-pub(crate) const BAND: usize = SEGMENT;
+pub(super) const BAND: usize = SEGMENT;
 
-/// With weights of at most 1, a direction that keeps less than this of its square is only rounding.
-const LEAST_PIVOT: f64 = 1e-13;
+/// A squared pivot of a Gram matrix whose diagonal is at most 1 has an error of a few u (Higham 2002, theorem 10.3).
+/// Below this it has under three digits, and its direction is dropped.
+const MIN_PIVOT: f64 = 1e-13;
 
 pub(crate) struct OrthonormalRows<'a> {
-    pub rows: usize,
-    pub rank: usize,
-    /// The weighted design, by column.
-    pub columns: Vec<f64>,
-    /// The weighted residuals at the origin.
+    /// The weighted design Z.
+    pub columns: Vec<Vec<f64>>,
+    /// The weighted residuals at the origin of the basis.
     pub targets: Vec<f64>,
-    /// The relative error of a row of the design, and of its product with a point.
+    /// The relative error of a row of Z, and of its product with a point.
     pub relative_error: f64,
-    /// A residual below this is nothing beside the rounding of the input.
+    /// A residual below this is negligible beside the rounding of the input.
     pub negligible: f64,
     pub progress: &'a Progress,
 }
 
 impl OrthonormalRows<'_> {
-    #[inline(always)]
-    pub fn column(&self, index: usize) -> &[f64] {
-        &self.columns[index * self.rows..][..self.rows]
+    pub fn count(&self) -> usize {
+        self.columns[0].len()
+    }
+
+    pub fn rank(&self) -> usize {
+        self.columns.len()
+    }
+
+    pub fn design(&self) -> ColumnView<'_> {
+        ColumnView::of(&self.columns)
     }
 
     pub fn row(&self, row: usize) -> impl Iterator<Item = f64> {
-        self.columns[row..].iter().step_by(self.rows).copied()
+        self.columns.iter().map(move |column| column[row])
     }
 
-    /// The root mean square of the rows' lengths.
-    pub fn row_length(&self) -> f64 {
-        (self.rank as f64 / self.rows as f64).sqrt()
+    /// The root mean square of the rows' lengths, which is the root of the mean leverage.
+    pub fn typical_norm(&self) -> f64 {
+        (self.rank() as f64 / self.count() as f64).sqrt()
     }
 
-    /// The sum of each row's sizes.
-    pub fn lengths(&self) -> Vec<f64> {
-        let mut lengths = vec![0.0; self.rows];
-        for (first, sums) in (0..).step_by(BAND).zip(lengths.chunks_mut(BAND)) {
-            for index in 0..self.rank {
-                sums.iter_mut().zip(&self.column(index)[first..]).for_each(|(sum, value)| *sum += value.abs());
+    /// Each row's 1-norm.
+    pub fn norms(&self) -> Vec<f64> {
+        let mut norms = vec![0.0; self.count()];
+        for (first, sums) in (0..).step_by(BAND).zip(norms.chunks_mut(BAND)) {
+            for column in &self.columns {
+                sums.iter_mut().zip(&column[first..]).for_each(|(sum, value)| *sum += value.abs());
             }
         }
-        lengths
-    }
-
-    fn design(&self) -> ColumnView<'_> {
-        ColumnView::contiguous(&self.columns, self.rows, self.rank)
-    }
-
-    /// Writes the design times `point`.
-    pub fn combine(&self, point: &[f64], out: &mut [f64]) {
-        write_combination(self.design(), point, out);
+        norms
     }
 
     pub fn write_residuals(&self, point: &[f64], out: &mut [f64]) {
-        self.combine(point, out);
+        write_combination(self.design(), point, out);
         out.iter_mut().zip(&self.targets).for_each(|(out, target)| *out = target - *out);
     }
 
-    /// Each column's product with `scores`.
-    pub fn project(&self, scores: &[f64]) -> Vec<f64> {
-        transpose_times(self.design(), &scores[..self.rows], self.progress)
+    /// Zᵀ·`values`.
+    pub fn transpose_times(&self, values: &[f64]) -> Vec<f64> {
+        transpose_times(self.design(), values, self.progress)
     }
 
-    /// The factor of the Gram matrix under these weights.
+    /// The factor of Zᵀ·diag(`weights`)·Z.
     pub fn factor(&self, weights: Option<&[f64]>) -> GramFactor {
-        GramFactor::new(gram_matrix(self.design(), weights, self.progress).data.into(), self.rank, self.progress)
+        GramFactor::new(gram_matrix(self.design(), weights, self.progress).data.into(), self.rank(), self.progress)
     }
 }
 
-/// The factor of a Gram matrix, without the directions in which that is not definite.
+/// The Cholesky factor of a Gram matrix, without the directions in which that is not positive definite.
 pub(crate) struct GramFactor {
     /// L and L⁻ᵀ, square and by column.
     pub lower: Vec<f64>,
-    pub root: Vec<f64>,
+    pub inverse_root: Vec<f64>,
     pub is_definite: bool,
     width: usize,
 }
@@ -95,30 +92,30 @@ impl GramFactor {
     /// From the lower triangle of a matrix whose diagonal is about 1 at most. After cancelling it keeps no direction.
     pub fn new(mut gram: Vec<f64>, width: usize, progress: &Progress) -> Self {
         let mut kept = vec![1.0; width];
-        // Each direction that is dropped costs another factorisation, and sums that were cut short have none to keep.
+        // Each direction that is dropped costs another factorisation, so cancelling is checked before each.
         while progress.proceed().is_ok() {
-            let (mut lower, mut root) = (gram.clone(), vec![0.0; width * width]);
-            cholesky::factorise(&mut lower, &mut root, width, |at| kept[at]);
-            let is_sound = |at: usize| kept[at] == 0.0 || lower[at * (width + 1)].powi(2) > LEAST_PIVOT;
-            let Some(flat) = (0..width).find(|&at| !is_sound(at)) else {
-                return Self { lower, root, is_definite: !kept.contains(&0.0), width };
+            let (mut lower, mut inverse_root) = (gram.clone(), vec![0.0; width * width]);
+            cholesky::factorise(&mut lower, &mut inverse_root, width, |at| kept[at]);
+            let has_pivot = |at: usize| kept[at] == 0.0 || lower[at * (width + 1)].powi(2) > MIN_PIVOT;
+            let Some(dropped) = (0..width).find(|&at| !has_pivot(at)) else {
+                return Self { lower, inverse_root, is_definite: !kept.contains(&0.0), width };
             };
-            (0..width).for_each(|other| gram[other.min(flat) * width + other.max(flat)] = f64::from(other == flat));
-            kept[flat] = 0.0;
+            (0..width).for_each(|at| gram[at.min(dropped) * width + at.max(dropped)] = f64::from(at == dropped));
+            kept[dropped] = 0.0;
         }
-        Self { root: vec![0.0; gram.len()], lower: gram, is_definite: false, width }
+        Self { inverse_root: vec![0.0; gram.len()], lower: gram, is_definite: false, width }
     }
 
     pub fn solve(&self, right: &[f64]) -> Vec<f64> {
-        let mut solution = right[..self.width].to_vec();
-        cholesky::whiten(&self.root, &mut solution);
-        cholesky::unwhiten(&self.root, &mut solution);
+        let mut solution = right.to_vec();
+        cholesky::whiten(&self.inverse_root, &mut solution);
+        cholesky::unwhiten(&self.inverse_root, &mut solution);
         solution
     }
 
-    /// About the norm of the matrix's inverse.
-    pub fn inflation(&self) -> f64 {
-        self.root.chunks_exact(self.width).map(|column| dot(column, column)).fold(0.0, f64::max)
+    /// An estimate of the 2-norm of the matrix's inverse. It is too low by a factor of `width` at most.
+    pub fn inverse_norm(&self) -> f64 {
+        self.inverse_root.chunks_exact(self.width).map(|column| dot(column, column)).fold(0.0, f64::max)
     }
 }
 
@@ -129,8 +126,8 @@ mod tests {
     #[test]
     fn nothing_is_factorised_after_cancelling() {
         let (progress, identity) = (Progress::default(), vec![1.0, 0.0, 0.0, 1.0]);
-        assert_eq!(GramFactor::new(identity.clone(), 2, &progress).root, identity);
+        assert_eq!(GramFactor::new(identity.clone(), 2, &progress).inverse_root, identity);
         progress.cancel();
-        assert_eq!(GramFactor::new(identity, 2, &progress).root, [0.0; 4]);
+        assert_eq!(GramFactor::new(identity, 2, &progress).inverse_root, [0.0; 4]);
     }
 }

@@ -1,13 +1,14 @@
 //! Quantile regression (Koenker and Bassett 1978), as quantreg's `rq` computes it.
 
 mod covariance;
+mod optimality;
 mod preprocess;
 mod simplex;
 
 use super::{
     Estimator,
     ols::{MomentEstimator, MomentSolver},
-    orthonormal::{BasisSearch, GramFactor, OrthonormalRows, SearchResult, WORKING_MEMORY, Weighting},
+    orthonormal::{BasisSearch, Condition, GramFactor, OrthonormalRows, SearchResult, WORKING_MEMORY, Weighting},
 };
 use crate::{
     base::{error::Result, text::option_value},
@@ -55,6 +56,10 @@ impl BasisSearch for Quantile {
     }
 
     fn search(&self, rows: &OrthonormalRows<'_>, start: &[f64], gram: &GramFactor, _: Route) -> Option<SearchResult> {
-        Some(covariance::errors(rows, self.0, simplex::find(rows, self.0, start)?, gram))
+        Some(covariance::with_covariance(rows, self.0, simplex::solve(rows, self.0, start)?, gram))
+    }
+
+    fn optimality_condition(&self, residuals: &[f64], result: &SearchResult, input_rounding: f64) -> Condition {
+        optimality::subgradient(self.0, residuals, result, input_rounding)
     }
 }

@@ -1,94 +1,96 @@
-//! A head start for a long quantile fit, after Portnoy and Koenker.
+//! The preprocessing of Portnoy and Koenker (1997), as a warm start for a long quantile fit.
 //!
-//! A sample's fit shows which rows lie clearly above the optimum and which below. Each of those two sets then acts as
-//! one row, its sum, so the rows that are left make a small problem with the same optimum. Nothing here needs to be
-//! right: the search on all rows takes whatever steps are missing.
+//! A sample's fit shows which rows lie clearly above the optimum and which below. Each of those two sets is replaced by
+//! its sum, which leaves a small problem with the same optimum. A wrong guess costs only time, since the simplex method
+//! then runs on all rows.
 
-use super::simplex::{JITTER, SimplexStart, TIED, find, search};
+use super::simplex::{JITTER, SimplexStart, TIED, search, solve};
 use crate::{
     base::vectors::dot,
     numeric::estimators::orthonormal::{OrthonormalRows, order_statistics, pseudo_random, sort_key},
 };
 
-/// The rows within so many of the sample's standard errors stay apart.
+/// The rows within this many standard errors of the sample's fit are not summed.
 const MARGIN: f64 = 4.0;
 
-/// Beside jitters of about 1, the rows that are not tied lie this far off.
+/// In a problem whose targets are jitters of about 1, the rows that are not tied get residuals of this size.
 const FAR: f64 = 1e3;
 
-/// A better start than `point`, unless the frame is too short to gain by one. `lengths` are those of its rows.
-pub(super) fn head_start(
-    frame: &OrthonormalRows<'_>,
-    share: f64,
+/// A better start than `point`, unless there are too few rows to gain by one. `norms` are the rows' 1-norms.
+pub(super) fn warm_start(
+    rows: &OrthonormalRows<'_>,
+    tau: f64,
     point: &[f64],
-    lengths: &[f64],
+    norms: &[f64],
     is_jittered: bool,
 ) -> Option<SimplexStart> {
-    let (rows, rank) = (frame.rows as f64, frame.rank as f64);
-    let sampled = 1.5 * (rows * rows * rank).cbrt() + 4.0 * rank / share.min(1.0 - share);
-    let near = 2.0 * MARGIN * rows * (share * (1.0 - share) * rank / sampled).sqrt();
-    if sampled + near > rows / 2.0 {
+    let (count, rank) = (rows.count() as f64, rows.rank() as f64);
+    let sampled = 1.5 * (count * count * rank).cbrt() + 4.0 * rank / tau.min(1.0 - tau);
+    let near = 2.0 * MARGIN * count * (tau * (1.0 - tau) * rank / sampled).sqrt();
+    if sampled + near > count / 2.0 {
         return None;
     }
-    // Long rows are drawn more often, so that the few rows of a rare level are not missed.
-    let per_length = sampled / lengths.iter().sum::<f64>();
-    let chance = |row: usize| (per_length * lengths[row]).min(1.0);
-    let sample = Vec::from_iter((0..frame.rows).filter(|&row| pseudo_random(row).abs() < chance(row)));
-    let rough = find(&part(frame, &sample, &|row| 1.0 / chance(row), &[]), share, point)?;
+    // Rows of large norm are drawn more often, so that the few rows of a rare level are not missed.
+    let per_norm = sampled / norms.iter().sum::<f64>();
+    let probability = |row: usize| (per_norm * norms[row]).min(1.0);
+    let sample = Vec::from_iter((0..rows.count()).filter(|&row| pseudo_random(row).abs() < probability(row)));
+    let of_sample = solve(&subproblem(rows, &sample, &|row| 1.0 / probability(row), &[]), tau, point)?;
 
-    let mut distances = vec![0.0; frame.rows];
-    frame.write_residuals(&rough.point, &mut distances);
-    distances.iter_mut().zip(lengths).for_each(|(distance, length)| *distance /= length);
-    let [reach, _] =
-        order_statistics(&mut Vec::from_iter(distances.iter().map(|own| sort_key(own.abs()))), near as usize);
-    // Where many rows are tied, the sample has found the point. To show that, each of them needs a side, and the fit of
-    // their jitters gives those. That fit has no ties, so it gets a head start of its own.
-    let (is_tied, reach) = (reach <= 1e3 * rough.error_bound, reach.max(1e3 * rough.error_bound));
-    let apart = Vec::from_iter((0..frame.rows).filter(|&row| distances[row].abs() <= reach));
-    // Nearly all rows may lie just at the reach. A problem that is no simpler would lead here again and again.
-    let is_simpler = if is_tied { !is_jittered } else { 4 * apart.len() <= 3 * frame.rows };
+    let mut distances = vec![0.0; rows.count()];
+    rows.write_residuals(&of_sample.point, &mut distances);
+    distances.iter_mut().zip(norms).for_each(|(distance, length)| *distance /= length);
+    let [cutoff, _] =
+        order_statistics(&mut Vec::from_iter(distances.iter().map(|distance| sort_key(distance.abs()))), near as usize);
+    // If many rows are tied, the sample has found the optimum. Proving that takes a sign for each tied row, which a fit
+    // of their jitters gives. That fit has no ties, so it gets a warm start of its own.
+    let (is_tied, cutoff) = (cutoff <= 1e3 * of_sample.error_bound, cutoff.max(1e3 * of_sample.error_bound));
+    let undecided = Vec::from_iter((0..rows.count()).filter(|&row| distances[row].abs() <= cutoff));
+    // Nearly all rows may lie exactly at the cutoff. The recursion ends only if each problem is simpler than the last.
+    let is_simpler = if is_tied { !is_jittered } else { 4 * undecided.len() <= 3 * rows.count() };
     if !is_simpler {
-        return Some(SimplexStart::at(rough.point, rough.steps));
+        return Some(SimplexStart::at(of_sample.point, of_sample.pivots));
     }
     let sums = [1.0, -1.0].map(|side| {
-        let is_beyond = Vec::from_iter(distances.iter().map(|distance| f64::from(side * distance > reach)));
-        let target = if is_tied { side * FAR * dot(lengths, &is_beyond) } else { dot(&frame.targets, &is_beyond) };
-        [frame.project(&is_beyond), vec![target]].concat()
+        let is_beyond = Vec::from_iter(distances.iter().map(|distance| f64::from(side * distance > cutoff)));
+        let target = if is_tied { side * FAR * dot(norms, &is_beyond) } else { dot(&rows.targets, &is_beyond) };
+        [rows.transpose_times(&is_beyond), vec![target]].concat()
     });
-    let mut small = part(frame, &apart, &|_| 1.0, &sums);
-    let close = if is_tied {
-        small
+    let mut reduced = subproblem(rows, &undecided, &|_| 1.0, &sums);
+    let of_reduced = if is_tied {
+        reduced
             .targets
             .iter_mut()
-            .zip(&apart)
-            .for_each(|(out, &row)| *out = lengths[row] * pseudo_random(frame.rows + row));
-        search(&small, share, &vec![0.0; frame.rank], true)
+            .zip(&undecided)
+            .for_each(|(out, &row)| *out = norms[row] * pseudo_random(rows.count() + row));
+        search(&reduced, tau, &vec![0.0; rows.rank()], true)
     } else {
-        find(&small, share, &rough.point)
+        solve(&reduced, tau, &of_sample.point)
     };
-    let Some(close) = close else { return Some(SimplexStart::at(rough.point, rough.steps)) };
-    let (point, steps) = (if is_tied { rough.point } else { close.point }, rough.steps + close.steps);
-    let Some(held) = close.held.iter().map(|&at| apart.get(at).copied()).collect() else {
-        return Some(SimplexStart::at(point, steps));
+    let Some(of_reduced) = of_reduced else { return Some(SimplexStart::at(of_sample.point, of_sample.pivots)) };
+    let (point, pivots) =
+        (if is_tied { of_sample.point } else { of_reduced.point }, of_sample.pivots + of_reduced.pivots);
+    let Some(basis) = of_reduced.basis.iter().map(|&at| undecided.get(at).copied()).collect() else {
+        return Some(SimplexStart::at(point, pivots));
     };
-    let shrunk = |residual: f64| if is_tied && residual.abs() >= TIED { JITTER * residual } else { residual };
-    let residuals = apart.into_iter().zip(close.residuals.into_iter().map(shrunk));
+    let rescale = |residual: f64| if is_tied && residual.abs() >= TIED { JITTER * residual } else { residual };
+    let residuals = undecided.into_iter().zip(of_reduced.residuals.into_iter().map(rescale));
     let ties = residuals.filter(|(_, residual)| *residual != 0.0 && residual.abs() < TIED).collect();
-    Some(SimplexStart { point, held: Some(held), ties, steps })
+    Some(SimplexStart { point, basis: Some(basis), ties, pivots })
 }
 
-/// Some of the frame's rows, each times its weight, then `more`, each of which ends in its target.
-fn part<'a>(
-    frame: &OrthonormalRows<'a>,
-    rows: &[usize],
+/// The `chosen` rows, each times its weight, and then the `extra` rows, each of which ends in its target.
+fn subproblem<'a>(
+    rows: &OrthonormalRows<'a>,
+    chosen: &[usize],
     weight: &dyn Fn(usize) -> f64,
-    more: &[Vec<f64>],
+    extra: &[Vec<f64>],
 ) -> OrthonormalRows<'a> {
-    let weights = Vec::from_iter(rows.iter().map(|&row| weight(row)));
-    let (mut columns, count) = (Vec::new(), rows.len() + more.len());
-    for (index, values) in frame.columns.chunks_exact(frame.rows).chain([&frame.targets[..]]).enumerate() {
-        columns.extend(rows.iter().zip(&weights).map(|(&row, weight)| values[row] * weight));
-        columns.extend(more.iter().map(|row| row[index]));
-    }
-    OrthonormalRows { rows: count, targets: columns.split_off(count * frame.rank), columns, ..*frame }
+    let weights = Vec::from_iter(chosen.iter().map(|&row| weight(row)));
+    let gather = |(index, values): (usize, &Vec<f64>)| {
+        let weighted = chosen.iter().zip(&weights).map(|(&row, weight)| values[row] * weight);
+        Vec::from_iter(weighted.chain(extra.iter().map(|row| row[index])))
+    };
+    let (columns, targets) =
+        (rows.columns.iter().enumerate().map(gather).collect(), gather((rows.rank(), &rows.targets)));
+    OrthonormalRows { columns, targets, ..*rows }
 }
