@@ -1,10 +1,12 @@
-//! Ridge, lasso, elastic net and non-negative fits. They climb a ladder of their own: a search on the
-//! moments, a correction by exact residuals, and a search in double-double.
+//! Ridge, lasso, elastic net and non-negative least squares, by an active-set method.
+//!
+//! A fit takes the first of three routes that gives 9 digits: the search on the moments, iterative refinement of that
+//! with exact residuals, and a new search in double-double.
 
-mod first_step;
-mod precise;
-mod search;
-mod step;
+mod active_set;
+mod from_moments;
+mod from_rows;
+mod proximal_newton;
 
 use crate::{
     base::error::Result,
@@ -18,13 +20,12 @@ use crate::{
         fits::{Declaration, Feature, FitStatistic, Fits, Outcome, OutputBlock, Route, Slot, Status},
         inference::sandwich::Scheme,
         linalg::{double_double::Real, tolerances::negligible_length},
-        moments::Counts,
         reference::{Centred, ScaledRows},
         spec::Penalty,
     },
 };
-use first_step::System;
-pub(crate) use step::{Quadratic, Shrunk};
+use from_moments::MomentSystem;
+pub(crate) use proximal_newton::{Quadratic, Shrunk};
 
 use super::Estimator;
 
@@ -72,23 +73,23 @@ impl Estimator for Penalty {
 
 impl MomentEstimator for Penalty {
     fn try_fit(&self, task: Task<'_>, output: &mut OutputBlock<'_>) -> Vec<usize> {
-        let Some(system) = System::new(self, task) else { return task.positions().collect() };
+        let Some(system) = MomentSystem::new(self, task) else { return task.positions().collect() };
         let (part, terms) = (task.part, task.moments.terms);
-        let mut answer = |position: usize| {
+        let mut fit = |position: usize| {
             let (candidate, target) = (system.search(terms + position)?, part.targets[position]);
-            if system.settle(&candidate, terms + position, output.slot(part.group, target)) {
+            if system.try_write(&candidate, terms + position, output.slot(part.group, target)) {
                 return Some(true);
             }
-            let own = Part { targets: &part.targets[position..=position], ..part };
-            let rows = task.reads_rows.then(|| ScaledRows::new(task.batch(), own))?.ok()?;
+            let single = Part { targets: &part.targets[position..=position], ..part };
+            let rows = task.reads_rows.then(|| ScaledRows::new(task.batch(), single))?.ok()?;
             let (centred, slot) = (Centred::new(&rows).ok()?, output.slot(part.group, target));
-            precise::confirm(self, &centred, terms, &system.left_out, candidate.found, slot).ok()
+            from_rows::refine(self, &centred, terms, &system.left_out, candidate.solution, slot).ok()
         };
-        task.positions().filter(|&position| answer(position) != Some(true)).collect()
+        task.positions().filter(|&position| fit(position) != Some(true)).collect()
     }
 
     fn fit_by_reference(&self, rows: &ScaledRows<'_>, _: Option<&Scheme>, output: &mut OutputBlock<'_>) -> Result<()> {
-        precise::reference(self, rows, output)
+        from_rows::reference(self, rows, output)
     }
 }
 
@@ -97,11 +98,13 @@ fn constant_limit(rounding: f64) -> f64 {
     2.0 * negligible_length(rounding)
 }
 
-fn outcome(counts: Counts, residual: f64, explained: f64, condition: f64) -> Outcome {
-    Outcome { constrained: true, ..Outcome::new(counts, 0, residual, explained, condition) }
+/// How far the input's rounding may have moved the residuals: r(y) + |intercept|·r(1) + Σ |bⱼ|·r(xⱼ), as in the rank rule.
+fn input_rounding<T: Real>(of_target: f64, of_intercept: f64, slopes: &[T], of_term: impl Fn(usize) -> f64) -> f64 {
+    let of_terms = slopes.iter().enumerate().map(|(term, slope)| slope.rough().abs() * of_term(term));
+    of_target + of_intercept.abs() + of_terms.sum::<f64>()
 }
 
-/// Completes a fit whose estimates are written.
+/// Completes a fit whose estimates are written. Its rank is the number of those that are not zero.
 fn finish(slot: Slot<'_>, intercept: bool, left_out: &[usize], outcome: Outcome, route: Route) {
     let first = usize::from(intercept);
     let rank = first + slot.estimates[first..].iter().filter(|slope| **slope != 0.0).count();
@@ -109,6 +112,7 @@ fn finish(slot: Slot<'_>, intercept: bool, left_out: &[usize], outcome: Outcome,
     slot.estimates.iter_mut().for_each(|estimate| *estimate += 0.0);
     left_out.iter().for_each(|term| slot.estimates[first + term] = f64::NAN);
     slot.std_errors.fill(f64::NAN);
+    let outcome = Outcome { constrained: true, ..outcome };
     if outcome.trouble == Some(Status::NotConverged) {
         slot.estimates.fill(f64::NAN);
         return slot.finish(outcome, route, None);

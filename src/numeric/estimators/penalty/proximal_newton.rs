@@ -1,19 +1,20 @@
-//! A penalised Newton step for any smooth loss: the exact optimum of its quadratic model with the penalty.
+//! The proximal Newton step for any smooth loss: the exact optimum of its quadratic model plus the penalty (Lee, Sun and
+//! Saunders 2014).
 
 use super::{
     Penalty,
-    search::{Found, Objective, Term},
+    active_set::{ActiveSetSolution, PenalisedObjective, PenalisedTerm},
 };
 use crate::{
     base::{error::Result, progress::Progress},
     numeric::linalg::double_double::Real,
 };
 
-/// A loss near a point. Each slice has an entry for each coefficient, the intercept's first if there is one.
+/// The quadratic model of a loss at a point. Each slice has an entry for each coefficient, the intercept's first if there is one.
 pub(crate) struct Quadratic<'a, T> {
-    /// The lower triangle of its curvature, square and by column. A column that is zero stays out.
+    /// The lower triangle of its Hessian, square and by column. A column that is zero stays out.
     pub gram: &'a [T],
-    /// Its downhill slope.
+    /// The negative gradient of the loss.
     pub gradient: &'a [T],
     pub point: &'a [T],
     /// l1 and l2, as from [`Penalty::strengths`].
@@ -22,10 +23,10 @@ pub(crate) struct Quadratic<'a, T> {
 }
 
 pub(crate) struct Shrunk<'a, T> {
-    /// All of it leaves exact zeros.
+    /// The full step takes the inactive terms exactly to zero.
     pub step: Vec<T>,
-    objective: Objective<'a, T>,
-    found: Found<T>,
+    objective: PenalisedObjective<'a, T>,
+    solution: ActiveSetSolution<T>,
 }
 
 impl Penalty {
@@ -37,36 +38,40 @@ impl Penalty {
         let means: Vec<T> = (0..width).map(|j| if intercept { gram[j] / gram[0] } else { T::default() }).collect();
         let centred = |i: usize, j: usize| gram[i.min(j) * width + i.max(j)] - means[i.min(j)] * gram[i.max(j)];
         let products: Vec<T> = (0..count * count).map(|at| centred(first + at / count, first + at % count)).collect();
-        let pull = |j: usize| {
+        let score = |j: usize| {
             gradient[first + j] - means[first + j] * gradient[0] + T::dot(&products[j * count..][..count], slopes)
         };
-        let cross: Vec<T> = (0..count).map(pull).collect();
+        let right_side: Vec<T> = (0..count).map(score).collect();
         let term = |j: usize| {
             let ((l1, l2), length) = (strengths[j], centred(j, j).rough().max(0.0).sqrt());
-            Term { l1, l2, length, mean: means[j].rough() }
+            PenalisedTerm { l1, l2, length, mean: means[j].rough() }
         };
-        let terms: Vec<Term<T>> = (first..width).map(term).collect();
-        let lengths = terms.iter().zip(&cross).map(|(term, cross)| cross.rough().abs() / term.length);
-        let objective =
-            Objective { length: lengths.fold(0.0, f64::max), terms, non_negative: self.non_negative, progress };
-        let found = objective.search(&products, &cross)?;
+        let terms: Vec<PenalisedTerm<T>> = (first..width).map(term).collect();
+        let lengths = terms.iter().zip(&right_side).map(|(term, right_side)| right_side.rough().abs() / term.length);
+        let objective = PenalisedObjective {
+            length: lengths.fold(0.0, f64::max),
+            terms,
+            non_negative: self.non_negative,
+            progress,
+        };
+        let solution = objective.search(&products, &right_side)?;
 
         let mut step = vec![T::default(); first];
-        step.extend(found.point.coefficients.iter().zip(slopes).map(|(&new, &old)| new - old));
+        step.extend(solution.point.coefficients.iter().zip(slopes).map(|(&new, &old)| new - old));
         if intercept {
             step[0] = gradient[0] / gram[0] - T::dot(&means[1..], &step[1..]);
         }
-        if !found.converged {
+        if !solution.converged {
             step.fill(f64::NAN.into());
         }
-        Ok(Shrunk { step, objective, found })
+        Ok(Shrunk { step, objective, solution })
     }
 }
 
 impl<T: Real> Shrunk<'_, T> {
     /// For each slope, the root of its entry in the inverse of the active terms' system, or zero.
     pub fn spreads(&self) -> &[f64] {
-        &self.found.spreads
+        &self.solution.unit_errors
     }
 
     pub fn condition(&self) -> f64 {
@@ -74,14 +79,14 @@ impl<T: Real> Shrunk<'_, T> {
     }
 
     /// Whether the step ends with the optimum's zeros and 9 digits of its slopes, if the loss is known to within
-    /// `doubt`, as a length of the weighted linear predictor.
-    pub fn is_certain(&self, doubt: f64) -> bool {
-        self.objective.is_certain(&self.found.point, self.spreads(), doubt, |_| 0.0)
+    /// `error_bound`, as a length of the weighted linear predictor.
+    pub fn is_certain(&self, error_bound: f64) -> bool {
+        self.objective.is_accurate(&self.solution.point, self.spreads(), error_bound, |_| 0.0)
     }
 
     /// The length to which the search's own rounding is relative.
     pub fn length(&self) -> f64 {
-        let slopes = self.found.point.coefficients.iter().zip(&self.objective.terms);
+        let slopes = self.solution.point.coefficients.iter().zip(&self.objective.terms);
         self.objective.length + slopes.map(|(slope, term)| slope.rough().abs() * term.length).sum::<f64>()
     }
 }
