@@ -6,7 +6,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, TAU};
 use libm::lgamma;
 use pulp::{Arch, Simd, WithSimd};
 
-use super::lanes::{Lane, MOST_LANES, Vector};
+use super::lanes::{Lane, MAX_LANES, Vector};
 
 /// So many degrees of freedom stand for infinitely many: no tail that f64 can hold differs.
 const COUNTLESS: f64 = 1e22;
@@ -133,7 +133,7 @@ impl StudentT {
     pub fn two_sided(&self, t: f64) -> f64 {
         let odds = t * t / self.df;
         if self.expands(t) {
-            let [odds, df, scale, mut tails] = [odds, self.df, self.scale, 0.0].map(|value| [value; MOST_LANES]);
+            let [odds, df, scale, mut tails] = [odds, self.df, self.scale, 0.0].map(|value| [value; MAX_LANES]);
             Arch::new().dispatch(Expansion { odds: &odds, df: &df, scale: &scale, tails: &mut tails });
             tails[0]
         } else if odds.is_infinite() {

@@ -12,7 +12,7 @@ use std::{
 use pulp::Simd;
 
 /// The most lanes of any vector.
-pub(crate) const MOST_LANES: usize = 8;
+pub(crate) const MAX_LANES: usize = 8;
 
 pub(crate) trait Lane:
     Copy

@@ -26,7 +26,7 @@ pub(crate) struct LinearPredictor<'a> {
 }
 
 impl<'a> LinearPredictor<'a> {
-    /// `values` are a [`Slot`]'s `line`.
+    /// `values` are a [`Slot`]'s `predictor`.
     #[inline]
     pub fn new(values: &'a [f64], estimates: &'a [f64]) -> Self {
         let centre = &values[2..];
@@ -178,10 +178,10 @@ impl Fit<'_> {
 impl Slot<'_> {
     /// Writes the linear predictor of a fit whose slopes are written, and which with an intercept passes through the means.
     #[inline]
-    pub fn pass_through(&mut self, terms: &[ColumnMoments], target: &ColumnMoments) {
-        let Some(([shift, offset], centre)) = self.line.split_first_chunk_mut() else { return };
+    pub fn write_predictor(&mut self, terms: &[ColumnMoments], target: &ColumnMoments) {
+        let Some(([shift, offset], centre)) = self.predictor.split_first_chunk_mut() else { return };
         if self.estimates.len() == terms.len() {
-            return self.line.fill(0.0);
+            return self.predictor.fill(0.0);
         }
         (*shift, *offset) = (target.shift, target.offset);
         for ((centre, term), slope) in centre.iter_mut().zip(terms).zip(&self.estimates[1..]) {

@@ -41,8 +41,8 @@ impl<'a> Fit<'a> {
 
     /// The figures that the estimator names, in that order.
     #[inline]
-    pub(crate) fn named(&self) -> &'a [f64] {
-        self.stretch(&self.fits.named, self.fits.lengths.named)
+    pub(crate) fn named_figures(&self) -> &'a [f64] {
+        self.stretch(&self.fits.figures, self.fits.lengths.figures)
     }
 
     /// What [`Self::line`] and [`Self::covariance`] read.
@@ -261,7 +261,7 @@ impl<'a> Fit<'a> {
     /// The stored figure of this name, if the estimator declares one. It is NaN without estimates.
     pub(crate) fn figure(&self, name: &str) -> Option<f64> {
         let index = self.fits.declaration.figures.iter().position(|known| *known == name)?;
-        Some(if self.status().has_estimates() { self.named()[index] } else { f64::NAN })
+        Some(if self.status().has_estimates() { self.named_figures()[index] } else { f64::NAN })
     }
 
     /// A family's deviance.

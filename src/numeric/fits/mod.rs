@@ -75,7 +75,7 @@ pub struct Fits {
     /// Empty without weights or robust errors.
     extras: Vec<Extra>,
     /// The figures that the estimator names.
-    named: Vec<f64>,
+    figures: Vec<f64>,
     /// Both are empty unless the spec's depth asks for them.
     lines: Vec<f64>,
     covariances: Vec<f64>,
@@ -91,7 +91,7 @@ pub struct Fits {
 struct Lengths {
     /// Coefficients.
     width: usize,
-    named: usize,
+    figures: usize,
     line: usize,
     covariance: usize,
 }
@@ -109,14 +109,14 @@ impl Fits {
         (spec, declaration): (&Spec, Declaration),
         weighted: bool,
     ) -> Self {
-        let (width, named) = (terms + usize::from(intercept), declaration.figures.len());
+        let (width, figures) = (terms + usize::from(intercept), declaration.figures.len());
         let [line, covariance] = spec.depth.lengths(terms, width, spec.is_robust());
         Self {
             groups,
             targets,
-            lengths: Lengths { width, named, line, covariance },
+            lengths: Lengths { width, figures, line, covariance },
             intercept,
-            named: vec![0.0; groups * targets * named],
+            figures: vec![0.0; groups * targets * figures],
             lines: vec![0.0; groups * targets * line],
             covariances: vec![0.0; groups * targets * covariance],
             spec: *spec,

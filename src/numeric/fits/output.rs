@@ -16,7 +16,7 @@ pub(crate) struct OutputBlock<'a> {
     sensitivities: &'a mut [f64],
     summaries: &'a mut [Figures],
     extras: &'a mut [Extra],
-    named: &'a mut [f64],
+    figures: &'a mut [f64],
     lines: &'a mut [f64],
     covariances: &'a mut [f64],
 }
@@ -32,7 +32,7 @@ impl Fits {
             sensitivities: &mut self.sensitivities,
             summaries: &mut self.summaries,
             extras: &mut self.extras,
-            named: &mut self.named,
+            figures: &mut self.figures,
             lines: &mut self.lines,
             covariances: &mut self.covariances,
         }
@@ -53,7 +53,7 @@ fn front<'a, T>(values: &mut &'a mut [T], length: usize) -> &'a mut [T] {
 impl<'a> OutputBlock<'a> {
     /// Takes the first fits off this output block, as the output block of `block`.
     pub fn split_off(&mut self, block: Block) -> Self {
-        let (fits, lengths @ Lengths { width, named, line, covariance }) = (block.fits(), self.lengths);
+        let (fits, lengths @ Lengths { width, figures, line, covariance }) = (block.fits(), self.lengths);
         Self {
             block,
             lengths,
@@ -62,7 +62,7 @@ impl<'a> OutputBlock<'a> {
             sensitivities: front(&mut self.sensitivities, fits * width),
             summaries: front(&mut self.summaries, fits),
             extras: front(&mut self.extras, fits),
-            named: front(&mut self.named, fits * named),
+            figures: front(&mut self.figures, fits * figures),
             lines: front(&mut self.lines, fits * line),
             covariances: front(&mut self.covariances, fits * covariance),
         }
@@ -79,21 +79,21 @@ impl<'a> OutputBlock<'a> {
             sensitivities: self.sensitivities.get_mut(terms).unwrap_or_default(),
             summary: &mut self.summaries[index],
             extra: self.extras.get_mut(index),
-            named: &mut self.named[range(self.lengths.named)],
-            line: &mut self.lines[range(self.lengths.line)],
+            figures: &mut self.figures[range(self.lengths.figures)],
+            predictor: &mut self.lines[range(self.lengths.line)],
             covariance: &mut self.covariances[range(self.lengths.covariance)],
         }
     }
 
     /// Records that the part's targets have no fit.
-    pub fn refuse(&mut self, part: Part<'_>, status: Status, rows: usize, route: Route, scheme: Option<&Scheme>) {
+    pub fn write_status(&mut self, part: Part<'_>, status: Status, rows: usize, route: Route, scheme: Option<&Scheme>) {
         for &target in part.targets {
             let slot = self.slot(part.group, target);
-            for values in [&mut *slot.estimates, slot.std_errors, slot.named, slot.line, slot.covariance] {
+            for values in [&mut *slot.estimates, slot.std_errors, slot.figures, slot.predictor, slot.covariance] {
                 values.fill(f64::NAN);
             }
             let outcome = Outcome::new(Counts { rows, ..Counts::default() }, 0, f64::NAN, f64::NAN, f64::NAN);
-            slot.finish(Outcome { constrained: true, trouble: Some(status), ..outcome }, route, scheme);
+            slot.finish(Outcome { constrained: true, known_status: Some(status), ..outcome }, route, scheme);
         }
     }
 }
@@ -104,9 +104,9 @@ pub(crate) struct Slot<'a> {
     pub std_errors: &'a mut [f64],
     pub sensitivities: &'a mut [f64],
     /// In the order of the estimator's names for them.
-    pub named: &'a mut [f64],
+    pub figures: &'a mut [f64],
     /// The value at the centre in two parts, then the centre; empty if no [`LinearPredictor`](super::LinearPredictor) is kept.
-    pub line: &'a mut [f64],
+    pub predictor: &'a mut [f64],
     /// The scale, then the matrices; empty if no [`Covariance`](super::Covariance) is kept.
     pub covariance: &'a mut [f64],
     summary: &'a mut Figures,
@@ -153,7 +153,7 @@ pub(crate) struct Outcome {
     /// Whether its errors need no residuals, so that it may have as many coefficients as rows.
     pub has_fixed_scale: bool,
     /// A status that the estimator has already found.
-    pub trouble: Option<Status>,
+    pub known_status: Option<Status>,
 }
 
 impl Outcome {
@@ -173,7 +173,7 @@ impl Outcome {
             constrained: false,
             has_left_out: false,
             has_fixed_scale: false,
-            trouble: None,
+            known_status: None,
         }
     }
 
@@ -182,8 +182,8 @@ impl Outcome {
     /// last route the fit stands, and is ill-conditioned.
     #[inline(always)]
     pub fn verify_accuracy(self, is_accurate: bool, is_last_route: bool) -> Option<Self> {
-        let trouble = self.trouble.or((!is_accurate).then_some(Status::IllConditioned));
-        (is_accurate || is_last_route).then_some(Self { trouble, ..self })
+        let known_status = self.known_status.or((!is_accurate).then_some(Status::IllConditioned));
+        (is_accurate || is_last_route).then_some(Self { known_status, ..self })
     }
 
     /// The residual standard error of a fit that has absorbed nothing.
@@ -199,18 +199,18 @@ impl Outcome {
     #[inline(always)]
     fn status(&self, coefficients: usize, lacks_errors: bool) -> Status {
         let is_collinear = if self.constrained { self.has_left_out } else { self.rank < coefficients };
-        let exact = match self.trouble {
+        let exact = match self.known_status {
             Some(status @ (Status::Saturated | Status::PerfectFit)) => Some(status),
             _ if self.constrained => None,
             _ if !self.has_fixed_scale && self.rank + self.absorbed == self.count => Some(Status::Saturated),
             _ => (self.residual == 0.0).then_some(Status::PerfectFit),
         };
-        match (self.trouble, exact) {
-            (Some(trouble), _) if !trouble.has_estimates() => trouble,
+        match (self.known_status, exact) {
+            (Some(known_status), _) if !known_status.has_estimates() => known_status,
             (_, Some(exact)) if !is_collinear => exact,
-            (Some(trouble @ (Status::NotUnique | Status::IllConditioned)), _) => trouble,
+            (Some(known_status @ (Status::NotUnique | Status::IllConditioned)), _) => known_status,
             _ if self.condition > MAX_CONDITION => Status::IllConditioned,
-            (trouble, None) if lacks_errors || trouble == Some(Status::NoErrors) => Status::NoErrors,
+            (known_status, None) if lacks_errors || known_status == Some(Status::NoErrors) => Status::NoErrors,
             _ if is_collinear => Status::Collinear,
             _ => Status::Ok,
         }

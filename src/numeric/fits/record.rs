@@ -42,7 +42,7 @@ impl<'a> Fit<'a> {
             df_resid: self.df_resid(),
             clusters: self.clusters(),
             figures: [residual, explained, condition, log_weight, wald],
-            lists: [self.estimates(), self.std_errors(), self.named(), line, covariance],
+            lists: [self.estimates(), self.std_errors(), self.named_figures(), line, covariance],
         }
     }
 }
@@ -52,8 +52,8 @@ impl Fits {
     pub(crate) fn restore(&mut self, group: usize, target: usize, record: &Record<'_>) -> Option<()> {
         let (index, lengths) = (group * self.targets + target, self.lengths);
         let columns =
-            [&mut self.estimates, &mut self.std_errors, &mut self.named, &mut self.lines, &mut self.covariances];
-        let lengths = [lengths.width, lengths.width, lengths.named, lengths.line, lengths.covariance];
+            [&mut self.estimates, &mut self.std_errors, &mut self.figures, &mut self.lines, &mut self.covariances];
+        let lengths = [lengths.width, lengths.width, lengths.figures, lengths.line, lengths.covariance];
         let Record { status, route, n: count, figures: [residual, explained, condition, log_weight, wald], .. } =
             *record;
         for ((column, length), list) in columns.into_iter().zip(lengths).zip(record.lists) {
@@ -87,7 +87,7 @@ impl Fits {
         copy(&mut self.sensitivities, &from.sensitivities, at(lengths.width));
         copy(&mut self.summaries, &from.summaries, at(1));
         copy(&mut self.extras, &from.extras, at(1));
-        copy(&mut self.named, &from.named, at(lengths.named));
+        copy(&mut self.figures, &from.figures, at(lengths.figures));
         copy(&mut self.lines, &from.lines, at(lengths.line));
         copy(&mut self.covariances, &from.covariances, at(lengths.covariance));
     }

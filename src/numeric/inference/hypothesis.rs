@@ -62,7 +62,7 @@ pub(crate) struct Test {
     pub wald: f64,
     pub constraints: usize,
     /// Given if the test itself has no error, or could have under 9 digits, whatever the fit's status is.
-    pub trouble: Option<Status>,
+    pub known_status: Option<Status>,
 }
 
 /// Allocations that one test hands on to the next.
@@ -145,7 +145,7 @@ impl Hypothesis {
             std_error: f64::NAN,
             wald: f64::NAN,
             constraints: values.len() / 2,
-            trouble: None,
+            known_status: None,
         };
         let largest = covariance.largest();
         let min_fraction = match values[..] {
@@ -163,7 +163,7 @@ impl Hypothesis {
         };
         if covariance.scale > 0.0 {
             let has_none = test.wald.is_nan() && test.std_error.is_nan();
-            test.trouble = has_none
+            test.known_status = has_none
                 .then_some(Status::NoErrors)
                 .or((has_cancelled || min_fraction < MIN_SURVIVING_FRACTION).then_some(Status::IllConditioned));
         }

@@ -30,8 +30,8 @@ impl<T: Real> UpdatableCholesky<T> {
         substitute(earlier, row);
         // A term that the others explain keeps a pivot of the size of its rounding error, which is a few
         // roundoffs of the diagonal (Higham 2002, theorem 10.3). A solution then runs along the dependence.
-        let (pivot, min_pivot) = (diagonal - T::dot(row, row), 4.0 * T::ROUNDOFF * diagonal.rough());
-        self.entries.push(if pivot.rough() > min_pivot { pivot } else { min_pivot.into() }.sqrt());
+        let (pivot, min_pivot) = (diagonal - T::dot(row, row), 4.0 * T::ROUNDOFF * diagonal.to_f64());
+        self.entries.push(if pivot.to_f64() > min_pivot { pivot } else { min_pivot.into() }.sqrt());
         self.terms.push(term);
     }
 
@@ -81,7 +81,7 @@ impl<T: Real> UpdatableCholesky<T> {
         let (root, mut variances) = (self.packed_inverse_root(proceed), vec![0.0; count]);
         for j in 0..self.terms.len() {
             for (&term, entry) in self.terms.iter().zip(&root[start(j)..][..=j]) {
-                variances[term] += entry.rough().powi(2);
+                variances[term] += entry.to_f64().powi(2);
             }
         }
         variances.into_iter().map(f64::sqrt).collect()
@@ -105,7 +105,7 @@ pub(crate) fn inverse_root<T: Real>(gram: &[T], width: usize, proceed: impl Fn()
 
 /// Replaces `right` with L⁻¹·`right`. Leading zeros cost nothing.
 fn substitute<T: Real>(entries: &[T], right: &mut [T]) {
-    let first = right.iter().take_while(|value| value.rough() == 0.0).count();
+    let first = right.iter().take_while(|value| value.to_f64() == 0.0).count();
     for row in first..right.len() {
         let entries = &entries[start(row)..][..=row];
         right[row] = (right[row] - T::dot(&entries[first..row], &right[first..row])) / entries[row];

@@ -22,7 +22,7 @@ pub(crate) trait Real:
     const ROUNDOFF: f64;
 
     /// The value in f64.
-    fn rough(self) -> f64;
+    fn to_f64(self) -> f64;
 
     fn sqrt(self) -> Self;
 
@@ -39,7 +39,7 @@ impl Real for f64 {
     const ROUNDOFF: f64 = ROUNDOFF;
 
     #[inline]
-    fn rough(self) -> f64 {
+    fn to_f64(self) -> f64 {
         self
     }
 
@@ -76,7 +76,7 @@ impl Real for DoubleDouble {
     const ROUNDOFF: f64 = 4.0 * ROUNDOFF * ROUNDOFF;
 
     #[inline(always)]
-    fn rough(self) -> f64 {
+    fn to_f64(self) -> f64 {
         self.high
     }
 

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     base::{
-        lanes::MOST_LANES,
+        lanes::MAX_LANES,
         parallel::reduce_in_order,
         vectors::{Vectors, vectorised},
     },
@@ -86,7 +86,7 @@ impl Accumulator {
         // A long group is not taken here, since `over` splits it between threads.
         let is_suited = block.groups.len() == 1
             && batch.weights.is_none()
-            && (2 * MOST_LANES..).contains(&count)
+            && (2 * MAX_LANES..).contains(&count)
             && batch.terms.width() <= MAX_ROW_MAJOR_TERMS
             && (1..=SPLIT_VALUES / count).contains(&group_rows.len());
         if !is_suited {

@@ -40,7 +40,7 @@ pub(crate) fn fit_part(
     let Ok(rows) = ScaledRows::new(batch, part) else { return };
     let scheme = Scheme::new(errors, batch, part);
     match Status::of_counts(rows.counts, min_rows) {
-        Some(status) => output.refuse(part, status, rows.counts.rows, Route::Reference, scheme.as_ref()),
+        Some(status) => output.write_status(part, status, rows.counts.rows, Route::Reference, scheme.as_ref()),
         None => fit(&rows, scheme.as_ref(), output).unwrap_or(()),
     }
 }
@@ -62,7 +62,7 @@ pub(crate) fn least_squares(
 
 /// Writes a linear predictor that is centred at the rows' shifts, where the shifted column `target` is fitted by `intercept`.
 pub(crate) fn write_predictor(rows: &ScaledRows<'_>, target: usize, intercept: DoubleDouble, slot: &mut Slot<'_>) {
-    let Some((value, centre)) = slot.line.split_first_chunk_mut() else { return };
+    let Some((value, centre)) = slot.predictor.split_first_chunk_mut() else { return };
     let at_centre = if rows.batch.intercept { intercept + rows.shifts[target].into() } else { DoubleDouble::default() };
     *value = [at_centre.high, at_centre.low].map(|part| ldexp(part, rows.exponents[target]));
     for (centre, term) in centre.iter_mut().zip(usize::from(rows.batch.intercept)..) {

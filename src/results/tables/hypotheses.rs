@@ -55,7 +55,9 @@ impl<'a> Hypotheses<'a> {
         frame.counts("n", fits().map(|fit| Some(fit.n())));
         frame.statuses_or_none(tests.iter().zip(fits()).map(|(test, fit)| match (test, fit.status()) {
             (None, status) => (!status.has_estimates()).then_some(status),
-            (Some(Test { trouble: Some(trouble), .. }), status) if status != Status::NotUnique => Some(*trouble),
+            (Some(Test { known_status: Some(known_status), .. }), status) if status != Status::NotUnique => {
+                Some(*known_status)
+            }
             (Some(test), Status::NoErrors) if test.wald.is_nan() && test.std_error.is_nan() => Some(Status::NoErrors),
             _ => Some(fit.status_with_error()),
         }));

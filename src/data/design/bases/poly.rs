@@ -160,10 +160,10 @@ fn learn_in<T: Precision>(sample: &GroupValues<'_>, parameters: &mut [f64], prec
         steps[k].centre = moment / square;
         if k > 0 {
             let norm = (square / count.into()).sqrt();
-            growth /= norm.rough();
+            growth /= norm.to_f64();
             parameters[4 * k - 4..4 * k].copy_from_slice([steps[k - 1].centre.pair(), norm.pair()].as_flattened());
-            if !(growth <= MAX_GROWTH[usize::from(precise)] && norm.rough() > sample.rounding() * unit / 2.0) {
-                head.tolerance = 2.0 * (square.rough().sqrt() + sample.rounding() * unit);
+            if !(growth <= MAX_GROWTH[usize::from(precise)] && norm.to_f64() > sample.rounding() * unit / 2.0) {
+                head.tolerance = 2.0 * (square.to_f64().sqrt() + sample.rounding() * unit);
                 return precise.then_some(head);
             }
             (steps[k - 1].factor, steps[k].back, head.degree) = (one / norm, norm, k as f64);
@@ -231,7 +231,7 @@ fn write_in<T: Precision>(head: Head, parameters: &[f64], values: &[f64], out: &
             || {
                 for (((out, value), this), last) in out.iter_mut().zip(values).zip(&*this).zip(&mut *last) {
                     *last = step.next((value * head.unit).into(), *this, *last);
-                    *out = last.rough();
+                    *out = last.to_f64();
                 }
             },
         );

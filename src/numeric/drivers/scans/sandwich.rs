@@ -115,7 +115,7 @@ impl PairSandwich {
             },
         );
         let bound = ScoreError { fitted: solved.fitted_error, bread: pairs.variance_error(), last_route: None };
-        let mut variances = sandwich.beside(rank).finish()?;
+        let mut variances = sandwich.partialling_out(rank).finish()?;
         variances.verify_std_errors(bound, |j, std_error| pairs.std_errors[j] = std_error).then_some(())?;
         for ((unit_error, estimate), &std_error) in
             pairs.unit_errors.iter().zip(&pairs.estimates).zip(&pairs.std_errors)

@@ -70,7 +70,7 @@ impl<'a> Corrector<'a> {
         // The pilots' bounds hold only if the solver drops no further term.
         let keeps_the_rest = |estimates: &[f64]| estimates.iter().filter(|value| value.is_nan()).count() == dependent;
         if pilots.fits.len() - dependent < part.targets.len()
-            && !(solver.answer_without_rows(part, &self.reduced, output)
+            && !(solver.try_fit_without_rows(part, &self.reduced, output)
                 && keeps_the_rest(output.slot(0, part.targets[0]).estimates))
         {
             return false;
@@ -81,7 +81,7 @@ impl<'a> Corrector<'a> {
         let mut corrections =
             self.corrections.take().unwrap_or_else(|| Fits::with_groups(solver.batch, solver.spec, 1, false));
         let block = Block { groups: 0..1, targets: 0..corrections.targets() };
-        let is_accurate = solver.answer_without_rows(part, &self.reduced, &mut corrections.output(block))
+        let is_accurate = solver.try_fit_without_rows(part, &self.reduced, &mut corrections.output(block))
             && pilots.fits.iter().zip(terms..).skip(dependent).all(|(pilot, residual)| {
                 let target = part.targets[pilot.column - terms];
                 let (correction, sum) = (corrections.get(0, target), (sums, residual));
@@ -167,7 +167,7 @@ impl<'a> Corrector<'a> {
             .filter(|explained| 2.0 * explained > total && is_in_range(moments, pilot.column))?;
         let outcome =
             Outcome::new(moments.counts, correction.rank()?, residual, explained.sqrt(), correction.condition());
-        slot.pass_through(&moments.columns[..moments.terms], &moments.columns[pilot.column]);
+        slot.write_predictor(&moments.columns[..moments.terms], &moments.columns[pilot.column]);
         slot.covariance.copy_from_slice(correction.details()[1]);
         slot.covariance.iter_mut().take(1).for_each(|scale| *scale *= f64::from(residual > 0.0));
         slot.finish(outcome, Route::Cpu, None);

@@ -25,7 +25,7 @@ use sliding::SlidingMoments;
 
 use super::Solver;
 use crate::{
-    base::{error::Result, lanes::MOST_LANES},
+    base::{error::Result, lanes::MAX_LANES},
     numeric::{
         batch::{Batch, Block, Part, Parts, Reader},
         device::Device,
@@ -62,7 +62,7 @@ pub(crate) struct WindowWorkspace {
     rows: WindowRows,
     sliding: SlidingMoments,
     /// The moments of the windows that are solved together, one in each lane.
-    lanes: [Moments; MOST_LANES],
+    lanes: [Moments; MAX_LANES],
 }
 
 /// Takes the index of a collinear window, a target, and the linear dependences among the window's terms.
@@ -126,7 +126,7 @@ impl WindowFitter<'_> {
         let (one_window, mut refiner, mut pending) = (self.one_window(), None, Vec::new());
         let mut try_fit = |window: &Range<usize>, moments: &Moments, output: &mut OutputBlock<'_>| {
             let Some(solver) = &solver else { return Ok(false) };
-            let is_written = solver.answer_without_rows(part, moments, output);
+            let is_written = solver.try_fit_without_rows(part, moments, output);
             if is_written || !spec.is_least_squares() {
                 return Ok(is_written);
             }
@@ -151,7 +151,7 @@ impl WindowFitter<'_> {
                 Some(solver) if !next.iter().zip(lanes).any(is_short) => {
                     solver.fit_in_lanes(part.targets[0], lanes, &mut rest)
                 }
-                _ => [false; MOST_LANES],
+                _ => [false; MAX_LANES],
             };
             for (lane, (window, moments)) in next.iter().zip(lanes).enumerate() {
                 let output = &mut rest.split_off(one_window.clone());
@@ -159,7 +159,7 @@ impl WindowFitter<'_> {
                     let scheme =
                         batch.clusters.as_ref().and_then(|_| Scheme::new(spec.errors, &self.only(window), part));
                     let route = if self.by_reference() { Route::Reference } else { Route::Cpu };
-                    output.refuse(part, Status::TooFewRows, moments.counts.rows, route, scheme.as_ref());
+                    output.write_status(part, Status::TooFewRows, moments.counts.rows, route, scheme.as_ref());
                 } else if !(written[lane] || try_fit(window, moments, output)?) {
                     pending.push(first + lane);
                 }

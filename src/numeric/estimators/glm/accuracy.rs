@@ -105,7 +105,7 @@ impl<S: Simd> GlmSolver<'_, S> {
         let Some(status) = self.early_status(lane) else { return false };
         let (GlmJob { batch, spec, .. }, rows) = (self.job, self.rows.statistics.rows.get(lane) as usize);
         let part = place.part();
-        output.refuse(part, status, rows, Route::Cpu, Scheme::new(spec.errors, batch, part).as_ref());
+        output.write_status(part, status, rows, Route::Cpu, Scheme::new(spec.errors, batch, part).as_ref());
         true
     }
 

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     base::{
-        lanes::{Lane, MOST_LANES, Mask, Vector},
+        lanes::{Lane, MAX_LANES, Mask, Vector},
         vectors::compiled_for,
     },
     numeric::{
@@ -269,7 +269,7 @@ impl<S: Simd> GlmSolver<'_, S> {
     }
 
     fn mask_of(&self, lanes: &[usize]) -> Mask<S> {
-        self.lanes(std::array::from_fn::<_, MOST_LANES, _>(|lane| lanes.contains(&lane)))
+        self.lanes(std::array::from_fn::<_, MAX_LANES, _>(|lane| lanes.contains(&lane)))
     }
 }
 

@@ -27,7 +27,7 @@ mod theta;
 mod warm_start;
 
 use crate::{
-    base::{distributions::normal_below, error::Result, lanes::MOST_LANES},
+    base::{distributions::normal_below, error::Result, lanes::MAX_LANES},
     numeric::{
         batch::Batch,
         device::Executor,
@@ -152,7 +152,7 @@ impl Estimator for Glm {
             }),
             allows_few_rows: self.shrinks(),
             // Five square matrices of SIMD vectors: the sums of an IRLS step, and their factor.
-            working_memory: WorkingMemory { per_gram_value: 5 * 8 * MOST_LANES, ..WorkingMemory::default() },
+            working_memory: WorkingMemory { per_gram_value: 5 * 8 * MAX_LANES, ..WorkingMemory::default() },
             ..Declaration::default()
         }
     }

@@ -101,15 +101,15 @@ impl Optimum {
         let needs_residuals = glm.penalty.is_none() && (scheme.is_some() || !glm.has_z_tests());
         let (residual, perfect) = (self.pearson.sqrt(), negligible_length(self.rounding * self.information.sqrt()));
         let mut is_inaccurate = self.is_inaccurate;
-        let trouble = match needs_residuals {
+        let known_status = match needs_residuals {
             true if rank == self.rows => Some(Status::Saturated),
             true if route == Route::Reference && residual <= perfect => Some(Status::PerfectFit),
             _ => self.is_tied.then_some(Status::NotUnique),
         };
         is_inaccurate |= needs_residuals
-            && trouble.is_none()
+            && known_status.is_none()
             && !(2.0 * perfect <= residual && is_accurate_length(self.fitted_error, residual));
-        let (dispersion, scale) = match trouble {
+        let (dispersion, scale) = match known_status {
             Some(Status::Saturated) => (if glm.has_z_tests() { 1.0 } else { f64::NAN }, f64::NAN),
             Some(Status::PerfectFit) => (f64::from(glm.has_z_tests()), 0.0),
             _ if glm.penalty.is_some() => (if glm.has_z_tests() { 1.0 } else { f64::NAN }, f64::NAN),
@@ -121,7 +121,7 @@ impl Optimum {
             (slot.estimates[index], slot.std_errors[index]) =
                 (estimate + 0.0, scale * self.unit_errors[index] + 0.0 * estimate.abs());
         }
-        if let Some(([value_at_centre, rest], centre)) = slot.line.split_first_chunk_mut() {
+        if let Some(([value_at_centre, rest], centre)) = slot.predictor.split_first_chunk_mut() {
             (*value_at_centre, *rest) = (self.value_at_centre, 0.0);
             centre.copy_from_slice(&self.centre[first..]);
         }
@@ -130,7 +130,7 @@ impl Optimum {
                 .zip(self.kept())
                 .for_each(|(out, index)| out.copy_from_slice(&self.inverse_root[index * width..][..width]));
         }
-        if let Some(scheme) = scheme.filter(|_| trouble.is_none()) {
+        if let Some(scheme) = scheme.filter(|_| known_status.is_none()) {
             let rounding = (route == Route::Reference).then_some(perfect);
             is_inaccurate |= !self.write_robust(scheme, feed, scale, rounding, &mut slot);
         }
@@ -139,7 +139,7 @@ impl Optimum {
         }
 
         let is_exact = scale == 0.0 || (rank == self.rows && glm.penalty.is_none() && !glm.firth);
-        self.write_figures(glm, if is_exact { 0.0 } else { self.deviance }, dispersion, slot.named);
+        self.write_figures(glm, if is_exact { 0.0 } else { self.deviance }, dispersion, slot.figures);
         let has_left_out = rank < width;
         let is_counted = |&index: &usize| glm.penalty.is_none() || index < first || self.estimates[index] != 0.0;
         let (counts, rank) = (Counts { rows: self.rows, ..Counts::default() }, self.kept().filter(is_counted).count());
@@ -147,7 +147,7 @@ impl Optimum {
             constrained: glm.penalty.is_some(),
             has_left_out,
             has_fixed_scale: !needs_residuals,
-            trouble: trouble.or(is_inaccurate.then_some(Status::IllConditioned)),
+            known_status: known_status.or(is_inaccurate.then_some(Status::IllConditioned)),
             ..Outcome::new(counts, rank, f64::NAN, f64::NAN, self.condition)
         };
         slot.finish(outcome, route, scheme);

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     base::{
         error::Result,
-        lanes::{Lane, MOST_LANES, Mask, Vector},
+        lanes::{Lane, MAX_LANES, Mask, Vector},
         vectors::compiled_for,
     },
     numeric::{
@@ -89,7 +89,7 @@ pub(crate) struct GlmSolver<'a, S: Simd> {
     pub(super) lbfgs: Lbfgs<S>,
     /// `Total::HighVariances` at Firth's last step, and the best maximum of each lane that needed several starts.
     pub(super) high_variances: Vector<S>,
-    pub(super) maxima: [Option<LocalMaximum>; MOST_LANES],
+    pub(super) maxima: [Option<LocalMaximum>; MAX_LANES],
     /// Its point is the centred coefficients, and then ln θ.
     pub(super) control: StepControl<S>,
     pub(super) spare: Vec<Vector<S>>,
@@ -100,8 +100,8 @@ pub(crate) struct GlmSolver<'a, S: Simd> {
     /// Those whose likelihood rises as θ falls from infinity.
     pub(super) is_overdispersed: Mask<S>,
     /// Under a penalty, each lane's l1 and l2 for each coefficient, and its last step.
-    pub(super) strengths: [Vec<(f64, f64)>; MOST_LANES],
-    pub(super) shrunk: [Option<Shrunk<'a, f64>>; MOST_LANES],
+    pub(super) strengths: [Vec<(f64, f64)>; MAX_LANES],
+    pub(super) shrunk: [Option<Shrunk<'a, f64>>; MAX_LANES],
     pub(super) optimum: Optimum,
 }
 
@@ -194,9 +194,8 @@ impl<'a, S: Simd> GlmSolver<'a, S> {
         max_steps: usize,
         is_known_to_exist: bool,
         output: &mut OutputBlock<'_>,
-    ) -> [bool; MOST_LANES] {
-        let ([mut written, mut pending, mut started], mut routes) =
-            ([[false; MOST_LANES]; 3], [Route::Cpu; MOST_LANES]);
+    ) -> [bool; MAX_LANES] {
+        let ([mut written, mut pending, mut started], mut routes) = ([[false; MAX_LANES]; 3], [Route::Cpu; MAX_LANES]);
         for (lane, &place) in places.iter().enumerate() {
             written[lane] = self.write_early_status(lane, place, output);
             pending[lane] = !written[lane] && self.is_in_range(lane);
@@ -276,7 +275,7 @@ impl<'a, S: Simd> GlmSolver<'a, S> {
 
     /// A truth value for each fit, in its lanes.
     #[inline(always)]
-    pub(super) fn lanes(&self, flags: [bool; MOST_LANES]) -> Mask<S> {
+    pub(super) fn lanes(&self, flags: [bool; MAX_LANES]) -> Mask<S> {
         let stride = usize::from(!self.rows.is_along);
         !Vector::from_fn(self.zero.simd(), |lane| f64::from(flags[lane * stride])).is_zero()
     }

@@ -64,10 +64,10 @@ impl Estimator for LeastSquares {
 
 impl MomentEstimator for LeastSquares {
     fn try_fit(&self, task: Task<'_>, output: &mut OutputBlock<'_>) -> Vec<usize> {
-        match task.first_step(output) {
+        match task.try_cholesky(output) {
             None => task.positions().collect(),
-            Some(doubtful) if doubtful.is_empty() || !task.reads_rows => doubtful,
-            Some(doubtful) => task.second_step(doubtful, output),
+            Some(inaccurate) if inaccurate.is_empty() || !task.reads_rows => inaccurate,
+            Some(inaccurate) => task.try_cholesky_qr2(inaccurate, output),
         }
     }
 

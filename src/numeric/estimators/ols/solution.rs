@@ -145,7 +145,7 @@ where
             slot.estimates[index] = figures.constant.get(lane) + 0.0;
             slot.std_errors[index] = figures.constant_std_error.get(lane);
         }
-        slot.pass_through(&moments.columns[..terms], &moments.columns[column]);
+        slot.write_predictor(&moments.columns[..terms], &moments.columns[column]);
         if let Some(root) = slot.root(sigma) {
             write_root(root, self.inverse_root.as_slice(), lane, (first, constant), moments);
         }

@@ -120,7 +120,7 @@ impl<'a> MomentSolver<'a> {
         let scheme = Scheme::new(self.spec.errors, self.batch, part);
         let task = Task { solver: self, part, moments, scheme: scheme.as_ref(), route, reads_rows: true };
         if let Some(status) = Status::of_counts(moments.counts, self.min_rows) {
-            return output.refuse(part, status, moments.counts.rows, route, task.scheme);
+            return output.write_status(part, status, moments.counts.rows, route, task.scheme);
         }
         let rest = self.estimator.try_fit(task, output);
         if !rest.is_empty() {
@@ -131,11 +131,11 @@ impl<'a> MomentSolver<'a> {
 
     /// Writes the part's fits if that needs no pass over the rows, and tells whether it did.
     #[inline]
-    pub fn answer_without_rows(&self, part: Part<'_>, moments: &Moments, output: &mut OutputBlock<'_>) -> bool {
+    pub fn try_fit_without_rows(&self, part: Part<'_>, moments: &Moments, output: &mut OutputBlock<'_>) -> bool {
         let task = Task { solver: self, part, moments, scheme: None, route: Route::Cpu, reads_rows: false };
         match Status::of_counts(moments.counts, self.min_rows) {
             _ if self.spec.is_robust() => return false,
-            Some(status) => output.refuse(part, status, moments.counts.rows, task.route, None),
+            Some(status) => output.write_status(part, status, moments.counts.rows, task.route, None),
             None => return self.estimator.try_fit(task, output).is_empty(),
         }
         true
@@ -190,13 +190,13 @@ impl<'a> Task<'a> {
 
     /// Writes the fits that Cholesky on the moments gives to 9 digits, and returns the positions of the other targets.
     /// `None` if CholeskyQR2 could not help those either.
-    pub fn first_step(self, output: &mut OutputBlock<'_>) -> Option<Vec<usize>> {
+    pub fn try_cholesky(self, output: &mut OutputBlock<'_>) -> Option<Vec<usize>> {
         sized!(self.moments.terms, fit_by_cholesky(self, output))
     }
 
     /// Writes the fits at `positions` that CholeskyQR2 gives to 9 digits, and returns the others.
     #[cold]
-    pub fn second_step(self, mut positions: Vec<usize>, output: &mut OutputBlock<'_>) -> Vec<usize> {
+    pub fn try_cholesky_qr2(self, mut positions: Vec<usize>, output: &mut OutputBlock<'_>) -> Vec<usize> {
         let Some((factor, solutions)) = cholesky_qr2::solve(self, &positions) else { return positions };
         let (task, mut solutions) = (Task { route: Route::SecondGram, ..self }, solutions.iter());
         positions.retain(|&at| !solutions.next().is_some_and(|solution| factor.try_write(task, solution, at, output)));

@@ -129,12 +129,12 @@ impl BackTransform {
             is_accurate &= slot.write_sandwich(variances.as_mut(), scheme, bound, sigma);
         }
         let unit = self.target_exponent + self.root_exponent;
-        slot.named[0] = match self.weighting {
+        slot.figures[0] = match self.weighting {
             _ if result.figure <= self.input_rounding => 0.0,
             Weighting::Root => ldexp(result.figure, unit),
             Weighting::Linear => ldexp(result.figure * self.mean_weight.sqrt(), unit + self.root_exponent),
         };
-        slot.named[1] = result.iterations as f64;
+        slot.figures[1] = result.iterations as f64;
 
         // Two solutions count as one if they are no further apart than rounding could put them.
         let (gap, resolution) = (result.gap_to_other, 16.0 * error_bound + rounding_length);
@@ -143,16 +143,17 @@ impl BackTransform {
         if !is_last_route && (is_borderline || sigma.is_nan() || gap.is_infinite()) {
             return None;
         }
-        let trouble = (gap > resolution).then_some(Status::NotUnique).or(sigma.is_nan().then_some(Status::NoErrors));
+        let known_status =
+            (gap > resolution).then_some(Status::NotUnique).or(sigma.is_nan().then_some(Status::NoErrors));
         let counts = Counts { rows: rows.count(), ..Counts::default() };
-        let outcome = Outcome { trouble, ..Outcome::new(counts, rank, f64::NAN, f64::NAN, self.condition) };
+        let outcome = Outcome { known_status, ..Outcome::new(counts, rank, f64::NAN, f64::NAN, self.condition) };
         outcome.verify_accuracy(is_accurate, is_last_route).map(|outcome| slot.finish(outcome, route, scheme))
     }
 
     /// Writes the linear predictor and the covariance sigma²·root·rootᵀ about the centre, if the slot keeps them.
     fn write_about_centre(&self, root: &[f64], sigma: f64, slot: &mut Slot<'_>) {
         let (rank, first) = (self.kept.len(), usize::from(self.intercept));
-        if let Some((value_at_centre, centre)) = slot.line.split_first_chunk_mut() {
+        if let Some((value_at_centre, centre)) = slot.predictor.split_first_chunk_mut() {
             let value = if self.intercept { self.origin[0].scaled(self.target_exponent) } else { 0.0.into() };
             *value_at_centre = [value.high, value.low];
             centre.fill(0.0);

@@ -42,7 +42,7 @@ pub(super) fn fit(
     if design.kept.is_empty() || design.kept.len() == input.counts.rows {
         // With nothing to fit, or with every row fitted exactly, all losses give the same estimates.
         least_squares(input, scheme, output)?;
-        targets.iter().for_each(|&target| output.slot(group, target).named.fill(f64::NAN));
+        targets.iter().for_each(|&target| output.slot(group, target).figures.fill(f64::NAN));
         return Ok(());
     }
     let (mut rows, mut transform) = orthonormalise(estimator.weighting(), input, &design)?;
@@ -54,7 +54,7 @@ pub(super) fn fit(
         let slot = output.slot(group, target);
         if result.and_then(|result| transform.write(&rows, result, (scheme, Route::Reference), slot)).is_none() {
             let part = Part { targets: &[target], ..input.part };
-            output.refuse(part, Status::NotConverged, rows.count(), Route::Reference, scheme);
+            output.write_status(part, Status::NotConverged, rows.count(), Route::Reference, scheme);
         }
     }
     Ok(())

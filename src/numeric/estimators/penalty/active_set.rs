@@ -114,7 +114,7 @@ impl<T: Real> PenalisedObjective<'_, T> {
                 }
                 if violation(term, point.scores[term]) > rounding_error.max(candidates[0].0 / 4.0) {
                     join(&mut factor, term)?;
-                    point.signs[term] = point.scores[term].rough().signum();
+                    point.signs[term] = point.scores[term].to_f64().signum();
                     kkt_residual.push(self.kkt_residual(&point, term));
                     has_downdates |= newton_steps(&mut point, &mut factor, &mut kkt_residual, &mut change);
                 }
@@ -132,18 +132,18 @@ impl<T: Real> PenalisedObjective<'_, T> {
 
     /// Whether the term has an l1 penalty or a bound, so that its sign matters.
     fn is_signed(&self, term: usize) -> bool {
-        self.non_negative || self.terms[term].l1.rough() > 0.0
+        self.non_negative || self.terms[term].l1.to_f64() > 0.0
     }
 
     /// The rounding error of a score, for a column of unit length.
     pub fn rounding_error(&self, point: &ActiveSetPoint<T>) -> f64 {
-        let sizes = point.coefficients.iter().zip(&self.terms).map(|(value, term)| value.rough().abs() * term.length);
+        let sizes = point.coefficients.iter().zip(&self.terms).map(|(value, term)| value.to_f64().abs() * term.length);
         JOIN_MARGIN * T::ROUNDOFF * (self.length + sizes.sum::<f64>())
     }
 
     /// By how much a term at zero violates its KKT condition; negative if it meets it.
     pub fn kkt_violation(&self, term: usize, score: T) -> f64 {
-        (if self.non_negative || score.rough() > 0.0 { score } else { -score } - self.terms[term].l1).rough()
+        (if self.non_negative || score.to_f64() > 0.0 { score } else { -score } - self.terms[term].l1).to_f64()
     }
 
     /// The negative gradient of the objective along an active term, which its KKT condition sets to zero.
@@ -163,7 +163,7 @@ impl<T: Real> PenalisedObjective<'_, T> {
     ) -> bool {
         // The errors are estimates, not bounds, and a wrong active set would not be a small error.
         const MARGIN: f64 = 16.0;
-        self.free().all(|term| match (unit_errors[term], point.coefficients[term].rough()) {
+        self.free().all(|term| match (unit_errors[term], point.coefficients[term].to_f64()) {
             (0.0, _) => {
                 let error_bound = score_error(term) + self.terms[term].length * fitted_error;
                 self.kkt_violation(term, point.scores[term]) <= -MARGIN * error_bound
@@ -182,7 +182,7 @@ impl<T: Real> PenalisedObjective<'_, T> {
     /// The condition number of the active terms with their ridge, defined as for least squares.
     pub fn condition(&self, unit_errors: &[f64]) -> f64 {
         let inflation = |(term, unit_error): (&PenalisedTerm<T>, &f64)| {
-            ((term.length.powi(2) + term.l2.rough()) * unit_error * unit_error - 1.0).max(0.0)
+            ((term.length.powi(2) + term.l2.to_f64()) * unit_error * unit_error - 1.0).max(0.0)
         };
         (1.0 + self.terms.iter().zip(unit_errors).map(inflation).sum::<f64>()).sqrt()
     }
@@ -203,7 +203,7 @@ fn newton_steps<T: Real>(
         let (mut length, mut blocking) = (T::from(1.0), None);
         for (at, (&term, &change)) in factor.terms.iter().zip(&*change).enumerate() {
             let (value, sign) = (point.coefficients[term], point.signs[term]);
-            if change.rough() * sign < 0.0 && (value + length * change).rough() * sign <= 0.0 {
+            if change.to_f64() * sign < 0.0 && (value + length * change).to_f64() * sign <= 0.0 {
                 (length, blocking) = (-value / change, Some(at));
             }
         }

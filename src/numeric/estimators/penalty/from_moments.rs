@@ -163,7 +163,7 @@ impl<'a> MomentSystem<'a> {
         if accurate {
             let estimates = intercept.then_some(intercept_value).into_iter().chain(point.coefficients.iter().copied());
             slot.estimates.iter_mut().zip(estimates).for_each(|(out, estimate)| *out = estimate);
-            slot.pass_through(&moments.columns[..moments.terms], &moments.columns[column]);
+            slot.write_predictor(&moments.columns[..moments.terms], &moments.columns[column]);
             let outcome =
                 Outcome::new(moments.counts, 0, rss.sqrt(), explained.sqrt(), objective.condition(unit_errors));
             super::finish(slot, intercept, &self.left_out, outcome, self.task.route);

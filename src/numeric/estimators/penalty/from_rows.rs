@@ -72,14 +72,14 @@ pub(super) fn reference(penalty: &Penalty, rows: &ScaledRows<'_>, output: &mut O
             let penalty = (l1.high + l2.high * objective.length / length) / length;
             is_tied && rounding_error > ROUNDOFF * penalty.min(rss.high.sqrt())
         };
-        let trouble = match converged {
+        let known_status = match converged {
             true => (penalty.shrinks() && objective.free().any(is_unresolved)).then_some(Status::IllConditioned),
             false => Some(Status::NotConverged),
         };
         if !slot.sensitivities.is_empty() {
             problem.write_sensitivities(&point, &unit_errors, rss, design.as_ref(), slot.sensitivities);
         }
-        problem.write(point, &unit_errors, rss, trouble, Route::Reference, slot);
+        problem.write(point, &unit_errors, rss, known_status, Route::Reference, slot);
     }
     Ok(())
 }
@@ -209,7 +209,7 @@ impl<'a> ScaledProblem<'a> {
         mut point: ActiveSetPoint<DoubleDouble>,
         unit_errors: &[f64],
         mut rss: DoubleDouble,
-        mut trouble: Option<Status>,
+        mut known_status: Option<Status>,
         route: Route,
         mut slot: Slot<'_>,
     ) {
@@ -221,7 +221,7 @@ impl<'a> ScaledProblem<'a> {
                 .filter(|(slope, term)| slope.high * term.length <= self.target_rounding())
                 .for_each(|(slope, _)| *slope = 0.0.into());
             let rank = first + point.coefficients.iter().filter(|slope| slope.high != 0.0).count();
-            trouble = Some(if rank == rows.counts.rows { Status::Saturated } else { Status::PerfectFit });
+            known_status = Some(if rank == rows.counts.rows { Status::Saturated } else { Status::PerfectFit });
             rss = DoubleDouble::default();
         }
         let exponent = self.centred.exponent(self.column);
@@ -231,13 +231,15 @@ impl<'a> ScaledProblem<'a> {
             *out = ldexp(slope.high, exponent);
         }
         let terms: Vec<ColumnMoments> = (0..self.exponents.len()).map(|term| self.centred.column(term)).collect();
-        slot.pass_through(&terms, &self.centred.column(self.column));
+        slot.write_predictor(&terms, &self.centred.column(self.column));
         let [residual, explained] = [rss, self.centred.total(self.column) - rss].map(|square| match objective.length {
             0.0 => 0.0,
             _ => ldexp(square.high.max(0.0).sqrt(), exponent + rows.root_exponent),
         });
-        let outcome =
-            Outcome { trouble, ..Outcome::new(rows.counts, 0, residual, explained, objective.condition(unit_errors)) };
+        let outcome = Outcome {
+            known_status,
+            ..Outcome::new(rows.counts, 0, residual, explained, objective.condition(unit_errors))
+        };
         super::finish(slot, rows.batch.intercept, self.left_out, outcome, route);
     }
 

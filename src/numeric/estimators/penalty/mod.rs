@@ -100,7 +100,7 @@ fn constant_limit(rounding: f64) -> f64 {
 
 /// How far the input's rounding may have moved the residuals: r(y) + |intercept|·r(1) + Σ |bⱼ|·r(xⱼ), as in the rank rule.
 fn input_rounding<T: Real>(of_target: f64, of_intercept: f64, slopes: &[T], of_term: impl Fn(usize) -> f64) -> f64 {
-    let of_terms = slopes.iter().enumerate().map(|(term, slope)| slope.rough().abs() * of_term(term));
+    let of_terms = slopes.iter().enumerate().map(|(term, slope)| slope.to_f64().abs() * of_term(term));
     of_target + of_intercept.abs() + of_terms.sum::<f64>()
 }
 
@@ -113,7 +113,7 @@ fn finish(slot: Slot<'_>, intercept: bool, left_out: &[usize], outcome: Outcome,
     left_out.iter().for_each(|term| slot.estimates[first + term] = f64::NAN);
     slot.std_errors.fill(f64::NAN);
     let outcome = Outcome { constrained: true, ..outcome };
-    if outcome.trouble == Some(Status::NotConverged) {
+    if outcome.known_status == Some(Status::NotConverged) {
         slot.estimates.fill(f64::NAN);
         return slot.finish(outcome, route, None);
     }

@@ -43,11 +43,11 @@ impl Penalty {
         };
         let right_side: Vec<T> = (0..count).map(score).collect();
         let term = |j: usize| {
-            let ((l1, l2), length) = (strengths[j], centred(j, j).rough().max(0.0).sqrt());
-            PenalisedTerm { l1, l2, length, mean: means[j].rough() }
+            let ((l1, l2), length) = (strengths[j], centred(j, j).to_f64().max(0.0).sqrt());
+            PenalisedTerm { l1, l2, length, mean: means[j].to_f64() }
         };
         let terms: Vec<PenalisedTerm<T>> = (first..width).map(term).collect();
-        let lengths = terms.iter().zip(&right_side).map(|(term, right_side)| right_side.rough().abs() / term.length);
+        let lengths = terms.iter().zip(&right_side).map(|(term, right_side)| right_side.to_f64().abs() / term.length);
         let objective = PenalisedObjective {
             length: lengths.fold(0.0, f64::max),
             terms,
@@ -87,6 +87,6 @@ impl<T: Real> Shrunk<'_, T> {
     /// The length to which the search's own rounding is relative.
     pub fn length(&self) -> f64 {
         let slopes = self.solution.point.coefficients.iter().zip(&self.objective.terms);
-        self.objective.length + slopes.map(|(slope, term)| slope.rough().abs() * term.length).sum::<f64>()
+        self.objective.length + slopes.map(|(slope, term)| slope.to_f64().abs() * term.length).sum::<f64>()
     }
 }

@@ -93,7 +93,7 @@ impl Job<'_> {
             false => self.fit_sample(part, (sample, &effects), scheme.as_ref(), accumulator, output),
         };
         fitted.unwrap_or_else(|status| {
-            output.refuse(
+            output.write_status(
                 part,
                 status,
                 rows,

@@ -89,14 +89,14 @@ impl<'a> ResultWriter<'a> {
             (target.effects[..first].iter().sum::<f64>(), DoubleDouble::from(target.shift));
         for (&term, column) in stages.order.iter().zip(&stages.actual) {
             units[first + term] = column.unit;
-            slot.line.get_mut(2 + term).into_iter().for_each(|centre| *centre = column.shift * column.unit);
+            slot.predictor.get_mut(2 + term).into_iter().for_each(|centre| *centre = column.shift * column.unit);
             if model.intercept && !slopes[term].is_nan() {
                 at_centre -= slopes[term] * column.effects[0];
                 at_zero = at_zero - DoubleDouble::from(slopes[term]) * column.shift.into();
                 influence.column_mut(0).axpy(-column.shift, &inverse_root.row(1 + term).transpose(), 1.0);
             }
         }
-        slot.line.iter_mut().zip([target.shift, at_centre]).for_each(|(out, part)| *out = part * target.unit);
+        slot.predictor.iter_mut().zip([target.shift, at_centre]).for_each(|(out, part)| *out = part * target.unit);
         if let Some(columns) = (!units.is_empty()).then(|| slot.root(sigma * unit)).flatten() {
             for (out, column) in columns.zip(inverse_root.column_iter()) {
                 out.iter_mut()
@@ -147,10 +147,10 @@ impl<'a> ResultWriter<'a> {
             }
         }
         is_accurate &= residual == 0.0 || outcome.has_fixed_scale || residual_error <= PROMISED_ERROR;
-        outcome.trouble = outcome.trouble.or((!is_accurate).then_some(Status::IllConditioned));
+        outcome.known_status = outcome.known_status.or((!is_accurate).then_some(Status::IllConditioned));
 
         let figures = self.figures(target, residual, df);
-        slot.named.copy_from_slice(model.working.map_or(&figures[..], |working| &working.figures));
+        slot.figures.copy_from_slice(model.working.map_or(&figures[..], |working| &working.figures));
         let route = if regression.is_reference || projection.is_reference { Route::Reference } else { Route::Cpu };
         slot.finish(outcome, route, self.sandwich.as_ref().map(|sandwich| sandwich.scheme));
         Ok(())
@@ -199,7 +199,7 @@ impl<'a> ResultWriter<'a> {
             constrained: is_penalised,
             has_left_out: slopes.iter().any(|slope| slope.is_nan()),
             has_fixed_scale,
-            trouble: working.and_then(|working| working.status).or(regression.status),
+            known_status: working.and_then(|working| working.status).or(regression.status),
             ..Outcome::new(counts, self.first + rank, residual, explained, regression.condition)
         }
     }

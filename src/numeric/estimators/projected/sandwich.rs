@@ -69,7 +69,8 @@ impl<'a> AbsorbedSandwich<'a> {
         bread: Option<&[f64]>,
     ) -> Result<Option<Variances>, Status> {
         let (&Self { projection, stages, first, .. }, basis) = (&*self, &fit.regression.basis);
-        let (design, mut sandwich) = (stages.design(), Sandwich::new(self.scheme, influence).beside(self.counted));
+        let (design, mut sandwich) =
+            (stages.design(), Sandwich::new(self.scheme, influence).partialling_out(self.counted));
         let mut plain_feed = |sink: &mut Sink<'_>| feed((projection, stages, first), &design, fit, sink);
 
         let known = self.essential.take().filter(|(known_basis, _)| known_basis == basis);

@@ -123,7 +123,7 @@ impl<'a> Sandwich<'a> {
     }
 
     /// For a basis and residuals from which so many other terms have been partialled out.
-    pub fn beside(self, terms: usize) -> Self {
+    pub fn partialling_out(self, terms: usize) -> Self {
         Self { partialled_out: terms, ..self }
     }
 

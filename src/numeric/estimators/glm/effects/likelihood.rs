@@ -5,7 +5,7 @@ use pulp::{Simd, WithSimd};
 use super::super::{FamilyLink, likelihood::saturated, pass::Total, reference::ReferenceRow, theta};
 use crate::{
     base::{
-        lanes::{MOST_LANES, Vector},
+        lanes::{MAX_LANES, Vector},
         vectors::Vectors,
     },
     numeric::batch::{Sample, map_columns},
@@ -207,7 +207,7 @@ impl WithSimd for Chunk<'_> {
     /// The columns are padded to whole vectors.
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) -> Self::Output {
-        let (family_link, length) = (self.family_link, self.targets.len().next_multiple_of(MOST_LANES));
+        let (family_link, length) = (self.family_link, self.targets.len().next_multiple_of(MAX_LANES));
         let (alpha, mut columns) = (Vector::from_fn(simd, |_| self.alpha), [(); 4].map(|()| vec![1.0; length]));
         columns[0][..self.targets.len()].copy_from_slice(self.predictor);
         columns[1][..self.targets.len()].copy_from_slice(self.targets);

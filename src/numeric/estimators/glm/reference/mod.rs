@@ -66,7 +66,7 @@ pub(super) fn check_existence<'a>(
     };
     let [low, high, min_trials, weight, total] = rows.reduce(of_chunk, join)?;
     let mut refuse = |status| {
-        output.refuse(rows.part, status, rows.counts.rows, Route::Reference, scheme);
+        output.write_status(rows.part, status, rows.counts.rows, Route::Reference, scheme);
         Ok(None)
     };
     if min_trials < 0.0 {
@@ -134,7 +134,7 @@ impl ReferenceDesign<'_> {
             None => false,
         };
         if !is_written {
-            output.refuse(rows.part, Status::NotConverged, rows.counts.rows, Route::Reference, scheme);
+            output.write_status(rows.part, Status::NotConverged, rows.counts.rows, Route::Reference, scheme);
         }
         Ok(())
     }

@@ -9,7 +9,7 @@ use pulp::{Simd, WithSimd};
 use super::{MomentSolver, factor::Factor};
 use crate::{
     base::{
-        lanes::{Lane, MOST_LANES, Vector},
+        lanes::{Lane, MAX_LANES, Vector},
         vectors::compiled_for,
     },
     numeric::{
@@ -27,8 +27,8 @@ const MAX_TERMS: usize = 32;
 /// Parts that wait for a vector to fill. It allocates only while it grows.
 struct LaneSink<'a> {
     solver: &'a MomentSolver<'a>,
-    moments: [Moments; MOST_LANES],
-    parts: [LanePart; MOST_LANES],
+    moments: [Moments; MAX_LANES],
+    parts: [LanePart; MAX_LANES],
     waiting: usize,
     scratch: sandwich::LaneScratch,
     /// The moments of a part whose targets are being given a lane each.
@@ -68,7 +68,7 @@ impl MomentSink for LaneSink<'_> {
             }
             self.parts[self.waiting] = LanePart { group, target, gaps };
             self.waiting += 1;
-            if self.waiting == MOST_LANES {
+            if self.waiting == MAX_LANES {
                 self.flush(reader, route, output);
             }
         }
@@ -76,7 +76,7 @@ impl MomentSink for LaneSink<'_> {
 
     /// Writes the fits that still wait. One that could have under 9 digits is fitted again alone.
     fn flush(&mut self, reader: &mut Reader<'_>, route: Route, output: &mut OutputBlock<'_>) {
-        let (solver, count, mut written) = (self.solver, std::mem::take(&mut self.waiting), [false; MOST_LANES]);
+        let (solver, count, mut written) = (self.solver, std::mem::take(&mut self.waiting), [false; MAX_LANES]);
         if count > 1 {
             let (used, spare) = self.moments.split_at_mut(count);
             spare.iter_mut().for_each(|moments| moments.copy(&used[0]));
@@ -102,19 +102,19 @@ impl MomentSolver<'_> {
 
     /// How many moments of a part with these targets [`Self::fit_in_lanes`] takes.
     pub fn lanes(&self, targets: &[usize]) -> usize {
-        if self.takes_lanes && !self.spec.is_robust() && targets.len() == 1 { MOST_LANES } else { 1 }
+        if self.takes_lanes && !self.spec.is_robust() && targets.len() == 1 { MAX_LANES } else { 1 }
     }
 
     /// Fits one target in the output block's first groups by Cholesky alone, if there are moments for every lane. Tells
     /// which fits it wrote.
     #[inline]
-    pub fn fit_in_lanes(&self, target: usize, moments: &[Moments], output: &mut OutputBlock<'_>) -> [bool; MOST_LANES] {
-        let mut written = [false; MOST_LANES];
-        if let Ok(moments) = <&[Moments; MOST_LANES]>::try_from(moments)
+    pub fn fit_in_lanes(&self, target: usize, moments: &[Moments], output: &mut OutputBlock<'_>) -> [bool; MAX_LANES] {
+        let mut written = [false; MAX_LANES];
+        if let Ok(moments) = <&[Moments; MAX_LANES]>::try_from(moments)
             && moments.iter().all(has_fit)
         {
             let (parts, route) = (&std::array::from_fn(|group| LanePart { group, target, gaps: true }), Route::Cpu);
-            let (solver, count, written) = (self, MOST_LANES, &mut written);
+            let (solver, count, written) = (self, MAX_LANES, &mut written);
             self.vectors.dispatch(LaneSolve { solver, moments, parts, count, route, output, written, rows: None });
         }
         written
@@ -144,12 +144,12 @@ pub(super) fn can_serve(spec: &Spec, terms: usize) -> bool {
 /// Fits the first `count` of some parts, and marks those that it has `written`. Its other lanes must hold valid copies.
 struct LaneSolve<'a, 'b, 'c> {
     solver: &'a MomentSolver<'a>,
-    moments: &'a [Moments; MOST_LANES],
-    parts: &'a [LanePart; MOST_LANES],
+    moments: &'a [Moments; MAX_LANES],
+    parts: &'a [LanePart; MAX_LANES],
     count: usize,
     route: Route,
     output: &'a mut OutputBlock<'b>,
-    written: &'a mut [bool; MOST_LANES],
+    written: &'a mut [bool; MAX_LANES],
     /// For robust errors.
     rows: Option<(&'a mut Reader<'c>, &'a mut sandwich::LaneScratch)>,
 }
@@ -193,7 +193,7 @@ impl LaneSolve<'_, '_, '_> {
                 let factor = Factor::<D, _>::of(&lane_moments, solver);
                 let solution = factor.solve(&lane_moments, terms);
                 let figures = factor.verify(&solution, epsilon, solver.spec.depth == Depth::Covariance);
-                let mut pending = [None; MOST_LANES];
+                let mut pending = [None; MAX_LANES];
                 for lane in 0..count {
                     let mut slot = self.output.slot(parts[lane].group, parts[lane].target);
                     match factor.write(&solution, &figures, lane, (&moments[lane], terms), &mut slot) {
@@ -219,7 +219,7 @@ impl LaneSolve<'_, '_, '_> {
         &mut self,
         fits: &sandwich::LaneFits<'_, S>,
         first: usize,
-        mut pending: [Option<Outcome>; MOST_LANES],
+        mut pending: [Option<Outcome>; MAX_LANES],
     ) {
         let (Some((reader, scratch)), kind) = (&mut self.rows, self.solver.spec.errors) else { return };
         while let Some(rows) = pending.iter().flatten().next().map(|outcome| outcome.count) {
@@ -245,14 +245,14 @@ struct LaneMoments<'a, S: Simd> {
     terms: usize,
     rows: Vector<S>,
     weight: Vector<S>,
-    columns: [&'a [ColumnMoments]; MOST_LANES],
-    cross: [&'a [f64]; MOST_LANES],
+    columns: [&'a [ColumnMoments]; MAX_LANES],
+    cross: [&'a [f64]; MAX_LANES],
 }
 
 impl<'a, S: Simd> LaneMoments<'a, S> {
     #[inline(always)]
     fn new(simd: S, moments: &'a [Moments], terms: usize) -> Self {
-        let (mut columns, mut cross) = ([&[][..]; MOST_LANES], [&[][..]; MOST_LANES]);
+        let (mut columns, mut cross) = ([&[][..]; MAX_LANES], [&[][..]; MAX_LANES]);
         for lane in 0..S::F64_LANES {
             (columns[lane], cross[lane]) =
                 (&moments[lane].columns[..=terms], &moments[lane].cross[..(terms + 1) * terms]);

@@ -9,7 +9,7 @@ use pulp::Simd;
 use super::LanePart;
 use crate::{
     base::{
-        lanes::{Lane, MOST_LANES, Vector},
+        lanes::{Lane, MAX_LANES, Vector},
         vectors::compiled_for,
     },
     numeric::{
@@ -49,7 +49,7 @@ pub(super) struct LaneScratch {
     /// Columns with the lanes of each row side by side.
     cells: Vec<f64>,
     /// Empty for a lane that uses all its rows.
-    usable: [Vec<bool>; MOST_LANES],
+    usable: [Vec<bool>; MAX_LANES],
 }
 
 /// The robust figures of each lane. Both arrays are indexed by the columns of the basis.
@@ -130,7 +130,7 @@ impl<S: Simd> LaneFits<'_, S> {
         usable: &[Vec<bool>],
         out: &mut [S::f64s],
     ) {
-        let (simd, is_centred, mut values) = (self.simd, self.fit.centring.is_centred(), [&[][..]; MOST_LANES]);
+        let (simd, is_centred, mut values) = (self.simd, self.fit.centring.is_centred(), [&[][..]; MAX_LANES]);
         let centre = |lane: usize| column.map(|column| self.moments[lane].columns[column]).unwrap_or_default();
         let shift = Vector::from_fn(simd, |lane| centre(lane).shift).only(is_centred);
         let offset = Vector::from_fn(simd, |lane| centre(lane).offset).only(is_centred);
@@ -170,7 +170,7 @@ impl<S: Simd> LaneFits<'_, S> {
     ) -> Vector<S> {
         let (simd, fit, batch) = (self.simd, &self.fit, reader.batch);
         let (one, terms) = (fit.target_mean.splat(1.0), &columns[..columns.len() - 1]);
-        let rows_of: [_; MOST_LANES] = std::array::from_fn(|lane| batch.rows_of(self.parts[lane % S::F64_LANES].group));
+        let rows_of: [_; MAX_LANES] = std::array::from_fn(|lane| batch.rows_of(self.parts[lane % S::F64_LANES].group));
         let (mut all_rows, mut longest) = (rows_of[0].clone(), 0);
         for rows in &rows_of[..S::F64_LANES] {
             (all_rows, longest) = (all_rows.start.min(rows.start)..all_rows.end.max(rows.end), longest.max(rows.len()));
