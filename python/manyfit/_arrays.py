@@ -135,8 +135,8 @@ def lstsq(
         Y: (groups, rows) or (groups, rows, targets).
         weights: Precision weights: (groups, rows) or (rows,).
         full: Return a `Solution`, which also has errors, p-values, intervals, and each problem's rows and status.
-        **on: ``family``, ``link``, ``firth``, ``se``, ``lags`` and ``level`` as in `fit`, with the rows in time
-            order; ``device``, ``adapter``, ``backend`` and ``threads``.
+        **on: ``family``, ``link``, ``firth``, ``loss``, ``quantile``, ``se``, ``lags`` and ``level`` as in `fit`,
+            with the rows in time order; ``device``, ``adapter``, ``backend`` and ``threads``.
 
     Returns:
         The coefficients: (groups, k) or (groups, k, targets).

@@ -55,3 +55,15 @@ def test_frames_and_arrays_get_the_plain_answers(kind, device):
     assert_allclose(fit.coefficients["estimate"], estimates.ravel(), rtol=1e-9)
     assert_allclose(fit.covariance["covariance"], covariances.ravel(), rtol=1e-9)
     assert_allclose(manyfit.lstsq(x, y, weights=weights, device=device, **kind), estimates, rtol=1e-9)
+
+
+def test_lstsq_gives_the_sandwich_of_an_m_estimate():
+    random = np.random.default_rng(3)
+    x = random.normal(size=(200, 3))
+    y = x.sum(axis=1) + (1 + abs(x[:, 0])) * random.standard_t(2, size=200)
+    solution = manyfit.lstsq(x[None], y[None], loss="huber", se="hc1", full=True)
+    residuals = y - x @ m_estimate(x, y, np.ones(200), "huber")[0]
+    limit = 1.345 * np.median(abs(residuals)) / 0.6745
+    inner = x[abs(residuals) <= limit]
+    influences = (x * residuals.clip(-limit, limit)[:, None]) @ np.linalg.inv(inner.T @ inner)
+    assert_allclose(solution.std_errors[0], np.sqrt((influences**2).sum(axis=0) * 200 / 197), rtol=1e-9)
