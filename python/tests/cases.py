@@ -102,7 +102,7 @@ def features(dice):
 
 def options(dice, case):
     has, pick, some = set(case.features), dice.pick, dice.some
-    drawn = some(0.2, level=0.8) | some(0.1, check=True, threads=1)
+    drawn = some(0.2, level=0.8) | some(0.1, check=True, threads=1, na=["2023"])
     if dice.chance(0.85) or has & {"`--pool`", "`average`"}:
         drawn["by"] = pick(["g"], ["g"], ["g", "half"])
     if "weights" in has:

@@ -8,6 +8,7 @@ import pickle
 import re
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import permutations
 
 import numpy as np
 import pandas as pd
@@ -17,7 +18,7 @@ import pyarrow.compute as pc
 import pyarrow.feather
 import pyarrow.parquet
 import pytest
-from cases import HEADINGS, OF_ERRORS, SHOWN_IN, Case, conflicts, draw
+from cases import HEADINGS, OF_ERRORS, SHOWN_IN, STATED, Case, conflicts, draw
 
 import manyfit
 
@@ -293,7 +294,9 @@ def test_from_matrices():
                 matrix[name] = data.select(["id", *names]).to_pandas().set_index("id").T.iloc[:, ::-1]
                 formula, data = formula.replace(pattern, name), data.drop_columns(names)
         if matrix:
-            wanted.compare_all(fitted(replace(case, formula=formula), data, matrix=matrix, id="id"))
+            names = "variable" if case.seed % 2 else None
+            matrix = {name: own.reset_index(names=names) for name, own in matrix.items()} if names else matrix
+            wanted.compare_all(fitted(replace(case, formula=formula), data, matrix=matrix, id="id", names=names))
         return bool(matrix)
 
     assert any(for_all(check))
@@ -388,7 +391,10 @@ def test_the_others_are_refused(command, tmp_path):
 def test_every_option_is_drawn():
     cases = [wanted.case for wanted in map(answer, SEEDS) if wanted]
     drawn = {name for case in cases for name in case.options}
-    by_the_tests = {"device", "memory", "matrix", "id", "decimal", "dates", "encoding"}
+    by_the_tests = {"device", "memory", "matrix", "id", "names", "decimal", "dates", "encoding"}
     assert set(manyfit._fit.OPTIONS) - drawn - by_the_tests == {"adapter", "backend"}
     assert {feature for case in cases for feature in case.features} == set(HEADINGS)
+    pairs = {pair for case in cases for pair in permutations(case.features, 2)}
+    assert {pair for pair, cell in STATED.items() if cell == "yes"} <= pairs
+    assert any("^" in way for case in cases for way in case.options.get("cluster", []))
     assert np.mean([not answer(case.seed).doubtful for case in cases]) > 0.8
