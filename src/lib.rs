@@ -30,6 +30,14 @@
 //! [`Status`] says otherwise. The crate is built for many small or medium problems with up to
 //! [`MAX_TERMS`] dense terms; it is no tool for one sparse problem with millions of them, unless those are
 //! effects that can be absorbed.
+//!
+//! The cargo feature `cli`, which is on by default, builds the command. The feature `internals` adds what only the Python
+//! package, the benchmarks and the tests need, and its items may change in any release.
+
+#![cfg_attr(
+    not(feature = "internals"),
+    allow(dead_code, unused_imports, reason = "some private code serves only the items of that feature")
+)]
 
 mod base;
 #[cfg(feature = "cli")]
@@ -40,7 +48,7 @@ mod numeric;
 mod results;
 
 pub use arrow_array;
-#[doc(hidden)]
+#[cfg(feature = "internals")]
 pub use base::vectors::use_vectors_of;
 pub use base::{
     error::{Error, Result},
@@ -56,9 +64,7 @@ pub use model::{
     options::{Bytes, Options, Span, StandardErrors, Window},
 };
 pub use nalgebra;
-#[doc(hidden)]
-pub use numeric::fits::Prior;
-#[doc(hidden)]
+#[cfg(feature = "internals")]
 pub use numeric::linalg::cholesky::factorise_in_lanes;
 pub use numeric::{
     batch::{Batch, Columns, Float, MAX_TERMS},
@@ -71,7 +77,7 @@ pub use numeric::{
     inference::adjust::Adjust,
     spec::{Errors, Family, Glm, Link, Loss, Penalty, Spec},
 };
-#[doc(hidden)]
+#[cfg(feature = "internals")]
 pub use results::output::KEY_MARK;
 pub use results::{
     output::{Destination, Format},

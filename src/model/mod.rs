@@ -1,10 +1,10 @@
 //! The way in for tables: [`fit`], and the [`Model`] that it returns.
 
 mod emit;
-mod first_level;
 mod fitted;
 pub(crate) mod generate;
 pub(crate) mod options;
+#[cfg(feature = "internals")]
 mod outline;
 mod predict;
 mod report;
@@ -14,7 +14,23 @@ mod scan;
 pub(crate) mod spill;
 mod windows;
 
+use crate::{
+    base::{error::Result, parallel::pipeline},
+    data::{
+        design::{Context, Plan, Values},
+        formula::{Names, Parsed},
+        hypothesis::ParsedHypothesis,
+        input::{Data, Input},
+    },
+    model::{
+        options::{Options, Settings},
+        spill::{InMemoryTable, LoadedTable, SpilledTable, load, load_with_matrices},
+    },
+    numeric::drivers::Solver,
+    results::{output::Format, summary::Summary, tables::Table},
+};
 use std::{
+    collections::BTreeSet,
     fmt,
     io::Write,
     path::PathBuf,
@@ -26,22 +42,6 @@ use emit::write;
 pub(crate) use fitted::Fitted;
 #[cfg(feature = "cli")]
 pub(crate) use saved::predict_saved;
-
-use crate::{
-    base::{error::Result, parallel::pipeline},
-    data::{
-        design::{Context, Plan, Values},
-        formula::Parsed,
-        hypothesis::ParsedHypothesis,
-        input::{Data, Input},
-    },
-    model::{
-        options::{Options, Settings},
-        spill::{InMemoryTable, LoadedTable, SpilledTable, load, load_with_matrices},
-    },
-    numeric::drivers::Solver,
-    results::{output::Format, summary::Summary, tables::Table},
-};
 
 /// Fits `formula` to each group of a table.
 ///
@@ -66,7 +66,26 @@ pub fn fit(data: impl Into<Data>, formula: &str, options: &Options) -> Result<Mo
 
 /// The columns among `names` that a fit needs, so that a lazy source need make no others.
 pub fn columns_used(names: &[String], formula: &str, options: &Options) -> Result<Vec<usize>> {
-    Ok(options.outline(names, 0, formula)?.columns)
+    let (parsed, plan) = options.plan_for_names(names, 0, formula)?;
+    Ok(columns_named(&plan, &parsed, names))
+}
+
+/// The columns among `names` that a plan reads or its formula names, in order.
+fn columns_named(plan: &Plan, parsed: &Parsed<'_>, names: &[String]) -> Vec<usize> {
+    let (all, read) = (Names::new(names), plan.needs.iter().map(|need| need.column));
+    let named = parsed.mentioned().filter_map(|name| all.find(name).ok()).chain(plan.formula.matched.iter().copied());
+    BTreeSet::from_iter(read.chain(named)).into_iter().collect()
+}
+
+impl Options {
+    /// Plans a fit from the names of a table's columns alone. The last `indexes` of them are those of its index.
+    fn plan_for_names<'a>(&self, names: &[String], indexes: usize, formula: &'a str) -> Result<(Parsed<'a>, Plan)> {
+        let (parsed, input) = (self.spelled(Parsed::new(formula))?, Input::of_names(names, indexes));
+        let plan = self
+            .resolve()
+            .and_then(|settings| Plan::new(&parsed, &settings.roles, &input)?.keeping(&self.keep, &input));
+        Ok((parsed, self.spelled(plan)?))
+    }
 }
 
 impl Solver {
@@ -82,7 +101,7 @@ impl Solver {
 
         let input = Input::open(data.clone(), &options.wanted(&parsed, &settings), &settings.reading)?;
         let plan = Plan::new(&parsed, &settings.roles, &input)?;
-        let columns = outline::columns(&plan, &parsed, &input.names).into_iter();
+        let columns = columns_named(&plan, &parsed, &input.names).into_iter();
         let origin = Origin {
             formula: formula.to_owned(),
             columns: columns.map(|column| input.names[column].clone()).collect(),
@@ -197,7 +216,7 @@ impl Model {
     }
 
     /// The columns of new data that it may read: its own, and the matrices' variables that are its terms or targets.
-    #[doc(hidden)]
+    #[cfg(feature = "internals")]
     pub fn names_read(&self) -> Vec<&str> {
         let plan = self.plan();
         plan.name_list().into_iter().chain(plan.expressions().filter_map(|own| plan.variable_in(own))).collect()
@@ -267,14 +286,14 @@ impl Model {
     }
 
     /// Whether its terms may depend on the levels that its rows have.
-    #[doc(hidden)]
+    #[cfg(feature = "internals")]
     pub fn has_levels(&self) -> bool {
         !matches!(&*self.storage, Storage::InMemory(fitted) if fitted.design.values.levels.iter().all(Option::is_none))
     }
 
     /// The columns of the categories whose baseline is their first level, each with whether the names of terms depend
     /// on which that is. It knows none if the table did not fit in memory.
-    #[doc(hidden)]
+    #[cfg(feature = "internals")]
     pub fn categories_without_ref(&self) -> Vec<(&str, bool)> {
         let Storage::InMemory(fitted) = &*self.storage else { return Vec::new() };
         fitted.design.categories_without_ref()

@@ -1,27 +1,23 @@
 //! For callers that partition a table themselves, such as Spark: which columns a fit needs, and the steps that need all
 //! partitions.
 
-use std::collections::BTreeSet;
-
-use arrow_array::{ArrayRef, RecordBatch};
-
-use super::options::Options;
+use super::{columns_named, options::Options};
 use crate::{
     base::{error::Result, memory::Limit},
     data::{
-        design::Plan,
-        formula::{Names, Parsed},
         groups::Groups,
         hypothesis::{ParsedHypothesis, spellings},
-        input::{ColumnKind, Conventions, Input, Marks, Role},
-        labels::{Collation, Digits},
+        input::{ColumnKind, Conventions, Marks, Role},
+        labels::{Collation, Digits, Labels},
     },
     numeric::fits::Prior,
     results::tables::{Overall, Table, read_floats},
 };
+use std::collections::BTreeSet;
+
+use arrow_array::{ArrayRef, RecordBatch};
 
 /// For the Python package, which converts only what is used, and checks in Spark what no part can.
-#[doc(hidden)]
 #[derive(Debug)]
 pub struct Outline {
     /// The columns that it must have, in order.
@@ -36,25 +32,12 @@ pub struct Outline {
     pub measured: Option<usize>,
 }
 
-/// The columns among `names` that a plan reads or its formula names, in order.
-pub(super) fn columns(plan: &Plan, parsed: &Parsed<'_>, names: &[String]) -> Vec<usize> {
-    let (all, read) = (Names::new(names), plan.needs.iter().map(|need| need.column));
-    let named = parsed.mentioned().filter_map(|name| all.find(name).ok()).chain(plan.formula.matched.iter().copied());
-    BTreeSet::from_iter(read.chain(named)).into_iter().collect()
-}
-
 impl Options {
     /// The last so many `names` are those of the table's index.
-    #[doc(hidden)]
     pub fn outline(&self, names: &[String], indexes: usize, formula: &str) -> Result<Outline> {
-        let parsed = self.spelled(Parsed::new(formula))?;
-        let input = Input::of_names(names, indexes);
-        let plan = self
-            .resolve()
-            .and_then(|settings| Plan::new(&parsed, &settings.roles, &input)?.keeping(&self.keep, &input));
-        let plan = self.spelled(plan)?;
+        let (parsed, plan) = self.plan_for_names(names, indexes, formula)?;
         let (columns, read) =
-            (columns(&plan, &parsed, names), BTreeSet::from_iter(plan.needs.iter().map(|need| need.column)));
+            (columns_named(&plan, &parsed, names), BTreeSet::from_iter(plan.needs.iter().map(|need| need.column)));
         let unread = columns.iter().copied().filter(|column| !read.contains(column)).collect();
         let mut named_levels = Vec::new();
         for variable in &plan.formula.variables {
@@ -83,7 +66,6 @@ impl Options {
     }
 
     /// Does the work over all fits for some batches of `table`, which were made in parts.
-    #[doc(hidden)]
     pub fn finish(&self, table: Table, batches: Vec<RecordBatch>) -> Result<Vec<RecordBatch>> {
         let (reporting, limit) = (self.spelled(self.resolve())?.reporting, Limit::new(Some(usize::MAX)));
         let keys =
@@ -95,7 +77,6 @@ impl Options {
     }
 
     /// The prior of moderated errors, from the table `models` of all parts.
-    #[doc(hidden)]
     pub fn prior_of(models: &[RecordBatch]) -> Result<Prior> {
         let mut fits = Vec::new();
         for batch in models {
@@ -107,14 +88,12 @@ impl Options {
     }
 
     /// The levels of a binomial's target, from a column that has them all.
-    #[doc(hidden)]
     pub fn outcomes_of(&self, name: &str, column: ArrayRef) -> Result<Vec<String>> {
         let collation = Collation::new(ColumnKind::Typed, self.typed_conventions());
         self.spelled(crate::data::design::outcomes_of(name, &[self.without_marks(&column)?], collation))
     }
 
     /// Whether the numbers in some pieces of an order column are YYYYMM, YYYYMMDD or plain. `None` if there are none.
-    #[doc(hidden)]
     pub fn digits_of(&self, pieces: &[ArrayRef]) -> Result<Option<Digits>> {
         let mut collation = Collation::new(ColumnKind::Typed, self.typed_conventions());
         for piece in pieces {
@@ -125,13 +104,21 @@ impl Options {
     }
 
     /// Whether a column has the level with this name.
-    #[doc(hidden)]
     pub fn has_level(&self, column: ArrayRef, name: &str) -> Result<bool> {
-        let conventions = self.typed_conventions();
-        let (all, mut codes) =
-            self.spelled(Collation::new(ColumnKind::Typed, conventions).code(&[self.without_marks(&column)?]))?;
-        let labels = all.compact(&mut codes, |code| !all.is_missing(code))?;
+        let (labels, conventions) = (self.levels_of(&column)?, self.typed_conventions());
         Ok(self.spelled(labels.find_named(&labels.names()?, name, conventions))?.is_some())
+    }
+
+    /// The name of a category's first level, from a typed column that has them all.
+    pub fn first_level_of(&self, column: &ArrayRef) -> Result<Option<String>> {
+        Ok(self.levels_of(column)?.names()?.into_iter().next())
+    }
+
+    /// The distinct labels of a typed column, in order and without the missing ones.
+    fn levels_of(&self, column: &ArrayRef) -> Result<Labels> {
+        let collation = Collation::new(ColumnKind::Typed, self.typed_conventions());
+        let (all, mut codes) = self.spelled(collation.code(&[self.without_marks(column)?]))?;
+        all.compact(&mut codes, |code| !all.is_missing(code))
     }
 
     fn without_marks(&self, labels: &ArrayRef) -> Result<ArrayRef> {

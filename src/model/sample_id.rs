@@ -32,8 +32,7 @@ impl Options {
     }
 
     /// The column of `data` that names the samples of the matrices, where `id` does not say and it is not the first.
-    #[doc(hidden)]
-    pub fn sample_column(&self, data: Data, formula: &str) -> Result<Option<String>> {
+    fn choose_id(&self, data: Data, formula: &str) -> Result<Option<String>> {
         let Some(matrix) = self.matrix_to_match() else { return Ok(None) };
         let find = || {
             let (settings, parsed) = (self.resolve()?, Parsed::new(formula)?);
@@ -41,6 +40,12 @@ impl Options {
             matrix.sample_column(input, &settings.reading)
         };
         self.spelled(find())
+    }
+
+    /// The column that a fit of `data` would choose as `id`, for callers that convert only the columns that are used.
+    #[cfg(feature = "internals")]
+    pub fn sample_column(&self, data: Data, formula: &str) -> Result<Option<String>> {
+        self.choose_id(data, formula)
     }
 }
 
@@ -58,7 +63,7 @@ pub(super) fn with_id(
         return fit(data, options);
     }
     let settled = |data: Data| {
-        let id = options.sample_column(data.clone(), formula)?;
+        let id = options.choose_id(data.clone(), formula)?;
         fit(data, Options { id, ..options.clone() })
     };
     match &data {

@@ -66,13 +66,13 @@ impl Model {
     }
 
     /// The same fits, which are saved with a description of the grid whose cells their groups are.
-    #[doc(hidden)]
+    #[cfg(feature = "internals")]
     pub fn with_grid(&self, grid: serde_json::Value) -> Self {
         Self { origin: Origin { grid: Some(grid), ..Origin::clone(&self.origin) }.into(), ..self.clone() }
     }
 
     /// What [`Self::with_grid`] was given before it was saved.
-    #[doc(hidden)]
+    #[cfg(feature = "internals")]
     pub fn grid(&self) -> Option<&serde_json::Value> {
         self.origin.grid.as_ref()
     }
@@ -91,7 +91,7 @@ impl Model {
     }
 
     /// Writes as one the saved models of a table's parts, of which there is at least one.
-    #[doc(hidden)]
+    #[cfg(feature = "internals")]
     pub fn join(parts: impl Iterator<Item = Result<Vec<u8>>> + Send, out: impl Write + Send) -> Result<()> {
         Options::default().spelled(Self::join_parts(parts, out))
     }

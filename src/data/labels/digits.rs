@@ -7,7 +7,6 @@ use serde::{Deserialize, Serialize};
 const YEARS: std::ops::Range<i64> = 1000..3000;
 
 /// How all the numbers of an order column are read.
-#[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Digits {

@@ -196,6 +196,8 @@ pub struct Options {
     #[serde(skip_serializing)]
     pub memory: Option<Bytes>,
 
+    // The next fields are for the Python package and the command. They are hidden, and not behind the feature
+    // `internals`, because `..Options::default()` compiles only where every field is public.
     /// The table is one part of a larger one, so a level that `ref` or a test names may be absent from it.
     #[doc(hidden)]
     #[cfg_attr(feature = "cli", arg(skip))]

@@ -155,7 +155,7 @@ impl Options {
     }
 
     /// The spec for data given as slices, whose rows are already in time order.
-    #[doc(hidden)]
+    #[cfg(feature = "internals")]
     pub fn spec_for_slices(&self) -> Result<Spec> {
         let order = (self.se == StandardErrors::NeweyWest).then(String::new);
         let checked = Self { order, ..self.clone() };

@@ -222,7 +222,6 @@ impl<'a> Fit<'a> {
     }
 
     /// The degrees of freedom that its tests go by: infinite for z tests, and NaN where there are no tests.
-    #[doc(hidden)]
     #[inline]
     pub fn freedom(&self) -> f64 {
         let df = match (self.df_tests(), self.fits.prior) {

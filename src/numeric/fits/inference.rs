@@ -41,7 +41,7 @@ impl Inference {
     }
 
     /// The same for the columns of some fits, each of which has its [degrees of freedom](Fit::freedom).
-    #[doc(hidden)]
+    #[cfg(feature = "internals")]
     pub fn of_columns(estimates: &[f64], std_errors: &[f64], freedom: &[f64], level: f64) -> Result<Self> {
         let width = estimates.len() / freedom.len().max(1);
         let tested =

@@ -12,7 +12,6 @@ use crate::base::{
 const MIN_VARIANCE_FRACTION: f64 = 1e-5;
 
 /// What the fits' variances have in common: a scaled inverse chi-squared distribution.
-#[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, serde::Deserialize, serde::Serialize)]
 pub struct Prior {
     /// The root of its scale.

@@ -86,18 +86,19 @@ impl Matrix {
         let Some(rows) = values.len().checked_div(variables).filter(|rows| rows * variables == values.len()) else {
             refuse!("{} values do not make {variables} variables", values.len());
         };
-        Self::strided(name, &values, 0, &[(variables, rows as isize), (rows, 1)])
+        let array = StridedArray::new(&values, 0, &[(variables, rows as isize), (rows, 1)])?;
+        Ok(Self { name: name.into(), origin: Origin::Array(array, None) })
     }
 
     /// Like [`Self::array`], as NumPy describes one: the first value is at `origin`, and each axis has a length and
     /// a stride. The first runs over the variables, and the others over the rows.
-    #[doc(hidden)]
+    #[cfg(feature = "internals")]
     pub fn strided(name: impl Into<String>, values: &ArrayRef, origin: usize, axes: &[(usize, isize)]) -> Result<Self> {
         Ok(Self { name: name.into(), origin: Origin::Array(StridedArray::new(values, origin, axes)?, None) })
     }
 
     /// An array as a [table](Self::table) with these names.
-    #[doc(hidden)]
+    #[cfg(feature = "internals")]
     pub fn named(mut self, variables: StringArray, samples: StringArray) -> Self {
         if let Origin::Array(_, names) = &mut self.origin {
             *names = Some([variables, samples].into());
@@ -107,7 +108,7 @@ impl Matrix {
 
     /// Makes an array of one variable supply the values of the data's column of the same name, which is only a
     /// placeholder.
-    #[doc(hidden)]
+    #[cfg(feature = "internals")]
     pub fn into_column(self) -> Self {
         match self.origin {
             Origin::Array(values, _) => Self { origin: Origin::Column(values), ..self },
