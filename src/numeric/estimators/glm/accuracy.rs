@@ -18,7 +18,7 @@ use crate::{
     numeric::{
         estimators::{
             irls::{ColumnRange, FitIndex, StagedRows},
-            penalty::Shrunk,
+            penalty::PenalisedStep,
         },
         fits::{OutputBlock, Route, Status},
         inference::sandwich::{Scheme, Sink},
@@ -268,8 +268,8 @@ impl<S: Simd> GlmSolver<'_, S> {
         closing: &Closing<'_, S>,
         errors: &RoundingErrors,
     ) -> bool {
-        let (glm, Some(shrunk)) = (self.job.glm, &self.shrunk[lane]) else { return false };
-        self.optimum.condition = shrunk.condition();
+        let (glm, Some(penalised)) = (self.job.glm, &self.penalised[lane]) else { return false };
+        self.optimum.condition = penalised.condition();
         let step_error = errors.predictor_length + errors.of_sums * errors.inflation.sqrt();
         if !(glm.shrinks() || closing.is_known_to_exist || step_error * errors.max_unit_error <= MAX_CERTIFYING_STEP) {
             return false;
@@ -286,18 +286,18 @@ impl<S: Simd> GlmSolver<'_, S> {
     /// Whether a penalised fit has the right zeros, and 9 digits of its other estimates. `size` is that of its last step.
     fn is_penalised_accurate(
         &self,
-        refined: Option<&Shrunk<'_, DoubleDouble>>,
+        refined: Option<&PenalisedStep<'_, DoubleDouble>>,
         gram: Gram<'_, S>,
         errors: &RoundingErrors,
         size: f64,
     ) -> bool {
-        let Some(shrunk) = &self.shrunk[gram.lane] else { return false };
+        let Some(penalised) = &self.penalised[gram.lane] else { return false };
         let (optimum, intercept) = (&self.optimum, self.job.batch.intercept);
-        let slopes = || (usize::from(intercept)..gram.width).zip(shrunk.spreads());
+        let slopes = || (usize::from(intercept)..gram.width).zip(penalised.unit_errors());
         let magnifying =
             slopes().map(|(index, unit_error)| gram.square(index) * unit_error * unit_error).sum::<f64>().sqrt();
         let error_bound = if refined.is_none() {
-            errors.predictor_length + errors.of_sums * magnifying * (shrunk.length() + optimum.deviance.sqrt())
+            errors.predictor_length + errors.of_sums * magnifying * (penalised.length() + optimum.deviance.sqrt())
         } else {
             // What is left is the rounding of the scores and of the penalty's strength, and what the curvature's
             // error does to so short a step.
@@ -313,11 +313,11 @@ impl<S: Simd> GlmSolver<'_, S> {
                     * moved
         };
         // The bound uses the unrefined step's unit errors, so both must have the same nonzero terms.
-        let is_certain = |refined: &Shrunk<'_, DoubleDouble>| {
-            refined.is_certain(error_bound)
-                && refined.spreads().iter().zip(shrunk.spreads()).all(|(a, b)| (*a == 0.0) == (*b == 0.0))
+        let is_accurate = |refined: &PenalisedStep<'_, DoubleDouble>| {
+            refined.is_accurate(error_bound)
+                && refined.unit_errors().iter().zip(penalised.unit_errors()).all(|(a, b)| (*a == 0.0) == (*b == 0.0))
         };
-        let has_slopes = refined.map_or_else(|| shrunk.is_certain(error_bound), is_certain);
+        let has_slopes = refined.map_or_else(|| penalised.is_accurate(error_bound), is_accurate);
         if !intercept {
             return has_slopes;
         }

@@ -9,7 +9,7 @@ use crate::{
     numeric::{
         estimators::{
             irls::FitIndex,
-            penalty::{Quadratic, Shrunk},
+            penalty::{PenalisedStep, QuadraticModel},
         },
         linalg::double_double::DoubleDouble,
         spec::Penalty,
@@ -47,14 +47,19 @@ impl<'a, S: Simd> GlmSolver<'a, S> {
             let (gram, gradient, point) =
                 (of_lane(self.sums.gram()), of_lane(self.sums.gradient()), of_lane(&self.control.point[..width]));
             let strengths = &self.strengths[lane];
-            let loss =
-                Quadratic { gram: &gram, gradient: &gradient, point: &point, strengths, intercept: batch.intercept };
+            let loss = QuadraticModel {
+                gram: &gram,
+                gradient: &gradient,
+                point: &point,
+                strengths,
+                intercept: batch.intercept,
+            };
             let is_sound =
                 gram.iter().chain(&gradient).chain(strengths.iter().map(|(l1, _)| l1)).all(|sum| sum.is_finite());
             let is_wanted = is_sound && (self.control.active.get(lane) || self.control.converged.get(lane));
-            self.shrunk[lane] =
+            self.penalised[lane] =
                 glm.penalty.filter(|_| is_wanted).and_then(|penalty| penalty.step(&loss, &batch.progress).ok());
-            let step = |index: usize| self.shrunk[lane].as_ref().map_or(f64::NAN, |shrunk| shrunk.step[index]);
+            let step = |index: usize| self.penalised[lane].as_ref().map_or(f64::NAN, |penalised| penalised.step[index]);
             let mut lbfgs_decrement = 0.0;
             let lanes = if self.rows.is_along { 0..S::F64_LANES } else { lane..lane + 1 };
             for (index, (l1, l2)) in strengths.iter().enumerate() {
@@ -73,7 +78,7 @@ impl<'a, S: Simd> GlmSolver<'a, S> {
 
     /// After a closing pass, replaces one lane's step with one from a gradient in double-double.
     #[cold]
-    pub(super) fn refine_penalised(&mut self, lane: usize, place: FitIndex) -> Option<Shrunk<'a, DoubleDouble>> {
+    pub(super) fn refine_penalised(&mut self, lane: usize, place: FitIndex) -> Option<PenalisedStep<'a, DoubleDouble>> {
         let (GlmJob { batch, glm, .. }, width) = (self.job, self.reaches.len());
         let of_lane = |vectors: &[Vector<S>]| Vec::from_iter(vectors.iter().map(|vector| vector.get(lane)));
         let point = of_lane(&self.control.point[..width]);
@@ -83,15 +88,15 @@ impl<'a, S: Simd> GlmSolver<'a, S> {
         let [gram, point] =
             [of_lane(self.sums.gram()), point].map(|values| Vec::from_iter(values.into_iter().map(DoubleDouble::from)));
         let strengths = Vec::from_iter(self.strengths[lane].iter().map(|&(l1, l2)| (l1.into(), l2.into())));
-        let loss = Quadratic {
+        let loss = QuadraticModel {
             gram: &gram,
             gradient: &gradient,
             point: &point,
             strengths: &strengths,
             intercept: batch.intercept,
         };
-        let shrunk = glm.penalty?.step(&loss, &batch.progress).ok()?;
-        self.control.step.iter_mut().zip(&shrunk.step).for_each(|(step, value)| step.set(lane, value.high));
-        Some(shrunk)
+        let penalised = glm.penalty?.step(&loss, &batch.progress).ok()?;
+        self.control.step.iter_mut().zip(&penalised.step).for_each(|(step, value)| step.set(lane, value.high));
+        Some(penalised)
     }
 }

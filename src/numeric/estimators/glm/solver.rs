@@ -22,7 +22,7 @@ use crate::{
         batch::{Batch, Reader, TEXT_EPSILON},
         estimators::{
             irls::{FitIndex, HessianFactor, Lbfgs, StagedRows, StepControl},
-            penalty::Shrunk,
+            penalty::PenalisedStep,
         },
         fits::{OutputBlock, Route},
         inference::sandwich::Scheme,
@@ -101,7 +101,7 @@ pub(crate) struct GlmSolver<'a, S: Simd> {
     pub(super) is_overdispersed: Mask<S>,
     /// Under a penalty, each lane's l1 and l2 for each coefficient, and its last step.
     pub(super) strengths: [Vec<(f64, f64)>; MAX_LANES],
-    pub(super) shrunk: [Option<Shrunk<'a, f64>>; MAX_LANES],
+    pub(super) penalised: [Option<PenalisedStep<'a, f64>>; MAX_LANES],
     pub(super) optimum: Optimum,
 }
 
@@ -124,7 +124,7 @@ impl<'a, S: Simd> GlmSolver<'a, S> {
             has_theta: !zero.is_zero(),
             is_overdispersed: !zero.is_zero(),
             strengths: Default::default(),
-            shrunk: Default::default(),
+            penalised: Default::default(),
             optimum: Optimum::default(),
         }
     }

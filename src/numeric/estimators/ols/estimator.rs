@@ -80,10 +80,3 @@ impl MomentEstimator for LeastSquares {
         least_squares(rows, scheme, output)
     }
 }
-
-impl Task<'_> {
-    /// The kind of standard error that its fits are to have.
-    pub fn errors(self) -> crate::numeric::spec::Errors {
-        self.solver.spec.errors
-    }
-}

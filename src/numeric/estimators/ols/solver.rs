@@ -52,7 +52,7 @@ pub(crate) struct Task<'a> {
     pub(super) solver: &'a MomentSolver<'a>,
     pub part: Part<'a>,
     pub moments: &'a Moments,
-    scheme: Option<&'a Scheme>,
+    pub scheme: Option<&'a Scheme>,
     /// Where the moments came from.
     pub route: Route,
     /// Whether the batch holds the rows behind the moments.

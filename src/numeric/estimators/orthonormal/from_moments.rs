@@ -11,7 +11,7 @@ use crate::{
         vectors::{add_multiple, dot, sift, vectorised},
     },
     numeric::{
-        batch::{Part, Sample, Scheme, TEXT_EPSILON, segments},
+        batch::{Part, Sample, TEXT_EPSILON, segments},
         estimators::ols::Task,
         fits::OutputBlock,
         linalg::{
@@ -43,7 +43,7 @@ pub(super) fn try_fit(estimator: &dyn BasisSearch, task: Task<'_>, output: &mut 
     progress.proceed().ok()?;
     let relative_error = ROUNDOFF * (3.0 + transform.condition);
     let mut rows = OrthonormalRows { columns, targets, relative_error, negligible: 0.0, progress };
-    let (gram, scheme) = (rows.factor(None), Scheme::new(task.errors(), batch, part));
+    let gram = rows.factor(None);
 
     let mut fit = |position: usize| {
         let (target, column) = (part.targets[position], moments.terms + position);
@@ -63,7 +63,7 @@ pub(super) fn try_fit(estimator: &dyn BasisSearch, task: Task<'_>, output: &mut 
         let slopes = transform.column_roundings.iter().zip(&transform.origin).skip(usize::from(batch.intercept));
         let of_terms: f64 = slopes.map(|(rounding, slope)| rounding * slope.high.abs()).sum();
         transform.input_rounding = negligible_length(rounding(task, column) + of_terms) / (rows.count() as f64).sqrt();
-        transform.write(&rows, result, (scheme.as_ref(), task.route), output.slot(part.group, target))
+        transform.write(&rows, result, (task.scheme, task.route), output.slot(part.group, target))
     };
     Some(task.positions().filter(|&position| fit(position).is_none()).collect())
 }

@@ -25,7 +25,7 @@ use crate::{
     },
 };
 use from_moments::MomentSystem;
-pub(crate) use proximal_newton::{Quadratic, Shrunk};
+pub(crate) use proximal_newton::{PenalisedStep, QuadraticModel};
 
 use super::Estimator;
 

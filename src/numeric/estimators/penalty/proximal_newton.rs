@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// The quadratic model of a loss at a point. Each slice has an entry for each coefficient, the intercept's first if there is one.
-pub(crate) struct Quadratic<'a, T> {
+pub(crate) struct QuadraticModel<'a, T> {
     /// The lower triangle of its Hessian, square and by column. A column that is zero stays out.
     pub gram: &'a [T],
     /// The negative gradient of the loss.
@@ -22,7 +22,7 @@ pub(crate) struct Quadratic<'a, T> {
     pub intercept: bool,
 }
 
-pub(crate) struct Shrunk<'a, T> {
+pub(crate) struct PenalisedStep<'a, T> {
     /// The full step takes the inactive terms exactly to zero.
     pub step: Vec<T>,
     objective: PenalisedObjective<'a, T>,
@@ -30,8 +30,12 @@ pub(crate) struct Shrunk<'a, T> {
 }
 
 impl Penalty {
-    pub(crate) fn step<'a, T: Real>(&self, loss: &Quadratic<'_, T>, progress: &'a Progress) -> Result<Shrunk<'a, T>> {
-        let Quadratic { gram, gradient, point, strengths, intercept } = *loss;
+    pub(crate) fn step<'a, T: Real>(
+        &self,
+        loss: &QuadraticModel<'_, T>,
+        progress: &'a Progress,
+    ) -> Result<PenalisedStep<'a, T>> {
+        let QuadraticModel { gram, gradient, point, strengths, intercept } = *loss;
         let (width, first) = (point.len(), usize::from(intercept));
         let (count, slopes) = (width - first, &point[first..]);
         // The intercept is free, so it is solved out.
@@ -64,24 +68,24 @@ impl Penalty {
         if !solution.converged {
             step.fill(f64::NAN.into());
         }
-        Ok(Shrunk { step, objective, solution })
+        Ok(PenalisedStep { step, objective, solution })
     }
 }
 
-impl<T: Real> Shrunk<'_, T> {
+impl<T: Real> PenalisedStep<'_, T> {
     /// For each slope, the root of its entry in the inverse of the active terms' system, or zero.
-    pub fn spreads(&self) -> &[f64] {
+    pub fn unit_errors(&self) -> &[f64] {
         &self.solution.unit_errors
     }
 
     pub fn condition(&self) -> f64 {
-        self.objective.condition(self.spreads())
+        self.objective.condition(self.unit_errors())
     }
 
     /// Whether the step ends with the optimum's zeros and 9 digits of its slopes, if the loss is known to within
     /// `error_bound`, as a length of the weighted linear predictor.
-    pub fn is_certain(&self, error_bound: f64) -> bool {
-        self.objective.is_accurate(&self.solution.point, self.spreads(), error_bound, |_| 0.0)
+    pub fn is_accurate(&self, error_bound: f64) -> bool {
+        self.objective.is_accurate(&self.solution.point, self.unit_errors(), error_bound, |_| 0.0)
     }
 
     /// The length to which the search's own rounding is relative.

@@ -216,7 +216,7 @@ impl ReferenceDesign<'_> {
         let working_weights =
             if glm.penalty.is_some() { WorkingWeights::Curvature } else { WorkingWeights::Information };
         let (sums, _) = model.sum(&point, &vec![DoubleDouble::default(); rank], working_weights)?;
-        let (root, shrunk, half) = (newton.root(&sums), newton.shrink(&point, &sums)?, model.power() / 2);
+        let (root, penalised, half) = (newton.root(&sums), newton.shrink(&point, &sums)?, model.power() / 2);
         let total = |total: Total| model.total(&sums, total);
         let length = ldexp(sums.total(Total::Information).high.sqrt(), half);
         let is_heavy =
@@ -264,11 +264,11 @@ impl ReferenceDesign<'_> {
             };
         }
         optimum.measure(|column| lengths[column]);
-        if let Some(shrunk) = shrunk {
-            optimum.condition = shrunk.condition();
+        if let Some(penalised) = penalised {
+            optimum.condition = penalised.condition();
             optimum.unit_errors.fill(0.0);
             for ((&column, &unit_error), scaled) in
-                kept[first..].iter().zip(shrunk.spreads()).zip(&point.coefficients[first..])
+                kept[first..].iter().zip(penalised.unit_errors()).zip(&point.coefficients[first..])
             {
                 optimum.unit_errors[column] = ldexp(unit_error, -rows.exponents[column] - half);
                 let unit_error = optimum.unit_errors[column];

@@ -10,7 +10,7 @@ use crate::{
                 pass::{PassSums, Total},
                 theta,
             },
-            penalty::{Quadratic, Shrunk},
+            penalty::{PenalisedStep, QuadraticModel},
         },
         linalg::{
             cholesky_update::inverse_root,
@@ -65,7 +65,7 @@ impl<'a> ReferenceNewton<'a> {
         };
         let (sums, _) = self.model.sum(&point, &zeros, WorkingWeights::Guess(mean))?;
         let step = match self.shrink(&point, &sums)? {
-            Some(shrunk) => shrunk.step,
+            Some(penalised) => penalised.step,
             None => solve(&self.root(&sums), sums.gradient()),
         };
         Ok(ReferencePoint { coefficients: self.model.recentred(&step, &point.centre, -1.0), ..point })
@@ -129,10 +129,10 @@ impl<'a> ReferenceNewton<'a> {
         &self,
         point: &ReferencePoint,
         sums: &PassSums<DoubleDouble>,
-    ) -> Result<Option<Shrunk<'a, DoubleDouble>>> {
+    ) -> Result<Option<PenalisedStep<'a, DoubleDouble>>> {
         let Some((penalty, strengths)) = self.penalty.filter(|_| sums.width > 0) else { return Ok(None) };
         let (gram, gradient, intercept) = (sums.gram(), sums.gradient(), self.model.has_intercept());
-        let loss = Quadratic { gram, gradient, point: &point.coefficients, strengths, intercept };
+        let loss = QuadraticModel { gram, gradient, point: &point.coefficients, strengths, intercept };
         penalty.step(&loss, &self.model.rows.batch.progress).map(Some)
     }
 
@@ -158,7 +158,7 @@ impl<'a> ReferenceNewton<'a> {
         let is_sound =
             objective.is_finite() && sums.gram().iter().chain(sums.gradient()).all(|sum| sum.high.is_finite());
         let (mut step, response) = match if is_sound { self.shrink(&point, &sums)? } else { None } {
-            Some(shrunk) => (shrunk.step, Vec::new()),
+            Some(penalised) => (penalised.step, Vec::new()),
             None => {
                 let root = self.root(&sums);
                 (solve(&root, sums.gradient()), solve(&root, sums.cross()))
