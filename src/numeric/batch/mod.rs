@@ -3,24 +3,24 @@
 mod block;
 mod clusters;
 mod columns;
+mod effects;
 mod layouts;
 mod reader;
 mod sample;
 mod scheme;
 mod transpose;
 mod views;
-mod within;
 
 use std::{ops::Range, sync::Arc};
 
 pub(crate) use block::{Block, Part, Parts};
 pub use columns::{Columns, Float};
 pub(crate) use columns::{Source, TEXT_EPSILON, lies_within};
+pub(crate) use effects::{Effects, Instruments};
 pub(crate) use layouts::Slices;
 pub(crate) use reader::Reader;
 pub(crate) use sample::{Sample, map_columns};
 pub(crate) use scheme::Scheme;
-pub(crate) use within::{Effects, Instruments};
 
 use crate::base::{
     error::{Result, refuse},

@@ -5,7 +5,7 @@
 
 use std::{sync::Arc, thread, time::Instant};
 
-use super::{Device, Executor, Opened, link::State};
+use super::{Device, Executor, Opened, handle::State};
 use crate::base::error::{Error, Result};
 
 /// The least that sending one value can take: of one core's time, and of the bus's (PCIe 5).
@@ -69,10 +69,10 @@ impl Executor {
     pub(crate) fn perform(&self, job: &mut dyn Contest) -> Result<Option<String>> {
         match self.device {
             Device::Cpu | Device::Reference => job.finish(None).map(|()| None),
-            Device::Gpu | Device::GpuPortable => job.finish(Some(&self.link.required()?)).map(|()| None),
+            Device::Gpu | Device::GpuPortable => job.finish(Some(&self.gpu.required()?)).map(|()| None),
             Device::Auto => match self.faster_gpu(job).and_then(|gpu| job.finish(gpu.as_ref())) {
                 Err(error @ Error::Gpu(_)) => {
-                    let warning = self.link.give_up(&error);
+                    let warning = self.gpu.give_up(&error);
                     job.finish(None).map(|()| Some(warning))
                 }
                 outcome => outcome.map(|()| None),
@@ -81,8 +81,8 @@ impl Executor {
     }
 
     fn faster_gpu(&self, job: &mut dyn Contest) -> Result<Option<Arc<Opened>>> {
-        let (policy, load, threads) = (self.link.policy, job.workload(), rayon::current_num_threads() as f64);
-        let starts = match *self.link.state() {
+        let (policy, load, threads) = (self.gpu.policy, job.workload(), rayon::current_num_threads() as f64);
+        let starts = match *self.gpu.state() {
             State::Absent => return Ok(None),
             // Only the timing is left to pay for.
             State::Open(_) => 0.25,
@@ -98,9 +98,9 @@ impl Executor {
         if !could_pay(cpu_seconds) {
             return Ok(None);
         }
-        let is_closed = matches!(*self.link.state(), State::Closed);
+        let is_closed = matches!(*self.gpu.state(), State::Closed);
         let opened = thread::scope(|scope| {
-            let opening = scope.spawn(|| self.link.optional());
+            let opening = scope.spawn(|| self.gpu.optional());
             while is_closed && !opening.is_finished() && job.advance() {}
             opening.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         });

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{
-    Device, Executor, Link, Opened,
+    Device, Executor, GpuHandle, Opened,
     auto::Policy,
     gpu::{AdapterChoice, Gpu},
 };
@@ -13,18 +13,18 @@ impl Executor {
     pub fn with_margin(device: Device, margin: f64) -> Self {
         let policy = Policy { start_seconds: f64::NEG_INFINITY, margin, takes_software: true };
         Self {
-            link: Arc::new(Link::new(AdapterChoice::default(), policy)),
+            gpu: Arc::new(GpuHandle::new(AdapterChoice::default(), policy)),
             ..Self::new(device, AdapterChoice::default())
         }
     }
 
     /// Makes it use this GPU.
     pub fn hold(&self, gpu: Gpu) -> Arc<Opened> {
-        self.link.state().hold(gpu)
+        self.gpu.state().hold(gpu)
     }
 
     /// The GPU that `auto` would use, unless it has given up.
     pub fn gpu(&self) -> Option<Arc<Opened>> {
-        self.link.optional().unwrap()
+        self.gpu.optional().unwrap()
     }
 }

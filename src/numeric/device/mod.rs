@@ -6,7 +6,7 @@ pub(crate) mod cpu;
 #[cfg(all(test, feature = "faults"))]
 mod faults;
 pub(crate) mod gpu;
-mod link;
+mod handle;
 mod moments;
 pub(crate) mod permute;
 pub(crate) mod screen;
@@ -19,8 +19,8 @@ use std::{
 pub(crate) use auto::{Contest, Workload};
 pub(crate) use blocks::BlockWork;
 use gpu::{AdapterChoice, Kernel};
-use link::Link;
-pub(crate) use link::Opened;
+use handle::GpuHandle;
+pub(crate) use handle::Opened;
 pub(crate) use moments::{MomentSink, NewSink, PRODUCT_SECONDS, sink_of};
 
 use crate::base::error::{Error, Result};
@@ -71,7 +71,7 @@ impl fmt::Display for Device {
 #[derive(Clone, Default)]
 pub(crate) struct Executor {
     pub device: Device,
-    link: Arc<Link>,
+    gpu: Arc<GpuHandle>,
     /// The kernel to use for all moments, if that is not left to the executor.
     kernel: Option<Kernel>,
 }
@@ -79,7 +79,7 @@ pub(crate) struct Executor {
 impl Executor {
     pub fn new(device: Device, choice: AdapterChoice) -> Self {
         let kernel = (device == Device::GpuPortable).then_some(Kernel::Integer);
-        Self { device, link: Arc::new(Link::new(choice, auto::Policy::default())), kernel }
+        Self { device, gpu: Arc::new(GpuHandle::new(choice, auto::Policy::default())), kernel }
     }
 
     /// An executor for another device, which costs nothing to make.
@@ -93,17 +93,17 @@ impl Executor {
     }
 
     pub fn has_loaded_driver(&self) -> bool {
-        self.link.touched.load(Ordering::Relaxed)
+        self.gpu.touched.load(Ordering::Relaxed)
     }
 
     /// Fails if a GPU was asked for and there is none, for work that has no use for one.
     pub fn require_device(&self) -> Result<()> {
-        if self.device.needs_gpu() { self.link.required().map(drop) } else { Ok(()) }
+        if self.device.needs_gpu() { self.gpu.required().map(drop) } else { Ok(()) }
     }
 
     /// Stops `auto` from using the GPU after an error, and returns the warning about it.
     pub fn give_up(&self, error: &Error) -> String {
-        self.link.give_up(error)
+        self.gpu.give_up(error)
     }
 
     /// The kernel to use for moments, tested. f64 comes into question only where arithmetic is the limit.

@@ -2,7 +2,7 @@
 
 use super::{
     BlockWork, Executor, Opened, cpu,
-    gpu::{Feed, Stages},
+    gpu::{Stages, Upload},
 };
 use crate::{
     base::error::Result,
@@ -89,8 +89,8 @@ impl BlockWork for Summation<'_, '_> {
         // A mean has no products for a GPU to form.
         match gpu.filter(|_| terms > 0) {
             Some(gpu) => {
-                let feed = Feed::Everything(self.executor.kernel(gpu, terms >= WIDE)?);
-                self.stages = Some(gpu.moments(self.batch, feed, outputs, self.timed, self.new_sink)?);
+                let upload = Upload::Everything(self.executor.kernel(gpu, terms >= WIDE)?);
+                self.stages = Some(gpu.moments(self.batch, upload, outputs, self.timed, self.new_sink)?);
             }
             None => cpu::moments(self.batch, outputs, self.new_sink),
         }

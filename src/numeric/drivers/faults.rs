@@ -15,7 +15,7 @@ use crate::{
         device::{
             Executor, Opened,
             gpu::{
-                Feed, Kernel,
+                Kernel, Upload,
                 fault_injection::{fault_that_passes_the_checksum, open_as_discrete},
                 tests::open,
             },
@@ -64,7 +64,7 @@ fn assert_caught(trusted: bool, cause: &str, inject: impl Fn(&Opened)) {
     // Not through `fit`, which would open a device that has already failed anew.
     let outcome = required.executor.kernel(&gpu, false).and_then(|kernel: Kernel| {
         let outputs = &mut fits.outputs(batch.blocks());
-        gpu.moments(&batch, Feed::Everything(kernel), outputs, false, &|| sink_of(|_, _, _| {}))
+        gpu.moments(&batch, Upload::Everything(kernel), outputs, false, &|| sink_of(|_, _, _| {}))
     });
     assert!(matches!(&outcome, Err(Error::Gpu(message)) if message.contains(cause)), "{outcome:?}");
 

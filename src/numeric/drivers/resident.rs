@@ -15,7 +15,7 @@ use crate::{
         batch::{Batch, Columns, Part, Reader, segments},
         device::{
             Contest, Device, Opened, Workload, cpu,
-            gpu::{Feed, Stages, Uploaded},
+            gpu::{Stages, Upload, Uploaded},
             sink_of,
         },
         estimators::ols::{LeastSquares, MomentSolver, StoredFactor},
@@ -66,7 +66,7 @@ impl Solver {
     /// Prepares the terms and groups of `batch` for many fits. Its targets are ignored, and its
     /// weights hold unless a fit brings its own.
     pub fn upload<'a>(&self, batch: &Batch<'a>) -> Result<Resident<'a>> {
-        if batch.is_within() {
+        if batch.is_projected() {
             refuse!(
                 "a design with absorbed effects or instruments cannot be uploaded; fit its batch with all targets at once"
             );
@@ -175,11 +175,11 @@ impl<'a> Resident<'a> {
         let (required, mut warning) = (self.solver.device() != Device::Auto, None);
         if let Some((gpu, design)) = self.gpu.as_ref().filter(|_| required || self.is_on_gpu()) {
             let outcome = if batch.weights.is_some() || has_gaps(batch) {
-                gpu.moments(batch, Feed::Weights(design), &mut outputs, timed, &|| solver.sink())
+                gpu.moments(batch, Upload::Weights(design), &mut outputs, timed, &|| solver.sink())
             } else {
                 let new_sink =
                     || sink_of(|part, moments, output| self.fit_part(&solver, part, moments, Route::Gpu, output));
-                gpu.moments(batch, Feed::Targets(design), &mut outputs, timed, &new_sink)
+                gpu.moments(batch, Upload::Targets(design), &mut outputs, timed, &new_sink)
             };
             match outcome {
                 Ok(stages) => return batch.progress.proceed().map(|()| (fits, Some(stages))),

@@ -78,7 +78,7 @@ impl Solver {
 
     /// Like [`Self::fit`], with robust errors or another estimator.
     pub fn fit_with(&self, batch: &Batch<'_>, spec: &Spec) -> Result<Fits> {
-        let spec = spec.within(batch.is_within());
+        let spec = spec.projected(batch.is_projected());
         spec.accept(batch)?;
         let mut fits = Fits::new(batch, &spec);
         estimators::fit(&self.executor, batch, &mut fits).map(|()| fits)
@@ -88,7 +88,7 @@ impl Solver {
     /// group, so the rows are read once more to time them alone.
     pub fn profile(&self, batch: &Batch<'_>) -> Result<(Fits, Stages)> {
         let start = Instant::now();
-        let (fits, stages) = if batch.is_within() || self.device() == Device::Reference {
+        let (fits, stages) = if batch.is_projected() || self.device() == Device::Reference {
             (self.fit(batch)?, None)
         } else {
             let mut fits = PLAIN.accept(batch).map(|()| Fits::new(batch, &PLAIN))?;

@@ -186,7 +186,7 @@ impl<'a> Fit<'a> {
     /// R squared; uncentred without an intercept.
     pub fn r_squared(&self) -> f64 {
         match self.df_model() {
-            _ if self.fits.spec.is_within() => self.figure("r_squared").unwrap_or(f64::NAN),
+            _ if self.fits.spec.is_projected => self.figure("r_squared").unwrap_or(f64::NAN),
             Some(0) if !self.summary().residual.is_nan() => 0.0,
             _ => 1.0 / (1.0 + (self.summary().residual / self.summary().explained).powi(2)),
         }

@@ -127,12 +127,8 @@ impl Spec {
     }
 
     /// The same for data that has absorbed effects or instruments, or neither.
-    pub(crate) fn within(self, has_some: bool) -> Self {
+    pub(crate) fn projected(self, has_some: bool) -> Self {
         Self { is_projected: has_some, ..self }
-    }
-
-    pub(crate) fn is_within(&self) -> bool {
-        self.is_projected
     }
 
     #[inline]

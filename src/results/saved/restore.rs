@@ -122,7 +122,7 @@ impl SavedFile {
             (Values::of_columns(groups, Vec::new(), levels), effects::SavedEffects::new(&plan, &batches)?);
         values.absorbed = std::mem::take(&mut effects.labels);
         let (spec, absorbs) =
-            (&spec.within(plan.formula.has_effects_or_instruments()), !plan.formula.effects.is_empty());
+            (&spec.projected(plan.formula.has_effects_or_instruments()), !plan.formula.effects.is_empty());
         values.set_learnt(learnt);
         values.quantities = self.header.quantities.by_need(&plan);
         let design = Design::restored(plan, values, seen, &layouts, progress.clone());

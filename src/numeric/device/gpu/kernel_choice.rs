@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Feed, Gpu, Kernel, job::stride, send::GramRun};
+use super::{Gpu, Kernel, Upload, job::stride, send::GramRun};
 use crate::base::error::Result;
 
 const TERMS: usize = 64;
@@ -35,7 +35,7 @@ impl Gpu {
 
     /// The time that `kernel` takes for so many copies of one segment.
     fn time(&self, kernel: Kernel, segments: usize) -> Result<Duration> {
-        let work = GramRun { gpu: self, feed: Feed::Everything(kernel), terms: TERMS, timed: false };
+        let work = GramRun { gpu: self, upload: Upload::Everything(kernel), terms: TERMS, timed: false };
         let readback = work.submit_copies(&vec![0; (TERMS + 1) * stride(ROWS)], ROWS, segments)?;
         let start = Instant::now();
         readback.wait().map(|()| start.elapsed())

@@ -35,7 +35,7 @@ pub(crate) use adapter::Found;
 pub use adapter::{Adapter, AdapterChoice, Backend};
 pub(crate) use kernel::Kernel;
 pub(crate) use permute::{PendingCounts, PermutationKernel};
-pub(crate) use plan::Feed;
+pub(crate) use plan::Upload;
 pub(crate) use resident::Uploaded;
 pub(crate) use screen::ScreenKernel;
 pub(crate) use step::{EXTRAS, IteratedFit, MOST_WIDTH, Quad, RowFormula};

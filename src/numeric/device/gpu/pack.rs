@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use pulp::{Arch, Simd, WithSimd};
 
-use super::{Feed, Kernel, job::stride, kernel::FULL_SCALE, narrow::ColumnFormat};
+use super::{Kernel, Upload, job::stride, kernel::FULL_SCALE, narrow::ColumnFormat};
 use crate::numeric::{
     batch::{Part, Reader},
     moments::{ColumnMoments, Counts, Tile},
@@ -68,12 +68,12 @@ impl Packer {
         reader: &mut Reader<'_>,
         part: Part<'_>,
         rows: Range<usize>,
-        feed: Feed<'_>,
+        upload: Upload<'_>,
         checksums: &mut PacketChecksums,
     ) -> &[u8] {
         reader.load(rows.clone());
         let arch = self.arch;
-        let words = arch.dispatch(OneSegment { packer: self, reader, part, rows, feed, checksums });
+        let words = arch.dispatch(OneSegment { packer: self, reader, part, rows, upload, checksums });
         bytemuck::cast_slice(&self.words[..words])
     }
 }
@@ -83,7 +83,7 @@ struct OneSegment<'a, 'b> {
     reader: &'a Reader<'b>,
     part: Part<'a>,
     rows: Range<usize>,
-    feed: Feed<'a>,
+    upload: Upload<'a>,
     checksums: &'a mut PacketChecksums,
 }
 
@@ -97,7 +97,7 @@ impl WithSimd for OneSegment<'_, '_> {
             reader,
             part,
             rows,
-            feed,
+            upload,
             checksums,
         } = self;
         tile.stage(simd, reader, part, rows.clone(), rows.len());
@@ -108,14 +108,14 @@ impl WithSimd for OneSegment<'_, '_> {
             sum.clear();
             sum.resize(padded, 0.0);
         }
-        if let Feed::Weights(_) = feed {
+        if let Upload::Weights(_) = upload {
             ones.clear();
             ones.extend((0..padded).map(|row| f64::from(row < length)));
         }
 
         // The shader sees the terms, the targets and any square roots of weights. Resident terms are not sent again.
-        let terms = feed.design().map_or(staged_terms, |design| design.terms);
-        let sent = feed.design().map_or(0, |_| terms)..terms + feed.right_columns(part.targets.len());
+        let terms = upload.design().map_or(staged_terms, |design| design.terms);
+        let sent = upload.design().map_or(0, |_| terms)..terms + upload.right_columns(part.targets.len());
         let column = |index: usize| {
             let staged = index + staged_terms - terms;
             let (vectors, sums) = match tile.columns.get(staged) {
@@ -137,7 +137,7 @@ impl WithSimd for OneSegment<'_, '_> {
         }
         // A small saving would not pay for the GPU's extra pass.
         let narrow = 4 * end < 3 * sent.len() * stride;
-        let (kernel, mut unit) = (feed.kernel(), 0.0);
+        let (kernel, mut unit) = (upload.kernel(), 0.0);
         for (at, (index, format)) in sent.clone().zip(formats.iter_mut()).enumerate() {
             let (column, probe) = (column(index), if index < terms { &mut *left } else { &mut *right });
             unit = column.unit(simd);
@@ -156,18 +156,18 @@ impl WithSimd for OneSegment<'_, '_> {
             bytemuck::cast_slice_mut(&mut words[..formats.len() * ColumnFormat::VALUES]).copy_from_slice(formats);
         }
 
-        if let Feed::Design(_) = feed {
+        if let Upload::Design(_) = upload {
             let is_used = |row: usize| tile.roots().is_none_or(|roots| roots[row] > 0.0);
             checksums.probe.extend((0..length).map(|row| if is_used(row) { left[row] } else { f64::NAN }));
         }
-        let scale = match feed {
-            Feed::Weights(_) if unit == 0.0 => 0.0,
+        let scale = match upload {
+            Upload::Weights(_) if unit == 0.0 => 0.0,
             // `unit` is that of the weights' roots, which were sent last. The shader divides a product of two values by
             // 2^60, which is twice `FULL_SCALE`.
-            Feed::Weights(_) => 0.5 / (unit * FULL_SCALE),
+            Upload::Weights(_) => 0.5 / (unit * FULL_SCALE),
             _ => 1.0,
         };
-        if feed.design().is_some() {
+        if upload.design().is_some() {
             let probe = reader.term(0, rows.start);
             for (row, left) in left[..length].iter_mut().enumerate() {
                 let root = tile.roots().map_or(1.0, |roots| roots[row]);
@@ -175,7 +175,7 @@ impl WithSimd for OneSegment<'_, '_> {
             }
         }
 
-        let design_weight = simd.splat_f64s(if let Feed::Targets(_) = feed { 0.0 } else { 1.0 });
+        let design_weight = simd.splat_f64s(if let Upload::Targets(_) = upload { 0.0 } else { 1.0 });
         let (mut checksum, mut magnitude) = (simd.splat_f64s(0.0), simd.splat_f64s(0.0));
         for (&left, &right) in S::as_simd_f64s(left).0.iter().zip(S::as_simd_f64s(right).0) {
             let product = simd.mul_f64s(left, simd.mul_add_e_f64s(design_weight, left, right));

@@ -17,7 +17,7 @@ const PACKETS: usize = 64;
 
 /// What is sent for each segment.
 #[derive(Clone, Copy)]
-pub(crate) enum Feed<'a> {
+pub(crate) enum Upload<'a> {
     /// Terms and targets.
     Everything(Kernel),
     /// Only terms, which stay in the GPU's memory. Nothing is read back.
@@ -28,7 +28,7 @@ pub(crate) enum Feed<'a> {
     Weights(&'a Uploaded),
 }
 
-impl<'a> Feed<'a> {
+impl<'a> Upload<'a> {
     pub(super) fn design(self) -> Option<&'a Uploaded> {
         match self {
             Self::Everything(_) | Self::Design(_) => None,
@@ -91,7 +91,7 @@ pub(super) struct BlockPlan {
 
 impl BlockPlan {
     /// `terms` counts the design's, which `reader` does not hold if it is resident.
-    pub fn new(block: Block, reader: &mut Reader<'_>, feed: Feed<'_>, terms: usize) -> Self {
+    pub fn new(block: Block, reader: &mut Reader<'_>, upload: Upload<'_>, terms: usize) -> Self {
         let mut parts = Parts::default();
         if block.targets.len() > 1 {
             block.open(reader);
@@ -100,9 +100,9 @@ impl BlockPlan {
         let mut packets = vec![Packet::default()];
         for (index, part) in parts.iter().enumerate() {
             for rows in segments(reader.batch.rows_of(part.group), segment_rows(terms)) {
-                let load = feed.load(terms, part.targets.len(), rows.len());
+                let load = upload.load(terms, part.targets.len(), rows.len());
                 let DesignOffset { buffer, .. } =
-                    feed.design().map(|design| design.place(part.group, rows.start)).unwrap_or_default();
+                    upload.design().map(|design| design.place(part.group, rows.start)).unwrap_or_default();
                 let last = packets.len() - 1;
                 let open = &packets[last];
                 if !open.pieces.is_empty()

@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, sync::Arc};
 
 use super::{
-    Feed, Gpu, Kernel,
+    Gpu, Kernel, Upload,
     job::{Load, segment_rows},
     pack::ColumnRecord,
     plan::submissions,
@@ -65,7 +65,7 @@ impl Gpu {
     /// Copies the terms of `batch`, which must have one, to the GPU.
     pub fn upload(&self, batch: &Batch<'_>, kernel: Kernel) -> Result<Uploaded> {
         let batch = Batch { targets: Columns::none(), weights: None, ..batch.clone() };
-        let work = GramRun { gpu: self, feed: Feed::Design(kernel), terms: batch.terms.width(), timed: false };
+        let work = GramRun { gpu: self, upload: Upload::Design(kernel), terms: batch.terms.width(), timed: false };
         let plans = work.plan(&batch, batch.blocks());
         let submissions = submissions(&plans);
         let mut design = Uploaded {

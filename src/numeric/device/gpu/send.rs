@@ -5,7 +5,7 @@ use std::ops::Range;
 use wgpu::{Buffer, WriteOnly};
 
 use super::{
-    Feed, Gpu,
+    Gpu, Upload,
     job::{GramHeader, Load, Segment, stride},
     kernel::{Shader, WORKGROUP},
     pack::{Packer, PacketChecksums},
@@ -25,7 +25,7 @@ const BUSY_WORKGROUPS: usize = 4096;
 #[derive(Clone, Copy)]
 pub(super) struct GramRun<'a> {
     pub gpu: &'a Gpu,
-    pub feed: Feed<'a>,
+    pub upload: Upload<'a>,
     /// The number of terms, whether they are sent or resident.
     pub terms: usize,
     pub timed: bool,
@@ -43,7 +43,7 @@ pub(super) struct StagedSubmission<'a> {
 impl<'a> GramRun<'a> {
     /// `sent` has the columns that are read on the host.
     pub fn plan(self, sent: &Batch<'_>, blocks: Vec<Block>) -> Vec<BlockPlan> {
-        let plan = |reader: &mut Reader<'_>, block| BlockPlan::new(block, reader, self.feed, self.terms);
+        let plan = |reader: &mut Reader<'_>, block| BlockPlan::new(block, reader, self.upload, self.terms);
         spread(blocks).map_with(|| Reader::new(sent, 0..0), plan)
     }
 
@@ -86,15 +86,16 @@ impl<'a> GramRun<'a> {
         let (mut start, mut end) = (placed.start, placed.start.sent);
         for piece in &placed.packet.pieces {
             let (part, rows) = (placed.plan.parts.get(piece.part), piece.rows.len());
-            let load = self.feed.load(self.terms, part.targets.len(), rows);
-            let bytes = packer.pack(reader, part, piece.rows.clone(), self.feed, &mut checksums);
+            let load = self.upload.load(self.terms, part.targets.len(), rows);
+            let bytes = packer.pack(reader, part, piece.rows.clone(), self.upload, &mut checksums);
             take(&mut out, bytes.len()).copy_from_slice(bytes);
-            let design_start = self.feed.design().map_or(0, |design| design.place(part.group, piece.rows.start).start);
+            let design_start =
+                self.upload.design().map_or(0, |design| design.place(part.group, piece.rows.start).start);
             segments.push(Segment {
                 first_tile: start.tiles as u32,
                 rows: rows.next_multiple_of(2) as u32,
                 stride: stride(rows) as u32,
-                targets: self.feed.right_columns(part.targets.len()) as u32,
+                targets: self.upload.right_columns(part.targets.len()) as u32,
                 start: (base + start.held) as u32,
                 design_start: design_start as u32,
                 sent_start: end as u32,
@@ -108,36 +109,36 @@ impl<'a> GramRun<'a> {
 
     /// `design` is the buffer of a resident design that the submission reads or, if it is one, writes.
     pub fn submit(self, staged: StagedSubmission<'a>, design: Option<&Buffer>) -> Result<Readback<'a>> {
-        let (Self { gpu, feed, terms, timed }, StagedSubmission { mut submission, load, sent, segments }) =
+        let (Self { gpu, upload, terms, timed }, StagedSubmission { mut submission, load, sent, segments }) =
             (self, staged);
         let header = GramHeader {
             segment_count: load.segments as u32,
             tile_count: load.tiles as u32,
             terms: terms as u32,
-            held_terms: feed.tiling(terms).held_terms() as u32,
-            sent_terms: if feed.design().is_some() { 0 } else { terms as u32 },
+            held_terms: upload.tiling(terms).held_terms() as u32,
+            sent_terms: if upload.design().is_some() { 0 } else { terms as u32 },
         };
         let table = segments.iter().map(|segments| bytemuck::cast_slice(segments));
         let job =
             submission.stage_parts(&[bytemuck::bytes_of(&header)].into_iter().chain(table).collect::<Vec<_>>())?;
 
         let narrow = segments.iter().flatten().any(|segment| segment.narrow != 0);
-        let columns = match (feed, design) {
-            (Feed::Design(_), Some(design)) => design.clone(),
-            (Feed::Everything(_) | Feed::Targets(_), _) if !narrow => sent.clone(),
+        let columns = match (upload, design) {
+            (Upload::Design(_), Some(design)) => design.clone(),
+            (Upload::Everything(_) | Upload::Targets(_), _) if !narrow => sent.clone(),
             _ => submission.scratch(8 * load.held)?,
         };
-        let entry_bytes = 4 * load.tiles * feed.kernel().entry_bytes();
+        let entry_bytes = 4 * load.tiles * upload.kernel().entry_bytes();
         let entries =
-            (!matches!(feed, Feed::Design(_))).then(|| submission.readback_buffer(entry_bytes)).transpose()?;
+            (!matches!(upload, Upload::Design(_))).then(|| submission.readback_buffer(entry_bytes)).transpose()?;
 
-        let pipeline = |shader| gpu.pipeline(&feed.kernel().source(shader));
+        let pipeline = |shader| gpu.pipeline(&upload.kernel().source(shader));
         let by_segment = [load.segments, BUSY_WORKGROUPS.min(load.held / WORKGROUP + 1).div_ceil(load.segments)];
         let (mut dispatches, mut left) = (Vec::new(), design.unwrap_or(&columns));
         if columns != sent {
             dispatches.push((pipeline(Shader::Widen), vec![&job, &sent, &sent, &columns], by_segment));
         }
-        if let Feed::Weights(_) = feed {
+        if let Upload::Weights(_) = upload {
             dispatches.push((pipeline(Shader::Weigh), vec![&job, left, &columns], by_segment));
             left = &columns;
         }
@@ -150,7 +151,7 @@ impl<'a> GramRun<'a> {
 
     /// Submits `copies` copies of one segment with one target, whose encoded columns are `values`.
     pub fn submit_copies(self, values: &[u64], rows: usize, copies: usize) -> Result<Readback<'a>> {
-        let one = self.feed.load(self.terms, 1, rows);
+        let one = self.upload.load(self.terms, 1, rows);
         let segment = |index: usize| Segment {
             first_tile: (index * one.tiles) as u32,
             rows: rows.next_multiple_of(2) as u32,

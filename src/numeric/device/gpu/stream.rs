@@ -14,7 +14,7 @@ use std::{
 };
 
 use super::{
-    Feed, Gpu,
+    Gpu, Upload,
     pack::{ColumnRecord, PacketChecksums},
     plan::{PlacedPacket, submissions},
     send::GramRun,
@@ -92,16 +92,16 @@ impl Gpu {
     pub fn moments(
         &self,
         batch: &Batch<'_>,
-        feed: Feed<'_>,
+        upload: Upload<'_>,
         outputs: &mut [OutputBlock<'_>],
         timed: bool,
         new_sink: NewSink<'_>,
     ) -> Result<Stages> {
         self.healthy()?;
         let (start, packing, mut kernel) = (Instant::now(), StageTimer::default(), None);
-        let work = GramRun { gpu: self, feed, terms: batch.terms.width(), timed };
+        let work = GramRun { gpu: self, upload, terms: batch.terms.width(), timed };
         let run = &Run { work, batch, new_sink, solving: StageTimer::default() };
-        let sent = feed.design().map_or_else(|| batch.clone(), |design| design.probe_batch(batch));
+        let sent = upload.design().map_or_else(|| batch.clone(), |design| design.probe_batch(batch));
         let plans = work.plan(&sent, outputs.iter().map(|output| output.block.clone()).collect());
         let submissions = submissions(&plans);
 
@@ -148,7 +148,7 @@ impl Gpu {
                     }
                 }
                 if let Some((submission, (staged, checksums))) = next.zip(staged?) {
-                    let design = feed.design().map(|design| &design.buffers[submission.buffer]);
+                    let design = upload.design().map(|design| &design.buffers[submission.buffer]);
                     running.push_back((work.submit(staged, design)?, &submission.packets[..], checksums));
                 }
             }
@@ -169,7 +169,7 @@ impl<'a> Run<'a, '_> {
         checksums: Vec<PacketChecksums>,
         solve_one: &dyn Fn(),
     ) -> Result<(Vec<PacketProducts<'a>>, Option<Duration>)> {
-        let tile_bytes = 4 * self.work.feed.kernel().entry_bytes();
+        let tile_bytes = 4 * self.work.upload.kernel().entry_bytes();
         let meanwhile = || {
             solve_one();
             Ok(())
@@ -186,8 +186,8 @@ impl<'a> Run<'a, '_> {
     /// Adds the packets that a block has received to its sum, and passes on each part that is complete. A wrong
     /// checksum is recorded as the GPU's fault.
     fn absorb(&self, block: &mut PendingBlock<'_, '_>) {
-        let GramRun { gpu, feed, terms, .. } = self.work;
-        let (tiling, mut records) = (feed.tiling(terms), Vec::<ColumnRecord>::new());
+        let GramRun { gpu, upload, terms, .. } = self.work;
+        let (tiling, mut records) = (upload.tiling(terms), Vec::<ColumnRecord>::new());
         let (mut sink, mut reader) = ((self.new_sink)(), Reader::new(self.batch, block.output.block.targets.clone()));
         self.solving.time(|| {
             for PacketProducts { placed, checksums, entries } in
@@ -196,15 +196,15 @@ impl<'a> Run<'a, '_> {
                 let (mut tile, mut sent) = (0, checksums.records.iter().copied());
                 for (piece, expected) in placed.packet.pieces.iter().zip(&checksums.segments) {
                     let (part, rows) = (placed.plan.parts.get(piece.part), piece.rows.len());
-                    let right = feed.right_columns(part.targets.len());
+                    let right = upload.right_columns(part.targets.len());
                     records.clear();
                     records
-                        .extend(feed.design().map_or(&[][..], |design| design.records(part.group, piece.rows.start)));
+                        .extend(upload.design().map_or(&[][..], |design| design.records(part.group, piece.rows.start)));
                     records.extend(sent.by_ref().take(terms + right - records.len()));
-                    let entries = &entries[4 * tile * feed.kernel().entry_bytes()..];
+                    let entries = &entries[4 * tile * upload.kernel().entry_bytes()..];
                     tile += tiling.tiles(right);
 
-                    if !(SegmentProducts { feed, tiling, rows, expected, records: &mut records, entries })
+                    if !(SegmentProducts { upload, tiling, rows, expected, records: &mut records, entries })
                         .unpack(block.sum.next())
                     {
                         return drop(gpu.fail("a result does not match its checksum"));

@@ -7,7 +7,7 @@ use naga::{
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
 use super::{
-    AdapterChoice, Feed, Gpu, Kernel,
+    AdapterChoice, Gpu, Kernel, Upload,
     job::{Load, segment_rows, stride},
     kernel::{FULL_SCALE, Shader},
     pack::{Packer, PacketChecksums},
@@ -56,7 +56,7 @@ fn every_shader_translates_for_its_backends() {
 fn no_segment_passes_the_limits_of_a_submission() {
     for terms in 1..=MAX_TERMS {
         // A block has up to 256 targets, and a reweighted one also its roots.
-        let load = Feed::Everything(Kernel::Integer).load(terms, (2 * terms).clamp(64, 256) + 1, segment_rows(terms));
+        let load = Upload::Everything(Kernel::Integer).load(terms, (2 * terms).clamp(64, 256) + 1, segment_rows(terms));
         assert!(load.fits(1, Load::LIMIT), "{terms} terms take {load:?}");
     }
 }
@@ -66,9 +66,9 @@ fn f32_and_small_integers_are_sent_as_they_are() {
     let bytes = |value: fn(f64) -> f64| {
         let column: Vec<f64> = (0..256).map(|row| value(f64::from(row * row).sin())).collect();
         let batch = Batch::new([&column; 3], &column).unwrap();
-        let (part, feed) = (Part::ONLY, Feed::Everything(Kernel::Integer));
+        let (part, upload) = (Part::ONLY, Upload::Everything(Kernel::Integer));
         let (mut reader, mut packer) = (Reader::new(&batch, 0..1), Packer::default());
-        packer.pack(&mut reader, part, 0..256, feed, &mut PacketChecksums::default()).len() / (4 * 256)
+        packer.pack(&mut reader, part, 0..256, upload, &mut PacketChecksums::default()).len() / (4 * 256)
     };
     assert_eq!(bytes(|value| f64::from(value > 0.0)), 1);
     assert_eq!(bytes(|value| 1e12 + (value * 1e4).round()), 2);
@@ -114,17 +114,17 @@ fn exact_entry(left: &[i64], right: &[i64]) -> [i32; 3] {
 
 /// Runs one segment whose last column is its target, and compares every product's bits.
 fn assert_exact(gpu: &Gpu, columns: &[Vec<i64>]) {
-    let (terms, rows, feed) = (columns.len() - 1, columns[0].len(), Feed::Everything(Kernel::Integer));
+    let (terms, rows, upload) = (columns.len() - 1, columns[0].len(), Upload::Everything(Kernel::Integer));
     let word =
         |value: i64| digits(value).into_iter().fold(0_u64, |word, digit| word << 15 | (digit + (1 << 14)) as u64);
     let padded = |column: &Vec<i64>| {
         (0..stride(rows)).map(|row| word(column.get(row).copied().unwrap_or(0))).collect::<Vec<_>>()
     };
     let words: Vec<u64> = columns.iter().flat_map(padded).collect();
-    let readback = GramRun { gpu, feed, terms, timed: false }.submit_copies(&words, rows, 1).unwrap();
+    let readback = GramRun { gpu, upload, terms, timed: false }.submit_copies(&words, rows, 1).unwrap();
     let compare = |entries: &[u8]| {
         for (i, j) in (0..=terms).flat_map(|j| (0..terms.min(j + 1)).map(move |i| (i, j))) {
-            let entry: [i32; 3] = bytemuck::pod_read_unaligned(&entries[12 * feed.tiling(terms).entry(i, j)..][..12]);
+            let entry: [i32; 3] = bytemuck::pod_read_unaligned(&entries[12 * upload.tiling(terms).entry(i, j)..][..12]);
             assert_eq!(
                 entry,
                 exact_entry(&columns[i], &columns[j]),

@@ -1,7 +1,7 @@
 //! Turns the products that are read back into moments, and compares them with their checksum.
 
 use super::{
-    Feed,
+    Upload,
     job::Tiling,
     kernel::FULL_SCALE,
     pack::{ColumnRecord, SegmentChecksum, coefficient},
@@ -13,7 +13,7 @@ use crate::numeric::{
 
 /// The products of one segment, as they were read back.
 pub(super) struct SegmentProducts<'a> {
-    pub feed: Feed<'a>,
+    pub upload: Upload<'a>,
     pub tiling: Tiling,
     pub rows: usize,
     pub expected: &'a SegmentChecksum,
@@ -26,11 +26,11 @@ impl SegmentProducts<'_> {
     /// Writes the segment's moments to `out`, and tells whether the checksum holds.
     #[inline]
     pub fn unpack(mut self, out: &mut Moments) -> bool {
-        let (kernel, tiling, terms) = (self.feed.kernel(), self.tiling, self.tiling.terms);
-        if let Feed::Weights(_) = self.feed {
+        let (kernel, tiling, terms) = (self.upload.kernel(), self.tiling, self.tiling.terms);
+        if let Upload::Weights(_) = self.upload {
             self.weigh_records();
         }
-        let width = self.records.len() - self.feed.right_columns(0);
+        let width = self.records.len() - self.upload.right_columns(0);
         let rows = self.rows as f64;
         let columns = self.records[..width].iter().map(|ColumnRecord { sums, unit }| {
             // Rounding to whole units moves a value by at most u/2, and the integer kernel drops the lowest orders of
@@ -65,7 +65,7 @@ impl SegmentProducts<'_> {
 
     /// Makes the records of a resident design describe its weighted copy, whose sums only the GPU knows.
     fn weigh_records(&mut self) {
-        let (kernel, tiling, roots) = (self.feed.kernel(), self.tiling, self.records.len() - 1);
+        let (kernel, tiling, roots) = (self.upload.kernel(), self.tiling, self.records.len() - 1);
         let root_unit = self.records[roots].unit;
         for (i, ColumnRecord { sums, unit }) in self.records[..tiling.terms].iter_mut().enumerate() {
             let in_range = sums.square.is_finite()
@@ -89,7 +89,7 @@ impl SegmentProducts<'_> {
         let floor = self.rows as f64 / 4096.0;
         let square = |ColumnRecord { sums, unit }: &ColumnRecord| match sums.square / (unit * FULL_SCALE).powi(2) {
             square if square.is_finite() => square + floor,
-            _ if *unit == 0.0 && !matches!(self.feed, Feed::Weights(_)) => 0.0,
+            _ if *unit == 0.0 && !matches!(self.upload, Upload::Weights(_)) => 0.0,
             _ => self.rows as f64,
         };
         let left: f64 = self.records[..terms].iter().map(square).sum();

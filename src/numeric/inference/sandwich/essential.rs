@@ -62,7 +62,7 @@ impl Units<'_> {
     }
 
     /// The hat matrix's diagonal blocks for some units, which must be in rising order.
-    pub fn blocks(self, units: &[usize], rank: usize, feed: &mut Feed<'_>) -> Option<Vec<Block>> {
+    pub fn blocks(self, units: &[usize], rank: usize, feed: &mut Feed<'_>) -> Option<Vec<HatBlock>> {
         // Each unit's latest rows, and the Gram matrix of its earlier ones.
         let mut blocks = vec![(Vec::new(), None); units.len()];
         let fold = |rows: &mut Vec<f64>, gram: &mut Option<DMatrix<f64>>| {
@@ -84,21 +84,21 @@ impl Units<'_> {
                 fold(&mut rows, &mut gram);
             }
             let columns = gram.clone().unwrap_or_else(|| DMatrix::from_vec(rank, rows.len() / rank, rows));
-            Block { gram: gram.unwrap_or_else(|| columns.tr_mul(&columns)), columns }
+            HatBlock { gram: gram.unwrap_or_else(|| columns.tr_mul(&columns)), columns }
         };
         Some(blocks.into_iter().map(finish).collect())
     }
 }
 
 /// One unit's diagonal block of the hat matrix.
-pub(crate) struct Block {
+pub(crate) struct HatBlock {
     /// ZgᵀZg or, if that is smaller, ZgZgᵀ. Both have the same eigenvalues, but for zeros.
     pub gram: DMatrix<f64>,
     /// Takes an eigenvector of `gram` to a multiple of that of ZgᵀZg.
     columns: DMatrix<f64>,
 }
 
-impl Block {
+impl HatBlock {
     /// The Cholesky factor of `limit`·I less the Gram matrix. It exists if all eigenvalues are below the limit.
     pub fn below(&self, limit: f64) -> Option<Cholesky<f64, Dyn>> {
         Cholesky::new(DMatrix::identity(self.gram.nrows(), self.gram.nrows()) * limit - &self.gram)
@@ -208,7 +208,7 @@ impl Essential {
             each_row(feed, |row, values| units.add(&mut traces, row, &[dot(values, values)]))?;
             let suspects: Vec<usize> = (0..traces.len()).filter(|&unit| traces[unit] >= 1.0 - NEAR_ONE).collect();
             let blocks = units.blocks(&suspects, influence.nrows(), feed)?;
-            let mut candidates: Vec<_> = (suspects.into_iter().zip(blocks.iter().map(Block::near_one)))
+            let mut candidates: Vec<_> = (suspects.into_iter().zip(blocks.iter().map(HatBlock::near_one)))
                 .filter(|(_, directions)| !directions.is_empty())
                 .map(|(unit, directions)| (unit, StreamingQr::new(directions.ncols()), directions))
                 .collect();

@@ -13,14 +13,14 @@ use crate::{
     base::error::Result,
     numeric::{
         batch::{Batch, Columns, Reader},
-        device::gpu::{AdapterChoice, Feed, Found, Gpu, Kernel},
+        device::gpu::{AdapterChoice, Found, Gpu, Kernel, Upload},
         fits::Fits,
         moments::{Accumulator, CrossProducts, Moments},
     },
 };
 
 #[derive(Default)]
-pub(super) struct Link {
+pub(super) struct GpuHandle {
     choice: AdapterChoice,
     pub policy: Policy,
     state: Mutex<State>,
@@ -37,7 +37,7 @@ pub(super) enum State {
     Absent,
 }
 
-impl Link {
+impl GpuHandle {
     pub fn new(choice: AdapterChoice, policy: Policy) -> Self {
         Self { choice, policy, ..Self::default() }
     }
@@ -132,7 +132,7 @@ impl Opened {
             })
         };
         let mut fits = Fits::placeholder(&batch);
-        self.moments(&batch, Feed::Everything(kernel), &mut fits.outputs(batch.blocks()), false, &new_sink)?;
+        self.moments(&batch, Upload::Everything(kernel), &mut fits.outputs(batch.blocks()), false, &new_sink)?;
         if agreeing.into_inner() != lengths.len() {
             return Err(self.fail("its sums in a small test differ from the CPU's"));
         }

@@ -67,8 +67,8 @@ impl<'a> Batch<'a> {
         Ok(self)
     }
 
-    /// Whether it has either.
-    pub(crate) fn is_within(&self) -> bool {
+    /// Whether it has effects or instruments, and so is fitted on projected columns.
+    pub(crate) fn is_projected(&self) -> bool {
         self.effects.is_some() || self.instruments.is_some()
     }
 }
