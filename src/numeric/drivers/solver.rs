@@ -59,8 +59,9 @@ impl Solver {
     }
 
     /// The same GPU, with the f64 kernel whether or not that is the faster.
-    #[cfg(feature = "cli")]
-    pub(crate) fn with_float64(&self) -> Self {
+    #[cfg(any(feature = "cli", feature = "internals"))]
+    #[doc(hidden)]
+    pub fn with_float64(&self) -> Self {
         Self { executor: self.executor.with_float64() }
     }
 
