@@ -30,6 +30,7 @@ class Testing(Level, total=False):
 
     adjust: Literal["bh", "by", "holm", "bonferroni"] | None
     max_p: float | None
+    exponentiate: bool
 
 
 class Reading(TypedDict, total=False):
@@ -56,7 +57,7 @@ class Solving(Machine, Level, total=False):
     firth: bool
     loss: Literal["huber", "bisquare"] | None
     quantile: float | None
-    se: Literal["classical", "hc0", "hc1", "hc2", "hc3", "newey-west"]
+    se: Literal["classical", "hc0", "hc1", "hc2", "hc3", "newey-west", "ar1"]
     lags: int | None
 
 
@@ -83,6 +84,7 @@ class Options(Solving, Testing, Predicting, total=False):
     seed: int | None
     hypothesis: str | Sequence[str] | None
     moderate: bool
+    voom: bool
     pool: bool
     diagnostics: bool
     check: bool

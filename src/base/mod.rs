@@ -1,5 +1,6 @@
 //! What every layer needs: errors, progress, memory, threads, vectors, distributions and text for messages.
 
+pub(crate) mod critical_values;
 pub(crate) mod distributions;
 pub(crate) mod elementary;
 pub(crate) mod error;

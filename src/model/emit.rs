@@ -60,6 +60,7 @@ impl Model {
             };
             summary.advice = advice.map(|advice| advice.text(self.options.interface()).to_owned());
         }
+        summary.note_cautions(self.options.interface());
         if describes_model {
             self.summary.get_or_init(|| summary.of_fits_alone());
         }
@@ -99,6 +100,7 @@ impl Model {
                 opt("window")
             );
         }
+        self.options.validate_table(table)?;
         let settings = self.settings.for_table(table);
         let read = |design: &Design| NewData::read(data.clone(), design, table, &settings);
         predict::emit(&|visit| self.for_each_part(&settings, visit), &read, table, &settings, consume)

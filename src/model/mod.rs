@@ -199,7 +199,11 @@ impl fmt::Debug for Model {
 impl Model {
     fn new(origin: Origin, options: Options, settings: Arc<Settings>, storage: Storage) -> Self {
         let summary = match &storage {
-            Storage::InMemory(fitted) if fitted.is_made() => fitted.summary.clone().into(),
+            Storage::InMemory(fitted) if fitted.is_made() => {
+                let mut summary = fitted.summary.clone();
+                summary.note_cautions(options.interface());
+                summary.into()
+            }
             _ => OnceLock::new(),
         };
         Self { origin: origin.into(), options, settings, storage: storage.into(), summary: summary.into() }
@@ -228,7 +232,7 @@ impl Model {
     }
 
     /// The same fits, reported in another way. Of `options`, only those count that change no fit: `level`,
-    /// `hypothesis`, `adjust`, `max_p`, `pool`, `interval` and `diagnostics`, and for new data `keep`, `decimal`,
+    /// `hypothesis`, `adjust`, `max_p`, `pool`, `exponentiate`, `interval` and `diagnostics`, and for new data `keep`, `decimal`,
     /// `dates`, `encoding` and `na`, whose marks are added to those of the fit.
     ///
     /// ```

@@ -1,5 +1,6 @@
 //! From fits to tables, files and the report.
 
+pub(crate) mod cautions;
 pub(crate) mod output;
 pub(crate) mod report;
 pub(crate) mod saved;

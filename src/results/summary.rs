@@ -3,13 +3,19 @@
 use std::fmt;
 
 use crate::{
-    base::text::{quote, with_noun},
+    base::{
+        message::Interface,
+        text::{quote, with_noun},
+    },
     data::design::Design,
     numeric::{
         drivers::{Check, scans::ScanResults},
         fits::Status,
     },
-    results::tables::{Entry, RowStatus},
+    results::{
+        cautions::Cautions,
+        tables::{Entry, RowStatus},
+    },
 };
 
 /// The fits' statuses and dropped rows, and what else a caller should hear of.
@@ -25,7 +31,8 @@ pub struct Summary {
     pub worst_fit: String,
     /// Why a GPU was given up for the CPU, if one was.
     pub warning: Option<String>,
-    /// What the owner of the data should know about it, such as a row of totals that was left out.
+    /// What the owner of the data should know about it, such as a row of totals that was left out, or tests that
+    /// are unsafe.
     pub notes: Vec<String>,
     /// By status, the rows of a table of fitted values that was made with these fits.
     scored: [usize; RowStatus::NAMES.len()],
@@ -33,6 +40,8 @@ pub struct Summary {
     pub(crate) left_out: usize,
     /// A suggestion for getting more of the fits to succeed.
     pub(crate) advice: Option<String>,
+    /// The fits whose tests are unsafe, until they are [noted](Self::note_cautions).
+    pub(crate) cautions: Cautions,
     /// Whether one row can be dropped from several fits.
     overlapping: bool,
 }
@@ -55,6 +64,7 @@ impl Summary {
         for Entry { fit, rows, .. } in entries {
             summary.statuses[fit.status() as usize] += 1;
             summary.dropped_rows += rows - fit.n();
+            summary.cautions.fits[fit.caution() as usize] += 1;
         }
         summary
     }
@@ -62,6 +72,7 @@ impl Summary {
     pub(crate) fn of_scan(design: &Design, found: &ScanResults) -> Self {
         let (statuses, dropped_rows, warning) = (found.statuses, found.dropped_rows, found.warning.clone());
         let mut summary = Self { statuses, dropped_rows, warning, overlapping: true, ..Self::default() };
+        summary.cautions.fits = found.cautions;
         found.check.into_iter().for_each(|check| summary.note(design, check));
         summary
     }
@@ -82,6 +93,12 @@ impl Summary {
         if !self.notes.iter().any(|known| known.split(": ").next() == note.split(": ").next()) {
             self.notes.push(note);
         }
+    }
+
+    /// Turns the counts of unsafe tests into notes. It must have all the table's fits.
+    pub(crate) fn note_cautions(&mut self, interface: Interface) {
+        let fitted = self.statuses().filter(|(status, _)| status.has_estimates()).map(|(_, fits)| fits).sum();
+        std::mem::take(&mut self.cautions).lines(fitted, interface).for_each(|line| self.warn(line));
     }
 
     /// Adds a comparison, whose `worst_at` has one of the design's groups.
@@ -105,6 +122,7 @@ impl Summary {
 
     pub(crate) fn absorb(&mut self, other: Self) {
         self.left_out += other.left_out;
+        self.cautions.absorb(other.cautions);
         self.statuses.iter_mut().zip(other.statuses).for_each(|(own, other)| *own += other);
         self.scored.iter_mut().zip(other.scored).for_each(|(own, other)| *own += other);
         other.notes.into_iter().for_each(|note| self.warn(note));

@@ -45,6 +45,7 @@ impl Design {
             terms,
             targets: plain(&self.plan.formula.targets, true),
             weights: self.plan.weights.as_ref().map(|_| plain(&self.weights, false)),
+            target_weights: None,
             offsets: Arc::clone(&values.groups.offsets),
             intercept: self.plan.formula.intercept,
             clusters: (!self.clusters.is_empty()).then(|| plain(&self.clusters, false)),

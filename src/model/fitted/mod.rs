@@ -1,5 +1,6 @@
 //! The fits of a table, or of a part of one, that is in memory.
 
+mod cautions;
 mod statuses;
 mod tables;
 
@@ -8,7 +9,11 @@ use std::sync::{Arc, OnceLock};
 use statuses::{set_level_statuses, tested_terms};
 
 use crate::{
-    base::error::{Result, refuse},
+    base::{
+        error::{Error, Result, refuse},
+        message::{message, opt},
+        text::quote,
+    },
     data::design::{Design, Plan, Values},
     model::{
         options::{Moderation, Settings},
@@ -21,6 +26,7 @@ use crate::{
             Check, Solver,
             permutations::{self, PValues},
         },
+        estimators::voom::find_bad_count,
         fits::{Fits, Prior},
         spec::{Depth, Shuffling},
     },
@@ -54,6 +60,9 @@ impl Fitted {
         let design = Design::new(plan, values, settings.progress.clone())?;
         let (mut fits, mut p_values, mut notes) = (Vec::new(), Vec::new(), Summary::default());
         let tested = tested_terms(&design, settings)?;
+        if settings.spec.is_voom() && design.plan.formula.offset.is_some() {
+            refuse!("{} does not combine with an offset: it finds the library sizes itself", opt("voom"));
+        }
         let scan = design.plan.formula.each.as_ref().map(|_| Scan::new(solver, &design, settings)).transpose()?;
         scan.iter().filter_map(Scan::summary).for_each(|summary| notes.absorb(summary.clone()));
         let batches = if settings.windowing.is_some() || scan.is_some() { Vec::new() } else { design.batches() };
@@ -63,7 +72,11 @@ impl Fitted {
         for (index, batch) in batches.iter().enumerate() {
             let count = batch.group_count() * design.targets();
             settings.progress.begin("fitting", Some(count));
-            let own = solver.fit_with(batch, &settings.spec)?;
+            let own = solver.fit_with(batch, &settings.spec).map_err(|why| match why {
+                Error::Input(_) if settings.spec.is_voom() => name_bad_count(&design, index, batch).unwrap_or(why),
+                why => why,
+            })?;
+            notes.cautions.absorb(cautions::of_batch(batch, &own, settings)?);
             notes.warning = notes.warning.or(own.warning.clone());
             if settings.check {
                 settings.progress.begin("checking", Some(count));
@@ -166,4 +179,12 @@ impl Fitted {
         }
         self.design.values.verify(None)
     }
+}
+
+/// The refusal of targets that are not counts, with the names that the user knows.
+fn name_bad_count(design: &Design, index: usize, batch: &Batch<'_>) -> Option<Error> {
+    let (problem, bad) = find_bad_count(batch)?;
+    let group = design.values.groups.describe(design.group_of(index, problem)).ok()?;
+    let cause = bad.describe(|target| quote(&design.plan.formula.targets[target].label).to_string(), &group);
+    Some(message!("{} needs counts, but {cause}", opt("voom")).into())
 }

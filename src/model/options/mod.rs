@@ -80,6 +80,10 @@ pub struct Options {
     #[cfg_attr(feature = "cli", arg(long, help_heading = "Tests"))]
     pub pool: bool,
 
+    /// List exp of each estimate and of its interval: odds ratios or rate ratios
+    #[cfg_attr(feature = "cli", arg(long, help_heading = "Tests"))]
+    pub exponentiate: bool,
+
     /// Give each fitted value a band
     #[cfg_attr(feature = "cli", arg(long, value_name = "KIND", value_enum, help_heading = "Predictions"))]
     pub interval: Option<Interval>,
@@ -90,7 +94,7 @@ pub struct Options {
     #[cfg_attr(feature = "cli", arg(long, value_name = "A,B", value_delimiter = ',', help_heading = "Predictions"))]
     pub keep: Vec<String>,
 
-    /// The time order inside each group, for windows, lag() and Newey-West errors
+    /// The time order inside each group, for windows, lag(), and Newey-West or AR(1) errors
     #[cfg_attr(feature = "cli", arg(long, value_name = "COL", help_heading = "Time and windows"))]
     pub order: Option<String>,
     /// A fit ending at each row: over 60 rows, over a time such as 90d, or expanding
@@ -114,6 +118,10 @@ pub struct Options {
     /// Firth's logit, whose estimates are finite even under separation
     #[cfg_attr(feature = "cli", arg(long, help_heading = "Families"))]
     pub firth: bool,
+
+    /// The targets are sequencing counts: filter, normalise, weight and moderate them as edgeR and limma do
+    #[cfg_attr(feature = "cli", arg(long, help_heading = "Families"))]
+    pub voom: bool,
 
     /// An M-estimate, which gives less weight to large residuals
     #[cfg_attr(feature = "cli", arg(long, value_name = "L", value_enum, help_heading = "Outliers"))]
@@ -254,6 +262,7 @@ impl Default for Options {
             family: None,
             link: None,
             firth: false,
+            voom: false,
             loss: None,
             quantile: None,
             level: 0.95,
@@ -265,6 +274,7 @@ impl Default for Options {
             max_p: None,
             moderate: false,
             pool: false,
+            exponentiate: false,
             interval: None,
             diagnostics: false,
             keep: Vec::new(),
@@ -311,7 +321,19 @@ impl Options {
     /// These, with those of `other` that change no fit.
     pub(crate) fn reported_as(&self, other: &Self) -> Self {
         let Self {
-            level, hypothesis, adjust, max_p, pool, interval, diagnostics, keep, decimal, dates, encoding, ..
+            level,
+            hypothesis,
+            adjust,
+            max_p,
+            pool,
+            exponentiate,
+            interval,
+            diagnostics,
+            keep,
+            decimal,
+            dates,
+            encoding,
+            ..
         } = other.clone();
         Self {
             level,
@@ -319,6 +341,7 @@ impl Options {
             adjust,
             max_p,
             pool,
+            exponentiate,
             interval,
             diagnostics,
             keep,

@@ -101,7 +101,25 @@ impl Options {
         needs(&[(opt("link"), self.link.is_some())], &[family])?;
         needs(&[firth], &[(choice("family", "binomial"), self.family == Some(Family::Binomial))])?;
         apart(&[firth], &constraints, "it is a penalty of its own, so choose one")?;
-        apart(&[se], &[cluster], "clustered errors are a kind of their own, so choose one")?;
+        let voom = (opt("voom"), self.voom);
+        apart(
+            &[voom],
+            &[family, loss, quantile],
+            "it fits weighted least squares to log counts, so choose one kind of model",
+        )?;
+        apart(&[voom], &constraints, "its tests need a fit without a penalty or bound")?;
+        apart(
+            &[voom],
+            &[(opt("exponentiate"), self.exponentiate)],
+            message!("its estimates are in log2; for a fold change, give a {} such as '2^arm[b]'", opt("hypothesis")),
+        )?;
+        let hc2 = (choice("se", "hc2"), self.se == StandardErrors::Hc2);
+        apart(
+            &[(se.0, se.1 && !hc2.1)],
+            &[cluster],
+            message!("clustered errors are a kind of their own; leave it out, or for CR2 give {}", hc2.0),
+        )?;
+        apart(&[hc2], &[(Words("clusters in two ways"), self.cluster.len() > 1)], "CR2 is for one way; choose one")?;
         self.require([])?;
 
         apart(
@@ -134,7 +152,7 @@ impl Options {
             "it would compare the reference with itself; check another device",
         )?;
 
-        needs(&[newey_west, window], &[order])?;
+        needs(&[newey_west, (choice("se", "ar1"), self.se == StandardErrors::Ar1), window], &[order])?;
         needs(&[(opt("min_rows"), self.min_rows.is_some()), (opt("half_life"), self.half_life.is_some())], &[window])?;
         // Over the groups, lags serve the table `average`.
         if self.lags.is_some() && !newey_west.1 && (self.by.is_empty() || window.1) {
@@ -168,6 +186,7 @@ impl Options {
             (opt("loss"), self.loss.is_some()),
             (opt("quantile"), self.quantile.is_some()),
             (opt("family"), self.family.is_some()),
+            (opt("voom"), self.voom),
         ];
         first(&self.constraints()).or(first(&kinds)).unwrap_or(Words("least squares"))
     }
@@ -178,7 +197,9 @@ impl Options {
             StandardErrors::Classical => opt("cluster"),
             StandardErrors::Hc0 => choice("se", "hc0"),
             StandardErrors::Hc1 => choice("se", "hc1"),
+            StandardErrors::Hc2 if self.errors().is_clustered() => Words("CR2"),
             StandardErrors::Hc2 => choice("se", "hc2"),
+            StandardErrors::Ar1 => choice("se", "ar1"),
             StandardErrors::Hc3 => choice("se", "hc3"),
             StandardErrors::NeweyWest => choice("se", "newey-west"),
         };
@@ -277,6 +298,12 @@ impl Options {
             SAVE_WITHOUT_WINDOW,
         )?;
         self.require((table == Table::Covariance).then_some((Feature::Tests, Words("the covariance table"))))?;
+        let has_fitted_values = !self.estimator_spec()?.declaration().transforms_targets;
+        apart(
+            &[(Words("a table of fitted values"), table.reads_rows())],
+            &[(self.estimator(), !has_fitted_values)],
+            "its estimates are of normalised values, and not of the input's; test a combination as a hypothesis",
+        )?;
         needs(&[(Words("the tests table"), table == Table::Tests)], &self.of_tests()[..1])?;
         needs(&[average], &[(opt("by"), !self.by.is_empty())])
     }
@@ -357,6 +384,8 @@ impl Options {
         needs(&self.of_tests()[..1], &[tests])?;
         needs(&self.of_tests()[1..], &[coefficients, tests, average])?;
         needs(&[(opt("pool"), self.pool)], &[coefficients, average])?;
+        let wide = (choice("table", "wide"), table == Table::Wide);
+        needs(&[(opt("exponentiate"), self.exponentiate)], &[coefficients, tests, average, wide])?;
         needs(&self.of_rows(), &[(choice("table", "rows"), table == Table::Rows)])?;
         apart(
             &[robust[0], robust[1], (opt("moderate"), self.moderate)],

@@ -75,7 +75,11 @@ impl Settings {
     }
 
     fn deepen(&mut self, wanted: Depth) {
-        let least = if self.moderation == Moderation::None { Depth::Estimates } else { Depth::Covariance };
+        let least = if self.moderation == Moderation::None && !self.spec.is_voom() {
+            Depth::Estimates
+        } else {
+            Depth::Covariance
+        };
         let most = if self.spec.declaration().supports(Feature::Tests) { Depth::Covariance } else { Depth::Line };
         self.spec.depth = wanted.max(least).min(most);
     }
@@ -137,10 +141,12 @@ impl Options {
                 adjust: self.adjust,
                 max_p: self.max_p,
                 pool: self.pool,
+                exponentiate: self.exponentiate,
                 interval: self.interval,
                 diagnostics: self.diagnostics,
                 keep: self.keep.clone(),
                 declaration: spec.declaration(),
+                spec,
                 partial: self.partial,
                 families: false,
             },
@@ -157,7 +163,7 @@ impl Options {
     /// The spec for data given as slices, whose rows are already in time order.
     #[cfg(feature = "internals")]
     pub fn spec_for_slices(&self) -> Result<Spec> {
-        let order = (self.se == StandardErrors::NeweyWest).then(String::new);
+        let order = matches!(self.se, StandardErrors::NeweyWest | StandardErrors::Ar1).then(String::new);
         let checked = Self { order, ..self.clone() };
         checked.validate_for(Table::Coefficients).and_then(|()| self.spelled(self.spec()))
     }
@@ -173,6 +179,7 @@ impl Options {
             digits: self.digits,
             needs_distinct_times: match (self.se, self.window, self.half_life) {
                 (StandardErrors::NeweyWest, ..) => Some("Newey-West errors"),
+                (StandardErrors::Ar1, ..) => Some("AR(1) errors"),
                 (_, Some(Window::Rows(_)), _) => Some("a window by rows"),
                 (.., Some(Span::Rows(_))) => Some("a half-life in rows"),
                 _ => None,
@@ -200,7 +207,7 @@ impl Options {
                 Errors::Classical,
             ),
             (None, Some(penalty)) => Spec::penalised(penalty),
-            (None, None) => Ok(Spec::default()),
+            (None, None) => Ok(if self.voom { Spec::voom() } else { Spec::default() }),
         }
     }
 
@@ -224,7 +231,9 @@ impl Options {
 
     pub(super) fn errors(&self) -> Errors {
         match self.se {
+            StandardErrors::Hc2 if !self.cluster.is_empty() => Errors::Cr2,
             _ if !self.cluster.is_empty() => Errors::Clustered,
+            StandardErrors::Ar1 => Errors::Ar1,
             StandardErrors::Classical => Errors::Classical,
             StandardErrors::Hc0 => Errors::Hc0,
             StandardErrors::Hc1 => Errors::Hc1,

@@ -21,12 +21,14 @@ pub enum StandardErrors {
     Hc0,
     /// White's, times n/(n-k)
     Hc1,
-    /// Residuals over the root of one less the leverage
+    /// Residuals over the root of one less the leverage; with clusters, CR2
     Hc2,
     /// Residuals over one less the leverage
     Hc3,
     /// Robust to autocorrelation too; needs an order
     NeweyWest,
+    /// Classical, with fewer rows counted where residuals are autocorrelated; needs an order
+    Ar1,
 }
 
 /// A length in rows or in time. It parses from `60`, `90d`, `2w`, `12h`, `5min`, `30s` or `250ms`.

@@ -42,6 +42,7 @@ impl Model {
                 "Intervals",
                 declaration.supports(Feature::Tests).then(|| format!("{}%", option_value(100.0 * options.level))),
             ),
+            ("Scale", options.exponentiate.then(|| "this page has the logarithms of the tables’ estimates".to_owned())),
             ("Adjusted p", options.adjust.map(|method| adjustment(method).to_owned())),
             ("Permutations", permutations(options, formula.targets.len())),
             ("Pooling", options.pool.then(|| "over the groups, by REML".to_owned())),
@@ -99,6 +100,8 @@ fn window(options: &Options) -> Option<String> {
 fn errors(options: &Options, declaration: &Declaration) -> String {
     match options.se {
         _ if !declaration.supports(Feature::Tests) => "none, so no intervals or tests".to_owned(),
+        StandardErrors::Hc2 if !options.cluster.is_empty() => format!("CR2, clustered by {}", options.cluster[0]),
+        StandardErrors::Ar1 => "classical, with the rows that count under AR(1) residuals".to_owned(),
         _ if !options.cluster.is_empty() => format!("clustered by {}", options.cluster.join(" and ")),
         _ if options.moderate => "moderated by a prior from all fits".to_owned(),
         StandardErrors::Classical => declaration.default_errors.unwrap_or("classical").to_owned(),

@@ -24,23 +24,26 @@ impl Model {
     pub fn report(&self) -> Result<String> {
         let (about, options) = (&self.about(), &self.options);
         let (mut coefficients, mut settings) = (Estimates::new(about), (*self.settings).clone());
-        settings.reporting.families = about.is_scan;
+        (settings.reporting.families, settings.reporting.exponentiate) = (about.is_scan, false);
+        let plain = Self { settings: Arc::new(settings), ..self.clone() };
         let subject = if about.is_scan { "family" } else { "term" };
-        let summary = Self { settings: Arc::new(settings), ..self.clone() }
-            .emit(Table::Coefficients.into(), &mut |chunks| coefficients.read(chunks, subject))?;
+        let summary = plain.emit(Table::Coefficients.into(), &mut |chunks| coefficients.read(chunks, subject))?;
 
         let mut tests = (!options.hypothesis.is_empty()).then(|| Estimates::new(about));
         if let Some(tests) = &mut tests {
-            self.emit(Table::Tests.into(), &mut |chunks| tests.read(chunks, "hypothesis"))?;
+            plain.emit(Table::Tests.into(), &mut |chunks| tests.read(chunks, "hypothesis"))?;
         }
-        let average = (self.is_about_average() && coefficients.are_targets_apart())
-            .then(|| self.reporting(&Options { max_p: None, adjust: None, ..options.clone() })?.table(Table::Average));
+        let average = (self.is_about_average() && coefficients.are_targets_apart()).then(|| {
+            self.reporting(&Options { max_p: None, adjust: None, exponentiate: false, ..options.clone() })?
+                .table(Table::Average)
+        });
 
         let is_saved = matches!(&*self.storage, Storage::InMemory(fitted) if fitted.is_saved());
+        let draws_rows = !self.settings.spec.declaration().transforms_targets;
         // A scan has no table `models`, and for windows it would take fitting them all again.
         let (mut quality, mut samples) = (Quality::default(), Vec::new());
         if !about.is_scan && about.time.is_none() {
-            samples.extend(coefficients.samples().into_iter().filter(|_| !is_saved));
+            samples.extend(coefficients.samples().into_iter().filter(|_| draws_rows && !is_saved));
             options.spelled(self.inspect(about, &mut quality, &mut samples))?;
         }
         let (average, samples) = (average.transpose()?, (!is_saved).then_some(samples));
@@ -98,7 +101,7 @@ impl Model {
             targets: plan.formula.targets.len(),
             is_scan: self.is_scan(),
             has_errors: self.settings.spec.declaration().supports(Feature::Tests),
-            is_moderated: options.moderate,
+            is_moderated: options.moderate || options.voom,
             level: options.level,
             max_p: options.max_p,
         }

@@ -126,6 +126,7 @@ impl Costs {
             fixed: COLUMN_BYTES * plan.needs.len()
                 + only(!plan.roles.matrices.is_empty(), VARIABLE_BYTES * (targets + members)),
             row: 24
+                + working_memory.per_target_value * targets
                 + only(plan.order.is_some(), 32)
                 + 4 * (plan.lags().len() + usize::from(plan.learnt_width > 0))
                 + only(spec.is_robust(), 8 * coefficients + 24 * plan.clusters.iter().flatten().count())

@@ -20,7 +20,7 @@ pub(crate) use effects::{Effects, Instruments};
 pub(crate) use layouts::Slices;
 pub(crate) use reader::Reader;
 pub(crate) use sample::{Sample, map_columns};
-pub(crate) use scheme::Scheme;
+pub(crate) use scheme::{Clustering, Scheme};
 
 use crate::base::{
     error::{Result, refuse},
@@ -51,6 +51,8 @@ pub struct Batch<'a> {
     pub(crate) terms: Columns<'a>,
     pub(crate) targets: Columns<'a>,
     pub(crate) weights: Option<Columns<'a>>,
+    /// A column of weights for each target, which multiply the rows' own.
+    pub(crate) target_weights: Option<Columns<'a>>,
     /// Group `g` has rows `offsets[g]..offsets[g + 1]`.
     pub(crate) offsets: Arc<[usize]>,
     pub(crate) intercept: bool,
@@ -83,6 +85,7 @@ impl<'a> Batch<'a> {
             terms,
             targets,
             weights: None,
+            target_weights: None,
             offsets: [0, rows].into(),
             intercept: true,
             clusters: None,
@@ -113,6 +116,22 @@ impl<'a> Batch<'a> {
     /// Gives each row a precision weight, as in R's `lm`.
     pub fn weights(mut self, weights: impl Into<Columns<'a>>) -> Result<Self> {
         self.weights = Some(self.per_row("weight", weights.into(), 1)?);
+        Ok(self)
+    }
+
+    /// Gives each value of each target a precision weight of its own, in a column for each target. They multiply any
+    /// [weights](Self::weights) of the rows. Such targets share no XᵀX.
+    ///
+    /// ```
+    /// use manyfit::{Batch, Columns, Solver};
+    ///
+    /// let (y, first, second) = ([1.0, 2.0, 6.0], [1.0, 1.0, 1.0], [1.0, 3.0, 0.0]);
+    /// let batch = Batch::new(Columns::none(), [&y[..], &y])?.target_weights([&first[..], &second])?;
+    /// assert_eq!(Solver::default().fit(&batch)?.estimates(), [3.0, 1.75]);
+    /// # Ok::<(), manyfit::Error>(())
+    /// ```
+    pub fn target_weights(mut self, weights: impl Into<Columns<'a>>) -> Result<Self> {
+        self.target_weights = Some(self.per_row("target weight", weights.into(), self.targets.width())?);
         Ok(self)
     }
 

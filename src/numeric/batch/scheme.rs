@@ -14,6 +14,8 @@ pub(crate) enum Scheme {
     /// One clustering, or two and then their intersection.
     Clustered(Vec<Clustering>),
     NeweyWest(Option<usize>),
+    Cr2(Clustering),
+    Ar1,
 }
 
 impl Scheme {
@@ -28,13 +30,23 @@ impl Scheme {
             Errors::Hc3 => Self::Hc3,
             Errors::Clustered => Self::Clustered(number_clusters(batch, part, batch.clusters.as_ref()?)),
             Errors::NeweyWest(lags) => Self::NeweyWest(lags),
+            Errors::Cr2 => Self::Cr2(number_clusters(batch, part, batch.clusters.as_ref()?).pop()?),
+            Errors::Ar1 => Self::Ar1,
         })
+    }
+
+    /// The one or two ways in which the rows are clustered, if they are.
+    pub fn ways(&self) -> &[Clustering] {
+        match self {
+            Self::Clustered(clusterings) => &clusterings[..clusterings.len().min(2)],
+            Self::Cr2(clustering) => std::slice::from_ref(clustering),
+            Self::Hc0 | Self::Hc1 | Self::Hc2 | Self::Hc3 | Self::NeweyWest(_) | Self::Ar1 => &[],
+        }
     }
 
     /// The smallest number of clusters in any direction.
     pub fn clusters(&self) -> Option<usize> {
-        let Self::Clustered(clusterings) = self else { return None };
-        clusterings.iter().map(|clustering| clustering.count).min()
+        self.ways().iter().map(|clustering| clustering.count).min()
     }
 
     pub fn needs_leverage(&self) -> bool {

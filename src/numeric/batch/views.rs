@@ -2,7 +2,7 @@
 
 use std::{ops::Range, sync::Arc};
 
-use super::{Batch, Columns, Effects, Instruments, Source};
+use super::{Batch, Columns, Effects, Instruments, Source, TEXT_EPSILON};
 
 impl<'a> Batch<'a> {
     /// The same batch with only these targets.
@@ -11,7 +11,36 @@ impl<'a> Batch<'a> {
             return self.clone();
         }
         let select = |all: &Columns<'a>| Columns::new(Selected { all: all.clone(), columns: targets });
-        Self { targets: select(&self.targets), trials: self.trials.as_ref().map(select), start: None, ..self.clone() }
+        let [trials, target_weights] = [&self.trials, &self.target_weights].map(|all| all.as_ref().map(select));
+        Self { targets: select(&self.targets), trials, target_weights, start: None, ..self.clone() }
+    }
+
+    /// A batch with one target, and a group for each of `count` fits of this one, whose group and target `fit` gives.
+    /// Each keeps at most `max_rows` of its first rows. The target's own weights become those of the rows.
+    pub(crate) fn with_fits_as_groups(
+        &self,
+        count: usize,
+        fit: impl Fn(usize) -> [usize; 2] + Copy + Send + Sync + 'a,
+        max_rows: usize,
+    ) -> Batch<'_> {
+        let ends = (0..count).scan(0, |end, index| {
+            *end += self.rows_of(fit(index)[0]).len().min(max_rows);
+            Some(*end)
+        });
+        let start = move |index| self.offsets[fit(index)[0]];
+        let whole: &Batch<'_> = self;
+        let stacked = whole.restacked([0].into_iter().chain(ends).collect(), start);
+        let own_column = |all: &Columns<'a>| {
+            let (all, epsilon) = (all.clone(), all.epsilons().into_iter().fold(TEXT_EPSILON, f64::max));
+            let read = move |index, _, rows, out: &mut [f64]| all.0.read(fit(index)[1]..fit(index)[1] + 1, rows, out);
+            Columns::stacked(&stacked.offsets, start, vec![epsilon], read)
+        };
+        let weights = match (self.target_weights.as_ref().map(own_column), stacked.weights.clone()) {
+            (Some(own), Some(of_rows)) => Some(Columns::new(WeightProduct([own, of_rows]))),
+            (own, of_rows) => own.or(of_rows),
+        };
+        let (targets, trials) = (own_column(&self.targets), self.trials.as_ref().map(own_column));
+        Batch { targets, trials, weights, target_weights: None, start: None, ..stacked }
     }
 
     /// A batch whose group `g` is the rows from `start(g)` of this one, as many as `offsets` gives it. The groups may
@@ -33,6 +62,7 @@ impl<'a> Batch<'a> {
             clusters: self.clusters.as_ref().map(stack),
             offset: self.offset.as_ref().map(stack),
             trials: self.trials.as_ref().map(stack),
+            target_weights: self.target_weights.as_ref().map(stack),
             effects: self.effects.clone().map(|effects| Effects { codes: stack(&effects.codes), ..effects }),
             instruments: self
                 .instruments
@@ -86,6 +116,26 @@ impl Source for Selected<'_> {
 
     fn epsilon(&self, column: usize) -> f64 {
         self.all.0.epsilon(self.columns[column])
+    }
+}
+
+/// The product of two columns of weights. It is negative if either is.
+struct WeightProduct<'a>([Columns<'a>; 2]);
+
+impl Source for WeightProduct<'_> {
+    fn width(&self) -> usize {
+        1
+    }
+
+    fn rows(&self, _: usize) -> usize {
+        self.0[0].0.rows(0)
+    }
+
+    fn read(&self, columns: Range<usize>, rows: Range<usize>, out: &mut [f64]) {
+        let mut factors = vec![0.0; out.len()];
+        self.0[0].0.read(columns.clone(), rows.clone(), out);
+        self.0[1].0.read(columns, rows, &mut factors);
+        out.iter_mut().zip(factors).for_each(|(out, factor)| *out = (*out * factor).copysign(out.min(factor)));
     }
 }
 

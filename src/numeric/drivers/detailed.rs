@@ -62,6 +62,9 @@ impl Solver {
     /// Like [`Self::fit_with`], and keeps what [`DetailedFits`] need. For k coefficients that is about k² more values
     /// for each fit.
     pub fn fit_detailed<'a>(&self, batch: &Batch<'a>, spec: &Spec) -> Result<DetailedFits<'a>> {
+        if batch.target_weights.is_some() || spec.declaration().transforms_targets {
+            refuse!("voom, and weights for each target, give no detailed fits; use `fit_with`");
+        }
         let depth = if spec.declaration().supports(Feature::Tests) { Depth::Covariance } else { Depth::Line };
         let fits = self.fit_with(batch, &Spec { depth, ..*spec })?;
         let needs_dependences = |fit: Fit<'_>| fit.is_collinear() && fit.absorbed().is_none();

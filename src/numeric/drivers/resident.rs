@@ -66,9 +66,9 @@ impl Solver {
     /// Prepares the terms and groups of `batch` for many fits. Its targets are ignored, and its
     /// weights hold unless a fit brings its own.
     pub fn upload<'a>(&self, batch: &Batch<'a>) -> Result<Resident<'a>> {
-        if batch.is_projected() {
+        if batch.is_projected() || batch.target_weights.is_some() {
             refuse!(
-                "a design with absorbed effects or instruments cannot be uploaded; fit its batch with all targets at once"
+                "a design with absorbed effects, instruments or weights for each target cannot be uploaded; fit its batch with all targets at once"
             );
         }
         let (solver, factors) = (self.clone(), factorise(batch));

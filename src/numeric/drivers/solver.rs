@@ -89,13 +89,15 @@ impl Solver {
     /// group, so the rows are read once more to time them alone.
     pub fn profile(&self, batch: &Batch<'_>) -> Result<(Fits, Stages)> {
         let start = Instant::now();
-        let (fits, stages) = if batch.is_projected() || self.device() == Device::Reference {
-            (self.fit(batch)?, None)
-        } else {
-            let mut fits = PLAIN.accept(batch).map(|()| Fits::new(batch, &PLAIN))?;
-            let stages = MomentSolver::new(batch, &PLAIN, &LeastSquares).fit_batch(&self.executor, &mut fits, true)?;
-            (batch.progress.proceed().map(|()| fits)?, stages)
-        };
+        let (fits, stages) =
+            if batch.is_projected() || batch.target_weights.is_some() || self.device() == Device::Reference {
+                (self.fit(batch)?, None)
+            } else {
+                let mut fits = PLAIN.accept(batch).map(|()| Fits::new(batch, &PLAIN))?;
+                let stages =
+                    MomentSolver::new(batch, &PLAIN, &LeastSquares).fit_batch(&self.executor, &mut fits, true)?;
+                (batch.progress.proceed().map(|()| fits)?, stages)
+            };
         let whole = start.elapsed();
         let stages = stages.unwrap_or_else(|| {
             let rows = cpu::time_moments(batch).min(whole);

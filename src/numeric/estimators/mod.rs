@@ -8,6 +8,7 @@ mod orthonormal;
 pub(crate) mod penalty;
 pub(crate) mod projected;
 mod quantile;
+pub(crate) mod voom;
 
 use crate::{
     base::{
@@ -53,6 +54,9 @@ pub(crate) trait Estimator {
 /// Fills `fits` by the estimator that their spec names.
 pub(crate) fn fit(executor: &Executor, batch: &Batch<'_>, fits: &mut Fits) -> Result<()> {
     let spec = fits.spec;
+    if batch.target_weights.is_some() {
+        return with_fits_as_groups(batch, fits, |batch, fits| fit(executor, batch, fits));
+    }
     match spec.estimator().with_effects().filter(|_| spec.is_projected) {
         Some(estimator) => {
             executor.require_device().map(|()| estimator.fit(batch, fits, executor.device == Device::Reference))?
@@ -60,6 +64,20 @@ pub(crate) fn fit(executor: &Executor, batch: &Batch<'_>, fits: &mut Fits) -> Re
         None => spec.estimator().fit(executor, batch, fits)?,
     }
     batch.progress.proceed()
+}
+
+/// Has `fit` fill `fits` from a batch in which each is a group. That is how targets get weights of their own.
+fn with_fits_as_groups(
+    batch: &Batch<'_>,
+    fits: &mut Fits,
+    fit: impl FnOnce(&Batch<'_>, &mut Fits) -> Result<()>,
+) -> Result<()> {
+    let (groups, targets) = (batch.group_count(), batch.targets.width());
+    fits.reshape(groups * targets, 1);
+    let result =
+        fit(&batch.with_fits_as_groups(groups * targets, move |fit| [fit / targets, fit % targets], usize::MAX), fits);
+    fits.reshape(groups, targets);
+    result
 }
 
 impl Spec {
@@ -72,6 +90,7 @@ impl Spec {
             Kind::Family(glm) => glm,
             Kind::MEstimate(loss) => loss,
             Kind::Quantile(quantile) => quantile,
+            Kind::Voom => &voom::Voom,
         }
     }
 
@@ -114,13 +133,19 @@ impl Spec {
             refuse!("the batch has trials, which only the binomial families use");
         } else if batch.trials.as_ref().is_some_and(|trials| trials.width() != targets) {
             refuse!("each of the {targets} targets needs its column of trials");
+        } else if batch.target_weights.as_ref().is_some_and(|own| own.width() != targets || self.is_voom()) {
+            refuse!(
+                "each of the {targets} targets needs its column of weights, except under voom, which finds its own"
+            );
+        } else if self.errors == Errors::Cr2 && batch.clusters.as_ref().is_some_and(|codes| codes.width() > 1) {
+            refuse!("CR2 errors are clustered in one way; for two, use Errors::Clustered");
         } else if let Some(start) = batch.start.filter(|start| start.len() != targets * batch.coefficients()) {
             refuse!("the start has {} values, but needs {} for each target", start.len(), batch.coefficients());
         }
-        match (self.errors == Errors::Clustered, batch.clusters.is_some()) {
+        match (self.errors.is_clustered(), batch.clusters.is_some()) {
             _ if batch.targets.width() == 0 => refuse!("the batch has no target"),
-            (true, false) => refuse!("Errors::Clustered needs a batch with clusters"),
-            (false, true) => refuse!("the batch has clusters, which only Errors::Clustered uses"),
+            (true, false) => refuse!("Errors::{} needs a batch with clusters", format!("{:?}", self.errors)),
+            (false, true) => refuse!("the batch has clusters, which only Errors::Clustered and Errors::Cr2 use"),
             _ => Ok(()),
         }
     }
@@ -145,7 +170,12 @@ impl Spec {
 
 impl Fits {
     pub(crate) fn new(batch: &Batch<'_>, spec: &Spec) -> Self {
-        Self::with_groups(batch, spec, batch.group_count(), batch.weights.is_some())
+        Self::with_groups(
+            batch,
+            spec,
+            batch.group_count(),
+            batch.weights.is_some() || batch.target_weights.is_some() || spec.is_voom(),
+        )
     }
 
     /// Room for `groups` groups of the batch's model.

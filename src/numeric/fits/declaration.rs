@@ -20,6 +20,8 @@ pub(crate) struct Declaration {
     pub inverse_link: Option<fn(f64) -> f64>,
     /// The diagnosis of a row from its linear predictor and target, if that is not as for least squares.
     pub diagnose: Option<fn(&Fit<'_>, f64, f64) -> RowDiagnosis>,
+    /// Whether it fits values that it derives from all targets, so that no input row has a fitted value or residual.
+    pub transforms_targets: bool,
     /// Whether a fit may have fewer rows than coefficients, as under a penalty.
     pub allows_few_rows: bool,
     pub working_memory: WorkingMemory,
@@ -47,6 +49,8 @@ pub(crate) struct WorkingMemory {
     pub per_row: usize,
     /// For each row and coefficient.
     pub per_design_value: usize,
+    /// For each row and target, while any of its batch is fitted.
+    pub per_target_value: usize,
     /// For each pair of coefficients.
     pub per_gram_value: usize,
 }

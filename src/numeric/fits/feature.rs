@@ -19,6 +19,8 @@ pub(crate) enum Feature {
     LeverageErrors,
     NeweyWestErrors,
     ClusteredErrors,
+    Cr2Errors,
+    Ar1Errors,
     Moderation,
     Permutations,
     /// Confidence intervals for fitted values.
@@ -43,6 +45,8 @@ impl Errors {
             Self::Hc2 | Self::Hc3 => Some(Feature::LeverageErrors),
             Self::NeweyWest(_) => Some(Feature::NeweyWestErrors),
             Self::Clustered => Some(Feature::ClusteredErrors),
+            Self::Cr2 => Some(Feature::Cr2Errors),
+            Self::Ar1 => Some(Feature::Ar1Errors),
         }
     }
 }
@@ -53,8 +57,13 @@ impl Feature {
         use Feature::*;
         match self {
             Effects => &[Windows, Permutations, LeverageErrors, Diagnostics, Bands, RowsOnDisk],
-            Instruments => &[Windows, Permutations, LeverageErrors, Diagnostics, Moderation, Scans, RowsOnDisk],
-            Windows | Permutations | WhiteErrors | LeverageErrors | NeweyWestErrors | ClusteredErrors => &[RowsOnDisk],
+            Cr2Errors => &[Bands, RowsOnDisk],
+            Instruments => {
+                &[Windows, Permutations, LeverageErrors, Cr2Errors, Diagnostics, Moderation, Scans, RowsOnDisk]
+            }
+            Windows | Permutations | WhiteErrors | LeverageErrors | NeweyWestErrors | ClusteredErrors | Ar1Errors => {
+                &[RowsOnDisk]
+            }
             Tests | Moderation | Bands | PredictionIntervals | Diagnostics | Scans | RowsOnDisk => &[],
         }
     }
@@ -63,6 +72,10 @@ impl Feature {
     fn advice_with(self, other: Self) -> Message {
         match (self, other) {
             (_, Self::LeverageErrors) => message!("that needs each row's leverage; use HC1 or clustered errors"),
+            (_, Self::Cr2Errors) => message!("CR2 is for least squares; use plain clustered errors"),
+            (Self::Cr2Errors, _) => {
+                message!("each row would have its own degrees of freedom; test one as a hypothesis")
+            }
             (Self::Effects, _) => message!("give the effects as terms, with C(column)"),
             (_, Self::Scans) => message!("fit each candidate alone"),
             (_, Self::Windows) => message!("fit each period as a group, with {}", opt("by")),
@@ -78,6 +91,10 @@ impl Feature {
             Self::Windows => message!("fit each period as a group, with {}", opt("by")),
             Self::RowsOnDisk => message!("raise {}", opt("memory")),
             Self::Scans => message!("a scan tests its candidates; fit each alone, or give them all as terms"),
+            Self::Moderation if declaration.transforms_targets => message!("its tests are moderated already"),
+            Self::Bands | Self::PredictionIntervals | Self::Diagnostics if declaration.transforms_targets => {
+                message!("it has no fitted values; test a combination of the coefficients as a hypothesis")
+            }
             _ if !declaration.supports(Self::Tests) => {
                 message!("such fits have no errors or tests; for those, fit without a penalty or bound")
             }
@@ -87,6 +104,9 @@ impl Feature {
             ),
             Self::Permutations | Self::Moderation => message!("that is for least squares; use the fit's own tests"),
             Self::Diagnostics => message!("that is for least squares and families; use the residuals to find outliers"),
+            Self::Ar1Errors if declaration.supports(Self::NeweyWestErrors) => {
+                message!("that is for least squares; use Newey-West errors")
+            }
             _ if declaration.supports(Self::WhiteErrors) => message!("use HC0, HC1 or clustered errors"),
             _ => message!("such fits have errors of their own; use those, by choosing no other kind"),
         }

@@ -1,7 +1,12 @@
 //! One fit and the figures that follow from it, as R's `lm` defines them.
 
-use super::{Covariance, Extra, Figures, Fits, Inference, LinearPredictor, Route, Status, UNKNOWN};
-use crate::base::{distributions::f_tail, error::Result};
+use super::{
+    Caution, Covariance, Extra, Figures, Fits, Inference, LinearPredictor, Route, Satterthwaite, Status, UNKNOWN,
+};
+use crate::{
+    base::{distributions::f_tail, error::Result},
+    numeric::spec::Errors,
+};
 
 /// One target's fit in one group.
 ///
@@ -64,6 +69,22 @@ impl<'a> Fit<'a> {
     pub(crate) fn covariance(&self) -> Option<Covariance<'a>> {
         let [_, values] = self.details();
         (self.status().has_estimates() && values.len() > 1).then(|| Covariance::new(values, self.fits.lengths.width))
+    }
+
+    #[inline]
+    pub(super) fn own_freedoms(&self) -> &'a [f64] {
+        self.stretch(&self.fits.freedoms, self.fits.lengths.freedoms)
+    }
+
+    /// Under CR2 errors, what gives a combination of the coefficients its degrees of freedom.
+    pub(crate) fn satterthwaite(&self) -> Option<&'a Satterthwaite> {
+        self.fits.satterthwaites.get(self.index)?.as_deref()
+    }
+
+    /// Why its tests may reject too often, as far as the fit itself shows.
+    #[inline]
+    pub(crate) fn caution(&self) -> Caution {
+        if self.status().has_estimates() { self.fits.cautions[self.index] } else { Caution::None }
     }
 
     /// Its absorbed effects, which it keeps with its line.
@@ -221,10 +242,22 @@ impl<'a> Fit<'a> {
         Some(self.clusters().map_or(df, |clusters| clusters - 1))
     }
 
-    /// The degrees of freedom that its tests go by: infinite for z tests, and NaN where there are no tests.
+    /// The degrees of freedom of one coefficient's test. They are the fit's [own](Self::freedom), except under CR2 errors.
+    #[inline]
+    pub fn term_freedom(&self, term: usize) -> f64 {
+        match self.fits.spec.errors {
+            Errors::Cr2 if self.std_errors().get(term).is_some_and(|error| *error > 0.0) => self.own_freedoms()[term],
+            _ => self.freedom(),
+        }
+    }
+
+    /// The degrees of freedom that its tests go by: infinite for z tests, and NaN where there are no tests. They are
+    /// also NaN under CR2 errors, where each [term has its own](Self::term_freedom).
     #[inline]
     pub fn freedom(&self) -> f64 {
         let df = match (self.df_tests(), self.fits.prior) {
+            _ if self.fits.spec.errors == Errors::Cr2 => f64::NAN,
+            (Some(_), _) if self.fits.lengths.freedoms == 1 => self.own_freedoms()[0],
             (Some(_), _) if self.clusters().is_none() && self.fits.declaration.has_z_tests => f64::INFINITY,
             (Some(df), Some(prior)) => prior.freedom(df as f64),
             (df, _) => real(df),
@@ -237,10 +270,9 @@ impl<'a> Fit<'a> {
     pub fn f_statistic(&self) -> f64 {
         let ratio = (self.summary().explained / self.summary().residual).powi(2);
         let wald = self.extra().filter(|_| self.fits.spec.is_robust()).map(|extra| extra.wald);
-        let moderated = self
-            .fits
-            .prior
-            .map(|prior| (self.summary().explained / prior.sigma_of(self)).powi(2) / real(self.df_model()));
+        // A moderated fit keeps its covariance, whose scale is the moderated sigma.
+        let moderated = self.covariance().filter(|_| self.fits.prior.is_some() || self.fits.spec.is_voom());
+        let moderated = moderated.map(|own| (self.summary().explained / own.scale).powi(2) / real(self.df_model()));
         finite(wald.or(moderated).unwrap_or(ratio * real(self.df_resid()) / real(self.df_model())))
     }
 

@@ -1,9 +1,8 @@
 //! Tests and intervals for the coefficients of some fits.
 
-use hashbrown::HashMap;
-
 use super::Fit;
 use crate::base::{
+    critical_values::CriticalValues,
     distributions::{StudentT, Tails},
     error::{Result, refuse},
 };
@@ -57,10 +56,7 @@ impl Inference {
         count: impl Fn(&Fit<'_>) -> usize,
     ) -> Self {
         let length = fits.clone().map(|fit| count(&fit)).sum();
-        let of_fit = |fit: Fit<'a>| {
-            let (df, coefficients) = (fit.freedom(), fit.estimates().iter().zip(fit.std_errors()).take(count(&fit)));
-            coefficients.map(move |(&value, &std_error)| Estimate { value, std_error, df })
-        };
+        let of_fit = |fit: Fit<'a>| fit.coefficients().take(count(&fit));
         Self::of_estimates(fits.flat_map(of_fit), length, level)
     }
 
@@ -82,6 +78,19 @@ impl Inference {
     }
 }
 
+impl<'a> Fit<'a> {
+    /// Each coefficient with its error and degrees of freedom.
+    #[inline]
+    pub(crate) fn coefficients(self) -> impl Iterator<Item = Estimate> + 'a {
+        let (shared, figures) = (self.freedom(), self.estimates().iter().zip(self.std_errors()).enumerate());
+        figures.map(move |(term, (&value, &std_error))| Estimate {
+            value,
+            std_error,
+            df: if shared.is_nan() { self.term_freedom(term) } else { shared },
+        })
+    }
+}
+
 fn checked(level: f64) -> Result<f64> {
     if !(level > 0.0 && level < 1.0) {
         refuse!("a confidence level must be between 0 and 1, not {level}");
@@ -98,25 +107,26 @@ pub(crate) struct Estimate {
     pub df: f64,
 }
 
-/// Student's distributions, each with its critical value at one level. Finding that takes long, and few differ.
+impl Estimate {
+    pub const NONE: Self = Self { value: f64::NAN, std_error: f64::NAN, df: f64::NAN };
+}
+
+/// Student's distributions, each with its critical value at one level.
 pub(crate) struct Students {
-    level: f64,
-    known: HashMap<u64, Option<(StudentT, f64)>, foldhash::fast::FixedState>,
+    critical_values: CriticalValues,
     last: (u64, Option<(StudentT, f64)>),
 }
 
 impl Students {
     pub fn new(level: f64) -> Self {
-        Self { level, known: HashMap::default(), last: (f64::NAN.to_bits(), None) }
+        Self { critical_values: CriticalValues::new(level), last: (f64::NAN.to_bits(), None) }
     }
 
     /// `None` unless `df` is above zero.
     #[inline]
     pub fn with(&mut self, df: f64) -> Option<&(StudentT, f64)> {
         if self.last.0 != df.to_bits() {
-            let new =
-                || (df > 0.0).then(|| StudentT::new(df)).map(|student| (student, student.critical_value(self.level)));
-            self.last = (df.to_bits(), *self.known.entry(df.to_bits()).or_insert_with(new));
+            self.last = (df.to_bits(), (df > 0.0).then(|| self.critical_values.with(df)));
         }
         self.last.1.as_ref()
     }

@@ -1,5 +1,6 @@
 //! The results of a batch, held by column.
 
+mod caution;
 mod declaration;
 mod dependences;
 mod detail;
@@ -10,9 +11,13 @@ mod inference;
 mod moderation;
 mod output;
 mod record;
+mod satterthwaite;
 mod status;
 
+use std::sync::Arc;
+
 use bytemuck::Zeroable;
+pub(crate) use caution::Caution;
 pub(crate) use declaration::{Declaration, FitStatistic, RowDiagnosis, WorkingMemory};
 pub(crate) use dependences::Dependences;
 pub(crate) use detail::{Covariance, LinearPredictor};
@@ -25,9 +30,13 @@ pub use moderation::Prior;
 use nalgebra::DMatrixView;
 pub(crate) use output::{Outcome, OutputBlock, Slot};
 pub(crate) use record::Record;
+pub(crate) use satterthwaite::Satterthwaite;
 pub use status::{Route, Status};
 
-use crate::numeric::{batch::Batch, spec::Spec};
+use crate::numeric::{
+    batch::Batch,
+    spec::{Depth, Errors, Spec},
+};
 
 /// Stands for the degrees of freedom that a fit uses, where it has no such number.
 const UNKNOWN: u32 = u32::MAX;
@@ -79,6 +88,12 @@ pub struct Fits {
     /// Both are empty unless the spec's depth asks for them.
     lines: Vec<f64>,
     covariances: Vec<f64>,
+    /// Degrees of freedom that do not follow from a fit's counts: one for each coefficient under CR2, one for the fit
+    /// under AR(1) errors or voom, and otherwise none.
+    freedoms: Vec<f64>,
+    /// Empty unless errors are CR2 and covariances are kept. A saved model has none.
+    satterthwaites: Vec<Option<Arc<Satterthwaite>>>,
+    cautions: Vec<Caution>,
     /// Empty unless there are absorbed effects, and lines are kept.
     pub(crate) absorbed: Vec<Option<Absorbed>>,
     /// If the errors are moderated.
@@ -94,6 +109,7 @@ struct Lengths {
     figures: usize,
     line: usize,
     covariance: usize,
+    freedoms: usize,
 }
 
 impl Fits {
@@ -111,10 +127,15 @@ impl Fits {
     ) -> Self {
         let (width, figures) = (terms + usize::from(intercept), declaration.figures.len());
         let [line, covariance] = spec.depth.lengths(terms, width, spec.is_robust());
+        let is_cr2 = spec.errors == Errors::Cr2;
+        let freedoms = if is_cr2 { width } else { usize::from(spec.stores_freedom()) };
         Self {
             groups,
             targets,
-            lengths: Lengths { width, figures, line, covariance },
+            lengths: Lengths { width, figures, line, covariance, freedoms },
+            freedoms: vec![0.0; groups * targets * freedoms],
+            satterthwaites: vec![None; if is_cr2 && spec.depth == Depth::Covariance { groups * targets } else { 0 }],
+            cautions: bytemuck::zeroed_vec(groups * targets),
             intercept,
             figures: vec![0.0; groups * targets * figures],
             lines: vec![0.0; groups * targets * line],
@@ -135,6 +156,11 @@ impl Fits {
     /// Makes room for the reference's sensitivities.
     pub(crate) fn with_sensitivities(self) -> Self {
         Self { sensitivities: vec![0.0; self.estimates.len()], ..self }
+    }
+
+    /// Numbers the same fits as so many groups and targets.
+    pub(crate) fn reshape(&mut self, groups: usize, targets: usize) {
+        (self.groups, self.targets) = (groups, targets);
     }
 
     pub(crate) fn are_of(&self, batch: &Batch<'_>) -> bool {

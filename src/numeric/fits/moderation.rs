@@ -1,5 +1,7 @@
 //! Smyth's (2004) moderated errors: each fit's variance is drawn towards a prior that all fits share.
 
+use std::ops::Range;
+
 use rayon::prelude::*;
 
 use super::{Fit, Fits};
@@ -60,7 +62,7 @@ impl Prior {
 
     /// A fit's sigma, drawn towards this one.
     #[inline]
-    pub(super) fn sigma_of(&self, fit: &Fit<'_>) -> f64 {
+    fn sigma_of(&self, fit: &Fit<'_>) -> f64 {
         let (Some(df), Some(df_resid)) = (self.df, fit.df_resid()) else { return self.sigma };
         fit.summary().residual.hypot(self.sigma * df.sqrt()) / (df_resid as f64 + df).sqrt()
     }
@@ -74,10 +76,26 @@ fn bias(df: f64) -> f64 {
 impl Fits {
     /// Gives classical least-squares fits the errors that follow from `prior`. They must hold their covariances.
     pub(crate) fn moderate(&mut self, prior: Prior) {
+        self.rescale_errors(0..self.summaries.len(), prior);
+        self.prior = Some(prior);
+    }
+
+    /// The same with a prior for each group, from its own targets. Each fit stores its degrees of freedom.
+    pub(crate) fn moderate_each_group(&mut self) {
+        let variance = |fit: Fit<'_>| (fit.sigma(), fit.df_resid().unwrap_or(0) as f64);
+        for group in 0..self.groups {
+            let fits = group * self.targets..(group + 1) * self.targets;
+            let prior = Prior::of(fits.clone().map(|index| variance(self.at(index))).collect());
+            fits.clone().for_each(|index| self.freedoms[index] = prior.freedom(variance(self.at(index)).1));
+            self.rescale_errors(fits, prior);
+        }
+    }
+
+    fn rescale_errors(&mut self, fits: Range<usize>, prior: Prior) {
         let (width, length) = (self.lengths.width, self.lengths.covariance);
         let (mut std_errors, mut weights, mut whitened) =
             (std::mem::take(&mut self.std_errors), vec![0.0; width], vec![0.0; width]);
-        for (index, std_errors) in std_errors.chunks_exact_mut(width.max(1)).enumerate() {
+        for (index, std_errors) in fits.clone().zip(std_errors[fits.start * width..].chunks_exact_mut(width.max(1))) {
             let fit = self.at(index);
             let (Some(predictor), Some(covariance)) = (fit.line(), fit.covariance()) else { continue };
             let sigma = prior.sigma_of(&fit);
@@ -96,6 +114,6 @@ impl Fits {
             }
             self.covariances[index * length] = sigma;
         }
-        (self.std_errors, self.prior) = (std_errors, Some(prior));
+        self.std_errors = std_errors;
     }
 }

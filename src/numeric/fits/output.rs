@@ -1,6 +1,8 @@
 //! The places to which solvers write their results.
 
-use super::{Extra, Figures, Fits, Lengths, Route, Status, UNKNOWN};
+use std::sync::Arc;
+
+use super::{Caution, Extra, Figures, Fits, Lengths, Route, Satterthwaite, Status, UNKNOWN};
 use crate::numeric::{
     batch::{Block, Part, Scheme},
     linalg::tolerances::MAX_CONDITION,
@@ -19,6 +21,9 @@ pub(crate) struct OutputBlock<'a> {
     figures: &'a mut [f64],
     lines: &'a mut [f64],
     covariances: &'a mut [f64],
+    freedoms: &'a mut [f64],
+    satterthwaites: &'a mut [Option<Arc<Satterthwaite>>],
+    cautions: &'a mut [Caution],
 }
 
 impl Fits {
@@ -35,6 +40,9 @@ impl Fits {
             figures: &mut self.figures,
             lines: &mut self.lines,
             covariances: &mut self.covariances,
+            freedoms: &mut self.freedoms,
+            satterthwaites: &mut self.satterthwaites,
+            cautions: &mut self.cautions,
         }
     }
 
@@ -53,7 +61,7 @@ fn front<'a, T>(values: &mut &'a mut [T], length: usize) -> &'a mut [T] {
 impl<'a> OutputBlock<'a> {
     /// Takes the first fits off this output block, as the output block of `block`.
     pub fn split_off(&mut self, block: Block) -> Self {
-        let (fits, lengths @ Lengths { width, figures, line, covariance }) = (block.fits(), self.lengths);
+        let (fits, lengths @ Lengths { width, figures, line, covariance, freedoms }) = (block.fits(), self.lengths);
         Self {
             block,
             lengths,
@@ -65,6 +73,9 @@ impl<'a> OutputBlock<'a> {
             figures: front(&mut self.figures, fits * figures),
             lines: front(&mut self.lines, fits * line),
             covariances: front(&mut self.covariances, fits * covariance),
+            freedoms: front(&mut self.freedoms, fits * freedoms),
+            satterthwaites: front(&mut self.satterthwaites, fits),
+            cautions: front(&mut self.cautions, fits),
         }
     }
 
@@ -82,6 +93,9 @@ impl<'a> OutputBlock<'a> {
             figures: &mut self.figures[range(self.lengths.figures)],
             predictor: &mut self.lines[range(self.lengths.line)],
             covariance: &mut self.covariances[range(self.lengths.covariance)],
+            freedoms: &mut self.freedoms[range(self.lengths.freedoms)],
+            satterthwaite: self.satterthwaites.get_mut(index),
+            caution: &mut self.cautions[index],
         }
     }
 
@@ -109,6 +123,10 @@ pub(crate) struct Slot<'a> {
     pub predictor: &'a mut [f64],
     /// The scale, then the matrices; empty if no [`Covariance`](super::Covariance) is kept.
     pub covariance: &'a mut [f64],
+    /// Empty unless the degrees of freedom of its tests are estimated.
+    pub freedoms: &'a mut [f64],
+    pub satterthwaite: Option<&'a mut Option<Arc<Satterthwaite>>>,
+    pub caution: &'a mut Caution,
     summary: &'a mut Figures,
     extra: Option<&'a mut Extra>,
 }

@@ -15,6 +15,8 @@ pub(crate) struct Record<'a> {
     pub figures: [f64; 5],
     /// In the order of [`Self::LISTS`].
     pub lists: [&'a [f64]; 5],
+    /// Empty unless the degrees of freedom of its tests are estimated.
+    pub freedoms: &'a [f64],
 }
 
 impl Record<'_> {
@@ -43,6 +45,7 @@ impl<'a> Fit<'a> {
             clusters: self.clusters(),
             figures: [residual, explained, condition, log_weight, wald],
             lists: [self.estimates(), self.std_errors(), self.named_figures(), line, covariance],
+            freedoms: self.own_freedoms(),
         }
     }
 }
@@ -51,12 +54,21 @@ impl Fits {
     /// Makes a fit again. `None` if the record is not of such a fit as these are.
     pub(crate) fn restore(&mut self, group: usize, target: usize, record: &Record<'_>) -> Option<()> {
         let (index, lengths) = (group * self.targets + target, self.lengths);
-        let columns =
-            [&mut self.estimates, &mut self.std_errors, &mut self.figures, &mut self.lines, &mut self.covariances];
-        let lengths = [lengths.width, lengths.width, lengths.figures, lengths.line, lengths.covariance];
+        let columns = [
+            &mut self.estimates,
+            &mut self.std_errors,
+            &mut self.figures,
+            &mut self.lines,
+            &mut self.covariances,
+            &mut self.freedoms,
+        ];
+        let lengths =
+            [lengths.width, lengths.width, lengths.figures, lengths.line, lengths.covariance, lengths.freedoms];
         let Record { status, route, n: count, figures: [residual, explained, condition, log_weight, wald], .. } =
             *record;
-        for ((column, length), list) in columns.into_iter().zip(lengths).zip(record.lists) {
+        for ((column, length), list) in
+            columns.into_iter().zip(lengths).zip(record.lists.into_iter().chain([record.freedoms]))
+        {
             let out = &mut column[index * length..][..length];
             match status.has_estimates() {
                 true => out.copy_from_slice(Some(list).filter(|list| list.len() == length)?),
@@ -75,9 +87,9 @@ impl Fits {
 
     /// Copies a fit from others that have the same spec and columns.
     pub(crate) fn copy_fit(&mut self, group: usize, target: usize, Fit { fits: from, index }: Fit<'_>) {
-        fn copy<T: Copy>(to: &mut [T], from: &[T], [to_index, from_index, length]: [usize; 3]) {
+        fn copy<T: Clone>(to: &mut [T], from: &[T], [to_index, from_index, length]: [usize; 3]) {
             if !to.is_empty() {
-                to[to_index * length..][..length].copy_from_slice(&from[from_index * length..][..length]);
+                to[to_index * length..][..length].clone_from_slice(&from[from_index * length..][..length]);
             }
         }
         let (lengths, to_index) = (self.lengths, group * self.targets + target);
@@ -90,6 +102,9 @@ impl Fits {
         copy(&mut self.figures, &from.figures, at(lengths.figures));
         copy(&mut self.lines, &from.lines, at(lengths.line));
         copy(&mut self.covariances, &from.covariances, at(lengths.covariance));
+        copy(&mut self.freedoms, &from.freedoms, at(lengths.freedoms));
+        copy(&mut self.satterthwaites, &from.satterthwaites, at(1));
+        copy(&mut self.cautions, &from.cautions, at(1));
     }
 
     /// Says that the errors of restored fits are moderated already.

@@ -46,11 +46,13 @@ pub enum Status {
     NotUnique,
     /// The instruments explain nothing of an instrumented term, beyond what the other terms do. There are no estimates.
     NotIdentified,
+    /// Under [voom](crate::Spec::voom), the target has too few counts to be tested. There are no estimates.
+    TooFewCounts,
 }
 
 impl Status {
     /// Every status, at the index of its discriminant.
-    pub const ALL: [Self; 15] = [
+    pub const ALL: [Self; 16] = [
         Self::NegativeWeight,
         Self::TooFewRows,
         Self::Collinear,
@@ -66,6 +68,7 @@ impl Status {
         Self::Separated,
         Self::NotUnique,
         Self::NotIdentified,
+        Self::TooFewCounts,
     ];
 
     /// Why rows with these counts can have no fit, if so.
@@ -89,6 +92,7 @@ impl Status {
                 | Self::InvalidTarget
                 | Self::Separated
                 | Self::NotIdentified
+                | Self::TooFewCounts
         )
     }
 
@@ -120,6 +124,7 @@ impl Status {
             Self::Separated => "separated",
             Self::NotUnique => "not_unique",
             Self::NotIdentified => "not_identified",
+            Self::TooFewCounts => "too_few_counts",
         }
     }
 }

@@ -9,7 +9,7 @@ use crate::base::vectors::add_multiple;
 /// Replaces `values` with their residual v − Q·Qᵀv from the orthonormal columns Q, and returns the coordinates Qᵀv.
 pub(crate) fn orthogonalise(values: &mut [f64], basis: ColumnView<'_>) -> Vec<f64> {
     let (mut coordinates, mut correction) = (Vec::new(), Vec::new());
-    for pass in [&mut coordinates, &mut correction] {
+    for pass in [&mut coordinates, &mut correction].into_iter().filter(|_| basis.count > 0) {
         dot_products(basis, ColumnView::single(values), pass);
         add_combination(values, -1.0, basis, pass);
     }

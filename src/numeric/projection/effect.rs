@@ -5,6 +5,7 @@ use hashbrown::HashMap;
 use crate::base::vectors::sift;
 
 /// One category, or a combination of several, in a part's rows.
+#[derive(Clone)]
 pub(crate) struct Effect {
     /// Each row's level, from zero.
     pub of_row: Vec<u32>,

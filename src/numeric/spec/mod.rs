@@ -56,6 +56,7 @@ pub(crate) enum Kind {
     Family(Glm),
     MEstimate(Loss),
     Quantile(Quantile),
+    Voom,
 }
 
 /// The standard errors of a fit.
@@ -78,6 +79,24 @@ pub enum Errors {
     /// With Bartlett's weights over so many lags, or by default floor(4 (n/100)^(2/9)). Each group's
     /// rows must be in time order.
     NeweyWest(Option<usize>),
+    /// Bell and McCaffrey's bias-reduced errors by the batch's clusters, in one way. Each coefficient has its own
+    /// [degrees of freedom](crate::Fit::term_freedom), by Satterthwaite's approximation.
+    Cr2,
+    /// Classical errors in which only n(1-r)/(1+r) rows count, where r is the residuals' lag-one autocorrelation. Each
+    /// group's rows must be in time order.
+    Ar1,
+}
+
+impl Errors {
+    /// Whether they need the batch's clusters.
+    pub(crate) fn is_clustered(self) -> bool {
+        matches!(self, Self::Clustered | Self::Cr2)
+    }
+
+    /// Whether their tests have degrees of freedom that are estimated, and so are listed.
+    pub(crate) fn estimates_freedom(self) -> bool {
+        matches!(self, Self::Cr2 | Self::Ar1)
+    }
 }
 
 /// Freedman-Lane permutation tests.
@@ -109,6 +128,21 @@ impl Spec {
             refuse!("a quantile must lie between 0 and 1, such as 0.5 for the median, not {share}");
         }
         Ok(Self { kind: Kind::Quantile(Quantile(share)), ..Self::default() })
+    }
+
+    /// For targets that are sequencing counts, with a row for each sample. In each group, it leaves out the targets with
+    /// too few counts, and fits the log₂ counts per million of the others as edgeR and limma's `voom` do.
+    pub fn voom() -> Self {
+        Self { kind: Kind::Voom, depth: Depth::Covariance, ..Self::default() }
+    }
+
+    /// Whether its fits store their tests' degrees of freedom, since those do not follow from counts.
+    pub(crate) fn stores_freedom(&self) -> bool {
+        self.errors.estimates_freedom() || self.is_voom()
+    }
+
+    pub(crate) fn is_voom(&self) -> bool {
+        matches!(self.kind, Kind::Voom)
     }
 
     /// Classical least squares, with permutation tests.

@@ -4,7 +4,7 @@ use arrow_array::{Array, Float64Array, Int64Array, ListArray, RecordBatch, Strin
 use arrow_buffer::ScalarBuffer;
 use arrow_schema::DataType;
 
-use super::{PERMUTED, effects, file::damaged};
+use super::{FREEDOMS, PERMUTED, effects, file::damaged};
 use crate::{
     base::{error::Result, text::quote},
     numeric::fits::{Record, Route, Status},
@@ -24,6 +24,8 @@ pub(super) struct SavedColumns {
     /// As a [`Record`] has them.
     figures: Vec<ScalarBuffer<f64>>,
     lists: Vec<Lists>,
+    /// The estimated degrees of freedom, which only some models have.
+    freedoms: Lists,
     pub dependences: Lists,
     pub learnt: Lists,
     /// The permutation p-values, which only some models have.
@@ -70,6 +72,7 @@ impl SavedColumns {
         let figures = |name| read_floats(batch, name).map_err(damaged);
         Ok(Self {
             lists: Record::LISTS.into_iter().map(|name| Lists::required(batch, name)).collect::<Result<_>>()?,
+            freedoms: Lists::optional(batch, FREEDOMS),
             dependences: Lists::required(batch, "dependences")?,
             learnt: Lists::required(batch, "learnt")?,
             permuted: PERMUTED.map(|name| Lists::optional(batch, name)),
@@ -101,6 +104,7 @@ impl SavedColumns {
             df_resid: self.df_resid.get(row),
             figures: std::array::from_fn(|column| self.figures[column][row]),
             lists: std::array::from_fn(|column| self.lists[column].get(row)),
+            freedoms: self.freedoms.get(row),
         })
     }
 }

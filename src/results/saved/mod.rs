@@ -34,6 +34,9 @@ const TRUTH_KEY: &str = "manyfit.truth";
 /// More metadata of a column of levels: the first level of the table, which perhaps no fit has seen.
 const FIRST_LEVEL_KEY: &str = "manyfit.first";
 
+/// The column of a fit's estimated degrees of freedom.
+const FREEDOMS: &str = "freedoms";
+
 /// The columns of a fit's permutation p-values.
 const PERMUTED: [&str; 2] = ["permutation_p_values", "family_p_values"];
 

@@ -8,7 +8,7 @@ use arrow_schema::Field;
 use parquet::file::metadata::KeyValue;
 
 use super::{
-    FIRST_LEVEL_KEY, HEADER_KEY, Header, LEVELS_KEY, PERMUTED, TRUTH_KEY, VERSION_KEY,
+    FIRST_LEVEL_KEY, FREEDOMS, HEADER_KEY, Header, LEVELS_KEY, PERMUTED, TRUTH_KEY, VERSION_KEY,
     checksums::{Checksummed, WRITER},
 };
 use crate::{
@@ -56,6 +56,9 @@ pub(crate) fn records(
             name,
             numbers(records.iter().map(|record| if record.status.has_estimates() { record.lists[index] } else { &[] })),
         );
+    }
+    if table.reporting.spec.stores_freedom() {
+        frame.column(FREEDOMS, numbers(records.iter().map(|record| record.freedoms)));
     }
     frame.column(
         "dependences",

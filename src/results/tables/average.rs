@@ -82,7 +82,7 @@ impl AllSeries<'_> {
         frame.counts("n", means.iter().map(|own| Some(own.1)));
         frame.counts("n_dropped", self.series.iter().map(|series| Some(series.dropped)));
         frame.statuses_or_none(means.iter().map(|own| own.2));
-        Ok((frame.finish()?, self.note(&comparable)))
+        Ok((self.reporting.exponentiated(frame.finish()?)?, self.note(&comparable)))
     }
 
     /// Regresses each series on a constant, which gives its mean and the mean's standard error.

@@ -1,6 +1,12 @@
 //! The columns that several tables have: keys, estimates with their tests, and statuses.
 
-use super::{Reporting, builder::TableBuilder};
+use arrow_array::RecordBatch;
+
+use super::{
+    Reporting,
+    builder::{TableBuilder, fill, read_floats},
+    pooled,
+};
 use crate::{
     base::error::Result,
     data::{
@@ -49,6 +55,13 @@ impl TableBuilder {
         self.inference(figures, tests, None, reporting.adjust.is_some());
     }
 
+    /// The degrees of freedom of some tests, if the kind of error estimates them.
+    pub(super) fn freedoms(&mut self, name: &str, all: impl Iterator<Item = f64>, reporting: &Reporting) {
+        if reporting.spec.errors.estimates_freedom() {
+            self.floats(name, all.collect());
+        }
+    }
+
     /// Estimates and errors with their tests, which may have degrees of freedom and be `adjusted` later.
     pub(crate) fn inference(
         &mut self,
@@ -68,5 +81,17 @@ impl TableBuilder {
         }
         self.floats("conf_low", conf_low);
         self.floats("conf_high", conf_high);
+    }
+}
+
+impl Reporting {
+    /// Takes exp of a table's estimates and of the ends of their intervals, if that is wanted.
+    pub(super) fn exponentiated(&self, mut batch: RecordBatch) -> Result<RecordBatch> {
+        let pooled = Some(pooled::COLUMNS[0]).filter(|name| self.pool && batch.column_by_name(name).is_some());
+        for name in ["estimate", "conf_low", "conf_high"].into_iter().chain(pooled).filter(|_| self.exponentiate) {
+            let values = read_floats(&batch, name)?.iter().map(|value| value.exp()).collect();
+            batch = fill(batch, name, values)?;
+        }
+        Ok(batch)
     }
 }

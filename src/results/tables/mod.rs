@@ -20,7 +20,11 @@ mod series;
 
 use crate::{
     base::{error::Result, parallel::pipeline},
-    numeric::{fits::Declaration, inference::adjust::Adjust, spec::Depth},
+    numeric::{
+        fits::Declaration,
+        inference::adjust::Adjust,
+        spec::{Depth, Spec},
+    },
 };
 use arrow_array::RecordBatch;
 use arrow_schema::SchemaRef;
@@ -105,12 +109,15 @@ pub(crate) struct Reporting {
     pub adjust: Option<Adjust>,
     pub max_p: Option<f64>,
     pub pool: bool,
+    pub exponentiate: bool,
     pub interval: Option<Interval>,
     pub diagnostics: bool,
     /// The columns of new data that its predictions keep.
     pub keep: Vec<String>,
     /// The estimator's, which lists its columns.
     pub declaration: Declaration,
+    /// How the fits were made.
+    pub spec: Spec,
     /// The table is one part of a larger one, so the columns that depend on all fits are left empty.
     pub partial: bool,
     /// A scan lists each row's `family`: its term, with `each(...)` in place of the candidate.

@@ -68,7 +68,7 @@ impl<'a> Overall<'a> {
         let note = match (chunks, self.series.take()) {
             (Some(chunks), Some(series)) => {
                 let (pools, note) = series.pools();
-                adjust(chunks.map(&|batch| pools.apply(batch))?).map(|()| note)?
+                adjust(chunks.map(&|batch| reporting.exponentiated(pools.apply(batch)?))?).map(|()| note)?
             }
             (None, Some(series)) => {
                 summary.left_out = series.left_out;

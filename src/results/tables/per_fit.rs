@@ -31,7 +31,7 @@ pub(crate) struct PerFit<'a> {
     pub design: &'a Design,
     /// For each batch, if there are permutation tests.
     pub p_values: &'a [PValues],
-    pub(super) reporting: &'a Reporting,
+    pub reporting: &'a Reporting,
     table: Table,
     /// Gives each row's place in the whole input.
     number: &'a (dyn Fn(usize) -> usize + Sync),
@@ -101,7 +101,13 @@ impl<'a> PerFit<'a> {
             Table::Records => saved::records(&mut frame, self, entries, dependent)?,
             _ => self.models(&mut frame, entries),
         }
-        Ok(Chunk { batch: frame.finish()?, ranks: rows.iter().map(|entry| entry.group as usize).collect() })
+        // Pooling reads the estimates as they are, and takes exp afterwards.
+        let batch = match self.table {
+            Table::Coefficients if !self.reporting.pool => self.reporting.exponentiated(frame.finish()?)?,
+            Table::Tests => self.reporting.exponentiated(frame.finish()?)?,
+            _ => frame.finish()?,
+        };
+        Ok(Chunk { batch, ranks: rows.iter().map(|entry| entry.group as usize).collect() })
     }
 
     /// A fit's terms, as indices into the term names. A fit with no terms or too many gets one row, without a term.
@@ -114,16 +120,10 @@ impl<'a> PerFit<'a> {
         frame.words("term", &self.terms, entries.iter().flat_map(|entry| self.terms_of(entry)));
         let mut estimates = Vec::with_capacity(rows.len());
         for Entry { fit, .. } in entries {
-            let [values, std_errors] =
-                [fit.estimates(), fit.std_errors()].map(|all| all.get(..listed(fit)).unwrap_or(&[f64::NAN]));
-            let df = fit.freedom();
-            estimates.extend(values.iter().zip(std_errors).map(|(&value, &std_error)| Estimate {
-                value,
-                std_error,
-                df,
-            }));
+            estimates.extend(fit.coefficients().chain([Estimate::NONE]).take(listed(fit)));
         }
         frame.estimates(&estimates, self.reporting);
+        frame.freedoms("df", estimates.iter().map(|estimate| estimate.df), self.reporting);
         if !self.p_values.is_empty() {
             let column = |pick: fn(&PValues) -> &[f64]| {
                 entries
@@ -152,6 +152,9 @@ impl<'a> PerFit<'a> {
         for (row, entry) in entries.iter().enumerate() {
             let own = self.design.coefficients(entry.layout as usize).zip(entry.fit.estimates());
             own.for_each(|(term, &estimate)| columns[term][row] = estimate);
+        }
+        if self.reporting.exponentiate {
+            columns.iter_mut().flatten().for_each(|estimate| *estimate = estimate.exp());
         }
         self.terms.iter().zip(columns).for_each(|(name, column)| frame.term(name, column));
         frame.counts("n", entries.iter().map(|entry| Some(entry.fit.n())));

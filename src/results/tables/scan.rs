@@ -50,7 +50,7 @@ impl<'a> ScanTable<'a> {
         // The counts of unlisted tests are added as rows without a p-value, so that they survive spilling and merging
         // until the adjustment.
         let counts = (0..).zip(unlisted).filter(|(_, count)| **count > 0 && reporting.adjust.is_some());
-        let estimate = Estimate { value: f64::NAN, std_error: f64::NAN, df: f64::NAN };
+        let estimate = Estimate::NONE;
         let blank =
             ScanTest { estimate, n: 0, group: group as u32, candidate: 0, target: 0, term: 0, status: Status::Ok };
         let counters: Vec<ScanTest> = counts.clone().map(|(term, _)| ScanTest { term, ..blank }).collect();
@@ -74,6 +74,7 @@ impl<'a> ScanTable<'a> {
         frame.words("target", &self.targets, rows.clone().map(|test| test.target as usize));
         frame.words("term", &names.iter().map(|(_, name)| name).collect::<Vec<_>>(), places.into_iter());
         frame.estimates(&Vec::from_iter(rows.clone().map(|test| test.estimate)), reporting);
+        frame.freedoms("df", rows.clone().map(|test| test.estimate.df), reporting);
         frame.counts("n", rows.clone().map(|test| Some(test.n)));
         frame.statuses(rows.clone().map(|test| test.status));
         if reporting.families {
@@ -84,6 +85,9 @@ impl<'a> ScanTable<'a> {
             let counts = std::iter::repeat_n(0, tests.len()).chain(counts.map(|(_, count)| *count));
             frame.counts(adjusted::UNLISTED, counts.map(Some));
         }
-        Ok(Chunk { batch: frame.finish()?, ranks: rows.map(|test| test.group as usize).collect() })
+        Ok(Chunk {
+            batch: reporting.exponentiated(frame.finish()?)?,
+            ranks: rows.map(|test| test.group as usize).collect(),
+        })
     }
 }

@@ -14,7 +14,7 @@ use crate::{
     base::{error::Result, vectors::vectorised},
     numeric::{
         batch::Part,
-        fits::Estimate,
+        fits::{Caution, Estimate},
         inference::sandwich::Scheme,
         linalg::products::{ColumnView, dot_products},
     },
@@ -106,6 +106,8 @@ impl PairFitter<'_, '_> {
                         let part = Part::ONLY;
                         let scheme = || Scheme::new(request.spec.errors, &problem.plain(number, &[target]), part);
                         solved = solved.and_then(|fit| robust.apply((rows, basis), pairs, (&x, y), fit, scheme));
+                        results.cautions[Caution::FewEffectiveUnits as usize] +=
+                            usize::from(solved.is_some() && robust.is_concentrated);
                     }
                     let Some(PairFit { status, n, df, .. }) = solved else {
                         inaccurate.push(target);

@@ -91,6 +91,7 @@ impl ScanProblem<'_> {
             let statuses = self.tests(fit, candidate, target).map(|test| test.status);
             let status = statuses.min_by_key(|status| *status != Status::NoErrors).unwrap_or(fit.status());
             results.count(status, 1, self.rows().len() - fit.n());
+            results.cautions[fit.caution() as usize] += 1;
             self.tests(fit, candidate, target).for_each(|test| results.add(test, None));
         }
         Ok(())
@@ -99,7 +100,11 @@ impl ScanProblem<'_> {
     fn tests<'a>(&'a self, fit: Fit<'a>, candidate: usize, target: usize) -> impl Iterator<Item = ScanTest> + 'a {
         let first = fit.estimates().len() - self.terms.len();
         self.terms.iter().zip(first..).map(move |(&term, at)| ScanTest {
-            estimate: Estimate { value: fit.estimates()[at], std_error: fit.std_errors()[at], df: fit.freedom() },
+            estimate: Estimate {
+                value: fit.estimates()[at],
+                std_error: fit.std_errors()[at],
+                df: fit.term_freedom(at),
+            },
             n: fit.n(),
             group: self.group as u32,
             candidate: candidate as u32,

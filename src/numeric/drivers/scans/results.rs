@@ -2,7 +2,7 @@
 
 use crate::numeric::{
     drivers::Check,
-    fits::{Estimate, Inference, Status},
+    fits::{Caution, Estimate, Inference, Status},
 };
 
 /// One of a candidate's terms in its fit of one target.
@@ -23,6 +23,8 @@ pub(crate) struct ScanResults {
     pub tests: Vec<ScanTest>,
     /// The fits with each status, listed or not.
     pub statuses: [usize; Status::ALL.len()],
+    /// The fits with each reason why their tests may reject too often.
+    pub cautions: [usize; Caution::ALL.len()],
     /// Summed over the fits.
     pub dropped_rows: usize,
     /// For each term, its tests that have a p-value but are not listed.

@@ -38,6 +38,8 @@ pub(super) struct PairSandwich {
     min_leverages: Vec<f64>,
     /// Whether a unit may be essential to the candidate in `whitened`.
     is_suspect: bool,
+    /// Whether the last errors rest on a handful of rows or clusters.
+    pub is_concentrated: bool,
     /// Which of the pairs' factors `whitened` comes from.
     factor: usize,
     /// The candidate's orthonormal residuals.
@@ -122,6 +124,7 @@ impl PairSandwich {
         {
             is_accurate_estimate(unit_error * solved.fitted_error, *estimate, std_error).then_some(())?;
         }
+        self.is_concentrated = variances.is_concentrated;
         Some(PairFit { df: scheme.clusters().map_or(solved.df, |clusters| clusters as f64 - 1.0), ..solved })
     }
 

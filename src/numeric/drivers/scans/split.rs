@@ -19,10 +19,12 @@ pub(crate) fn missingness_patterns(
     targets: Vec<usize>,
 ) -> Result<Vec<MissingnessPattern>> {
     let (batch, rows) = (&problem.batch, problem.rows());
-    // The plain fit handles the negative variances of clusters in two ways, and the robust errors of a fit with effects.
+    // The plain fit handles the negative variances of clusters in two ways, CR2 and AR(1) errors, and the robust errors
+    // of a fit with effects.
     let is_two_way = batch.clusters.as_ref().is_some_and(|codes| codes.width() > 1);
     let has_effects = batch.effects.is_some();
-    let needs_plain_errors = is_two_way || (has_effects && request.spec.is_robust());
+    let needs_plain_errors =
+        is_two_way || request.spec.errors.estimates_freedom() || (has_effects && request.spec.is_robust());
     let is_linear = request.spec.is_least_squares() && !needs_plain_errors && problem.imposed_status.is_none();
     if !is_linear || request.solver.device() == Device::Reference || rows.is_empty() {
         return Ok(vec![MissingnessPattern::plain(targets)]);

@@ -4,9 +4,9 @@ use nalgebra::DMatrix;
 
 use super::{Family, Glm, likelihood};
 use crate::{
-    base::vectors::dot,
+    base::{distributions::f_tail, vectors::dot},
     numeric::{
-        fits::{Outcome, Route, Slot, Status},
+        fits::{Caution, Outcome, Route, Slot, Status},
         inference::sandwich::{Feed, ResidualSize, Scheme, ScoreError, sandwich},
         linalg::{accuracy::is_accurate_length, tolerances::negligible_length},
         moments::Counts,
@@ -16,6 +16,13 @@ use crate::{
 /// Only the negative binomial has the last.
 pub(super) const FIGURES: [&str; 8] =
     ["deviance", "null_deviance", "dispersion", "log_likelihood", "aic", "bic", "iterations", "theta"];
+
+/// A fit is overdispersed if its dispersion is above the first, and chance would give that less often than the second.
+const OVERDISPERSED: f64 = 1.5;
+const BY_CHANCE: f64 = 1e-4;
+
+/// With fewer residual degrees of freedom, the negative binomial's z tests reject about twice as often as they should.
+const FEW_FOR_THETA: usize = 20;
 
 /// All in the input's units, with a dispersion of 1. Each vector has an entry for each coefficient.
 #[derive(Default)]
@@ -140,6 +147,9 @@ impl Optimum {
 
         let is_exact = scale == 0.0 || (rank == self.rows && glm.penalty.is_none() && !glm.firth);
         self.write_figures(glm, if is_exact { 0.0 } else { self.deviance }, dispersion, slot.figures);
+        if scheme.is_none() {
+            *slot.caution = self.caution(glm);
+        }
         let has_left_out = rank < width;
         let is_counted = |&index: &usize| glm.penalty.is_none() || index < first || self.estimates[index] != 0.0;
         let (counts, rank) = (Counts { rows: self.rows, ..Counts::default() }, self.kept().filter(is_counted).count());
@@ -152,6 +162,23 @@ impl Optimum {
         };
         slot.finish(outcome, route, scheme);
         true
+    }
+
+    /// Why tests on the classical errors may reject too often.
+    pub fn caution(&self, glm: &Glm) -> Caution {
+        let df = self.rows.saturating_sub(self.kept().count());
+        // Pearson's statistic has a long tail where means are small, so the deviance must agree.
+        let dispersion = self.pearson.min(self.deviance) / df as f64;
+        let is_overdispersed =
+            || dispersion > OVERDISPERSED && f_tail(dispersion, df as f64, f64::INFINITY) < BY_CHANCE;
+        match glm.family {
+            _ if glm.penalty.is_some() || df == 0 => Caution::None,
+            Family::NegativeBinomial if df < FEW_FOR_THETA => Caution::ThetaFromFewRows,
+            // Targets of only 0 and 1 cannot be overdispersed. Their saturated log-likelihood is zero.
+            Family::Binomial if self.saturated == 0.0 => Caution::None,
+            Family::Binomial | Family::Poisson if is_overdispersed() => Caution::Overdispersion,
+            _ => Caution::None,
+        }
     }
 
     /// Replaces the classical errors, and tells whether the new ones surely have their digits. The last route gives the

@@ -93,6 +93,7 @@ impl Reweighted for Loss {
                     tolerance: 2.0 * PROMISED_ERROR * rows.scale * per_row,
                     scale,
                     has_fixed_scale: false,
+                    caution: None,
                     bread: has_robust_errors.then(|| rows.derivatives.iter().map(|value| value.abs()).collect()),
                     figures: vec![if has_scale { rows.scale } else { 0.0 }, steps as f64],
                     status: has_tie.then_some(Status::NotUnique).or(scale.is_nan().then_some(Status::NoErrors)),

@@ -28,6 +28,8 @@ impl Estimator for LeastSquares {
                 LeverageErrors,
                 NeweyWestErrors,
                 ClusteredErrors,
+                Cr2Errors,
+                Ar1Errors,
                 Moderation,
                 Permutations,
                 Bands,

@@ -27,7 +27,8 @@ use crate::{
 };
 
 /// A copy of the design in the basis, and the residuals, weights and sort keys of a search.
-pub(super) const WORKING_MEMORY: WorkingMemory = WorkingMemory { per_row: 96, per_design_value: 8, per_gram_value: 0 };
+pub(super) const WORKING_MEMORY: WorkingMemory =
+    WorkingMemory { per_row: 96, per_design_value: 8, per_target_value: 0, per_gram_value: 0 };
 
 /// An estimator that searches in an orthonormal basis.
 pub(super) trait BasisSearch: Sync {

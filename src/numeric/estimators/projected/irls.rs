@@ -6,7 +6,7 @@
 use super::regression::{Regression, Regressor, ScaledPenalty, combine, propagated};
 use crate::numeric::{
     batch::{Batch, Part, Sample},
-    fits::Status,
+    fits::{Caution, Status},
     linalg::tolerances::{RANK_MARGIN, TOLERANCE},
     moments::Accumulator,
     projection::{AbsorbedColumn, Effect, Projection, RowWeights},
@@ -40,6 +40,8 @@ pub(crate) struct WorkingProblem {
     /// In the order of the estimator's declaration.
     pub figures: Vec<f64>,
     pub status: Option<Status>,
+    /// For tests on its classical errors.
+    pub caution: Option<Caution>,
 }
 
 impl WorkingProblem {

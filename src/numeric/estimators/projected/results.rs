@@ -149,6 +149,9 @@ impl<'a> ResultWriter<'a> {
         is_accurate &= residual == 0.0 || outcome.has_fixed_scale || residual_error <= PROMISED_ERROR;
         outcome.known_status = outcome.known_status.or((!is_accurate).then_some(Status::IllConditioned));
 
+        if let Some(caution) = model.working.and_then(|working| working.caution).filter(|_| self.sandwich.is_none()) {
+            *slot.caution = caution;
+        }
         let figures = self.figures(target, residual, df);
         slot.figures.copy_from_slice(model.working.map_or(&figures[..], |working| &working.figures));
         let route = if regression.is_reference || projection.is_reference { Route::Reference } else { Route::Cpu };

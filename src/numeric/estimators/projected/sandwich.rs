@@ -9,12 +9,13 @@ use super::{
     two_stages::TwoStages,
 };
 use crate::{
-    base::vectors::{add_multiple, dot, vectorised},
+    base::vectors::{add_multiple, dot, length, vectorised},
     numeric::{
-        batch::segments,
+        batch::{MAX_TERMS, segments},
         fits::Status,
-        inference::sandwich::{Sandwich, Scheme, Scores, Sink, Variances, essential::Essential},
-        projection::{AbsorbedColumn, Effect, Projection, rank},
+        inference::sandwich::{MAX_CR2_VALUES, Sandwich, Scheme, Scores, Sink, Variances, essential::Essential},
+        linalg::{products::ColumnView, qr::orthogonalise, tolerances::NEGLIGIBLE_FRACTION},
+        projection::{AbsorbedColumn, Effect, Projection, RowWeights, rank},
     },
 };
 
@@ -30,6 +31,8 @@ pub(super) struct AbsorbedSandwich<'a> {
     first: usize,
     /// The effects' degrees of freedom that the small-sample factor counts.
     counted: usize,
+    /// For CR2, a basis of the effects that cross the clusters, or `None` if that is too large. Otherwise it is empty.
+    crossing: Option<Vec<Vec<f64>>>,
     searches: Vec<Search<'a>>,
     /// What the searches found, and the basis in which they did. Targets mostly share theirs.
     essential: Option<(Vec<Vec<f64>>, Essential)>,
@@ -56,7 +59,11 @@ impl<'a> AbsorbedSandwich<'a> {
             let is_crossed = |effect: &&Effect| !ways.iter().take(2).any(|way| effect.is_nested_in(&way.of_row));
             counted = rank(projection.effects.iter().filter(is_crossed)).clamp(1, absorbed);
         }
-        Self { scheme, projection, stages, first, counted, searches, essential: None }
+        let crossing = match scheme {
+            Scheme::Cr2(clusters) => crossing_basis(projection, &clusters.of_row),
+            _ => Some(Vec::new()),
+        };
+        Self { scheme, projection, stages, first, counted, crossing, searches, essential: None }
     }
 
     /// The robust variances, unless there are none. A residual up to `negligible` may be zero. `bread` is that of a
@@ -69,8 +76,9 @@ impl<'a> AbsorbedSandwich<'a> {
         bread: Option<&[f64]>,
     ) -> Result<Option<Variances>, Status> {
         let (&Self { projection, stages, first, .. }, basis) = (&*self, &fit.regression.basis);
-        let (design, mut sandwich) =
-            (stages.design(), Sandwich::new(self.scheme, influence).partialling_out(self.counted));
+        let Some(crossing) = &self.crossing else { return Ok(None) };
+        let mut sandwich = Sandwich::new(self.scheme, influence).partialling_out(self.counted).beside(crossing);
+        let design = stages.design();
         let mut plain_feed = |sink: &mut Sink<'_>| feed((projection, stages, first), &design, fit, sink);
 
         let known = self.essential.take().filter(|(known_basis, _)| known_basis == basis);
@@ -103,6 +111,34 @@ impl<'a> AbsorbedSandwich<'a> {
             .try_for_each(|search| search.finish((stages, fit.regression, first), &mut plain_feed, essential))?;
         Ok(Some(variances.with(essential)))
     }
+}
+
+/// An orthonormal basis of the weighted dummies of the effects that cross the clusters, once the nested effects are
+/// absorbed from them. The nested ones give each cluster's hat matrix only eigenvalues of 1, which CR2 leaves out.
+fn crossing_basis(projection: &Projection<'_>, clusters: &[u32]) -> Option<Vec<Vec<f64>>> {
+    let Projection { effects, weights, progress, is_reference, .. } = projection;
+    let (nested, crossing): (Vec<_>, Vec<_>) =
+        effects.iter().cloned().partition(|effect| effect.is_nested_in(clusters));
+    let levels: usize = crossing.iter().map(Effect::count).sum();
+    (levels <= MAX_TERMS && levels * weights.rows <= MAX_CR2_VALUES).then_some(())?;
+    let within =
+        Projection::new(&nested, RowWeights::new(weights.values.clone(), weights.rows), progress, *is_reference);
+    let (roots, mut basis) = (Vec::from_iter((0..weights.rows).map(|row| weights.at(row).sqrt())), Vec::new());
+    for (effect, level) in
+        crossing.iter().flat_map(|effect| (0..effect.count() as u32).map(move |level| (effect, level)))
+    {
+        let mut dummy = AbsorbedColumn::new(effect.of_row.iter().map(|&own| f64::from(own == level)).collect(), 0.0);
+        let whole = weights.length(&dummy.values);
+        progress.proceed().ok().and(within.absorb(&mut dummy).ok())?;
+        let mut values = Vec::from_iter(dummy.values.iter().zip(&roots).map(|(value, root)| value * dummy.unit * root));
+        orthogonalise(&mut values, ColumnView::of(&basis));
+        let left = length(&values);
+        if left > NEGLIGIBLE_FRACTION * whole {
+            values.iter_mut().for_each(|value| *value /= left);
+            basis.push(values);
+        }
+    }
+    Some(basis)
 }
 
 /// Hands `sink` the rows of `design` times the fit's basis, with their residuals. `None` if the batch is cancelled.

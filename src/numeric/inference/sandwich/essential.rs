@@ -30,9 +30,11 @@ pub(crate) enum Units<'a> {
 
 impl Scheme {
     pub fn units(&self) -> Vec<Units<'_>> {
-        match self {
-            Self::Clustered(ways) => ways.iter().take(2).map(|way| Units::Clusters(&way.of_row)).collect(),
-            _ => vec![Units::Rows],
+        match self.ways() {
+            // Like classical errors, these pool the residuals of all rows.
+            [] if matches!(self, Self::Ar1) => Vec::new(),
+            [] => vec![Units::Rows],
+            ways => ways.iter().map(|way| Units::Clusters(&way.of_row)).collect(),
         }
     }
 }

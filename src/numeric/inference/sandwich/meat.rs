@@ -6,7 +6,15 @@
 
 use nalgebra::{DMatrix, DVector};
 
-use super::{Scheme, Variances, default_lags, essential::Essential};
+use super::{
+    Scheme, Variances,
+    ar1::{Ar1Correction, LagSums},
+    concentration::UnitLeverages,
+    cr2::ClusterMoments,
+    default_lags,
+    essential::Essential,
+    variances::Freedom,
+};
 use crate::{
     base::vectors::{add_multiple, dot, vectorised},
     numeric::{batch::segments, inference::leverage::add_leverages},
@@ -90,6 +98,10 @@ pub(crate) struct Sandwich<'a> {
     exact_meat: Option<DMatrix<f64>>,
     /// For each clustering its clusters' sums, or for Newey-West the running sums: by column of the basis.
     partial_sums: Vec<Vec<Vec<f64>>>,
+    /// What CR2 and AR(1) errors sum in their place.
+    cluster_moments: Option<ClusterMoments<'a>>,
+    lag_sums: LagSums,
+    leverages: UnitLeverages,
     scratch: Vec<f64>,
 }
 
@@ -98,7 +110,7 @@ impl<'a> Sandwich<'a> {
     pub fn new(scheme: &'a Scheme, influence: DMatrix<f64>) -> Self {
         let (rank, estimates) = influence.shape();
         let partial_sums = match scheme {
-            Scheme::Hc0 | Scheme::Hc1 | Scheme::Hc2 | Scheme::Hc3 => Vec::new(),
+            Scheme::Hc0 | Scheme::Hc1 | Scheme::Hc2 | Scheme::Hc3 | Scheme::Cr2(_) | Scheme::Ar1 => Vec::new(),
             Scheme::Clustered(clusterings) => {
                 clusterings.iter().map(|clustering| vec![vec![0.0; clustering.count]; rank]).collect()
             }
@@ -110,16 +122,37 @@ impl<'a> Sandwich<'a> {
             magnitudes: vec![0.0; estimates],
             min_one_minus_leverage: 1.0,
             meat: DMatrix::zeros(rank, rank),
-            max_rank: if let Scheme::Clustered(ways) = scheme
-                && let [only] = &ways[..]
-            {
-                only.count.saturating_sub(1)
-            } else {
-                rank
+            error_factor: 1.0,
+            max_rank: match (scheme, scheme.ways()) {
+                (Scheme::Cr2(_), _) => 0,
+                (_, [only]) => only.count.saturating_sub(1),
+                _ => rank,
             },
             ..Variances::default()
         };
-        Self { scheme, sums, rows: 0, partialled_out: 0, exact_meat: None, partial_sums, scratch: Vec::new() }
+        let (exact_meat, cluster_moments, lag_sums, scratch) = Default::default();
+        let leverages = UnitLeverages::new(scheme);
+        Self {
+            scheme,
+            sums,
+            rows: 0,
+            partialled_out: 0,
+            exact_meat,
+            partial_sums,
+            cluster_moments,
+            lag_sums,
+            leverages,
+            scratch,
+        }
+        .beside(&[])
+    }
+
+    /// For CR2 errors, with an orthonormal basis of the fixed effects that cross the clusters. It has all usable rows.
+    pub fn beside(mut self, crossing: &'a [Vec<f64>]) -> Self {
+        if let Scheme::Cr2(clustering) = self.scheme {
+            self.cluster_moments = Some(ClusterMoments::new(clustering, self.sums.meat.nrows(), crossing));
+        }
+        self
     }
 
     /// For a basis and residuals from which so many other terms have been partialled out.
@@ -131,6 +164,21 @@ impl<'a> Sandwich<'a> {
     #[inline(always)]
     pub fn add(&mut self, scores: &mut Scores) {
         let length = scores.residuals.len();
+        match &mut self.cluster_moments {
+            Some(moments) => moments.add(self.rows, scores),
+            None if matches!(self.scheme, Scheme::Ar1) => self.lag_sums.add(&scores.residuals),
+            None => self.add_scores(scores),
+        }
+        self.rows += length;
+    }
+
+    #[inline(always)]
+    fn add_scores(&mut self, scores: &mut Scores) {
+        let (length, leverages) = (scores.residuals.len(), &mut self.scratch);
+        leverages.clear();
+        leverages.resize(length, 0.0);
+        add_leverages(leverages, &scores.basis);
+        self.leverages.add_rows(leverages);
         if self.scheme.needs_leverage() {
             let least = &mut self.sums.min_one_minus_leverage;
             *least = scores.one_minus_leverages.iter().copied().fold(*least, f64::min);
@@ -148,16 +196,20 @@ impl<'a> Sandwich<'a> {
                 self.sums.add(&Vec::from_iter(columns), 1.0, &mut self.scratch)
             }
             Scheme::Clustered(clusterings) => {
-                for (clustering, sums) in clusterings.iter().zip(&mut self.partial_sums) {
-                    let mut start = 0;
+                for (way, (clustering, sums)) in clusterings.iter().zip(&mut self.partial_sums).enumerate() {
+                    let (mut start, mut leverages) = (0, self.leverages.of_clusters.get_mut(way));
                     for run in clustering.of_row[self.rows..][..length].chunk_by(u32::eq) {
                         for (sums, column) in sums.iter_mut().zip(columns.clone()) {
                             sums[run[0] as usize] += column[start..][..run.len()].iter().sum::<f64>();
+                        }
+                        if let Some(leverages) = &mut leverages {
+                            leverages[run[0] as usize] += self.scratch[start..][..run.len()].iter().sum::<f64>();
                         }
                         start += run.len();
                     }
                 }
             }
+            Scheme::Cr2(_) | Scheme::Ar1 => unreachable!("they sum no scores"),
             Scheme::NeweyWest(_) => {
                 for (running, column) in self.partial_sums[0].iter_mut().zip(columns) {
                     let mut sum = running[self.rows];
@@ -168,7 +220,6 @@ impl<'a> Sandwich<'a> {
                 }
             }
         }
-        self.rows += length;
     }
 
     /// Adds a row with these `effects` on the estimates, and sets its residual to zero.
@@ -194,10 +245,12 @@ impl<'a> Sandwich<'a> {
         }
     }
 
-    /// Applies the small-sample corrections of R's `sandwich` package. `None` with one cluster.
+    /// Applies the small-sample corrections of R's `sandwich` package. `None` with one cluster, or under one degree of freedom.
     pub fn finish(self) -> Option<Variances> {
         let Self { scheme, mut sums, rows, partial_sums, mut scratch, .. } = self;
         let df = (rows - sums.meat.nrows() - self.partialled_out) as f64;
+        sums.is_concentrated =
+            self.cluster_moments.is_none() && self.leverages.are_concentrated(scheme, rows, sums.meat.nrows());
         let factor = match *scheme {
             Scheme::Hc0 | Scheme::Hc2 | Scheme::Hc3 => 1.0,
             Scheme::Hc1 => rows as f64 / df,
@@ -222,6 +275,24 @@ impl<'a> Sandwich<'a> {
                 };
                 sums.add_in_segments(&Vec::from_iter(partial_sums[0].iter().map(runs)), 1.0, &mut scratch);
                 1.0 / (lags as f64 + 1.0)
+            }
+            Scheme::Cr2(_) => {
+                let adjusted = self.cluster_moments?.adjust()?;
+                sums.add_in_segments(&adjusted.sums, 1.0, &mut scratch);
+                // An error δ in an eigenvalue λ changes (1 − λ)^(−1/2) by the fraction δ / 2(1 − λ).
+                (sums.error_factor, sums.expects_essential) = (1.0 / adjusted.min_gap, adjusted.has_unit_eigenvalue);
+                sums.freedom = Freedom::ByCombination(adjusted.satterthwaite);
+                1.0
+            }
+            Scheme::Ar1 => {
+                let LagSums { squares, lagged, .. } = self.lag_sums;
+                let correction = Ar1Correction::new(squares, lagged, rows as f64, rows as f64 - df);
+                (!correction.variance.is_nan()).then_some(())?;
+                sums.meat.fill_with_identity();
+                sums.variances = sums.influence.column_iter().map(|column| column.norm_squared()).collect();
+                sums.magnitudes.clone_from(&sums.variances);
+                (sums.error_factor, sums.freedom) = (correction.error_factor, Freedom::OfFit(correction.freedom));
+                correction.variance
             }
         };
         sums.variances.iter_mut().chain(&mut sums.magnitudes).chain(&mut sums.meat).for_each(|value| *value *= factor);

@@ -1,12 +1,16 @@
-//! Sandwich standard errors: heteroskedastic, clustered and Newey-West.
+//! Sandwich standard errors: heteroskedastic, clustered, CR2, Newey-West and AR(1).
 //!
 //! The covariance is bread·meat·bread. An estimator hands over its rows in an orthonormal basis of the design, with their
 //! residuals. There the bread is the identity, and the meat is as well conditioned as it can be.
 
+pub(crate) mod ar1;
+pub(crate) mod concentration;
+mod cr2;
 pub(crate) mod essential;
 mod meat;
 mod variances;
 
+pub(crate) use cr2::MAX_CR2_VALUES;
 pub(crate) use meat::{Feed, Sandwich, Scores, Sink, sandwich};
 pub(crate) use variances::{ResidualSize, ScoreError, Variances};
 

@@ -1,5 +1,7 @@
 //! From a sandwich's sums to standard errors: which of them exist, and whether they have 9 digits.
 
+use std::sync::Arc;
+
 use nalgebra::{Cholesky, DMatrix};
 
 use super::{
@@ -7,7 +9,7 @@ use super::{
     essential::{Essential, NEAR_ONE},
 };
 use crate::numeric::{
-    fits::Slot,
+    fits::{Caution, Satterthwaite, Slot},
     inference::wald::WaldTest,
     linalg::{
         accuracy::is_accurate_length,
@@ -38,6 +40,23 @@ pub(crate) struct Variances {
     pub(super) essential: Option<DMatrix<f64>>,
     /// Whether only the reference can tell if there are more such directions.
     pub(super) is_borderline: bool,
+    /// Whether CR2 has left out a direction, which is right only if a cluster is essential to it.
+    pub(super) expects_essential: bool,
+    /// What multiplies the error of a sum of scores, on every route.
+    pub(super) error_factor: f64,
+    pub(super) freedom: Freedom,
+    /// Whether some error rests on a handful of rows or clusters.
+    pub is_concentrated: bool,
+}
+
+/// The degrees of freedom of the tests.
+#[derive(Default)]
+pub(super) enum Freedom {
+    /// They follow from the numbers of rows or clusters.
+    #[default]
+    Counted,
+    OfFit(f64),
+    ByCombination(Satterthwaite),
 }
 
 /// What bounds the error of a sum of scores in the basis.
@@ -69,7 +88,7 @@ impl Variances {
             Cholesky::new(shifted).is_none()
         };
         let meats = if self.one_way_meats.is_empty() { std::slice::from_ref(&self.meat) } else { &self.one_way_meats };
-        self.min_one_minus_leverage < NEAR_ONE || meats.iter().any(is_singular)
+        self.expects_essential || self.min_one_minus_leverage < NEAR_ONE || meats.iter().any(is_singular)
     }
 
     pub fn with(self, essential: &Essential) -> Self {
@@ -93,6 +112,8 @@ impl Variances {
                 ((bound.fitted / divisor + bread_error) * (TOLERANCE / PROMISED_ERROR), rounding, true)
             }
         };
+        let error = error * self.error_factor;
+        is_accurate &= !self.expects_essential || (self.essential.is_some() && !self.is_borderline);
         for (at, influence) in self.influence.column_iter().enumerate() {
             let (variance, unit_error) = (self.variances[at], influence.norm());
             // Half the derivative of the variance with respect to the sums of scores.
@@ -136,6 +157,7 @@ impl Slot<'_> {
         let Some(variances) = variances else {
             self.meat(None, sigma);
             self.std_errors.fill(f64::NAN);
+            self.freedoms.fill(f64::NAN);
             // Only the last route can tell whether a leverage is 1 or only near it.
             return !scheme.needs_leverage() || bound.last_route.is_some();
         };
@@ -144,19 +166,44 @@ impl Slot<'_> {
         let is_accurate = variances.verify_std_errors(bound, |at, robust| {
             estimated.next().into_iter().for_each(|(std_error, _)| *std_error *= robust / unit_errors[at] / sigma);
         });
-        self.rotated_meat(variances, sigma);
+        // A term that rests on a single unit has no error, and needs no caution.
+        let is_concentrated = variances.is_concentrated && variances.essential.is_none();
+        *self.caution = if is_concentrated { Caution::FewEffectiveUnits } else { Caution::None };
+        let rotation = self.rotated_meat(variances, sigma);
+        self.write_freedom(variances, rotation);
         is_accurate
+    }
+
+    fn write_freedom(&mut self, variances: &mut Variances, rotation: Option<DMatrix<f64>>) {
+        match std::mem::take(&mut variances.freedom) {
+            Freedom::Counted => {}
+            Freedom::OfFit(freedom) => self.freedoms.fill(freedom),
+            Freedom::ByCombination(satterthwaite) => {
+                let estimated =
+                    self.freedoms.iter_mut().zip(&*self.estimates).filter(|(_, estimate)| !estimate.is_nan());
+                for ((freedom, _), influence) in
+                    estimated.zip(variances.influence.as_slice().chunks(satterthwaite.rank))
+                {
+                    *freedom = satterthwaite.freedom(influence);
+                }
+                if let Some(kept) = &mut self.satterthwaite {
+                    **kept = Some(Arc::new(Satterthwaite { rotation, ..satterthwaite }));
+                }
+            }
+        }
     }
 
     /// After [`Self::root`], writes a sandwich's meat over `sigma`².
     ///
-    /// If a row or cluster is essential to some directions, the basis is rotated so that those come first.
-    fn rotated_meat(&mut self, variances: &Variances, sigma: f64) {
+    /// If a row or cluster is essential to some directions, the basis is rotated so that those come first. It
+    /// returns that rotation.
+    fn rotated_meat(&mut self, variances: &Variances, sigma: f64) -> Option<DMatrix<f64>> {
         let width = self.estimates.len();
         let Variances { meat, essential: Some(essential), .. } = variances else {
-            return self.meat(Some(&variances.meat), sigma);
+            self.meat(Some(&variances.meat), sigma);
+            return None;
         };
-        let Some(root) = self.covariance.get_mut(1..1 + width * meat.nrows()) else { return };
+        let root = self.covariance.get_mut(1..1 + width * meat.nrows())?;
         let (rotation, mut meat) = (essential.clone().qr(), meat.clone());
         let mut transposed = DMatrix::from_row_slice(meat.nrows(), width, root);
         rotation.q_tr_mul(&mut transposed);
@@ -170,5 +217,8 @@ impl Slot<'_> {
             meat[(at, at)] = f64::NAN;
         }
         self.meat(Some(&meat), sigma);
+        meat.fill_with_identity();
+        rotation.q_tr_mul(&mut meat);
+        Some(meat.transpose())
     }
 }

@@ -227,6 +227,8 @@ impl<'a> Irls<'a> {
             estimates: vec![0.0; parameters],
             rows,
             weight: likelihood.total_weight,
+            deviance: 2.0 * values.half_deviance,
+            pearson: values.pearson,
             null_deviance: 2.0 * likelihood.half_deviance(null, alpha),
             saturated: likelihood.saturated(alpha),
             alpha,
@@ -244,6 +246,7 @@ impl<'a> Irls<'a> {
             residuals: values.residuals,
             scale: dispersion.sqrt(),
             has_fixed_scale: glm.has_z_tests(),
+            caution: Some(optimum.caution(glm)),
             figures,
             ..WorkingProblem::default()
         }

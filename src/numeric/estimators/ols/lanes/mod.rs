@@ -17,7 +17,7 @@ use crate::{
         device::MomentSink,
         fits::{Outcome, OutputBlock, Route},
         moments::{ColumnMoments, MomentAccess, Moments},
-        spec::{Depth, Errors, Spec},
+        spec::{Depth, Spec},
     },
 };
 
@@ -138,7 +138,7 @@ fn has_fit(moments: &Moments) -> bool {
 /// Whether lanes can serve such fits at all.
 pub(super) fn can_serve(spec: &Spec, terms: usize) -> bool {
     let max_terms = if spec.is_robust() { sandwich::MAX_TERMS } else { MAX_TERMS };
-    spec.is_least_squares() && spec.errors != Errors::Clustered && terms <= max_terms
+    spec.is_least_squares() && !spec.errors.is_clustered() && terms <= max_terms
 }
 
 /// Fits the first `count` of some parts, and marks those that it has `written`. Its other lanes must hold valid copies.

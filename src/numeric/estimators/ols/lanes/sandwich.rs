@@ -15,8 +15,11 @@ use crate::{
     numeric::{
         batch::Reader,
         estimators::ols::sandwich::WhitenedFit,
-        fits::{Outcome, Slot},
-        inference::{sandwich::default_lags, wald::WaldTest},
+        fits::{Caution, Outcome, Slot},
+        inference::{
+            sandwich::{ar1::Ar1Correction, concentration::is_influential, default_lags},
+            wald::WaldTest,
+        },
         linalg::{accuracy::is_accurate_length, tolerances::TINY},
         moments::Moments,
         spec::Errors,
@@ -57,6 +60,10 @@ pub(super) struct LaneSandwiches<S: Simd> {
     meat: [[Vector<S>; MAX_RANK]; MAX_RANK],
     std_errors: [Vector<S>; MAX_RANK],
     wald: Vector<S>,
+    /// Of AR(1) errors.
+    freedom: Vector<S>,
+    /// The highest of any row, except under AR(1) errors.
+    leverage: Vector<S>,
     /// 1 where every figure has 9 digits.
     is_accurate: Vector<S>,
 }
@@ -101,6 +108,8 @@ impl<S: Simd> LaneFits<'_, S> {
             meat: [[zero; MAX_RANK]; MAX_RANK],
             std_errors: [zero; MAX_RANK],
             wald: zero,
+            freedom: zero,
+            leverage: zero,
             is_accurate: zero,
         };
         compiled_for(
@@ -113,9 +122,8 @@ impl<S: Simd> LaneFits<'_, S> {
                     columns[count] = column;
                     count += usize::from(column == terms || self.fit.scale(column) != zero);
                 }
-                let min_one_minus_leverage =
-                    self.sum_meat(kind, lags, &columns[..count], reader, scratch, &mut out.meat);
-                self.find_errors(&columns[..count], min_one_minus_leverage, &mut out);
+                let divisor = self.sum_meat(kind, lags, &columns[..count], reader, scratch, &mut out);
+                self.find_errors(&columns[..count], divisor, &mut out);
             },
         );
         out
@@ -157,7 +165,8 @@ impl<S: Simd> LaneFits<'_, S> {
         }
     }
 
-    /// Fills in the meat for these `columns` of the basis, and returns the least 1 − h by which a score was divided.
+    /// Fills in the meat for these `columns` of the basis, and returns what divides the error of a sum of scores. Under
+    /// HC2 and HC3 that is the least 1 − h.
     #[inline(always)]
     fn sum_meat(
         &self,
@@ -166,7 +175,7 @@ impl<S: Simd> LaneFits<'_, S> {
         columns: &[usize],
         reader: &mut Reader<'_>,
         LaneScratch { cells, usable }: &mut LaneScratch,
-        meat: &mut [[Vector<S>; MAX_RANK]; MAX_RANK],
+        LaneSandwiches { meat, freedom, leverage: highest, .. }: &mut LaneSandwiches<S>,
     ) -> Vector<S> {
         let (simd, fit, batch) = (self.simd, &self.fit, reader.batch);
         let (one, terms) = (fit.target_mean.splat(1.0), &columns[..columns.len() - 1]);
@@ -196,6 +205,28 @@ impl<S: Simd> LaneFits<'_, S> {
             self.pack(|lane| &reader.term(term, rows_of[lane].start)[..rows_of[lane].len()], Some(term), usable, out);
             add_multiple(simd, residuals, fit.slopes[term] * -1.0, out);
         }
+        if batch.weights.is_some() {
+            let source = |lane: usize| &reader.weights(rows_of[lane].start).unwrap_or_default()[..rows_of[lane].len()];
+            self.pack(source, None, usable, weights);
+            for (residual, &weight) in residuals.iter_mut().zip(&*weights) {
+                let weight = Vector::new(simd, weight);
+                *residual =
+                    (Vector::new(simd, *residual) * if kind == Errors::Ar1 { weight.sqrt() } else { weight }).raw();
+            }
+        }
+        let rows = Vector::from_fn(simd, |lane| self.moments[lane].counts.rows as f64);
+        if kind == Errors::Ar1 {
+            // The last of the residuals is padding, and so zero.
+            running_sums[..length - 1].copy_from_slice(&residuals[1..]);
+            running_sums[length - 1] = simd.splat_f64s(0.0);
+            let sums = [dot(simd, residuals, residuals), dot(simd, residuals, running_sums)];
+            let correction = Ar1Correction::new(sums[0], sums[1], rows, fit.rank);
+            for &column in columns {
+                meat[column][column] = correction.variance.only(!fit.scale(column).is_zero());
+            }
+            *freedom = correction.freedom;
+            return one / correction.error_factor;
+        }
         // Each column of the basis is formed without its scale, by which the meat is multiplied at the end.
         let mut scales = [fit.scale(fit.means.len()); MAX_RANK];
         basis[terms.len() * length..].fill(simd.splat_f64s(1.0));
@@ -207,26 +238,15 @@ impl<S: Simd> LaneFits<'_, S> {
                 add_multiple(simd, &mut column[..length], coefficient, &earlier[i * length..]);
             }
         }
-        if batch.weights.is_some() {
-            let source = |lane: usize| &reader.weights(rows_of[lane].start).unwrap_or_default()[..rows_of[lane].len()];
-            self.pack(source, None, usable, weights);
-            for (residual, &weight) in residuals.iter_mut().zip(&*weights) {
-                *residual = simd.mul_f64s(*residual, weight);
+        for (row, residual) in residuals.iter_mut().enumerate() {
+            let mut square = one.splat(0.0);
+            for j in 0..columns.len() {
+                square += (Vector::new(simd, basis[j * length + row]) * scales[j]).squared();
             }
-        }
-
-        let mut min_one_minus_leverage = one;
-        if matches!(kind, Errors::Hc2 | Errors::Hc3) {
-            for (row, residual) in residuals.iter_mut().enumerate() {
-                let mut square = one.splat(0.0);
-                for j in 0..columns.len() {
-                    square += (Vector::new(simd, basis[j * length + row]) * scales[j]).squared();
-                }
-                let one_minus_leverage =
-                    one - if batch.weights.is_some() { square * Vector::new(simd, weights[row]) } else { square };
-                let is_less = one_minus_leverage.below(min_one_minus_leverage);
-                min_one_minus_leverage = Vector::select(is_less, one_minus_leverage, min_one_minus_leverage);
-                let divisor = if kind == Errors::Hc2 { one_minus_leverage.sqrt() } else { one_minus_leverage };
+            let leverage = if batch.weights.is_some() { square * Vector::new(simd, weights[row]) } else { square };
+            *highest = Vector::select(highest.below(leverage), leverage, *highest);
+            if matches!(kind, Errors::Hc2 | Errors::Hc3) {
+                let divisor = if kind == Errors::Hc2 { (one - leverage).sqrt() } else { one - leverage };
                 *residual = simd.div_f64s(*residual, divisor.raw());
             }
         }
@@ -246,7 +266,6 @@ impl<S: Simd> LaneFits<'_, S> {
             }
         }
 
-        let rows = Vector::from_fn(simd, |lane| self.moments[lane].counts.rows as f64);
         let factor = if kind == Errors::Hc1 { rows / (rows - fit.rank) } else { one.splat(1.0 / (lags as f64 + 1.0)) };
         for i in 0..columns.len() {
             for j in 0..=i {
@@ -259,12 +278,12 @@ impl<S: Simd> LaneFits<'_, S> {
                 meat[columns[j]][columns[i]] = meat[columns[i]][columns[j]];
             }
         }
-        min_one_minus_leverage
+        if matches!(kind, Errors::Hc2 | Errors::Hc3) { one - *highest } else { one }
     }
 
     /// Finds the standard errors and Wald's F from the meat, and whether they have 9 digits.
     #[inline(always)]
-    fn find_errors(&self, columns: &[usize], min_one_minus_leverage: Vector<S>, out: &mut LaneSandwiches<S>) {
+    fn find_errors(&self, columns: &[usize], divisor: Vector<S>, out: &mut LaneSandwiches<S>) {
         let (fit, count, meat) = (&self.fit, columns.len(), &out.meat);
         let (zero, one) = (fit.target_mean.splat(0.0), fit.target_mean.splat(1.0));
         let [mut roots, mut kept, mut coordinates, mut influence] = [[zero; MAX_RANK]; 4];
@@ -286,10 +305,10 @@ impl<S: Simd> LaneFits<'_, S> {
             scratch,
             one,
         );
-        let mut is_accurate = zero.below(min_one_minus_leverage) & (trace * MIN_PIVOT).below(test.min_pivot);
+        let mut is_accurate = zero.below(divisor) & (trace * MIN_PIVOT).below(test.min_pivot);
 
         // The same bound as in `Variances::verify_std_errors`.
-        let error = (fit.fitted_error + fit.bread_error * scale) / min_one_minus_leverage;
+        let error = (fit.fitted_error + fit.bread_error * scale) / divisor;
         for (at, &estimate) in columns.iter().enumerate() {
             // A slope depends only on its own column and those of later terms.
             let moving = if at + 1 < count { &columns[at..count - 1] } else { columns };
@@ -324,6 +343,10 @@ impl<S: Simd> LaneFits<'_, S> {
     ) -> Option<Outcome> {
         let outcome = outcome.verify_accuracy(found.is_accurate.get(lane) != 0.0, false)?;
         self.fit.columns(lane).for_each(|(column, index)| slot.std_errors[index] = found.std_errors[column].get(lane));
+        slot.freedoms.fill(found.freedom.get(lane));
+        if is_influential(found.leverage.get(lane), 1, [outcome.count, outcome.count, outcome.rank]) {
+            *slot.caution = Caution::FewEffectiveUnits;
+        }
         if !slot.covariance.is_empty() {
             let columns = Vec::from_iter(self.fit.columns(lane).map(|(column, _)| column));
             let meat =
