@@ -6,6 +6,7 @@ pub(crate) mod batch;
 pub(crate) mod device;
 pub(crate) mod drivers;
 pub(crate) mod estimators;
+pub(crate) mod expression;
 pub(crate) mod fits;
 pub(crate) mod inference;
 pub(crate) mod linalg;

@@ -7,8 +7,9 @@ use std::{
 };
 
 const LAYERS: [&str; 6] = ["base", "numeric", "data", "results", "model", "cli"];
-const PARTS: [&str; 11] = [
+const PARTS: [&str; 12] = [
     "linalg",
+    "expression",
     "spec",
     "batch",
     "moments",

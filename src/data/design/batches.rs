@@ -51,6 +51,8 @@ impl Design {
             offset: (values.offset_apart && values.has_offset()).then(|| plain(&self.offset, false)),
             trials: (!self.trials.is_empty()).then(|| plain(&self.trials, false)),
             start: None,
+            curve: None,
+            start_columns: None,
             effects: (!self.effects.is_empty()).then(|| Effects {
                 codes: plain(&self.effects, false),
                 widths: self.plan.formula.effects.iter().map(Vec::len).collect(),

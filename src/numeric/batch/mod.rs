@@ -22,9 +22,12 @@ pub(crate) use reader::Reader;
 pub(crate) use sample::{Sample, map_columns};
 pub(crate) use scheme::Scheme;
 
-use crate::base::{
-    error::{Result, refuse},
-    progress::Progress,
+use crate::{
+    base::{
+        error::{Result, refuse},
+        progress::Progress,
+    },
+    numeric::spec::Curve,
 };
 
 /// The most terms that a model may have, beside its intercept.
@@ -61,6 +64,10 @@ pub struct Batch<'a> {
     pub(crate) trials: Option<Columns<'a>>,
     /// For a family: each target's coefficients, from which its steps start in every group.
     pub(crate) start: Option<&'a [f64]>,
+    /// The function of the terms that is fitted, if the model is not linear in them.
+    pub(crate) curve: Option<Curve>,
+    /// The columns that a curve's starts refer to. A group's first finite value counts.
+    pub(crate) start_columns: Option<Columns<'a>>,
     pub(crate) effects: Option<Effects<'a>>,
     pub(crate) instruments: Option<Instruments<'a>>,
     pub(crate) progress: Progress,
@@ -89,6 +96,8 @@ impl<'a> Batch<'a> {
             offset: None,
             trials: None,
             start: None,
+            curve: None,
+            start_columns: None,
             effects: None,
             instruments: None,
             progress: Progress::default(),
@@ -134,6 +143,14 @@ impl<'a> Batch<'a> {
     pub fn starting_at(mut self, coefficients: &'a [f64]) -> Self {
         self.start = Some(coefficients);
         self
+    }
+
+    /// Fits this function of the terms, with [`Spec::curve`](crate::Spec::curve). The coefficients are its parameters.
+    pub fn curve(self, curve: &Curve) -> Result<Self> {
+        if self.terms.width() != curve.variables {
+            refuse!("the curve has {} variables, but the batch has {} terms", curve.variables, self.terms.width());
+        }
+        Ok(Self { curve: Some(curve.clone()), intercept: false, ..self })
     }
 
     fn per_row(&self, role: &str, columns: Columns<'a>, width: usize) -> Result<Columns<'a>> {
@@ -183,7 +200,7 @@ impl<'a> Batch<'a> {
 
     /// The number of coefficients in each fit.
     pub(crate) fn coefficients(&self) -> usize {
-        self.terms.width() + usize::from(self.intercept)
+        self.curve.as_ref().map_or(self.terms.width() + usize::from(self.intercept), Curve::parameters)
     }
 }
 

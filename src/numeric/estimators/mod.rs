@@ -1,5 +1,6 @@
 //! The kinds of model: one file or folder each, behind one trait.
 
+pub(crate) mod curve;
 pub(crate) mod glm;
 pub(crate) mod irls;
 mod m_estimate;
@@ -72,6 +73,7 @@ impl Spec {
             Kind::Family(glm) => glm,
             Kind::MEstimate(loss) => loss,
             Kind::Quantile(quantile) => quantile,
+            Kind::Curve(loss) => loss,
         }
     }
 
@@ -108,7 +110,9 @@ impl Spec {
             batch.effects.as_ref().map(|_| (Feature::Effects, Words("absorbing effects"))),
             batch.instruments.as_ref().map(|_| (Feature::Instruments, Words("instrumenting"))),
         ])?;
-        if glm.is_none() && (batch.offset.is_some() || batch.start.is_some()) {
+        if self.is_curve() != batch.curve.is_some() {
+            refuse!("a batch with a curve needs Spec::curve, and that needs such a batch");
+        } else if glm.is_none() && (batch.offset.is_some() || batch.start.is_some()) {
             refuse!("only a Glm takes an offset or a start; for least squares, take the offset from the targets");
         } else if batch.trials.is_some() && !glm.is_some_and(|glm| glm.family.is_binomial()) {
             refuse!("the batch has trials, which only the binomial families use");
@@ -150,7 +154,8 @@ impl Fits {
 
     /// Room for `groups` groups of the batch's model.
     pub(crate) fn with_groups(batch: &Batch<'_>, spec: &Spec, groups: usize, weighted: bool) -> Self {
-        Self::of_shape([groups, batch.targets.width(), batch.terms.width()], batch.intercept, spec, weighted)
+        let terms = batch.coefficients() - usize::from(batch.intercept);
+        Self::of_shape([groups, batch.targets.width(), terms], batch.intercept, spec, weighted)
     }
 
     pub(crate) fn of_shape(shape: [usize; 3], intercept: bool, spec: &Spec, weighted: bool) -> Self {

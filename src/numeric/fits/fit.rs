@@ -59,6 +59,19 @@ impl<'a> Fit<'a> {
         (self.status().has_estimates() && !values.is_empty()).then(|| LinearPredictor::new(values, self.estimates()))
     }
 
+    /// Whether it has figures such as `rss`: with estimates, or for the best curve that was found without them.
+    #[inline]
+    pub(crate) fn is_described(&self) -> bool {
+        self.status().has_estimates() || (self.status() == Status::NotIdentified && self.fits.spec.is_curve())
+    }
+
+    /// The parameters of the best curve found. Where they are no estimates, they take the place of the line's centre.
+    #[inline]
+    pub(crate) fn best_curve(&self) -> Option<&'a [f64]> {
+        let stored = || self.details()[0].get(2..).filter(|_| self.is_described());
+        if self.status().has_estimates() { Some(self.estimates()) } else { stored() }
+    }
+
     /// `None` without estimates, or if the spec's depth did not keep it.
     #[inline]
     pub(crate) fn covariance(&self) -> Option<Covariance<'a>> {
@@ -153,18 +166,18 @@ impl<'a> Fit<'a> {
 
     /// The number of coefficients that were estimated, if there is a fit.
     pub fn rank(&self) -> Option<usize> {
-        self.status().has_estimates().then_some(self.summary().rank.into())
+        self.is_described().then_some(self.summary().rank.into())
     }
 
     /// The residual degrees of freedom, if there is a least-squares fit.
     pub fn df_resid(&self) -> Option<usize> {
-        let Figures { count, used_df, status, .. } = *self.summary();
-        (status.has_estimates() && used_df != UNKNOWN).then(|| count - used_df as usize)
+        let Figures { count, used_df, .. } = *self.summary();
+        (self.is_described() && used_df != UNKNOWN).then(|| count - used_df as usize)
     }
 
-    /// The model's degrees of freedom: its rank without the intercept.
+    /// The model's degrees of freedom: its rank without the intercept. A curve too is compared with a constant.
     pub fn df_model(&self) -> Option<usize> {
-        Some(self.rank()? - usize::from(self.fits.intercept))
+        Some(self.rank()?.saturating_sub(usize::from(self.fits.intercept || self.fits.spec.is_curve())))
     }
 
     /// An estimate, within a factor of the number of terms, of the condition number of the design
@@ -186,7 +199,9 @@ impl<'a> Fit<'a> {
     /// R squared; uncentred without an intercept.
     pub fn r_squared(&self) -> f64 {
         match self.df_model() {
-            _ if self.fits.spec.is_projected => self.figure("r_squared").unwrap_or(f64::NAN),
+            _ if self.fits.spec.is_projected || self.fits.spec.is_curve() => {
+                self.figure("r_squared").unwrap_or(f64::NAN)
+            }
             Some(0) if !self.summary().residual.is_nan() => 0.0,
             _ => 1.0 / (1.0 + (self.summary().residual / self.summary().explained).powi(2)),
         }
@@ -235,6 +250,9 @@ impl<'a> Fit<'a> {
     /// The F statistic against the model with only the intercept, or with nothing. With robust
     /// errors it is the Wald statistic.
     pub fn f_statistic(&self) -> f64 {
+        if let Some(own) = self.figure("f_statistic") {
+            return finite(own);
+        }
         let ratio = (self.summary().explained / self.summary().residual).powi(2);
         let wald = self.extra().filter(|_| self.fits.spec.is_robust()).map(|extra| extra.wald);
         let moderated = self
@@ -260,7 +278,7 @@ impl<'a> Fit<'a> {
     /// The stored figure of this name, if the estimator declares one. It is NaN without estimates.
     pub(crate) fn figure(&self, name: &str) -> Option<f64> {
         let index = self.fits.declaration.figures.iter().position(|known| *known == name)?;
-        Some(if self.status().has_estimates() { self.named_figures()[index] } else { f64::NAN })
+        Some(if self.is_described() { self.named_figures()[index] } else { f64::NAN })
     }
 
     /// A family's deviance.

@@ -206,7 +206,7 @@ impl Outcome {
             _ => (self.residual == 0.0).then_some(Status::PerfectFit),
         };
         match (self.known_status, exact) {
-            (Some(known_status), _) if !known_status.has_estimates() => known_status,
+            (Some(known_status), _) if !known_status.has_estimates() || known_status == Status::AtBound => known_status,
             (_, Some(exact)) if !is_collinear => exact,
             (Some(known_status @ (Status::NotUnique | Status::IllConditioned)), _) => known_status,
             _ if self.condition > MAX_CONDITION => Status::IllConditioned,

@@ -44,13 +44,16 @@ pub enum Status {
     /// A quantile fit has several optima, or a bisquare fit gives no weight to any row that bears on some term. The
     /// estimates are one solution.
     NotUnique,
-    /// The instruments explain nothing of an instrumented term, beyond what the other terms do. There are no estimates.
+    /// The instruments explain nothing of an instrumented term, beyond what the other terms do. Or the data does not
+    /// determine a curve's parameters. There are no estimates.
     NotIdentified,
+    /// A curve's parameter rests on its bound. It has no error, and the others' are those with it held there.
+    AtBound,
 }
 
 impl Status {
     /// Every status, at the index of its discriminant.
-    pub const ALL: [Self; 15] = [
+    pub const ALL: [Self; 16] = [
         Self::NegativeWeight,
         Self::TooFewRows,
         Self::Collinear,
@@ -66,6 +69,7 @@ impl Status {
         Self::Separated,
         Self::NotUnique,
         Self::NotIdentified,
+        Self::AtBound,
     ];
 
     /// Why rows with these counts can have no fit, if so.
@@ -120,6 +124,7 @@ impl Status {
             Self::Separated => "separated",
             Self::NotUnique => "not_unique",
             Self::NotIdentified => "not_identified",
+            Self::AtBound => "at_bound",
         }
     }
 }

@@ -1,9 +1,12 @@
 //! How a batch is to be fitted, apart from its data.
 
+mod curve;
 mod glm;
 mod loss;
 mod penalty;
 
+pub use curve::Curve;
+pub(crate) use curve::{CurveLoss, MAX_PARAMETERS, Start};
 pub use glm::{Family, Glm, Link};
 pub use loss::Loss;
 pub(crate) use loss::Quantile;
@@ -56,6 +59,7 @@ pub(crate) enum Kind {
     Family(Glm),
     MEstimate(Loss),
     Quantile(Quantile),
+    Curve(CurveLoss),
 }
 
 /// The standard errors of a fit.
@@ -109,6 +113,22 @@ impl Spec {
             refuse!("a quantile must lie between 0 and 1, such as 0.5 for the median, not {share}");
         }
         Ok(Self { kind: Kind::Quantile(Quantile(share)), ..Self::default() })
+    }
+
+    /// For a batch that has a [`Curve`]: least squares, or with [`Family::Poisson`] maximum likelihood with the curve as
+    /// the mean.
+    pub fn curve(family: Option<Family>) -> Result<Self> {
+        let loss = match family {
+            None => CurveLoss::Squares,
+            Some(Family::Poisson) => CurveLoss::Poisson,
+            Some(other) => refuse!("a curve is fitted by least squares or with the family poisson, not {other}"),
+        };
+        Ok(Self { kind: Kind::Curve(loss), ..Self::default() })
+    }
+
+    #[inline]
+    pub(crate) fn is_curve(&self) -> bool {
+        matches!(self.kind, Kind::Curve(_))
     }
 
     /// Classical least squares, with permutation tests.

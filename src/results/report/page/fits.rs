@@ -32,6 +32,7 @@ fn meaning(status: Status) -> &'static str {
         Status::InvalidTarget => "A target is outside its family’s range.",
         Status::Separated => "The terms separate the outcomes, or there is only one, so no estimate is finite.",
         Status::NotIdentified => "The instruments have no hold on an instrumented term.",
+        Status::AtBound => "A parameter rests on its bound, and has no error.",
         Status::NotConverged => "The steps stopped short of the optimum.",
     }
 }
