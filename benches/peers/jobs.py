@@ -17,6 +17,7 @@ from nilearn.mass_univariate import permuted_ols
 
 import manyfit
 from cliffs import cliffs
+from curves import curves
 from effects import effects
 from families import families
 from grids import grids
@@ -261,6 +262,7 @@ RACES: list[Callable[[], Results]] = [
     models,
     families,
     outliers,
+    curves,
     windows,
     permutations,
     scans,

@@ -20,6 +20,7 @@ CHARTED = [
     "Families, from Python",
     "Absorbed effects, from Python",
     "Outliers, from Python",
+    "Curves, from Python",
     "Spark",
 ]
 

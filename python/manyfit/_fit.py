@@ -11,7 +11,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from manyfit import _frames, _matrices, _native
-from manyfit._grid import SavedGrid
+from manyfit._grid import SavedGrid, dimensions
 from manyfit._lazy import lazy
 from manyfit._options import Options, Predicting, Reading, Testing, encode, names
 
@@ -226,7 +226,7 @@ def fit(
     formula: str,
     by: str | Sequence[str] | None = None,
     *,
-    along: Hashable | None = None,
+    along: Hashable | Sequence[Hashable] | None = None,
     **options: Unpack[Options],
 ) -> Fit:
     """Fits `formula` to each group of a table.
@@ -236,7 +236,8 @@ def fit(
             It is never changed.
         formula: As in R, such as ``"log(units) ~ log(price) + promo"``.
         by: The key or keys; without one, there is one model. A pandas index level will do.
-        along: For an xarray Dataset, the dimension of the rows. Each cell of the others is a group.
+        along: For an xarray Dataset, the dimension of the rows, or a list of several. Each cell of the others is a
+            group.
         **options: Those of the command line with underscores, such as ``se="hc3"``; see `Options`.
 
     Raises:
@@ -250,4 +251,4 @@ def fit(
         raise TypeError(f"`along` needs an xarray Dataset, not {type(data).__name__}")
     from manyfit import _xarray
 
-    return _xarray.fit(data, formula, along, {"by": by, **options})
+    return _xarray.fit(data, formula, dimensions(along), {"by": by, **options})

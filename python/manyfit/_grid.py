@@ -18,12 +18,15 @@ _PIECE_ROWS = 1 << 16
 # The columns of a result that become its dimensions.
 LABELS = ("target", "term", "other_term", "hypothesis")
 
+# The dimensions of the rows, of which the last varies fastest.
+Along = tuple[Hashable, ...]
+
 
 @dataclass
 class Layout:
     """What new data must share with the grid that was fitted."""
 
-    along: Hashable
+    along: Along
     key: str
     cells: dict[Hashable, int]
     coordinates: Any
@@ -32,15 +35,19 @@ class Layout:
 
 
 class Grid(Source):
-    """The rows run along one dimension within each cell of the others. Coordinates are an index."""
+    """The rows run along some dimensions within each cell of the others. Coordinates are an index."""
 
-    def __init__(self, data: Any, along: Hashable, like: Layout | None = None) -> None:
+    def __init__(self, data: Any, along: Along, like: Layout | None = None) -> None:
         """New data is `like` the grid that was fitted: it has the same cells, or is the same for all."""
         super().__init__(data)
-        if along not in data.dims:
-            raise ValueError(f"`along` must name a dimension, one of {list(data.dims)}, and not {along!r}")
+        for dim in along or [[]]:
+            if dim not in list(data.dims):
+                raise ValueError(f"`along` must name a dimension, one of {list(data.dims)}, and not {dim!r}")
+        if len(set(along)) < len(along):
+            raise ValueError(f"`along` names a dimension twice: {list(along)}")
+        self._rows = {dim: data.sizes[dim] for dim in along}
         self.along, self._like = along, like
-        self._variables = {str(name): name for name in [*data.data_vars, *data.coords, along]}
+        self._variables = {str(name): name for name in [*data.data_vars, *data.coords, *along]}
         self.key: str = like.key if like else next(iter(unique({"cell": None}, self._variables)))
         self._orders: dict[str, Any] = {}
         self._calendars: dict[str, str] = {}
@@ -57,7 +64,8 @@ class Grid(Source):
             {"name": str(dim), "size": size} | (_spelled(indexes[dim]) if dim in indexes else {})
             for dim, size in self.cells.items()
         ]
-        return json.dumps({"along": str(self.along), "key": self.key, "cells": cells, "calendars": self._calendars})
+        along = str(self.along[0]) if len(self.along) == 1 else list(map(str, self.along))
+        return json.dumps({"along": along, "key": self.key, "cells": cells, "calendars": self._calendars})
 
     def used(self, choose: Choose) -> tuple[dict[str, Any], set[str]]:
         """The variables that `choose` picks, and the names of those whose values do not matter."""
@@ -71,7 +79,7 @@ class Grid(Source):
 
         variables, unread = self.used(choose)
         self._find_cells([variable for name, variable in variables.items() if name not in unread])
-        count, length = math.prod(self.cells.values()), self.data.sizes[self.along]
+        count, length = math.prod(self.cells.values()), math.prod(self._rows.values())
         step = max(_PIECE_ROWS // max(length, 1), 1)
         lengths = [min(step, count - start) * length for start in range(0, count, step)] or [0]
 
@@ -79,12 +87,12 @@ class Grid(Source):
             """Every piece is the same memory."""
             return pa.chunked_array([piece.slice(0, rows) for rows in lengths])
 
-        columns, whole = {}, self.cells | {self.along: length}
+        columns, whole = {}, self.cells | self._rows
         for name, variable in variables.items():
             if name in unread:
                 columns[name] = repeated(pa.nulls(lengths[0]))
-            elif set(variable.dims) <= {self.along}:
-                self._orders[name] = self._column(name, variable, {self.along: length})
+            elif set(variable.dims) <= set(self.along):
+                self._orders[name] = self._column(name, variable, self._rows)
                 columns[name] = repeated(self._orders[name].take(np.tile(np.arange(length), min(step, count))))
             elif is_numpy(variable) and variable.dtype.kind in "fiu" and self._like is None:
                 values = _broadcast(variable.dims, _cf.without_fills(variable), whole)
@@ -120,17 +128,17 @@ class Grid(Source):
         import xarray as xr
 
         widest_first = sorted(variables, key=lambda variable: -variable.ndim)
-        cells = {dim: size for variable in widest_first for dim, size in variable.sizes.items() if dim != self.along}
+        cells = {dim: size for variable in widest_first for dim, size in variable.sizes.items() if dim not in self.along}
         coordinates = self.data.coords.to_dataset()
         if self._like is not None:
             if any(self._like.cells.get(dim) != size for dim, size in cells.items()):
                 raise ValueError(f"the new data has the cells {cells}, and the fit {self._like.cells}")
-            fitted = self._like.coordinates.drop_dims(self.along, errors="ignore")
+            fitted = self._like.coordinates.drop_dims(list(self.along), errors="ignore")
             coordinates = xr.merge([fitted, coordinates], join="exact", compat="override")
             cells = self._like.cells
         self.cells: dict[Hashable, int] = cells
-        self.coordinates: Any = coordinates.drop_dims(coordinates.sizes.keys() - {*cells, self.along})
-        self._length = self.data.sizes[self.along]
+        self.coordinates: Any = coordinates.drop_dims(coordinates.sizes.keys() - {*cells, *self.along})
+        self._length = math.prod(self._rows.values())
 
     def restore(self, stream: _native.Stream, by_row: bool) -> Any:
         return alone(self.spread(stream))
@@ -151,10 +159,10 @@ class Grid(Source):
         elif len(keys) > 1:
             order = self._orders[keys[1]].cast(leading[1].type) if keys[1] in self._orders else None
             if order is None or pc.count_distinct(order).as_py() < self._length:
-                raise ValueError(f"windows on a grid need an order with one value for each {self.along!r}")
+                raise ValueError(f"windows on a grid need an order with one value for each {self.along[0]!r}")
             times = pc.index_in(leading[1], order).to_numpy()
         if "row" in table.column_names or len(keys) > 1:
-            places, sizes[self.along] = places * self._length + times, self._length
+            places, sizes = places * self._length + times, sizes | self._rows
         for name in LABELS:
             if name in columns:
                 codes, labels[name] = _coded(columns.pop(name))
@@ -208,8 +216,13 @@ class SavedGrid(Source):
             # Labels that NumPy has no type for are saved only as text, so the new data's own stand for them.
             if cell["name"] not in new.coords or _spelled(new[cell["name"]].values)["labels"] != cell["labels"]:
                 indexes[cell["name"]] = np.array(cell["labels"], cell["type"])
-        like = Layout(grid["along"], grid["key"], cells, xr.Dataset(coords=indexes), grid["calendars"])
+        like = Layout(dimensions(grid["along"]), grid["key"], cells, xr.Dataset(coords=indexes), grid["calendars"])
         return Grid(new, like.along, like)
+
+
+def dimensions(along: Any) -> Along:
+    """One dimension or several, as a tuple."""
+    return tuple(along) if isinstance(along, list | tuple) else (along,)
 
 
 def as_dataset(data: Any) -> Any:

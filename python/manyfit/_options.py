@@ -1,6 +1,7 @@
 """Keyword arguments on their way to the Rust `Options`, which checks them."""
 
 import json
+import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
@@ -72,6 +73,10 @@ class Options(Solving, Testing, Predicting, total=False):
     window: int | str | timedelta | None
     min_rows: int | None
     half_life: float | str | timedelta | None
+    parameters: str | Sequence[str] | None
+    start: Mapping[str, float | str] | None
+    lower: Mapping[str, float] | None
+    upper: Mapping[str, float] | None
     ridge: float | None
     lasso: float | None
     elastic_net: float | None
@@ -110,6 +115,10 @@ def encode(options: Mapping[str, Any], known: Iterable[str], **internal: object)
 def _plain(name: str, value: Any) -> Any:
     if name in ("by", "cluster", "test", "hypothesis", "keep", "na"):
         return names(value)
+    if name == "parameters":
+        return value.split(",") if isinstance(value, str) else names(value)
+    if name in ("start", "lower", "upper"):
+        return _by_parameter(name, value)
     if isinstance(value, timedelta):
         return f"{value.total_seconds()}s"
     if name in ("window", "half_life", "memory"):
@@ -117,3 +126,18 @@ def _plain(name: str, value: Any) -> Any:
     if name in ("se", "adjust", "family", "link", "loss") and isinstance(value, str):
         return value.lower().replace("_", "-")
     return value.item() if hasattr(value, "item") else value
+
+
+def _by_parameter(option: str, values: Any) -> list[tuple[str, float | str]]:
+    """A curve's starts or bounds as pairs. `None` and an infinite bound stand for none."""
+    if not hasattr(values, "items"):
+        raise TypeError(f"`{option}` must be a dict such as {{'k': 0.1}}, not {type(values).__name__}")
+    pairs: list[tuple[str, float | str]] = []
+    for name, value in values.items():
+        if isinstance(value, str) and option == "start":
+            pairs.append((str(name), value))
+        elif value is not None and value != {"lower": -math.inf, "upper": math.inf}.get(option):
+            if isinstance(value, str) or not math.isfinite(value):
+                raise ValueError(f"`{option}` of `{name}` must be a finite number, not {value!r}")
+            pairs.append((str(name), float(value)))
+    return pairs

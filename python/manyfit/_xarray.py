@@ -12,11 +12,11 @@ import numpy as np
 from manyfit import _native
 from manyfit._fit import OPTIONS, Fit
 from manyfit._frames import unique
-from manyfit._grid import LABELS, Grid, alone, as_dataset, is_numpy
+from manyfit._grid import LABELS, Along, Grid, alone, as_dataset, is_numpy
 from manyfit._options import encode
 
 
-def fit(data: Any, formula: str, along: Hashable, options: dict[str, Any]) -> Fit:
+def fit(data: Any, formula: str, along: Along, options: dict[str, Any]) -> Fit:
     """A fit for each cell. What needs an order and has none goes by `along`."""
     data = as_dataset(data)
     for name in ("by", "matrix", "keep"):
@@ -26,7 +26,9 @@ def fit(data: Any, formula: str, along: Hashable, options: dict[str, Any]) -> Fi
             )
     is_timed = options.get("window") is not None or "newey" in str(options.get("se")).lower()
     if options.get("order") is None and (is_timed or re.search(r"\blag\s*\(", formula)):
-        options = options | {"order": str(along)}
+        if len(along) != 1:
+            raise ValueError("along several dimensions, lags, windows and Newey-West errors need `order`")
+        options = options | {"order": str(along[0])}
     grid = Grid(data, along)
     encoded = encode(options | {"by": grid.key}, OPTIONS)[0]
     used, _ = grid.used(lambda names, indexes: _native.outline(names, indexes, formula, encoded)[:2])
@@ -42,7 +44,7 @@ class GridFit(Fit):
 
     _source: Grid
 
-    def __init__(self, data: Any, formula: str, along: Hashable, options: dict[str, Any]) -> None:
+    def __init__(self, data: Any, formula: str, along: Along, options: dict[str, Any]) -> None:
         grid = Grid(data, along)
         super().__init__(grid, formula, options | {"by": grid.key})
 
@@ -60,7 +62,7 @@ class GridFit(Fit):
 class LazyFit(Fit):
     """Its tables are Datasets that Dask fits chunk by chunk when they are computed."""
 
-    def __init__(self, data: Any, formula: str, along: Hashable, options: dict[str, Any], used: dict[str, Any]) -> None:
+    def __init__(self, data: Any, formula: str, along: Along, options: dict[str, Any], used: dict[str, Any]) -> None:
         _refuse_overall(options)
         self.formula, self._along, self._options = formula, along, options
         # Dask cannot hold what only pandas has a type for, such as a categorical, so its chunks hold places in those.
@@ -71,6 +73,8 @@ class LazyFit(Fit):
         self._data = _in_blocks_of_cells(data.assign(places), along, used)
         # Fitting made-up values finds faults early, and gives each table's shape.
         local = options | {"device": "cpu", "adapter": None, "backend": None, "max_p": None, "check": None}
+        # A made-up start could lie outside its bounds.
+        local["start"] = {name: None if isinstance(own, str) else own for name, own in (local.get("start") or {}).items()}
         self._sample, other = (GridFit(_one_cell(data, along, used, seed), formula, along, local) for seed in (0, 1))
         if not self._sample._spread("coefficients", "{}").term.equals(other._spread("coefficients", "{}").term):
             raise ValueError(
@@ -96,7 +100,7 @@ class LazyFit(Fit):
         }
         job = _Job(self.formula, self._along, self._options, name, changes, shape, self._data, self._apart)
         # A dimension that no variable of the formula has would only repeat the fits.
-        data = self._data.drop_dims(self._data.sizes.keys() - {*cells, self._along})
+        data = self._data.drop_dims(self._data.sizes.keys() - {*cells, *self._along})
         results = xr.map_blocks(job, data, template=xr.Dataset(template))
         coordinates = {
             name: self._apart.get(name, values)
@@ -106,7 +110,7 @@ class LazyFit(Fit):
         return alone(results.assign_coords(coordinates | job.labels))
 
     def __repr__(self) -> str:
-        return f"manyfit.Fit({self.formula!r}), lazy along {self._along!r}"
+        return f"manyfit.Fit({self.formula!r}), lazy along {', '.join(map(repr, self._along))}"
 
     def _repr_html_(self) -> str:
         import html
@@ -120,7 +124,7 @@ class _Job:
     def __init__(
         self,
         formula: str,
-        along: Hashable,
+        along: Along,
         options: dict[str, Any],
         name: str,
         changes: str,
@@ -151,7 +155,7 @@ class _Job:
         return found.drop_vars(found.coords)
 
 
-def _in_blocks_of_cells(data: Any, along: Hashable, used: dict[str, Any]) -> Any:
+def _in_blocks_of_cells(data: Any, along: Along, used: dict[str, Any]) -> Any:
     """The data in chunks that have all rows of their cells.
 
     Joining chunks along the rows would make one of the whole cube, if it had a chunk for each time. So where the
@@ -162,17 +166,17 @@ def _in_blocks_of_cells(data: Any, along: Hashable, used: dict[str, Any]) -> Any
 
     data = data.chunk().unify_chunks()
     chunks = {dim: (size,) for dim, size in data.sizes.items()} | dict(data.chunksizes)
-    varying = [variable for variable in used.values() if set(variable.dims) - {along}]
-    cells = {dim: chunks[dim] for variable in varying for dim in variable.dims if dim != along}
-    cell_bytes = data.sizes[along] * sum(variable.dtype.itemsize for variable in varying if is_numpy(variable))
+    varying = [variable for variable in used.values() if set(variable.dims) - set(along)]
+    cells = {dim: chunks[dim] for variable in varying for dim in variable.dims if dim not in along}
+    cell_bytes = math.prod(data.sizes[dim] for dim in along) * sum(variable.dtype.itemsize for variable in varying if is_numpy(variable))
     room = max(dask.utils.parse_bytes(dask.config.get("array.chunk-size")) // max(cell_bytes, 1), 1)
-    if len(chunks[along]) > 1:
+    if any(len(chunks[dim]) > 1 for dim in along):
         # Cutting the leading dimensions first keeps a block's values together in the file.
         for dim, sizes in cells.items():
             others = math.prod(max(own) for other, own in cells.items() if other != dim)
             longest = max(room // max(others, 1), 1)
             cells[dim] = tuple(part for size in sizes for part in _even_parts(size, longest))
-    return data.chunk(cells | {along: -1})
+    return data.chunk(cells | dict.fromkeys(along, -1))
 
 
 def _even_parts(size: int, longest: int) -> list[int]:
@@ -187,14 +191,14 @@ def _refuse_overall(options: Mapping[str, Any]) -> None:
             raise ValueError(f"`{name}` needs the fits of all cells at once; fit the Dataset's `.compute()`")
 
 
-def _one_cell(data: Any, along: Hashable, used: dict[str, Any], seed: int) -> Any:
+def _one_cell(data: Any, along: Along, used: dict[str, Any], seed: int) -> Any:
     """The first cell, with made-up values wherever cells differ. Only lazy labels along the rows are computed."""
     random = np.random.default_rng(seed)
-    cell = data.drop_vars([name for name in data.variables if str(name) not in used and name != along])
-    cell = cell.isel({dim: slice(1) for dim in cell.dims if dim != along})
+    cell = data.drop_vars([name for name in data.variables if str(name) not in used and name not in along])
+    cell = cell.isel({dim: slice(1) for dim in cell.dims if dim not in along})
     for name, variable in list(cell.variables.items()):
         is_figure = variable.chunks is not None and name in cell.data_vars and variable.dtype.kind == "f"
-        if (is_figure or set(variable.dims) - {along}) and name not in cell.dims:
+        if (is_figure or set(variable.dims) - set(along)) and name not in cell.dims:
             if variable.dtype.kind not in "fiub":
                 raise ValueError(f"`{name}` differs between cells, and so must hold numbers until it is computed")
             values = random.uniform(0.25, 0.75, variable.shape)

@@ -37,6 +37,15 @@ impl Error {
         }
     }
 
+    /// Adds a line of advice to a refusal.
+    pub(crate) fn and(self, advice: impl Spell) -> Self {
+        match self {
+            Self::Input(why) => message!("{why}\n{}", advice).into(),
+            Self::Unspelled(why) => message!("{}\n{}", why, advice).into(),
+            other => other,
+        }
+    }
+
     /// Turns a refusal that names options into an [`Error::Input`] in the spelling of `interface`.
     pub(crate) fn spelled(self, interface: Interface) -> Self {
         match self {

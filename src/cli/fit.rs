@@ -11,7 +11,7 @@ use super::{
     progress_bar::with_progress_bar,
     say, warn,
 };
-use crate::{Data, Error, Options, Output, Result, Summary, Table, data::formula::Parsed, model::options::Outputs};
+use crate::{Data, Error, Options, Output, Result, Summary, Table, model::options::Outputs};
 
 pub(super) const EXAMPLES: &str = "\
 Examples:
@@ -21,6 +21,7 @@ Examples:
   manyfit fit trials.csv 'spend ~ arm + age' --by test --hypothesis 'arm[b] - arm[a]' --adjust bh
   manyfit fit visits.csv 'bought ~ price + promo' --by sku --family binomial --save model.parquet
   manyfit fit samples.csv 'genes ~ arm + age' --matrix genes=log-cpm.tsv --moderate --adjust bh
+  manyfit fit wells.csv 'signal ~ a * exp(-k * t) + c' --by well --parameters a,k,c --hypothesis 'log(2) / k'
   manyfit fit exports/ 'y ~ x | firm + year' --by region --cluster firm --memory 2GB --report fit.html";
 
 #[derive(clap::Args)]
@@ -29,10 +30,11 @@ pub(super) struct FitCommand {
     data: PathBuf,
     /// The model, as in R: 'y ~ a + log(b)', or 'y1 + y2 ~ .' for several targets
     ///
-    /// 'y ~ a * C(b) + poly(c, 2)'   products, categories and curves
+    /// 'y ~ a * C(b) + poly(c, 2)'   products, categories and polynomials
     /// 'y ~ a | firm + year'         absorbed effects
     /// 'y ~ a | price ~ cost'        instruments
     /// 'y ~ each(rs*) + age'         a scan: one fit for each matching column
+    /// 'y ~ a * exp(-k * t) + c'     a curve, with --parameters a,k,c
     #[arg(verbatim_doc_comment)]
     formula: String,
     /// The table to print
@@ -62,7 +64,7 @@ impl FitCommand {
             _ => Table::Tests,
         });
         let outputs = Outputs { table, predict: predict.is_some(), save: save.is_some() };
-        options.validate_outputs(outputs, &Parsed::new(&formula)?)?;
+        options.validate_outputs(outputs, &options.parse(&formula)?)?;
         options.covariances = outputs.save || table == Table::Covariance;
         let (data, new) = (Data::Path(data), predict.map(Data::Path));
         let inputs = [options.files(&data)?, new.as_ref().map(Data::paths).transpose()?.unwrap_or_default()].concat();

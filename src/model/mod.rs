@@ -1,5 +1,6 @@
 //! The way in for tables: [`fit`], and the [`Model`] that it returns.
 
+mod curve;
 mod emit;
 mod fitted;
 pub(crate) mod generate;
@@ -80,9 +81,9 @@ fn columns_named(plan: &Plan, parsed: &Parsed<'_>, names: &[String]) -> Vec<usiz
 impl Options {
     /// Plans a fit from the names of a table's columns alone. The last `indexes` of them are those of its index.
     fn plan_for_names<'a>(&self, names: &[String], indexes: usize, formula: &'a str) -> Result<(Parsed<'a>, Plan)> {
-        let (parsed, input) = (self.spelled(Parsed::new(formula))?, Input::of_names(names, indexes));
+        let (parsed, input) = (self.spelled(self.parse(formula))?, Input::of_names(names, indexes));
         let plan = self
-            .resolve()
+            .resolve(Some(&parsed))
             .and_then(|settings| Plan::new(&parsed, &settings.roles, &input)?.keeping(&self.keep, &input));
         Ok((parsed, self.spelled(plan)?))
     }
@@ -96,7 +97,8 @@ impl Solver {
     }
 
     fn model(&self, data: Data, formula: &str, options: Options) -> Result<Model> {
-        let (settings, parsed) = (Arc::new(options.resolve()?), Parsed::new(formula)?);
+        let parsed = options.parse(formula)?;
+        let settings = Arc::new(options.resolve(Some(&parsed))?);
         options.validate_formula(&parsed)?;
 
         let input = Input::open(data.clone(), &options.wanted(&parsed, &settings), &settings.reading)?;
@@ -242,8 +244,9 @@ impl Model {
     /// ```
     pub fn reporting(&self, options: &Options) -> Result<Self> {
         let options = self.options.reported_as(options);
-        options.spelled(options.validate_formula(&Parsed::new(self.formula())?))?;
-        let settings = options.spelled(options.resolve())?.into();
+        let parsed = options.spelled(options.parse(self.formula()))?;
+        options.spelled(options.validate_formula(&parsed))?;
+        let settings = options.spelled(options.resolve(Some(&parsed)))?.into();
         Ok(Self { options, settings, ..self.clone() })
     }
 

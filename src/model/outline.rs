@@ -67,7 +67,7 @@ impl Options {
 
     /// Does the work over all fits for some batches of `table`, which were made in parts.
     pub fn finish(&self, table: Table, batches: Vec<RecordBatch>) -> Result<Vec<RecordBatch>> {
-        let (reporting, limit) = (self.spelled(self.resolve())?.reporting, Limit::new(Some(usize::MAX)));
+        let (reporting, limit) = (self.spelled(self.resolve(None))?.reporting, Limit::new(Some(usize::MAX)));
         let keys =
             self.by.iter().map(|key| (key.as_str(), Collation::new(ColumnKind::Typed, self.typed_conventions())));
         self.spelled(

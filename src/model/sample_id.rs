@@ -35,7 +35,7 @@ impl Options {
     fn choose_id(&self, data: Data, formula: &str) -> Result<Option<String>> {
         let Some(matrix) = self.matrix_to_match() else { return Ok(None) };
         let find = || {
-            let (settings, parsed) = (self.resolve()?, Parsed::new(formula)?);
+            let (settings, parsed) = (self.resolve(None)?, self.parse(formula)?);
             let input = Input::open(data, &self.wanted(&parsed, &settings), &settings.reading)?;
             matrix.sample_column(input, &settings.reading)
         };

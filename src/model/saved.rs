@@ -10,7 +10,6 @@ use crate::{
     base::error::{Error, Result},
     data::{
         design::{Plan, Roles},
-        formula::Parsed,
         groups::Groups,
         input::{Input, in_file},
     },
@@ -142,9 +141,9 @@ impl Saved {
             Error::Input(format!("it was saved with an option that only a newer manyfit has ({why})"))
         })?;
         let options = adapt(&stored);
-        let settings = options.resolve()?.for_table(Table::Records);
+        let parsed = options.parse(&header.formula)?;
+        let settings = options.resolve(Some(&parsed))?.for_table(Table::Records);
         let roles = Roles { matrices: header.matrices(), ..settings.roles.clone() };
-        let parsed = Parsed::new(&header.formula)?;
         options.validate_formula(&parsed)?;
         let mut plan = Plan::new(&parsed, &roles, &Input::of_names(&header.columns, 0))?;
         header.apply_to(&mut plan);

@@ -178,10 +178,9 @@ fn a_bad_hypothesis_is_refused_with_its_cause() {
     let causes = [
         ("x - log(ww)", "nearest is `log(w)`"),
         ("arm[bb]", "nearest is `b`"),
-        ("x * log(w)", "not linear"),
-        ("1 / x", "not linear"),
-        ("x^2 = 1", "not linear"),
-        ("exp(x) = 1", "linear"),
+        ("exp(arm)", "several columns"),
+        ("sinh(x)", "no term `sinh(x)`"),
+        ("I(x + 1)", "no term `I(x + 1)`"),
         ("x > 0", "equality"),
         ("x:arm", "no term `x:arm`"),
         ("arm - x", "several columns"),
@@ -189,7 +188,7 @@ fn a_bad_hypothesis_is_refused_with_its_cause() {
         ("poly(z, 2)[3]", "[1] to [2]"),
         ("1 = 2", "must name a term"),
         ("x / 0", "finite"),
-        ("(x + 1", "not closed"),
+        ("(x + 1", "expected `)`"),
         ("x,", "missing"),
     ];
     for (hypothesis, cause) in causes {

@@ -31,6 +31,9 @@ impl Design {
         if self.is_overfull(layout) {
             return self.batch_over(self.variables());
         }
+        if let Some(variables) = &self.plan.formula.curve_inputs {
+            return self.batch_over(Columns::new(Plain { values: &self.values, variables, targets: false }));
+        }
         let instruments = self
             .instruments(layout)
             .map(|own| Instruments { terms: self.instrumented(layout), columns: Columns::new(own) });
@@ -51,8 +54,8 @@ impl Design {
             offset: (values.offset_apart && values.has_offset()).then(|| plain(&self.offset, false)),
             trials: (!self.trials.is_empty()).then(|| plain(&self.trials, false)),
             start: None,
-            curve: None,
-            start_columns: None,
+            curve: self.plan.roles.curve.clone(),
+            start_columns: (!self.plan.starts.is_empty()).then(|| plain(&self.plan.starts, false)),
             effects: (!self.effects.is_empty()).then(|| Effects {
                 codes: plain(&self.effects, false),
                 widths: self.plan.formula.effects.iter().map(Vec::len).collect(),

@@ -25,6 +25,13 @@ impl Values {
                 self.read(left, rows.clone(), out);
                 operator.apply(out, &self.collect(right, rows));
             }
+            Expression::IfElse(operands) => {
+                let [yes, no] = [1, 2].map(|at| self.collect(&operands[at], rows.clone()));
+                self.read(&operands[0], rows, out);
+                for ((test, yes), no) in out.iter_mut().zip(yes).zip(no).filter(|((test, _), _)| !test.is_nan()) {
+                    *test = if *test != 0.0 { yes } else { no };
+                }
+            }
             Expression::Is(need, label) => {
                 self.column(*need).read(&self.groups, rows, out);
                 let code = self.compared[need].get(label).copied().flatten().map_or(-1.0, f64::from);
@@ -116,11 +123,7 @@ impl Values {
             Expression::Column(need) => self.column(*need).epsilon,
             Expression::Matrix(matrix, _) => self.matrices[*matrix].epsilon(),
             _ if expression.is_truth(&|_| false) => TEXT_EPSILON,
-            Expression::Number(_) | Expression::Is(..) => TEXT_EPSILON,
-            Expression::Unary(_, inner) | Expression::Lag(_, inner) | Expression::Basis(_, _, inner) => {
-                self.epsilon(inner)
-            }
-            Expression::Binary(_, left, right) => self.epsilon(left).max(self.epsilon(right)),
+            _ => expression.operands().map(|operand| self.epsilon(operand)).reduce(f64::max).unwrap_or(TEXT_EPSILON),
         }
     }
 

@@ -23,6 +23,7 @@ mod plan;
 mod quantities;
 mod scan;
 mod sources;
+mod starts;
 mod values;
 
 use std::{collections::BTreeMap, sync::Arc};
@@ -40,6 +41,7 @@ pub(crate) use outcomes::{Outcomes, outcomes_of};
 pub(crate) use plan::{Plan, Roles};
 pub(crate) use quantities::{NamedQuantities, Quantities};
 pub(crate) use sources::CodedTerms;
+pub(crate) use starts::StartColumn;
 pub(crate) use values::{Context, Values, about};
 
 use crate::{
@@ -96,6 +98,7 @@ impl Design {
         values.learn(&plan, &progress)?;
         let design = Self::uncoded(plan, values, progress);
         design.require_instruments()?;
+        design.check_starts()?;
         let (seen, layouts) = match design.values.levels.iter().any(Option::is_some) {
             true => observed_levels::observed_levels(
                 &design.batch_over(design.variables()),

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use arrow_array::{Array, ArrayRef};
 use arrow_schema::DataType;
 
-use super::{KnownLabels, Outcomes, PlannedMatrix, coding::coded_truths, levels::CategoryLevels};
+use super::{KnownLabels, Outcomes, PlannedMatrix, StartColumn, coding::coded_truths, levels::CategoryLevels};
 use crate::{
     base::{
         error::{Error, Result, refuse},
@@ -18,7 +18,11 @@ use crate::{
         input::{ColumnKind, InferredConventions, Input, Need, Role, is_bytes, value_type},
         labels::Digits,
     },
-    numeric::{batch::MAX_TERMS, projection::Uninformative, spec::Family},
+    numeric::{
+        batch::MAX_TERMS,
+        projection::Uninformative,
+        spec::{Curve, Family},
+    },
 };
 
 /// The columns that the options name, and the properties of the fit that decide how columns are read.
@@ -30,6 +34,9 @@ pub(crate) struct Roles {
     /// For each way of clustering, a column or several joined by `^`.
     pub cluster: Vec<String>,
     pub order: Option<String>,
+    /// The function of a curve's inputs, and the columns that its starts refer to.
+    pub curve: Option<Curve>,
+    pub starts: Vec<StartColumn>,
     /// Whether there is a fit for each row, which results name by the order.
     pub windowed: bool,
     /// Whether lengths of time are measured along the order.
@@ -68,6 +75,7 @@ impl Roles {
             .chain(&self.cluster)
             .chain(&self.order)
             .chain(&self.id)
+            .chain(self.starts.iter().map(|start| &start.column))
             .map(String::as_str);
         let combined =
             self.cluster.iter().filter(|way| way.contains('^')).flat_map(|way| way.split('^').map(str::trim));
@@ -88,6 +96,8 @@ pub(crate) struct Plan {
     pub formula: Formula,
     pub keys: Vec<usize>,
     pub weights: Option<Expression<usize>>,
+    /// One for each of the roles' starts.
+    pub starts: Vec<Variable>,
     /// For each way of clustering, the needs whose combinations are the clusters.
     pub clusters: Vec<Vec<usize>>,
     pub order: Option<usize>,
@@ -134,6 +144,12 @@ impl Plan {
         let weights = roles.weights.as_ref().map(|text| needs.take(&column_or_arithmetic(text, &names)?, false));
         let weights = weights.transpose().map_err(|why| why.about(opt("weights")))?;
 
+        let start = |StartColumn { column, .. }: &StartColumn| {
+            let found = names.find(column).map_err(|why| Error::Input(why).about(opt("start")))?;
+            Ok(Variable::plain(column, needs.take(&Expression::Column(found), false)?))
+        };
+        let starts = roles.starts.iter().map(start).collect::<Result<_>>()?;
+
         let id = roles.id_among(&names)?.map(|column| needs.index(column, Role::Key));
 
         let matrices: Vec<_> = roles.matrices.iter().map(PlannedMatrix::names).collect();
@@ -141,6 +157,7 @@ impl Plan {
             formula.resolve(&names, &matrices, needs.list.iter().map(|need| need.column).chain(input.indexes()))?;
         roles.require_matrices(&formula)?;
         let members = formula.each.iter_mut().flat_map(|each| &mut each.members);
+        let members = members.chain(formula.curve_inputs.iter_mut().flatten());
         for target in &mut formula.targets {
             roles.spell_out(&mut target.expression, |column| &input.names[column]);
         }
@@ -155,7 +172,7 @@ impl Plan {
         if needs.list.is_empty() && !matrices.is_empty() && !input.names.is_empty() {
             needs.index(0, Role::Key);
         }
-        let mut plan = Self { weights, clusters, order, id, ..needs.plan(roles, input, formula, keys)? };
+        let mut plan = Self { weights, starts, clusters, order, id, ..needs.plan(roles, input, formula, keys)? };
         for expression in plan.formula.expressions_mut().chain(&mut plan.weights) {
             expression.rewrite(&mut |part| {
                 if let Expression::Basis(basis, at, _) = part {
@@ -220,6 +237,9 @@ impl Plan {
                 false => take(&variable.expression, levels.as_ref().is_some_and(|levels| !levels.truth))?,
             };
         }
+        for Variable { expression, .. } in formula.curve_inputs.iter_mut().flatten() {
+            *expression = take(expression, false)?;
+        }
         formula.offset = formula.offset.map(|offset| take(&offset, false)).transpose()?;
         for Variable { expression, .. } in &mut formula.targets {
             self.roles.spell_out(expression, |need| &self.names[need]);
@@ -250,7 +270,7 @@ impl Plan {
 
     /// All expressions that the fit evaluates, starting with the formula's variables.
     pub fn expressions(&self) -> impl Iterator<Item = &Expression<usize>> {
-        self.formula.expressions().chain(&self.weights)
+        self.formula.expressions().chain(&self.weights).chain(self.starts.iter().map(|start| &start.expression))
     }
 
     pub fn lags(&self) -> Vec<Lag> {
@@ -399,6 +419,7 @@ impl Needs {
             formula,
             keys,
             weights: None,
+            starts: Vec::new(),
             clusters: Vec::new(),
             kept: Vec::new(),
             order: None,

@@ -20,18 +20,22 @@ pub(crate) const MAX_DEGREE: usize = 30;
 
 /// How tightly `!`, a sum and a sign bind. So `!a > b` is `!(a > b)`, and `-x^2` is `-(x^2)`.
 const NOT: u8 = 3;
-const SUM: u8 = 4;
+pub(super) const SUM: u8 = 4;
 const SIGN: u8 = 6;
+
+/// Arithmetic at this binding ends before a `|`.
+pub(super) const ABOVE_OR: u8 = 2;
 
 /// Each operator with its precedence and that of its right operand. An operator comes before any that is a prefix of
 /// it.
-const OPERATORS: [(&str, Operator, u8, u8); 14] = [
+const OPERATORS: [(&str, Operator, u8, u8); 15] = [
     ("**", Operator::Power, 7, SIGN),
     ("^", Operator::Power, 7, SIGN),
     ("*", Operator::Multiply, 5, SIGN),
     ("/", Operator::Divide, 5, SIGN),
     ("+", Operator::Add, SUM, 5),
     ("-", Operator::Subtract, SUM, 5),
+    ("−", Operator::Subtract, SUM, 5),
     ("<=", Operator::AtMost, NOT, SUM),
     (">=", Operator::AtLeast, NOT, SUM),
     ("<", Operator::Below, NOT, SUM),
@@ -66,7 +70,7 @@ impl Parser<'_> {
         self.enter_nesting()?;
         let (mut left, mut compared) = (self.operand()?, false);
         while let Some((operator, right)) = self.operator(binding) {
-            self.enter_nesting()?;
+            self.enter_link()?;
             if std::mem::replace(&mut compared, operator.compares()) && operator.compares() {
                 return Err(self.error_from(start, "comparisons do not chain; join them with `&`, as in 1 < x & x < 2"));
             }
@@ -77,11 +81,18 @@ impl Parser<'_> {
         }
         self.depth = depth;
         // A chain of operators deepens the tree without any recursion here, so check its height too.
-        self.allow(left.height()).map(|()| left)
+        if self.coefficient.is_some() { Ok(left) } else { self.allow(left.height()).map(|()| left) }
     }
 
     fn operand(&mut self) -> Result<Syntax> {
-        if self.eat("-") {
+        if let Some(find) = self.coefficient
+            && let Some(length) = find(self.start())?
+        {
+            let span = self.at..self.at + length;
+            self.at = span.end;
+            return Ok(Expression::Column(Name { text: String::new(), span, pattern: false, constant: None }));
+        }
+        if self.eat("-") || self.eat("−") {
             return Ok(self.arithmetic(SIGN)?.unary(Function::Negate));
         }
         if self.eat("+") {
@@ -121,12 +132,16 @@ impl Parser<'_> {
         if !self.eat("(") {
             return Ok(Expression::Column(name));
         }
+        if let Some(curve) = self.self_starting(&name)? {
+            return Ok(curve);
+        }
         let (start, called) = (name.span.start, name.text.strip_prefix("np.").unwrap_or(&name.text));
         let function = Function::NAMED.iter().find(|(known, _)| *known == called).map(|(_, function)| *function);
         let finish: fn(&mut Self, Syntax) -> Result<Syntax> = match called {
             "log" => Self::logarithm,
             "pmin" | "minimum" => |parser, first| parser.extreme(Operator::Least, first),
             "pmax" | "maximum" => |parser, first| parser.extreme(Operator::Greatest, first),
+            "ifelse" | "where" => Self::if_else,
             "lag" => Self::lag,
             "scale" => Self::scale,
             "poly" if whole => Self::poly,
@@ -135,13 +150,21 @@ impl Parser<'_> {
                 let argument = self.bracketed()?;
                 return Ok(function.into_iter().fold(argument, Expression::unary));
             }
+            "poly" | "ns" | "offset" | "each" | "C" | "factor" | "as.factor" | "relevel"
+                if self.parameters.is_some() =>
+            {
+                return Err(self.error_from(
+                    start,
+                    format!("`{called}` does not combine with a curve, which is plain arithmetic"),
+                ));
+            }
             "poly" | "ns" | "offset" | "each" | "C" | "factor" | "as.factor" | "relevel" => {
                 return Err(self.error_from(start, format!("`{called}` goes around a whole term, on the right of `~`")));
             }
             _ => {
                 let known = Function::NAMED.map(|(name, _)| name).join(", ");
                 let message = format!(
-                    "there is no function {} here; the functions are {known}, pmin, pmax, I, lag, scale and, around a whole term, C, factor, poly, ns, offset and each",
+                    "there is no function {} here; the functions are {known}, pmin, pmax, ifelse, I, lag, scale and, around a whole term, C, factor, poly, ns, offset and each",
                     quote(&name.text)
                 );
                 return Err(self.error_from(start, message));
@@ -169,6 +192,13 @@ impl Parser<'_> {
                 return self.expect(")", CLOSE).map(|()| all);
             }
         }
+    }
+
+    fn if_else(&mut self, test: Syntax) -> Result<Syntax> {
+        let usage = "expected ifelse(test, yes, no)";
+        let yes = self.expect(",", usage).and_then(|()| self.arithmetic(0))?;
+        let no = self.expect(",", usage).and_then(|()| self.bracketed())?;
+        Ok(Expression::IfElse([test, yes, no].into()))
     }
 
     fn lag(&mut self, x: Syntax) -> Result<Syntax> {
@@ -228,6 +258,13 @@ impl Parser<'_> {
         let columns = self.count(MAX_TERMS, "df")?;
         self.expect(")", usage).map(|()| Expression::Basis(Expansion::Spline(columns), 0, x.into()))
     }
+}
+
+/// Whether the name is that of a function of numbers alone.
+pub(crate) fn is_function(name: &str) -> bool {
+    let name = name.strip_prefix("np.").unwrap_or(name);
+    ["pmin", "pmax", "minimum", "maximum", "ifelse", "where"].contains(&name)
+        || Function::NAMED.iter().any(|(known, _)| *known == name)
 }
 
 /// A comparison with text: a label for `==` and `!=`, and otherwise a time.

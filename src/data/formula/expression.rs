@@ -1,5 +1,8 @@
 //! Arithmetic on columns: what stands inside `I(...)` and the transforms.
 
+pub(crate) use crate::numeric::expression::{Function, Operator};
+use crate::numeric::expression::{Graph, NodeId};
+
 /// `C` is a column: first as the formula names it, then as the data numbers it.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Expression<C> {
@@ -9,6 +12,8 @@ pub(crate) enum Expression<C> {
     Number(f64),
     Unary(Function, Box<Self>),
     Binary(Operator, Box<Self>, Box<Self>),
+    /// `ifelse`: a test, the value where it holds, and the value where it does not.
+    IfElse(Box<[Self; 3]>),
     /// Whether a column, read as labels, has this one.
     Is(C, String),
     /// The value in an earlier row of the group.
@@ -61,117 +66,31 @@ impl Expansion {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Function {
-    Negate,
-    Not,
-    /// Makes a plain number of a truth value.
-    Number,
-    Log,
-    Log1p,
-    Log2,
-    Log10,
-    Exp,
-    Sqrt,
-    Abs,
-    Sin,
-    Cos,
+/// What a name in a curve or a hypothesis stands for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Leaf {
+    Parameter(usize),
+    Input(usize),
 }
 
-impl Function {
-    pub const NAMED: [(&str, Self); 10] = [
-        ("log", Self::Log),
-        ("log1p", Self::Log1p),
-        ("log2", Self::Log2),
-        ("log10", Self::Log10),
-        ("exp", Self::Exp),
-        ("sqrt", Self::Sqrt),
-        ("abs", Self::Abs),
-        ("sin", Self::Sin),
-        ("cos", Self::Cos),
-        ("as.numeric", Self::Number),
-    ];
-
-    pub fn apply(self, values: &mut [f64]) {
-        match self {
-            Self::Negate => map(values, |value| -value),
-            Self::Not => map(values, |value| if value.is_nan() { value } else { (value == 0.0).into() }),
-            Self::Number => {}
-            Self::Log => map(values, f64::ln),
-            Self::Log1p => map(values, f64::ln_1p),
-            Self::Log2 => map(values, f64::log2),
-            Self::Log10 => map(values, f64::log10),
-            Self::Exp => map(values, f64::exp),
-            Self::Sqrt => map(values, f64::sqrt),
-            Self::Abs => map(values, f64::abs),
-            Self::Sin => map(values, f64::sin),
-            Self::Cos => map(values, f64::cos),
+impl Expression<Leaf> {
+    /// The same arithmetic as a graph and its root. Input j is the graph's variable `variables[j]`.
+    pub fn graph(&self, variables: &[usize]) -> (Graph, NodeId) {
+        let (mut graph, mut stack) = (Graph::default(), Vec::new());
+        for part in self.parts() {
+            let operands = stack.split_off(stack.len() - part.operands().count());
+            stack.push(match *part {
+                Self::Column(Leaf::Parameter(index)) => graph.parameter(index),
+                Self::Column(Leaf::Input(index)) => graph.variable(variables[index]),
+                Self::Number(number) => graph.number(number),
+                Self::Unary(function, _) => graph.unary(function, operands[0]),
+                Self::Binary(operator, ..) => graph.binary(operator, operands[0], operands[1]),
+                Self::IfElse(_) => graph.if_else(operands[0], operands[1], operands[2]),
+                Self::Matrix(..) | Self::Is(..) | Self::Lag(..) | Self::Basis(..) => unreachable!("these are inputs"),
+            });
         }
+        (graph, stack[0])
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Operator {
-    Add,
-    Subtract,
-    Multiply,
-    Divide,
-    Power,
-    Least,
-    Greatest,
-    Below,
-    AtMost,
-    Above,
-    AtLeast,
-    Equal,
-    Unequal,
-    And,
-    Or,
-    /// For `cbind(successes, failures)`: the proportion of successes, which is -1 if either is negative. The next gives
-    /// the trials.
-    Proportion,
-    Trials,
-}
-
-impl Operator {
-    pub fn compares(self) -> bool {
-        matches!(self, Self::Below | Self::AtMost | Self::Above | Self::AtLeast | Self::Equal | Self::Unequal)
-    }
-
-    pub fn apply(self, left: &mut [f64], right: &[f64]) {
-        match self {
-            Self::Add => zip(left, right, |a, b| a + b),
-            Self::Subtract => zip(left, right, |a, b| a - b),
-            Self::Multiply => zip(left, right, |a, b| a * b),
-            Self::Divide => zip(left, right, |a, b| a / b),
-            Self::Power => zip_present(left, right, |a, b| if b == 2.0 { a * a } else { a.powf(b) }),
-            Self::Least => zip_present(left, right, f64::min),
-            Self::Greatest => zip_present(left, right, f64::max),
-            Self::Below => zip_present(left, right, |a, b| a < b),
-            Self::AtMost => zip_present(left, right, |a, b| a <= b),
-            Self::Above => zip_present(left, right, |a, b| a > b),
-            Self::AtLeast => zip_present(left, right, |a, b| a >= b),
-            Self::Equal => zip_present(left, right, |a, b| a == b),
-            Self::Unequal => zip_present(left, right, |a, b| a != b),
-            Self::And => zip_present(left, right, |a, b| a != 0.0 && b != 0.0),
-            Self::Or => zip_present(left, right, |a, b| a != 0.0 || b != 0.0),
-            Self::Proportion => zip(left, right, |a, b| if a.min(b) < 0.0 { 0.0 * (a + b) - 1.0 } else { a / (a + b) }),
-            Self::Trials => zip(left, right, |a, b| a.abs() + b.abs()),
-        }
-    }
-}
-
-fn map(values: &mut [f64], function: impl Fn(f64) -> f64) {
-    values.iter_mut().for_each(|value| *value = function(*value));
-}
-
-fn zip(left: &mut [f64], right: &[f64], function: impl Fn(f64, f64) -> f64) {
-    left.iter_mut().zip(right).for_each(|(left, &right)| *left = function(*left, right));
-}
-
-/// Applies a function but keeps NaN as NaN, which `powf` would not do for NaN⁰.
-fn zip_present<T: Into<f64>>(left: &mut [f64], right: &[f64], function: impl Fn(f64, f64) -> T) {
-    zip(left, right, |a, b| if a.is_nan() || b.is_nan() { f64::NAN } else { function(a, b).into() });
 }
 
 impl<C> Expression<C> {
@@ -192,24 +111,26 @@ impl<C> Expression<C> {
     }
 
     fn list_inner<'a>(&'a self, list: &mut Vec<&'a Self>) {
-        let sides = match self {
-            Self::Column(_) | Self::Matrix(..) | Self::Number(_) | Self::Is(..) => return,
-            Self::Unary(_, inner) | Self::Lag(_, inner) | Self::Basis(_, _, inner) => [Some(inner), None],
-            Self::Binary(_, left, right) => [Some(left), Some(right)],
-        };
-        for side in sides.into_iter().flatten() {
-            side.list_inner(list);
-            list.push(side);
+        for operand in self.operands() {
+            operand.list_inner(list);
+            list.push(operand);
         }
+    }
+
+    /// The expressions that it is made of.
+    pub fn operands(&self) -> impl Iterator<Item = &Self> {
+        let (first, last): (&[Self], Option<&Self>) = match self {
+            Self::Column(_) | Self::Matrix(..) | Self::Number(_) | Self::Is(..) => (&[], None),
+            Self::Unary(_, inner) | Self::Lag(_, inner) | Self::Basis(_, _, inner) => (&[], Some(inner)),
+            Self::Binary(_, left, right) => (std::slice::from_ref(left), Some(right)),
+            Self::IfElse(operands) => (&operands[..], None),
+        };
+        first.iter().chain(last)
     }
 
     /// The height of the expression tree.
     pub fn height(&self) -> usize {
-        1 + match self {
-            Self::Column(_) | Self::Matrix(..) | Self::Number(_) | Self::Is(..) => 0,
-            Self::Unary(_, inner) | Self::Lag(_, inner) | Self::Basis(_, _, inner) => inner.height(),
-            Self::Binary(_, left, right) => left.height().max(right.height()),
-        }
+        1 + self.operands().map(Self::height).max().unwrap_or(0)
     }
 
     /// Changes each of [`Self::parts`] in turn.
@@ -218,6 +139,7 @@ impl<C> Expression<C> {
             Self::Column(_) | Self::Matrix(..) | Self::Number(_) | Self::Is(..) => {}
             Self::Unary(_, inner) | Self::Lag(_, inner) | Self::Basis(_, _, inner) => inner.rewrite(change),
             Self::Binary(_, left, right) => [left, right].into_iter().for_each(|side| side.rewrite(change)),
+            Self::IfElse(operands) => operands.iter_mut().for_each(|operand| operand.rewrite(change)),
         }
         change(self);
     }
@@ -234,9 +156,7 @@ impl<C> Expression<C> {
     pub fn matrix(&self) -> Option<(usize, usize)> {
         match self {
             Self::Matrix(matrix, variable) => Some((*matrix, *variable)),
-            Self::Column(_) | Self::Number(_) | Self::Is(..) => None,
-            Self::Unary(_, inner) | Self::Lag(_, inner) | Self::Basis(_, _, inner) => inner.matrix(),
-            Self::Binary(_, left, right) => left.matrix().or_else(|| right.matrix()),
+            _ => self.operands().find_map(Self::matrix),
         }
     }
 
@@ -265,17 +185,29 @@ impl<C> Expression<C> {
         if let Self::Basis(basis, ..) = self { basis.columns() } else { None }
     }
 
+    /// The same number or arithmetic with each operand mapped. `None` for a part that reads the table itself.
+    pub fn map_operands<D, E>(
+        &self,
+        map: &mut dyn FnMut(&Self) -> Result<Expression<D>, E>,
+    ) -> Result<Option<Expression<D>>, E> {
+        Ok(Some(match self {
+            Self::Number(number) => Expression::Number(*number),
+            Self::Unary(function, argument) => map(argument)?.unary(*function),
+            Self::Binary(operator, left, right) => map(left)?.binary(*operator, map(right)?),
+            Self::IfElse(own) => Expression::IfElse([map(&own[0])?, map(&own[1])?, map(&own[2])?].into()),
+            _ => return Ok(None),
+        }))
+    }
+
     /// The same expression with each column mapped. `map` is also told whether the column is compared with a label.
     pub fn try_map<D, E>(&self, map: &mut impl FnMut(&C, bool) -> Result<D, E>) -> Result<Expression<D>, E> {
         Ok(match self {
             Self::Column(column) => Expression::Column(map(column, false)?),
             Self::Matrix(matrix, variable) => Expression::Matrix(*matrix, *variable),
-            Self::Number(number) => Expression::Number(*number),
-            Self::Unary(function, argument) => argument.try_map(map)?.unary(*function),
-            Self::Binary(operator, left, right) => left.try_map(map)?.binary(*operator, right.try_map(map)?),
             Self::Is(column, label) => Expression::Is(map(column, true)?, label.clone()),
             Self::Lag(lag, inner) => Expression::Lag(*lag, inner.try_map(map)?.into()),
             Self::Basis(basis, at, inner) => Expression::Basis(*basis, *at, inner.try_map(map)?.into()),
+            _ => self.map_operands(&mut |operand| operand.try_map(map))?.expect("all else is arithmetic"),
         })
     }
 }

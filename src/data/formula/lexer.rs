@@ -10,6 +10,12 @@ use crate::base::{
 /// The deepest nesting of brackets and arithmetic; recursion must stay within any thread's stack.
 const MAX_DEPTH: usize = 200;
 
+/// The most operators in a hypothesis, which may be a sum over all of a fit's coefficients.
+const MAX_LINKS: usize = 4096;
+
+/// Given a place in a hypothesis, the length of the coefficient's name that stands there, if one does.
+pub(crate) type FindCoefficient<'a> = &'a dyn Fn(usize) -> Result<Option<usize>>;
+
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Name {
     pub text: String,
@@ -38,6 +44,12 @@ pub(super) struct Parser<'a> {
     pub in_targets: bool,
     /// The candidates of the first `each(...)`.
     pub listing: Option<super::each::CandidateList>,
+    /// On the right side of a curve, its parameters so far.
+    pub parameters: Option<Vec<String>>,
+    /// In a hypothesis, whose names are not those of columns.
+    pub coefficient: Option<FindCoefficient<'a>>,
+    /// The operators so far.
+    pub links: usize,
 }
 
 pub(crate) fn is_name_part(c: char) -> bool {
@@ -61,7 +73,7 @@ fn ends_pattern(after: &str) -> bool {
 
 impl<'a> Parser<'a> {
     pub fn new(text: &'a str) -> Self {
-        Self { text, at: 0, depth: 0, in_targets: false, listing: None }
+        Self { text, at: 0, depth: 0, in_targets: false, listing: None, parameters: None, coefficient: None, links: 0 }
     }
 
     /// Skips spaces, and returns what is left.
@@ -117,6 +129,16 @@ impl<'a> Parser<'a> {
     pub fn enter_nesting(&mut self) -> Result<()> {
         self.depth += 1;
         self.allow(self.depth)
+    }
+
+    /// Counts one more operator in a chain.
+    pub fn enter_link(&mut self) -> Result<()> {
+        self.links += 1;
+        match self.coefficient {
+            None => self.enter_nesting(),
+            Some(_) if self.links > MAX_LINKS => Err(self.error(format!("it has more than {MAX_LINKS} operators"))),
+            Some(_) => Ok(()),
+        }
     }
 
     pub fn allow(&mut self, depth: usize) -> Result<()> {

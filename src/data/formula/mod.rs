@@ -2,6 +2,7 @@
 
 mod arithmetic;
 mod bars;
+mod curve;
 mod each;
 mod expression;
 mod indicators;
@@ -13,15 +14,17 @@ mod resolver;
 
 use std::collections::HashSet;
 
-pub(crate) use arithmetic::MAX_DEGREE;
+pub(crate) use arithmetic::{MAX_DEGREE, is_function};
 pub(crate) use bars::Instrumenting;
+pub(crate) use curve::ParsedCurve;
 pub(crate) use each::Each;
-pub(crate) use expression::{Expansion, Expression, Lag, Operator};
+pub(crate) use expression::{Expansion, Expression, Function, Lag, Leaf, Operator};
 pub(crate) use indicators::Origin;
 pub(crate) use lexer::is_name_part;
 pub(crate) use matrices::MatrixNames;
 pub(crate) use names::{Names, loose};
 use parser::Syntax;
+pub(crate) use parser::parse_equalities;
 use resolver::Resolver;
 
 use crate::base::error::{Error, Result};
@@ -64,13 +67,27 @@ pub(crate) struct Formula {
     /// The columns that each absorbed effect combines. With any, there is no intercept.
     pub effects: Vec<Vec<usize>>,
     pub instrumenting: Option<Instrumenting>,
+    /// For a curve, what it reads from the table. Its variables and terms then only name its parameters.
+    pub curve_inputs: Option<Vec<Variable>>,
     /// Whether the column of a category's `ref` comes before its others, as in version 1 of saved models.
     pub refs_come_first: bool,
 }
 
 impl<'a> Parsed<'a> {
-    pub fn new(text: &'a str) -> Result<Self> {
-        Ok(Self { text, syntax: parser::parse(text)? })
+    /// With `parameters`, or with a self-starting model, it is a curve.
+    pub fn new(text: &'a str, parameters: &[String]) -> Result<Self> {
+        let is_linear = parameters.is_empty() && !curve::is_self_starting(text);
+        let advise = |error| if is_linear { curve::with_advice(error, text, None) } else { error };
+        Ok(Self { text, syntax: parser::parse(text, parameters).map_err(advise)? })
+    }
+
+    /// The right side of a curve alone.
+    pub fn arithmetic(text: &str, parameters: &[String]) -> Result<ParsedCurve> {
+        lexer::Parser::new(text).curve(parameters)
+    }
+
+    pub fn curve(&self) -> Option<&ParsedCurve> {
+        self.syntax.curve.as_ref()
     }
 
     pub fn is_scan(&self) -> bool {
@@ -99,7 +116,24 @@ impl<'a> Parsed<'a> {
         matrices: &[MatrixNames<'_>],
         used: impl IntoIterator<Item = usize>,
     ) -> Result<Formula> {
-        Resolver::new(self.text, names, matrices, used.into_iter().collect()).formula(&self.syntax)
+        let used: HashSet<usize> = used.into_iter().collect();
+        let resolver = || Resolver::new(self.text, names, matrices, used.clone());
+        let Some(curve) = self.curve() else {
+            let advise = |error| {
+                if matrices.iter().flatten().any(|matrix| self.right_side().contains(matrix.0)) {
+                    error
+                } else {
+                    curve::with_advice(error, self.text, Some(names))
+                }
+            };
+            return resolver().formula(&self.syntax).map_err(advise);
+        };
+        curve.check_names(&resolver(), names)?;
+        curve.complete(resolver().formula(&self.syntax)?, &resolver())
+    }
+
+    fn right_side(&self) -> &str {
+        self.text.split_once('~').map_or("", |(_, right)| right)
     }
 }
 
@@ -123,17 +157,27 @@ impl Variable {
 }
 
 impl Formula {
-    /// The expressions of the variables, the offset, the targets and any candidates.
+    /// The expressions of the variables, the offset, the targets, and any candidates or a curve's inputs.
     pub fn expressions(&self) -> impl Iterator<Item = &Expression<usize>> {
         let [variables, targets] = [&self.variables, &self.targets].map(|all| all.iter().map(|own| &own.expression));
-        let members = self.each.iter().flat_map(|each| &each.members).map(|own| &own.expression);
+        let members = self
+            .each
+            .iter()
+            .flat_map(|each| &each.members)
+            .chain(self.curve_inputs.iter().flatten())
+            .map(|own| &own.expression);
         variables.chain(&self.offset).chain(targets).chain(members)
     }
 
     pub fn expressions_mut(&mut self) -> impl Iterator<Item = &mut Expression<usize>> {
         let [variables, targets] =
             [&mut self.variables, &mut self.targets].map(|all| all.iter_mut().map(|own| &mut own.expression));
-        let members = self.each.iter_mut().flat_map(|each| &mut each.members).map(|own| &mut own.expression);
+        let members = self
+            .each
+            .iter_mut()
+            .flat_map(|each| &mut each.members)
+            .chain(self.curve_inputs.iter_mut().flatten())
+            .map(|own| &mut own.expression);
         variables.chain(&mut self.offset).chain(targets).chain(members)
     }
 

@@ -3,11 +3,13 @@
 use std::ops::Range;
 
 use super::{
+    arithmetic::SUM,
     bars::Bars,
+    curve::{ParsedCurve, is_self_starting},
     each::CandidateList,
     expression::{Expression, Operator},
     indicators::Indicators,
-    lexer::{Name, Parser},
+    lexer::{FindCoefficient, Name, Parser},
 };
 use crate::{
     base::{
@@ -61,6 +63,8 @@ pub(super) struct Syntax {
     pub terms: Node,
     pub bars: Bars,
     pub listing: Option<CandidateList>,
+    /// Then the terms are its inputs.
+    pub curve: Option<ParsedCurve>,
 }
 
 impl Node {
@@ -97,7 +101,7 @@ impl Node {
     }
 }
 
-pub(super) fn parse(text: &str) -> Result<Syntax> {
+pub(super) fn parse(text: &str, parameters: &[String]) -> Result<Syntax> {
     let mut parser = Parser { in_targets: true, ..Parser::new(text) };
     let mut targets = vec![parser.factor()?];
     while parser.eat("+") {
@@ -106,9 +110,19 @@ pub(super) fn parse(text: &str) -> Result<Syntax> {
     parser
         .expect("~", "expected `~` between the targets and the terms, as in `y ~ x`; arithmetic goes inside I(...)")?;
     parser.in_targets = false;
+    if !parameters.is_empty() || is_self_starting(parser.rest()) {
+        let curve = parser.curve(parameters)?;
+        return Ok(Syntax {
+            targets,
+            terms: curve.as_terms(),
+            bars: Bars::default(),
+            listing: None,
+            curve: Some(curve),
+        });
+    }
     let (terms, bars) = (parser.sum()?, parser.bars()?);
     match parser.rest() {
-        "" => Ok(Syntax { targets, terms, bars, listing: parser.listing }),
+        "" => Ok(Syntax { targets, terms, bars, listing: parser.listing, curve: None }),
         _ => Err(parser.stray()),
     }
 }
@@ -120,6 +134,30 @@ pub(super) fn parse_arithmetic(text: &str) -> Result<Atom> {
     match parser.rest() {
         "" => Ok(Atom { span: 0..text.len(), expression, category: None, shortened: false }),
         _ => Err(parser.error("expected an operator; a name with spaces or signs goes in back quotes")),
+    }
+}
+
+/// A hypothesis: chains of equal sides, joined by commas. Each coefficient is the place in `text` where its name starts.
+pub(crate) fn parse_equalities(text: &str, find: FindCoefficient<'_>) -> Result<Vec<Vec<Expression<usize>>>> {
+    let (mut parser, mut chains) = (Parser { coefficient: Some(find), ..Parser::new(text) }, vec![Vec::new()]);
+    loop {
+        let mut side = parser.arithmetic(SUM)?;
+        side.rewrite(&mut |part| {
+            if let Expression::Column(Name { constant: Some(constant), .. }) = *part {
+                *part = Expression::Number(constant);
+            }
+        });
+        let side = side.try_map(&mut |name, _| Ok::<_, Error>(name.span.start))?;
+        chains.last_mut().expect("there is a first").push(side);
+        match parser.rest() {
+            "" => return Ok(chains),
+            _ if parser.eat(",") => chains.push(Vec::new()),
+            _ if parser.eat("==") || parser.eat("=") => {}
+            rest if rest.starts_with(['<', '>', '!']) => {
+                return Err(parser.error("only an equality can be tested; its test is two-sided"));
+            }
+            _ => return Err(parser.error("expected an operator, `=` or a comma")),
+        }
     }
 }
 

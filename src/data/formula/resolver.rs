@@ -125,6 +125,7 @@ impl<'a> Resolver<'a> {
             each,
             effects,
             instrumenting,
+            curve_inputs: None,
             refs_come_first: false,
         };
         Ok(formula.without_unused_variables())

@@ -4,7 +4,7 @@
 
 mod parser;
 
-use parser::{LinearCombination, Reference};
+use parser::{Equations, LinearCombination, Reference};
 
 use crate::{
     base::{
@@ -16,7 +16,14 @@ use crate::{
         design::{CategoryLevels, Design, Multiplier, TermColumn},
         formula::Formula,
     },
-    numeric::inference::hypothesis::{Constraint, Hypothesis},
+    numeric::{
+        expression::Program,
+        fits::{Dependences, Fit},
+        inference::{
+            delta::NonlinearHypothesis,
+            hypothesis::{Constraint, Hypothesis, Scratch, Test},
+        },
+    },
 };
 
 /// A sum of weights counts as zero if |Σw| ≤ this × Σ|w|, since weights such as thirds do not cancel exactly.
@@ -26,6 +33,8 @@ const ZERO_SUM_TOLERANCE: f64 = 1e-12;
 pub(crate) struct ParsedHypothesis<'a> {
     text: &'a str,
     sums: Vec<LinearCombination>,
+    /// Empty for a linear hypothesis. Otherwise these functions of the sums are tested.
+    functions: Vec<Program>,
 }
 
 /// Which columns of one variable a reference to a term selects.
@@ -50,6 +59,22 @@ pub(crate) struct BoundHypothesis<'a> {
     design: &'a Design,
     /// The linear combinations that are tested, each with its constant.
     sums: Vec<(Vec<Part>, f64)>,
+    functions: Vec<Program>,
+}
+
+/// A hypothesis about the coefficients of one layout.
+pub(crate) enum LayoutHypothesis<'a> {
+    Linear(Hypothesis),
+    Nonlinear(NonlinearHypothesis<'a>),
+}
+
+impl LayoutHypothesis<'_> {
+    pub fn test(&self, fit: &Fit<'_>, dependences: Option<&Dependences>, scratch: &mut Scratch) -> Option<Test> {
+        match self {
+            Self::Linear(hypothesis) => hypothesis.test(fit, dependences, scratch),
+            Self::Nonlinear(hypothesis) => hypothesis.test(fit, dependences, scratch),
+        }
+    }
 }
 
 fn about(text: &str) -> impl Fn(Error) -> Error {
@@ -58,7 +83,10 @@ fn about(text: &str) -> impl Fn(Error) -> Error {
 
 impl<'a> ParsedHypothesis<'a> {
     pub fn new(text: &'a str, formula: &Formula) -> Result<Self> {
-        Ok(Self { text, sums: parser::parse(text, formula).map_err(about(text))? })
+        let Equations { sums, functions } = parser::parse(text, formula).map_err(about(text))?;
+        let graphs = functions.iter().map(|function| function.graph(&[]));
+        let functions = graphs.map(|(graph, root)| Program::with_gradient(&graph, [sums.len(), 0], root)).collect();
+        Ok(Self { text, sums, functions })
     }
 
     /// What it names of each variable: levels, or the numbers of columns.
@@ -76,7 +104,9 @@ impl<'a> ParsedHypothesis<'a> {
                 parts.extend(expand(*factor, reference, design, partial)?);
             }
             let whole = parts.iter().find(|part| part.choices.contains(&Choice::All)).and_then(|part| part.term);
-            if let Some(term) = whole.filter(|_| sum.parts.len() > 1 || sum.constant != 0.0) {
+            if let Some(term) =
+                whole.filter(|_| sum.parts.len() > 1 || sum.constant != 0.0 || !self.functions.is_empty())
+            {
                 let term = quote(&design.plan.formula.label_of(term));
                 refuse!(
                     "{term} stands for several columns, so it can only be tested alone; name one in square brackets"
@@ -86,6 +116,7 @@ impl<'a> ParsedHypothesis<'a> {
         };
         Ok(BoundHypothesis {
             design,
+            functions: self.functions.clone(),
             sums: self.sums.iter().map(bind).collect::<Result<_>>().map_err(about(self.text))?,
         })
     }
@@ -206,9 +237,9 @@ impl BoundHypothesis<'_> {
         })
     }
 
-    /// The linear constraints on the coefficients of one layout, or `None` if the layout lacks a level or a term that
+    /// The constraints on the coefficients of one layout, or `None` if the layout lacks a level or a term that
     /// they need.
-    pub fn of_layout(&self, layout: usize) -> Option<Hypothesis> {
+    pub fn of_layout(&self, layout: usize) -> Option<LayoutHypothesis<'_>> {
         let (formula, coding) = (&self.design.plan.formula, &self.design.coding);
         let (layout, first) = (&coding.layouts[layout], usize::from(formula.intercept));
         let columns = || (first..).zip(layout.columns.iter().map(|&column| &coding.columns[column]));
@@ -250,7 +281,10 @@ impl BoundHypothesis<'_> {
             (!own.is_empty()).then_some(())?;
             constraints.extend(own.into_iter().map(|(_, constraint)| constraint));
         }
-        Hypothesis::new(constraints)
+        match &self.functions[..] {
+            [] => Hypothesis::new(constraints).map(LayoutHypothesis::Linear),
+            functions => NonlinearHypothesis::new(constraints, functions).map(LayoutHypothesis::Nonlinear),
+        }
     }
 }
 

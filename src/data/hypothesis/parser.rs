@@ -1,15 +1,14 @@
-//! Reads a hypothesis: sums of multiples of the formula's terms, set equal, and joined by commas.
+//! Reads a hypothesis: arithmetic of the formula's terms, set equal, and joined by commas.
 
 use crate::{
     base::{
         error::{Error, Result},
         text::{first_few, nearest, quote},
     },
-    data::formula::{Formula, Origin},
+    data::formula::{
+        Expression, Formula, Function, Leaf, Operator, Origin, is_function, is_name_part, parse_equalities,
+    },
 };
-
-/// The deepest nesting of brackets.
-const MAX_DEPTH: usize = 64;
 
 const INTERCEPT: [&str; 2] = ["Intercept", "(Intercept)"];
 
@@ -41,30 +40,106 @@ impl LinearCombination {
     }
 }
 
-/// Parses a hypothesis into the linear combinations that it sets to zero.
-pub(super) fn parse(text: &str, formula: &Formula) -> Result<Vec<LinearCombination>> {
-    let (mut parser, mut sums) = (Parser { rest: text, formula, depth: 0 }, Vec::new());
-    loop {
-        let mut sides = vec![parser.sum()?];
-        while parser.take("==") || parser.take("=") {
-            sides.push(parser.sum()?);
-        }
-        if sides.len() == 1 {
-            sides.push(LinearCombination::default());
-        }
-        sums.extend(sides.windows(2).map(|pair| pair[0].clone().plus(pair[1].clone().times(-1.0))));
-        if !parser.take(",") {
-            break;
+/// What a hypothesis sets to zero.
+pub(super) struct Equations {
+    pub sums: Vec<LinearCombination>,
+    /// Empty if the sums themselves are zero. Otherwise these are, whose parameters are the sums.
+    pub functions: Vec<Expression<Leaf>>,
+}
+
+/// A part of a hypothesis, which stays a linear combination for as long as it can.
+enum Operand {
+    Linear(LinearCombination),
+    Nonlinear(Expression<Leaf>),
+}
+
+pub(super) fn parse(text: &str, formula: &Formula) -> Result<Equations> {
+    let at = |start: usize| Parser { text, rest: &text[start..], formula };
+    let mut differences = Vec::new();
+    for mut sides in parse_equalities(text, &|start| at(start).coefficient())? {
+        sides.extend((sides.len() == 1).then_some(Expression::Number(0.0)));
+        differences.extend(sides.windows(2).map(|pair| pair[0].clone().binary(Operator::Subtract, pair[1].clone())));
+    }
+    if differences.iter().any(|difference| difference.columns().is_empty()) {
+        return fault("each of its parts must name a term");
+    }
+    let (mut equations, mut stack) = (Equations { sums: Vec::new(), functions: Vec::new() }, Vec::new());
+    for part in differences.iter().flat_map(Expression::parts) {
+        let operands = stack.split_off(stack.len() - part.operands().count());
+        stack.push(match *part {
+            Expression::Column(start) => {
+                Operand::Linear(LinearCombination { parts: vec![(1.0, at(start).reference()?)], constant: 0.0 })
+            }
+            _ => equations.combine(part, operands)?,
+        });
+    }
+    let is_linear = equations.sums.is_empty();
+    for difference in stack {
+        match difference {
+            Operand::Linear(sum) if is_linear => equations.sums.push(sum),
+            other => {
+                let function = equations.as_function(other);
+                equations.functions.push(function);
+            }
         }
     }
     let is_finite =
         |sum: &LinearCombination| sum.constant.is_finite() && sum.parts.iter().all(|(factor, _)| factor.is_finite());
-    match parser.rest {
-        rest if rest.starts_with(['<', '>', '!']) => fault("only an equality can be tested; its test is two-sided"),
-        rest if !rest.is_empty() => fault(format!("expected +, -, *, /, = or a comma before {}", quote(rest))),
-        _ if sums.iter().any(|sum| sum.parts.is_empty()) => fault("each of its parts must name a term"),
-        _ if !sums.iter().all(is_finite) => fault("its numbers must be finite"),
-        _ => Ok(sums),
+    if equations.sums.iter().all(is_finite) { Ok(equations) } else { fault("its numbers must be finite") }
+}
+
+impl Equations {
+    /// Applies the operation of `part` to its operands.
+    fn combine(&mut self, part: &Expression<usize>, mut operands: Vec<Operand>) -> Result<Operand> {
+        use {
+            Expression::{Binary, Number, Unary},
+            Operand::Linear,
+            std::mem::take,
+        };
+        let number = |constant| LinearCombination { constant, parts: Vec::new() };
+        Ok(Linear(match (part, &mut operands[..]) {
+            (Number(constant), _) => number(*constant),
+            (Unary(Function::Negate, _), [Linear(sum)]) => take(sum).times(-1.0),
+            (Unary(function, _), [Linear(sum)]) if sum.parts.is_empty() => {
+                function.apply(std::slice::from_mut(&mut sum.constant));
+                take(sum)
+            }
+            (Binary(operator, ..), [Linear(left), Linear(right)])
+                if left.parts.is_empty() && right.parts.is_empty() =>
+            {
+                operator.apply(std::slice::from_mut(&mut left.constant), &[right.constant]);
+                take(left)
+            }
+            (Binary(Operator::Add, ..), [Linear(left), Linear(right)]) => take(left).plus(take(right)),
+            (Binary(Operator::Subtract, ..), [Linear(left), Linear(right)]) => take(left).plus(take(right).times(-1.0)),
+            (Binary(Operator::Multiply, ..), [Linear(factor), Linear(sum)] | [Linear(sum), Linear(factor)])
+                if factor.parts.is_empty() =>
+            {
+                take(sum).times(factor.constant)
+            }
+            (Binary(Operator::Divide, ..), [Linear(sum), Linear(divisor)]) if divisor.parts.is_empty() => {
+                take(sum).times(1.0 / divisor.constant)
+            }
+            _ => {
+                let mut operands = operands.into_iter();
+                let mut next =
+                    |_: &_| Ok::<_, Error>(self.as_function(operands.next().expect("there is one for each")));
+                return part
+                    .map_operands(&mut next)?
+                    .map_or_else(|| fault("it cannot hold text"), |own| Ok(Operand::Nonlinear(own)));
+            }
+        }))
+    }
+
+    fn as_function(&mut self, operand: Operand) -> Expression<Leaf> {
+        match operand {
+            Operand::Nonlinear(function) => function,
+            Operand::Linear(sum) if sum.parts.is_empty() => Expression::Number(sum.constant),
+            Operand::Linear(sum) => {
+                self.sums.push(sum);
+                Expression::Column(Leaf::Parameter(self.sums.len() - 1))
+            }
+        }
     }
 }
 
@@ -72,73 +147,35 @@ fn fault<T>(why: impl Into<String>) -> Result<T> {
     Err(Error::Input(why.into()))
 }
 
-fn not_linear<T>() -> Result<T> {
-    fault("it is not linear; coefficients can only be added, and multiplied or divided by numbers")
-}
-
+/// Reads the name of a coefficient, which `rest` starts with.
 struct Parser<'a> {
+    text: &'a str,
     rest: &'a str,
     formula: &'a Formula,
-    depth: usize,
 }
 
 impl<'a> Parser<'a> {
     fn take(&mut self, token: &str) -> bool {
-        self.rest = self.rest.trim_start();
-        self.rest.strip_prefix(token).map(|rest| self.rest = rest).is_some()
+        self.rest.trim_start().strip_prefix(token).map(|rest| self.rest = rest).is_some()
     }
 
-    fn sign(&mut self) -> Option<f64> {
-        if self.take("+") { Some(1.0) } else { (self.take("-") || self.take("−")).then_some(-1.0) }
-    }
-
-    fn sum(&mut self) -> Result<LinearCombination> {
-        let mut sum = self.product()?;
-        while let Some(sign) = self.sign() {
-            sum = sum.plus(self.product()?.times(sign));
+    /// The length of the reference that comes next, or `None` for other arithmetic. A term's name comes first, so
+    /// `log(price)` is that term if the formula has it.
+    fn coefficient(mut self) -> Result<Option<usize>> {
+        let whole = self.rest;
+        let starts_number = whole.starts_with(|c: char| c.is_ascii_digit() || c == '.');
+        let number = fast_float2::parse_partial::<f64, _>(whole).ok().filter(|_| starts_number);
+        let named = self.name().map_or(0, |(_, rest)| whole.len() - rest.len());
+        let (word, after) = whole.split_at(whole.find(|c| !is_name_part(c)).unwrap_or(whole.len()));
+        let is_arithmetic = whole.starts_with(['(', '+', '-', '−'])
+            || word == "pi"
+            || (is_function(word) && after.trim_start().starts_with('('));
+        if number.is_some_and(|(_, length)| length >= named && !whole[length..].starts_with(is_name_part))
+            || (named == 0 && is_arithmetic)
+        {
+            return Ok(None);
         }
-        Ok(sum)
-    }
-
-    fn product(&mut self) -> Result<LinearCombination> {
-        let mut product = self.factor()?;
-        loop {
-            let divides = match () {
-                _ if self.take("^") || self.take("**") => return not_linear(),
-                _ if self.take("*") => false,
-                _ if self.take("/") => true,
-                _ => return Ok(product),
-            };
-            product = match self.factor()? {
-                LinearCombination { parts, constant } if parts.is_empty() => {
-                    product.times(if divides { 1.0 / constant } else { constant })
-                }
-                factor if product.parts.is_empty() && !divides => factor.times(product.constant),
-                _ => return not_linear(),
-            };
-        }
-    }
-
-    fn factor(&mut self) -> Result<LinearCombination> {
-        let sign = self.sign().unwrap_or(1.0);
-        self.rest = self.rest.trim_start();
-        let starts_number = self.rest.starts_with(|c: char| c.is_ascii_digit() || c == '.');
-        let number = fast_float2::parse_partial::<f64, _>(self.rest).ok().filter(|_| starts_number);
-        let named = self.name().map_or(0, |(_, rest)| self.rest.len() - rest.len());
-        let sum = match number {
-            Some((constant, length)) if length >= named => {
-                self.rest = &self.rest[length..];
-                LinearCombination { constant, ..LinearCombination::default() }
-            }
-            _ if named == 0 && self.take("(") => {
-                self.depth += 1;
-                let sum = if self.depth > MAX_DEPTH { fault("its brackets go too deep") } else { self.sum() }?;
-                self.depth -= 1;
-                if self.take(")") { sum } else { return fault("a bracket is not closed") }
-            }
-            _ => LinearCombination { parts: vec![(1.0, self.reference()?)], constant: 0.0 },
-        };
-        Ok(sum.times(sign))
+        self.reference().map(|_| Some(whole.len() - self.rest.len()))
     }
 
     /// The variable (`None` for the intercept) whose name is the longest match of the next text, and the text after it.
@@ -163,7 +200,7 @@ impl<'a> Parser<'a> {
     fn reference(&mut self) -> Result<Reference> {
         let (whole, mut picks) = (self.rest, Vec::new());
         loop {
-            let Some((variable, rest)) = self.name() else { return self.unknown(word(whole)) };
+            let Some((variable, rest)) = self.name() else { return self.unknown(word(self.with_call(whole))) };
             self.rest = rest;
             let Some(variable) = variable else { return Ok(Reference { term: None, picks: Vec::new() }) };
             picks.push((variable, self.pick()?));
@@ -190,11 +227,20 @@ impl<'a> Parser<'a> {
         }
         let text = self.rest;
         let ends =
-            |at: &usize| text[at + 1..].trim_start().chars().next().is_none_or(|next| "+-−*/^=,:)<>".contains(next));
+            |at: &usize| text[at + 1..].trim_start().chars().next().is_none_or(|next| "+-−*/^=,:)<>!&|".contains(next));
         let mut brackets = text.match_indices(']').map(|(at, _)| at);
         let Some(end) = brackets.clone().find(ends).or(brackets.next()) else { return fault("a `[` is not closed") };
         self.rest = &text[end + 1..];
         Ok(Some(text[..end].to_owned()))
+    }
+
+    /// The text from `whole` on, with the call that it stands in if some term is such a call too.
+    fn with_call(&self, whole: &'a str) -> &'a str {
+        let Some(before) = self.text[..self.text.len() - whole.len()].strip_suffix('(') else { return whole };
+        let start = before.trim_end_matches(is_name_part).len();
+        let call = &self.text[start..=before.len()];
+        let is_alike = call.len() > 1 && self.formula.variables.iter().any(|own| own.label.starts_with(call));
+        if is_alike { &self.text[start..] } else { whole }
     }
 
     fn unknown<T>(&self, name: &str) -> Result<T> {
@@ -204,9 +250,8 @@ impl<'a> Parser<'a> {
         let mut known = self.formula.term_labels();
         known.splice(..0, self.formula.intercept.then(|| INTERCEPT[0].to_owned()));
         let nearest = quote(nearest(name, known.iter().map(String::as_str)).unwrap_or_default());
-        let hint = if name.contains('(') { ". A hypothesis must be linear in them" } else { "" };
         fault(format!(
-            "there is no term {}; the nearest is {nearest}. The terms are {}{hint}",
+            "there is no term {}; the nearest is {nearest}. The terms are {}",
             quote(name),
             first_few(&known, 12)
         ))

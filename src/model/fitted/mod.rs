@@ -138,7 +138,7 @@ impl Fitted {
         spec.depth = depth;
         let (design, batches) = (&self.design, self.rows().map(|()| self.design.batches())?);
         let size = |batch: &Batch<'_>| {
-            let [line, covariance] = spec.depth.lengths(batch.terms.width(), batch.coefficients(), spec.is_robust());
+            let [line, covariance] = spec.depth.lengths(batch.coefficients(), batch.coefficients(), spec.is_robust());
             8 * (line + covariance) * batch.group_count() * design.targets()
         };
         self.settings

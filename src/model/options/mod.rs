@@ -1,5 +1,6 @@
 //! The one set of options behind Rust, the command line and Python.
 
+mod curve;
 mod interface;
 mod rules;
 mod settings;
@@ -7,6 +8,7 @@ mod values;
 
 use std::path::PathBuf;
 
+pub use curve::StartValue;
 #[cfg(feature = "cli")]
 pub(crate) use rules::Outputs;
 use serde::{Deserialize, Serialize};
@@ -63,7 +65,7 @@ pub struct Options {
     #[cfg_attr(feature = "cli", arg(long, value_name = "L", help_heading = "Errors"))]
     pub lags: Option<usize>,
 
-    /// Test this in each fit, such as 'a - b', '2*a + b = 1', 'a, b' or 'arm[b] = arm[c]'; may be repeated
+    /// Test this in each fit, such as 'a - b', '2*a + b = 1', 'a, b', 'arm[b] = arm[c]' or 'log(2) / k'; may be repeated
     #[cfg_attr(feature = "cli", arg(long, value_name = "H", allow_hyphen_values = true, help_heading = "Tests"))]
     #[allow(rustdoc::broken_intra_doc_links, reason = "the text is also the command's help, which has no escapes")]
     pub hypothesis: Vec<String>,
@@ -114,6 +116,21 @@ pub struct Options {
     /// Firth's logit, whose estimates are finite even under separation
     #[cfg_attr(feature = "cli", arg(long, help_heading = "Families"))]
     pub firth: bool,
+
+    /// Fit a curve: the right side is arithmetic in these parameters and the columns, as in 'y ~ a * exp(-k * t)'
+    #[cfg_attr(feature = "cli", arg(long, value_name = "A,K", value_delimiter = ',', help_heading = "Curves"))]
+    pub parameters: Vec<String>,
+    /// Where to begin: a number, or a column that is constant in each group; parameters without one are searched
+    #[cfg_attr(feature = "cli", arg(long, value_name = "K=V", value_delimiter = ',', value_parser = curve::assignment::<StartValue>, help_heading = "Curves"))]
+    pub start: Vec<(String, StartValue)>,
+    /// The least value of a parameter, such as k=0
+    #[cfg_attr(feature = "cli", arg(long, value_name = "K=V", value_delimiter = ',', value_parser = curve::assignment::<f64>, help_heading = "Curves"))]
+    #[serde(serialize_with = "curve::finite_bounds")]
+    pub lower: Vec<(String, f64)>,
+    /// The greatest value of a parameter
+    #[cfg_attr(feature = "cli", arg(long, value_name = "K=V", value_delimiter = ',', value_parser = curve::assignment::<f64>, help_heading = "Curves"))]
+    #[serde(serialize_with = "curve::finite_bounds")]
+    pub upper: Vec<(String, f64)>,
 
     /// An M-estimate, which gives less weight to large residuals
     #[cfg_attr(feature = "cli", arg(long, value_name = "L", value_enum, help_heading = "Outliers"))]
@@ -254,6 +271,10 @@ impl Default for Options {
             family: None,
             link: None,
             firth: false,
+            parameters: Vec::new(),
+            start: Vec::new(),
+            lower: Vec::new(),
+            upper: Vec::new(),
             loss: None,
             quantile: None,
             level: 0.95,

@@ -13,7 +13,11 @@ use crate::{
         },
     },
     data::formula::Parsed,
-    numeric::{device::Device, fits::Feature, spec::Family},
+    numeric::{
+        device::Device,
+        fits::Feature,
+        spec::{Family, Spec},
+    },
     results::tables::{Interval, Table},
 };
 
@@ -24,6 +28,8 @@ pub const MAX_PERMUTATIONS: usize = 1_000_000_000;
 const MIN_MEMORY: usize = 1_000_000;
 
 const SAVE_WITHOUT_WINDOW: &str = "no one fit of a group would predict for new data; fit the latest rows alone";
+
+pub(super) const CURVE: Mention = Words("a curve");
 
 const EACH: Mention = Words("each(...)");
 
@@ -283,6 +289,22 @@ impl Options {
 
     /// Refuses a formula that these options do not go with.
     pub(crate) fn validate_formula(&self, formula: &Parsed<'_>) -> Result<()> {
+        self.validate_curve(formula.curve())?;
+        if formula.curve().is_some() {
+            let kinds = [(opt("loss"), self.loss.is_some()), (opt("quantile"), self.quantile.is_some())];
+            apart(&kinds, &[(CURVE, true)], "choose one kind of model")?;
+            apart(
+                &self.constraints(),
+                &[(CURVE, true)],
+                message!("bound its parameters with {} and {}", opt("lower"), opt("upper")),
+            )?;
+            apart(
+                &[(opt("link"), self.link.is_some())],
+                &[(CURVE, true)],
+                "the curve is the mean itself; write the inverse link in it",
+            )?;
+            return Spec::curve(self.family)?.declaration().require(CURVE, &self.features());
+        }
         if formula.is_scan() {
             self.validate_scan(Table::Coefficients)?;
         }
@@ -323,6 +345,9 @@ impl Options {
     #[cfg(feature = "cli")]
     pub(crate) fn validate_outputs(&self, outputs: Outputs, formula: &Parsed<'_>) -> Result<()> {
         let Outputs { table, predict, save } = outputs;
+        if formula.curve().is_some() {
+            self.validate_formula(formula)?;
+        }
         if predict && !table.reads_rows() {
             refuse!(
                 "{} prints the table `rows` or `scores`, and does not combine with another {}",

@@ -1,6 +1,9 @@
 //! The flat options, resolved once into what to read, how to fit and what to report.
 
-use super::{Options, Span, StandardErrors, Window, rules::features_of_bars};
+use super::{
+    Options, Span, StandardErrors, Window,
+    rules::{CURVE, features_of_bars},
+};
 use crate::{
     base::{
         error::Result,
@@ -12,7 +15,7 @@ use crate::{
     },
     data::{
         design::{Matrix, Roles},
-        formula::Formula,
+        formula::{Formula, Parsed},
         groups::Groups,
         input::{Conventions, Marks, Reading},
     },
@@ -100,7 +103,12 @@ impl Settings {
 }
 
 impl Options {
-    pub(crate) fn resolve(&self) -> Result<Settings> {
+    /// Without the formula, the spec is that of a linear one.
+    pub(crate) fn resolve(&self, formula: Option<&Parsed<'_>>) -> Result<Settings> {
+        let curve = formula.and_then(Parsed::curve);
+        if let Some(formula) = formula.filter(|_| curve.is_some()) {
+            self.validate_formula(formula)?;
+        }
         self.check_rules()?;
         let windowing = self.window.map(|window| Windowing {
             window,
@@ -109,7 +117,10 @@ impl Options {
             half_life: self.half_life,
         });
         let conventions = Conventions { decimal: self.decimal, dates: self.dates };
-        let spec = self.spec()?;
+        let spec = match curve {
+            Some(_) => Spec::curve(self.family)?.with_errors(self.errors())?,
+            None => self.spec()?,
+        };
         let mut settings = Settings {
             reading: Reading {
                 conventions,
@@ -119,11 +130,11 @@ impl Options {
                 encoding: self.encoding.clone(),
                 memory: self.memory.map(|memory| memory.0),
             },
-            roles: self.roles(&self.spec()?),
+            roles: Roles { curve: curve.map(|curve| self.compile(curve)).transpose()?, ..self.roles(&spec) },
             spec,
             windowing,
             check: self.check,
-            estimator: self.estimator(),
+            estimator: if curve.is_some() { CURVE } else { self.estimator() },
             features: self.features(),
             moderation: if self.moderate {
                 self.prior.map_or(Moderation::Own, Moderation::Given)
@@ -168,6 +179,8 @@ impl Options {
             weights: self.weights.clone(),
             cluster: self.cluster.clone(),
             order: self.order.clone(),
+            curve: None,
+            starts: self.start_columns(),
             windowed: self.window.is_some(),
             timed: matches!((self.window, self.half_life), (Some(Window::Seconds(_)), _) | (_, Some(Span::Seconds(_)))),
             digits: self.digits,

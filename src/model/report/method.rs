@@ -4,7 +4,7 @@ use crate::{
     base::text::{option_value, significant, with_noun},
     model::{
         Model,
-        options::{Options, Span, StandardErrors, Window},
+        options::{Options, Span, StandardErrors, StartValue, Window},
     },
     numeric::{
         fits::{Declaration, Feature},
@@ -35,6 +35,8 @@ impl Model {
             ("Absorbed", list(formula.effects.iter().map(effect))),
             ("Instrumented", list(instrumented.map(|term| formula.label_of(term)))),
             ("Weights", options.weights.clone()),
+            ("Starts", list(options.start.iter().map(start))),
+            ("Bounds", list(bounds(options))),
             ("Penalty", penalty(options)),
             ("Window", window(options)),
             ("Errors", Some(errors(options, &declaration))),
@@ -60,6 +62,19 @@ impl Model {
 fn list(items: impl IntoIterator<Item = impl Into<String>>) -> Option<String> {
     let items: Vec<String> = items.into_iter().map(Into::into).collect();
     (!items.is_empty()).then(|| items.join(", "))
+}
+
+fn start((parameter, start): &(String, StartValue)) -> String {
+    match start {
+        StartValue::Number(value) => format!("{parameter} = {}", option_value(*value)),
+        StartValue::Column(column) => format!("{parameter} from {column}"),
+    }
+}
+
+fn bounds(options: &Options) -> impl Iterator<Item = String> {
+    [(&options.lower, '≥'), (&options.upper, '≤')].into_iter().flat_map(|(bounds, sign)| {
+        bounds.iter().map(move |(parameter, bound)| format!("{parameter} {sign} {}", option_value(*bound)))
+    })
 }
 
 fn penalty(options: &Options) -> Option<String> {

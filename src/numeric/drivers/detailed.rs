@@ -163,6 +163,29 @@ impl DetailedFits<'_> {
         let is_new = wanted == RowValue::Prediction;
         let mut reader = Reader::new(batch, if is_new { 0..0 } else { target..target + 1 });
         reader.load(rows.clone());
+        if let Some(curve) = &self.batch.curve {
+            let (program, mut values) = (curve.program(false), Vec::new());
+            for group in batch.offsets.partition_point(|&start| start <= rows.start) - 1..batch.group_count() {
+                let own = batch.offsets[group].max(rows.start)..batch.offsets[group + 1].min(rows.end);
+                if own.start >= rows.end {
+                    break;
+                }
+                let Some(parameters) = self.get(group, target).best_curve().filter(|_| !own.is_empty()) else {
+                    continue;
+                };
+                let inputs =
+                    Vec::from_iter((0..curve.variables).map(|term| &reader.term(term, own.start)[..own.len()]));
+                program.evaluate(parameters, &inputs, own.len(), &mut values);
+                for (index, (row, fitted)) in own.zip(&values).enumerate() {
+                    let value =
+                        if wanted == RowValue::Residual { reader.target(target, row)[0] - fitted } else { *fitted };
+                    if value.is_finite() && inputs.iter().all(|input| input[index].is_finite()) {
+                        out[row - rows.start] = value;
+                    }
+                }
+            }
+            return;
+        }
         let mut was_fitted = vec![false; rows.len()];
         if !is_new {
             reader.usable(target, rows.clone(), &mut was_fitted);

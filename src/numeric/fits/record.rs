@@ -56,9 +56,10 @@ impl Fits {
         let lengths = [lengths.width, lengths.width, lengths.figures, lengths.line, lengths.covariance];
         let Record { status, route, n: count, figures: [residual, explained, condition, log_weight, wald], .. } =
             *record;
+        let is_described = status.has_estimates() || (status == Status::NotIdentified && self.spec.is_curve());
         for ((column, length), list) in columns.into_iter().zip(lengths).zip(record.lists) {
             let out = &mut column[index * length..][..length];
-            match status.has_estimates() {
+            match is_described {
                 true => out.copy_from_slice(Some(list).filter(|list| list.len() == length)?),
                 false => out.fill(f64::NAN),
             }

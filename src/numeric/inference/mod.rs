@@ -2,6 +2,7 @@
 
 pub(crate) mod adjust;
 mod covariance;
+pub(crate) mod delta;
 pub(crate) mod hypothesis;
 pub(crate) mod leverage;
 pub(crate) mod pool;

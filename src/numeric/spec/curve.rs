@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::{
     base::error::{Result, refuse},
-    numeric::expression::{Graph, NodeId},
+    numeric::expression::{Graph, NodeId, Program},
 };
 
 /// The most parameters that a curve may have.
@@ -54,6 +54,15 @@ impl Curve {
             lower: vec![f64::NEG_INFINITY; parameters],
             upper: vec![f64::INFINITY; parameters],
         })
+    }
+
+    /// What gives its value and then, `with_gradient`, its derivative by each parameter.
+    pub(crate) fn program(&self, with_gradient: bool) -> Program {
+        let shape = [self.parameters(), self.variables];
+        match with_gradient {
+            true => Program::with_gradient(&self.graph, shape, self.root),
+            false => Program::new(&mut Graph::clone(&self.graph), shape, &[self.root]),
+        }
     }
 
     /// The number of its parameters.

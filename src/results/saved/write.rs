@@ -54,7 +54,12 @@ pub(crate) fn records(
     for (index, name) in Record::LISTS.into_iter().enumerate() {
         frame.column(
             name,
-            numbers(records.iter().map(|record| if record.status.has_estimates() { record.lists[index] } else { &[] })),
+            numbers(
+                records
+                    .iter()
+                    .zip(entries)
+                    .map(|(record, entry)| if entry.fit.is_described() { record.lists[index] } else { &[] }),
+            ),
         );
     }
     frame.column(

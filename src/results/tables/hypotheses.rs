@@ -9,11 +9,11 @@ use crate::{
     base::{distributions::f_tail, error::Result},
     data::{
         design::Design,
-        hypothesis::{BoundHypothesis, ParsedHypothesis},
+        hypothesis::{BoundHypothesis, LayoutHypothesis, ParsedHypothesis},
     },
     numeric::{
         fits::{Estimate, Inference, Status},
-        inference::hypothesis::{Hypothesis, Scratch, Test},
+        inference::hypothesis::{Scratch, Test},
     },
 };
 
@@ -64,14 +64,19 @@ impl<'a> Hypotheses<'a> {
     }
 
     fn tests(&self, entries: &[Entry<'_>], dependent: &Dependent) -> Vec<Option<Test>> {
-        let mut known: HashMap<u32, Vec<Option<Hypothesis>>, foldhash::fast::FixedState> = HashMap::default();
+        let mut known: HashMap<u32, Vec<Option<LayoutHypothesis<'_>>>, foldhash::fast::FixedState> = HashMap::default();
         let (mut tests, mut scratch) = (Vec::with_capacity(entries.len() * self.texts.len()), Scratch::default());
         for alike in entries.chunk_by(|a, b| a.layout == b.layout) {
             let new = || self.bound.iter().map(|bound| bound.of_layout(alike[0].layout as usize)).collect();
             let hypotheses = &*known.entry(alike[0].layout).or_insert_with(new);
             for entry in alike {
                 let dependences = dependent.get(entry);
-                tests.extend(hypotheses.iter().map(|own| own.as_ref()?.test(&entry.fit, dependences, &mut scratch)));
+                tests.extend(hypotheses.iter().map(|own| {
+                    let test = own.as_ref()?.test(&entry.fit, dependences, &mut scratch)?;
+                    // What depends only on parameters at their bounds has no error, like those parameters.
+                    let is_held = entry.fit.status() == Status::AtBound && test.std_error == 0.0;
+                    Some(if is_held { Test { std_error: f64::NAN, ..test } } else { test })
+                }));
             }
         }
         tests

@@ -6,6 +6,7 @@ mod builder;
 mod collinear;
 mod columns;
 mod covariance;
+mod curve_rows;
 mod fitted;
 mod hypotheses;
 mod models;

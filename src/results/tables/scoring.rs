@@ -8,7 +8,8 @@ use crate::{
     },
     numeric::{
         batch::Source as _,
-        fits::{Dependences, Fit, LinearPredictor, RowDiagnosis, Students},
+        expression::Program,
+        fits::{Dependences, Fit, RowDiagnosis, Students},
     },
 };
 use std::ops::Range;
@@ -24,18 +25,18 @@ const MIN_ONE_MINUS_LEVERAGE: f64 = 1e-10;
 /// Holds a few rows' terms under one layout, and applies fits to them.
 pub(crate) struct RowScorer<'a> {
     design: &'a Design,
-    source: RowRequest<'a>,
+    pub(super) source: RowRequest<'a>,
     /// Whether the rows are those that the fits were made from.
     own: bool,
     students: Students,
     layout: usize,
-    rows: Range<usize>,
+    pub(super) rows: Range<usize>,
     /// This buffer and the next are stored column by column.
-    terms: Vec<f64>,
-    targets: Vec<f64>,
+    pub(super) terms: Vec<f64>,
+    pub(super) targets: Vec<f64>,
     offsets: Vec<f64>,
     /// By target, where they are needed: each row's weight, or NaN if the fit leaves it out.
-    weights: Vec<f64>,
+    pub(super) weights: Vec<f64>,
     /// By row, the codes of its absorbed effects.
     codes: Vec<u32>,
     /// Each row's status as far as its categories decide it, such as `unseen_level`.
@@ -43,10 +44,12 @@ pub(crate) struct RowScorer<'a> {
     /// Each row's linear predictor less its value at the centre. The next two buffers hold one row, centred and in the
     /// fit's basis.
     centred_predictors: Vec<f64>,
-    centred: Vec<f64>,
+    pub(super) centred: Vec<f64>,
     whitened: Vec<f64>,
-    /// Scratch space for reading one column.
-    column: Vec<f64>,
+    /// For a curve, what gives its value and, if the request needs it, its gradient.
+    pub(super) curve: Option<Program>,
+    /// Scratch space for reading one column, and for a curve's outputs.
+    pub(super) column: Vec<f64>,
 }
 
 impl<'a> RowScorer<'a> {
@@ -70,6 +73,7 @@ impl<'a> RowScorer<'a> {
             centred_predictors,
             centred,
             whitened,
+            curve: design.plan.roles.curve.as_ref().map(|curve| curve.program(source.more().count() > 0)),
             column,
         }
     }
@@ -77,9 +81,16 @@ impl<'a> RowScorer<'a> {
     fn load(&mut self, layout: usize, rows: Range<usize>) {
         let (design, length) = (self.design, rows.len());
         let (formula, values) = (&self.source.plan.formula, self.source.values);
-        let terms = design.terms(values, formula, layout);
-        self.terms.resize(terms.width() * length, 0.0);
-        terms.read(0..terms.width(), rows.clone(), &mut self.terms);
+        if let Some(inputs) = &formula.curve_inputs {
+            self.terms.resize(inputs.len() * length, 0.0);
+            for (input, out) in inputs.iter().zip(self.terms.chunks_exact_mut(length)) {
+                values.read(&input.expression, rows.clone(), out);
+            }
+        } else {
+            let terms = design.terms(values, formula, layout);
+            self.terms.resize(terms.width() * length, 0.0);
+            terms.read(0..terms.width(), rows.clone(), &mut self.terms);
+        }
         self.load_levels(layout, rows.clone());
 
         self.targets.resize(formula.targets.len() * length, 0.0);
@@ -162,6 +173,9 @@ impl<'a> RowScorer<'a> {
         if self.layout != entry.layout as usize || rows.start < self.rows.start || self.rows.end < rows.end {
             self.load(entry.layout as usize, rows.start..ahead);
         }
+        if self.curve.is_some() {
+            return self.score_curve(entry, rows, out);
+        }
         let (Entry { fit, .. }, target, length) = (entry, entry.target as usize, self.rows.len());
         let (line, inverse_link, absorbed, ways) =
             (fit.line(), fit.inverse_link(), fit.absorbed(), self.codes.len() / length);
@@ -204,13 +218,12 @@ impl<'a> RowScorer<'a> {
                 _ if !holds().unwrap_or(self.own && !residual.is_nan()) => RowStatus::NotEstimable.into(),
                 status => {
                     if more > 0 {
-                        self.write_diagnostics(
-                            fit,
-                            &line,
-                            row,
-                            [predictor, value, residual, weight],
-                            &mut out.more[place * more..][..more],
-                        );
+                        self.centred.clear();
+                        self.centred.resize(fit.estimates().len() - line.centre.len(), 1.0);
+                        let terms = self.terms.iter().skip(at).step_by(length);
+                        self.centred.extend(terms.zip(line.centre).map(|(value, centre)| value - centre));
+                        let out = &mut out.more[place * more..][..more];
+                        self.write_diagnostics(fit, [predictor, value, residual, weight], out);
                     }
                     Score { fitted, residual, status }
                 }
@@ -218,23 +231,15 @@ impl<'a> RowScorer<'a> {
         }
     }
 
-    /// Writes what [`RowRequest::more`] names, for a row that has a fitted value.
-    fn write_diagnostics(
+    /// Writes what [`RowRequest::more`] names, for a row that has a fitted value. `centred` holds its design.
+    pub(super) fn write_diagnostics(
         &mut self,
         fit: &Fit<'_>,
-        line: &LinearPredictor<'_>,
-        row: usize,
         [predictor, value, residual, weight]: [f64; 4],
         mut out: &mut [f64],
     ) {
         let Some(covariance) = fit.covariance() else { return };
-        let (width, at) = (fit.estimates().len(), row - self.rows.start);
-        self.centred.clear();
-        self.centred.resize(width - line.centre.len(), 1.0);
-        self.centred.extend(
-            self.terms.iter().skip(at).step_by(self.rows.len()).zip(line.centre).map(|(value, centre)| value - centre),
-        );
-        self.whitened.resize(width, 0.0);
+        self.whitened.resize(self.centred.len(), 0.0);
         covariance.whiten(&self.centred, &mut self.whitened);
 
         if let (Some((interval, _)), Some(ends)) =

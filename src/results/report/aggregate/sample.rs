@@ -27,8 +27,8 @@ pub(crate) struct ExampleFit {
     pub rows: usize,
     /// The means of the term and of the fitted values, if the fit is a straight line in that term.
     pub centre: Option<[f64; 2]>,
-    /// Whether that term is the only one beside the intercept.
-    pub has_one_term: bool,
+    /// The name of the one variable that the fitted values are a function of, if there is only one.
+    pub only_variable: Option<String>,
 }
 
 impl Estimates<'_> {
@@ -49,7 +49,7 @@ impl Estimates<'_> {
         for (listed, reason) in picks {
             if samples.len() < MAX_SAMPLES && samples.iter().all(|own| own.listed.figures.fit != listed.figures.fit) {
                 let (listed, points) = (listed.clone(), Vec::new());
-                samples.push(ExampleFit { listed, reason, points, rows: 0, centre: None, has_one_term: false });
+                samples.push(ExampleFit { listed, reason, points, rows: 0, centre: None, only_variable: None });
             }
         }
         samples
@@ -73,7 +73,15 @@ impl ExampleFit {
         let (formula, names) = (&design.plan.formula, design.term_names());
         let entry = solved.entry(group, formula.targets.iter().position(|own| own.label == name.target).unwrap_or(0));
         let terms: Vec<usize> = design.coefficients(entry.layout as usize).skip(formula.intercept.into()).collect();
-        let term = terms.iter().position(|&term| names[term] == name.term);
+        let (term, only) = match formula.curve_inputs.as_deref() {
+            Some([input]) if input.expression.unchanged().is_some() => (Some(0), Some(input.label.clone())),
+            Some(_) => (None, None),
+            None => {
+                let term = terms.iter().position(|&term| names[term] == name.term);
+                let is_alone = terms.len() == 1 && formula.effects.is_empty() && formula.offset.is_none();
+                (term, term.filter(|_| is_alone).map(|_| name.term.clone()))
+            }
+        };
 
         let (mut some, mut means) = (Reservoir::<_, 300>::default(), [0.0; 2]);
         let mut furthest: [TopK<f64, (usize, FittedPoint), 10>; 6] = Default::default();
@@ -92,8 +100,7 @@ impl ExampleFit {
             some.kept.iter().chain(furthest.iter().flat_map(TopK::iter)).copied().collect();
         (self.points, self.rows) = (kept.into_values().collect(), some.seen);
         self.centre = term.filter(|_| design.plan.roles.family.is_none()).map(|_| means);
-        self.has_one_term =
-            term.is_some() && terms.len() == 1 && formula.effects.is_empty() && formula.offset.is_none();
+        self.only_variable = only;
         Ok(())
     }
 }

@@ -217,12 +217,12 @@ pub(crate) fn rows(sample: &ExampleFit) -> String {
         let marks = frame.dots("data", dots.iter().copied()) + &path("line fit", &frame.through(lines));
         figure(title, [&Axis::new(frame.0, across), &Axis::new(frame.1, up)], &marks, "")
     };
-    let data = match sample.centre {
-        _ if sample.has_one_term => chart("", [&term, &target], &|point| [point.term, point.fitted]),
-        Some([x, y]) => chart("", [&term, &format!("{target}, all else at its mean")], &|point| {
+    let data = match (&sample.only_variable, sample.centre) {
+        (Some(variable), _) => chart("", [&label(variable), &target], &|point| [point.term, point.fitted]),
+        (_, Some([x, y])) => chart("", [&term, &format!("{target}, all else at its mean")], &|point| {
             [point.term, y + slope * (point.term - x)]
         }),
-        None => chart("", ["fitted", &target], &|point| [point.fitted; 2]),
+        _ => chart("", ["fitted", &target], &|point| [point.fitted; 2]),
     };
     data + &chart("", ["fitted", "residual"], &|point| [point.fitted, 0.0])
 }

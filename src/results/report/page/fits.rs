@@ -31,7 +31,9 @@ fn meaning(status: Status) -> &'static str {
         Status::TooManyTerms => "A category has so many levels that the limit on terms is passed.",
         Status::InvalidTarget => "A target is outside its family’s range.",
         Status::Separated => "The terms separate the outcomes, or there is only one, so no estimate is finite.",
-        Status::NotIdentified => "The instruments have no hold on an instrumented term.",
+        Status::NotIdentified => {
+            "The data does not determine the estimates: a curve is flat or runs off, or the instruments have no hold."
+        }
         Status::AtBound => "A parameter rests on its bound, and has no error.",
         Status::NotConverged => "The steps stopped short of the optimum.",
     }
