@@ -61,7 +61,7 @@ pub use data::{
 pub use model::{
     Model, Output, columns_used, fit,
     generate::Panel,
-    options::{Bytes, Options, Span, StandardErrors, Window},
+    options::{Bytes, Options, Span, StandardErrors, StartValue, Window},
 };
 pub use nalgebra;
 #[cfg(feature = "internals")]
@@ -75,7 +75,7 @@ pub use numeric::{
     drivers::{Check, DetailedFits, Resident, Solver},
     fits::{Fit, Fits, Inference, Route, Status},
     inference::adjust::Adjust,
-    spec::{Errors, Family, Glm, Link, Loss, Penalty, Spec},
+    spec::{Curve, Errors, Family, Glm, Link, Loss, Penalty, Spec},
 };
 #[cfg(feature = "internals")]
 pub use results::output::KEY_MARK;

@@ -62,6 +62,7 @@ impl<'a> Batch<'a> {
             clusters: self.clusters.as_ref().map(stack),
             offset: self.offset.as_ref().map(stack),
             trials: self.trials.as_ref().map(stack),
+            start_columns: self.start_columns.as_ref().map(stack),
             target_weights: self.target_weights.as_ref().map(stack),
             effects: self.effects.clone().map(|effects| Effects { codes: stack(&effects.codes), ..effects }),
             instruments: self

@@ -44,15 +44,18 @@ pub enum Status {
     /// A quantile fit has several optima, or a bisquare fit gives no weight to any row that bears on some term. The
     /// estimates are one solution.
     NotUnique,
-    /// The instruments explain nothing of an instrumented term, beyond what the other terms do. There are no estimates.
+    /// The instruments explain nothing of an instrumented term, beyond what the other terms do. Or the data does not
+    /// determine a curve's parameters. There are no estimates.
     NotIdentified,
+    /// A curve's parameter rests on its bound. It has no error, and the others' are those with it held there.
+    AtBound,
     /// Under [voom](crate::Spec::voom), the target has too few counts to be tested. There are no estimates.
     TooFewCounts,
 }
 
 impl Status {
     /// Every status, at the index of its discriminant.
-    pub const ALL: [Self; 16] = [
+    pub const ALL: [Self; 17] = [
         Self::NegativeWeight,
         Self::TooFewRows,
         Self::Collinear,
@@ -68,6 +71,7 @@ impl Status {
         Self::Separated,
         Self::NotUnique,
         Self::NotIdentified,
+        Self::AtBound,
         Self::TooFewCounts,
     ];
 
@@ -124,6 +128,7 @@ impl Status {
             Self::Separated => "separated",
             Self::NotUnique => "not_unique",
             Self::NotIdentified => "not_identified",
+            Self::AtBound => "at_bound",
             Self::TooFewCounts => "too_few_counts",
         }
     }

@@ -61,6 +61,8 @@ pub(crate) struct Test {
     /// Wald's F for several constraints, and NaN for one.
     pub wald: f64,
     pub constraints: usize,
+    /// The degrees of freedom of its error.
+    pub freedom: f64,
     /// Given if the test itself has no error, or could have under 9 digits, whatever the fit's status is.
     pub known_status: Option<Status>,
 }
@@ -93,6 +95,10 @@ impl Hypothesis {
             }
         }
         (!rows.is_empty()).then_some(Self { rows, joint: true })
+    }
+
+    pub fn constraints(&self) -> usize {
+        self.rows.len()
     }
 
     /// `None` if the fit cannot estimate it. The fit must hold its covariance, and if it is collinear have `dependences`.
@@ -145,6 +151,7 @@ impl Hypothesis {
             std_error: f64::NAN,
             wald: f64::NAN,
             constraints: values.len() / 2,
+            freedom: fit.freedom(),
             known_status: None,
         };
         let largest = covariance.largest();
@@ -153,6 +160,9 @@ impl Hypothesis {
             [value, length] if !self.joint => {
                 let variance = if length == 0.0 { 0.0 } else { covariance.variance(whitened) };
                 (test.estimate, test.std_error) = (value + 0.0, covariance.scale * length * variance.sqrt());
+                if let Some(satterthwaite) = fit.satterthwaite().filter(|_| test.std_error > 0.0) {
+                    test.freedom = satterthwaite.freedom(whitened);
+                }
                 if length == 0.0 { 1.0 } else { variance / largest }
             }
             _ => {

@@ -1,9 +1,12 @@
 //! How a batch is to be fitted, apart from its data.
 
+mod curve;
 mod glm;
 mod loss;
 mod penalty;
 
+pub use curve::Curve;
+pub(crate) use curve::{CurveLoss, MAX_PARAMETERS, Start};
 pub use glm::{Family, Glm, Link};
 pub use loss::Loss;
 pub(crate) use loss::Quantile;
@@ -57,6 +60,7 @@ pub(crate) enum Kind {
     MEstimate(Loss),
     Quantile(Quantile),
     Voom,
+    Curve(CurveLoss),
 }
 
 /// The standard errors of a fit.
@@ -143,6 +147,22 @@ impl Spec {
 
     pub(crate) fn is_voom(&self) -> bool {
         matches!(self.kind, Kind::Voom)
+    }
+
+    /// For a batch that has a [`Curve`]: least squares, or with [`Family::Poisson`] maximum likelihood with the curve as
+    /// the mean.
+    pub fn curve(family: Option<Family>) -> Result<Self> {
+        let loss = match family {
+            None => CurveLoss::Squares,
+            Some(Family::Poisson) => CurveLoss::Poisson,
+            Some(other) => refuse!("a curve is fitted by least squares or with the family poisson, not {other}"),
+        };
+        Ok(Self { kind: Kind::Curve(loss), ..Self::default() })
+    }
+
+    #[inline]
+    pub(crate) fn is_curve(&self) -> bool {
+        matches!(self.kind, Kind::Curve(_))
     }
 
     /// Classical least squares, with permutation tests.

@@ -50,7 +50,7 @@ impl<'a> PerFit<'a> {
     ) -> Result<Self> {
         let targets = design.plan.formula.target_labels();
         let texts = if table == Table::Tests { &reporting.hypotheses[..] } else { &[] };
-        let hypotheses = Hypotheses::new(texts, design, reporting.partial)?;
+        let hypotheses = Hypotheses::new(texts, design, reporting)?;
         Ok(Self { design, p_values, reporting, table, number, terms: design.term_names(), targets, hypotheses })
     }
 
