@@ -45,7 +45,7 @@ impl Estimator for CurveLoss {
             Bands,
             Diagnostics,
         ];
-        let working_memory = WorkingMemory { per_row: 96, per_design_value: 16, per_gram_value: 0 };
+        let working_memory = WorkingMemory { per_row: 96, per_design_value: 16, ..WorkingMemory::default() };
         match self {
             Self::Squares => Declaration {
                 supports: SUPPORTS,
