@@ -16,6 +16,7 @@ import statsmodels.api as sm
 from nilearn.mass_univariate import permuted_ols
 
 import manyfit
+from calibrated import calibrated
 from cliffs import cliffs
 from curves import curves
 from effects import effects
@@ -270,5 +271,6 @@ RACES: list[Callable[[], Results]] = [
     cliffs,
     grids,
     uses,
+    calibrated,
     spark,
 ]

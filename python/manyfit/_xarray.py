@@ -24,10 +24,10 @@ def fit(data: Any, formula: str, along: Along, options: dict[str, Any]) -> Fit:
             raise ValueError(
                 f"`{name}` does not combine with `along`: the groups are the cells, and the rows their own"
             )
-    is_timed = options.get("window") is not None or "newey" in str(options.get("se")).lower()
+    is_timed = options.get("window") is not None or str(options.get("se")).lower().startswith(("newey", "ar1"))
     if options.get("order") is None and (is_timed or re.search(r"\blag\s*\(", formula)):
         if len(along) != 1:
-            raise ValueError("along several dimensions, lags, windows and Newey-West errors need `order`")
+            raise ValueError("along several dimensions, lags, windows and errors over time need `order`")
         options = options | {"order": str(along[0])}
     grid = Grid(data, along)
     encoded = encode(options | {"by": grid.key}, OPTIONS)[0]

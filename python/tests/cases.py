@@ -112,6 +112,11 @@ def options(dice, case):
         kinds += [] if has & {LOSS, "effects", "instruments"} else ["hc2", "hc3"]
         clusters = pick(["firm"], ["firm", "season"], ["season^s"], ["firm", "season^flag"])
         drawn |= pick({"se": pick(*kinds)}, {"cluster": clusters})
+        is_least_squares = not has & {LOSS, "family", "curve"}
+        if is_least_squares and "se" in drawn and dice.chance(0.3):
+            drawn |= {"se": "ar1", "order": pick("t", "stamp")}
+        elif is_least_squares and len(drawn.get("cluster", [])) == 1:
+            drawn |= {} if has & {"instruments", "`--interval`", "`--hypothesis`"} else some(0.7, se="hc2")
     if drawn.get("se") == "newey-west":
         drawn |= {"order": pick("t", "stamp")} | some(0.5, lags=pick(0, 2, 50))
     elif case.table == "average" and "`--pool`" not in has and dice.chance(0.3):
@@ -139,6 +144,8 @@ def options(dice, case):
     if "`--adjust`, `--max-p`" in has:
         adjust, most = {"adjust": pick("bh", "by", "holm", "bonferroni")}, {"max_p": pick(0.1, 0.7)}
         drawn |= pick(adjust, most, adjust | most)
+    if case.table in ("coefficients", "tests", "average") and "family" in has:
+        drawn |= some(0.3, exponentiate=True)
     if "`--interval`" in has:
         drawn["interval"] = "confidence" if has & {"family", QUANTILE} else pick("confidence", "prediction")
     if case.table == "rows":

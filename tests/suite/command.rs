@@ -150,7 +150,7 @@ fn options_that_make_no_sense_are_refused() {
         (&["--se=newey-west"], "needs --order"),
         (&["--se=newey-west", "--order=t"], "`=1+1` have the value `3`"),
         (&["--lags=2"], "--lags needs"),
-        (&["--order=t"], "--order needs"),
+        (&["--order=t", "--se=hc1"], "--order needs"),
         (&["--window=3"], "needs --order"),
         (&["--window=3d", "--order=t"], "dates or times"),
         (&["--window=3m", "--order=t"], "90d"),

@@ -39,6 +39,8 @@ pub(crate) struct Roles {
     pub starts: Vec<StartColumn>,
     /// Whether there is a fit for each row, which results name by the order.
     pub windowed: bool,
+    /// Whether an order serves to look for autocorrelated residuals.
+    pub checks_autocorrelation: bool,
     /// Whether lengths of time are measured along the order.
     pub timed: bool,
     /// Whether the order column's numbers are YYYYMM, YYYYMMDD or plain, if that was decided from a larger table than
@@ -190,7 +192,8 @@ impl Plan {
         if has_lag && self.order.is_none() {
             refuse!("a lag needs {} to say which rows are earlier", opt("order"));
         }
-        if self.order.is_some() && !(has_lag || roles.windowed || roles.needs_distinct_times.is_some()) {
+        let is_checked = roles.checks_autocorrelation && self.formula.each.is_none();
+        if self.order.is_some() && !(is_checked || has_lag || roles.windowed || roles.needs_distinct_times.is_some()) {
             refuse!(
                 "{} needs {} or {} or a lag in the formula",
                 opt("order"),

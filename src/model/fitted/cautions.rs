@@ -1,7 +1,7 @@
 //! The cautions that take another look at the rows. That looks at a sample of the fits, so that it costs little.
 
 use crate::{
-    base::{error::Result, progress::Progress},
+    base::{error::Result, progress::Progress, vectors::scattered},
     model::options::{Moderation, Settings},
     numeric::{
         batch::Batch,
@@ -32,10 +32,7 @@ const HIGH_COUNT: f64 = 1000.0;
 pub(super) fn of_batch(batch: &Batch<'_>, fits: &Fits, settings: &Settings) -> Result<Cautions> {
     let (mut cautions, spec) = (Cautions::default(), &settings.spec);
     let is_moderated = settings.moderation != Moderation::None;
-    let is_in_time = settings.roles.order.is_some()
-        && spec.is_least_squares()
-        && spec.resampling.is_none()
-        && matches!(spec.errors, Errors::Classical | Errors::NeweyWest(_));
+    let is_in_time = settings.roles.order.is_some() && settings.roles.checks_autocorrelation;
     let (count, targets) = (fits.groups() * fits.targets(), fits.targets());
     if count == 0 || !(is_moderated || is_in_time) {
         return Ok(cautions);
@@ -43,7 +40,7 @@ pub(super) fn of_batch(batch: &Batch<'_>, fits: &Fits, settings: &Settings) -> R
     // Multiples of the golden ratio spread the sample evenly, whatever the number of targets.
     let size = MAX_FITS.min(MAX_ROWS / (batch.rows() / fits.groups()).clamp(1, MAX_ROWS_OF_FIT)).min(count);
     let fit = move |at: usize| {
-        let index = ((at as f64 + crate::base::vectors::scattered(at)) * count as f64 / size as f64) as usize;
+        let index = ((at as f64 + scattered(at)) * count as f64 / size as f64) as usize;
         [index.min(count - 1) / targets, index.min(count - 1) % targets]
     };
     let sample = batch.with_fits_as_groups(size, fit, MAX_ROWS_OF_FIT).watched(&Progress::default());

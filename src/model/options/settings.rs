@@ -188,6 +188,9 @@ impl Options {
             curve: None,
             starts: self.start_columns(),
             windowed: self.window.is_some(),
+            checks_autocorrelation: spec.is_least_squares()
+                && spec.resampling.is_none()
+                && matches!(spec.errors, Errors::Classical | Errors::NeweyWest(_)),
             timed: matches!((self.window, self.half_life), (Some(Window::Seconds(_)), _) | (_, Some(Span::Seconds(_)))),
             digits: self.digits,
             needs_distinct_times: match (self.se, self.window, self.half_life) {
