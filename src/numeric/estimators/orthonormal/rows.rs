@@ -92,6 +92,8 @@ impl GramFactor {
     /// From the lower triangle of a matrix whose diagonal is about 1 at most. After cancelling it keeps no direction.
     pub fn new(mut gram: Vec<f64>, width: usize, progress: &Progress) -> Self {
         let mut kept = vec![1.0; width];
+        // The factorisation leaves the upper triangle as it is.
+        (0..width).for_each(|column| gram[column * width..][..column].fill(0.0));
         // Each direction that is dropped costs another factorisation, so cancelling is checked before each.
         while progress.proceed().is_ok() {
             let (mut lower, mut inverse_root) = (gram.clone(), vec![0.0; width * width]);
