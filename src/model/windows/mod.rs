@@ -117,14 +117,14 @@ impl<'a> Windows<'a> {
         let by_group = inside.chunk_by(|a, b| a.0 == b.0);
         let tasks = by_group
             .flat_map(|starts| design.targets_by_layout(starts[0].0).into_iter().map(move |layout| (starts, layout)));
-        let sum = |(starts, (layout, targets)): (&[(usize, usize)], (usize, Vec<usize>))| {
+        let sum = |starts: &[(usize, usize)], layout: usize, targets: Vec<usize>| {
             let (group, batch) = (starts[0].0, design.batch_of(layout));
             let ends = starts.iter().map(|&(_, first)| self.resume_at(group, first));
             let ends: Vec<usize> = [groups.offsets[group]].into_iter().chain(ends).collect();
             let of_target = |target| Checkpoints::new(&batch, self.bounds.decay(), target, ends.clone());
             Ok(((group, layout), spread(targets).try_map(of_target)?))
         };
-        Ok(spread(tasks).try_map(sum)?.into_iter().collect())
+        Ok(spread(tasks).try_map(|(starts, (layout, targets))| sum(starts, layout, targets))?.into_iter().collect())
     }
 
     /// The fits of some runs, by row and then by target.
