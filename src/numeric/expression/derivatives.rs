@@ -111,7 +111,7 @@ impl Graph {
                 let logarithm = self.apply(Log, &[size]);
                 self.apply(Times, &[id, logarithm])
             }
-            (Below | Equal | Select, _) => zero,
+            (Below | Equal | Select | Finite, _) => zero,
             (Abs, _) => {
                 let (is_positive, is_negative) = (self.apply(Below, &[zero, a]), self.apply(Below, &[a, zero]));
                 self.subtract(is_positive, is_negative)

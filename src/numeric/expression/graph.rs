@@ -34,6 +34,8 @@ pub(crate) enum Primitive {
     Equal,
     /// The second operand where the first is not zero, and otherwise the third. The other one may be NaN.
     Select,
+    /// 1 or 0, and never NaN.
+    Finite,
     Negate,
     Abs,
     Sqrt,

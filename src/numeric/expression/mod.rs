@@ -1,6 +1,7 @@
 //! Arithmetic in parameters and variables: one graph with exact derivatives, and the back ends that evaluate it.
 
 mod derivatives;
+mod extended;
 mod graph;
 mod lowering;
 mod operations;

@@ -181,6 +181,7 @@ fn apply<S: Simd>(primitive: Primitive, out: &[Cell<Vector<S>>], [first, second,
         Primitive::Select => {
             each!(|a = first, b = second, c = third| Vector::select(a.at_most(a), Vector::select(a.is_zero(), c, b), a));
         }
+        Primitive::Finite => each!(|a = first| a.splat(1.0).only((a * 0.0).is_zero())),
         Primitive::Sqrt => each!(|a = first| a.sqrt()),
         Primitive::Exp => each!(|a = first| exp(a)),
         Primitive::Log => each!(|a = first| log(a)),

@@ -7,7 +7,7 @@ use std::{f64::consts::TAU, sync::LazyLock};
 use super::FamilyLink;
 
 /// ln x! - (x·ln x - x): what is left of a factorial once its large terms have cancelled.
-pub(super) fn log_factorial_remainder(x: f64) -> f64 {
+pub(crate) fn log_factorial_remainder(x: f64) -> f64 {
     static WHOLE: LazyLock<Vec<f64>> = LazyLock::new(|| (0..1024).map(|x| compute(x.into())).collect());
     fn compute(x: f64) -> f64 {
         let over = 1.0 / (x * x);

@@ -26,6 +26,8 @@ mod steps;
 mod theta;
 mod warm_start;
 
+pub(super) use likelihood::log_factorial_remainder;
+
 use crate::{
     base::{distributions::normal_below, error::Result, lanes::MAX_LANES},
     numeric::{
