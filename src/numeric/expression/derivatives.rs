@@ -46,12 +46,14 @@ impl Graph {
                 Node::Apply(Negate | Abs, [a, ..]) => errors[a.0],
                 Node::Apply(Below | Equal, _) => zero,
                 Node::Apply(primitive, operands) => {
-                    (0..primitive.operands()).fold(self.apply(Abs, &[id]), |sum, at| {
+                    let error = (0..primitive.operands()).fold(self.apply(Abs, &[id]), |sum, at| {
                         let partial = if errors[operands[at].0] == zero { zero } else { self.partial(id, at) };
                         let size = self.apply(Abs, &[partial]);
                         let term = self.apply(product, &[size, errors[operands[at].0]]);
                         self.add(sum, term)
-                    })
+                    });
+                    // The limit 0·∞ is exact.
+                    if primitive == Times { self.if_else(id, error, zero) } else { error }
                 }
                 _ => zero,
             };
