@@ -1,7 +1,7 @@
 //! Exponentials, logarithms and their kin, a vector at a time and to about two roundings. No lane's
 //! result depends on its neighbours.
 
-use std::f64::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
+use std::f64::consts::{FRAC_1_PI, FRAC_1_SQRT_2, LN_2, LOG2_E};
 
 use pulp::Simd;
 
@@ -41,6 +41,19 @@ const EXP: [f64; 14] = {
     }
     series
 };
+
+/// The power series of sin(x) / x in x².
+const SINE: [f64; 11] = {
+    let (mut series, mut n) = ([1.0; 11], 1);
+    while n < 11 {
+        (series[n], n) = (-series[n - 1] / (2 * n * (2 * n + 1)) as f64, n + 1);
+    }
+    series
+};
+
+/// π in three parts, of which the first two have exact multiples for angles up to [`MAX_ANGLE`] (Cody and Waite 1980).
+const PI_PARTS: [f64; 3] = [3.141_592_653_468_251_2, 1.215_420_101_260_793_2e-10, 4.044_532_497_591_901e-21];
+pub(crate) const MAX_ANGLE: f64 = 1e6;
 
 /// Adding this rounds to a whole number, which it leaves in the lowest bits.
 const ROUNDING: f64 = (3_u64 << 51) as f64;
@@ -86,6 +99,17 @@ impl<S: Simd> Vector<S> {
     pub fn exp_and_m1(self) -> (Self, Self) {
         let (power, excess) = self.exp_parts();
         (power.mul_add(excess, power), power.mul_add(excess, power + -1.0))
+    }
+
+    /// sin(self + π·`half_turns`), which with a half is the cosine.
+    #[inline(always)]
+    pub fn sine(self, half_turns: f64) -> Self {
+        let rounded = self * FRAC_1_PI + half_turns + ROUNDING;
+        let (multiple, mut rest) = (rounded + -ROUNDING + -half_turns, self);
+        for part in PI_PARTS {
+            rest = rest - multiple * part;
+        }
+        (rest * rest.squared().polynomial(&SINE)).bitwise(rounded, |bits, whole| bits ^ (whole << 63))
     }
 
     /// With self / other = 2ⁿ·(1 + z) / (1 - z), these are n, z and 2·(atanh z - z).

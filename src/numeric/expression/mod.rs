@@ -11,4 +11,4 @@ mod vectors;
 pub(crate) use graph::{Graph, Node, NodeId, Primitive};
 pub(crate) use operations::{Function, Operator};
 pub(crate) use program::{Instruction, Program};
-pub(crate) use vectors::{Registers, TILE};
+pub(crate) use vectors::{Registers, TILE, VectorTile};

@@ -77,7 +77,7 @@ impl<S: Simd> CurveLanes<'_, S> {
     #[inline(never)]
     pub fn certify(&mut self, points: &[CurvePoint], epsilons: &[f64]) -> Vec<CurveSolution> {
         let (model, zero, capacity) = (self.model, self.zero, self.capacity());
-        let registers = Registers::new(zero.simd(), &model.closing.program);
+        let registers = Registers::new(zero, &model.closing.program);
         let (mut judge, mut solutions) =
             (Judge::new(model, zero), Vec::from_iter(points.iter().map(|&point| unsolved(point))));
         let mut open = Vec::from_iter((0..points.len()).filter(|&index| points[index].loss.is_finite()));

@@ -3,8 +3,6 @@
 //! Short fits have a lane each, and are padded with rows of weight zero, so that no fit's sums depend on its
 //! neighbours. A long fit lies across all lanes, and then each lane gets the whole sums.
 
-use std::cell::Cell;
-
 use pulp::Simd;
 
 use super::{CurveModel, CurveRows, model::RowSums};
@@ -14,7 +12,7 @@ use crate::{
         progress::Progress,
         vectors::compiled_for,
     },
-    numeric::expression::{Registers, TILE},
+    numeric::expression::{Registers, TILE, VectorTile},
 };
 
 /// A fit with more rows lies across the lanes. Up to this, the rows of all lanes stay in the L2 cache.
@@ -26,9 +24,10 @@ pub(super) struct CurveLanes<'a, S: Simd> {
     pub progress: &'a Progress,
     pub zero: Vector<S>,
     pub is_across: bool,
-    /// The model's columns, `stride` vectors apart.
-    values: Vec<Vector<S>>,
-    stride: usize,
+    /// A tile of each of the model's columns, then the next tile of each, and so on.
+    values: Vec<VectorTile<S>>,
+    /// The vectors that the longest fit takes.
+    longest: usize,
     /// The fit in each lane, and the vectors that its rows take.
     held: [(usize, usize); MAX_LANES],
 }
@@ -45,10 +44,11 @@ impl<'a, S: Simd> CurveLanes<'a, S> {
     pub fn new(simd: S, model: &'a CurveModel, rows: &'a CurveRows, is_across: bool, progress: &'a Progress) -> Self {
         let own = (0..rows.fits.len()).filter(|&fit| rows.is_long(fit) == is_across);
         let longest = own.map(|fit| rows.fits[fit].counts.rows).max().unwrap_or(0);
-        let (stride, zero) =
+        let (longest, zero) =
             (longest.div_ceil(if is_across { S::F64_LANES } else { 1 }), Vector::from_fn(simd, |_| 0.0));
-        let (values, held) = (vec![zero; model.columns() * stride], [(usize::MAX, 0); MAX_LANES]);
-        Self { model, rows, progress, zero, is_across, values, stride, held }
+        let (values, held) =
+            (VectorTile::many(zero, model.columns() * longest.div_ceil(TILE)), [(usize::MAX, 0); MAX_LANES]);
+        Self { model, rows, progress, zero, is_across, values, longest, held }
     }
 
     /// The number of fits that it holds at a time.
@@ -70,22 +70,23 @@ impl<'a, S: Simd> CurveLanes<'a, S> {
         if self.held[places.clone()].iter().all(|held| held.0 == fit) {
             return;
         }
-        let (count, last) = (self.rows.fits[fit].counts.rows, self.model.columns() - 1);
-        for (column, (from, out)) in self.rows.columns(fit).zip(self.values.chunks_exact_mut(self.stride)).enumerate() {
-            let padding = if column == last { 0.0 } else { from[0] };
-            match place {
-                _ if self.is_across => {
-                    for (out, from) in out.iter_mut().zip(from.chunks(S::F64_LANES)) {
-                        *out = Vector::from_fn(self.zero.simd(), |lane| from.get(lane).copied().unwrap_or(padding));
+        let (count, columns) = (self.rows.fits[fit].counts.rows, self.model.columns());
+        for (column, from) in self.rows.columns(fit).enumerate() {
+            let padding = if column == columns - 1 { 0.0 } else { from[0] };
+            let value = |row: usize| from.get(row).copied().unwrap_or(padding);
+            for (first, tile) in (0..).step_by(TILE).zip(self.values[column..].iter_mut().step_by(columns)) {
+                let tile = (first..self.longest).zip(&mut tile.0);
+                match place {
+                    _ if self.is_across => {
+                        for (at, out) in tile {
+                            out.set(Vector::from_fn(self.zero.simd(), |lane| value(at * S::F64_LANES + lane)));
+                        }
                     }
-                }
-                Some(lane) => {
-                    out.iter_mut().zip(from).for_each(|(out, &value)| out.set(lane, value));
-                    out[count..].iter_mut().for_each(|out| out.set(lane, padding));
-                }
-                None => {
-                    for (row, out) in out.iter_mut().enumerate() {
-                        *out = self.zero.splat(from.get(row).copied().unwrap_or(padding));
+                    Some(lane) => tile.for_each(|(row, out)| out.get_mut().set(lane, value(row))),
+                    None => {
+                        for (row, out) in tile {
+                            out.set(self.zero.splat(value(row)));
+                        }
                     }
                 }
             }
@@ -100,41 +101,30 @@ impl<'a, S: Simd> CurveLanes<'a, S> {
 
     /// Writes the sums at these `parameters`. `registers` must be those of the sums' program.
     #[inline(never)]
-    pub fn sum(
-        &mut self,
-        sums: &RowSums,
-        registers: &Registers<'_, S>,
-        parameters: &[Vector<S>],
-        out: &mut [Vector<S>],
-    ) {
-        let (simd, zero, stride) = (self.zero.simd(), self.zero, self.stride);
+    pub fn sum(&self, sums: &RowSums, registers: &Registers<'_, S>, parameters: &[Vector<S>], out: &mut [Vector<S>]) {
+        let (simd, zero) = (self.zero.simd(), self.zero);
         let vectors = self.held.iter().map(|held| held.1).max().unwrap_or(0);
-        let values = Cell::from_mut(&mut self.values[..]).as_slice_of_cells();
+
         compiled_for(
             simd,
             #[inline(always)]
             || {
                 out.fill(zero);
                 registers.set_parameters(simd, parameters);
-                for start in (0..vectors).step_by(TILE) {
-                    let (inputs, length) = (&values[start..], TILE.min(vectors - start));
-                    registers.run(simd, inputs, stride, length);
-                    // Four sums at a time hide the latency of their additions.
-                    for products in sums.products.chunks(4) {
-                        let mut factors = [[&inputs[..length]; 2]; 4];
-                        for (factors, &[a, b, _]) in factors.iter_mut().zip(products) {
-                            factors[0] = registers.output(a, inputs, stride, length);
-                            factors[1] = registers.output(b, inputs, stride, length);
-                        }
-                        let mut totals = [zero; 4];
-                        for row in 0..length {
-                            for (total, [a, b]) in totals.iter_mut().zip(factors) {
-                                *total = a[..length][row].get().mul_add(b[..length][row].get(), *total);
-                            }
-                        }
-                        for (total, &[_, _, place]) in totals.into_iter().zip(products) {
-                            out[place] += total;
-                        }
+                for (start, inputs) in (0..vectors).step_by(TILE).zip(self.values.chunks_exact(self.model.columns())) {
+                    let length = TILE.min(vectors - start);
+                    registers.run(simd, inputs, length);
+                    // Several sums at a time hide the latency of their additions.
+                    let (fives, rest) = sums.products.as_chunks::<5>();
+                    let (twos, rest) = rest.as_chunks::<2>();
+                    for products in fives {
+                        add_products(products, registers, inputs, length, out);
+                    }
+                    for products in twos {
+                        add_products(products, registers, inputs, length, out);
+                    }
+                    if let &[product] = rest {
+                        add_products(&[product], registers, inputs, length, out);
                     }
                 }
                 if self.is_across {
@@ -144,5 +134,27 @@ impl<'a, S: Simd> CurveLanes<'a, S> {
                 }
             },
         );
+    }
+}
+
+#[inline(always)]
+fn add_products<S: Simd, const COUNT: usize>(
+    products: &[[usize; 3]; COUNT],
+    registers: &Registers<'_, S>,
+    inputs: &[VectorTile<S>],
+    length: usize,
+    out: &mut [Vector<S>],
+) {
+    let (mut factors, mut totals) = ([[&inputs[0].0; 2]; COUNT], [out[0].splat(0.0); COUNT]);
+    for at in 0..COUNT {
+        factors[at] = [registers.output(products[at][0], inputs), registers.output(products[at][1], inputs)];
+    }
+    for row in 0..length.min(TILE) {
+        for at in 0..COUNT {
+            totals[at] = factors[at][0][row].get().mul_add(factors[at][1][row].get(), totals[at]);
+        }
+    }
+    for at in 0..COUNT {
+        out[products[at][2]] += totals[at];
     }
 }

@@ -63,7 +63,7 @@ impl<S: Simd> CurveLanes<'_, S> {
         let (places, width, infinity) = (row_sums.places, model.width(), zero.splat(f64::INFINITY));
         // Poisson's likelihood is not quadratic in any parameter.
         let linear = if model.loss == CurveLoss::Squares { model.linear } else { 0 };
-        let (registers, mut step) = (Registers::new(zero.simd(), &row_sums.program), BoundedStep::new(model, zero));
+        let (registers, mut step) = (Registers::new(zero, &row_sums.program), BoundedStep::new(model, zero));
         let [mut sums, mut trial_sums] = [(); 2].map(|()| vec![zero; places.count]);
         let [mut current, mut trial, mut scales, mut damping] = [(); 4].map(|()| vec![zero; width]);
         let [mut loss, mut lambda, mut growth, mut predicted, mut floor, mut passes, mut has_solved] = [zero; 7];

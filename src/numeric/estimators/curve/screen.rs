@@ -1,7 +1,5 @@
 //! The screen: each start gets its best linear parameters, and the most promising of them are kept.
 
-use std::cell::Cell;
-
 use pulp::Simd;
 
 use super::{
@@ -16,7 +14,10 @@ use crate::{
         lanes::{Lane, MAX_LANES, Vector},
         vectors::compiled_for,
     },
-    numeric::{expression::Registers, spec::MAX_PARAMETERS},
+    numeric::{
+        expression::{Registers, TILE, VectorTile},
+        spec::MAX_PARAMETERS,
+    },
 };
 
 /// How hard the search tries. It depends on the curve alone.
@@ -80,11 +81,14 @@ impl<S: Simd> CurveLanes<'_, S> {
         let (width, linear, places, effort) = (model.width(), model.linear, model.screen.places, model.effort());
         let (count, nonlinear) = (effort.starts.next_multiple_of(MAX_LANES), width - linear);
         let uniforms = model.uniforms(count);
-        let inputs = Vec::from_iter(
-            uniforms.chunks(S::F64_LANES).map(|values| Cell::new(Vector::from_fn(simd, |lane| values[lane]))),
-        );
+        let (vectors, inputs) =
+            (count / S::F64_LANES, VectorTile::many(zero, nonlinear * count.div_ceil(TILE * S::F64_LANES)));
+        for (index, values) in uniforms.chunks(S::F64_LANES).enumerate() {
+            let (dimension, at) = (index / vectors, index % vectors);
+            inputs[at / TILE * nonlinear + dimension].0[at % TILE].set(zero.with_lanes(values));
+        }
         let (rule, registers) =
-            (Registers::new(simd, &model.starts.program), Registers::new(simd, &model.screen.program));
+            (Registers::new(zero, &model.starts.program), Registers::new(zero, &model.screen.program));
         let (mut step, mut sums) = (BoundedStep::new(model, zero), vec![zero; places.count]);
         let mut point = Vec::from_iter((0..width).map(|at| Vector::from_fn(simd, |_| model.origin(at))));
         let (mut values, mut losses, mut kept) = (vec![0.0; width * count], vec![0.0; count], Vec::new());
@@ -104,10 +108,13 @@ impl<S: Simd> CurveLanes<'_, S> {
             let tried = if given[linear..width].iter().any(|start| start.is_nan()) { count } else { 1 };
             losses.fill(f64::INFINITY);
             for first in (0..tried).step_by(self.capacity()) {
-                let (inputs, stride) = (inputs.get(first / S::F64_LANES..).unwrap_or_default(), count / S::F64_LANES);
-                rule.run(simd, inputs, stride, 1);
+                let vector = first / S::F64_LANES;
+                let inputs = &inputs[vector / TILE * nonlinear..];
+                if first % (TILE * S::F64_LANES) == 0 {
+                    rule.run(simd, inputs, TILE.min(vectors - vector));
+                }
                 for at in 0..nonlinear {
-                    let starts = rule.output(at, inputs, stride, 1)[0].get();
+                    let starts = rule.output(at, inputs)[vector % TILE].get();
                     point[linear + at] =
                         if self.is_across { zero.splat(starts.get(first % S::F64_LANES)) } else { starts };
                 }
