@@ -80,14 +80,19 @@ impl Graph {
         })
     }
 
-    /// The product for the chain rule. It must keep 0·∞ at zero if one of these nodes can be infinite in some rows.
-    fn product_for(&self, nodes: &[NodeId]) -> Primitive {
-        let is_singular = |&id: &NodeId| match self.node(id) {
+    /// Whether one of these nodes can be infinite in some rows, for all that the curve is finite.
+    pub fn is_singular(&self, nodes: &[NodeId]) -> bool {
+        nodes.iter().any(|&id| match self.node(id) {
+            Node::Variable(_) => self.has_infinite_variables,
             Node::Apply(Log | Log1p | Sqrt | Power, _) => self.varies(id),
             Node::Apply(Divide, [_, divisor, _]) => self.varies(divisor),
             _ => false,
-        };
-        if nodes.iter().any(is_singular) { Times } else { Multiply }
+        })
+    }
+
+    /// The product for the chain rule, which keeps 0·∞ at zero where that can occur.
+    fn product_for(&self, nodes: &[NodeId]) -> Primitive {
+        if self.is_singular(nodes) { Times } else { Multiply }
     }
 
     /// The derivative of a node by its operand number `at`.

@@ -66,6 +66,8 @@ pub(crate) struct Graph {
     /// Each with the set of its parameters, and whether it has a variable.
     nodes: Vec<(Node, u64, bool)>,
     known: HashMap<Node, NodeId>,
+    /// Whether a variable may be infinite, as the logarithm of a dose is.
+    pub has_infinite_variables: bool,
 }
 
 /// A parameter as a set. Those past the last bit share it.

@@ -216,7 +216,13 @@ fn is_normal<S: Simd>(a: Vector<S>) -> Mask<S> {
 /// Below e⁻³⁰⁰ it is zero, so that no product of two is subnormal, which is slow.
 #[inline(always)]
 fn exp<S: Simd>(a: Vector<S>) -> Vector<S> {
-    except(a.exp().only(a.splat(-REACH).below(a)), !a.at_most(a.splat(REACH)), [a, a], |a, _| a.exp())
+    let usual = a.exp().only(a.splat(-REACH).below(a));
+    let is_usual = a.at_most(a.splat(REACH));
+    if !(!is_usual).any() {
+        return usual;
+    }
+    let quarter = a * 0.25;
+    Vector::select(is_usual, usual, Vector::select(a.at_most(a), quarter.exp().squared().squared(), a))
 }
 
 #[inline(always)]

@@ -4,11 +4,14 @@ use std::f64::consts::PI;
 
 use foldhash::HashSet;
 
-use super::FitRows;
+use super::CurveRows;
 use crate::numeric::expression::{Graph, Node, NodeId, Operator, Primitive::*, Program};
 
 /// The share of the starts that are negative, for a parameter whose sign is open.
 const NEGATIVE_SHARE: f64 = 0.25;
+
+/// The share of a peak's starts that lie at the most extreme row.
+const EXTREME_SHARE: f64 = 0.15;
 
 /// A term that should be like another is tried from 1/this to this times its size.
 const LIKENESS: f64 = 4.0;
@@ -36,10 +39,13 @@ pub(crate) fn feature_statistics(values: &[f64], sorted: &mut Vec<f64>, out: &mu
     out.extend([near, far - near, skew, (skew.abs() / gaps as f64).exp_m1() / skew.abs().exp_m1()]);
 }
 
-/// Completes a fit's statistics, after those of its features: the size of the target, and for each nonlinear parameter
-/// 1 and its start, or 0 twice.
-pub(crate) fn statistics(fit: &FitRows, starts: &[f64], out: &mut Vec<f64>) {
-    out.push((fit.raw_squares / fit.counts.weight).sqrt());
+/// Completes a fit's statistics, after those of its features: the size of the target, each feature's value in the row
+/// `extreme`, where a peak is most likely, and for each nonlinear parameter 1 and its start, or 0 twice.
+pub(crate) fn statistics(rows: &CurveRows, fit: usize, extreme: usize, starts: &[f64], out: &mut Vec<f64>) {
+    let columns = rows.columns(fit);
+    let features = columns.len() - 2;
+    out.push((rows.fits[fit].raw_squares / rows.fits[fit].counts.weight).sqrt());
+    out.extend(columns.take(features).map(|values| if values[extreme].is_finite() { values[extreme] } else { 0.0 }));
     out.extend(starts.iter().flat_map(|&start| if start.is_nan() { [0.0; 2] } else { [1.0, start] }));
 }
 
@@ -70,7 +76,7 @@ pub(super) struct Draws<'a> {
     graph: Graph,
     /// Each parameter's start in `graph`, once it is drawn. A linear one counts as 1.
     values: Vec<Option<NodeId>>,
-    /// A location parameter, a feature, and the quantile of that feature at which it lies.
+    /// A location parameter, a feature, and the fraction of that feature's way at which it lies.
     anchors: Vec<(usize, usize, NodeId)>,
     features: usize,
     linear: usize,
@@ -96,7 +102,7 @@ impl<'a> Draws<'a> {
 
     pub fn finish(mut self) -> Program {
         let starts = Vec::from_iter(self.values[self.linear..self.values.len() - 1].iter().flatten().copied());
-        Program::new(&mut self.graph, [self.features * PER_FEATURE + 1 + 2 * starts.len(), starts.len()], &starts)
+        Program::new(&mut self.graph, [self.features * (PER_FEATURE + 1) + 1 + 2 * starts.len(), starts.len()], &starts)
     }
 
     /// The root mean square of the target, as a node of the source.
@@ -155,17 +161,28 @@ impl<'a> Draws<'a> {
     }
 
     /// Draws `node` so that it equals `value` somewhere in the range of the data, or a little outside.
-    pub fn draw_location(&mut self, node: NodeId, value: NodeId) {
+    pub fn draw_location(&mut self, node: NodeId, value: NodeId, is_peak: bool) {
         let Some(parameter) = self.first_unknown(node) else { return };
-        let uniform = self.graph.variable(parameter - self.linear);
-        let quantile = self.graph.affine(uniform, 1.1, -0.05);
+        let (share, earlier) = (if is_peak { EXTREME_SHARE } else { 0.0 }, self.anchors.len());
         for id in self.source.needed(&[value], &[]) {
-            if let Node::Variable(feature) = self.source.node(id) {
-                self.anchors.push((parameter, feature, quantile));
-            }
+            let (Node::Variable(feature), graph) = (self.source.node(id), &mut self.graph) else { continue };
+            // The coordinates of a peak in several features go to the extreme row together.
+            let is_partner = |anchor: &&(usize, usize, NodeId)| anchor.1 != feature && is_peak;
+            let leader = self.anchors[..earlier].last().filter(is_partner).map_or(parameter, |anchor| anchor.0);
+            let [uniform, of_leader] = [parameter, leader].map(|at| graph.variable(at - self.linear));
+            let skipped = if leader == parameter { share } else { 0.0 };
+            let quantile = graph.affine(uniform, 1.1 / (1.0 - skipped), -0.05 - 1.1 * skipped / (1.0 - skipped));
+            let [near, whole, extreme] =
+                [feature * PER_FEATURE, feature * PER_FEATURE + 1, self.features * PER_FEATURE + 1 + feature]
+                    .map(|at| graph.parameter(at));
+            let (distance, share) = (graph.subtract(extreme, near), graph.number(share));
+            let (to_extreme, usual) = (graph.divide(distance, whole), way_to(graph, feature, quantile));
+            let is_extreme = graph.apply(Below, &[of_leader, share]);
+            self.anchors.push((parameter, feature, graph.if_else(is_extreme, to_extreme, usual)));
         }
         self.locations |= 1 << parameter;
-        let value = self.at(value, |graph, feature| way_to(graph, feature, quantile));
+        let own = self.anchors[earlier..].to_vec();
+        let value = self.at(value, |graph, feature| way_of(graph, &own, feature));
         self.solve(node, value, None);
     }
 
@@ -181,8 +198,7 @@ impl<'a> Draws<'a> {
             draws.at(node, |graph, feature| {
                 let distance =
                     [graph.number(0.0), graph.parameter(feature * PER_FEATURE + 3), graph.number(1.0)][which];
-                let anchor = anchors.iter().rfind(|anchor| anchor.1 == feature);
-                let from = anchor.map_or(graph.number(0.0), |anchor| way_to(graph, feature, anchor.2));
+                let from = way_of(graph, &anchors, feature);
                 graph.add(from, distance)
             })
         };
@@ -286,10 +302,15 @@ impl<'a> Draws<'a> {
             let is_beyond = graph.binary(beyond, value, bound);
             value = graph.if_else(is_beyond, inside, value);
         }
-        let first = self.features * PER_FEATURE + 1 + 2 * (parameter - self.linear);
+        let first = self.features * (PER_FEATURE + 1) + 1 + 2 * (parameter - self.linear);
         let [is_given, given] = [first, first + 1].map(|at| graph.parameter(at));
         self.values[parameter] = Some(graph.if_else(is_given, given, value));
     }
+}
+
+/// The fraction of a feature's way at which its last anchor lies, or zero.
+fn way_of(graph: &mut Graph, anchors: &[(usize, usize, NodeId)], feature: usize) -> NodeId {
+    anchors.iter().rfind(|anchor| anchor.1 == feature).map_or(graph.number(0.0), |anchor| anchor.2)
 }
 
 /// The fraction of a feature's way at which it has this quantile.

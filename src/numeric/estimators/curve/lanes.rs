@@ -71,7 +71,11 @@ impl<'a, S: Simd> CurveLanes<'a, S> {
             return;
         }
         let (count, columns) = (self.rows.fits[fit].counts.rows, self.model.columns());
-        for (column, from) in self.rows.columns(fit).enumerate() {
+        let has_design = |held: &(usize, usize)| {
+            self.rows.fits.get(held.0).is_some_and(|held| held.design == self.rows.fits[fit].design)
+        };
+        let has_design = self.held[places.clone()].iter().all(has_design);
+        for (column, from) in self.rows.columns(fit).enumerate().filter(|(at, _)| !has_design || *at == columns - 2) {
             let padding = if column == columns - 1 { 0.0 } else { from[0] };
             let value = |row: usize| from.get(row).copied().unwrap_or(padding);
             for (first, tile) in (0..).step_by(TILE).zip(self.values[column..].iter_mut().step_by(columns)) {

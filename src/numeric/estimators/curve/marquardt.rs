@@ -33,6 +33,12 @@ pub(super) struct CurvePoint {
     pub passes: usize,
 }
 
+impl CurvePoint {
+    pub fn new(fit: usize, parameters: Parameters) -> Self {
+        Self { fit, parameters, loss: f64::INFINITY, passes: 0 }
+    }
+}
+
 /// How to descend.
 #[derive(Clone, Copy)]
 pub(super) struct Descent {

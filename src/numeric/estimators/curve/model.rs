@@ -11,8 +11,6 @@ const LEAST_MEAN: f64 = 1e-150;
 
 /// Its parameters are numbered with the linear ones first, and its variables are the curve's `features`.
 pub(crate) struct CurveModel {
-    pub graph: Graph,
-    pub root: NodeId,
     pub loss: CurveLoss,
     /// Each parameter's place among the coefficients.
     pub order: Vec<usize>,
@@ -83,6 +81,7 @@ impl CurveModel {
         features.sort();
         features.dedup();
         let mut graph = Graph::default();
+        graph.has_infinite_variables = source.is_singular(&source.needed(&features, &[]));
         let root = graph.import(&source, curve.root, |graph, node| match node {
             Node::Parameter(index) => order.iter().position(|&own| own == index).map(|at| graph.parameter(at)),
             _ => features.iter().position(|&id| source.node(id) == node).map(|at| graph.variable(at)),
@@ -109,8 +108,6 @@ impl CurveModel {
             newton,
             closing,
             symmetries,
-            graph,
-            root,
             loss,
             order,
             linear,

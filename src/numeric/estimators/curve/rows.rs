@@ -1,5 +1,7 @@
 //! The usable rows of a block's fits, copied side by side.
 
+use bytemuck::cast_slice;
+
 use super::CurveModel;
 use crate::numeric::{
     batch::{Block, Reader},
@@ -34,6 +36,8 @@ pub(crate) struct FitRows {
     pub mean: f64,
     pub total_squares: f64,
     pub raw_squares: f64,
+    /// Neighbouring fits with the same features and weights have the same number here.
+    pub design: usize,
     first: usize,
 }
 
@@ -90,8 +94,34 @@ impl CurveRows {
                 given[at] = value.map_or(f64::NAN, |value| model.clamp(at, value));
             }
             let raw_squares = total_squares + counts.weight * mean * mean;
-            self.fits.push(FitRows { group, target, counts, refusal, given, mean, total_squares, raw_squares, first });
+            let index = self.fits.len();
+            self.fits.push(FitRows {
+                group,
+                target,
+                counts,
+                refusal,
+                given,
+                mean,
+                total_squares,
+                raw_squares,
+                design: index,
+                first,
+            });
+            if index > 0 && self.fits[index - 1].counts.rows == count {
+                let mut pairs = self.columns(index - 1).zip(self.columns(index)).enumerate();
+                if pairs.all(|(at, (a, b))| at == self.columns - 2 || cast_slice::<_, u8>(a) == cast_slice::<_, u8>(b))
+                {
+                    self.fits[index].design = self.fits[index - 1].design;
+                }
+            }
         }
+    }
+
+    /// The row whose target lies furthest from their mean.
+    pub fn extreme(&self, fit: usize) -> usize {
+        let (mut columns, mean) = (self.columns(fit).skip(self.columns - 2), self.fits[fit].mean);
+        let (targets, roots) = (columns.next().unwrap_or_default(), columns.next().unwrap_or_default());
+        largest(targets.iter().zip(roots).map(|(target, root)| (target - mean) * root))
     }
 
     /// A fit's features, then its target, and then the roots of its weights.
@@ -99,6 +129,11 @@ impl CurveRows {
         let FitRows { first, counts: Counts { rows, .. }, .. } = self.fits[fit];
         self.values[first..][..self.columns * rows].chunks_exact(rows.max(1))
     }
+}
+
+/// The index of the value with the largest size.
+pub(super) fn largest(values: impl Iterator<Item = f64>) -> usize {
+    values.map(f64::abs).enumerate().fold((0, 0.0), |best, own| if own.1 > best.1 { own } else { best }).0
 }
 
 /// The sums are taken about the first target, so that a constant one has no spread at all.

@@ -20,7 +20,7 @@ use crate::{
     },
 };
 
-/// How hard the search tries. It depends on the curve alone.
+/// How hard the search tries.
 #[derive(Clone, Copy)]
 pub(crate) struct Effort {
     /// The starts that are screened.
@@ -38,17 +38,36 @@ pub(super) fn knob(name: &str, default: f64) -> f64 {
 }
 
 impl CurveModel {
+    /// For a fit of few rows without starts.
     pub fn effort(&self) -> Effort {
-        let [starts, rivals, reserves] = match self.width() - self.linear {
-            0 => [1, 1, 0],
-            1 => [24, 2, 2],
-            2 => [96, 3, 5],
-            3 => [192, 4, 12],
-            nonlinear => [128 * nonlinear, 2 * nonlinear, 8 * nonlinear],
+        self.effort_for(self.width() - self.linear, 0)
+    }
+
+    /// For so many nonlinear parameters without a start. More rows leave room for more waves, and for narrower peaks.
+    pub fn effort_for(&self, open: usize, rows: usize) -> Effort {
+        let has_places = self.starts.is_rugged;
+        let [starts, rivals, reserves] = match (open, has_places) {
+            (0, _) => return Effort { starts: 1, rivals: 1, reserves: 0 },
+            (1, false) => [16, 2, 2],
+            (1, true) => [32, 2, 4],
+            (2, false) => [40, 2, 4],
+            (2, true) => [64, 3, 5],
+            (3, _) => [96, 3, 9],
+            _ => [64 * open, open + 1, 4 * open],
         };
         let [starts, rivals, reserves] =
             [("K_N", starts), ("K_R", rivals), ("K_S", reserves)].map(|(n, d)| knob(n, d as f64) as usize);
-        Effort { starts: if self.starts.is_periodic { 16 * starts } else { starts }, rivals, reserves }
+        let multiple = match (self.starts.is_periodic, has_places) {
+            (true, _) => 8 * rows.div_ceil(64).clamp(1, 64),
+            (false, true) => rows.div_ceil(256).clamp(1, 4),
+            (false, false) => 1,
+        };
+        Effort { starts: starts * multiple, rivals, reserves }
+    }
+
+    /// The distance between uniform numbers within which two of so many starts are neighbours.
+    pub fn radius(starts: usize, open: usize) -> f64 {
+        knob("K_RAD", 1.2) * (starts as f64).powf(-1.0 / open as f64)
     }
 
     /// The uniform numbers of each start, for one nonlinear parameter after another: the Kronecker sequence of the
@@ -61,28 +80,39 @@ impl CurveModel {
     }
 }
 
+/// A fit that is to be searched.
+#[derive(Clone, Copy)]
+pub(super) struct OpenFit {
+    pub fit: usize,
+    /// The nonlinear ones that are not NaN are part of every start.
+    pub given: Parameters,
+    /// The row at which a peak is most likely.
+    pub extreme: usize,
+}
+
 impl<S: Simd> CurveLanes<'_, S> {
-    /// For each fit its most promising starts, the best first. The starts that come with a fit are kept unless NaN.
+    fn effort_of(&self, OpenFit { fit, given, .. }: &OpenFit) -> (Effort, usize) {
+        let open = given[self.model.linear..self.model.width()].iter().filter(|start| start.is_nan()).count();
+        (self.model.effort_for(open, self.rows.fits[*fit].counts.rows), open)
+    }
+
+    /// The fits' most promising starts: the rivals, and the reserves.
     #[inline(never)]
-    pub fn screen(&mut self, fits: &[(usize, Parameters)]) -> Vec<CurvePoint> {
-        if fits.is_empty() {
-            return Vec::new();
-        }
+    pub fn screen(&mut self, fits: &[OpenFit]) -> [Vec<CurvePoint>; 2] {
+        let Some(most) = fits.iter().map(|fit| self.effort_of(fit).0.starts).max() else { return Default::default() };
         compiled_for(
             self.zero.simd(),
             #[inline(always)]
-            || self.screen_inline(fits),
+            || self.screen_inline(fits, most.next_multiple_of(MAX_LANES)),
         )
     }
 
     #[inline(always)]
-    fn screen_inline(&mut self, fits: &[(usize, Parameters)]) -> Vec<CurvePoint> {
+    fn screen_inline(&mut self, fits: &[OpenFit], most: usize) -> [Vec<CurvePoint>; 2] {
         let (model, rows, zero, simd) = (self.model, self.rows, self.zero, self.zero.simd());
-        let (width, linear, places, effort) = (model.width(), model.linear, model.screen.places, model.effort());
-        let (count, nonlinear) = (effort.starts.next_multiple_of(MAX_LANES), width - linear);
-        let uniforms = model.uniforms(count);
-        let (vectors, inputs) =
-            (count / S::F64_LANES, VectorTile::many(zero, nonlinear * count.div_ceil(TILE * S::F64_LANES)));
+        let (width, linear, places) = (model.width(), model.linear, model.screen.places);
+        let (uniforms, nonlinear, vectors) = (model.uniforms(most), width - linear, most / S::F64_LANES);
+        let inputs = VectorTile::many(zero, nonlinear * vectors.div_ceil(TILE));
         for (index, values) in uniforms.chunks(S::F64_LANES).enumerate() {
             let (dimension, at) = (index / vectors, index % vectors);
             inputs[at / TILE * nonlinear + dimension].0[at % TILE].set(zero.with_lanes(values));
@@ -90,24 +120,24 @@ impl<S: Simd> CurveLanes<'_, S> {
         let (rule, registers) =
             (Registers::new(zero, &model.starts.program), Registers::new(zero, &model.screen.program));
         let (mut step, mut sums) = (BoundedStep::new(model, zero), vec![zero; places.count]);
-        let mut point = Vec::from_iter((0..width).map(|at| Vector::from_fn(simd, |_| model.origin(at))));
-        let (mut values, mut losses, mut kept) = (vec![0.0; width * count], vec![0.0; count], Vec::new());
-        let (mut numbers, mut sorted, mut last) = (Vec::new(), Vec::new(), None);
-        for &(fit, given) in fits.iter().take_while(|_| self.progress.proceed().is_ok()) {
-            // Neighbouring fits mostly have the same features.
-            let features = |fit: usize| rows.columns(fit).take(model.columns() - 2);
-            if !last.is_some_and(|(last, _)| features(last).eq(features(fit))) {
+        let mut point = Vec::from_iter((0..width).map(|at| zero.splat(model.origin(at))));
+        let (mut values, mut losses, mut kept) = (vec![0.0; width * most], vec![0.0; most], [Vec::new(), Vec::new()]);
+        let (mut numbers, mut scratch, mut design, mut shared) = (Vec::new(), Vec::new(), None, 0);
+        for own @ &OpenFit { fit, given, extreme } in fits.iter().take_while(|_| self.progress.proceed().is_ok()) {
+            if design.replace(rows.fits[fit].design) != design {
                 numbers.clear();
-                features(fit).for_each(|values| feature_statistics(values, &mut sorted, &mut numbers));
-                last = Some((fit, numbers.len()));
+                rows.columns(fit)
+                    .take(model.columns() - 2)
+                    .for_each(|values| feature_statistics(values, &mut scratch, &mut numbers));
+                shared = numbers.len();
             }
-            numbers.truncate(last.map_or(0, |(_, length)| length));
-            statistics(&rows.fits[fit], &given[linear..width], &mut numbers);
-            rule.set_parameters(simd, &Vec::from_iter(numbers.iter().map(|&number| Vector::from_fn(simd, |_| number))));
+            numbers.truncate(shared);
+            statistics(rows, fit, extreme, &given[linear..width], &mut numbers);
+            rule.set_parameters(simd, &Vec::from_iter(numbers.iter().map(|&number| zero.splat(number))));
             self.load(None, fit);
-            let tried = if given[linear..width].iter().any(|start| start.is_nan()) { count } else { 1 };
-            losses.fill(f64::INFINITY);
-            for first in (0..tried).step_by(self.capacity()) {
+            let (effort, open) = self.effort_of(own);
+            let losses = &mut losses[..effort.starts];
+            for first in (0..effort.starts).step_by(self.capacity()).take_while(|_| self.progress.proceed().is_ok()) {
                 let vector = first / S::F64_LANES;
                 let inputs = &inputs[vector / TILE * nonlinear..];
                 if first % (TILE * S::F64_LANES) == 0 {
@@ -119,33 +149,36 @@ impl<S: Simd> CurveLanes<'_, S> {
                         if self.is_across { zero.splat(starts.get(first % S::F64_LANES)) } else { starts };
                 }
                 self.sum(&model.screen, &registers, &point, &mut sums);
-                let loss = sums[places.loss]
-                    - step.solve(Quadratic { sums: &sums, places, moving: linear, is_newton: None }, &point, &[]);
-                for lane in 0..self.capacity().min(tried) {
-                    losses[first + lane] = if loss.get(lane).is_finite() { loss.get(lane) } else { f64::INFINITY };
-                    (0..width).for_each(|at| values[at * count + first + lane] = step.point[at].get(lane));
+                let quadratic = Quadratic { sums: &sums, places, moving: linear, is_newton: None };
+                let loss = sums[places.loss] - step.solve(quadratic, &point, &[]);
+                for (lane, out) in losses[first..].iter_mut().take(self.capacity()).enumerate() {
+                    *out = if loss.get(lane).is_finite() { loss.get(lane) } else { f64::INFINITY };
+                    (0..width).for_each(|at| values[at * most + first + lane] = step.point[at].get(lane));
                 }
             }
 
             // Each start that is kept rules out its neighbours, which would end at the same minimum.
-            let radius = knob("K_RAD", 1.2) * (count as f64).powf(-1.0 / nonlinear as f64);
-            for _ in 0..effort.rivals + effort.reserves {
-                let best = (1..count).fold(0, |best, at| if losses[at] < losses[best] { at } else { best });
-                if losses[best] == f64::INFINITY {
+            let radius = CurveModel::radius(effort.starts, open.max(1));
+            for rank in 0..effort.rivals + effort.reserves {
+                let (best, loss) = losses
+                    .iter()
+                    .enumerate()
+                    .fold((0, f64::INFINITY), |best, (at, &own)| if own < best.1 { (at, own) } else { best });
+                if loss == f64::INFINITY {
                     break;
                 }
                 let mut parameters = [0.0; MAX_PARAMETERS];
-                (0..width).for_each(|at| parameters[at] = values[at * count + best]);
-                kept.push(CurvePoint { fit, parameters, loss: losses[best], passes: 0 });
-                sorted.clear();
-                sorted.resize(count, 0.0);
+                (0..width).for_each(|at| parameters[at] = values[at * most + best]);
+                kept[usize::from(rank >= effort.rivals)].push(CurvePoint { fit, parameters, loss, passes: 0 });
+                scratch.clear();
+                scratch.resize(losses.len(), 0.0);
                 for (uniforms, _) in
-                    uniforms.chunks_exact(count).zip(&given[linear..]).filter(|(_, start)| start.is_nan())
+                    uniforms.chunks_exact(most).zip(&given[linear..]).filter(|(_, start)| start.is_nan())
                 {
                     let centre = uniforms[best];
-                    sorted.iter_mut().zip(uniforms).for_each(|(square, own)| *square += (own - centre).powi(2));
+                    scratch.iter_mut().zip(uniforms).for_each(|(square, own)| *square += (own - centre).powi(2));
                 }
-                for (loss, square) in losses.iter_mut().zip(&sorted) {
+                for (loss, square) in losses.iter_mut().zip(&scratch) {
                     *loss = if *square <= radius * radius { f64::INFINITY } else { *loss };
                 }
             }

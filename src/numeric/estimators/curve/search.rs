@@ -8,7 +8,8 @@ use super::{
     lanes::CurveLanes,
     marquardt::{CurvePoint, Descent},
     reference,
-    screen::knob,
+    rows::largest,
+    screen::{OpenFit, knob},
 };
 use crate::{
     base::progress::Progress,
@@ -30,6 +31,9 @@ const FINISH: Descent = Descent { is_newton: true, tolerance: 1e-13, max_passes:
 
 /// Two losses that differ by less than this fraction are taken for one minimum.
 const SAME_LOSS: f64 = 2e-4;
+
+/// The most times that each part of a sum is searched again.
+const MAX_CYCLES: usize = 3;
 
 const NO_STARTS: Parameters = [f64::NAN; MAX_PARAMETERS];
 
@@ -59,45 +63,42 @@ impl CurveSearch<'_> {
     /// for the other parameters, and a search for all.
     #[inline(never)]
     fn solve<S: Simd>(&self, lanes: &mut CurveLanes<'_, S>) -> Vec<CurveSolution> {
-        let (fits, width) = (&self.rows.fits, self.model.width());
+        let (fits, width, linear) = (&self.rows.fits, self.model.width(), self.model.linear);
         let own = (0..fits.len()).filter(|&fit| fits[fit].refusal.is_none() && self.rows.is_long(fit) == self.is_long);
         let (mut solutions, mut open) = (Vec::new(), Vec::from_iter(own));
-        let point = |fit: usize, parameters: Parameters| CurvePoint { fit, parameters, loss: f64::INFINITY, passes: 0 };
-        let mut is_solved = vec![false; fits.len()];
         if !self.proposals.is_empty() {
-            let proposed = open.iter().filter_map(|&fit| {
+            let mut points = Vec::from_iter(open.iter().filter_map(|&fit| {
                 let (mut parameters, values) = (NO_STARTS, &self.proposals[fit * width..][..width]);
                 (0..width).for_each(|at| parameters[at] = self.model.clamp(at, values[at]));
-                values.iter().all(|value| value.is_finite()).then_some(point(fit, parameters))
-            });
-            solutions = self.finish(lanes, proposed.collect());
+                values.iter().all(|value| value.is_finite()).then_some(CurvePoint::new(fit, parameters))
+            }));
+            if !self.model.starts.parts.is_empty() {
+                lanes.descend(&mut points, RANKING);
+                self.search_parts(lanes, &mut points, |fit| fits[fit].given);
+            }
+            solutions = self.finish(lanes, points);
             solutions.retain(|solution| solution.verdict == Verdict::Certified);
-            solutions
-                .iter_mut()
-                .filter(|solution| solution.route == Route::Cpu)
-                .for_each(|solution| solution.route = Route::Gpu);
-            solutions.iter().for_each(|solution| is_solved[solution.point.fit] = true);
-            open.retain(|&fit| !is_solved[fit]);
+            for solution in solutions.iter_mut().filter(|solution| solution.route == Route::Cpu) {
+                solution.route = Route::Gpu;
+            }
+            open.retain(|fit| solutions.binary_search_by_key(fit, |solution| solution.point.fit).is_err());
         }
 
-        let given = |fit: usize| fits[fit].given[..width].iter().filter(|start| !start.is_nan()).count();
-        let mut points =
-            Vec::from_iter(open.iter().filter(|&&fit| given(fit) == width).map(|&fit| point(fit, fits[fit].given)));
+        let has_start = |start: &f64| !start.is_nan();
+        let (started, searched): (Vec<_>, Vec<_>) =
+            open.iter().partition(|&&fit| fits[fit].given[..width].iter().all(has_start));
+        let mut points = Vec::from_iter(started.iter().map(|&fit| CurvePoint::new(fit, fits[fit].given)));
         lanes.descend(&mut points, APPROACH);
-        let searched =
-            Vec::from_iter(open.iter().filter(|&&fit| given(fit) < width).map(|&fit| (fit, fits[fit].given)));
-        points.extend(self.search(lanes, &searched));
+        points.extend(self.search(lanes, &searched, |fit| fits[fit].given));
         let first = solutions.len();
         solutions.extend(self.finish(lanes, points));
 
-        let was_confined =
-            |fit: usize| given(fit) == width || fits[fit].given[self.model.linear..width].iter().any(|s| !s.is_nan());
-        let failed = |index: &usize| {
-            solutions[*index].verdict != Verdict::Certified && was_confined(solutions[*index].point.fit)
-        };
-        let failed = Vec::from_iter((first..solutions.len()).filter(failed));
+        let failed = Vec::from_iter((first..solutions.len()).filter(|&index| {
+            let CurveSolution { verdict, point, .. } = &solutions[index];
+            *verdict != Verdict::Certified && fits[point.fit].given[linear..width].iter().any(has_start)
+        }));
         let points =
-            self.search(lanes, &Vec::from_iter(failed.iter().map(|&index| (solutions[index].point.fit, NO_STARTS))));
+            self.search(lanes, &Vec::from_iter(failed.iter().map(|&index| solutions[index].point.fit)), |_| NO_STARTS);
         for (index, solution) in failed.into_iter().zip(self.finish(lanes, points)) {
             if !self.is_higher(&solution.point, solutions[index].point.loss) {
                 solutions[index] = solution;
@@ -111,18 +112,68 @@ impl CurveSearch<'_> {
         point.loss > loss + SAME_LOSS * loss.abs() + 1e6 * ROUNDOFF * ROUNDOFF * self.rows.fits[point.fit].raw_squares
     }
 
-    /// The lowest point that is found for each fit.
-    fn search<S: Simd>(&self, lanes: &mut CurveLanes<'_, S>, fits: &[(usize, Parameters)]) -> Vec<CurvePoint> {
-        let (starts, effort) = (lanes.screen(fits), self.model.effort());
-        let unsolved = |fit: usize| CurvePoint { fit, parameters: NO_STARTS, loss: f64::INFINITY, passes: 0 };
-        let mut best = Vec::from_iter((0..self.rows.fits.len()).map(unsolved));
-        let mut is_disputed = vec![false; best.len()];
-        for is_reserve in [false, true] {
-            let mut points = Vec::new();
-            for own in starts.chunk_by(|a, b| a.fit == b.fit).filter(|own| is_disputed[own[0].fit] || !is_reserve) {
-                let (rivals, reserves) = own.split_at(effort.rivals.min(own.len()));
-                points.extend(if is_reserve { reserves } else { rivals });
+    /// The lowest point that is found for each fit, from starts that share its `given` parameters.
+    pub fn search<S: Simd>(
+        &self,
+        lanes: &mut CurveLanes<'_, S>,
+        fits: &[usize],
+        given: impl Fn(usize) -> Parameters,
+    ) -> Vec<CurvePoint> {
+        let extreme = |fit: usize| if self.model.starts.locations == 0 { 0 } else { self.rows.extreme(fit) };
+        let open = Vec::from_iter(fits.iter().map(|&fit| OpenFit { fit, given: given(fit), extreme: extreme(fit) }));
+        let mut points = self.descend_from_best(lanes, &open);
+        self.search_parts(lanes, &mut points, given);
+        points
+    }
+
+    /// Searches again for each part of a sum in turn, with the others where they are, until none finds a lower minimum.
+    fn search_parts<S: Simd>(
+        &self,
+        lanes: &mut CurveLanes<'_, S>,
+        points: &mut [CurvePoint],
+        given: impl Fn(usize) -> Parameters,
+    ) {
+        let (model, parts, mut outputs) = (self.model, &self.model.starts.parts, Vec::new());
+        let mut unchanged = vec![0; if parts.is_empty() { 0 } else { points.len() }];
+        for part in parts.iter().cycle().take(MAX_CYCLES * parts.len()) {
+            let (mut open, mut indices) = (Vec::new(), Vec::new());
+            for (index, point) in
+                points.iter().enumerate().filter(|(at, point)| unchanged[*at] < parts.len() && point.loss.is_finite())
+            {
+                let (fit, own, mut given) = (point.fit, given(point.fit), point.parameters);
+                (0..model.width())
+                    .filter(|&at| part >> at & 1 == 1 && own[at].is_nan())
+                    .for_each(|at| given[at] = f64::NAN);
+                if given[..model.width()].iter().any(|start| start.is_nan()) {
+                    // A peak that no part has found shows in the residuals.
+                    let (columns, count) = (Vec::from_iter(self.rows.columns(fit)), self.rows.fits[fit].counts.rows);
+                    model.gauss_newton.program.evaluate(
+                        &point.parameters[..model.width()],
+                        &columns,
+                        count,
+                        &mut outputs,
+                    );
+                    let extreme = largest(outputs[model.width() * count..][..count].iter().copied());
+                    open.push(OpenFit { fit, given, extreme });
+                    indices.push(index);
+                }
             }
+            unchanged.iter_mut().for_each(|count| *count += 1);
+            for (index, found) in indices.into_iter().zip(self.descend_from_best(lanes, &open)) {
+                if self.is_higher(&points[index], found.loss) {
+                    (points[index], unchanged[index]) = (found, 1);
+                }
+            }
+        }
+    }
+
+    /// Screens each fit's starts, descends from its rivals, and from its reserves too if the rivals disagree.
+    fn descend_from_best<S: Simd>(&self, lanes: &mut CurveLanes<'_, S>, fits: &[OpenFit]) -> Vec<CurvePoint> {
+        let mut best = Vec::from_iter(fits.iter().map(|open| CurvePoint::new(open.fit, NO_STARTS)));
+        let (mut places, mut is_disputed) = (vec![0; self.rows.fits.len()], vec![false; fits.len()]);
+        fits.iter().enumerate().for_each(|(place, open)| places[open.fit] = place);
+        for (is_reserve, mut points) in [false, true].into_iter().zip(lanes.screen(fits)) {
+            points.retain(|point| !is_reserve || is_disputed[places[point.fit]]);
             let ranking = Descent {
                 tolerance: knob("K_TOL", RANKING.tolerance),
                 max_passes: knob("K_P", 40.0) as usize,
@@ -132,26 +183,25 @@ impl CurveSearch<'_> {
             if self.model.loss == CurveLoss::Poisson {
                 // Least squares may have given a start a mean below zero.
                 let mut retried = Vec::from_iter(points.extract_if(.., |point| point.loss == f64::INFINITY));
-                for (at, point) in
+                for (at, value) in
                     retried.iter_mut().flat_map(|point| point.parameters[..self.model.linear].iter_mut().enumerate())
                 {
-                    *point = self.model.clamp(at, point.abs());
+                    *value = self.model.clamp(at, value.abs());
                 }
                 lanes.descend(&mut retried, ranking);
                 points.append(&mut retried);
             }
             for point in &points {
-                if point.loss < best[point.fit].loss {
-                    best[point.fit] = *point;
+                if point.loss < best[places[point.fit]].loss {
+                    best[places[point.fit]] = *point;
                 }
             }
             for point in &points {
-                is_disputed[point.fit] |= !point.loss.is_finite()
-                    || point.passes >= ranking.max_passes
-                    || self.is_higher(point, best[point.fit].loss);
+                let is_unfinished = !point.loss.is_finite() || point.passes >= ranking.max_passes;
+                is_disputed[places[point.fit]] |= is_unfinished || self.is_higher(point, best[places[point.fit]].loss);
             }
         }
-        fits.iter().map(|&(fit, _)| best[fit]).collect()
+        best
     }
 
     /// Newton's steps from the canonical form of each point, and the certificate.

@@ -19,16 +19,22 @@ pub(crate) struct StartRule {
     pub program: Program,
     /// Whether the curve oscillates, so that the loss has many minima.
     pub is_periodic: bool,
+    /// Whether it has steps, peaks or waves at all, and so more minima than a sum of decays has.
+    pub is_rugged: bool,
     /// The parameters that are locations, a bit for each.
     pub locations: u64,
+    /// If the curve is a sum of several parts that could each settle in the wrong place: the parameters of each.
+    pub parts: Vec<u64>,
 }
 
 /// What a sum of data and a parameter means where it stands.
 #[derive(Clone, Copy, PartialEq)]
 enum Context {
     Plain,
-    /// Its zero is a feature of the curve, such as a peak or a step, and lies within the data.
+    /// Its zero lies within the data, as at a step.
     Centred,
+    /// The same, and the curve is even about it.
+    Peak,
     /// Its zero is a pole, and lies outside the data.
     Pole,
 }
@@ -53,11 +59,16 @@ impl StartRule {
         let is_wave = |id: NodeId| {
             matches!(graph.node(id), Node::Apply(Sin | Cos, _)) && graph.varies(id) && graph.parameters_of(id) != 0
         };
-        Self {
-            is_periodic: graph.needed(&[root], &[]).into_iter().any(is_wave),
-            locations: draws.locations,
-            program: draws.finish(),
-        }
+        let (is_periodic, locations) = (graph.needed(&[root], &[]).into_iter().any(is_wave), draws.locations);
+        let slopes = Vec::from_iter((0..linear).map(|at| draws.source.derivative(root, at)));
+        let mut parts = Vec::from_iter(slopes.into_iter().map(|slope| draws.source.parameters_of(slope)));
+        let all = parts.iter().fold(0, |all, part| all | part);
+        parts.retain(|&part| part != 0 && part != all && (is_periodic || locations != 0));
+        parts.sort_unstable();
+        parts.dedup();
+        let is_step = |id: NodeId| matches!(graph.node(id), Node::Apply(Plogis | Divide, _)) && graph.varies(id);
+        let is_rugged = is_periodic || locations != 0 || graph.needed(&[root], &[]).into_iter().any(is_step);
+        Self { is_periodic, is_rugged, locations, parts, program: draws.finish() }
     }
 }
 
@@ -73,7 +84,7 @@ impl Draws<'_> {
         let (one, raised) =
             (self.source.number(1.0), |power: f64| goal.map(|goal| Goal { power: goal.power * power, ..goal }));
         let (unit, change) = (self.like(one), self.change(Spacing::Geometric, [2.0, 0.3]));
-        let centred = if context == Context::Pole { context } else { Context::Centred };
+        let centred = if context == Context::Pole { context } else { Context::Peak };
         match primitive {
             Multiply if a == b => self.visit(a, raised(2.0), centred),
             Abs => self.visit(a, goal, centred),
@@ -97,7 +108,10 @@ impl Draws<'_> {
                 let offset = self.logarithm_of(goal);
                 self.visit(a, Some(Goal { offset, ..change }), Context::Centred);
             }
-            Atan | Tanh | Pnorm | Plogis => self.visit(a, Some(change), Context::Centred),
+            Atan | Tanh | Pnorm | Plogis => {
+                let steps = Goal { changes: [16.0, 1.0], ..change };
+                self.visit(a, Some(steps), Context::Centred);
+            }
         }
     }
 
@@ -136,18 +150,18 @@ impl Draws<'_> {
         terms.sort_by_key(|&term| (!self.is_known(term), !self.source.varies(term)));
         let [first, second] = terms;
         self.visit(first, goal, inner);
-        let is_exponent = goal.is_none_or(|goal| goal.like.is_none()) && context == Context::Centred;
+        let is_centred = matches!(context, Context::Centred | Context::Peak);
         if !self.is_known(first) || self.is_known(second) {
             self.visit(second, None, inner);
-        } else if context == Context::Centred && self.source.varies(first) && !self.source.varies(second) {
+        } else if is_centred && self.source.varies(first) && !self.source.varies(second) {
             let offset = goal.map_or(self.source.number(0.0), |goal| goal.offset);
             let value = match (is_difference, first == left) {
                 (false, _) => self.source.subtract(offset, first),
                 (true, true) => self.source.subtract(first, offset),
                 (true, false) => self.source.add(first, offset),
             };
-            self.draw_location(second, value);
-        } else if self.has_linear(first) || (is_exponent && goal.is_some()) {
+            self.draw_location(second, value, context == Context::Peak);
+        } else if self.has_linear(first) || (is_centred && goal.is_some_and(|goal| goal.like.is_none())) {
             self.visit(second, goal, inner);
         } else {
             let like = self.like(first);

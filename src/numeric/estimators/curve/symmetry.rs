@@ -4,14 +4,14 @@
 //! A change of the nonlinear parameters is a symmetry if the linear ones can make up for it, as A and B change places
 //! when a logistic's scale changes its sign. That is tested at arbitrary points.
 
-use std::cmp::Ordering;
+use std::{cmp::Ordering, f64::consts::PI};
 
 use nalgebra::DMatrix;
 
 use super::{CurveModel, Parameters};
 use crate::{
     base::vectors::scattered,
-    numeric::expression::{Graph, NodeId, Program},
+    numeric::expression::{Graph, Node, NodeId, Primitive, Program},
 };
 
 /// The most nonlinear parameters in a part that is exchanged with another.
@@ -25,6 +25,8 @@ type Symmetry = Vec<Vec<(usize, f64)>>;
 
 pub(crate) struct Symmetries {
     generators: Vec<Symmetry>,
+    /// Each angle to which π can be added, and the linear parameters that then change their sign.
+    phases: Vec<(usize, Vec<usize>)>,
     /// The nonlinear parameters whose sign alone can change, a bit for each.
     pub unsigned: u64,
 }
@@ -62,7 +64,23 @@ impl Symmetries {
             unsigned |= if flipped.count_ones() == 1 { flipped } else { 0 };
             generators.push(symmetry);
         }
-        Self { generators, unsigned }
+        let phase = |at: usize| {
+            let mut turned = point.clone();
+            turned[at] += PI;
+            let mixing = mixing(&before, &evaluate(&turned)).filter(|mixing| mixing.abs().is_identity(0.0))?;
+            Some((at, Vec::from_iter((0..linear).filter(|&at| mixing[(at, at)] < 0.0))))
+        };
+        let has_angle = |id: NodeId| matches!(graph.node(id), Node::Apply(Primitive::Sin | Primitive::Cos, _));
+        let angles = graph
+            .needed(&[root], &[])
+            .into_iter()
+            .filter(|&id| has_angle(id))
+            .fold(0, |all, id| all | graph.parameters_of(id));
+        Self {
+            generators,
+            unsigned,
+            phases: (linear..width).filter(|at| angles >> at & 1 == 1).filter_map(phase).collect(),
+        }
     }
 }
 
@@ -132,6 +150,7 @@ impl CurveModel {
     /// Replaces a solution with the best of those that are the same curve, and tells whether that is another.
     pub(super) fn canonicalise(&self, point: &mut Parameters, given: &Parameters) -> bool {
         let (generators, original) = (&self.symmetries.generators, *point);
+        let is_allowed = |other: &Parameters| (0..self.width()).all(|at| self.clamp(at, other[at]) == other[at]);
         for _ in 0..if generators.is_empty() { 0 } else { 4 * self.width().pow(2) } {
             let others = generators.iter().map(|symmetry| {
                 let mut other = *point;
@@ -140,9 +159,20 @@ impl CurveModel {
                 }
                 other
             });
-            let mut allowed = others.filter(|other| (0..self.width()).all(|at| self.clamp(at, other[at]) == other[at]));
+            let mut allowed = others.filter(is_allowed);
             let Some(better) = allowed.find(|other| self.preference(other, point, given).is_lt()) else { break };
             *point = better;
+        }
+        // An amplitude gets the sign of its start or else is positive, and its phase is the nearest to its start or to zero.
+        for (at, amplitudes) in &self.symmetries.phases {
+            let (mut other, start) = (*point, if given[*at].is_nan() { 0.0 } else { given[*at] });
+            if amplitudes.first().is_some_and(|&first| (point[first] < 0.0) != (given[first] < 0.0)) {
+                amplitudes.iter().for_each(|&amplitude| other[amplitude] = -point[amplitude]);
+                other[*at] += PI;
+            }
+            let period = if amplitudes.is_empty() { PI } else { 2.0 * PI };
+            other[*at] -= period * ((other[*at] - start) / period).round();
+            *point = if is_allowed(&other) { other } else { *point };
         }
         point[..self.width()] != original[..self.width()]
     }
