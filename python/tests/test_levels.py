@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from scipy import stats
 
 import manyfit
 
@@ -45,7 +46,7 @@ def sessions(random):
     data = data.assign(spend=random.gamma(2, data["mean"] / 2))
     model = 'spend ~ C(arm, ref="control") + scale(before)'
     fits = [manyfit.fit(data, model, by="g", **errors) for errors in ({"cluster": "t"}, {"se": "hc3"})]
-    return [fit.test("100 * arm[b] / Intercept").p_value.to_numpy() for fit in fits]
+    return [fit.test("arm[b]").p_value.to_numpy() for fit in fits]
 
 
 def trends(random):
@@ -92,16 +93,17 @@ def risk_prices(random):
     return [average[average.term == "beta"].p_value.to_numpy()]
 
 
-def rates(p_values):
-    """The share of tests that reject at 5%, and that of the families in which Benjamini and Hochberg find anything."""
-    families = [np.sort(own[~np.isnan(own)]) for own in p_values.reshape(FAMILIES, -1)]
-    discovers = [(own <= 0.05 * np.arange(1, len(own) + 1) / len(own)).any() for own in families]
+def rates(p_values, adjust):
+    """The share of tests that reject at 5%, and that of the families in which any adjusted p-value does."""
+    families = [own[~np.isnan(own)] for own in p_values.reshape(FAMILIES, -1)]
+    discovers = [stats.false_discovery_control(own, method=adjust).min() < 0.05 for own in families]
     return np.mean(np.concatenate(families) < 0.05), np.mean(discovers)
 
 
 @pytest.mark.parametrize("simulate", [genes, sessions, trends, prices, few_clusters, markers, risk_prices])
 def test_a_recipe_holds_its_level(simulate):
-    (size, false_discoveries), *plain = all_rates = list(map(rates, simulate(np.random.default_rng(1))))
+    adjust = "by" if simulate is trends else "bh"
+    (size, false_discoveries), *plain = all_rates = [rates(own, adjust) for own in simulate(np.random.default_rng(1))]
     print(f"\n| {simulate.__name__} |", *(f"{rate:.1%} |" for pair in all_rates for rate in pair))
     assert 0.02 <= size <= 0.075
     # With no effect, every discovery is false. Three standard errors allow for the number of families.
