@@ -64,5 +64,6 @@ mod sandwiches;
 mod saved;
 mod scans;
 mod solver;
+mod target_weights;
 mod time_lines;
 mod windows;
