@@ -128,7 +128,9 @@ class Grid(Source):
         import xarray as xr
 
         widest_first = sorted(variables, key=lambda variable: -variable.ndim)
-        cells = {dim: size for variable in widest_first for dim, size in variable.sizes.items() if dim not in self.along}
+        cells = {
+            dim: size for variable in widest_first for dim, size in variable.sizes.items() if dim not in self.along
+        }
         coordinates = self.data.coords.to_dataset()
         if self._like is not None:
             if any(self._like.cells.get(dim) != size for dim, size in cells.items()):

@@ -74,7 +74,9 @@ class LazyFit(Fit):
         # Fitting made-up values finds faults early, and gives each table's shape.
         local = options | {"device": "cpu", "adapter": None, "backend": None, "max_p": None, "check": None}
         # A made-up start could lie outside its bounds.
-        local["start"] = {name: None if isinstance(own, str) else own for name, own in (local.get("start") or {}).items()}
+        local["start"] = {
+            name: None if isinstance(own, str) else own for name, own in (local.get("start") or {}).items()
+        }
         self._sample, other = (GridFit(_one_cell(data, along, used, seed), formula, along, local) for seed in (0, 1))
         if not self._sample._spread("coefficients", "{}").term.equals(other._spread("coefficients", "{}").term):
             raise ValueError(
@@ -168,7 +170,9 @@ def _in_blocks_of_cells(data: Any, along: Along, used: dict[str, Any]) -> Any:
     chunks = {dim: (size,) for dim, size in data.sizes.items()} | dict(data.chunksizes)
     varying = [variable for variable in used.values() if set(variable.dims) - set(along)]
     cells = {dim: chunks[dim] for variable in varying for dim in variable.dims if dim not in along}
-    cell_bytes = math.prod(data.sizes[dim] for dim in along) * sum(variable.dtype.itemsize for variable in varying if is_numpy(variable))
+    cell_bytes = math.prod(data.sizes[dim] for dim in along) * sum(
+        variable.dtype.itemsize for variable in varying if is_numpy(variable)
+    )
     room = max(dask.utils.parse_bytes(dask.config.get("array.chunk-size")) // max(cell_bytes, 1), 1)
     if any(len(chunks[dim]) > 1 for dim in along):
         # Cutting the leading dimensions first keeps a block's values together in the file.

@@ -129,9 +129,14 @@ def options(dice, case):
         drawn |= {"permutations": pick(19, 130)} | some(0.4, seed=7, test=["x"])
     if "`--firth`" in has:
         drawn |= {"family": "binomial", "firth": True}
+    elif {"family", "curve"} <= has:
+        drawn["family"] = "poisson"
     elif "family" in has:
         drawn["family"] = pick(*BINOMIAL, "poisson", "quasipoisson", "negative-binomial", "gamma")
         drawn |= some(0.5, link=pick("probit", "cloglog") if drawn["family"] in BINOMIAL else "log")
+    if "curve" in has:
+        drawn["parameters"] = ["a", "k"]
+        drawn |= some(0.3, start=pick({"k": 0.4}, {"a": 1, "k": 0.5}), lower={"k": 0.25}, upper={"a": 5, "k": 2})
     if LOSS in has:
         drawn["loss"] = pick("huber", "bisquare")
     if QUANTILE in has:
@@ -158,17 +163,25 @@ def formula(dice, case):
     if dice.chance(0.15):
         order = drawn.setdefault("order", pick("t", "stamp"))
         chosen.append(pick("lag(x)" if order == "t" else 'lag(x, "1d")', "lag(z, rows=2)", "lag(s, rows=1)"))
+    if "curve" in has:
+        chosen = [
+            pick("a * exp(k * x)", "a * z^k", "a * plogis(k * x + (s == 'b'))", "a * exp(k * ifelse(flag, x, e))")
+        ]
+        chosen += [f"0 * {lag}" for lag in ["lag(z, rows=2)"] if "order" in drawn]
     if "scan" in has:
         chosen.append(pick("each(c?)", "each(c?)", "each(c?) * s", "each(log(c? + 1)):z"))
     if "`--hypothesis`" in has:
         tests = ["x = 1", "2 * x - 1", *(f"x, {term}" for term in chosen[1:] if term in ("u", "s", "stamp", "x:s"))]
+        tests = ["k = 1", "log(2) / k", "a, exp(k) = 2"] if "curve" in has else [*tests, "exp(x) - 1"]
         drawn["hypothesis"] = [pick(*tests), pick(*tests, *(["s[b] - s[c]"] * 3 if "s" in chosen else []))]
     targets = ["y1", "y1", "y1 + y2", "y*"]
     if drawn.get("family") in BINOMIAL:
         targets += ["cbind(hits, tries - hits)", "answer", "I(e > 0)"]
     bars = [pick("firm", "firm + season", "season^s", "firm + season + s")] if "effects" in has else []
     bars += [pick("e ~ i1", "e ~ i1 + i2", "e + e:z ~ i1 * i2")] if "instruments" in has else []
-    return " | ".join([f"{pick(*targets)} ~ {' + '.join(chosen)}{' - 1' * dice.chance(0.12)}", *bars])
+    return " | ".join(
+        [f"{pick(*targets)} ~ {' + '.join(chosen)}{' - 1' * (dice.chance(0.12) and 'curve' not in has)}", *bars]
+    )
 
 
 def rows(dice, groups, family, keys, targets):

@@ -318,6 +318,9 @@ def test_after_saving(tmp_path):
 
 def flags(options):
     """Python's options as the command's."""
+    options = {
+        name: [f"{k}={v}" for k, v in own.items()] if isinstance(own, dict) else own for name, own in options.items()
+    }
     listed = ((name, own) for name, value in options.items() for own in (value if isinstance(value, list) else [value]))
     return [f"--{name.replace('_', '-')}" + ("" if own is True else f"={own}") for name, own in listed]
 

@@ -45,7 +45,9 @@ FEATURES = {
     "window": "--window 20 --order t",
     "permutations": "--permutations 9",
     "family": "--family poisson",
-    "outliers": "--loss huber",
+    "`--loss`": "--loss huber",
+    "`--quantile`": "--quantile 0.5",
+    "curve": "--parameters a,b",
     "`--firth`": "--family binomial --firth",
     "`--hypothesis`": "--hypothesis x",
     "`--adjust`, `--max-p`": "--adjust bh --max-p 1",
@@ -66,8 +68,10 @@ def test_the_table_of_what_combines_is_true(command, frame, tmp_path):
     frame.assign(y=frame.y.gt(1).astype(int)).to_csv(rows := tmp_path / "rows.csv", index=False)
 
     def outcome(pair):
-        formula = "y ~ x" + "".join(part for name, part in PARTS.items() if name in pair)
+        formula = "y ~ a * exp(b * x)" if "curve" in pair else "y ~ x"
+        formula += "".join(part for name, part in PARTS.items() if name in pair)
         flags = [flag.format(folder=tmp_path) for name in pair if name not in PARTS for flag in FEATURES[name].split()]
+        flags = ["b" if flag == "x" and "curve" in pair else flag for flag in flags]
         code, _ = command("fit", rows, formula, "--by", "g", "-o", tmp_path / "out.csv", *flags)
         return {0: "yes", 2: "no"}[code]
 

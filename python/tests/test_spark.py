@@ -41,6 +41,14 @@ def test_every_table(spark, frame):
     assert "MapInArrow" in ours.coefficients._jdf.queryExecution().toString()
 
 
+def test_a_curve(spark, frame):
+    frame = frame.assign(y=9 * 0.9**frame.t + frame.x / 10, first=8.0)
+    arguments = dict(formula="y ~ a * exp(-k * t)", by="g", parameters=["a", "k"], start={"a": "first"}, pool=True)
+    ours, local = manyfit.spark.fit(spark.createDataFrame(frame), **arguments), manyfit.fit(frame, **arguments)
+    assert_same(ours.coefficients, local.coefficients, ["g", "term"])
+    assert_same(ours.test("log(2) / k"), local.test("log(2) / k"), ["g"])
+
+
 def test_all_partitions_agree_on_a_binomial_success(spark, frame):
     # Most partitions see only the success.
     frame["won"] = ((frame.g != "a") | (frame.t % 3 == 0)).map({True: "yes", False: "no"})

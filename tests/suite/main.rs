@@ -33,6 +33,7 @@ mod cancelling;
 mod clusters;
 mod command;
 mod common;
+mod curve_formulas;
 mod detailed;
 mod devices;
 mod effects;
