@@ -7,8 +7,10 @@ mod lowering;
 mod operations;
 mod program;
 mod vectors;
+mod wgsl;
 
 pub(crate) use graph::{Graph, Node, NodeId, Primitive};
 pub(crate) use operations::{Function, Operator};
 pub(crate) use program::{Instruction, Program};
 pub(crate) use vectors::{Registers, TILE, VectorTile};
+pub(crate) use wgsl::{wgsl_number, wgsl_primitives};

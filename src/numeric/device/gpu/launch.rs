@@ -50,15 +50,18 @@ impl Nonce {
 /// A launch that the GPU is working on.
 pub(super) struct PendingLaunch<'a> {
     pub nonce: Nonce,
-    nonce_words: StepBy<Range<usize>>,
-    readback: Readback<'a>,
+    pub nonce_words: StepBy<Range<usize>>,
+    pub readback: Readback<'a>,
 }
 
 impl Gpu {
+    pub(super) fn next_nonce(&self) -> Nonce {
+        Nonce(self.launches.fetch_add(1, Ordering::Relaxed).wrapping_add(1))
+    }
+
     /// Submits a launch, and returns without waiting for it.
     pub(super) fn launch(&self, launch: Launch<'_>) -> Result<PendingLaunch<'_>> {
-        let (nonce, mut submission) =
-            (self.launches.fetch_add(1, Ordering::Relaxed).wrapping_add(1), self.submission());
+        let (Nonce(nonce), mut submission) = (self.next_nonce(), self.submission());
         let parameters = submission.stage_parts(&[&[bytemuck::bytes_of(&nonce)], launch.parameters].concat())?;
         let results = submission.readback_buffer(4 * launch.result_words)?;
         submission.encoder.clear_buffer(&results, 0, Some(4 * launch.zeroed_words as u64));

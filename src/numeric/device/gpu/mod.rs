@@ -5,6 +5,7 @@
 //! `permute`, `screen` and `step` upload their data once, and run on it through `launch`.
 
 mod adapter;
+mod curve;
 #[cfg(all(test, feature = "faults"))]
 pub(crate) mod fault_injection;
 mod job;
@@ -33,6 +34,7 @@ use std::{
 
 pub(crate) use adapter::Found;
 pub use adapter::{Adapter, AdapterChoice, Backend};
+pub(crate) use curve::{CurveKernel, CurvePack, CurvePlan};
 pub(crate) use kernel::Kernel;
 pub(crate) use permute::{PendingCounts, PermutationKernel};
 pub(crate) use plan::Upload;

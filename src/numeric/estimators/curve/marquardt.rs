@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// The first λ, by which the diagonal of JᵀJ is multiplied and added.
-const FIRST_DAMPING: f64 = 1e-3;
+pub(super) const FIRST_DAMPING: f64 = 1e-3;
 
 /// A set of parameters for one fit.
 #[derive(Clone, Copy)]

@@ -8,6 +8,7 @@ mod draws;
 mod lanes;
 mod marquardt;
 mod model;
+mod on_gpu;
 mod reference;
 mod results;
 mod rows;
@@ -19,6 +20,7 @@ mod symmetry;
 
 use certificate::Verdict;
 pub(crate) use model::CurveModel;
+use on_gpu::CurveWork;
 pub(crate) use rows::{CurveRows, FitRows, Parameters};
 use search::CurveSearch;
 
@@ -27,11 +29,10 @@ use crate::{
     base::{
         distributions::f_tail,
         error::{Result, refuse},
-        parallel::spread,
         vectors::Vectors,
     },
     numeric::{
-        batch::{Batch, Block, Part, Reader, Scheme, segments},
+        batch::{Batch, Block, Part, Scheme, segments},
         device::{Device, Executor},
         fits::{Declaration, Feature, FitStatistic, Fits, OutputBlock, Route, RowDiagnosis, Status, WorkingMemory},
         spec::{CurveLoss, Errors},
@@ -113,16 +114,11 @@ impl Estimator for CurveLoss {
 
     fn fit(&self, executor: &Executor, batch: &Batch<'_>, fits: &mut Fits) -> Result<()> {
         let Some(curve) = &batch.curve else { refuse!("the batch has no curve") };
-        executor.require_device()?;
-        let model = CurveModel::new(curve, *self);
-        let fitter = CurveFitter::new(&model, batch, fits.spec.errors, executor.device == Device::Reference);
-        let scratch = || (Reader::new(batch, 0..0), CurveRows::default());
-        spread(fits.outputs(blocks(batch))).map_with(scratch, |(reader, rows), mut output| {
-            if batch.progress.advance(output.block.fits()).is_ok() {
-                rows.read(&model, &output.block, reader);
-                fitter.fit_block(rows, &[], &mut output);
-            }
-        });
+        let (model, spec) = (CurveModel::new(curve, *self), fits.spec);
+        let fitter = CurveFitter::new(&model, batch, spec.errors, executor.device == Device::Reference);
+        let kernel = (executor.device != executor.device.without_gpu()).then(|| model.kernel()).flatten();
+        let mut work = CurveWork { fitter, spec, kernel: kernel.as_ref() };
+        fits.warning = executor.fill(batch, &mut fits.outputs(blocks(batch)), &mut work)?;
         Ok(())
     }
 }

@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// Far enough to rank the minima that different starts lead to.
-const RANKING: Descent = Descent { is_newton: false, tolerance: 1e-4, max_passes: 40 };
+pub(super) const RANKING: Descent = Descent { is_newton: false, tolerance: 1e-4, max_passes: 40 };
 
 /// Near enough for Newton's method to take over.
 const APPROACH: Descent = Descent { is_newton: false, tolerance: 1e-4, max_passes: 400 };
@@ -30,7 +30,7 @@ const APPROACH: Descent = Descent { is_newton: false, tolerance: 1e-4, max_passe
 const FINISH: Descent = Descent { is_newton: true, tolerance: 1e-13, max_passes: 200 };
 
 /// Two losses that differ by less than this fraction are taken for one minimum.
-const SAME_LOSS: f64 = 2e-4;
+pub(super) const SAME_LOSS: f64 = 2e-4;
 
 /// The most times that each part of a sum is searched again.
 const MAX_CYCLES: usize = 3;
