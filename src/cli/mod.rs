@@ -8,6 +8,7 @@ mod memory;
 mod output;
 mod predict;
 mod progress_bar;
+mod seeded_curves;
 
 use std::{
     ffi::OsString,

@@ -1,5 +1,6 @@
 //! `manyfit devices`.
 
+mod curves;
 mod test;
 
 use super::print;

@@ -59,6 +59,7 @@ pub(super) fn run(adapters: &Adapters) -> Result<u8> {
             report(kernel, name, case.compare(solver))?;
         }
     }
+    report("curve", "searches without starts", super::curves::compare(&solver))?;
     // Each number of columns is a shader of its own, and so is a basis that the targets share.
     let few = |targets| (1..=MAX_COLUMNS).map(move |terms| (terms, targets));
     report("permutations", "few targets", compare_counts(&solver, few(3)))?;

@@ -2,6 +2,8 @@
 //! an estimator and a device.
 
 mod check;
+#[cfg(all(test, feature = "faults"))]
+mod curve_faults;
 mod detailed;
 #[cfg(all(test, feature = "faults"))]
 pub(crate) mod faults;

@@ -58,7 +58,7 @@ pub(crate) struct CurvePlan<'a> {
 /// The shaders of one curve.
 pub(crate) struct CurveKernel {
     /// By stage, each with its threads in a workgroup.
-    pub(super) sources: [(String, usize); 3],
+    sources: [(String, usize); 3],
     uniforms: Vec<f32>,
     width: usize,
     rivals: usize,
@@ -159,6 +159,11 @@ impl CurveKernel {
             width,
             solve_turns,
         })
+    }
+
+    #[cfg(all(test, feature = "faults"))]
+    pub fn sources(&self) -> impl Iterator<Item = String> + use<> {
+        self.sources.clone().into_iter().map(|(source, _)| source)
     }
 
     /// Searches a pack of at most 65,535 fits. Returns for each the loss and then the parameters at which it ended, all

@@ -30,6 +30,12 @@ impl Gpu {
             screen::source(),
             step::source(),
         ];
+        self.inject_into(sources, original, faulty);
+    }
+
+    /// The same for any shaders.
+    pub(crate) fn inject_into(&self, sources: impl IntoIterator<Item = String>, original: &str, faulty: &str) {
+        let sources = Vec::from_iter(sources);
         assert!(sources.iter().any(|source| source.contains(original)), "no shader holds {original}");
         for source in sources.into_iter().filter(|source| source.contains(original)) {
             let pipeline = self.compile(&source.replace(original, faulty));

@@ -35,20 +35,24 @@ fn every_shader_translates_for_its_backends() {
     };
     let kernels = permuter_sources().chain([screen::source(), step::source()]).map(|source| (source, true));
     for (source, portable) in both(Kernel::Integer).into_iter().chain(both(Kernel::Float64)).chain(kernels) {
-        let module =
-            naga::front::wgsl::parse_str(&source).unwrap_or_else(|error| panic!("{}", error.emit_to_string(&source)));
-        // A portable shader may use no optional capability at all.
-        let capabilities = if portable { Capabilities::empty() } else { Capabilities::FLOAT64 };
-        let info = Validator::new(ValidationFlags::all(), capabilities).validate(&module).unwrap();
-        assert!(!spv::write_vec(&module, &info, &Default::default(), None).unwrap().is_empty());
-        let mut text = String::new();
-        hlsl::Writer::new(&mut text, &Default::default(), &Default::default()).write(&module, &info, None).unwrap();
-        assert!(text.contains("numthreads"));
-        // Metal has no f64, and never gets that kernel.
-        if portable {
-            let (text, _) = msl::write_string(&module, &info, &Default::default(), &Default::default()).unwrap();
-            assert!(text.contains("kernel void"));
-        }
+        assert_translates(&source, portable);
+    }
+}
+
+pub(crate) fn assert_translates(source: &str, portable: bool) {
+    let module =
+        naga::front::wgsl::parse_str(source).unwrap_or_else(|error| panic!("{}", error.emit_to_string(source)));
+    // A portable shader may use no optional capability at all.
+    let capabilities = if portable { Capabilities::empty() } else { Capabilities::FLOAT64 };
+    let info = Validator::new(ValidationFlags::all(), capabilities).validate(&module).unwrap();
+    assert!(!spv::write_vec(&module, &info, &Default::default(), None).unwrap().is_empty());
+    let mut text = String::new();
+    hlsl::Writer::new(&mut text, &Default::default(), &Default::default()).write(&module, &info, None).unwrap();
+    assert!(text.contains("numthreads"));
+    // Metal has no f64, and never gets that kernel.
+    if portable {
+        let (text, _) = msl::write_string(&module, &info, &Default::default(), &Default::default()).unwrap();
+        assert!(text.contains("kernel void"));
     }
 }
 
