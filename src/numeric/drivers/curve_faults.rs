@@ -24,7 +24,7 @@ fn fit(solver: &Solver) -> Result<Fits> {
 
 fn with_fault(device: Device, original: &str, faulty: &str) -> Result<Fits> {
     let (solver, gpu) = solver(device, true);
-    gpu.inject_into(CurveModel::new(&peak(), CurveLoss::Squares).kernel().unwrap().sources(), original, faulty);
+    gpu.inject_into(CurveModel::new(&peak(), CurveLoss::Squares).kernel(40).unwrap().sources(), original, faulty);
     fit(&solver)
 }
 
@@ -41,7 +41,7 @@ fn a_curves_shaders_translate_for_every_backend() {
         "a * pnorm(k * t) + plogis(t - m)^k + tan(k * t) + atan(m * t) * tanh(m) + log1p(abs(k * t)) + pmax(t, m)^0.7";
     let curves = [Curve::new(all, &["a", "k", "m"], &["t"]), Curve::new("sqrt(k)", &["k"], &[])];
     for (curve, loss) in curves.into_iter().zip([CurveLoss::Poisson, CurveLoss::Squares]) {
-        let kernel = CurveModel::new(&curve.unwrap(), loss).kernel().unwrap();
+        let kernel = CurveModel::new(&curve.unwrap(), loss).kernel(40).unwrap();
         kernel.sources().for_each(|source| assert_translates(&source, true));
     }
 }
@@ -77,7 +77,7 @@ fn a_search_that_ends_at_the_lower_peak_is_not_used() {
 #[ignore = "needs a GPU"]
 fn a_descent_resumes_in_the_next_dispatch() {
     let (solver, gpu) = solver(Device::Gpu, true);
-    let kernel = CurveModel::new(&peak(), CurveLoss::Squares).kernel().unwrap();
+    let kernel = CurveModel::new(&peak(), CurveLoss::Squares).kernel(4096).unwrap();
     // So many rows leave a dispatch only a few passes, and must not reach a driver's limit on loops.
     let times = Vec::from_iter((0..kernel.max_rows).map(|row| 40.0 * row as f64 / kernel.max_rows as f64));
     let targets = Vec::from_iter(times.iter().map(|t| 1.0 / (1.0 + (t - 9.0).powi(2))));

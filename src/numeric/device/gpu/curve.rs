@@ -61,8 +61,9 @@ pub(crate) struct CurveKernel {
     sources: [(String, usize); 3],
     uniforms: Vec<f32>,
     width: usize,
-    rivals: usize,
-    kept: usize,
+    pub starts: usize,
+    pub rivals: usize,
+    pub kept: usize,
     max_passes: usize,
     /// The most loop turns in the solves of one pass.
     solve_turns: usize,
@@ -157,6 +158,7 @@ impl CurveKernel {
             kept: plan.kept,
             max_passes: plan.max_passes,
             width,
+            starts,
             solve_turns,
         })
     }

@@ -116,7 +116,9 @@ impl Estimator for CurveLoss {
         let Some(curve) = &batch.curve else { refuse!("the batch has no curve") };
         let (model, spec) = (CurveModel::new(curve, *self), fits.spec);
         let fitter = CurveFitter::new(&model, batch, spec.errors, executor.device == Device::Reference);
-        let kernel = (executor.device != executor.device.without_gpu()).then(|| model.kernel()).flatten();
+        let kernel = (executor.device != executor.device.without_gpu())
+            .then(|| model.kernel(batch.rows() / batch.group_count().max(1)))
+            .flatten();
         let mut work = CurveWork { fitter, spec, kernel: kernel.as_ref() };
         fits.warning = executor.fill(batch, &mut fits.outputs(blocks(batch)), &mut work)?;
         Ok(())

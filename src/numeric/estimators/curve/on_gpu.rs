@@ -8,12 +8,13 @@ use super::{
     draws::{feature_statistics, statistics},
     lanes::CurveLanes,
     marquardt::FIRST_DAMPING,
+    screen::Effort,
     search::{CurveSearch, RANKING, SAME_LOSS},
 };
 use crate::{
     base::{
         error::Result,
-        lanes::{Lane, MAX_LANES, Vector},
+        lanes::{Lane, Vector},
         parallel::spread,
     },
     numeric::{
@@ -59,14 +60,18 @@ pub(super) struct CurveWork<'a> {
 }
 
 impl CurveModel {
-    /// The shaders that search for this curve, if there is a search and f32 can hold the curve's numbers.
-    pub fn kernel(&self) -> Option<CurveKernel> {
-        let is_searched = self.given[self.linear..].iter().any(|start| !matches!(start, Start::Number(_)));
+    /// The number of nonlinear parameters that the curve gives no start.
+    fn open(&self) -> usize {
+        self.given[self.linear..].iter().filter(|start| **start == Start::Search).count()
+    }
+
+    /// The shaders that search for this curve in fits of about so many rows, if there is a search and f32 can hold the
+    /// curve's numbers.
+    pub fn kernel(&self, rows: usize) -> Option<CurveKernel> {
         let mut numbers = self.screen.program.numbers.iter().chain(&self.lower).chain(&self.upper);
-        (is_searched && numbers.all(|&number| number == 0.0 || number.is_infinite() || is_in_range(number)))
+        (self.open() > 0 && numbers.all(|&number| number == 0.0 || number.is_infinite() || is_in_range(number)))
             .then_some(())?;
-        let effort = self.effort();
-        let starts = effort.starts.next_multiple_of(MAX_LANES);
+        let Effort { starts, rivals, reserves } = self.effort_for(self.open(), rows);
         CurveKernel::new(&CurvePlan {
             starts: &self.starts.program,
             screen: (&self.screen.program, &self.screen.products),
@@ -75,9 +80,9 @@ impl CurveModel {
             projected: if self.loss == CurveLoss::Squares { self.linear } else { 0 },
             bounds: [&self.lower, &self.upper],
             uniforms: self.uniforms(starts),
-            rivals: effort.rivals,
-            kept: effort.rivals + effort.reserves,
-            radius: self.radius(starts),
+            rivals,
+            kept: rivals + reserves,
+            radius: Self::radius(starts, self.open()),
             first_damping: FIRST_DAMPING,
             tolerance: RANKING.tolerance,
             same_loss: SAME_LOSS,
@@ -98,12 +103,12 @@ fn is_in_range(value: f64) -> bool {
 
 impl BlockWork for CurveWork<'_> {
     fn row_cost(&self) -> (f64, f64) {
-        let (CurveFitter { model, batch, .. }, effort) = (&self.fitter, self.fitter.model.effort());
-        let is_taken = self.kernel.is_some_and(|kernel| batch.rows() <= kernel.max_rows * batch.group_count());
+        let CurveFitter { model, batch, .. } = self.fitter;
+        let kernel = self.kernel.filter(|kernel| batch.rows() <= kernel.max_rows * batch.group_count());
         let [screen, slopes] =
             [&model.screen, &model.gauss_newton].map(|own| own.program.each_row.len() + own.products.len());
         // A descent takes about eight passes.
-        let instructions = usize::from(is_taken) * (effort.starts * screen + 8 * effort.rivals * slopes);
+        let instructions = kernel.map_or(0, |kernel| kernel.starts * screen + 8 * kernel.rivals * slopes);
         let targets = batch.targets.width() as f64;
         (targets * instructions as f64 * INSTRUCTION_SECONDS, targets * model.columns() as f64)
     }
@@ -115,8 +120,8 @@ impl BlockWork for CurveWork<'_> {
             // This compiles the shaders, before any thread waits for them.
             kernel.run(gpu, &CurvePack::default(), &batch.progress)?;
         }
-        let (effort, mut rest) = (model.effort(), outputs);
-        let passes = 2 * effort.starts + (effort.rivals + effort.reserves) * RANKING.max_passes;
+        let (passes, mut rest) =
+            (self.kernel.map_or(1, |kernel| 2 * kernel.starts + kernel.kept * RANKING.max_passes), outputs);
         let most_blocks = if device.is_some() { rest.len().div_ceil(2 * rayon::current_num_threads()) } else { 1 };
         let submissions = std::iter::from_fn(|| {
             let (mut fits, mut rows) = (0, 0);
@@ -186,29 +191,32 @@ impl CurveWork<'_> {
 /// Packs the fits that need a search and that f32 can hold, and lists the block and the index of each.
 fn pack(model: &CurveModel, kernel: &CurveKernel, all: &[CurveRows]) -> (CurvePack, Vec<(usize, usize)>) {
     let (mut pack, mut sent, features) = (CurvePack::default(), Vec::new(), model.columns() - 2);
-    let (mut numbers, mut sorted, mut columns, mut last) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-    let (mut shared, mut holds_features) = (0, true);
+    let (mut numbers, mut sorted, mut columns) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut design, mut shared, mut holds_features) = (None, 0, true);
     for (block, rows) in all.iter().enumerate() {
         for (index, fit) in rows.fits.iter().enumerate() {
             let given = &fit.given[model.linear..model.width()];
             let holds_target = is_in_range((fit.raw_squares / fit.counts.weight).sqrt())
                 && fit.total_squares >= MIN_VARIATION.powi(2) * fit.raw_squares;
-            let is_searched = fit.refusal.is_none() && given.iter().any(|start| start.is_nan());
-            if !(is_searched && holds_target && fit.counts.rows <= kernel.max_rows) {
+            // A fit that the CPU would search from other starts stays there, so that the device changes no answer.
+            let open = given.iter().filter(|start| start.is_nan()).count();
+            let is_alike = open == model.open() && model.effort_for(open, fit.counts.rows).starts == kernel.starts;
+            if !(fit.refusal.is_none() && is_alike && holds_target && fit.counts.rows <= kernel.max_rows) {
                 continue;
             }
             columns.clear();
             columns.extend(rows.columns(index));
             // Neighbouring fits mostly have the same features.
-            if columns[..features] != last[..] {
-                last = columns[..features].to_vec();
+            if design.replace((block, fit.design)) != design {
                 numbers.clear();
-                last.iter().for_each(|values| feature_statistics(values, &mut sorted, &mut numbers));
-                (shared, holds_features) = (numbers.len(), last.iter().all(|values| holds_feature(values)));
+                columns[..features].iter().for_each(|values| feature_statistics(values, &mut sorted, &mut numbers));
+                (shared, holds_features) =
+                    (numbers.len(), columns[..features].iter().all(|values| holds_feature(values)));
             }
             if holds_features {
                 numbers.truncate(shared);
-                statistics(fit, given, &mut numbers);
+                let extreme = if model.starts.locations == 0 { 0 } else { rows.extreme(index) };
+                statistics(rows, index, extreme, given, &mut numbers);
                 pack.push(kernel, &numbers, &columns, model.weight_scale(rows, index).sqrt());
                 sent.push((block, index));
             }
@@ -246,7 +254,7 @@ impl WithSimd for SpotCheck<'_> {
         let mut sums = vec![zero; places.count];
         lanes.load(None, fit);
         lanes.sum(&model.closing, &Registers::new(zero, &model.closing.program), &proposal, &mut sums);
-        let searched = search.search(&mut lanes, &[(fit, rows.fits[fit].given)])[0].loss;
+        let searched = search.search(&mut lanes, &[fit], |fit| rows.fits[fit].given)[0].loss;
         [sums[places.loss].get(0), sums[places.roundings + places.width].get(0), searched]
     }
 }

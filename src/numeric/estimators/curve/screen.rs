@@ -38,11 +38,6 @@ pub(super) fn knob(name: &str, default: f64) -> f64 {
 }
 
 impl CurveModel {
-    /// For a fit of few rows without starts.
-    pub fn effort(&self) -> Effort {
-        self.effort_for(self.width() - self.linear, 0)
-    }
-
     /// For so many nonlinear parameters without a start. More rows leave room for more waves, and for narrower peaks.
     pub fn effort_for(&self, open: usize, rows: usize) -> Effort {
         let has_places = self.starts.is_rugged;
