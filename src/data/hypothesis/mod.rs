@@ -69,6 +69,13 @@ pub(crate) enum LayoutHypothesis<'a> {
 }
 
 impl LayoutHypothesis<'_> {
+    pub fn constraints(&self) -> usize {
+        match self {
+            Self::Linear(hypothesis) => hypothesis.constraints(),
+            Self::Nonlinear(hypothesis) => hypothesis.constraints(),
+        }
+    }
+
     pub fn test(&self, fit: &Fit<'_>, dependences: Option<&Dependences>, scratch: &mut Scratch) -> Option<Test> {
         match self {
             Self::Linear(hypothesis) => hypothesis.test(fit, dependences, scratch),

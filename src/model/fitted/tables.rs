@@ -9,13 +9,13 @@ use rayon::prelude::*;
 
 use super::Fitted;
 use crate::{
-    base::error::Result,
+    base::error::{Result, refuse},
     model::{
         options::Settings,
         spill::fits_in_chunk,
         windows::{WindowRun, Windows},
     },
-    numeric::{batch::segments, device::Device},
+    numeric::{batch::segments, device::Device, spec::Errors},
     results::{
         summary::Summary,
         tables::{Chunks, Consumer, PerFit, RowRequest, RowValues, Table},
@@ -43,6 +43,11 @@ impl Fitted {
         let (design, reporting) = (&self.design, &settings.reporting);
         if let Some(scan) = &self.scan {
             return Ok(self.summary.clone().and(scan.emit(design, settings, consume)?));
+        }
+        if self.is_saved() && table == Table::Tests && settings.spec.errors == Errors::Cr2 {
+            refuse!(
+                "a CR2 test's degrees of freedom need the clusters, which a saved model does not hold; test as you fit"
+            );
         }
         if table.reads_rows() || settings.windowing.is_some() {
             self.rows()?;

@@ -49,11 +49,13 @@ pub enum Status {
     NotIdentified,
     /// A curve's parameter rests on its bound. It has no error, and the others' are those with it held there.
     AtBound,
+    /// Under [voom](crate::Spec::voom), the target has too few counts to be tested. There are no estimates.
+    TooFewCounts,
 }
 
 impl Status {
     /// Every status, at the index of its discriminant.
-    pub const ALL: [Self; 16] = [
+    pub const ALL: [Self; 17] = [
         Self::NegativeWeight,
         Self::TooFewRows,
         Self::Collinear,
@@ -70,6 +72,7 @@ impl Status {
         Self::NotUnique,
         Self::NotIdentified,
         Self::AtBound,
+        Self::TooFewCounts,
     ];
 
     /// Why rows with these counts can have no fit, if so.
@@ -93,6 +96,7 @@ impl Status {
                 | Self::InvalidTarget
                 | Self::Separated
                 | Self::NotIdentified
+                | Self::TooFewCounts
         )
     }
 
@@ -125,6 +129,7 @@ impl Status {
             Self::NotUnique => "not_unique",
             Self::NotIdentified => "not_identified",
             Self::AtBound => "at_bound",
+            Self::TooFewCounts => "too_few_counts",
         }
     }
 }

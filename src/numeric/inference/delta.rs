@@ -22,6 +22,10 @@ impl<'a> NonlinearHypothesis<'a> {
         Some(Self { sums: sums.collect::<Option<_>>()?, functions })
     }
 
+    pub fn constraints(&self) -> usize {
+        self.functions.len()
+    }
+
     /// `None` if the fit cannot estimate one of the sums, or if a function or its gradient is not finite there.
     pub fn test(&self, fit: &Fit<'_>, dependences: Option<&Dependences>, scratch: &mut Scratch) -> Option<Test> {
         let (mut values, mut is_inexact) = (Vec::with_capacity(self.sums.len()), false);

@@ -6,7 +6,12 @@ use hashbrown::HashMap;
 
 use super::{Dependent, Entry, Reporting, builder::TableBuilder};
 use crate::{
-    base::{distributions::f_tail, error::Result},
+    base::{
+        distributions::f_tail,
+        error::{Result, refuse},
+        message::opt,
+        text::quote,
+    },
     data::{
         design::Design,
         hypothesis::{BoundHypothesis, LayoutHypothesis, ParsedHypothesis},
@@ -14,6 +19,7 @@ use crate::{
     numeric::{
         fits::{Estimate, Inference, Status},
         inference::hypothesis::{Scratch, Test},
+        spec::Errors,
     },
 };
 
@@ -23,9 +29,20 @@ pub(super) struct Hypotheses<'a> {
 }
 
 impl<'a> Hypotheses<'a> {
-    pub fn new(texts: &'a [String], design: &'a Design, partial: bool) -> Result<Self> {
-        let bound = texts.iter().map(|text| ParsedHypothesis::new(text, &design.plan.formula)?.bind(design, partial));
-        Ok(Self { texts, bound: bound.collect::<Result<_>>()? })
+    pub fn new(texts: &'a [String], design: &'a Design, reporting: &Reporting) -> Result<Self> {
+        let bind = |text: &'a String| {
+            let bound = ParsedHypothesis::new(text, &design.plan.formula)?.bind(design, reporting.partial)?;
+            let is_joint = |layout| bound.of_layout(layout).is_some_and(|own| own.constraints() > 1);
+            if reporting.spec.errors == Errors::Cr2 && (0..design.coding.layouts.len()).any(is_joint) {
+                refuse!(
+                    "CR2 has no joint tests, and {} has several constraints; give each as a {} of its own",
+                    quote(text),
+                    opt("hypothesis")
+                );
+            }
+            Ok(bound)
+        };
+        Ok(Self { texts, bound: texts.iter().map(bind).collect::<Result<_>>()? })
     }
 
     pub fn columns(
@@ -39,12 +56,12 @@ impl<'a> Hypotheses<'a> {
             (self.tests(entries, dependent), || entries.iter().flat_map(|entry| repeat_n(entry.fit, self.texts.len())));
         let figure = |pick: fn(&Test) -> f64| tests.iter().map(move |test| test.as_ref().map_or(f64::NAN, pick));
         let figures = [figure(|test| test.estimate).collect::<Vec<_>>(), figure(|test| test.std_error).collect()];
-        let singles = figures[0].iter().zip(&figures[1]).zip(fits());
-        let singles = singles.map(|((&value, &std_error), fit)| Estimate { value, std_error, df: fit.freedom() });
+        let singles = figures[0].iter().zip(&figures[1]).zip(figure(|test| test.freedom));
+        let singles = singles.map(|((&value, &std_error), df)| Estimate { value, std_error, df });
         let mut inference = Inference::of_estimates(singles, tests.len(), reporting.level);
-        for (row, (test, fit)) in tests.iter().zip(fits()).enumerate() {
-            if let Some(Test { wald, constraints, .. }) = test.filter(|test| !test.wald.is_nan()) {
-                let (constraints, df) = (constraints as f64, fit.freedom());
+        for (row, test) in tests.iter().enumerate() {
+            if let Some(Test { wald, constraints, freedom: df, .. }) = test.filter(|test| !test.wald.is_nan()) {
+                let constraints = constraints as f64;
                 inference.statistics[row] = if df.is_infinite() { wald * constraints } else { wald };
                 inference.p_values[row] = f_tail(wald, constraints, df);
             }
@@ -52,6 +69,7 @@ impl<'a> Hypotheses<'a> {
         frame.words("hypothesis", self.texts, entries.iter().flat_map(|_| 0..self.texts.len()));
         let df = tests.iter().map(|test| test.map(|test| test.constraints)).collect();
         frame.inference(figures, inference, Some(df), reporting.adjust.is_some());
+        frame.freedoms("df_resid", figure(|test| test.freedom), reporting);
         frame.counts("n", fits().map(|fit| Some(fit.n())));
         frame.statuses_or_none(tests.iter().zip(fits()).map(|(test, fit)| match (test, fit.status()) {
             (None, status) => (!status.has_estimates()).then_some(status),

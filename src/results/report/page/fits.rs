@@ -35,6 +35,7 @@ fn meaning(status: Status) -> &'static str {
             "The data does not determine the estimates: a curve is flat or runs off, or the instruments have no hold."
         }
         Status::AtBound => "A parameter rests on its bound, and has no error.",
+        Status::TooFewCounts => "The target has too few reads to be tested, and is left out.",
         Status::NotConverged => "The steps stopped short of the optimum.",
     }
 }
