@@ -33,6 +33,8 @@ mod cancelling;
 mod clusters;
 mod command;
 mod common;
+mod curve_formulas;
+mod curves_on_gpu;
 mod detailed;
 mod devices;
 mod effects;
