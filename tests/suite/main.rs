@@ -34,6 +34,7 @@ mod clusters;
 mod command;
 mod common;
 mod curve_formulas;
+mod curve_search;
 mod curves_on_gpu;
 mod detailed;
 mod devices;

@@ -21,12 +21,12 @@ impl Graph {
                 Node::Apply(Subtract, [a, b, _]) => self.subtract(slopes[a.0], slopes[b.0]),
                 Node::Apply(Multiply, [a, b, _]) if a == b => {
                     let (twice, slope) = (self.number(2.0), slopes[a.0]);
-                    let twice = self.multiply(twice, slope);
-                    self.apply(product, &[a, twice])
+                    let twice = self.chain(Multiply, twice, slope);
+                    self.chain(product, a, twice)
                 }
                 Node::Apply(primitive, operands) => (0..primitive.operands()).fold(zero, |sum, at| {
                     let partial = if slopes[operands[at].0] == zero { zero } else { self.partial(id, at) };
-                    let term = self.apply(product, &[partial, slopes[operands[at].0]]);
+                    let term = self.chain(product, partial, slopes[operands[at].0]);
                     self.add(sum, term)
                 }),
                 _ => zero,
@@ -35,27 +35,65 @@ impl Graph {
         slopes[root.0]
     }
 
+    /// A product in which the factors that are the same in every row are gathered, and so multiplied only once.
+    fn chain(&mut self, product: Primitive, a: NodeId, b: NodeId) -> NodeId {
+        let ([a_uniform, a_varying], [b_uniform, b_varying]) = (self.factors(a), self.factors(b));
+        let uniform = self.apply(product, &[a_uniform, b_uniform]);
+        let varying = self.apply(product, &[a_varying, b_varying]);
+        self.apply(product, &[uniform, varying])
+    }
+
+    /// A factor that is the same in every row, and the rest.
+    fn factors(&mut self, id: NodeId) -> [NodeId; 2] {
+        match self.node(id) {
+            _ if !self.varies(id) => [id, self.number(1.0)],
+            Node::Apply(Negate, [a, ..]) => [self.number(-1.0), a],
+            Node::Apply(Multiply | Times, [a, b, _]) if !self.varies(a) => [a, b],
+            Node::Apply(Multiply | Times, [a, b, _]) if !self.varies(b) => [b, a],
+            _ => [self.number(1.0), id],
+        }
+    }
+
     /// A first-order bound on the error of evaluating `root`, in units of the roundoff u: each operation adds the size
     /// of its result, and passes on its operands' errors times its partial derivatives (Higham 2002, section 3.3).
     pub fn rounding(&mut self, root: NodeId) -> NodeId {
         let (order, zero) = (self.needed(&[root], &[]), self.number(0.0));
         let (product, mut errors) = (self.product_for(&order), vec![zero; root.0 + 1]);
+        // Where it is known, the relative error as a number plus a node. In products those only add up.
+        let mut relative = vec![Some((0.0, zero)); root.0 + 1];
         for id in order {
-            errors[id.0] = match self.node(id) {
-                Node::Apply(Select, [condition, yes, no]) => self.if_else(condition, errors[yes.0], errors[no.0]),
-                Node::Apply(Negate | Abs, [a, ..]) => errors[a.0],
-                Node::Apply(Below | Equal, _) => zero,
-                Node::Apply(primitive, operands) => {
-                    let error = (0..primitive.operands()).fold(self.apply(Abs, &[id]), |sum, at| {
-                        let partial = if errors[operands[at].0] == zero { zero } else { self.partial(id, at) };
-                        let size = self.apply(Abs, &[partial]);
-                        let term = self.apply(product, &[size, errors[operands[at].0]]);
-                        self.add(sum, term)
-                    });
-                    // The limit 0·∞ is exact.
-                    if primitive == Times { self.if_else(id, error, zero) } else { error }
+            let Node::Apply(primitive, operands @ [a, b, c]) = self.node(id) else { continue };
+            relative[id.0] = match (primitive, relative[a.0].zip(relative[b.0])) {
+                (Negate | Abs, _) => relative[a.0],
+                (Below | Equal | Finite, _) => continue,
+                (Select | Power | Pnorm, _) => None,
+                (Exp, _) => Some((1.0, errors[a.0])),
+                (Multiply | Times | Divide, Some((a, b))) => Some((1.0 + a.0 + b.0, self.add(a.1, b.1))),
+
+                _ => (errors[a.0] == zero && errors[b.0] == zero).then_some((1.0, zero)),
+            };
+            let mut size = self.apply(Abs, &[id]);
+            errors[id.0] = if let Some((number, rest)) = relative[id.0] {
+                let factor = self.affine(rest, 1.0, number);
+                self.apply(product, &[size, factor])
+            } else if primitive == Select {
+                self.if_else(a, errors[b.0], errors[c.0])
+            } else {
+                if matches!(primitive, Power | Pnorm) {
+                    // These take the exponential of a rounded logarithm.
+                    let logarithm = self.apply(Log, &[size]);
+                    let magnified = self.apply(Abs, &[logarithm]);
+                    let factor = self.affine(magnified, 2.0, 2.0);
+                    size = self.apply(Times, &[size, factor]);
                 }
-                _ => zero,
+                let error = (0..primitive.operands()).fold(size, |sum, at| {
+                    let partial = if errors[operands[at].0] == zero { zero } else { self.partial(id, at) };
+                    let size = self.apply(Abs, &[partial]);
+                    let term = self.apply(product, &[size, errors[operands[at].0]]);
+                    self.add(sum, term)
+                });
+                // The limit 0·∞ is exact.
+                if primitive == Times { self.if_else(id, error, zero) } else { error }
             };
         }
         errors[root.0]

@@ -163,6 +163,7 @@ impl Graph {
             (Multiply | Times, _, Some(-1.0), _) => self.apply(Negate, &[a]),
             (Select, ..) if b == c => b,
             (Negate, ..) if matches!(self.node(a), Node::Apply(Negate, _)) => self.operands(a)[0],
+            (Abs, ..) if matches!(self.node(a), Node::Apply(Exp | Plogis | Pnorm | Abs | Sqrt, _)) => a,
             (Add | Multiply | Times, ..) => self.intern(Node::Apply(primitive, [a.min(b), a.max(b), a.max(b)])),
             _ => self.intern(Node::Apply(primitive, [a, b, c])),
         }

@@ -49,7 +49,7 @@ const OF_SQUARES: &[FitStatistic] = &[
     FitStatistic::derived("f_statistic", |fit| fit.f_statistic()),
     FitStatistic::derived("f_p_value", |fit| {
         let [model, residual] = [fit.df_model(), fit.df_resid()].map(|df| df.map_or(f64::NAN, |df| df as f64));
-        f_tail(fit.f_statistic().max(0.0) + 0.0 * fit.f_statistic(), model, residual)
+        f_tail(fit.f_statistic().clamp(0.0, f64::INFINITY), model, residual)
     }),
     FitStatistic::derived("log_likelihood", |fit| fit.log_likelihood()),
     FitStatistic::derived("aic", |fit| fit.aic()),

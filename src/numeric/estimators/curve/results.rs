@@ -13,7 +13,7 @@ use crate::{
         fits::{Outcome, Route, Slot, Status},
         inference::sandwich::{ResidualSize, Scheme, ScoreError, Scores, Sink, sandwich},
         linalg::tolerances::ROUNDOFF,
-        spec::CurveLoss,
+        spec::{CurveLoss, MAX_PARAMETERS},
     },
 };
 
@@ -48,7 +48,7 @@ pub(super) fn write(
 
     let sigma = if has_fixed_scale { 1.0 } else { outcome.sigma() };
     for at in free() {
-        let mut row = [0.0; crate::numeric::spec::MAX_PARAMETERS];
+        let mut row = [0.0; MAX_PARAMETERS];
         row.iter_mut().zip(inverse_root[at..].iter().step_by(width)).for_each(|(out, &entry)| *out = entry);
         let (place, unit_error) = (model.order[at], length(&row[..width]));
         (slot.estimates[place], slot.std_errors[place]) = (point.parameters[at], sigma * unit_error);

@@ -174,12 +174,7 @@ impl CurveSearch<'_> {
         fits.iter().enumerate().for_each(|(place, open)| places[open.fit] = place);
         for (is_reserve, mut points) in [false, true].into_iter().zip(lanes.screen(fits)) {
             points.retain(|point| !is_reserve || is_disputed[places[point.fit]]);
-            let ranking = Descent {
-                tolerance: knob("K_TOL", RANKING.tolerance),
-                max_passes: knob("K_P", 40.0) as usize,
-                ..RANKING
-            };
-            lanes.descend(&mut points, ranking);
+            lanes.descend(&mut points, RANKING);
             if self.model.loss == CurveLoss::Poisson {
                 // Least squares may have given a start a mean below zero.
                 let mut retried = Vec::from_iter(points.extract_if(.., |point| point.loss == f64::INFINITY));
@@ -188,7 +183,7 @@ impl CurveSearch<'_> {
                 {
                     *value = self.model.clamp(at, value.abs());
                 }
-                lanes.descend(&mut retried, ranking);
+                lanes.descend(&mut retried, RANKING);
                 points.append(&mut retried);
             }
             for point in &points {
@@ -197,7 +192,7 @@ impl CurveSearch<'_> {
                 }
             }
             for point in &points {
-                let is_unfinished = !point.loss.is_finite() || point.passes >= ranking.max_passes;
+                let is_unfinished = !point.loss.is_finite() || point.passes >= RANKING.max_passes;
                 is_disputed[places[point.fit]] |= is_unfinished || self.is_higher(point, best[places[point.fit]].loss);
             }
         }
@@ -206,7 +201,7 @@ impl CurveSearch<'_> {
 
     /// Newton's steps from the canonical form of each point, and the certificate.
     fn finish<S: Simd>(&self, lanes: &mut CurveLanes<'_, S>, mut points: Vec<CurvePoint>) -> Vec<CurveSolution> {
-        lanes.descend(&mut points, Descent { tolerance: knob("K_F", FINISH.tolerance), ..FINISH });
+        lanes.descend(&mut points, FINISH);
         let originals = points.clone();
         let canonicalise =
             |point: &mut CurvePoint| self.model.canonicalise(&mut point.parameters, &self.rows.fits[point.fit].given);

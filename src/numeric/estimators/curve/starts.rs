@@ -11,7 +11,7 @@ use super::{
     draws::{Draws, Goal, Spacing},
     symmetry::Symmetries,
 };
-use crate::numeric::expression::{Graph, Node, NodeId, Primitive::*, Program};
+use crate::numeric::expression::{Graph, Node, NodeId, Operator, Primitive::*, Program};
 
 pub(crate) struct StartRule {
     /// Its parameters are a fit's [statistics](super::draws::statistics), its inputs one uniform number for each
@@ -140,7 +140,7 @@ impl Draws<'_> {
         let exponent = self.source.number(goal.power * first_power);
         let size = self.source.apply(Abs, &[first]);
         let known = if goal.power.abs() == 1.0 { first } else { size };
-        let known = self.source.binary(crate::numeric::expression::Operator::Power, known, exponent);
+        let known = self.source.binary(Operator::Power, known, exponent);
         let (factor, offset) = (self.source.multiply(goal.factor, known), unit.offset);
         self.visit(second, Some(Goal { factor, offset, power: goal.power * power, ..goal }), context);
     }
