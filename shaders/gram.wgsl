@@ -13,7 +13,7 @@
 // The same buffer as `columns`, unless no terms are held there.
 @group(0) @binding(1) var<storage, read> terms: array<TwoRows>;
 @group(0) @binding(2) var<storage, read> columns: array<TwoRows>;
-// Four for each tile: left 0 and left 1 with right 0, then both with right 1.
+// Four for each tile, by column on the right and then by term, so that the host reads a column as a vector.
 @group(0) @binding(3) var<storage, read_write> entries: array<Entry>;
 
 const BLOCK_ROWS = 64u;
@@ -72,8 +72,10 @@ fn main(@builtin(global_invocation_id) thread: vec3<u32>) {
         }
         sums = after_block(sums);
     }
-    entries[4u * tile] = entry(sums, 0u);
-    entries[4u * tile + 1u] = entry(sums, 1u);
-    entries[4u * tile + 2u] = entry(sums, 2u);
-    entries[4u * tile + 3u] = entry(sums, 3u);
+    let first = 4u * tile - 2u * pairs.x;
+    let second = first + 2u * select((job.terms + 1u) / 2u, pairs.y + 1u, pairs.y < job.held_terms / 2u);
+    entries[first] = entry(sums, 0u);
+    entries[first + 1u] = entry(sums, 1u);
+    entries[second] = entry(sums, 2u);
+    entries[second + 1u] = entry(sums, 3u);
 }

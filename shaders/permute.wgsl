@@ -7,7 +7,8 @@
 // A workgroup takes one plane of 16 tests under 64 shuffles. Each thread holds 4 tests x
 // 4 shuffles x COLUMNS sums in registers, adds the rows in order, and makes `passes` such sweeps.
 // The sums have names and no index, since Metal and FXC would leave an array in memory.
-// The host gives COLUMNS, from 1 to 6, and SHARED, which says that a plane's tests have one basis.
+// dᵀPe is summed in blocks of BLOCK_ROWS, since its error decides how many comparisons the host must redo.
+// The host gives that, MAX_PLANES, COLUMNS, from 1 to 6, and SHARED, which says that a plane's tests have one basis.
 
 struct Parameters {
     // Copied to `results`, to show that they come from this launch.
@@ -18,7 +19,7 @@ struct Parameters {
     // Whether d is stored separately; if not, it is the first column of Q.
     directed: u32,
     keeps_maxima: u32,
-    // Error bounds of an entry of QᵀPe, and of a sum of their squares.
+    // Error bounds of dᵀPe, and of the sum of the other squares.
     entry_error: f32,
     square_error: f32,
     max_undecided: u32,
@@ -31,8 +32,8 @@ struct Parameters {
 }
 
 @group(0) @binding(0) var<storage, read> parameters: Parameters;
-// One buffer, seen in two ways. It starts with an element for each plane: its tile's number, and
-// where its residuals, its tile's own columns and any shared basis begin.
+// One buffer, seen in two ways. It starts with an element for each plane: MAX_PLANES times its tile's number
+// plus its own in the tile, and where its residuals, its tile's own columns and any shared basis begin.
 @group(0) @binding(1) var<storage, read> quads: array<vec4<u32>>;
 @group(0) @binding(2) var<storage, read> singles: array<f32>;
 // The nonce; the number of undecided comparisons; for each test, the shuffles certainly at least as extreme plus 2^16
@@ -77,7 +78,7 @@ fn quotient(above: vec4<f32>, below: vec4<f32>) -> vec4<f32> {
 }
 
 // Lists one comparison if it is undecided, and updates its lane's maxima.
-fn record(low: f32, high: f32, threshold: f32, test: u32, tile: u32, shuffle: u32) {
+fn record(low: f32, high: f32, threshold: f32, test: u32, plane: u32, shuffle: u32) {
     if low < threshold && high >= threshold {
         let at = atomicAdd(&results[1], 1u);
         if at < parameters.max_undecided {
@@ -87,18 +88,21 @@ fn record(low: f32, high: f32, threshold: f32, test: u32, tile: u32, shuffle: u3
     }
     if parameters.keeps_maxima != 0u {
         // Floats that are not negative sort as their bits do.
-        let at = parameters.maxima_start + 32u * (tile * parameters.shuffles + shuffle) + test % 16u;
+        let at = parameters.maxima_start + 48u * (plane / MAX_PLANES * parameters.shuffles + shuffle) + test % 16u;
         if bitcast<u32>(low) > atomicLoad(&results[at]) {
             atomicMax(&results[at], bitcast<u32>(low));
         }
-        if bitcast<u32>(high) > atomicLoad(&results[at + 16u]) {
-            atomicMax(&results[at + 16u], bitcast<u32>(high));
+        // The upper bound names its plane in its last bits. Of it and the highest so far, the lower may be the second.
+        let named = (bitcast<u32>(high) | (MAX_PLANES - 1u)) + 1u + plane % MAX_PLANES;
+        if named > atomicLoad(&results[at + 32u]) {
+            let highest = atomicMax(&results[at + 16u], named);
+            atomicMax(&results[at + 32u], min(highest, named));
         }
     }
 }
 
 // What one shuffle adds to the counts of four tests, from `test` on.
-fn compare(along: vec4<f32>, other_squares: vec4<f32>, test: u32, tile: u32, shuffle: u32) -> vec4<u32> {
+fn compare(along: vec4<f32>, other_squares: vec4<f32>, test: u32, plane: u32, shuffle: u32) -> vec4<u32> {
     if shuffle >= parameters.shuffles {
         return vec4(0u);
     }
@@ -110,7 +114,7 @@ fn compare(along: vec4<f32>, other_squares: vec4<f32>, test: u32, tile: u32, shu
     let high = quotient(upper * upper, max(rest - parameters.square_error, upper * upper)) * (1.0 + DIVISION_ERROR);
     let threshold = four(parameters.thresholds_start + test / 4u);
     for (var lane = 0u; lane < 4u; lane++) {
-        record(low[lane], high[lane], threshold[lane], test + lane, tile, shuffle);
+        record(low[lane], high[lane], threshold[lane], test + lane, plane, shuffle);
     }
     return select(vec4(0u), vec4(1u), low >= threshold) + select(vec4(0u), vec4(0x10000u), high < threshold);
 }
@@ -131,8 +135,12 @@ fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_i
     let directed = SHARED && parameters.directed != 0u;
     var along = Block();
     if directed {
-        for (var row = 0u; row < parameters.rows; row++) {
-            along += times(shuffled(residuals, entries + row), four(lane_columns + 4u * row));
+        for (var start = 0u; start < parameters.rows; start += BLOCK_ROWS) {
+            var part = Block();
+            for (var row = start; row < min(start + BLOCK_ROWS, parameters.rows); row++) {
+                part += times(shuffled(residuals, entries + row), four(lane_columns + 4u * row));
+            }
+            along += part;
         }
     }
     var other_squares = Block() - squared(along);
@@ -143,15 +151,19 @@ fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_i
         var c3 = Block();
         var c4 = Block();
         var c5 = Block();
-        for (var row = 0u; row < parameters.rows; row++) {
-            let e = shuffled(residuals, entries + row);
-            let at = (sweep * parameters.rows + row) * COLUMNS;
-            c0 += times(e, axis(basis, at));
-            if COLUMNS > 1u { c1 += times(e, axis(basis, at + 1u)); }
-            if COLUMNS > 2u { c2 += times(e, axis(basis, at + 2u)); }
-            if COLUMNS > 3u { c3 += times(e, axis(basis, at + 3u)); }
-            if COLUMNS > 4u { c4 += times(e, axis(basis, at + 4u)); }
-            if COLUMNS > 5u { c5 += times(e, axis(basis, at + 5u)); }
+        for (var start = 0u; start < parameters.rows; start += BLOCK_ROWS) {
+            var part = Block();
+            for (var row = start; row < min(start + BLOCK_ROWS, parameters.rows); row++) {
+                let e = shuffled(residuals, entries + row);
+                let at = (sweep * parameters.rows + row) * COLUMNS;
+                part += times(e, axis(basis, at));
+                if COLUMNS > 1u { c1 += times(e, axis(basis, at + 1u)); }
+                if COLUMNS > 2u { c2 += times(e, axis(basis, at + 2u)); }
+                if COLUMNS > 3u { c3 += times(e, axis(basis, at + 3u)); }
+                if COLUMNS > 4u { c4 += times(e, axis(basis, at + 4u)); }
+                if COLUMNS > 5u { c5 += times(e, axis(basis, at + 5u)); }
+            }
+            c0 += part;
         }
         if sweep == 0u && !directed {
             along = c0;

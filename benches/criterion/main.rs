@@ -9,8 +9,8 @@ use std::{
 
 use criterion::{Bencher, Criterion, Throughput};
 use manyfit::{
-    AdapterChoice, Batch, Columns, Device, Errors, Family, Glm, Loss, Options, Panel, Penalty, Result, Route, Solver,
-    Spec, Stages, Table,
+    AdapterChoice, Batch, Columns, Device, Errors, Loss, Options, Panel, Penalty, Result, Route, Solver, Spec, Stages,
+    Table,
     arrow_array::{RecordBatch, cast::AsArray, types::Float64Type},
     factorise_in_lanes,
     nalgebra::{Cholesky, DMatrix},
@@ -114,9 +114,8 @@ fn other_kernels(criterion: &mut Criterion, solvers: &[(&str, Solver)]) -> Resul
     let weights: Vec<f64> = sample.terms[0].iter().map(|value| 1.0 + value.abs()).collect();
     let singles: Vec<f32> = sample.terms.iter().flatten().map(|&value| value as f32).collect();
     let singles = Columns::from(Vec::from_iter(singles.chunks(sample.target.len())));
-    let (batch, outcomes) = (sample.batch()?, binary.batch()?);
+    let batch = sample.batch()?;
     let narrow = Batch::new(singles, &binary.target)?.groups(sample.lengths.clone())?;
-    let logit = Spec::glm(Glm::new(Family::Binomial), Errors::Classical)?;
 
     let table = |terms, targets| Panel { groups: 1, rows: 200, terms, targets, noise: 1e5, ..Panel::default() }.batch();
     let (genes, markers) = (table(3, 500)?, table(1000, 500)?);
@@ -129,10 +128,9 @@ fn other_kernels(criterion: &mut Criterion, solvers: &[(&str, Solver)]) -> Resul
         let coefficients = |data: &RecordBatch, formula: &str, options: &Options| {
             solver.fit_table(data, formula, options)?.table(Table::Coefficients)
         };
-        let jobs: [(&str, &dyn Fn() -> Result<()>); 5] = [
+        let jobs: [(&str, &dyn Fn() -> Result<()>); 4] = [
             ("weigh", &|| resident.fit_weighted(&sample.target, &weights).map(discard)),
             ("widen", &|| solver.fit(&narrow).map(discard)),
-            ("step", &|| solver.fit_with(&outcomes, &logit).map(discard)),
             ("permute", &|| coefficients(&genes, "y* ~ x1 + x2 + x3", &permuted).map(discard)),
             ("screen", &|| coefficients(&markers, "y* ~ each(x*)", &screened).map(discard)),
         ];

@@ -179,20 +179,13 @@ def gpu():
         pytest.skip("needs a GPU")
 
 
-def test_a_family_sends_no_more_to_a_gpu_than_memory_allows(gpu):
-    random = np.random.default_rng(0)
-    data = pa.table({"x": random.normal(size=200_000), "y": random.poisson(2, 200_000)})
-    fits = [manyfit.fit(data, "y ~ x", family="poisson", device="gpu", memory=limit) for limit in (None, "1MB")]
-    assert list(map(routes, fits)) == [{"gpu"}, {"cpu"}]
-
-
 def test_on_the_gpu(gpu):
     def check(wanted, case):
         wanted.compare_all(fit := fitted(case, device=["gpu", "gpu-portable"][case.seed % 2]))
-        return "gpu" in routes(fit)
+        can_show_it = not {"family", "window", "effects", "instruments", "scan"} & set(case.features)
+        return "gpu" in routes(fit) if can_show_it else np.nan
 
-    # Windows, effects, instruments and scans show no route through it.
-    assert np.mean(for_all(check)) > 0.25
+    assert np.nanmean(for_all(check)) > 0.5
 
 
 def unshuffled(order):

@@ -12,15 +12,20 @@ use super::options::Settings;
 use crate::{
     base::{
         error::{Result, refuse},
+        memory::Limit,
         message::opt,
-        parallel::pipeline,
+        parallel::{items_held, pipeline, spread},
     },
     data::design::Design,
     numeric::{
         batch::segments,
+        device::screen::WholeScan,
         drivers::{
             Solver,
-            scans::{MissingnessPattern, ScanProblem, ScanRequest, ScanResults, ScanTest, missingness_patterns},
+            scans::{
+                MissingnessPattern, ScanProblem, ScanRequest, ScanResults, ScanTest, ScreenedBlock,
+                missingness_patterns,
+            },
         },
     },
     results::{
@@ -44,6 +49,8 @@ const JOB_PRODUCTS: usize = 1 << 25;
 pub(crate) struct Scan {
     solver: Solver,
     families: Families,
+    whole: WholeScan,
+    limit: Limit,
     kept: Option<Kept>,
 }
 
@@ -57,16 +64,25 @@ struct Kept {
 /// A group's problems, each with its missingness patterns.
 type PreparedGroup<'a> = Vec<(ScanProblem<'a>, Vec<MissingnessPattern>)>;
 
+fn patterns<'a, 'b>(
+    ready: &'a PreparedGroup<'b>,
+) -> impl Iterator<Item = (&'a ScanProblem<'b>, &'a MissingnessPattern)> {
+    ready.iter().flat_map(|(problem, patterns)| patterns.iter().map(move |pattern| (problem, pattern)))
+}
+
+/// What each pattern's screen, if it has one, has found of a block of candidates.
+type Screened = Vec<Option<ScreenedBlock>>;
+
 enum Job<'a> {
     Groups(Range<usize>),
-    Candidates(Arc<PreparedGroup<'a>>, Range<usize>),
+    Candidates(Arc<PreparedGroup<'a>>, Arc<Screened>, Range<usize>),
 }
 
 impl Job<'_> {
     fn last_group(&self) -> usize {
         match self {
             Self::Groups(groups) => groups.end.saturating_sub(1),
-            Self::Candidates(ready, _) => ready[0].0.group,
+            Self::Candidates(ready, ..) => ready[0].0.group,
         }
     }
 }
@@ -78,15 +94,21 @@ struct Run<'a> {
     request: ScanRequest<'a>,
     families: &'a Families,
     candidates: usize,
-    /// The most pairs in a job, unless one candidate has more.
+    /// The most pairs in a job, unless one candidate has more. After a screen, the second counts those that pass.
     max_pairs: usize,
+    max_passing: usize,
+    limit: &'a Limit,
 }
 
 impl Scan {
     pub fn new(solver: &Solver, design: &Design, settings: &Settings) -> Result<Self> {
         solver.executor.require_device()?;
-        let mut scan = Self { solver: solver.clone(), families: Families::default(), kept: None };
-        let (run, limit) = (scan.run(design, settings), settings.reading.limit());
+        let (groups, columns) = (&design.values.groups, design.candidates().width() * design.candidate_width());
+        let rows: usize = (0..groups.len()).map(|group| groups.rows_of(group).len()).sum();
+        let whole = WholeScan::new(rows as f64 * columns as f64 * design.targets() as f64);
+        let limit = settings.reading.limit();
+        let mut scan = Self { solver: solver.clone(), families: Families::default(), whole, limit, kept: None };
+        let (run, limit) = (scan.run(design, settings), &scan.limit);
         // A quarter of the limit, for a vector that doubles as it grows.
         let (rows, bytes) = (run.pairs().saturating_mul(design.candidate_width()), 8 * size_of::<ScanTest>());
         let room = if limit.allows(rows.min(KEPT_ROWS) * bytes) { KEPT_ROWS } else { limit.get() / bytes };
@@ -123,12 +145,15 @@ impl Scan {
         let candidates = design.candidates().width();
         let wanted = wanted.min(design.values.groups.len().saturating_mul(candidates * design.targets()));
         let bytes = (design.candidate_width() as f64 * ROW_BYTES as f64 * reserved_fraction) as usize;
+        let max_pairs = self.limit.in_chunk(wanted, bytes);
         Run {
             design,
-            request: ScanRequest { solver: &self.solver, spec, max_p, check: *check },
+            request: ScanRequest { solver: &self.solver, spec, max_p, check: *check, whole: Some(&self.whole) },
             families: &self.families,
             candidates,
-            max_pairs: settings.reading.limit().in_chunk(wanted, bytes),
+            max_pairs,
+            max_passing: CHUNK_ROWS.max(6 * design.targets()).min((max_pairs as f64 * reserved_fraction) as usize),
+            limit: &self.limit,
         }
     }
 
@@ -192,15 +217,47 @@ impl<'a> Run<'a> {
                 Some(Err(error)) => return Box::new(std::iter::once(Err(error))),
                 Some(Ok(ready)) => Arc::new(ready),
             };
-            let job_sizes = ready.iter().flat_map(|(problem, patterns)| {
-                patterns
-                    .iter()
-                    .map(move |pattern| (pattern.targets(), pattern.candidates_per_job(problem, self.request)))
-            });
+            let job_sizes = patterns(&ready)
+                .map(|(problem, pattern)| (pattern.targets(), pattern.candidates_per_job(problem, self.request)));
             let (_, candidates_per_job) = job_sizes.max().unwrap_or_default();
-            let blocks = segments(0..self.candidates, candidates_per_job.min(self.max_pairs / targets).max(1));
-            Box::new(blocks.map(move |block| Ok(Job::Candidates(Arc::clone(&ready), block))))
+            // A screen holds 2 bytes for each of a column's rows, and up to half a byte for each of its pairs.
+            let bytes = self.design.candidate_width() * (2 * groups.rows_of(small.start).len() + targets / 2);
+            let mut blocks = segments(0..self.candidates, self.limit.in_chunk(candidates_per_job, bytes).max(1));
+            let waves = std::iter::from_fn(move || {
+                let wave = Vec::from_iter(blocks.by_ref().take(items_held() / 2));
+                (!wave.is_empty()).then(|| match spread(wave).singly().try_map(|block| self.cut(&ready, block)) {
+                    Ok(jobs) => jobs.into_iter().flatten().map(Ok).collect(),
+                    Err(error) => vec![Err(error)],
+                })
+            });
+            Box::new(waves.flatten())
         })
+    }
+
+    /// Screens a block of candidates, and cuts it into jobs by the pairs that are left to fit. So a limit on memory
+    /// bounds the rows of a job, and does not shorten the screen's blocks.
+    fn cut(self, ready: &Arc<PreparedGroup<'a>>, block: Range<usize>) -> Result<Vec<Job<'a>>> {
+        let (screened, mut starts) = (Arc::new(self.screen(ready, block.clone())?), vec![block.start]);
+        let unscreened = patterns(ready).zip(screened.iter()).filter(|(_, screened)| screened.is_none());
+        let (targets, mut passing) = (unscreened.map(|((_, pattern), _)| pattern.targets()).sum::<usize>(), 0);
+        for candidate in block.clone() {
+            let own: usize = screened.iter().flatten().map(|screened| screened.passing(candidate)).sum();
+            let earlier = candidate - starts[starts.len() - 1];
+            if earlier > 0
+                && (passing + own > self.max_passing || passing + own + (earlier + 1) * targets > self.max_pairs)
+            {
+                starts.push(candidate);
+                passing = 0;
+            }
+            passing += own;
+        }
+        starts.push(block.end);
+        let job = |ends: &[usize]| Job::Candidates(Arc::clone(ready), Arc::clone(&screened), ends[0]..ends[1]);
+        Ok(starts.windows(2).map(job).collect())
+    }
+
+    fn screen(self, ready: &PreparedGroup<'_>, block: Range<usize>) -> Result<Screened> {
+        patterns(ready).map(|(problem, pattern)| pattern.screen(problem, self.request, block.clone())).collect()
     }
 
     fn ready(self, group: usize) -> Result<PreparedGroup<'a>> {
@@ -214,24 +271,31 @@ impl<'a> Run<'a> {
     fn run_job(self, job: Job<'_>) -> Result<ScanResults> {
         let mut results = ScanResults::default();
         match job {
-            Job::Candidates(ready, block) => self.scan(&ready, block, &mut results)?,
-            Job::Groups(mut groups) => {
-                groups.try_for_each(|group| self.scan(&self.ready(group)?, 0..self.candidates, &mut results))?;
+            Job::Candidates(ready, screened, block) => self.scan(&ready, &screened, block, &mut results)?,
+            Job::Groups(groups) => {
+                for group in groups {
+                    let (ready, all) = (self.ready(group)?, 0..self.candidates);
+                    self.scan(&ready, &self.screen(&ready, all.clone())?, all, &mut results)?;
+                }
             }
         }
         results.finish(self.request.max_p);
         self.design.values.check_matrices().map(|()| results)
     }
 
-    fn scan(self, ready: &PreparedGroup<'_>, block: Range<usize>, results: &mut ScanResults) -> Result<()> {
-        for (problem, patterns) in ready {
+    fn scan(
+        self,
+        ready: &PreparedGroup<'_>,
+        screened: &Screened,
+        block: Range<usize>,
+        results: &mut ScanResults,
+    ) -> Result<()> {
+        for ((problem, pattern), screened) in patterns(ready).zip(screened) {
             let mut fallback = |candidate, targets: &[usize], results: &mut ScanResults| {
                 let number = |name| self.families.number(name);
                 self.design.fit_plainly(problem, self.request, candidate, targets, &number, results)
             };
-            patterns
-                .iter()
-                .try_for_each(|pattern| pattern.scan(problem, self.request, block.clone(), results, &mut fallback))?;
+            pattern.scan(problem, self.request, block.clone(), screened.as_ref(), results, &mut fallback)?;
         }
         Ok(())
     }

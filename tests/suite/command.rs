@@ -113,7 +113,12 @@ fn without_a_gpu_asking_for_one_is_exit_1_and_auto_uses_the_cpu() {
         command.env("WGPU_ADAPTER_NAME", "no such adapter");
         command
     };
-    fails(&mut hidden(&fit(&["--device=gpu"])), 1, &["no such adapter", "mesa-vulkan-drivers"]);
+    let advice = match std::env::consts::OS {
+        "windows" => "DX12",
+        "macos" => "Metal",
+        _ => "mesa-vulkan-drivers",
+    };
+    fails(&mut hidden(&fit(&["--device=gpu"])), 1, &["no such adapter", advice]);
     assert!(succeeds(&mut hidden(&fit(&["--table=models"]))).contains(",cpu,ok"));
     assert!(succeeds(&mut hidden(&["devices"])).contains("none found"));
 }
@@ -134,6 +139,12 @@ fn a_gpu_is_listed_and_can_be_chosen_by_name_and_backend() {
     assert!(succeeds(&mut manyfit(folder.path(), &fit(&choice))).contains(",gpu,ok"));
     let bench = succeeds(&mut manyfit(folder.path(), &["bench", "--shape=50x40x5", "--runs=1"]));
     assert!(bench.contains("gpu     resident") && bench.contains("SOFTWARE") == adapter.is_software(), "{bench}");
+    let timed = ["bench", "--shape=200x1000x40", "--runs=1", "--format=json"];
+    let report: serde_json::Value = serde_json::from_str(&succeeds(&mut manyfit(folder.path(), &timed))).unwrap();
+    // Each device has a cold, a warm and a resident run.
+    let figure = |run: usize, name: &str| report["shapes"][0]["measurements"][run][name].as_f64();
+    let ceiling = figure(1, "host_ms").unwrap() / figure(4, "host_ms").unwrap();
+    assert!(figure(1, "ceiling").is_none() && (figure(4, "ceiling").unwrap() / ceiling - 1.0).abs() < 1e-9, "{report}");
 }
 
 #[test]

@@ -63,7 +63,9 @@ fn every_kernel_passes_the_test_of_devices() {
     let (folder, adapter) = (folder(&[]), manyfit::AdapterChoice::default().adapters().remove(0));
     let report = succeeds(&mut manyfit(folder.path(), &["devices", "--test"]));
     assert!(report.starts_with(&adapter.name) && report.contains("Every kernel agrees"), "{report}");
-    assert_eq!(report.lines().filter(|line| line.starts_with("ok ")).count(), if adapter.float64 { 15 } else { 10 });
+    let plain = report.lines().filter(|line| line.starts_with("ok ") && !line.contains("matrices"));
+    assert_eq!(plain.count(), if adapter.float64 { 14 } else { 9 });
+    assert!(report.contains("matrices") || std::env::var_os("MANYFIT_MATRICES").is_none(), "{report}");
 }
 
 #[test]

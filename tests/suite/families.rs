@@ -7,7 +7,7 @@ use manyfit::{Batch, Check, Device, Errors, Family, Fit, Fits, Glm, Link, Penalt
 
 use crate::{
     accuracy::at_each_width,
-    common::{GPU, Random, assert_close, slices},
+    common::{Random, assert_close, slices},
 };
 
 const MODELS: [(Family, Link); 8] = [
@@ -233,14 +233,6 @@ fn firths_logit_takes_few_steps_without_any_event() {
     let batch = Batch::new(slices(&terms), &target).unwrap().groups([60; 8]).unwrap();
     let fits = unaided(&batch, Glm::new(Family::Binomial).firth());
     assert!(fits.iter().all(|fit| fit.iterations() < Some(60)));
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn steps_on_a_gpu_end_in_the_same_nine_digits() {
-    let counts = sweep(&GPU, false, 48);
-    assert!(counts[&(Status::Ok, "gpu")] * 100 >= 85 * counts.values().sum::<usize>());
-    sweep(&GPU, true, 160);
 }
 
 fn one(solver: &Solver, terms: &[&[f64]], target: &[f64], spec: &Spec) -> Fits {

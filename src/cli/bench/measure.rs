@@ -1,11 +1,12 @@
 //! Times one shape on one device.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use arrow_array::{cast::AsArray, types::Float64Type};
 use rayon::prelude::*;
 use serde::Serialize;
 
+use super::timing::{Timing, median, once};
 use crate::{
     AdapterChoice, Batch, Check, Device, Errors, Family, Fits, Glm, Panel, Result, Solver, Spec, Stages,
     base::{parallel::spread, vectors},
@@ -36,6 +37,11 @@ impl Benchmark {
         Self { name, groups, rows, columns, targets: 1, shuffles: 0, candidates: 0, logit: false }
     }
 
+    /// The same terms, with so many targets and candidates.
+    pub fn with(self, targets: usize, candidates: usize) -> Self {
+        Self { targets, candidates, columns: self.terms() - self.candidates + targets + candidates, ..self }
+    }
+
     fn terms(self) -> usize {
         self.columns - self.targets
     }
@@ -56,6 +62,10 @@ pub(super) struct Measurement {
     /// `cold` opens the device first, `warm` starts from host memory, and `resident` sends only a new target.
     pub mode: &'static str,
     pub ms: f64,
+    /// The CPU time of the host's threads.
+    pub host_ms: f64,
+    /// For a GPU, the CPU's `host_ms` over its own: the speed-up if the GPU took no time at all.
+    pub ceiling: Option<f64>,
     pub rows_ms: Option<f64>,
     pub wait_ms: Option<f64>,
     pub solve_ms: Option<f64>,
@@ -75,17 +85,6 @@ pub(super) struct BenchmarkData {
 
 fn milliseconds(time: Duration) -> f64 {
     time.as_secs_f64() * 1e3
-}
-
-/// The median time of some runs.
-pub(super) fn median<T>(runs: usize, mut run: impl FnMut() -> Result<T>) -> Result<Duration> {
-    let timed = (0..runs).map(|_| {
-        let start = Instant::now();
-        run().map(|_| start.elapsed())
-    });
-    let mut times = timed.collect::<Result<Vec<_>>>()?;
-    times.sort_unstable();
-    Ok(times[runs / 2])
 }
 
 impl BenchmarkData {
@@ -144,18 +143,17 @@ impl BenchmarkData {
                 spread(self.columns.iter().flat_map(|column| column.chunks(1 << 18))).map(read).iter().sum::<f64>(),
             ))
         };
-        Ok(self.shape.bytes() as f64 / 1e9 / median(self.runs.max(3), all)?.as_secs_f64())
+        Ok(self.shape.bytes() as f64 / 1e9 / median(self.runs.max(3), all)?.wall.as_secs_f64())
     }
 
     pub fn measure(&self, device: Device, choice: &AdapterChoice) -> Result<Vec<Measurement>> {
         if self.shape.shuffles > 0 {
             return self.measure_shuffling(device, choice);
         }
-        let (batch, start) = (self.batch()?, Instant::now());
-        let solver = Solver::with_adapter(device, choice.clone());
+        let (batch, solver) = (self.batch()?, Solver::with_adapter(device, choice.clone()));
         let logit = Spec::glm(Glm::new(Family::Binomial), Errors::Classical)?;
-        let fits = solver.fit_with(&batch, &if self.shape.logit { logit } else { Spec::default() })?;
-        let cold = self.record(device, "cold", start.elapsed(), &fits, None)?;
+        let (fits, time) = once(|| solver.fit_with(&batch, &if self.shape.logit { logit } else { Spec::default() }))?;
+        let cold = self.record(device, "cold", time, &fits, None)?;
         if self.shape.logit {
             let time = median(self.runs, || solver.fit_with(&batch, &logit))?;
             return Ok(vec![cold, self.record(device, "warm", time, &fits, None)?]);
@@ -178,9 +176,8 @@ impl BenchmarkData {
             PermutationRequest { batch, fits, tested: &|_| vec![1], shuffles, seed: 0 }.run(solver)
         };
         let (cpu, batch) = (Solver::new(Device::Cpu), self.batch()?);
-        let (fits, start) = (cpu.fit(&batch)?, Instant::now());
-        let solver = Solver::with_adapter(device, choice.clone());
-        let (PValues { per_test: own, .. }, cold) = (run(&solver, &batch, &fits)?, start.elapsed());
+        let (fits, solver) = (cpu.fit(&batch)?, Solver::with_adapter(device, choice.clone()));
+        let (PValues { per_test: own, .. }, cold) = once(|| run(&solver, &batch, &fits))?;
         let warm = median(self.runs, || run(&solver, &batch, &fits))?;
 
         let checked = (CHECKED_PRODUCTS / (rows * self.shape.terms() * shuffles)).clamp(1, groups * targets);
@@ -195,7 +192,7 @@ impl BenchmarkData {
         &self,
         device: Device,
         mode: &'static str,
-        time: Duration,
+        time: Timing,
         fits: &Fits,
         stages: Option<Stages>,
     ) -> Result<Measurement> {
@@ -210,7 +207,7 @@ pub(super) fn measurement(
     shape: Benchmark,
     device: Device,
     mode: &'static str,
-    time: Duration,
+    Timing { wall: time, host }: Timing,
     stages: Option<Stages>,
     (worst_difference, checked_fits): (f64, usize),
 ) -> Measurement {
@@ -219,6 +216,8 @@ pub(super) fn measurement(
         device: device.to_string(),
         mode,
         ms: milliseconds(time),
+        host_ms: milliseconds(host),
+        ceiling: None,
         rows_ms: stages.map(|stages| milliseconds(stages.rows)),
         wait_ms: stages.map(|stages| milliseconds(stages.wait)).filter(|wait| *wait > 0.0),
         solve_ms: stages.map(|stages| milliseconds(stages.solve)),

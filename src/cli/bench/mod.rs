@@ -2,10 +2,11 @@
 
 mod measure;
 mod scan;
+mod timing;
 
 use std::{
     io::{self, IsTerminal},
-    num::NonZeroUsize,
+    num::{NonZeroU32, NonZeroUsize},
 };
 
 use measure::{Benchmark, BenchmarkData, Measurement};
@@ -22,9 +23,9 @@ pub(super) const EXAMPLES: &str = "\
 Examples:
   manyfit bench
   manyfit bench --shape 20000x250x8 --device cpu,gpu,auto --format json
-  manyfit bench --shape many-targets --permutations 1000";
+  manyfit bench --shape many-targets --targets 2500 --permutations 1000";
 
-const SHAPES: [Benchmark; 9] = [
+const SHAPES: [Benchmark; 8] = [
     Benchmark::fits("tiny", 1_000_000, 24, 4),
     Benchmark::fits("panel", 100_000, 252, 8),
     Benchmark::fits("medium", 5_000, 1_000, 32),
@@ -33,8 +34,10 @@ const SHAPES: [Benchmark; 9] = [
     Benchmark { targets: 20_000, shuffles: 10_000, ..Benchmark::fits("many-targets", 1, 500, 20_005) },
     Benchmark { shuffles: 2_000, ..Benchmark::fits("many-groups", 5_000, 100, 4) },
     Benchmark { targets: 10_000, candidates: 50_000, ..Benchmark::fits("scan", 1, 500, 60_008) },
-    Benchmark { logit: true, ..Benchmark::fits("logit", 5_000, 1_000, 32) },
 ];
+
+/// No GPU takes part in a family's fit, so this is timed only if it is named.
+const LOGIT: Benchmark = Benchmark { logit: true, ..Benchmark::fits("logit", 5_000, 1_000, 32) };
 
 /// With fewer threads than this, permutation tests get fewer shuffles.
 const FULL_THREADS: usize = 16;
@@ -47,13 +50,19 @@ const BAR_WIDTH: f64 = 20.0;
 #[derive(clap::Args)]
 pub(super) struct Bench {
     /// Fits: tiny, panel, medium, wide, very-wide, or GROUPSxROWSxCOLUMNS with the target among the columns.
-    /// Permutation tests: many-targets, many-groups. A scan with a limit on the p-value: scan. A family: logit. By default all nine, cut down to fit this machine
+    /// Permutation tests: many-targets, many-groups. A scan with a limit on the p-value: scan. By default these eight, cut down to fit this machine. A family, which runs on the CPU: logit
     #[arg(long, value_name = "SHAPE", value_delimiter = ',', value_parser = parse_shape)]
     shape: Vec<Benchmark>,
     /// Time a permutation test of the first term on each shape, with this many shuffles
     #[arg(long, value_name = "N", requires = "shape", value_parser = clap::value_parser!(u32).range(1..))]
     permutations: Option<u32>,
-    /// Time a logit on each shape
+    /// The targets of the shapes `many-targets` and `scan`
+    #[arg(long, value_name = "N", requires = "shape")]
+    targets: Option<NonZeroU32>,
+    /// The candidates of the shape `scan`
+    #[arg(long, value_name = "N", requires = "shape")]
+    candidates: Option<NonZeroU32>,
+    /// Time a logit on each shape, which runs on the CPU whatever the device
     #[arg(long, requires = "shape", conflicts_with = "permutations")]
     logit: bool,
     /// The devices to time; by default the CPU, and the GPU if there is one
@@ -70,7 +79,7 @@ pub(super) struct Bench {
 }
 
 fn parse_shape(text: &str) -> Result<Benchmark> {
-    if let Some(shape) = SHAPES.into_iter().find(|shape| shape.name == text) {
+    if let Some(shape) = SHAPES.into_iter().chain([LOGIT]).find(|shape| shape.name == text) {
         return Ok(shape);
     }
     match text.split('x').map(|size| size.trim().parse()).collect::<Result<Vec<usize>, _>>().as_deref() {
@@ -102,10 +111,21 @@ struct Outcome {
 }
 
 impl Bench {
-    pub fn run(self, quiet: bool) -> Result<u8> {
+    pub fn run(mut self, quiet: bool) -> Result<u8> {
+        if self.targets.is_some() && self.shape.iter().any(|shape| shape.targets == 1) {
+            refuse!("--targets applies only to the shapes `many-targets` and `scan`");
+        } else if self.candidates.is_some() && self.shape.iter().any(|shape| shape.candidates == 0) {
+            refuse!("--candidates applies only to the shape `scan`");
+        }
+        for shape in &mut self.shape {
+            let given = |count: Option<NonZeroU32>, own| count.map_or(own, |count| count.get() as usize);
+            *shape = shape.with(given(self.targets, shape.targets), given(self.candidates, shape.candidates));
+        }
         let (choice, wants_gpu) =
             (self.choice.choice(), self.device.iter().any(|device| !matches!(device, Device::Cpu | Device::Reference)));
-        let adapter = (wants_gpu || self.device.is_empty()).then(|| choice.adapters().into_iter().next()).flatten();
+        // The first adapter need not be the one that opens.
+        let opened = (wants_gpu || self.device.is_empty()).then(|| choice.open(true).ok().flatten());
+        let adapter = opened.flatten().map(|gpu| gpu.adapter.clone());
         let devices = if self.device.is_empty() {
             [Device::Cpu].into_iter().chain(adapter.as_ref().map(|_| Device::Gpu)).collect()
         } else {
@@ -133,8 +153,7 @@ impl Bench {
             match shape.shuffles {
                 _ if shape.candidates > 0 => {
                     // A software adapter is slowest at scans, so cut their size further.
-                    let candidates = shape.candidates.div_ceil(divisor.pow(1 + u32::from(slow)));
-                    Benchmark { candidates, columns: shape.columns - shape.candidates + candidates, ..shape }
+                    shape.with(shape.targets, shape.candidates.div_ceil(divisor.pow(1 + u32::from(slow))))
                 }
                 0 => Benchmark { groups: shape.groups.div_ceil(divisor), ..shape },
                 all => {
@@ -161,6 +180,7 @@ impl Bench {
                     None => scan::measure(shape, self.runs.get(), device, &choice)?,
                 });
             }
+            outcome.find_ceilings();
             report.shapes.push(outcome);
         }
         match self.format.as_str() {
@@ -177,12 +197,26 @@ impl Report {
         let head = format!("CPU: {}\nGPU: {}{label}\n", self.cpu, self.gpu.as_deref().unwrap_or("none"));
         let legend = "\ncold: with opening the device. warm: from host memory. resident: a new target for a design that is there.\n\
                       rows, wait and solve are the mean thread's, and add up to a run; the kernel overlaps them.\n\
+                      host: the CPU time of all threads but the driver's. ceiling: the CPU's over the GPU's, which is the speed-up\n\
+                      that a GPU would give if it took no time. It is a bound, not a GPU's result, and holds on a software adapter too.\n\
                       error: the worst against the reference. In a permutation test each shuffle of a target counts as a fit, and in a scan each pair.\n";
         [head].into_iter().chain(self.shapes.iter().map(Outcome::render)).collect::<String>() + legend
     }
 }
 
 impl Outcome {
+    /// Compares each warm run on a GPU with the CPU's run of the same mode, if that was timed.
+    fn find_ceilings(&mut self) {
+        let on_cpu = self.measurements.iter().filter(|measured| measured.device == "cpu" && measured.mode != "cold");
+        for (mode, cpu_ms) in Vec::from_iter(on_cpu.map(|measured| (measured.mode, measured.host_ms))) {
+            let on_gpu = self.measurements.iter_mut().filter(|measured| measured.device.starts_with("gpu"));
+            // Windows counts CPU time in steps of 16 ms, so a short job may show none.
+            on_gpu
+                .filter(|measured| measured.mode == mode && measured.host_ms > 0.0 && cpu_ms > 0.0)
+                .for_each(|measured| measured.ceiling = Some(cpu_ms / measured.host_ms));
+        }
+    }
+
     fn render(&self) -> String {
         let Benchmark { name, groups, rows, columns, targets, shuffles, candidates, logit } = self.shape;
         let tests = match (shuffles, candidates) {
@@ -198,17 +232,21 @@ impl Outcome {
             row.push("█".repeat((measured.ms / slowest * BAR_WIDTH).ceil() as usize));
             row.extend([measured.rows_ms, measured.wait_ms, measured.solve_ms, measured.kernel_ms].map(time));
             row.extend([
+                time(Some(measured.host_ms)),
+                measured.ceiling.map_or(String::new(), |ceiling| format!("{ceiling:.1}x")),
                 format!("{:.0}", measured.fits_per_second),
                 format!("{:.1}", measured.gb_per_second),
                 format!("{:.0e}", measured.worst_difference),
             ]);
             row
         };
-        let header = ["device", "mode", "ms", "", "rows", "wait", "solve", "kernel", "fits/s", "GB/s", "error"];
+        let header = [
+            "device", "mode", "ms", "", "rows", "wait", "solve", "kernel", "host", "ceiling", "fits/s", "GB/s", "error",
+        ];
         let table = aligned(
             header.map(str::to_owned).to_vec(),
             self.measurements.iter().map(row).collect(),
-            (0..11).map(|column| column == 2 || column > 3),
+            (0..header.len()).map(|column| column == 2 || column > 3),
         );
         let limit = self.read_limit_gb_per_second.map(|limit| format!("; reading alone runs at {limit:.1} GB/s"));
         let (megabytes, limit) = (self.shape.bytes() / 1_000_000, limit.unwrap_or_default());

@@ -1,10 +1,11 @@
 //! Times a scan on one device.
 
-use std::time::Instant;
-
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
-use super::measure::{Benchmark, CHECKED_PRODUCTS, Measurement, measurement, median};
+use super::{
+    measure::{Benchmark, CHECKED_PRODUCTS, Measurement, measurement},
+    timing::{median, once},
+};
 use crate::{
     AdapterChoice, Batch, Columns, Device, Result, Solver, Spec,
     base::parallel::spread,
@@ -38,10 +39,10 @@ pub(super) fn measure(
     let batch = Batch::new([covariates, &[&ones[..]]].concat(), targets.to_vec())?;
     let first = |count: usize| ScanProblem::of_slices(batch.clone(), Columns::from(candidates[..count].to_vec()));
 
-    let (problem, start) = (first(candidates.len()), Instant::now());
+    let problem = first(candidates.len());
     let (solver, spec) = (Solver::with_adapter(device, choice.clone()), Spec::default());
-    let request = ScanRequest { solver: &solver, spec: &spec, max_p: Some(MAX_P), check: false };
-    let cold = problem.scan(request).map(|_| start.elapsed())?;
+    let request = ScanRequest { solver: &solver, spec: &spec, max_p: Some(MAX_P), check: false, whole: None };
+    let (_, cold) = once(|| problem.scan(request))?;
     let warm = median(runs, || problem.scan(request))?;
 
     // A looser limit leaves enough hits to compare.

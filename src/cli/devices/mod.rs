@@ -4,7 +4,7 @@ mod curves;
 mod test;
 
 use super::print;
-use crate::{AdapterChoice, Backend, Result, results::output::aligned};
+use crate::{AdapterChoice, Backend, Result, numeric::device::gpu::DRIVER_ADVICE, results::output::aligned};
 
 #[derive(clap::Args)]
 #[command(about = None, long_about = None)]
@@ -54,10 +54,7 @@ impl Adapters {
     fn describe(&self) -> String {
         let adapters = self.choice().adapters();
         let Some(first) = adapters.first() else {
-            return format!(
-                "CPU: {}\nGPU: none found. `auto` uses the CPU; `gpu` needs a Vulkan, Metal or DX12 driver.\n",
-                cpu()
-            );
+            return format!("CPU: {}\nGPU: none found, so `auto` uses the CPU. {DRIVER_ADVICE}.\n", cpu());
         };
         let rows = adapters.iter().enumerate().map(|(index, adapter)| {
             let (mark, float64) = (if index == 0 { "*" } else { "" }, if adapter.float64 { "yes" } else { "no" });
@@ -74,6 +71,9 @@ impl Adapters {
             true => "It is software, so `auto` uses the CPU.",
             false => "`auto` tries it on jobs that are large and wide enough, and uses the CPU for the rest.",
         };
-        format!("CPU: {}\n\n{table}\n* The device `gpu` uses this one. {auto}\n", cpu())
+        format!(
+            "CPU: {}\n\n{table}\n* The device `gpu` uses this one, or the next if it does not open. {auto}\n",
+            cpu()
+        )
     }
 }

@@ -4,9 +4,9 @@ use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
 use super::{Adapters, print};
 use crate::{
-    Batch, Check, Columns, Device, Error, Errors, Family, Fits, Glm, Link, Result, Route, Solver, Spec,
+    Batch, Check, Columns, Device, Error, Fits, Result, Route, Solver, Spec,
     numeric::{
-        device::permute::MAX_COLUMNS,
+        device::{gpu::ScreenForm, permute::MAX_COLUMNS},
         drivers::{
             permutations::PermutationRequest,
             scans::{ScanProblem, ScanRequest},
@@ -38,12 +38,11 @@ const CASES: [(Case, &str); 5] = [
 /// Prints a line for each test as it ends, and returns the exit code.
 pub(super) fn run(adapters: &Adapters) -> Result<u8> {
     let solver = Solver::with_adapter(Device::GpuPortable, adapters.choice());
-    solver.executor.require_device()?;
+    let gpu = solver.executor.required_gpu()?;
+    let adapter = &gpu.adapter;
+    print(&format!("{} on {} ({}; {})\n\n", adapter.name, adapter.backend, adapter.kind, adapter.driver))?;
     let mut kernels = vec![("integer", solver.clone())];
-    for adapter in adapters.choice().adapters().iter().take(1) {
-        print(&format!("{} on {} ({}; {})\n\n", adapter.name, adapter.backend, adapter.kind, adapter.driver))?;
-        kernels.extend(adapter.float64.then(|| ("f64", solver.with_float64())));
-    }
+    kernels.extend(adapter.float64.then(|| ("f64", solver.with_float64())));
     let mut failures = 0;
     let mut report = |kernel: &str, name: &str, outcome: Result<Comparison>| {
         let (mark, text) = match outcome {
@@ -65,8 +64,16 @@ pub(super) fn run(adapters: &Adapters) -> Result<u8> {
     report("permutations", "few targets", compare_counts(&solver, few(3)))?;
     report("permutations", "many targets", compare_counts(&solver, few(40)))?;
     report("permutations", "many terms", compare_counts(&solver, [(11, 1), (20, 17)]))?;
-    report("screen", "scans", compare_hits(&solver))?;
-    report("step", "families", compare_families(&solver))?;
+    for form in gpu.screen_forms() {
+        let name = match form {
+            ScreenForm::Plain => "f32".to_owned(),
+            ScreenForm::Matrix { side, .. } => format!("f16 in {side}x{side} matrices"),
+        };
+        // A device keeps the form that it starts with, so each needs its own.
+        let solver = Solver::with_adapter(Device::GpuPortable, adapters.choice());
+        solver.executor.required_gpu()?.faster_screen.get_or_init(|| (form, 0.0));
+        report("screen", &name, compare_hits(&solver))?;
+    }
     if failures == 0 {
         print("\nEvery kernel agrees with the reference.\n")
     } else {
@@ -128,25 +135,6 @@ impl Case {
     }
 }
 
-/// Fits each family and link, with few terms and with many.
-fn compare_families(solver: &Solver) -> Result<Comparison> {
-    let (lengths, mut whole) = ([250, 1300], Check::default());
-    let binomials = [Link::Logit, Link::Probit, Link::Cloglog].map(|link| Glm::new(Family::Binomial).link(link));
-    let others = [Family::Poisson, Family::Gamma].map(Glm::new);
-    for (glm, terms) in binomials.into_iter().chain(others).flat_map(|glm| [(glm, 2), (glm, 45)]) {
-        let columns = noise(terms + 1, lengths.iter().sum());
-        let proportions: Vec<f64> =
-            columns[terms].iter().zip(&columns[0]).map(|(own, term)| 0.5 + 0.3 * own + 0.15 * term).collect();
-        let batch = Batch::new(view(&columns[..terms]), &proportions)?.groups(lengths)?;
-        let fits = solver.fit_with(&batch, &Spec::glm(glm, Errors::Classical)?)?;
-        if fits.iter().any(|fit| fit.route() != Route::Gpu) {
-            return Ok(Err("the CPU had to start some fits again".into()));
-        }
-        whole = whole.join(Check::new(&batch, &fits)?);
-    }
-    Ok(describe_check(whole))
-}
-
 fn describe_check(check: Check) -> Comparison {
     match check.passed() {
         true => Ok(format!("{} fits, off by at most {:.0e}", check.fits, check.worst)),
@@ -189,8 +177,13 @@ fn compare_hits(solver: &Solver) -> Result<Comparison> {
         let batch = Batch::new(view(&columns[targets + candidates..]), view(&columns[..targets]))?;
         let problem = ScanProblem::of_slices(batch, view(&columns[targets..][..candidates]));
         let scan = |solver| {
-            let found =
-                problem.scan(ScanRequest { solver, spec: &Spec::default(), max_p: Some(0.05), check: false })?;
+            let found = problem.scan(ScanRequest {
+                solver,
+                spec: &Spec::default(),
+                max_p: Some(0.05),
+                check: false,
+                whole: None,
+            })?;
             Ok::<_, Error>(found.tests.iter().map(|test| (test.candidate, test.target)).collect::<Vec<_>>())
         };
         let ours = scan(solver)?;

@@ -13,7 +13,7 @@ use crate::{
     base::error::Result,
     numeric::{
         batch::{Batch, Columns, Reader},
-        device::gpu::{AdapterChoice, Found, Gpu, Kernel, Upload},
+        device::gpu::{AdapterChoice, Gpu, Kernel, Upload},
         fits::Fits,
         moments::{Accumulator, CrossProducts, Moments},
     },
@@ -48,9 +48,9 @@ impl GpuHandle {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn find(&self) -> Result<Found> {
+    fn open(&self, takes_software: bool) -> Result<Option<Gpu>> {
         self.touched.store(true, Ordering::Relaxed);
-        self.choice.best()
+        self.choice.open(takes_software)
     }
 
     /// Any GPU, opened anew after a fault.
@@ -58,7 +58,7 @@ impl GpuHandle {
         let mut state = self.state();
         match &*state {
             State::Open(gpu) if gpu.healthy().is_ok() => Ok(Arc::clone(gpu)),
-            _ => Ok(state.hold(self.find()?.open()?)),
+            _ => Ok(state.hold(self.open(true)?.ok_or_else(|| self.choice.not_found())?)),
         }
     }
 
@@ -70,12 +70,7 @@ impl GpuHandle {
             State::Absent => Ok(None),
             State::Closed => {
                 *state = State::Absent;
-                match self.find() {
-                    Ok(found) if self.policy.takes_software || !found.adapter.is_software() => {
-                        Ok(Some(state.hold(found.open()?)))
-                    }
-                    _ => Ok(None),
-                }
+                Ok(self.open(self.policy.takes_software)?.map(|gpu| state.hold(gpu)))
             }
         }
     }

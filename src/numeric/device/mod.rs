@@ -21,7 +21,7 @@ pub(crate) use blocks::BlockWork;
 use gpu::{AdapterChoice, Kernel};
 use handle::GpuHandle;
 pub(crate) use handle::Opened;
-pub(crate) use moments::{MomentSink, NewSink, PRODUCT_SECONDS, sink_of};
+pub(crate) use moments::{MomentSink, NewSink, sink_of};
 
 use crate::base::error::{Error, Result};
 
@@ -99,6 +99,11 @@ impl Executor {
     /// Fails if a GPU was asked for and there is none, for work that has no use for one.
     pub fn require_device(&self) -> Result<()> {
         if self.device.needs_gpu() { self.gpu.required().map(drop) } else { Ok(()) }
+    }
+
+    /// The GPU that the device `gpu` uses, which this opens.
+    pub fn required_gpu(&self) -> Result<Arc<Opened>> {
+        self.gpu.required()
     }
 
     /// Stops `auto` from using the GPU after an error, and returns the warning about it.

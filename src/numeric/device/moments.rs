@@ -16,7 +16,7 @@ use crate::{
 /// Below this many terms the integer kernel's time hides under the upload's on an NVIDIA H100.
 const WIDE: usize = 32;
 /// What one multiplication and addition takes of a slow core with AVX2.
-pub(crate) const PRODUCT_SECONDS: f64 = 0.1e-9;
+const PRODUCT_SECONDS: f64 = 0.1e-9;
 
 /// Takes the moments of one block's parts in turn, and writes their fits. Each thread has its own.
 pub(crate) trait MomentSink {

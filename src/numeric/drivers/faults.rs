@@ -22,7 +22,7 @@ use crate::{
             sink_of,
         },
         fits::{Fits, Route},
-        spec::{PLAIN, Spec},
+        spec::PLAIN,
     },
 };
 
@@ -87,8 +87,8 @@ fn assert_caught(trusted: bool, cause: &str, inject: impl Fn(&Opened)) {
 #[ignore = "needs a GPU"]
 fn one_slightly_corrupt_product_fails_the_checksum() {
     // A billionth of one entry, in one segment among thousands.
-    let faulty = "entries[4u * tile] = entry(sums, 0u); if tile == 4000u { entries[4u * tile].middle += 1000; }";
-    assert_caught(true, "checksum", |gpu| gpu.inject_fault("entries[4u * tile] = entry(sums, 0u);", faulty));
+    let faulty = "entries[first] = entry(sums, 0u); if tile == 4000u { entries[first].middle += 1000; }";
+    assert_caught(true, "checksum", |gpu| gpu.inject_fault("entries[first] = entry(sums, 0u);", faulty));
 }
 
 #[test]
@@ -102,7 +102,7 @@ fn a_stale_buffer_fails_the_checksum() {
 #[test]
 #[ignore = "needs a GPU"]
 fn a_miscompiled_kernel_fails_the_self_test() {
-    let last = "entries[4u * tile + 3u] = entry(sums, 3u);";
+    let last = "entries[second + 1u] = entry(sums, 3u);";
     let inject = |gpu: &Opened| gpu.inject_fault(last, &format!("{last} {}", fault_that_passes_the_checksum()));
     assert_caught(false, "differ from the CPU's", inject);
 
@@ -203,30 +203,5 @@ fn auto_hands_fits_and_resident_designs_to_a_gpu_that_wins_and_to_no_other() {
             assert!(fits.warning().is_none() && (!is_open || fits.iter().last().unwrap().route() == route));
         }
         assert_eq!(solver.upload(&few).unwrap().is_on_gpu(), route == Route::Gpu);
-    }
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn a_family_takes_its_steps_on_the_gpu_and_wrong_sums_are_caught() {
-    let [a, b, y] = columns().map(|column| column[..400_000].to_vec());
-    let shares: Vec<f64> = a.iter().zip(y).map(|(a, y)| 0.5 + 0.2 * a + 0.3 * y).collect();
-    let batch = Batch::new([&a, &b], &shares).unwrap().groups([vec![100; 3000], vec![100_000]].concat()).unwrap();
-    let logit = Spec::glm(crate::Glm::new(crate::Family::Binomial), crate::Errors::Classical).unwrap();
-    let cpu = Solver::new(Device::Cpu).fit_with(&batch, &logit).unwrap();
-    let agrees = |fits: &Fits| fits.estimates().iter().zip(cpu.estimates()).all(|(a, b)| (a - b).abs() < 1e-10);
-    let fits = solver(Device::Auto, true).0.fit_with(&batch, &logit).unwrap();
-    assert!(agrees(&fits) && fits.warning().is_none() && fits.iter().last().unwrap().route() == Route::Gpu);
-
-    for (original, faulty, cause) in
-        [("left * row.score", "left * row.curvature", "checksum"), ("vec4(parameters.nonce)", "vec4(0u)", "nonce")]
-    {
-        let [required, auto] = [Device::Gpu, Device::Auto].map(|device| {
-            let (solver, gpu) = solver(device, true);
-            gpu.inject_fault(original, faulty);
-            solver.fit_with(&batch, &logit)
-        });
-        assert!(matches!(required, Err(Error::Gpu(why)) if why.contains(cause)));
-        assert!(auto.is_ok_and(|fits| agrees(&fits) && fits.warning().is_some()));
     }
 }

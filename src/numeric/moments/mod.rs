@@ -7,7 +7,7 @@ mod tile;
 mod update;
 
 pub(crate) use cpu::Accumulator;
-pub(crate) use tile::{Tile, median};
+pub(crate) use tile::{ColumnVisitor, Tile, median};
 pub(crate) use update::Row;
 
 use crate::base::{

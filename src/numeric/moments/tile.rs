@@ -34,14 +34,15 @@ pub(crate) struct Tile {
     pub columns: Vec<ColumnMoments>,
 }
 
-impl Tile {
-    /// A staged column, padded to whole vectors.
+/// Takes staged columns, which are padded to whole vectors.
+pub(crate) trait ColumnVisitor<S: Simd> {
     #[inline(always)]
-    pub fn vectors<S: Simd>(&self, column: usize) -> &[S::f64s] {
-        let lines = &self.lines[column * self.stride..][..self.stride];
-        &bytemuck::cast_slice(lines)[..self.rows.div_ceil(S::F64_LANES)]
-    }
+    fn visit(&mut self, _index: usize, _vectors: &[S::f64s], _sums: ColumnMoments) {}
+}
 
+impl<S: Simd> ColumnVisitor<S> for () {}
+
+impl Tile {
     /// Some adjacent columns, and the vectors from one to the next: at least those of the rows.
     #[inline(always)]
     pub fn adjacent<S: Simd>(&self, first: usize, count: usize) -> (&[S::f64s], usize) {
@@ -68,13 +69,41 @@ impl Tile {
     /// prefetches `pace` values of the next rows.
     #[inline(always)]
     pub fn stage<S: Simd>(&mut self, simd: S, reader: &Reader<'_>, part: Part<'_>, rows: Range<usize>, pace: usize) {
+        self.stage_columns::<S, true>(simd, reader, part, rows, pace, &mut ());
+    }
+
+    /// Like [`Self::stage`], but shows each column to `visitor` while it is in the first cache, and then overwrites it.
+    /// The visits start again from the first column if a missing value turns up.
+    #[inline(always)]
+    pub fn visit<S: Simd>(
+        &mut self,
+        simd: S,
+        reader: &Reader<'_>,
+        part: Part<'_>,
+        rows: Range<usize>,
+        visitor: &mut impl ColumnVisitor<S>,
+    ) {
+        self.stage_columns::<S, false>(simd, reader, part, rows, 0, visitor);
+    }
+
+    #[inline(always)]
+    fn stage_columns<S: Simd, const KEEPS: bool>(
+        &mut self,
+        simd: S,
+        reader: &Reader<'_>,
+        part: Part<'_>,
+        rows: Range<usize>,
+        pace: usize,
+        visitor: &mut impl ColumnVisitor<S>,
+    ) {
         let terms = reader.batch.terms.width();
         let width = terms + part.targets.len();
         self.rows = rows.len();
         // An odd stride spreads the columns over the cache's sets.
         self.stride = self.rows.div_ceil(LINE) | 1;
-        if self.lines.len() < width * self.stride {
-            self.lines.resize(width * self.stride, CacheLine::zeroed());
+        let lines = if KEEPS { width * self.stride } else { self.stride };
+        if self.lines.len() < lines {
+            self.lines.resize(lines, CacheLine::zeroed());
         }
         self.columns.resize(width, ColumnMoments::default());
         let column = |index: usize| match index.checked_sub(terms) {
@@ -95,8 +124,8 @@ impl Tile {
             let weights = reader.weights(rows.start);
             let samples = self.find_roots(simd, weights, searched.clone().map(column));
             let complete = match self.roots.is_empty() {
-                true => self.shift_columns::<S, false>(simd, terms, samples, fetching),
-                false => self.shift_columns::<S, true>(simd, terms, samples, fetching),
+                true => self.shift_columns::<S, false, KEEPS>(simd, terms, samples, fetching, visitor),
+                false => self.shift_columns::<S, true, KEEPS>(simd, terms, samples, fetching, visitor),
             };
             if complete || searched == (0..end) {
                 return;
@@ -154,12 +183,13 @@ impl Tile {
 
     /// Writes every column and its sums, and tells whether they are all finite.
     #[inline(always)]
-    fn shift_columns<'a, S: Simd, const WEIGHTED: bool>(
+    fn shift_columns<'a, S: Simd, const WEIGHTED: bool, const KEEPS: bool>(
         &mut self,
         simd: S,
         terms: usize,
         samples: Option<[usize; 3]>,
         column: impl Fn(usize) -> &'a [f64],
+        visitor: &mut impl ColumnVisitor<S>,
     ) -> bool {
         let summation_error = summation_error(self.rows / S::F64_LANES, terms);
         let roots = S::as_simd_f64s(&self.roots).0;
@@ -169,7 +199,7 @@ impl Tile {
             // A median of three costs no pass over the rows, ignores an outlier, and leaves
             // integers and constants exact. A shift far from the mean raises `square`, and so `error`.
             let shift = samples.map_or(0.0, |[a, b, c]| median(values[a], values[b], values[c]));
-            let out = &mut self.lines[index * self.stride..][..self.stride];
+            let out = &mut self.lines[if KEEPS { index * self.stride } else { 0 }..][..self.stride];
             let (sum, mut square) =
                 shift_column::<S, WEIGHTED>(simd, values, self.rows, shift, roots, bytemuck::cast_slice_mut(out));
             complete &= square.is_finite();
@@ -180,6 +210,7 @@ impl Tile {
                 }
             }
             *sums = ColumnMoments { shift, offset: sum, square, error: summation_error * square };
+            visitor.visit(index, &bytemuck::cast_slice(out)[..self.rows.div_ceil(S::F64_LANES)], *sums);
         }
         complete
     }

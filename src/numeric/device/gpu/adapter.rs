@@ -2,7 +2,17 @@
 
 use std::fmt;
 
+use super::Gpu;
 use crate::base::error::{Error, Result};
+
+/// What to do about a missing GPU on this operating system.
+pub(crate) const DRIVER_ADVICE: &str = if cfg!(windows) {
+    "Install the driver from your GPU's maker, which brings DX12 and Vulkan"
+} else if cfg!(target_vendor = "apple") {
+    "Metal is part of macOS, but a virtual machine or a sandbox may hide it: run outside that"
+} else {
+    "Install your GPU's Vulkan driver (on Debian or Ubuntu: `apt install mesa-vulkan-drivers`, or NVIDIA's driver)"
+};
 
 /// A graphics API through which a GPU is reached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Deserialize)]
@@ -82,7 +92,7 @@ impl Adapter {
 }
 
 /// An adapter that can be opened.
-pub(crate) struct Found {
+pub(super) struct Found {
     pub adapter: Adapter,
     pub(super) handle: wgpu::Adapter,
 }
@@ -102,23 +112,32 @@ impl AdapterChoice {
         self.candidates(true).into_iter().map(|found| found.adapter).collect()
     }
 
-    pub(crate) fn best(&self) -> Result<Found> {
-        self.candidates(false).into_iter().next().ok_or_else(|| {
-            let named = self.wanted_name().map(|name| format!(" named like `{name}`")).unwrap_or_default();
-            let on = self.backend.map(|backend| format!(" on {backend}")).unwrap_or_default();
-            Error::Gpu(format!(
-                "no usable GPU{named}{on}. Install your GPU's driver with Vulkan, Metal or DX12 support (on Debian \
-                 or Ubuntu: `apt install mesa-vulkan-drivers`, or NVIDIA's driver), or use the device `cpu`. \
-                 `manyfit devices` lists what is there"
-            ))
-        })
+    /// Opens the best adapter that does open. It is an error if some were tried and none did.
+    pub(crate) fn open(&self, takes_software: bool) -> Result<Option<Gpu>> {
+        // OpenGL is started only if no other backend has hardware, or if that does not open.
+        let first = self.candidates(false);
+        let tried = Vec::from_iter(first.iter().map(|found| found.adapter.clone()));
+        let (hardware, software): (Vec<_>, Vec<_>) = first.into_iter().partition(|found| !found.adapter.is_software());
+        let has_more = !hardware.is_empty();
+        let more = std::iter::once(()).filter(|()| has_more).flat_map(|()| self.candidates(true));
+        let all = hardware.into_iter().chain(more.filter(|found| !tried.contains(&found.adapter))).chain(software);
+        first_success(all.filter(|found| takes_software || !found.adapter.is_software()).map(Found::open))
+    }
+
+    /// The error for when no adapter fits this choice.
+    pub(crate) fn not_found(&self) -> Error {
+        let named = self.wanted_name().map(|name| format!(" named like `{name}`")).unwrap_or_default();
+        let on = self.backend.map(|backend| format!(" on {backend}")).unwrap_or_default();
+        Error::Gpu(format!(
+            "no usable GPU{named}{on}. {DRIVER_ADVICE}, or use the device `cpu`. `manyfit devices` lists what is there"
+        ))
     }
 
     fn wanted_name(&self) -> Option<String> {
         self.name.clone().or_else(|| std::env::var("WGPU_ADAPTER_NAME").ok())
     }
 
-    fn candidates(&self, exhaustive: bool) -> Vec<Found> {
+    pub(super) fn candidates(&self, exhaustive: bool) -> Vec<Found> {
         let name = self.wanted_name().unwrap_or_default().to_lowercase();
         let mut found: Vec<Found> = Vec::new();
         // Starting OpenGL takes long, and it is only the last resort.
@@ -144,4 +163,16 @@ impl AdapterChoice {
         });
         found
     }
+}
+
+/// Makes attempts until one succeeds. If none does, the error is the first one's.
+pub(super) fn first_success<T>(attempts: impl Iterator<Item = Result<T>>) -> Result<Option<T>> {
+    let mut failure = None;
+    for attempt in attempts {
+        match attempt {
+            Ok(success) => return Ok(Some(success)),
+            Err(error) => failure = failure.or(Some(error)),
+        }
+    }
+    failure.map_or(Ok(None), Err)
 }

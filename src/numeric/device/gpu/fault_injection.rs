@@ -1,11 +1,17 @@
 //! Lets tests inject faults into a GPU, and inspect its state.
 
-use super::{AdapterChoice, Gpu, Kernel, job::Tiling, kernel::Shader, pack::coefficient, permute, screen, step};
+use super::{AdapterChoice, Gpu, Kernel, job::Tiling, kernel::Shader, pack::coefficient, permute};
 use crate::numeric::moments::CrossProducts;
 
 /// A GPU that copies through staging buffers as a discrete one does, even if it has unified memory.
 pub(crate) fn open_as_discrete() -> Gpu {
-    AdapterChoice::default().best().and_then(|found| found.open_with(false)).expect("this test needs a GPU")
+    AdapterChoice::default()
+        .candidates(false)
+        .into_iter()
+        .next()
+        .expect("this test needs a GPU")
+        .open_with(false)
+        .unwrap()
 }
 
 /// Statements that change the squares of the first two terms, by amounts that cancel in the checksum.
@@ -20,17 +26,11 @@ pub(crate) fn fault_that_passes_the_checksum() -> String {
 }
 
 impl Gpu {
-    /// Replaces a piece of source in the integer Gram shader, the screen, the step and the permutation shaders of two
+    /// Replaces a piece of source in the integer Gram shader, the screens and the permutation shaders of two
     /// columns. It must be called before they first run.
     pub(crate) fn inject_fault(&self, original: &str, faulty: &str) {
-        let sources = [
-            Kernel::Integer.source(Shader::Gram),
-            permute::source(2, false),
-            permute::source(2, true),
-            screen::source(),
-            step::source(),
-        ];
-        self.inject_into(sources, original, faulty);
+        let sources = [Kernel::Integer.source(Shader::Gram), permute::source(2, false), permute::source(2, true)];
+        self.inject_into(sources.into_iter().chain(self.screen_forms().map(|form| form.source())), original, faulty);
     }
 
     /// The same for any shaders.

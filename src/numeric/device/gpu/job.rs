@@ -63,11 +63,11 @@ impl Tiling {
         self.tiles_before((self.held_terms() + targets).div_ceil(2))
     }
 
-    /// The index, among a segment's entries, of the product of term `i` with column `j >= i`.
+    /// The index, among a segment's entries, of the product of term `i` with column `j >= i`. Those of one `j` are adjacent.
     #[inline]
     pub fn entry(self, i: usize, j: usize) -> usize {
         let right = j - self.wanted.first_column(self.terms);
-        4 * (self.tiles_before(right / 2) + i / 2) + 2 * (right % 2) + i % 2
+        2 * (self.tiles_before(right / 2) + self.tiles_before(right.div_ceil(2))) + i
     }
 }
 
@@ -91,9 +91,20 @@ pub(super) struct Load {
 }
 
 impl Load {
-    /// The most in one submission. Each buffer is within WebGPU's default limits, and the products
+    /// The most in one of a run's first submissions. Each buffer is within WebGPU's default limits, and the products
     /// take a slow integrated GPU a tenth of the 2 s after which Windows resets it.
     pub const LIMIT: Self = Self { segments: 65_535, sent: 2 << 20, held: 8 << 20, tiles: 1 << 18, products: 1 << 29 };
+
+    /// The most in a submission that is `size` times as large, up to the four times that still fit WebGPU's limits.
+    pub fn limit(size: f64) -> Self {
+        let (Self { segments, sent, held, tiles, products }, size) = (Self::LIMIT, (size as usize).clamp(1, 4));
+        Self { segments, sent: size * sent, held: size.min(2) * held, tiles: size * tiles, products: size * products }
+    }
+
+    /// How many times [`Self::LIMIT`] it sends or multiplies, whichever is more.
+    pub fn size(self) -> f64 {
+        (self.sent as f64 / Self::LIMIT.sent as f64).max(self.products as f64 / Self::LIMIT.products as f64)
+    }
 
     fn amounts(self) -> [usize; 5] {
         [self.segments, self.sent, self.held, self.tiles, self.products]

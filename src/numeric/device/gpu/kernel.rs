@@ -2,7 +2,7 @@
 
 use pulp::Simd;
 
-use crate::numeric::linalg::tolerances::ROUNDOFF;
+use crate::{base::vectors::vectorised, numeric::linalg::tolerances::ROUNDOFF};
 
 /// Threads in a workgroup; the fastest on an NVIDIA H100.
 pub(super) const WORKGROUP: usize = 64;
@@ -67,17 +67,24 @@ impl Kernel {
         scaled
     }
 
-    /// The shader's `Entry` number `index`, as a sum of products of scaled values.
-    #[inline(always)]
-    pub(super) fn decode(self, entries: &[u8], index: usize) -> f64 {
-        match self {
-            Self::Integer => {
-                let [high, middle, low] = bytemuck::pod_read_unaligned::<[i32; 3]>(&entries[12 * index..][..12]);
-                let upper = (i64::from(high) << 30) + i64::from(middle);
-                (upper as f64 * (1 << 30) as f64 + f64::from(low)) * (1_u64 << 45) as f64
-            }
-            Self::Float64 => bytemuck::pod_read_unaligned(&entries[8 * index..][..8]),
+    /// The shader's `Entry`s, as sums of products of scaled values.
+    pub(super) fn decode(self, entries: &[u8]) -> Vec<f64> {
+        if self == Self::Float64 {
+            return bytemuck::pod_collect_to_vec(entries);
         }
+        let mut products = vec![0.0; entries.len() / 12];
+        vectorised(
+            #[inline(always)]
+            || {
+                for (product, entry) in products.iter_mut().zip(entries.as_chunks::<12>().0) {
+                    let [high, middle, low]: [i32; 3] = bytemuck::cast(*entry);
+                    // This is exact, since a segment's `high` has at most 23 bits.
+                    let upper = f64::from(high) * (1 << 30) as f64 + f64::from(middle);
+                    *product = (upper * (1 << 30) as f64 + f64::from(low)) * (1_u64 << 45) as f64;
+                }
+            },
+        );
+        products
     }
 }
 

@@ -5,6 +5,7 @@
 
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 
+use super::job::stride;
 use crate::numeric::moments::ColumnMoments;
 
 /// Adding this leaves a small number's nearest integer in the low bits.
@@ -43,6 +44,19 @@ impl ColumnFormat {
         Self { start: 0, bits, power: 0, shift: shift as f32 }
     }
 
+    /// The format that a column's first few raw values suggest.
+    #[inline(always)]
+    pub fn guess(values: &[f64]) -> Self {
+        let first = &values[..values.len().min(4)];
+        let (shift, mut shifted) = (first.iter().copied().find(|value| value.is_finite()).unwrap_or(0.0), [0.0; 4]);
+        shifted
+            .iter_mut()
+            .zip(first)
+            .filter(|(_, value)| value.is_finite())
+            .for_each(|(out, value)| *out = value - shift);
+        Self::of(&shifted, ColumnMoments { shift, ..ColumnMoments::default() })
+    }
+
     /// The room for a column of `rows`, in values of 8 bytes.
     #[inline(always)]
     pub fn values(self, rows: usize) -> usize {
@@ -58,6 +72,12 @@ impl ColumnFormat {
             _ => convert(values, cast_slice_mut(out), |value| (value + f64::from(self.shift)) as f32),
         }
     }
+}
+
+/// Whether a narrow segment of so many values is a quarter shorter. Less would not pay for the GPU's extra pass.
+#[inline(always)]
+pub(super) fn saves_enough(values: usize, columns: usize, rows: usize) -> bool {
+    4 * values < 3 * columns * stride(rows)
 }
 
 #[inline(always)]

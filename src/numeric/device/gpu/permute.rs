@@ -13,19 +13,28 @@ use crate::{
     base::{error::Result, parallel::spread, progress::Progress},
     numeric::{
         batch::segments,
-        device::permute::{BasisLayout, LANES, PermutationCounts, Shuffles, TestPack, cpu},
+        device::permute::{BasisLayout, LANES, MAX_PLANES, PermutationCounts, Shuffles, TestPack, cpu},
     },
 };
 
 /// Mesa's software drivers silently end a thread's loops after 65,535 iterations in all.
 const MAX_SOFTWARE_ITERATIONS: usize = 60_000;
 
+/// Rows in one running sum of the tested direction.
+const BLOCK_ROWS: usize = 32;
+
+/// For each so many multiplications of a launch, the CPU recomputes the maxima of four shuffles.
+const CHECKED_PRODUCTS: usize = 1 << 34;
+
 const SHUFFLES_IN_WORKGROUP: usize = 64;
 const COUNTS_START: usize = 2;
 
 pub(super) fn source(columns: usize, shared: bool) -> String {
     let main = include_str!("../../../../shaders/permute.wgsl");
-    format!("const COLUMNS = {columns}u;\nconst SHARED = {shared};\n{main}")
+    format!(
+        "const COLUMNS = {columns}u;\nconst SHARED = {shared};\nconst BLOCK_ROWS = {BLOCK_ROWS}u;\n\
+         const MAX_PLANES = {MAX_PLANES}u;\n{main}"
+    )
 }
 
 /// The fields that follow the nonce in the shader's `Parameters`.
@@ -62,7 +71,8 @@ pub(crate) struct PendingCounts<'a> {
 impl<'a> PermutationKernel<'a> {
     /// Uploads the pack. `None` if it has missing rows, or if its loops are too long for a software driver.
     pub fn new(gpu: &'a Gpu, pack: &'a TestPack) -> Result<Option<Self>> {
-        let too_long = gpu.adapter.is_software() && (pack.passes + 1) * (pack.rows + 2) > MAX_SOFTWARE_ITERATIONS;
+        let iterations = (pack.passes + 1) * (pack.rows + 2 * pack.rows.div_ceil(BLOCK_ROWS) + 2);
+        let too_long = gpu.adapter.is_software() && iterations > MAX_SOFTWARE_ITERATIONS;
         if too_long || pack.tiles.iter().any(|tile| !tile.gaps.is_empty()) {
             return Ok(None);
         }
@@ -82,11 +92,11 @@ impl<'a> PermutationKernel<'a> {
             .collect();
         let bases: Vec<u32> = pack.bases.iter().map(|basis| append(cast_slice(basis)) / 4).collect();
         let mut planes = Vec::new();
-        for ((number, tile), [residuals, lane_columns]) in (0..).zip(&pack.tiles).zip(tiles) {
+        for ((number, tile), [residuals, lane_columns]) in pack.tiles.iter().enumerate().zip(tiles) {
             let basis = bases.get(tile.basis).copied().unwrap_or_default();
-            planes.extend(
-                (0..tile.planes.len()).map(|at| [number, residuals + (4 * at * pack.rows) as u32, lane_columns, basis]),
-            );
+            planes.extend((0..tile.planes.len()).map(|at| {
+                [(number * MAX_PLANES + at) as u32, residuals + (4 * at * pack.rows) as u32, lane_columns, basis]
+            }));
         }
         parts[0] = cast_slice(&planes);
 
@@ -96,7 +106,9 @@ impl<'a> PermutationKernel<'a> {
     /// Submits the shuffles, and returns without waiting.
     pub fn launch(&'a self, shuffles: &Shuffles) -> Result<PendingCounts<'a>> {
         let Self { gpu, pack, .. } = *self;
-        let (planes, (entry_error, square_error)) = (pack.thresholds.len(), pack.error_bounds());
+        // WGSL fixes no rounding mode, so a rounding may cost a whole unit in the last place.
+        let depth = pack.rows.min(BLOCK_ROWS + pack.rows / BLOCK_ROWS);
+        let (planes, (entry_error, square_error)) = (pack.thresholds.len(), pack.error_bounds(1.0, depth));
         let maxima_start = COUNTS_START + planes * LANES;
         let parameters = Parameters {
             rows: pack.rows as u32,
@@ -106,11 +118,10 @@ impl<'a> PermutationKernel<'a> {
             keeps_maxima: pack.keeps_maxima.into(),
             entry_error,
             square_error,
-
             max_undecided: (planes * LANES * shuffles.len() / 16).clamp(1 << 14, 1 << 19) as u32,
             thresholds_start: planes as u32,
             maxima_start: maxima_start as u32,
-            undecided_start: (maxima_start + pack.tiles_with_maxima() * shuffles.len() * 2 * LANES) as u32,
+            undecided_start: (maxima_start + pack.tiles_with_maxima() * shuffles.len() * 3 * LANES) as u32,
         };
         let launch = gpu.launch(Launch {
             shader: &source(pack.columns, pack.layout != BasisLayout::PerLane),
@@ -177,9 +188,9 @@ fn agrees_with_cpu(
     plane: usize,
     progress: &Progress,
 ) -> Result<bool> {
-    let (tile, fours): (_, Vec<_>) = (pack.tile_of(plane), segments(0..shuffles.len(), 4).collect());
+    let tile = pack.tile_of(plane);
     let recompute = |some| cpu::run(pack, shuffles, plane..plane + 1, some, progress);
-    let cpu_counts = spread(fours).at_least(16).try_map(recompute)?;
+    let cpu_counts = spread(segments(0..shuffles.len(), 128)).try_map(recompute)?;
     // For each lane, the lower and upper bound on its count.
     let range = |pack_counts: &[PermutationCounts], first: usize| {
         let lower: [u32; LANES] = from_fn(|lane| pack_counts.iter().map(|results| results.counts[first + lane]).sum());
@@ -189,14 +200,21 @@ fn agrees_with_cpu(
         }
         [lower, upper]
     };
-    let counts_agree = overlap(&range(&cpu_counts, 0), &range(std::slice::from_ref(results), plane * LANES));
-    let checked = if pack.keeps_maxima { shuffles.len().min(4) } else { 0 };
-    let first = cpu::run(pack, shuffles, pack.tiles[tile].planes.clone(), 0..checked, progress)?;
-    let mut maxima = first.maxima.iter().zip(results.maxima.iter().skip(tile * shuffles.len()));
-    Ok(counts_agree && maxima.all(|(cpu_bounds, gpu_bounds)| overlap(cpu_bounds, gpu_bounds)))
-}
-
-/// Whether two sets of lower and upper bounds can both hold.
-fn overlap<T: PartialOrd>([other_lows, other_highs]: &[[T; LANES]; 2], [lows, highs]: &[[T; LANES]; 2]) -> bool {
-    (0..LANES).all(|lane| other_lows[lane] <= highs[lane] && lows[lane] <= other_highs[lane])
+    let ([lows, highs], [gpu_lows, gpu_highs]) =
+        (range(&cpu_counts, 0), range(std::slice::from_ref(results), plane * LANES));
+    let mut agrees = (0..LANES).all(|lane| lows[lane] <= gpu_highs[lane] && gpu_lows[lane] <= highs[lane]);
+    let products = shuffles.len() * pack.thresholds.len() * pack.plane_products();
+    let checked = if pack.keeps_maxima { shuffles.len().min(4 * products.div_ceil(CHECKED_PRODUCTS)) } else { 0 };
+    // No plane may lie above the bound that the GPU gives for it, and one must reach the GPU's lower bound.
+    let (found, mut reached) = (results.maxima.iter().skip(tile * shuffles.len()), vec![[false; LANES]; checked]);
+    for (at, plane) in pack.tiles[tile].planes.clone().enumerate().take_while(|_| checked > 0) {
+        let own = cpu::run(pack, shuffles, plane..plane + 1, 0..checked, progress)?.maxima;
+        for ((own, found), reached) in own.iter().zip(found.clone()).zip(&mut reached) {
+            for (lane, reached) in reached.iter_mut().enumerate() {
+                agrees &= own.low[lane] <= if found.plane(lane) == at { found.high[lane] } else { found.second[lane] };
+                *reached |= found.low[lane] <= own.high[lane];
+            }
+        }
+    }
+    Ok(agrees && reached.as_flattened().iter().all(|&reached| reached))
 }

@@ -1,6 +1,6 @@
 //! Cuts blocks into packets, each one thread's work, and gathers packets into submissions.
 
-use std::ops::Range;
+use std::{collections::VecDeque, ops::Range};
 
 use super::{
     Kernel, Uploaded,
@@ -121,6 +121,7 @@ impl BlockPlan {
 }
 
 /// A packet and its place in a submission.
+#[derive(Clone, Copy)]
 pub(super) struct PlacedPacket<'a> {
     pub plan: &'a BlockPlan,
     pub packet: &'a Packet,
@@ -135,23 +136,33 @@ pub(super) struct SubmissionPlan<'a> {
     pub buffer: usize,
 }
 
-pub(super) fn submissions(plans: &[BlockPlan]) -> Vec<SubmissionPlan<'_>> {
-    let mut submissions: Vec<SubmissionPlan<'_>> = Vec::new();
-    for plan in plans {
-        for (index, packet) in plan.packets.iter().enumerate() {
-            let placed = |start| PlacedPacket { plan, packet, ends_block: index + 1 == plan.packets.len(), start };
-            match submissions.last_mut() {
-                Some(open) if open.buffer == packet.buffer && open.load.plus(packet.load).fits(1, Load::LIMIT) => {
-                    open.packets.push(placed(open.load));
-                    open.load += packet.load;
-                }
-                _ => submissions.push(SubmissionPlan {
-                    packets: vec![placed(Load::default())],
-                    load: packet.load,
-                    buffer: packet.buffer,
-                }),
-            }
+/// Every packet, in order and not yet placed.
+pub(super) fn packets(plans: &[BlockPlan]) -> VecDeque<PlacedPacket<'_>> {
+    let all = plans.iter().flat_map(|plan| {
+        let placed = move |(index, packet)| PlacedPacket {
+            plan,
+            packet,
+            ends_block: index + 1 == plan.packets.len(),
+            start: Load::default(),
+        };
+        plan.packets.iter().enumerate().map(placed)
+    });
+    all.collect()
+}
+
+impl<'a> SubmissionPlan<'a> {
+    /// Takes the first of the `waiting` packets, and those after it that fit in `limit`.
+    pub fn take(waiting: &mut VecDeque<PlacedPacket<'a>>, limit: Load) -> Option<Self> {
+        let first = waiting.pop_front()?;
+        let mut plan = Self { packets: vec![first], load: first.packet.load, buffer: first.packet.buffer };
+        while let Some(&next) = waiting.front()
+            && next.packet.buffer == plan.buffer
+            && plan.load.plus(next.packet.load).fits(1, limit)
+        {
+            plan.packets.push(PlacedPacket { start: plan.load, ..next });
+            plan.load += next.packet.load;
+            waiting.pop_front();
         }
+        Some(plan)
     }
-    submissions
 }

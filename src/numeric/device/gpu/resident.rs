@@ -6,7 +6,7 @@ use super::{
     Gpu, Kernel, Upload,
     job::{Load, segment_rows},
     pack::ColumnRecord,
-    plan::submissions,
+    plan::{SubmissionPlan, packets},
     send::GramRun,
     stream::StageTimer,
     submission::{MAX_IN_FLIGHT, Readback},
@@ -67,7 +67,8 @@ impl Gpu {
         let batch = Batch { targets: Columns::none(), weights: None, ..batch.clone() };
         let work = GramRun { gpu: self, upload: Upload::Design(kernel), terms: batch.terms.width(), timed: false };
         let plans = work.plan(&batch, batch.blocks());
-        let submissions = submissions(&plans);
+        let mut waiting = packets(&plans);
+        let submissions = Vec::from_iter(std::iter::from_fn(|| SubmissionPlan::take(&mut waiting, Load::LIMIT)));
         let mut design = Uploaded {
             kernel,
             terms: work.terms,

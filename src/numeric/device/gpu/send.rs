@@ -87,8 +87,8 @@ impl<'a> GramRun<'a> {
         for piece in &placed.packet.pieces {
             let (part, rows) = (placed.plan.parts.get(piece.part), piece.rows.len());
             let load = self.upload.load(self.terms, part.targets.len(), rows);
-            let bytes = packer.pack(reader, part, piece.rows.clone(), self.upload, &mut checksums);
-            take(&mut out, bytes.len()).copy_from_slice(bytes);
+            let room = out.slice(8 * (end - placed.start.sent)..);
+            let bytes = packer.pack(reader, (part, piece.rows.clone()), self.upload, &mut checksums, room);
             let design_start =
                 self.upload.design().map_or(0, |design| design.place(part.group, piece.rows.start).start);
             segments.push(Segment {
@@ -99,10 +99,10 @@ impl<'a> GramRun<'a> {
                 start: (base + start.held) as u32,
                 design_start: design_start as u32,
                 sent_start: end as u32,
-                narrow: (bytes.len() < 8 * load.sent).into(),
+                narrow: (bytes < 8 * load.sent).into(),
             });
             start += load;
-            end += bytes.len() / 8;
+            end += bytes / 8;
         }
         (8 * placed.start.sent..8 * end, (segments, checksums))
     }

@@ -14,9 +14,10 @@ use std::{
 };
 
 use super::{
-    Gpu, Upload,
+    Gpu, Pace, Upload,
+    job::Load,
     pack::{ColumnRecord, PacketChecksums},
-    plan::{PlacedPacket, submissions},
+    plan::{PlacedPacket, SubmissionPlan, packets},
     send::GramRun,
     submission::{MAX_IN_FLIGHT, Readback},
     unpack::SegmentProducts,
@@ -25,6 +26,7 @@ use crate::{
     base::{
         error::Result,
         parallel::{join, spread},
+        vectors::vectorised,
     },
     numeric::{
         batch::{Batch, Reader},
@@ -33,6 +35,9 @@ use crate::{
         moments::Pairwise,
     },
 };
+
+/// A submission is at most this fraction of what a run has sent: buffers of 64 MB come only after 1 GB.
+const GROWTH: f64 = 1.0 / 16.0;
 
 /// Where the time of a run went. The first three are the mean thread's, and add up to the run.
 #[derive(Clone, Copy, Debug, Default)]
@@ -66,9 +71,9 @@ impl StageTimer {
 
 /// The products of one packet, and the checksums that they must match.
 struct PacketProducts<'a> {
-    placed: &'a PlacedPacket<'a>,
+    placed: PlacedPacket<'a>,
     checksums: PacketChecksums,
-    entries: Vec<u8>,
+    entries: Vec<f64>,
 }
 
 /// A block of which some packets have been read back.
@@ -103,11 +108,12 @@ impl Gpu {
         let run = &Run { work, batch, new_sink, solving: StageTimer::default() };
         let sent = upload.design().map_or_else(|| batch.clone(), |design| design.probe_batch(batch));
         let plans = work.plan(&sent, outputs.iter().map(|output| output.block.clone()).collect());
-        let submissions = submissions(&plans);
+        let mut pace = Pace::new(GROWTH);
 
         let mut blocks =
             outputs.iter_mut().map(|output| PendingBlock { output, received: Vec::new(), sum: Pairwise::default() });
-        let (mut open, mut waiting, mut running) = (blocks.next(), submissions.iter(), VecDeque::new());
+        let (mut open, mut waiting, mut running) =
+            (blocks.next(), packets(&plans), VecDeque::<(_, SubmissionPlan<'_>, _, _)>::new());
         // Blocks whose packets have all been read back. This thread solves only these: if it took any of the pool's
         // tasks, a caller's other fits would pile up on its stack.
         let complete = Mutex::new(VecDeque::<PendingBlock<'_, '_>>::new());
@@ -119,18 +125,19 @@ impl Gpu {
                 .for_each(|mut block| run.absorb(&mut block));
         };
         rayon::in_place_scope(|scope| {
-            while (waiting.len() > 0 || !running.is_empty()) && batch.progress.proceed().is_ok() {
+            while (!waiting.is_empty() || !running.is_empty()) && batch.progress.proceed().is_ok() {
                 let mut received = Vec::new();
-                if (running.len() == MAX_IN_FLIGHT || waiting.len() == 0)
-                    && let Some((readback, packets, checksums)) = running.pop_front()
+                if (running.len() == MAX_IN_FLIGHT || waiting.is_empty())
+                    && let Some((readback, plan, checksums, submitted)) = running.pop_front()
                 {
                     let time;
-                    (received, time) = run.read(readback, packets, checksums, &solve_one)?;
+                    (received, time) = run.read(readback, plan.packets, checksums, &solve_one)?;
+                    pace.record(plan.load.size(), Some(submitted));
                     kernel = time.map(|time| time + kernel.unwrap_or_default());
                 }
-                let next = waiting.next();
+                let next = SubmissionPlan::take(&mut waiting, Load::limit(pace.size()));
                 let (staged, ()) = join(
-                    || next.map(|submission| work.fill(&sent, submission, 0, &packing)).transpose(),
+                    || next.as_ref().map(|submission| work.fill(&sent, submission, 0, &packing)).transpose(),
                     // A long group is summed as it comes, so that its products do not pile up.
                     || open.iter_mut().for_each(|block| run.absorb(block)),
                 );
@@ -149,7 +156,7 @@ impl Gpu {
                 }
                 if let Some((submission, (staged, checksums))) = next.zip(staged?) {
                     let design = upload.design().map(|design| &design.buffers[submission.buffer]);
-                    running.push_back((work.submit(staged, design)?, &submission.packets[..], checksums));
+                    running.push_back((work.submit(staged, design)?, submission, checksums, Instant::now()));
                 }
             }
             Ok::<_, crate::base::error::Error>(())
@@ -165,7 +172,7 @@ impl<'a> Run<'a, '_> {
     fn read(
         &self,
         readback: Readback<'_>,
-        packets: &'a [PlacedPacket<'a>],
+        packets: Vec<PlacedPacket<'a>>,
         checksums: Vec<PacketChecksums>,
         solve_one: &dyn Fn(),
     ) -> Result<(Vec<PacketProducts<'a>>, Option<Duration>)> {
@@ -175,11 +182,11 @@ impl<'a> Run<'a, '_> {
             Ok(())
         };
         readback.read(meanwhile, |entries| {
-            let products = |(placed, checksums): (&'a PlacedPacket<'a>, PacketChecksums)| {
+            let products = |(placed, checksums): (PlacedPacket<'a>, PacketChecksums)| {
                 let entries = &entries[placed.start.tiles * tile_bytes..][..placed.packet.load.tiles * tile_bytes];
-                PacketProducts { placed, checksums, entries: entries.to_vec() }
+                PacketProducts { placed, checksums, entries: self.work.upload.kernel().decode(entries) }
             };
-            spread(packets.iter().zip(checksums)).map(products)
+            spread(packets.into_iter().zip(checksums)).map(products)
         })
     }
 
@@ -187,7 +194,7 @@ impl<'a> Run<'a, '_> {
     /// checksum is recorded as the GPU's fault.
     fn absorb(&self, block: &mut PendingBlock<'_, '_>) {
         let GramRun { gpu, upload, terms, .. } = self.work;
-        let (tiling, mut records) = (upload.tiling(terms), Vec::<ColumnRecord>::new());
+        let (tiling, mut records, mut scratch) = (upload.tiling(terms), Vec::<ColumnRecord>::new(), Default::default());
         let (mut sink, mut reader) = ((self.new_sink)(), Reader::new(self.batch, block.output.block.targets.clone()));
         self.solving.time(|| {
             for PacketProducts { placed, checksums, entries } in
@@ -201,12 +208,15 @@ impl<'a> Run<'a, '_> {
                     records
                         .extend(upload.design().map_or(&[][..], |design| design.records(part.group, piece.rows.start)));
                     records.extend(sent.by_ref().take(terms + right - records.len()));
-                    let entries = &entries[4 * tile * upload.kernel().entry_bytes()..];
+                    let entries = &entries[4 * tile..];
                     tile += tiling.tiles(right);
 
-                    if !(SegmentProducts { upload, tiling, rows, expected, records: &mut records, entries })
-                        .unpack(block.sum.next())
-                    {
+                    let (records, scratch, out) = (&mut records[..], &mut scratch, block.sum.next());
+                    let products = SegmentProducts { upload, tiling, rows, expected, records, entries, scratch };
+                    if !vectorised(
+                        #[inline(always)]
+                        || products.unpack(out),
+                    ) {
                         return drop(gpu.fail("a result does not match its checksum"));
                     }
                     block.sum.push();

@@ -2,7 +2,7 @@
 
 use std::{
     ops::Range,
-    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, atomic::Ordering},
     time::Duration,
 };
 
@@ -92,6 +92,7 @@ pub(super) struct Submission<'a> {
 /// A running submission, whose results can be read once it ends.
 pub(super) struct Readback<'a> {
     pub gpu: &'a Gpu,
+    number: u32,
     buffers: Vec<(PooledBuffer, u64)>,
     /// The outcome of mapping each buffer that the host sees.
     mapped: Vec<Arc<OnceLock<Result<(), wgpu::BufferAsyncError>>>>,
@@ -227,6 +228,7 @@ impl<'a> Submission<'a> {
             encoder.copy_buffer_to_buffer(&pooled.device, 0, &pooled.staging, 0, *bytes);
         }
         queue.submit([encoder.finish()]);
+        let number = gpu.submissions.fetch_add(1, Ordering::Relaxed).wrapping_add(1);
         let map = |(pooled, bytes): &(PooledBuffer, u64)| {
             let (mode, bytes) = match pooled.role {
                 Role::Upload => (wgpu::MapMode::Write, pooled.staging.size()),
@@ -239,7 +241,7 @@ impl<'a> Submission<'a> {
             Some(outcome)
         };
         let mapped = buffers.iter().filter_map(map).collect();
-        gpu.healthy().map(|()| Readback { gpu, buffers, mapped })
+        gpu.healthy().map(|()| Readback { gpu, number, buffers, mapped })
     }
 }
 
@@ -255,9 +257,9 @@ impl Readback<'_> {
         mut meanwhile: impl FnMut() -> Result<()>,
         read: impl FnOnce(&[u8]) -> T,
     ) -> Result<(T, Option<Duration>)> {
-        let Self { gpu, buffers, mapped } = self;
+        let Self { gpu, number, buffers, mapped } = self;
         let ended = || mapped.iter().all(|outcome| outcome.get().is_some());
-        gpu.wait_until(|| if ended() { Ok(true) } else { meanwhile().map(|()| false) })?;
+        gpu.wait_until(number, || if ended() { Ok(true) } else { meanwhile().map(|()| false) })?;
         mapped
             .iter()
             .filter_map(|outcome| outcome.get())

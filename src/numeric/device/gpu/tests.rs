@@ -7,13 +7,13 @@ use naga::{
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
 use super::{
-    AdapterChoice, Gpu, Kernel, Upload,
+    AdapterChoice, Gpu, Kernel, ScreenForm, Upload,
+    adapter::first_success,
     job::{Load, segment_rows, stride},
     kernel::{FULL_SCALE, Shader},
     pack::{Packer, PacketChecksums},
-    permute, screen,
+    permute,
     send::GramRun,
-    step,
 };
 use crate::numeric::{
     batch::{Batch, MAX_TERMS, Part, Reader},
@@ -21,7 +21,7 @@ use crate::numeric::{
 };
 
 pub(crate) fn open() -> Gpu {
-    AdapterChoice::default().best().and_then(super::Found::open).expect("this test needs a GPU")
+    AdapterChoice::default().open(true).unwrap().expect("this test needs a GPU")
 }
 
 fn permuter_sources() -> impl Iterator<Item = String> {
@@ -33,7 +33,7 @@ fn every_shader_translates_for_its_backends() {
     let both = |kernel: Kernel| {
         [Shader::Gram, Shader::Weigh, Shader::Widen].map(|shader| (kernel.source(shader), kernel == Kernel::Integer))
     };
-    let kernels = permuter_sources().chain([screen::source(), step::source()]).map(|source| (source, true));
+    let kernels = permuter_sources().chain([ScreenForm::Plain.source()]).map(|source| (source, true));
     for (source, portable) in both(Kernel::Integer).into_iter().chain(both(Kernel::Float64)).chain(kernels) {
         assert_translates(&source, portable);
     }
@@ -57,6 +57,46 @@ pub(crate) fn assert_translates(source: &str, portable: bool) {
 }
 
 #[test]
+fn the_matrix_screens_translate_for_vulkan_and_metal_and_fit_their_workgroup_memory() {
+    for side in [8, 16] {
+        let source = ScreenForm::Matrix { side, threads: 128 }.source();
+        let module =
+            naga::front::wgsl::parse_str(&source).unwrap_or_else(|error| panic!("{}", error.emit_to_string(&source)));
+        let capabilities = Capabilities::COOPERATIVE_MATRIX | Capabilities::SHADER_FLOAT16 | Capabilities::SUBGROUP;
+        let info = Validator::new(ValidationFlags::all(), capabilities)
+            .subgroup_stages(naga::valid::ShaderStages::COMPUTE)
+            .validate(&module)
+            .unwrap();
+        let shared = module.global_variables.iter().filter(|(_, own)| own.space == naga::AddressSpace::WorkGroup);
+        let bytes: u32 = shared.map(|(_, own)| module.types[own.ty].inner.size(module.to_ctx())).sum();
+        assert!((1..=ScreenForm::WORKGROUP_BYTES).contains(&bytes), "{bytes}");
+        let options = spv::Options { lang_version: (1, 3), ..Default::default() };
+        assert!(!spv::write_vec(&module, &info, &options, None).unwrap().is_empty());
+        // Metal has only the smaller matrices.
+        if side == 8 {
+            let options = msl::Options { lang_version: (2, 3), ..Default::default() };
+            let (text, _) = msl::write_string(&module, &info, &options, &Default::default()).unwrap();
+            assert!(text.contains("simdgroup_multiply_accumulate"));
+        }
+    }
+}
+
+#[test]
+fn an_adapter_that_does_not_open_gives_way_to_the_next() {
+    let open = |names: &[&str]| {
+        let attempt = |&name: &&str| match name {
+            "good" => Ok(name.len()),
+            "spare" => panic!("it must not be opened"),
+            _ => Err(crate::Error::Gpu(name.into())),
+        };
+        first_success(names.iter().map(attempt)).map_err(|error| error.to_string())
+    };
+    assert_eq!(open(&["bad", "good", "spare"]), Ok(Some(4)));
+    assert_eq!(open(&["bad", "worse"]), Err("bad".into()));
+    assert_eq!(open(&[]), Ok(None));
+}
+
+#[test]
 fn no_segment_passes_the_limits_of_a_submission() {
     for terms in 1..=MAX_TERMS {
         // A block has up to 256 targets, and a reweighted one also its roots.
@@ -72,12 +112,16 @@ fn f32_and_small_integers_are_sent_as_they_are() {
         let batch = Batch::new([&column; 3], &column).unwrap();
         let (part, upload) = (Part::ONLY, Upload::Everything(Kernel::Integer));
         let (mut reader, mut packer) = (Reader::new(&batch, 0..1), Packer::default());
-        packer.pack(&mut reader, part, 0..256, upload, &mut PacketChecksums::default()).len() / (4 * 256)
+        let (mut checksums, mut out) = (PacketChecksums::default(), vec![0; 8 * 4 * stride(256)]);
+        packer.pack(&mut reader, (part, 0..256), upload, &mut checksums, wgpu::WriteOnly::from_mut(&mut out[..]))
+            / (4 * 256)
     };
     assert_eq!(bytes(|value| f64::from(value > 0.0)), 1);
     assert_eq!(bytes(|value| 1e12 + (value * 1e4).round()), 2);
     assert_eq!(bytes(|value| f64::from((value.powi(9) * 1e-30) as f32)), 4);
     assert_eq!(bytes(|value| value), 8);
+    // The first values are all zero, and so promise more than the rest keep.
+    assert_eq!(bytes(|value| value.min(-0.9) + 0.9), 8);
 }
 
 #[test]
@@ -87,7 +131,7 @@ fn a_device_that_has_timed_out_is_never_dropped() {
     let outlives_its_drop = |timed_out: bool| {
         let gpu = Gpu { timeout: std::time::Duration::ZERO, ..open() };
         assert_eq!(
-            gpu.wait_until(|| Ok(!timed_out)).is_err_and(|error| error.to_string().contains("stopped")),
+            gpu.wait_until(0, || Ok(!timed_out)).is_err_and(|error| error.to_string().contains("stopped")),
             timed_out
         );
         let fault = std::sync::Arc::downgrade(&gpu.fault);

@@ -6,9 +6,12 @@ use super::{
     kernel::FULL_SCALE,
     pack::{ColumnRecord, SegmentChecksum, coefficient},
 };
-use crate::numeric::{
-    linalg::tolerances::{ROUNDOFF, TINY},
-    moments::{ColumnMoments, CrossProducts, Moments},
+use crate::{
+    base::vectors::dot,
+    numeric::{
+        linalg::tolerances::{ROUNDOFF, TINY},
+        moments::{ColumnMoments, CrossProducts, Moments},
+    },
 };
 
 /// The products of one segment, as they were read back.
@@ -19,12 +22,14 @@ pub(super) struct SegmentProducts<'a> {
     pub expected: &'a SegmentChecksum,
     /// A record for each column that the shader saw: the terms, the targets, then any roots.
     pub records: &'a mut [ColumnRecord],
-    pub entries: &'a [u8],
+    pub entries: &'a [f64],
+    /// Room for the terms' coefficients in the checksum, which it keeps, and for their units.
+    pub scratch: &'a mut [Vec<f64>; 2],
 }
 
 impl SegmentProducts<'_> {
     /// Writes the segment's moments to `out`, and tells whether the checksum holds.
-    #[inline]
+    #[inline(always)]
     pub fn unpack(mut self, out: &mut Moments) -> bool {
         let (kernel, tiling, terms) = (self.upload.kernel(), self.tiling, self.tiling.terms);
         if let Upload::Weights(_) = self.upload {
@@ -40,18 +45,20 @@ impl SegmentProducts<'_> {
         });
         out.begin(terms, self.expected.counts, columns);
 
-        let mut checksum = 0.0;
+        let ([coefficients, units], mut checksum) = (&mut *self.scratch, 0.0);
+        coefficients.extend((coefficients.len()..terms).map(coefficient));
+        units.clear();
+        units.extend(self.records[..terms].iter().map(|term| term.unit));
         for j in tiling.wanted.first_column(terms)..self.records.len() {
-            let (unit, mut combined) = (self.records[j].unit, 0.0);
-            for (i, term) in self.records[..j.min(terms)].iter().enumerate() {
-                let product = kernel.decode(self.entries, tiling.entry(i, j));
-                combined += coefficient(i) * product;
-                if j < width {
-                    out.cross[j * terms + i] = product * term.unit * unit;
+            let (unit, products) = (self.records[j].unit, &self.entries[tiling.entry(0, j)..][..j.min(terms)]);
+            let mut combined = dot(coefficients, products);
+            if j < width {
+                for ((out, product), term_unit) in out.cross[j * terms..].iter_mut().zip(products).zip(&*units) {
+                    *out = product * term_unit * unit;
                 }
             }
             if j < terms {
-                let square = kernel.decode(self.entries, tiling.entry(j, j));
+                let square = self.entries[tiling.entry(j, j)];
                 combined = 2.0 * combined + coefficient(j) * square;
                 if unit != 0.0 && out.columns[j].square.is_finite() {
                     out.columns[j].square = square * unit * unit;
@@ -65,14 +72,14 @@ impl SegmentProducts<'_> {
 
     /// Makes the records of a resident design describe its weighted copy, whose sums only the GPU knows.
     fn weigh_records(&mut self) {
-        let (kernel, tiling, roots) = (self.upload.kernel(), self.tiling, self.records.len() - 1);
+        let (tiling, roots) = (self.tiling, self.records.len() - 1);
         let root_unit = self.records[roots].unit;
         for (i, ColumnRecord { sums, unit }) in self.records[..tiling.terms].iter_mut().enumerate() {
             let in_range = sums.square.is_finite()
                 && (*unit == 0.0 || (*unit * root_unit).abs() * FULL_SCALE.powi(2) > TINY.sqrt());
             *unit *= root_unit * 2.0 * FULL_SCALE;
-            sums.offset = kernel.decode(self.entries, tiling.entry(i, roots)) * *unit * root_unit;
-            sums.square = kernel.decode(self.entries, tiling.entry(i, i)) * *unit * *unit;
+            sums.offset = self.entries[tiling.entry(i, roots)] * *unit * root_unit;
+            sums.square = self.entries[tiling.entry(i, i)] * *unit * *unit;
             sums.error = ROUNDOFF * (8 + tiling.terms / 32) as f64 * sums.square;
             if !in_range && self.expected.counts.rows > 0 {
                 sums.square = f64::NAN;

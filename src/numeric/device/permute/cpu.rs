@@ -4,7 +4,7 @@ use std::{array::from_fn, ops::Range};
 
 use pulp::{Arch, Simd, WithSimd};
 
-use super::{BasisLayout, LANES, LaneRow, LaneValues, MAX_COLUMNS, PermutationCounts, Shuffles, TestPack};
+use super::{BasisLayout, LANES, LaneRow, LaneValues, MAX_COLUMNS, Maxima, PermutationCounts, Shuffles, TestPack};
 use crate::{
     base::{error::Result, parallel::spread, progress::Progress},
     numeric::batch::segments,
@@ -62,7 +62,7 @@ impl WithSimd for Task<'_> {
         let Self { pack, shuffles, planes, some, progress } = self;
         let (tile, rows, pass_values) = (&pack.tiles[pack.tile_of(planes.start)], pack.rows, pack.rows * pack.columns);
         let mut results = PermutationCounts { counts: vec![0; planes.len() * LANES], ..PermutationCounts::default() };
-        results.maxima.resize(if pack.keeps_maxima { some.len() } else { 0 }, [[0.0; LANES]; 2]);
+        results.maxima.resize(if pack.keeps_maxima { some.len() } else { 0 }, Maxima::default());
         let lanes_of = |(row, &gaps): (usize, &u16)| {
             (0..LANES).filter(move |lane| gaps >> lane & 1 != 0).map(move |lane| (row, lane))
         };
@@ -116,15 +116,20 @@ impl WithSimd for Task<'_> {
                 }
                 for (shuffle, (along, other_squares)) in (first..some.end).zip(along.iter().zip(&other_squares)) {
                     let ([low, high], thresholds) =
-                        (bounds(along, other_squares, pack.error_bounds()), &pack.thresholds[plane]);
+                        (bounds(along, other_squares, pack.error_bounds(0.5, rows)), &pack.thresholds[plane]);
                     let undecided = |lane: usize| (low[lane] < thresholds[lane]) & (high[lane] >= thresholds[lane]);
                     *counts = from_fn(|lane| counts[lane] + u32::from(low[lane] >= thresholds[lane]));
                     if (0..LANES).fold(false, |any, lane| any | undecided(lane)) {
                         let lanes = (0..LANES).filter(|&lane| undecided(lane));
                         results.undecided.extend(lanes.map(|lane| [(plane * LANES + lane) as u32, shuffle as u32]));
                     }
-                    if let Some([lows, highs]) = results.maxima.get_mut(shuffle - some.start) {
+                    if let Some(Maxima { low: lows, high: highs, second }) =
+                        results.maxima.get_mut(shuffle - some.start)
+                    {
                         *lows = from_fn(|lane| larger(low[lane], lows[lane]));
+                        let high: LaneValues = from_fn(|lane| Maxima::named(high[lane], plane - tile.planes.start));
+                        let beaten = |lane: usize| if high[lane] < highs[lane] { high[lane] } else { highs[lane] };
+                        *second = from_fn(|lane| larger(beaten(lane), second[lane]));
                         *highs = from_fn(|lane| larger(high[lane], highs[lane]));
                     }
                 }

@@ -18,6 +18,9 @@ pub(crate) type LaneValues = [f32; LANES];
 /// of AVX-512 and of a GPU's thread.
 pub(crate) const MAX_COLUMNS: usize = 6;
 
+/// The most planes in a tile. It is a power of two.
+pub(crate) const MAX_PLANES: usize = 128;
+
 /// One row of a tile, on a cache line of its own.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C, align(64))]
@@ -70,20 +73,46 @@ pub(crate) struct PermutationCounts {
     pub counts: Vec<u32>,
     /// The comparisons that f32 cannot decide: an index into `counts`, and a shuffle.
     pub undecided: Vec<[u32; 2]>,
-    /// By tile, then shuffle: lower and upper bounds on each lane's largest partial r², if the pack keeps them.
-    pub maxima: Vec<[LaneValues; 2]>,
+    /// By tile, then shuffle, if the pack keeps them.
+    pub maxima: Vec<Maxima>,
+}
+
+/// Bounds on each lane's partial r² under one shuffle.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Maxima {
+    /// A lower bound on the largest.
+    pub low: LaneValues,
+    /// The highest upper bound. It is raised a little, so that its last bits name its plane in the tile.
+    pub high: LaneValues,
+    /// An upper bound for all other planes. So if the largest is in doubt, mostly only one test is redone.
+    pub second: LaneValues,
+}
+
+impl Maxima {
+    #[inline(always)]
+    fn named(high: f32, plane: usize) -> f32 {
+        f32::from_bits((high.to_bits() | (MAX_PLANES as u32 - 1)) + 1 + plane as u32)
+    }
+
+    /// The plane that a lane's highest bound names.
+    pub fn plane(&self, lane: usize) -> usize {
+        self.high[lane].to_bits() as usize % MAX_PLANES
+    }
 }
 
 impl TestPack {
-    /// Bounds on the f32 error of an entry of c = QᵀPe, and of a sum of squares of k entries.
+    /// Bounds on the f32 error of dᵀPe, whose sum is `depth` additions deep, and of a sum of squares of k entries of
+    /// c = QᵀPe. One rounding errs by at most u, which is `ulps` times ε.
     ///
-    /// A dot product of unit vectors over n rows is off by at most δ = n·ε/2, to first order (Higham, 2002, section
+    /// A dot product of unit vectors over n rows is off by at most δ = n·u, to first order (Higham, 2002, section
     /// 3.1). Another 16 roundings cover the inputs, the division and the threshold. Since ‖c‖ ≤ 1, the sum of squares
-    /// is off by at most 2δ√k + k·(δ² + ε). A separate direction adds one more square.
-    pub fn error_bounds(&self) -> (f32, f32) {
-        let entry = (self.rows + 16) as f32 * f32::EPSILON * 0.51;
+    /// is off by at most 2δ√k + k·(δ² + 2u). A separate direction adds one more square.
+    pub fn error_bounds(&self, ulps: f32, depth: usize) -> (f32, f32) {
+        let unit = ulps * f32::EPSILON;
+        let [along, entry] = [depth, self.rows].map(|additions| (additions + 16) as f32 * unit * 1.02);
         let (rank, directed) = ((self.passes * self.columns) as f32, f32::from(self.layout == BasisLayout::Directed));
-        (entry, 2.0 * entry * (rank.sqrt() + directed) + (rank + directed) * (entry * entry + f32::EPSILON))
+        (along, 2.0 * entry * (rank.sqrt() + directed) + (rank + directed) * (entry * entry + 2.0 * unit))
     }
 
     /// The multiplications for one plane and one shuffle.

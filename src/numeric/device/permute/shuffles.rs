@@ -26,12 +26,11 @@ impl Shuffles {
         let base = Xoshiro256PlusPlus::seed_from_u64(seed).next_u64() ^ ((rows as u64) << 32);
         let mut table = vec![[0; 4]; rows * numbers.len().div_ceil(4)];
         spread(table.chunks_mut(rows).enumerate()).at_least(1 + 4096 / rows).for_each(|(index, four)| {
-            let number = |which: usize| (numbers.start + 4 * index + which) as u64;
-            let mut randoms =
-                [0, 1, 2, 3].map(|which| Xoshiro256PlusPlus::seed_from_u64(base.wrapping_add(number(which))));
-            // The inside-out Fisher-Yates shuffle, written out so that no library's upgrade changes a seed's results.
-            for row in 0..rows {
-                for (which, random) in randoms.iter_mut().enumerate() {
+            for which in 0..4 {
+                let number = (numbers.start + 4 * index + which) as u64;
+                let mut random = Xoshiro256PlusPlus::seed_from_u64(base.wrapping_add(number));
+                // The inside-out Fisher-Yates shuffle, written out so that no library's upgrade changes a seed's results.
+                for row in 0..four.len() {
                     let other = ((u128::from(random.next_u64()) * (row as u128 + 1)) >> 64) as usize;
                     four[row][which] = four[other][which];
                     four[other][which] = row as u32;

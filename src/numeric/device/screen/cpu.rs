@@ -1,26 +1,27 @@
-//! The CPU version of `shaders/screen.wgsl`. It multiplies 16-bit integers, of which a vector holds twice as many as of
+//! The CPU version of `shaders/pairs.wgsl` and `screen.wgsl`. It multiplies 16-bit integers, of which a vector holds twice as many as of
 //! f32.
 
 use std::ops::Range;
 
 use pulp::{Arch, Simd};
 
-use super::{MARGIN, PANEL, Pack, Passed, QUAD, SEGMENT, field};
+use super::{MARGIN, PANEL, Pack, Passed, PassedBlock, QUAD, SEGMENT, field};
 use crate::base::{error::Result, progress::Progress};
 
 /// The products of one strip of candidates with one of targets.
 type Sums<T> = [[T; PANEL]; QUAD];
 
-/// Screens some strips of candidates. `extra_error` is added to the error bound of each product; only spot checks need
-/// one.
+/// Screens some strips of candidates against some of targets, which are in order. `extra_error` is added to the error
+/// bound of each product; only spot checks need one.
 pub(crate) fn screen(
     candidates: &Pack<QUAD>,
     quads: Range<usize>,
     targets: &Pack<PANEL>,
+    panels: &[usize],
     extra_error: f32,
     progress: &Progress,
 ) -> Result<Passed> {
-    let task = Task { candidates, quads, targets, extra_error, progress };
+    let task = Task { candidates, quads, targets, panels, extra_error, progress };
     match Arch::new() {
         #[cfg(target_arch = "x86_64")]
         Arch::V4(simd) => x86::with_avx512(simd, task),
@@ -34,6 +35,7 @@ struct Task<'a> {
     candidates: &'a Pack<QUAD>,
     quads: Range<usize>,
     targets: &'a Pack<PANEL>,
+    panels: &'a [usize],
     extra_error: f32,
     progress: &'a Progress,
 }
@@ -42,10 +44,10 @@ impl Task<'_> {
     /// A segment of one strip of targets stays in the first cache while all candidates pass by.
     #[inline(always)]
     fn run(self, simd: impl Simd, multiply: impl Fn(&[[u32; QUAD]], &[[u32; PANEL]]) -> Sums<i32>) -> Result<Passed> {
-        let Self { candidates, quads, targets, extra_error, progress } = self;
-        let (mut passed, pairs, panels) = (Passed::none(candidates, targets), targets.pairs, targets.strips());
+        let Self { candidates, quads, targets, panels, extra_error, progress } = self;
+        let (mut passed, pairs) = (Passed::none(candidates, targets), targets.pairs);
         let mut earlier = vec![[[0.0; PANEL]; QUAD]; if pairs > SEGMENT / 2 { quads.len() } else { 0 }];
-        for panel in 0..panels {
+        for &panel in panels {
             progress.proceed()?;
             let (right, target_fields) = targets.strip(panel);
             for start in (0..pairs).step_by(SEGMENT / 2) {
@@ -59,9 +61,9 @@ impl Task<'_> {
                     }
                     if rows.end < pairs {
                         earlier[quad - quads.start] = sums;
-                    } else {
-                        passed.tiles[quad * panels + panel] =
-                            passing_pairs(simd, &sums, fields, target_fields, extra_error);
+                    } else if let Some(bits) = passing_pairs(simd, &sums, fields, target_fields, extra_error) {
+                        let blocks = (4 * panel as u32..).zip(bits).map(|(four, bits)| PassedBlock { four, bits });
+                        passed.by_quad[quad].extend(blocks.filter(|block| block.bits != 0));
                     }
                 }
             }
@@ -70,7 +72,7 @@ impl Task<'_> {
     }
 }
 
-/// For each candidate, a bit for each target with which it passes the inequality that `screen/mod.rs` derives.
+/// The bits of a tile's four blocks, if any pair passes the inequality that `screen/mod.rs` derives.
 #[inline(always)]
 fn passing_pairs<S: Simd>(
     simd: S,
@@ -78,7 +80,7 @@ fn passing_pairs<S: Simd>(
     x: &[[f32; QUAD]],
     y: &[[f32; PANEL]],
     extra_error: f32,
-) -> [u16; QUAD] {
+) -> Option<[u16; PANEL / 4]> {
     use field::{COUNT, ERROR, EXCESS, GAP_BOUND, LEVERAGE, SCALE, THRESHOLD};
     let (x, y, zero) = (&x[..COUNT], &y[..COUNT], simd.splat_f32s(0.0));
     let (mut surplus, mut greatest) = ([[0.0; PANEL]; QUAD], simd.splat_f32s(-1.0));
@@ -105,13 +107,15 @@ fn passing_pairs<S: Simd>(
             (S::as_mut_simd_f32s(&mut surplus[i]).0[j], greatest) = (difference, simd.max_f32s(difference, greatest));
         }
     }
-    let mut bits = [0; QUAD];
-    if simd.reduce_max_f32s(greatest) >= 0.0 {
-        for (bits, surplus) in bits.iter_mut().zip(&surplus) {
-            *bits = surplus.iter().zip(0..).fold(0, |bits, (surplus, j)| bits | u16::from(*surplus >= 0.0) << j);
-        }
+    if simd.reduce_max_f32s(greatest) < 0.0 {
+        return None;
     }
-    bits
+    let mut blocks = [0; PANEL / 4];
+    for (i, surplus) in surplus.iter().enumerate() {
+        let bits = surplus.iter().zip(0..).fold(0, |bits, (surplus, j)| bits | u16::from(*surplus >= 0.0) << j);
+        (0..PANEL / 4).for_each(|four| blocks[four] |= (bits >> (4 * four) & 15) << (4 * i));
+    }
+    Some(blocks)
 }
 
 /// The integer products on any processor. Compilers vectorise this pattern.
@@ -209,10 +213,10 @@ mod tests {
             let (threshold, progress) = (1.0 / rows as f64, &Progress::default());
             let ((candidates, xs), (targets, ys)) = (pack(rows, 7, threshold), pack(rows, 37, threshold));
             let (candidates, targets) = (&candidates, &targets);
-            let passed = screen(candidates, 0..2, targets, 0.0, progress).unwrap();
+            let passed = screen(candidates, 0..2, targets, &[0, 1, 2], 0.0, progress).unwrap();
             assert_eq!(
                 passed,
-                Task { candidates, quads: 0..2, targets, extra_error: 0.0, progress }
+                Task { candidates, quads: 0..2, targets, panels: &[0, 1, 2], extra_error: 0.0, progress }
                     .run(pulp::Scalar, portable)
                     .unwrap()
             );

@@ -15,7 +15,7 @@ pub(crate) mod cpu;
 
 use std::ops::Range;
 
-pub(crate) use choice::Screen;
+pub(crate) use choice::{Screen, WholeScan};
 
 use crate::base::vectors::{dot, vectorised};
 
@@ -35,7 +35,7 @@ const CUTOFF: f64 = 5.0;
 /// deficient.
 pub(crate) const MARGIN: f32 = 0.01;
 
-/// What the test knows of a column: the places of its fields in a [`Pack`]. `shaders/screen.wgsl` gets them as constants.
+/// What the test knows of a column: the places of its fields in a [`Pack`]. `shaders/pairs.wgsl` gets them as constants.
 pub(crate) mod field {
     /// The factor that turns its integers into a unit vector.
     pub const SCALE: usize = 0;
@@ -77,7 +77,7 @@ pub(crate) struct Pack<const WIDTH: usize> {
 }
 
 /// One strip of a [`Pack`].
-pub(crate) struct Strip<'a, const WIDTH: usize>(&'a mut [[u32; WIDTH]]);
+pub(crate) struct Strip<'a, const WIDTH: usize>(pub &'a mut [[u32; WIDTH]]);
 
 impl<const WIDTH: usize> Pack<WIDTH> {
     /// Columns of zeros, which no test passes.
@@ -166,29 +166,48 @@ pub(crate) fn excess(values: &[f64], square: f64, rows: usize) -> f64 {
     sums.iter().sum::<f64>() / square
 }
 
-/// The pairs that pass: by strip of candidates and then of targets, 16 bits for each of the four candidates.
-/// The padding's bits mean nothing.
+/// The pairs that pass among a strip of candidates and four targets. Candidate i with target j is bit 4i + j.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct PassedBlock {
+    /// The first target's number, over 4.
+    pub four: u32,
+    pub bits: u16,
+}
+
+/// For each strip of candidates, the blocks in which a pair passes, in order. The padding's bits mean nothing.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Passed {
-    pub tiles: Vec<[u16; QUAD]>,
-    pub targets: usize,
+    pub by_quad: Vec<Vec<PassedBlock>>,
+    targets: usize,
 }
 
 impl Passed {
     pub fn none(candidates: &Pack<QUAD>, targets: &Pack<PANEL>) -> Self {
-        Self { tiles: vec![[0; QUAD]; candidates.strips() * targets.strips()], targets: targets.columns }
+        Self { by_quad: vec![Vec::new(); candidates.strips()], targets: targets.columns }
+    }
+
+    pub fn bits(&self, quad: usize, four: u32) -> u16 {
+        let blocks = &self.by_quad[quad];
+        blocks.binary_search_by_key(&four, |block| block.four).map_or(0, |at| blocks[at].bits)
+    }
+
+    /// At least the number of [`Self::partners`].
+    pub fn count(&self, columns: Range<usize>) -> usize {
+        let of_column = |column: usize| {
+            self.by_quad[column / QUAD].iter().map(move |block| (block.bits >> (4 * (column % QUAD)) & 15).count_ones())
+        };
+        columns.flat_map(of_column).sum::<u32>() as usize
     }
 
     /// Lists the targets that pass with any of some candidates' columns.
     pub fn partners(&self, columns: Range<usize>, out: &mut Vec<u32>) {
-        let panels = self.targets.div_ceil(PANEL);
         out.clear();
         for column in columns.clone() {
-            for (panel, tile) in self.tiles[column / QUAD * panels..][..panels].iter().enumerate() {
-                let mut bits = tile[column % QUAD];
+            for block in &self.by_quad[column / QUAD] {
+                let mut bits = block.bits >> (4 * (column % QUAD)) & 15;
                 while bits != 0 {
-                    let target = panel * PANEL + bits.trailing_zeros() as usize;
-                    out.extend((target < self.targets).then_some(target as u32));
+                    let target = 4 * block.four + bits.trailing_zeros();
+                    out.extend(((target as usize) < self.targets).then_some(target));
                     bits &= bits - 1;
                 }
             }

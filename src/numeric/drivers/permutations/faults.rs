@@ -30,10 +30,12 @@ fn inexact_division_changes_no_count() {
 #[test]
 #[ignore = "needs a GPU"]
 fn wrong_permutation_counts_are_caught() {
-    let table = Panel { groups: 3, terms: 2, targets: 4, ..Panel::default() }.batch().unwrap();
+    let table = Panel { groups: 3, terms: 2, targets: 40, ..Panel::default() }.batch().unwrap();
     let options = Options { permutations: Some(99), ..Options::by(["group"]) };
     for (original, faulty, cause) in [
         ("abs(along)", "abs(along) * 1.5", "permutation"),
+        ("min(highest, named)", "0u", "permutation"),
+        ("+ plane % MAX_PLANES", "", "permutation"),
         ("atomicStore(&results[0], parameters.nonce);", "", "nonce"),
     ] {
         let (required, gpu) = solver(Device::Gpu, false);

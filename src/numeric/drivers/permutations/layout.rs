@@ -9,17 +9,13 @@ use crate::{
         vectors::{dot, vectorised},
     },
     numeric::{
-        device::permute::{BasisLayout, LANES, LaneRow, LaneValues, MAX_COLUMNS, TestPack, TestTile},
+        device::permute::{BasisLayout, LANES, LaneRow, LaneValues, MAX_COLUMNS, MAX_PLANES, TestPack, TestTile},
         linalg::products::{ColumnView, add_combination},
     },
 };
 
 /// Beyond this many rows, f32 leaves so many comparisons undecided that f64 alone is as fast.
 const MAX_F32_ROWS: usize = 16_384;
-
-/// The most tests in one lane. Longer runs return fewer maxima; shorter ones are cheaper to recompute when a maximum is
-/// undecided.
-const MAX_RUN_TESTS: usize = 128;
 
 /// The most values in a pack of several tiles, and in one tile's residuals.
 const PACK_VALUES: usize = 4 << 20;
@@ -79,7 +75,7 @@ pub(super) fn arrange<'a>(
     runs.sort_by_key(|run| std::ptr::from_ref(run.design));
     for alike in runs.chunk_by(|a, b| std::ptr::eq(a.design, b.design)) {
         let (design, rank, targets) = (alike[0].design, alike[0].rank(), alike[0].tests.len());
-        let deepest = (PACK_VALUES.min(products / rank) / (LANES * rows)).clamp(1, MAX_RUN_TESTS);
+        let deepest = (PACK_VALUES.min(products / rank) / (LANES * rows)).clamp(1, MAX_PLANES);
         let even = |planes: usize| planes.div_ceil(planes.div_ceil(deepest));
         let depth = even(targets.div_ceil(LANES));
         // The kernels also go over the rows that a target misses.

@@ -1,6 +1,6 @@
 //! Permutation counts for families of tests that have the same number of rows, and so share their shuffles.
 
-use std::{collections::VecDeque, ops::Range, sync::Arc};
+use std::{cell::RefCell, collections::VecDeque, ops::Range, sync::Arc, time::Instant};
 
 use super::{
     Engine,
@@ -12,7 +12,7 @@ use crate::{
     numeric::{
         batch::segments,
         device::{
-            gpu::{MAX_IN_FLIGHT, PendingCounts, PermutationKernel},
+            gpu::{MAX_IN_FLIGHT, Pace, PendingCounts, PermutationKernel},
             permute::{LANES, PermutationCounts, Shuffles, TestPack, cpu},
         },
     },
@@ -21,8 +21,13 @@ use crate::{
 /// Multiplications for one pack in one step, which a slow integrated GPU does in a tenth of Windows' 2 s.
 const STEP_PRODUCTS: usize = 1 << 34;
 
-/// The same for a software adapter, so that little is left running when a job is cancelled.
-const SOFTWARE_STEP_PRODUCTS: usize = 1 << 27;
+/// The same for a software adapter's first steps. It has no watchdog, so its steps grow however long they take.
+const SOFTWARE_STEP_PRODUCTS: usize = 1 << 29;
+
+/// A GPU's step is at most this fraction of the work done, so a cancelled job leaves little running. It is also at most
+/// so many times its first.
+const GROWTH: f64 = 0.25;
+const MAX_STEP_SIZE: f64 = 32.0;
 
 /// Shuffles that fill a workgroup. Packs are small enough for a step to have so many.
 const FULL_STEP: usize = 64;
@@ -61,8 +66,12 @@ pub(super) struct PermutationRound<'a> {
 }
 
 impl Engine<'_> {
+    fn is_software(self) -> bool {
+        matches!(self, Self::Gpu(gpu) if gpu.adapter.is_software())
+    }
+
     fn step_products(self) -> usize {
-        if matches!(self, Self::Gpu(gpu) if gpu.adapter.is_software()) { SOFTWARE_STEP_PRODUCTS } else { STEP_PRODUCTS }
+        if self.is_software() { SOFTWARE_STEP_PRODUCTS } else { STEP_PRODUCTS }
     }
 }
 
@@ -118,13 +127,17 @@ impl<'a> PermutationRound<'a> {
             kernels.push(if let Engine::Gpu(gpu) = self.engine { PermutationKernel::new(gpu, pack)? } else { None });
         }
         // Each step has a task for each pack, and a last task that adds up their counts.
-        let tasks = segments(0..shuffles, self.step()).flat_map(|numbers| {
-            let shuffles = Arc::new(Shuffles::new(seed, self.rows, numbers));
-            (0..=self.packs.len()).map(move |pack| (Arc::clone(&shuffles), pack))
+        let (is_paced, mut next) = (!kernels.is_empty() && kernels.iter().all(Option::is_some), 0);
+        let pace = RefCell::new(Pace::new(if is_paced { GROWTH } else { 0.0 }));
+        let steps = std::iter::from_fn(|| {
+            let numbers = next..shuffles.min(next + self.step(pace.borrow().size().min(MAX_STEP_SIZE)));
+            next = numbers.end;
+            (!numbers.is_empty()).then(|| Arc::new(Shuffles::new(seed, self.rows, numbers)))
         });
+        let tasks = steps.flat_map(|shuffles| (0..=self.packs.len()).map(move |pack| (Arc::clone(&shuffles), pack)));
         let mut begun = tasks.map(|(shuffles, pack)| {
             let pending = kernels.get(pack).and_then(Option::as_ref).map(|kernel| kernel.launch(&shuffles));
-            pending.transpose().map(|pending| (shuffles, pack, pending))
+            pending.transpose().map(|pending| (shuffles, pack, pending, Instant::now()))
         });
         // Launch ahead, so that the GPU runs the next tasks while the host finishes this one.
         let (mut ahead, lead) =
@@ -137,13 +150,15 @@ impl<'a> PermutationRound<'a> {
         let mut pack_counts = Vec::new();
         loop {
             ahead.extend(begun.by_ref().take(lead - ahead.len()));
-            let Some((shuffles, pack, pending)) = ahead.pop_front().transpose()? else { break };
+            let Some((shuffles, pack, pending, submitted)) = ahead.pop_front().transpose()? else { break };
             if pack < self.packs.len() {
                 pack_counts.push(self.counts(pack, &shuffles, pending)?);
             } else {
                 let families = spread(self.families.iter().zip(&mut counts));
                 families.try_for_each(|(family, counts)| self.add(family, &pack_counts, &shuffles, counts))?;
                 pack_counts.clear();
+                let size = (shuffles.len() * self.products()) as f64 / self.engine.step_products() as f64;
+                pace.borrow_mut().record(size, (!self.engine.is_software()).then_some(submitted));
                 done(shuffles.len())?;
             }
         }
@@ -162,13 +177,17 @@ impl<'a> PermutationRound<'a> {
         Ok(self.families.iter().zip(counts).flat_map(finish).collect())
     }
 
-    /// Shuffles at a time: their table stays within 16 MiB, their maxima within 32, and counts within 16 bits.
-    fn step(&self) -> usize {
-        let packs = || self.packs.iter().map(|(pack, _)| pack);
+    /// The multiplications for one shuffle of the largest pack, or their equal in tests that only f64 takes.
+    fn products(&self) -> usize {
         let exact: usize = self.families.iter().map(|family| family.exact.len() * self.rows * 64).sum();
-        let products = packs().map(|pack| pack.thresholds.len() * pack.plane_products()).fold(exact, usize::max);
-        let maxima: usize = packs().map(|pack| LANES * pack.tiles_with_maxima()).sum();
-        match (self.engine.step_products() / products.max(1)).min((4 << 20) / maxima.max(self.rows)).min(1 << 15) {
+        self.packs.iter().map(|(pack, _)| pack.thresholds.len() * pack.plane_products()).fold(exact.max(1), usize::max)
+    }
+
+    /// Shuffles in a step of this size: their table stays within 16 MiB, their maxima within 48, and counts within 16 bits.
+    fn step(&self, size: f64) -> usize {
+        let maxima: usize = self.packs.iter().map(|(pack, _)| LANES * pack.tiles_with_maxima()).sum();
+        let wanted = (size * self.engine.step_products() as f64) as usize / self.products();
+        match wanted.min((4 << 20) / maxima.max(self.rows)).min(1 << 15) {
             few @ ..FULL_STEP => few.max(1).next_multiple_of(4),
             many => many - many % FULL_STEP,
         }
@@ -263,23 +282,25 @@ impl<'a> PermutationRound<'a> {
         evaluator: &mut ExactEvaluator<'_>,
     ) -> Result<usize> {
         let reached = |statistic: f64| family.sorted_thresholds.partition_point(|&threshold| threshold <= statistic);
-        // Bounds on a lane's largest t² = df·r² / (1 − r²).
-        let bounds = |position: &LanePosition| {
-            let [lows, highs] = &pack_counts[position.pack].maxima[position.tile * shuffles.len() + shuffle];
-            [lows[position.lane], highs[position.lane]]
-                .map(|r_squared| position.df * f64::from(r_squared) / (1.0 - f64::from(r_squared)).max(0.0))
-        };
-        let larger = |[low, high]: [f64; 2], [lower, upper]: [f64; 2]| [low.max(lower), high.max(upper)];
-        let [low, high] = family.positions.iter().map(bounds).fold([exact; 2], larger);
+        let maxima =
+            |position: &LanePosition| &pack_counts[position.pack].maxima[position.tile * shuffles.len() + shuffle];
+        // t² = df·r² / (1 − r²).
+        let statistic = |df: f64, r_squared: f32| df * f64::from(r_squared) / (1.0 - f64::from(r_squared)).max(0.0);
+        let [mut low, mut high] = [exact; 2];
+        for alike in family.positions.chunk_by(|a, b| a.df == b.df) {
+            let [lower, upper] = alike.iter().fold([0.0_f32; 2], |[lower, upper], position| {
+                [lower.max(maxima(position).low[position.lane]), upper.max(maxima(position).high[position.lane])]
+            });
+            (low, high) = (low.max(statistic(alike[0].df, lower)), high.max(statistic(alike[0].df, upper)));
+        }
         let mut min_reached = reached(low);
         if let Some(&next) = family.sorted_thresholds.get(min_reached).filter(|&&next| next <= high) {
-            for run in family
-                .positions
-                .iter()
-                .filter(|position| bounds(position)[1] >= next)
-                .map(|position| self.run(position))
-            {
-                for test in run.tests {
+            let may_reach =
+                |position: &LanePosition, bounds: &[f32]| statistic(position.df, bounds[position.lane]) >= next;
+            for position in family.positions.iter().filter(|position| may_reach(position, &maxima(position).high)) {
+                let (run, plane) = (self.run(position), maxima(position).plane(position.lane));
+                let is_open = may_reach(position, &maxima(position).second);
+                for test in if is_open { run.tests } else { run.tests.get(plane..=plane).unwrap_or_default() } {
                     min_reached =
                         min_reached.max(reached(evaluator.statistic(run.design, test, shuffles.get(shuffle))?));
                 }

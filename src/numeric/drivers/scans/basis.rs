@@ -143,7 +143,8 @@ pub(super) struct DowndatedBasis {
 impl DowndatedBasis {
     /// Changes S to other rows, which are in order. Tells whether they can be subtracted from sums accurately.
     pub fn set(&mut self, basis: &CovariateBasis, rows: &[u32]) -> bool {
-        if rows != self.rows {
+        // `!=` would call `memcmp`, which can take 100 ns on empty slices.
+        if !rows.iter().eq(&self.rows) {
             self.rows.clear();
             self.rows.extend_from_slice(rows);
             self.factorise(basis, if rows.is_empty() { 0 } else { basis.rank });

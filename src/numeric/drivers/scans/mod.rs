@@ -29,10 +29,11 @@ mod split;
 pub(crate) use pattern::MissingnessPattern;
 pub(crate) use problem::ScanProblem;
 pub(crate) use results::{ScanResults, ScanTest};
+pub(crate) use screening::ScreenedBlock;
 pub(crate) use split::missingness_patterns;
 
 use super::Solver;
-use crate::numeric::spec::Spec;
+use crate::numeric::{device::screen::WholeScan, spec::Spec};
 
 /// What is asked of a scan.
 #[derive(Clone, Copy)]
@@ -43,4 +44,6 @@ pub(crate) struct ScanRequest<'a> {
     pub max_p: Option<f64>,
     /// Whether every pair is compared with the reference.
     pub check: bool,
+    /// The scan of which a problem is only a part.
+    pub whole: Option<&'a WholeScan>,
 }

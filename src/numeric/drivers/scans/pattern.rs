@@ -4,17 +4,13 @@ use std::ops::Range;
 
 use super::{
     ScanProblem, ScanRequest, ScanResults,
-    basis::DowndatedBasis,
     candidates::CandidateBlock,
     fitter::{PairFitter, PlainFallback},
     prescreen::Prescreen,
     residuals::ResidualTargets,
-    screening::PairScreen,
+    screening::{PairScreen, ScreenedBlock},
 };
-use crate::{
-    base::error::Result,
-    numeric::{batch::segments, device::screen::Pack},
-};
+use crate::{base::error::Result, numeric::batch::segments};
 
 /// Values in a block of candidates, which stays in the L2 cache.
 const BLOCK_VALUES: usize = 32 << 10;
@@ -56,7 +52,7 @@ impl MissingnessPattern {
             && request.max_p.is_some_and(|max_p| max_p <= SCREENED_P)
             && !request.spec.is_robust();
         let screening = shared.as_ref().filter(|_| pays);
-        let screening = screening.map(|shared| shared.screening(request, problem.candidates.width(), progress));
+        let screening = screening.map(|shared| shared.screening(problem, request));
         let prescreen = shared.as_ref().filter(|_| !pays && !request.spec.is_robust());
         let prescreen = prescreen.and_then(|shared| Prescreen::new(shared, progress));
         Ok(Self { targets, screening: screening.transpose()?, prescreen, shared })
@@ -70,7 +66,7 @@ impl MissingnessPattern {
     pub fn candidates_per_job(&self, problem: &ScanProblem<'_>, request: ScanRequest<'_>) -> usize {
         let (rows, width, targets) = (problem.rows().len() + 64, problem.batch.coefficients(), self.targets.len());
         let products = match (&self.screening, &self.shared) {
-            (Some(screening), _) => return screening.screen.columns_per_job().div_ceil(problem.multipliers.len()),
+            (Some(screening), _) => return screening.screen.candidates_per_job(),
             (_, Some(_)) if request.spec.is_robust() => 2 * rows * width * targets,
             (_, Some(shared)) => {
                 rows * (width + targets + if shared.effects.is_some() { ABSORBING_PRODUCTS } else { 0 })
@@ -83,12 +79,25 @@ impl MissingnessPattern {
         even.clamp(fewest, 16 * fewest).next_multiple_of(if self.shared.is_some() { 6 } else { 1 })
     }
 
-    /// Adds the tests of some candidates to `results`, except for the pairs that it hands to `fallback`.
+    /// Screens some candidates, if this pattern has a screen.
+    pub fn screen(
+        &self,
+        problem: &ScanProblem<'_>,
+        request: ScanRequest<'_>,
+        candidates: Range<usize>,
+    ) -> Result<Option<ScreenedBlock>> {
+        let both = self.screening.as_ref().zip(self.shared.as_ref());
+        both.map(|(screening, shared)| screening.run(shared, problem, request, candidates)).transpose()
+    }
+
+    /// Adds the tests of some candidates to `results`, except for the pairs that it hands to `fallback`. Any `screened`
+    /// block must hold those candidates.
     pub fn scan(
         &self,
         problem: &ScanProblem<'_>,
         request: ScanRequest<'_>,
         candidates: Range<usize>,
+        screened: Option<&ScreenedBlock>,
         results: &mut ScanResults,
         fallback: PlainFallback<'_>,
     ) -> Result<()> {
@@ -97,7 +106,7 @@ impl MissingnessPattern {
         };
         let (width, count, progress) = (shared.multipliers.len(), self.targets.len(), &problem.batch.progress);
         let block_length = (BLOCK_VALUES / (width * shared.rows.all.max(count / 8))).clamp(1, 48).next_multiple_of(3);
-        let block_length = if self.screening.is_some() { 1 } else { block_length.min(candidates.len()) };
+        let block_length = if screened.is_some() { 1 } else { block_length.min(candidates.len()) };
         let block = CandidateBlock::new(shared, block_length * width, progress);
         let mut fitter = PairFitter {
             targets: &self.targets,
@@ -110,29 +119,20 @@ impl MissingnessPattern {
             block,
             scratch: Default::default(),
         };
-        let Some(screening) = &self.screening else {
+        let Some(screened) = screened else {
             let all: Vec<u32> = (0..count as u32).collect();
             return segments(candidates, block_length).try_for_each(|block| fitter.fit(block, &all).map(drop));
         };
 
-        let (mut pack, mut gaps) = (Pack::new(shared.rows.all, candidates.len() * width), DowndatedBasis::default());
-        let (mut strips, mut dropped_rows) = (pack.strips_mut(), Vec::new());
-        for (at, candidate) in candidates.clone().enumerate() {
-            progress.proceed()?;
-            fitter.block.prepare(problem, shared, candidate..candidate + 1);
-            dropped_rows.push(screening.dropped_rows(fitter.block.gaps(0), count));
-            shared.pack(&mut fitter.block, &mut gaps, &mut strips, at * width);
-        }
-        fitter.results.warning = fitter.results.warning.take().or(screening.screen.warning.clone());
-        let passed = screening.screen.run(&request.solver.executor, &pack, progress, &mut fitter.results.warning)?;
+        fitter.results.warning = fitter.results.warning.take().or(screened.warning.clone());
         let mut partners = Vec::new();
-        for (at, candidate) in candidates.enumerate() {
-            passed.partners(at * width..(at + 1) * width, &mut partners);
+        for candidate in candidates {
+            let dropped_rows = screened.partners(candidate, &mut partners);
             let is_wanted = !partners.is_empty() || request.check;
             let of_fitted = if is_wanted { fitter.fit(candidate..candidate + 1, &partners)? } else { 0 };
             // With effects, the plain fits of a candidate with gaps lack more rows than were counted for it.
             if partners.len() < count {
-                shared.rule_out(problem, count - partners.len(), dropped_rows[at] - of_fitted, fitter.results)?;
+                shared.rule_out(problem, count - partners.len(), dropped_rows - of_fitted, fitter.results)?;
             }
         }
         Ok(())

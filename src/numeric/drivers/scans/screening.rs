@@ -1,16 +1,18 @@
 //! Turns targets and candidates into what the screen takes, and counts the pairs that it rules out.
 
+use std::ops::Range;
+
 use super::{
-    ScanRequest,
+    ScanProblem, ScanRequest,
     basis::{DowndatedBasis, sum_of_squares},
     candidates::CandidateBlock,
     residuals::{ResidualTargets, TASK_VALUES},
     rows::ColumnNorms,
 };
 use crate::{
-    base::{error::Result, parallel::spread, progress::Progress},
+    base::{error::Result, parallel::spread},
     numeric::{
-        device::screen::{PANEL, Pack, Profile, QUAD, Screen, Strip, excess},
+        device::screen::{PANEL, Pack, Passed, Profile, QUAD, Screen, Strip, excess},
         linalg::products::{ColumnView, add_combination, dot_products},
     },
 };
@@ -28,6 +30,16 @@ pub(super) struct PairScreen {
     lacking: Vec<u32>,
     /// The rows that the targets lack of the group's, in all.
     dropped_rows: usize,
+}
+
+/// What the screen has found of some candidates.
+pub(crate) struct ScreenedBlock {
+    first: usize,
+    width: usize,
+    passed: Passed,
+    /// For each candidate, the rows that its fits lack in all.
+    dropped_rows: Vec<usize>,
+    pub(super) warning: Option<String>,
 }
 
 impl ResidualTargets {
@@ -60,7 +72,7 @@ impl ResidualTargets {
         })
     }
 
-    pub fn screening(&self, request: ScanRequest<'_>, candidates: usize, progress: &Progress) -> Result<PairScreen> {
+    pub fn screening(&self, problem: &ScanProblem<'_>, request: ScanRequest<'_>) -> Result<PairScreen> {
         let (width, count) = (self.multipliers.len(), self.targets.len());
         let mut pack = Pack::<PANEL>::new(self.rows.all, count);
         let strips =
@@ -85,34 +97,48 @@ impl ResidualTargets {
             lacking[row as usize] += 1;
             dropped_rows += 1;
         }
-        Ok(PairScreen {
-            screen: Screen::new(&request.solver.executor, pack, candidates * width, progress)?,
-            lacking,
-            dropped_rows,
-        })
+        let candidates = (problem.candidates.width(), width, &(|some| self.pack(problem, some, |_| ())) as _);
+        let screen = Screen::new(&request.solver.executor, request.whole, pack, candidates, &problem.batch.progress)?;
+        Ok(PairScreen { screen, lacking, dropped_rows })
+    }
+
+    /// Packs some candidates, and shows `visit` the gaps of each.
+    fn pack(&self, problem: &ScanProblem<'_>, some: Range<usize>, mut visit: impl FnMut(&[u32])) -> Result<Pack<QUAD>> {
+        let (width, progress) = (self.multipliers.len(), &problem.batch.progress);
+        let (mut pack, mut block) =
+            (Pack::new(self.rows.all, some.len() * width), CandidateBlock::new(self, width, progress));
+        let (mut strips, mut scratch) = (pack.strips_mut(), Default::default());
+        for (at, candidate) in some.enumerate() {
+            progress.proceed()?;
+            block.prepare(problem, self, candidate..candidate + 1);
+            visit(block.gaps(0));
+            self.pack_candidate(&mut block, &mut scratch, &mut strips, at * width);
+        }
+        Ok(pack)
     }
 
     /// Makes the block's only candidate orthonormal, and writes it to the pack from column `first` on.
-    pub fn pack(
+    fn pack_candidate(
         &self,
         block: &mut CandidateBlock<'_>,
-        gaps: &mut DowndatedBasis,
+        (gaps, coordinates, profiles): &mut (DowndatedBasis, Vec<f64>, Vec<Profile>),
         strips: &mut [Strip<'_, QUAD>],
         first: usize,
     ) {
-        let (width, height, mut coordinates) = (self.multipliers.len(), block.panel.height(), Vec::new());
-        let (mut profiles, is_usable) = (Vec::new(), gaps.set(&self.basis, block.gaps(0)));
+        let (width, height) = (self.multipliers.len(), block.panel.height());
+        let is_usable = gaps.set(&self.basis, block.gaps(0));
+        profiles.clear();
         for j in 0..width * usize::from(is_usable) {
             let (earlier, current) = block.panel.values_mut().split_at_mut(j * height);
             let (current, earlier) = (&mut current[..height], ColumnView::contiguous(earlier, height, j));
-            let mut square = self.basis.residualise(current, gaps, &mut coordinates);
+            let mut square = self.basis.residualise(current, gaps, coordinates);
             if j > 0 {
-                dot_products(earlier, ColumnView::single(current), &mut coordinates);
+                dot_products(earlier, ColumnView::single(current), coordinates);
                 coordinates
                     .iter_mut()
                     .zip(&block.norms)
                     .for_each(|(coordinate, earlier)| *coordinate /= earlier.square);
-                add_combination(current, -1.0, earlier, &coordinates);
+                add_combination(current, -1.0, earlier, coordinates);
                 square = sum_of_squares(current);
             }
             block.norms[j].square = square;
@@ -132,8 +158,35 @@ impl ResidualTargets {
 }
 
 impl PairScreen {
-    /// The rows that the fits of a candidate with these gaps lack in all, over so many targets.
-    pub fn dropped_rows(&self, gaps: &[u32], targets: usize) -> usize {
-        self.dropped_rows + gaps.iter().map(|&row| targets - self.lacking[row as usize] as usize).sum::<usize>()
+    pub fn run(
+        &self,
+        shared: &ResidualTargets,
+        problem: &ScanProblem<'_>,
+        request: ScanRequest<'_>,
+        candidates: Range<usize>,
+    ) -> Result<ScreenedBlock> {
+        let (mut dropped_rows, mut warning) = (Vec::new(), self.screen.warning.clone());
+        let others = |&row: &u32| shared.targets.len() - self.lacking[row as usize] as usize;
+        let count = |gaps: &[u32]| dropped_rows.push(self.dropped_rows + gaps.iter().map(others).sum::<usize>());
+        let pack = shared.pack(problem, candidates.clone(), count)?;
+        let passed = self.screen.run(&request.solver.executor, &pack, &problem.batch.progress, &mut warning)?;
+        Ok(ScreenedBlock { first: candidates.start, width: shared.multipliers.len(), passed, dropped_rows, warning })
+    }
+}
+
+impl ScreenedBlock {
+    fn columns(&self, candidate: usize) -> Range<usize> {
+        (candidate - self.first) * self.width..(candidate + 1 - self.first) * self.width
+    }
+
+    /// At least the number of a candidate's pairs that pass.
+    pub fn passing(&self, candidate: usize) -> usize {
+        self.passed.count(self.columns(candidate))
+    }
+
+    /// Lists the places of the targets that pass with a candidate. Returns the rows that all its fits lack.
+    pub(super) fn partners(&self, candidate: usize, out: &mut Vec<u32>) -> usize {
+        self.passed.partners(self.columns(candidate), out);
+        self.dropped_rows[candidate - self.first]
     }
 }

@@ -18,11 +18,12 @@ impl<'a> ScanProblem<'a> {
     pub fn scan(&self, request: ScanRequest<'_>) -> Result<ScanResults> {
         let mut all = ScanResults::default();
         for pattern in missingness_patterns(self, request, (0..self.batch.targets.width()).collect())? {
-            let scan = |block| {
+            let scan = |block: std::ops::Range<usize>| {
                 let mut results = ScanResults::default();
                 let mut fallback =
                     |candidate, targets: &[usize], results: &mut _| self.fit(request, candidate, targets, results);
-                pattern.scan(self, request, block, &mut results, &mut fallback)?;
+                let screened = pattern.screen(self, request, block.clone())?;
+                pattern.scan(self, request, block, screened.as_ref(), &mut results, &mut fallback)?;
                 results.finish(request.max_p);
                 Ok(results)
             };

@@ -128,7 +128,6 @@ impl<S: Simd> GlmSolver<'_, S> {
         lane: usize,
         place: FitIndex,
         closing: &Closing<'_, S>,
-        route: Route,
         output: &mut OutputBlock<'_>,
     ) -> bool {
         self.gather(lane, place, closing, &[]);
@@ -139,10 +138,10 @@ impl<S: Simd> GlmSolver<'_, S> {
         if !is_sound {
             return false;
         } else if glm.penalty.is_some() {
-            return self.verify_penalised(lane, place, closing, &errors) && self.write(place, closing, route, output);
+            return self.verify_penalised(lane, place, closing, &errors) && self.write(place, closing, output);
         }
         let distance = self.distance(lane, closing, &errors);
-        if self.verify_unpenalised(closing, &errors, distance, 0.0) && self.write(place, closing, route, output) {
+        if self.verify_unpenalised(closing, &errors, distance, 0.0) && self.write(place, closing, output) {
             return true;
         }
         // Refinement cannot help Firth's score, nor a Hessian that is itself too ill-conditioned.
@@ -153,16 +152,16 @@ impl<S: Simd> GlmSolver<'_, S> {
         // The reference also rounds each score to f64, and the promise allows for that by this floor.
         let sensitivity = self.optimum.information.sqrt() + self.optimum.deviance.sqrt();
         self.verify_unpenalised(closing, &errors, distance, MIN_SENSITIVITY_FRACTION * sensitivity)
-            && self.write(place, closing, route, output)
+            && self.write(place, closing, output)
     }
 
     /// Writes the optimum, unless its dispersion or its robust errors may have under 9 digits.
-    fn write(&mut self, place: FitIndex, closing: &Closing<'_, S>, route: Route, output: &mut OutputBlock<'_>) -> bool {
+    fn write(&mut self, place: FitIndex, closing: &Closing<'_, S>, output: &mut OutputBlock<'_>) -> bool {
         let (GlmJob { batch, spec, glm, .. }, width) = (self.job, self.reaches.len());
         let scheme = Scheme::new(spec.errors, batch, place.part());
         let pass = Pass { point: &self.control.point[..width], ..closing.pass };
         let mut feed = |add: &mut Sink<'_>| feed(&mut self.rows, &pass, &self.hessian.inverse_root, add);
-        self.optimum.write(glm, scheme.as_ref(), &mut feed, route, output.slot(place.group, place.target))
+        self.optimum.write(glm, scheme.as_ref(), &mut feed, Route::Cpu, output.slot(place.group, place.target))
     }
 
     /// Fills the optimum from one lane, in the input's columns. Any `correction` is added to the centred coefficients.

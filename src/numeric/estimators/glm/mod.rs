@@ -2,7 +2,7 @@
 //!
 //! - `family` has each row's score, curvature, Fisher information and deviance, and `pass` sums them over the rows.
 //! - `steps` runs the loop of [`irls`](super::irls) on those sums. `theta` adds the negative binomial's θ, `penalised` a
-//!   ridge or lasso, and `firth` the search among the maxima of Firth's likelihood. `warm_start` begins on a GPU.
+//!   ridge or lasso, and `firth` the search among the maxima of Firth's likelihood.
 //! - `accuracy` bounds the result's error, if need be after `refine` has found the gradient in double-double.
 //! - `solver` hands a fit that fails to `reference`, which decides the rank and whether a maximum exists. Such a fit gets
 //!   more steps in f64, and last of all the reference's, in double-double.
@@ -24,7 +24,6 @@ mod sandwich;
 mod solver;
 mod steps;
 mod theta;
-mod warm_start;
 
 pub(super) use likelihood::log_factorial_remainder;
 
@@ -39,8 +38,7 @@ use crate::{
     },
 };
 pub(crate) use family::FamilyLink;
-use solver::{GlmJob, GlmSolver, StartingValues};
-use warm_start::WarmStart;
+use solver::{GlmJob, GlmSolver};
 
 use super::Estimator;
 

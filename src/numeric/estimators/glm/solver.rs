@@ -24,7 +24,7 @@ use crate::{
             irls::{FitIndex, HessianFactor, Lbfgs, StagedRows, StepControl},
             penalty::PenalisedStep,
         },
-        fits::{OutputBlock, Route},
+        fits::OutputBlock,
         inference::sandwich::Scheme,
         reference::ScaledRows,
         spec::Spec,
@@ -67,16 +67,6 @@ impl<'a> GlmJob<'a> {
         }
     }
 }
-
-/// Coefficients from which a fit may start, the steps that they took, and the route that the fit then reports.
-#[derive(Clone)]
-pub(crate) struct StartingValues {
-    pub coefficients: Vec<f64>,
-    pub steps: f64,
-    pub route: Route,
-}
-
-type Starts<'a> = &'a dyn Fn(FitIndex) -> Option<StartingValues>;
 
 /// One thread's state. It allocates only while it grows.
 pub(crate) struct GlmSolver<'a, S: Simd> {
@@ -130,7 +120,7 @@ impl<'a, S: Simd> GlmSolver<'a, S> {
     }
 
     /// Writes all the output block's fits, unless the batch is cancelled.
-    pub fn fill(&mut self, reader: &mut Reader<'a>, output: &mut OutputBlock<'_>, starts: Starts<'_>) -> Result<()> {
+    pub fn fill(&mut self, reader: &mut Reader<'a>, output: &mut OutputBlock<'_>) -> Result<()> {
         let (GlmJob { batch, spec, .. }, block) = (self.job, output.block.clone());
         let (length, width) = (|place: &FitIndex| batch.rows_of(place.group).len(), batch.coefficients());
         let is_shared =
@@ -154,7 +144,7 @@ impl<'a, S: Simd> GlmSolver<'a, S> {
                 reader.select(places[0].target..places[0].target + 1);
             }
             self.rows.load(reader, places, is_along, None);
-            let written = self.try_fit(places, starts, max_steps, false, output);
+            let written = self.try_fit(places, batch.start, max_steps, false, output);
             let maxima = self.job.glm.firth.then(|| std::mem::take(&mut self.maxima));
             for (lane, &place) in places.iter().enumerate().filter(|&(lane, _)| !written[lane]) {
                 self.fall_back(reader, place, maxima.as_ref().and_then(|all| all[lane].clone()), output)?;
@@ -180,29 +170,27 @@ impl<'a, S: Simd> GlmSolver<'a, S> {
             return design.fit(highest, output);
         }
         self.rows.load(reader, &[place], true, Some(&design.kept));
-        let is_written = self.try_fit(&[place], &|_| None, MAX_STEPS[1], true, output)[0];
+        let is_written = self.try_fit(&[place], None, MAX_STEPS[1], true, output)[0];
         if is_written { Ok(()) } else { design.fit(self.maxima[0].take(), output) }
     }
 
     /// Fits the staged rows, and tells which lanes it wrote. `is_known_to_exist` says that the reference has decided
-    /// their rank, and found that they have a maximum.
+    /// their rank, and found that they have a maximum. Any `starts` are by target.
     #[inline(never)]
     fn try_fit(
         &mut self,
         places: &[FitIndex],
-        starts: Starts<'_>,
+        starts: Option<&[f64]>,
         max_steps: usize,
         is_known_to_exist: bool,
         output: &mut OutputBlock<'_>,
     ) -> [bool; MAX_LANES] {
-        let ([mut written, mut pending, mut started], mut routes) = ([[false; MAX_LANES]; 3], [Route::Cpu; MAX_LANES]);
+        let ([mut written, mut pending], width) = ([[false; MAX_LANES]; 2], self.reaches.len());
         for (lane, &place) in places.iter().enumerate() {
             written[lane] = self.write_early_status(lane, place, output);
             pending[lane] = !written[lane] && self.is_in_range(lane);
-            let start = starts(place).filter(|_| pending[lane]);
-            (started[lane], routes[lane]) = (start.is_some(), start.as_ref().map_or(Route::Cpu, |start| start.route));
-            self.control.steps.set(lane, start.as_ref().map_or(0.0, |start| start.steps));
-            self.start(lane, start.as_ref().map(|start| &start.coefficients[..]));
+            self.control.steps.set(lane, 0.0);
+            self.start(lane, starts.filter(|_| pending[lane]).map(|all| &all[place.target * width..][..width]));
         }
         compiled_for(
             self.zero.simd(),
@@ -211,7 +199,7 @@ impl<'a, S: Simd> GlmSolver<'a, S> {
                 if !self.lanes(pending).any() {
                     return;
                 }
-                self.maximise(self.lanes(pending), !self.lanes(started), max_steps);
+                self.maximise(self.lanes(pending), self.lanes([starts.is_none(); MAX_LANES]), max_steps);
                 let mut null_deviance = self.zero;
                 // A fit that fails the checks gets a second turn in a basis that is orthonormal under its weights,
                 // where the Hessian is well conditioned (CholeskyQR2).
@@ -233,8 +221,7 @@ impl<'a, S: Simd> GlmSolver<'a, S> {
                     };
                     for (lane, &place) in places.iter().enumerate() {
                         pending[lane] &= self.control.converged.get(lane);
-                        written[lane] |=
-                            pending[lane] && self.write_if_accurate(lane, place, &closing, routes[lane], output);
+                        written[lane] |= pending[lane] && self.write_if_accurate(lane, place, &closing, output);
                         pending[lane] &= !written[lane];
                     }
                     if first.is_some() || !self.lanes(pending).any() {
