@@ -75,7 +75,7 @@ pub use numeric::{
     drivers::{Check, DetailedFits, Resident, Solver},
     fits::{Fit, Fits, Inference, Route, Status},
     inference::adjust::Adjust,
-    spec::{Curve, Errors, Family, Glm, Link, Loss, Penalty, Spec},
+    spec::{Curve, Errors, Family, Glm, Link, Loss, Mixed, Penalty, Spec},
 };
 #[cfg(feature = "internals")]
 pub use results::output::KEY_MARK;

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use super::{
     Model, Output, Storage,
-    options::Settings,
+    options::{Options, Settings},
     predict::{self, NewData, Visitor},
 };
 use crate::{
@@ -72,6 +72,7 @@ impl Model {
             self.options.validate_scan(table)?;
         }
         self.options.validate_table(table)?;
+        Options::validate_mixed_table(table, self.settings.spec.is_mixed())?;
         let (settings, limit) = (self.settings.for_table(table), self.settings.reading.limit());
         let fitted = match &*self.storage {
             Storage::Spilled(large) => return large.emit(table, &settings, consume),

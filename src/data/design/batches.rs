@@ -5,7 +5,7 @@ use std::{ops::Range, sync::Arc};
 use super::{Bucket, CodedTerms, Design, Values, sources::Plain};
 use crate::{
     data::formula::Formula,
-    numeric::batch::{Batch, Columns, Effects, Instruments, Source},
+    numeric::batch::{Batch, Columns, Effects, Instruments, RandomTerm, Source},
 };
 
 impl Design {
@@ -37,7 +37,12 @@ impl Design {
         let instruments = self
             .instruments(layout)
             .map(|own| Instruments { terms: self.instrumented(layout), columns: Columns::new(own) });
-        Batch { instruments, ..self.batch_over(Columns::new(self.terms(&self.values, &self.plan.formula, layout))) }
+        let random = self.random_terms(|of_layout| Columns::new(of_layout(layout)));
+        Batch {
+            instruments,
+            random,
+            ..self.batch_over(Columns::new(self.terms(&self.values, &self.plan.formula, layout)))
+        }
     }
 
     pub(super) fn batch_over<'a>(&'a self, terms: Columns<'a>) -> Batch<'a> {
@@ -57,11 +62,12 @@ impl Design {
             start: None,
             curve: self.plan.roles.curve.clone(),
             start_columns: (!self.plan.starts.is_empty()).then(|| plain(&self.plan.starts, false)),
-            effects: (!self.effects.is_empty()).then(|| Effects {
+            effects: self.plan.formula.absorbs().then(|| Effects {
                 codes: plain(&self.effects, false),
                 widths: self.plan.formula.effects.iter().map(Vec::len).collect(),
             }),
             instruments: None,
+            random: self.random_terms(|_| Columns::none()),
             progress: self.progress.clone(),
         }
     }
@@ -122,6 +128,13 @@ impl Design {
                 terms: self.instrumented(layout),
                 columns: self.stack_layouts(bucket, move |layout| self.instruments(layout).unwrap_or(first)),
             }),
+            random: match self.is_overfull(layout) {
+                true => stacked.random.clone(),
+                false => {
+                    let own = self.random_terms(|of_layout| self.stack_layouts(bucket, of_layout)).into_iter();
+                    own.zip(&stacked.random).map(|(own, all)| RandomTerm { codes: all.codes.clone(), ..own }).collect()
+                }
+            },
             ..stacked
         }
     }

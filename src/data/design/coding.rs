@@ -182,7 +182,7 @@ impl Formula {
 /// category has none. In `i(...)`, one with a multiplier never has a baseline, and one with a `ref`
 /// does not stand in for the intercept, since it lacks that level's column.
 fn contrasts(formula: &Formula, is_category: &dyn Fn(usize) -> bool) -> Vec<Vec<bool>> {
-    let mut lacks_intercept = !formula.intercept && formula.effects.is_empty();
+    let mut lacks_intercept = !formula.intercept && !formula.absorbs();
     let of_term = |(index, term): (usize, &Vec<usize>)| {
         let has_baseline = |&variable: &usize| {
             let covers = |earlier: &Vec<usize>| term.iter().all(|other| *other == variable || earlier.contains(other));

@@ -21,6 +21,7 @@ mod order;
 mod outcomes;
 mod plan;
 mod quantities;
+mod random;
 mod scan;
 mod sources;
 mod starts;
@@ -87,6 +88,7 @@ pub(crate) struct Design {
     trials: Vec<Variable>,
     effects: Vec<Variable>,
     first_stage: Option<instruments::FirstStage>,
+    random: Vec<random::RandomCoding>,
     /// This and `places` are empty if all fits have the same layout, so that one batch holds every group.
     buckets: Vec<Bucket>,
     /// For each fit, its bucket and problem.
@@ -145,6 +147,7 @@ impl Design {
             clusters,
             effects,
             first_stage,
+            random: Vec::new(),
             buckets,
             places,
         }
@@ -156,6 +159,7 @@ impl Design {
         }
         self.coding = Coding::new(&self.plan.formula, &self.values.levels, seen);
         self.code_instruments();
+        self.code_random_terms();
         if self.coding.layouts.len() > 1 {
             self.fill_buckets(layouts);
         }
@@ -175,7 +179,12 @@ impl Design {
     fn fill_buckets(&mut self, layouts: &[u32]) {
         let shape = |layout: usize| {
             let width = (!self.is_overfull(layout)).then(|| self.coding.layouts[layout].columns.len());
-            (width, self.instrumented(layout), self.instruments(layout).map(|own| own.width()))
+            (
+                width,
+                self.instrumented(layout),
+                self.instruments(layout).map(|own| own.width()),
+                self.random_widths(layout),
+            )
         };
         let (shapes, mut by_shape) = (Vec::from_iter((0..self.coding.layouts.len()).map(shape)), BTreeMap::new());
         let mut buckets: Vec<Vec<Problem>> = Vec::new();

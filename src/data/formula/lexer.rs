@@ -50,6 +50,8 @@ pub(super) struct Parser<'a> {
     pub coefficient: Option<FindCoefficient<'a>>,
     /// The operators so far.
     pub links: usize,
+    /// Whether it has met a random term.
+    pub has_random: bool,
 }
 
 pub(crate) fn is_name_part(c: char) -> bool {
@@ -73,7 +75,17 @@ fn ends_pattern(after: &str) -> bool {
 
 impl<'a> Parser<'a> {
     pub fn new(text: &'a str) -> Self {
-        Self { text, at: 0, depth: 0, in_targets: false, listing: None, parameters: None, coefficient: None, links: 0 }
+        Self {
+            text,
+            at: 0,
+            depth: 0,
+            in_targets: false,
+            listing: None,
+            parameters: None,
+            coefficient: None,
+            links: 0,
+            has_random: false,
+        }
     }
 
     /// Skips spaces, and returns what is left.

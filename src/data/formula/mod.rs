@@ -10,6 +10,7 @@ mod lexer;
 mod matrices;
 mod names;
 mod parser;
+mod random;
 mod resolver;
 
 use std::collections::HashSet;
@@ -25,6 +26,7 @@ pub(crate) use matrices::MatrixNames;
 pub(crate) use names::{Names, loose};
 use parser::Syntax;
 pub(crate) use parser::parse_equalities;
+pub(crate) use random::RandomPart;
 use resolver::Resolver;
 
 use crate::base::error::{Error, Result};
@@ -64,8 +66,10 @@ pub(crate) struct Formula {
     pub matched: Vec<usize>,
     /// The candidates, if this is a scan.
     pub each: Option<Each>,
-    /// The columns that each absorbed effect combines. With any, there is no intercept.
+    /// The columns that each absorbed effect combines; with any, there is no intercept. In a mixed model they are those of
+    /// each random term's factor instead.
     pub effects: Vec<Vec<usize>>,
+    pub random: Vec<RandomPart>,
     pub instrumenting: Option<Instrumenting>,
     /// For a curve, what it reads from the table. Its variables and terms then only name its parameters.
     pub curve_inputs: Option<Vec<Variable>>,
@@ -96,6 +100,10 @@ impl<'a> Parsed<'a> {
 
     pub fn has_effects(&self) -> bool {
         !self.syntax.bars.effects.is_empty()
+    }
+
+    pub fn is_mixed(&self) -> bool {
+        self.syntax.has_random
     }
 
     pub fn has_instruments(&self) -> bool {
@@ -196,9 +204,14 @@ impl Formula {
         self.targets.iter().map(|target| target.label.as_str()).collect()
     }
 
+    /// Whether it has absorbed effects.
+    pub fn absorbs(&self) -> bool {
+        !self.effects.is_empty() && self.random.is_empty()
+    }
+
     /// Whether it has absorbed effects or instruments.
     pub fn has_effects_or_instruments(&self) -> bool {
-        !self.effects.is_empty() || self.instrumenting.is_some()
+        self.absorbs() || self.instrumenting.is_some()
     }
 
     /// Whether a variable serves only in instruments, so that fitted values do not need it.
@@ -220,7 +233,8 @@ impl Formula {
     fn without_unused_variables(mut self) -> Self {
         let staged =
             self.instrumenting.iter_mut().flat_map(|own| own.instrumented.iter_mut().chain(&mut own.instruments));
-        let mentions: Vec<&mut usize> = self.terms.iter_mut().chain(staged).flatten().collect();
+        let random = self.random.iter_mut().flat_map(|own| &mut own.terms);
+        let mentions: Vec<&mut usize> = self.terms.iter_mut().chain(staged).chain(random).flatten().collect();
         let mut used: Vec<usize> = mentions.iter().map(|variable| **variable).collect();
         used.sort_unstable();
         used.dedup();

@@ -10,12 +10,10 @@ use super::{
     expression::{Expression, Operator},
     indicators::Indicators,
     lexer::{FindCoefficient, Name, Parser},
+    random::RandomSyntax,
 };
 use crate::{
-    base::{
-        error::{Error, Result},
-        message::{message, opt},
-    },
+    base::error::{Error, Result},
     numeric::batch::MAX_TERMS,
 };
 
@@ -37,6 +35,7 @@ pub(super) enum Node {
     Indicators(Box<Indicators>),
     /// `each(...)`, whose listing the syntax holds.
     Each,
+    Random(Box<RandomSyntax>),
     /// `1` or `0`.
     Intercept(bool),
     Dot,
@@ -65,6 +64,7 @@ pub(super) struct Syntax {
     pub listing: Option<CandidateList>,
     /// Then the terms are its inputs.
     pub curve: Option<ParsedCurve>,
+    pub has_random: bool,
 }
 
 impl Node {
@@ -73,6 +73,10 @@ impl Node {
         match self {
             Self::Atom(atom) | Self::Offset(atom) => vec![atom],
             Self::Indicators(own) => [&own.category].into_iter().chain(&own.multiplier).collect(),
+            // A column that has a random slope still belongs to `.`.
+            Self::Random(own) => {
+                own.terms.atoms(taken).into_iter().filter(|_| taken).chain(own.factors.iter().flatten()).collect()
+            }
             Self::Intercept(_) | Self::Dot | Self::Each => Vec::new(),
             Self::Sum(parts) => {
                 let parts = parts.iter().filter(|(added, part)| taken || *added || !matches!(part, Self::Product(..)));
@@ -91,7 +95,7 @@ impl Node {
     fn is_several(&self) -> bool {
         match self {
             Self::Atom(atom) => atom.expression.columns().iter().any(|name| name.pattern),
-            Self::Offset(_) | Self::Indicators(_) | Self::Intercept(_) | Self::Each => false,
+            Self::Offset(_) | Self::Indicators(_) | Self::Random(_) | Self::Intercept(_) | Self::Each => false,
             Self::Dot | Self::Power(..) => true,
             Self::Sum(parts) => parts.len() > 1 || parts[0].1.is_several(),
             Self::Product(first, others) => {
@@ -118,11 +122,12 @@ pub(super) fn parse(text: &str, parameters: &[String]) -> Result<Syntax> {
             bars: Bars::default(),
             listing: None,
             curve: Some(curve),
+            has_random: false,
         });
     }
     let (terms, bars) = (parser.sum()?, parser.bars()?);
     match parser.rest() {
-        "" => Ok(Syntax { targets, terms, bars, listing: parser.listing, curve: None }),
+        "" => Ok(Syntax { targets, terms, bars, listing: parser.listing, curve: None, has_random: parser.has_random }),
         _ => Err(parser.stray()),
     }
 }
@@ -168,9 +173,6 @@ impl Parser<'_> {
     fn stray(&mut self) -> Error {
         match self.rest().chars().next() {
             Some('<' | '>' | '=' | '!' | '&') => self.error("a comparison goes inside I(...), as in I(x > 2)"),
-            Some('|') => self.error(
-                message!("`|` cannot stand in brackets; for one model in each group use {}, and for fixed effects `y ~ x | column`", opt("by")),
-            ),
             None => self.error("expected `)`"),
             _ => self.error("expected `+`, `-`, `:`, `*` or `/`; a name with spaces or signs goes in back quotes"),
         }
@@ -226,6 +228,9 @@ impl Parser<'_> {
                 self.enter_nesting().and_then(|()| self.enter_nesting())?;
                 let inner = self.sum()?;
                 self.depth -= 2;
+                if self.rest().starts_with('|') {
+                    return self.random(start, inner);
+                }
                 if !self.eat(")") {
                     return Err(self.stray());
                 }

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::{
-    Each, Expression, Formula, MAX_TARGETS, MatrixNames, Names, Operator, Origin, Variable,
+    Each, Expression, Formula, MAX_TARGETS, MatrixNames, Names, Operator, Origin, RandomPart, Variable,
     lexer::{Name, error_at},
     parser::{Atom, Join, Node, Syntax},
 };
@@ -37,6 +37,8 @@ pub(super) struct Resolver<'a> {
     pub variables: Vec<Variable>,
     offsets: Vec<Expression<usize>>,
     pub intercept: bool,
+    /// The random terms so far, each after the columns of its factor.
+    pub random: Vec<(Vec<usize>, RandomPart)>,
     products: usize,
     /// The name of `each(...)` and, once a term has it, its variable.
     each: (&'a str, Option<usize>),
@@ -53,6 +55,7 @@ impl<'a> Resolver<'a> {
             variables: Vec::new(),
             offsets: Vec::new(),
             intercept: true,
+            random: Vec::new(),
             products: 0,
             each: ("", None),
         }
@@ -115,6 +118,7 @@ impl<'a> Resolver<'a> {
         let (offset, matrix) =
             (total(&self.offsets), syntax.listing.as_ref().and_then(|listing| self.scanned_matrix(listing)));
         let (each, intercept) = (self.each.1.map(|variable| Each { variable, members, matrix }), self.intercept);
+        let (factors, random): (Vec<_>, _) = self.random.into_iter().unzip();
         let formula = Formula {
             targets,
             variables: self.variables,
@@ -123,7 +127,8 @@ impl<'a> Resolver<'a> {
             offset,
             matched,
             each,
-            effects,
+            effects: if factors.is_empty() { effects } else { factors },
+            random,
             instrumenting,
             curve_inputs: None,
             refs_come_first: false,
@@ -252,6 +257,7 @@ impl<'a> Resolver<'a> {
                     terms.add(self.intern(variable))?;
                 }
             }
+            Node::Random(own) => self.add_random(own, added, alone)?,
             Node::Indicators(own) => terms.add(self.indicators(own)?)?,
             Node::Offset(atom) if !(added && alone) => {
                 let why = "an offset can only be added; put its sign or its product inside, as in offset(-a * b)";

@@ -125,6 +125,10 @@ pub struct Options {
     #[cfg_attr(feature = "cli", arg(long, help_heading = "Families"))]
     pub voom: bool,
 
+    /// Fit a mixed model, such as 'y ~ x + (1 + x | subject)', by maximum likelihood and not by REML
+    #[cfg_attr(feature = "cli", arg(long, help_heading = "Mixed models"))]
+    pub ml: bool,
+
     /// Fit a curve: the right side is arithmetic in these parameters and the columns, as in 'y ~ a * exp(-k * t)'
     #[cfg_attr(feature = "cli", arg(long, value_name = "A,K", value_delimiter = ',', help_heading = "Curves"))]
     pub parameters: Vec<String>,
@@ -280,6 +284,7 @@ impl Default for Options {
             link: None,
             firth: false,
             voom: false,
+            ml: false,
             parameters: Vec::new(),
             start: Vec::new(),
             lower: Vec::new(),

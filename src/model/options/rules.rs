@@ -31,6 +31,10 @@ const SAVE_WITHOUT_WINDOW: &str = "no one fit of a group would predict for new d
 
 pub(super) const CURVE: Mention = Words("a curve");
 
+pub(super) const MIXED: Mention = Words("a mixed model");
+
+const RANDOM_TERM: Mention = Words("a random term in the formula, as in y ~ x + (1 | subject)");
+
 const EACH: Mention = Words("each(...)");
 
 /// An option, and whether it is in use.
@@ -317,6 +321,7 @@ impl Options {
     /// Refuses a formula that these options do not go with.
     pub(crate) fn validate_formula(&self, formula: &Parsed<'_>) -> Result<()> {
         self.validate_curve(formula.curve())?;
+        needs(&[(opt("ml"), self.ml)], &[(RANDOM_TERM, formula.is_mixed())])?;
         if formula.curve().is_some() {
             let kinds = [
                 (opt("loss"), self.loss.is_some()),
@@ -336,11 +341,32 @@ impl Options {
             )?;
             return Spec::curve(self.family)?.declaration().require(CURVE, &self.features());
         }
+        let scan = formula.is_scan().then_some((Feature::Scans, EACH));
+        let of_formula = features_of_bars(formula.has_effects(), formula.has_instruments()).chain(scan);
+        if formula.is_mixed() {
+            let kinds = [
+                (opt("family"), self.family.is_some()),
+                (opt("loss"), self.loss.is_some()),
+                (opt("quantile"), self.quantile.is_some()),
+            ];
+            let why = message!("that is linear, with normal errors; for levels that differ, use {}", opt("cluster"));
+            apart(&kinds, &[(MIXED, true)], why)?;
+            apart(&self.constraints(), &[(MIXED, true)], "its random effects are shrunk already, so choose one")?;
+            return self.mixed_spec().declaration().require(MIXED, &Vec::from_iter(of_formula.chain(self.features())));
+        }
         if formula.is_scan() {
             self.validate_scan(Table::Coefficients)?;
         }
-        let scan = formula.is_scan().then_some((Feature::Scans, EACH));
-        self.require(features_of_bars(formula.has_effects(), formula.has_instruments()).chain(scan))
+        self.require(of_formula)
+    }
+
+    /// Refuses a table of random effects unless the model `is_mixed`.
+    pub(crate) fn validate_mixed_table(table: Table, is_mixed: bool) -> Result<()> {
+        let tables = [
+            (Words("the variances table"), table == Table::Variances),
+            (Words("the random table"), table == Table::Random),
+        ];
+        needs(&tables, &[(RANDOM_TERM, is_mixed)])
     }
 
     /// Refuses what a scan cannot do, and any table of its but `coefficients`.
@@ -376,9 +402,10 @@ impl Options {
     #[cfg(feature = "cli")]
     pub(crate) fn validate_outputs(&self, outputs: Outputs, formula: &Parsed<'_>) -> Result<()> {
         let Outputs { table, predict, save } = outputs;
-        if formula.curve().is_some() {
+        if formula.curve().is_some() || formula.is_mixed() {
             self.validate_formula(formula)?;
         }
+        Self::validate_mixed_table(table, formula.is_mixed())?;
         if predict && !table.reads_rows() {
             refuse!(
                 "{} prints the table `rows` or `scores`, and does not combine with another {}",

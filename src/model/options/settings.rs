@@ -2,7 +2,7 @@
 
 use super::{
     Options, Span, StandardErrors, Window,
-    rules::{CURVE, features_of_bars},
+    rules::{CURVE, MIXED, features_of_bars},
 };
 use crate::{
     base::{
@@ -21,7 +21,7 @@ use crate::{
     },
     numeric::{
         fits::{Feature, Prior},
-        spec::{Depth, Errors, Glm, Penalty, Shuffling, Spec},
+        spec::{Depth, Errors, Glm, Mixed, Penalty, Shuffling, Spec},
     },
     results::tables::{Reporting, Table},
 };
@@ -78,7 +78,7 @@ impl Settings {
     }
 
     fn deepen(&mut self, wanted: Depth) {
-        let least = if self.moderation == Moderation::None && !self.spec.is_voom() {
+        let least = if self.moderation == Moderation::None && (!self.spec.is_voom() || self.spec.is_mixed()) {
             Depth::Estimates
         } else {
             Depth::Covariance
@@ -90,7 +90,7 @@ impl Settings {
     /// What stops the fit of a group whose rows stay on disk, if anything does.
     pub fn needs_memory(&self, formula: &Formula) -> Option<Message> {
         const ON_DISK: &str = "rows on disk";
-        let of_formula = features_of_bars(!formula.effects.is_empty(), formula.instrumenting.is_some());
+        let of_formula = features_of_bars(formula.absorbs(), formula.instrumenting.is_some());
         let wanted: Vec<_> =
             of_formula.chain(self.features.iter().copied()).chain([(Feature::RowsOnDisk, Words(ON_DISK))]).collect();
         let conflict = self.spec.declaration().conflict(self.estimator, &wanted)?;
@@ -110,7 +110,8 @@ impl Options {
     /// Without the formula, the spec is that of a linear one.
     pub(crate) fn resolve(&self, formula: Option<&Parsed<'_>>) -> Result<Settings> {
         let curve = formula.and_then(Parsed::curve);
-        if let Some(formula) = formula.filter(|_| curve.is_some()) {
+        let is_mixed = formula.is_some_and(Parsed::is_mixed);
+        if let Some(formula) = formula.filter(|_| curve.is_some() || is_mixed) {
             self.validate_formula(formula)?;
         }
         self.check_rules()?;
@@ -123,6 +124,7 @@ impl Options {
         let conventions = Conventions { decimal: self.decimal, dates: self.dates };
         let spec = match curve {
             Some(_) => Spec::curve(self.family)?.with_errors(self.errors())?,
+            None if is_mixed => self.mixed_spec(),
             None => self.spec()?,
         };
         let mut settings = Settings {
@@ -138,7 +140,13 @@ impl Options {
             spec,
             windowing,
             check: self.check,
-            estimator: if curve.is_some() { CURVE } else { self.estimator() },
+            estimator: if curve.is_some() {
+                CURVE
+            } else if is_mixed {
+                MIXED
+            } else {
+                self.estimator()
+            },
             features: self.features(),
             moderation: if self.moderate {
                 self.prior.map_or(Moderation::Own, Moderation::Given)
@@ -222,6 +230,12 @@ impl Options {
             (None, Some(penalty)) => Spec::penalised(penalty),
             (None, None) => Ok(if self.voom { Spec::voom() } else { Spec::default() }),
         }
+    }
+
+    /// For a formula with random terms.
+    pub(super) fn mixed_spec(&self) -> Spec {
+        let likelihood = if self.ml { Mixed::Ml } else { Mixed::Reml };
+        if self.voom { Spec::mixed_voom(likelihood) } else { Spec::mixed(likelihood) }
     }
 
     fn spec(&self) -> Result<Spec> {

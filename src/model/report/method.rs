@@ -32,7 +32,8 @@ impl Model {
         let method = [
             ("Model", Some(kind)),
             ("One for each", list(each)),
-            ("Absorbed", list(formula.effects.iter().map(effect))),
+            ("Absorbed", list(formula.effects.iter().filter(|_| formula.absorbs()).map(effect))),
+            ("Random", list(formula.random.iter().map(|part| formula.label_of_random(part)))),
             ("Instrumented", list(instrumented.map(|term| formula.label_of(term)))),
             ("Weights", options.weights.clone()),
             ("Starts", list(options.start.iter().map(start))),

@@ -151,6 +151,16 @@ impl Costs {
             fit_row += 32 + values + staged + absorbed + only(plan.formula.effects.len() > 1, 48);
             costs.group += only(absorbed > 0, 256 + 64 * targets) + 48 * targets;
         }
+        for part in &plan.formula.random {
+            // A copy of the columns, each level's sums, and two figures for each effect of each target. A fit has fewer
+            // effects than rows, and mostly far fewer.
+            let width =
+                usize::from(part.intercept) + part.terms.iter().map(|term| plan.formula.width_of(term)).sum::<usize>();
+            fit_row += 32 + 16 * width + 16 * coefficients + 8 * targets.min(256);
+            costs.row += 8 * targets;
+            costs.group += 256 + targets * (160 + 8 * width * width);
+            costs.pair += only(spec.depth == Depth::Covariance, 4 * targets * width * (width + 1));
+        }
         // In a scan and in expanding windows, every thread may be fitting all of a group's rows.
         let expands = settings.windowing.is_some_and(|windowing| windowing.window == Window::Expanding);
         let threads = rayon::current_num_threads();

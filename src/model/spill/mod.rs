@@ -83,7 +83,7 @@ pub(crate) fn fits_in_chunk(
         _ if all * 256 <= CHUNK_CELLS => 1,
         _ if table.is_wide() && all < 2 * cells => wide_rows(&limit, cells)?,
         // Rows that grow with the square of the terms fill a chunk by themselves.
-        Table::Covariance | Table::Records => 1,
+        Table::Covariance | Table::Records | Table::Random => 1,
         _ => limit.in_chunk(256, CELL_BYTES * all),
     };
     Ok((CHUNK_CELLS / all).max(least).max(1))

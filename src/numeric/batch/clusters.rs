@@ -8,6 +8,10 @@ use crate::base::error::{Result, refuse};
 /// The code of a row that is in no cluster.
 const MISSING: f64 = u32::MAX as f64;
 
+pub(super) fn is_missing_code(code: f64) -> bool {
+    code == MISSING
+}
+
 impl<'a> Batch<'a> {
     /// Gives each row a cluster for [`Errors::Clustered`](crate::Errors::Clustered), in one way or in two. The codes
     /// are as for [`Self::absorbing`]: equal numbers are one cluster within a group, and a row with `u32::MAX` is left
@@ -43,32 +47,49 @@ impl<'a> Batch<'a> {
     }
 
     fn has_unclustered_rows(&self) -> bool {
-        let mut chunks = segments(0..self.rows(), 4096).filter(|rows| !rows.is_empty());
-        self.clusters.as_ref().is_some_and(|clusters| chunks.any(|rows| read_all(clusters, rows).contains(&MISSING)))
+        self.clusters.as_ref().is_some_and(|clusters| self.lacks_values(clusters, is_missing_code))
+    }
+
+    fn lacks_values(&self, columns: &Columns<'_>, is_missing: impl Fn(f64) -> bool) -> bool {
+        let mut chunks = segments(0..self.rows(), 4096).filter(|rows| !rows.is_empty() && columns.width() > 0);
+        chunks.any(|rows| read_all(columns, rows).into_iter().fold(false, |any, value| any | is_missing(value)))
     }
 
     /// Makes the targets missing in the rows that lack a cluster, if there are any.
-    pub(super) fn without_unclustered_rows(mut self) -> Self {
-        if let Some(clusters) = self.clusters.clone().filter(|_| self.has_unclustered_rows()) {
-            self.targets = Columns::new(ClusteredTargets { targets: self.targets, clusters });
+    pub(super) fn without_unclustered_rows(self) -> Self {
+        match self.clusters.clone() {
+            Some(clusters) => self.requiring(&clusters, is_missing_code),
+            None => self,
+        }
+    }
+
+    /// Makes the targets missing in the rows in which one of these columns is.
+    pub(super) fn requiring(
+        mut self,
+        columns: &Columns<'a>,
+        is_missing: impl Fn(f64) -> bool + Send + Sync + 'a,
+    ) -> Self {
+        if self.lacks_values(columns, &is_missing) {
+            self.targets = Columns::new(MaskedTargets { targets: self.targets, required: columns.clone(), is_missing });
         }
         self
     }
 }
 
-fn read_all(columns: &Columns<'_>, rows: Range<usize>) -> Vec<f64> {
+pub(super) fn read_all(columns: &Columns<'_>, rows: Range<usize>) -> Vec<f64> {
     let mut values = vec![0.0; columns.width() * rows.len()];
     columns.0.read(0..columns.width(), rows, &mut values);
     values
 }
 
-/// Targets that are NaN in each row that lacks a cluster.
-struct ClusteredTargets<'a> {
+/// Targets that are NaN in each row that lacks a required value.
+struct MaskedTargets<'a, F> {
     targets: Columns<'a>,
-    clusters: Columns<'a>,
+    required: Columns<'a>,
+    is_missing: F,
 }
 
-impl Source for ClusteredTargets<'_> {
+impl<F: Fn(f64) -> bool + Send + Sync> Source for MaskedTargets<'_, F> {
     fn width(&self) -> usize {
         self.targets.width()
     }
@@ -79,8 +100,8 @@ impl Source for ClusteredTargets<'_> {
 
     fn read(&self, columns: Range<usize>, rows: Range<usize>, out: &mut [f64]) {
         self.targets.0.read(columns, rows.clone(), out);
-        let codes = read_all(&self.clusters, rows.clone());
-        for (index, _) in codes.iter().enumerate().filter(|(_, code)| **code == MISSING) {
+        let codes = read_all(&self.required, rows.clone());
+        for (index, _) in codes.iter().enumerate().filter(|(_, code)| (self.is_missing)(**code)) {
             out.iter_mut().skip(index % rows.len()).step_by(rows.len()).for_each(|value| *value = f64::NAN);
         }
     }

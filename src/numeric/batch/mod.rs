@@ -5,6 +5,7 @@ mod clusters;
 mod columns;
 mod effects;
 mod layouts;
+mod random;
 mod reader;
 mod sample;
 mod scheme;
@@ -18,6 +19,7 @@ pub use columns::{Columns, Float};
 pub(crate) use columns::{Source, TEXT_EPSILON, lies_within};
 pub(crate) use effects::{Effects, Instruments};
 pub(crate) use layouts::Slices;
+pub(crate) use random::RandomTerm;
 pub(crate) use reader::Reader;
 pub(crate) use sample::{Sample, map_columns};
 pub(crate) use scheme::{Clustering, Scheme};
@@ -72,6 +74,7 @@ pub struct Batch<'a> {
     pub(crate) start_columns: Option<Columns<'a>>,
     pub(crate) effects: Option<Effects<'a>>,
     pub(crate) instruments: Option<Instruments<'a>>,
+    pub(crate) random: Vec<RandomTerm<'a>>,
     pub(crate) progress: Progress,
 }
 
@@ -103,6 +106,7 @@ impl<'a> Batch<'a> {
             start_columns: None,
             effects: None,
             instruments: None,
+            random: Vec::new(),
             progress: Progress::default(),
         })
     }

@@ -17,6 +17,8 @@ const MISSING: u32 = u32::MAX;
 pub(crate) struct Sample {
     pub terms: Vec<Vec<f64>>,
     pub instruments: Vec<Vec<f64>>,
+    /// Those of one random term after another.
+    pub random_slopes: Vec<Vec<f64>>,
     /// The part's.
     pub targets: Vec<Vec<f64>>,
     pub weights: Vec<f64>,
@@ -24,7 +26,7 @@ pub(crate) struct Sample {
     /// Those of the part's first target.
     pub trials: Vec<f64>,
     pub clusters: Vec<Vec<f64>>,
-    /// The codes of each category that a fixed effect is made of.
+    /// The codes of each category that a fixed effect or a random term's factor is made of.
     pub codes: Vec<Vec<u32>>,
     /// For each of the group's rows, whether the sample has it. `None` if it has all.
     pub has_row: Option<Vec<bool>>,
@@ -40,6 +42,7 @@ impl Sample {
             all(Some(&batch.terms)),
             all(batch.instruments.as_ref().map(|instruments| &instruments.columns)),
             part.targets.iter().map(|&target| (&batch.targets, target)).collect(),
+            batch.random.iter().flat_map(|term| all(Some(&term.slopes))).collect(),
             all(batch.clusters.as_ref()),
             all(batch.weights.as_ref()),
             all(batch.offset.as_ref()),
@@ -47,13 +50,25 @@ impl Sample {
         ];
         let read = |(source, column)| read_values(source, column, rows.clone());
         let mut columns = map_columns(wanted.concat(), rows.len(), read).into_iter();
-        let [terms, instruments, targets, clusters, weights, offsets, trials] =
+        let [terms, instruments, targets, random_slopes, clusters, weights, offsets, trials] =
             wanted.map(|kind| Vec::from_iter(columns.by_ref().take(kind.len())));
         let [weights, offsets, trials] = [weights, offsets, trials].map(|mut only| only.pop().unwrap_or_default());
-        let categories = all(batch.effects.as_ref().map(|effects| &effects.codes));
+        let mut categories = all(batch.effects.as_ref().map(|effects| &effects.codes));
+        categories.extend(batch.random.iter().flat_map(|term| all(Some(&term.codes))));
         let codes = map_columns(categories, rows.len(), |(source, column)| read_codes(source, column, rows.clone()));
 
-        let mut sample = Self { terms, instruments, targets, weights, offsets, trials, clusters, codes, has_row: None };
+        let mut sample = Self {
+            terms,
+            instruments,
+            random_slopes,
+            targets,
+            weights,
+            offsets,
+            trials,
+            clusters,
+            codes,
+            has_row: None,
+        };
         let mut usable = None;
         sample.columns().for_each(|values| mark_usable(&mut usable, values, f64::is_finite));
         sample.codes.iter().for_each(|codes| mark_usable(&mut usable, codes, |code| code != MISSING));
@@ -87,8 +102,8 @@ impl Sample {
     }
 
     fn columns(&mut self) -> impl Iterator<Item = &mut Vec<f64>> {
-        let Self { terms, instruments, targets, weights, offsets, trials, clusters, .. } = self;
-        [terms, instruments, targets, clusters].into_iter().flatten().chain([weights, offsets, trials])
+        let Self { terms, instruments, random_slopes, targets, weights, offsets, trials, clusters, .. } = self;
+        [terms, instruments, random_slopes, targets, clusters].into_iter().flatten().chain([weights, offsets, trials])
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{ops::Range, sync::Arc};
 
-use super::{Batch, Columns, Effects, Instruments, Source, TEXT_EPSILON};
+use super::{Batch, Columns, Effects, Instruments, RandomTerm, Source, TEXT_EPSILON};
 
 impl<'a> Batch<'a> {
     /// The same batch with only these targets.
@@ -69,6 +69,11 @@ impl<'a> Batch<'a> {
                 .instruments
                 .clone()
                 .map(|instruments| Instruments { columns: stack(&instruments.columns), ..instruments }),
+            random: Vec::from_iter(self.random.iter().map(|term| RandomTerm {
+                codes: stack(&term.codes),
+                slopes: stack(&term.slopes),
+                ..*term
+            })),
             offsets,
             ..self.clone()
         }

@@ -105,6 +105,11 @@ fn difference(ours: Fit<'_>, theirs: Fit<'_>, sensitivities: &[f64]) -> Option<f
         worst = worst.max(relative(ours.estimates()[term], estimate, scale));
         worst = worst.max(relative(ours.std_errors()[term], std_error, std_error));
     }
+    if theirs.random().is_some() {
+        let freedoms = (0..theirs.estimates().len()).map(|term| [ours, theirs].map(|fit| fit.term_freedom(term)));
+        let figures = freedoms.chain([[ours.sigma(), theirs.sigma()]]);
+        worst = figures.fold(worst, |worst, [ours, theirs]| worst.max(relative(ours, theirs, theirs)));
+    }
     (ours.route() != Route::Reference || worst > PROMISED_ERROR).then_some(worst)
 }
 

@@ -130,13 +130,15 @@ impl DetailedFits<'_> {
     /// Its targets are not read, and may be [`Columns::none`](crate::Columns::none).
     ///
     /// A prediction is NaN where the group has no fit, a term is missing, the fit has not seen a level of an effect, or
-    /// the row breaks a linear dependence that made the fit's terms collinear.
+    /// the row breaks a linear dependence that made the fit's terms collinear. A random term's unseen level adds 0.
     pub fn predict(&self, new: &Batch<'_>) -> Result<DMatrix<f64>> {
         let counts = |batch: &Batch<'_>| {
             [
                 ("groups", batch.group_count()),
                 ("terms", batch.terms.width()),
                 ("effects", batch.effects.as_ref().map_or(0, |effects| effects.codes.width())),
+                ("random terms", batch.random.len()),
+                ("random slopes", batch.random.iter().map(|term| term.slopes.width()).sum()),
                 ("offsets", usize::from(batch.offset.is_some())),
             ]
         };
@@ -196,6 +198,7 @@ impl DetailedFits<'_> {
         let categories = batch.effects.as_ref().map_or(0, |effects| effects.codes.width());
         let (mut code_columns, mut codes) = (vec![0.0; categories * rows.len()], Vec::new());
         batch.effects.iter().for_each(|effects| effects.codes.0.read(0..categories, rows.clone(), &mut code_columns));
+        let (random_codes, random_columns) = batch.read_random(rows.clone());
 
         for ((index, row), out) in rows.clone().enumerate().zip(out) {
             let group = batch.offsets.partition_point(|&start| start <= row) - 1;
@@ -205,6 +208,13 @@ impl DetailedFits<'_> {
             // A term without an estimate gets a zero slope, so that a missing value in it still makes the row missing.
             let slopes = line.slopes.iter().map(|&slope| if slope.is_nan() { 0.0 } else { slope });
             let mut centred_predictor: f64 = slopes.enumerate().map(|(term, slope)| slope * centred(term)).sum();
+            if let Some(random) = fit.random() {
+                codes.clear();
+                codes.extend(random_codes.iter().skip(index).step_by(rows.len()).map(|&code| code as u32));
+                let effect =
+                    random.effect(&codes, &self.random_widths, |column| random_columns[column * rows.len() + index]);
+                centred_predictor += if codes.contains(&u32::MAX) { f64::NAN } else { effect };
+            }
             let is_estimable = if let Some(absorbed) = fit.absorbed() {
                 codes.clear();
                 codes.extend(code_columns.iter().skip(index).step_by(rows.len()).map(|&code| code as u32));

@@ -66,9 +66,9 @@ impl Solver {
     /// Prepares the terms and groups of `batch` for many fits. Its targets are ignored, and its
     /// weights hold unless a fit brings its own.
     pub fn upload<'a>(&self, batch: &Batch<'a>) -> Result<Resident<'a>> {
-        if batch.is_projected() || batch.target_weights.is_some() {
+        if batch.is_projected() || batch.target_weights.is_some() || !batch.random.is_empty() {
             refuse!(
-                "a design with absorbed effects, instruments or weights for each target cannot be uploaded; fit its batch with all targets at once"
+                "a design with absorbed or random effects, instruments or weights for each target cannot be uploaded; fit its batch with all targets at once"
             );
         }
         let (solver, factors) = (self.clone(), factorise(batch));

@@ -4,6 +4,7 @@ pub(crate) mod curve;
 pub(crate) mod glm;
 pub(crate) mod irls;
 mod m_estimate;
+mod mixed;
 pub(crate) mod ols;
 mod orthonormal;
 pub(crate) mod penalty;
@@ -22,11 +23,14 @@ use crate::{
         estimators::ols::MomentEstimator,
         fits::{Declaration, Feature, Fits},
         projection::Uninformative,
-        spec::{Errors, Glm, Kind, Spec},
+        spec::{Errors, Glm, Kind, Mixed, Spec},
     },
 };
 use ols::LeastSquares;
 use projected::WithEffects;
+
+/// The most variances and covariances of random effects. A fit has a matrix for each pair of them.
+const MAX_VARIANCES: usize = 100;
 
 /// A way from rows to estimates.
 pub(crate) trait Estimator {
@@ -91,7 +95,10 @@ impl Spec {
             Kind::Family(glm) => glm,
             Kind::MEstimate(loss) => loss,
             Kind::Quantile(quantile) => quantile,
-            Kind::Voom => &voom::Voom,
+            Kind::Voom(None) => &voom::Voom(None),
+            Kind::Voom(Some(Mixed::Reml)) => &voom::Voom(Some(Mixed::Reml)),
+            Kind::Voom(Some(Mixed::Ml)) => &voom::Voom(Some(Mixed::Ml)),
+            Kind::Mixed(likelihood) => likelihood,
             Kind::Curve(loss) => loss,
         }
     }
@@ -131,6 +138,13 @@ impl Spec {
         ])?;
         if self.is_curve() != batch.curve.is_some() {
             refuse!("a batch with a curve needs Spec::curve, and that needs such a batch");
+        } else if self.is_mixed() == batch.random.is_empty() {
+            refuse!("a batch with random effects needs Spec::mixed, and that needs such a batch");
+        } else if batch.variance_parameters() > MAX_VARIANCES {
+            refuse!(
+                "the random terms have {} variances and covariances, and the limit is {MAX_VARIANCES}; (x || factor) has no covariances",
+                batch.variance_parameters()
+            );
         } else if glm.is_none() && (batch.offset.is_some() || batch.start.is_some()) {
             refuse!("only a Glm takes an offset or a start; for least squares, take the offset from the targets");
         } else if batch.trials.is_some() && !glm.is_some_and(|glm| glm.family.is_binomial()) {
@@ -185,7 +199,9 @@ impl Fits {
     /// Room for `groups` groups of the batch's model.
     pub(crate) fn with_groups(batch: &Batch<'_>, spec: &Spec, groups: usize, weighted: bool) -> Self {
         let terms = batch.coefficients() - usize::from(batch.intercept);
-        Self::of_shape([groups, batch.targets.width(), terms], batch.intercept, spec, weighted)
+        let mut fits = Self::of_shape([groups, batch.targets.width(), terms], batch.intercept, spec, weighted);
+        fits.random_widths = batch.random.iter().map(|term| term.width()).collect();
+        fits
     }
 
     pub(crate) fn of_shape(shape: [usize; 3], intercept: bool, spec: &Spec, weighted: bool) -> Self {

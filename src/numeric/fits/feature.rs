@@ -30,6 +30,7 @@ pub(crate) enum Feature {
     Diagnostics,
     Effects,
     Instruments,
+    RandomEffects,
     Windows,
     Scans,
     /// A group that is larger than memory, whose rows are read again from disk for each pass.
@@ -64,7 +65,7 @@ impl Feature {
             Windows | Permutations | WhiteErrors | LeverageErrors | NeweyWestErrors | ClusteredErrors | Ar1Errors => {
                 &[RowsOnDisk]
             }
-            Tests | Moderation | Bands | PredictionIntervals | Diagnostics | Scans | RowsOnDisk => &[],
+            Tests | RandomEffects | Moderation | Bands | PredictionIntervals | Diagnostics | Scans | RowsOnDisk => &[],
         }
     }
 
@@ -91,9 +92,17 @@ impl Feature {
             Self::Windows => message!("fit each period as a group, with {}", opt("by")),
             Self::RowsOnDisk => message!("raise {}", opt("memory")),
             Self::Scans => message!("a scan tests its candidates; fit each alone, or give them all as terms"),
+            Self::Moderation | Self::Permutations if declaration.supports(Self::RandomEffects) => {
+                message!("its tests are Satterthwaite's; use those")
+            }
             Self::Moderation if declaration.transforms_targets => message!("its tests are moderated already"),
             Self::Bands | Self::PredictionIntervals | Self::Diagnostics if declaration.transforms_targets => {
                 message!("it has no fitted values; test a combination of the coefficients as a hypothesis")
+            }
+            Self::Bands | Self::PredictionIntervals if declaration.supports(Self::RandomEffects) => {
+                message!(
+                    "test a combination of the fixed terms as a hypothesis; the table `random` has each effect's error"
+                )
             }
             _ if !declaration.supports(Self::Tests) => {
                 message!("such fits have no errors or tests; for those, fit without a penalty or bound")

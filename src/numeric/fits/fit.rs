@@ -3,10 +3,7 @@
 use super::{
     Caution, Covariance, Extra, Figures, Fits, Inference, LinearPredictor, Route, Satterthwaite, Status, UNKNOWN,
 };
-use crate::{
-    base::{distributions::f_tail, error::Result},
-    numeric::spec::Errors,
-};
+use crate::base::{distributions::f_tail, error::Result};
 
 /// One target's fit in one group.
 ///
@@ -220,7 +217,7 @@ impl<'a> Fit<'a> {
     /// R squared; uncentred without an intercept.
     pub fn r_squared(&self) -> f64 {
         match self.df_model() {
-            _ if self.fits.spec.is_projected || self.fits.spec.is_curve() => {
+            _ if self.fits.spec.is_projected || self.fits.spec.is_curve() || self.fits.spec.is_mixed() => {
                 self.figure("r_squared").unwrap_or(f64::NAN)
             }
             Some(0) if !self.summary().residual.is_nan() => 0.0,
@@ -257,21 +254,22 @@ impl<'a> Fit<'a> {
         Some(self.clusters().map_or(df, |clusters| clusters - 1))
     }
 
-    /// The degrees of freedom of one coefficient's test. They are the fit's [own](Self::freedom), except under CR2 errors.
+    /// The degrees of freedom of one coefficient's test. They are the fit's [own](Self::freedom), except under CR2 errors
+    /// and in a mixed model.
     #[inline]
     pub fn term_freedom(&self, term: usize) -> f64 {
-        match self.fits.spec.errors {
-            Errors::Cr2 if self.std_errors().get(term).is_some_and(|error| *error > 0.0) => self.own_freedoms()[term],
+        match self.fits.spec.has_term_freedoms() {
+            true if self.std_errors().get(term).is_some_and(|error| *error > 0.0) => self.own_freedoms()[term],
             _ => self.freedom(),
         }
     }
 
     /// The degrees of freedom that its tests go by: infinite for z tests, and NaN where there are no tests. They are
-    /// also NaN under CR2 errors, where each [term has its own](Self::term_freedom).
+    /// also NaN under CR2 errors and in a mixed model, where each [term has its own](Self::term_freedom).
     #[inline]
     pub fn freedom(&self) -> f64 {
         let df = match (self.df_tests(), self.fits.prior) {
-            _ if self.fits.spec.errors == Errors::Cr2 => f64::NAN,
+            _ if self.fits.spec.has_term_freedoms() => f64::NAN,
             (Some(_), _) if self.fits.lengths.freedoms == 1 => self.own_freedoms()[0],
             (Some(_), _) if self.clusters().is_none() && self.fits.declaration.has_z_tests => f64::INFINITY,
             (Some(df), Some(prior)) => prior.freedom(df as f64),
@@ -353,7 +351,7 @@ impl<'a> Fit<'a> {
         self.known_figure("objective")
     }
 
-    /// The number of steps of a family, an M-estimate or a quantile fit.
+    /// The number of steps of a family, an M-estimate, a quantile fit or a mixed model.
     pub fn iterations(&self) -> Option<usize> {
         self.known_figure("iterations").map(|steps| steps as usize)
     }

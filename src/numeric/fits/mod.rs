@@ -10,6 +10,7 @@ mod fit;
 mod inference;
 mod moderation;
 mod output;
+mod random;
 mod record;
 mod satterthwaite;
 mod status;
@@ -29,6 +30,7 @@ pub(crate) use inference::{Estimate, Students};
 pub use moderation::Prior;
 use nalgebra::DMatrixView;
 pub(crate) use output::{Outcome, OutputBlock, Slot};
+pub(crate) use random::{RandomFit, VarianceGradients};
 pub(crate) use record::Record;
 pub(crate) use satterthwaite::Satterthwaite;
 pub use status::{Route, Status};
@@ -88,14 +90,17 @@ pub struct Fits {
     /// Both are empty unless the spec's depth asks for them.
     lines: Vec<f64>,
     covariances: Vec<f64>,
-    /// Degrees of freedom that do not follow from a fit's counts: one for each coefficient under CR2, one for the fit
-    /// under AR(1) errors or voom, and otherwise none.
+    /// Degrees of freedom that do not follow from a fit's counts: one for each coefficient under CR2 or in a mixed
+    /// model, one for the fit under AR(1) errors or voom, and otherwise none.
     freedoms: Vec<f64>,
     /// Empty unless errors are CR2 and covariances are kept. A saved model has none.
     satterthwaites: Vec<Option<Arc<Satterthwaite>>>,
     cautions: Vec<Caution>,
     /// Empty unless there are absorbed effects, and lines are kept.
     pub(crate) absorbed: Vec<Option<Absorbed>>,
+    /// Both are empty unless the model is mixed. The widths are the effects that each random term has in a level.
+    pub(crate) random: Vec<Option<Box<RandomFit>>>,
+    pub(crate) random_widths: Vec<usize>,
     /// If the errors are moderated.
     prior: Option<Prior>,
     pub(crate) warning: Option<String>,
@@ -128,7 +133,7 @@ impl Fits {
         let (width, figures) = (terms + usize::from(intercept), declaration.figures.len());
         let [line, covariance] = spec.depth.lengths(terms, width, spec.is_robust());
         let is_cr2 = spec.errors == Errors::Cr2;
-        let freedoms = if is_cr2 { width } else { usize::from(spec.stores_freedom()) };
+        let freedoms = if spec.has_term_freedoms() { width } else { usize::from(spec.stores_freedom()) };
         Self {
             groups,
             targets,
@@ -148,6 +153,8 @@ impl Fits {
             summaries: bytemuck::zeroed_vec(groups * targets),
             extras: bytemuck::zeroed_vec(if spec.is_robust() || weighted { groups * targets } else { 0 }),
             absorbed: Vec::new(),
+            random: vec![None; if spec.is_mixed() { groups * targets } else { 0 }],
+            random_widths: Vec::new(),
             prior: None,
             warning: None,
         }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Caution, Extra, Figures, Fits, Lengths, Route, Satterthwaite, Status, UNKNOWN};
+use super::{Caution, Extra, Figures, Fits, Lengths, RandomFit, Route, Satterthwaite, Status, UNKNOWN};
 use crate::numeric::{
     batch::{Block, Part, Scheme},
     linalg::tolerances::MAX_CONDITION,
@@ -23,6 +23,7 @@ pub(crate) struct OutputBlock<'a> {
     covariances: &'a mut [f64],
     freedoms: &'a mut [f64],
     satterthwaites: &'a mut [Option<Arc<Satterthwaite>>],
+    random: &'a mut [Option<Box<RandomFit>>],
     cautions: &'a mut [Caution],
 }
 
@@ -42,6 +43,7 @@ impl Fits {
             covariances: &mut self.covariances,
             freedoms: &mut self.freedoms,
             satterthwaites: &mut self.satterthwaites,
+            random: &mut self.random,
             cautions: &mut self.cautions,
         }
     }
@@ -75,6 +77,7 @@ impl<'a> OutputBlock<'a> {
             covariances: front(&mut self.covariances, fits * covariance),
             freedoms: front(&mut self.freedoms, fits * freedoms),
             satterthwaites: front(&mut self.satterthwaites, fits),
+            random: front(&mut self.random, fits),
             cautions: front(&mut self.cautions, fits),
         }
     }
@@ -95,6 +98,7 @@ impl<'a> OutputBlock<'a> {
             covariance: &mut self.covariances[range(self.lengths.covariance)],
             freedoms: &mut self.freedoms[range(self.lengths.freedoms)],
             satterthwaite: self.satterthwaites.get_mut(index),
+            random: self.random.get_mut(index),
             caution: &mut self.cautions[index],
         }
     }
@@ -126,6 +130,7 @@ pub(crate) struct Slot<'a> {
     /// Empty unless the degrees of freedom of its tests are estimated.
     pub freedoms: &'a mut [f64],
     pub satterthwaite: Option<&'a mut Option<Arc<Satterthwaite>>>,
+    pub random: Option<&'a mut Option<Box<RandomFit>>>,
     pub caution: &'a mut Caution,
     summary: &'a mut Figures,
     extra: Option<&'a mut Extra>,

@@ -105,6 +105,7 @@ impl Fits {
         copy(&mut self.covariances, &from.covariances, at(lengths.covariance));
         copy(&mut self.freedoms, &from.freedoms, at(lengths.freedoms));
         copy(&mut self.satterthwaites, &from.satterthwaites, at(1));
+        copy(&mut self.random, &from.random, at(1));
         copy(&mut self.cautions, &from.cautions, at(1));
     }
 

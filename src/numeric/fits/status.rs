@@ -45,9 +45,10 @@ pub enum Status {
     /// estimates are one solution.
     NotUnique,
     /// The instruments explain nothing of an instrumented term, beyond what the other terms do. Or the data does not
-    /// determine a curve's parameters. There are no estimates.
+    /// determine a curve's parameters, or a mixed model's variances. There are no estimates.
     NotIdentified,
-    /// A curve's parameter rests on its bound. It has no error, and the others' are those with it held there.
+    /// A curve's parameter rests on its bound. It has no error, and the others' are those with it held there. Or a mixed
+    /// model has a variance of 0 or a correlation of ±1, which leaves all its figures valid.
     AtBound,
     /// Under [voom](crate::Spec::voom), the target has too few counts to be tested. There are no estimates.
     TooFewCounts,

@@ -50,6 +50,8 @@ pub(crate) struct Hypothesis {
     /// Several are in reduced row echelon form, each with the index of its pivot.
     rows: Vec<(Constraint, usize)>,
     joint: bool,
+    /// The weights of several, as they were given.
+    given: Vec<Vec<f64>>,
 }
 
 /// What a fit says about a hypothesis.
@@ -80,8 +82,9 @@ impl Hypothesis {
     /// `None` if several constraints say nothing, or contradict each other.
     pub fn new(mut constraints: Vec<Constraint>) -> Option<Self> {
         if constraints.len() == 1 {
-            return Some(Self { rows: vec![(constraints.pop()?, 0)], joint: false });
+            return Some(Self { rows: vec![(constraints.pop()?, 0)], joint: false, given: Vec::new() });
         }
+        let given = constraints.iter().map(|constraint| constraint.weights.clone()).collect();
         constraints.sort_by_key(|constraint| !constraint.of_whole_term);
         let mut rows: Vec<(Constraint, usize)> = Vec::new();
         for mut constraint in constraints {
@@ -94,7 +97,7 @@ impl Hypothesis {
                 None => (constraint.constant == 0.0).then_some(())?,
             }
         }
-        (!rows.is_empty()).then_some(Self { rows, joint: true })
+        (!rows.is_empty()).then_some(Self { rows, joint: true, given })
     }
 
     pub fn constraints(&self) -> usize {
@@ -162,12 +165,23 @@ impl Hypothesis {
                 (test.estimate, test.std_error) = (value + 0.0, covariance.scale * length * variance.sqrt());
                 if let Some(satterthwaite) = fit.satterthwaite().filter(|_| test.std_error > 0.0) {
                     test.freedom = satterthwaite.freedom(whitened);
+                } else if let Some(random) = fit.random().filter(|_| test.std_error > 0.0) {
+                    test.freedom = random.gradients.freedom(whitened);
                 }
                 if length == 0.0 { 1.0 } else { variance / largest }
             }
             _ => {
                 let min_fraction;
                 (test.wald, min_fraction) = wald(&covariance, whitened, values, largest);
+                if let Some(random) = fit.random() {
+                    whitened.resize(self.given.len() * width, 0.0);
+                    for (given, out) in self.given.iter().zip(whitened.chunks_exact_mut(width)) {
+                        weights.clone_from(given);
+                        predictor.recentre(weights);
+                        covariance.whiten(weights, out);
+                    }
+                    test.freedom = random.gradients.joint_freedom(whitened, width, test.constraints);
+                }
                 min_fraction
             }
         };

@@ -59,8 +59,20 @@ pub(crate) enum Kind {
     Family(Glm),
     MEstimate(Loss),
     Quantile(Quantile),
-    Voom,
+    /// Without random effects, or with them.
+    Voom(Option<Mixed>),
+    Mixed(Mixed),
     Curve(CurveLoss),
+}
+
+/// What a linear mixed model maximises.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Mixed {
+    /// The restricted likelihood, whose variances allow for the fixed effects.
+    #[default]
+    Reml,
+    /// The likelihood, by which models with different fixed terms can be compared.
+    Ml,
 }
 
 /// The standard errors of a fit.
@@ -137,16 +149,37 @@ impl Spec {
     /// For targets that are sequencing counts, with a row for each sample. In each group, it leaves out the targets with
     /// too few counts, and fits the log₂ counts per million of the others as edgeR and limma's `voom` do.
     pub fn voom() -> Self {
-        Self { kind: Kind::Voom, depth: Depth::Covariance, ..Self::default() }
+        Self { kind: Kind::Voom(None), depth: Depth::Covariance, ..Self::default() }
+    }
+
+    /// A linear mixed model, for a batch with [random effects](crate::Batch::random_effects).
+    pub fn mixed(likelihood: Mixed) -> Self {
+        Self { kind: Kind::Mixed(likelihood), ..Self::default() }
+    }
+
+    /// The same on the log counts and weights of [`Self::voom`]. Its tests are not moderated.
+    pub fn mixed_voom(likelihood: Mixed) -> Self {
+        Self { kind: Kind::Voom(Some(likelihood)), ..Self::default() }
+    }
+
+    #[inline]
+    pub(crate) fn is_mixed(&self) -> bool {
+        matches!(self.kind, Kind::Mixed(_) | Kind::Voom(Some(_)))
+    }
+
+    /// Whether each coefficient has its own degrees of freedom, by Satterthwaite's approximation.
+    #[inline]
+    pub(crate) fn has_term_freedoms(&self) -> bool {
+        self.errors == Errors::Cr2 || self.is_mixed()
     }
 
     /// Whether its fits store their tests' degrees of freedom, since those do not follow from counts.
     pub(crate) fn stores_freedom(&self) -> bool {
-        self.errors.estimates_freedom() || self.is_voom()
+        self.errors.estimates_freedom() || self.is_voom() || self.is_mixed()
     }
 
     pub(crate) fn is_voom(&self) -> bool {
-        matches!(self.kind, Kind::Voom)
+        matches!(self.kind, Kind::Voom(_))
     }
 
     /// For a batch that has a [`Curve`]: least squares, or with [`Family::Poisson`] maximum likelihood with the curve as

@@ -31,6 +31,7 @@ pub(super) struct SavedColumns {
     /// The permutation p-values, which only some models have.
     pub permuted: [Lists; 2],
     pub effects: [Lists; 2],
+    pub random: [Lists; 3],
 }
 
 struct Counts(Int64Array);
@@ -77,6 +78,7 @@ impl SavedColumns {
             learnt: Lists::required(batch, "learnt")?,
             permuted: PERMUTED.map(|name| Lists::optional(batch, name)),
             effects: effects::LISTS.map(|name| Lists::optional(batch, name)),
+            random: effects::RANDOM_LISTS.map(|name| Lists::optional(batch, name)),
             target: words("target")?,
             status: words("status")?,
             route: words("route")?,

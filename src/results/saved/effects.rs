@@ -1,4 +1,4 @@
-//! The columns of a saved model that hold its absorbed effects.
+//! The columns of a saved model that hold its absorbed or random effects.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -15,12 +15,15 @@ use crate::{
         design::{Design, Plan},
         labels::Labels,
     },
-    numeric::fits::Absorbed,
-    results::tables::{Entry, TableBuilder},
+    numeric::fits::{Absorbed, RandomFit},
+    results::tables::{Entry, TableBuilder, pairs},
 };
 
 /// The lists of a fit's effects, and of what tells whether they determine a row's fitted value.
 pub(super) const LISTS: [&str; 2] = ["effects", "effects_null"];
+
+/// The lists of a mixed model's fit, as [`RandomFit::restored`] takes them.
+pub(super) const RANDOM_LISTS: [&str; 3] = ["variances", "variance_gradients", "random_effects"];
 
 /// The name of the column that has each level's label in one of the categories that an effect combines.
 fn name(effect: usize, category: usize) -> String {
@@ -29,8 +32,22 @@ fn name(effect: usize, category: usize) -> String {
 
 pub(super) fn write(frame: &mut TableBuilder, design: &Design, entries: &[Entry<'_>]) -> Result<()> {
     let all = || entries.iter().map(|entry| entry.fit.absorbed());
-    frame.column(LISTS[0], numbers(all().map(|own| own.map_or(&[][..], |own| &own.values))));
-    frame.column(LISTS[1], numbers(all().map(|own| own.map_or(&[][..], Absorbed::null))));
+    if design.plan.formula.absorbs() {
+        frame.column(LISTS[0], numbers(all().map(|own| own.map_or(&[][..], |own| &own.values))));
+        frame.column(LISTS[1], numbers(all().map(|own| own.map_or(&[][..], Absorbed::null))));
+    } else {
+        for (index, name) in RANDOM_LISTS.into_iter().enumerate() {
+            let lists = entries
+                .iter()
+                .map(|entry| entry.fit.random().map(|own| [&own.variances, &own.gradients.values, &own.effects]));
+            frame.column(name, numbers(lists.map(|lists| lists.map_or(&[][..], |lists| lists[index]))));
+        }
+    }
+    let all = || {
+        entries
+            .iter()
+            .map(|Entry { fit, .. }| fit.absorbed().map(|own| &own.levels).or_else(|| fit.random()?.levels.as_ref()))
+    };
     for (effect, needs) in design.plan.formula.effects.iter().enumerate() {
         for (category, need) in needs.iter().enumerate() {
             let codes = || all().map(|own| own.map(|own| own.codes(effect, category)));
@@ -81,17 +98,28 @@ impl SavedEffects {
     }
 
     /// The effects of the fit in one row, which has these [`LISTS`] and so many terms.
-    pub fn absorbed(
+    pub fn absorbed(&self, place: (usize, usize), [values, null]: [&[f64]; 2], terms: usize) -> Option<Absorbed> {
+        Absorbed::restored(&self.codes(place), values, null, terms)
+    }
+
+    /// The random effects of the fit in one row, which has these [`RANDOM_LISTS`], this layout and this rank.
+    pub fn random(
         &self,
-        (batch, row): (usize, usize),
-        [values, null]: [&[f64]; 2],
-        terms: usize,
-    ) -> Option<Absorbed> {
+        place: (usize, usize),
+        lists: [&[f64]; 3],
+        design: &Design,
+        [layout, rank]: [usize; 2],
+    ) -> Option<RandomFit> {
+        let widths = design.random_widths(layout);
+        let terms = widths.iter().zip(&design.plan.formula.random);
+        let parameters = terms.map(|(&width, part)| pairs(width, part.is_correlated).count()).sum();
+        RandomFit::restored(lists, &self.codes(place), &widths, [rank, parameters])
+    }
+
+    fn codes(&self, (batch, row): (usize, usize)) -> Vec<Vec<&[u32]>> {
         fn of_row((column, codes): &Listed, row: usize) -> &[u32] {
             &codes[column.value_offsets()[row] as usize..column.value_offsets()[row + 1] as usize]
         }
-        let codes =
-            self.codes.iter().map(|effect| effect.iter().map(|category| of_row(&category[batch], row)).collect());
-        Absorbed::restored(&codes.collect::<Vec<_>>(), values, null, terms)
+        self.codes.iter().map(|effect| effect.iter().map(|category| of_row(&category[batch], row)).collect()).collect()
     }
 }

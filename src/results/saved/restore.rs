@@ -121,8 +121,7 @@ impl SavedFile {
         let (mut values, mut effects) =
             (Values::of_columns(groups, Vec::new(), levels), effects::SavedEffects::new(&plan, &batches)?);
         values.absorbed = std::mem::take(&mut effects.labels);
-        let (spec, absorbs) =
-            (&spec.projected(plan.formula.has_effects_or_instruments()), !plan.formula.effects.is_empty());
+        let (spec, absorbs) = (&spec.projected(plan.formula.has_effects_or_instruments()), plan.formula.absorbs());
         values.set_learnt(learnt);
         values.quantities = self.header.quantities.by_need(&plan);
         let design = Design::restored(plan, values, seen, &layouts, progress.clone());
@@ -153,6 +152,12 @@ impl SavedFile {
                     let lists = own.effects.each_ref().map(|lists| lists.get(row));
                     fits[place.batch].absorbed[place.problem * targets + target] =
                         Some(effects.absorbed((batch, row), lists, record.lists[0].len())?);
+                }
+                if spec.is_mixed() && record.status.has_estimates() {
+                    let (lists, rank) = (own.random.each_ref().map(|lists| lists.get(row)), record.rank?);
+                    (rank <= record.lists[0].len()).then_some(())?;
+                    fits[place.batch].random[place.problem * targets + target] =
+                        Some(effects.random((batch, row), lists, &design, [place.layout, rank])?.into());
                 }
                 let fit = fits[place.batch].get(place.problem, target);
                 if fit.is_collinear() {

@@ -55,9 +55,9 @@ impl TableBuilder {
         self.inference(figures, tests, None, reporting.adjust.is_some());
     }
 
-    /// The degrees of freedom of some tests, if the kind of error estimates them.
+    /// The degrees of freedom of some tests, if they are estimated.
     pub(super) fn freedoms(&mut self, name: &str, all: impl Iterator<Item = f64>, reporting: &Reporting) {
-        if reporting.spec.errors.estimates_freedom() {
+        if reporting.spec.errors.estimates_freedom() || reporting.spec.is_mixed() {
             self.floats(name, all.collect());
         }
     }

@@ -13,6 +13,7 @@ mod models;
 mod overall;
 mod per_fit;
 mod pooled;
+mod random;
 mod rows;
 mod scan;
 mod score;
@@ -34,6 +35,7 @@ pub(crate) use collinear::{Collinear, Dependent};
 pub(crate) use fitted::{FittedPoint, SolvedDesign, points};
 pub(crate) use overall::Overall;
 pub(crate) use per_fit::{Entry, PerFit};
+pub(crate) use random::pairs;
 pub(crate) use rows::RowValues;
 pub(crate) use scan::{Families, ScanTable};
 pub(crate) use score::{RowRequest, RowStatus};
@@ -63,6 +65,10 @@ pub enum Table {
     Covariance,
     /// A row for each fit: the root mean square and the mean size of its residuals
     Scores,
+    /// A row for each fit of a mixed model and pair of its random effects: their covariance
+    Variances,
+    /// A row for each fit of a mixed model, level and random effect: its estimate and error
+    Random,
     /// The rows of a saved model
     #[doc(hidden)]
     #[cfg_attr(feature = "cli", value(skip))]
@@ -131,7 +137,7 @@ impl Reporting {
         match table {
             Table::Tests | Table::Covariance | Table::Records => Depth::Covariance,
             Table::Rows if self.interval.is_some() || self.diagnostics => Depth::Covariance,
-            Table::Rows | Table::Scores => Depth::Line,
+            Table::Rows | Table::Scores | Table::Random => Depth::Line,
             _ => Depth::Estimates,
         }
     }

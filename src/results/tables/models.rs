@@ -16,8 +16,10 @@ impl PerFit<'_> {
             frame.counts("n_clusters", fits().map(|fit| fit.clusters()));
         }
         frame.counts("rank", fits().map(|fit| fit.rank()));
-        frame.counts("df_resid", fits().map(|fit| fit.df_resid()));
-        let of_effects = declaration.statistics_with_effects.iter().filter(|_| !formula.effects.is_empty());
+        if formula.random.is_empty() {
+            frame.counts("df_resid", fits().map(|fit| fit.df_resid()));
+        }
+        let of_effects = declaration.statistics_with_effects.iter().filter(|_| formula.absorbs());
         let of_instruments = formula.instrumenting.is_some().then_some(&FIRST_STAGE_F);
         for statistic in declaration.statistics.iter().chain(of_effects).chain(of_instruments).chain([&CONDITION]) {
             frame.statistic(statistic, entries);

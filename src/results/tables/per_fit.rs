@@ -1,6 +1,6 @@
 //! The tables that have rows for each fit: what they share, and `coefficients` and `wide`.
 
-use std::iter::repeat_n;
+use std::{collections::BTreeMap, iter::repeat_n};
 
 use super::{Chunk, Dependent, Reporting, Table, builder::TableBuilder, hypotheses::Hypotheses, series::Tags};
 use crate::{
@@ -38,6 +38,8 @@ pub(crate) struct PerFit<'a> {
     pub(super) terms: Vec<String>,
     targets: Vec<&'a str>,
     hypotheses: Hypotheses<'a>,
+    /// For the table `random`, the names of the levels of each need that a factor is made of.
+    pub(super) level_names: BTreeMap<usize, Vec<String>>,
 }
 
 impl<'a> PerFit<'a> {
@@ -51,7 +53,19 @@ impl<'a> PerFit<'a> {
         let targets = design.plan.formula.target_labels();
         let texts = if table == Table::Tests { &reporting.hypotheses[..] } else { &[] };
         let hypotheses = Hypotheses::new(texts, design, reporting)?;
-        Ok(Self { design, p_values, reporting, table, number, terms: design.term_names(), targets, hypotheses })
+        let factors = design.values.absorbed.iter().filter(|_| table == Table::Random);
+        let level_names = factors.map(|(&need, labels)| Ok((need, labels.names()?))).collect::<Result<_>>()?;
+        Ok(Self {
+            design,
+            p_values,
+            reporting,
+            table,
+            number,
+            terms: design.term_names(),
+            targets,
+            hypotheses,
+            level_names,
+        })
     }
 
     /// About how many rows each fit has, and how many cells beside their keys.
@@ -62,7 +76,9 @@ impl<'a> PerFit<'a> {
             Table::Tests => (self.reporting.hypotheses.len(), 12),
             Table::Covariance => (widest * widest, 6),
             Table::Wide | Table::WideByRow => (1, self.terms.len() + 5),
-            Table::Records => (1, 16 + widest * (widest + 3)),
+            Table::Variances => (self.variance_rows(0), 6),
+            Table::Random => (self.random_effects(), 6),
+            Table::Records => (1, 16 + widest * (widest + 3) + 3 * self.random_effects()),
             _ => (1, 20),
         };
         (rows, rows * columns)
@@ -70,17 +86,18 @@ impl<'a> PerFit<'a> {
 
     /// `dependent` need only serve the tables that read a fit's covariance.
     pub fn chunk(&self, entries: &[Entry<'_>], dependent: &Dependent) -> Result<Chunk> {
-        let mut repeated = Vec::new();
-        let mut repeat = |count: &dyn Fn(&Fit<'_>) -> usize| {
-            entries.iter().for_each(|entry| repeated.extend(repeat_n(*entry, count(&entry.fit))));
+        let (mut repeated, mut is_repeated) = (Vec::new(), true);
+        let mut repeat = |count: &dyn Fn(&Entry<'_>) -> usize| {
+            entries.iter().for_each(|entry| repeated.extend(repeat_n(*entry, count(entry))));
         };
         match self.table {
-            Table::Coefficients | Table::Series => repeat(&listed),
+            Table::Coefficients | Table::Series => repeat(&|entry| listed(&entry.fit)),
             Table::Tests => repeat(&|_| self.reporting.hypotheses.len()),
-            Table::Covariance => repeat(&|fit| listed(fit).pow(2)),
-            _ => {}
+            Table::Covariance => repeat(&|entry| listed(&entry.fit).pow(2)),
+            Table::Variances => repeat(&|entry| self.variance_rows(entry.layout as usize)),
+            Table::Random => repeat(&|entry| entry.fit.random().map_or(0, |random| random.effects.len() / 2)),
+            _ => is_repeated = false,
         }
-        let is_repeated = matches!(self.table, Table::Coefficients | Table::Series | Table::Tests | Table::Covariance);
         let (design, rows) = (self.design, if is_repeated { &repeated } else { entries });
         let (groups, mut frame) = (&design.values.groups, TableBuilder::default());
         frame.keys(groups, rows.iter().map(|entry| entry.group as usize))?;
@@ -98,6 +115,8 @@ impl<'a> PerFit<'a> {
             Table::Wide | Table::WideByRow => self.wide(&mut frame, entries),
             Table::Tests => self.hypotheses.columns(&mut frame, entries, dependent, self.reporting),
             Table::Covariance => self.covariance(&mut frame, entries),
+            Table::Variances => self.variances(&mut frame, entries, rows),
+            Table::Random => self.random(&mut frame, entries),
             Table::Records => saved::records(&mut frame, self, entries, dependent)?,
             _ => self.models(&mut frame, entries),
         }

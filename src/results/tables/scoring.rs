@@ -39,6 +39,9 @@ pub(crate) struct RowScorer<'a> {
     pub(super) weights: Vec<f64>,
     /// By row, the codes of its absorbed effects.
     codes: Vec<u32>,
+    /// By column, those of the random terms, and the number that each of these has.
+    random: Vec<f64>,
+    random_widths: Vec<usize>,
     /// Each row's status as far as its categories decide it, such as `unseen_level`.
     statuses: Vec<RowStatus>,
     /// Each row's linear predictor less its value at the centre. The next two buffers hold one row, centred and in the
@@ -69,6 +72,8 @@ impl<'a> RowScorer<'a> {
             offsets,
             weights,
             codes: Vec::new(),
+            random: Vec::new(),
+            random_widths: Vec::new(),
             statuses,
             centred_predictors,
             centred,
@@ -92,6 +97,8 @@ impl<'a> RowScorer<'a> {
             terms.read(0..terms.width(), rows.clone(), &mut self.terms);
         }
         self.load_levels(layout, rows.clone());
+        design.read_random((values, formula), layout, rows.clone(), &mut self.random);
+        self.random_widths = design.random_widths(layout);
 
         self.targets.resize(formula.targets.len() * length, 0.0);
         for (target, out) in formula.targets.iter().zip(self.targets.chunks_exact_mut(length)) {
@@ -190,6 +197,13 @@ impl<'a> RowScorer<'a> {
                 .iter_mut()
                 .zip(&values[rows.start - self.rows.start..])
                 .for_each(|(centred_predictor, value)| *centred_predictor += slope * (value - centre));
+        }
+        if let Some(random) = fit.random() {
+            for (at, centred_predictor) in (rows.start - self.rows.start..).zip(&mut self.centred_predictors) {
+                let (codes, value) =
+                    (&self.codes[at * ways..][..ways], |column: usize| self.random[column * length + at]);
+                *centred_predictor += random.effect(codes, &self.random_widths, value);
+            }
         }
         let more = out.more.len() / out.scores.len();
         for row in rows.clone() {

@@ -185,6 +185,11 @@ impl<'a> Task<'a> {
 
     /// The terms that least squares leaves out as collinear. `None` if only the reference can tell.
     pub fn left_out(self) -> Option<Vec<usize>> {
+        self.left_out_and_condition().map(|(left_out, _)| left_out)
+    }
+
+    /// The same, with the condition number of the others.
+    pub fn left_out_and_condition(self) -> Option<(Vec<usize>, f64)> {
         sized!(self.moments.terms, left_out(self))
     }
 
@@ -236,12 +241,13 @@ where
 }
 
 #[inline(always)]
-fn left_out<D: Dim>(task: Task<'_>) -> Option<Vec<usize>>
+fn left_out<D: Dim>(task: Task<'_>) -> Option<(Vec<usize>, f64)>
 where
     DefaultAllocator: Allocator<D, D> + Allocator<D>,
 {
-    let Factor { unit_errors, centring, .. } = Factor::<D>::correctable(task.moments, task.solver)?;
-    Some((0..task.moments.terms).filter(|&i| unit_errors[i] == 0.0 && centring.constant_term != i as f64).collect())
+    let Factor { unit_errors, centring, condition, .. } = Factor::<D>::correctable(task.moments, task.solver)?;
+    let left_out = (0..task.moments.terms).filter(|&i| unit_errors[i] == 0.0 && centring.constant_term != i as f64);
+    Some((left_out.collect(), condition))
 }
 
 #[inline(always)]

@@ -27,15 +27,16 @@ use crate::{
         batch::{Batch, Block, Columns, Part, TEXT_EPSILON},
         device::Executor,
         fits::{Declaration, Feature, FitStatistic, Fits, Route, Status, WorkingMemory},
-        spec::{Depth, Spec},
+        spec::{Depth, Mixed, Spec},
     },
 };
 
-pub(super) struct Voom;
+/// With random effects, the weights are still those of the model without them, and nothing is moderated.
+pub(super) struct Voom(pub Option<Mixed>);
 
 impl Estimator for Voom {
     fn declaration(&self) -> Declaration {
-        Declaration {
+        let plain = Declaration {
             supports: &[Feature::Tests],
             statistics: FitStatistic::OF_LEAST_SQUARES,
             default_errors: Some("moderated by a prior from the group’s targets"),
@@ -43,11 +44,16 @@ impl Estimator for Voom {
             // The counts, their logarithms and their weights.
             working_memory: WorkingMemory { per_target_value: 24, ..WorkingMemory::default() },
             ..Declaration::default()
-        }
+        };
+        self.0.map(|mixed| mixed.declaration()).map_or(plain, |mixed| {
+            let working_memory = WorkingMemory { per_target_value: 24, ..mixed.working_memory };
+            Declaration { transforms_targets: true, working_memory, ..mixed }
+        })
     }
 
     fn description(&self) -> String {
-        "least squares on log₂ counts per million, with TMM factors and voom’s weights".to_owned()
+        let kind = self.0.map_or(LeastSquares.description(), |mixed| mixed.description() + ",");
+        format!("{kind} on log₂ counts per million, with TMM factors and voom’s weights")
     }
 
     fn fit(&self, executor: &Executor, batch: &Batch<'_>, fits: &mut Fits) -> Result<()> {
@@ -67,8 +73,9 @@ impl Estimator for Voom {
         // Every target reads the terms again, so they are coded only once.
         let weighted = Batch { terms: batch.terms.copied()?, targets, target_weights, ..batch.clone() };
         let spec = Spec { depth: Depth::Covariance, memory: fits.spec.memory, ..Spec::default() };
-        with_fits_as_groups(&weighted, fits, |batch, fits| {
-            MomentSolver::new(batch, &spec, &LeastSquares).fit_batch(executor, fits, false).map(drop)
+        with_fits_as_groups(&weighted, fits, |batch, fits| match self.0 {
+            Some(mixed) => mixed.fit(executor, batch, fits),
+            None => MomentSolver::new(batch, &spec, &LeastSquares).fit_batch(executor, fits, false).map(drop),
         })?;
         batch.progress.proceed()?;
 
@@ -82,7 +89,9 @@ impl Estimator for Voom {
                 None,
             );
         }
-        fits.moderate_each_group();
+        if self.0.is_none() {
+            fits.moderate_each_group();
+        }
         Ok(())
     }
 }

@@ -32,9 +32,11 @@ fn meaning(status: Status) -> &'static str {
         Status::InvalidTarget => "A target is outside its family’s range.",
         Status::Separated => "The terms separate the outcomes, or there is only one, so no estimate is finite.",
         Status::NotIdentified => {
-            "The data does not determine the estimates: a curve is flat or runs off, or the instruments have no hold."
+            "The data does not determine the estimates: a curve is flat or runs off, the instruments have no hold, or a random term has too few levels or rows."
         }
-        Status::AtBound => "A parameter rests on its bound, and has no error.",
+        Status::AtBound => {
+            "A curve’s parameter rests on its bound, and has no error. Or a variance is 0 or a correlation ±1, which is a valid fit."
+        }
         Status::TooFewCounts => "The target has too few reads to be tested, and is left out.",
         Status::NotConverged => "The steps stopped short of the optimum.",
     }
