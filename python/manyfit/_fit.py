@@ -135,6 +135,16 @@ class Fit:
         """A row for each fit and ordered pair of terms."""
         return self._table("covariance")
 
+    @lazy
+    def variances(self) -> Any:
+        """For a mixed model, a row for each fit and pair of random effects, and one for the residuals."""
+        return self._table("variances")
+
+    @lazy
+    def random(self) -> Any:
+        """For a mixed model, a row for each fit, level and random effect: its estimate and error."""
+        return self._table("random")
+
     def test(self, *hypotheses: str | Sequence[str], **options: Unpack[Testing]) -> Any:
         """A row for each fit and hypothesis, such as ``"a - b"``, ``"2*a + b = 1"``, ``"a, b"`` or ``"arm[b]"``."""
         given = [text for one in hypotheses for text in names(one)] or None

@@ -16,7 +16,7 @@ from manyfit._pandas import Pandas
 _PIECE_ROWS = 1 << 16
 
 # The columns of a result that become its dimensions.
-LABELS = ("target", "term", "other_term", "hypothesis")
+LABELS = ("target", "component", "level", "term", "other_term", "hypothesis")
 
 # The dimensions of the rows, of which the last varies fastest.
 Along = tuple[Hashable, ...]
@@ -165,8 +165,10 @@ class Grid(Source):
             places, sizes = places * self._length + times, sizes | self._rows
         for name in LABELS:
             if name in columns:
-                codes, labels[name] = _coded(columns.pop(name))
-                places, sizes[name] = places * len(labels[name]) + codes, len(labels[name])
+                # A grid may have a dimension of that name, as one of pressure levels has.
+                dim = next(iter(unique({name: None}, [*self.coordinates.coords, *sizes, *self.along])))
+                codes, labels[dim] = _coded(columns.pop(name))
+                places, sizes[dim] = places * len(labels[dim]) + codes, len(labels[dim])
 
         shape = tuple(sizes.values())
         is_whole = len(places) == math.prod(shape) and bool(np.all(places[1:] > places[:-1]))

@@ -90,6 +90,7 @@ class Options(Solving, Testing, Predicting, total=False):
     hypothesis: str | Sequence[str] | None
     moderate: bool
     voom: bool
+    ml: bool
     pool: bool
     diagnostics: bool
     check: bool

@@ -12,7 +12,7 @@ import numpy as np
 from manyfit import _native
 from manyfit._fit import OPTIONS, Fit
 from manyfit._frames import unique
-from manyfit._grid import LABELS, Along, Grid, alone, as_dataset, is_numpy
+from manyfit._grid import Along, Grid, alone, as_dataset, is_numpy
 from manyfit._options import encode
 
 
@@ -133,7 +133,7 @@ class _Job:
         apart: dict[Hashable, Any],
     ) -> None:
         self._fit, self._table, self._figures = (formula, along, options), (name, changes), list(shape)
-        self.labels = {dim: shape[dim].values for dim in LABELS if dim in shape.dims}
+        self.labels = {dim: shape[dim].values for dim in shape.dims if dim not in data.dims}
         # A chunk comes without its variables' encodings, which tell of their fill values.
         self._encodings = {name: variable.encoding for name, variable in data.variables.items()}
         self._apart = apart

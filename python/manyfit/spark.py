@@ -171,6 +171,16 @@ class SparkFit:
         return self._map(self._used, lambda fit, _: fit.covariance, covariances=True)
 
     @lazy
+    def variances(self) -> DataFrame:
+        """For a mixed model, a row for each fit and pair of random effects, and one for the residuals."""
+        return self._map(self._used, lambda fit, _: fit.variances)
+
+    @lazy
+    def random(self) -> DataFrame:
+        """For a mixed model, a row for each fit, level and random effect."""
+        return self._map(self._used, lambda fit, _: fit.random)
+
+    @lazy
     def tests(self) -> DataFrame:
         """A row for each fit and each hypothesis that it was given. `test` takes others."""
         names_levels = any("[" in text for text in names(self._options.get("hypothesis")))

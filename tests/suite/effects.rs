@@ -332,7 +332,6 @@ fn what_does_not_combine_is_refused() {
         ("y ~ x | log(b)", "are columns"),
         ("y ~ x | a | b", "expected `~`"),
         ("y ~ x | p ~ z | a", "in that order"),
-        ("y ~ x + (1 | a)", "in brackets"),
         ("y ~ x | firm", "firm"),
         ("y ~ x | p ~ 1", "take terms"),
         ("y ~ x | p ~ x", "needs an instrument"),

@@ -49,6 +49,7 @@ mod loss_sandwich;
 mod matrices;
 mod memory;
 mod messages;
+mod mixed;
 mod models;
 mod optima;
 mod outliers;

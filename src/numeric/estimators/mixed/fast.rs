@@ -30,7 +30,7 @@ pub(super) struct FastRoute<'a> {
     /// The moments' column of each dense one, or `None` for the intercept.
     columns: Vec<Option<usize>>,
     /// The triangle of AᵀWA, and the error of each column's products.
-    gram: Vec<f64>,
+    pub gram: Vec<f64>,
     errors: Vec<f64>,
     /// The relative error of a level's sums, and each component's largest sum of squares in a level.
     summation_error: f64,

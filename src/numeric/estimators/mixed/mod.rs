@@ -14,6 +14,7 @@ mod modes;
 mod reference;
 mod results;
 mod search;
+mod spectrum;
 mod sums;
 mod tree;
 
@@ -24,6 +25,7 @@ use iterate::Iterate;
 use reference::ReferenceRoute;
 use results::MixedPart;
 use search::{Minimum, VarianceSearch};
+use spectrum::Spectrum;
 use tree::Tree;
 
 use super::{
@@ -151,10 +153,13 @@ impl MixedJob {
         let shared = MixedPart { batch, tree: &tree, kept, counts: *counts, condition, is_restricted, levels };
         let (tree, freedom) = (&tree, shared.freedom());
         let (mut fast, mut reference) = (FastRoute::new(tree, &sample, moments, kept, is_restricted), None);
+let mut spectrum = Spectrum::new(&fast, part.targets.len(), freedom, is_restricted);
 
         for (position, &target) in part.targets.iter().enumerate() {
             fast.set_target(position, &sample.targets[position]);
-            let first = VarianceSearch { tree, freedom, progress, evaluate: &mut |at| fast.evaluate(at) }.run();
+            let proposed = spectrum.as_mut().and_then(|spectrum| spectrum.minimum(&fast));
+let start = proposed.map(|ratio| Iterate::diagonal(tree, |_| ratio.sqrt()));
+let first = VarianceSearch { tree, freedom, progress, evaluate: &mut |at| fast.evaluate(at) }.refine(start);
             let (column, epsilon) = (moments.terms + position, batch.targets.0.epsilon(target));
             let is_accurate = |found: &&Minimum| {
                 let input_rounding = epsilon * moments.gram(column, column, false).sqrt();
@@ -176,8 +181,8 @@ impl MixedJob {
             let last = match first {
                 _ if is_perfect => Ok(search.held_at(Iterate::diagonal(tree, |_| 0.0))),
                 // Sums that have few digits may have kept the search from a lower minimum.
-                Ok(found) if found.error < 1e-7 => search.refine(&found).or_else(|_| search.run()),
-                _ => search.run(),
+                Ok(found) if found.error < 1e-7 => search.refine(Some(found.at)).map(|own| Minimum { steps: found.steps + own.steps, ..own }),
+                _ => search.refine(None),
             };
             match last {
                 Ok(found) => {

@@ -65,7 +65,7 @@ fn solve(mut matrix: Vec<f64>, values: &mut [f64]) -> Option<Vec<f64>> {
 
 impl VarianceSearch<'_> {
     /// The lowest minimum that a fixed set of starts leads to.
-    pub fn run(&mut self) -> Result<Minimum, Status> {
+    fn run(&mut self) -> Result<Minimum, Status> {
         let tree = self.tree;
         let together = STARTS.iter().map(|&deviation| Iterate::diagonal(tree, |_| deviation));
         let columns = (0..tree.width()).filter(|_| tree.width() > 1);
@@ -86,11 +86,13 @@ impl VarianceSearch<'_> {
         best.ok_or(Status::NotConverged)
     }
 
-    /// The minimum that is reached from one that another route found.
-    pub fn refine(&mut self, from: &Minimum) -> Result<Minimum, Status> {
-        let evaluation = (self.evaluate)(&from.at);
-        self.descend(from.at.clone(), evaluation, None)
-            .map(|found| Minimum { steps: from.steps + found.steps, ..found })
+    /// The minimum that is reached from near one, or else the lowest of all.
+    pub fn refine(&mut self, from: Option<Iterate>) -> Result<Minimum, Status> {
+        let found = from.and_then(|at| {
+            let evaluation = (self.evaluate)(&at);
+            self.descend(at, evaluation, None).ok().filter(|found| self.is_identified(&found.evaluation))
+        });
+        found.map_or_else(|| self.run(), Ok)
     }
 
     /// The fit with these covariances, as if they were known.

@@ -42,6 +42,12 @@ impl<'a, T: Real> LevelSums<'a, T> {
         }
     }
 
+    /// Where there is only one random effect, each level's product with one of its front's columns.
+    #[inline]
+    pub fn of_leaves(&self, column: usize) -> &[T] {
+        &self.values[self.tree.fronts[0].address(0, column)..][..self.tree.homes.len()]
+    }
+
     /// `position` gives the other column's from a front's size and the position of the level's own first column.
     #[inline(always)]
     fn set_products(&mut self, component: usize, value: impl Fn(usize) -> T, position: impl Fn(usize, usize) -> usize) {
