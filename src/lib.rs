@@ -61,7 +61,7 @@ pub use data::{
 pub use model::{
     Model, Output, columns_used, fit,
     generate::Panel,
-    options::{Bytes, Options, Span, StandardErrors, StartValue, Window},
+    options::{Bytes, Options, Span, StandardErrors, StartValue, Step, Window},
 };
 pub use nalgebra;
 #[cfg(feature = "internals")]

@@ -16,6 +16,7 @@ import statsmodels.api as sm
 from nilearn.mass_univariate import permuted_ols
 
 import manyfit
+from calendars import calendars
 from cliffs import cliffs
 from curves import curves
 from effects import effects
@@ -264,6 +265,7 @@ RACES: list[Callable[[], Results]] = [
     outliers,
     curves,
     windows,
+    calendars,
     permutations,
     scans,
     effects,

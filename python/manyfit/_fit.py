@@ -161,12 +161,13 @@ class Fit:
     def augment(self) -> Any:
         """The input frame with `fitted` and `residual`, and for windows a `beta_` column for each term.
 
-        With several targets, each name ends in its target's.
+        With several targets, each name ends in its target's. With a step, only the rows that end a window have betas.
         """
         self._source.require_rows()
         columns = _by_row(self._model.table("rows"), self._source, "", -1)
         if self._windowed:
-            columns |= _by_row(self._model.table("wide-by-row"), self._source, "beta_", -3)
+            length = len(next(iter(columns.values())))
+            columns |= _by_row(self._model.table("wide-by-row"), self._source, "beta_", -3, length)
         return self._source.beside(columns)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -190,15 +191,25 @@ class Fit:
         return f"<p><b><code>{html.escape(self.formula)}</code></b><br>{self.summary}</p><pre>{table}</pre>"
 
 
-def _by_row(stream: _native.Stream, source: _frames.Source, prefix: str, end: int) -> dict[str, Any]:
-    """A table's numbers from its `row` up to `end`, as a column for each target, in the input's order."""
+def _by_row(
+    stream: _native.Stream, source: _frames.Source, prefix: str, end: int, length: int | None = None
+) -> dict[str, Any]:
+    """A table's numbers from its `row` up to `end`, as a column for each target, in the input's order.
+
+    `length` is the input's, if the table may lack some of its rows.
+    """
     table, names = source.restore(stream, by_row=False), stream.names()
     rows = table["row"].to_numpy()
-    count = len(rows) // max(rows.max(initial=0), 1)
+    count = np.count_nonzero(rows == rows[:1]) or 1
     targets = [f"_{target}" for target in table["target"][:count].to_numpy()] if count > 1 else [""]
-    order = np.argsort(rows[:: len(targets)], kind="stable")
+
+    def placed(values: Any) -> Any:
+        column = np.full(len(rows) // count if length is None else length, np.nan)
+        column[rows[::count] - 1] = values
+        return column
+
     return {
-        prefix + name + target: table[name].to_numpy()[index :: len(targets)][order]
+        prefix + name + target: placed(table[name].to_numpy()[index::count])
         for name in names[names.index("row") + 1 : end]
         for index, target in enumerate(targets)
     }

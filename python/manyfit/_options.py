@@ -72,6 +72,8 @@ class Options(Solving, Testing, Predicting, total=False):
     cluster: str | Sequence[str] | None
     order: str | None
     window: int | str | timedelta | None
+    step: int | str | timedelta | None
+    panel: str | None
     min_rows: int | None
     half_life: float | str | timedelta | None
     parameters: str | Sequence[str] | None
@@ -123,7 +125,7 @@ def _plain(name: str, value: Any) -> Any:
         return _by_parameter(name, value)
     if isinstance(value, timedelta):
         return f"{value.total_seconds()}s"
-    if name in ("window", "half_life", "memory"):
+    if name in ("window", "step", "half_life", "memory"):
         return str(value)
     if name in ("se", "adjust", "family", "link", "loss") and isinstance(value, str):
         return value.lower().replace("_", "-")

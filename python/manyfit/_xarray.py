@@ -186,7 +186,7 @@ def _even_parts(size: int, longest: int) -> list[int]:
 
 
 def _refuse_overall(options: Mapping[str, Any]) -> None:
-    for name in ("adjust", "moderate", "pool", "average"):
+    for name in ("adjust", "moderate", "pool", "average", "panel"):
         if options.get(name):
             raise ValueError(f"`{name}` needs the fits of all cells at once; fit the Dataset's `.compute()`")
 

@@ -82,6 +82,17 @@ class SparkFit:
         self._firsts: dict[str, str | None] = {}
         # Fitting no rows on the driver finds faults early, and gives each table's schema.
         self._keys = self._fit_empty(self._used)._model.table("coefficients").keys()[: len(names(options["by"]))]
+        # The keys whose rows must meet in one partition.
+        self._meeting = self._keys
+        if (panel := options.get("panel")) is not None and self._keys:
+            self._meeting = [key for key in self._keys if key == panel.strip()] or [
+                key for key in self._keys if key.lower() == panel.strip().lower()
+            ]
+            if not self._meeting:
+                raise ValueError(
+                    "in Spark, `panel` must be one of the keys, since a lag cannot look in another group's partition; "
+                    "make the lagged column first, with a window function"
+                )
         for index, level in levels:
             require_level(frame, frame.columns[index], level, encoded)
 
@@ -94,8 +105,25 @@ class SparkFit:
         options, columns = encode(self._options, OPTIONS)[0], {name.strip(): name for name in self._used.columns}
         for name, is_in_names in self._fit_empty(self._used)._model.categories_without_ref():
             if (every or is_in_names) and name not in self._firsts:
-                self._firsts[name] = first_level(self._used, columns[name], options)
+                if name in columns:
+                    self._firsts[name] = first_level(self._used, columns[name], options)
+                else:
+                    self._firsts[name] = self._least(name, columns[name.split("(`", 1)[1][:-2]])
         return {name: level for name, level in self._firsts.items() if level is not None}
+
+    def _least(self, part: str, name: str) -> str | None:
+        """The least value of a `part` of the dates in a column, such as ``month(t)``."""
+        import pyarrow as pa
+
+        reading = {option: self._options.get(option) for option in ("na", "dates")}
+        schema = pa.schema({"least": pa.float64()})
+
+        def search(dates: Any) -> Any:
+            rows = Fit(dates, f"{part} ~ 1", reading | {"device": "cpu"}).rows
+            return pa.table([rows["fitted"].to_numpy() + rows["residual"].to_numpy()], schema=schema)
+
+        found = each(self._used.select(column(name)).distinct(), search, schema).dropna().agg({"least": "min"}).first()
+        return None if found is None or found[0] is None else str(round(found[0]))
 
     def _fitter(self, **internal: object) -> Callable[[Any], Fit]:
         """What fits a partition's rows. It holds no Spark frame, and so can be sent to the executors."""
@@ -108,7 +136,7 @@ class SparkFit:
 
     def _map(self, frame: DataFrame, make: _Make, schema: Any = None, **internal: object) -> DataFrame:
         fit, schema = self._fitter(**internal), schema or make(self._fit_empty(frame), without_rows(frame)).schema
-        keys = [name for name in frame.columns if name.strip() in self._keys]
+        keys = [name for name in frame.columns if name.strip() in self._meeting]
         return each(together(frame, keys, self._partitions), lambda rows: make(fit(rows), rows), schema)
 
     @lazy
@@ -223,6 +251,8 @@ class SparkFit:
         old, new = numbered(self._used), numbered(frame, "n")
         keys = []
         for own, theirs in zip(self._keys, empty._model.table("rows", "{}", blank).keys(), strict=False):
+            if own not in self._meeting:
+                continue
             first, second = (
                 [name.strip() for name in side].index(key) for side, key in zip(sides, [own, theirs], strict=True)
             )

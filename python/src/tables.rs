@@ -248,10 +248,10 @@ impl Model {
         self.model.get().0.formula()
     }
 
-    /// The keys, if the order of a group's rows matters.
+    /// The panel or else the keys, if the order of their rows matters.
     fn ordered_by(&self) -> Option<Vec<String>> {
         let options = self.model.get().0.options();
-        options.order.as_ref().map(|_| options.by.clone())
+        options.order.as_ref().map(|_| options.panel.clone().map_or_else(|| options.by.clone(), |panel| vec![panel]))
     }
 
     fn names_read(&self) -> Vec<&str> {
@@ -280,7 +280,7 @@ impl Model {
     }
 
     /// The columns of the categories that have no `ref`, each with whether the names of terms depend on its first level.
-    fn categories_without_ref(&self) -> Vec<(&str, bool)> {
+    fn categories_without_ref(&self) -> Vec<(String, bool)> {
         self.model.get().0.categories_without_ref()
     }
 

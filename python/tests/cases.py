@@ -122,9 +122,10 @@ def options(dice, case):
         drawn |= penalty | some(0.3, standardize=True, non_negative=True) if penalty else {"non_negative": True}
     if "window" in has:
         drawn["order"] = order = drawn.get("order") or pick("t", "stamp")
-        lengths = ["12", "expanding", *(["20d"] if order == "stamp" else [])]
+        lengths = ["12", "expanding", *(["20d", "1mo"] if order == "stamp" else [])]
         drawn |= {"window": pick(*lengths)} | some(0.6, min_rows=pick(3, 8))
         drawn |= some(0.3, half_life=pick("5", "9d" if order == "stamp" else "2.5"))
+        drawn |= some(0.3, step=pick("4", "1w" if order == "stamp" else "9"))
     if "permutations" in has:
         drawn |= {"permutations": pick(19, 130)} | some(0.4, seed=7, test=["x"])
     if "`--firth`" in has:
@@ -151,13 +152,14 @@ def formula(dice, case):
     """Also gives the case the options that depend on its terms."""
     has, pick, drawn = set(case.features), dice.pick, case.options
     terms = ["log(z)", "u", "s", "flag", "stamp", "C(season)", "x:s", "z * flag", "I(x^2)", "p?", "offset(log(z) / 4)"]
-    terms += ["I(x > 0)", "s:flag", "I(t / 10)"]
+    terms += ["I(x > 0)", "s:flag", "I(t / 10)", "weekday(stamp)", "C(quarter(stamp))"]
     if "window" not in has:
         terms += ["poly(z, 2)", "ns(z, df=3)", "scale(z)", "poly(stamp, 2)", "scale(z):s"]
     chosen = ["x", *dice.random.choice(terms, pick(0, 1, 1, 2, 2, 3), replace=False)]
     if dice.chance(0.15):
         order = drawn.setdefault("order", pick("t", "stamp"))
         chosen.append(pick("lag(x)" if order == "t" else 'lag(x, "1d")', "lag(z, rows=2)", "lag(s, rows=1)"))
+        drawn |= dice.some(0.4, panel="g") if drawn.get("by") == ["g"] else {}
     if "scan" in has:
         chosen.append(pick("each(c?)", "each(c?)", "each(c?) * s", "each(log(c? + 1)):z"))
     if "`--hypothesis`" in has:

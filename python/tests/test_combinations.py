@@ -221,6 +221,9 @@ def test_spilled(tmp_path):
 
     def check(wanted, case):
         by = case.options.get("by", [])
+        if "panel" in case.options:
+            # The ballast would be a second key, beside which a spilled panel is refused.
+            return False
         # The rows of a file whose groups lie together are fitted as they are read.
         keys = [(key, "ascending") for key in [*by, case.options.get("order", "id")]]
         order = pc.sort_indices(case.data, keys).to_numpy().astype(int) if case.seed % 2 else np.arange(len(case.data))

@@ -214,3 +214,17 @@ def test_effects_and_instruments(spark, frame, tmp_path):
     assert_same(ours.models, local.models, ["g"])
     ours.save(tmp_path / "model.parquet")
     pd.testing.assert_frame_equal(manyfit.load(tmp_path / "model.parquet").predict(frame), local.rows, rtol=1e-9)
+
+
+def test_calendars_and_panels(spark, frame):
+    frame = frame.assign(day=pd.Timestamp("2024-01-20 12:00") + pd.to_timedelta(3 * frame.t, "D"), late=frame.t > 12)
+    rows = spark.createDataFrame(frame)
+    arguments = dict(formula="y ~ x", by="g", order="day", window="1mo", step="1mo")
+    ours, local = manyfit.spark.fit(rows, **arguments).wide.toPandas(), manyfit.fit(frame, **arguments).wide
+    pd.testing.assert_series_equal(ours.sort_values(["g", "day"], ignore_index=True).x, local.x, rtol=1e-9)
+    arguments = dict(formula="y ~ lag(x) + i(weekday(day))", by=["g", "late"], order="t", panel="g")
+    ours, local = manyfit.spark.fit(rows, partitions=7, **arguments), manyfit.fit(frame, **arguments)
+    assert_same(ours.coefficients, local.coefficients, ["g", "late", "term"])
+    assert_same(ours.scores(rows), local.scores(frame), ["g", "late"])
+    with pytest.raises(ValueError, match="`panel` must be one of the keys"):
+        manyfit.spark.fit(rows, **arguments | {"by": "late"})

@@ -77,3 +77,14 @@ pub(crate) fn seconds(number: f64, unit: &str) -> Option<f64> {
         _ => return None,
     })
 }
+
+/// A [`quantity`] of calendar time in months, if it is a whole number of them.
+pub(crate) fn months(number: f64, unit: &str) -> Option<u32> {
+    let (_, length) = [("mo", 1.0), ("q", 3.0), ("y", 12.0)].into_iter().find(|(name, _)| *name == unit)?;
+    whole(number * length)
+}
+
+/// A number as a count, if it is one.
+pub(crate) fn whole(number: f64) -> Option<u32> {
+    Some(number as u32).filter(|&count| f64::from(count) == number)
+}

@@ -301,7 +301,7 @@ impl Model {
     /// The columns of the categories whose baseline is their first level, each with whether the names of terms depend
     /// on which that is. It knows none if the table did not fit in memory.
     #[cfg(feature = "internals")]
-    pub fn categories_without_ref(&self) -> Vec<(&str, bool)> {
+    pub fn categories_without_ref(&self) -> Vec<(String, bool)> {
         let Storage::InMemory(fitted) = &*self.storage else { return Vec::new() };
         fitted.design.categories_without_ref()
     }

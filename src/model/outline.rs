@@ -41,7 +41,7 @@ impl Options {
         let unread = columns.iter().copied().filter(|column| !read.contains(column)).collect();
         let mut named_levels = Vec::new();
         for variable in &plan.formula.variables {
-            if let Some(&need) = variable.expression.unchanged() {
+            if let Some(&need) = variable.expression.unchanged().filter(|&&need| plan.date_part(need).is_none()) {
                 named_levels
                     .extend(plan.named_levels(variable).into_iter().map(|level| (plan.needs[need].column, level)));
             }
@@ -54,7 +54,10 @@ impl Options {
         for text in self.hypothesis.iter().filter(|_| are_named) {
             let stated = self.spelled(ParsedHypothesis::new(text, &plan.formula))?;
             for (variable, pick) in stated.picks(&plan.formula) {
-                let need = plan.formula.variables[variable].expression.unchanged();
+                let need = plan.formula.variables[variable]
+                    .expression
+                    .unchanged()
+                    .filter(|&&need| plan.date_part(need).is_none());
                 let levels = pick.splitn(2, " vs ").filter_map(|level| spellings(level).last());
                 named_levels.extend(levels.filter_map(|level| Some((plan.needs[*need?].column, level.to_owned()))));
             }

@@ -29,6 +29,7 @@ macro_rules! on_every_device {
 mod accuracy;
 mod baselines;
 mod bases;
+mod calendar;
 mod cancelling;
 mod clusters;
 mod command;

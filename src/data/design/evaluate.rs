@@ -37,6 +37,7 @@ impl Values {
                 let code = self.compared[need].get(label).copied().flatten().map_or(-1.0, f64::from);
                 Operator::Equal.apply(out, &vec![code; out.len()]);
             }
+            Expression::Date(..) => unreachable!("the plan has made it a column"),
             Expression::Lag(lag, inner) => self.read_earlier(*lag, inner, rows, out),
             Expression::Basis(basis, at, inner) => self.read_basis(*basis, *at, inner, rows, out),
         }
@@ -51,19 +52,18 @@ impl Values {
     fn read_earlier(&self, lag: Lag, inner: &Expression<usize>, rows: Range<usize>, out: &mut [f64]) {
         let (_, distances) = self.lags.iter().find(|(known, _)| *known == lag).expect("every lag was measured");
         self.column(*distances).read(&self.groups, rows.clone(), out);
-        let mut sources =
-            rows.clone().zip(&*out).filter(|(_, back)| **back > 0.0).map(|(row, &back)| row - back as usize);
-        let Some(first) = sources.next() else { return out.fill(f64::NAN) };
-        let span = first..sources.next_back().unwrap_or(first) + 1;
+        // In a panel, the earlier row may stand anywhere among the grouped rows.
+        let source = |row: usize, back: f64| (back != 0.0).then(|| row.wrapping_add_signed(-back as isize));
+        let sources = rows.clone().zip(&*out).filter_map(|(row, &back)| source(row, back));
+        let (first, end) = sources.fold((usize::MAX, 0), |(first, end), row| (first.min(row), end.max(row + 1)));
         // The span of the lagged rows can be far longer than `rows`, so do not read it whole in that case.
-        if span.len() > 4 * rows.len() {
-            let (middle, (early, late)) = (rows.start + rows.len() / 2, out.split_at_mut(rows.len() / 2));
-            self.read_earlier(lag, inner, rows.start..middle, early);
-            return self.read_earlier(lag, inner, middle..rows.end, late);
-        }
-        let earlier = self.collect(inner, span);
+        let earlier = (end.saturating_sub(first) <= 16 * rows.len()).then(|| self.collect(inner, first.min(end)..end));
         for (row, value) in rows.zip(out) {
-            *value = if *value > 0.0 { earlier[row - *value as usize - first] } else { f64::NAN };
+            match (source(row, *value), &earlier) {
+                (None, _) => *value = f64::NAN,
+                (Some(row), Some(earlier)) => *value = earlier[row - first],
+                (Some(row), None) => self.read(inner, row..row + 1, std::slice::from_mut(value)),
+            }
         }
     }
 

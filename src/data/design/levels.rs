@@ -23,7 +23,7 @@ use crate::{
 /// A column as codes among the labels that it has.
 pub(super) struct CodedLabels {
     pub labels: Labels,
-    codes: Vec<Vec<u32>>,
+    pub codes: Vec<Vec<u32>>,
 }
 
 /// A category's levels in order; its column holds their indices.
@@ -75,10 +75,10 @@ impl CodedLabels {
 
 impl Design {
     /// The columns of the categories that have no `ref`, each with whether `i(...)` leaves out its first level.
-    pub fn categories_without_ref(&self) -> Vec<(&str, bool)> {
+    pub fn categories_without_ref(&self) -> Vec<(String, bool)> {
         let column = |(variable, levels): (&Variable, &Option<CategoryLevels>)| {
             levels.as_ref().filter(|levels| !levels.truth && variable.reference().is_none())?;
-            let name = self.plan.names[*variable.expression.unchanged()?].as_str();
+            let name = self.plan.level_key(*variable.expression.unchanged()?);
             Some((name, variable.origin == Origin::Indicators { multiplied: false }))
         };
         self.plan.formula.variables.iter().zip(&self.values.levels).filter_map(column).collect()
@@ -101,7 +101,8 @@ impl CategoryLevels {
     pub fn of(labels: Labels, variable: &Variable, plan: &Plan) -> Result<Self> {
         let (levels, named) = (Self::new(labels)?, plan.named_levels(variable));
         let found = named.iter().map(|wanted| levels.find(wanted, plan, true)).collect::<Result<Vec<_>>>()?;
-        let given = variable.expression.unchanged().and_then(|&need| plan.roles.first_levels.get(&plan.names[need]));
+        let given =
+            variable.expression.unchanged().and_then(|&need| plan.roles.first_levels.get(&plan.level_key(need)));
         let (baseline, first) = (variable.reference().and_then(|_| found[0]), given.or(levels.names.first()).cloned());
         let table_baseline = match (variable.reference(), given) {
             (Some(_), _) => baseline,

@@ -31,7 +31,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use coding::{Coding, ObservedLevels};
 pub(crate) use coding::{Multiplier, TermColumn};
 pub(crate) use known::KnownLabels;
-pub(crate) use lags::Reach;
+pub(crate) use lags::{Reach, missing_lag_note};
 pub(crate) use levels::CategoryLevels;
 pub use matrices::Matrix;
 pub(crate) use matrices::{LoadContext, PlannedMatrix, Samples};

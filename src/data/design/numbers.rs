@@ -61,7 +61,7 @@ impl Numbers {
     }
 
     /// Counts that are in the grouped order already.
-    pub fn of_grouped(counts: Vec<u32>) -> Self {
+    pub fn of_grouped<T: ArrowNativeType + Into<f64>>(counts: Vec<T>) -> Self {
         Self { pieces: Box::new(Grouped(counts)), epsilon: TEXT_EPSILON, change_detector: None }
     }
 
@@ -205,9 +205,9 @@ impl Gather for Floats {
     }
 }
 
-struct Grouped(Vec<u32>);
+struct Grouped<T>(Vec<T>);
 
-impl Gather for Grouped {
+impl<T: ArrowNativeType + Into<f64>> Gather for Grouped<T> {
     fn read(&self, _: &Groups, rows: Range<usize>, out: &mut [f64]) {
         out.iter_mut().zip(&self.0[rows]).for_each(|(out, &count)| *out = count.into());
     }

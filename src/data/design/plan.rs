@@ -34,6 +34,8 @@ pub(crate) struct Roles {
     /// For each way of clustering, a column or several joined by `^`.
     pub cluster: Vec<String>,
     pub order: Option<String>,
+    /// The column among whose equal values a lag looks, in place of the group.
+    pub panel: Option<String>,
     /// The function of a curve's inputs, and the columns that its starts refer to.
     pub curve: Option<Curve>,
     pub starts: Vec<StartColumn>,
@@ -41,6 +43,10 @@ pub(crate) struct Roles {
     pub windowed: bool,
     /// Whether lengths of time are measured along the order.
     pub timed: bool,
+    /// The lengths that are counted on the order's calendar.
+    pub window_months: Option<u32>,
+    pub step_months: Option<u32>,
+    pub step_days: Option<u32>,
     /// Whether the order column's numbers are YYYYMM, YYYYMMDD or plain, if that was decided from a larger table than
     /// this one.
     pub digits: Option<Digits>,
@@ -74,6 +80,7 @@ impl Roles {
             .chain(&self.weights)
             .chain(&self.cluster)
             .chain(&self.order)
+            .chain(&self.panel)
             .chain(&self.id)
             .chain(self.starts.iter().map(|start| &start.column))
             .map(String::as_str);
@@ -101,6 +108,7 @@ pub(crate) struct Plan {
     /// For each way of clustering, the needs whose combinations are the clusters.
     pub clusters: Vec<Vec<usize>>,
     pub order: Option<usize>,
+    pub panel: Option<usize>,
     /// The need that names the samples of the matrices.
     pub id: Option<usize>,
     /// The needs that are only copied to the table of fitted values.
@@ -140,6 +148,7 @@ impl Plan {
             clusters.push(combined);
         }
         let order = find("order", roles.order.as_slice(), Role::Order)?.pop();
+        let panel = find("panel", roles.panel.as_slice(), Role::Label)?.pop();
 
         let weights = roles.weights.as_ref().map(|text| needs.take(&column_or_arithmetic(text, &names)?, false));
         let weights = weights.transpose().map_err(|why| why.about(opt("weights")))?;
@@ -172,7 +181,7 @@ impl Plan {
         if needs.list.is_empty() && !matrices.is_empty() && !input.names.is_empty() {
             needs.index(0, Role::Key);
         }
-        let mut plan = Self { weights, starts, clusters, order, id, ..needs.plan(roles, input, formula, keys)? };
+        let mut plan = Self { weights, starts, clusters, order, panel, id, ..needs.plan(roles, input, formula, keys)? };
         for expression in plan.formula.expressions_mut().chain(&mut plan.weights) {
             expression.rewrite(&mut |part| {
                 if let Expression::Basis(basis, at, _) = part {
@@ -189,6 +198,13 @@ impl Plan {
 
         if has_lag && self.order.is_none() {
             refuse!("a lag needs {} to say which rows are earlier", opt("order"));
+        }
+        if self.panel.is_some() && !has_lag {
+            refuse!(
+                "{} needs a lag in the formula; for a window or errors along each series, use {}",
+                opt("panel"),
+                opt("by")
+            );
         }
         if self.order.is_some() && !(has_lag || roles.windowed || roles.needs_distinct_times.is_some()) {
             refuse!(
@@ -218,7 +234,15 @@ impl Plan {
         let keys = self.keys.iter().map(|&key| Ok(needs.index(column(key)?, Role::Key))).collect::<Result<_>>()?;
         // A matrix's variable is a column of new data, under its own name.
         let mut take = |own: &Expression<usize>, is_category| {
-            let mut found = own.try_map(&mut |&need, _| column(need))?;
+            let mut found = own.clone();
+            found.rewrite(&mut |part| {
+                if let Expression::Column(need) = *part
+                    && let Role::Date(date_part) = self.needs[need].role
+                {
+                    *part = Expression::Date(date_part, need);
+                }
+            });
+            let mut found = found.try_map(&mut |&need, _| column(need))?;
             if let Some(column) =
                 self.variable_in(own).map(|name| names.find(name).map_err(Error::Input)).transpose()?
             {
@@ -243,7 +267,7 @@ impl Plan {
         formula.offset = formula.offset.map(|offset| take(&offset, false)).transpose()?;
         for Variable { expression, .. } in &mut formula.targets {
             self.roles.spell_out(expression, |need| &self.names[need]);
-            let order = self.order.iter().filter(|_| !lags([&*expression].into_iter()).is_empty());
+            let order = self.order.iter().chain(&self.panel).filter(|_| !lags([&*expression].into_iter()).is_empty());
             let present = expression.columns().into_iter().chain(order).all(|&need| names.has(&self.names[need]))
                 && self.variable_in(expression).is_none_or(|name| names.has(name));
             *expression = if present { take(expression, false)? } else { Expression::Number(f64::NAN) };
@@ -254,6 +278,8 @@ impl Plan {
         needs.absorb(&mut formula.effects, &[]);
         let order = self.order.filter(|_| !lags(formula.expressions()).is_empty());
         let order = order.map(|need| column(need).map(|column| needs.index(column, Role::Order))).transpose()?;
+        let panel = self.panel.filter(|_| order.is_some());
+        let panel = panel.map(|need| column(need).map(|column| needs.index(column, Role::Label))).transpose()?;
         // If the formula uses no column of the new data, read one anyway to count the rows.
         if needs.list.is_empty() && !input.names.is_empty() {
             needs.index(0, Role::Key);
@@ -265,7 +291,7 @@ impl Plan {
             matrices: Vec::new(),
             ..self.roles.clone()
         };
-        Ok(Self { order, learnt_width: self.learnt_width, ..needs.plan(&roles, input, formula, keys)? })
+        Ok(Self { order, panel, learnt_width: self.learnt_width, ..needs.plan(&roles, input, formula, keys)? })
     }
 
     /// All expressions that the fit evaluates, starting with the formula's variables.
@@ -279,7 +305,30 @@ impl Plan {
 
     /// Whether the distances between the order's values matter, beside their order.
     pub fn measures_order(&self) -> bool {
-        self.roles.timed || !self.lags().is_empty()
+        self.roles.timed || self.uses_calendar() || !self.lags().is_empty()
+    }
+
+    /// Whether months or days are counted along the order, in its own time zone.
+    pub fn uses_calendar(&self) -> bool {
+        let Roles { window_months, step_months, step_days, .. } = self.roles;
+        window_months.or(step_months).or(step_days).is_some()
+            || self.lags().iter().any(|lag| matches!(lag, Lag::Months(_)))
+    }
+
+    /// Whether a lag may have to look in another group.
+    pub fn lags_across_groups(&self) -> bool {
+        self.panel.is_some_and(|panel| self.keys.iter().any(|&key| self.needs[key].column != self.needs[panel].column))
+    }
+
+    /// A need's values as a formula would name them, if they are a part of its column's dates.
+    pub fn date_part(&self, need: usize) -> Option<String> {
+        let Role::Date(part) = self.needs[need].role else { return None };
+        Some(format!("{}(`{}`)", part.name(), self.names[need]))
+    }
+
+    /// What [`Roles::first_levels`] calls a need.
+    pub fn level_key(&self, need: usize) -> String {
+        self.date_part(need).unwrap_or_else(|| self.names[need].clone())
     }
 
     /// By need, the labels that it is compared with.
@@ -401,19 +450,27 @@ impl Needs {
 
     /// Rewrites an expression's column indices as needs, and adds the needs that are new.
     fn take(&mut self, expression: &Expression<usize>, is_category: bool) -> Result<Expression<usize>> {
-        let role = |compared: bool| if is_category || compared { Role::Label } else { Role::Value };
-        let taken = expression.try_map(&mut |&column, compared| Ok(self.index(column, role(compared))));
-        taken.inspect(|taken| self.taken.extend(taken.columns()))
+        let role = |own: Role| if is_category && own == Role::Value { Role::Label } else { own };
+        let mut taken = expression.try_map(&mut |&column, own| Ok::<_, Error>(self.index(column, role(own))))?;
+        taken.rewrite(&mut |part| {
+            if let Expression::Date(_, need) = *part {
+                *part = Expression::Column(need);
+            }
+        });
+        self.taken.extend(taken.columns());
+        Ok(taken)
     }
 
     fn plan(self, roles: &Roles, input: &Input, formula: Formula, keys: Vec<usize>) -> Result<Plan> {
         if self.list.is_empty() {
             refuse!("the formula uses no column");
         }
+        let kind =
+            |need: &Need| if let Role::Date(_) = need.role { ColumnKind::Typed } else { input.kind(need.column) };
         Ok(Plan {
             roles: roles.clone(),
             names: self.list.iter().map(|need| input.names[need.column].trim().to_owned()).collect(),
-            kinds: self.list.iter().map(|need| input.kind(need.column)).collect(),
+            kinds: self.list.iter().map(kind).collect(),
             learning: input.learning.clone(),
             needs: self.list,
             formula,
@@ -423,6 +480,7 @@ impl Needs {
             clusters: Vec::new(),
             kept: Vec::new(),
             order: None,
+            panel: None,
             id: None,
             learnt_width: 0,
         })

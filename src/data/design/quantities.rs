@@ -39,9 +39,11 @@ impl Quantities {
         other.0.iter().enumerate().for_each(|(need, &quantity)| self.set(need, quantity));
     }
 
-    /// The needs whose quantity is known, without the order.
+    /// The needs whose quantity is known, without the order and the parts of dates.
     fn columns<'a>(&'a self, plan: &'a Plan) -> impl Iterator<Item = (usize, Quantity)> {
-        (0..plan.needs.len()).filter(|&need| plan.order != Some(need)).filter_map(|need| Some((need, self.get(need)?)))
+        (0..plan.needs.len())
+            .filter(|&need| plan.order != Some(need) && plan.date_part(need).is_none())
+            .filter_map(|need| Some((need, self.get(need)?)))
     }
 
     pub fn named(&self, plan: &Plan) -> NamedQuantities {

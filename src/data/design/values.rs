@@ -14,6 +14,7 @@ use super::{
     change_detector::ChangeDetector,
     coder::Coder,
     kept::KeptColumns,
+    lags::Panels,
     levels::CategoryLevels,
     matrices::LoadedMatrix,
     numbers::{Gather, Numbers},
@@ -23,6 +24,7 @@ use super::{
 use crate::{
     base::{
         error::{Error, Result, refuse},
+        message::{message, opt},
         text::quote,
     },
     data::{
@@ -96,6 +98,7 @@ impl Values {
                 collation = collation.expecting(wanted);
             }
             values.sort(plan, need, &pieces, collation, wanted).map_err(about(&plan.names[need]))?;
+            values.find_lags(plan, &columns, known)?;
         }
         values.matrices = plan.roles.matrices.iter().filter_map(|listed| listed.values.clone()).collect();
         values.kept = KeptColumns::new(plan, &mut columns)?;
@@ -130,7 +133,7 @@ impl Values {
         }
     }
 
-    /// Puts each group's rows in their order, and finds the lags. New data must hold the quantity that was `fitted`.
+    /// Puts each group's rows in their order. New data must hold the quantity that was `fitted`.
     fn sort(
         &mut self,
         plan: &Plan,
@@ -139,8 +142,9 @@ impl Values {
         collation: Collation,
         fitted: Option<Quantity>,
     ) -> Result<()> {
-        let (roles, lags) = (&plan.roles, plan.lags());
-        let (order, instants) = Order::new(pieces, collation, &mut self.groups, plan.measures_order(), roles.guarded)?;
+        let roles = &plan.roles;
+        let (mut order, instants) =
+            Order::new(pieces, collation, &mut self.groups, plan.measures_order(), roles.guarded)?;
         // An order column that is all missing cannot show whether its numbers are YYYYMM or YYYYMMDD.
         let has_values = order.instants.iter().any(|&instant| instant != NEVER);
         if let Some((own, fitted)) = order.units.quantity.zip(fitted).filter(|_| has_values) {
@@ -152,18 +156,41 @@ impl Values {
                 "a window or half-life in time needs dates or times to order by, and these are not; give a number of rows"
             );
         }
-        if let Some(what) = roles.needs_distinct_times.or((!lags.is_empty()).then_some("a lag")) {
+        if plan.uses_calendar() && !order.is_unknown() {
+            roles.window_months.map(|months| order.units.counting_months(months, "a window")).transpose()?;
+            roles.step_months.map(|months| order.units.counting_months(months, "a step")).transpose()?;
+            roles.step_days.map(|days| order.units.counting_days(days, "a step")).transpose()?;
+            order.localise(pieces, &self.groups)?;
+        }
+        if let Some(what) = roles.needs_distinct_times {
             order.refuse_ties(&self.groups, what)?;
         }
         if instants.iter().any(|piece| piece.null_count() > 0) {
             self.required.push(Expression::Column(need));
             self.columns[need] = Some(Numbers::new(instants, &self.groups, false)?);
         }
-        for lag in lags {
-            self.lags.push((lag, self.columns.len()));
-            self.columns.push(Some(Numbers::of_grouped(order.distances(lag, &self.groups)?)));
-        }
         self.order = Some(order);
+        Ok(())
+    }
+
+    fn find_lags(&mut self, plan: &Plan, columns: &[Vec<ArrayRef>], known: &KnownLabels) -> Result<()> {
+        let (Some(order), Some(need), lags) = (&self.order, plan.order, plan.lags()) else { return Ok(()) };
+        let (groups, about_order) = (&self.groups, about(&plan.names[need]));
+        let panels =
+            |need: usize| Panels::new(&plan.names[need], &columns[need], known.collation(plan, need), order, groups);
+        let panels = plan.panel.map(panels).transpose()?;
+        if panels.is_none() && !lags.is_empty() {
+            let advice = message!("If they belong to different series, name those with {}", opt("panel"));
+            order.refuse_ties(groups, "a lag").map_err(|why| about_order(why.and(advice)))?;
+        }
+        for lag in lags {
+            let distances = order.distances(lag, groups, panels.as_ref()).map_err(&about_order)?;
+            if !matches!(lag, Lag::Rows(_)) && distances.iter().all(|&distance| distance == 0) {
+                self.warnings.extend(order.explain_no_lag(groups, panels.as_ref()));
+            }
+            self.lags.push((lag, self.columns.len()));
+            self.columns.push(Some(Numbers::of_grouped(distances)));
+        }
         Ok(())
     }
 
@@ -204,7 +231,7 @@ impl Values {
                     example.as_deref().unwrap_or_default()
                 );
             }
-            if let Some(values) = plan.stand_in(need) {
+            if let Some(values) = plan.stand_in(need).filter(|_| plan.date_part(need).is_none()) {
                 self.columns[need] = Some(Numbers {
                     pieces: Box::new(Arc::clone(values)),
                     epsilon: values.epsilon(),

@@ -9,9 +9,9 @@ use super::{
 use crate::{
     base::{
         error::Result,
-        text::{quantity, quote, seconds},
+        text::{months, quantity, quote, seconds},
     },
-    data::input::{NANOS_PER_DAY, cells},
+    data::input::{DatePart, NANOS_PER_DAY, cells},
     numeric::batch::MAX_TERMS,
 };
 
@@ -137,6 +137,12 @@ impl Parser<'_> {
         }
         let (start, called) = (name.span.start, name.text.strip_prefix("np.").unwrap_or(&name.text));
         let function = Function::NAMED.iter().find(|(known, _)| *known == called).map(|(_, function)| *function);
+        if let Some(part) = DatePart::ALL.into_iter().find(|part| part.name() == called) {
+            return match self.bracketed()? {
+                Expression::Column(column) => Ok(Expression::Date(part, column)),
+                _ => Err(self.error_from(start, format!("expected one column of dates, as in {called}(date)"))),
+            };
+        }
         let finish: fn(&mut Self, Syntax) -> Result<Syntax> = match called {
             "log" => Self::logarithm,
             "pmin" | "minimum" => |parser, first| parser.extreme(Operator::Least, first),
@@ -164,7 +170,7 @@ impl Parser<'_> {
             _ => {
                 let known = Function::NAMED.map(|(name, _)| name).join(", ");
                 let message = format!(
-                    "there is no function {} here; the functions are {known}, pmin, pmax, ifelse, I, lag, scale and, around a whole term, C, factor, poly, ns, offset and each",
+                    "there is no function {} here; the functions are {known}, pmin, pmax, ifelse, I, lag, scale, year, quarter, month, weekday, yday and, around a whole term, C, factor, poly, ns, offset and each",
                     quote(&name.text)
                 );
                 return Err(self.error_from(start, message));
@@ -202,16 +208,17 @@ impl Parser<'_> {
     }
 
     fn lag(&mut self, x: Syntax) -> Result<Syntax> {
-        let usage =
-            r#"expected lag(x), lag(x, 4), lag(x, rows=1), or a time in w, d, h, min, s or ms as in lag(x, "7d")"#;
+        let usage = r#"expected lag(x), lag(x, 4), lag(x, rows=1), or a time in y, q, mo, w, d, h, min, s or ms as in lag(x, "7d")"#;
         let count = |parser: &mut Self| parser.count(u32::MAX as usize, "a lag").map(|count| count as u32);
         let lag = if !self.eat(",") {
             Lag::Steps(1)
         } else if self.eat_before("rows", "=") {
             Lag::Rows(count(self)?)
         } else if let (start, Some(text)) = (self.start(), self.string()?) {
-            let length = quantity(text).and_then(|(number, unit)| seconds(number, &unit));
-            Lag::Seconds(length.ok_or_else(|| self.error_from(start, usage))?)
+            let lag = quantity(text).and_then(|(number, unit)| {
+                seconds(number, &unit).map(Lag::Seconds).or(months(number, &unit).map(Lag::Months))
+            });
+            lag.ok_or_else(|| self.error_from(start, usage))?
         } else if self.word().contains(char::is_alphabetic) {
             return Err(self.error(usage));
         } else {

@@ -1,5 +1,6 @@
 //! Arithmetic on columns: what stands inside `I(...)` and the transforms.
 
+use crate::data::input::{DatePart, Role};
 pub(crate) use crate::numeric::expression::{Function, Operator};
 use crate::numeric::expression::{Graph, NodeId};
 
@@ -16,7 +17,9 @@ pub(crate) enum Expression<C> {
     IfElse(Box<[Self; 3]>),
     /// Whether a column, read as labels, has this one.
     Is(C, String),
-    /// The value in an earlier row of the group.
+    /// A part of a column's dates. A plan reads it as a column of its own.
+    Date(DatePart, C),
+    /// The value in an earlier row of the group or the panel.
     Lag(Lag, Box<Self>),
     /// A basis expansion, the offset of its parameters among those of a group, and its argument.
     Basis(Expansion, usize, Box<Self>),
@@ -28,6 +31,7 @@ pub(crate) enum Lag {
     /// Whole numbers or periods.
     Steps(u32),
     Seconds(f64),
+    Months(u32),
     Rows(u32),
 }
 
@@ -86,7 +90,9 @@ impl Expression<Leaf> {
                 Self::Unary(function, _) => graph.unary(function, operands[0]),
                 Self::Binary(operator, ..) => graph.binary(operator, operands[0], operands[1]),
                 Self::IfElse(_) => graph.if_else(operands[0], operands[1], operands[2]),
-                Self::Matrix(..) | Self::Is(..) | Self::Lag(..) | Self::Basis(..) => unreachable!("these are inputs"),
+                Self::Matrix(..) | Self::Is(..) | Self::Date(..) | Self::Lag(..) | Self::Basis(..) => {
+                    unreachable!("these are inputs")
+                }
             });
         }
         (graph, stack[0])
@@ -120,7 +126,7 @@ impl<C> Expression<C> {
     /// The expressions that it is made of.
     pub fn operands(&self) -> impl Iterator<Item = &Self> {
         let (first, last): (&[Self], Option<&Self>) = match self {
-            Self::Column(_) | Self::Matrix(..) | Self::Number(_) | Self::Is(..) => (&[], None),
+            Self::Column(_) | Self::Matrix(..) | Self::Number(_) | Self::Is(..) | Self::Date(..) => (&[], None),
             Self::Unary(_, inner) | Self::Lag(_, inner) | Self::Basis(_, _, inner) => (&[], Some(inner)),
             Self::Binary(_, left, right) => (std::slice::from_ref(left), Some(right)),
             Self::IfElse(operands) => (&operands[..], None),
@@ -136,7 +142,7 @@ impl<C> Expression<C> {
     /// Changes each of [`Self::parts`] in turn.
     pub fn rewrite(&mut self, change: &mut impl FnMut(&mut Self)) {
         match self {
-            Self::Column(_) | Self::Matrix(..) | Self::Number(_) | Self::Is(..) => {}
+            Self::Column(_) | Self::Matrix(..) | Self::Number(_) | Self::Is(..) | Self::Date(..) => {}
             Self::Unary(_, inner) | Self::Lag(_, inner) | Self::Basis(_, _, inner) => inner.rewrite(change),
             Self::Binary(_, left, right) => [left, right].into_iter().for_each(|side| side.rewrite(change)),
             Self::IfElse(operands) => operands.iter_mut().for_each(|operand| operand.rewrite(change)),
@@ -146,7 +152,7 @@ impl<C> Expression<C> {
 
     pub fn columns(&self) -> Vec<&C> {
         let columns = self.parts().filter_map(|part| match part {
-            Self::Column(column) | Self::Is(column, _) => Some(column),
+            Self::Column(column) | Self::Is(column, _) | Self::Date(_, column) => Some(column),
             _ => None,
         });
         columns.collect()
@@ -161,9 +167,10 @@ impl<C> Expression<C> {
     }
 
     /// The column whose values it has unchanged, though perhaps from earlier rows. Only such a one can be a category.
+    /// A part of a date counts as a column.
     pub fn unchanged(&self) -> Option<&C> {
         match self {
-            Self::Column(column) => Some(column),
+            Self::Column(column) | Self::Date(_, column) => Some(column),
             Self::Lag(_, inner) => inner.unchanged(),
             _ => None,
         }
@@ -199,12 +206,13 @@ impl<C> Expression<C> {
         }))
     }
 
-    /// The same expression with each column mapped. `map` is also told whether the column is compared with a label.
-    pub fn try_map<D, E>(&self, map: &mut impl FnMut(&C, bool) -> Result<D, E>) -> Result<Expression<D>, E> {
+    /// The same expression with each column mapped. `map` is also told how the column must be read.
+    pub fn try_map<D, E>(&self, map: &mut impl FnMut(&C, Role) -> Result<D, E>) -> Result<Expression<D>, E> {
         Ok(match self {
-            Self::Column(column) => Expression::Column(map(column, false)?),
+            Self::Column(column) => Expression::Column(map(column, Role::Value)?),
             Self::Matrix(matrix, variable) => Expression::Matrix(*matrix, *variable),
-            Self::Is(column, label) => Expression::Is(map(column, true)?, label.clone()),
+            Self::Is(column, label) => Expression::Is(map(column, Role::Label)?, label.clone()),
+            Self::Date(part, column) => Expression::Date(*part, map(column, Role::Date(*part))?),
             Self::Lag(lag, inner) => Expression::Lag(*lag, inner.try_map(map)?.into()),
             Self::Basis(basis, at, inner) => Expression::Basis(*basis, *at, inner.try_map(map)?.into()),
             _ => self.map_operands(&mut |operand| operand.try_map(map))?.expect("all else is arithmetic"),

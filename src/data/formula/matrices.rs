@@ -40,9 +40,9 @@ impl<'a> Resolver<'a> {
                 "a term or target can have only one matrix or pattern",
             ));
         }
-        let compares = |part: &Expression<Name>| matches!(part, Expression::Is(name, _) if self.matrix(name).is_some());
+        let compares = |part: &Expression<Name>| matches!(part, Expression::Is(name, _) | Expression::Date(_, name) if self.matrix(name).is_some());
         if atom.category.is_some() || atom.expression.parts().any(compares) {
-            return Err(error_at(self.text, atom.span.clone(), "a matrix holds numbers, not categories"));
+            return Err(error_at(self.text, atom.span.clone(), "a matrix holds numbers, not categories or dates"));
         }
         let is_bare = self.bare_matrix(atom).is_some();
         let variable = |at: usize| match is_bare {

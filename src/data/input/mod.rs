@@ -130,6 +130,29 @@ pub(crate) enum Role {
     Label,
     /// Text becomes numbers, dates or truth values if that is what it is.
     Value,
+    /// It is read as an order is, and each date is then replaced by one of its parts.
+    Date(DatePart),
+}
+
+/// A number that a date has, counted from 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum DatePart {
+    Year,
+    Quarter,
+    Month,
+    /// Monday is 1.
+    Weekday,
+    /// The day of the year.
+    Yday,
+}
+
+impl DatePart {
+    pub const ALL: [Self; 5] = [Self::Year, Self::Quarter, Self::Month, Self::Weekday, Self::Yday];
+
+    /// Its function in a formula.
+    pub fn name(self) -> &'static str {
+        ["year", "quarter", "month", "weekday", "yday"][self as usize]
+    }
 }
 
 impl Role {

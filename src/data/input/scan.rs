@@ -18,8 +18,11 @@ use super::{
     paths::{self, Member, Partition},
 };
 use crate::{
-    base::error::{Error, Result, refuse},
-    data::formula::Names,
+    base::{
+        error::{Error, Result, refuse},
+        text::quote,
+    },
+    data::{formula::Names, labels::date_part},
 };
 
 /// A table whose columns are known, and whose rows are still to be read.
@@ -158,9 +161,14 @@ impl Input {
     /// Passes the table to `sink` in at least one piece, and returns notes for the user.
     pub fn scan(self, needs: &[Need], sink: PieceSink<'_>) -> Result<Vec<String>> {
         let kinds: Vec<ColumnKind> = needs.iter().map(|need| self.kind(need.column)).collect();
+        let learning = self.learning.clone();
         let sink = &mut |mut piece: Piece| {
             for ((column, need), &kind) in piece.columns.iter_mut().zip(needs).zip(&kinds) {
                 *column = self.marks.blank(column, need.role, kind)?;
+                if let Role::Date(part) = need.role {
+                    let about = |why: Error| why.about(format_args!("column {}", quote(&self.names[need.column])));
+                    *column = date_part(column, part, kind, learning.conventions()).map_err(about)?;
+                }
             }
             sink(piece)
         };

@@ -4,6 +4,7 @@
 //! `codes` finds a column's distinct labels, and a `Collation` puts them in order. The `Labels` that
 //! result can be spelled, matched with new data, and read as a time line.
 
+mod calendar;
 mod codes;
 mod collation;
 mod digits;
@@ -16,6 +17,7 @@ mod time;
 mod value;
 
 use arrow_array::{Array, ArrayRef, UInt32Array};
+pub(crate) use calendar::{Calendar, date_part, local_time, utc_offsets};
 pub(crate) use codes::{Coded, sortable};
 pub(crate) use collation::Collation;
 pub use digits::Digits;

@@ -13,7 +13,7 @@ pub use curve::StartValue;
 pub(crate) use rules::Outputs;
 use serde::{Deserialize, Serialize};
 pub(crate) use settings::{Moderation, Settings, Windowing};
-pub use values::{Bytes, Span, StandardErrors, Window};
+pub use values::{Bytes, Span, StandardErrors, Step, Window};
 
 use crate::{
     base::{error::Result, progress::Progress},
@@ -99,10 +99,17 @@ pub struct Options {
     /// The time order inside each group, for windows, lag(), and Newey-West or AR(1) errors
     #[cfg_attr(feature = "cli", arg(long, value_name = "COL", help_heading = "Time and windows"))]
     pub order: Option<String>,
-    /// A fit ending at each row: over 60 rows, over a time such as 90d, or expanding
+    /// A fit ending at each row: over 60 rows, over a time such as 90d or 36mo, or expanding
     #[cfg_attr(feature = "cli", arg(long, value_name = "W", help_heading = "Time and windows"))]
     #[serde(skip_serializing)]
     pub window: Option<Window>,
+    /// Fit only the window at each group's last row of every 1w, 1mo, 1q or 1y, or of every so many rows
+    #[cfg_attr(feature = "cli", arg(long, value_name = "S", help_heading = "Time and windows"))]
+    #[serde(skip_serializing)]
+    pub step: Option<Step>,
+    /// lag() looks among the rows with the same value in this column, whatever their group
+    #[cfg_attr(feature = "cli", arg(long, value_name = "COL", help_heading = "Time and windows"))]
+    pub panel: Option<String>,
     /// The fewest usable rows for a window's fit; by default a window needs all its rows, or its whole span of time
     #[cfg_attr(feature = "cli", arg(long, value_name = "N", help_heading = "Time and windows"))]
     pub min_rows: Option<usize>,
@@ -301,6 +308,8 @@ impl Default for Options {
             keep: Vec::new(),
             order: None,
             window: None,
+            step: None,
+            panel: None,
             min_rows: None,
             half_life: None,
             ridge: None,

@@ -3,7 +3,7 @@
 //! What goes with an estimator is not listed here: each option names the [`Feature`] that it needs, and the estimator
 //! declares those that it supports.
 
-use super::{Options, Span, StandardErrors, Window};
+use super::{Options, Span, StandardErrors, Step, Window};
 use crate::{
     base::{
         error::{Result, refuse},
@@ -160,6 +160,8 @@ impl Options {
 
         needs(&[newey_west, (choice("se", "ar1"), self.se == StandardErrors::Ar1), window], &[order])?;
         needs(&[(opt("min_rows"), self.min_rows.is_some()), (opt("half_life"), self.half_life.is_some())], &[window])?;
+        needs(&[(opt("step"), self.step.is_some())], &[window])?;
+        needs(&[(opt("panel"), self.panel.is_some())], &[order])?;
         // Over the groups, lags serve the table `average`.
         if self.lags.is_some() && !newey_west.1 && (self.by.is_empty() || window.1) {
             refuse!(
@@ -280,8 +282,11 @@ impl Options {
         if let Some(memory) = self.memory.filter(|memory| memory.0 < MIN_MEMORY) {
             refuse!("{} must be at least 1MB, not {} bytes", opt("memory"), memory.0);
         }
+        if let Some(Step::Rows(0) | Step::Days(0) | Step::Months(0)) = self.step {
+            refuse!("{} must be above zero", opt("step"));
+        }
         match (self.window, self.min_rows, self.half_life) {
-            (Some(Window::Rows(0)), ..) => refuse!("{} must hold at least one row", opt("window")),
+            (Some(Window::Rows(0) | Window::Months(0)), ..) => refuse!("{} must hold at least one row", opt("window")),
             (Some(Window::Seconds(length)), ..) | (.., Some(Span::Rows(length) | Span::Seconds(length)))
                 if length.is_nan() || length <= 0.0 =>
             {

@@ -1,7 +1,7 @@
 //! The flat options, resolved once into what to read, how to fit and what to report.
 
 use super::{
-    Options, Span, StandardErrors, Window,
+    Options, Span, StandardErrors, Step, Window,
     rules::{CURVE, features_of_bars},
 };
 use crate::{
@@ -58,10 +58,11 @@ impl Moderation {
     }
 }
 
-/// A fit that ends at each row.
+/// A fit that ends at each row, or at the last row of each step.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Windowing {
     pub window: Window,
+    pub step: Option<Step>,
     /// The fewest usable rows for a fit.
     pub min_rows: usize,
     /// Whether a window has no fit until its group's first row has left it.
@@ -116,8 +117,9 @@ impl Options {
         self.check_rules()?;
         let windowing = self.window.map(|window| Windowing {
             window,
+            step: self.step,
             min_rows: self.min_rows.unwrap_or(if let Window::Rows(rows) = window { rows } else { 0 }),
-            needs_span: self.min_rows.is_none() && matches!(window, Window::Seconds(_)),
+            needs_span: self.min_rows.is_none() && matches!(window, Window::Seconds(_) | Window::Months(_)),
             half_life: self.half_life,
         });
         let conventions = Conventions { decimal: self.decimal, dates: self.dates };
@@ -185,6 +187,10 @@ impl Options {
             weights: self.weights.clone(),
             cluster: self.cluster.clone(),
             order: self.order.clone(),
+            panel: self.panel.clone(),
+            window_months: if let Some(Window::Months(months)) = self.window { Some(months) } else { None },
+            step_months: if let Some(Step::Months(months)) = self.step { Some(months) } else { None },
+            step_days: if let Some(Step::Days(days)) = self.step { Some(days) } else { None },
             curve: None,
             starts: self.start_columns(),
             windowed: self.window.is_some(),
@@ -195,6 +201,7 @@ impl Options {
                 (StandardErrors::Ar1, ..) => Some("AR(1) errors"),
                 (_, Some(Window::Rows(_)), _) => Some("a window by rows"),
                 (.., Some(Span::Rows(_))) => Some("a half-life in rows"),
+                _ if matches!(self.step, Some(Step::Rows(_))) => Some("a step in rows"),
                 _ => None,
             },
             tested: self.test.clone(),

@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use crate::base::{
     error::{Error, Result, refuse},
-    text::{quantity, seconds},
+    text::{months, quantity, seconds, whole},
 };
 
 /// A kind of standard error.
@@ -49,6 +49,9 @@ impl FromStr for Span {
         match seconds(number, &unit) {
             Some(seconds) => Ok(Self::Seconds(seconds)),
             None if unit.is_empty() => Ok(Self::Rows(number)),
+            None if months(1.0, &unit).is_some() => {
+                refuse!("months differ in length, so `{text}` is no fixed time; give it in days, such as 180d")
+            }
             None => refuse!(
                 "`{text}` is not a number of rows above zero, such as 60, or a time in w, d, h, min, s or ms, such as 90d"
             ),
@@ -56,7 +59,7 @@ impl FromStr for Span {
     }
 }
 
-/// The rows that each fit sees. It parses from a [`Span`] or from `expanding`.
+/// The rows that each fit sees. It parses from a [`Span`], from `36mo`, `4q` or `3y`, or from `expanding`.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub enum Window {
@@ -66,6 +69,8 @@ pub enum Window {
     Seconds(f64),
     /// All rows so far.
     Expanding,
+    /// The rows after the same day so many months before, or after that month's last day.
+    Months(u32),
 }
 
 impl FromStr for Window {
@@ -75,11 +80,49 @@ impl FromStr for Window {
         if text == "expanding" {
             return Ok(Self::Expanding);
         }
-        match text.parse().map_err(|why| Error::Input(format!("{why}, or `expanding`")))? {
+        if let Some((number, unit)) = quantity(text).filter(|(_, unit)| months(1.0, unit).is_some()) {
+            let Some(months) = months(number, &unit) else { refuse!("`{text}` is not a whole number of months") };
+            return Ok(Self::Months(months));
+        }
+        match text
+            .parse()
+            .map_err(|why| Error::Input(format!("{why}, or in mo, q or y, such as 36mo, or `expanding`")))?
+        {
             Span::Rows(rows) if rows.fract() == 0.0 => Ok(Self::Rows(rows as usize)),
             Span::Rows(_) => refuse!("`{text}` is not a whole number of rows"),
             Span::Seconds(seconds) => Ok(Self::Seconds(seconds)),
         }
+    }
+}
+
+/// How often a window is fitted. It parses from `20`, `1d`, `1w`, `1mo`, `1q` or `1y`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+#[non_exhaustive]
+pub enum Step {
+    /// At the last of every so many rows of a group.
+    Rows(u32),
+    /// At a group's last row of every so many days. Weeks begin on Monday.
+    Days(u32),
+    /// At a group's last row of every so many calendar months. Quarters and years begin in January.
+    Months(u32),
+}
+
+impl FromStr for Step {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let step = quantity(text).and_then(|(number, unit)| match seconds(number, &unit) {
+            Some(seconds) => whole(seconds / 86_400.0).map(Self::Days),
+            None if unit.is_empty() => whole(number).map(Self::Rows),
+            None => months(number, &unit).map(Self::Months),
+        });
+        let Some(step) = step else {
+            refuse!(
+                "`{text}` is not a whole number of rows, days or months above zero, such as 20, 1d, 1w, 1mo, 1q or 1y"
+            )
+        };
+        Ok(step)
     }
 }
 
@@ -114,4 +157,4 @@ macro_rules! from_text {
         }
     )*};
 }
-from_text!(Span, Window, Bytes);
+from_text!(Span, Window, Step, Bytes);

@@ -4,7 +4,7 @@ use crate::{
     base::text::{option_value, significant, with_noun},
     model::{
         Model,
-        options::{Options, Span, StandardErrors, StartValue, Window},
+        options::{Options, Span, StandardErrors, StartValue, Step, Window},
     },
     numeric::{
         fits::{Declaration, Feature},
@@ -39,6 +39,7 @@ impl Model {
             ("Bounds", list(bounds(options))),
             ("Penalty", penalty(options)),
             ("Window", window(options)),
+            ("Lags", options.panel.as_ref().map(|panel| format!("within each {panel}"))),
             ("Errors", Some(errors(options, &declaration))),
             (
                 "Intervals",
@@ -102,10 +103,20 @@ fn window(options: &Options) -> Option<String> {
     let length = match options.window? {
         Window::Rows(rows) => format!("the last {}", span(Span::Rows(rows as f64))),
         Window::Seconds(seconds) => format!("the last {}", span(Span::Seconds(seconds))),
+        Window::Months(months) => format!("the last {}", with_noun(months, "month")),
         Window::Expanding => "all rows so far".to_owned(),
     };
     let parts = [
         Some(format!("{length} by {}", options.order.as_ref()?)),
+        options.step.map(|step| {
+            let (count, noun) = match step {
+                Step::Rows(rows) => (rows, "row"),
+                Step::Days(days) if days.is_multiple_of(7) => (days / 7, "week"),
+                Step::Days(days) => (days, "day"),
+                Step::Months(months) => (months, "month"),
+            };
+            format!("fitted every {}", if count == 1 { noun.to_owned() } else { with_noun(count, noun) })
+        }),
         options.min_rows.map(|rows| format!("at least {rows} usable")),
         options.half_life.map(|own| format!("with a half-life of {}", span(own))),
     ];

@@ -128,6 +128,8 @@ impl Costs {
             row: 24
                 + working_memory.per_target_value * targets
                 + only(plan.order.is_some(), 32)
+                + only(plan.uses_calendar(), 24)
+                + only(plan.panel.is_some(), 32)
                 + 4 * (plan.lags().len() + usize::from(plan.learnt_width > 0))
                 + only(spec.is_robust(), 8 * coefficients + 24 * plan.clusters.iter().flatten().count())
                 + only(spec.resampling.is_some(), 2 * values)

@@ -15,7 +15,7 @@ use crate::{
         message::{Message, message, opt},
     },
     data::{
-        design::{Context, Gather, NEVER, Order, Plan, Reach, Values},
+        design::{Context, Gather, NEVER, Order, Plan, Reach, Values, missing_lag_note},
         formula::{Expression, Lag},
         groups::Groups,
         input::Piece,
@@ -71,7 +71,7 @@ impl Gather for Column {
 
 /// The group's instants, for its lags. They cannot be sorted here, so they must come in order.
 struct Instants {
-    /// The instants, stored as the bit patterns of one f64 column.
+    /// The instants and their local times, stored as the bit patterns of two f64 columns.
     disk: OnDisk,
     units: Option<TimeUnits>,
     latest: Option<i64>,
@@ -80,26 +80,37 @@ struct Instants {
 impl Instants {
     /// Appends the instants of a sorted piece. Returns whether they come after the earlier ones and have the same
     /// units.
-    fn push(&mut self, Order { instants, units, .. }: &Order) -> Result<bool> {
-        self.disk.push(instants.len(), |_, out| out.copy_from_slice(bytemuck::cast_slice(instants)))?;
+    fn push(&mut self, order @ Order { instants, units, .. }: &Order) -> Result<bool> {
+        let columns = [instants, order.local()];
+        self.disk.push(instants.len(), |at, out| out.copy_from_slice(bytemuck::cast_slice(columns[at])))?;
         let present = &instants[..instants.partition_point(|&instant| instant != NEVER)];
         let Some(&last) = present.last() else { return Ok(true) };
         let are_alike = *self.units.get_or_insert(*units) == *units && units.are_measured();
         Ok(are_alike && self.latest.replace(last) < Some(present[0]))
     }
 
-    fn distances(&self, lag: Lag) -> Result<OnDisk> {
+    /// Also returns a note if the lag finds no row.
+    fn distances(&self, lag: Lag) -> Result<(OnDisk, Option<String>)> {
         let (starts, mut all) = (&self.disk.starts, OnDisk::new(1, &self.disk.failure));
         let reach = self.units.map_or(Ok(Reach::Instants(None)), |units| Reach::new(lag, units))?;
-        let mut distances = reach.distances(starts.windows(2).flat_map(|ends| {
+        let times = starts.windows(2).flat_map(|ends| {
             let mut instants = vec![0_i64; ends[1] - ends[0]];
-            self.disk.read(0, ends[0]..ends[1], bytemuck::cast_slice_mut(&mut instants));
+            self.disk.read(
+                usize::from(matches!(lag, Lag::Months(_))),
+                ends[0]..ends[1],
+                bytemuck::cast_slice_mut(&mut instants),
+            );
             instants
-        }));
+        });
+        let mut is_found = false;
+        let mut distances = reach.distances(times.clone()).inspect(|&distance| is_found |= distance > 0);
         for ends in starts.windows(2) {
             all.push(ends[1] - ends[0], |_, out| out.fill_with(|| distances.next().unwrap_or(0).into()))?;
         }
-        Ok(all)
+        drop(distances);
+        let first = Vec::from_iter(times.filter(|&time| time != NEVER).take(if is_found { 0 } else { 10_000 }));
+        let gaps = first.windows(2).map(|pair| pair[0].abs_diff(pair[1])).collect();
+        Ok((all, self.units.and_then(|units| missing_lag_note(gaps, units))))
     }
 }
 
@@ -117,10 +128,11 @@ pub(super) fn values(
         let pieces = buckets.prototypes().chain([piece]).collect();
         Values::new(plan, pieces, Context::Part(&buckets.known))
     };
-    let first = in_memory(buckets.piece(&bucket.stored[..1])?.slice(0..1))?;
+    let mut first = in_memory(buckets.piece(&bucket.stored[..1])?.slice(0..1))?;
     let statistics = &bucket.statistics;
     let obstacles = [
         (needs_rows, message!("the table `rows`")),
+        (plan.panel.is_some() && plan.keys.is_empty(), message!("{}", opt("panel"))),
         (first.levels.iter().flatten().any(|levels| !levels.truth), message!("categories")),
     ];
     let refusal = |obstacle: Message| {
@@ -143,7 +155,7 @@ pub(super) fn values(
     let copied: Vec<usize> = first.held_columns().filter(is_copied).chain(plan.order).collect();
     let failure = Failure::default();
     let mut disk = OnDisk::new(copied.len(), &failure);
-    let mut instants = Instants { disk: OnDisk::new(1, &failure), units: None, latest: None };
+    let mut instants = Instants { disk: OnDisk::new(2, &failure), units: None, latest: None };
     for run in runs(&bucket.stored) {
         let values = in_memory(buckets.piece(run)?)?;
         disk.push(values.groups.rows(), |at, out| match &values.order {
@@ -167,7 +179,9 @@ pub(super) fn values(
     let mut places: HashMap<usize, (Arc<OnDisk>, usize)> =
         copied.iter().enumerate().map(|(at, &column)| (column, (Arc::clone(&disk), at))).collect();
     for &(lag, column) in &first.lags {
-        places.insert(column, (Arc::new(instants.distances(lag)?), 0));
+        let (distances, note) = instants.distances(lag)?;
+        first.warnings.extend(note);
+        places.insert(column, (Arc::new(distances), 0));
     }
     let elsewhere = |column| places.get(&column).map(|(disk, at)| Box::new(Column(Arc::clone(disk), *at)) as _);
     Ok((first.lengthened(plan, statistics.rows, elsewhere), failure))

@@ -15,6 +15,7 @@ use crate::{
         design::{LoadContext, Matrix, Plan, Samples},
         formula::Parsed,
         input::{Data, Input, Role},
+        labels::date_part,
     },
     model::options::Settings,
 };
@@ -60,6 +61,9 @@ pub(crate) fn load_with_matrices(
         let (Some(values), mut start) = (plan.stand_in(need), 0) else { continue };
         for piece in &mut buffer.pieces {
             piece.columns[need] = Arc::new(Float64Array::from(values.first(start..start + piece.rows)));
+            if let Role::Date(part) = plan.needs[need].role {
+                piece.columns[need] = date_part(&piece.columns[need], part, plan.kinds[need], reading.conventions)?;
+            }
             start += piece.rows;
         }
     }

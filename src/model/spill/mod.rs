@@ -161,6 +161,13 @@ pub(crate) fn load(
         if buffer.fits(plan, &costs, |bytes| limit.allows(bytes.saturating_add(costs.fixed.saturating_sub(SPARE)))) {
             return Ok(Continue(()));
         }
+        if plan.lags_across_groups() {
+            refuse!(
+                "the table is larger than {} allows, and so is fitted a few groups at a time, but a lag by {} looks in other groups; allow more memory, or make the lagged column first",
+                opt("memory"),
+                opt("panel")
+            );
+        }
         // Batches that their owner may change are read only once.
         let lasts = !(plan.roles.guarded && data.is_held());
         if lasts && data.is_rereadable() && is_grouped(plan, &buffer.pieces) {

@@ -23,10 +23,10 @@ impl Windows<'_> {
         let run = |group: usize| {
             let all = groups.rows_of(group);
             let rows = all.start.max(chunk.start)..all.end.min(chunk.end);
-            let windows = self.bounds.windows(all.clone(), rows.clone(), self.forecast);
+            let (origins, windows) = self.bounds.windows(all.clone(), rows.clone(), self.forecast);
             let (mut fits, mut check, mut places) = (Vec::new(), None::<Check>, vec![None; design.targets()]);
             for (layout, targets) in design.targets_by_layout(group) {
-                if design.is_overfull(layout) {
+                if design.is_overfull(layout) || windows.is_empty() {
                     continue;
                 }
                 let checkpoints = self.checkpoints.get(&(group, layout)).filter(|_| rows.start > all.start);
@@ -41,7 +41,7 @@ impl Windows<'_> {
                     resume: checkpoints.map(|checkpoints| (self.resume_at(group, rows.start), &checkpoints[..])),
                 };
                 let of_layout = fitter.fit(&mut workspace, &mut |window, position, dependences| {
-                    dependent.insert([group, rows.start + window, targets[position]], dependences.into());
+                    dependent.insert([group, origins[window], targets[position]], dependences.into());
                 })?;
                 if self.settings.check {
                     let reference = WindowFitter { solver: &self.solver.on(Device::Reference), ..fitter };
@@ -52,7 +52,7 @@ impl Windows<'_> {
                 (0..).zip(&targets).for_each(|(position, &target)| places[target] = Some((fits.len(), position)));
                 fits.push(of_layout);
             }
-            Ok(WindowRun { group, rows, windows, fits, places, check })
+            Ok(WindowRun { group, rows, origins, windows, fits, places, check })
         };
         let runs = (groups.group_of(chunk.start)..=groups.group_of(chunk.end - 1)).map(run).collect::<Result<_>>()?;
         Ok((runs, dependent))

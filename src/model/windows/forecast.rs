@@ -1,10 +1,12 @@
 //! One-step-ahead forecasts: each row from the last window before its own time.
 
+use std::iter::repeat;
+
 use crate::{
     base::{error::Result, parallel::spread},
     data::design::{Design, Multiplier},
     model::windows::{WindowRun, Windows},
-    numeric::fits::Dependences,
+    numeric::{batch::segments, fits::Dependences},
     results::tables::{RowRequest, RowScorer, RowStatus, RowValues},
 };
 
@@ -15,13 +17,24 @@ impl<'a> Windows<'a> {
         forecasts.match_own();
         spread(forecasts.split(&self.chunks).into_iter().zip(&self.chunks)).try_for_each(|(mut out, chunk)| {
             let ((runs, dependent), mut scorer) = (self.fit(chunk.clone())?, RowScorer::new(design, source));
-            for entry in self.entries(&runs) {
-                let (row, dependences) = (entry.origin as usize, dependent.get(&entry));
-                scorer.score(&entry, dependences, row..row + 1, chunk.end.min(row + 64), &mut out);
-                let status = out.status(row, entry.target as usize);
-                let has_seen = |window| has_seen(design, entry.layout as usize, window, |term| scorer.term(term, row));
-                if *status == RowStatus::NotEstimable && !dependences.is_some_and(has_seen) {
-                    *status = RowStatus::UnseenLevel;
+            for run in &runs {
+                let mut entries = self.entries(std::slice::from_ref(run));
+                let mut of_window = Vec::with_capacity(design.targets());
+                for (&origin, &end) in run.origins.iter().zip(run.origins.iter().skip(1).chain([&run.rows.end])) {
+                    of_window.clear();
+                    of_window.extend(entries.by_ref().take(design.targets()));
+                    for (rows, entry) in segments(origin..end, 512).flat_map(|rows| repeat(rows).zip(&of_window)) {
+                        let dependences = dependent.get(entry);
+                        scorer.score(entry, dependences, rows.clone(), chunk.end.min(rows.end + 63), &mut out);
+                        for row in rows {
+                            let status = out.status(row, entry.target as usize);
+                            let has_seen =
+                                |window| has_seen(design, entry.layout as usize, window, |term| scorer.term(term, row));
+                            if *status == RowStatus::NotEstimable && !dependences.is_some_and(has_seen) {
+                                *status = RowStatus::UnseenLevel;
+                            }
+                        }
+                    }
                 }
             }
             note(&runs);

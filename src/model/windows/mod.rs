@@ -1,4 +1,4 @@
-//! Rolling and expanding windows: a fit that ends at each row.
+//! Rolling and expanding windows: a fit that ends at each row, or at the last row of each step.
 //!
 //! This module finds each row's window on its group's time line, and cuts the rows into chunks, which are fitted as a
 //! table asks for them. The fits are made by [`crate::numeric::drivers::windows`], on the CPU under every device.
@@ -27,6 +27,9 @@ use crate::{
 /// Coefficients in a chunk, unless its windows are so long that starting one would outweigh it.
 const CHUNK_COEFFICIENTS: usize = 1 << 17;
 
+/// Rows in a chunk, where a step leaves them few windows. More would keep threads idle.
+const CHUNK_ROWS: usize = 1 << 18;
+
 /// The bytes that a coefficient takes in the longest table, apart from its keys.
 pub(crate) const COEFFICIENT_BYTES: usize = 256;
 
@@ -52,8 +55,10 @@ pub(crate) struct Windows<'a> {
 pub(crate) struct WindowRun {
     pub group: usize,
     pub rows: Range<usize>,
+    /// The row that each window belongs to. One for a forecast also serves the rows before the next one's.
+    origins: Vec<usize>,
     pub windows: Vec<Range<usize>>,
-    /// For each layout among the group's targets, the fits of its targets, with a group for each row.
+    /// For each layout among the group's targets, the fits of its targets, with a group for each window.
     fits: Vec<Fits>,
     /// For each target, the index in `fits` and its position there. `None` if it has too many terms.
     places: Vec<Option<(usize, usize)>>,
@@ -64,7 +69,7 @@ impl<'a> Windows<'a> {
     /// `None` unless the settings ask for windows.
     pub fn new(design: &'a Design, settings: &'a Settings, device: Device, forecast: bool) -> Option<Self> {
         let (windowing, groups) = (settings.windowing?, &design.values.groups);
-        let bounds = WindowBounds::new(design.values.order.as_ref()?, windowing);
+        let bounds = WindowBounds::new(design.values.order.as_ref()?, groups, windowing);
         let (width, keys) = (design.coding.columns.len() + 1, key_bytes(groups));
         // A covariance takes about a row of a table for each of its entries.
         let coefficients = design.targets() * width * if settings.spec.depth == Depth::Covariance { width } else { 1 };
@@ -74,12 +79,11 @@ impl<'a> Windows<'a> {
         let mut chunks = Vec::new();
         let mut start = 0;
         while start < groups.rows() {
-            let mut end = groups.rows().min(start + max_rows);
+            let mut end = groups.rows().min(bounds.reach(start, max_rows, CHUNK_ROWS));
             let group = groups.rows_of(groups.group_of(end - 1));
-            let restart =
-                if bounds.expands() { 0 } else { bounds.windows(group.clone(), end - 1..end, false)[0].len() };
-            end = end.max(start + room.min(2 * restart));
-            if group.end < end + max_rows / 2 {
+            let restart = end - if bounds.expands() { end } else { bounds.start_of(group.start..end, end - 1) };
+            end = end.max(bounds.reach(start, room, 2 * restart));
+            if group.end <= bounds.reach(end, max_rows / 2, CHUNK_ROWS / 2) {
                 end = group.end;
             }
             chunks.push(std::mem::replace(&mut start, end)..end);
@@ -97,7 +101,7 @@ impl<'a> Windows<'a> {
             checkpoints: HashMap::new(),
             overfull,
         };
-        if bounds.expands() {
+        if windows.bounds.expands() {
             // They fail only if the job is cancelled, and then no chunk's fits are used.
             windows.checkpoints = windows.checkpoints().unwrap_or_default();
         }
@@ -107,7 +111,7 @@ impl<'a> Windows<'a> {
     /// The first row that the chunk's part of `group` has to read, if the windows expand.
     fn resume_at(&self, group: usize, first: usize) -> usize {
         let rows = self.design.values.groups.rows_of(group);
-        self.bounds.windows(rows, first..first + 1, true)[0].end
+        self.bounds.windows(rows, first..first + 1, true).1[0].end
     }
 
     fn checkpoints(&self) -> Result<HashMap<(usize, usize), Vec<Checkpoints>>> {
@@ -129,14 +133,13 @@ impl<'a> Windows<'a> {
 
     /// The fits of some runs, by row and then by target.
     pub fn entries<'b>(&'b self, runs: &'b [WindowRun]) -> impl Iterator<Item = Entry<'b>> {
-        let ends = runs
-            .iter()
-            .flat_map(|run| run.rows.clone().zip(&run.windows).map(move |(row, window)| (run, row, window.len())));
-        ends.flat_map(move |(run, row, rows)| {
+        let windows = runs.iter().flat_map(|run| (0..run.windows.len()).map(move |window| (run, window)));
+        windows.flat_map(move |(run, window)| {
+            let (row, rows) = (run.origins[window], run.windows[window].len());
             (0..self.design.targets()).map(move |target| {
                 let layout = self.design.place(run.group, target).layout;
                 let fit = match run.places[target] {
-                    Some((index, position)) => run.fits[index].get(row - run.rows.start, position),
+                    Some((index, position)) => run.fits[index].get(window, position),
                     None => self.overfull.get(0, 0),
                 };
                 let [group, target, layout, origin] = [run.group, target, layout, row].map(|index| index as u32);

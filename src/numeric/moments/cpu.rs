@@ -64,7 +64,12 @@ impl Accumulator {
     /// Writes all the moments of `part` to `out`, whose allocations it keeps or trades for its own.
     #[inline]
     pub fn write(&mut self, reader: &mut Reader<'_>, part: Part<'_>, out: &mut Moments) {
-        let rows = reader.batch.rows_of(part.group);
+        self.write_over(reader.batch.rows_of(part.group), reader, part, out);
+    }
+
+    /// Like [`Self::write`], on some rows of the group.
+    #[inline]
+    pub fn write_over(&mut self, rows: Range<usize>, reader: &mut Reader<'_>, part: Part<'_>, out: &mut Moments) {
         if rows.len() <= TILE_ROWS {
             reader.load(rows.clone());
             one_tile(

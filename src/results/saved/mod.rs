@@ -119,7 +119,8 @@ impl Header {
     /// Adds the saved facts about the columns' values to a plan that was made from their names alone.
     pub fn apply_to(&self, plan: &mut Plan) {
         let kinds: std::collections::HashMap<_, _> = self.kinds.iter().cloned().collect();
-        plan.kinds = plan.names.iter().map(|name| kinds.get(name).copied().unwrap_or_default()).collect();
+        plan.kinds =
+            (0..plan.names.len()).map(|need| kinds.get(&plan.level_key(need)).copied().unwrap_or_default()).collect();
         plan.learning.learn(self.conventions);
         if self.matrices.iter().any(|matrix| matrix.bare_targets) {
             plan.name_targets_by_variable();

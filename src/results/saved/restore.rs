@@ -77,7 +77,7 @@ impl SavedFile {
         let of_field = |field: &FieldRef| {
             let (label, first) = (field.metadata().get(LEVELS_KEY)?, field.metadata().get(FIRST_LEVEL_KEY)?);
             let variable = plan.formula.variables.iter().find(|own| own.label == *label)?;
-            Some((plan.names[*variable.expression.unchanged()?].clone(), first.clone()))
+            Some((plan.level_key(*variable.expression.unchanged()?), first.clone()))
         };
         self.schema().fields().iter().filter_map(of_field).collect()
     }

@@ -208,9 +208,13 @@ fn with_time(date: NaiveDate, rest: &str) -> Option<i128> {
     let rest = rest.strip_prefix(['T', ' ', ','])?.trim_start();
     let formats = ["%I:%M:%S %p", "%I:%M %p", "%H:%M:%S%.f", "%H:%M"];
     let (time, zone) = formats.iter().find_map(|format| NaiveTime::parse_and_remainder(rest, format).ok())?;
-    let offset = match zone.trim_start() {
-        "" | "UTC" => 0,
-        zone => DateTime::parse_from_str(&format!("1970-01-01 00:00 {zone}"), "%F %R %#z").ok()?.timestamp(),
-    };
-    nanos(time, offset)
+    nanos(time, -i64::from(utc_offset(zone.trim_start())?))
+}
+
+/// The seconds by which a zone such as `+02:00` is ahead of UTC.
+pub(crate) fn utc_offset(zone: &str) -> Option<i32> {
+    if matches!(zone, "" | "UTC") {
+        return Some(0);
+    }
+    Some(DateTime::parse_from_str(&format!("1970-01-01 00:00 {zone}"), "%F %R %#z").ok()?.offset().local_minus_utc())
 }

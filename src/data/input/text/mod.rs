@@ -137,7 +137,8 @@ impl Parser<'_> {
     fn learn_spelling(&mut self, chunk: &Records) -> Result<Conventions> {
         let (mut sample, mut seen) = (Vec::new(), 0);
         records(&chunk.bytes, self.separator, |_, record| {
-            let values = self.needs.iter().filter(|need| matches!(need.role, Role::Value | Role::Order));
+            let values =
+                self.needs.iter().filter(|need| matches!(need.role, Role::Value | Role::Order | Role::Date(_)));
             let cells = values.filter_map(|need| record.get(need.column));
             let cells = cells.map(|cell| String::from_utf8_lossy(cell.trim_ascii()).into_owned());
             sample.extend(cells.filter(|cell| !self.marks.has(cell)));

@@ -3,8 +3,10 @@
 //! Each window is the plain fit of its rows, by any estimator: the windows become the groups of one batch. Two
 //! shortcuts spare that pass over the rows for an estimator that can work from moments alone. [`sliding`] gives each
 //! window's moments at a constant cost, and [`refinement`] serves the perfect and collinear least-squares fits for
-//! which those have too few digits. The sliding moments also count each window's usable rows.
+//! which those have too few digits. The sliding moments also count each window's usable rows. Where the
+//! windows skip many rows, they slide over [`blocks`].
 
+mod blocks;
 mod correction;
 mod decay;
 mod history;
@@ -13,8 +15,9 @@ mod refinement;
 mod rows;
 mod sliding;
 
-use std::ops::Range;
+use std::{cell::OnceCell, ops::Range};
 
+use blocks::WindowBlocks;
 use correction::Corrector;
 pub(crate) use decay::Decay;
 pub(crate) use history::Checkpoints;
@@ -45,7 +48,7 @@ pub(crate) struct WindowFitter<'a> {
     pub spec: &'a Spec,
     /// For the CPU or the reference.
     pub solver: &'a Solver,
-    /// At least one range of the batch's rows. Neither end ever moves back, except in an empty window.
+    /// At least one range of the batch's rows. Their ends never move back, and their starts seldom do.
     pub windows: &'a [Range<usize>],
     pub decay: Decay<'a>,
     /// A window with fewer usable rows has no fit.
@@ -60,6 +63,10 @@ pub(crate) struct WindowFitter<'a> {
 #[derive(Default)]
 pub(crate) struct WindowWorkspace {
     rows: WindowRows,
+    blocks: WindowBlocks,
+    /// The blocks' moments, which take the place of `rows` if the windows are `in_blocks`.
+    summed: WindowRows,
+    in_blocks: bool,
     sliding: SlidingMoments,
     /// The moments of the windows that are solved together, one in each lane.
     lanes: [Moments; MAX_LANES],
@@ -73,15 +80,19 @@ impl WindowFitter<'_> {
     pub fn fit(&self, workspace: &mut WindowWorkspace, on_collinear: OnCollinear<'_>) -> Result<Fits> {
         let Self { batch, spec, windows, decay, resume, .. } = *self;
         let mut fits = self.new_fits(batch, windows.len());
-        let span = resume.map_or(windows[0].start, |(first, _)| first)..windows[windows.len() - 1].end;
+        let span = self.span();
+        workspace.in_blocks = !decay.is_some() && workspace.blocks.cut(batch, windows, &span);
         let mut parts = Parts::default();
         parts.find(&self.one_window(), &mut Reader::new(&self.only(&span), 0..batch.targets.width()));
         for part in parts.iter() {
             // Before a checkpoint, each target may have had other gaps.
             for targets in part.targets.chunks(if resume.is_some() { 1 } else { part.targets.len() }) {
+                match workspace.in_blocks {
+                    true => workspace.blocks.sum(batch, Part { targets, ..part }, &mut workspace.summed)?,
+                    false => workspace.rows.load(batch, targets, span.clone()),
+                }
                 let part = Part { group: 0, targets, gaps: true };
                 let history = History { decay, batch, checkpoints: resume.map(|(_, all)| &all[targets[0]]) };
-                workspace.rows.load(batch, targets, span.clone());
                 let pending = self.fit_from_moments(part, &history, workspace, fits.output(self.one_window()))?;
                 if !pending.is_empty() {
                     self.fit_from_rows(targets, &pending, &mut fits)?;
@@ -92,6 +103,12 @@ impl WindowFitter<'_> {
             }
         }
         Ok(fits)
+    }
+
+    /// The rows that must be read.
+    fn span(&self) -> Range<usize> {
+        let first = self.windows.iter().fold(usize::MAX, |first, window| first.min(window.start));
+        self.resume.map_or(first, |(first, _)| first)..self.windows[self.windows.len() - 1].end
     }
 
     /// The general path: writes the plain fits of the windows with these indices, which are not empty.
@@ -114,7 +131,7 @@ impl WindowFitter<'_> {
         &self,
         part: Part<'_>,
         history: &History<'_>,
-        WindowWorkspace { rows, sliding, lanes }: &mut WindowWorkspace,
+        WindowWorkspace { rows, blocks, summed, in_blocks, sliding, lanes }: &mut WindowWorkspace,
         mut rest: OutputBlock<'_>,
     ) -> Result<Vec<usize>> {
         let Self { batch, spec, windows, decay, .. } = *self;
@@ -123,6 +140,15 @@ impl WindowFitter<'_> {
         let is_short = |(window, moments): (&Range<usize>, &Moments)| {
             moments.counts.rows < self.min_rows.max(1) || window.start < self.min_start
         };
+        let (span, loaded) = (self.span(), OnceCell::new());
+        let (summands, ranges) = if *in_blocks { (&*summed, &blocks.windows[..]) } else { (&*rows, windows) };
+        // Residuals need the rows themselves.
+        let load = || {
+            let mut rows = WindowRows::default();
+            rows.load(batch, part.targets, span.clone());
+            rows
+        };
+        let rows = || if *in_blocks { loaded.get_or_init(load) } else { summands };
         let (one_window, mut refiner, mut pending) = (self.one_window(), None, Vec::new());
         let mut try_fit = |window: &Range<usize>, moments: &Moments, output: &mut OutputBlock<'_>| {
             let Some(solver) = &solver else { return Ok(false) };
@@ -132,18 +158,18 @@ impl WindowFitter<'_> {
             }
             let refiner = match &mut refiner {
                 Some(refiner) => refiner,
-                None => refiner.insert(WindowRefiner::new(Corrector::new(solver, part), history, rows, output)?),
+                None => refiner.insert(WindowRefiner::new(Corrector::new(solver, part), history, rows(), output)?),
             };
             refiner.try_fit(window, moments, output)
         };
 
-        sliding.restart(rows, history.before(rows.span.start));
+        sliding.restart(summands, history.before(span.start));
         let width = solver.as_ref().map_or(1, |solver| solver.lanes(part.targets));
         for (first, next) in (0..).step_by(width).zip(windows.chunks(width)) {
-            for (window, moments) in next.iter().zip(&mut *lanes) {
+            for ((window, range), moments) in next.iter().zip(&ranges[first..]).zip(&mut *lanes) {
                 match window.is_empty() {
                     true => moments.clear(0, 0),
-                    false => std::mem::swap(moments, sliding.slide(&decay, rows, window.clone(), &batch.progress)?),
+                    false => std::mem::swap(moments, sliding.slide(&decay, summands, range.clone(), &batch.progress)?),
                 }
             }
             let lanes = &lanes[..next.len()];
@@ -174,13 +200,14 @@ impl WindowFitter<'_> {
         &self,
         targets: &[usize],
         history: &History<'_>,
-        WindowWorkspace { rows, sliding, .. }: &mut WindowWorkspace,
+        WindowWorkspace { rows, blocks, summed, in_blocks, sliding, .. }: &mut WindowWorkspace,
         fits: &Fits,
         on_collinear: OnCollinear<'_>,
     ) -> Result<()> {
         let Batch { terms, progress, .. } = self.batch;
-        sliding.restart(rows, history.before(rows.span.start));
-        for (index, window) in self.windows.iter().enumerate() {
+        let (rows, windows) = if *in_blocks { (summed, &blocks.windows[..]) } else { (rows, self.windows) };
+        sliding.restart(rows, history.before(self.span().start));
+        for (index, window) in windows.iter().enumerate() {
             for &target in targets.iter().filter(|&&target| fits.get(index, target).is_collinear()) {
                 let (estimates, moments) =
                     (fits.get(index, target).estimates(), sliding.slide(&self.decay, rows, window.clone(), progress)?);

@@ -45,7 +45,7 @@ impl ResidualMoments<'_> {
     }
 
     fn of(&mut self, pilots: &PilotFits, window: &Range<usize>) -> Result<&Moments> {
-        if window.start > self.rows.span.end {
+        if !(self.rows.span.start..=self.rows.span.end).contains(&window.start.max(self.original.span.start)) {
             self.restart(pilots, window, None);
         }
         if window.end > self.rows.span.end {

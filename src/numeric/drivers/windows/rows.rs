@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::numeric::{
     batch::{Batch, Reader, segments},
-    moments::Row,
+    moments::{Moments, Row},
 };
 
 /// Each row has its weight, zero if it is not usable, then the terms, then the other columns.
@@ -15,6 +15,8 @@ pub(super) struct WindowRows {
     /// The columns beside the weight.
     pub width: usize,
     pub values: Vec<f64>,
+    /// If there are any, each stands in for a row, and `span` numbers them from zero.
+    pub blocks: Vec<Moments>,
 }
 
 impl WindowRows {

@@ -67,6 +67,8 @@ pub(super) struct RunningMoments {
     runs: Vec<DecayedMoments>,
     folded: DecayedMoments,
     recent: DecayedMoments,
+    /// The rows or blocks in `recent`.
+    pushed: usize,
 }
 
 impl RunningMoments {
@@ -79,7 +81,7 @@ impl RunningMoments {
     /// Starts over, from no rows or from an `earlier` sum.
     fn restart(&mut self, rows: &WindowRows, as_of: usize, earlier: Option<&DecayedMoments>) {
         self.recent.moments.clear(rows.terms, rows.width);
-        self.recent.as_of = as_of;
+        (self.recent.as_of, self.pushed) = (as_of, 0);
         self.runs.clear();
         if let Some(earlier) = earlier.filter(|earlier| earlier.moments.counts.rows > 0) {
             self.folded.copy(earlier);
@@ -91,8 +93,13 @@ impl RunningMoments {
     pub fn push(&mut self, decay: &Decay<'_>, rows: &WindowRows, row: usize) {
         self.recent.age(decay, row);
         let age = if decay.is_some() { decay.half_lives(row, self.recent.as_of) } else { 0.0 };
-        self.recent.moments.push(Row { decay: age, ..rows.get(row) });
-        if self.recent.moments.counts.rows == if self.runs.is_empty() { FIRST_RUN_ROWS } else { RUN_ROWS } {
+        match rows.blocks.get(row) {
+            Some(block) => self.recent.moments.merge(block),
+            None => self.recent.moments.push(Row { decay: age, ..rows.get(row) }),
+        }
+        self.pushed += 1;
+        if self.pushed == if self.runs.is_empty() { FIRST_RUN_ROWS } else { RUN_ROWS } {
+            self.pushed = 0;
             self.fold(decay, self.recent.clone());
             self.recent.moments.clear(rows.terms, rows.width);
         }
@@ -175,6 +182,7 @@ pub(super) struct SlidingMoments {
     suffixes: SuffixMoments,
     /// The rows from the suffixes' middle up to `end`.
     since: RunningMoments,
+    start: usize,
     end: usize,
     window: DecayedMoments,
 }
@@ -182,12 +190,12 @@ pub(super) struct SlidingMoments {
 impl SlidingMoments {
     /// Starts at the first of `rows`, with the sum of an expanding window's `earlier` rows.
     pub fn restart(&mut self, rows: &WindowRows, earlier: Option<&DecayedMoments>) {
-        (self.suffixes.middle, self.end) = (rows.span.start, rows.span.start);
+        [self.suffixes.middle, self.start, self.end] = [rows.span.start; 3];
         self.since.restart(rows, rows.span.start, earlier);
     }
 
-    /// The moments of `window`, whose ends never move back, for the caller to keep. It starts before `rows`
-    /// only if it expands.
+    /// The moments of `window`, whose end never moves back, for the caller to keep. It starts before `rows`
+    /// only if it expands. A start that moves back costs a pass over the window.
     #[inline]
     pub fn slide(
         &mut self,
@@ -197,7 +205,7 @@ impl SlidingMoments {
         progress: &Progress,
     ) -> Result<&mut Moments> {
         let start = window.start.max(rows.span.start);
-        if start > self.suffixes.middle {
+        if start < std::mem::replace(&mut self.start, start) || start > self.suffixes.middle {
             self.suffixes.restart(decay, rows, window.clone(), progress)?;
             self.end = window.end;
             self.since.restart(rows, window.end.saturating_sub(1), None);
