@@ -16,6 +16,7 @@ import statsmodels.api as sm
 from nilearn.mass_univariate import permuted_ols
 
 import manyfit
+from calendars import calendars
 from calibrated import calibrated
 from cliffs import cliffs
 from curves import curves
@@ -265,6 +266,7 @@ RACES: list[Callable[[], Results]] = [
     outliers,
     curves,
     windows,
+    calendars,
     permutations,
     scans,
     effects,
