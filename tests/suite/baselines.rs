@@ -12,7 +12,7 @@ use crate::common::{
 /// Even groups have the arms a, b and c, and odd ones lack a. In the target `z`, no row of arm a is usable.
 fn trials(groups: usize) -> RecordBatch {
     let (mut random, rows) = (Random::new(1), 0..24 * groups);
-    let arm = |row: usize| if row / 24 % 2 == 0 { row % 3 } else { 1 + row % 2 };
+    let arm = |row: usize| if (row / 24).is_multiple_of(2) { row % 3 } else { 1 + row % 2 };
     let y = random.normals(rows.len());
     table([
         ("g", numbers(rows.clone().map(|row| (row / 24) as f64))),

@@ -104,7 +104,7 @@ fn each_stepped_window_is_the_plain_fit_of_its_rows_and_forecasts_the_next_step(
 #[test]
 fn a_step_lists_some_of_the_unstepped_windows_in_memory_and_spilled() {
     let (random, count) = (&mut Random::new(3), 24_000);
-    let day = |row: usize| (row % 997 > 0 && row >= 5).then_some(19_000 + (row % 3000 / 2) as i32);
+    let day = |row: usize| (!row.is_multiple_of(997) && row >= 5).then_some(19_000 + (row % 3000 / 2) as i32);
     let x = random.normals(count);
     let data = table([
         ("g", numbers((0..count).map(|row| if row < 5 { -1.0 } else { (row / 3000) as f64 }))),

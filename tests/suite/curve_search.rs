@@ -266,7 +266,8 @@ fn a_parameter_on_its_bound_is_held_there() {
 #[test]
 fn starts_choose_among_symmetric_solutions_and_hopeless_ones_give_way_to_the_search() {
     let mut random = Random::new(9);
-    let cases: [(Shape, [f64; 4], fn(&[f64]) -> [f64; 4]); 5] = [
+    type Expected = fn(&[f64]) -> [f64; 4];
+    let cases: [(Shape, [f64; 4], Expected); 5] = [
         (TWO_DECAYS, [1.0, 2.0, 1.0, 0.2], |p| [p[2], p[3], p[0], p[1]]),
         (PEAK, [f64::NAN, f64::NAN, -1.0, f64::NAN], |p| [p[0], p[1], -p[2], p[3]]),
         (LOGISTIC, [3.0, 5.0, -1.0, 1.0], |p| [p[3], p[1], -p[2], p[0]]),

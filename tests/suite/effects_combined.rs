@@ -196,7 +196,7 @@ fn separation_shows_where_the_dummies_are_too_many_for_the_linear_program() {
     {
         let mut y = Vec::from_iter(x.iter().zip(&noise).map(|(x, noise)| f64::from(x + 2.0 * noise > 0.0)));
         // Only the difference of two terms, less an effect, picks out these zeros.
-        let picked = |row: usize| row % 97 == 0;
+        let picked = |row: usize| row.is_multiple_of(97);
         (0..count).filter(|&row| picked(row)).for_each(|row| y[row] = f64::from(overlaps && row == 97));
         let other = Vec::from_iter((0..count).map(|row| x[row] + f64::from(picked(row)) + f64::from(effects[1][row])));
         let batch = Batch::new([&x, &other], &y).unwrap().absorbing(&[&effects[0], &effects[1]]).unwrap();

@@ -72,7 +72,8 @@ fn sandwich(
 on_every_device! {
     fn errors_and_hypotheses_are_those_of_the_sandwich(solver) {
         let data = panel();
-        let kinds: [(_, &[(&[&str], f64)], f64); 4] = [
+        type SignedClusters<'a> = &'a [(&'a [&'a str], f64)];
+        let kinds: [(_, SignedClusters<'_>, f64); 4] = [
             (json!({ "se": "hc0" }), &[], 1.0),
             (json!({ "se": "hc1" }), &[], ROWS as f64 / (ROWS - 3) as f64),
             (json!({ "cluster": ["firm"] }), &[(&["firm"], 1.0)], 1.0),

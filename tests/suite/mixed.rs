@@ -91,16 +91,26 @@ fn the_fast_route_has_the_digits_of_the_reference() {
     for (seed, formula) in (0..).zip(FORMULAS) {
         let data = unbalanced(seed, problems(12) as usize);
         let options = json!({"by": ["k"], "weights": "w", "ml": seed % 3 == 1});
-        let [ours, theirs] = [Device::Cpu, Device::Reference].map(|device| fit_on(&device.into(), &data, formula, &options));
+        let [ours, theirs] =
+            [Device::Cpu, Device::Reference].map(|device| fit_on(&device.into(), &data, formula, &options));
         let table = |model: &Model, table| model.table(table).unwrap();
         let models = table(&ours, Table::Models);
         assert!(texts(&models, "status").iter().all(|status| status == "ok" || status == "at_bound"), "{formula}");
         assert!(texts(&models, "route").contains(&"cpu".to_owned()), "{formula}");
         assert_same_table(&without_iterations(models), &without_iterations(table(&theirs, Table::Models)));
-        for (name, column, error) in [(Table::Coefficients, "df", "df"), (Table::Coefficients, "estimate", "std_error"), (Table::Random, "estimate", "std_error")] {
-            let [ours, theirs] = [&ours, &theirs].map(|model| table(model, name)).map(|own| floats(&own, column).into_iter().zip(floats(&own, error)));
+        for (name, column, error) in [
+            (Table::Coefficients, "df", "df"),
+            (Table::Coefficients, "estimate", "std_error"),
+            (Table::Random, "estimate", "std_error"),
+        ] {
+            let [ours, theirs] = [&ours, &theirs]
+                .map(|model| table(model, name))
+                .map(|own| floats(&own, column).into_iter().zip(floats(&own, error)));
             for ((ours, our_error), (theirs, error)) in ours.zip(theirs) {
-                assert!((ours - theirs).abs() <= 1e-9 * theirs.abs().max(error), "{formula}: {column} {ours} is not {theirs}");
+                assert!(
+                    (ours - theirs).abs() <= 1e-9 * theirs.abs().max(error),
+                    "{formula}: {column} {ours} is not {theirs}"
+                );
                 assert!((our_error - error).abs() <= 1e-9 * error, "{formula}: the error {our_error} is not {error}");
             }
         }
@@ -124,7 +134,8 @@ fn a_variance_of_zero_is_exact_and_leaves_least_squares() {
     let (y, level) = ([1.0, 5.0, 2.0, 4.5, 0.0, 6.0], [0, 0, 1, 1, 2, 2]);
     let plain = Batch::new(Columns::none(), &y).unwrap();
     let (batch, solver) = (plain.clone().random_effects(&level, Columns::none()).unwrap(), Solver::new(Device::Cpu));
-    let (fits, least_squares) = (solver.fit_with(&batch, &Spec::mixed(Mixed::Reml)).unwrap(), solver.fit(&plain).unwrap());
+    let (fits, least_squares) =
+        (solver.fit_with(&batch, &Spec::mixed(Mixed::Reml)).unwrap(), solver.fit(&plain).unwrap());
     let fit = fits.get(0, 0);
     assert_eq!((fit.status(), fit.variances(), fit.route()), (Status::AtBound, &[0.0][..], Route::Cpu));
     assert_close(&[fit.std_errors()[0], fit.term_freedom(0)], &[least_squares.std_errors()[0], 5.0]);
@@ -144,7 +155,8 @@ fn tests_hold_their_level_where_least_squares_does_not() {
     let (plain, solver) = (Batch::new(&sick, slices(&genes)).unwrap(), Solver::new(Device::Cpu));
     let batch = plain.clone().random_effects(&donors, Columns::none()).unwrap();
     let fits = solver.fit_with(&batch, &Spec::mixed(Mixed::Reml)).unwrap();
-    let rejected = |fits: &manyfit::Fits| fits.iter().filter(|fit| fit.p_values()[1] < 0.05).count() as f64 / f64::from(targets);
+    let rejected =
+        |fits: &manyfit::Fits| fits.iter().filter(|fit| fit.p_values()[1] < 0.05).count() as f64 / f64::from(targets);
     assert!((rejected(&fits) - 0.05).abs() < 0.012, "{}", rejected(&fits));
     assert!(rejected(&solver.fit(&plain).unwrap()) > 0.15);
     assert!(Check::new(&batch, &fits).unwrap().passed());
@@ -154,7 +166,8 @@ fn tests_hold_their_level_where_least_squares_does_not() {
 fn slices_have_gaps_weights_and_predictions_as_tables_do() {
     let (data, mut random) = (unbalanced(4, 1), Random::new(4));
     let [x, y, weights] = ["x", "y", "w"].map(|name| floats(&data, name));
-    let (mut levels, mut slope) = (Vec::from_iter(floats(&data, "a").iter().map(|&level| level as u32)), random.normals(x.len()));
+    let (mut levels, mut slope) =
+        (Vec::from_iter(floats(&data, "a").iter().map(|&level| level as u32)), random.normals(x.len()));
     (levels[3], slope[7]) = (u32::MAX, f64::NAN);
     let batch = Batch::new(&x, &y).unwrap().random_effects(&levels, &slope).unwrap();
     let (solver, spec) = (Solver::new(Device::Cpu), Spec::mixed(Mixed::Ml));
@@ -163,7 +176,13 @@ fn slices_have_gaps_weights_and_predictions_as_tables_do() {
     assert_close(own_weights.get(0, 0).variances(), fits.get(0, 0).variances());
 
     let level = numbers(levels.iter().map(|&level| if level == u32::MAX { f64::NAN } else { level.into() }));
-    let data = table([("a", level), ("x", numbers(x.clone())), ("z", numbers(slope.clone())), ("y", numbers(y.clone())), ("w", numbers(weights.clone()))]);
+    let data = table([
+        ("a", level),
+        ("x", numbers(x.clone())),
+        ("z", numbers(slope.clone())),
+        ("y", numbers(y.clone())),
+        ("w", numbers(weights.clone())),
+    ]);
     let model = fit_on(&solver, &data, "y ~ x + (z | a)", &json!({"weights": "w", "ml": true}));
     assert_eq!(fits.get(0, 0).n(), x.len() - 2);
     assert_close(fits.fitted().as_slice(), &floats(&model.table(Table::Rows).unwrap(), "fitted"));
@@ -181,7 +200,8 @@ fn a_saved_model_has_every_table_and_predicts_new_levels() {
         let mut bytes = Vec::new();
         model.save_to(&mut bytes).unwrap();
         let term = if formula.contains("stamp") { "stamp" } else { "x" };
-        let [model, saved] = [model, Model::from_bytes(bytes).unwrap()].map(|own| own.reporting(&options(json!({"hypothesis": [term]}))).unwrap());
+        let [model, saved] = [model, Model::from_bytes(bytes).unwrap()]
+            .map(|own| own.reporting(&options(json!({"hypothesis": [term]}))).unwrap());
         for table in [Table::Coefficients, Table::Models, Table::Variances, Table::Random, Table::Tests] {
             assert_eq!(saved.table(table).unwrap(), model.table(table).unwrap(), "{formula}");
         }
@@ -234,13 +254,26 @@ fn what_makes_no_sense_is_refused() {
         let why = refused(formula, json!({}));
         assert!(why.contains(words), "{formula}: {why}");
     }
-    for json in [json!({"family": "poisson"}), json!({"cluster": ["b"]}), json!({"ridge": 1.0}), json!({"permutations": 9}), json!({"moderate": true})] {
+    for json in [
+        json!({"family": "poisson"}),
+        json!({"cluster": ["b"]}),
+        json!({"ridge": 1.0}),
+        json!({"permutations": 9}),
+        json!({"moderate": true}),
+    ] {
         assert!(refused(FORMULAS[0], json).contains("does not combine with a mixed model"));
     }
     assert!(refused("y ~ x", json!({"ml": true})).contains("needs a random term"));
-    assert!(refusal(manyfit::fit(&data, "y ~ x", &options(json!({}))).unwrap().table(Table::Random)).contains("needs a random term"));
+    assert!(
+        refusal(manyfit::fit(&data, "y ~ x", &options(json!({}))).unwrap().table(Table::Random))
+            .contains("needs a random term")
+    );
 
     let mut random = Random::new(8);
-    let wide = table([("a", numbers(random.codes(20_000, 1500))), ("b", numbers(random.codes(20_000, 1001))), ("y", numbers(random.normals(20_000)))]);
+    let wide = table([
+        ("a", numbers(random.codes(20_000, 1500))),
+        ("b", numbers(random.codes(20_000, 1001))),
+        ("y", numbers(random.normals(20_000))),
+    ]);
     assert!(refusal(manyfit::fit(&wide, "y ~ (1 | a) + (1 | b)", &options(json!({})))).contains("1001 random effects"));
 }

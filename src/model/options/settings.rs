@@ -173,6 +173,7 @@ impl Options {
             },
             progress: self.progress.clone(),
         };
+        settings.spec.memory = settings.reading.memory;
         // Windows are fitted anew for each table. Other fits keep at once what their options will want.
         let wants_all = self.covariances || !self.hypothesis.is_empty();
         let depth = if wants_all { Depth::Covariance } else { settings.reporting.depth(Table::Rows) };

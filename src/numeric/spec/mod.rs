@@ -37,6 +37,8 @@ pub struct Spec {
     pub(crate) is_projected: bool,
     pub(crate) resampling: Option<Shuffling>,
     pub(crate) depth: Depth,
+    /// The limit on memory, if one was given.
+    pub(crate) memory: Option<usize>,
 }
 
 /// Least squares with classical errors.
@@ -46,6 +48,7 @@ pub(crate) const PLAIN: Spec = Spec {
     is_projected: false,
     resampling: None,
     depth: Depth::Estimates,
+    memory: None,
 };
 
 #[derive(Clone, Copy, Debug, Default)]

@@ -14,6 +14,9 @@ use crate::{
     },
 };
 
+/// A target and a candidate.
+type Pair = (u32, u32);
+
 /// Columns of noise. With a limit of 0.05, each candidate has some pairs just above the threshold.
 fn noise(rows: usize, columns: usize) -> Vec<Vec<f64>> {
     let mut random = Xoshiro256PlusPlus::seed_from_u64(1);
@@ -21,7 +24,7 @@ fn noise(rows: usize, columns: usize) -> Vec<Vec<f64>> {
 }
 
 /// The hits of the second half of the columns with the first half, and any warning.
-fn hits(solver: &Solver, columns: &[Vec<f64>], max_p: f64) -> Result<(Vec<(u32, u32)>, Option<String>)> {
+fn hits(solver: &Solver, columns: &[Vec<f64>], max_p: f64) -> Result<(Vec<Pair>, Option<String>)> {
     let (ones, columns) = (vec![1.0; columns[0].len()], Vec::from_iter(columns.iter().map(Vec::as_slice)));
     let (targets, candidates) = columns.split_at(columns.len() / 2);
     let problem = ScanProblem::of_slices(Batch::new(&ones, targets.to_vec())?, candidates.to_vec().into());
@@ -72,7 +75,7 @@ fn every_form_of_the_screen_keeps_the_hits_at_the_threshold() {
     let mut even = noise(500, 120);
     for (number, column) in even.iter_mut().enumerate() {
         let flips = if number < 60 { 0 } else { number - 60 + 70 };
-        let sign = |row: usize| if (row % 2 == 0) == (row < 2 * flips) { 1.0 } else { -1.0 };
+        let sign = |row: usize| if row.is_multiple_of(2) == (row < 2 * flips) { 1.0 } else { -1.0 };
         column.iter_mut().enumerate().for_each(|(row, value)| *value = sign(row) * (1.0 + 1e-3 * *value));
     }
     for (columns, max_p) in [(noise(333, 280), 0.01), (noise(17, 1600), 0.2), (even, 1e-4)] {

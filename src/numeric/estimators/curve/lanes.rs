@@ -154,8 +154,8 @@ fn add_products<S: Simd, const COUNT: usize>(
         factors[at] = [registers.output(products[at][0], inputs), registers.output(products[at][1], inputs)];
     }
     for row in 0..length.min(TILE) {
-        for at in 0..COUNT {
-            totals[at] = factors[at][0][row].get().mul_add(factors[at][1][row].get(), totals[at]);
+        for (total, [left, right]) in totals.iter_mut().zip(&factors) {
+            *total = left[row].get().mul_add(right[row].get(), *total);
         }
     }
     for at in 0..COUNT {

@@ -151,8 +151,8 @@ impl<S: Simd> CurveLanes<'_, S> {
             // Sums that are singular to rounding have no step, until the damping is raised.
             predicted =
                 Vector::select(solves, predicted, Vector::select(next_fall.at_most(next_fall), next_fall, infinity));
-            for at in 0..width {
-                trial[at] = Vector::select(solves, trial[at], step.point[at]);
+            for (trial, &stepped) in trial.iter_mut().zip(&step.point) {
+                *trial = Vector::select(solves, *trial, stepped);
             }
             let mut has_converged = is_accepted & next_fall.at_most(enough);
             if has_converged.any() {
@@ -166,8 +166,8 @@ impl<S: Simd> CurveLanes<'_, S> {
                 let Some(index) = holder.take_if(|_| is_done.get(lane)) else { continue };
                 // The last step is taken unseen only by Newton's method, since Gauss-Newton's may overshoot.
                 let (point, takes_step) = (&mut points[index], is_newton && has_converged.get(lane));
-                for at in 0..width {
-                    point.parameters[at] = if takes_step { &step.point[at] } else { &current[at] }.get(lane);
+                for (out, value) in point.parameters.iter_mut().zip(if takes_step { &step.point } else { &current }) {
+                    *out = value.get(lane);
                 }
                 point.loss = loss.get(lane) - if has_converged.get(lane) { next_fall.get(lane) } else { 0.0 };
                 point.passes += passes.get(lane) as usize;

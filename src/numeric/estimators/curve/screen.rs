@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     base::{
-        lanes::{Lane, MAX_LANES, Vector},
+        lanes::{Lane, MAX_LANES},
         vectors::compiled_for,
     },
     numeric::{
@@ -31,12 +31,6 @@ pub(crate) struct Effort {
     pub reserves: usize,
 }
 
-pub(super) fn knob(name: &str, default: f64) -> f64 {
-    static ALL: std::sync::LazyLock<Vec<(String, String)>> =
-        std::sync::LazyLock::new(|| std::env::vars().filter(|v| v.0.starts_with("K_")).collect());
-    ALL.iter().find(|v| v.0 == name).map_or(default, |v| v.1.parse().unwrap())
-}
-
 impl CurveModel {
     /// For so many nonlinear parameters without a start. More rows leave room for more waves, and for narrower peaks.
     pub fn effort_for(&self, open: usize, rows: usize) -> Effort {
@@ -50,8 +44,6 @@ impl CurveModel {
             (3, _) => [96, 3, 9],
             _ => [64 * open, open + 1, 4 * open],
         };
-        let [starts, rivals, reserves] =
-            [("K_N", starts), ("K_R", rivals), ("K_S", reserves)].map(|(n, d)| knob(n, d as f64) as usize);
         let multiple = match (self.starts.is_periodic, has_places) {
             (true, _) => 8 * rows.div_ceil(64).clamp(1, 64),
             (false, true) => rows.div_ceil(256).clamp(1, 4),
@@ -62,7 +54,7 @@ impl CurveModel {
 
     /// The distance between uniform numbers within which two of so many starts are neighbours.
     pub fn radius(starts: usize, open: usize) -> f64 {
-        knob("K_RAD", 1.2) * (starts as f64).powf(-1.0 / open as f64)
+        1.2 * (starts as f64).powf(-1.0 / open as f64)
     }
 
     /// The uniform numbers of each start, for one nonlinear parameter after another: the Kronecker sequence of the

@@ -9,7 +9,7 @@ use super::{
     marquardt::{CurvePoint, Descent},
     reference,
     rows::largest,
-    screen::{OpenFit, knob},
+    screen::OpenFit,
 };
 use crate::{
     base::progress::Progress,

@@ -153,13 +153,13 @@ impl MixedJob {
         let shared = MixedPart { batch, tree: &tree, kept, counts: *counts, condition, is_restricted, levels };
         let (tree, freedom) = (&tree, shared.freedom());
         let (mut fast, mut reference) = (FastRoute::new(tree, &sample, moments, kept, is_restricted), None);
-let mut spectrum = Spectrum::new(&fast, part.targets.len(), freedom, is_restricted);
+        let mut spectrum = Spectrum::new(&fast, part.targets.len(), freedom, is_restricted);
 
         for (position, &target) in part.targets.iter().enumerate() {
             fast.set_target(position, &sample.targets[position]);
             let proposed = spectrum.as_mut().and_then(|spectrum| spectrum.minimum(&fast));
-let start = proposed.map(|ratio| Iterate::diagonal(tree, |_| ratio.sqrt()));
-let first = VarianceSearch { tree, freedom, progress, evaluate: &mut |at| fast.evaluate(at) }.refine(start);
+            let start = proposed.map(|ratio| Iterate::diagonal(tree, |_| ratio.sqrt()));
+            let first = VarianceSearch { tree, freedom, progress, evaluate: &mut |at| fast.evaluate(at) }.refine(start);
             let (column, epsilon) = (moments.terms + position, batch.targets.0.epsilon(target));
             let is_accurate = |found: &&Minimum| {
                 let input_rounding = epsilon * moments.gram(column, column, false).sqrt();
@@ -181,7 +181,9 @@ let first = VarianceSearch { tree, freedom, progress, evaluate: &mut |at| fast.e
             let last = match first {
                 _ if is_perfect => Ok(search.held_at(Iterate::diagonal(tree, |_| 0.0))),
                 // Sums that have few digits may have kept the search from a lower minimum.
-                Ok(found) if found.error < 1e-7 => search.refine(Some(found.at)).map(|own| Minimum { steps: found.steps + own.steps, ..own }),
+                Ok(found) if found.error < 1e-7 => {
+                    search.refine(Some(found.at)).map(|own| Minimum { steps: found.steps + own.steps, ..own })
+                }
                 _ => search.refine(None),
             };
             match last {
