@@ -61,7 +61,7 @@ pub use data::{
 pub use model::{
     Model, Output, columns_used, fit,
     generate::Panel,
-    options::{Bytes, Options, Span, StandardErrors, StartValue, Step, Window},
+    options::{Bytes, Folding, Options, Span, StandardErrors, StartValue, Step, Strength, Window},
 };
 pub use nalgebra;
 #[cfg(feature = "internals")]
@@ -75,7 +75,7 @@ pub use numeric::{
     drivers::{Check, DetailedFits, Resident, Solver},
     fits::{Fit, Fits, Inference, Route, Status},
     inference::adjust::Adjust,
-    spec::{Curve, Errors, Family, Glm, Link, Loss, Mixed, Penalty, Spec},
+    spec::{Curve, Errors, Family, Folds, Glm, Link, Loss, Mixed, Penalty, Spec},
 };
 #[cfg(feature = "internals")]
 pub use results::output::KEY_MARK;

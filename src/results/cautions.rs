@@ -1,4 +1,4 @@
-//! The lines of a summary that say when tests are unsafe, and what to use in their place.
+//! The lines of a summary that say when tests are unsafe or a penalty is at an end of its grid, and what to do.
 
 use crate::{
     base::{
@@ -27,7 +27,14 @@ impl Cautions {
 
     /// A line for each caution that holds for enough of so many `fitted`.
     pub fn lines(self, fitted: usize, interface: Interface) -> impl Iterator<Item = String> {
-        Caution::ALL.into_iter().filter_map(move |caution| {
+        let [weakest, strongest] = [Caution::WeakestPenalty, Caution::StrongestPenalty].map(|end| self.fits[end as usize]);
+        let ends = (weakest + strongest > 0).then(|| {
+            format!(
+                "a penalty is at an end of its grid: {} chose the weakest and {strongest} the strongest, so the best may lie beyond",
+                with_noun(weakest, "fit")
+            )
+        });
+        let unsafe_tests = Caution::ALL.into_iter().filter_map(move |caution| {
             let count = Some(self.fits[caution as usize]).filter(|count| *count > 0 && count * MIN_ONE_IN >= fitted)?;
             let ((cause, remedy), about) =
                 (advice(caution)?, if self.is_estimated[caution as usize] { "about " } else { "" });
@@ -36,14 +43,15 @@ impl Cautions {
                 with_noun(count, "fit"),
                 remedy.text(interface)
             ))
-        })
+        });
+        unsafe_tests.chain(ends)
     }
 }
 
-/// What is amiss, and the remedy.
+/// Why tests are unsafe, and the remedy.
 fn advice(caution: Caution) -> Option<(&'static str, Message)> {
     Some(match caution {
-        Caution::None => return None,
+        Caution::None | Caution::WeakestPenalty | Caution::StrongestPenalty => return None,
         Caution::Overdispersion => (
             "the dispersion is far above 1",
             message!(

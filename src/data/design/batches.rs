@@ -41,6 +41,7 @@ impl Design {
         Batch {
             instruments,
             random,
+            bounds: self.bounds_of(layout),
             ..self.batch_over(Columns::new(self.terms(&self.values, &self.plan.formula, layout)))
         }
     }
@@ -60,6 +61,8 @@ impl Design {
             offset: (values.offset_apart && values.has_offset()).then(|| plain(&self.offset, false)),
             trials: (!self.trials.is_empty()).then(|| plain(&self.trials, false)),
             start: None,
+            bounds: Arc::default(),
+            strengths: Arc::clone(&self.plan.roles.strengths),
             curve: self.plan.roles.curve.clone(),
             start_columns: (!self.plan.starts.is_empty()).then(|| plain(&self.plan.starts, false)),
             effects: self.plan.formula.absorbs().then(|| Effects {
@@ -135,6 +138,7 @@ impl Design {
                     own.zip(&stacked.random).map(|(own, all)| RandomTerm { codes: all.codes.clone(), ..own }).collect()
                 }
             },
+            bounds: self.bounds_of(layout),
             ..stacked
         }
     }

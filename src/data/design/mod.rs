@@ -5,6 +5,7 @@
 
 mod bases;
 mod batches;
+mod bounds;
 mod change_detector;
 mod coder;
 mod coding;
@@ -89,6 +90,8 @@ pub(crate) struct Design {
     effects: Vec<Variable>,
     first_stage: Option<instruments::FirstStage>,
     random: Vec<random::RandomCoding>,
+    /// For each coded column, or empty if none has a bound.
+    bounds: Vec<[f64; 2]>,
     /// This and `places` are empty if all fits have the same layout, so that one batch holds every group.
     buckets: Vec<Bucket>,
     /// For each fit, its bucket and problem.
@@ -111,6 +114,7 @@ impl Design {
             false => Default::default(),
         };
         let design = design.coded(seen, &layouts);
+        design.check_bounds()?;
         design.too_many_terms().filter(|_| !design.plan.roles.partial).map_or(Ok(design), Err)
     }
 
@@ -133,7 +137,9 @@ impl Design {
         let [weights, offset] =
             [&plan.weights, &plan.formula.offset].map(|own| own.iter().cloned().map(plain).collect());
         let codes_of = |(way, needs): (usize, &Vec<usize>)| *values.combined_clusters.get(&way).unwrap_or(&needs[0]);
-        let clusters = plan.clusters.iter().enumerate().map(codes_of).map(Expression::Column).map(plain).collect();
+        // Rows at one time stay in one run.
+        let times = plan.order.filter(|_| plan.roles.has_runs);
+        let clusters = plan.clusters.iter().enumerate().map(codes_of).chain(times).map(Expression::Column).map(plain).collect();
         let effects = plan.formula.effects.concat().into_iter().map(Expression::Column).map(plain).collect();
         let (coding, buckets, places, first_stage) = Default::default();
         Self {
@@ -148,6 +154,7 @@ impl Design {
             effects,
             first_stage,
             random: Vec::new(),
+            bounds: Vec::new(),
             buckets,
             places,
         }
@@ -160,6 +167,7 @@ impl Design {
         self.coding = Coding::new(&self.plan.formula, &self.values.levels, seen);
         self.code_instruments();
         self.code_random_terms();
+        self.code_bounds();
         if self.coding.layouts.len() > 1 {
             self.fill_buckets(layouts);
         }
@@ -184,6 +192,7 @@ impl Design {
                 self.instrumented(layout),
                 self.instruments(layout).map(|own| own.width()),
                 self.random_widths(layout),
+                Vec::from_iter(self.bounds_of(layout).as_flattened().iter().map(|bound| bound.to_bits())),
             )
         };
         let (shapes, mut by_shape) = (Vec::from_iter((0..self.coding.layouts.len()).map(shape)), BTreeMap::new());

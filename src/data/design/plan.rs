@@ -1,6 +1,6 @@
 //! Which columns a fit reads, and what for.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::{collections::{BTreeMap, HashMap, HashSet}, sync::Arc};
 
 use arrow_array::{Array, ArrayRef};
 use arrow_schema::DataType;
@@ -33,6 +33,14 @@ pub(crate) struct Roles {
     pub weights: Option<String>,
     /// For each way of clustering, a column or several joined by `^`.
     pub cluster: Vec<String>,
+    /// The column whose labels are the folds of cross-validation. It reaches the core as clusters.
+    pub folds: Option<String>,
+    /// Whether the folds are runs of the order.
+    pub has_runs: bool,
+    /// The strengths among which cross-validation chooses, if they are given.
+    pub strengths: Arc<[f64]>,
+    /// The terms of a linear model that have bounds, by name.
+    pub bounds: Vec<(String, [f64; 2])>,
     pub order: Option<String>,
     /// The column among whose equal values a lag looks, in place of the group.
     pub panel: Option<String>,
@@ -81,6 +89,7 @@ impl Roles {
             .iter()
             .chain(&self.weights)
             .chain(&self.cluster)
+            .chain(&self.folds)
             .chain(&self.order)
             .chain(&self.panel)
             .chain(&self.id)
@@ -149,6 +158,7 @@ impl Plan {
             }
             clusters.push(combined);
         }
+        clusters.extend(find("folds", roles.folds.as_slice(), Role::Label)?.into_iter().map(|need| vec![need]));
         let order = find("order", roles.order.as_slice(), Role::Order)?.pop();
         let panel = find("panel", roles.panel.as_slice(), Role::Label)?.pop();
 
@@ -208,8 +218,8 @@ impl Plan {
                 opt("by")
             );
         }
-        let is_checked = roles.checks_autocorrelation && self.formula.each.is_none();
-        if self.order.is_some() && !(is_checked || has_lag || roles.windowed || roles.needs_distinct_times.is_some()) {
+        let is_used = roles.has_runs || (roles.checks_autocorrelation && self.formula.each.is_none());
+        if self.order.is_some() && !(is_used || has_lag || roles.windowed || roles.needs_distinct_times.is_some()) {
             refuse!(
                 "{} needs {} or {} or a lag in the formula",
                 opt("order"),
@@ -371,7 +381,7 @@ impl Plan {
             || !coded_truths(&self.formula, &|_| false, &|need| &columns[need]).is_empty()
     }
 
-    /// The levels of a variable that are named: its baseline, and those in tested terms such as `arm[b vs a]`.
+    /// The levels of a variable that are named: its baseline, and those in tested or bounded terms such as `arm[b vs a]`.
     pub fn named_levels(&self, variable: &Variable) -> Vec<String> {
         let in_term = |term: &String| {
             let (_, rest) = term.split_once(&format!("{}[", variable.label))?;
@@ -383,7 +393,7 @@ impl Plan {
             .iter()
             .flatten()
             .cloned()
-            .chain(self.roles.tested.iter().filter_map(in_term).flatten())
+            .chain(self.roles.tested.iter().chain(self.roles.bounds.iter().map(|own| &own.0)).filter_map(in_term).flatten())
             .collect()
     }
 

@@ -165,8 +165,9 @@ impl Values {
         if let Some(what) = roles.needs_distinct_times {
             order.refuse_ties(&self.groups, what)?;
         }
-        if instants.iter().any(|piece| piece.null_count() > 0) {
-            self.required.push(Expression::Column(need));
+        let has_missing = instants.iter().any(|piece| piece.null_count() > 0);
+        self.required.extend(has_missing.then_some(Expression::Column(need)));
+        if has_missing || roles.has_runs {
             self.columns[need] = Some(Numbers::new(instants, &self.groups, false)?);
         }
         self.order = Some(order);

@@ -47,7 +47,6 @@ pub(super) fn tested_terms(design: &Design, settings: &Settings) -> Result<Vec<b
         return Ok(Vec::new());
     }
 
-    let bare = |name: &str| name.replace(|c: char| c.is_whitespace() || c == '`', "");
     let labels = formula.term_labels();
     let (first, names) = (usize::from(formula.intercept), design.term_names());
     let mut tested: Vec<bool> =
@@ -56,19 +55,10 @@ pub(super) fn tested_terms(design: &Design, settings: &Settings) -> Result<Vec<b
         refuse!("{} needs a term to test, and the formula has only an intercept", opt("permutations"));
     }
     for wanted in &design.plan.roles.tested {
-        let is_wanted = |column: &usize| {
-            [&names[first + column], &labels[design.coding.columns[*column].term]]
-                .iter()
-                .any(|name| bare(name) == bare(wanted))
-        };
-        let columns: Vec<usize> = (0..design.coding.columns.len()).filter(is_wanted).collect();
-        let of_term = |label: &String| {
-            bare(wanted).split('[').next() == Some(&bare(label)) && (design.plan.roles.partial || !wanted.contains('['))
-        };
-        if columns.is_empty() && !labels.iter().any(of_term) {
+        let Some(columns) = design.columns_named(wanted) else {
             let known = first_few(&labels, 12);
             refuse!("{} {} is not a term that can be tested; the terms are {known}", opt("test"), quote(wanted));
-        }
+        };
         columns.into_iter().for_each(|column| tested[first + column] = true);
     }
     Ok(tested)

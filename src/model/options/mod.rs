@@ -2,6 +2,7 @@
 
 mod curve;
 mod interface;
+mod penalty;
 mod rules;
 mod settings;
 mod values;
@@ -9,6 +10,7 @@ mod values;
 use std::path::PathBuf;
 
 pub use curve::StartValue;
+pub use penalty::{Folding, Strength};
 #[cfg(feature = "cli")]
 pub(crate) use rules::Outputs;
 use serde::{Deserialize, Serialize};
@@ -96,7 +98,7 @@ pub struct Options {
     #[cfg_attr(feature = "cli", arg(long, value_name = "A,B", value_delimiter = ',', help_heading = "Predictions"))]
     pub keep: Vec<String>,
 
-    /// The time order inside each group, for windows, lag(), and Newey-West or AR(1) errors
+    /// The time order inside each group, for windows, lag(), folds, and Newey-West or AR(1) errors
     #[cfg_attr(feature = "cli", arg(long, value_name = "COL", help_heading = "Time and windows"))]
     pub order: Option<String>,
     /// A fit ending at each row: over 60 rows, over a time such as 90d or 36mo, or expanding
@@ -142,11 +144,11 @@ pub struct Options {
     /// Where to begin: a number, or a column that is constant in each group; parameters without one are searched
     #[cfg_attr(feature = "cli", arg(long, value_name = "K=V", value_delimiter = ',', value_parser = curve::assignment::<StartValue>, help_heading = "Curves"))]
     pub start: Vec<(String, StartValue)>,
-    /// The least value of a parameter, such as k=0
+    /// The least value of a parameter, or of a linear model's term, such as k=0
     #[cfg_attr(feature = "cli", arg(long, value_name = "K=V", value_delimiter = ',', value_parser = curve::assignment::<f64>, help_heading = "Curves"))]
     #[serde(serialize_with = "curve::finite_bounds")]
     pub lower: Vec<(String, f64)>,
-    /// The greatest value of a parameter
+    /// The greatest value of a parameter or a term
     #[cfg_attr(feature = "cli", arg(long, value_name = "K=V", value_delimiter = ',', value_parser = curve::assignment::<f64>, help_heading = "Curves"))]
     #[serde(serialize_with = "curve::finite_bounds")]
     pub upper: Vec<(String, f64)>,
@@ -158,18 +160,21 @@ pub struct Options {
     #[cfg_attr(feature = "cli", arg(long, value_name = "Q", help_heading = "Outliers"))]
     pub quantile: Option<f64>,
 
-    /// Ridge regression with scikit-learn's alpha
+    /// Ridge regression with scikit-learn's alpha; from a list such as 0.1,1,10, or with cv, each fit chooses its own
     #[cfg_attr(feature = "cli", arg(long, value_name = "A", help_heading = "Penalties"))]
-    pub ridge: Option<f64>,
-    /// The lasso with scikit-learn's alpha
+    pub ridge: Option<Strength>,
+    /// The lasso with scikit-learn's alpha, a list of them, or cv
     #[cfg_attr(feature = "cli", arg(long, value_name = "A", help_heading = "Penalties"))]
-    pub lasso: Option<f64>,
-    /// The elastic net with scikit-learn's alpha
+    pub lasso: Option<Strength>,
+    /// The elastic net with scikit-learn's alpha, a list of them, or cv
     #[cfg_attr(feature = "cli", arg(long, value_name = "A", help_heading = "Penalties"))]
-    pub elastic_net: Option<f64>,
+    pub elastic_net: Option<Strength>,
     /// The lasso's share of the elastic net; by default 0.5
     #[cfg_attr(feature = "cli", arg(long, value_name = "R", help_heading = "Penalties"))]
     pub l1_ratio: Option<f64>,
+    /// The folds that choose a penalty: a column, or their number; by default each row for a ridge, and otherwise 10
+    #[cfg_attr(feature = "cli", arg(long, value_name = "K|COL", help_heading = "Penalties"))]
+    pub folds: Option<Folding>,
     /// Keep every coefficient but the intercept at or above zero
     #[cfg_attr(feature = "cli", arg(long, help_heading = "Penalties"))]
     pub non_negative: bool,
@@ -183,7 +188,7 @@ pub struct Options {
     /// Test only this term, and not all but the intercept; may be repeated
     #[cfg_attr(feature = "cli", arg(long, value_name = "TERM", help_heading = "Permutation tests"))]
     pub test: Vec<String>,
-    /// Picks the shuffles; by default 0
+    /// Picks the shuffles, or the deal of rows into folds; by default 0
     #[cfg_attr(feature = "cli", arg(long, value_name = "S", help_heading = "Permutation tests"))]
     pub seed: Option<u64>,
 
@@ -321,6 +326,7 @@ impl Default for Options {
             lasso: None,
             elastic_net: None,
             l1_ratio: None,
+            folds: None,
             non_negative: false,
             standardize: false,
             permutations: None,
@@ -386,11 +392,6 @@ impl Options {
             na: self.na.iter().chain(other.na.iter().filter(|mark| !self.na.contains(mark))).cloned().collect(),
             ..self.clone()
         }
-    }
-
-    /// `l1_ratio`, or its default.
-    pub(crate) fn l1_ratio_or_default(&self) -> f64 {
-        self.l1_ratio.unwrap_or(0.5)
     }
 
     /// The files that a fit of `data` would read, and the folders and globs that it finds them by.

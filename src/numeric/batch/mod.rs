@@ -29,7 +29,7 @@ use crate::{
         error::{Result, refuse},
         progress::Progress,
     },
-    numeric::spec::Curve,
+    numeric::spec::{Curve, UNBOUNDED},
 };
 
 /// The most terms that a model may have, beside its intercept.
@@ -68,6 +68,10 @@ pub struct Batch<'a> {
     pub(crate) trials: Option<Columns<'a>>,
     /// For a family: each target's coefficients, from which its steps start in every group.
     pub(crate) start: Option<&'a [f64]>,
+    /// For a penalised fit: each term's least and greatest slope. Empty if none has a bound.
+    pub(crate) bounds: Arc<[[f64; 2]]>,
+    /// For cross-validation: the strengths to choose from. Empty for a grid that is scaled to each fit.
+    pub(crate) strengths: Arc<[f64]>,
     /// The function of the terms that is fitted, if the model is not linear in them.
     pub(crate) curve: Option<Curve>,
     /// The columns that a curve's starts refer to. A group's first finite value counts.
@@ -102,6 +106,8 @@ impl<'a> Batch<'a> {
             offset: None,
             trials: None,
             start: None,
+            bounds: Arc::default(),
+            strengths: Arc::default(),
             curve: None,
             start_columns: None,
             effects: None,
@@ -166,6 +172,35 @@ impl<'a> Batch<'a> {
     pub fn starting_at(mut self, coefficients: &'a [f64]) -> Self {
         self.start = Some(coefficients);
         self
+    }
+
+    /// Keeps one term's slope from `lower` to `upper`, either of which may be infinite. It needs a
+    /// [penalised](crate::Spec::penalised) fit, whose penalty may be [none](crate::Penalty::none).
+    ///
+    /// ```
+    /// use manyfit::{Batch, Penalty, Solver, Spec};
+    ///
+    /// let batch = Batch::new(&[0.0, 1.0, 2.0], &[1.0, 3.0, 8.0])?.bounded(0, f64::NEG_INFINITY, 2.0)?;
+    /// let fits = Solver::default().fit_with(&batch, &Spec::penalised(Penalty::none())?)?;
+    /// assert_eq!(fits.estimates(), [2.0, 2.0]);
+    /// # Ok::<(), manyfit::Error>(())
+    /// ```
+    pub fn bounded(self, term: usize, lower: f64, upper: f64) -> Result<Self> {
+        if term >= self.terms.width() {
+            refuse!("there is no term {term} to bound: the batch has {}, numbered from 0", self.terms.width());
+        } else if !(lower <= upper && lower < f64::INFINITY && upper > f64::NEG_INFINITY) {
+            refuse!("no slope lies within the bounds {lower} to {upper}");
+        }
+        let of_term = |own| if own == term { [lower, upper] } else { self.bounds.get(own).copied().unwrap_or(UNBOUNDED) };
+        Ok(Self { bounds: (0..self.terms.width()).map(of_term).collect(), ..self })
+    }
+
+    /// Gives [cross-validation](crate::Spec::cross_validated) the strengths to choose from.
+    pub fn strengths(self, strengths: &[f64]) -> Result<Self> {
+        if strengths.is_empty() || !strengths.iter().all(|strength| *strength > 0.0 && strength.is_finite()) {
+            refuse!("the strengths to choose from must be finite and above zero, and there must be some");
+        }
+        Ok(Self { strengths: strengths.into(), ..self })
     }
 
     /// Fits this function of the terms, with [`Spec::curve`](crate::Spec::curve). The coefficients are its parameters.

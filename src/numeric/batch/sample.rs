@@ -101,6 +101,12 @@ impl Sample {
         has_row.iter_mut().filter(|has_row| **has_row).zip(keep).for_each(|(has_row, keep)| *has_row = *keep);
     }
 
+    /// Puts the rows in this order. It must have no codes.
+    pub fn reorder(&mut self, order: &[u32]) {
+        let columns = self.columns().filter(|values| !values.is_empty());
+        map_columns(columns, order.len(), |values| *values = order.iter().map(|&row| values[row as usize]).collect());
+    }
+
     fn columns(&mut self) -> impl Iterator<Item = &mut Vec<f64>> {
         let Self { terms, instruments, random_slopes, targets, weights, offsets, trials, clusters, .. } = self;
         [terms, instruments, random_slopes, targets, clusters].into_iter().flatten().chain([weights, offsets, trials])

@@ -105,6 +105,9 @@ fn difference(ours: Fit<'_>, theirs: Fit<'_>, sensitivities: &[f64]) -> Option<f
         worst = worst.max(relative(ours.estimates()[term], estimate, scale));
         worst = worst.max(relative(ours.std_errors()[term], std_error, std_error));
     }
+    if let Some((own, other)) = ours.cv_error().zip(theirs.cv_error()) {
+        worst = worst.max(relative(own, other, other));
+    }
     if theirs.random().is_some() {
         let freedoms = (0..theirs.estimates().len()).map(|term| [ours, theirs].map(|fit| fit.term_freedom(term)));
         let figures = freedoms.chain([[ours.sigma(), theirs.sigma()]]);

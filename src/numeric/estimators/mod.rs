@@ -1,5 +1,6 @@
 //! The kinds of model: one file or folder each, behind one trait.
 
+mod cross_validation;
 pub(crate) mod curve;
 pub(crate) mod glm;
 pub(crate) mod irls;
@@ -18,12 +19,12 @@ use crate::{
         message::Mention::{self, Words},
     },
     numeric::{
-        batch::Batch,
+        batch::{Batch, Columns},
         device::{Device, Executor},
         estimators::ols::MomentEstimator,
         fits::{Declaration, Feature, Fits},
         projection::Uninformative,
-        spec::{Errors, Glm, Kind, Mixed, Spec},
+        spec::{Errors, Folds, Glm, Kind, Mixed, Spec},
     },
 };
 use ols::LeastSquares;
@@ -93,6 +94,7 @@ impl Spec {
             Kind::LeastSquares => &LeastSquares,
             Kind::Penalised(penalty) => penalty,
             Kind::Family(glm) => glm,
+            Kind::CrossValidated(cross_validation) => cross_validation,
             Kind::MEstimate(loss) => loss,
             Kind::Quantile(quantile) => quantile,
             Kind::Voom(None) => &voom::Voom(None),
@@ -160,10 +162,28 @@ impl Spec {
         } else if let Some(start) = batch.start.filter(|start| start.len() != targets * batch.coefficients()) {
             refuse!("the start has {} values, but needs {} for each target", start.len(), batch.coefficients());
         }
-        match (self.errors.is_clustered(), batch.clusters.is_some()) {
+        self.accept_penalty(batch)?;
+        let ways = batch.clusters.as_ref().map_or(0, Columns::width);
+        match (self.errors.is_clustered(), ways > 0) {
             _ if batch.targets.width() == 0 => refuse!("the batch has no target"),
+            _ if ways == 1 && matches!(self.folds(), Some(Folds::Clusters | Folds::Runs(_))) => Ok(()),
+            _ if self.folds() == Some(Folds::Clusters) => refuse!("Folds::Clusters needs a batch with clusters in one way"),
             (true, false) => refuse!("Errors::{} needs a batch with clusters", format!("{:?}", self.errors)),
             (false, true) => refuse!("the batch has clusters, which only Errors::Clustered and Errors::Cr2 use"),
+            _ => Ok(()),
+        }
+    }
+
+    /// Refuses bounds or strengths that this would ignore.
+    fn accept_penalty(&self, batch: &Batch<'_>) -> Result<()> {
+        match self.penalty().filter(|_| self.family().is_none()) {
+            _ if !batch.strengths.is_empty() && self.folds().is_none() => {
+                refuse!("the batch has strengths to choose from, which only Spec::cross_validated uses")
+            }
+            None if !batch.bounds.is_empty() => refuse!("a batch with bounds needs Spec::penalised"),
+            Some(penalty) if penalty.non_negative && batch.bounds.iter().any(|[_, upper]| *upper < 0.0) => {
+                refuse!("a slope cannot be non-negative and have an upper bound below zero")
+            }
             _ => Ok(()),
         }
     }

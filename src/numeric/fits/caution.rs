@@ -1,4 +1,4 @@
-//! The reasons why a fit's tests may reject too often, although every digit of them is right.
+//! The reasons why a fit may mislead, although every digit of it is right. Most are tests that reject too often.
 
 use bytemuck::Zeroable;
 
@@ -18,11 +18,14 @@ pub(crate) enum Caution {
     RawCounts,
     /// A constant target's variance of zero enters the prior of moderated errors.
     ConstantTarget,
+    /// Cross-validation chose an end of its grid, so the best strength may lie beyond it.
+    WeakestPenalty,
+    StrongestPenalty,
 }
 
 impl Caution {
     /// Every one, at the index of its discriminant.
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 9] = [
         Self::None,
         Self::Overdispersion,
         Self::ThetaFromFewRows,
@@ -30,5 +33,7 @@ impl Caution {
         Self::Autocorrelation,
         Self::RawCounts,
         Self::ConstantTarget,
+        Self::WeakestPenalty,
+        Self::StrongestPenalty,
     ];
 }

@@ -221,7 +221,10 @@ impl<'a> Fit<'a> {
                 self.figure("r_squared").unwrap_or(f64::NAN)
             }
             Some(0) if !self.summary().residual.is_nan() => 0.0,
-            _ => 1.0 / (1.0 + (self.summary().residual / self.summary().explained).powi(2)),
+            _ => {
+                let ratio = self.summary().residual / self.summary().explained;
+                1.0 / (1.0 + ratio * ratio.abs())
+            }
         }
     }
 
@@ -339,6 +342,16 @@ impl<'a> Fit<'a> {
     /// ```
     pub fn theta(&self) -> Option<f64> {
         self.known_figure("theta")
+    }
+
+    /// The strength that [cross-validation](crate::Spec::cross_validated) chose.
+    pub fn penalty(&self) -> Option<f64> {
+        self.known_figure("penalty")
+    }
+
+    /// The held-out squared errors or deviance at the [chosen strength](Self::penalty), over the sum of the weights.
+    pub fn cv_error(&self) -> Option<f64> {
+        self.known_figure("cv_error")
     }
 
     /// An M-estimate's scale: the median size of its weighted residuals, over 0.6745.

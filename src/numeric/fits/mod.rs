@@ -48,7 +48,7 @@ const UNKNOWN: u32 = u32::MAX;
 pub(crate) struct Figures {
     pub count: usize,
     /// The lengths of the weighted residuals and of the fitted values (centred if there is an
-    /// intercept). Their squares could overflow.
+    /// intercept). Their squares could overflow. The second is negative where bounds make a fit worse than a constant.
     pub residual: f64,
     pub explained: f64,
     pub condition: f64,

@@ -6,7 +6,7 @@
 use crate::numeric::linalg::double_double::Real;
 
 /// L, with L·Lᵀ the system of `terms`.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct UpdatableCholesky<T> {
     pub terms: Vec<usize>,
     /// Row after row, each as far as the diagonal.
@@ -52,9 +52,14 @@ impl<T: Real> UpdatableCholesky<T> {
         self.entries.truncate(start(self.terms.len()));
     }
 
+    /// Replaces `right`, which is in the order of `terms`, with L⁻¹·`right`.
+    pub fn substitute(&self, right: &mut [T]) {
+        substitute(&self.entries, right);
+    }
+
     /// Replaces `right`, which is in the order of `terms`, with the system's solution.
     pub fn solve(&self, right: &mut [T]) {
-        substitute(&self.entries, right);
+        self.substitute(right);
         for row in (0..right.len()).rev() {
             let (entries, (earlier, current)) = (&self.entries[start(row)..][..=row], right.split_at_mut(row));
             current[0] = current[0] / entries[row];

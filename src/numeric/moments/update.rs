@@ -16,7 +16,7 @@ pub(crate) struct Row<'a> {
 impl ColumnMoments {
     /// How far `other`'s mean lies above this one's.
     #[inline(always)]
-    fn distance_to(&self, other: &Self) -> f64 {
+    pub fn distance_to(&self, other: &Self) -> f64 {
         (other.shift - self.shift) + (other.offset - self.offset)
     }
 

@@ -10,7 +10,8 @@ pub(crate) use curve::{CurveLoss, MAX_PARAMETERS, Start};
 pub use glm::{Family, Glm, Link};
 pub use loss::Loss;
 pub(crate) use loss::Quantile;
-pub use penalty::Penalty;
+pub(crate) use penalty::{CrossValidation, UNBOUNDED};
+pub use penalty::{Folds, Penalty};
 
 use crate::base::error::{Result, refuse};
 
@@ -57,6 +58,7 @@ pub(crate) enum Kind {
     LeastSquares,
     Penalised(Penalty),
     Family(Glm),
+    CrossValidated(CrossValidation),
     MEstimate(Loss),
     Quantile(Quantile),
     /// Without random effects, or with them.
@@ -133,6 +135,41 @@ impl Spec {
         penalty.check().map(|()| Self { kind: Kind::Penalised(penalty), ..Self::default() })
     }
 
+    /// The same penalised fit or family, in which each fit multiplies the penalty by the strength that predicts held-out
+    /// rows best. It chooses among the batch's [strengths](crate::Batch::strengths), or else from a grid that is scaled
+    /// to its own rows.
+    ///
+    /// ```
+    /// use manyfit::{Batch, Folds, Penalty, Solver, Spec};
+    ///
+    /// let (x, y) = ([0.0, 1.0, 2.0, 3.0, 4.0], [1.0, 3.0, 2.0, 6.0, 5.0]);
+    /// let spec = Spec::penalised(Penalty::ridge(1.0))?.cross_validated(Folds::LeaveOneOut)?;
+    /// let fits = Solver::default().fit_with(&Batch::new(&x, &y)?.strengths(&[1.0, 1000.0])?, &spec)?;
+    /// assert_eq!(fits.get(0, 0).penalty(), Some(1.0));
+    /// # Ok::<(), manyfit::Error>(())
+    /// ```
+    pub fn cross_validated(self, folds: Folds) -> Result<Self> {
+        let Some(penalty) = self.penalty().filter(Penalty::shrinks) else {
+            refuse!("cross-validation chooses the strength of a penalty, and this fit has none");
+        };
+        if let Folds::Runs(count @ ..2) | Folds::Dealt { count: count @ ..2, .. } = folds {
+            refuse!("cross-validation needs at least 2 folds, not {count}");
+        }
+        Ok(Self { kind: Kind::CrossValidated(CrossValidation { penalty, glm: self.family(), folds }), ..self })
+    }
+
+    pub(crate) fn penalty(&self) -> Option<Penalty> {
+        match self.kind {
+            Kind::Penalised(penalty) | Kind::CrossValidated(CrossValidation { penalty, .. }) => Some(penalty),
+            _ => self.family()?.penalty,
+        }
+    }
+
+    /// The folds, if it chooses a penalty's strength.
+    pub(crate) fn folds(&self) -> Option<Folds> {
+        if let Kind::CrossValidated(own) = self.kind { Some(own.folds) } else { None }
+    }
+
     /// An M-estimate, as MASS's `rlm` makes it.
     pub fn m_estimate(loss: Loss) -> Self {
         Self { kind: Kind::MEstimate(loss), ..Self::default() }
@@ -205,7 +242,11 @@ impl Spec {
 
     #[inline]
     pub(crate) fn family(&self) -> Option<Glm> {
-        if let Kind::Family(glm) = self.kind { Some(glm) } else { None }
+        match self.kind {
+            Kind::Family(glm) => Some(glm),
+            Kind::CrossValidated(own) => own.glm,
+            _ => None,
+        }
     }
 
     #[inline]

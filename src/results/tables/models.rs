@@ -12,7 +12,7 @@ impl PerFit<'_> {
         let fits = || entries.iter().map(|entry| entry.fit);
         frame.counts("n", fits().map(|fit| Some(fit.n())));
         frame.counts("n_dropped", entries.iter().map(|entry| Some(entry.rows - entry.fit.n())));
-        if !self.design.plan.clusters.is_empty() {
+        if !self.design.plan.roles.cluster.is_empty() {
             frame.counts("n_clusters", fits().map(|fit| fit.clusters()));
         }
         frame.counts("rank", fits().map(|fit| fit.rank()));

@@ -41,8 +41,9 @@ pub(super) fn fit(executor: &Executor, job: &GlmJob<'_>, fits: &mut Fits) -> Res
                     (job.spec.errors, job.min_rows),
                     output,
                     &|rows, scheme, output| {
-                        let Some(design) = check_existence(&job.glm, rows, scheme, output)? else { return Ok(()) };
                         let place = FitIndex { group: part.group, target: targets[0] };
+                        let glm = job.glm_of(place);
+                        let Some(design) = check_existence(&glm, rows, scheme, output)? else { return Ok(()) };
                         let search = firth::FirthSearch { batch: job.batch, glm: job.glm, place, kept: &design.kept };
                         design.fit(job.glm.firth.then(|| Vectors::default().dispatch(search)).flatten(), output)
                     },

@@ -61,6 +61,22 @@ impl Glm {
         (row.information, [(2.0 * row.loss).abs().sqrt().copysign(row.score), pearson])
     }
 
+    /// For a row with a weight of 1: its score, and its deviance.
+    pub(crate) fn score_and_deviance(&self, predictor: f64, target: f64, theta: f64) -> [f64; 2] {
+        let row = reference::ReferenceRow::new(self.family_link(), predictor.into(), target, (1.0 / theta).max(0.0));
+        [row.score, 2.0 * row.loss]
+    }
+
+    /// Like [`Estimator::fit`], with each fit's penalty times its own of the `strengths`.
+    pub(crate) fn fit_at(&self, strengths: &[f64], executor: &Executor, batch: &Batch<'_>, fits: &mut Fits) -> Result<()> {
+        let spec = fits.spec;
+        dispatch::fit(executor, &GlmJob { strengths, ..GlmJob::new(batch, &spec, *self) }, fits)
+    }
+
+    pub(crate) fn has_theta(&self) -> bool {
+        self.family == Family::NegativeBinomial
+    }
+
     fn figures(&self) -> &'static [&'static str] {
         &optimum::FIGURES[..optimum::FIGURES.len() - usize::from(self.family != Family::NegativeBinomial)]
     }
@@ -167,6 +183,6 @@ impl Estimator for Glm {
     }
 
     fn fit(&self, executor: &Executor, batch: &Batch<'_>, fits: &mut Fits) -> Result<()> {
-        dispatch::fit(executor, &GlmJob::new(batch, &fits.spec.clone(), *self), fits)
+        self.fit_at(&[], executor, batch, fits)
     }
 }

@@ -218,6 +218,6 @@ impl Optimum {
         let parameters = (self.kept().count() + more_parameters) as f64;
         let [aic, bic] = [2.0, (self.rows as f64).ln()].map(|cost| cost * parameters - 2.0 * likelihood);
         let figures = [deviance, self.null_deviance, dispersion, likelihood, aic, bic, self.steps, 1.0 / self.alpha];
-        out.copy_from_slice(&figures[..out.len()]);
+        out.iter_mut().zip(figures).for_each(|(out, figure)| *out = figure);
     }
 }

@@ -12,7 +12,6 @@ use crate::{
             penalty::{PenalisedStep, QuadraticModel},
         },
         linalg::double_double::DoubleDouble,
-        spec::Penalty,
     },
 };
 
@@ -20,10 +19,10 @@ impl<'a, S: Simd> GlmSolver<'a, S> {
     /// Finds each coefficient's l1 and l2. To standardise, the sums must be those of `Purpose::Moments`. A column whose
     /// variance cancels there gets NaN, which leaves the fit to the reference.
     #[inline(never)]
-    pub(super) fn find_strengths(&mut self, penalty: &Penalty) {
+    pub(super) fn find_strengths(&mut self) {
         let width = self.reaches.len();
         for (lane, strengths) in self.strengths.iter_mut().enumerate().take(S::F64_LANES) {
-            let weight = self.rows.statistics.weights.sum.get(lane);
+            let (penalty, weight) = (self.penalties[lane], self.rows.statistics.weights.sum.get(lane));
             let of_column = |index: usize| {
                 let (sum, square) =
                     (self.sums.gradient()[index].get(lane), self.sums.gram()[index * (width + 1)].get(lane));

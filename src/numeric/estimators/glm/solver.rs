@@ -27,7 +27,7 @@ use crate::{
         fits::OutputBlock,
         inference::sandwich::Scheme,
         reference::ScaledRows,
-        spec::Spec,
+        spec::{Penalty, Spec},
     },
 };
 
@@ -47,6 +47,8 @@ pub(crate) struct GlmJob<'a> {
     pub batch: &'a Batch<'a>,
     pub spec: &'a Spec,
     pub glm: Glm,
+    /// By fit, what multiplies the penalty. Empty if nothing does.
+    pub strengths: &'a [f64],
     pub min_rows: usize,
     /// The relative rounding of each coefficient's column, and of each target.
     pub(super) column_epsilons: Vec<f64>,
@@ -61,10 +63,17 @@ impl<'a> GlmJob<'a> {
             batch,
             spec,
             glm,
+            strengths: &[],
             min_rows: spec.min_rows(batch.coefficients()),
             column_epsilons,
             target_epsilons: batch.targets.epsilons(),
         }
+    }
+
+    /// The model of one fit, with its own strength of penalty.
+    pub(super) fn glm_of(&self, FitIndex { group, target }: FitIndex) -> Glm {
+        let strength = self.strengths.get(group * self.target_epsilons.len() + target).copied().unwrap_or(1.0);
+        Glm { penalty: self.glm.penalty.map(|penalty| penalty.times(strength)), ..self.glm }
     }
 }
 
@@ -89,7 +98,8 @@ pub(crate) struct GlmSolver<'a, S: Simd> {
     pub(super) has_theta: Mask<S>,
     /// Those whose likelihood rises as θ falls from infinity.
     pub(super) is_overdispersed: Mask<S>,
-    /// Under a penalty, each lane's l1 and l2 for each coefficient, and its last step.
+    /// Under a penalty, each lane's own, its l1 and l2 for each coefficient, and its last step.
+    pub(super) penalties: [Penalty; MAX_LANES],
     pub(super) strengths: [Vec<(f64, f64)>; MAX_LANES],
     pub(super) penalised: [Option<PenalisedStep<'a, f64>>; MAX_LANES],
     pub(super) optimum: Optimum,
@@ -113,6 +123,7 @@ impl<'a, S: Simd> GlmSolver<'a, S> {
             reaches,
             has_theta: !zero.is_zero(),
             is_overdispersed: !zero.is_zero(),
+            penalties: Default::default(),
             strengths: Default::default(),
             penalised: Default::default(),
             optimum: Optimum::default(),
@@ -162,7 +173,7 @@ impl<'a, S: Simd> GlmSolver<'a, S> {
         highest: Option<LocalMaximum>,
         output: &mut OutputBlock<'_>,
     ) -> Result<()> {
-        let GlmJob { batch, spec, glm, .. } = self.job;
+        let (GlmJob { batch, spec, .. }, glm) = (self.job, &self.job.glm_of(place));
         let part = place.part();
         let (rows, scheme) = (ScaledRows::new(batch, part)?, Scheme::new(spec.errors, batch, part));
         let Some(design) = reference::check_existence(glm, &rows, scheme.as_ref(), output)? else { return Ok(()) };
@@ -190,6 +201,7 @@ impl<'a, S: Simd> GlmSolver<'a, S> {
             written[lane] = self.write_early_status(lane, place, output);
             pending[lane] = !written[lane] && self.is_in_range(lane);
             self.control.steps.set(lane, 0.0);
+            self.penalties[lane] = self.job.glm_of(place).penalty.unwrap_or_default();
             self.start(lane, starts.filter(|_| pending[lane]).map(|all| &all[place.target * width..][..width]));
         }
         compiled_for(
@@ -301,7 +313,7 @@ impl<'a, S: Simd> GlmSolver<'a, S> {
             if penalty.standardize {
                 self.sum(Purpose::Moments);
             }
-            self.find_strengths(&penalty);
+            self.find_strengths();
         }
     }
 }

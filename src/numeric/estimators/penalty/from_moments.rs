@@ -1,149 +1,67 @@
 //! A penalised fit's first route: the active-set search on the moments, and an estimate of its error.
 
 use super::{
-    Penalty,
-    active_set::{ActiveSetSolution, PenalisedObjective, PenalisedTerm},
-    constant_limit, input_rounding,
+    NormalEquations, Penalty,
+    active_set::{ActiveSetSolution, PenalisedObjective},
+    input_rounding, signed_root,
 };
 use crate::numeric::{
     batch::TEXT_EPSILON,
-    estimators::ols::Task,
-    fits::{Outcome, Slot},
+    fits::{Outcome, Route, Slot},
     linalg::{
         accuracy::{is_accurate_length, is_accurate_variance, is_surely_imperfect_fit},
-        tolerances::{HUGE, MAX_CORRECTABLE_ERROR, ROUNDOFF},
+        tolerances::{MAX_CORRECTABLE_ERROR, ROUNDOFF},
     },
 };
-
-/// One of the moments' columns, centred only if there is an intercept.
-#[derive(Clone, Copy)]
-struct ColumnSummary {
-    square: f64,
-    error: f64,
-    /// How far rounding in the input may have moved it.
-    rounding: f64,
-    is_constant: bool,
-}
-
-/// What the targets of one part share.
-pub(super) struct MomentSystem<'a> {
-    penalty: &'a Penalty,
-    task: Task<'a>,
-    columns: Vec<ColumnSummary>,
-    gram: Vec<f64>,
-    /// The terms that least squares leaves out, if there is only a bound.
-    pub left_out: Vec<usize>,
-    /// The weight with which the means enter the products: zero with an intercept, and otherwise the total.
-    weight_of_means: f64,
-}
 
 /// An optimum of the moments, close enough to that of the rows for a second pass to reach it.
 pub(super) struct MomentOptimum<'a> {
     pub solution: ActiveSetSolution<f64>,
+    penalty: Penalty,
+    /// The target's column in the moments.
+    column: usize,
     objective: PenalisedObjective<'a, f64>,
     right_side: Vec<f64>,
     /// The relative error of the active terms' inverse.
     error_bound: f64,
 }
 
-impl<'a> MomentSystem<'a> {
-    /// `None` where the moments are out of range, or cannot decide which terms take part.
-    pub fn new(penalty: &'a Penalty, task: Task<'a>) -> Option<Self> {
-        let (moments, terms, intercept) = (task.moments, task.moments.terms, task.batch().intercept);
-        let weight = Some(moments.counts.weight).filter(|weight| (1.0 / HUGE..HUGE).contains(weight))?;
-        let weight_of_means = if intercept { 0.0 } else { weight };
-        let measure = |index: usize| {
-            let column = moments.columns[index];
-            let uncentred = column.square + weight * column.mean().powi(2);
-            let rounding = task.epsilon(index) * uncentred.sqrt();
-            let limit = constant_limit(rounding).powi(2);
-            // Within 20% of the limit, only the reference can tell whether a column is constant.
-            let is_constant = column.square + column.error <= 0.8 * limit;
-            let varies = column.square - column.error > 1.2 * limit && column.error < 1e-11 * column.square;
-            let (square, error) = match intercept {
-                true if is_constant => (0.0, 0.0),
-                true => (column.square, column.error),
-                false => (uncentred, column.error + 4.0 * ROUNDOFF * uncentred),
-            };
-            (uncentred < HUGE && (is_constant || varies)).then_some(ColumnSummary {
-                square,
-                error,
-                rounding,
-                is_constant,
-            })
-        };
-        let columns = (0..moments.columns.len()).map(measure).collect::<Option<Vec<_>>>()?;
-        let left_out = if penalty.shrinks() { Vec::new() } else { task.left_out()? };
-        let mut system = Self { penalty, task, columns, gram: vec![0.0; terms * terms], left_out, weight_of_means };
-        for j in 0..terms {
-            system.gram[j * terms + j] = system.columns[j].square;
-            for i in 0..j {
-                let product = system.product(i, j);
-                (system.gram[j * terms + i], system.gram[i * terms + j]) = (product, product);
+impl<'a> NormalEquations<'a> {
+    /// `None` if the search fails, or its system is too ill-conditioned for one Gram matrix. A ridge reuses the factor of
+    /// an `earlier` target's optimum, if that had the same penalty.
+    pub(super) fn search(&self, penalty: Penalty, column: usize, earlier: Option<MomentOptimum<'_>>) -> Option<MomentOptimum<'a>> {
+        let (objective, right_side) = (self.objective(&penalty, column)?, self.right_side(column));
+        let solution = match earlier.filter(|earlier| earlier.penalty == penalty && objective.is_smooth()) {
+            Some(MomentOptimum { mut solution, .. }) => {
+                solution.point.coefficients.fill(0.0);
+                objective.descend(&self.gram, &right_side, &mut solution).ok().map(|()| solution)?
             }
-        }
-        Some(system)
-    }
-
-    #[inline]
-    fn product(&self, term: usize, column: usize) -> f64 {
-        let moments = self.task.moments;
-        moments.product(term, column)
-            + self.weight_of_means * moments.columns[term].mean() * moments.columns[column].mean()
-    }
-
-    /// `None` if the search fails, or its system is too ill-conditioned for one Gram matrix.
-    pub fn search(&self, column: usize) -> Option<MomentOptimum<'a>> {
-        let (moments, target) = (self.task.moments, self.columns[column]);
-        let term = |index: usize| {
-            let (summary, centred) = (self.columns[index], moments.columns[index]);
-            let (l1, l2) =
-                self.penalty.strengths(moments.counts.weight, (!summary.is_constant).then_some(centred.square));
-            let length = if self.left_out.contains(&index) { 0.0 } else { summary.square.sqrt() };
-            (l1 < HUGE && l2 < HUGE).then_some(PenalisedTerm { l1, l2, length, mean: centred.mean() })
+            None => objective.search(&self.gram, &right_side).ok()?,
         };
-        let objective = PenalisedObjective {
-            terms: (0..moments.terms).map(term).collect::<Option<_>>()?,
-            non_negative: self.penalty.non_negative,
-            length: target.square.sqrt(),
-            progress: &self.task.batch().progress,
-        };
-        let right_side: Vec<f64> = (0..moments.terms)
-            .map(|term| if target.square == 0.0 { 0.0 } else { self.product(term, column) })
-            .collect();
-        let solution = objective.search(&self.gram, &right_side).ok()?;
-        let error_bound =
-            (0..moments.terms).map(|term| self.error(&objective, term) * solution.unit_errors[term].powi(2)).sum();
-        (solution.converged && error_bound < MAX_CORRECTABLE_ERROR).then_some(MomentOptimum {
-            solution,
-            objective,
-            right_side,
-            error_bound,
-        })
-    }
-
-    /// The error of a term's diagonal entry: that of its moments, and 4u each for the factorisation and the ridge.
-    fn error(&self, objective: &PenalisedObjective<'_, f64>, term: usize) -> f64 {
-        let (summary, centred, l2) = (self.columns[term], self.task.moments.columns[term], objective.terms[term].l2);
-        let of_variance = if summary.is_constant { 0.0 } else { centred.error / centred.square };
-        summary.error + 4.0 * ROUNDOFF * summary.square + (4.0 * ROUNDOFF + of_variance) * l2
+        let terms = objective.terms.iter().zip(&solution.unit_errors).enumerate();
+        let error_bound = terms.map(|(index, (term, unit_error))| self.error(index, term.l2) * unit_error.powi(2)).sum();
+        let is_near = solution.converged && error_bound < MAX_CORRECTABLE_ERROR;
+        is_near.then_some(MomentOptimum { solution, penalty, column, objective, right_side, error_bound })
     }
 
     /// Writes the fit if the moments are enough for its active terms and for 9 digits, and tells whether they are.
-    pub fn try_write(&self, candidate: &MomentOptimum<'_>, column: usize, mut slot: Slot<'_>) -> bool {
+    pub(super) fn try_write(&self, candidate: &MomentOptimum<'_>, route: Route, mut slot: Slot<'_>) -> bool {
         let MomentOptimum {
             solution: ActiveSetSolution { point, unit_errors, .. },
             objective,
             right_side,
             error_bound,
+            ..
         } = candidate;
-        let (moments, target, intercept) = (self.task.moments, self.columns[column], self.task.batch().intercept);
+        let column = candidate.column;
+        let (moments, target, intercept) = (self.moments, self.columns[column], self.batch.intercept);
         let sum = |part: &dyn Fn(usize, f64) -> f64| {
             point.coefficients.iter().enumerate().map(|(term, &slope)| part(term, slope)).sum::<f64>()
         };
-        let explained = sum(&|term, slope| slope * (right_side[term] + point.scores[term])).max(0.0);
+        let explained = sum(&|term, slope| slope * (right_side[term] + point.scores[term]));
+        let explained = if objective.excludes_zero() { explained } else { explained.max(0.0) };
         let rss = target.square - explained;
-        let rss_error = target.error + sum(&|term, slope| slope * self.error(objective, term) * slope);
+        let rss_error = target.error + sum(&|term, slope| slope * self.error(term, objective.terms[term].l2) * slope);
         // An error E of the moments moves the fitted values by about √(tr(E·G⁻¹)·bᵀEb) (Higham 2002, section 20.4).
         let fitted_error = ((error_bound + 4.0 * ROUNDOFF) * rss_error).sqrt();
         let intercept_value = moments.columns[column].mean() - sum(&|term, slope| slope * objective.terms[term].mean);
@@ -156,7 +74,7 @@ impl<'a> MomentSystem<'a> {
             input_rounding(target.rounding, of_intercept, &point.coefficients, |term| self.columns[term].rounding);
         // Unlike that of least squares, this residual sum of squares has an error of first order in the fitted values'.
         let accurate = is_accurate_variance(rss_error + 2.0 * rss.sqrt() * fitted_error, rss)
-            && (self.penalty.shrinks() || is_surely_imperfect_fit(rss, rounding))
+            && (candidate.penalty.shrinks() || is_surely_imperfect_fit(rss, rounding))
             && (!intercept || is_accurate_length(intercept_error, intercept_scale))
             && objective
                 .is_accurate(point, unit_errors, fitted_error, |term| (self.columns[term].error * rss_error).sqrt());
@@ -165,8 +83,8 @@ impl<'a> MomentSystem<'a> {
             slot.estimates.iter_mut().zip(estimates).for_each(|(out, estimate)| *out = estimate);
             slot.write_predictor(&moments.columns[..moments.terms], &moments.columns[column]);
             let outcome =
-                Outcome::new(moments.counts, 0, rss.sqrt(), explained.sqrt(), objective.condition(unit_errors));
-            super::finish(slot, intercept, &self.left_out, outcome, self.task.route);
+                Outcome::new(moments.counts, 0, rss.sqrt(), signed_root(explained), objective.condition(unit_errors));
+            super::finish(slot, intercept, &self.left_out, outcome, route);
         }
         accurate
     }

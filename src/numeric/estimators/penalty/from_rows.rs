@@ -6,9 +6,9 @@
 use libm::{frexp, ldexp};
 
 use super::{
-    Penalty,
+    Penalty, PenaltyByFit,
     active_set::{ActiveSetPoint, ActiveSetSolution, PenalisedObjective, PenalisedTerm},
-    input_rounding,
+    input_rounding, signed_root,
 };
 use crate::{
     base::error::Result,
@@ -45,12 +45,14 @@ struct ScaledProblem<'a> {
 }
 
 /// The reference: writes the fits of all the rows' targets.
-pub(super) fn reference(penalty: &Penalty, rows: &ScaledRows<'_>, output: &mut OutputBlock<'_>) -> Result<()> {
+pub(super) fn reference(penalties: PenaltyByFit<'_>, rows: &ScaledRows<'_>, output: &mut OutputBlock<'_>) -> Result<()> {
     let (centred, terms, first) = (Centred::new(rows)?, rows.batch.terms.width(), usize::from(rows.batch.intercept));
-    let design = (!penalty.shrinks()).then(|| Qr::new(rows)).transpose()?;
+    let penalty_of = |target: usize| penalties.0(rows.part.group, target);
+    let design = (!penalty_of(rows.part.targets[0]).shrinks()).then(|| Qr::new(rows)).transpose()?;
     let is_left_out = |term: &usize| design.as_ref().is_some_and(|design| !design.kept.contains(&(first + term)));
     let (left_out, products) = ((0..terms).filter(is_left_out).collect::<Vec<_>>(), centred.products()?);
     for (column, &target) in (terms..).zip(rows.part.targets) {
+        let penalty = &penalty_of(target);
         let problem = ScaledProblem::new(penalty, &centred, column, &left_out);
         let (objective, slot) = (&problem.objective, output.slot(rows.part.group, target));
         let right_side =
@@ -59,7 +61,7 @@ pub(super) fn reference(penalty: &Penalty, rows: &ScaledRows<'_>, output: &mut O
             objective.search(&products[..terms * terms], right_side)?;
         for ((slope, term), unit_error) in point.coefficients.iter_mut().zip(&objective.terms).zip(&unit_errors) {
             if slope.high.abs() <= RESOLUTION * objective.length * unit_error * (term.length * unit_error).min(1.0) {
-                *slope = DoubleDouble::default();
+                *slope = term.clamp(DoubleDouble::default());
             }
         }
         let rss = centred.residuals(column, &point.coefficients)?.1;
@@ -68,7 +70,7 @@ pub(super) fn reference(penalty: &Penalty, rows: &ScaledRows<'_>, output: &mut O
         let is_unresolved = |index: usize| {
             let PenalisedTerm { l1, l2, length, .. } = objective.terms[index];
             let is_tied = point.coefficients[index].high == 0.0
-                && objective.kkt_violation(index, point.scores[index]) > -rounding_error * length;
+                && objective.kkt_violation(&point, index).0 > -rounding_error * length;
             let penalty = (l1.high + l2.high * objective.length / length) / length;
             is_tied && rounding_error > ROUNDOFF * penalty.min(rss.high.sqrt())
         };
@@ -90,7 +92,7 @@ pub(super) fn refine(
     centred: &Centred<'_>,
     column: usize,
     left_out: &[usize],
-    ActiveSetSolution { point, factor, unit_errors, .. }: ActiveSetSolution<f64>,
+    ActiveSetSolution { point, factor, unit_errors, .. }: &ActiveSetSolution<f64>,
     slot: Slot<'_>,
 ) -> Result<bool> {
     let (problem, rows) = (ScaledProblem::new(penalty, centred, column, left_out), centred.rows);
@@ -101,7 +103,7 @@ pub(super) fn refine(
     }
     let unit_errors: Vec<f64> = terms.clone().map(|term| ldexp(unit_errors[term], exponent(term))).collect();
     let coefficients = terms.map(|term| ldexp(point.coefficients[term], -problem.exponents[term]).into()).collect();
-    let mut point = ActiveSetPoint { coefficients, signs: point.signs, scores: Vec::new() };
+    let mut point = ActiveSetPoint { coefficients, signs: point.signs.clone(), scores: Vec::new() };
     for _ in 0..MAX_REFINEMENTS {
         let rss;
         (point.scores, rss) = centred.residuals(column, &point.coefficients)?;
@@ -121,8 +123,9 @@ pub(super) fn refine(
             && (!rows.batch.intercept
                 || is_accurate_length(fitted_error * objective.intercept_unit_error(&unit_errors), intercept_scale));
         // A fit that leaves only rounding cannot be bettered, whichever KKT conditions that rounding violates.
-        let in_bounds =
-            |(slope, term): (&DoubleDouble, &PenalisedTerm<DoubleDouble>)| slope.high * term.length >= -target_rounding;
+        let in_bounds = |(&slope, term): (&DoubleDouble, &PenalisedTerm<DoubleDouble>)| {
+            (slope - term.clamp(slope)).high.abs() * term.length <= target_rounding
+        };
         let is_exact = !penalty.shrinks()
             && residual <= target_rounding
             && fitted_error <= 1e-3 * target_rounding
@@ -161,12 +164,13 @@ impl<'a> ScaledProblem<'a> {
             let [l1, l2] =
                 [(l1, l1_power), (l2, l2_power)].map(|(value, power)| value.scaled(power.min(MAX_PENALTY_EXPONENT)));
             let exponent = centred.exponent(column) - centred.exponent(term) - (l2_power - MAX_PENALTY_EXPONENT).max(0);
-            (PenalisedTerm { l1, l2, length: length(term), mean: centred.mean(term).high }, exponent)
+            let bounds = if left_out.contains(&term) { [0.0; 2] } else { penalty.bounds(&batch.bounds, term) };
+            let bounds = bounds.map(|bound| ldexp(bound, -exponent));
+            (PenalisedTerm { l1, l2, bounds, length: length(term), mean: centred.mean(term).high }, exponent)
         };
         let (terms, exponents) = (0..batch.terms.width()).map(term).unzip();
         let objective = PenalisedObjective {
             terms,
-            non_negative: penalty.non_negative,
             length: length(column),
             progress: &batch.progress,
         };
@@ -216,10 +220,10 @@ impl<'a> ScaledProblem<'a> {
         let (rows, objective) = (self.centred.rows, &self.objective);
         let first = usize::from(rows.batch.intercept);
         if self.is_perfect(&point, rss) {
-            let slopes = point.coefficients.iter_mut().zip(&objective.terms);
-            slopes
-                .filter(|(slope, term)| slope.high * term.length <= self.target_rounding())
-                .for_each(|(slope, _)| *slope = 0.0.into());
+            for (slope, term) in point.coefficients.iter_mut().zip(&objective.terms) {
+                let is_unseen = slope.high.abs() * term.length <= self.target_rounding();
+                *slope = term.clamp(if is_unseen { 0.0.into() } else { *slope });
+            }
             let rank = first + point.coefficients.iter().filter(|slope| slope.high != 0.0).count();
             known_status = Some(if rank == rows.counts.rows { Status::Saturated } else { Status::PerfectFit });
             rss = DoubleDouble::default();
@@ -232,9 +236,13 @@ impl<'a> ScaledProblem<'a> {
         }
         let terms: Vec<ColumnMoments> = (0..self.exponents.len()).map(|term| self.centred.column(term)).collect();
         slot.write_predictor(&terms, &self.centred.column(self.column));
-        let [residual, explained] = [rss, self.centred.total(self.column) - rss].map(|square| match objective.length {
-            0.0 => 0.0,
-            _ => ldexp(square.high.max(0.0).sqrt(), exponent + rows.root_exponent),
+        let [residual, explained] = [rss, self.centred.total(self.column) - rss].map(|square| {
+            let root = match objective.length {
+                _ if objective.excludes_zero() => signed_root(square.high),
+                0.0 => 0.0,
+                _ => square.high.max(0.0).sqrt(),
+            };
+            ldexp(root, exponent + rows.root_exponent)
         });
         let outcome = Outcome {
             known_status,

@@ -1,4 +1,4 @@
-//! Ridge, lasso, elastic net and non-negative least squares, by an active-set method.
+//! Ridge, lasso, elastic net and bounded least squares, by an active-set method.
 //!
 //! A fit takes the first of three routes that gives 9 digits: the search on the moments, iterative refinement of that
 //! with exact residuals, and a new search in double-double.
@@ -6,6 +6,8 @@
 mod active_set;
 mod from_moments;
 mod from_rows;
+mod normal_equations;
+mod path;
 mod proximal_newton;
 
 use crate::{
@@ -24,7 +26,8 @@ use crate::{
         spec::Penalty,
     },
 };
-use from_moments::MomentSystem;
+pub(crate) use normal_equations::NormalEquations;
+pub(crate) use path::PathSegment;
 pub(crate) use proximal_newton::{PenalisedStep, QuadraticModel};
 
 use super::Estimator;
@@ -73,24 +76,52 @@ impl Estimator for Penalty {
 
 impl MomentEstimator for Penalty {
     fn try_fit(&self, task: Task<'_>, output: &mut OutputBlock<'_>) -> Vec<usize> {
-        let Some(system) = MomentSystem::new(self, task) else { return task.positions().collect() };
-        let (part, terms) = (task.part, task.moments.terms);
+        PenaltyByFit(&|_, _| *self).try_fit(task, output)
+    }
+
+    fn fit_by_reference(&self, rows: &ScaledRows<'_>, _: Option<&Scheme>, output: &mut OutputBlock<'_>) -> Result<()> {
+        from_rows::reference(PenaltyByFit(&|_, _| *self), rows, output)
+    }
+}
+
+/// Gives each group and target its penalty. Those of one batch differ only in strength, and all shrink or none does.
+#[derive(Clone, Copy)]
+pub(crate) struct PenaltyByFit<'a>(pub &'a (dyn Fn(usize, usize) -> Penalty + Sync));
+
+impl MomentEstimator for PenaltyByFit<'_> {
+    fn try_fit(&self, task: Task<'_>, output: &mut OutputBlock<'_>) -> Vec<usize> {
+        let (part, terms, mut positions) = (task.part, task.moments.terms, Vec::from_iter(task.positions()));
+        let penalty_of = |position: usize| self.0(part.group, part.targets[position]);
+        let equations = NormalEquations::new(task.batch(), task.moments, |column| task.epsilon(column));
+        let left_out = if penalty_of(0).shrinks() { Some(Vec::new()) } else { task.left_out() };
+        let Some((equations, left_out)) = equations.zip(left_out) else { return positions };
+        let (equations, mut last) = (NormalEquations { left_out, ..equations }, None);
         let mut fit = |position: usize| {
-            let (candidate, target) = (system.search(terms + position)?, part.targets[position]);
-            if system.try_write(&candidate, terms + position, output.slot(part.group, target)) {
+            let (penalty, target) = (penalty_of(position), part.targets[position]);
+            last = equations.search(penalty, terms + position, last.take());
+            if equations.try_write(last.as_ref()?, task.route, output.slot(part.group, target)) {
                 return Some(true);
             }
             let single = Part { targets: &part.targets[position..=position], ..part };
             let rows = task.reads_rows.then(|| ScaledRows::new(task.batch(), single))?.ok()?;
             let (centred, slot) = (Centred::new(&rows).ok()?, output.slot(part.group, target));
-            from_rows::refine(self, &centred, terms, &system.left_out, candidate.solution, slot).ok()
+            from_rows::refine(&penalty, &centred, terms, &equations.left_out, &last.as_ref()?.solution, slot).ok()
         };
-        task.positions().filter(|&position| fit(position) != Some(true)).collect()
+        // Targets with one ridge share its factor.
+        positions.sort_by(|&a, &b| penalty_of(a).l2.total_cmp(&penalty_of(b).l2));
+        positions.retain(|&position| fit(position) != Some(true));
+        positions.sort_unstable();
+        positions
     }
 
     fn fit_by_reference(&self, rows: &ScaledRows<'_>, _: Option<&Scheme>, output: &mut OutputBlock<'_>) -> Result<()> {
-        from_rows::reference(self, rows, output)
+        from_rows::reference(*self, rows, output)
     }
+}
+
+/// The root of an explained sum of squares, which is negative where bounds make a fit worse than a constant.
+fn signed_root(square: f64) -> f64 {
+    if square < 0.0 { -(-square).sqrt() } else { square.sqrt() }
 }
 
 /// The centred length up to which a column is constant, given how far rounding may have moved it.

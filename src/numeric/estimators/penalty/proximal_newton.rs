@@ -48,14 +48,13 @@ impl Penalty {
         let right_side: Vec<T> = (0..count).map(score).collect();
         let term = |j: usize| {
             let ((l1, l2), length) = (strengths[j], centred(j, j).to_f64().max(0.0).sqrt());
-            PenalisedTerm { l1, l2, length, mean: means[j].to_f64() }
+            PenalisedTerm { l1, l2, bounds: self.bounds(&[], j), length, mean: means[j].to_f64() }
         };
         let terms: Vec<PenalisedTerm<T>> = (first..width).map(term).collect();
         let lengths = terms.iter().zip(&right_side).map(|(term, right_side)| right_side.to_f64().abs() / term.length);
         let objective = PenalisedObjective {
             length: lengths.fold(0.0, f64::max),
             terms,
-            non_negative: self.non_negative,
             progress,
         };
         let solution = objective.search(&products, &right_side)?;

@@ -126,7 +126,7 @@ impl Job<'_> {
             return Err(Status::TooFewRows);
         }
         let penalty =
-            self.estimator.penalty.map(|penalty| ScaledPenalty::new(penalty, &sample, &batch.terms.epsilons()));
+            self.estimator.penalty.map(|penalty| ScaledPenalty::new(penalty, &sample, batch));
         let mut model = EffectsModel {
             batch,
             part,

@@ -1,5 +1,7 @@
 //! Least squares between absorbed columns, perhaps with a penalty, by the solver of plain fits.
 
+use std::sync::Arc;
+
 use crate::{
     base::vectors::{dot, length},
     numeric::{
@@ -63,6 +65,7 @@ impl<'a> Regressor<'a> {
     {
         let mut batch = Batch::new(as_columns(terms), as_columns(targets)).map_err(|_| Status::TooManyTerms)?;
         batch.weights = Some(&self.projection.weights.values).filter(|weights| !weights.is_empty()).map(Columns::from);
+        batch.bounds = self.penalty.map(|penalty| Arc::clone(&penalty.bounds)).unwrap_or_default();
         Ok(batch.without_intercept().watched(self.projection.progress))
     }
 
@@ -76,7 +79,7 @@ impl<'a> Regressor<'a> {
             };
             return Ok(targets.iter().map(alone).collect());
         }
-        let Some(ScaledPenalty { penalty, scales }) = self.penalty else {
+        let Some(ScaledPenalty { penalty, scales, .. }) = self.penalty else {
             let mut spec = PLAIN;
             spec.depth = Depth::Covariance;
             return self.solve(terms, targets, spec, &LeastSquares);
@@ -167,11 +170,13 @@ pub(crate) struct ScaledPenalty {
     pub penalty: Penalty,
     /// It applies to each slope times this: 1, or the term's standard deviation before any effect is absorbed.
     scales: Vec<f64>,
+    /// The batch's bounds, on each slope times its scale.
+    bounds: Arc<[[f64; 2]]>,
 }
 
 impl ScaledPenalty {
-    /// `epsilons` has the relative rounding of each term.
-    pub fn new(penalty: Penalty, sample: &Sample, epsilons: &[f64]) -> Self {
+    pub fn new(penalty: Penalty, sample: &Sample, batch: &Batch<'_>) -> Self {
+        let epsilons = &batch.terms.epsilons();
         let weights = sample.prior_weights();
         let total: f64 = weights.iter().sum();
         let scale = |(values, epsilon): (&Vec<f64>, &f64)| {
@@ -183,13 +188,14 @@ impl ScaledPenalty {
                 .filter(|deviation| *deviation > RANK_MARGIN * epsilon * mean.abs())
                 .unwrap_or(1.0)
         };
-        let scales = if penalty.standardize {
+        let scales: Vec<f64> = if penalty.standardize {
             sample.terms.iter().zip(epsilons).map(scale).collect()
         } else {
             vec![1.0; epsilons.len()]
         };
         let (l1, l2) = penalty.strengths(total, None);
-        Self { penalty: Penalty { l1, l2, per_weight: false, standardize: false, ..penalty }, scales }
+        let bounds = batch.bounds.iter().zip(&scales).map(|(bounds, scale)| bounds.map(|own| own * scale)).collect();
+        Self { penalty: Penalty { l1, l2, per_weight: false, standardize: false, ..penalty }, scales, bounds }
     }
 
     /// What it adds to half the deviance.
