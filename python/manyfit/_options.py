@@ -7,8 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Literal, TypedDict
 
+import numpy as np
+
 Family = Literal["binomial", "poisson", "negative-binomial", "gamma", "quasibinomial", "quasipoisson"]
 Link = Literal["logit", "probit", "cloglog", "log"]
+Strength = float | Iterable[float] | Literal["cv"]
 
 
 class Machine(TypedDict, total=False):
@@ -80,9 +83,10 @@ class Options(Solving, Testing, Predicting, total=False):
     start: Mapping[str, float | str] | None
     lower: Mapping[str, float] | None
     upper: Mapping[str, float] | None
-    ridge: float | None
-    lasso: float | None
-    elastic_net: float | None
+    ridge: Strength | None
+    lasso: Strength | None
+    elastic_net: Strength | None
+    folds: int | str | None
     l1_ratio: float | None
     non_negative: bool
     standardize: bool
@@ -124,6 +128,8 @@ def _plain(name: str, value: Any) -> Any:
         return value.split(",") if isinstance(value, str) else names(value)
     if name in ("start", "lower", "upper"):
         return _by_parameter(name, value)
+    if name in ("ridge", "lasso", "elastic_net") and not isinstance(value, str) and np.ndim(value) > 0:
+        return np.asarray(value, float).tolist()
     if isinstance(value, timedelta):
         return f"{value.total_seconds()}s"
     if name in ("window", "step", "half_life", "memory"):
@@ -134,7 +140,7 @@ def _plain(name: str, value: Any) -> Any:
 
 
 def _by_parameter(option: str, values: Any) -> list[tuple[str, float | str]]:
-    """A curve's starts or bounds as pairs. `None` and an infinite bound stand for none."""
+    """Starts or bounds as pairs. `None` and an infinite bound stand for none."""
     if not hasattr(values, "items"):
         raise TypeError(f"`{option}` must be a dict such as {{'k': 0.1}}, not {type(values).__name__}")
     pairs: list[tuple[str, float | str]] = []

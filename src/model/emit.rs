@@ -71,7 +71,7 @@ impl Model {
         if self.is_scan() {
             self.options.validate_scan(table)?;
         }
-        self.options.validate_table(table)?;
+        self.options.validate_table(table, &self.settings.spec)?;
         Options::validate_mixed_table(table, self.settings.spec.is_mixed())?;
         let (settings, limit) = (self.settings.for_table(table), self.settings.reading.limit());
         let fitted = match &*self.storage {
@@ -101,7 +101,7 @@ impl Model {
                 opt("window")
             );
         }
-        self.options.validate_table(table)?;
+        self.options.validate_table(table, &self.settings.spec)?;
         let settings = self.settings.for_table(table);
         let read = |design: &Design| NewData::read(data.clone(), design, table, &settings);
         predict::emit(&|visit| self.for_each_part(&settings, visit), &read, table, &settings, consume)

@@ -191,7 +191,7 @@ pub(crate) fn predict_saved(
     use super::predict::{self, NewData};
 
     let saved = Saved::new(SavedFile::open(path).map_err(in_file(path))?, adapt)?;
-    saved.options.validate_table(table)?;
+    saved.options.validate_table(table, &saved.settings.spec)?;
     let settings = saved.settings.for_table(table);
     let keys = saved.file.key_bytes(saved.plan.keys.len());
     settings.reading.limit().require(keys, || "the keys of the saved model".to_owned())?;

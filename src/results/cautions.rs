@@ -27,7 +27,8 @@ impl Cautions {
 
     /// A line for each caution that holds for enough of so many `fitted`.
     pub fn lines(self, fitted: usize, interface: Interface) -> impl Iterator<Item = String> {
-        let [weakest, strongest] = [Caution::WeakestPenalty, Caution::StrongestPenalty].map(|end| self.fits[end as usize]);
+        let [weakest, strongest] =
+            [Caution::WeakestPenalty, Caution::StrongestPenalty].map(|end| self.fits[end as usize]);
         let ends = (weakest + strongest > 0).then(|| {
             format!(
                 "a penalty is at an end of its grid: {} chose the weakest and {strongest} the strongest, so the best may lie beyond",

@@ -73,7 +73,7 @@ fn covariances_residuals_and_predictions_are_the_tables() {
                 |fit| fits.covariance(fit / 2, fit % 2).map_or(unknown.clone(), |matrix| matrix.as_slice().to_vec());
             assert_close(&Vec::from_iter((0..2 * LENGTHS.len()).flat_map(of_fit)), &floats(&covariances, "covariance"));
         } else {
-            assert_eq!((options.ridge, fits.covariance(0, 0)), (Some(2.0), None));
+            assert_eq!((options.ridge, fits.covariance(0, 0)), (Some(2.0.into()), None));
         }
     }
 }

@@ -47,7 +47,9 @@ impl Design {
             let names = &self.term_names()[usize::from(self.plan.formula.intercept)..];
             refuse!("there is no term {} to bound; the terms are {}", quote(name), first_few(names, 12));
         }
-        if let Some((column, [lower, upper])) = self.coding.columns.iter().zip(&self.bounds).find(|(_, own)| own[0] > own[1]) {
+        if let Some((column, [lower, upper])) =
+            self.coding.columns.iter().zip(&self.bounds).find(|(_, own)| own[0] > own[1])
+        {
             let name = column.name(&self.plan.formula, &self.values.levels);
             refuse!("the lower bound of {}, {lower}, is above its upper bound, {upper}", quote(&name));
         }

@@ -139,7 +139,8 @@ impl Design {
         let codes_of = |(way, needs): (usize, &Vec<usize>)| *values.combined_clusters.get(&way).unwrap_or(&needs[0]);
         // Rows at one time stay in one run.
         let times = plan.order.filter(|_| plan.roles.has_runs);
-        let clusters = plan.clusters.iter().enumerate().map(codes_of).chain(times).map(Expression::Column).map(plain).collect();
+        let clusters =
+            plan.clusters.iter().enumerate().map(codes_of).chain(times).map(Expression::Column).map(plain).collect();
         let effects = plan.formula.effects.concat().into_iter().map(Expression::Column).map(plain).collect();
         let (coding, buckets, places, first_stage) = Default::default();
         Self {

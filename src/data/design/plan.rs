@@ -1,6 +1,9 @@
 //! Which columns a fit reads, and what for.
 
-use std::{collections::{BTreeMap, HashMap, HashSet}, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    sync::Arc,
+};
 
 use arrow_array::{Array, ArrayRef};
 use arrow_schema::DataType;
@@ -393,7 +396,14 @@ impl Plan {
             .iter()
             .flatten()
             .cloned()
-            .chain(self.roles.tested.iter().chain(self.roles.bounds.iter().map(|own| &own.0)).filter_map(in_term).flatten())
+            .chain(
+                self.roles
+                    .tested
+                    .iter()
+                    .chain(self.roles.bounds.iter().map(|own| &own.0))
+                    .filter_map(in_term)
+                    .flatten(),
+            )
             .collect()
     }
 

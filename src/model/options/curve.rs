@@ -39,9 +39,9 @@ impl FromStr for StartValue {
 /// Parses `name=value`.
 #[cfg(feature = "cli")]
 pub(super) fn assignment<T: FromStr>(text: &str) -> Result<(String, T)> {
-    let parts = text.split_once('=').filter(|(_, value)| !value.trim().is_empty());
+    let parts = text.rsplit_once('=').filter(|(_, value)| !value.trim().is_empty());
     let parsed = parts.and_then(|(name, value)| Some((name.trim().to_owned(), value.trim().parse().ok()?)));
-    parsed.ok_or_else(|| crate::Error::Input("expected a parameter and its value, such as k=0.1".to_owned()))
+    parsed.ok_or_else(|| crate::Error::Input("expected a name and its value, such as k=0.1".to_owned()))
 }
 
 /// JSON has no infinity, and an infinite bound is none.
@@ -58,7 +58,7 @@ impl Options {
         Parsed::new(formula, &self.parameters)
     }
 
-    fn bounds_of(&self, parameter: &str) -> [f64; 2] {
+    pub(super) fn bounds_of(&self, parameter: &str) -> [f64; 2] {
         [(&self.lower, f64::NEG_INFINITY), (&self.upper, f64::INFINITY)]
             .map(|(bounds, none)| value_of(bounds, parameter).copied().unwrap_or(none))
     }
@@ -76,19 +76,21 @@ impl Options {
         self.start.iter().filter_map(column).collect()
     }
 
-    /// Refuses starts and bounds that do not suit the curve, or that have none, and other kinds of model with it.
+    /// Refuses starts and bounds that do not suit the curve, starts that have none, and other kinds of model with it.
     pub(super) fn validate_curve(&self, curve: Option<&ParsedCurve>) -> Result<()> {
+        if curve.is_none() && !self.start.is_empty() {
+            refuse!("{} is for a curve, and needs {}", opt("start"), opt("parameters"));
+        }
         let named: [(_, Vec<&str>); 3] = [
             ("start", self.start.iter().map(|own| own.0.trim()).collect()),
             ("lower", self.lower.iter().map(|own| own.0.trim()).collect()),
             ("upper", self.upper.iter().map(|own| own.0.trim()).collect()),
         ];
-        for (option, names) in named.iter().filter(|(_, names)| !names.is_empty()) {
-            let Some(ParsedCurve { parameters, .. }) = curve else {
-                refuse!("{} is for a curve, and needs {}", opt(option), opt("parameters"));
-            };
+        for (option, names) in &named {
             for (at, name) in names.iter().enumerate() {
-                if !parameters.iter().any(|parameter| parameter == name) {
+                if let Some(ParsedCurve { parameters, .. }) = curve
+                    && !parameters.iter().any(|parameter| parameter == name)
+                {
                     let known = first_few(parameters, 12);
                     refuse!("{}: there is no parameter {}; the parameters are {known}", opt(option), quote(name));
                 } else if names[..at].contains(name) {

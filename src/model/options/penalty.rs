@@ -103,9 +103,9 @@ impl Options {
         self.l1_ratio.unwrap_or(0.5)
     }
 
-    /// Whether `lower` or `upper` bounds the terms of a linear model, and not a curve's parameters.
-    pub(super) fn bounds_terms(&self) -> bool {
-        self.parameters.is_empty() && !(self.lower.is_empty() && self.upper.is_empty())
+    /// The option that bounds single terms or parameters, if one is given.
+    pub(super) fn bounding_option(&self) -> Option<&'static str> {
+        [("lower", &self.lower), ("upper", &self.upper)].into_iter().find(|own| !own.1.is_empty()).map(|own| own.0)
     }
 
     /// The penalty, which has an alpha of 1 if each fit chooses what to multiply it by.
@@ -130,7 +130,11 @@ impl Options {
             None if self.ridge.is_some() && self.family.is_none() => return Some(Folds::LeaveOneOut),
             None => DEFAULT_FOLDS,
         };
-        Some(if self.order.is_some() { Folds::Runs(count) } else { Folds::Dealt { count, seed: self.seed.unwrap_or(0) } })
+        Some(if self.order.is_some() {
+            Folds::Runs(count)
+        } else {
+            Folds::Dealt { count, seed: self.seed.unwrap_or(0) }
+        })
     }
 
     pub(super) fn validate_strength(&self) -> Result<()> {

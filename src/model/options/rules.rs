@@ -16,7 +16,7 @@ use crate::{
     numeric::{
         device::Device,
         fits::Feature,
-        spec::{Family, Spec},
+        spec::{Family, Folds, Spec},
     },
     results::tables::{Interval, Table},
 };
@@ -130,7 +130,7 @@ impl Options {
             message!("clustered errors are a kind of their own; leave it out, or for CR2 give {}", hc2.0),
         )?;
         apart(&[hc2], &[(Words("clusters in two ways"), self.cluster.len() > 1)], "CR2 is for one way; choose one")?;
-        self.require([])?;
+        self.require(false, [])?;
 
         apart(
             &[permutations],
@@ -177,12 +177,17 @@ impl Options {
         }
         needs(&[(opt("l1_ratio"), self.l1_ratio.is_some())], &[elastic_net])?;
         needs(&[(opt("standardize"), self.standardize)], penalties)?;
-        needs(&[(opt("test"), !self.test.is_empty()), (opt("seed"), self.seed.is_some())], &[permutations])
+        let folds = self.cross_validation();
+        let choosing = (Words("a penalty with a list of strengths or `cv`"), folds.is_some());
+        needs(&[(opt("folds"), self.folds.is_some())], &[choosing])?;
+        let dealt = (Words("folds that are dealt at random"), matches!(folds, Some(Folds::Dealt { .. })));
+        needs(&[(opt("seed"), self.seed.is_some())], &[permutations, dealt])?;
+        needs(&[(opt("test"), !self.test.is_empty())], &[permutations])
     }
 
     /// The three penalties, and the bound.
     fn constraints(&self) -> [Flag; 4] {
-        let [ridge, lasso, elastic_net] = [self.ridge, self.lasso, self.elastic_net].map(|alpha| alpha.is_some());
+        let [ridge, lasso, elastic_net] = [&self.ridge, &self.lasso, &self.elastic_net].map(Option::is_some);
         [
             (opt("ridge"), ridge),
             (opt("lasso"), lasso),
@@ -200,7 +205,13 @@ impl Options {
             (opt("family"), self.family.is_some()),
             (opt("voom"), self.voom),
         ];
-        first(&self.constraints()).or(first(&kinds)).unwrap_or(Words("least squares"))
+        if self.cross_validation().is_some() {
+            return Words("choosing a penalty");
+        }
+        first(&self.constraints())
+            .or(first(&kinds))
+            .or(self.bounding_option().map(opt))
+            .unwrap_or(Words("least squares"))
     }
 
     /// The features that these options need, each with the option that needs it.
@@ -234,9 +245,9 @@ impl Options {
     }
 
     /// Refuses a feature, of these options or among `more`, that does not go with the estimator or with another.
-    fn require(&self, more: impl IntoIterator<Item = (Feature, Mention)>) -> Result<()> {
+    fn require(&self, is_bounded: bool, more: impl IntoIterator<Item = (Feature, Mention)>) -> Result<()> {
         let wanted: Vec<_> = more.into_iter().chain(self.features()).collect();
-        self.estimator_spec()?.declaration().require(self.estimator(), &wanted)
+        self.estimator_spec(is_bounded)?.declaration().require(self.estimator(), &wanted)
     }
 
     fn of_tests(&self) -> [Flag; 3] {
@@ -262,14 +273,7 @@ impl Options {
         if !(self.level > 0.0 && self.level < 1.0) {
             refuse!("{} must lie between 0 and 1, such as 0.95, not {}", opt("level"), self.level);
         }
-        for (name, alpha) in [("ridge", self.ridge), ("lasso", self.lasso), ("elastic_net", self.elastic_net)] {
-            if let Some(alpha) = alpha.filter(|alpha| !(0.0..f64::INFINITY).contains(alpha)) {
-                refuse!("{} must be finite and not negative, but is {alpha}", opt(name));
-            }
-        }
-        if let Some(ratio) = self.l1_ratio.filter(|ratio| !(0.0..=1.0).contains(ratio)) {
-            refuse!("{} must be from 0 to 1, not {ratio}", opt("l1_ratio"));
-        }
+        self.validate_strength()?;
         if let Some(quantile) = self.quantile.filter(|quantile| !(*quantile > 0.0 && *quantile < 1.0)) {
             refuse!("{} must lie between 0 and 1, such as 0.5 for the median, not {quantile}", opt("quantile"));
         }
@@ -303,8 +307,8 @@ impl Options {
         }
     }
 
-    /// Refuses a table that these options cannot give.
-    pub(crate) fn validate_table(&self, table: Table) -> Result<()> {
+    /// Refuses a table that these options and their estimator cannot give.
+    pub(crate) fn validate_table(&self, table: Table, spec: &Spec) -> Result<()> {
         let average = (Words("the average table"), table == Table::Average);
         apart(&[average], &[(opt("window"), self.window.is_some())], for_whole_groups())?;
         apart(
@@ -312,11 +316,11 @@ impl Options {
             &[(opt("window"), self.window.is_some())],
             SAVE_WITHOUT_WINDOW,
         )?;
-        self.require((table == Table::Covariance).then_some((Feature::Tests, Words("the covariance table"))))?;
-        let has_fitted_values = !self.estimator_spec()?.declaration().transforms_targets;
+        let covariance = (table == Table::Covariance).then_some((Feature::Tests, Words("the covariance table")));
+        spec.declaration().require(self.estimator(), covariance.as_slice())?;
         apart(
             &[(Words("a table of fitted values"), table.reads_rows())],
-            &[(self.estimator(), !has_fitted_values)],
+            &[(self.estimator(), spec.declaration().transforms_targets)],
             "its estimates are of normalised values, and not of the input's; test a combination as a hypothesis",
         )?;
         needs(&[(Words("the tests table"), table == Table::Tests)], &self.of_tests()[..1])?;
@@ -348,6 +352,20 @@ impl Options {
         }
         let scan = formula.is_scan().then_some((Feature::Scans, EACH));
         let of_formula = features_of_bars(formula.has_effects(), formula.has_instruments()).chain(scan);
+        let bounds = Vec::from_iter(self.bounding_option().map(|name| (opt(name), true)));
+        let others = [
+            (opt("loss"), self.loss.is_some()),
+            (opt("quantile"), self.quantile.is_some()),
+            (opt("voom"), self.voom),
+            (MIXED, formula.is_mixed()),
+        ];
+        apart(&bounds, &others, "bound least squares or a curve instead")?;
+        apart(
+            &bounds,
+            &[(opt("family"), self.family.is_some())],
+            message!("use {}, or write Poisson's mean as a curve with {}", opt("non_negative"), opt("parameters")),
+        )?;
+        self.validate_term_bounds()?;
         if formula.is_mixed() {
             let kinds = [
                 (opt("family"), self.family.is_some()),
@@ -362,7 +380,7 @@ impl Options {
         if formula.is_scan() {
             self.validate_scan(Table::Coefficients)?;
         }
-        self.require(of_formula)
+        self.require(!bounds.is_empty(), of_formula)
     }
 
     /// Refuses a table of random effects unless the model `is_mixed`.
@@ -388,7 +406,7 @@ impl Options {
             &fits,
             "a scan makes one plain fit for each group, candidate and target; fit a hit alone for more",
         )?;
-        self.require([(Feature::Scans, EACH)])?;
+        self.require(false, [(Feature::Scans, EACH)])?;
         let others = (Words("predictions, saved models or other tables"), table != Table::Coefficients);
         let others = [&[hypothesis], &self.of_rows()[..], &[others]].concat();
         apart(&scan, &others, "a scan keeps only its candidates' coefficients; fit a hit alone for more")?;
@@ -434,7 +452,7 @@ impl Options {
 
     fn check_rules_for(&self, table: Table) -> Result<()> {
         self.check_rules()?;
-        self.validate_table(table)?;
+        self.validate_table(table, &self.estimator_spec(false)?)?;
         let average = (choice("table", "average"), table == Table::Average);
         let newey_west = (choice("se", "newey-west"), self.se == StandardErrors::NeweyWest);
         let robust = [(opt("se"), self.se != StandardErrors::Classical), (opt("cluster"), !self.cluster.is_empty())];

@@ -1,7 +1,7 @@
 //! The flat options, resolved once into what to read, how to fit and what to report.
 
 use super::{
-    Options, Span, StandardErrors, Step, Window,
+    Folding, Options, Span, StandardErrors, Step, Strength, Window,
     rules::{CURVE, MIXED, features_of_bars},
 };
 use crate::{
@@ -21,7 +21,7 @@ use crate::{
     },
     numeric::{
         fits::{Feature, Prior},
-        spec::{Depth, Errors, Glm, Mixed, Penalty, Shuffling, Spec},
+        spec::{Depth, Errors, Folds, Glm, Mixed, Penalty, Shuffling, Spec},
     },
     results::tables::{Reporting, Table},
 };
@@ -112,7 +112,8 @@ impl Options {
     pub(crate) fn resolve(&self, formula: Option<&Parsed<'_>>) -> Result<Settings> {
         let curve = formula.and_then(Parsed::curve);
         let is_mixed = formula.is_some_and(Parsed::is_mixed);
-        if let Some(formula) = formula.filter(|_| curve.is_some() || is_mixed) {
+        let is_bounded = formula.is_some() && curve.is_none() && self.bounding_option().is_some();
+        if let Some(formula) = formula.filter(|_| curve.is_some() || is_mixed || is_bounded) {
             self.validate_formula(formula)?;
         }
         self.check_rules()?;
@@ -127,7 +128,7 @@ impl Options {
         let spec = match curve {
             Some(_) => Spec::curve(self.family)?.with_errors(self.errors())?,
             None if is_mixed => self.mixed_spec(),
-            None => self.spec()?,
+            None => self.spec(is_bounded)?,
         };
         let mut settings = Settings {
             reading: Reading {
@@ -138,7 +139,11 @@ impl Options {
                 encoding: self.encoding.clone(),
                 memory: self.memory.map(|memory| memory.0),
             },
-            roles: Roles { curve: curve.map(|curve| self.compile(curve)).transpose()?, ..self.roles(&spec) },
+            roles: Roles {
+                curve: curve.map(|curve| self.compile(curve)).transpose()?,
+                bounds: if is_bounded { self.term_bounds() } else { Vec::new() },
+                ..self.roles(&spec)
+            },
             spec,
             windowing,
             check: self.check,
@@ -186,7 +191,7 @@ impl Options {
     pub fn spec_for_slices(&self) -> Result<Spec> {
         let order = matches!(self.se, StandardErrors::NeweyWest | StandardErrors::Ar1).then(String::new);
         let checked = Self { order, ..self.clone() };
-        checked.validate_for(Table::Coefficients).and_then(|()| self.spelled(self.spec()))
+        checked.validate_for(Table::Coefficients).and_then(|()| self.spelled(self.spec(false)))
     }
 
     fn roles(&self, spec: &Spec) -> Roles {
@@ -194,6 +199,14 @@ impl Options {
             by: self.by.clone(),
             weights: self.weights.clone(),
             cluster: self.cluster.clone(),
+            folds: if let Some(Folding::Column(column)) = &self.folds { Some(column.clone()) } else { None },
+            has_runs: matches!(spec.folds(), Some(Folds::Runs(_))),
+            strengths: if let Some((_, Strength::List(list))) = self.strength() {
+                list[..].into()
+            } else {
+                Arc::default()
+            },
+            bounds: Vec::new(),
             order: self.order.clone(),
             panel: self.panel.clone(),
             window_months: if let Some(Window::Months(months)) = self.window { Some(months) } else { None },
@@ -227,19 +240,21 @@ impl Options {
         }
     }
 
-    /// The estimator, with its default errors.
-    pub(crate) fn estimator_spec(&self) -> Result<Spec> {
+    /// The estimator, with its default errors. `is_bounded` if `lower` or `upper` is known to bound a linear term.
+    pub(super) fn estimator_spec(&self, is_bounded: bool) -> Result<Spec> {
         if let Some(spec) = self.loss.map(|loss| Ok(Spec::m_estimate(loss))).or(self.quantile.map(Spec::quantile)) {
             return spec;
         }
-        match (self.family.map(Glm::new), self.penalty()) {
+        let spec = match (self.family.map(Glm::new), self.penalty().or(is_bounded.then(Penalty::none))) {
             (Some(glm), penalty) => Spec::glm(
                 Glm { link: self.link.unwrap_or(glm.link), firth: self.firth, penalty, ..glm },
                 Errors::Classical,
-            ),
-            (None, Some(penalty)) => Spec::penalised(penalty),
-            (None, None) => Ok(if self.voom { Spec::voom() } else { Spec::default() }),
-        }
+            )?,
+            (None, Some(penalty)) => Spec::penalised(penalty)?,
+            (None, None) if self.voom => Spec::voom(),
+            (None, None) => Spec::default(),
+        };
+        self.cross_validation().map_or(Ok(spec), |folds| spec.cross_validated(folds))
     }
 
     /// For a formula with random terms.
@@ -248,22 +263,11 @@ impl Options {
         if self.voom { Spec::mixed_voom(likelihood) } else { Spec::mixed(likelihood) }
     }
 
-    fn spec(&self) -> Result<Spec> {
+    fn spec(&self, is_bounded: bool) -> Result<Spec> {
         match self.permutations {
             Some(shuffles) => Ok(Spec::permuted(Shuffling { shuffles, seed: self.seed.unwrap_or(0) })),
-            None => self.estimator_spec()?.with_errors(self.errors()),
+            None => self.estimator_spec(is_bounded)?.with_errors(self.errors()),
         }
-    }
-
-    fn penalty(&self) -> Option<Penalty> {
-        let penalty = match (self.ridge, self.lasso, self.elastic_net) {
-            (Some(alpha), ..) => Penalty::ridge(alpha),
-            (_, Some(alpha), _) => Penalty::lasso(alpha),
-            (.., Some(alpha)) => Penalty::elastic_net(alpha, self.l1_ratio_or_default()),
-            _ if self.non_negative => Penalty::none(),
-            _ => return None,
-        };
-        Some(Penalty { non_negative: self.non_negative, standardize: self.standardize, ..penalty })
     }
 
     pub(super) fn errors(&self) -> Errors {

@@ -4,11 +4,12 @@ use crate::{
     base::text::{option_value, significant, with_noun},
     model::{
         Model,
-        options::{Options, Span, StandardErrors, StartValue, Step, Window},
+        options::{Folding, Options, Span, StandardErrors, StartValue, Step, Strength, Window},
     },
     numeric::{
         fits::{Declaration, Feature},
         inference::adjust::Adjust,
+        spec::Folds,
     },
 };
 
@@ -39,6 +40,7 @@ impl Model {
             ("Starts", list(options.start.iter().map(start))),
             ("Bounds", list(bounds(options))),
             ("Penalty", penalty(options)),
+            ("Folds", folds(options)),
             ("Window", window(options)),
             ("Lags", options.panel.as_ref().map(|panel| format!("within each {panel}"))),
             ("Errors", Some(errors(options, &declaration))),
@@ -81,15 +83,30 @@ fn bounds(options: &Options) -> impl Iterator<Item = String> {
 }
 
 fn penalty(options: &Options) -> Option<String> {
-    let alphas = [("ridge", options.ridge), ("lasso", options.lasso), ("elastic net", options.elastic_net)];
-    let alphas =
-        alphas.into_iter().filter_map(|(name, alpha)| Some(format!("{name} with alpha {}", option_value(alpha?))));
-    let more = [
-        options.elastic_net.map(|_| format!("L1 ratio {}", option_value(options.l1_ratio_or_default()))),
+    let strength = options.strength().map(|(name, strength)| {
+        let name = name.replace('_', " ");
+        match strength {
+            Strength::Grid => format!("{name} with each fit’s own alpha"),
+            Strength::Fixed(_) => format!("{name} with alpha {strength}"),
+            Strength::List(_) => format!("{name} with each fit’s own alpha among {strength}"),
+        }
+    });
+    let parts = [
+        strength,
+        options.elastic_net.as_ref().map(|_| format!("L1 ratio {}", option_value(options.l1_ratio_or_default()))),
         options.standardize.then(|| "on standardised terms".to_owned()),
         options.non_negative.then(|| "no slope below zero".to_owned()),
     ];
-    list(alphas.chain(more.into_iter().flatten()))
+    list(parts.into_iter().flatten())
+}
+
+fn folds(options: &Options) -> Option<String> {
+    Some(match (options.cross_validation()?, &options.folds, &options.order) {
+        (_, Some(Folding::Column(column)), _) => format!("one for each {column}"),
+        (Folds::Runs(count), _, Some(order)) => format!("{count} runs of {order}"),
+        (Folds::Dealt { count, seed }, ..) => format!("{count}, dealt with the seed {seed}"),
+        _ => "one for each row".to_owned(),
+    })
 }
 
 fn window(options: &Options) -> Option<String> {

@@ -191,7 +191,8 @@ impl<'a> Batch<'a> {
         } else if !(lower <= upper && lower < f64::INFINITY && upper > f64::NEG_INFINITY) {
             refuse!("no slope lies within the bounds {lower} to {upper}");
         }
-        let of_term = |own| if own == term { [lower, upper] } else { self.bounds.get(own).copied().unwrap_or(UNBOUNDED) };
+        let of_term =
+            |own| if own == term { [lower, upper] } else { self.bounds.get(own).copied().unwrap_or(UNBOUNDED) };
         Ok(Self { bounds: (0..self.terms.width()).map(of_term).collect(), ..self })
     }
 

@@ -167,7 +167,9 @@ impl Spec {
         match (self.errors.is_clustered(), ways > 0) {
             _ if batch.targets.width() == 0 => refuse!("the batch has no target"),
             _ if ways == 1 && matches!(self.folds(), Some(Folds::Clusters | Folds::Runs(_))) => Ok(()),
-            _ if self.folds() == Some(Folds::Clusters) => refuse!("Folds::Clusters needs a batch with clusters in one way"),
+            _ if self.folds() == Some(Folds::Clusters) => {
+                refuse!("Folds::Clusters needs a batch with clusters in one way")
+            }
             (true, false) => refuse!("Errors::{} needs a batch with clusters", format!("{:?}", self.errors)),
             (false, true) => refuse!("the batch has clusters, which only Errors::Clustered and Errors::Cr2 use"),
             _ => Ok(()),

@@ -140,7 +140,9 @@ fn deal(sample: &Sample, count: usize, seed: u64) -> Option<Vec<u32>> {
 
 fn hashes(columns: &[&Vec<f64>], rows: usize, seed: u64) -> Vec<u64> {
     let steps_of = |values: &&Vec<f64>| {
-        let widen = |[low, high]: [f64; 2], &own: &f64| [if own < low { own } else { low }, if own > high { own } else { high }];
+        let widen = |[low, high]: [f64; 2], &own: &f64| {
+            [if own < low { own } else { low }, if own > high { own } else { high }]
+        };
         let [low, high] = values.iter().fold([f64::INFINITY, f64::NEG_INFINITY], widen);
         (low, STEPS / (high - low))
     };
@@ -158,6 +160,10 @@ fn hashes(columns: &[&Vec<f64>], rows: usize, seed: u64) -> Vec<u64> {
             *hash = XxHash3_64::oneshot_with_seed(seed, row.as_flattened());
         }
     };
-    if rows <= length { hash((0, &mut hashes)) } else { spread(hashes.chunks_mut(length).enumerate()).for_each(hash) }
+    if rows <= length {
+        hash((0, &mut hashes))
+    } else {
+        spread(hashes.chunks_mut(length).enumerate()).for_each(hash)
+    }
     hashes
 }

@@ -52,7 +52,9 @@ impl Chooser<'_> {
             let (l1, l2) = penalty.strengths(total, square);
             terms.push(match self.batch.intercept {
                 true => (centred, square.unwrap_or(0.0), l1, l2),
-                false => (values.clone(), values.iter().zip(&weights).map(|(own, weight)| weight * own * own).sum(), l1, l2),
+                false => {
+                    (values.clone(), values.iter().zip(&weights).map(|(own, weight)| weight * own * own).sum(), l1, l2)
+                }
             });
         }
         if penalty.l1 == 0.0 {

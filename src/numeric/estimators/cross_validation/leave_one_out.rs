@@ -29,7 +29,8 @@ pub(super) fn from_spectrum(rows: &FoldedRows<'_>, penalty: &Penalty, grids: &mu
     let Some(equations) = NormalEquations::new(&batch, moments, |column| rows.epsilons[column]) else { return };
     let Some(spectrum) = RidgeSpectrum::new(&equations, penalty, &grids[0]) else { return };
     let (terms, strengths, weights) = (moments.terms, grids[0].len(), sample.prior_weights());
-    let centred = |column: usize, value: f64| if batch.intercept { moments.columns[column].deviation(value) } else { value };
+    let centred =
+        |column: usize, value: f64| if batch.intercept { moments.columns[column].deviation(value) } else { value };
     let of_intercept = f64::from(batch.intercept) / moments.counts.weight;
     let coordinates = Vec::from_iter(all.iter().map(|position| spectrum.coordinates(&equations, terms + position)));
 
@@ -37,7 +38,8 @@ pub(super) fn from_spectrum(rows: &FoldedRows<'_>, penalty: &Penalty, grids: &mu
     let (mut inflations, mut residuals) = (vec![1.0_f64; strengths], Vec::new());
     let (mut slopes, mut fitted) = (DMatrix::zeros(0, 0), DMatrix::zeros(0, 0));
     for tile in segments(0..sample.rows(), TILE_ROWS).take_while(|_| batch.progress.proceed().is_ok()) {
-        let design = DMatrix::from_fn(tile.len(), terms, |row, term| centred(term, sample.terms[term][tile.start + row]));
+        let design =
+            DMatrix::from_fn(tile.len(), terms, |row, term| centred(term, sample.terms[term][tile.start + row]));
         let design = design * &spectrum.basis;
         let mut multipliers = design.map(|value| value * value) * &spectrum.factors;
         for (column, largest) in multipliers.as_mut_slice().chunks_exact_mut(tile.len()).zip(&mut inflations) {
@@ -56,7 +58,8 @@ pub(super) fn from_spectrum(rows: &FoldedRows<'_>, penalty: &Penalty, grids: &mu
             design.mul_to(&slopes, &mut fitted);
             for (position, fitted) in targets.zip(fitted.as_slice().chunks_exact(tile.len() * strengths)) {
                 residuals.clear();
-                residuals.extend(sample.targets[position][tile.clone()].iter().map(|&own| centred(terms + position, own)));
+                residuals
+                    .extend(sample.targets[position][tile.clone()].iter().map(|&own| centred(terms + position, own)));
                 add_losses(&residuals, fitted, multipliers.as_slice(), &mut grids[position]);
             }
         }
@@ -78,9 +81,12 @@ fn add_losses(target: &[f64], fitted: &[f64], multipliers: &[f64], grid: &mut [C
             let columns = fitted.chunks_exact(target.len()).zip(multipliers.chunks_exact(target.len()));
             for (own, (fitted, multipliers)) in grid.iter_mut().zip(columns) {
                 let mut sums = [0.0; 8];
-                let [(target, _), (fitted_eights, _), (multiplier_eights, _)] = [target, fitted, multipliers].map(<[f64]>::as_chunks::<8>);
+                let [(target, _), (fitted_eights, _), (multiplier_eights, _)] =
+                    [target, fitted, multipliers].map(<[f64]>::as_chunks::<8>);
                 for ((target, fitted), multipliers) in target.iter().zip(fitted_eights).zip(multiplier_eights) {
-                    sums = std::array::from_fn(|lane| sums[lane] + multipliers[lane] * (target[lane] - fitted[lane]).powi(2));
+                    sums = std::array::from_fn(|lane| {
+                        sums[lane] + multipliers[lane] * (target[lane] - fitted[lane]).powi(2)
+                    });
                 }
                 own.loss += sums.iter().sum::<f64>();
             }
@@ -88,7 +94,8 @@ fn add_losses(target: &[f64], fitted: &[f64], multipliers: &[f64], grid: &mut [C
     );
     let whole = target.len() - target.len() % 8;
     for (at, own) in grid.iter_mut().enumerate() {
-        let of_row = |row: usize| multipliers[at * target.len() + row] * (target[row] - fitted[at * target.len() + row]).powi(2);
+        let of_row =
+            |row: usize| multipliers[at * target.len() + row] * (target[row] - fitted[at * target.len() + row]).powi(2);
         own.loss += (whole..target.len()).map(of_row).sum::<f64>();
     }
 }
@@ -119,7 +126,8 @@ pub(super) fn in_double_double(rows: &FoldedRows<'_>, penalty: &Penalty, grids: 
         if !grids.iter().any(|grid| grid[at].is_pending()) {
             continue;
         }
-        let (mut factor, ridge) = (UpdatableCholesky::with_capacity(terms.len()), penalty.times(grids[0][at].strength).l2);
+        let (mut factor, ridge) =
+            (UpdatableCholesky::with_capacity(terms.len()), penalty.times(grids[0][at].strength).l2);
         for (term, column) in gram.iter().enumerate() {
             factor.push(term, column, column[term] + ridge.into());
             progress.proceed()?;
@@ -128,7 +136,9 @@ pub(super) fn in_double_double(rows: &FoldedRows<'_>, penalty: &Penalty, grids: 
             let mut values = Vec::from_iter(terms.iter().map(|term| term[row]));
             factor.substitute(&mut values);
             let of_intercept = if *intercept { weights[row] / total } else { DoubleDouble::default() };
-            progress.proceed().map(|()| (DoubleDouble::from(1.0) - of_intercept - DoubleDouble::dot(&values, &values)).high)
+            progress
+                .proceed()
+                .map(|()| (DoubleDouble::from(1.0) - of_intercept - DoubleDouble::dot(&values, &values)).high)
         };
         let divisors = (0..sample.rows()).map(one_less_leverage).collect::<Result<Vec<_>>>()?;
         for (grid, target) in grids.iter_mut().zip(&sample.targets).filter(|(grid, _)| grid[at].is_pending()) {
@@ -136,7 +146,8 @@ pub(super) fn in_double_double(rows: &FoldedRows<'_>, penalty: &Penalty, grids: 
             let mut slopes = products(&residuals, terms.len())?;
             factor.solve(&mut slopes);
             terms.iter().zip(slopes).for_each(|(term, slope)| DoubleDouble::add_multiple(&mut residuals, -slope, term));
-            let errors = Vec::from_iter(residuals.iter().zip(&divisors).map(|(own, divisor)| (own.high / divisor).into()));
+            let errors =
+                Vec::from_iter(residuals.iter().zip(&divisors).map(|(own, divisor)| (own.high / divisor).into()));
             (grid[at].loss, grid[at].error) = (DoubleDouble::dot(&errors, &errors).high, 0.0);
         }
     }

@@ -48,13 +48,13 @@ impl Estimator for CrossValidation {
     fn declaration(&self) -> Declaration {
         /// The figures and columns of least squares, of a family, and of the family that also has θ.
         static COLUMNS: LazyLock<[(Vec<&str>, Vec<FitStatistic>); 3]> = LazyLock::new(|| {
-            let [family, with_theta] = [Family::Poisson, Family::NegativeBinomial].map(|own| Glm::new(own).declaration());
+            let [family, with_theta] =
+                [Family::Poisson, Family::NegativeBinomial].map(|own| Glm::new(own).declaration());
             [Penalty::none().declaration(), family, with_theta].map(|Declaration { figures, statistics, .. }| {
                 ([figures, &FIGURES].concat(), [statistics, &FIGURES.map(FitStatistic::stored)].concat())
             })
         });
-        let (figures, statistics) =
-            &COLUMNS[self.glm.map_or(0, |glm| 1 + usize::from(glm.has_theta()))];
+        let (figures, statistics) = &COLUMNS[self.glm.map_or(0, |glm| 1 + usize::from(glm.has_theta()))];
         let plain = self.plain().declaration();
         // A copy of the rows and their folds' sums, and a masked target for each of the folds that are fitted together.
         let working_memory = WorkingMemory {
@@ -237,7 +237,8 @@ fn best(grid: &[Candidate], weight: f64, target: &[f64]) -> Choice {
         _ => Caution::None,
     };
     // The squares of such targets underflow.
-    let is_tiny = least < TINY && target.iter().all(|value| value * value < TINY) && target.iter().any(|value| *value != 0.0);
+    let is_tiny =
+        least < TINY && target.iter().all(|value| value * value < TINY) && target.iter().any(|value| *value != 0.0);
     let status = if is_tiny { Status::IllConditioned } else { grid[at].status };
     Choice { strength: grid[at].strength, cv_error: grid[at].loss / weight, caution, status }
 }

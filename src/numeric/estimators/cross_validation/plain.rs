@@ -68,7 +68,9 @@ impl Chooser<'_> {
         let mut sums = vec![0.0; held_out.len()];
         for ((values, centre), slope) in rows.sample.terms.iter().zip(line.centre).zip(line.slopes) {
             if slope.abs() > 0.0 {
-                sums.iter_mut().zip(&values[held_out.start..]).for_each(|(sum, value)| *sum += slope * (value - centre));
+                sums.iter_mut()
+                    .zip(&values[held_out.start..])
+                    .for_each(|(sum, value)| *sum += slope * (value - centre));
             }
         }
         let of_row = |(row, sum): (usize, f64)| {

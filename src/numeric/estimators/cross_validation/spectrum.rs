@@ -9,7 +9,10 @@ use nalgebra::{DMatrix, DVector, SymmetricEigen};
 use super::Candidate;
 use crate::numeric::{
     estimators::penalty::NormalEquations,
-    linalg::{cholesky, tolerances::{MAX_CORRECTABLE_ERROR, ROUNDOFF}},
+    linalg::{
+        cholesky,
+        tolerances::{MAX_CORRECTABLE_ERROR, ROUNDOFF},
+    },
     spec::Penalty,
 };
 
@@ -33,7 +36,8 @@ impl RidgeSpectrum {
         let diagonal = Vec::from_iter((0..terms).map(|term| equations.strengths(penalty, term).1));
         let (mut lower, mut root) = (equations.gram.clone(), DMatrix::zeros(terms, terms));
         let varies = |term: usize| equations.columns[term].square > 0.0;
-        (0..terms).for_each(|term| lower[term * (terms + 1)] += if varies(term) { anchor * diagonal[term] } else { 1.0 });
+        (0..terms)
+            .for_each(|term| lower[term * (terms + 1)] += if varies(term) { anchor * diagonal[term] } else { 1.0 });
         cholesky::factorise(&mut lower, root.as_mut_slice(), terms, |term| f64::from(varies(term)));
         let of_term = |term: usize| equations.error(term, anchor * diagonal[term]) * root.row(term).norm_squared();
         let of_factor = Some((0..terms).map(of_term).sum::<f64>()).filter(|error| *error < MAX_CORRECTABLE_ERROR)?;
@@ -47,7 +51,8 @@ impl RidgeSpectrum {
         }
         let of_eigenvalues = residual.norm() + 4.0 * ROUNDOFF * eigenvalues.amax();
 
-        let factors = DMatrix::from_fn(terms, grid.len(), |j, at| 1.0 / (1.0 + (grid[at].strength - anchor) * eigenvalues[j]));
+        let factors =
+            DMatrix::from_fn(terms, grid.len(), |j, at| 1.0 / (1.0 + (grid[at].strength - anchor) * eigenvalues[j]));
         let error = |(at, own): (usize, &Candidate)| {
             let error = (of_factor + (own.strength - anchor).abs() * of_eigenvalues) * factors.column(at).amax();
             if error < MAX_CORRECTABLE_ERROR { error + 16.0 * ROUNDOFF } else { f64::INFINITY }
@@ -64,7 +69,10 @@ impl RidgeSpectrum {
     pub fn shrink(&self, coordinates: &DVector<f64>, out: &mut [f64]) {
         let terms = coordinates.len();
         for (out, factors) in out.chunks_exact_mut(terms).zip(self.factors.as_slice().chunks_exact(terms)) {
-            out.iter_mut().zip(factors).zip(coordinates.as_slice()).for_each(|((out, factor), own)| *out = factor * own);
+            out.iter_mut()
+                .zip(factors)
+                .zip(coordinates.as_slice())
+                .for_each(|((out, factor), own)| *out = factor * own);
         }
     }
 }

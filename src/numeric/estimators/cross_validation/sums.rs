@@ -75,7 +75,11 @@ impl FoldSums<'_> {
                     for row in self.rows.rows_of(fold) {
                         values.clear();
                         values.extend(sample.terms.iter().chain(&sample.targets).map(|column| column[row]));
-                        next.push(Row { weight: sample.weights.get(row).copied().unwrap_or(1.0), decay: 0.0, values: &values });
+                        next.push(Row {
+                            weight: sample.weights.get(row).copied().unwrap_or(1.0),
+                            decay: 0.0,
+                            values: &values,
+                        });
                     }
                 }
             }
@@ -135,7 +139,8 @@ impl<'a> HeldOutFold<'a> {
         for ((own, other), summary) in moments.columns.iter().zip(&others.columns).zip(&equations.columns) {
             let gap = if equations.batch.intercept { other.distance_to(own) } else { own.mean() };
             let spread = (other.square / others.counts.weight + own.square / moments.counts.weight).sqrt();
-            let [here, there] = [own.error + 4.0 * ROUNDOFF * own.square, summary.error + 4.0 * ROUNDOFF * summary.square];
+            let [here, there] =
+                [own.error + 4.0 * ROUNDOFF * own.square, summary.error + 4.0 * ROUNDOFF * summary.square];
             errors.push([here.sqrt(), there.sqrt(), 8.0 * ROUNDOFF * (gap.abs() + spread)]);
             gaps.push(gap);
         }
@@ -144,7 +149,9 @@ impl<'a> HeldOutFold<'a> {
 
     /// Σ |factor|·error over the terms, for each kind of error.
     fn weighted_errors(&self, factors: &[f64]) -> [f64; 3] {
-        let add = |sums: [f64; 3], (factor, errors): (&f64, &[f64; 3])| [0, 1, 2].map(|at| sums[at] + factor.abs() * errors[at]);
+        let add = |sums: [f64; 3], (factor, errors): (&f64, &[f64; 3])| {
+            [0, 1, 2].map(|at| sums[at] + factor.abs() * errors[at])
+        };
         factors.iter().zip(&self.errors).fold([0.0; 3], add)
     }
 
@@ -162,7 +169,8 @@ impl<'a> HeldOutFold<'a> {
         let right_side = &self.moments.cross[column * terms..][..terms];
         self.scores.copy_from_slice(right_side);
         Self::add_product(&self.gram, -1.0, slopes, &mut self.scores);
-        let about_means = self.moments.columns[column].square - f64::dot(slopes, right_side) - f64::dot(slopes, &self.scores);
+        let about_means =
+            self.moments.columns[column].square - f64::dot(slopes, right_side) - f64::dot(slopes, &self.scores);
         let gap = self.gaps[column] - f64::dot(slopes, &self.gaps[..terms]);
         f64::add_multiple(&mut self.scores, weight * gap, &self.gaps[..terms]);
         let (of_terms, of_target) = (self.weighted_errors(slopes), self.errors[column]);
@@ -178,7 +186,8 @@ impl<'a> HeldOutFold<'a> {
         self.scratch.clear();
         self.scratch.extend(factor.terms.iter().map(|&term| self.scores[term]));
         factor.solve(&mut self.scratch);
-        let sensitivity: f64 = factor.terms.iter().zip(&self.scratch).map(|(&term, own)| own.abs() * self.errors[term][1]).sum();
+        let sensitivity: f64 =
+            factor.terms.iter().zip(&self.scratch).map(|(&term, own)| own.abs() * self.errors[term][1]).sum();
         let error = of_evaluating + 2.0 * sensitivity * of_scores;
 
         let (mut slope, mut curvature, mut of_direction) = (0.0, 0.0, 0.0);
@@ -187,7 +196,8 @@ impl<'a> HeldOutFold<'a> {
             self.scratch.resize(slopes.len(), 0.0);
             Self::add_product(&self.gram, 1.0, direction, &mut self.scratch);
             let of_gap = self.moments.counts.weight * f64::dot(direction, &self.gaps[..slopes.len()]).powi(2);
-            (slope, curvature) = (-2.0 * f64::dot(direction, &self.scores), f64::dot(direction, &self.scratch) + of_gap);
+            (slope, curvature) =
+                (-2.0 * f64::dot(direction, &self.scores), f64::dot(direction, &self.scratch) + of_gap);
             of_direction = 2.0 * self.weighted_errors(direction)[0].powi(2) + 4.0 * ROUNDOFF * curvature;
         }
         let first = grid[segment.strengths.start].strength;
@@ -204,7 +214,9 @@ impl<'a> HeldOutFold<'a> {
         let mut shrunk = DMatrix::zeros(terms, grid.len());
         spectrum.shrink(&spectrum.coordinates(self.equations, column), shrunk.as_mut_slice());
         let (slopes, mut scores) = (&spectrum.basis * &shrunk, shrunk);
-        for ((own, slopes), mut scores) in grid.iter_mut().zip(slopes.as_slice().chunks_exact(terms)).zip(scores.column_iter_mut()) {
+        for ((own, slopes), mut scores) in
+            grid.iter_mut().zip(slopes.as_slice().chunks_exact(terms)).zip(scores.column_iter_mut())
+        {
             let [loss, error, _] = self.evaluate(slopes, column);
             (own.loss, own.error) = (own.loss + loss, own.error + error);
             scores.copy_from(&DVectorView::from_slice(&self.scores, terms));
@@ -212,8 +224,11 @@ impl<'a> HeldOutFold<'a> {
         // A relative error ρ of the system moves the loss by 2ρ·‖y‖·√(scoresᵀ·G⁻¹·scores).
         let whitened = scores.transpose() * &spectrum.basis;
         for (at, own) in grid.iter_mut().enumerate() {
-            let square: f64 = whitened.row(at).iter().zip(spectrum.factors.column(at)).map(|(own, factor)| own * own * factor).sum();
-            own.error += 2.0 * (spectrum.errors[at] * target.square + target.error) * (square / target.square.max(f64::MIN_POSITIVE)).sqrt();
+            let square: f64 =
+                whitened.row(at).iter().zip(spectrum.factors.column(at)).map(|(own, factor)| own * own * factor).sum();
+            own.error += 2.0
+                * (spectrum.errors[at] * target.square + target.error)
+                * (square / target.square.max(f64::MIN_POSITIVE)).sqrt();
         }
     }
 }

@@ -287,8 +287,15 @@ impl WithSimd for FirthSearch<'_> {
 
     fn with_simd<S: Simd>(self, simd: S) -> Option<LocalMaximum> {
         let Self { batch, glm, place, kept } = self;
-        let job =
-            GlmJob { batch, spec: &PLAIN, glm, min_rows: 1, column_epsilons: Vec::new(), target_epsilons: Vec::new() };
+        let job = GlmJob {
+            strengths: &[],
+            batch,
+            spec: &PLAIN,
+            glm,
+            min_rows: 1,
+            column_epsilons: Vec::new(),
+            target_epsilons: Vec::new(),
+        };
         let mut solver = GlmSolver::new(simd, &job);
         solver.rows.load(&mut Reader::new(batch, place.target..place.target + 1), &[place], true, Some(kept));
         if solver.is_in_range(0) {

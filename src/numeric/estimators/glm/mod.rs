@@ -68,7 +68,13 @@ impl Glm {
     }
 
     /// Like [`Estimator::fit`], with each fit's penalty times its own of the `strengths`.
-    pub(crate) fn fit_at(&self, strengths: &[f64], executor: &Executor, batch: &Batch<'_>, fits: &mut Fits) -> Result<()> {
+    pub(crate) fn fit_at(
+        &self,
+        strengths: &[f64],
+        executor: &Executor,
+        batch: &Batch<'_>,
+        fits: &mut Fits,
+    ) -> Result<()> {
         let spec = fits.spec;
         dispatch::fit(executor, &GlmJob { strengths, ..GlmJob::new(batch, &spec, *self) }, fits)
     }

@@ -8,7 +8,10 @@
 
 use crate::{
     base::{error::Result, progress::Progress},
-    numeric::{linalg::{accuracy::is_accurate_length, cholesky_update::UpdatableCholesky, double_double::Real}, spec::UNBOUNDED},
+    numeric::{
+        linalg::{accuracy::is_accurate_length, cholesky_update::UpdatableCholesky, double_double::Real},
+        spec::UNBOUNDED,
+    },
 };
 
 /// A term joins only if its violation exceeds `JOIN_MARGIN`·u·‖xⱼ‖·(‖y‖ + Σ |bᵢ|·‖xᵢ‖), which bounds the rounding of its
@@ -214,7 +217,10 @@ impl<T: Real> PenalisedObjective<'_, T> {
             for (at, (&term, &change)) in factor.terms.iter().zip(&*change).enumerate() {
                 let end = self.terms[term].range(point.signs[term])[usize::from(change.to_f64() > 0.0)];
                 let room = T::from(end) - point.coefficients[term];
-                if end.is_finite() && change.to_f64() != 0.0 && (length * change - room).to_f64() * change.to_f64().signum() >= 0.0 {
+                if end.is_finite()
+                    && change.to_f64() != 0.0
+                    && (length * change - room).to_f64() * change.to_f64().signum() >= 0.0
+                {
                     (length, blocking) = (room / change, Some((at, end)));
                 }
             }

@@ -29,7 +29,12 @@ pub(super) struct MomentOptimum<'a> {
 impl<'a> NormalEquations<'a> {
     /// `None` if the search fails, or its system is too ill-conditioned for one Gram matrix. A ridge reuses the factor of
     /// an `earlier` target's optimum, if that had the same penalty.
-    pub(super) fn search(&self, penalty: Penalty, column: usize, earlier: Option<MomentOptimum<'_>>) -> Option<MomentOptimum<'a>> {
+    pub(super) fn search(
+        &self,
+        penalty: Penalty,
+        column: usize,
+        earlier: Option<MomentOptimum<'_>>,
+    ) -> Option<MomentOptimum<'a>> {
         let (objective, right_side) = (self.objective(&penalty, column)?, self.right_side(column));
         let solution = match earlier.filter(|earlier| earlier.penalty == penalty && objective.is_smooth()) {
             Some(MomentOptimum { mut solution, .. }) => {
@@ -39,7 +44,8 @@ impl<'a> NormalEquations<'a> {
             None => objective.search(&self.gram, &right_side).ok()?,
         };
         let terms = objective.terms.iter().zip(&solution.unit_errors).enumerate();
-        let error_bound = terms.map(|(index, (term, unit_error))| self.error(index, term.l2) * unit_error.powi(2)).sum();
+        let error_bound =
+            terms.map(|(index, (term, unit_error))| self.error(index, term.l2) * unit_error.powi(2)).sum();
         let is_near = solution.converged && error_bound < MAX_CORRECTABLE_ERROR;
         is_near.then_some(MomentOptimum { solution, penalty, column, objective, right_side, error_bound })
     }

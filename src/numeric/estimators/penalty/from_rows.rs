@@ -45,7 +45,11 @@ struct ScaledProblem<'a> {
 }
 
 /// The reference: writes the fits of all the rows' targets.
-pub(super) fn reference(penalties: PenaltyByFit<'_>, rows: &ScaledRows<'_>, output: &mut OutputBlock<'_>) -> Result<()> {
+pub(super) fn reference(
+    penalties: PenaltyByFit<'_>,
+    rows: &ScaledRows<'_>,
+    output: &mut OutputBlock<'_>,
+) -> Result<()> {
     let (centred, terms, first) = (Centred::new(rows)?, rows.batch.terms.width(), usize::from(rows.batch.intercept));
     let penalty_of = |target: usize| penalties.0(rows.part.group, target);
     let design = (!penalty_of(rows.part.targets[0]).shrinks()).then(|| Qr::new(rows)).transpose()?;
@@ -169,11 +173,7 @@ impl<'a> ScaledProblem<'a> {
             (PenalisedTerm { l1, l2, bounds, length: length(term), mean: centred.mean(term).high }, exponent)
         };
         let (terms, exponents) = (0..batch.terms.width()).map(term).unzip();
-        let objective = PenalisedObjective {
-            terms,
-            length: length(column),
-            progress: &batch.progress,
-        };
+        let objective = PenalisedObjective { terms, length: length(column), progress: &batch.progress };
         Self { penalty, centred, column, left_out, objective, exponents }
     }
 

@@ -69,7 +69,9 @@ impl<'a> NormalEquations<'a> {
     /// Xᵀy, for the target in this column.
     pub fn right_side(&self, column: usize) -> Vec<f64> {
         let product = |term| self.moments.gram(term, column, self.batch.intercept);
-        (0..self.moments.terms).map(|term| if self.columns[column].square == 0.0 { 0.0 } else { product(term) }).collect()
+        (0..self.moments.terms)
+            .map(|term| if self.columns[column].square == 0.0 { 0.0 } else { product(term) })
+            .collect()
     }
 
     /// A term's l1 and l2.

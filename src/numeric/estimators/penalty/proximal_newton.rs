@@ -52,11 +52,7 @@ impl Penalty {
         };
         let terms: Vec<PenalisedTerm<T>> = (first..width).map(term).collect();
         let lengths = terms.iter().zip(&right_side).map(|(term, right_side)| right_side.to_f64().abs() / term.length);
-        let objective = PenalisedObjective {
-            length: lengths.fold(0.0, f64::max),
-            terms,
-            progress,
-        };
+        let objective = PenalisedObjective { length: lengths.fold(0.0, f64::max), terms, progress };
         let solution = objective.search(&products, &right_side)?;
 
         let mut step = vec![T::default(); first];

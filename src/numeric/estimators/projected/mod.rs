@@ -125,8 +125,7 @@ impl Job<'_> {
         if rows < self.spec.min_rows(coefficients) {
             return Err(Status::TooFewRows);
         }
-        let penalty =
-            self.estimator.penalty.map(|penalty| ScaledPenalty::new(penalty, &sample, batch));
+        let penalty = self.estimator.penalty.map(|penalty| ScaledPenalty::new(penalty, &sample, batch));
         let mut model = EffectsModel {
             batch,
             part,
