@@ -23,10 +23,12 @@ from curves import curves
 from effects import effects
 from families import families
 from grids import grids
+from mixed import mixed
 from outliers import outliers
 from scans import scans
 from tools import tools
 from track import COSTS, SCRATCH, Result, Results, agree, command, formula, panel, predictors, timed
+from tuning import tuning
 from uses import uses
 
 # polars-ds still calls this on its weights, though polars has dropped it; a group's rows are in one chunk anyway.
@@ -265,6 +267,8 @@ RACES: list[Callable[[], Results]] = [
     families,
     outliers,
     curves,
+    mixed,
+    tuning,
     windows,
     calendars,
     permutations,

@@ -21,6 +21,8 @@ CHARTED = [
     "Absorbed effects, from Python",
     "Outliers, from Python",
     "Curves, from Python",
+    "Mixed models, from Python",
+    "Chosen penalties, from Python",
     "Spark",
 ]
 

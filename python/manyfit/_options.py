@@ -8,10 +8,11 @@ from datetime import timedelta
 from typing import Any, Literal, TypedDict
 
 import numpy as np
+from numpy.typing import NDArray
 
 Family = Literal["binomial", "poisson", "negative-binomial", "gamma", "quasibinomial", "quasipoisson"]
 Link = Literal["logit", "probit", "cloglog", "log"]
-Strength = float | Iterable[float] | Literal["cv"]
+Strength = float | Sequence[float] | NDArray[np.floating[Any]] | Literal["cv"]
 
 
 class Machine(TypedDict, total=False):

@@ -12,6 +12,7 @@ ERRORS, TABLES = "`--se`, `--cluster`", "`wide`, `models`, `rows`, `scores`"
 OF_ERRORS = (ERRORS, "`--moderate`")
 LOSS, QUANTILE = "`--loss`", "`--quantile`"
 BINOMIAL = ("binomial", "quasibinomial")
+WITH_VOOM = {"weights", "mixed", "`--hypothesis`", "`--adjust`, `--max-p`", "`--pool`", "`covariance`", "`average`"}
 
 
 def what_combines():
@@ -77,11 +78,15 @@ class Case:
 def draw(seed):
     dice = Dice(seed)
     case = Case(seed, *features(dice))
-    case.options = options(dice, case)
+    # voom is no heading, since it has only some of the tables.
+    is_voom = dice.chance(0.05) and case.table not in SHOWN_IN[TABLES] and not conflicts(case.features)
+    case.features = [own for own in case.features if own in WITH_VOOM or not is_voom]
+    case.options = options(dice, case) | ({"voom": True} if is_voom else {})
     case.formula = formula(dice, case)
-    shape = dict(family=case.options.get("family"), keys=dice.pick(np.array(list("qzbxkmae")), np.arange(8) * 37 % 11))
+    family = "voom" if is_voom else case.options.get("family")
+    shape = dict(family=family, keys=dice.pick(np.array(list("qzbxkmae")), np.arange(8) * 37 % 11))
     # A screen takes many targets.
-    shape["targets"] = dice.pick(2, 2, 25) if "scan" in case.features else 2
+    shape["targets"] = dice.pick(2, 2, 25) if "scan" in case.features else 25 if is_voom else 2
     case.data, case.new = (rows(dice, groups, **shape) for groups in (dice.pick(2, 3, 5, 7), 8))
     return case
 
@@ -122,9 +127,17 @@ def options(dice, case):
     elif case.table == "average" and "`--pool`" not in has and dice.chance(0.3):
         drawn |= {"by": ["season"], "lags": 1}
     if "penalties" in has:
-        size = pick(0.001, 0.05, 2.0)
+        # A family is fitted anew at each strength, in each fold of each window.
+        choices = [] if "effects" in has else [(0.003, 0.04, 0.7), *([] if has & {"family", "window"} else ["cv"] * 2)]
+        size = pick(0.001, 0.05, 2.0, *choices)
         penalty = pick({"ridge": size}, {"lasso": size}, {"elastic_net": size} | some(0.5, l1_ratio=0.3), {})
         drawn |= penalty | some(0.3, standardize=True, non_negative=True) if penalty else {"non_negative": True}
+        if penalty and size in choices:
+            drawn |= some(0.6, folds=pick(3, "firm"))
+        if not has & {"family", "curve"}:
+            drawn |= some(0.25, lower={"x": -0.1}, upper={"x": 0.4})
+    if "mixed" in has:
+        drawn |= some(0.3, ml=True)
     if "window" in has:
         drawn["order"] = order = drawn.get("order") or pick("t", "stamp")
         lengths = ["12", "expanding", *(["20d", "1mo"] if order == "stamp" else [])]
@@ -177,13 +190,17 @@ def formula(dice, case):
             pick("a * exp(k * x)", "a * z^k", "a * plogis(k * x + (s == 'b'))", "a * exp(k * ifelse(flag, x, e))")
         ]
         chosen += [f"0 * {lag}" for lag in ["lag(z, rows=2)"] if "order" in drawn]
+    if "voom" in drawn:
+        chosen = [term for term in chosen if "offset" not in term]
+    if "mixed" in has:
+        chosen.append(pick("(1 | firm)", "(x || firm)", "(x | firm)", "(1 | firm) + (1 | half)", "(1 | firm/flag)"))
     if "scan" in has:
         chosen.append(pick("each(c?)", "each(c?)", "each(c?) * s", "each(log(c? + 1)):z"))
     if "`--hypothesis`" in has:
         tests = ["x = 1", "2 * x - 1", *(f"x, {term}" for term in chosen[1:] if term in ("u", "s", "stamp", "x:s"))]
         tests = ["k = 1", "log(2) / k", "a, exp(k) = 2"] if "curve" in has else [*tests, "exp(x) - 1"]
         drawn["hypothesis"] = [pick(*tests), pick(*tests, *(["s[b] - s[c]"] * 3 if "s" in chosen else []))]
-    targets = ["y1", "y1", "y1 + y2", "y*"]
+    targets = ["y*"] if "voom" in drawn else ["y1", "y1", "y1 + y2", "y*"]
     if drawn.get("family") in BINOMIAL:
         targets += ["cbind(hits, tries - hits)", "answer", "I(e > 0)"]
     bars = [pick("firm", "firm + season", "season^s", "firm + season + s")] if "effects" in has else []
@@ -208,6 +225,9 @@ def rows(dice, groups, family, keys, targets):
         None: lambda: np.where(random.random(groups)[group] < 0.04, 1 + 2 * x, linear + random.standard_t(3, count)),
         "binomial": lambda: random.binomial(1, share),
         "quasibinomial": lambda: random.binomial(4, share) / 4,
+        "voom": lambda: random.negative_binomial(
+            9, 9 / (9 + random.lognormal(4, 2) * np.exp(linear * random.random()))
+        ),
         "gamma": lambda: random.gamma(3, np.exp(linear)),
     }.get(family, lambda: random.negative_binomial(3, 1 / (1 + np.exp(linear))))
     weights = random.lognormal(size=count) * random.choice([1, 0, -1], count, p=[0.958, 0.04, 0.002])
@@ -227,4 +247,5 @@ def rows(dice, groups, family, keys, targets):
         "half": group % 2 * random.integers(0, 2, count),
     }
     table |= {name: pa.array(values, mask=random.random(count) < gaps) for name, values in columns.items()}
+    table |= {name: values for name, values in columns.items() if family == "voom" and name[0] == "y"}
     return pa.table(table).take(random.permutation(count))

@@ -125,7 +125,9 @@ def test_voom_analyses_each_group_alone(counts):
     other.loc[2, "age"] = np.nan
     data = pd.concat([counts.assign(cell="a"), other.assign(cell="b"), counts[:1].assign(cell="c")])
     for memory in (None, "2MB"):
-        both = manyfit.fit(data.sample(frac=1, random_state=0), "gene* ~ arm + age", by="cell", voom=True, memory=memory)
+        both = manyfit.fit(
+            data.sample(frac=1, random_state=0), "gene* ~ arm + age", by="cell", voom=True, memory=memory
+        )
         for cell, alone in [("a", counts), ("b", other.dropna())]:
             found = both.coefficients.query(f"cell == '{cell}'").drop(columns="cell").reset_index(drop=True)
             assert_frame_equal(found, manyfit.fit(alone, "gene* ~ arm + age", voom=True).coefficients, rtol=1e-8)
@@ -202,14 +204,14 @@ def series():
 @pytest.mark.parametrize(
     ("formula", "options", "remedy"),
     [
-        ("revenue ~ x", {"family": "poisson"}, "300 fits are unsafe; use `family=\"quasipoisson\"`"),
+        ("revenue ~ x", {"family": "poisson"}, '300 fits are unsafe; use `family="quasipoisson"`'),
         ("revenue ~ x | few", {"family": "poisson"}, "quasipoisson"),
         ("reads ~ x", {"family": "negative-binomial", "by": ["g", "few"]}, "`voom`"),
         ("y ~ carrier", {"se": "hc1"}, "300 fits are unsafe; use CR2"),
         ("y ~ x + each(carrier)", {"se": "hc3"}, "CR2"),
         ("y ~ treated", {"cluster": "many"}, "CR2"),
         ("y ~ x", {"cluster": "few"}, "CR2"),
-        ("smooth ~ t", {"order": "t"}, "about 300 fits are unsafe; use `se=\"ar1\"`"),
+        ("smooth ~ t", {"order": "t"}, 'about 300 fits are unsafe; use `se="ar1"`'),
         ("smooth ~ t", {"order": "t", "se": "newey-west", "memory": "4MB"}, "ar1"),
         ("reads ~ x", {"moderate": True}, "`voom`"),
         ("y + zero ~ x", {"moderate": True}, "leave those targets out"),

@@ -27,7 +27,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 SEEDS = range(int(os.environ.get("MANYFIT_SWEEP", 200)))
 PROMISE = 1e-9
 OF_ROWS = ("rows", "scores")
-NAMES = ("coefficients", "wide", "models", "average", "tests", "covariance", *OF_ROWS, "new rows", "new scores")
+NAMES = ("coefficients", "wide", "models", "average", "tests", "covariance", "variances", "random")
+NAMES += (*OF_ROWS, "new rows", "new scores")
 OVER_ALL_FITS = {"moderate", "pool", "adjust"}
 REFUSAL = "does not combine|needs"
 # These say how an answer was found.
@@ -72,7 +73,7 @@ def scale(table, name):
         # Where the error is zero or unknown, the target's rounding is the limit.
         error = floats(table, "std_error")
         return np.fmax(np.fmax(size, np.abs(floats(table, "estimate"))), np.where(error > 0, error, 1e-4))
-    if name == "covariance":
+    if name == "covariance" and "component" not in table.column_names:
         fits = labels(table, table.column_names[: table.column_names.index("term")])
         pairs = list(zip(fits, table["term"].to_pylist(), table["other_term"].to_pylist(), strict=True))
         own = {(fit, a): value for (fit, a, b), value in zip(pairs, size, strict=True) if a == b}
@@ -260,7 +261,7 @@ def test_a_group_alone():
 
 def test_its_own_rows_as_new_ones():
     def check(wanted, case):
-        if "diagnostics" not in case.options and not conflicts([*case.features, "`--predict`"]):
+        if not case.options.keys() & {"diagnostics", "voom"} and not conflicts([*case.features, "`--predict`"]):
             wanted.compare("rows", fitted(case).predict(case.data))
 
     for_all(check)
@@ -317,6 +318,7 @@ def flags(options):
     options = {
         name: [f"{k}={v}" for k, v in own.items()] if isinstance(own, dict) else own for name, own in options.items()
     }
+    options |= {name: ",".join(map(str, own)) for name, own in options.items() if isinstance(own, tuple)}
     listed = ((name, own) for name, value in options.items() for own in (value if isinstance(value, list) else [value]))
     return [f"--{name.replace('_', '-')}" + ("" if own is True else f"={own}") for name, own in listed]
 

@@ -61,7 +61,7 @@ FEATURES = {
     "`--predict`": "--predict {folder}/rows.csv",
     "`--save`": "--save {folder}/model",
 }
-PARTS = {"scan": " + each(z)", "effects": " | s", "instruments": " | w ~ firm"}
+PARTS = {"mixed": " + (1 | firm)", "scan": " + each(z)", "effects": " | s", "instruments": " | w ~ firm"}
 
 
 def test_the_table_of_what_combines_is_true(command, frame, tmp_path):

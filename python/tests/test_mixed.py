@@ -53,15 +53,21 @@ def test_the_textbook_formulas(seed, term, random, ml, ratio):
 
         # Newton's steps from our answer give the exact one.
         for _ in range(3):
-            inverse = sum((own * size for own, size in zip(directions, variances, strict=True)), mp.zeros(len(rows))) ** -1
+            inverse = (
+                sum((own * size for own, size in zip(directions, variances, strict=True)), mp.zeros(len(rows))) ** -1
+            )
             covariance = (x.T * inverse * x) ** -1
             projection = inverse - inverse * x * covariance * x.T * inverse
             scores, traced = projection * y, [(inverse if ml else projection) * own for own in directions]
             moved = [own * scores for own in directions]
-            gradient = mp.matrix([trace(own, mp.eye(len(rows))) - (scores.T * to)[0] for own, to in zip(traced, moved, strict=True)])
+            gradient = mp.matrix(
+                [trace(own, mp.eye(len(rows))) - (scores.T * to)[0] for own, to in zip(traced, moved, strict=True)]
+            )
             hessian = mp.zeros(len(directions))
             for i, j in combinations_with_replacement(range(len(directions)), 2):
-                hessian[i, j] = hessian[j, i] = 2 * (moved[i].T * projection * moved[j])[0] - trace(traced[i], traced[j])
+                hessian[i, j] = hessian[j, i] = 2 * (moved[i].T * projection * moved[j])[0] - trace(
+                    traced[i], traced[j]
+                )
             variances -= hessian**-1 * gradient
 
         def assert_near(ours, exact, errors):
@@ -75,7 +81,9 @@ def test_the_textbook_formulas(seed, term, random, ml, ratio):
         assert_near(fit.coefficients.estimate, influence * y, errors)
         assert_near([*fit.coefficients.std_error, *fit.coefficients.df], errors + freedoms, [0] * 4)
         free = len(rows) - 2 * (not ml)
-        deviance = free * mp.log(2 * mp.pi) - mp.log(mp.det(inverse) * (1 if ml else mp.det(covariance))) + (y.T * scores)[0]
+        deviance = (
+            free * mp.log(2 * mp.pi) - mp.log(mp.det(inverse) * (1 if ml else mp.det(covariance))) + (y.T * scores)[0]
+        )
         assert_near(fit.models.log_likelihood, [-deviance / 2], [1])
 
         known = {(own.component, own.term, own.other_term): variances[own.Index] for own in fit.variances.itertuples()}
@@ -117,6 +125,6 @@ def test_voom_keeps_its_weights_and_filter():
     np.testing.assert_allclose(ours.df, 22)
 
 
-def test_the_report_names_the_random_terms(frame):
-    page = manyfit.fit(frame, "y ~ x + (x || firm)", by="g", adjust="bh")._repr_html_()
+def test_the_report_names_the_random_terms(frame, tmp_path):
+    page = manyfit.fit(frame, "y ~ x + (x || firm)", by="g", adjust="bh").report(tmp_path / "fit.html")
     assert "linear mixed model" in page and "(1 + x || firm)" in page and "Satterthwaite" in page

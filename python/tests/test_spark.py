@@ -236,3 +236,27 @@ def test_calendars_and_panels(spark, frame):
     assert_same(ours.scores(rows), local.scores(frame), ["g", "late"])
     with pytest.raises(ValueError, match="`panel` must be one of the keys"):
         manyfit.spark.fit(rows, **arguments | {"by": "late"})
+
+
+def test_a_mixed_model(spark, frame):
+    arguments = dict(formula="y ~ x + (x || firm)", by="g", adjust="bh")
+    ours, local = manyfit.spark.fit(spark.createDataFrame(frame), **arguments), manyfit.fit(frame, **arguments)
+    assert_same(ours.coefficients, local.coefficients, ["g", "term"])
+    assert_same(ours.variances, local.variances, ["g", "component", "term", "other_term"])
+    assert_same(ours.random, local.random, ["g", "level", "term"])
+
+
+@pytest.mark.parametrize("options", [dict(lasso="cv", folds=4), dict(ridge=[1, 10]), dict(upper={"x": 0.5})])
+def test_chosen_penalties_and_bounds(spark, frame, options):
+    arguments = dict(formula="y ~ x + z", by="g", **options)
+    ours, local = manyfit.spark.fit(spark.createDataFrame(frame), **arguments), manyfit.fit(frame, **arguments)
+    assert_same(ours.models, local.models, ["g"])
+    assert_same(ours.average, local.average, ["term"])
+
+
+@pytest.mark.parametrize("options", [dict(cluster="firm", se="hc2"), dict(se="ar1", order="t"), dict(voom=True)])
+def test_tests_with_their_own_degrees_of_freedom(spark, frame, options):
+    frame = frame.assign(**{f"gene{at}": (frame.t * at % 17 + 3) * at for at in range(1, 13)})
+    arguments = dict(formula="gene* ~ x", by="g", adjust="bh", **options)
+    ours, local = manyfit.spark.fit(spark.createDataFrame(frame), **arguments), manyfit.fit(frame, **arguments)
+    assert_same(ours.coefficients, local.coefficients, ["g", "target", "term"])

@@ -3,7 +3,7 @@
 use manyfit::{Batch, Check, Curve, Device, Errors, Family, Fit, Fits, Glm, Route, Solver, Spec, Status, Table};
 use serde_json::json;
 
-use crate::common::{Random, assert_close, fitted, floats, numbers, table};
+use crate::common::{Random, assert_close, fit_on, fitted, floats, numbers, table, texts};
 
 const NONE: f64 = f64::INFINITY;
 
@@ -319,5 +319,21 @@ fn bands_cover_at_their_level() {
             (2..12 * GROUPS).step_by(12).filter(|&row| low[row] <= values[row] && values[row] <= high[row]).count();
         // Three standard errors.
         assert!((covered as f64 / GROUPS as f64 - 0.8).abs() < 0.022, "{interval}: {covered}");
+    }
+}
+
+on_every_device! {
+    fn a_minimum_that_lies_exactly_on_a_bound_is_held_there(solver) {
+        let mut random = Random::new(3);
+        let data = table([
+            ("g", numbers((0..120).map(|row| f64::from(row / 3)))),
+            ("t", numbers(random.normals(120))),
+            ("y", numbers([5.0; 120])),
+        ]);
+        for family in [json!(null), json!("poisson")] {
+            let json = json!({"by": ["g"], "parameters": ["a", "k"], "upper": [["a", 5.0]], "family": family});
+            let models = fit_on(solver, &data, "y ~ a * exp(k * t)", &json).table(Table::Models).unwrap();
+            assert_eq!(texts(&models, "status"), ["at_bound"; 40]);
+        }
     }
 }

@@ -34,6 +34,7 @@ mod cancelling;
 mod clusters;
 mod command;
 mod common;
+mod cross_validation;
 mod curve_formulas;
 mod curve_search;
 mod curves_on_gpu;

@@ -30,11 +30,13 @@ pub(super) struct Benchmark {
     pub candidates: usize,
     /// Whether the target is 0 or 1, and a logit is what is timed.
     pub logit: bool,
+    /// Whether the search for a peak without starts is what is timed.
+    pub curve: bool,
 }
 
 impl Benchmark {
     pub const fn fits(name: &'static str, groups: usize, rows: usize, columns: usize) -> Self {
-        Self { name, groups, rows, columns, targets: 1, shuffles: 0, candidates: 0, logit: false }
+        Self { name, groups, rows, columns, targets: 1, shuffles: 0, candidates: 0, logit: false, curve: false }
     }
 
     /// The same terms, with so many targets and candidates.

@@ -1,5 +1,6 @@
 //! `manyfit bench`: this machine's GPU against its CPU.
 
+mod curve;
 mod measure;
 mod scan;
 mod timing;
@@ -25,7 +26,7 @@ Examples:
   manyfit bench --shape 20000x250x8 --device cpu,gpu,auto --format json
   manyfit bench --shape many-targets --targets 2500 --permutations 1000";
 
-const SHAPES: [Benchmark; 8] = [
+const SHAPES: [Benchmark; 9] = [
     Benchmark::fits("tiny", 1_000_000, 24, 4),
     Benchmark::fits("panel", 100_000, 252, 8),
     Benchmark::fits("medium", 5_000, 1_000, 32),
@@ -34,6 +35,7 @@ const SHAPES: [Benchmark; 8] = [
     Benchmark { targets: 20_000, shuffles: 10_000, ..Benchmark::fits("many-targets", 1, 500, 20_005) },
     Benchmark { shuffles: 2_000, ..Benchmark::fits("many-groups", 5_000, 100, 4) },
     Benchmark { targets: 10_000, candidates: 50_000, ..Benchmark::fits("scan", 1, 500, 60_008) },
+    Benchmark { curve: true, ..Benchmark::fits("curves", 100_000, 48, 2) },
 ];
 
 /// No GPU takes part in a family's fit, so this is timed only if it is named.
@@ -50,7 +52,7 @@ const BAR_WIDTH: f64 = 20.0;
 #[derive(clap::Args)]
 pub(super) struct Bench {
     /// Fits: tiny, panel, medium, wide, very-wide, or GROUPSxROWSxCOLUMNS with the target among the columns.
-    /// Permutation tests: many-targets, many-groups. A scan with a limit on the p-value: scan. By default these eight, cut down to fit this machine. A family, which runs on the CPU: logit
+    /// Permutation tests: many-targets, many-groups. A scan with a limit on the p-value: scan. Peaks without starts: curves. By default these nine, cut down to fit this machine. A family, which runs on the CPU: logit
     #[arg(long, value_name = "SHAPE", value_delimiter = ',', value_parser = parse_shape)]
     shape: Vec<Benchmark>,
     /// Time a permutation test of the first term on each shape, with this many shuffles
@@ -134,10 +136,12 @@ impl Bench {
         let software_gpu = adapter.as_ref().is_some_and(crate::Adapter::is_software);
         let slow = software_gpu && devices.iter().any(|device| device.needs_gpu());
 
-        if self.permutations.is_some() && self.shape.iter().any(|shape| shape.candidates > 0 || shape.logit) {
-            refuse!("--permutations does not combine with the shapes `scan` and `logit`");
-        } else if self.logit && self.shape.iter().any(|shape| shape.candidates + shape.shuffles > 0) {
-            refuse!("--logit does not combine with the shapes of scans and permutation tests");
+        if self.permutations.is_some()
+            && self.shape.iter().any(|shape| shape.candidates > 0 || shape.logit || shape.curve)
+        {
+            refuse!("--permutations does not combine with the shapes `scan`, `curves` and `logit`");
+        } else if self.logit && self.shape.iter().any(|shape| shape.candidates + shape.shuffles > 0 || shape.curve) {
+            refuse!("--logit does not combine with the shapes of scans, curves and permutation tests");
         }
         // The data, its keys, the results and a resident copy all need room.
         let room = half_of_free_memory() / 2;
@@ -171,12 +175,15 @@ impl Bench {
             if !quiet && io::stderr().is_terminal() {
                 say(format_args!("timing {} …", shape.name));
             }
-            let workload = (shape.candidates == 0).then(|| BenchmarkData::new(shape, self.runs.get())).transpose()?;
+            let workload = (shape.candidates == 0 && !shape.curve)
+                .then(|| BenchmarkData::new(shape, self.runs.get()))
+                .transpose()?;
             let read_limit_gb_per_second = workload.as_ref().map(BenchmarkData::read_limit).transpose()?;
             let mut outcome = Outcome { shape, read_limit_gb_per_second, measurements: Vec::new() };
             for &device in &devices {
                 outcome.measurements.extend(match &workload {
                     Some(workload) => workload.measure(device, &choice)?,
+                    None if shape.curve => curve::measure(shape, self.runs.get(), device, &choice)?,
                     None => scan::measure(shape, self.runs.get(), device, &choice)?,
                 });
             }
@@ -218,9 +225,10 @@ impl Outcome {
     }
 
     fn render(&self) -> String {
-        let Benchmark { name, groups, rows, columns, targets, shuffles, candidates, logit } = self.shape;
+        let Benchmark { name, groups, rows, columns, targets, shuffles, candidates, logit, curve } = self.shape;
         let tests = match (shuffles, candidates) {
             (0, 0) if logit => ", a logit".to_owned(),
+            (0, 0) if curve => ", a peak of 4 parameters without starts".to_owned(),
             (0, 0) => String::new(),
             (0, _) => format!(", {targets} against each of {candidates}"),
             _ => format!(", {targets} tested with {shuffles} shuffles"),

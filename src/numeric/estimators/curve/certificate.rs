@@ -228,10 +228,12 @@ impl<'a, S: Simd> Judge<'a, S> {
         let sigma = Vector::select(is_squares, (loss / (rows - rank)).sqrt().only(!is_perfect), one);
         for at in 0..width {
             is_accurate = is_accurate & is_accurate_estimate(errors[at], point[at], sigma * unit_errors[at]);
-            // A parameter that the step would take past its bound has yet to be held.
-            let end = point[at] + step[at];
-            is_accurate =
-                is_accurate & one.splat(model.lower[at]).at_most(end) & end.at_most(one.splat(model.upper[at]));
+            // A parameter that the step would take past its bound, or to within rounding of it, has yet to be held.
+            let (end, margin) =
+                (point[at] + step[at], (unit_errors[at] * input_rounding * RANK_MARGIN).only(!free[at].is_zero()));
+            is_accurate = is_accurate
+                & one.splat(model.lower[at]).at_most(end - margin)
+                & (end + margin).at_most(one.splat(model.upper[at]));
         }
 
         // The parameters are not identified if rounding the input could change J out of recognition.

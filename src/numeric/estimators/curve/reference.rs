@@ -39,6 +39,8 @@ pub(super) fn refine(
     let mut point = Vec::from_iter(start.parameters[..width].iter().map(|&value| DoubleDouble::from(value)));
     (solution.route, solution.verdict) = (Route::Reference, Verdict::Failed(Status::NotIdentified));
     let mut lengths = error_lengths(model, &columns, &start.parameters);
+    // A parameter whose minimum is within rounding of its bound is held there, whichever sign its gradient has.
+    let mut tied = 0_u64;
     for steps in (1..=MAX_STEPS).take_while(|_| progress.proceed().is_ok()) {
         let mut sums = vec![zero; model.newton.places.count];
         each_chunk(&model.newton, &columns, &point, |outputs| {
@@ -48,7 +50,9 @@ pub(super) fn refine(
         });
         let is_held = |at: usize| {
             let (value, slope) = (point[at].high, sums[gradient + at].high);
-            (value <= model.lower[at] && slope <= 0.0) || (value >= model.upper[at] && slope >= 0.0)
+            tied >> at & 1 == 1
+                || (value <= model.lower[at] && slope <= 0.0)
+                || (value >= model.upper[at] && slope >= 0.0)
         };
         let held: u64 = (0..width).map(|at| u64::from(is_held(at)) << at).sum();
         let [root, hessian_root] = [false, true].map(|is_hessian| {
@@ -89,6 +93,13 @@ pub(super) fn refine(
             *value = *value + step;
             if model.clamp(at, value.high) != value.high {
                 (*value, is_cut) = (model.clamp(at, value.high).into(), true);
+            }
+        }
+        for at in (0..width).filter(|at| has_converged && held >> at & 1 == 0) {
+            let margin = unit_errors[at] * solution.input_rounding * RANK_MARGIN;
+            let is_tied = |bound: &f64| (end[at].high - bound).abs() <= margin;
+            if let Some(bound) = [model.lower[at], model.upper[at]].into_iter().find(is_tied) {
+                (end[at], tied, is_cut) = (bound.into(), tied | 1 << at, true);
             }
         }
         if has_converged && !is_cut {
