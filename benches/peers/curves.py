@@ -108,10 +108,11 @@ def race(shape: Shape, goals: tuple[float | None, float | None]) -> Results:
     frame = pl.DataFrame({"group": np.repeat(np.arange(GROUPS), rows), **columns, "y": targets.ravel()})
 
     rivals = []
-    for name, fit, groups in [
+    peers: list[tuple[str, Callable[[Any], Any], int]] = [
         ("SciPy's `curve_fit`, in a loop", partial(with_scipy, shape), SCIPY_GROUPS),
         ("optimistix, under `jax.vmap`", with_optimistix(shape), JAX_GROUPS),
-    ]:
+    ]
+    for name, fit, groups in peers:
         seconds, theirs = timed(partial(fit, targets[:groups]))
         rivals.append((seconds * GROUPS / groups, name, theirs))
     rival, name, theirs = min(rivals, key=lambda own: own[0])

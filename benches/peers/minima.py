@@ -91,7 +91,8 @@ def lowest_loss(shape: Shape, y: Any, truth: Any, corner: Any) -> float:
 
 def seeded(binary: Path, shape: Shape, count: int, gpu: str | None) -> Iterator[str]:
     random = np.random.default_rng(1)
-    drawn = np.exp(random.uniform(*np.log(shape.ranges).T, (count, len(shape.ranges))))
+    lows, highs = np.log(shape.ranges).T
+    drawn = np.exp(random.uniform(lows, highs, (count, len(shape.ranges))))
     y = np.array([shape.curve(row[:-1]) for row in drawn]) + drawn[:, -1:] * random.normal(size=(count, len(X)))
     explained = np.array([np.sum((y @ np.linalg.qr(shape.design(corner)).Q) ** 2, axis=1) for corner in shape.grid])
     corners = np.array(shape.grid)[explained.argmax(axis=0)]
@@ -132,7 +133,8 @@ def doses(binary: Path, path: Path, count: int) -> str:
     sample = data[data.curve.isin(random.choice(ours.index, count, replace=False))].groupby("curve")
     best = pd.Series({name: best_of_starts(own.x.to_numpy(), own.viability.to_numpy(), random) for name, own in sample})
     ratios, statuses = ours.rss[best.index] / best, ours.status.astype(str).value_counts().to_dict()
-    return f"{(ratios <= 1 + SAME).sum()} of {count} as low as SciPy, {(ratios < 1 - SAME).sum()} lower; of all: {statuses}"
+    as_low, lower = (ratios <= 1 + SAME).sum(), (ratios < 1 - SAME).sum()
+    return f"{as_low} of {count} as low as SciPy, {lower} lower; of all: {statuses}"
 
 
 def main() -> None:

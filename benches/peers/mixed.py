@@ -33,12 +33,13 @@ def with_glmm(groups: list[dict[str, Any]], formula: str) -> Any:
 def race(
     job: str, ours: tuple[float, Any], sample: pl.DataFrame, formula: str, goal: float, **others: Callable[[], Any]
 ) -> Results:
-    """`ours` is our time and table of coefficients, and `sample` has the first fits' rows. Each peer gives their slopes."""
+    """`ours` is our time and coefficients, and `sample` has the first fits' rows. Each peer gives their slopes."""
     seconds, slopes = ours[0], ours[1].filter(term="x")["estimate"]
     labelled = sample.with_columns(pl.col("level").cast(pl.String)).partition_by("group", include_key=False)
     groups = [{column.name: column.to_numpy() for column in rows} for rows in labelled]
     scale, rivals = len(slopes) / len(groups), []
-    for name, fit in {"glmm": partial(with_glmm, groups, formula), **others}.items():
+    others["glmm"] = partial(with_glmm, groups, formula)
+    for name, fit in others.items():
         rival, theirs = timed(fit)
         # flash-mm lets a variance be negative, and so differs where ours is zero.
         assert np.mean(np.isclose(slopes[: len(groups)], theirs, rtol=1e-3, atol=1e-3)) > 0.9, name

@@ -40,7 +40,8 @@ class Grid(Source):
     def __init__(self, data: Any, along: Along, like: Layout | None = None) -> None:
         """New data is `like` the grid that was fitted: it has the same cells, or is the same for all."""
         super().__init__(data)
-        for dim in along or [[]]:
+        named: list[object] = [*along] or [[]]
+        for dim in named:
             if dim not in list(data.dims):
                 raise ValueError(f"`along` must name a dimension, one of {list(data.dims)}, and not {dim!r}")
         if len(set(along)) < len(along):

@@ -74,9 +74,8 @@ class LazyFit(Fit):
         # Fitting made-up values finds faults early, and gives each table's shape.
         local = options | {"device": "cpu", "adapter": None, "backend": None, "max_p": None, "check": None}
         # A made-up start could lie outside its bounds.
-        local["start"] = {
-            name: None if isinstance(own, str) else own for name, own in (local.get("start") or {}).items()
-        }
+        starts = options.get("start") or {}
+        local["start"] = {name: None if isinstance(own, str) else own for name, own in starts.items()}
         self._sample, other = (GridFit(_one_cell(data, along, used, seed), formula, along, local) for seed in (0, 1))
         if not self._sample._spread("coefficients", "{}").term.equals(other._spread("coefficients", "{}").term):
             raise ValueError(

@@ -129,7 +129,7 @@ def options(dice, case):
     if "penalties" in has:
         # A family is fitted anew at each strength, in each fold of each window.
         choices = [] if "effects" in has else [(0.003, 0.04, 0.7), *([] if has & {"family", "window"} else ["cv"] * 2)]
-        size = pick(0.001, 0.05, 2.0, *choices)
+        size = pick(0.001, 0.05, 2.0, *choices, *choices)
         penalty = pick({"ridge": size}, {"lasso": size}, {"elastic_net": size} | some(0.5, l1_ratio=0.3), {})
         drawn |= penalty | some(0.3, standardize=True, non_negative=True) if penalty else {"non_negative": True}
         if penalty and size in choices:

@@ -42,6 +42,9 @@ def table(fit, name, new):
         made = makers.get(name, lambda: getattr(fit, name))()
     except ValueError as refusal:
         return str(refusal)
+    if isinstance(made, pl.DataFrame):
+        # pyarrow cannot filter polars' own kind of text.
+        return made.to_arrow(compat_level=pl.CompatLevel.oldest())
     return pa.Table.from_pandas(made, preserve_index=False) if isinstance(made, pd.DataFrame) else pa.table(made)
 
 
@@ -249,7 +252,12 @@ def test_a_group_alone():
             return False
         key = case.options["by"][0]
         is_own = pc.field(key) == case.data[key].drop_null()[-1]
-        fit = fitted(case, case.data.filter(is_own))
+        try:
+            fit = fitted(case, case.data.filter(is_own))
+        except ValueError as refusal:
+            # A level that the formula names must be in the table.
+            assert "has no level" in str(refusal)
+            return False
         for name in ("coefficients", "models", "tests", "covariance", "scores"):
             whole, got = wanted.tables[name], table(fit, name, None)
             if not (isinstance(whole, str) or (isinstance(got, str) and "has no level" in got)):

@@ -116,7 +116,7 @@ def test_a_spot_in_each_frame(chunks, tmp_path):
 
 def test_the_report_draws_the_curve_against_its_variable(rows):
     page = manyfit.fit(rows, DECAY, parameters=PARAMETERS, lower={"k": 0}).report()
-    assert "nonlinear least squares" in page and "k ≥ 0" in page and ">t</text>" in page
+    assert "nonlinear least squares" in page and "k ≥ 0" in page and "<bdi>t</bdi></div>" in page
     assert "all else at its mean" not in page
 
 

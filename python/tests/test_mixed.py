@@ -30,8 +30,13 @@ def trace(left, right):
 @pytest.mark.parametrize("ratio", [9, 1e8])
 @pytest.mark.parametrize(
     ("seed", "term", "random", "ml"),
-    [(0, "x", "(1 | a)", False), (1, "stamp", "(stamp | a)", False), (2, "x", "(1 | a) + (1 | b)", True)]
-    + [(4, "x", "(1 | a) + (1 | c)", False), (3, "x", "(x || a)", True)],
+    [
+        (0, "x", "(1 | a)", False),
+        (1, "stamp", "(stamp | a)", False),
+        (2, "x", "(1 | a) + (1 | b)", True),
+        (4, "x", "(1 | a) + (1 | c)", False),
+        (3, "x", "(x || a)", True),
+    ],
 )
 def test_the_textbook_formulas(seed, term, random, ml, ratio):
     rows = sample(seed, ratio)

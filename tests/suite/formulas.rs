@@ -227,7 +227,7 @@ fn a_fault_is_named_and_pointed_at() {
         ("y ~ ns(x, 40):ns(z, 40)", "more than 1024 terms"),
         ("y ~ lag(x)", "needs `order`"),
         ("y ~ lag(x, -1)", "a lag must be"),
-        ("y ~ lag(x, '1mo')", "7d"),
+        ("y ~ lag(x, '1 fortnight')", "7d"),
         ("y ~ I(1 < x < 2)", "do not chain"),
         ("y ~ I(a == 'Q')", "no level `Q`"),
         ("y ~ I(a > 'p')", "text has no order"),

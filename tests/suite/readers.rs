@@ -223,7 +223,7 @@ fn what_is_too_deep_or_too_large_is_refused() {
         assert!(why.contains(cause), "{why}");
     }
     let deep = options(json!({ "hypothesis": [nested("(", "x", ")", 100_000)] }));
-    assert!(refusal(manyfit::fit(sample(0), "y ~ x", &deep)).contains("too deep"));
+    assert!(refusal(manyfit::fit(sample(0), "y ~ x", &deep)).contains("nests"));
     let [deep, plain] = [nested("abs(", "x", ")", 190), "abs(x)".to_owned()]
         .map(|term| floats(&fitted(&sample(0), &format!("y ~ {term}"), json!({}), Table::Coefficients), "estimate"));
     assert_eq!(deep, plain);

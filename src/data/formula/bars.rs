@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::{
     Expression,
     lexer::{Parser, error_at},
-    parser::{Atom, Node},
+    parser::{Atom, TermSyntax},
     resolver::Resolver,
 };
 use crate::base::error::Result;
@@ -20,7 +20,7 @@ pub(super) struct Bars {
     /// The categories that each effect combines.
     pub effects: Vec<Vec<Atom>>,
     /// The instrumented terms and their instruments, each with its place.
-    pub stages: Option<[(Node, Range<usize>); 2]>,
+    pub stages: Option<[(TermSyntax, Range<usize>); 2]>,
 }
 
 /// The part of a formula that instruments bring. Both are terms, as the formula's own are.
@@ -69,7 +69,7 @@ impl Parser<'_> {
         Ok(bars)
     }
 
-    fn side(&mut self) -> Result<(Node, Range<usize>)> {
+    fn side(&mut self) -> Result<(TermSyntax, Range<usize>)> {
         let start = self.start();
         Ok((self.sum()?, start..self.at))
     }
@@ -124,7 +124,7 @@ impl Resolver<'_> {
     pub(super) fn instrumenting(&mut self, bars: &Bars, terms: &[Vec<usize>]) -> Result<Option<Instrumenting>> {
         let Some([left, right]) = &bars.stages else { return Ok(None) };
         let (text, intercept) = (self.text, self.intercept);
-        let mut side = |(node, span): &(Node, Range<usize>)| {
+        let mut side = |(node, span): &(TermSyntax, Range<usize>)| {
             let own = self.terms(node, true, false)?;
             match own.is_empty() || self.intercept != intercept {
                 true => {

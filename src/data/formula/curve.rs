@@ -6,7 +6,7 @@ use super::{
     Expression, Formula, Leaf, Names, Operator, Variable,
     arithmetic::ABOVE_OR,
     lexer::{Name, Parser, error_at, is_name_part},
-    parser::{Atom, Node},
+    parser::{Atom, TermSyntax},
     resolver::Resolver,
 };
 use crate::{
@@ -109,6 +109,21 @@ impl Parser<'_> {
                 refuse!("the formula does not use the parameter {}", quote(name));
             }
         }
+        // `(1 | g)` and `(a | g)` would otherwise be read as a logical or.
+        let is_random_term = |part: &Expression<Name>| match part {
+            Expression::Binary(Operator::Or, left, _) => match &**left {
+                Expression::Column(name) => parameters.contains(&name.text),
+                own => matches!(own, Expression::Number(_) | Expression::Binary(Operator::Add, ..)),
+            },
+            _ => false,
+        };
+        if body.parts().any(is_random_term) {
+            refuse!(
+                "a curve does not combine with random terms; fit one for each level with {}, and add {}",
+                opt("by"),
+                opt("pool")
+            );
+        }
         let mut curve =
             ParsedCurve { parameters, body: Expression::Number(0.0), inputs: Vec::new(), constants: Vec::new() };
         curve.body = curve.with_leaves(&body, self.text, &(start..self.at))?;
@@ -167,8 +182,8 @@ impl ParsedCurve {
     }
 
     /// Its inputs as the terms of a linear formula, which reserves their columns.
-    pub(super) fn as_terms(&self) -> Node {
-        Node::Sum(self.inputs.iter().map(|input| (true, Node::Atom(input.clone()))).collect())
+    pub(super) fn as_terms(&self) -> TermSyntax {
+        TermSyntax::Sum(self.inputs.iter().map(|input| (true, TermSyntax::Atom(input.clone()))).collect())
     }
 
     /// Refuses a name that would have two meanings.

@@ -5,7 +5,7 @@ use std::{collections::HashSet, ops::Range};
 use super::{
     Expression, Variable,
     lexer::{Parser, error_at},
-    parser::{Atom, Node},
+    parser::{Atom, TermSyntax},
     resolver::Resolver,
 };
 use crate::base::error::Result;
@@ -40,7 +40,7 @@ impl CandidateList {
 
 impl Parser<'_> {
     /// The rest of `each(...)`, which began at `start`.
-    pub(super) fn each(&mut self, start: usize) -> Result<Node> {
+    pub(super) fn each(&mut self, start: usize) -> Result<TermSyntax> {
         let mut parts = Vec::new();
         loop {
             let added = !self.eat("-");
@@ -73,7 +73,7 @@ impl Parser<'_> {
             return Err(self.error_from(start, why));
         }
         self.listing.get_or_insert(CandidateList { span: start..self.at, parts });
-        Ok(Node::Each)
+        Ok(TermSyntax::Each)
     }
 }
 

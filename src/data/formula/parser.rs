@@ -29,7 +29,7 @@ pub(super) struct Atom {
 }
 
 #[derive(Clone, Debug)]
-pub(super) enum Node {
+pub(super) enum TermSyntax {
     Atom(Atom),
     Offset(Atom),
     Indicators(Box<Indicators>),
@@ -40,11 +40,11 @@ pub(super) enum Node {
     Intercept(bool),
     Dot,
     /// Each part, and whether it is added or taken away.
-    Sum(Vec<(bool, Node)>),
+    Sum(Vec<(bool, TermSyntax)>),
     /// The first part, then each further one with the way in which it joins those before it.
-    Product(Box<Node>, Vec<(Join, Node)>),
+    Product(Box<TermSyntax>, Vec<(Join, TermSyntax)>),
     /// `(a + b)^2`.
-    Power(Box<Node>, usize),
+    Power(Box<TermSyntax>, usize),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,7 +59,7 @@ pub(super) enum Join {
 
 pub(super) struct Syntax {
     pub targets: Vec<Atom>,
-    pub terms: Node,
+    pub terms: TermSyntax,
     pub bars: Bars,
     pub listing: Option<CandidateList>,
     /// Then the terms are its inputs.
@@ -67,7 +67,7 @@ pub(super) struct Syntax {
     pub has_random: bool,
 }
 
-impl Node {
+impl TermSyntax {
     /// Its atoms, in order. With `taken`, this includes those in products that are subtracted.
     pub fn atoms(&self, taken: bool) -> Vec<&Atom> {
         match self {
@@ -178,19 +178,23 @@ impl Parser<'_> {
         }
     }
 
-    pub(super) fn sum(&mut self) -> Result<Node> {
+    pub(super) fn sum(&mut self) -> Result<TermSyntax> {
         let mut parts = Vec::new();
         loop {
             let added = !self.eat("-");
             if added && !self.eat("+") && !parts.is_empty() {
-                return Ok(Node::Sum(parts));
+                return Ok(TermSyntax::Sum(parts));
             }
             let interaction = |parser: &mut Self| parser.product(&[(":", Join::Interact)], Self::power);
             parts.push((added, self.product(&[("*", Join::Cross), ("/", Join::Nest)], interaction)?));
         }
     }
 
-    fn product(&mut self, signs: &[(&str, Join)], part: impl Fn(&mut Self) -> Result<Node>) -> Result<Node> {
+    fn product(
+        &mut self,
+        signs: &[(&str, Join)],
+        part: impl Fn(&mut Self) -> Result<TermSyntax>,
+    ) -> Result<TermSyntax> {
         let (start, first, mut others) = (self.start(), part(self)?, Vec::new());
         while let Some(&(_, join)) = signs.iter().find(|(sign, _)| self.eat(sign)) {
             others.push((join, part(self)?));
@@ -198,31 +202,31 @@ impl Parser<'_> {
         if others.is_empty() {
             return Ok(first);
         }
-        if others.iter().map(|(_, part)| part).chain([&first]).any(|part| matches!(part, Node::Intercept(_))) {
+        if others.iter().map(|(_, part)| part).chain([&first]).any(|part| matches!(part, TermSyntax::Intercept(_))) {
             return Err(self.error_from(start, "a number cannot interact; arithmetic goes inside I(...)"));
         }
-        Ok(Node::Product(first.into(), others))
+        Ok(TermSyntax::Product(first.into(), others))
     }
 
-    fn power(&mut self) -> Result<Node> {
+    fn power(&mut self) -> Result<TermSyntax> {
         let (start, node) = (self.start(), self.atom()?);
         let base = self.text[start..self.at].trim_end();
         if !self.eat("^") && !self.eat("**") {
             return Ok(node);
         }
-        if matches!(node, Node::Atom(_)) || !node.is_several() {
+        if matches!(node, TermSyntax::Atom(_)) || !node.is_several() {
             let power = self.word();
             self.eat(power);
             return Err(self.error_from(start, format!("a power goes inside I(...): write I({base}^{power})")));
         }
-        Ok(Node::Power(node.into(), self.count(MAX_TERMS, "the power of a sum of terms")?))
+        Ok(TermSyntax::Power(node.into(), self.count(MAX_TERMS, "the power of a sum of terms")?))
     }
 
-    fn atom(&mut self) -> Result<Node> {
+    fn atom(&mut self) -> Result<TermSyntax> {
         let (start, word) = (self.start(), self.word());
         Ok(match word {
-            "." if self.eat(".") => Node::Dot,
-            "0" | "1" if self.eat(word) => Node::Intercept(word == "1"),
+            "." if self.eat(".") => TermSyntax::Dot,
+            "0" | "1" if self.eat(word) => TermSyntax::Intercept(word == "1"),
             "" if self.eat("(") => {
                 // A bracket recurses through a sum and a product, so it counts as two levels of nesting.
                 self.enter_nesting().and_then(|()| self.enter_nesting())?;
@@ -238,11 +242,11 @@ impl Parser<'_> {
             }
             "offset" if self.eat_before(word, "(") => {
                 let expression = self.bracketed()?;
-                Node::Offset(Atom { span: start..self.at, expression, category: None, shortened: false })
+                TermSyntax::Offset(Atom { span: start..self.at, expression, category: None, shortened: false })
             }
             "each" if self.eat_before(word, "(") => self.each(start)?,
-            "i" if self.eat_before(word, "(") => Node::Indicators(self.indicators(start)?.into()),
-            _ => Node::Atom(self.factor()?),
+            "i" if self.eat_before(word, "(") => TermSyntax::Indicators(self.indicators(start)?.into()),
+            _ => TermSyntax::Atom(self.factor()?),
         })
     }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::{
     Expression, Formula,
     lexer::{Parser, error_at},
-    parser::{Atom, Node},
+    parser::{Atom, TermSyntax},
     resolver::Resolver,
 };
 use crate::base::{error::Result, text::quote};
@@ -16,7 +16,7 @@ const FACTOR: &str =
 #[derive(Clone, Debug)]
 pub(super) struct RandomSyntax {
     pub span: Range<usize>,
-    pub terms: Node,
+    pub terms: TermSyntax,
     /// The categories that each of its factors combines. `a/b` has two factors.
     pub factors: Vec<Vec<Atom>>,
     is_correlated: bool,
@@ -45,7 +45,7 @@ impl Formula {
 
 impl Parser<'_> {
     /// The rest of a random term that began at `start`, from the `|` after its `terms`.
-    pub(super) fn random(&mut self, start: usize, terms: Node) -> Result<Node> {
+    pub(super) fn random(&mut self, start: usize, terms: TermSyntax) -> Result<TermSyntax> {
         let is_correlated = !self.eat("||") && self.eat("|");
         let mut factors = vec![vec![self.grouping()?]];
         while let Some(nests) =
@@ -62,7 +62,7 @@ impl Parser<'_> {
             return Err(self.error(why));
         }
         self.has_random = true;
-        Ok(Node::Random(RandomSyntax { span: start..self.at, terms, factors, is_correlated }.into()))
+        Ok(TermSyntax::Random(RandomSyntax { span: start..self.at, terms, factors, is_correlated }.into()))
     }
 
     fn grouping(&mut self) -> Result<Atom> {

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use super::{
     Each, Expression, Formula, MAX_TARGETS, MatrixNames, Names, Operator, Origin, RandomPart, Variable,
     lexer::{Name, error_at},
-    parser::{Atom, Join, Node, Syntax},
+    parser::{Atom, Join, Syntax, TermSyntax},
 };
 use crate::{
     base::{
@@ -248,22 +248,22 @@ impl<'a> Resolver<'a> {
     }
 
     /// The terms of a node, which is `added` to the model or taken from it, and stands `alone` or in a product.
-    pub fn terms(&mut self, node: &Node, added: bool, alone: bool) -> Result<Vec<Vec<usize>>> {
+    pub fn terms(&mut self, node: &TermSyntax, added: bool, alone: bool) -> Result<Vec<Vec<usize>>> {
         let mut terms = Terms::default();
         match node {
-            Node::Intercept(one) => self.intercept = *one == added,
-            Node::Atom(atom) => {
+            TermSyntax::Intercept(one) => self.intercept = *one == added,
+            TermSyntax::Atom(atom) => {
                 for variable in self.expand(atom, &self.reserved)? {
                     terms.add(self.intern(variable))?;
                 }
             }
-            Node::Random(own) => self.add_random(own, added, alone)?,
-            Node::Indicators(own) => terms.add(self.indicators(own)?)?,
-            Node::Offset(atom) if !(added && alone) => {
+            TermSyntax::Random(own) => self.add_random(own, added, alone)?,
+            TermSyntax::Indicators(own) => terms.add(self.indicators(own)?)?,
+            TermSyntax::Offset(atom) if !(added && alone) => {
                 let why = "an offset can only be added; put its sign or its product inside, as in offset(-a * b)";
                 return Err(error_at(self.text, atom.span.clone(), why));
             }
-            Node::Offset(atom) => {
+            TermSyntax::Offset(atom) => {
                 for Variable { expression, .. } in self.expand(atom, &self.reserved)? {
                     if self.offsets.len() == MAX_TERMS {
                         refuse!("the formula has more than {MAX_TERMS} offsets, which is the limit");
@@ -272,30 +272,30 @@ impl<'a> Resolver<'a> {
                     }
                 }
             }
-            Node::Each => terms.add(vec![*self.each.1.get_or_insert_with(|| {
+            TermSyntax::Each => terms.add(vec![*self.each.1.get_or_insert_with(|| {
                 self.variables.push(Variable::plain(self.each.0, Expression::Number(1.0)));
                 self.variables.len() - 1
             })])?,
-            Node::Dot => {
+            TermSyntax::Dot => {
                 for (column, name) in self.columns(&self.used, |_| true)? {
                     terms.add(self.intern(Variable::plain(name, Expression::Column(column))))?;
                 }
             }
-            Node::Sum(parts) => {
+            TermSyntax::Sum(parts) => {
                 for (plus, part) in parts {
                     for term in self.terms(part, *plus == added, alone)? {
                         if *plus { terms.add(term)? } else { terms.0.retain(|kept| *kept != term) }
                     }
                 }
             }
-            Node::Product(first, others) => {
+            TermSyntax::Product(first, others) => {
                 terms.0 = self.terms(first, added, false)?;
                 for (join, part) in others {
                     let right = self.terms(part, added, false)?;
                     terms = self.joined(&terms.0, *join, &right)?;
                 }
             }
-            Node::Power(base, power) => {
+            TermSyntax::Power(base, power) => {
                 let base = self.terms(base, added, false)?;
                 terms.0.clone_from(&base);
                 for _ in 1..base.len().min(*power) {

@@ -136,7 +136,9 @@ impl Results {
         };
         let row_bytes = runs.iter().map(in_run).max().unwrap_or(0).max(8 * schema.fields().len());
         let least = if self.terms.is_empty() { 1 } else { wide_rows(&self.budget.limit, row_bytes / 8)? };
-        let (chunk_rows, cursors) = ((4 * CHUNK_CELLS / row_bytes).max(least), runs.iter().map(cursor).collect());
+        // Several chunks are in flight, each with the batches that it is taken from.
+        let chunk_bytes = (4 * CHUNK_CELLS).min(self.budget.bytes / 16);
+        let (chunk_rows, cursors) = ((chunk_bytes / row_bytes).max(least), runs.iter().map(cursor).collect());
         let mut merge = Merge {
             store: &self.store,
             schema: Arc::clone(schema),

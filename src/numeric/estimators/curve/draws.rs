@@ -58,7 +58,7 @@ pub(super) enum Spacing {
 /// What `factor`·node^`power` should be: of the size of `like`, or else such that it changes by `changes` between the
 /// closest values and over the whole range.
 #[derive(Clone, Copy)]
-pub(super) struct Goal {
+pub(super) struct DrawGoal {
     pub like: Option<NodeId>,
     pub changes: [f64; 2],
     pub spacing: Spacing,
@@ -110,8 +110,8 @@ impl<'a> Draws<'a> {
         self.source.parameter(self.values.len() - 1)
     }
 
-    pub fn change(&mut self, spacing: Spacing, changes: [f64; 2]) -> Goal {
-        Goal {
+    pub fn change(&mut self, spacing: Spacing, changes: [f64; 2]) -> DrawGoal {
+        DrawGoal {
             like: None,
             changes,
             spacing,
@@ -121,13 +121,13 @@ impl<'a> Draws<'a> {
         }
     }
 
-    pub fn like(&mut self, other: NodeId) -> Goal {
-        Goal { like: Some(other), ..self.change(Spacing::Geometric, [1.0; 2]) }
+    pub fn like(&mut self, other: NodeId) -> DrawGoal {
+        DrawGoal { like: Some(other), ..self.change(Spacing::Geometric, [1.0; 2]) }
     }
 
     /// The exponent at which an exponential meets a goal.
-    pub fn logarithm_of(&mut self, goal: Option<Goal>) -> NodeId {
-        let Some(Goal { like: Some(like), factor, power, .. }) = goal else { return self.source.number(0.0) };
+    pub fn logarithm_of(&mut self, goal: Option<DrawGoal>) -> NodeId {
+        let Some(DrawGoal { like: Some(like), factor, power, .. }) = goal else { return self.source.number(0.0) };
         let ratio = self.source.divide(like, factor);
         let size = self.source.apply(Abs, &[ratio]);
         let logarithm = self.source.apply(Log, &[size]);
@@ -188,7 +188,7 @@ impl<'a> Draws<'a> {
 
     /// Draws `node`, which is the same in every row, between the sizes that meet the goal on the smallest and on the
     /// largest scale of the data.
-    pub fn draw_size(&mut self, node: NodeId, goal: Goal) {
+    pub fn draw_size(&mut self, node: NodeId, goal: DrawGoal) {
         let Some(parameter) = self.first_unknown(node) else { return };
         let around =
             self.source.parameters_of(goal.factor) | goal.like.map_or(0, |like| self.source.parameters_of(like));

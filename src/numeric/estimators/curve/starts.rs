@@ -8,7 +8,7 @@
 use std::f64::consts::PI;
 
 use super::{
-    draws::{Draws, Goal, Spacing},
+    draws::{DrawGoal, Draws, Spacing},
     symmetry::Symmetries,
 };
 use crate::numeric::expression::{Graph, Node, NodeId, Operator, Primitive::*, Program};
@@ -74,7 +74,7 @@ impl StartRule {
 
 impl Draws<'_> {
     /// Draws the parameters in `node`. Without a `goal` it leaves those that only scale the node.
-    fn visit(&mut self, node: NodeId, goal: Option<Goal>, context: Context) {
+    fn visit(&mut self, node: NodeId, goal: Option<DrawGoal>, context: Context) {
         if self.is_known(node) || (goal.is_none() && !self.visited.insert(node)) {
             return;
         } else if !self.source.varies(node) {
@@ -82,7 +82,7 @@ impl Draws<'_> {
         }
         let Node::Apply(primitive, [a, b, c]) = self.source.node(node) else { return };
         let (one, raised) =
-            (self.source.number(1.0), |power: f64| goal.map(|goal| Goal { power: goal.power * power, ..goal }));
+            (self.source.number(1.0), |power: f64| goal.map(|goal| DrawGoal { power: goal.power * power, ..goal }));
         let (unit, change) = (self.like(one), self.change(Spacing::Geometric, [2.0, 0.3]));
         let centred = if context == Context::Pole { context } else { Context::Peak };
         match primitive {
@@ -106,10 +106,10 @@ impl Draws<'_> {
             }),
             Exp => {
                 let offset = self.logarithm_of(goal);
-                self.visit(a, Some(Goal { offset, ..change }), Context::Centred);
+                self.visit(a, Some(DrawGoal { offset, ..change }), Context::Centred);
             }
             Atan | Tanh | Pnorm | Plogis => {
-                let steps = Goal { changes: [16.0, 1.0], ..change };
+                let steps = DrawGoal { changes: [16.0, 1.0], ..change };
                 self.visit(a, Some(steps), Context::Centred);
             }
         }
@@ -124,7 +124,7 @@ impl Draws<'_> {
     }
 
     /// Each factor comes with its power and its context.
-    fn visit_product(&mut self, mut factors: [(NodeId, f64, Context); 2], goal: Option<Goal>) {
+    fn visit_product(&mut self, mut factors: [(NodeId, f64, Context); 2], goal: Option<DrawGoal>) {
         factors.sort_by_key(|(node, ..)| !self.source.varies(*node));
         if factors.iter().all(|(node, ..)| !self.is_known(*node)) {
             factors.into_iter().for_each(|(node, _, context)| self.visit(node, None, context));
@@ -142,10 +142,10 @@ impl Draws<'_> {
         let known = if goal.power.abs() == 1.0 { first } else { size };
         let known = self.source.binary(Operator::Power, known, exponent);
         let (factor, offset) = (self.source.multiply(goal.factor, known), unit.offset);
-        self.visit(second, Some(Goal { factor, offset, power: goal.power * power, ..goal }), context);
+        self.visit(second, Some(DrawGoal { factor, offset, power: goal.power * power, ..goal }), context);
     }
 
-    fn visit_sum(&mut self, mut terms: [NodeId; 2], is_difference: bool, goal: Option<Goal>, context: Context) {
+    fn visit_sum(&mut self, mut terms: [NodeId; 2], is_difference: bool, goal: Option<DrawGoal>, context: Context) {
         let (left, inner) = (terms[0], if context == Context::Pole { Context::Plain } else { context });
         terms.sort_by_key(|&term| (!self.is_known(term), !self.source.varies(term)));
         let [first, second] = terms;

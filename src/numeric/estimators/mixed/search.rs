@@ -221,11 +221,11 @@ impl VarianceSearch<'_> {
                 step = downhill(&gradient, hessian);
             }
             let on_diagonal = tree.parameters.iter().zip(&step).filter(|([i, j], _)| i == j);
-            let mut fraction =
-                LONGEST_STEP / on_diagonal.fold(LONGEST_STEP, |longest, (_, step)| step.abs().max(longest));
+            let longest = LONGEST_STEP / on_diagonal.fold(LONGEST_STEP, |longest, (_, step)| step.abs().max(longest));
+            let mut fraction = longest;
             (at, evaluation) = loop {
                 let next = at.stepped(tree, &step, fraction);
-                if fraction < 1e-9 || is_known(&next) {
+                if fraction < 1e-9 * longest || is_known(&next) {
                     return Err(Status::NotConverged);
                 }
                 let found = (self.evaluate)(&next);

@@ -103,7 +103,7 @@ impl Gpu {
             return Ok(winner);
         }
         let (targets, plain) = (waves::<PANEL>(TARGETS), ScreenForm::Plain);
-        let speed = |form| {
+        let speed = |form| -> Result<_> {
             let kernel = ScreenKernel::new(self, form, &targets)?;
             let time = |candidates: &Pack<QUAD>| -> Result<_> {
                 let start = Instant::now();
@@ -115,7 +115,7 @@ impl Gpu {
                 candidates *= 4;
                 elapsed = time(&waves(candidates - QUAD))?;
             }
-            Ok::<_, crate::Error>(elapsed.map(|elapsed| (ROWS * TARGETS * candidates) as f64 / elapsed.as_secs_f64()))
+            Ok(elapsed.map(|elapsed| (ROWS * TARGETS * candidates) as f64 / elapsed.as_secs_f64()))
         };
         let mut winner = (plain, speed(plain)?.map_err(|why| self.fail(why))?);
         if let Some(form) = self.matrix_form.filter(|form| self.compiles(&form.source())) {

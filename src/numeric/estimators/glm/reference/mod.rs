@@ -8,7 +8,7 @@ mod sums;
 
 pub(crate) use family::ReferenceRow;
 use libm::ldexp;
-use newton::{Iterate, ReferenceNewton};
+use newton::{NewtonIterate, ReferenceNewton};
 pub(super) use separation::is_separated;
 use sums::{ReferenceModel, ReferencePoint, WorkingWeights};
 
@@ -177,7 +177,7 @@ impl ReferenceDesign<'_> {
     }
 
     /// The better of Poisson's fit and the maximum that Newton's method reaches from there with a finite θ.
-    fn find_theta(&self, newton: ReferenceNewton<'_>, poisson: Iterate) -> Result<Option<Iterate>> {
+    fn find_theta(&self, newton: ReferenceNewton<'_>, poisson: NewtonIterate) -> Result<Option<NewtonIterate>> {
         let total = |total: Total| poisson.sums.total(total).high;
         let is_overdispersed = total(Total::Excess) > 0.0;
         let min_alpha = if is_overdispersed { 0.0 } else { theta::NEARLY_POISSON / self.high.max(1.0) };
@@ -206,7 +206,7 @@ impl ReferenceDesign<'_> {
     fn write(
         &self,
         newton: ReferenceNewton<'_>,
-        found: Iterate,
+        found: NewtonIterate,
         is_tied: bool,
         output: &mut OutputBlock<'_>,
     ) -> Result<bool> {

@@ -40,7 +40,7 @@ pub(super) struct ReferenceNewton<'a> {
 }
 
 /// A point, with its sums and the Newton step from it.
-pub(super) struct Iterate {
+pub(super) struct NewtonIterate {
     pub point: ReferencePoint,
     pub sums: PassSums<DoubleDouble>,
     pub objective: f64,
@@ -72,7 +72,7 @@ impl<'a> ReferenceNewton<'a> {
     }
 
     /// The optimum, unless the steps do not reach one or θ stops.
-    pub fn run(&self, start: ReferencePoint) -> Result<Option<Iterate>> {
+    pub fn run(&self, start: ReferencePoint) -> Result<Option<NewtonIterate>> {
         let zeros = vec![DoubleDouble::default(); start.coefficients.len()];
         let (mut current, mut length, mut stalls) = (self.evaluate(start, &zeros, 0.0)?, 1.0, 0);
         let converges_linearly = self.firth || (self.penalty.is_some() && self.theta.is_some());
@@ -102,9 +102,9 @@ impl<'a> ReferenceNewton<'a> {
             }
             stalls += usize::from(next.moved <= 1e-6 && next.moved >= current.moved);
             let has_converged = length == 1.0 && next.moved <= if converges_linearly { 1e-14 } else { 1e-10 };
-            (current, length) = (Iterate { steps, ..next }, 1.0);
+            (current, length) = (NewtonIterate { steps, ..next }, 1.0);
             if has_converged || stalls == 8 {
-                return Ok(Some(Iterate { is_inaccurate: current.moved > 1e-10, ..current }));
+                return Ok(Some(NewtonIterate { is_inaccurate: current.moved > 1e-10, ..current }));
             } else if self.theta.is_some_and(|min_alpha| current.point.alpha < min_alpha && current.step.1 > 0.0) {
                 break;
             }
@@ -113,7 +113,7 @@ impl<'a> ReferenceNewton<'a> {
     }
 
     /// The columns' means under an iterate's working weights.
-    pub fn centre(&self, Iterate { point, sums, .. }: &Iterate) -> Vec<f64> {
+    pub fn centre(&self, NewtonIterate { point, sums, .. }: &NewtonIterate) -> Vec<f64> {
         let shift = |index: usize| match index > 0 && self.model.has_intercept() {
             true => (sums.gram()[index] / sums.gram()[0]).high,
             false => 0.0,
@@ -136,7 +136,7 @@ impl<'a> ReferenceNewton<'a> {
         penalty.step(&loss, &self.model.rows.batch.progress).map(Some)
     }
 
-    fn evaluate(&self, point: ReferencePoint, last: &[DoubleDouble], last_of_theta: f64) -> Result<Iterate> {
+    fn evaluate(&self, point: ReferencePoint, last: &[DoubleDouble], last_of_theta: f64) -> Result<NewtonIterate> {
         let (mut sums, moved) = self.model.sum(&point, last, WorkingWeights::Curvature)?;
         let total = |sums: &PassSums<DoubleDouble>, total: Total| sums.total(total).high;
         let mut objective = total(&sums, Total::Loss);
@@ -173,7 +173,7 @@ impl<'a> ReferenceNewton<'a> {
         }
         let (step, objective) =
             ((self.model.recentred(&step, &point.centre, -1.0), change), if is_sound { objective } else { f64::NAN });
-        Ok(Iterate {
+        Ok(NewtonIterate {
             point,
             sums,
             objective,
