@@ -10,7 +10,7 @@ import glmm
 import numpy as np
 import polars as pl
 
-from cliffs import columns, table_of
+from cliffs import table_of
 from track import SCRATCH, Result, Results, agree, in_r, timed
 
 SECTION, SAMPLE = "Mixed models, from Python", 200
@@ -55,7 +55,7 @@ def mixed() -> Results:
     random = np.random.default_rng(1)
     level, x = np.arange(60) // 3, random.standard_normal(60)
     y = x[:, None] + random.standard_normal((20, 20_000))[level] + random.standard_normal((60, 20_000))
-    ours = table_of(pl.DataFrame({"level": level, "x": x} | columns("y", y)), "y* ~ x + (1 | level)")
+    ours = table_of(pl.DataFrame({"level": level, "x": x}), "y ~ x + (1 | level)", matrix={"y": y.T.copy()})
     sample = pl.concat(pl.DataFrame({"group": at, "level": level, "x": x, "y": y[:, at]}) for at in range(SAMPLE))
     fixed, dummies = np.column_stack([np.ones(60), x]), np.eye(20)[level]
 

@@ -16,7 +16,7 @@ def tuning() -> Results:
     y = x @ (random.standard_normal((100, 20_000)) * random.uniform(0, 0.3, 20_000)) + random.standard_normal(
         (500, 20_000)
     )
-    seconds, ours = table_of(pl.DataFrame(columns("x", x) | columns("y", y)), "y* ~ x*", "wide", ridge=strengths)
+    seconds, ours = table_of(pl.DataFrame(columns("x", x)), "y ~ x*", "wide", matrix={"y": y.T.copy()}, ridge=strengths)
     rival, theirs = timed(lambda: RidgeCV(strengths, alpha_per_target=True).fit(x, y))
     agree(ours.select("^x.*$"), theirs.coef_)
     yield Result(SECTION, "ridge, 500 rows x 100, 20,000 targets, 33 strengths", "RidgeCV", seconds, rival, 3)

@@ -26,6 +26,7 @@ def what_combines():
 
 STATED = what_combines()
 HEADINGS = sorted({heading for pair in STATED for heading in pair})
+ALLOWED = [pair for pair, cell in STATED.items() if cell == "yes"]
 
 # The tables in which an option shows. The command prints one, so it must suit them all.
 SHOWN_IN = {
@@ -77,9 +78,11 @@ class Case:
 
 def draw(seed):
     dice = Dice(seed)
-    case = Case(seed, *features(dice))
+    # Four seeds in five take their turn with the pairs that the table allows.
+    pair = ALLOWED[(seed - seed // 5) % len(ALLOWED)] if seed % 5 < 4 else ()
+    case = Case(seed, *features(dice, pair))
     # voom is no heading, since it has only some of the tables.
-    is_voom = dice.chance(0.05) and case.table not in SHOWN_IN[TABLES] and not conflicts(case.features)
+    is_voom = not pair and case.table not in SHOWN_IN[TABLES] and not conflicts(case.features)
     case.features = [own for own in case.features if own in WITH_VOOM or not is_voom]
     case.options = options(dice, case) | ({"voom": True} if is_voom else {})
     case.formula = formula(dice, case)
@@ -91,14 +94,15 @@ def draw(seed):
     return case
 
 
-def features(dice):
-    """Headings that mostly go together, and a table in which they all show."""
-    chosen, tables, is_careless = [], ["coefficients", *sorted(set.union(*SHOWN_IN.values()))], dice.chance(0.15)
-    for heading in dice.random.permutation(HEADINGS).tolist():
+def features(dice, pair):
+    """The pair, more headings that mostly go together, and a table in which they all show."""
+    chosen, tables = [], ["coefficients", *sorted(set.union(*SHOWN_IN.values()))]
+    is_careless = not pair and dice.chance(0.6)
+    for heading in [*pair, *dice.random.permutation(HEADINGS).tolist()]:
         more = [heading, "family"] if heading == "`--firth`" else [heading]
         left = [table for table in tables if table in SHOWN_IN.get(heading, tables)]
         is_possible = left and not {"`--predict`", "`--diagnostics`"} <= {heading, *chosen}
-        if dice.chance(0.4) and is_possible and (is_careless or not conflicts(chosen + more)):
+        if (heading in pair or dice.chance(0.4)) and is_possible and (is_careless or not conflicts(chosen + more)):
             chosen, tables = sorted({*chosen, *more}), left
     # Any other table is a heading of its own, or goes with one.
     is_plain = "coefficients" in tables

@@ -238,3 +238,12 @@ def test_the_command_and_the_report_have_that_line(series, command, tmp_path):
     code, messages = command("fit", data, "revenue ~ x", "--by", "g", "--family", "poisson", *outputs)
     assert code == 0 and messages.count("use --family quasipoisson") == 1
     assert (tmp_path / "page.html").read_text("utf-8").count("use --family quasipoisson") == 1
+
+
+def test_voom_leaves_out_a_sample_that_lacks_a_label():
+    random = np.random.default_rng(0)
+    counts = pd.DataFrame(random.poisson(random.lognormal(4, 1, 50), (9, 50))).add_prefix("gene")
+    rows = counts.assign(arm=[*"abab", None, *"abab"])
+    whole, complete = (manyfit.fit(own, "gene* ~ arm", voom=True).coefficients for own in (rows, rows.dropna()))
+    pd.testing.assert_frame_equal(whole, complete)
+    assert set(whole.n) == {8}

@@ -139,7 +139,9 @@ def answer(seed):
     tables = {name: table(fit, name, case.new) for name in NAMES}
     doubtful = set()
     for own in (tables[name] for name in ("coefficients", "models", "tests") if not isinstance(tables[name], str)):
-        is_doubtful = np.array(own["status"].to_pylist()) == "ill_conditioned"
+        # Of bisquare's several solutions, rounding picks one.
+        doubts = ["ill_conditioned", *["not_unique"] * (case.options.get("loss") == "bisquare")]
+        is_doubtful = np.isin(own["status"].to_pylist(), doubts)
         if "condition" in own.column_names:
             # It is an estimate, and may fall on the other side of 1e6 on another route.
             is_doubtful |= floats(own, "condition") > 1e5

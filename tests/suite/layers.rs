@@ -75,7 +75,10 @@ fn assert_ordered(parent: &[&str], folders: &[&str], unchecked: Option<&str>) {
         );
         assert!(!files.is_empty());
         // A test may drive its folder from above.
-        for file in files.into_iter().filter(|file| !file.ends_with("tests.rs") && !file.ends_with("faults.rs")) {
+        for file in files
+            .into_iter()
+            .filter(|file| !file.ends_with("tests.rs") && !file.to_string_lossy().ends_with("faults.rs"))
+        {
             let (text, stem) = (fs::read_to_string(&file).unwrap(), file.with_extension(""));
             let module =
                 Vec::from_iter(stem.iter().skip(1).filter_map(|name| name.to_str()).filter(|name| *name != "mod"));

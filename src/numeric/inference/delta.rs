@@ -6,6 +6,7 @@ use crate::{
     numeric::{
         expression::Program,
         fits::{Dependences, Fit, Status},
+        linalg::double_double::DoubleDouble,
     },
 };
 
@@ -39,8 +40,10 @@ impl<'a> NonlinearHypothesis<'a> {
             is_inexact |= test.known_status == Some(Status::IllConditioned);
         }
         let (mut tangents, mut outputs) = (Vec::with_capacity(self.functions.len()), Vec::new());
+        let point = Vec::from_iter(values.iter().copied().map(DoubleDouble::from));
         for function in self.functions {
-            function.evaluate(&values, &[], 1, &mut outputs);
+            // For one point, this is faster than setting up vectors.
+            outputs = Vec::from_iter(function.evaluate_extended(&point, &[], 1).iter().map(|output| output.high));
             outputs.iter().all(|output| output.is_finite()).then_some(())?;
             let (mut weights, mut constant) = (vec![0.0; fit.estimates().len()], outputs[0]);
             for (((sum, _), value), &slope) in self.sums.iter().zip(&values).zip(&outputs[1..]) {

@@ -88,25 +88,9 @@ impl Real for DoubleDouble {
     }
 
     fn dot(left: &[Self], right: &[Self]) -> Self {
-        let length = left.len().min(right.len());
-        let ((left, left_rest), (right, right_rest)) =
-            (left[..length].as_chunks::<8>(), right[..length].as_chunks::<8>());
         vectorised(
             #[inline(always)]
-            || {
-                let mut total = Self::dot_of(left_rest.iter().copied(), right_rest.iter().copied());
-                if !left.is_empty() {
-                    let (mut highs, mut lows) = ([0.0; 8], [0.0; 8]);
-                    for (left, right) in left.iter().zip(right) {
-                        for lane in 0..8 {
-                            let sum = Self { high: highs[lane], low: lows[lane] } + left[lane] * right[lane];
-                            (highs[lane], lows[lane]) = (sum.high, sum.low);
-                        }
-                    }
-                    total = highs.into_iter().zip(lows).fold(total, |total, (high, low)| total + Self { high, low });
-                }
-                total
-            },
+            || Self::dot_in_lanes(left, right),
         )
     }
 
@@ -141,6 +125,26 @@ impl DoubleDouble {
     /// Times 2^`power`.
     pub fn scaled(self, power: i32) -> Self {
         Self { high: libm::ldexp(self.high, power), low: libm::ldexp(self.low, power) }
+    }
+
+    /// [`Real::dot`], for code that is already compiled for wide vectors.
+    #[inline(always)]
+    pub fn dot_in_lanes(left: &[Self], right: &[Self]) -> Self {
+        let length = left.len().min(right.len());
+        let ((left, left_rest), (right, right_rest)) =
+            (left[..length].as_chunks::<8>(), right[..length].as_chunks::<8>());
+        let total = Self::dot_of(left_rest.iter().copied(), right_rest.iter().copied());
+        if left.is_empty() {
+            return total;
+        }
+        let (mut highs, mut lows) = ([0.0; 8], [0.0; 8]);
+        for (left, right) in left.iter().zip(right) {
+            for lane in 0..8 {
+                let sum = Self { high: highs[lane], low: lows[lane] } + left[lane] * right[lane];
+                (highs[lane], lows[lane]) = (sum.high, sum.low);
+            }
+        }
+        highs.into_iter().zip(lows).fold(total, |total, (high, low)| total + Self { high, low })
     }
 
     /// The dot product of values that are made as they are needed.

@@ -64,21 +64,22 @@ pub(super) fn gradient(
     target: &(impl Fn(&RowChunk, usize) -> DoubleDouble + Sync),
     coefficients: &[DoubleDouble],
 ) -> Result<(Vec<DoubleDouble>, DoubleDouble)> {
-    let used = kept.iter().zip(coefficients).filter(|(_, coefficient)| coefficient.high != 0.0);
-    let (used, coefficients): (Vec<usize>, Vec<DoubleDouble>) = used.unzip();
     rows.reduce(
         |chunk| {
             let (mut gradient, mut rss) = (vec![DoubleDouble::default(); kept.len()], DoubleDouble::default());
+            let mut cells = gradient.clone();
             // This makes `mul_add` one instruction where the processor has it.
             vectorised(
                 #[inline(always)]
                 || {
                     for row in 0..chunk.len() {
-                        let residual = target(chunk, row)
-                            - DoubleDouble::dot_of(rows.row(chunk, row, &used), coefficients.iter().copied());
+                        for (out, cell) in cells.iter_mut().zip(rows.row(chunk, row, kept)) {
+                            *out = cell;
+                        }
+                        let residual = target(chunk, row) - DoubleDouble::dot_in_lanes(&cells, coefficients);
                         let weighted = residual * chunk.weights[row].into();
                         rss = rss + weighted * residual;
-                        for (sum, cell) in gradient.iter_mut().zip(rows.row(chunk, row, kept)) {
+                        for (sum, &cell) in gradient.iter_mut().zip(&cells) {
                             *sum = *sum + cell * weighted;
                         }
                     }

@@ -36,6 +36,10 @@ const STARTS: [f64; 3] = [2.0, 0.0, 50.0];
 /// An error of this fraction in the sums leaves the search without a direction.
 const MAX_ERROR: f64 = 1e-4;
 
+/// Variances that rounding could change by this fraction are not identified. That is so where the likelihood is highest
+/// with no residual variance, and so levels off as the others run away.
+const MAX_VARIANCE_ERROR: f64 = 1e-2;
+
 pub(super) struct Minimum {
     pub at: Iterate,
     pub evaluation: Evaluation,
@@ -196,7 +200,9 @@ impl VarianceSearch<'_> {
                 let nears_bound = steps_by_entry().any(|(&[i, j], step)| i == j && step.abs() > 0.1 * at.pivots[j]);
                 let error = self.error(&at, &evaluation, inverse_root);
                 let is_rounding = change <= error.min(1e-3) && change > 0.5 * last_change;
-                if (change <= CONVERGED || is_rounding) && !nears_bound {
+                if error > MAX_VARIANCE_ERROR {
+                    return Err(Status::NotIdentified);
+                } else if (change <= CONVERGED || is_rounding) && !nears_bound {
                     let inverse_root = inverse_root.clone();
                     return Ok(Minimum { at, evaluation, inverse_root, error: error + 2.0 * change, steps });
                 }

@@ -33,8 +33,11 @@ impl<'a> NormalEquations<'a> {
         &self,
         penalty: Penalty,
         column: usize,
-        earlier: Option<MomentOptimum<'_>>,
+        earlier: Option<MomentOptimum<'a>>,
     ) -> Option<MomentOptimum<'a>> {
+        if earlier.as_ref().is_some_and(|earlier| earlier.column == column && earlier.penalty == penalty) {
+            return earlier;
+        }
         let (objective, right_side) = (self.objective(&penalty, column)?, self.right_side(column));
         let solution = match earlier.filter(|earlier| earlier.penalty == penalty && objective.is_smooth()) {
             Some(MomentOptimum { mut solution, .. }) => {

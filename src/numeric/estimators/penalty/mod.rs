@@ -26,6 +26,7 @@ use crate::{
         spec::Penalty,
     },
 };
+use from_moments::MomentOptimum;
 pub(crate) use normal_equations::NormalEquations;
 pub(crate) use path::PathSegment;
 pub(crate) use proximal_newton::{PenalisedStep, QuadraticModel};
@@ -96,21 +97,33 @@ impl MomentEstimator for PenaltyByFit<'_> {
         let left_out = if penalty_of(0).shrinks() { Some(Vec::new()) } else { task.left_out() };
         let Some((equations, left_out)) = equations.zip(left_out) else { return positions };
         let (equations, mut last) = (NormalEquations { left_out, ..equations }, None);
-        let mut fit = |position: usize| {
-            let (penalty, target) = (penalty_of(position), part.targets[position]);
-            last = equations.search(penalty, terms + position, last.take());
-            if equations.try_write(last.as_ref()?, task.route, output.slot(part.group, target)) {
-                return Some(true);
-            }
-            let single = Part { targets: &part.targets[position..=position], ..part };
-            let rows = task.reads_rows.then(|| ScaledRows::new(task.batch(), single))?.ok()?;
-            let (centred, slot) = (Centred::new(&rows).ok()?, output.slot(part.group, target));
-            from_rows::refine(&penalty, &centred, terms, &equations.left_out, &last.as_ref()?.solution, slot).ok()
+        // Keeps the positions whose fits are not written.
+        let mut search_each = |positions: &mut Vec<usize>, write: &mut dyn FnMut(usize, &MomentOptimum<'_>) -> bool| {
+            // Targets with one ridge share its factor.
+            positions.sort_by(|&a, &b| penalty_of(a).l2.total_cmp(&penalty_of(b).l2));
+            positions.retain(|&position| {
+                last = equations.search(penalty_of(position), terms + position, last.take());
+                !last.as_ref().is_some_and(|optimum| write(position, optimum))
+            });
+            positions.sort_unstable();
         };
-        // Targets with one ridge share its factor.
-        positions.sort_by(|&a, &b| penalty_of(a).l2.total_cmp(&penalty_of(b).l2));
-        positions.retain(|&position| fit(position) != Some(true));
-        positions.sort_unstable();
+        search_each(&mut positions, &mut |position, optimum| {
+            equations.try_write(optimum, task.route, output.slot(part.group, part.targets[position]))
+        });
+
+        // The rows in extra precision are read once, for all the targets that need them.
+        let targets = Vec::from_iter(positions.iter().map(|&position| part.targets[position]));
+        let needs_rows = task.reads_rows && !targets.is_empty();
+        let rows = needs_rows.then(|| ScaledRows::new(task.batch(), Part { targets: &targets, ..part }).ok()).flatten();
+        if let Some(centred) = rows.as_ref().and_then(|rows| Centred::new(rows).ok()) {
+            let unwritten = positions.clone();
+            search_each(&mut positions, &mut |position, MomentOptimum { solution, .. }| {
+                let column = terms + unwritten.partition_point(|&own| own < position);
+                let slot = output.slot(part.group, part.targets[position]);
+                from_rows::refine(&penalty_of(position), &centred, column, &equations.left_out, solution, slot)
+                    .unwrap_or(false)
+            });
+        }
         positions
     }
 

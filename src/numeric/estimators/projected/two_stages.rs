@@ -125,7 +125,7 @@ impl<'a> TwoStages<'a> {
             projection.weights.product(&residuals[i], &residuals[j])
         });
         let [tested, df] = self.first_stage_df.map(|df| df as f64);
-        if gram.is_empty() || !gram.sum().is_finite() {
+        if df == 0.0 || gram.is_empty() || !gram.sum().is_finite() {
             f64::NAN
         } else {
             df / tested / gram.symmetric_eigenvalues().max()

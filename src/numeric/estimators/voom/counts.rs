@@ -53,17 +53,24 @@ pub(crate) fn find_bad_count(batch: &Batch<'_>) -> Option<(usize, BadCount)> {
 
 impl GroupCounts {
     pub fn read(batch: &Batch<'_>, group: usize) -> Result<Self, BadCount> {
-        // A missing count must not make its row unusable, so the design is read with a target of zeros.
+        let (rows, targets) = (batch.rows_of(group), batch.targets.width());
+        // One missing count must not make its row unusable, so the design is read with a target of zeros.
         let zeros = Columns::stacked(&batch.offsets, |_| 0, vec![TEXT_EPSILON], |_, _, _, out| out.fill(0.0));
-        let sample = Sample::read(&Batch { targets: zeros, ..batch.clone() }, Part::new(group, &[0]));
-        let (rows, targets, samples) = (batch.rows_of(group), batch.targets.width(), sample.rows());
-        let (mut counts, mut totals) = (Vec::new(), vec![0.0; samples]);
-        if samples > 0 {
-            counts.resize(targets * rows.len(), 0.0);
+        let mut sample = Sample::read(&Batch { targets: zeros, ..batch.clone() }, Part::new(group, &[0]));
+        let mut counts = vec![0.0; targets * rows.len() * usize::from(sample.rows() > 0)];
+        if sample.rows() > 0 {
             batch.targets.0.read(0..targets, rows.clone(), &mut counts);
             sample.has_row.iter().for_each(|has_row| sift(&mut counts, has_row));
-            counts.chunks_exact(samples).for_each(|own| add_multiple(&mut totals, 1.0, own));
         }
+        // A row that lacks a label has every target missing, as has a sample that was not sequenced.
+        let has_count = |row: usize| counts[row..].iter().step_by(sample.rows()).any(|count| !count.is_nan());
+        let is_counted = Vec::from_iter((0..sample.rows()).map(has_count));
+        if is_counted.contains(&false) {
+            sift(&mut counts, &is_counted);
+            sample.retain(&is_counted);
+        }
+        let (samples, mut totals) = (sample.rows(), vec![0.0; sample.rows()]);
+        counts.chunks_exact(samples.max(1)).for_each(|own| add_multiple(&mut totals, 1.0, own));
         let number = |at: usize| {
             let mut usable =
                 (1..=rows.len()).filter(|row| sample.has_row.as_ref().is_none_or(|has_row| has_row[row - 1]));
