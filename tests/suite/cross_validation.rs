@@ -162,7 +162,7 @@ fn what_makes_no_sense_is_refused() {
         (json!({"ridge": "cv", "folds": "nobody"}), "nobody"),
         (json!({"ridge": "cv", "seed": 1}), "needs"),
     ] {
-        let why = refusal(manyfit::fit(&sample(0), FORMULA, &options(json.clone())));
+        let why = refusal(manyfit::fit(sample(0), FORMULA, &options(json.clone())));
         assert!(why.contains(words), "{json}: {why}");
     }
 }

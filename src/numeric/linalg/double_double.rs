@@ -130,21 +130,23 @@ impl DoubleDouble {
     /// [`Real::dot`], for code that is already compiled for wide vectors.
     #[inline(always)]
     pub fn dot_in_lanes(left: &[Self], right: &[Self]) -> Self {
-        let length = left.len().min(right.len());
-        let ((left, left_rest), (right, right_rest)) =
-            (left[..length].as_chunks::<8>(), right[..length].as_chunks::<8>());
-        let total = Self::dot_of(left_rest.iter().copied(), right_rest.iter().copied());
-        if left.is_empty() {
-            return total;
-        }
-        let (mut highs, mut lows) = ([0.0; 8], [0.0; 8]);
-        for (left, right) in left.iter().zip(right) {
-            for lane in 0..8 {
-                let sum = Self { high: highs[lane], low: lows[lane] } + left[lane] * right[lane];
-                (highs[lane], lows[lane]) = (sum.high, sum.low);
+        // The compiler vectorises these plain loops, and not one of a fixed eight lanes.
+        const LANES: usize = 64;
+        let mut sums = [Self::default(); LANES];
+        for (left, right) in left.chunks(LANES).zip(right.chunks(LANES)) {
+            for ((sum, &left), &right) in sums.iter_mut().zip(left).zip(right) {
+                *sum = *sum + left * right;
             }
         }
-        highs.into_iter().zip(lows).fold(total, |total, (high, low)| total + Self { high, low })
+        let mut count = left.len().min(LANES).next_power_of_two();
+        while count > 1 {
+            count /= 2;
+            let (first, second) = sums.split_at_mut(count);
+            for (sum, &other) in first.iter_mut().zip(&*second) {
+                *sum = *sum + other;
+            }
+        }
+        sums[0]
     }
 
     /// The dot product of values that are made as they are needed.

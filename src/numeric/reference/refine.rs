@@ -64,19 +64,20 @@ pub(super) fn gradient(
     target: &(impl Fn(&RowChunk, usize) -> DoubleDouble + Sync),
     coefficients: &[DoubleDouble],
 ) -> Result<(Vec<DoubleDouble>, DoubleDouble)> {
-    rows.reduce(
+    // Whole rows go through vectors, so the columns that are not kept get a coefficient of zero.
+    let mut all = vec![DoubleDouble::default(); rows.batch.coefficients()];
+    kept.iter().zip(coefficients).for_each(|(&column, &coefficient)| all[column] = coefficient);
+    let (gradient, rss) = rows.reduce(
         |chunk| {
-            let (mut gradient, mut rss) = (vec![DoubleDouble::default(); kept.len()], DoubleDouble::default());
+            let (mut gradient, mut rss) = (vec![DoubleDouble::default(); all.len()], DoubleDouble::default());
             let mut cells = gradient.clone();
             // This makes `mul_add` one instruction where the processor has it.
             vectorised(
                 #[inline(always)]
                 || {
                     for row in 0..chunk.len() {
-                        for (out, cell) in cells.iter_mut().zip(rows.row(chunk, row, kept)) {
-                            *out = cell;
-                        }
-                        let residual = target(chunk, row) - DoubleDouble::dot_in_lanes(&cells, coefficients);
+                        rows.first_cells(chunk, row, &mut cells);
+                        let residual = target(chunk, row) - DoubleDouble::dot_in_lanes(&cells, &all);
                         let weighted = residual * chunk.weights[row].into();
                         rss = rss + weighted * residual;
                         for (sum, &cell) in gradient.iter_mut().zip(&cells) {
@@ -90,5 +91,6 @@ pub(super) fn gradient(
         |(first, first_rss), (second, second_rss)| {
             (elementwise(|a: DoubleDouble, b| a + b)(first, second), first_rss + second_rss)
         },
-    )
+    )?;
+    Ok((kept.iter().map(|&column| gradient[column]).collect(), rss))
 }

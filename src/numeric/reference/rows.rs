@@ -212,6 +212,14 @@ impl<'a> ScaledRows<'a> {
         DoubleDouble::sum(chunk.values[row * chunk.width + column], -self.shifts[column])
     }
 
+    /// Writes a row's first shifted values.
+    #[inline(always)]
+    pub fn first_cells(&self, chunk: &RowChunk, row: usize, out: &mut [DoubleDouble]) {
+        for ((out, &value), &shift) in out.iter_mut().zip(&chunk.values[row * chunk.width..]).zip(&self.shifts) {
+            *out = DoubleDouble::sum(value, -shift);
+        }
+    }
+
     /// The first target as it is in the input.
     #[inline]
     pub fn target(&self, chunk: &RowChunk, row: usize) -> f64 {
