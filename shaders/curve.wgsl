@@ -13,8 +13,8 @@
 // The host gives the constants, `lower`, `upper`, `row_at` and three programs. `starts` turns a fit's statistics and uniform
 // numbers into the nonlinear parameters. `screen` gives a row's linear columns and its residual at `origin`, and `slopes`
 // its Jacobian and residual. Each has a part `_once` for a set of parameters and a part `_row`. `_add` sums the products.
-
-alias Parameters = array<f32, WIDTH>;
+//
+// Arrays have no alias here: naga would define the constructor of one with that length twice for DX12.
 
 struct Fit {
     // Where its rows begin in `values`.
@@ -38,26 +38,26 @@ struct Point {
     passes: u32,
     loss: f32,
     damping: f32,
-    parameters: Parameters,
+    parameters: array<f32, WIDTH>,
 }
 
 struct Proposal {
     nonce: u32,
     // NO_LOSS if f32 could not find the minimum.
     loss: f32,
-    parameters: Parameters,
+    parameters: array<f32, WIDTH>,
 }
 
 // The lower triangle of JᵀJ, Jᵀr, and the sum of squares or the deviance.
 struct Sums {
-    gram: array<Parameters, WIDTH>,
-    gradient: Parameters,
+    gram: array<array<f32, WIDTH>, WIDTH>,
+    gradient: array<f32, WIDTH>,
     loss: f32,
 }
 
 // Where a step ends, the fall in the loss that it predicts, and the least pivot of the scaled JᵀJ.
 struct Step {
-    end: Parameters,
+    end: array<f32, WIDTH>,
     fall: f32,
     pivot: f32,
 }
@@ -91,22 +91,25 @@ var<workgroup> picked: array<atomic<u32>, KEPT>;
 
 // The step of the first `moving` parameters that minimises the damped quadratic model within the bounds. It goes
 // towards the minimum as far as the first bound, holds that parameter, and repeats.
-fn solve(sums: ptr<function, Sums>, moving: u32, here: Parameters, damping: Parameters) -> Step {
-    var result = Step(here, 0.0, 1.0);
-    var step: Parameters;
+fn solve(sums: ptr<function, Sums>, moving: u32, here: array<f32, WIDTH>, damping: array<f32, WIDTH>) -> Step {
+    // DX12's compiler cannot write to an array in a struct at a varying index, so the `Step` is made last.
+    var end = here;
+    var fall = 0.0;
+    var least_pivot = 1.0;
+    var step: array<f32, WIDTH>;
     // The reciprocal length of each column that may move, and zero for one that is held.
-    var scale: Parameters;
+    var scale: array<f32, WIDTH>;
     for (var j = 0u; j < moving; j++) {
         let slope = (*sums).gradient[j];
         let is_pressed = BOUNDS > 0u && ((here[j] <= lower(j) && slope <= 0.0) || (here[j] >= upper(j) && slope >= 0.0));
         let has_effect = (*sums).gram[j][j] > 1e-36;
         scale[j] = select(0.0, inverseSqrt((*sums).gram[j][j]), has_effect && !is_pressed);
-        result.pivot = select(0.0, result.pivot, has_effect);
+        least_pivot = select(0.0, least_pivot, has_effect);
     }
     for (var round = 0u; round <= BOUNDS; round++) {
         // Cholesky's factor, with the reciprocals of its diagonal, and the forward substitution.
-        var factor: array<Parameters, WIDTH>;
-        var wanted: Parameters;
+        var factor: array<array<f32, WIDTH>, WIDTH>;
+        var wanted: array<f32, WIDTH>;
         for (var i = 0u; i < moving; i++) {
             var right = (*sums).gradient[i];
             for (var j = 0u; j < moving; j++) {
@@ -125,7 +128,7 @@ fn solve(sums: ptr<function, Sums>, moving: u32, here: Parameters, damping: Para
                     right -= factor[i][j] * wanted[j];
                 }
             }
-            result.pivot = min(result.pivot, pivot);
+            least_pivot = min(least_pivot, pivot);
             factor[i][i] = inverseSqrt(max(pivot, RIDGE));
             wanted[i] = right * factor[i][i];
         }
@@ -151,10 +154,10 @@ fn solve(sums: ptr<function, Sums>, moving: u32, here: Parameters, damping: Para
         for (var j = 0u; j < moving; j++) {
             step[j] += fraction * (wanted[j] - step[j]);
             if j == hit {
-                result.end[j] = select(upper(j), lower(j), wanted[j] < 0.0);
+                end[j] = select(upper(j), lower(j), wanted[j] < 0.0);
                 scale[j] = 0.0;
             } else if scale[j] != 0.0 {
-                result.end[j] = clamp(here[j] + step[j], lower(j), upper(j));
+                end[j] = clamp(here[j] + step[j], lower(j), upper(j));
             }
         }
         if hit == WIDTH {
@@ -166,9 +169,9 @@ fn solve(sums: ptr<function, Sums>, moving: u32, here: Parameters, damping: Para
         for (var i = 0u; i < moving; i++) {
             slope -= (*sums).gram[max(i, j)][min(i, j)] * step[i];
         }
-        result.fall += slope * step[j];
+        fall += slope * step[j];
     }
-    return result;
+    return Step(end, fall, least_pivot);
 }
 
 fn origin(j: u32) -> f32 {
@@ -176,13 +179,13 @@ fn origin(j: u32) -> f32 {
 }
 
 // One of the starts, with its best linear parameters by least squares.
-fn start_of(fit: u32, start: u32) -> Parameters {
+fn start_of(fit: u32, start: u32) -> array<f32, WIDTH> {
     var uniforms: array<f32, NONLINEAR>;
     for (var j = 0u; j < NONLINEAR; j++) {
         uniforms[j] = values[j * STARTS + start];
     }
     var drawn = starts_row(starts_once(job.fits[fit].statistics), uniforms);
-    var parameters: Parameters;
+    var parameters: array<f32, WIDTH>;
     for (var j = 0u; j < WIDTH; j++) {
         parameters[j] = select(drawn[max(j, LINEAR) - LINEAR], origin(j), j < LINEAR);
     }
@@ -191,7 +194,7 @@ fn start_of(fit: u32, start: u32) -> Parameters {
     for (var row = 0u; LINEAR > 0u && row < job.fits[fit].rows; row++) {
         screen_add(&sums, screen_row(once, row_at(job.fits[fit].first + row * COLUMNS)));
     }
-    return solve(&sums, LINEAR, parameters, Parameters()).end;
+    return solve(&sums, LINEAR, parameters, array<f32, WIDTH>()).end;
 }
 
 // A second pass sums the residuals of a start, since in f32 the loss less its predicted fall would cancel.
@@ -234,7 +237,7 @@ fn screen(fit: u32, thread: u32) {
         let best = atomicLoad(&picked[rank]);
         if thread == 0u {
             let state = select(FRESH, FAILED, best == STARTS);
-            points[rank * job.count + fit] = Point(job.nonce, state, best, 0u, NO_LOSS, FIRST_DAMPING, Parameters());
+            points[rank * job.count + fit] = Point(job.nonce, state, best, 0u, NO_LOSS, FIRST_DAMPING, array<f32, WIDTH>());
         }
         // A start that is kept rules out its neighbours. A parameter whose start is given does not count.
         for (var start = thread; start < STARTS && best < STARTS; start += THREADS) {
@@ -270,7 +273,7 @@ fn is_disputed(fit: u32) -> bool {
 fn descend(fit: u32, point: ptr<function, Point>) {
     var sums: Sums;
     var trial = (*point).parameters;
-    var scales: Parameters;
+    var scales: array<f32, WIDTH>;
     var loss = NO_LOSS;
     var predicted = 0.0;
     var growth = 4.0;
@@ -288,7 +291,7 @@ fn descend(fit: u32, point: ptr<function, Point>) {
         }
         let is_first = loss == NO_LOSS;
         let fall = loss - tried.loss;
-        let projection = solve(&tried, PROJECTED, trial, Parameters());
+        let projection = solve(&tried, PROJECTED, trial, array<f32, WIDTH>());
         let gain = max(projection.fall, 0.0);
         if !has_solved && is_finite(size) && gain > select(abs(fall), 0.5 * tried.loss, is_first) {
             trial = projection.end;
@@ -324,7 +327,7 @@ fn descend(fit: u32, point: ptr<function, Point>) {
 
         let enough = TOLERANCE * loss + noise_of(loss);
         let is_stuck = !is_accepted && predicted < noise_of(loss);
-        let undamped = solve(&sums, WIDTH, (*point).parameters, Parameters());
+        let undamped = solve(&sums, WIDTH, (*point).parameters, array<f32, WIDTH>());
         if is_stuck || abs(undamped.fall) <= enough {
             (*point).state = STALLED;
             if undamped.pivot > MIN_PIVOT && abs(undamped.fall) <= 8.0 * enough {
@@ -335,7 +338,7 @@ fn descend(fit: u32, point: ptr<function, Point>) {
             return;
         }
         // A column that fades keeps some of its scale, so that its parameter does not run off at once (Moré 1978).
-        var damping: Parameters;
+        var damping: array<f32, WIDTH>;
         for (var j = PROJECTED; j < WIDTH; j++) {
             scales[j] = select(scales[j], max(0.25 * scales[j], sums.gram[j][j]), is_accepted);
             damping[j] = (*point).damping * scales[j];

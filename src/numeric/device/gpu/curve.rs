@@ -139,7 +139,7 @@ impl CurveKernel {
         body.extend(numbers.map(|(name, number)| format!("const {name} = {};\n", wgsl_number(number))));
         for (name, values) in [("lower", lower), ("upper", upper)] {
             let values = Vec::from_iter(values.iter().map(|&value| wgsl_number(value))).join(", ");
-            body += &format!("fn {name}(j: u32) -> f32 {{\n    return Parameters({values})[j];\n}}\n");
+            body += &format!("fn {name}(j: u32) -> f32 {{\n    return array({values})[j];\n}}\n");
         }
         let row = Vec::from_iter((0..columns).map(|at| format!("values[at + {at}u]"))).join(", ");
         body += &format!("fn row_at(at: u32) -> array<f32, COLUMNS> {{\n    return array({row});\n}}\n");

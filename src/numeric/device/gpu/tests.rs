@@ -49,6 +49,11 @@ pub(crate) fn assert_translates(source: &str, portable: bool) {
     let mut text = String::new();
     hlsl::Writer::new(&mut text, &Default::default(), &Default::default()).write(&module, &info, None).unwrap();
     assert!(text.contains("numthreads"));
+    let mut types = std::collections::HashSet::new();
+    assert!(
+        text.lines().filter(|line| line.starts_with("typedef")).all(|line| types.insert(line)),
+        "a type comes twice"
+    );
     // Metal has no f64, and never gets that kernel.
     if portable {
         let (text, _) = msl::write_string(&module, &info, &Default::default(), &Default::default()).unwrap();
