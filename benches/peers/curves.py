@@ -83,13 +83,14 @@ def with_optimistix(shape: Shape) -> Callable[[Any], Any]:
     import jax.numpy as jnp
     import optimistix
 
-    jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_enable_x64", True)  # type: ignore[no-untyped-call]
 
     def residuals(parameters: Any, y: Any) -> Any:
         return shape.curve(jnp, *shape.inputs.values(), *parameters) - y
 
     def one(y: Any) -> Any:
-        solver, start = optimistix.LevenbergMarquardt(rtol=1e-8, atol=1e-8), jnp.array(list(shape.start.values()))
+        solver: Any = optimistix.LevenbergMarquardt(rtol=1e-8, atol=1e-8)
+        start = jnp.array(list(shape.start.values()))
         estimates = optimistix.least_squares(residuals, solver, start, args=y, throw=False).value
         jacobian = jax.jacfwd(residuals)(estimates, y)
         variance = jnp.sum(residuals(estimates, y) ** 2) / (len(y) - len(start))
