@@ -64,7 +64,7 @@ fn every_kernel_passes_the_test_of_devices() {
     let report = succeeds(&mut manyfit(folder.path(), &["devices", "--test"]));
     assert!(report.starts_with(&adapter.name) && report.contains("Every kernel agrees"), "{report}");
     let plain = report.lines().filter(|line| line.starts_with("ok ") && !line.contains("matrices"));
-    assert_eq!(plain.count(), if adapter.float64 { 14 } else { 9 });
+    assert_eq!(plain.count(), if adapter.float64 { 15 } else { 10 });
     assert!(report.contains("matrices") || std::env::var_os("MANYFIT_MATRICES").is_none(), "{report}");
 }
 

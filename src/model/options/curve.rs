@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize, Serializer};
 use super::Options;
 use crate::{
     base::{
-        error::{Result, refuse},
+        error::{Error, Result, refuse},
         message::{choice, opt},
         text::{first_few, quote},
     },
@@ -41,7 +41,7 @@ impl FromStr for StartValue {
 pub(super) fn assignment<T: FromStr>(text: &str) -> Result<(String, T)> {
     let parts = text.rsplit_once('=').filter(|(_, value)| !value.trim().is_empty());
     let parsed = parts.and_then(|(name, value)| Some((name.trim().to_owned(), value.trim().parse().ok()?)));
-    parsed.ok_or_else(|| crate::Error::Input("expected a name and its value, such as k=0.1".to_owned()))
+    parsed.ok_or_else(|| Error::Input("expected a name and its value, such as k=0.1".to_owned()))
 }
 
 /// JSON has no infinity, and an infinite bound is none.
