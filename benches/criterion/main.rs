@@ -158,7 +158,7 @@ fn solves(criterion: &mut Criterion) -> Result<()> {
     }
 
     let (sample, mut collinear) = (Sample::new(PANEL)?, Sample::new(PANEL)?);
-    collinear.terms[1] = sample.terms[0].iter().zip(&sample.terms[1]).map(|(a, b)| a + 1e-4 * b).collect();
+    collinear.terms[1] = sample.terms[0].iter().zip(&sample.terms[1]).map(|(a, b)| a + 2e-3 * b).collect();
     let (batch, collinear) = (sample.batch()?, collinear.batch()?);
     assert!(cpu.fit(&collinear)?.iter().all(|fit| fit.route() == Route::SecondGram));
     group.bench_function("cholesky-qr2", |bencher| time(bencher, || cpu.fit(&collinear)));

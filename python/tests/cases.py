@@ -149,7 +149,7 @@ def options(dice, case):
         drawn |= some(0.3, half_life=pick("5", "9d" if order == "stamp" else "2.5"))
         drawn |= some(0.3, step=pick("4", "1w" if order == "stamp" else "9"))
     if "permutations" in has:
-        drawn |= {"permutations": pick(19, 130)} | some(0.4, seed=7, test=["x"])
+        drawn |= {"permutations": pick(19, 130)} | some(0.6, seed=7) | ({"test": ["x"]} if case.seed % 2 else {})
     if "`--firth`" in has:
         drawn |= {"family": "binomial", "firth": True}
     elif {"family", "curve"} <= has:

@@ -10,7 +10,7 @@ use crate::{
     },
 };
 
-/// An estimate below this fraction of its standard error is only rounding, and counts as zero. Its reciprocal is then not
+/// An estimate below this fraction of its classical error is only rounding, and counts as zero. Its reciprocal is then not
 /// finite on any route.
 const ROUNDING_OF_ZERO: f64 = 1e-12;
 
@@ -36,7 +36,11 @@ impl<'a> NonlinearHypothesis<'a> {
         let (mut values, mut is_inexact) = (Vec::with_capacity(self.sums.len()), false);
         for (_, sum) in &self.sums {
             let test = sum.test(fit, dependences, scratch)?;
-            values.push(if test.estimate.abs() < ROUNDING_OF_ZERO * test.std_error { 0.0 } else { test.estimate });
+            values.push(if test.estimate.abs() < ROUNDING_OF_ZERO * test.classical_error {
+                0.0
+            } else {
+                test.estimate
+            });
             is_inexact |= test.known_status == Some(Status::IllConditioned);
         }
         let (mut tangents, mut outputs) = (Vec::with_capacity(self.functions.len()), Vec::new());

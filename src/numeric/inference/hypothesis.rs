@@ -57,9 +57,11 @@ pub(crate) struct Hypothesis {
 /// What a fit says about a hypothesis.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Test {
-    /// Both are NaN for several constraints.
+    /// These three are NaN for several constraints.
     pub estimate: f64,
     pub std_error: f64,
+    /// The error without a sandwich, which exists where a robust one may not.
+    pub classical_error: f64,
     /// Wald's F for several constraints, and NaN for one.
     pub wald: f64,
     pub constraints: usize,
@@ -152,6 +154,7 @@ impl Hypothesis {
         let mut test = Test {
             estimate: f64::NAN,
             std_error: f64::NAN,
+            classical_error: f64::NAN,
             wald: f64::NAN,
             constraints: values.len() / 2,
             freedom: fit.freedom(),
@@ -162,7 +165,8 @@ impl Hypothesis {
             [] => return None,
             [value, length] if !self.joint => {
                 let variance = if length == 0.0 { 0.0 } else { covariance.variance(whitened) };
-                (test.estimate, test.std_error) = (value + 0.0, covariance.scale * length * variance.sqrt());
+                (test.estimate, test.classical_error) = (value + 0.0, covariance.scale * length);
+                test.std_error = test.classical_error * variance.sqrt();
                 if let Some(satterthwaite) = fit.satterthwaite().filter(|_| test.std_error > 0.0) {
                     test.freedom = satterthwaite.freedom(whitened);
                 } else if let Some(random) = fit.random().filter(|_| test.std_error > 0.0) {

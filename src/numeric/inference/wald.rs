@@ -7,6 +7,10 @@ use crate::{
     numeric::linalg::{cholesky, tolerances::MIN_RELATIVE_PIVOT},
 };
 
+/// F has a relative error of about u·max Cᵢⱼ / min Lⱼⱼ². It has 9 digits, with room for the factor by which a pivot can
+/// exceed the least eigenvalue, if that ratio is under the reciprocal of this.
+pub(crate) const MIN_ACCURATE_PIVOT: f64 = 1e-5;
+
 pub(crate) struct WaldTest<V = f64> {
     /// F, or NaN if C is singular.
     pub statistic: V,

@@ -19,8 +19,8 @@ use crate::{
     numeric::{
         batch::{Batch, Part},
         fits::{Outcome, OutputBlock, Route, Slot, Status},
-        inference::sandwich::{ResidualSize, Scheme, ScoreError},
-        linalg::{double_double::DoubleDouble, tolerances::SCORE_ROUNDING},
+        inference::sandwich::{ResidualSize, Scheme},
+        linalg::double_double::DoubleDouble,
         spec::Errors,
     },
 };
@@ -107,11 +107,7 @@ fn fit(
         }
     }
     let Some(scheme) = scheme.filter(|_| residual > 0.0) else { return Ok(outcome) };
-    let (mut variances, coordinates) = robust::variances(rows, design, target, &coefficients, scheme);
-    let bound =
-        ScoreError { fitted: 0.0, bread: SCORE_ROUNDING, last_route: Some(ResidualSize { sigma, input_rounding }) };
-    let is_accurate = slot.write_sandwich(variances.as_mut(), scheme, bound, sigma);
-    let wald = variances
-        .map_or(f64::NAN, |variances| variances.wald(&coordinates.as_slice()[usize::from(design.intercept)..]));
+    let residuals = ResidualSize { sigma, input_rounding };
+    let (wald, is_accurate) = robust::write(rows, design, (target, &coefficients), scheme, residuals, slot);
     Ok(Outcome { wald, ..outcome }.verify_accuracy(is_accurate, true).unwrap_or(outcome))
 }

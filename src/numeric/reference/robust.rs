@@ -1,4 +1,4 @@
-//! The reference's scores for robust errors, from exact residuals.
+//! The reference's robust errors, from exact residuals.
 
 use std::collections::BTreeMap;
 
@@ -10,25 +10,27 @@ use super::{
     rows::{RowChunk, ScaledRows},
 };
 use crate::numeric::{
-    inference::sandwich::{Scheme, Scores, Sink, Variances, sandwich},
-    linalg::double_double::DoubleDouble,
+    fits::Slot,
+    inference::sandwich::{ResidualSize, Scheme, ScoreError, Scores, Sink, sandwich, sum_again},
+    linalg::{double_double::DoubleDouble, tolerances::SCORE_ROUNDING},
 };
 
 /// A subtraction gives 1 − h with a relative error of u / (1 − h). Below this it is found by a fit of its own.
 const MIN_ONE_MINUS_LEVERAGE: f64 = 1e-3;
 
-/// The variances of the fit of column `target`, in the scaled units, and its fitted values in the basis. There are no
-/// variances if the fit has no errors at all, or if the batch is cancelled.
-pub(super) fn variances(
+/// Replaces the classical errors of the fit of column `target`. Returns Wald's F, and whether the errors have 9 digits.
+pub(super) fn write(
     rows: &ScaledRows<'_>,
     design: &Qr,
-    target: usize,
-    coefficients: &[DoubleDouble],
+    (target, coefficients): (usize, &[DoubleDouble]),
     scheme: &Scheme,
-) -> (Option<Variances>, DVector<f64>) {
+    residuals: ResidualSize,
+    slot: &mut Slot<'_>,
+) -> (f64, bool) {
     let (rank, mut scores) = (design.kept.len(), Scores::default());
     let (mut coordinates, mut leverages) = (DVector::zeros(rank), BTreeMap::new());
-    let mut feed = |add: &mut Sink<'_>| {
+    // It also sums the coordinates of the fitted values in the basis.
+    let mut feed = |add: &mut Sink<'_>, coordinates: &mut DVector<f64>| {
         coordinates.fill(0.0);
         for chunk in rows.chunks().filter(|chunk| chunk.len() > 0) {
             scores.basis.resize(rank * chunk.len(), 0.0);
@@ -63,8 +65,13 @@ pub(super) fn variances(
         }
         Some(())
     };
-    let variances = sandwich(scheme, design.influence.clone(), &|at| rows.roundings[design.kept[at]], &mut feed);
-    (variances, coordinates)
+    let roundings = |at: usize| rows.roundings[design.kept[at]];
+    let mut variances = sandwich(scheme, design.influence.clone(), &roundings, &mut |add| feed(add, &mut coordinates));
+    let bound = ScoreError { fitted: 0.0, bread: SCORE_ROUNDING, last_route: Some(residuals) };
+    let is_accurate = slot.write_sandwich(variances.as_mut(), scheme, bound, residuals.sigma);
+    let again = |influence| sum_again(scheme, influence, &mut |add| feed(add, &mut DVector::zeros(rank)));
+    let tested = &coordinates.as_slice()[usize::from(design.intercept)..];
+    (variances.map_or(f64::NAN, |variances| variances.wald(tested, again)), is_accurate)
 }
 
 /// A row's 1 − h, and how its weighted target moves each estimate. These are the residual sum and the coefficients from

@@ -16,7 +16,7 @@ use crate::{
     numeric::{
         batch::{Reader, segments},
         fits::{Outcome, Slot},
-        inference::sandwich::{Scheme, ScoreError, Scores, Sink, sandwich},
+        inference::sandwich::{Scheme, ScoreError, Scores, Sink, sandwich, sum_again},
     },
 };
 
@@ -178,7 +178,9 @@ impl WhitenedFit<'_, f64> {
         let bound = ScoreError { fitted: self.fitted_error, bread: self.bread_error, last_route: None };
         let is_accurate = slot.write_sandwich(variances.as_mut(), scheme, bound, outcome.sigma());
         let tested = columns[usize::from(batch.intercept)..].iter().map(|&(column, _)| self.coordinate(column));
-        let wald = variances.map_or(f64::NAN, |variances| variances.wald(&Vec::from_iter(tested)));
+        let wald = variances.map_or(f64::NAN, |variances| {
+            variances.wald(&Vec::from_iter(tested), |influence| sum_again(scheme, influence, &mut feed))
+        });
         Outcome { wald, ..outcome }.verify_accuracy(is_accurate, false)
     }
 }

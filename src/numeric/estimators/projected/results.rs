@@ -131,19 +131,16 @@ impl<'a> ResultWriter<'a> {
             let negligible = 1e-7 * typical + 100.0 * residual_error * residual;
             let estimated = Vec::from_iter((0..influence.ncols()).filter(|&at| !slot.estimates[at].is_nan()));
             let bread = model.working.and_then(|working| working.bread.as_deref());
-            let mut variances = sandwich.variances(
-                TargetFit { regression, target },
-                influence.select_columns(&estimated),
-                negligible,
-                bread,
-            )?;
+            let fit = TargetFit { regression, target };
+            let mut variances = sandwich.variances(fit, influence.select_columns(&estimated), negligible, bread)?;
             let last_route =
                 Some(ResidualSize { sigma: typical, input_rounding: RANK_MARGIN * total(|column| column.rounding) });
             let bound =
                 ScoreError { fitted: (SCORE_ROUNDING + residual_error) * typical, bread: SCORE_ROUNDING, last_route };
             is_accurate = slot.write_sandwich(variances.as_mut(), sandwich.scheme, bound, sigma);
             if let Some(variances) = variances.filter(|_| model.working.is_none()) {
-                outcome.wald = variances.wald(&self.coordinates(regression, target));
+                let again = |influence| sandwich.variances(fit, influence, negligible, None).ok().flatten();
+                outcome.wald = variances.wald(&coordinates(projection, self.stages, fit), again);
             }
         }
         is_accurate &= residual == 0.0 || outcome.has_fixed_scale || residual_error <= PROMISED_ERROR;
@@ -175,13 +172,6 @@ impl<'a> ResultWriter<'a> {
             root[(0, 0)] = self.projection.weights.total.sqrt().recip();
         }
         root
-    }
-
-    /// The target's coordinates in the basis of the slopes.
-    fn coordinates(&self, regression: &Regression, target: &AbsorbedColumn) -> Vec<f64> {
-        let product = |term: &AbsorbedColumn| self.projection.weights.product(&term.values, &target.values);
-        let products: Vec<f64> = self.stages.design().into_iter().map(product).collect();
-        regression.basis.iter().map(|vector| dot(vector, &products)).collect()
     }
 
     /// `unit` takes a weighted length to the input's units.
@@ -220,4 +210,11 @@ impl<'a> ResultWriter<'a> {
         let within = if self.model.absorbed > self.first { 1.0 - (residual / target.length).powi(2) } else { f64::NAN };
         [1.0 - unexplained, 1.0 - adjusted, aic, bic, within, self.stages.first_stage_f]
     }
+}
+
+/// The target's coordinates in the basis of the slopes.
+fn coordinates(projection: &Projection<'_>, stages: &TwoStages<'_>, fit: TargetFit<'_>) -> Vec<f64> {
+    let product = |term: &AbsorbedColumn| projection.weights.product(&term.values, &fit.target.values);
+    let products: Vec<f64> = stages.design().into_iter().map(product).collect();
+    fit.regression.basis.iter().map(|vector| dot(vector, &products)).collect()
 }

@@ -76,6 +76,13 @@ pub(crate) fn sandwich(
     (variances.min_one_minus_leverage > 0.0).then_some(variances)
 }
 
+/// The variances of other combinations than the estimates, for a design to which no row or cluster is essential.
+pub(crate) fn sum_again(scheme: &Scheme, influence: DMatrix<f64>, feed: &mut Feed<'_>) -> Option<Variances> {
+    let mut sandwich = Sandwich::new(scheme, influence);
+    feed(&mut |scores, _| sandwich.add(scores))?;
+    sandwich.finish()
+}
+
 impl Scores {
     /// Writes `one_minus_leverages` from the basis.
     #[inline(always)]

@@ -11,7 +11,7 @@ mod meat;
 mod variances;
 
 pub(crate) use cr2::MAX_CR2_VALUES;
-pub(crate) use meat::{Feed, Sandwich, Scores, Sink, sandwich};
+pub(crate) use meat::{Feed, Sandwich, Scores, Sink, sandwich, sum_again};
 pub(crate) use variances::{ResidualSize, ScoreError, Variances};
 
 pub(crate) use crate::numeric::batch::Scheme;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use nalgebra::{Cholesky, DMatrix};
+use nalgebra::{Cholesky, DMatrix, DVector};
 
 use super::{
     Scheme,
@@ -10,7 +10,7 @@ use super::{
 };
 use crate::numeric::{
     fits::{Caution, Satterthwaite, Slot},
-    inference::wald::WaldTest,
+    inference::wald::{MIN_ACCURATE_PIVOT, WaldTest},
     linalg::{
         accuracy::is_accurate_length,
         tolerances::{MIN_RELATIVE_PIVOT, NEGLIGIBLE_FRACTION, PROMISED_ERROR, SCORE_ROUNDING, TOLERANCE},
@@ -132,12 +132,28 @@ impl Variances {
     }
 
     /// Wald's F for the hypothesis that the last coordinates of the fitted values in the basis, which are given, are zero.
-    pub fn wald(&self, tested: &[f64]) -> f64 {
+    ///
+    /// `sum_again` gives the variances for another influence matrix. It is called only if the meat M is nearly singular.
+    /// Then bᵀM⁻¹b is taken as the maximum of (xᵀb)² / xᵀMx, at x = M⁻¹b: the error of x counts only by its square, and
+    /// xᵀMx is summed from the scores.
+    pub fn wald(&self, tested: &[f64], sum_again: impl FnOnce(DMatrix<f64>) -> Option<Self>) -> f64 {
         let first = self.meat.nrows() - tested.len();
         if tested.len() > self.max_rank || self.essential.is_some() {
             return f64::NAN;
         }
-        WaldTest::of(self.meat.view_range(first.., first..).into_owned(), tested).statistic
+        let meat = self.meat.view_range(first.., first..);
+        let test = WaldTest::of(meat.into_owned(), tested);
+        if !test.min_pivot.lt(&(MIN_ACCURATE_PIVOT * meat.amax())) {
+            return test.statistic;
+        }
+        let refined = Cholesky::new(meat.into_owned()).and_then(|factor| {
+            let estimates = DVector::from_column_slice(tested);
+            let best = factor.solve(&estimates).try_normalize(0.0)?;
+            let mut influence = DMatrix::zeros(self.meat.nrows(), 1);
+            influence.rows_range_mut(first..).copy_from(&best);
+            Some(best.dot(&estimates).powi(2) / sum_again(influence)?.variances[0] / tested.len() as f64)
+        });
+        refined.unwrap_or(test.statistic)
     }
 }
 

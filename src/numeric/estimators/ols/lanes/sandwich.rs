@@ -18,7 +18,7 @@ use crate::{
         fits::{Caution, Outcome, Slot},
         inference::{
             sandwich::{ar1::Ar1Correction, concentration::is_influential, default_lags},
-            wald::WaldTest,
+            wald::{MIN_ACCURATE_PIVOT, WaldTest},
         },
         linalg::{accuracy::is_accurate_length, tolerances::TINY},
         moments::Moments,
@@ -34,9 +34,6 @@ const MAX_RANK: usize = MAX_TERMS + 1;
 
 /// The variance aᵀMa is off by about u·(Σ |aⱼ|·√Mⱼⱼ)². That square may be so many times the variance.
 const MAX_CANCELLATION: f64 = 1e4;
-
-/// A pivot of the meat below this fraction of its trace may come from a row with a leverage of 1.
-const MIN_PIVOT: f64 = 1e-7;
 
 /// A least-squares fit in each lane.
 pub(super) struct LaneFits<'a, S: Simd> {
@@ -305,7 +302,8 @@ impl<S: Simd> LaneFits<'_, S> {
             scratch,
             one,
         );
-        let mut is_accurate = zero.below(divisor) & (trace * MIN_PIVOT).below(test.min_pivot);
+        // A small pivot may also come from a row with a leverage of 1.
+        let mut is_accurate = zero.below(divisor) & (trace * MIN_ACCURATE_PIVOT).below(test.min_pivot);
 
         // The same bound as in `Variances::verify_std_errors`.
         let error = (fit.fitted_error + fit.bread_error * scale) / divisor;
