@@ -90,6 +90,18 @@ fn dot<S: Simd>(simd: S, left: &[S::f64s], right: &[S::f64s]) -> Vector<S> {
     Vector::new(simd, simd.add_f64s(simd.add_f64s(sums[0], sums[1]), simd.add_f64s(sums[2], sums[3])))
 }
 
+/// The values are not negative, and four divides their number.
+#[inline(always)]
+fn largest<S: Simd>(simd: S, values: &[S::f64s]) -> Vector<S> {
+    let mut maxima = [simd.splat_f64s(0.0); 4];
+    for values in values.as_chunks::<4>().0 {
+        for at in 0..4 {
+            maxima[at] = simd.max_f64s(values[at], maxima[at]);
+        }
+    }
+    Vector::new(simd, simd.max_f64s(simd.max_f64s(maxima[0], maxima[1]), simd.max_f64s(maxima[2], maxima[3])))
+}
+
 impl<S: Simd> LaneFits<'_, S> {
     /// Valid in the lanes that have so many `lags`. The rows of all their groups are loaded into `reader` at once.
     #[inline(never)]
@@ -235,16 +247,24 @@ impl<S: Simd> LaneFits<'_, S> {
                 add_multiple(simd, &mut column[..length], coefficient, &earlier[i * length..]);
             }
         }
-        for (row, residual) in residuals.iter_mut().enumerate() {
-            let mut square = one.splat(0.0);
-            for j in 0..columns.len() {
-                square += (Vector::new(simd, basis[j * length + row]) * scales[j]).squared();
+        let leverages = &mut *running_sums;
+        leverages.fill(scales[terms.len()].squared().raw());
+        for (column, &scale) in basis.chunks_exact(length).zip(&scales[..terms.len()]) {
+            for (leverage, &value) in leverages.iter_mut().zip(column) {
+                let value = simd.mul_f64s(value, scale.raw());
+                *leverage = simd.mul_add_e_f64s(value, value, *leverage);
             }
-            let leverage = if batch.weights.is_some() { square * Vector::new(simd, weights[row]) } else { square };
-            *highest = Vector::select(highest.below(leverage), leverage, *highest);
-            if matches!(kind, Errors::Hc2 | Errors::Hc3) {
-                let divisor = if kind == Errors::Hc2 { (one - leverage).sqrt() } else { one - leverage };
-                *residual = simd.div_f64s(*residual, divisor.raw());
+        }
+        if batch.weights.is_some() {
+            for (leverage, &weight) in leverages.iter_mut().zip(&*weights) {
+                *leverage = simd.mul_f64s(*leverage, weight);
+            }
+        }
+        *highest = largest(simd, leverages);
+        if matches!(kind, Errors::Hc2 | Errors::Hc3) {
+            for (residual, &leverage) in residuals.iter_mut().zip(&*leverages) {
+                let rest = one - Vector::new(simd, leverage);
+                *residual = simd.div_f64s(*residual, if kind == Errors::Hc2 { rest.sqrt() } else { rest }.raw());
             }
         }
         // The basis becomes the scores or, for Bartlett's weights, their sums over each run of `span` rows.
