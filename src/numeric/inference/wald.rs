@@ -7,8 +7,8 @@ use crate::{
     numeric::linalg::{cholesky, tolerances::MIN_RELATIVE_PIVOT},
 };
 
-/// F has a relative error of about u·max Cᵢⱼ / min Lⱼⱼ². It has 9 digits, with room for the factor by which a pivot can
-/// exceed the least eigenvalue, if that ratio is under the reciprocal of this.
+/// F has a relative error of about u·max Cᵢⱼ / min Lⱼⱼ², so it has 9 digits if min Lⱼⱼ² ≥ this·max Cᵢⱼ. That holds a factor
+/// of 90 in reserve, since the least pivot can exceed the least eigenvalue of C.
 pub(crate) const MIN_ACCURATE_PIVOT: f64 = 1e-5;
 
 pub(crate) struct WaldTest<V = f64> {

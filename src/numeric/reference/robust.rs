@@ -29,7 +29,7 @@ pub(super) fn write(
 ) -> (f64, bool) {
     let (rank, mut scores) = (design.kept.len(), Scores::default());
     let (mut coordinates, mut leverages) = (DVector::zeros(rank), BTreeMap::new());
-    // It also sums the coordinates of the fitted values in the basis.
+    // Hands the scores to `add`, and writes the fitted values' `coordinates` in the basis.
     let mut feed = |add: &mut Sink<'_>, coordinates: &mut DVector<f64>| {
         coordinates.fill(0.0);
         for chunk in rows.chunks().filter(|chunk| chunk.len() > 0) {

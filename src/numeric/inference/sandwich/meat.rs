@@ -76,7 +76,8 @@ pub(crate) fn sandwich(
     (variances.min_one_minus_leverage > 0.0).then_some(variances)
 }
 
-/// The variances of other combinations than the estimates, for a design to which no row or cluster is essential.
+/// A second pass after [`sandwich`] has found no essential row or cluster, for the variances of other combinations than
+/// the estimates. It ignores the rows' exact effects, which are those on the estimates.
 pub(crate) fn sum_again(scheme: &Scheme, influence: DMatrix<f64>, feed: &mut Feed<'_>) -> Option<Variances> {
     let mut sandwich = Sandwich::new(scheme, influence);
     feed(&mut |scores, _| sandwich.add(scores))?;

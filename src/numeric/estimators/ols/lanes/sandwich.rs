@@ -90,7 +90,7 @@ fn dot<S: Simd>(simd: S, left: &[S::f64s], right: &[S::f64s]) -> Vector<S> {
     Vector::new(simd, simd.add_f64s(simd.add_f64s(sums[0], sums[1]), simd.add_f64s(sums[2], sums[3])))
 }
 
-/// The values are not negative, and four divides their number.
+/// The largest value in each lane. None is negative, and four divides their number.
 #[inline(always)]
 fn largest<S: Simd>(simd: S, values: &[S::f64s]) -> Vector<S> {
     let mut maxima = [simd.splat_f64s(0.0); 4];
@@ -322,7 +322,7 @@ impl<S: Simd> LaneFits<'_, S> {
             scratch,
             one,
         );
-        // A small pivot may also come from a row with a leverage of 1.
+        // A small pivot costs F digits, and may come from a row with a leverage of 1. The scalar route handles both.
         let mut is_accurate = zero.below(divisor) & (trace * MIN_ACCURATE_PIVOT).below(test.min_pivot);
 
         // The same bound as in `Variances::verify_std_errors`.
